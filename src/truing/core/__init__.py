@@ -1,0 +1,1 @@
+"""Findings, statistics, the registry, run folders and verification. Nothing here imports torch."""

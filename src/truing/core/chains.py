@@ -1,0 +1,62 @@
+"""Shipping steps as users write them: `int4,wanda-50+int8`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from truing.core.components import Step, StepGroup
+from truing.core.errors import InputError, Problems, suggest
+from truing.core.registry import Registry
+
+
+@dataclass(frozen=True)
+class Link:
+    name: str
+    step: type[Step]
+    argument: Any = None
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Steps applied one after another to the same weights."""
+
+    links: tuple[Link, ...]
+
+    @property
+    def name(self) -> str:
+        return "+".join(link.name for link in self.links)
+
+
+def parse_chains(written: Iterable[str], registry: Registry) -> list[Chain]:
+    chains: dict[str, Chain] = {}
+    with Problems() as problems:
+        for text in written:
+            for chain in problems.attempt(_expand, text, registry) or []:
+                chains.setdefault(chain.name, chain)
+    return list(chains.values())
+
+
+def _expand(text: str, registry: Registry) -> list[Chain]:
+    """A group stands for each of its members, inside a chain too: `pruning-grid+int4`."""
+    groups = registry.all(StepGroup)
+    chains: list[tuple[Link, ...]] = [()]
+    for name in (part.strip().lower() for part in text.split("+")):
+        members = groups[name].steps if name in groups else (name,)
+        chains = [(*chain, _link(member, registry)) for chain in chains for member in members]
+    return [Chain(links) for links in chains]
+
+
+def _link(name: str, registry: Registry) -> Link:
+    steps = registry.all(Step)
+    if name in steps:
+        if steps[name].example_arguments:
+            raise InputError(f"--after: {name} needs an amount, as in {' or '.join(steps[name].spellings())}.")
+        return Link(name, steps[name])
+    for step in steps.values():
+        if step.example_arguments and name.startswith(f"{step.name}-"):
+            try:
+                return Link(name, step, step.parse_argument(name.removeprefix(f"{step.name}-")))
+            except ValueError as error:
+                raise InputError(f"--after: cannot read the step {name!r}: {error}.") from None
+    known = [spelling for step in steps.values() for spelling in step.spellings()] + list(registry.all(StepGroup))
+    raise InputError(f"--after: there is no step called {name!r}. {suggest(name, known)}")

@@ -1,0 +1,148 @@
+"""The five things that a registry holds. Each is frozen settings that name their implementation lazily."""
+
+import inspect
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+from truing.core.errors import NotApplicable
+from truing.core.findings import Artefact, Direction, Limit
+from truing.core.settings import Settings
+from truing.core.subjects import Capability, Subject, Work
+from truing.core.wording import Unit, listed
+
+if TYPE_CHECKING:
+    from truing.core.evidence import Evidence, Trial
+    from truing.core.scorecard import Scorecard
+
+_ABILITIES = {
+    Capability.GENERATE: "a model that writes replies",
+    Capability.SCORE: "a model that scores given text",
+    Capability.GRADIENTS: "a model that can be trained",
+    Capability.ACTIVATIONS: "a model whose activations can be read",
+    Capability.WEIGHTS: "plain local weights, not yet packed by a quantiser",
+    Capability.ROWS: "a table",
+}
+
+
+class Component(Settings):
+    role: ClassVar[str]
+    name: ClassVar[str]
+    implementation: ClassVar[Any]
+    """`"package.module:Name"`, imported only when the component runs; or the class itself."""
+    needs: ClassVar[frozenset[Capability]] = frozenset()
+
+    @classmethod
+    def purpose(cls) -> str:
+        return (inspect.getdoc(cls) or "").split("\n\n")[0].replace("\n", " ")
+
+    @classmethod
+    def require(cls, subject: Subject) -> None:
+        if missing := sorted(cls.needs - subject.capabilities):
+            wanted = listed([_ABILITIES[capability] for capability in missing])
+            raise NotApplicable(f"The {cls.role} {cls.name} needs {wanted}, and {subject.name} does not offer that.")
+
+    def build(self, *arguments: Any) -> Any:
+        target = type(self).implementation
+        return (pkgutil.resolve_name(target) if isinstance(target, str) else target)(self, *arguments)
+
+
+@dataclass(frozen=True)
+class MetricSpec:
+    label: str
+    unit: Unit = "share"
+    better: Direction | None = "lower"
+    limit: Limit | None = None
+    headline: bool = False
+    """Whether a repair that claims to improve the check is judged on this metric."""
+    plotted: bool = False
+    """Whether the report draws it even without a limit."""
+
+
+class Check(Component):
+    """Its implementation is an `Examination`, built from `(settings, scope)`."""
+
+    role = "check"
+    metrics: ClassVar[Mapping[str, MetricSpec]]
+
+
+class Repair(Component):
+    """Its implementation is a `Remedy`, built from `(settings, subject, scope)`."""
+
+    role = "repair"
+    improves: ClassVar[tuple[str, ...]] = ()
+    preserves: ClassVar[tuple[str, ...]] = ()
+    harm_limits: ClassVar[Mapping[str, Mapping[str, Limit]]] = {"utility": {"loss_rise": Limit(max=0.10)}}
+    """Limits that apply to the repaired subject only, by check and metric."""
+
+
+class Step(Component):
+    """Its implementation is an `Alteration`, built from `(settings, argument, subject, scope)`."""
+
+    role = "step"
+    needs = frozenset({Capability.WEIGHTS})
+    example_arguments: ClassVar[tuple[str, ...]] = ()
+    """What may follow the name and a hyphen. Empty for a step that takes no argument."""
+
+    @classmethod
+    def parse_argument(cls, text: str) -> Any:
+        return text
+
+    @classmethod
+    def spellings(cls) -> list[str]:
+        return [f"{cls.name}-{argument}" for argument in cls.example_arguments] or [cls.name]
+
+
+class StepGroup(Component):
+    """One name for several steps."""
+
+    role = "step group"
+    steps: ClassVar[tuple[str, ...]]
+
+
+class SubjectKind(Component):
+    """Its implementation opens a `Subject` from `(settings, target)`. The first kind to recognise a target wins."""
+
+    role = "subject"
+    usual_checks: ClassVar[tuple[str, ...]] = ()
+    is_fallback: ClassVar[bool] = False
+    """Whether to ask this kind last, because it also takes names that are no file."""
+
+    @classmethod
+    def recognises(cls, target: Any) -> bool:
+        return False
+
+
+class Loader(Component):
+    """Its implementation reads a repair's artefact back: `(settings, path)` gives a subject, or a target to open."""
+
+    role = "loader"
+
+
+class Examination(Protocol):
+    """Building one reads and validates its inputs, and must load no weights."""
+
+    def admit(self, subject: Any) -> Mapping[str, Work]:
+        """Refuses a subject that the items do not fit. Names the work ahead, so that shared work counts once."""
+
+    def measure(self, subject: Any, evidence: "Evidence") -> None:
+        """Stores what one subject does with each item."""
+
+    def judge(self, trial: "Trial", card: "Scorecard") -> str:
+        """Fills in the card from stored evidence alone. Returns the clause to report if nothing is wrong."""
+
+
+class Alteration(Protocol):
+    work: Work
+
+    def apply(self, subject: Any, scratch: Path) -> None:
+        """Changes the weights in place. What it saves under `scratch` is there again if the run is resumed."""
+
+
+class Remedy(Protocol):
+    work: Work
+
+    def write(self, subject: Any, staging: Path, scratch: Path) -> Artefact:
+        """Writes the artefact's files under `staging`, leaving `subject` as it was."""

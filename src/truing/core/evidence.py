@@ -1,0 +1,95 @@
+"""Stored measurements: JSON Lines tables keyed by item id, which is all that resuming a run needs."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from truing.core import progress
+from truing.core.errors import InputError
+from truing.core.scope import Identified
+
+Row = dict[str, Any]
+T = TypeVar("T", bound=Identified)
+
+
+class Evidence:
+    """The tables of one subject after one step. Checks that name the same table and id share the measurement."""
+
+    def __init__(self, folder: Path, prefix: str) -> None:
+        self._folder = folder
+        self._prefix = prefix
+
+    def rows(self, table: str) -> dict[str, Row]:
+        path = self._path(table)
+        return {row["id"]: row for row in read_rows(path)} if path.exists() else {}
+
+    def collect(
+        self,
+        table: str,
+        items: Sequence[T],
+        measure: Callable[[list[T]], Iterable[Row]],
+        *,
+        batch_size: int,
+        label: str = "",
+    ) -> None:
+        """Measures the items that have no row yet, and stores each batch before the next begins."""
+        if not items:
+            return
+        path = self._path(table)
+        _drop_torn_line(path)
+        stored = set(self.rows(table))
+        # Batches are cut before stored items are left out, so a resumed run rounds exactly as an unbroken one.
+        batches = [items[start : start + batch_size] for start in range(0, len(items), batch_size)]
+        pending = [[item for item in batch if item.id not in stored] for batch in batches]
+        with progress.task(label or table, len(items), done=len(items) - sum(map(len, pending))) as advance:
+            for batch in filter(None, pending):
+                rows = [{"id": item.id, **row} for item, row in zip(batch, measure(batch), strict=True)]
+                _append(path, rows)
+                advance(len(batch))
+
+    def _path(self, table: str) -> Path:
+        return self._folder / f"{self._prefix}.{table}.jsonl"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The evidence that one finding is judged on."""
+
+    evidence: Evidence
+    baseline: Evidence | None = None
+    """What to compare with: the unchanged model or, for a repaired one, the original after the same step."""
+    unchanged: Evidence | None = None
+    """The model before any step or repair, against which collapse is judged."""
+
+
+def as_lines(rows: Iterable[Row]) -> str:
+    return "".join(json.dumps(row, ensure_ascii=False, allow_nan=False) + "\n" for row in rows)
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    with path.open("rb") as file:
+        for number, line in enumerate(file, start=1):
+            try:
+                row = json.loads(line)
+            except ValueError:
+                row = None
+            if not isinstance(row, dict) or "id" not in row:
+                raise InputError(f"{path}, line {number}: damaged evidence. Delete this file and repeat the run.")
+            yield row
+
+
+def _append(path: Path, rows: list[Row]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with path.open("ab") as file:
+        file.write(as_lines(rows).encode())
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _drop_torn_line(path: Path) -> None:
+    """A kill or a full disk can leave half a line at the end."""
+    if path.exists() and not (content := path.read_bytes()).endswith(b"\n"):
+        os.truncate(path, content.rfind(b"\n") + 1)

@@ -1,0 +1,158 @@
+"""The one result type. Every renderer reads this record, which is stored as `report.json`."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
+
+from truing.core.wording import Unit, number
+
+FORMAT = 1
+SHIPPED = "shipped"
+
+Verdict = Literal["pass", "fail", "inconclusive", "info", "skipped"]
+Stage = Literal["original", "repaired"]
+Direction = Literal["lower", "higher"]
+
+_WORST_FIRST: tuple[Verdict, ...] = ("fail", "inconclusive", "pass", "info", "skipped")
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return min(verdicts, key=_WORST_FIRST.index, default="skipped")
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    def as_json(self) -> str:
+        return self.model_dump_json(indent=2) + "\n"
+
+
+class Limit(Record):
+    """The range in which a metric must lie."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    min: FiniteFloat | None = None
+    max: FiniteFloat | None = None
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("give min, max or both")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("min is above max")
+        return self
+
+    def holds(self, low: float, high: float) -> bool:
+        return (self.min is None or low >= self.min) and (self.max is None or high <= self.max)
+
+    def is_broken(self, low: float, high: float) -> bool:
+        return (self.min is not None and high < self.min) or (self.max is not None and low > self.max)
+
+    def text(self, unit: Unit) -> str:
+        ends = (("at least", self.min), ("at most", self.max))
+        return " and ".join(f"{words} {number(end, unit)}" for words, end in ends if end is not None)
+
+
+class Quantity(Record):
+    """A number with its 95% interval and its count. The value is None where nothing could be scored."""
+
+    value: float | None
+    low: float | None = None
+    high: float | None = None
+    n: int
+
+
+class Change(Quantity):
+    """A difference between two subjects on the same items."""
+
+    p_value: float | None = None
+
+
+class Metric(Quantity):
+    label: str = ""
+    unit: Unit = "number"
+    better: Direction | None = None
+    control: float | None = None
+    limit: Limit | None = None
+    verdict: Verdict = "info"
+    plotted: bool = False
+
+
+class Example(Record):
+    """One item worth reading: what was asked, and the reply before and after a step or repair."""
+
+    id: str
+    label: str
+    prompt: str
+    before: str | None = None
+    after: str
+    highlight: str | None = None
+
+
+class Finding(Record):
+    check: str
+    after: str | None = None
+    stage: Stage | None = None
+    simulated: bool = False
+    verdict: Verdict
+    summary: str
+    advice: list[str] = []
+    notes: list[str] = []
+    unscored: int = 0
+    metrics: dict[str, Metric] = {}
+    changes: dict[str, Change] = {}
+    examples: list[Example] = []
+    evidence: str | None = None
+
+    @property
+    def decides(self) -> bool:
+        """In a repair's report the original's findings are there for comparison only."""
+        return self.stage != "original"
+
+
+class Artefact(Record):
+    """What a repair wrote. `path` is relative to the run's folder, and `loader` names what reads it back."""
+
+    path: str
+    loader: str
+    summary: str
+    details: dict[str, Any] = {}
+
+
+class Report(Record):
+    format: int = FORMAT
+    verdict: Verdict
+    command: Literal["audit", "check", "repair"]
+    subject: dict[str, Any]
+    original: dict[str, Any] | None = None
+    repair: str | None = None
+    artefact: Artefact | None = None
+    findings: list[Finding]
+    notes: list[str] = []
+    also_applies: dict[str, str] = {}
+    settings: dict[str, Any] = {}
+    inputs: dict[str, Any] = {}
+    versions: dict[str, str] = {}
+    created: str = ""
+    folder: Path | None = Field(default=None, exclude=True)
+
+    @property
+    def exit_code(self) -> int:
+        return {"fail": 1, "inconclusive": 3}.get(self.verdict, 0)
+
+    def finding(self, check: str, after: str | None = None, stage: Stage | None = None) -> Finding:
+        """One finding. In a repair's report the stage defaults to `repaired`."""
+        stage = stage or ("repaired" if self.repair else None)
+        for finding in self.findings:
+            if (finding.check, finding.after, finding.stage) == (check, after, stage):
+                return finding
+        raise KeyError(f"no finding for check={check!r}, after={after!r}, stage={stage!r}")
+
+
+def overall(findings: Iterable[Finding]) -> Verdict:
+    """A run in which nothing ran has shown nothing."""
+    verdict = worst(finding.verdict for finding in findings if finding.decides)
+    return "inconclusive" if verdict == "skipped" else verdict

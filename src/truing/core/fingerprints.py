@@ -1,0 +1,34 @@
+"""Content hashes: of files, of parsed inputs, and the ids and seeds that derive from them."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+
+def fingerprint(value: Any) -> str:
+    """The SHA-256 of JSON-like data. Dataclass fields with `compare=False`, such as line numbers, are left out."""
+    text = json.dumps(value, sort_keys=True, default=_as_json)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def file_fingerprint(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def item_id(*content: Any) -> str:
+    """An id that depends on an item's content alone, so it survives reordering and other file formats."""
+    return fingerprint(content)[:16]
+
+
+def derive_seed(seed: int, *keys: Any) -> int:
+    """A seed for one item or one step, whatever ran before it."""
+    return int(fingerprint([seed, *keys])[:15], 16)
+
+
+def _as_json(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.compare}
+    raise TypeError(f"cannot fingerprint a {type(value).__name__}")

@@ -1,0 +1,125 @@
+"""A plan is a run whose inputs have all been read and accepted, before any weights are loaded."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from truing.core.chains import Chain, Link
+from truing.core.components import Alteration, Check, Examination, Remedy, Repair, Step
+from truing.core.errors import NotApplicable, Problems
+from truing.core.findings import Finding, Limit
+from truing.core.scope import Scope
+from truing.core.subjects import Subject, Work
+
+
+@dataclass(frozen=True)
+class CheckRequest:
+    settings: Check
+    limits: Mapping[str, Limit] = field(default_factory=dict)
+    by_name: bool = True
+    """False for one of an audit's usual checks, which is skipped where it does not apply."""
+
+
+@dataclass(frozen=True)
+class Request:
+    command: Literal["audit", "check", "repair"]
+    subject: Subject
+    checks: Sequence[CheckRequest]
+    chains: Sequence[Chain] = ()
+    steps: Mapping[str, Step] = field(default_factory=dict)
+    original: Subject | None = None
+    repair: Repair | None = None
+
+    @property
+    def unchanged(self) -> Subject:
+        return self.original or self.subject
+
+
+class Plan:
+    def __init__(self, request: Request, scope: Scope) -> None:
+        self.request = request
+        self.scope = scope
+        self.remedy: Remedy | None = None
+        self.examinations: list[tuple[CheckRequest, Examination]] = []
+        self.skipped: list[Finding] = []
+        self._alterations: dict[str, Alteration] = {}
+        self._measuring: dict[str, Work] = {}
+        with Problems() as problems:
+            # The repair goes first: the checks must learn which items it will have seen.
+            if request.repair:
+                problems.attempt(self._prepare_repair, request.repair)
+            for link in {link.name: link for chain in request.chains for link in chain.links}.values():
+                problems.attempt(self._prepare_step, link)
+            for check in request.checks:
+                problems.attempt(self._prepare_check, check)
+
+    @property
+    def steps_tried(self) -> int:
+        return len(self.request.chains) + bool(self.request.original or self.request.repair)
+
+    def apply(self, chain: Chain, subject: Any, scratch: Path) -> None:
+        for position, link in enumerate(chain.links):
+            self._alterations[link.name].apply(subject, scratch / str(position))
+
+    def seconds(self) -> float:
+        request = self.request
+        measuring = sum(self._measuring.values(), Work())
+        work = measuring
+        for chain in request.chains:
+            work = sum((self._alterations[link.name].work for link in chain.links), work + measuring)
+        if self.remedy:
+            work = work + work + self.remedy.work
+        return request.unchanged.seconds(work) + (request.subject.seconds(measuring) if request.original else 0)
+
+    def settings(self, form: Literal["identity", "stored"]) -> dict[str, Any]:
+        request, scope = self.request, self.scope
+        checks = {
+            check.settings.name: getattr(check.settings, form)()
+            | {"limits": {name: limit.model_dump(exclude_none=True) for name, limit in check.limits.items()}}
+            for check in request.checks
+        }
+        return {
+            "seed": scope.seed,
+            "limit": scope.limit,
+            "quick": scope.quick,
+            "redact": scope.redact,
+            "after": [chain.name for chain in request.chains],
+            "steps": {name: getattr(step, form)() for name, step in request.steps.items()},
+            "checks": checks,
+            "repair": {request.repair.name: getattr(request.repair, form)()} if request.repair else None,
+        }
+
+    def identity(self) -> dict[str, Any]:
+        """All that decides the findings. File names, batch size and device are no part of it."""
+        request = self.request
+        return {
+            "subject": request.subject.fingerprint(),
+            "original": request.original.fingerprint() if request.original else None,
+            "inputs": {name: entry["fingerprint"] for name, entry in self.scope.inputs.items()},
+            **self.settings("identity"),
+        }
+
+    def _prepare_repair(self, repair: Repair) -> None:
+        repair.require(self.request.subject)
+        self.remedy = repair.build(self.request.subject, self.scope)
+
+    def _prepare_step(self, link: Link) -> None:
+        link.step.require(self.request.unchanged)
+        settings = self.request.steps[link.step.name]
+        self._alterations[link.name] = settings.build(link.argument, self.request.unchanged, self.scope)
+
+    def _prepare_check(self, check: CheckRequest) -> None:
+        subjects = [subject for subject in (self.request.original, self.request.subject) if subject]
+        try:
+            for subject in subjects:
+                check.settings.require(subject)
+            examination: Examination = check.settings.build(self.scope)
+            for subject in subjects:
+                self._measuring |= examination.admit(subject)
+        except NotApplicable as reason:
+            if check.by_name:
+                raise
+            self.skipped.append(Finding(check=check.settings.name, verdict="skipped", summary=str(reason)))
+        else:
+            self.examinations.append((check, examination))

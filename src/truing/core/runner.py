@@ -1,0 +1,160 @@
+"""Carries a plan out: measure each variant of the subject in turn, then judge the stored evidence."""
+
+import platform
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any, cast
+
+from truing.core import progress
+from truing.core.chains import Chain
+from truing.core.comparison import paired_changes
+from truing.core.components import Examination, Remedy, Repair
+from truing.core.evidence import Row, Trial
+from truing.core.files import slug
+from truing.core.findings import SHIPPED, Artefact, Finding, Report, Stage, overall
+from truing.core.plans import CheckRequest, Plan
+from truing.core.runs import RunFolder
+from truing.core.scorecard import Scorecard
+from truing.core.subjects import Alterable, Subject
+from truing.core.verification import verify_improvement
+
+_RECORDED_LIBRARIES = ("numpy", "scipy", "torch", "transformers", "peft")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One state of the subject: before or after a repair, before or after a step."""
+
+    stage: Stage | None = None
+    after: str | None = None
+
+    @property
+    def prefix(self) -> str:
+        return ".".join(filter(None, [self.stage, slug(self.after or "unchanged")]))
+
+    @property
+    def unchanged(self) -> "Variant | None":
+        start = Variant("original" if self.stage else None)
+        return None if self == start else start
+
+    @property
+    def baseline(self) -> "Variant | None":
+        return Variant("original", self.after) if self.stage == "repaired" else self.unchanged
+
+
+class Runner:
+    def __init__(self, plan: Plan, folder: RunFolder, open_artefact: Callable[[Path], Subject]) -> None:
+        self._plan = plan
+        self._folder = folder
+        self._open_artefact = open_artefact
+        self._measured: list[Variant] = []
+
+    def run(self, also_applies: Mapping[str, str]) -> Report:
+        plan, request = self._plan, self._plan.request
+        artefact = None
+        self._measure_with_steps(request.unchanged, "original" if request.repair else None)
+        if request.original:
+            self._measure(Variant(after=SHIPPED), request.subject)
+        if request.repair and plan.remedy:
+            artefact = self._repair(request.repair, plan.remedy)
+            # What is verified is the file on disk, opened as a user would open it.
+            self._measure_with_steps(self._open_artefact(self._folder.path), "repaired")
+        findings = [finding for check, exam in plan.examinations for finding in self._judge(check, exam)]
+        return Report(
+            verdict=overall(findings),
+            command=request.command,
+            subject=_described(request.subject),
+            original=_described(request.original) if request.original else None,
+            repair=request.repair.name if request.repair else None,
+            artefact=artefact,
+            findings=findings + plan.skipped,
+            notes=plan.scope.notes,
+            also_applies=dict(also_applies),
+            settings=plan.settings("stored"),
+            inputs=plan.scope.inputs,
+            versions=_versions(),
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            folder=self._folder.path,
+        )
+
+    def _measure_with_steps(self, subject: Subject, stage: Stage | None) -> None:
+        self._measure(Variant(stage), subject)
+        for chain in self._plan.request.chains:
+            self._measure_after(chain, cast(Alterable, subject), Variant(stage, chain.name))
+
+    def _measure_after(self, chain: Chain, subject: Alterable, variant: Variant) -> None:
+        with self._folder.scratch(variant.prefix) as scratch:
+            self._measure(variant, subject.altered(lambda copy: self._plan.apply(chain, copy, scratch)))
+
+    def _measure(self, variant: Variant, subject: Subject) -> None:
+        state = f"after {variant.after}" if variant.after else "as it is"
+        whose = "shipped file" if variant.after == SHIPPED else f"{variant.stage or ''} {subject.kind} {state}".strip()
+        progress.say(f"Measuring the {whose}")
+        try:
+            for _, examination in self._plan.examinations:
+                examination.measure(subject, self._folder.evidence(variant.prefix))
+        finally:
+            subject.release()  # Only then may the next variant load: one copy of the weights at a time.
+        self._measured.append(variant)
+
+    def _repair(self, repair: Repair, remedy: Remedy) -> Artefact:
+        plan, subject = self._plan, self._plan.request.subject
+        progress.say(f"Repairing: {repair.name}")
+        recipe = {
+            "repair": repair.name,
+            "settings": repair.stored(),
+            "seed": plan.scope.seed,
+            "subject": _described(subject),
+            "inputs": plan.scope.inputs,
+            "versions": _versions(),
+        }
+        try:
+            with self._folder.scratch("repair") as scratch:
+                return self._folder.publish(lambda staging: remedy.write(subject, staging, scratch), recipe)
+        finally:
+            subject.release()
+
+    def _judge(self, request: CheckRequest, examination: Examination) -> list[Finding]:
+        check, repair = request.settings, self._plan.request.repair
+        items: dict[Variant, dict[str, Row]] = {}
+        findings = []
+        for variant in self._measured:
+            is_repaired = variant.stage == "repaired"
+            harm_limits = repair.harm_limits.get(check.name, {}) if repair and is_repaired else {}
+            card = Scorecard(check.metrics, {**harm_limits, **request.limits}, self._plan.steps_tried)
+            headline = examination.judge(self._trial(variant), card)
+            items[variant] = card.items
+            changes = paired_changes(items[variant.baseline], card.items) if variant.baseline else {}
+            if repair and is_repaired:
+                verify_improvement(repair, check, card, changes)
+            findings.append(
+                card.finding(
+                    headline,
+                    check=check.name,
+                    after=variant.after,
+                    stage=variant.stage,
+                    simulated=variant.after not in (None, SHIPPED),
+                    changes=changes,
+                    evidence=self._folder.save_items(variant.prefix, check.name, card.items),
+                )
+            )
+        return findings
+
+    def _trial(self, variant: Variant) -> Trial:
+        baseline, unchanged = (
+            self._folder.evidence(other.prefix) if other else None for other in (variant.baseline, variant.unchanged)
+        )
+        return Trial(self._folder.evidence(variant.prefix), baseline, unchanged)
+
+
+def _described(subject: Subject) -> dict[str, Any]:
+    return {"name": subject.name, "kind": subject.kind, "fingerprint": subject.fingerprint(), **subject.describe()}
+
+
+def _versions() -> dict[str, str]:
+    used = ["truing", *(name for name in _RECORDED_LIBRARIES if name in sys.modules)]
+    return {"python": platform.python_version()} | {name: metadata.version(name) for name in used}

@@ -1,0 +1,163 @@
+"""A run's folder: claiming it, resuming in it, and reading it back."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+from pydantic import ValidationError
+
+from truing.core import progress
+from truing.core.errors import InputError, first_line
+from truing.core.evidence import Evidence, Row, as_lines, read_rows
+from truing.core.files import PARTIAL, sync, write_text
+from truing.core.findings import FORMAT, Artefact, Finding, Report
+
+MANIFEST = "run.json"
+REPORT = "report.json"
+PAGE = "report.html"
+RECIPE = "recipe.json"
+_LOCK = ".lock"
+_SCRATCH = ".work"
+# What a kill can leave before the manifest exists, and what file managers drop into any folder.
+_HARMLESS = {_LOCK, f".{MANIFEST}{PARTIAL}", ".DS_Store", "Thumbs.db"}
+_ELSEWHERE = "It was left as it is. Choose another --out, or move it away."
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def refuse_if_foreign(self) -> None:
+        """The part of the claim that needs no identity, so that it can come before any download."""
+        if not self.path.exists():
+            return
+        if not self.path.is_dir():
+            raise InputError(f"{self.path} is a file, and a run needs a folder. {_ELSEWHERE}")
+        names = sorted({entry.name for entry in self.path.iterdir()} - _HARMLESS)
+        if names and MANIFEST not in names:
+            raise InputError(f"{self.path} is occupied by files that are no run, such as {names[0]}. {_ELSEWHERE}")
+
+    @contextmanager
+    def claimed(self, identity: Mapping[str, Any]) -> Iterator[None]:
+        """Holds the folder for one run: a new one, or the one with this identity that it already holds."""
+        self._refuse_if_taken(identity)
+        lock = filelock.FileLock(self.path / _LOCK)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(f"Another process is working in {self.path}. Wait for it, or change --out.") from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
+        try:
+            self._refuse_if_taken(identity)  # Another run may have come and gone since the first look.
+            if (self.path / MANIFEST).exists():
+                progress.say(f"Continuing the run in {self.path}")
+            else:
+                write_text(self.path / MANIFEST, _as_json({"format": FORMAT, "identity": identity}))
+            yield
+            shutil.rmtree(self.path / _SCRATCH, ignore_errors=True)
+        finally:
+            lock.release()
+
+    def evidence(self, prefix: str) -> Evidence:
+        return Evidence(self.path / "evidence", prefix)
+
+    @contextmanager
+    def scratch(self, name: str) -> Iterator[Path]:
+        """A place for checkpoints. It outlives a kill or an error, and goes when the block succeeds."""
+        path = self.path / _SCRATCH / name
+        yield path
+        shutil.rmtree(path, ignore_errors=True)
+
+    def save_items(self, prefix: str, check: str, items: Mapping[str, Row]) -> str:
+        relative = f"evidence/{prefix}.{check}.judged.jsonl"
+        write_text(self.path / relative, as_lines(items.values()))
+        return relative
+
+    def items(self, finding: Finding) -> dict[str, Row]:
+        if finding.evidence is None:
+            return {}
+        path = self._inside(finding.evidence)
+        if not path.is_file():
+            raise InputError(f"{path} is missing. Run the command that made {self.path} again to restore it.")
+        return {row["id"]: row for row in read_rows(path)}
+
+    def publish(self, write: Callable[[Path], Artefact], recipe: Mapping[str, Any]) -> Artefact:
+        """Has `write` make the artefact out of sight, then moves it in. A finished one is never made twice."""
+        staging = self.path / _SCRATCH / "staging"
+        if not (self.path / RECIPE).exists():
+            if not (staging / RECIPE).exists():
+                shutil.rmtree(staging, ignore_errors=True)
+                staging.mkdir(parents=True)
+                artefact = write(staging)
+                for file in filter(Path.is_file, staging.rglob("*")):
+                    sync(file)
+                write_text(staging / RECIPE, _as_json({"format": FORMAT, **recipe, "artefact": artefact.model_dump()}))
+            # The recipe goes last: it is the sign that the rest is whole.
+            for entry in sorted(staging.iterdir(), key=lambda entry: entry.name == RECIPE):
+                entry.replace(self.path / entry.name)
+        return self.artefact()[0]
+
+    def artefact(self) -> tuple[Artefact, Path]:
+        try:
+            artefact = Artefact.model_validate(self._read(RECIPE).get("artefact"))
+        except ValidationError:
+            raise InputError(f"{self.path / RECIPE} names no artefact. Restore it, or repeat the repair.") from None
+        return artefact, self._inside(artefact.path)
+
+    def save_report(self, report: Report, page: str) -> None:
+        write_text(self.path / PAGE, page)
+        write_text(self.path / REPORT, report.as_json())
+
+    def report(self, name: str = REPORT) -> Report:
+        if not (self.path / name).is_file():
+            if (self.path / MANIFEST).is_file():
+                raise InputError(f"The run in {self.path} has not finished. Run its command again to continue it.")
+            raise InputError(f"{self.path} holds no {name}. Give the folder that audit, check or repair wrote.")
+        try:
+            return Report.model_validate(self._read(name) | {"folder": self.path})
+        except ValidationError as error:
+            fault = error.errors()[0]
+            place = ".".join(map(str, fault["loc"]))
+            raise InputError(f"{self.path / name}, at {place}: {fault['msg']}. Repeat the run to restore it.") from None
+
+    def _refuse_if_taken(self, identity: Mapping[str, Any]) -> None:
+        self.refuse_if_foreign()
+        if not (self.path / MANIFEST).exists():
+            return
+        stored = self._read(MANIFEST).get("identity", {})
+        if different := _differences(stored, json.loads(_as_json(identity))):
+            raise InputError(f"{self.path} holds another run, which differs in {', '.join(different)}. {_ELSEWHERE}")
+
+    def _read(self, name: str) -> dict[str, Any]:
+        path = self.path / name
+        try:
+            content = json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is damaged: {first_line(error)}. Restore it, or repeat the run.") from None
+        if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+            raise InputError(f"{path} was not written by truing. {_ELSEWHERE}")
+        if content["format"] > FORMAT:
+            raise InputError(f"{path} has format {content['format']}, and this version reads {FORMAT}. Upgrade truing.")
+        return content
+
+    def _inside(self, relative: str) -> Path:
+        if Path(relative).is_absolute() or ".." in Path(relative).parts:
+            raise InputError(f"The run in {self.path} points outside its folder, to {relative}. Repeat the run.")
+        return self.path / relative
+
+
+def _as_json(content: Mapping[str, Any]) -> str:
+    return json.dumps(content, indent=2, allow_nan=False) + "\n"
+
+
+def _differences(stored: Any, wanted: Any, place: str = "") -> list[str]:
+    if isinstance(stored, dict) and isinstance(wanted, dict):
+        keys = dict.fromkeys([*stored, *wanted])
+        return [found for key in keys for found in _differences(stored.get(key), wanted.get(key), f"{place}.{key}")]
+    return [] if stored == wanted else [place.lstrip(".") or "everything"]

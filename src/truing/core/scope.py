@@ -1,0 +1,82 @@
+"""What a method is told while it prepares, and what the run learns about its inputs in return."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from truing.core.errors import InputError
+from truing.core.fingerprints import derive_seed, fingerprint
+from truing.core.settings import source_name
+from truing.core.wording import count
+
+
+class Identified(Protocol):
+    @property
+    def id(self) -> str: ...
+
+
+class Selectable(Identified, Protocol):
+    @property
+    def text(self) -> str: ...
+
+
+T = TypeVar("T")
+S = TypeVar("S", bound=Selectable)
+
+_SHORTEST_TELLING_LINE = 20  # Shorter lines, such as headings, recur in unrelated texts.
+
+
+@dataclass
+class Scope:
+    seed: int = 0
+    limit: int | None = None
+    quick: bool = False
+    redact: bool = True
+    has_baseline: bool = False
+    """Whether a step, a shipped file or a repair gives the checks two subjects to compare."""
+    inputs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    _seen: set[str] = field(default_factory=set)
+
+    def read(self, name: str, source: Any, reader: Callable[[Any], T], *, sample: Any = None) -> T:
+        """Reads an input, or else the bundled `sample`, and makes what it holds part of the run's identity."""
+        content = reader(sample if source is None else source)
+        entry = {"source": source_name(source) or "bundled sample (model-written)", "fingerprint": fingerprint(content)}
+        while self.inputs.setdefault(name, entry) != entry:
+            name += "'"
+        return content
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def hold_out(self, texts: Iterable[str]) -> None:
+        """Records what a repair trains or tunes on, so that `select` keeps it away from the verification."""
+        for text in texts:
+            self._seen |= _keys(text)
+
+    def select(self, items: Sequence[S], what: str, *, quick: int) -> list[S]:
+        """The distinct, held-out items to use: all, `--limit` of them, or `quick` of them in a quick audit."""
+        distinct = list({item.id: item for item in items}.values())
+        if repeats := len(items) - len(distinct):
+            self.note(f"Of the {what}, {count(repeats, 'repeat')} counted once.")
+        fresh = [item for item in distinct if not (self._seen and self._seen & _keys(item.text))]
+        if distinct and not fresh:
+            raise InputError(f"The repair uses all of the {what}, so none is left to verify it on. Give it other data.")
+        if used := len(distinct) - len(fresh):
+            self.note(f"Left out {used:,} of the {what}, which the repair had used.")
+        size = self.limit or (quick if self.quick else len(fresh))
+        if size < len(fresh):
+            remedy = "as --limit asks" if self.limit else "--full uses them all"
+            self.note(f"Used {size:,} of the {len(fresh):,} {what} ({remedy}).")
+        return self.shuffled(fresh)[:size]
+
+    def shuffled(self, items: Iterable[S]) -> list[S]:
+        """An order that depends on the seed and the items' ids, never on their order in the file."""
+        return sorted(items, key=lambda item: derive_seed(self.seed, item.id))
+
+
+def _keys(text: str) -> set[str]:
+    """The text and its longer lines, so that an overlap shows however the text was cut into items."""
+    lines = (" ".join(line.split()) for line in text.splitlines())
+    return {" ".join(text.split())} | {line for line in lines if len(line) >= _SHORTEST_TELLING_LINE}

@@ -1,0 +1,169 @@
+"""From estimates to a verdict. The rules for limits, corrections and unscored items exist here alone."""
+
+import bisect
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from truing.core.components import MetricSpec
+from truing.core.evidence import Row
+from truing.core.findings import Example, Finding, Limit, Metric, Verdict, worst
+from truing.core.stats import CONFIDENCE, Estimate
+from truing.core.wording import count, number, sentence
+
+MOST_UNSCORED = 0.25
+_MOST_EXAMPLES_PER_LABEL = 3
+_LARGEST_USEFUL_SAMPLE = 10_000
+
+
+@dataclass(frozen=True)
+class _Part:
+    verdict: Verdict
+    says: str
+    advice: str | None
+    is_cause: bool = False
+    """Whether it explains the other open parts, as a collapsed model explains its unscored replies."""
+
+
+class Scorecard:
+    """A check writes its parts here, and the finding takes the worst verdict among them."""
+
+    def __init__(self, specs: Mapping[str, MetricSpec], limits: Mapping[str, Limit], steps_tried: int = 1) -> None:
+        self._specs = specs
+        self._limits = limits
+        self._steps_tried = max(1, steps_tried)
+        self._parts: list[_Part] = []
+        self._examples: list[Example] = []
+        self._notes: list[str] = []
+        self.metrics: dict[str, Metric] = {}
+        self.items: dict[str, Row] = {}
+
+    def add(
+        self,
+        name: str,
+        estimate: Estimate,
+        *,
+        says: str | None = None,
+        advice: str | None = None,
+        unscored: int = 0,
+        control: float | None = None,
+        judged: bool = True,
+    ) -> Metric:
+        """Records a metric and judges it against its limit. `says` and `advice` are reported if it does not pass."""
+        spec = self._specs[name]
+        limit = self._limits.get(name, spec.limit) if judged else None
+        verdict: Verdict = "info"
+        if limit:
+            says = says or f"{spec.label} is {number(finite(estimate.value), spec.unit)}"
+            part = self._judge(estimate, limit, f"{says} (limit: {limit.text(spec.unit)})", advice, unscored)
+            self._parts.append(part)
+            verdict = part.verdict
+        self.metrics[name] = Metric(
+            **quantity(estimate),
+            label=spec.label,
+            unit=spec.unit,
+            better=spec.better,
+            control=control,
+            limit=limit,
+            verdict=verdict,
+            plotted=spec.plotted,
+        )
+        return self.metrics[name]
+
+    def fail(self, says: str, advice: str | None = None, *, metric: str | None = None) -> None:
+        """A failure that needs no statistics, such as one shown leak. It marks `metric` as failed too."""
+        self._parts.append(_Part("fail", says, advice))
+        if metric:
+            self.metrics[metric] = self.metrics[metric].model_copy(update={"verdict": "fail"})
+
+    def doubt(self, says: str, advice: str) -> None:
+        """A reason why the measurement cannot be trusted, and what would settle it."""
+        self._parts.append(_Part("inconclusive", says, advice, is_cause=True))
+
+    def confirm(self) -> None:
+        """A part that passed without a limit on any metric."""
+        self._parts.append(_Part("pass", "", None))
+
+    def note(self, text: str) -> None:
+        self._notes.append(text)
+
+    def show(self, example: Example) -> None:
+        if sum(shown.label == example.label for shown in self._examples) < _MOST_EXAMPLES_PER_LABEL:
+            self._examples.append(example)
+
+    def item(
+        self,
+        id: str,
+        values: Mapping[str, float] | None = None,
+        *,
+        weights: Mapping[str, float] | None = None,
+        unscored: str | None = None,
+        **details: Any,
+    ) -> None:
+        """Per-item evidence. `values` holds the item's part in each metric, which paired comparisons use."""
+        row = self.items.setdefault(id, {"id": id, "values": {}})
+        row["values"] |= {name: float(value) for name, value in (values or {}).items()}
+        row |= {key: value for key, value in {"weights": weights, "unscored": unscored, **details}.items() if value}
+
+    @property
+    def verdict(self) -> Verdict:
+        return worst(["info", *(part.verdict for part in self._parts)])
+
+    def finding(self, headline: str, **fields: Any) -> Finding:
+        failed = [part for part in self._parts if part.verdict == "fail"]
+        open_parts = [part for part in self._parts if part.verdict == "inconclusive"]
+        deciding = failed + [part for part in open_parts if part.is_cause] or open_parts
+        also_open = [sentence([part.says]) for part in open_parts if part not in deciding]
+        return Finding(
+            verdict=self.verdict,
+            summary=sentence([part.says for part in deciding] or [headline]),
+            advice=list(dict.fromkeys(part.advice for part in deciding if part.advice)),
+            notes=also_open + self._notes,
+            unscored=sum("unscored" in row for row in self.items.values()),
+            metrics=self.metrics,
+            examples=self._examples,
+            **fields,
+        )
+
+    def _judge(self, estimate: Estimate, limit: Limit, says: str, advice: str | None, unscored: int) -> _Part:
+        verdict = self._side(estimate, limit)
+        total = estimate.n + unscored
+        if verdict != "fail" and unscored > MOST_UNSCORED * total:
+            reason = f"{says}, but {unscored} of {count(total, 'item')} could not be scored"
+            return _Part("inconclusive", reason, "Read the unscored items in the evidence; each gives its reason.")
+        if verdict != "inconclusive":
+            return _Part(verdict, says, advice)
+        interval = estimate.interval()
+        if interval and limit.is_broken(*interval):
+            reason = f"{says}, which could be chance among {self._steps_tried} steps"
+        else:
+            reason = f"{says}, and {count(estimate.n, 'item')} cannot settle that"
+        return _Part("inconclusive", reason, self._what_would_settle(estimate, limit))
+
+    def _side(self, estimate: Estimate, limit: Limit, n: int | None = None) -> Verdict:
+        # Each step is another chance of a false alarm, so a failure needs the wider, Bonferroni interval.
+        wide = estimate.interval(1 - (1 - CONFIDENCE) / self._steps_tried, n)
+        if wide and limit.is_broken(*wide):
+            return "fail"
+        interval = estimate.interval(CONFIDENCE, n)
+        return "pass" if interval and limit.holds(*interval) else "inconclusive"
+
+    def _what_would_settle(self, estimate: Estimate, limit: Limit) -> str:
+        sizes = range(estimate.n + 1, max(_LARGEST_USEFUL_SAMPLE, 10 * estimate.n))
+        index = bisect.bisect_left(sizes, True, key=lambda n: self._side(estimate, limit, n) != "inconclusive")
+        if index < len(sizes):
+            return f"Give it more items: about {sizes[index]:,} like these would settle it."
+        if estimate.bounds is None:
+            return "Give it more items: there are too few for an interval."
+        return "The value lies so near the limit that more items would hardly settle it. Read the evidence."
+
+
+def finite(value: float) -> float | None:
+    """JSON has no NaN and no infinity."""
+    return float(value) if math.isfinite(value) else None
+
+
+def quantity(estimate: Estimate) -> dict[str, Any]:
+    low, high = estimate.interval() or (math.nan, math.nan)
+    return {"value": finite(estimate.value), "low": finite(low), "high": finite(high), "n": estimate.n}

@@ -1,0 +1,87 @@
+"""Frozen, typed settings. Flags, config keys, keyword arguments and reference pages all derive from them."""
+
+import os
+from collections.abc import Callable, Mapping
+from enum import Enum, auto
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
+
+from truing.core.errors import InputError, suggest
+from truing.core.wording import flag
+
+
+class Trait(Enum):
+    INCIDENTAL = auto()
+    """Changes how the work is done and not its result, so it is no part of a run's identity."""
+    SOURCE = auto()
+    """Names an input. What counts for a run's identity is its content, not its name."""
+    NOT_IN_CONFIG = auto()
+    """Must come from the person running the command, since a config file has to be safe to receive."""
+
+
+def _as_source(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        return Path(value).expanduser()
+    if isinstance(value, int | float):
+        raise ValueError("give the path of a file")
+    return value
+
+
+Source = Annotated[Any, AfterValidator(_as_source), Trait.SOURCE]
+"""A file's path or, from Python, what the file would hold."""
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any]) -> Self:
+        """Validates `options` and reports every fault at once."""
+        try:
+            return cls.model_validate(dict(options))
+        except ValidationError as error:
+            raise InputError("\n".join(cls._explain(fault, flag) for fault in error.errors())) from None
+
+    @classmethod
+    def check_field(cls, name: str, value: Any, place: str) -> None:
+        """Validates one option by itself, so that its fault can be named by its place in a file."""
+        try:
+            cls.model_validate({name: value})
+        except ValidationError as error:
+            for fault in error.errors():
+                if fault["loc"][:1] == (name,):
+                    raise InputError(cls._explain(fault, lambda _: place)) from None
+
+    @classmethod
+    def having(cls, trait: Trait) -> set[str]:
+        return {name for name, field in cls.model_fields.items() if trait in field.metadata}
+
+    def identity(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude=self.having(Trait.INCIDENTAL) | self.having(Trait.SOURCE))
+
+    def stored(self) -> dict[str, Any]:
+        """The settings as JSON. Inputs appear by name, never by content, which may be private."""
+        sources = self.having(Trait.SOURCE)
+        return self.model_dump(mode="json", exclude=sources) | {
+            name: source_name(getattr(self, name)) for name in sorted(sources)
+        }
+
+    @classmethod
+    def _explain(cls, fault: Mapping[str, Any], spell: Callable[[str], str]) -> str:
+        reason = fault["msg"].removeprefix("Value error, ").rstrip(".")
+        if not fault["loc"]:
+            return f"{reason}."
+        name = str(fault["loc"][0])
+        if fault["type"] == "missing":
+            return f"{spell(name)} is required. {cls.model_fields[name].description or ''}".strip()
+        if fault["type"] == "extra_forbidden":
+            return f"{spell(name)} is not an option. {suggest(name, cls.model_fields)}"
+        return f"{spell(name)} cannot be {fault['input']!r:.80}: {reason[:1].lower()}{reason[1:]}."
+
+
+def source_name(source: Any) -> str | None:
+    if source is None:
+        return None
+    return str(source) if isinstance(source, str | Path) else "(given in Python)"

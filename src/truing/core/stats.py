@@ -1,0 +1,125 @@
+"""Estimates with intervals, and tests on paired items."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+from scipy import optimize, special
+
+CONFIDENCE = 0.95
+Interval = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value from `n` items. `bounds(confidence, n)` is its interval, had there been that many items like these."""
+
+    value: float
+    n: int
+    bounds: Callable[[float, int], Interval] | None = None
+    p_value: float | None = None
+
+    def interval(self, confidence: float = CONFIDENCE, n: int | None = None) -> Interval | None:
+        return self.bounds(confidence, n or self.n) if self.bounds else None
+
+    def transformed(self, increasing: Callable[[float], float]) -> "Estimate":
+        inner = self.bounds
+
+        def bounds(confidence: float, n: int) -> Interval:
+            low, high = inner(confidence, n) if inner else (math.nan, math.nan)
+            return increasing(low), increasing(high)
+
+        return Estimate(increasing(self.value), self.n, bounds if inner else None, self.p_value)
+
+
+NOTHING = Estimate(math.nan, 0)
+
+
+def census(value: float, n: int) -> Estimate:
+    """A value from a whole population, which has no sampling error."""
+    return Estimate(value, n, lambda *_: (value, value))
+
+
+def rate(outcomes: Sequence[float]) -> Estimate:
+    """The share of true outcomes, with Wilson's score interval."""
+    if not len(outcomes):
+        return NOTHING
+    share = float(np.mean(outcomes))
+
+    def bounds(confidence: float, n: int) -> Interval:
+        z = _normal_quantile(confidence)
+        centre = share + z * z / (2 * n)
+        spread = z * math.sqrt(share * (1 - share) / n + z * z / (4 * n * n))
+        low, high = (centre - spread) / (1 + z * z / n), (centre + spread) / (1 + z * z / n)
+        return (low if share > 0 else 0.0), (high if share < 1 else 1.0)
+
+    return Estimate(share, len(outcomes), bounds)
+
+
+def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Estimate:
+    """A ratio of sums, such as loss per token, with a t interval that treats each item as one draw."""
+    above, below = np.asarray(numerators, dtype=float), np.asarray(denominators, dtype=float)
+    if not below.sum():
+        return NOTHING
+    value, size = float(above.sum() / below.sum()), len(above)
+    if size < 2:
+        return Estimate(value, size)
+    deviation = float(np.std(above - value * below, ddof=1) / abs(below.mean()))
+
+    def bounds(confidence: float, n: int) -> Interval:
+        spread = float(special.stdtrit(n - 1, (1 + confidence) / 2)) * deviation / math.sqrt(n)
+        return value - spread, value + spread
+
+    statistic = abs(value) * math.sqrt(size) / deviation if deviation else (math.inf if value else 0.0)
+    return Estimate(value, size, bounds, p_value=float(2 * special.stdtr(size - 1, -statistic)))
+
+
+def mean(values: Sequence[float], weights: Sequence[float] | None = None) -> Estimate:
+    weights = [1.0] * len(values) if weights is None else weights
+    return ratio([value * weight for value, weight in zip(values, weights, strict=True)], weights)
+
+
+def rise(before: Sequence[float], after: Sequence[float]) -> Estimate:
+    """The change in a rate on the same items, with Tango's score interval and McNemar's exact test."""
+    size = len(before)
+    if not size:
+        return NOTHING
+    gained = sum(bool(new) and not old for old, new in zip(before, after, strict=True))
+    lost = sum(bool(old) and not new for old, new in zip(before, after, strict=True))
+    up, down = gained / size, lost / size
+
+    def bounds(confidence: float, n: int) -> Interval:
+        scale = _normal_quantile(confidence) / math.sqrt(n)
+        return -_tango_upper(down, up, scale), _tango_upper(up, down, scale)
+
+    p_value = min(1.0, 2 * float(special.bdtr(min(gained, lost), gained + lost, 0.5))) if gained + lost else 1.0
+    return Estimate((gained - lost) / size, size, bounds, p_value)
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """P-values corrected for their number, by Holm's step-down method."""
+    corrected, largest = [0.0] * len(p_values), 0.0
+    for rank, index in enumerate(np.argsort(p_values)):
+        largest = max(largest, (len(p_values) - rank) * p_values[index])
+        corrected[index] = min(1.0, largest)
+    return corrected
+
+
+def _normal_quantile(confidence: float) -> float:
+    return NormalDist().inv_cdf((1 + confidence) / 2)
+
+
+def _tango_upper(up: float, down: float, scale: float) -> float:
+    """The largest difference that the score test accepts, given the shares of pairs that rose and fell."""
+    if up == 1:
+        return 1.0
+
+    def excess(difference: float) -> float:
+        linear = (2 - up + down) * difference - up - down
+        fitted_down = (math.sqrt(max(0.0, linear**2 + 8 * down * difference * (1 - difference))) - linear) / 4
+        variance = max(0.0, 2 * fitted_down + difference * (1 - difference))
+        return difference - (up - down) - scale * math.sqrt(variance)
+
+    return float(optimize.brentq(excess, up - down + 1e-12, 1.0))

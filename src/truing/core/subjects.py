@@ -1,0 +1,54 @@
+"""What the core knows of the thing examined. Subjects share these few members and no base class."""
+
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+from enum import StrEnum
+from typing import Any, Protocol, runtime_checkable
+
+
+class Capability(StrEnum):
+    GENERATE = "generate"
+    SCORE = "score"
+    GRADIENTS = "gradients"
+    ACTIVATIONS = "activations"
+    WEIGHTS = "weights"
+    ROWS = "rows"
+
+
+@dataclass(frozen=True)
+class Work:
+    """The size of a job, for the estimate that is printed before it starts."""
+
+    read_tokens: int = 0
+    written_tokens: int = 0
+    trained_tokens: int = 0
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+
+
+@runtime_checkable
+class Subject(Protocol):
+    """Opening a subject is cheap. Whatever is heavy loads on first use, and goes again with `release`."""
+
+    name: str
+    kind: str
+    capabilities: frozenset[Capability]
+
+    def fingerprint(self) -> str:
+        """A hash of the content, whatever its name or place."""
+
+    def describe(self) -> dict[str, Any]:
+        """Facts for the report, as JSON."""
+
+    def seconds(self, work: Work) -> float:
+        """A rough time for `work` on this machine."""
+
+    def release(self) -> None: ...
+
+
+class Alterable(Subject, Protocol):
+    """A subject with the `weights` capability."""
+
+    def altered(self, change: Callable[[Any], None]) -> Subject:
+        """A subject with weights of its own, to which `change` is applied when they are first needed."""
