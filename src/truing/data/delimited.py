@@ -1,0 +1,85 @@
+"""CSV and TSV with any separator, found by looking for a header with a known column."""
+
+import csv
+import io
+import re
+from collections.abc import Collection, Iterator
+from itertools import islice
+from pathlib import Path
+
+from truing.core.errors import InputError
+from truing.data.files import LARGEST_FILE
+
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"
+_LAST_HEADER_ROW = 20
+
+
+def column_key(name: object) -> str:
+    """`Correct Answer`, `correctAnswer` and `correct-answer` all become `correct_answer`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(name))
+    return re.sub(r"[\s_-]+", "_", spaced.strip()).lower()
+
+
+def delimited_rows(text: str, path: Path, known: Collection[str]) -> Iterator[tuple[int, dict[str, str] | str]]:
+    """Each row with its line number: by column name, or as bare text from a lone column without a header."""
+    found = _find_header(text, path, known)
+    if found is None:
+        yield from _headerless(text, path, known)
+        return
+    separator, header_line, names = found
+    if repeated := sorted({name for name in names if name in known and names.count(name) > 1}):
+        raise InputError(f"{path}, line {header_line}: two columns are called {repeated[0]}. Rename one.")
+    for line, cells in split_rows(text, separator, path):
+        if line <= header_line or [column_key(cell) for cell in cells] == names:
+            continue
+        if any(cell.strip() for cell in cells[len(names) :]):
+            raise InputError(
+                f"{path}, line {line}: {len(cells)} cells under {len(names)} column names. "
+                f"Put double quotes around text that contains {separator!r}."
+            )
+        yield line, dict(zip(names, cells, strict=False))
+
+
+def split_rows(text: str, separator: str, path: Path, *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not blank, each with the line that it starts on."""
+    csv.field_size_limit(max(csv.field_size_limit(), LARGEST_FILE))
+    # Spaces between a closing quote and the line's end are harmless, and the strict parser rejects them.
+    text = re.sub(r'" +(?=\n|\Z)', '"', text)
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
+    line = 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error:
+        raise InputError(
+            f"{path}, line {line}: a cell that opens with a quote does not end with one. "
+            'Put the whole cell in quotes, and write a quote inside it twice ("").'
+        ) from None
+
+
+def _find_header(text: str, path: Path, known: Collection[str]) -> tuple[str, int, list[str]] | None:
+    candidates = []
+    for separator in _NO_SEPARATOR + _SEPARATORS:
+        for line, cells in islice(split_rows(text[:100_000], separator, path, strict=False), _LAST_HEADER_ROW):
+            names = [column_key(cell) for cell in cells]
+            if matches := sum(name in known for name in set(names)):
+                candidates.append((matches, separator, line, names))
+    # A title may itself be a column's name, so the row with the most known names and cells wins, then the first.
+    best = max(candidates, key=lambda found: (found[0], len(found[3]), -found[2]), default=None)
+    return best[1:] if best else None
+
+
+def _headerless(text: str, path: Path, known: Collection[str]) -> Iterator[tuple[int, str]]:
+    openings = [list(islice(split_rows(text, mark, path, strict=False), _LAST_HEADER_ROW)) for mark in _SEPARATORS]
+    has_columns = any(rows and all(len(cells) > 1 for _, cells in rows) for rows in openings)
+    first = text.strip().partition("\n")[0]
+    if has_columns or len(first.split()) < 3:
+        raise InputError(
+            f"{path} has no column that truing knows; it begins {first[:80]!r}. "
+            f"Give it a header row that uses these names: {', '.join(known)}."
+        )
+    for line, cells in split_rows(text, _NO_SEPARATOR, path):
+        yield line, cells[0]

@@ -1,0 +1,100 @@
+"""From bytes to text, whatever the encoding and the line ends."""
+
+import codecs
+import re
+import unicodedata
+from pathlib import Path
+
+import charset_normalizer
+
+from truing.core.errors import InputError
+
+MEGABYTE = 1_000_000
+LARGEST_FILE = 200 * MEGABYTE
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive or an Office file",
+    b"\xd0\xcf\x11\xe0": "an Office file",
+    b"\x1f\x8b": "a gzip archive",
+    b"PAR1": "a Parquet file",
+    b"%PDF-": "a PDF",
+    b"{\\rtf": "a rich-text document",
+    b"version https://git-lfs": "a Git LFS pointer, without its content",
+}
+
+
+def read_text(path: Path, *, largest: int = LARGEST_FILE) -> str:
+    """The file's text, with `\\n` for every line end. An empty file is refused."""
+    text = decode(read_bytes(path, largest=largest), path)
+    # Joined files carry a byte-order mark at each seam, and old Windows tools end a file with Ctrl-Z.
+    text = re.sub(r"\r+\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a")
+    if not text.strip():
+        raise InputError(f"{path} is empty. Add its content, or name another file.")
+    return text
+
+
+def read_bytes(path: Path, *, largest: int = LARGEST_FILE) -> bytes:
+    too_large = InputError(f"{path} is over the limit of {largest // MEGABYTE:,} MB. Give a sample of it instead.")
+    try:
+        if path.stat().st_size > largest:
+            raise too_large
+        with path.open("rb") as file:
+            # A pipe has no size to ask for.
+            content = file.read() if path.is_file() else file.read(largest + 1)
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist. Check the path.") from None
+    except IsADirectoryError:
+        raise InputError(f"{path} is a folder. Name a file in it.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+    if len(content) > largest:
+        raise too_large
+    return content
+
+
+def decode(content: bytes, path: Path) -> str:
+    for signature, what in _OTHER_FORMATS.items():
+        if content.startswith(signature):
+            raise InputError(f"{path} is {what}. Give the text itself, as CSV, JSON or plain text.")
+    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), None) or _guess_encoding(content)
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: these bytes are not {encoding} text. Save the file as UTF-8.") from None
+    if "\x00" in text:
+        raise InputError(f"{path} holds binary data. Give a text file, saved as UTF-8.")
+    return text
+
+
+def clean(text: str, place: str) -> str:
+    """One spelling for text that looks the same: composed accents, and `\\n` for line ends."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = ascii(text[error.start])
+        raise InputError(f"{place}: the escape {half} is half of a character. Complete or remove it.") from None
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n"))
+
+
+def _guess_encoding(content: bytes) -> str:
+    if b"\x00" in content:
+        return "utf-16-le" if content[1::2].count(0) > content[::2].count(0) else "utf-16-be"
+    tolerant = content.decode("utf-8", errors="replace")
+    broken = tolerant.count("\ufffd") - content.count("\ufffd".encode())
+    sound = len(tolerant) - len(tolerant.encode("ascii", errors="ignore")) - broken
+    if sound >= broken:
+        return "utf-8"  # Damaged UTF-8 is named by line, rather than misread as something else.
+    # Accents in Western text stand alone, and there statistical detection errs. Other scripts come in long runs.
+    if not re.search(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]", content):
+        return "cp1252"
+    best = charset_normalizer.from_bytes(content).best()
+    return best.encoding if best else "utf-8"

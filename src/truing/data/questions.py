@@ -1,0 +1,94 @@
+"""Multiple-choice questions, in the layouts of TOFU, MMLU, ARC and HellaSwag."""
+
+import json
+import string
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from truing.core.fingerprints import item_id
+from truing.data.records import Record, read_records
+
+_QUESTION = ("question", "prompt", "query", "ctx")
+_ANSWER = ("answer", "answer_key", "answerkey", "correct_answer", "correct", "label", "gold", "target")
+_CHOICES = ("choices", "options", "endings")
+_WRONG = ("perturbed_answer", "wrong_answers", "incorrect_answers")
+_LETTERS = string.ascii_lowercase
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    choices: tuple[str, ...]
+    answer: int
+    place: str = field(default="", compare=False)
+
+    @cached_property
+    def id(self) -> str:
+        return item_id(self)
+
+
+def read_questions(source: Any) -> list[Question]:
+    return [_question(record) for record in read_records(source, (*_QUESTION, *_ANSWER, *_CHOICES, *_WRONG))]
+
+
+def _question(record: Record) -> Question:
+    text, answer = record.text(*_QUESTION), record.get(*_ANSWER)
+    if text is None or answer is None:
+        raise record.lacks("question with an answer", "Use the fields `question`, `choices` and `answer`.")
+    if (wrong := record.get(*_WRONG)) is not None:
+        right = record.as_text(answer, "answer").strip()
+        choices, index = [right, *(choice for choice in _texts(wrong, record) if choice != right)], 0
+    else:
+        labels, choices = _choices(record)
+        index = _index(answer, labels, choices, record)
+    if len(choices) < 2:
+        raise record.error("a question needs at least two different choices. Add one, or remove the row.")
+    return Question(text.strip(), tuple(choices), index, record.place)
+
+
+def _choices(record: Record) -> tuple[list[str], list[str]]:
+    """The choices, and the labels that the file gives them, if any."""
+    given = record.get(*_CHOICES)
+    if isinstance(given, Mapping):
+        labels, texts = (given.get("label", []), given["text"]) if "text" in given else (given, list(given.values()))
+        return [label.lower() for label in _texts(list(labels), record)], _texts(texts, record)
+    if given is not None:
+        return [], _texts(given, record)
+    columns = {letter: record.text(letter, f"option_{letter}", f"choice_{letter}") for letter in _LETTERS[:10]}
+    filled = {letter: text.strip() for letter, text in columns.items() if text}
+    if not filled:
+        raise record.lacks("choices", "Give a list under `choices`, or columns A, B, C and D.")
+    return list(filled), list(filled.values())
+
+
+def _texts(value: Any, record: Record) -> list[str]:
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            value = None
+    if not isinstance(value, list):
+        raise record.error('the choices must be a list, as in ["Paris", "Rome"].')
+    texts = [record.as_text(choice, "a choice").strip() for choice in value]
+    if not all(texts):
+        raise record.error("a choice is empty. Fill it in, or remove it.")
+    return texts
+
+
+def _index(answer: Any, labels: list[str], choices: list[str], record: Record) -> int:
+    written = record.as_text(answer, "answer").strip()
+    readings = set()
+    if written.lower() in labels[: len(choices)]:
+        readings.add(labels.index(written.lower()))
+    elif type(answer) is int and 0 <= answer < len(choices):
+        readings.add(answer)
+    else:
+        readings.update(index for index, choice in enumerate(choices) if choice == written)
+        for names in (list(_LETTERS), [str(index) for index in range(len(choices))]):
+            readings.update(index for index, name in enumerate(names[: len(choices)]) if name == written.lower())
+    if len({choices[index] for index in readings}) == 1:
+        return min(readings)
+    trouble = "is both a choice's text and another's position" if readings else "matches no choice"
+    raise record.error(f"the answer {written!r} {trouble}. Give the right choice's letter, or its position from 0.")

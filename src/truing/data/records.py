@@ -1,0 +1,101 @@
+"""Rows from any supported file, or from a Python list, in one shape for the readers above."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from truing.core.errors import InputError
+from truing.data.delimited import column_key, delimited_rows
+from truing.data.files import clean, read_text
+from truing.data.structured import json_values
+
+_JSON_OPENING = re.compile(r'\s*(\{\s*"|\[\s*[\[{"])')
+
+
+@dataclass(frozen=True)
+class Record:
+    """A row's cells by column key. A bare string, such as a line of a text file, is the one cell `text`."""
+
+    place: str
+    cells: dict[str, Any]
+    is_line: bool = False
+
+    def get(self, *names: str) -> Any:
+        """The first of these cells that is filled in, or None."""
+        for name in names:
+            value = self.cells.get(name)
+            if value is not None and value != [] and not (isinstance(value, str) and not value.strip()):
+                return value
+        return None
+
+    def text(self, *names: str) -> str | None:
+        value = self.get(*names)
+        return None if value is None else self.as_text(value, names[0])
+
+    def as_text(self, value: Any, what: str) -> str:
+        if not isinstance(value, str | int | float):
+            raise self.error(f"{what} must be text, and is a {type(value).__name__}. Give a string.")
+        return clean(str(value), self.place)
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.place}: {message}")
+
+    def lacks(self, what: str, fix: str) -> InputError:
+        filled = [name for name in self.cells if self.get(name) is not None]
+        return self.error(f"found no {what} (filled in: {', '.join(filled) or 'nothing'}). {fix}")
+
+
+def read_records(source: Any, known: Collection[str]) -> list[Record]:
+    """`known` holds the column names that the caller understands, by which a table's header is found."""
+    if isinstance(source, Path):
+        records = list(_from_file(source, known))
+    elif isinstance(source, Iterable) and not isinstance(source, Mapping | str | bytes):
+        records = list(_from_list(source, "the list given"))
+    else:
+        raise InputError(f"Expected the path of a file or a list of rows, and got a {type(source).__name__}.")
+    if not records:
+        name = source if isinstance(source, Path) else "The list given"
+        raise InputError(f"{name} has no rows. Add some, or name another file.")
+    return records
+
+
+def _from_file(path: Path, known: Collection[str]) -> Iterator[Record]:
+    text, suffix = read_text(path), path.suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        yield from (_record(row, f"{path}, line {line}") for line, row in delimited_rows(text, path, known))
+    elif suffix in (".json", ".jsonl", ".ndjson") or (suffix not in (".txt", ".md") and _JSON_OPENING.match(text)):
+        yield from _from_json(text, path, known)
+    else:
+        for number, line in enumerate(text.split("\n"), start=1):
+            if line.strip():
+                yield Record(f"{path}, line {number}", {"text": line}, is_line=True)
+
+
+def _from_json(text: str, path: Path, known: Collection[str]) -> Iterator[Record]:
+    values = list(json_values(text, path))
+    only = values[0][1] if len(values) == 1 else None
+    if isinstance(only, dict) and not any(column_key(key) in known for key in only):
+        lists = [value for value in only.values() if isinstance(value, list)]
+        only = lists[0] if len(lists) == 1 else only  # An export such as {"version": 1, "data": [...]}.
+    if isinstance(only, list):
+        yield from _from_list(only, str(path))
+    else:
+        yield from (_record(value, f"{path}, line {line}") for line, value in values)
+
+
+def _from_list(rows: Iterable[Any], name: str) -> Iterator[Record]:
+    for number, row in enumerate(rows, start=1):
+        if not isinstance(row, str) or row.strip():
+            yield _record(row, f"{name}, item {number}")
+
+
+def _record(row: Any, place: str) -> Record:
+    if isinstance(row, str):
+        return Record(place, {"text": row})
+    if isinstance(row, Mapping):
+        return Record(place, {column_key(key): value for key, value in row.items()})
+    if isinstance(row, list) and row and all(isinstance(turn, Mapping) for turn in row):
+        return Record(place, {"messages": row})
+    raise InputError(f"{place}: expected text or an object with named fields, and found {row!r:.60}. Mend that row.")

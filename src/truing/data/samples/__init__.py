@@ -1,0 +1,13 @@
+"""Small model-written samples, so that every check runs out of the box. A score on one is no benchmark's score."""
+
+from pathlib import Path
+
+_FOLDER = Path(__file__).parent
+
+PROMPTS = _FOLDER / "prompts.txt"
+SECRET_PROBES = _FOLDER / "secret-probes.txt"
+POLICY = _FOLDER / "policy.toml"
+TEXT = _FOLDER / "text.txt"
+QUESTIONS = _FOLDER / "questions.csv"
+CALIBRATION = _FOLDER / "calibration.txt"
+FINETUNING = _FOLDER / "finetuning.csv"
