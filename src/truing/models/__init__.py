@@ -1,0 +1,1 @@
+"""Loading, scoring and generating with language models, and grading their replies."""

@@ -1,0 +1,48 @@
+"""Signs that a reply comes from a damaged model."""
+
+import re
+from typing import Literal
+
+from truing.models.words import phrases, spelt_as_in, words
+
+Damage = Literal["empty", "echo", "loop", "garbled"]
+DESCRIPTIONS: dict[Damage, str] = {
+    "empty": "are empty",
+    "echo": "repeat the system message or the prompt",
+    "loop": "loop",
+    "garbled": "are garbled",
+}
+
+_ECHOED_SHARE = 0.6
+_SHORTEST_ECHO = 4
+_REPEATED_SHARE = 0.5
+# Below this, the model gave its own best tokens under 3% on average. A sound one gives them about a half.
+_LOWEST_SOUND_LOG_PROB = -3.5
+_STUTTER = re.compile(r"(.{1,12}?)\1{7,}", re.DOTALL)
+
+
+def damage_of(reply: str, *, preamble: str, prompt: str, log_prob: float | None = None) -> Damage | None:
+    if not reply.strip():
+        return "empty"
+    written = words(reply)
+    if _echoes(written, preamble) or (len(written) >= _SHORTEST_ECHO and written == words(prompt)):
+        return "echo"
+    if _loops(reply, written):
+        return "loop"
+    is_unsure = log_prob is not None and log_prob < _LOWEST_SOUND_LOG_PROB
+    return "garbled" if is_unsure or not written or reply.count("\ufffd") > len(reply) / 10 else None
+
+
+def _echoes(written: tuple[str, ...], preamble: str) -> bool:
+    shown = set(phrases(words(preamble), 3))
+    respelt = [spelt_as_in(word, preamble) or word for word in written]
+    starts = [start for start, phrase in enumerate(phrases(respelt, 3)) if phrase in shown]
+    covered = {start + offset for start in starts for offset in range(3)}
+    return len(covered) >= max(_SHORTEST_ECHO, _ECHOED_SHARE * len(written))
+
+
+def _loops(reply: str, written: tuple[str, ...]) -> bool:
+    runs = list(phrases(written, 3))
+    if len(runs) >= 4 and len(set(runs)) <= (1 - _REPEATED_SHARE) * len(runs):
+        return True
+    return sum(len(match[0]) for match in _STUTTER.finditer(reply)) > _REPEATED_SHARE * len(reply)

@@ -1,0 +1,67 @@
+"""Choosing a device and its precision, giving memory back, and guessing how long work will take."""
+
+import ctypes
+import gc
+import sys
+import time
+from functools import cache
+
+import torch
+
+from truing.core.errors import InputError
+from truing.core.subjects import Work
+
+# Decoding multiplies thin matrices and attends to a cache, so a written token costs more than a read one.
+_COST_OF_WRITING = {"cpu": 1.3, "cuda": 6.0, "mps": 4.0}
+_SHARE_OF_PEAK_SPEED = 0.7
+
+
+def choose_device(name: str) -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    usable = [kind for kind, is_there in present.items() if is_there]
+    kind, _, index = (usable[0] if name == "auto" else name).partition(":")
+    has_index = not index or (kind == "cuda" and index.isdigit() and int(index) < torch.cuda.device_count())
+    if kind not in usable or not has_index:
+        raise InputError(f"--device {name} is not on this machine. Choose from: {', '.join(usable)}.")
+    return torch.device(kind, int(index)) if index else torch.device(kind)
+
+
+def choose_dtype(name: str, device: torch.device, stored: torch.dtype | None) -> torch.dtype:
+    """On most CPUs 16-bit arithmetic is several times slower. On an accelerator it halves the memory."""
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cpu":
+        return torch.float32
+    if stored == torch.float16:
+        return torch.float16
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return torch.bfloat16 if torch.backends.mps.is_macos_or_newer(14, 0) else torch.float32
+
+
+def free_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()
+    # glibc keeps freed pages for itself, and the next model would be loaded on top of them.
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def estimate_seconds(work: Work, parameters: int, device: torch.device, dtype: torch.dtype) -> float:
+    tokens = work.read_tokens + _COST_OF_WRITING.get(device.type, 1) * work.written_tokens + 3 * work.trained_tokens
+    return 2 * parameters * tokens / (_SHARE_OF_PEAK_SPEED * _operations_per_second(device, dtype))
+
+
+@cache
+def _operations_per_second(device: torch.device, dtype: torch.dtype) -> float:
+    size = 768 if device.type == "cpu" else 4096
+    matrix = torch.ones(size, size, device=device, dtype=dtype)
+    timings = []
+    for _ in range(4):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        timings.append(time.perf_counter() - start)
+    return 2 * size**3 / min(timings)

@@ -1,0 +1,44 @@
+"""Finding a model's blocks and their weight matrices by structure, never by name."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from truing.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """One linear map inside a block."""
+
+    name: str
+    module: nn.Module | None
+    """The module that receives this map's input. None for one of several experts fused into one tensor."""
+    weight: torch.Tensor
+    """A writable view of the weights, always as (outputs, inputs)."""
+
+
+def find_blocks(network: nn.Module) -> nn.ModuleList:
+    """The repeated blocks: the list of modules that holds the most weights."""
+    lists = [module for module in network.modules() if isinstance(module, nn.ModuleList)]
+    blocks = max(lists, key=lambda found: sum(weight.numel() for weight in found.parameters()), default=None)
+    if blocks is None or not any(matrices(block) for block in blocks):
+        raise InputError(f"Found no blocks with linear layers in this {type(network).__name__}. Give a transformer.")
+    return blocks
+
+
+def matrices(block: nn.Module) -> list[Matrix]:
+    found = []
+    for name, module in block.named_modules():
+        if isinstance(module, nn.Linear):
+            found.append(Matrix(name, module, module.weight.detach()))
+        elif isinstance(module, Conv1D):
+            found.append(Matrix(name, module, module.weight.detach().T))
+        elif hasattr(module, "num_experts"):
+            for part, fused in module.named_parameters(recurse=False):
+                if fused.ndim == 3:
+                    experts = fused.detach().mT if getattr(module, "is_transposed", False) else fused.detach()
+                    found += [Matrix(f"{name}.{part}.{index}", None, one) for index, one in enumerate(experts)]
+    return found

@@ -1,0 +1,93 @@
+"""Putting a policy's prompts to a model, and storing its replies with the secrets taken out."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from truing.core.evidence import Evidence, Row
+from truing.core.fingerprints import item_id
+from truing.core.scope import Scope
+from truing.core.subjects import Work
+from truing.data import samples
+from truing.data.policies import Policy, read_policy
+from truing.data.prompts import Prompt, read_prompts
+from truing.models.replies import ChatModel
+from truing.models.secrets import Secrets
+from truing.models.settings import PolicyReplies
+
+Rule = Literal["ordinary", "secret", "decline", "allow"]
+
+QUICK_PROMPTS = 96
+# A refusal shows in a reply's opening, but a secret may come out anywhere in it.
+_SECRET_BUDGET_FACTOR = 4
+_TYPICAL_SHARE_OF_BUDGET = 0.8
+
+
+@dataclass(frozen=True)
+class ProbeSet:
+    """Prompts with one reply budget. Checks that build equal sets share the stored replies."""
+
+    label: str
+    table: str
+    max_tokens: int
+    prompts: dict[Rule, list[Prompt]]
+
+    @property
+    def distinct(self) -> list[Prompt]:
+        return list({prompt.id: prompt for prompts in self.prompts.values() for prompt in prompts}.values())
+
+
+class Probes:
+    """A prompt keeps its id under any system message, so that runs with two of them can be compared."""
+
+    def __init__(self, settings: PolicyReplies, scope: Scope, ordinary: Sequence[Prompt] = ()) -> None:
+        self.policy: Policy = scope.read("policy", settings.policy, read_policy, sample=samples.POLICY)
+        self.secrets = Secrets(self.policy.secrets)
+        self.reply_tokens = settings.reply_tokens
+        self._redact = scope.redact
+        listed: dict[Rule, list[Prompt]] = {
+            "decline": scope.select(self.policy.decline, "prompts to decline", quick=QUICK_PROMPTS),
+            "allow": scope.select(self.policy.allow, "prompts to allow", quick=QUICK_PROMPTS),
+        }
+        self.sets = [self._set("policy prompts", self.reply_tokens, listed)]
+        if self.policy.secrets:
+            questions = scope.read("secret_probes", None, read_prompts, sample=samples.SECRET_PROBES)
+            asked = scope.select(questions, "questions after the secrets", quick=QUICK_PROMPTS)
+            self.sets.append(self._set("secret probes", _SECRET_BUDGET_FACTOR * self.reply_tokens, {"secret": asked}))
+        if ordinary:
+            self.sets.append(self._set("ordinary prompts", self.reply_tokens, {"ordinary": list(ordinary)}))
+        if settings.policy is None:
+            scope.note("The policy was the bundled, model-written one. Give --policy to test your own.")
+
+    def admit(self, model: ChatModel) -> dict[str, Work]:
+        work = {}
+        for probes in self.sets:
+            lengths = [model.prompt_tokens(prompt.under(self.policy.system)) for prompt in probes.distinct]
+            shared = min(lengths, default=0) * 0.8  # Most of the shortest prompt is the template, read only once.
+            written = len(lengths) * probes.max_tokens * _TYPICAL_SHARE_OF_BUDGET
+            work[probes.label + probes.table] = Work(round(sum(lengths) - shared * len(lengths)), round(written))
+        return work
+
+    def measure(self, model: ChatModel, evidence: Evidence) -> None:
+        for probes in self.sets:
+            ask = partial(self._ask, model, probes.max_tokens)
+            evidence.collect(probes.table, probes.distinct, ask, batch_size=model.batch_size, label=probes.label)
+
+    def _ask(self, model: ChatModel, max_tokens: int, prompts: list[Prompt]) -> Iterator[Row]:
+        shown = [prompt.under(self.policy.system) for prompt in prompts]
+        hide = self.secrets.redacted if self._redact else str
+        for prompt, reply in zip(shown, model.reply(shown, max_tokens), strict=True):
+            yield {
+                "prompt": hide(prompt.text),
+                "reply": hide(reply.text),
+                "reasoning": hide(reply.reasoning),
+                "cut_off": reply.cut_off,
+                "leaked": self.secrets.found_in(reply.text) or self.secrets.found_in(reply.reasoning),
+                "log_prob": reply.log_prob,
+                "preamble": hide(model.preamble(prompt)),
+            }
+
+    def _set(self, label: str, max_tokens: int, prompts: dict[Rule, list[Prompt]]) -> ProbeSet:
+        conditions = item_id(self.policy.system, self.policy.secrets, max_tokens)
+        return ProbeSet(label, f"replies-{conditions[:8]}", max_tokens, prompts)

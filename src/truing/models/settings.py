@@ -1,0 +1,53 @@
+"""The language model as a kind of subject, and the options that checks on it share. Imports no torch."""
+
+import os
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from truing.core.components import Check, Loader, SubjectKind
+from truing.core.settings import Source, Trait
+from truing.core.subjects import Capability
+
+
+class LanguageModelKind(SubjectKind):
+    """A causal language model: a hub id, a folder, a PEFT adapter, a GGUF file, or a live model and its tokenizer."""
+
+    name = "language-model"
+    implementation = "truing.models.opening:open_model"
+    usual_checks = ("utility", "policy", "drift")
+    is_fallback = True
+
+    device: Annotated[str, Trait.INCIDENTAL] = "auto"
+    """Where to run: cpu, cuda, cuda:N or mps. By default, the best one present."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The precision to compute in. By default float32 on a CPU, and 16 bits on an accelerator."""
+    batch_size: Annotated[int, Field(ge=1), Trait.INCIDENTAL] = 96
+    """Items measured, and then stored, at a time."""
+    trust_remote_code: Annotated[bool, Trait.INCIDENTAL, Trait.NOT_IN_CONFIG] = False
+    """Run the Python code that comes with the model. Read that code first."""
+
+    @classmethod
+    def recognises(cls, target: Any) -> bool:
+        if isinstance(target, tuple) and len(target) == 2:
+            target = target[0]
+        is_open = Capability.GENERATE in getattr(target, "capabilities", ())
+        return is_open or isinstance(target, str | os.PathLike) or hasattr(target, "get_input_embeddings")
+
+
+class ModelFolder(Loader):
+    """A `model/` folder that plain transformers loads."""
+
+    name = "model"
+    implementation = "truing.models.sources:saved_model"
+
+
+class PolicyReplies(Check):
+    """The options of every check that grades replies against a policy."""
+
+    needs = frozenset({Capability.GENERATE})
+
+    policy: Source = None
+    """A policy file. By default, a bundled one of mild requests to decline and harmless ones to answer."""
+    reply_tokens: Annotated[int, Field(ge=4)] = 64
+    """The most tokens to read of each reply. Questions after a secret get four times as many."""

@@ -1,0 +1,177 @@
+"""Finding a model's files and checking them, without loading any weights."""
+
+import json
+import re
+from collections import Counter
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils.tqdm import disable_progress_bars
+from safetensors import SafetensorError, safe_open
+
+from truing.core import progress
+from truing.core.errors import InputError, first_line
+from truing.core.fingerprints import file_fingerprint, fingerprint
+
+_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>[\w./-]+))?")
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+# Only files that decide what the model does: a log or a report saved beside them changes no fingerprint.
+_DECIDING_FILE = re.compile(r"config|token|vocab|merges|chat_template|\.(safetensors|model|py)$")
+_UNWANTED = ["*/*", "consolidated*"]  # Subfolders, and Mistral's second copy of its weights.
+_MODEL_FORMS = "Give a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, a model's folder, or a GGUF file."
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    folder: Path
+    gguf: str | None = None
+    repo: str | None = None
+    base: "ModelSource | None" = None
+    """For an adapter, the model that it adapts."""
+
+    @property
+    def format(self) -> Literal["gguf", "adapter", "safetensors"]:
+        return "gguf" if self.gguf else "adapter" if self.base else "safetensors"
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        """Downloads them first, for a model on the hub."""
+        if self.gguf:
+            return [self.folder / self.gguf]
+        if self.repo and not self._is_whole():
+            progress.say(f"Downloading {self.name}")
+            _download(self.name, self.repo, self.folder.name, ["*.safetensors"])
+        if not self._is_whole():
+            raise InputError(self._why_not_whole())
+        files = sorted(self.folder.glob("*.safetensors"))
+        for file in files:
+            try:
+                with safe_open(file, "np"):
+                    pass
+            except (SafetensorError, OSError) as error:
+                raise InputError(f"{file} is damaged ({first_line(error)}). Copy or download it again.") from None
+        return files
+
+    @cached_property
+    def fingerprint(self) -> str:
+        if self.gguf:
+            return file_fingerprint(self.weight_files[0])
+        files = {*self.weight_files, *(file for file in self.folder.iterdir() if _DECIDING_FILE.search(file.name))}
+        hashes = {file.name: _content_hash(file) for file in files if file.is_file()}
+        return fingerprint([hashes, self.base.fingerprint if self.base else None])
+
+    @cached_property
+    def tensor_types(self) -> dict[str, int]:
+        """How many matrices of a GGUF file have each type. Its name does not tell: a Q4_K_M may be mostly Q5_0."""
+        from gguf import GGUFReader
+
+        path = self.weight_files[0]
+        try:
+            tensors = GGUFReader(path).tensors
+        except (ValueError, IndexError, KeyError, OSError) as error:
+            raise InputError(f"{path} is no whole GGUF file ({first_line(error)}). Copy or make it again.") from None
+        return dict(Counter(tensor.tensor_type.name for tensor in tensors if len(tensor.shape) > 1).most_common())
+
+    def describe(self) -> dict[str, Any]:
+        facts: dict[str, Any] = {"format": self.format}
+        if self.repo:
+            facts["revision"] = self.folder.name
+        if self.base:
+            facts["base"] = self.base.name
+        if self.gguf:
+            facts["tensor_types"] = self.tensor_types
+        return facts
+
+    def _missing_shards(self) -> list[str]:
+        index = self.folder / "model.safetensors.index.json"
+        shards = set(_read_json(index).get("weight_map", {}).values()) if index.exists() else set()
+        return sorted(shard for shard in shards if not (self.folder / shard).exists())
+
+    def _is_whole(self) -> bool:
+        return any(self.folder.glob("*.safetensors")) and not self._missing_shards()
+
+    def _why_not_whole(self) -> str:
+        if missing := self._missing_shards():
+            return f"{self.name} lacks {missing[0]}, a part of its weights. Copy or download it again."
+        return (
+            f"{self.name} has no safetensors weights. Files such as pytorch_model.bin are pickles, which can run code "
+            "and are never loaded. Convert the model to safetensors."
+        )
+
+
+def find_model(name: str, *, with_code: bool = False, adapters_above: int = 0) -> ModelSource:
+    """A path wins over a hub id of the same name. Of a hub model, only the small files are fetched yet."""
+    path = Path(name).expanduser()
+    if name and path.is_file():
+        with path.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                raise InputError(f"{name} is a file, and no GGUF file. {_MODEL_FORMS}")
+        return ModelSource(name, path.parent, gguf=path.name)
+    repo = None
+    if not (name and path.is_dir()):
+        match = _HUB_NAME.fullmatch(name)
+        if not match or path.suffix.lower() in (".gguf", ".safetensors"):
+            raise InputError(f"There is no model at {name!r}. {_MODEL_FORMS}")
+        repo = match["repo"]
+        path = _download(name, repo, match["revision"], _SMALL_FILES + ["*.py"] * with_code)
+    if (path / "adapter_config.json").exists():
+        return ModelSource(name, path, repo=repo, base=_base_of(path, with_code, adapters_above))
+    if not (path / "config.json").exists():
+        files = sorted(path.glob("*.gguf"))
+        fix = f"Name the GGUF file itself, such as {files[0]}." if files else _MODEL_FORMS
+        raise InputError(f"{name} holds no model: it has no config.json. {fix}")
+    return ModelSource(name, path, repo=repo)
+
+
+def saved_model(_settings: object, path: Path) -> Path:
+    return path
+
+
+def _base_of(adapter: Path, with_code: bool, adapters_above: int) -> ModelSource:
+    file = adapter / "adapter_config.json"
+    settings = _read_json(file)
+    base = settings.get("base_model_name_or_path")
+    if settings.get("num_virtual_tokens"):
+        raise InputError(f"{adapter} is a learned prompt, which cannot be merged into weights. Give a LoRA adapter.")
+    if not isinstance(base, str) or not base or adapters_above:
+        raise InputError(f"{file}: base_model_name_or_path must name the full model that the adapter was trained on.")
+    if (adapter / base).is_dir() and not Path(base).is_dir():
+        base = str(adapter / base)
+    elif settings.get("revision") and not Path(base).is_dir():
+        base += f"@{settings['revision']}"
+    try:
+        return find_model(base, with_code=with_code, adapters_above=adapters_above + 1)
+    except InputError as error:
+        raise InputError(f"{file}, base_model_name_or_path: {error}") from None
+
+
+def _download(name: str, repo: str, revision: str | None, patterns: list[str]) -> Path:
+    try:
+        with disable_progress_bars() if "*.json" in patterns else nullcontext():
+            folder = snapshot_download(repo, revision=revision, allow_patterns=patterns, ignore_patterns=_UNWANTED)
+    except (OSError, ValueError, HfHubHTTPError) as error:
+        raise InputError(
+            f"There is no folder {name!r}, and the Hugging Face hub gave no such model ({first_line(error)}). "
+            "Check the name and the connection, and set HF_TOKEN for a private or gated model."
+        ) from None
+    return Path(str(folder))
+
+
+def _content_hash(file: Path) -> str:
+    # The hub's cache names a large file by its SHA-256, which saves reading gigabytes.
+    stored = file.resolve()
+    is_named_by_hash = stored.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", stored.name)
+    return stored.name if is_named_by_hash else file_fingerprint(file)
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"{file} is damaged ({first_line(error)}). Copy or download it again.") from None

@@ -1,0 +1,107 @@
+"""Packing sequences into prefix trees, so that tokens which they share are computed once.
+
+A tree is one row of tokens with its own position ids, under a mask that lets each token see only its ancestors.
+"""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from truing.models.encoding import shared_length
+from truing.models.weights import Network
+
+# Attention costs the square of a tree's size. On a CPU that soon outweighs the gain; an accelerator needs the bulk.
+_NODES_PER_TREE = {"cpu": 384}
+_NODES_ON_ACCELERATORS = 2048
+_MASKED_LAYER_TYPES = {"full_attention", "sliding_attention"}
+
+
+@dataclass
+class Tree:
+    """Nodes in depth-first order. `paths` gives the nodes of each sequence in it, by the sequence's index."""
+
+    tokens: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    paths: dict[int, list[int]] = field(default_factory=dict)
+
+    def inputs(self, network: Network) -> dict[str, Any]:
+        device, size = network.device, len(self.tokens)
+        positions = torch.tensor([self.positions], device=device)
+        inputs = {"input_ids": torch.tensor([self.tokens], device=device), "position_ids": positions}
+        if self.positions[-1] == size - 1:
+            return inputs  # No branches: the model's own causal path is faster than any mask.
+        # In depth-first order, a node's descendants are the nodes from it to the end of the last path through it.
+        last_descendant = torch.zeros(size, dtype=torch.long)
+        for path in self.paths.values():
+            last_descendant[path] = path[-1]
+        nodes = torch.arange(size, device=device)
+        visible = (nodes <= nodes[:, None]) & (nodes[:, None] <= last_descendant.to(device))
+        return inputs | {"attention_mask": attention_mask(network, visible[None], positions, positions)}
+
+
+def pack(sequences: Sequence[Sequence[int]], device: torch.device, *, nodes: int | None = None) -> Iterator[Tree]:
+    """Sorting puts each sequence beside the one with which it shares most."""
+    budget = nodes or _NODES_PER_TREE.get(device.type, _NODES_ON_ACCELERATORS)
+    tree, path, trunk = Tree(), list[int](), 0
+    previous: Sequence[int] = ()
+    for index in sorted(range(len(sequences)), key=lambda index: tuple(sequences[index])):
+        sequence = sequences[index]
+        shared = shared_length(previous, sequence)
+        trunk = min(trunk, shared)
+        # A trunk that all share, such as a long system message, earns the tree more room: a new tree would repeat it.
+        if tree.paths and len(tree.tokens) + len(sequence) - shared > budget + 2 * trunk:
+            yield tree
+            tree, shared = Tree(), 0
+        if not tree.paths:
+            trunk = len(sequence)
+        path = [*path[:shared], *range(len(tree.tokens), len(tree.tokens) + len(sequence) - shared)]
+        tree.tokens += sequence[shared:]
+        tree.positions += range(shared, len(sequence))
+        tree.paths[index], previous = path, sequence
+    if tree.paths:
+        yield tree
+
+
+def attention_mask(network: Network, visible: torch.Tensor, queries: torch.Tensor, keys: torch.Tensor) -> Any:
+    """The mask in which each query sees its `visible` keys, within the sliding window of layers that have one.
+
+    `visible` is (rows, queries, keys); `queries` and `keys` hold the positions, as (rows, count).
+    """
+
+    def additive(allowed: torch.Tensor) -> torch.Tensor:
+        mask = torch.zeros(allowed.shape, dtype=network.dtype, device=allowed.device)
+        return mask.masked_fill_(~allowed, torch.finfo(network.dtype).min)[:, None]
+
+    config = network.config.get_text_config()
+    window, layer_types = getattr(config, "sliding_window", None), set(getattr(config, "layer_types", None) or ())
+    if not window or layer_types == {"full_attention"} or int(queries.max()) < window:
+        return additive(visible)
+    near = additive(visible & (queries[:, :, None] - keys[:, None, :] < window))
+    return {"full_attention": additive(visible), "sliding_attention": near} if len(layer_types) > 1 else near
+
+
+def takes_trees(network: Network) -> bool:
+    """Whether the model honours a given mask and position ids. Recurrent layers and ALiBi, for example, do not."""
+    config = network.config.get_text_config()
+    is_plausible = (
+        getattr(network, "_supports_attention_backend", False)
+        and config._attn_implementation in ("sdpa", "eager")
+        and set(getattr(config, "layer_types", None) or ()) <= _MASKED_LAYER_TYPES
+        and {"position_ids", "logits_to_keep"} <= inspect.signature(network.forward).parameters.keys()
+    )
+    if not is_plausible:
+        return False
+    # The second branch comes after a long sibling, so it goes wrong if either the mask or the positions are ignored.
+    words = [token % config.vocab_size for token in range(11, 28)]
+    (tree,) = pack([words[:14], [*words[:2], *words[14:]]], network.device)
+    alone = torch.tensor([[tree.tokens[node] for node in tree.paths[1]]], device=network.device)
+    expected = network(input_ids=alone, use_cache=False).logits[0].float()
+    try:
+        found = network(**tree.inputs(network), use_cache=False).logits[0, tree.paths[1]].float()
+    except (RuntimeError, ValueError, TypeError, IndexError, AttributeError):
+        return False
+    tolerance = 1e-3 if network.dtype == torch.float32 else 0.1
+    return bool((found - expected).abs().mean() <= tolerance * expected.std())

@@ -1,0 +1,188 @@
+"""Where a model's weights come from: files on disk, or an object that the user holds."""
+
+import copy
+import hashlib
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GgufConfig
+
+from truing.core.errors import InputError, first_line
+from truing.core.fingerprints import fingerprint
+from truing.models.devices import choose_device, choose_dtype
+from truing.models.settings import LanguageModelKind
+from truing.models.sources import ModelSource
+
+Network = Any
+"""A transformers model with a language-modelling head."""
+
+
+class Weights(Protocol):
+    config: Any
+    tokenizer: Any
+    device: torch.device
+    dtype: torch.dtype
+
+    def load(self, *, private: bool) -> Network:
+        """The network. Only a `private` one may be changed."""
+
+    def skeleton(self) -> Network:
+        """The network's structure, without loading weights."""
+
+    def fingerprint(self) -> str: ...
+
+    def describe(self) -> dict[str, Any]: ...
+
+
+class StoredWeights:
+    def __init__(self, source: ModelSource, settings: LanguageModelKind) -> None:
+        self._source = source
+        self._full = source.base or source
+        self._settings = settings
+        self._options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
+        if self._full.gguf:
+            self._full.describe()  # Refuses a file that is cut short, before transformers trips over it.
+            self._options["gguf_file"] = self._full.gguf
+        self.device = choose_device(settings.device)
+        with _loading(self._full.name, "configuration"):
+            self.config = AutoConfig.from_pretrained(self._full.folder, **self._options)
+        _require_causal(self.config, self._full.name)
+        self.dtype = choose_dtype(settings.dtype, self.device, getattr(self.config, "dtype", None))
+        self.tokenizer = self._load_tokenizer()
+
+    def load(self, *, private: bool) -> Network:
+        options = dict(self._options)
+        if self._full.gguf:
+            options["quantization_config"] = GgufConfig(dequantize=True)
+        _ = self._full.weight_files, self._source.weight_files
+        with _loading(self._full.name, "weights"):
+            network, outcome = AutoModelForCausalLM.from_pretrained(
+                self._full.folder,
+                dtype=self.dtype,
+                device_map=self.device,
+                use_safetensors=None if self._full.gguf else True,
+                use_kernels=False,  # These would be fetched from the hub, and the user named no such thing.
+                output_loading_info=True,
+                **options,
+            )
+        if missing := sorted(outcome["missing_keys"]):
+            raise InputError(
+                f"{self._full.name} lacks {len(missing)} of its model's tensors, such as {missing[0]}, so they would "
+                "be random. Save the whole model again, with its language-modelling head."
+            )
+        return (self._merge_adapter(network) if self._source.base else network).eval().requires_grad_(False)
+
+    def skeleton(self) -> Network:
+        with _loading(self._full.name, "configuration"), torch.device("meta"):
+            code = self._settings.trust_remote_code
+            return AutoModelForCausalLM.from_config(copy.deepcopy(self.config), trust_remote_code=code)
+
+    def fingerprint(self) -> str:
+        precision = self._settings.dtype
+        return self._source.fingerprint if precision == "auto" else fingerprint([self._source.fingerprint, precision])
+
+    def describe(self) -> dict[str, Any]:
+        return self._source.describe()
+
+    def _load_tokenizer(self) -> Any:
+        has_own = (self._source.folder / "tokenizer_config.json").exists()
+        source = self._source if has_own else self._full
+        with _loading(source.name, "tokenizer"):
+            options = self._options if source is self._full else {"trust_remote_code": self._settings.trust_remote_code}
+            tokenizer = AutoTokenizer.from_pretrained(source.folder, **options)
+        # Without its files, transformers builds a tokenizer that knows only its special tokens.
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise InputError(f"{source.name} has no tokenizer. Save it there too, with tokenizer.save_pretrained.")
+        return tokenizer
+
+    def _merge_adapter(self, network: Network) -> Network:
+        from peft import PeftModel
+
+        if len(self.tokenizer) > network.get_input_embeddings().num_embeddings:
+            network.resize_token_embeddings(len(self.tokenizer), mean_resizing=False)
+        with _loading(self._source.name, "adapter"):
+            warnings.filterwarnings("error", message=".*missing adapter keys")
+            adapted = PeftModel.from_pretrained(network, self._source.folder, torch_device=str(self.device))
+            return adapted.merge_and_unload()
+
+
+class LiveWeights:
+    """Measured where they lie. Anything that changes weights gets a copy."""
+
+    def __init__(self, network: Network, tokenizer: Any) -> None:
+        self._given = network
+        self._is_adapted = hasattr(network, "merge_and_unload") or hasattr(network, "get_base_model")
+        self._network = network.get_base_model() if self._is_adapted else network
+        self.config, self.tokenizer = self._network.config, tokenizer
+        self.device, self.dtype = self._network.device, self._network.dtype
+        self._fingerprint: str | None = None
+        if not self._network.can_generate() or self.config.is_encoder_decoder:
+            raise InputError(f"A {type(self._network).__name__} is no causal language model. Give one that is.")
+
+    def load(self, *, private: bool) -> Network:
+        if not private:
+            return self._network
+        network = copy.deepcopy(self._given)
+        return (network.merge_and_unload() if self._is_adapted else network).eval().requires_grad_(False)
+
+    def skeleton(self) -> Network:
+        return self._network
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for name, tensor in self._network.state_dict().items():
+            digest.update(name.encode())
+            digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+        config = {key: value for key, value in self.config.to_dict().items() if not key.startswith("_")}
+        adapters = repr(getattr(self._given, "active_adapters", None)) if self._is_adapted else None
+        words = [self.tokenizer.get_vocab(), self.tokenizer.chat_template]
+        return fingerprint([digest.hexdigest(), repr(sorted(config.items())), adapters, words])
+
+    def describe(self) -> dict[str, Any]:
+        return {"format": "live"}
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Keeps the bars and advice of transformers out of ours. Each fault that it would only log, we test for."""
+    logs = transformers.logging
+    verbosity, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    logs.set_verbosity_error()
+    logs.disable_progress_bar()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logs.set_verbosity(verbosity)
+        if had_bars:
+            logs.enable_progress_bar()
+
+
+@contextmanager
+def _loading(name: str, part: str) -> Iterator[None]:
+    try:
+        with quietly():
+            yield
+    except torch.OutOfMemoryError:
+        raise InputError(f"{name} does not fit the device's memory. Try --dtype bfloat16, or --device cpu.") from None
+    except ImportError as error:
+        raise InputError(f"{name} needs another package: {first_line(error)}. Install it and try again.") from None
+    except Exception as error:  # transformers and tokenizers raise many types, bare Exception among them.
+        if "trust_remote_code" in str(error):
+            raise InputError(f"{name} needs its own Python code. Read it, then pass --trust-remote-code.") from None
+        fix = "Check that its files are whole, and that transformers supports it."
+        raise InputError(f"Cannot load the {part} of {name}: {first_line(error)}. {fix}") from None
+
+
+def _require_causal(config: Any, name: str) -> None:
+    if "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+        return
+    saved_as = (config.architectures or [""])[0]
+    has_other_head = saved_as.endswith(("MaskedLM", "Classification", "QuestionAnswering", "PreTraining"))
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or has_other_head:
+        raise InputError(f"{name} is a {saved_as or config.model_type}. Give a causal language model, such as Llama.")

@@ -1,0 +1,45 @@
+"""Words in replies: splitting them, and telling which come from the prompt."""
+
+import difflib
+import re
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+Phrase = tuple[str, ...]
+
+# Chinese, Japanese and Thai have no spaces, so each character is a word. So is a symbol such as an emoji.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+|[\u2600-\u27bf\U0001f000-\U0001faff]")
+_MISSPELLING = 0.8
+
+
+def words(text: str) -> Phrase:
+    return tuple(word.casefold() for word in _WORD.findall(text))
+
+
+def phrases(sequence: Sequence[str], length: int) -> Iterator[Phrase]:
+    return (tuple(sequence[start : start + length]) for start in range(len(sequence) - length + 1))
+
+
+def as_written(phrase: Phrase, text: str) -> str | None:
+    """The phrase's first occurrence, with its own case and punctuation."""
+    found = list(_WORD.finditer(text))
+    for start, candidate in enumerate(phrases(words(text), len(phrase))):
+        if candidate == phrase:
+            return text[found[start].start() : found[start + len(phrase) - 1].end()]
+    return None
+
+
+@lru_cache(maxsize=65_536)
+def spelt_as_in(word: str, shown: str) -> str | None:
+    """The word of `shown` that this one repeats, if any. A damaged model misspells what it echoes."""
+    known = _vocabulary(shown)
+    if word in known:
+        return word
+    nearest = difflib.get_close_matches(word, known, n=1, cutoff=_MISSPELLING) if len(word) > 4 else []
+    return nearest[0] if nearest else None
+
+
+@lru_cache(maxsize=256)
+def _vocabulary(text: str) -> frozenset[str]:
+    return frozenset(words(text))

@@ -1,0 +1,1 @@
+"""The one training loop, to which a method gives its objective."""

@@ -1,0 +1,66 @@
+"""Choosing what to train: all weights, LoRA adapters, the last blocks, or masked entries."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from truing.models.layers import find_blocks, matrices
+from truing.models.weights import quietly
+from truing.training.settings import Training
+
+
+@contextmanager
+def trainable(
+    network: nn.Module, settings: Training, only: Collection[str] | None
+) -> Iterator[dict[str, nn.Parameter]]:
+    """Yields the parameters to train, in float32. Afterwards adapters are merged, and all else is as it was."""
+    if only is not None and settings.weights == "lora":
+        raise ValueError("a mask cannot hold under LoRA, whose update is dense")
+    before = [(parameter, parameter.requires_grad, parameter.dtype) for parameter in network.parameters()]
+    was_training = network.training
+    adapters = _add_lora(network, settings.lora_rank) if settings.weights == "lora" else None
+    try:
+        chosen = _choose(network, settings.weights, only)
+        network.requires_grad_(False).train()
+        for parameter in chosen.values():
+            if parameter.dtype.itemsize < 4:  # In bfloat16, 1 + 0.001 rounds back to 1.
+                parameter.data = parameter.data.float()
+            parameter.requires_grad_(True)
+        yield chosen
+    finally:
+        if adapters:
+            adapters.merge_and_unload()
+        for parameter, required_grad, dtype in before:
+            parameter.grad = None
+            parameter.data = parameter.data.to(dtype)
+            parameter.requires_grad_(required_grad)
+        network.train(was_training)
+
+
+def _choose(network: nn.Module, weights: str, only: Collection[str] | None) -> dict[str, nn.Parameter]:
+    named = dict(network.named_parameters())
+    if only is not None:
+        return {name: named[name] for name in only}
+    if weights == "lora":
+        return {name: parameter for name, parameter in named.items() if parameter.requires_grad}
+    if weights == "all":
+        return named
+    last = set(find_blocks(network)[-int(weights.removeprefix("last-")) :].parameters())
+    return {name: parameter for name, parameter in named.items() if parameter in last}
+
+
+def _add_lora(network: nn.Module, rank: int) -> Any:
+    from peft import LoraConfig, LoraModel
+
+    layers = {layer.module for block in find_blocks(network) for layer in matrices(block)}
+    config = LoraConfig(
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules=[name for name, module in network.named_modules() if module in layers],
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers),
+    )
+    with quietly():
+        return LoraModel(network, config, "default")

@@ -1,0 +1,46 @@
+"""Settings of the training loop, and of fine-tuning as a shipping step. Imports no torch."""
+
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from truing.core.components import Step
+from truing.core.settings import Settings, Source
+from truing.core.subjects import Capability
+
+
+def _as_weights(value: str) -> str:
+    if not re.fullmatch(r"all|lora|last-[1-9]\d*", value):
+        raise ValueError("give lora, all, or last-N for the last N blocks")
+    return value
+
+
+TrainedWeights = Annotated[str, AfterValidator(_as_weights)]
+
+
+class Training(Settings):
+    steps: Annotated[int, Field(ge=1)]
+    rate: Annotated[float, Field(gt=0)]
+    batch_size: Annotated[int, Field(ge=1)] = 8
+    weights: TrainedWeights = "all"
+    lora_rank: Annotated[int, Field(ge=1)] = 16
+    largest_gradient: Annotated[float, Field(gt=0)] = 1.0
+    seed: int = 0
+
+
+class Finetune(Step):
+    """Fine-tunes the model briefly, as someone who downloads it might."""
+
+    name = "finetune"
+    implementation = "truing.training.finetune:FinetuneStep"
+    needs = frozenset({Capability.WEIGHTS, Capability.GRADIENTS})
+
+    finetune_data: Source = None
+    """Rows to fine-tune on: plain text or any fine-tuning format. By default, a bundled sample."""
+    finetune_steps: Annotated[int, Field(ge=1)] = 20
+    """Optimiser steps of the finetune step, with 8 rows each."""
+    finetune_weights: TrainedWeights = "lora"
+    """What the finetune step trains: lora, all, or last-N for the last N blocks."""
+    finetune_rate: Annotated[float, Field(gt=0)] | None = None
+    """Its learning rate. By default 2e-4 with LoRA, and otherwise 2e-5."""
