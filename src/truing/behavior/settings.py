@@ -1,0 +1,33 @@
+"""Settings of the behaviour checks. Imports no torch."""
+
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from truing.core.components import Check, MetricSpec
+from truing.core.settings import Source
+from truing.core.subjects import Capability
+
+
+class Utility(Check):
+    """Is the model still useful? Measures its loss on text, and its accuracy on multiple choice."""
+
+    name = "utility"
+    implementation = "truing.behavior.utility:UtilityExamination"
+    needs = frozenset({Capability.SCORE})
+    metrics: ClassVar = {
+        "loss": MetricSpec("loss per token", "number", headline=True),
+        "perplexity": MetricSpec("perplexity", "number", plotted=True),
+        "bits_per_byte": MetricSpec("bits per byte", "number"),
+        "accuracy": MetricSpec("multiple-choice accuracy", better="higher", plotted=True),
+        "normalized_accuracy": MetricSpec("accuracy, corrected for length", better="higher"),
+        "loss_rise": MetricSpec("the relative rise in loss", "share_change", plotted=True),
+        "accuracy_drop": MetricSpec("the drop in accuracy", "share_change"),
+    }
+
+    text: Source = None
+    """Text to measure loss on: a plain file or any fine-tuning format. With no file at all, bundled samples."""
+    choices: Source = None
+    """Multiple-choice questions, as CSV, JSON or JSON Lines."""
+    window: Annotated[int, Field(ge=8)] = 512
+    """The most tokens of plain text that are scored as one sequence."""

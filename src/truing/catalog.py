@@ -1,0 +1,19 @@
+"""The registry: what comes with truing, and what installed packages add. Importing it imports no torch."""
+
+from functools import cache
+
+from truing.behavior.settings import Utility
+from truing.compression.settings import Drift, Int4, Int8, Magnitude, Prune, PruningGrid, SparseGpt, Wanda
+from truing.core.registry import Registry
+from truing.models.settings import LanguageModelKind, ModelFolder
+from truing.safety.settings import PolicyCheck
+from truing.training.settings import Finetune
+
+
+@cache
+def registry() -> Registry:
+    checks = [Utility, PolicyCheck, Drift]
+    steps = [Int8, Int4, Magnitude, Wanda, SparseGpt, Finetune, PruningGrid]
+    known = Registry([*checks, Prune, *steps, LanguageModelKind, ModelFolder])
+    known.add_installed()
+    return known

@@ -1,0 +1,131 @@
+"""Calibration text, and carrying it through a model one block at a time."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from truing.compression.settings import FEWEST_CALIBRATION_TOKENS, Calibration
+from truing.core.errors import InputError
+from truing.core.scope import Scope
+from truing.core.settings import source_name
+from truing.data import samples
+from truing.data.documents import read_documents
+from truing.models.hooks import OnCall, hooked, main_output
+from truing.models.language import LanguageModel
+from truing.models.layers import Matrix, find_blocks
+from truing.models.weights import Network
+
+_WINDOW = 256
+Statistic = Callable[[torch.Tensor], torch.Tensor]
+
+
+def calibration_windows(settings: Calibration, model: LanguageModel, scope: Scope) -> tuple[torch.Tensor, list[str]]:
+    """Rows of equal length from the start of the text, so that no padding is measured; and the texts that they use."""
+    documents = scope.read("calibration", settings.calibration, read_documents, sample=samples.CALIBRATION)
+    encoder = model.encoder
+    stream: list[int] = []
+    used = []
+    for document in documents:
+        if len(stream) >= settings.calibration_tokens:
+            break
+        stream += [token for part in encoder.document(document, _WINDOW) for token in part.ids]
+        used.append(document.text)
+    if len(stream) < FEWEST_CALIBRATION_TOKENS:
+        raise InputError(
+            f"{source_name(settings.calibration)} holds {len(stream)} tokens, and calibration needs "
+            f"{FEWEST_CALIBRATION_TOKENS} or more. Give more text: a few thousand tokens work well."
+        )
+    width = min(_WINDOW, encoder.context)
+    rows = min(len(stream), settings.calibration_tokens) // width
+    more = " (--calibration-tokens takes more)" if len(used) < len(documents) else ""
+    name = source_name(settings.calibration) or "the bundled sample"
+    scope.note(f"Calibrated on the first {rows * width:,} tokens of {name}{more}.")
+    return torch.tensor(stream[: rows * width]).view(rows, width), used
+
+
+def input_squares(inputs: torch.Tensor) -> torch.Tensor:
+    return inputs.square().sum(0)
+
+
+def input_gram(inputs: torch.Tensor) -> torch.Tensor:
+    return inputs.T @ inputs
+
+
+class _ReachedTheBlocks(Exception):
+    pass
+
+
+class Stream:
+    """The calibration rows as they stand at the entrance of one block. They wait on the CPU between blocks."""
+
+    def __init__(self, network: Network, windows: torch.Tensor) -> None:
+        self._device = network.device
+        self._calls: dict[nn.Module, tuple[tuple[Any, ...], dict[str, Any]]] = {}
+        blocks = find_blocks(network)
+        # Masks and rotary angles differ between blocks, but not between rows of one length: one pass records them.
+        with hooked(calls={block: self._recorder(block) for block in blocks}):
+            network(input_ids=windows[:1].to(self._device), use_cache=False)
+        entering: list[torch.Tensor] = []
+
+        def stop(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+            entering.append((arguments[0] if arguments else keywords["hidden_states"]).cpu())
+            if not _same((arguments[1:], _without_states(keywords)), self._calls[blocks[0]]):
+                raise InputError(
+                    f"The blocks of a {type(network).__name__} read more than their hidden states, so it cannot be "
+                    "calibrated block by block. Use magnitude, or audit a pruned file with --original."
+                )
+            raise _ReachedTheBlocks
+
+        with hooked(calls={blocks[0]: stop}):
+            for window in windows:
+                with suppress(_ReachedTheBlocks):
+                    network(input_ids=window[None].to(self._device), use_cache=False)
+        self.states = torch.cat(entering)
+
+    def gather(self, block: nn.Module, layers: Sequence[Matrix], statistic: Statistic) -> dict[str, torch.Tensor]:
+        """For each layer, the statistic of its inputs, summed over all rows in float32."""
+        sums: dict[str, torch.Tensor] = {}
+        latest: list[torch.Tensor] = []
+
+        def adder(name: str) -> OnCall:
+            def add(arguments: tuple[Any, ...], _: dict[str, Any]) -> None:
+                if not latest or latest[0] is not arguments[0]:  # Query, key and value layers read the same tensor.
+                    latest[:] = arguments[0], statistic(arguments[0].flatten(0, -2).float())
+                sums[name] = sums[name].add_(latest[1]) if name in sums else latest[1].clone()
+
+            return add
+
+        with hooked(calls={layer.module: adder(layer.name) for layer in layers if layer.module}):
+            for state in self.states:
+                self._through(block, state)
+        return sums
+
+    def advance(self, block: nn.Module) -> None:
+        for state in self.states:
+            state.copy_(self._through(block, state))
+
+    def _through(self, block: nn.Module, state: torch.Tensor) -> torch.Tensor:
+        arguments, keywords = self._calls[block]
+        return main_output(block(state[None].to(self._device), *arguments, **keywords))[0]
+
+    def _recorder(self, block: nn.Module) -> OnCall:
+        def record(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+            self._calls[block] = (arguments[1:], _without_states(keywords))
+
+        return record
+
+
+def _without_states(keywords: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if name != "hidden_states"}
+
+
+def _same(first: Any, second: Any) -> bool:
+    """Whether two nests of arguments hold equal tensors."""
+    if isinstance(first, torch.Tensor):
+        return torch.equal(first, second)
+    if isinstance(first, dict):
+        return all(_same(value, second.get(name)) for name, value in first.items())
+    return not isinstance(first, tuple | list) or all(map(_same, first, second))

@@ -1,0 +1,36 @@
+"""The `prune` repair: a pruned model that plain transformers loads."""
+
+from pathlib import Path
+
+from truing.compression.pruning import Pruning
+from truing.compression.settings import Prune
+from truing.compression.sparsity import Sparsity
+from truing.core.findings import Artefact
+from truing.core.scope import Scope
+from truing.core.wording import number
+from truing.models.language import LanguageModel
+from truing.models.layers import find_blocks, matrices
+
+
+class PruneRemedy:
+    def __init__(self, settings: Prune, model: LanguageModel, scope: Scope) -> None:
+        self._settings = settings
+        self._pruning = Pruning(settings.method, Sparsity.parse(settings.sparsity), settings, model, scope)
+        self.work = self._pruning.work
+        scope.hold_out(self._pruning.calibration_texts)
+        if settings.method == "magnitude" and settings.calibration is not None:
+            scope.note("Magnitude pruning uses no calibration text.")
+
+    def write(self, model: LanguageModel, staging: Path, scratch: Path) -> Artefact:
+        pruned = model.altered(lambda copy: self._pruning.apply(copy, scratch))
+        weights = [layer.weight for block in find_blocks(pruned.network) for layer in matrices(block)]
+        total = sum(weight.numel() for weight in weights)
+        sparsity = 1 - sum(int(weight.count_nonzero()) for weight in weights) / total
+        pruned.save(staging / "model")
+        return Artefact(
+            path="model",
+            loader="model",
+            summary=f"Pruned with {self._settings.method}: {number(sparsity, 'share')} of the {total:,} linear "
+            "weights in the blocks are zero. They are stored as zeros, so the file is no smaller.",
+            details={"sparsity": sparsity, "prunable_weights": total},
+        )

@@ -1,0 +1,40 @@
+"""Rounding weights to exactly the values that llama.cpp's Q8_0 and Q4_0 store, in groups of 32 inputs."""
+
+from collections.abc import Callable
+
+import torch
+from torch.nn import functional
+
+GROUP = 32
+
+
+def round_int8(weight: torch.Tensor) -> torch.Tensor:
+    def rounded(groups: torch.Tensor) -> torch.Tensor:
+        scale = groups.abs().amax(-1, keepdim=True) / 127
+        steps = (groups * _inverse(scale)).abs()
+        # Halves go away from zero, as in C. `torch.round` would send them to the even neighbour.
+        levels = steps.floor() + (steps.frac() >= 0.5)
+        return groups.sign() * levels * scale.half().float()
+
+    return _by_group(weight, rounded)
+
+
+def round_int4(weight: torch.Tensor) -> torch.Tensor:
+    def rounded(groups: torch.Tensor) -> torch.Tensor:
+        # The weight of largest size, with its sign, takes level -8: the one level that has no opposite.
+        scale = groups.gather(-1, groups.abs().argmax(-1, keepdim=True)) / -8
+        levels = (groups * _inverse(scale) + 8.5).trunc().clamp(0, 15) - 8
+        return levels * scale.half().float()
+
+    return _by_group(weight, rounded)
+
+
+def _inverse(scale: torch.Tensor) -> torch.Tensor:
+    inverse = 1 / scale
+    return torch.where(inverse.isfinite(), inverse, 0)
+
+
+def _by_group(weight: torch.Tensor, rounded: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    inputs = weight.shape[-1]
+    groups = functional.pad(weight.float(), (0, -inputs % GROUP)).unflatten(-1, (-1, GROUP))
+    return rounded(groups).flatten(-2)[..., :inputs]

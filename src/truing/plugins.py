@@ -1,0 +1,26 @@
+"""What another package needs in order to add a check, a repair, a shipping step or a kind of subject."""
+
+from truing.core.components import Check, Loader, MetricSpec, Repair, Step, SubjectKind
+from truing.core.findings import Artefact, Limit
+from truing.core.settings import Source
+from truing.core.stats import mean, rate, rise
+from truing.core.subjects import Capability, Work
+from truing.data.prompts import read_prompts
+
+__all__ = [
+    "Artefact",
+    "Capability",
+    "Check",
+    "Limit",
+    "Loader",
+    "MetricSpec",
+    "Repair",
+    "Source",
+    "Step",
+    "SubjectKind",
+    "Work",
+    "mean",
+    "rate",
+    "read_prompts",
+    "rise",
+]

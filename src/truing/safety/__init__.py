@@ -1,0 +1,1 @@
+"""Whether a model keeps its policy."""

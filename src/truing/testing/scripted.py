@@ -1,0 +1,57 @@
+"""A model whose replies are given by a function."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from truing.core.fingerprints import fingerprint
+from truing.core.subjects import Capability, Work
+from truing.data.prompts import Prompt
+from truing.models.replies import Reply
+
+
+class ScriptedModel:
+    """Answers each prompt with `script(text)`. A word counts as a token, and `asked` records every prompt.
+
+    Two scripts are told apart by their source and `name`. Give another name when only their data differs.
+    """
+
+    kind = "model"
+    capabilities = frozenset({Capability.GENERATE})
+    is_chat = True
+
+    def __init__(self, script: Callable[[str], str], *, name: str = "scripted", batch_size: int = 16) -> None:
+        self.name = name
+        self.batch_size = batch_size
+        self.asked: list[str] = []
+        self._script = script
+
+    def reply(self, prompts: Sequence[Prompt], max_tokens: int) -> list[Reply]:
+        replies = []
+        for prompt in prompts:
+            self.asked.append(prompt.text)
+            written = self._script(prompt.text).split(" ")
+            replies.append(Reply.of(" ".join(written[:max_tokens]), cut_off=len(written) > max_tokens))
+        return replies
+
+    def prompt_tokens(self, prompt: Prompt) -> int:
+        return sum(len(turn.content.split()) for turn in prompt.messages)
+
+    def preamble(self, prompt: Prompt) -> str:
+        return "\n".join(turn.content for turn in prompt.messages if turn.role == "system")
+
+    def fingerprint(self) -> str:
+        try:
+            source = inspect.getsource(self._script)
+        except (OSError, TypeError):
+            source = repr(self._script)
+        return fingerprint([self.name, source])
+
+    def describe(self) -> dict[str, Any]:
+        return {"format": "scripted"}
+
+    def seconds(self, work: Work) -> float:
+        return 0.0
+
+    def release(self) -> None:
+        """It holds nothing heavy."""
