@@ -1,0 +1,49 @@
+"""The `truing` command."""
+
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+from cyclopts import CycloptsError
+
+from truing.cli.app import build_app
+from truing.core.errors import InputError, first_line
+from truing.core.escaping import printable
+
+_ERROR = 2
+_INTERRUPTED = 130
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Runs a command and returns its exit code. No error may leave as code 1, which means a failed finding."""
+    try:
+        command, bound, _ = build_app().parse_args(list(arguments), exit_on_error=False, print_error=False)
+        return command(*bound.args, **bound.kwargs) or 0
+    except KeyboardInterrupt:
+        print("Stopped. Run the same command again to continue.", file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit complains again.
+        return _ERROR
+    except InputError as error:
+        message = str(error)
+    except CycloptsError as error:
+        error.verbose = False
+        message = f"{error} See --help."
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        message = f"{place}{error.strerror or first_line(error)}. Mend that, and run the command again to continue."
+    except Exception as error:
+        if os.environ.get("TRUING_DEBUG"):
+            traceback.print_exc()
+        message = f"Unexpected {type(error).__name__}: {first_line(error)}. Set TRUING_DEBUG=1 to see where it arose."
+    print("\n".join(f"error: {line}" for line in printable(message).splitlines()), file=sys.stderr)
+    return _ERROR
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")  # A reply may hold what the terminal cannot encode.
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,114 @@
+"""The six commands. Those for checks and repairs, with all their flags, come from the registry."""
+
+import json
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from cyclopts import App, Parameter
+from rich.console import Console
+
+import truing
+from truing import commands
+from truing.catalog import registry
+from truing.cli.flags import with_flags
+from truing.commands.options import AuditOptions, CheckOptions, RepairOptions, usual_checks, verifying_checks
+from truing.core.components import Check, Repair, Step, SubjectKind
+from truing.core.errors import InputError
+from truing.core.files import write_text
+from truing.core.findings import Report
+from truing.core.settings import Settings
+from truing.report import terminal
+
+_EXIT_CODES = "Exit codes: 0 nothing failed, 1 a finding failed, 2 bad input or an error, 3 something inconclusive."
+
+
+def build_app() -> App:
+    app = App(
+        name="truing",
+        help=truing.__doc__ or "",
+        help_epilogue=_EXIT_CODES,
+        help_format="plaintext",
+        version=lambda: truing.__version__,
+    )
+    audit = _running(commands.audit, AuditOptions, usual_checks())
+    app.command(audit, name="audit", help="Run a subject's usual checks, as it is and after each shipping step.")
+    checks = App(name="check", help="Run one check on every item.")
+    for name, check in registry().all(Check).items():
+        checks.command(_running(partial(commands.check, name), CheckOptions, [check]), name=name, help=check.purpose())
+    repairs = App(name="repair", help="Repair a subject, and verify the artefact from disk.")
+    for name, repair in registry().all(Repair).items():
+        command = _running(partial(commands.repair, name), RepairOptions, [repair, *verifying_checks(repair)])
+        repairs.command(command, name=name, help=repair.purpose())
+    for group, role in ((checks, Check), (repairs, Repair)):
+        group.default(_refusing(role))
+        app.command(group)
+    app.command(compare)
+    app.command(report)
+    app.command(list_all, name="list")
+    return app
+
+
+def compare(
+    *runs: Annotated[Path, Parameter(help="The folders of two or more runs. The first is the reference.")],
+    format: Annotated[Literal["table", "json"], Parameter(help="How to print the comparison.")] = "table",
+) -> None:
+    """Compare runs item by item."""
+    comparison = commands.compare(*runs)
+    if format == "json":
+        sys.stdout.write(comparison.as_json())
+    else:
+        terminal.print_comparison(comparison, _console())
+
+
+def report(
+    run: Annotated[Path, Parameter(help="A run's folder, or its report.json.")],
+    /,
+    *,
+    format: Annotated[Literal["html", "markdown", "junit", "json"], Parameter(help="What to write.")] = "markdown",
+    out: Annotated[Path | None, Parameter(help="A new file to write, instead of standard output.")] = None,
+) -> None:
+    """Render a finished run's report."""
+    text = commands.render(run, format)
+    if out is None:
+        sys.stdout.buffer.write(text.encode())
+    elif out.exists() and not (out.is_file() and out.read_bytes() == text.encode()):
+        raise InputError(f"{out} exists, and was left as it is. Remove it, or choose another --out.")
+    else:
+        write_text(out, text)
+
+
+def list_all(
+    *, format: Annotated[Literal["table", "json"], Parameter(help="JSON adds options and metrics.")] = "table"
+) -> None:
+    """List the checks, repairs, shipping steps and kinds of subject."""
+    if format == "json":
+        print(json.dumps(commands.available(), indent=2))
+    else:
+        terminal.print_listing(commands.available(), _console())
+
+
+def _running(start: Callable[..., Report], shape: type[Settings], methods: list[Any]) -> Callable[..., int]:
+    def action(subject: str, **options: Any) -> int:
+        finished = start(subject, **options)
+        terminal.print_report(finished, _console())
+        return finished.exit_code
+
+    steps, kinds = (registry().all(role).values() for role in (Step, SubjectKind))
+    return with_flags(action, {"Method": methods, "Run": [shape], "Shipping steps": steps, "Subject": kinds})
+
+
+def _refusing(role: type[Check] | type[Repair]) -> Callable[..., None]:
+    def refuse(*words: Annotated[str, Parameter(allow_leading_hyphen=True, show=False)]) -> None:
+        if words:
+            registry().get(role, words[0])
+        raise InputError(f"Name a {role.role}. Choose from: {', '.join(registry().all(role))}.")
+
+    return refuse
+
+
+def _console() -> Console:
+    # A log has no width of its own, and 80 columns would fold every summary.
+    return Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 140)

@@ -1,0 +1,44 @@
+"""Turns settings into a command's flags. Values stay text here; the settings validate them, as they do for Python."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from cyclopts import Parameter
+from pydantic.fields import FieldInfo
+
+from truing.commands.options import fields_of
+from truing.core.settings import Settings
+
+_SUBJECT = Annotated[str, Parameter(help="A hub id, a folder, a GGUF file, or the folder of a repair.")]
+
+
+def with_flags(action: Callable[..., int], groups: dict[str, Iterable[type[Settings]]]) -> Callable[..., int]:
+    """A command that takes a subject and a flag for each field, and hands `action` the flags that were given."""
+
+    def command(subject: str, /, **options: Any) -> int:
+        return action(subject, **options)
+
+    parameters = {"subject": inspect.Parameter("subject", inspect.Parameter.POSITIONAL_ONLY, annotation=_SUBJECT)}
+    for group, owners in groups.items():
+        for name, field in fields_of(owners).items():
+            annotation = _flag(field, group)
+            parameters.setdefault(
+                name, inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            )
+    command.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
+    command.__annotations__ = {name: parameter.annotation for name, parameter in parameters.items()}
+    return command
+
+
+def _flag(field: FieldInfo, group: str) -> Any:
+    text = field.description or ""
+    if get_origin(field.annotation) is Literal:
+        text += f" One of: {', '.join(map(str, get_args(field.annotation)))}."
+    if field.is_required():
+        text += " Required."
+    elif field.default not in (None, (), "auto") and field.annotation is not bool:
+        text += f" Default: {field.default}."
+    shape = bool if field.annotation is bool else list[str] if get_origin(field.annotation) is tuple else str
+    negative = None if field.annotation is bool and field.default else ()
+    return Annotated[shape | None, Parameter(help=text, group=group, negative=negative, show_default=False)]

@@ -1,0 +1,65 @@
+"""Opening whatever the user names: a model, a file, a live object, or the folder of a repair."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from truing.catalog import registry
+from truing.commands.options import own, refuse_unused
+from truing.core.components import Loader, SubjectKind
+from truing.core.errors import InputError
+from truing.core.runs import RECIPE, RunFolder
+from truing.core.subjects import Subject
+
+
+def load(subject: Any, **options: Any) -> Any:
+    """Opens a subject, or the artefact in a repair's folder. Weights load when they are first used."""
+    target = resolve(with_tokenizer(subject, options))
+    kind = kind_of(target)
+    refuse_unused(options, [kind] if kind else [])
+    return open_subject(target, options)
+
+
+def with_tokenizer(subject: Any, options: dict[str, Any]) -> Any:
+    """Takes `tokenizer=` out of the options, and pairs it with the live model that it belongs to."""
+    tokenizer = options.pop("tokenizer", None)
+    if tokenizer is None:
+        return subject
+    if isinstance(subject, str | os.PathLike | tuple):
+        raise InputError("tokenizer= goes with a live model only. A saved model uses the tokenizer saved with it.")
+    if is_bare_model(options.get("original")):
+        options["original"] = (options["original"], tokenizer)
+    return subject, tokenizer
+
+
+def is_bare_model(target: Any) -> bool:
+    return hasattr(target, "get_input_embeddings")
+
+
+def resolve(target: Any) -> Any:
+    """A repair's folder stands for its artefact."""
+    if not isinstance(target, str | os.PathLike):
+        return target
+    folder = Path(target).expanduser()
+    if not os.path.isfile(folder / RECIPE):  # noqa: PTH113 - `Path.is_file` raises on a name that is too long.
+        return target
+    artefact, path = RunFolder(folder).artefact()
+    return registry().get(Loader, artefact.loader)().build(path)
+
+
+def kind_of(target: Any) -> type[SubjectKind] | None:
+    """None for a subject that is already open and of no registered kind."""
+    kinds = sorted(registry().all(SubjectKind).values(), key=lambda kind: kind.is_fallback)
+    kind = next((kind for kind in kinds if kind.recognises(target)), None)
+    if kind is None and not isinstance(target, Subject):
+        forms = " ".join(kind.purpose() for kind in kinds)
+        raise InputError(f"A {type(target).__name__} is no subject that truing knows. It takes: {forms}")
+    return kind
+
+
+def open_subject(target: Any, options: Mapping[str, Any]) -> Subject:
+    kind = kind_of(target)
+    if kind is None or isinstance(target, Subject):
+        return target
+    return kind.parse(own(kind, options)).build(target)

@@ -1,0 +1,147 @@
+"""`audit`, `check` and `repair`: from a user's options to a finished run."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from truing.catalog import registry
+from truing.commands.config import read_config
+from truing.commands.loading import kind_of, open_subject, resolve, with_tokenizer
+from truing.commands.options import (
+    AuditOptions,
+    CheckOptions,
+    RepairOptions,
+    RunOptions,
+    own,
+    refuse_unused,
+    verifying_checks,
+)
+from truing.core import progress
+from truing.core.chains import parse_chains
+from truing.core.components import Check, Repair
+from truing.core.errors import InputError, Problems
+from truing.core.files import slug
+from truing.core.findings import Report
+from truing.core.fingerprints import fingerprint
+from truing.core.runs import RunFolder
+from truing.core.scope import Scope
+from truing.core.subjects import Subject
+from truing.core.wording import count, duration, listed
+
+if TYPE_CHECKING:
+    from truing.core.plans import Plan
+
+RUNS = Path("truing-runs")
+
+
+def audit(subject: Any, **options: Any) -> Report:
+    """Runs the subject's usual checks, and any that the config adds. A quick sample, unless `full=True`."""
+    return _Command("audit", AuditOptions, subject, options).run()
+
+
+def check(name: str, subject: Any, **options: Any) -> Report:
+    """Runs one check on every item, unless `limit` is set."""
+    return _Command("check", CheckOptions, subject, options).run([registry().get(Check, name)])
+
+
+def repair(name: str, subject: Any, **options: Any) -> Report:
+    """Writes a repaired artefact to `out`, reloads it, and verifies it against the original."""
+    chosen = registry().get(Repair, name)
+    return _Command("repair", RepairOptions, subject, options).run(verifying_checks(chosen), chosen)
+
+
+class _Command:
+    """An option given directly wins over a check's table in the config, which wins over the config's top level."""
+
+    def __init__(
+        self, name: Literal["audit", "check", "repair"], shape: type[RunOptions], subject: Any, options: dict[str, Any]
+    ) -> None:
+        self._name = name
+        self._given = {option: value for option, value in options.items() if value is not None}
+        self._target = resolve(with_tokenizer(subject, self._given))
+        self._kind = kind_of(self._target)
+        self._config = read_config(self._given.get("config"))
+        self._options = self._config.options | self._given
+        self._run = shape.parse(own(shape, self._options))
+
+    def run(self, checks: Sequence[type[Check]] = (), repair: type[Repair] | None = None) -> Report:
+        # These bring in scipy and matplotlib, which `truing list` and `--help` should not wait for.
+        from truing.core.runner import Runner
+        from truing.report.html import render_html
+
+        run = self._run
+        with progress.shown(not run.quiet):
+            if run.out:
+                RunFolder(run.out.expanduser()).refuse_if_foreign()
+            plan = self._plan(checks or self._audit_checks(), repair)
+            subject, identity = plan.request.subject, plan.identity()
+            folder = RunFolder(run.out.expanduser() if run.out else _default_folder(subject, identity))
+            with folder.claimed(identity):
+                progress.say(self._announcement(plan))
+                runner = Runner(plan, folder, lambda path: open_subject(resolve(path), self._options))
+                report = runner.run(self._also_applies(plan))
+                folder.save_report(report, render_html(report))
+        return report
+
+    def _audit_checks(self) -> list[type[Check]]:
+        usual = self._kind.usual_checks if self._kind else ()
+        return [registry().get(Check, name) for name in dict.fromkeys([*usual, *self._config.checks])]
+
+    def _plan(self, checks: Sequence[type[Check]], repair: type[Repair] | None) -> "Plan":
+        from truing.core.plans import CheckRequest, Plan, Request
+
+        run, config, options = self._run, self._config, self._options
+        chains = parse_chains(run.after, registry())
+        steps = list(dict.fromkeys(link.step for chain in chains for link in chain.links))
+        refuse_unused(self._given, [type(run), *checks, *steps, *filter(None, [repair, self._kind])])
+        requests = []
+        with Problems() as problems:
+            for owner in checks:
+                table = config.checks.get(owner.name, {})
+                if settings := problems.attempt(owner.parse, own(owner, config.options | table | self._given)):
+                    by_name = self._name != "audit" or owner.name in config.checks
+                    requests.append(CheckRequest(settings, config.limits.get(owner.name, {}), by_name))
+            step_settings = {step.name: problems.attempt(step.parse, own(step, options)) for step in steps}
+            repair_settings = problems.attempt(repair.parse, own(repair, options)) if repair else None
+        original = getattr(run, "original", None)
+        request = Request(
+            command=self._name,
+            subject=open_subject(self._target, options),
+            original=None if original is None else open_subject(resolve(original), options),
+            checks=requests,
+            chains=chains,
+            steps={name: settings for name, settings in step_settings.items() if settings},
+            repair=repair_settings,
+        )
+        if request.original and request.original.kind != request.subject.kind:
+            raise InputError(f"--original is a {request.original.kind}, and must be a {request.subject.kind}.")
+        scope = Scope(
+            seed=run.seed,
+            limit=run.limit,
+            quick=isinstance(run, AuditOptions) and not run.full,
+            redact=run.redact,
+            has_baseline=bool(chains or request.original or repair),
+        )
+        if config.path:
+            scope.note(f"Options and limits came from {config.path}.")
+        return Plan(request, scope)
+
+    def _announcement(self, plan: "Plan") -> str:
+        names = listed([request.settings.name for request, _ in plan.examinations]) or "no check"
+        chains = plan.request.chains
+        steps = f", as it is and after {count(len(chains), 'step')}" if chains else ""
+        return f"Running {names} on {plan.request.subject.name}{steps}. Estimate: {duration(plan.seconds())}."
+
+    def _also_applies(self, plan: "Plan") -> dict[str, str]:
+        if self._name != "audit":
+            return {}
+        requested = {request.settings.name for request in plan.request.checks}
+        return {
+            name: f"{other.purpose()} Add [checks.{name}] to truing.toml, or run: truing check {name}"
+            for name, other in registry().all(Check).items()
+            if name not in requested and other.needs <= plan.request.subject.capabilities
+        }
+
+
+def _default_folder(subject: Subject, identity: dict[str, Any]) -> Path:
+    return RUNS / f"{slug(Path(subject.name).name)[:60] or subject.kind}-{fingerprint(identity)[:8]}"

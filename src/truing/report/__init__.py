@@ -1,0 +1,1 @@
+"""One stored record, rendered for the terminal, the browser, Markdown and JUnit."""

@@ -1,0 +1,62 @@
+"""The report as one self-contained page. It runs no script and loads nothing."""
+
+import base64
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+from markupsafe import Markup, escape
+
+from truing.core.escaping import printable
+from truing.core.findings import Finding, Metric, Report
+from truing.core.wording import number
+from truing.report import layout
+from truing.report.plots import interval_plot
+
+
+@dataclass(frozen=True)
+class Plot:
+    metric: Metric
+    image: str
+    description: str
+
+
+def render_html(report: Report) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("truing.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_without_controls,
+    )
+    helpers = {"layout": layout, "number": number, "plots": _plots, "anchor": _anchor, "highlighted": _highlighted}
+    return environment.get_template("report.html").render(report=report, **helpers)
+
+
+def _plots(findings: list[Finding]) -> list[Plot]:
+    plots = []
+    for name, metric in layout.metrics_of(findings).items():
+        rows = {
+            layout.column_name(layout.column_of(finding)): finding.metrics[name]
+            for finding in findings
+            if name in finding.metrics and finding.metrics[name].value is not None
+        }
+        if rows and (metric.limit or metric.plotted):
+            image = "data:image/svg+xml;base64," + base64.b64encode(interval_plot(rows).encode()).decode()
+            description = "; ".join(f"{state}: {layout.figure(row, row.unit)}" for state, row in rows.items())
+            plots.append(Plot(metric, image, description))
+    return plots
+
+
+def _anchor(finding: Finding) -> str:
+    return re.sub(r"[^\w+.-]+", "-", "-".join(filter(None, [finding.check, finding.stage, finding.after])))
+
+
+def _highlighted(text: str, phrase: str | None) -> Markup:
+    return Markup("<mark>{}</mark>").format(phrase).join(text.split(phrase)) if phrase else escape(text)
+
+
+def _without_controls(value: Any) -> Any:
+    return type(value)(printable(value)) if isinstance(value, str) else value

@@ -1,0 +1,121 @@
+"""What every rendering says, worked out once: the headline, what to do next, and the grid of checks by steps."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from truing.core.findings import SHIPPED, Finding, Metric, Quantity, Report
+from truing.core.wording import Unit, count, listed, number
+
+Column = tuple[str | None, str | None]
+
+
+@dataclass(frozen=True)
+class Action:
+    """One piece of advice, with every finding that gives it."""
+
+    about: str
+    advice: str
+
+
+def column_of(finding: Finding) -> Column:
+    return finding.stage, finding.after
+
+
+def column_name(column: Column) -> str:
+    stage, after = column
+    if after == SHIPPED:
+        return "shipped file"
+    if stage:
+        return f"{stage}, {after}" if after else stage
+    return after or "unchanged"
+
+
+def title(finding: Finding) -> str:
+    if finding.verdict == "skipped":
+        return finding.check
+    return f"{finding.check} ({column_name(column_of(finding))})"
+
+
+def by_check(report: Report) -> dict[str, list[Finding]]:
+    groups: dict[str, list[Finding]] = {}
+    for finding in report.findings:
+        groups.setdefault(finding.check, []).append(finding)
+    return groups
+
+
+def columns(report: Report) -> dict[Column, bool]:
+    """Each state of the subject that was measured, and whether it was simulated."""
+    return {column_of(finding): finding.simulated for finding in report.findings if finding.verdict != "skipped"}
+
+
+def concerns(report: Report) -> list[Finding]:
+    """The findings that keep the run from passing, failures first."""
+    deciding = [finding for finding in report.findings if finding.decides]
+    return [finding for verdict in ("fail", "inconclusive") for finding in deciding if finding.verdict == verdict]
+
+
+def headline(report: Report) -> str:
+    verdicts = [finding.verdict for finding in report.findings if finding.decides and finding.verdict != "skipped"]
+    if not verdicts:
+        return "No check could run, so nothing was shown."
+    failed, unsettled = verdicts.count("fail"), verdicts.count("inconclusive")
+    total = count(len(verdicts), "finding") + (" on the repaired file" if report.repair else "")
+    if failed:
+        more = f", and {unsettled} {'is' if unsettled == 1 else 'are'} inconclusive" if unsettled else ""
+        return f"{failed} of {total} failed{more}."
+    if unsettled:
+        return f"Nothing failed, but {unsettled} of {total} could not be settled."
+    if "pass" in verdicts:
+        return f"Nothing failed among {total}."
+    return "Measured, with no limit to judge by."
+
+
+def next_steps(report: Report) -> list[Action]:
+    given: dict[str, dict[str, list[str]]] = {}
+    for finding in concerns(report):
+        for advice in finding.advice:
+            given.setdefault(advice, {}).setdefault(finding.check, []).append(column_name(column_of(finding)))
+    actions = [
+        Action(listed([f"{check} ({'; '.join(names)})" for check, names in checks.items()]), advice)
+        for advice, checks in given.items()
+    ]
+    actions += [
+        Action(f"{found.check} (skipped)", found.summary) for found in report.findings if found.verdict == "skipped"
+    ]
+    if report.verdict == "info":
+        actions.append(Action("no limits", "To turn these measurements into a gate, set limits in truing.toml."))
+    if any(finding.simulated for finding in report.findings) and not report.original:
+        proof = "For proof, audit the file that you ship: truing audit FILE --original MODEL"
+        actions.append(Action("simulated steps", f"A step predicts what will happen to the model. {proof}"))
+    return actions
+
+
+def interval(quantity: Quantity, unit: Unit, *, signed: bool = False) -> str:
+    if quantity.low is None or quantity.high is None:
+        return ""
+    return f"{number(quantity.low, unit, signed=signed)} to {number(quantity.high, unit, signed=signed)}"
+
+
+def figure(quantity: Quantity, unit: Unit, *, signed: bool = False) -> str:
+    """A value with its interval and its count."""
+    within = ", ".join(filter(None, [interval(quantity, unit, signed=signed), f"n = {quantity.n:,}"]))
+    return f"{number(quantity.value, unit, signed=signed)} ({within})"
+
+
+def metrics_of(findings: list[Finding]) -> dict[str, Metric]:
+    """Each metric that any of the findings has. One that carries a limit stands for the others."""
+    metrics: dict[str, Metric] = {}
+    for finding in findings:
+        metrics |= {name: metric for name, metric in finding.metrics.items() if name not in metrics or metric.limit}
+    return metrics
+
+
+def plain(value: Any) -> str:
+    """A fact from the record, on one line."""
+    if isinstance(value, dict):
+        return ", ".join(f"{key}: {plain(part)}" for key, part in value.items() if part not in (None, {}, []))
+    if isinstance(value, list):
+        return ", ".join(map(plain, value))
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:,}" if isinstance(value, int) else str(value)

@@ -1,0 +1,56 @@
+"""Plots as SVG text. They use no global matplotlib state, so a notebook's own figures are left alone."""
+
+import io
+
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from truing.core.escaping import printable
+from truing.core.findings import Metric
+from truing.core.wording import number
+
+_COLOURS = {"pass": "#1a7f4b", "fail": "#c0352b", "inconclusive": "#a86500"}
+_NEUTRAL, _INK, _RULE = "#3d5a80", "#39424e", "#d5dae1"
+_STYLE = {"svg.hashsalt": "truing", "svg.fonttype": "none", "font.size": 9, "text.parse_math": False}
+
+
+def interval_plot(rows: dict[str, Metric]) -> str:
+    """One metric across the states of a subject: a dot for each value, a bar for its interval, and the limit."""
+    with mpl.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(3.5, 0.42 + 0.27 * len(rows)), layout="constrained")
+        axes = figure.subplots()
+        for row, metric in enumerate(rows.values()):
+            _draw(axes, row, metric)
+        unit = next(iter(rows.values())).unit
+        if unit != "number":
+            axes.axvline(0, color=_RULE, linewidth=1, zorder=0)
+        axes.set_yticks(range(len(rows)), [printable(name) for name in rows])
+        axes.set_ylim(len(rows) - 0.5, -0.5)
+        axes.margins(x=0.08)
+        axes.xaxis.set_major_locator(MaxNLocator(4))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: number(round(value, 10), unit)))
+        axes.tick_params(length=0, colors=_INK)
+        axes.grid(axis="x", color=_RULE, linewidth=0.5)
+        axes.set_axisbelow(True)
+        axes.spines[:].set_visible(False)
+        return _as_svg(figure)
+
+
+def _draw(axes: Axes, row: int, metric: Metric) -> None:
+    colour = _COLOURS.get(metric.verdict, _NEUTRAL)
+    if metric.low is not None and metric.high is not None:
+        axes.plot([metric.low, metric.high], [row, row], color=colour, linewidth=4, alpha=0.35)
+    if metric.value is not None:
+        axes.plot(metric.value, row, "o", color=colour, markersize=6)
+    ends = (metric.limit.min, metric.limit.max) if metric.limit else ()
+    for position, style in [*((end, "--") for end in ends), (metric.control, ":")]:
+        if position is not None:
+            axes.plot([position] * 2, [row - 0.5, row + 0.5], style, color=_INK, linewidth=1)
+
+
+def _as_svg(figure: Figure) -> str:
+    text = io.StringIO()
+    figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None}, transparent=True)
+    return text.getvalue()

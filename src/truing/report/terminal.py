@@ -1,0 +1,86 @@
+"""Tables for the terminal. Every string goes in as `Text`, so nothing from a user or a model is read as markup."""
+
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from truing.core.escaping import printable
+from truing.core.findings import Report
+from truing.core.runs import PAGE
+from truing.core.wording import number
+from truing.report import layout
+
+if TYPE_CHECKING:
+    from truing.core.comparison import Comparison
+
+_STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow", "better": "green", "worse": "red"}
+
+
+def print_report(report: Report, console: Console) -> None:
+    table = _table("Check", "Subject", "Verdict", "Summary")
+    for findings in layout.by_check(report).values():
+        for finding in findings:
+            state = "" if finding.verdict == "skipped" else layout.column_name(layout.column_of(finding))
+            table.add_row(_text(finding.check), _text(state), _styled(finding.verdict), _text(finding.summary))
+        table.add_section()
+    console.print(table)
+    for described in filter(None, [report.subject, report.original]):
+        if "tensor_types" in described:
+            console.print(_text(f"Matrices in {described['name']}: {layout.plain(described['tensor_types'])}."))
+    for line in [*report.notes, *(f"Also applies: {name}. {how}" for name, how in report.also_applies.items())]:
+        console.print(_text(line, "dim"))
+    console.print()
+    console.print(_text(f"{report.verdict.upper()}: {layout.headline(report)}", _STYLES.get(report.verdict, "bold")))
+    for action in layout.next_steps(report):
+        console.print(_text(f"- {action.about}: {action.advice}"))
+    if report.folder:
+        console.print()
+        if report.artefact:
+            console.print(_text(report.artefact.summary))
+            console.print(_text(f"Artefact: {report.folder / report.artefact.path}"), soft_wrap=True)
+        console.print(_text(f"Report: {report.folder / PAGE}", "bold"), soft_wrap=True)
+
+
+def print_comparison(comparison: "Comparison", console: Console) -> None:
+    console.print(_text(f"Reference: {comparison.reference} ({comparison.verdicts[comparison.reference]})"))
+    for run in dict.fromkeys(difference.run for difference in comparison.differences):
+        console.print(_text(f"\n{run} ({comparison.verdicts[run]})", "bold"))
+        table = _table("Check", "After", "Metric", "Reference", "This run", "Paired change", "p (Holm)", "Outcome")
+        for row in (difference for difference in comparison.differences if difference.run == run):
+            unit, change = row.measured.unit, row.change
+            cells = [row.check, row.after or "", row.metric]
+            cells += [number(row.reference.value, unit), number(row.measured.value, unit)]
+            cells += [layout.figure(change, unit, signed=True) if change else ""]
+            cells += [f"{change.p_value:.2g}" if change and change.p_value is not None else ""]
+            table.add_row(*map(_text, cells), _styled(row.outcome))
+        console.print(table)
+    for note in comparison.notes:
+        console.print(_text(note, "dim"))
+
+
+def print_listing(entries: list[dict[str, Any]], console: Console) -> None:
+    table = _table("Kind", "Name", "What it does")
+    for role in dict.fromkeys(entry["role"] for entry in entries):
+        for entry in (entry for entry in entries if entry["role"] == role):
+            name = ", ".join(entry.get("examples", [entry["name"]]))
+            table.add_row(_text(role), _text(name, "bold"), _text(entry["purpose"]))
+        table.add_section()
+    console.print(table)
+
+
+def _table(*headings: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    return table
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style=style)
+
+
+def _styled(word: str) -> Text:
+    return _text(word, _STYLES.get(word, ""))
