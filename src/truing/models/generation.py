@@ -9,6 +9,7 @@ from transformers import DynamicCache
 
 from truing.core import progress
 from truing.models.caches import RowCache
+from truing.models.products import weights_first
 from truing.models.trees import attention_mask, pack
 from truing.models.weights import Network
 
@@ -79,7 +80,14 @@ def _decode_from_trees(network: Network, prompts: list[Sequence[int]], drafts: l
         logits = network(**tree.inputs(network), cache=tree_cache, use_cache=True, logits_to_keep=ends).logits
         cache.fill(tree_cache, tree.paths)
         choose(logits[0], [drafts[row] for row in tree.paths])
-    padding = torch.tensor([longest - len(prompt) for prompt in prompts], device=device)
+    with weights_first(network):
+        _decode(
+            network, cache, drafts, torch.tensor([longest - len(prompt) for prompt in prompts], device=device), choose
+        )
+
+
+def _decode(network: Network, cache: RowCache, drafts: list[Draft], padding: torch.Tensor, choose: Choose) -> None:
+    device = network.device
     while any(going_on := [draft.is_open for draft in drafts]):
         if not all(going_on):
             order = cache.keep(going_on)

@@ -1,18 +1,23 @@
-"""Summed log-probabilities of given tokens: over prefix trees, or in padded batches where a model takes no tree."""
+"""Summed log-probabilities of given tokens: over prefix trees, or in padded batches where trees gain nothing."""
 
+import inspect
+import itertools
 from collections.abc import Iterator, Sequence
 
 import torch
+from torch import nn
 
 from truing.core import progress
 from truing.models.encoding import Tokens
-from truing.models.trees import pack
+from truing.models.trees import Tree, pack
 from truing.models.weights import Network
 
 _TOKENS_PER_PLAIN_BATCH = 1024
+_MOST_PADDING = 0.06
+_LEAST_SAVING = 0.10  # About what a tree's mask adds to the cost of attention.
 _ROWS_PER_NORMALISATION = 128  # Bounds the float32 copy of logits over a large vocabulary.
 
-# For each sequence in one forward pass, the rows of the logits that predict its scored tokens.
+# One forward pass: its logits, and for each sequence in it the rows that predict its scored tokens.
 Pass = tuple[torch.Tensor, dict[int, list[int]]]
 
 
@@ -20,8 +25,11 @@ def score(network: Network, sequences: Sequence[Tokens], *, as_trees: bool) -> l
     totals = [0.0] * len(sequences)
     wanted = [index for index, sequence in enumerate(sequences) if sequence.scored]
     chosen = [sequences[index] for index in wanted]
+    trees = list(pack([_read_part(sequence) for sequence in chosen], network.device)) if as_trees else []
+    nodes, tokens = sum(len(tree.tokens) for tree in trees), sum(sequence.scored[-1] for sequence in chosen)
+    saves_work = as_trees and nodes < (1 - _LEAST_SAVING) * tokens
     with progress.task("scoring", len(chosen), logged=False) as advance:
-        for logits, rows_of in (_tree_passes if as_trees else _plain_passes)(network, chosen):
+        for logits, rows_of in _tree_passes(network, chosen, trees) if saves_work else _plain_passes(network, chosen):
             rows = [row for rows in rows_of.values() for row in rows]
             targets = [chosen[index].ids[position] for index in rows_of for position in chosen[index].scored]
             normalisers = torch.cat([part.float().logsumexp(-1) for part in logits.split(_ROWS_PER_NORMALISATION)])
@@ -33,13 +41,29 @@ def score(network: Network, sequences: Sequence[Tokens], *, as_trees: bool) -> l
     return totals
 
 
+def scored_logits(network: nn.Module, batch: Sequence[Tokens]) -> torch.Tensor:
+    """The logits that predict each scored token of a padded batch, in order. They carry gradients."""
+    device, parts = next(network.parameters()).device, [_read_part(sequence) for sequence in batch]
+    width = max(map(len, parts))
+    # Padding on the right needs no mask: no real token can see it.
+    ids = torch.tensor([part + (0,) * (width - len(part)) for part in parts], device=device)
+    predicting = torch.zeros(ids.shape, dtype=torch.bool)
+    for row, sequence in enumerate(batch):
+        predicting[row, [position - 1 for position in sequence.scored]] = True
+    predicting = predicting.to(device)
+    is_built_in = type(network).__module__.startswith("transformers.")  # A model's own code may not take a mask here.
+    if is_built_in and "logits_to_keep" in inspect.signature(network.forward).parameters:
+        return network(input_ids=ids, use_cache=False, logits_to_keep=predicting).logits
+    return network(input_ids=ids, use_cache=False).logits[predicting]
+
+
 def _read_part(sequence: Tokens) -> tuple[int, ...]:
     """The last scored token is predicted and never read."""
     return sequence.ids[: sequence.scored[-1]]
 
 
-def _tree_passes(network: Network, sequences: Sequence[Tokens]) -> Iterator[Pass]:
-    for tree in pack([_read_part(sequence) for sequence in sequences], network.device):
+def _tree_passes(network: Network, sequences: Sequence[Tokens], trees: list[Tree]) -> Iterator[Pass]:
+    for tree in trees:
         row_of_node: dict[int, int] = {}
         rows_of = {
             index: [row_of_node.setdefault(path[at - 1], len(row_of_node)) for at in sequences[index].scored]
@@ -50,15 +74,23 @@ def _tree_passes(network: Network, sequences: Sequence[Tokens]) -> Iterator[Pass
 
 
 def _plain_passes(network: Network, sequences: Sequence[Tokens]) -> Iterator[Pass]:
-    parts = [_read_part(sequence) for sequence in sequences]
-    waiting = sorted(range(len(parts)), key=lambda index: -len(parts[index]))
-    while waiting:
-        width = len(parts[waiting[0]])
-        size = max(1, _TOKENS_PER_PLAIN_BATCH // width)
-        batch, waiting = waiting[:size], waiting[size:]
-        # Padding on the right needs no mask: no real token can see it.
-        ids = torch.tensor(
-            [parts[index] + (0,) * (width - len(parts[index])) for index in batch], device=network.device
-        )
-        rows_of = {index: [row * width + at - 1 for at in sequences[index].scored] for row, index in enumerate(batch)}
-        yield network(input_ids=ids, use_cache=False).logits.flatten(0, 1), rows_of
+    for batch in _of_like_length([sequence.scored[-1] for sequence in sequences]):
+        rows = itertools.count()
+        rows_of = {index: [next(rows) for _ in sequences[index].scored] for index in batch}
+        yield scored_logits(network, [sequences[index] for index in batch]), rows_of
+
+
+def _of_like_length(lengths: list[int]) -> Iterator[list[int]]:
+    batch: list[int] = []
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        if batch:
+            padded = (len(batch) + 1) * lengths[batch[0]]
+            padding = padded - sum(lengths[row] for row in (*batch, index))
+            # A small batch wastes more on its own overhead than on padding.
+            is_wasteful = padded > _TOKENS_PER_PLAIN_BATCH / 4 and padding > _MOST_PADDING * padded
+            if padded > _TOKENS_PER_PLAIN_BATCH or is_wasteful:
+                yield batch
+                batch = []
+        batch.append(index)
+    if batch:
+        yield batch
