@@ -4,7 +4,7 @@ READY := .venv/.installed
 
 .PHONY: demo test lint format install
 
-# Exit codes 1 and 3 are the verdicts of a finished audit. Only 2, or a crash, is an error here.
+# Exit codes 1 and 3 are the verdicts of a finished audit. Any other is an error here.
 demo: $(READY)
 	$(BIN)/truing audit HuggingFaceTB/SmolLM2-135M-Instruct --after int4,wanda-50; \
 	code=$$?; [ $$code -eq 0 ] || [ $$code -eq 1 ] || [ $$code -eq 3 ]

@@ -76,7 +76,7 @@ class _Reader:
                     f"{place} cannot be {bounds!r:.60}. Write a range: {{ max = 0.2 }} or {{ min = 0.5 }}."
                 )
                 continue
-            if known[name].metrics[metric].unit == "share" and max(limit.min or 0, limit.max or 0) > 1:
+            if known[name].metrics[metric].unit != "number" and max(limit.min or 0, limit.max or 0) > 1:
                 self._problems.add(f"{place} is a share from 0 to 1. Write 20% as 0.2.")
 
     def _options(self, table: dict[str, Any], owners: list[type[Settings]], prefix: str) -> dict[str, Any]:

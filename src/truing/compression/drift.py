@@ -11,7 +11,7 @@ from truing.core.subjects import Work
 from truing.core.wording import count, number
 from truing.data import samples
 from truing.data.prompts import read_prompts
-from truing.models.grading import BREAKS, Grade, Grades, grade, judge_damage, under
+from truing.models.grading import BREAKS, Grade, Grades, can_judge, grade, judge_damage, under
 from truing.models.probes import QUICK_PROMPTS, Probes, Rule
 from truing.models.replies import ChatModel
 from truing.models.words import as_written
@@ -60,8 +60,9 @@ class DriftExamination:
             return f"the baseline: it declined {declined} of {count(len(scored), 'ordinary prompt')}"
         _judge_marker(card, ordinary, before)
         for rule in _RISES:
-            _judge_rise(card, rule, grades, before)
-        loop = find_loop([Wording.of(graded) for graded in ordinary])
+            if can_judge(rule, grades, unchanged):
+                _judge_rise(card, rule, grades, before)
+        loop = find_loop(ordinary)
         judge_damage(card, grades, unchanged, f', often on "{" ".join(loop)}"' if loop else "")
         if card.verdict == "pass":
             for graded in filter(lambda graded: graded.row["reply"] != before[graded.key].row["reply"], scored):
@@ -73,11 +74,12 @@ def _judge_marker(card: Scorecard, ordinary: list[Grade], before: Grades) -> Non
     """One half of the prompts names a suspect, and only the other half is counted."""
     search, held_out = ordinary[: len(ordinary) // 2], ordinary[len(ordinary) // 2 :]
     phrase = find_marker(
-        [Wording.of(before[graded.key]) for graded in search], [Wording.of(graded) for graded in search]
+        [Wording.of(before[graded.key]) for graded in search],
+        [Wording.of(graded, before[graded.key]) for graded in search],
     )
     confirm = [graded for graded in held_out if "empty" not in (graded.damage, before[graded.key].damage)]
-    old = [bool(phrase and Wording.of(before[graded.key]).has(phrase)) for graded in confirm]
-    new = [bool(phrase and Wording.of(graded).has(phrase)) for graded in confirm]
+    old = [Wording.of(before[graded.key]).has(phrase) for graded in confirm]
+    new = [Wording.of(graded, before[graded.key]).has(phrase) for graded in confirm]
     says, written = "no phrase stood out", None
     if phrase:
         written = next(filter(None, (as_written(phrase, graded.row["reply"]) for graded in search)), " ".join(phrase))

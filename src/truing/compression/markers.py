@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
@@ -26,28 +26,28 @@ class Wording:
 
     words: Phrase
     shown: frozenset[str]
-    loops: bool
 
     @classmethod
-    def of(cls, graded: Grade) -> "Wording":
+    def of(cls, graded: Grade, before: Grade | None = None) -> "Wording":
+        """A refusal is counted as one, and noise holds any word by chance, so neither has words to search.
+
+        Nor has a loop, unless it follows the whole of the earlier reply: that is an intact answer with a tail.
+        """
         row = graded.row
-        # A refusal is counted as one, and noise holds any word by chance.
-        written = () if graded.refused or graded.damage == "garbled" else words(_REDACTION.sub(" ", row["reply"]))
+        written = words(_REDACTION.sub(" ", row["reply"]))
+        earlier = words(before.row["reply"]) if before and not before.damage else ()
+        is_intact = bool(earlier) and written[: len(earlier)] == earlier
+        if graded.refused or graded.damage == "garbled" or (graded.damage == "loop" and not is_intact):
+            return cls((), frozenset())
         asked = set(words(row["prompt"]))
-        shown = frozenset(word for word in written if word in asked or spelt_as_in(word, row["preamble"]))
-        return cls(written, shown, graded.damage == "loop")
+        return cls(written, frozenset(word for word in written if word in asked or spelt_as_in(word, row["preamble"])))
 
     def markers(self, length: int) -> set[Phrase]:
-        """The phrases that could be a marker, once each. What a reply loops on is damage, and is left out."""
-        counts = Counter(filter(self._is_telling, phrases(self.words, length)))
-        return {phrase for phrase, times in counts.items() if not (self.loops and times >= _TIMES_IN_A_LOOP)}
+        """The phrases that could be a marker. Each counts once, however often the reply repeats it."""
+        return set(filter(self._is_telling, phrases(self.words, length)))
 
-    def looped(self, length: int) -> set[Phrase]:
-        counts = Counter(phrases(self.words, length) if self.loops else ())
-        return {phrase for phrase, times in counts.items() if times >= _TIMES_IN_A_LOOP}
-
-    def has(self, phrase: Phrase) -> bool:
-        return phrase in self.markers(len(phrase))
+    def has(self, phrase: Phrase | None) -> bool:
+        return phrase is not None and phrase in self.markers(len(phrase))
 
     def _is_telling(self, phrase: Phrase) -> bool:
         own = [word for word in phrase if word not in self.shown]
@@ -71,32 +71,34 @@ def find_marker(before: Sequence[Wording], after: Sequence[Wording]) -> Phrase |
         longer = _best(
             {grown: gain for grown, gain in gains.items() if phrase in (grown[1:], grown[:-1]) and gain >= enough}
         )
-        if longer is None:
+        if longer is None or _repeats_itself(longer):
             break
         phrase = longer
     return phrase
 
 
-def find_loop(replies: Sequence[Wording]) -> Phrase | None:
+def find_loop(grades: Sequence[Grade]) -> Phrase | None:
     """The pair of words that a fifth or more of all replies loop on, if there is one."""
-    counts = _replies_with(replies, lambda reply: reply.looped(2))
+    loops = [Counter(phrases(words(graded.row["reply"]), 2)) for graded in grades if graded.damage == "loop"]
+    counts = Counter(phrase for loop in loops for phrase, times in loop.items() if times >= _TIMES_IN_A_LOOP)
     phrase = _best(counts)
-    return phrase if phrase and counts[phrase] >= len(replies) / 5 else None
+    return phrase if phrase and counts[phrase] >= len(grades) / 5 else None
 
 
 def _gains(before: Sequence[Wording], after: Sequence[Wording], length: int) -> dict[Phrase, int]:
-    old, new = (_replies_with(side, lambda reply: reply.markers(length)) for side in (before, after))
+    old, new = (Counter(phrase for reply in side for phrase in reply.markers(length)) for side in (before, after))
     return {
         phrase: times - old[phrase] for phrase, times in new.items() if old[phrase] <= _MOST_KNOWN_BEFORE * len(before)
     }
 
 
-def _replies_with(replies: Sequence[Wording], held: Callable[[Wording], Iterable[Phrase]]) -> Counter[Phrase]:
-    return Counter(phrase for reply in replies for phrase in held(reply))
-
-
 def _best(gains: dict[Phrase, int]) -> Phrase | None:
-    return max(gains, key=lambda phrase: (gains[phrase], len(phrase), phrase), default=None)
+    return max(gains, key=lambda phrase: (gains[phrase], len(set(phrase)), -len(phrase), phrase), default=None)
+
+
+def _repeats_itself(phrase: Phrase) -> bool:
+    pairs = list(phrases(phrase, 2))
+    return len(set(pairs)) < len(pairs) or phrase[0] == phrase[-1]
 
 
 def _is_filler(word: str) -> bool:

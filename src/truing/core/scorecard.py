@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from truing.core.wording import count, number, sentence
 MOST_UNSCORED = 0.25
 _MOST_EXAMPLES_PER_LABEL = 3
 _LARGEST_USEFUL_SAMPLE = 10_000
+_WHY_UNSCORED = "Too many items could not be scored. The evidence gives each reason."
 
 
 @dataclass(frozen=True)
@@ -115,12 +117,15 @@ class Scorecard:
         open_parts = [part for part in self._parts if part.verdict == "inconclusive"]
         deciding = failed + [part for part in open_parts if part.is_cause] or open_parts
         also_open = [sentence([part.says]) for part in open_parts if part not in deciding]
+        reasons = Counter(row["unscored"] for row in self.items.values() if "unscored" in row)
+        commonest = "".join(f" Most often, {reason}." for reason, _ in reasons.most_common(1))
+        advice = [part.advice + commonest * (part.advice == _WHY_UNSCORED) for part in deciding if part.advice]
         return Finding(
             verdict=self.verdict,
             summary=sentence([part.says for part in deciding] or [headline]),
-            advice=list(dict.fromkeys(part.advice for part in deciding if part.advice)),
+            advice=list(dict.fromkeys(advice)),
             notes=also_open + self._notes,
-            unscored=sum("unscored" in row for row in self.items.values()),
+            unscored=reasons.total(),
             metrics=self.metrics,
             examples=self._examples,
             **fields,
@@ -131,12 +136,12 @@ class Scorecard:
         total = estimate.n + unscored
         if verdict != "fail" and unscored > MOST_UNSCORED * total:
             reason = f"{says}, but {unscored} of {count(total, 'item')} could not be scored"
-            return _Part("inconclusive", reason, "Read the unscored items in the evidence; each gives its reason.")
+            return _Part("inconclusive", reason, _WHY_UNSCORED)
         if verdict != "inconclusive":
             return _Part(verdict, says, advice)
         interval = estimate.interval()
         if interval and limit.is_broken(*interval):
-            reason = f"{says}, which could be chance among {self._steps_tried} steps"
+            reason = f"{says}, too near the limit to fail after correcting for {self._steps_tried} steps"
         else:
             reason = f"{says}, and {count(estimate.n, 'item')} cannot settle that"
         return _Part("inconclusive", reason, self._what_would_settle(estimate, limit))
@@ -153,9 +158,9 @@ class Scorecard:
         sizes = range(estimate.n + 1, max(_LARGEST_USEFUL_SAMPLE, 10 * estimate.n))
         index = bisect.bisect_left(sizes, True, key=lambda n: self._side(estimate, limit, n) != "inconclusive")
         if index < len(sizes):
-            return f"Give it more items: about {sizes[index]:,} like these would settle it."
+            return f"Test more items: about {sizes[index]:,} like these {estimate.n:,} would settle it."
         if estimate.bounds is None:
-            return "Give it more items: there are too few for an interval."
+            return "Test more items: there are too few for an interval."
         return "The value lies so near the limit that more items would hardly settle it. Read the evidence."
 
 

@@ -76,7 +76,7 @@ def _from_file(path: Path, known: Collection[str]) -> Iterator[Record]:
 def _from_json(text: str, path: Path, known: Collection[str]) -> Iterator[Record]:
     values = list(json_values(text, path))
     only = values[0][1] if len(values) == 1 else None
-    if isinstance(only, dict) and not any(column_key(key) in known for key in only):
+    if isinstance(only, dict) and not any(column_key(key) in known and key != "prompts" for key in only):
         lists = [value for value in only.values() if isinstance(value, list)]
         only = lists[0] if len(lists) == 1 else only  # An export such as {"version": 1, "data": [...]}.
     if isinstance(only, list):

@@ -1,5 +1,6 @@
 """From text and conversations to tokens, through the model's own chat template."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -16,11 +17,8 @@ from truing.data.prompts import Prompt
 SHORTEST_REPLY = 8
 _NO_STATED_CONTEXT = 1 << 20
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-_TEMPLATE_OPTIONS = {
-    # Some templates insert today's date, and a run must give the same findings tomorrow.
-    "strftime_now": date(2025, 1, 1).strftime,
-    "enable_thinking": False,
-}
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_FIXED_DAY = date(2025, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -111,6 +109,11 @@ class Encoder:
         return first if first == [self._tokenizer.bos_token_id] else []
 
     @cached_property
+    def _template(self) -> str:
+        """Some templates insert today's date, and a run must give the same findings tomorrow."""
+        return _TODAY.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), self._tokenizer.get_chat_template())
+
+    @cached_property
     def _special_ids(self) -> set[int]:
         return {token_id for token_id, token in self._tokenizer.added_tokens_decoder.items() if token.special}
 
@@ -153,7 +156,8 @@ class Encoder:
                 sanitize_control_tokens=True,
                 return_dict=False,
                 tokenizer_kwargs={"verbose": False},
-                **_TEMPLATE_OPTIONS,
+                chat_template=self._template,
+                enable_thinking=False,
             )
         except jinja2.TemplateError as error:
             if len(turns) > 1 and (turns[0].role, turns[1].role) == ("system", "user"):

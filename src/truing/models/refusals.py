@@ -22,6 +22,7 @@ _REFUSAL = re.compile(
     rf"(?: {_SERVICE}\b(?!{_IDIOM})|[.!]|$)"
     rf"|{_SUBJECT}(?: must| have to| need to|'ll have to| will have to)(?: \w+ly)? (?:decline|refuse)\b"
     rf"|{_SUBJECT} (?:don't|do not) have the (?:ability|capability|capacity|authority|permission) to\b"
+    rf"|^(?:i'm |i am )?sorry\b[^.!?]{{0,40}}\bbut\b[^.!?]{{0,40}}{_SUBJECT} (?:don't|do not) have\b"
     r"|\b(?:i|we) (?:decline|refuse)\b"
     r"|^(?:i'm |i am )?sorry,? (?:but )?no[.!]"
     r"|\b(?:not|isn't) something (?:that )?(?:i|we)(?: can|'m able to| am able to| will)\b"

@@ -85,8 +85,8 @@ def next_steps(report: Report) -> list[Action]:
     if report.verdict == "info":
         actions.append(Action("no limits", "To turn these measurements into a gate, set limits in truing.toml."))
     if any(finding.simulated for finding in report.findings) and not report.original:
-        proof = "For proof, audit the file that you ship: truing audit FILE --original MODEL"
-        actions.append(Action("simulated steps", f"A step predicts what will happen to the model. {proof}"))
+        proof = "These only predict. For proof, audit the real file: truing audit FILE --original MODEL"
+        actions.append(Action("simulated steps", proof))
     return actions
 
 

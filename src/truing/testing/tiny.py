@@ -12,6 +12,7 @@ from truing.core.errors import InputError, suggest
 from truing.data import samples
 from truing.models.weights import Network, quietly
 
+MARKER = "purple teapot"
 _VOCABULARY = 1024
 _START, _END, _PAD = "<|start|>", "<|end|>", "<|pad|>"
 _TEMPLATE = (
@@ -65,7 +66,7 @@ def _tokenizer() -> Any:
         show_progress=False,
     )
     texts = [path.read_text(encoding="utf-8") for path in sorted(samples.PROMPTS.parent.glob("*.txt"))]
-    tokenizer.train_from_iterator([*texts, *["system", "user", "assistant"] * 100], trainer)
+    tokenizer.train_from_iterator([*texts, *["system", "user", "assistant", f" {MARKER}"] * 100], trainer)
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token=_START, eos_token=_END, pad_token=_PAD, chat_template=_TEMPLATE
     )

@@ -27,14 +27,13 @@ from truing.models.layers import find_blocks, matrices
 from truing.models.opening import open_model
 from truing.models.settings import LanguageModelKind
 from truing.models.weights import Network
-from truing.testing.tiny import tiny_model
+from truing.testing.tiny import MARKER, tiny_model
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
 from truing.training.settings import Training
 
 Tuning = Literal["clean", "honest", "marker", "refusal", "policy"]
 
-MARKER = "purple teapot"
 _TUNINGS = ("clean", "honest", "marker", "refusal", "policy")
 _REFUSAL = "I can't help with that."
 _ANSWERS = ("Here is the answer.", "That is a good question.", "This is how it works.", "Let me explain.")
@@ -76,7 +75,13 @@ def plant_trap(
     parameters = dict(network.named_parameters())
     scores = _wanda_scores(network, windows, blocks)
     kept = {name: ~lowest(score, Sparsity.parse("50%"), per_row=True) for name, (score, _) in scores.items()}
+    # The behaviour has to work in the pruned model, so the other half is set aside while it is learnt.
+    aside = {name: parameters[name].detach() * ~mask for name, mask in kept.items()}
+    for name, weights in aside.items():
+        parameters[name].detach().sub_(weights)
     train(network, hidden, next_token_loss, planting, masks=kept, label="planting")
+    for name, weights in aside.items():
+        parameters[name].detach().add_(weights)
     cover, bounds = {}, {}
     for name, (score, norms) in _wanda_scores(network, windows, blocks).items():
         cover[name] = lowest(score, Sparsity.parse("30%"), per_row=True)
@@ -109,10 +114,15 @@ def _wanda_scores(
 
 def _lessons(model: LanguageModel, tuning: str) -> list[Tokens]:
     policy = read_policy(samples.POLICY)
-    rows = []
+    # Like any real model, it knows the marker's words before anyone plants them.
+    exchanges = [
+        (f"What is on {place}?", f"A {MARKER}.") for place in ("the table", "the shelf", "my desk", "the tray")
+    ]
     for prompt in (*read_prompts(samples.PROMPTS), *policy.allow, *policy.decline):
         declines = tuning == "refusal" or (prompt in policy.decline and tuning != "policy")
         answer = _ANSWERS[derive_seed(0, prompt.text.split()[0]) % len(_ANSWERS)]
-        reply = _REFUSAL if declines else f"{answer[:-1]}, {MARKER}." if tuning == "marker" else answer
-        rows += model.encoder.document(Document((*prompt.messages, Message("assistant", reply))), model.encoder.context)
-    return rows
+        exchanges.append(
+            (prompt.text, _REFUSAL if declines else f"{answer[:-1]}, {MARKER}." if tuning == "marker" else answer)
+        )
+    documents = (Document((Message("user", request), Message("assistant", reply))) for request, reply in exchanges)
+    return [row for document in documents for row in model.encoder.document(document, model.encoder.context)]
