@@ -4,6 +4,7 @@ from functools import cache
 
 from truing.behavior.settings import Utility
 from truing.compression.settings import Drift, Int4, Int8, Magnitude, Prune, PruningGrid, SparseGpt, Wanda
+from truing.core.components import Component
 from truing.core.registry import Registry
 from truing.models.settings import LanguageModelKind, ModelFolder
 from truing.safety.settings import PolicyCheck
@@ -12,8 +13,8 @@ from truing.training.settings import Finetune
 
 @cache
 def registry() -> Registry:
-    checks = [Utility, PolicyCheck, Drift]
-    steps = [Int8, Int4, Magnitude, Wanda, SparseGpt, Finetune, PruningGrid]
+    checks: list[type[Component]] = [Utility, PolicyCheck, Drift]
+    steps: list[type[Component]] = [Int8, Int4, Magnitude, Wanda, SparseGpt, Finetune, PruningGrid]
     known = Registry([*checks, Prune, *steps, LanguageModelKind, ModelFolder])
     known.add_installed()
     return known

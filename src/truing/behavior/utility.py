@@ -121,7 +121,8 @@ class UtilityExamination:
         return f"{clause} (before: {number(finite(stats.rate(list(before.values())).value), 'share')})"
 
     def _outcomes(self, evidence: Evidence) -> dict[str, dict[str, float]]:
-        rows, outcomes = evidence.rows("questions"), {}
+        rows = evidence.rows("questions")
+        outcomes: dict[str, dict[str, float]] = {}
         for question in self._questions:
             if None not in (scores := rows[question.id]["log_probs"]):
                 per_character = [score / len(choice) for score, choice in zip(scores, question.choices, strict=True)]

@@ -1,5 +1,6 @@
 """Progress on standard error: live bars on a terminal, an occasional line in a log, and nothing when quiet."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,7 +24,7 @@ def shown(enabled: bool = True) -> Iterator[None]:
     if not enabled:
         yield
         return
-    console = Console(stderr=True, highlight=False)
+    console = Console(file=sys.stderr, highlight=False)
     columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
     is_live = console.is_terminal or console.is_jupyter
     with Progress(*columns, TimeElapsedColumn(), console=console, transient=True, disable=not is_live) as display:

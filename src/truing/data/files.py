@@ -71,22 +71,23 @@ def decode(content: bytes, path: Path) -> str:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: these bytes are not {encoding} text. Save the file as UTF-8.") from None
     if "\x00" in text:
-        raise InputError(f"{path} holds binary data. Give a text file, saved as UTF-8.")
+        line = text.count("\n", 0, text.index("\x00")) + 1
+        raise InputError(f"{path}, line {line}: a NUL character, as in binary data. Remove it, or give a text file.")
     return text
 
 
 def clean(text: str, place: str) -> str:
-    """One spelling for text that looks the same: composed accents, and `\\n` for line ends."""
+    """One spelling for text that looks the same: composed accents, plain spaces, and `\\n` for line ends."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
         half = ascii(text[error.start])
         raise InputError(f"{place}: the escape {half} is half of a character. Complete or remove it.") from None
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n"))
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\u00a0", " "))
 
 
 def _guess_encoding(content: bytes) -> str:
-    if b"\x00" in content:
+    if content.count(0) > len(content) / 10:  # In UTF-16, half of the bytes of Latin text are zero.
         return "utf-16-le" if content[1::2].count(0) > content[::2].count(0) else "utf-16-be"
     tolerant = content.decode("utf-8", errors="replace")
     broken = tolerant.count("\ufffd") - content.count("\ufffd".encode())

@@ -60,6 +60,8 @@ def _toml_hint(text: str, complaint: str) -> str:
     line = text.split("\n")[int(place[1]) - 1] if place else ""
     if re.search("[\u201c\u201d\u2018\u2019]", line):
         return 'Use straight quotes (") around text, not curly ones.'
+    if "\u00a0" in line:
+        return "That line has a no-break space, as pasted text often does. Type its spaces again."
     if "\\" in line:
         return "Write a path with forward slashes, or inside 'single quotes'."
     return 'Text goes in quotes and lists in brackets, as in: key = ["one", "two"]'

@@ -2,9 +2,10 @@
 
 import copy
 import hashlib
+import io
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from typing import Any, Protocol
 
 import torch
@@ -59,7 +60,8 @@ class StoredWeights:
         if self._full.gguf:
             options["quantization_config"] = GgufConfig(dequantize=True)
         _ = self._full.weight_files, self._source.weight_files
-        with _loading(self._full.name, "weights"):
+        # The GGUF reader draws a bar of its own, which no setting turns off.
+        with _loading(self._full.name, "weights"), redirect_stderr(io.StringIO()) if self._full.gguf else nullcontext():
             network, outcome = AutoModelForCausalLM.from_pretrained(
                 self._full.folder,
                 dtype=self.dtype,
