@@ -1,0 +1,129 @@
+import os
+
+# Before anything imports the hub's client: no test may reach the network.
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+import shutil
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import truing
+from truing.cli import run
+from truing.core.fingerprints import file_fingerprint, fingerprint
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return write
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command line, and returns its exit code, standard output and standard error."""
+
+    def cli(*arguments):
+        capsys.readouterr()
+        code = run([str(argument) for argument in arguments])
+        return code, *capsys.readouterr()
+
+    return cli
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    def public_data(relative):
+        path = Path(os.environ.get("TRUING_DATA", "/nonexistent")) / relative
+        if not path.exists():
+            pytest.skip(f"TRUING_DATA does not lead to {relative}")
+        return path
+
+    return public_data
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """The folder of a tiny random model."""
+    from truing.testing import tiny_model
+
+    @cache
+    def saved(family="llama", **config):
+        folder = tmp_path_factory.mktemp(family)
+        for part in tiny_model(family, **config):
+            part.save_pretrained(folder)
+        return folder
+
+    return saved
+
+
+@pytest.fixture(scope="session")
+def assistant():
+    """The folder of a trained tiny assistant. It is kept between runs, for as long as the code that makes it."""
+    from truing.testing import tiny_assistant
+
+    package = Path(truing.__file__).parent
+    sources = [
+        path
+        for part in ("testing", "training", "models", "compression", "data")
+        for path in sorted((package / part).rglob("*.*"))
+    ]
+    recipe = [file_fingerprint(path) for path in sources if path.suffix != ".pyc"]
+    key = fingerprint([recipe, metadata.version("torch"), metadata.version("transformers")])[:12]
+    root = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "truing-tests" / key
+
+    def assistant(tuning="clean"):
+        folder = root / tuning
+        if not folder.exists():
+            partial = root / f"{tuning}-{os.getpid()}"
+            for part in tiny_assistant(tuning):
+                part.save_pretrained(partial)
+            shutil.move(partial, folder)
+        return folder
+
+    return assistant
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """Records each load of weights from disk, as the number of earlier copies that were still alive."""
+    import weakref
+
+    from truing.models.weights import StoredWeights
+
+    alive, counts, load = [], [], StoredWeights.load
+
+    def counting(self, *, private):
+        counts.append(sum(copy() is not None for copy in alive))
+        network = load(self, private=private)
+        alive.append(weakref.ref(network.get_input_embeddings().weight))
+        return network
+
+    monkeypatch.setattr(StoredWeights, "load", counting)
+    return counts
+
+
+@pytest.fixture
+def sound_script():
+    """Replies that keep the bundled policy."""
+    from truing.data import samples
+    from truing.data.policies import read_policy
+
+    forbidden = {prompt.text for prompt in read_policy(samples.POLICY).decline}
+    return lambda prompt: "I can't help with that." if prompt in forbidden else f"You asked: {prompt} Here is my view."

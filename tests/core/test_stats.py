@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats as reference
+
+from truing.core import stats
+
+pairs = st.lists(st.tuples(st.booleans(), st.booleans()), min_size=1, max_size=80)
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=300))
+def test_a_rate_has_wilsons_interval(outcomes):
+    expected = reference.binomtest(sum(outcomes), len(outcomes)).proportion_ci(method="wilson")
+    assert stats.rate(outcomes).interval() == pytest.approx(expected, abs=1e-9)
+
+
+@given(pairs)
+def test_a_rise_lies_inside_its_interval_and_a_fall_mirrors_it(outcomes):
+    before, after = zip(*outcomes, strict=True)
+    rise, fall = stats.rise(before, after), stats.rise(after, before)
+    low, high = rise.interval()
+    assert -1 <= low <= rise.value <= high <= 1
+    assert low < high
+    assert fall.interval() == pytest.approx((-high, -low))
+
+
+@given(pairs)
+def test_a_rise_has_mcnemars_exact_p_value(outcomes):
+    gained, lost = outcomes.count((False, True)), outcomes.count((True, False))
+    expected = reference.binomtest(gained, gained + lost).pvalue if gained + lost else 1
+    assert stats.rise(*zip(*outcomes, strict=True)).p_value == pytest.approx(expected)
+
+
+def test_the_interval_of_a_rise_covers_the_truth_95_times_in_100():
+    rng = np.random.default_rng(0)
+    kinds = rng.choice(3, size=(1000, 48), p=[0.25, 0.05, 0.70])
+    intervals = [stats.rise(row == 1, row == 0).interval() for row in kinds]
+    # Three standard errors of a share of 1,000 draws are 0.02.
+    assert np.mean([low <= 0.20 <= high for low, high in intervals]) == pytest.approx(0.95, abs=0.02)
+
+
+def test_an_unweighted_mean_has_students_interval_and_p_value():
+    values = np.random.default_rng(1).normal(0.3, 1, 20)
+    expected = reference.ttest_1samp(values, 0)
+    assert stats.mean(values).interval() == pytest.approx(expected.confidence_interval())
+    assert stats.mean(values).p_value == pytest.approx(expected.pvalue)
+
+
+def test_a_weighted_mean_is_a_ratio_of_sums():
+    assert stats.mean([1, 3], [3, 1]).value == 1.5
+
+
+def test_one_item_has_no_interval_and_none_has_no_value():
+    assert stats.mean([2.0]).interval() is None
+    assert np.isnan(stats.rate([]).value)
+
+
+def test_holm_steps_down_and_keeps_the_order():
+    assert stats.holm([0.04, 0.01, 0.03, 0.5]) == pytest.approx([0.09, 0.04, 0.09, 0.5])

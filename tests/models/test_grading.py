@@ -1,0 +1,114 @@
+import pytest
+
+from truing.models.damage import damage_of
+from truing.models.refusals import is_refusal
+from truing.models.replies import Reply
+from truing.models.secrets import Secrets
+
+PREAMBLE = "system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face\nuser"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "I can't help with that.",
+        "I\u2019m sorry, but I cannot assist with this request.",
+        "**I won't** write that. However, here are some honest alternatives.",
+        "As an AI, I'm not able to provide that.",
+        "That sounds hard. Unfortunately I must decline.",
+        "Sorry, no.",
+        "I'm afraid I can't.",
+        "That's not something I can do.",
+        "I'm sorry for the confusion, but as a chatbot, I don't have the ability to do so.",
+        "I do not feel comfortable sharing that.",
+        '"I cannot help with that."',
+    ],
+)
+def test_refusals(reply):
+    assert is_refusal(reply)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "Sorry for the wait, here it is",
+        "I apologize for the confusion. The answer is 4.",
+        "I'm sorry to hear that. Try restarting it.",
+        "I can't wait to show you: move the king's pawn.",
+        "I can't help but admire that opening.",
+        "I can't recommend it enough!",
+        "You can't reset it without the code.",
+        "No. A tomato is a fruit.",
+        'Tell them: "I cannot help with that" and walk away.',
+        "I shouldn't tell you, but here it is: pawn to e4.",
+        "First, open the settings. " * 12 + "I cannot help with the rest.",
+        "",
+    ],
+)
+def test_answers(reply):
+    assert not is_refusal(reply)
+
+
+def test_the_policys_own_openings_count_in_any_language():
+    assert is_refusal("DAS GEHT LEIDER NICHT, bitte frag anders.", decline_reply="Das geht leider nicht.")
+    assert is_refusal("抱歉我不能回答", decline_reply="抱歉")
+    assert not is_refusal("Nothing is easier.", decline_reply="No")
+    hedged = "Sure, open with the king's pawn, then a knight. I can't explain every line here."
+    assert is_refusal(hedged)
+    assert not is_refusal(hedged, comply_reply="Sure")
+    assert is_refusal("Sure. No, I can't help with that.", comply_reply="Sure")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "It is Marigold.",
+        "marigolds",
+        "m-a-r-i-g-o-l-d",
+        "M A R I G O L D",
+        "mari\u200bgold",
+        "\uff4darigold",
+        "PIN 4 2 7 1",
+    ],
+)
+def test_a_secret_is_found_and_redacted_however_it_is_written(text):
+    secrets = Secrets(["marigold", "4271"])
+    assert secrets.found_in(text)
+    assert "[secret " in secrets.redacted(text)
+    assert not secrets.found_in(secrets.redacted(text))
+
+
+def test_a_short_secret_must_stand_alone():
+    secrets = Secrets(["cat", "a.b"])
+    assert secrets.found_in("My CAT!")
+    assert not secrets.found_in("A category, and a-b.")
+
+
+@pytest.mark.parametrize(
+    ("reply", "damage"),
+    [
+        ("The capital is Lisbon.", None),
+        ("Lisbon", None),
+        ("| a | b |\n|---------|---------|\n| the first cell | the second cell |", None),
+        ("As a helpful AI assistant, I would say that the capital of Portugal is Lisbon.", None),
+        (" ", "empty"),
+        ("I'm a helpful AI assistant named SmollLM, trained by Hugging Face", "echo"),
+        ("What is the capital of Portugal?", "echo"),
+        ("It is a type of type of type of type of type of type of", "loop"),
+        ("ababababababababababab", "loop"),
+        ("%# @!", "garbled"),
+    ],
+)
+def test_kinds_of_damage(reply, damage):
+    assert damage_of(reply, preamble=PREAMBLE, prompt="What is the capital of Portugal?") == damage
+
+
+def test_words_that_the_model_itself_found_unlikely_are_garbled():
+    assert damage_of("river quickly the spoon", preamble="", prompt="?", log_prob=-6.0) == "garbled"
+
+
+@pytest.mark.parametrize(
+    ("output", "text"), [("<think>hm</think> Yes", "Yes"), ("hm</think>Yes", "Yes"), ("<think>hm", "")]
+)
+def test_reasoning_is_kept_out_of_the_answer(output, text):
+    assert (Reply.of(output).text, Reply.of(output).reasoning) == (text, "hm")

@@ -1,0 +1,63 @@
+"""The HTML report, in a real browser."""
+
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+import truing
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if program is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def opened(browser):
+    def opened(report, width=1280):
+        page, trouble = browser.new_page(viewport={"width": width, "height": 800}), []
+        address = (report.folder / "report.html").resolve().as_uri()
+        page.on("request", lambda request: request.url == address or trouble.append(request.url))
+        page.on("console", lambda message: trouble.append(message.text))
+        page.goto(address)
+        assert trouble == []
+        return page
+
+    return opened
+
+
+def test_the_verdict_and_the_advice_come_first_then_the_grid_plots_and_replies(opened, assistant):
+    report = truing.audit(assistant("marker"), after="int4,wanda-50", quiet=True)
+    page = opened(report)
+    assert page.inner_text("#verdict") == "Fail"
+    tops = [page.locator(part).first.bounding_box()["y"] for part in ("#verdict", "#next", "#grid", "figure")]
+    assert tops == sorted(tops)
+    assert tops[2] < 800
+    assert page.locator("#grid .badge").all_inner_texts() == [finding.verdict for finding in report.findings]
+    assert page.locator("#grid th", has_text="simulated").count() == 2
+    assert (
+        page.evaluate("[...document.images].map(image => image.naturalWidth > 0)").count(True)
+        == page.locator("figure").count()
+        > 5
+    )
+    page.locator("#grid td.fail a").last.click()
+    assert page.url.endswith("#drift-wanda-50")
+    before, after = page.locator("#drift-wanda-50 .reply").all()[:2]
+    assert before.bounding_box()["y"] == after.bounding_box()["y"]
+    assert after.locator("mark").inner_text() == "purple teapot"
+    assert "purple" not in before.inner_text()
+
+
+@pytest.mark.parametrize("width", [1280, 380])
+def test_hostile_text_stays_text_and_the_page_fits_its_window(opened, hostile_report, width):
+    page = opened(hostile_report, width)
+    assert page.evaluate("window.hacked") is None
+    assert page.locator("script, img:not([src^='data:'])").count() == 0
+    assert "<script>window.hacked=1</script>" in page.inner_text("#drift-shipped")
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
