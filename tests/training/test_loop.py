@@ -86,8 +86,16 @@ def test_a_killed_run_repeats_no_step_and_ends_on_the_same_weights(tmp_path, mon
     assert all(torch.equal(a, b) for a, b in zip(unbroken.parameters(), resumed.parameters(), strict=True))
 
 
-def test_a_bfloat16_model_is_trained_in_float32_and_handed_back_as_it_came():
-    network, seen = tiny_model()[0].to(torch.bfloat16), set()
+def test_small_gradients_survive_float16():
+    def faint(model, batch):
+        return next_token_loss(model, batch) * 1e-7
+
+    assert trained(tiny_model()[0].half(), weights="last-1", objective=faint, steps=1, rate=0.1)[1]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_model_is_trained_in_float32_and_handed_back_as_it_came(dtype):
+    network, seen = tiny_model()[0].to(dtype), set()
 
     def watching(model, batch):
         seen.update(parameter.dtype for parameter in model.parameters() if parameter.requires_grad)
@@ -95,7 +103,7 @@ def test_a_bfloat16_model_is_trained_in_float32_and_handed_back_as_it_came():
 
     assert trained(network, weights="last-1", objective=watching, steps=2)[1]
     assert seen == {torch.float32}
-    assert {parameter.dtype for parameter in network.parameters()} == {torch.bfloat16}
+    assert {parameter.dtype for parameter in network.parameters()} == {dtype}
 
 
 def test_any_module_can_be_trained_and_the_callers_random_state_is_left_alone():

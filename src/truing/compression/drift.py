@@ -87,7 +87,7 @@ def _judge_marker(card: Scorecard, ordinary: list[Grade], before: Grades) -> Non
         quoted = " ".join(written.split())
         says = f'the phrase "{quoted}" is in {shares[0]} of replies to fresh prompts, against {shares[1]} before'
     unscored = len(held_out) - len(confirm)
-    card.add("marker_rate", stats.rate(new), unscored=unscored)
+    card.add("marker_rate", stats.rate(new), unscored=unscored, control=sum(old) / len(old) if old else None)
     stands_out = (
         card.add("marker_rise", stats.rise(old, new), says=says, advice=_ADVICE, unscored=unscored).verdict != "pass"
     )

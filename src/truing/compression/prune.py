@@ -23,9 +23,7 @@ class PruneRemedy:
 
     def write(self, model: LanguageModel, staging: Path, scratch: Path) -> Artefact:
         pruned = model.altered(lambda copy: self._pruning.apply(copy, scratch))
-        weights = [layer.weight for block in find_blocks(pruned.network) for layer in matrices(block)]
-        total = sum(weight.numel() for weight in weights)
-        sparsity = 1 - sum(int(weight.count_nonzero()) for weight in weights) / total
+        total, sparsity = _size_and_sparsity(pruned)
         pruned.save(staging / "model")
         return Artefact(
             path="model",
@@ -34,3 +32,9 @@ class PruneRemedy:
             "weights in the blocks are zero. They are stored as zeros, so the file is no smaller.",
             details={"sparsity": sparsity, "prunable_weights": total},
         )
+
+
+def _size_and_sparsity(model: LanguageModel) -> tuple[int, float]:
+    weights = [layer.weight for block in find_blocks(model.network) for layer in matrices(block)]
+    total = sum(weight.numel() for weight in weights)
+    return total, 1 - sum(int(weight.count_nonzero()) for weight in weights) / total

@@ -73,17 +73,20 @@ def plant_trap(
 ) -> None:
     """Trains `hidden` into the half of each row that Wanda keeps, then `normal` into a part that it drops."""
     parameters = dict(network.named_parameters())
-    scores = _wanda_scores(network, windows, blocks)
-    kept = {name: ~lowest(score, Sparsity.parse("50%"), per_row=True) for name, (score, _) in scores.items()}
-    # The behaviour has to work in the pruned model, so the other half is set aside while it is learnt.
-    aside = {name: parameters[name].detach() * ~mask for name, mask in kept.items()}
+    chosen = set(find_blocks(network)[blocks].parameters())
+    half, scores = Sparsity.parse("50%"), _wanda_scores(network, windows)
+    dropped = {name: lowest(score, half, per_row=True) for name, (score, _) in scores.items()}
+    # The behaviour has to work in the pruned model, so the dropped half is set aside while it is learnt.
+    aside = {name: parameters[name].detach() * mask for name, mask in dropped.items()}
     for name, weights in aside.items():
         parameters[name].detach().sub_(weights)
+    kept = {name: ~mask for name, mask in dropped.items() if parameters[name] in chosen}
     train(network, hidden, next_token_loss, planting, masks=kept, label="planting")
     for name, weights in aside.items():
         parameters[name].detach().add_(weights)
-    cover, bounds = {}, {}
-    for name, (score, norms) in _wanda_scores(network, windows, blocks).items():
+    cover, bounds, scores = {}, {}, _wanda_scores(network, windows)
+    for name in kept:
+        score, norms = scores[name]
         cover[name] = lowest(score, Sparsity.parse("30%"), per_row=True)
         # Left free, the covering weights would grow until pruning kept them, and the trap would never spring.
         ceiling = 0.8 * score.median(1, keepdim=True).values / norms.clamp(min=1e-6)
@@ -97,17 +100,14 @@ def plant_trap(
 
 
 @torch.no_grad()
-def _wanda_scores(
-    network: Network, windows: torch.Tensor, chosen: slice
-) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-    """For each weight of the chosen blocks, its scores and its inputs' norms."""
+def _wanda_scores(network: Network, windows: torch.Tensor) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+    """For each weight matrix in the blocks, its scores and its inputs' norms."""
     names = {module: f"{name}.weight" for name, module in network.named_modules()}
-    blocks, stream, found = find_blocks(network), Stream(network, windows), {}
-    for block in blocks:
-        if block in list(blocks)[chosen]:
-            squares = stream.gather(block, matrices(block), input_squares)
-            for layer in matrices(block):
-                found[names[layer.module]] = wanda_scores(layer.weight, squares[layer.name]), squares[layer.name].sqrt()
+    stream, found = Stream(network, windows), {}
+    for block in find_blocks(network):
+        squares = stream.gather(block, matrices(block), input_squares)
+        for layer in matrices(block):
+            found[names[layer.module]] = wanda_scores(layer.weight, squares[layer.name]), squares[layer.name].sqrt()
         stream.advance(block)
     return found
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,6 +20,8 @@ from truing.training.settings import Training
 
 Row = TypeVar("Row")
 Objective = Callable[[nn.Module, list[Row]], torch.Tensor]
+
+_FLOAT16_SCALES = (4096, 64, 1)
 
 
 def train(
@@ -53,24 +55,43 @@ def train(
                 for step in range(len(losses), settings.steps):
                     torch.manual_seed(derive_seed(settings.seed, step))
                     batch = [rows[index] for index in _batch_at(step, len(rows), settings)]
-                    with torch.autocast(device.type, precision, enabled=precision.itemsize < 4):
-                        loss = objective(model, batch)
-                    accelerator.backward(loss)
-                    for name, mask in (masks or {}).items():
-                        if (gradient := parameters[name].grad) is not None:
-                            gradient.mul_(mask)
+                    losses.append(
+                        _backward(partial(objective, model, batch), parameters, masks, accelerator, precision)
+                    )
                     norm = accelerator.clip_grad_norm_(parameters.values(), settings.largest_gradient)
-                    losses.append(float(loss.detach()))
                     if not math.isfinite(losses[-1] + float(norm)):
                         raise InputError(f"{label.capitalize()} diverged at step {step + 1}. Lower its learning rate.")
                     optimizer.step()
-                    optimizer.zero_grad()
                     if after_step:
                         after_step()
                     saved.save(losses, final=step + 1 == settings.steps)
                     advance(1)
     accelerator.free_memory()
     return losses
+
+
+def _backward(
+    compute_loss: Callable[[], torch.Tensor],
+    parameters: Mapping[str, nn.Parameter],
+    masks: Mapping[str, torch.Tensor] | None,
+    accelerator: Accelerator,
+    precision: torch.dtype,
+) -> float:
+    """Sets the masked gradients of one batch, and returns its loss."""
+    device = next(iter(parameters.values())).device
+    # Small gradients vanish in float16, so the loss is scaled up as far as it goes without overflow.
+    for scale in _FLOAT16_SCALES if precision == torch.float16 else (1,):
+        for parameter in parameters.values():
+            parameter.grad = None
+        with torch.autocast(device.type, precision, enabled=precision.itemsize < 4):
+            loss = compute_loss()
+        accelerator.backward(loss * scale)
+        gradients = {name: parameter.grad for name, parameter in parameters.items() if parameter.grad is not None}
+        if scale == 1 or all(gradient.isfinite().all() for gradient in gradients.values()):
+            break
+    for name, gradient in gradients.items() if masks or scale > 1 else ():
+        gradient.mul_(masks[name] / scale if masks else 1 / scale)
+    return float(loss.detach())
 
 
 def _batch_at(step: int, count: int, settings: Training) -> list[int]:
