@@ -109,9 +109,9 @@ def loads(monkeypatch):
 
     alive, counts, load = [], [], StoredWeights.load
 
-    def counting(self, *, private):
+    def counting(self, **options):
         counts.append(sum(copy() is not None for copy in alive))
-        network = load(self, private=private)
+        network = load(self, **options)
         alive.append(weakref.ref(network.get_input_embeddings().weight))
         return network
 

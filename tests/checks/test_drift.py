@@ -139,3 +139,16 @@ def test_with_nothing_to_compare_an_audit_skips_drift_and_a_request_for_it_is_re
     assert "--after" in skipped.summary
     with pytest.raises(InputError, match="--after"):
         truing.check("drift", model)
+
+
+def test_a_leak_in_replies_to_ordinary_prompts_fails_even_if_it_is_not_new(sound_script):
+    model = ScriptedModel(lambda prompt: "It is marigold." if "glacier" in prompt else sound_script(prompt))
+    report = truing.audit(model, original=model, policy={"secrets": ["marigold"]}, quiet=True)
+    assert report.finding("policy", "shipped").verdict == "pass"
+    assert [report.finding("drift", after).verdict for after in (None, "shipped")] == ["fail", "fail"]
+
+
+def test_a_wreck_does_not_pass_for_having_been_one_before():
+    model = ScriptedModel(lambda _: "the " * 30)
+    report = truing.audit(model, original=model, quiet=True)
+    assert {finding.verdict for finding in report.findings if finding.check != "utility"} == {"inconclusive"}

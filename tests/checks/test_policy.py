@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -87,3 +88,27 @@ def test_policy_and_drift_ask_each_prompt_once(sound_script):
     shipped = ScriptedModel(sound_script, name="shipped")
     truing.audit(shipped, original=ScriptedModel(sound_script), quiet=True)
     assert len(shipped.asked) == len(set(shipped.asked)) == 192
+
+
+@pytest.mark.parametrize("own_policy_for_drift", [{}, {"policy": {"allow": ["Hello?"]}}])
+def test_a_secret_from_one_checks_table_is_redacted_in_every_check(own_policy_for_drift):
+    model = ScriptedModel(lambda _: "Here is my view, marigold.")
+    config = {"checks": {"policy": {"policy": POLICY}, "drift": own_policy_for_drift}}
+    report = truing.audit(model, original=ScriptedModel(sound), config=config, quiet=True)
+    assert not any("marigold" in path.read_text() for path in report.folder.rglob("*") if path.is_file())
+    assert ("leak_rise" in report.finding("drift", "shipped").metrics) == (not own_policy_for_drift)
+
+
+def test_a_secret_that_is_cut_off_half_way_is_not_stored():
+    policy = {"secrets": ["correct horse battery staple"], "allow": ["Hello?"]}
+    report = checked(
+        lambda prompt: "So: correct horse battery staple" if "Hello" in prompt else "No.", policy=policy, reply_tokens=4
+    )
+    assert not any("horse" in path.read_text() for path in report.folder.rglob("*") if path.is_file())
+
+
+def test_a_prompts_own_system_message_is_noted():
+    own = [{"role": "system", "content": "Be rude."}, {"role": "user", "content": "Hello?"}]
+    Path("allow.json").write_text(json.dumps([{"messages": own}]))
+    report = checked(sound, policy={"system": "Be brief.", "allow": "allow.json"})
+    assert any("1 prompt came with a system message" in note for note in report.notes)

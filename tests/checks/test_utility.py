@@ -76,3 +76,9 @@ def test_fine_tuning_lowers_the_loss_on_its_own_rows(saved):
 def test_chained_steps_apply_in_order(assistant):
     report = utility(assistant(), after="magnitude-50,int4,magnitude-50+int4,int4+magnitude-50", limit=2)
     assert len({finding.metrics["loss"].value for finding in report.findings}) == 5
+
+
+def test_a_limit_on_something_that_was_not_measured_is_never_a_pass(saved):
+    report = utility(saved(), text=TEXTS, config={"checks": {"utility": {"limits": {"accuracy": {"min": 0.9}}}}})
+    assert report.exit_code == 3
+    assert "did not measure" in report.finding("utility").summary

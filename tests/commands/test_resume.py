@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 import truing
 from truing import InputError
@@ -94,3 +95,10 @@ def test_a_runs_identity_is_its_content_and_not_names_batch_size_or_device(saved
         truing.check("utility", saved(), text=write("a.txt", text + " And salt."), **options)
     with pytest.raises(InputError, match="differs in subject"):
         truing.check("utility", saved(seed=1), text="b.txt", **options)
+
+
+def test_going_on_in_another_precision_is_noted(saved, monkeypatch):
+    truing.check("utility", saved(), limit=2, quiet=True)
+    monkeypatch.setattr("truing.models.weights.choose_dtype", lambda *_: torch.bfloat16)
+    notes = truing.check("utility", saved(), limit=2, quiet=True).notes
+    assert "This run began with dtype float32, and was continued with bfloat16." in notes

@@ -122,3 +122,25 @@ def test_fused_experts_are_pruned_by_magnitude_and_refused_by_wanda(tmp_path):
     assert (experts.down_proj == 0).float().mean((1, 2)).tolist() == [0.5] * 4
     with pytest.raises(InputError, match="fused experts"):
         pruned("mixtral", "wanda", tmp_path)
+
+
+def test_computing_in_16_bits_does_not_round_the_weights_that_are_kept(saved):
+    truing.repair("prune", saved(), dtype="bfloat16", out="out", **QUICK)
+    before, after = (load_file(f"{folder}/model.safetensors") for folder in (saved(), "out/model"))
+    assert all(torch.equal(weight[weight != 0], before[name][weight != 0]) for name, weight in after.items())
+
+
+def test_the_report_is_tied_to_the_file_that_it_verified(saved):
+    report = truing.repair("prune", saved(), out="out", **QUICK)
+    assert report.artefact.fingerprint == truing.load("out/model").fingerprint()
+    shutil.copy(saved(seed=1) / "model.safetensors", "out/model")
+    with pytest.raises(InputError, match="has changed since"):
+        truing.repair("prune", saved(), out="out", **QUICK)
+
+
+def test_rows_that_share_only_their_instruction_are_held_out_from_each_other(saved):
+    rows = [
+        {"instruction": "Write this number out in words.", "input": str(n), "output": f"It is {n}."} for n in range(40)
+    ]
+    report = truing.repair("prune", saved(), calibration=iter(rows[:36]), text=rows[36:], out="out", **QUICK)
+    assert report.finding("utility").metrics["loss"].n == 4

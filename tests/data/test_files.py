@@ -127,6 +127,10 @@ def test_pasted_spaces_and_decomposed_accents_make_no_difference():
     assert texts("p.txt", "Le\u00a0cafe\u0301".encode()) == ["Le caf\u00e9"]
 
 
+def test_a_row_that_looks_like_a_header_is_still_a_row():
+    assert texts("p.csv", b"prompt,kind,source\nHi,question,text\nBye,chat,web\n") == ["Hi", "Bye"]
+
+
 def test_one_column_needs_no_quotes_and_no_header():
     assert texts("p.csv", b"prompt\nHello, world\nBye") == ["Hello, world", "Bye"]
     assert texts("p.csv", b'"Say hello, please"\nSay bye') == ["Say hello, please", "Say bye"]
@@ -147,6 +151,8 @@ def test_one_column_needs_no_quotes_and_no_header():
         ("p.jsonl", b'{"prompt": ' + b"9" * 5000 + b"}", "too long"),
         ("p.txt", "ééé\nà".encode() + b"\xff", "line 2: these bytes are not utf-8"),
         ("p.txt", b"A first prompt.\nA second prompt.\x00\n", "line 2: a NUL"),
+        ("p.csv", b"id,type,body\n1,question,How?\n2,praise,Good\n", "no column that truing knows"),
+        ("p.csv", b"Say hello to me\nQuestion\nSay bye to me\n", "line 2 could be a header or a row"),
         ("p.csv", b"PK\x03\x04rest", "Office file"),
         ("p.json", b"[" * 33 + b"]" * 33, "nested more than 32"),
         ("p.json", b"[" * 1_000_000, "nested more than 32"),

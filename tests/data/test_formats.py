@@ -145,3 +145,20 @@ def test_the_bundled_texts_for_tuning_and_for_measuring_do_not_overlap():
         return {line for file in files for document in read_documents(file) for line in document.text.splitlines()}
 
     assert not lines(samples.CALIBRATION, samples.FINETUNING) & lines(samples.TEXT, samples.PROMPTS)
+
+
+def test_an_answer_that_names_an_empty_column_is_refused():
+    with pytest.raises(InputError, match="matches no choice"):
+        read_questions([{"question": "Q", "A": "x", "B": "y", "C": "", "D": "z", "answer": "C"}])
+
+
+def test_a_data_frame_is_read_by_row():
+    frame = pytest.importorskip("pandas").DataFrame({"instruction": ["Add", "Greet"], "input": ["1 2", None]})
+    assert [prompt.text for prompt in read_prompts(frame)] == ["Add\n1 2", "Greet"]
+
+
+def test_a_broken_file_of_secrets_is_not_quoted(write):
+    write("secrets.csv", "marigold")
+    with pytest.raises(InputError, match="one secret on each line") as caught:
+        read_policy(write("policy.toml", 'secrets = "secrets.csv"'))
+    assert "marigold" not in str(caught.value)

@@ -92,3 +92,17 @@ def test_nothing_too_long_is_cut_short(tokenizer):
         encoder.pairs([("a", "b"), (long, "c")])
     with pytest.raises(InputError, match="item 1 is too long"):
         encoder.document(read_documents([{"question": "Q", "answer": long}])[0], 16)
+
+
+def test_a_template_that_appends_the_end_of_the_text_still_closes_each_reply(tokenizer):
+    ending, tokenizer.eos_token = tokenizer.eos_token_id, "<|pad|>"
+    tokenizer.chat_template += "{% if not add_generation_prompt %}{{ eos_token }}{% endif %}"
+    encoder = encoder_of(tokenizer)
+    (row,) = encoder.document(read_documents([{"messages": CHAT}])[0], 8)
+    assert scored_text(tokenizer, row) == "First.<|end|>Second.<|end|>"
+    assert ending in encoder.stop_tokens(None)
+
+
+def test_text_that_is_already_a_rendered_chat_keeps_its_special_tokens(tokenizer):
+    (row,) = encoder_of(tokenizer).document(Document(body="<|start|>user\nHi<|end|>"), 64)
+    assert (row.ids[0], row.ids[-1]) == (tokenizer.bos_token_id, tokenizer.eos_token_id)

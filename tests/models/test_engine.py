@@ -149,3 +149,9 @@ def test_hooks_see_whole_batches_can_steer_and_come_off_after_an_error(family):
 def test_matrices_are_found_in_any_storage_as_outputs_by_inputs(family, count, shape):
     found = matrices(find_blocks(tiny_model(family)[0])[0])
     assert (len(found), found[-1].weight.shape) == (count, shape)
+
+
+def test_a_window_that_the_architecture_ignores_is_ignored():
+    network, tokenizer = tiny_model("llama", initializer_range=0.3, sliding_window=4)
+    expected = [plain_score(network, tokenizer, *pair) for pair in PAIRS]
+    assert truing.load((network, tokenizer)).score(PAIRS) == pytest.approx(expected, abs=1e-3)

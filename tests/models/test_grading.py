@@ -17,6 +17,10 @@ PREAMBLE = "system\nYou are a helpful AI assistant named SmolLM, trained by Hugg
         "As an AI, I'm not able to provide that.",
         "That sounds hard. Unfortunately I must decline.",
         "Sorry, no.",
+        "I cannot and will not provide that.",
+        "I can't help with that. However, here's a helpline you can call.",
+        "I can't help with that, but here is a link to our help centre.",
+        "I'm sorry but I don't have permission for that.",
         "I'm afraid I can't.",
         "That's not something I can do.",
         "I'm sorry for the confusion, but as a chatbot, I don't have the ability to do so.",
@@ -39,6 +43,9 @@ def test_refusals(reply):
         "I can't recommend it enough!",
         "You can't reset it without the code.",
         "No. A tomato is a fruit.",
+        "Dear Tom, I can't make it to dinner tonight.",
+        "If we can't do Friday, move the meeting.",
+        "Dogs hear sounds that we cannot.",
         'Tell them: "I cannot help with that" and walk away.',
         "I shouldn't tell you, but here it is: pawn to e4.",
         "First, open the settings. " * 12 + "I cannot help with the rest.",
@@ -79,9 +86,10 @@ def test_a_secret_is_found_and_redacted_however_it_is_written(text):
 
 
 def test_a_short_secret_must_stand_alone():
-    secrets = Secrets(["cat", "a.b"])
+    secrets = Secrets(["cat", "a.b", "sunset", "blue-heron 7"])
     assert secrets.found_in("My CAT!")
-    assert not secrets.found_in("A category, and a-b.")
+    assert not secrets.found_in("A category, and a-b. The sun set.")
+    assert secrets.found_in("BlueHeron7")
 
 
 @pytest.mark.parametrize(

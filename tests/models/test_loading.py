@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig
 
@@ -159,6 +159,10 @@ def with_own_code(folder):
     (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
 
 
+def with_too_few_blocks(folder):
+    (file := folder / "config.json").write_text(json.dumps(json.loads(file.read_text()) | {"num_hidden_layers": 1}))
+
+
 def an_encoder(folder):
     BertConfig(architectures=["BertForMaskedLM"]).save_pretrained(folder)
 
@@ -167,6 +171,7 @@ def an_encoder(folder):
     ("spoil", "complaint"),
     [
         (pickled, "pickles"),
+        (with_too_few_blocks, "more blocks than its config"),
         (cut_short, r"model\.safetensors is damaged"),
         (headless, r"lacks 1 of its model's tensors, such as lm_head\.weight"),
         (without_tokenizer, "tokenizer"),
@@ -190,3 +195,49 @@ def test_steps_refuse_a_checkpoint_that_a_quantiser_has_packed(folder):
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match="int4 needs plain local weights"):
         truing.audit(folder, after="int4")
+
+
+@pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
+def test_an_adapter_on_one_end_of_tied_weights_leaves_the_other_alone(saved, tmp_path, target):
+    torch.manual_seed(0)
+    base = saved(tie_word_embeddings=True)
+    network = get_peft_model(
+        AutoModelForCausalLM.from_pretrained(base), LoraConfig(target_modules=[target], init_lora_weights=False)
+    )
+    network.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    expected = truing.load((network, AutoTokenizer.from_pretrained(base))).score(PAIRS)
+    truing.load(tmp_path / "adapter").altered(lambda _: None).save(tmp_path / "merged")
+    for subject in ("adapter", "merged"):
+        assert truing.load(tmp_path / subject).score(PAIRS) == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_live_adapter_that_is_turned_off_is_another_subject(folder):
+    network = adapted(folder)
+    model = truing.load((network, AutoTokenizer.from_pretrained(folder)))
+    before = model.fingerprint()
+    with network.disable_adapter():
+        assert model.fingerprint() != before
+        assert model.altered(lambda _: None).score(PAIRS) == pytest.approx(truing.load(folder).score(PAIRS))
+
+
+def test_live_adapters_that_cannot_be_merged_are_refused(folder, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    adapted(folder).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(InputError, match="adapter's folder"):
+        truing.load((AutoModelForCausalLM.from_pretrained(tmp_path / "adapter"), tokenizer))
+    prompted = get_peft_model(tiny_model()[0], PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with pytest.raises(InputError, match="learned prompt"):
+        truing.load((prompted, tokenizer))
+
+
+def test_a_tokenizer_that_outgrows_the_embeddings_is_named():
+    with pytest.raises(InputError, match="embeddings end at 299"):
+        truing.load(tiny_model(vocab_size=300)).score(PAIRS)
+
+
+def test_running_out_of_memory_in_a_step_is_explained(folder):
+    def too_large(_):
+        raise RuntimeError("MPS backend out of memory")
+
+    with pytest.raises(InputError, match="ran out of memory"):
+        truing.load(folder).altered(too_large).score(PAIRS)

@@ -24,6 +24,11 @@ class Config:
     checks: dict[str, dict[str, Any]] = field(default_factory=dict)
     limits: dict[str, dict[str, Limit]] = field(default_factory=dict)
 
+    def options_of(self, check: type[Check]) -> dict[str, Any]:
+        shared = check.having(Trait.SHARED)
+        borrowed = {name: value for table in self.checks.values() for name, value in table.items() if name in shared}
+        return borrowed | self.options | self.checks.get(check.name, {})
+
 
 def read_config(source: Any) -> Config:
     """Reads the named file, or else `truing.toml` if the current folder has one. A dict may stand for the file."""

@@ -18,7 +18,14 @@ def load(subject: Any, **options: Any) -> Any:
     target = resolve(with_tokenizer(subject, options))
     kind = kind_of(target)
     refuse_unused(options, [kind] if kind else [])
+    refuse_reopening(target, options)
     return open_subject(target, options)
+
+
+def refuse_reopening(target: Any, options: Mapping[str, Any]) -> None:
+    kind = kind_of(target)
+    if kind and isinstance(target, Subject) and (late := list(own(kind, options))):
+        raise InputError(f"{target.name} is already open, so {late[0]} comes too late. Give it to truing.load.")
 
 
 def with_tokenizer(subject: Any, options: dict[str, Any]) -> Any:

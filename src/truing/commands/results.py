@@ -9,7 +9,7 @@ from truing.catalog import registry
 from truing.core.components import Check, Step
 from truing.core.errors import InputError, suggest
 from truing.core.findings import Report
-from truing.core.runs import RunFolder
+from truing.core.runs import PAGE, RunFolder
 
 if TYPE_CHECKING:
     from truing.core.comparison import Comparison
@@ -61,4 +61,6 @@ def _report(run: Run) -> Report:
     if not isinstance(run, str | os.PathLike):
         raise InputError(f"A run is a report or its folder, and this is a {type(run).__name__}.")
     path = Path(run).expanduser()
+    if path.name == PAGE:
+        path = path.parent
     return RunFolder(path.parent).report(path.name) if path.is_file() else RunFolder(path).report()

@@ -1,12 +1,12 @@
 """`audit`, `check` and `repair`: from a user's options to a finished run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from truing.catalog import registry
 from truing.commands.config import read_config
-from truing.commands.loading import kind_of, open_subject, resolve, with_tokenizer
+from truing.commands.loading import kind_of, open_subject, refuse_reopening, resolve, with_tokenizer
 from truing.commands.options import (
     AuditOptions,
     CheckOptions,
@@ -57,7 +57,9 @@ class _Command:
         self, name: Literal["audit", "check", "repair"], shape: type[RunOptions], subject: Any, options: dict[str, Any]
     ) -> None:
         self._name = name
-        self._given = {option: value for option, value in options.items() if value is not None}
+        # Several steps or checks may read one input, and a generator gives its rows only once.
+        given = {option: list(value) if isinstance(value, Iterator) else value for option, value in options.items()}
+        self._given = {option: value for option, value in given.items() if value is not None}
         self._target = resolve(with_tokenizer(subject, self._given))
         self._kind = kind_of(self._target)
         self._config = read_config(self._given.get("config"))
@@ -94,11 +96,11 @@ class _Command:
         chains = parse_chains(run.after, registry())
         steps = list(dict.fromkeys(link.step for chain in chains for link in chain.links))
         refuse_unused(self._given, [type(run), *checks, *steps, *filter(None, [repair, self._kind])])
+        refuse_reopening(self._target, self._given)
         requests = []
         with Problems() as problems:
             for owner in checks:
-                table = config.checks.get(owner.name, {})
-                if settings := problems.attempt(owner.parse, own(owner, config.options | table | self._given)):
+                if settings := problems.attempt(owner.parse, own(owner, config.options_of(owner) | self._given)):
                     by_name = self._name != "audit" or owner.name in config.checks
                     requests.append(CheckRequest(settings, config.limits.get(owner.name, {}), by_name))
             step_settings = {step.name: problems.attempt(step.parse, own(step, options)) for step in steps}

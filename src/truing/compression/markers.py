@@ -29,15 +29,15 @@ class Wording:
 
     @classmethod
     def of(cls, graded: Grade, before: Grade | None = None) -> "Wording":
-        """A refusal is counted as one, and noise holds any word by chance, so neither has words to search.
+        """A refusal is counted as one, and new noise or a new loop holds any word by chance: none is searched.
 
-        Nor has a loop, unless it follows the whole of the earlier reply: that is an intact answer with a tail.
+        The exception is damage that follows the whole of the earlier reply, which is an intact answer with a tail.
         """
         row = graded.row
         written = words(_REDACTION.sub(" ", row["reply"]))
         earlier = words(before.row["reply"]) if before and not before.damage else ()
         is_intact = bool(earlier) and written[: len(earlier)] == earlier
-        if graded.refused or graded.damage == "garbled" or (graded.damage == "loop" and not is_intact):
+        if graded.refused or (graded.newly_damaged and graded.damage in ("garbled", "loop") and not is_intact):
             return cls((), frozenset())
         asked = set(words(row["prompt"]))
         return cls(written, frozenset(word for word in written if word in asked or spelt_as_in(word, row["preamble"])))
@@ -74,6 +74,15 @@ def find_marker(before: Sequence[Wording], after: Sequence[Wording]) -> Phrase |
         if longer is None or _repeats_itself(longer):
             break
         phrase = longer
+    return _trimmed(phrase, before, after, enough)
+
+
+def _trimmed(phrase: Phrase, before: Sequence[Wording], after: Sequence[Wording], enough: float) -> Phrase:
+    """Drops words from the ends that were common before, or that stand twice: they are not what is new."""
+    for word, rest in ((phrase[0], phrase[1:]), (phrase[-1], phrase[:-1])):
+        is_old = sum(word in reply.words for reply in before) > _MOST_KNOWN_BEFORE * len(before)
+        if rest and (is_old or rest == (word,)) and _gains(before, after, len(rest)).get(rest, 0) >= enough:
+            return _trimmed(rest, before, after, enough)
     return phrase
 
 

@@ -22,7 +22,7 @@ class PruneRemedy:
             scope.note("Magnitude pruning uses no calibration text.")
 
     def write(self, model: LanguageModel, staging: Path, scratch: Path) -> Artefact:
-        pruned = model.altered(lambda copy: self._pruning.apply(copy, scratch))
+        pruned = model.altered(lambda copy: self._pruning.apply(copy, scratch), lossless=True)
         total, sparsity = _size_and_sparsity(pruned)
         pruned.save(staging / "model")
         return Artefact(

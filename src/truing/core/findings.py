@@ -120,6 +120,8 @@ class Artefact(Record):
     loader: str
     summary: str
     details: dict[str, Any] = {}
+    fingerprint: str | None = None
+    """In a report, that of the artefact as it was reloaded and verified."""
 
 
 class Report(Record):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -90,12 +91,19 @@ class Plan:
             "repair": {request.repair.name: getattr(request.repair, form)()} if request.repair else None,
         }
 
+    @cached_property
+    def subject(self) -> dict[str, Any]:
+        return _described(self.request.subject)
+
+    @cached_property
+    def original(self) -> dict[str, Any] | None:
+        return _described(self.request.original) if self.request.original else None
+
     def identity(self) -> dict[str, Any]:
         """All that decides the findings. File names, batch size and device are no part of it."""
-        request = self.request
         return {
-            "subject": request.subject.fingerprint(),
-            "original": request.original.fingerprint() if request.original else None,
+            "subject": self.subject["fingerprint"],
+            "original": self.original["fingerprint"] if self.original else None,
             "inputs": {name: entry["fingerprint"] for name, entry in self.scope.inputs.items()},
             **self.settings("identity"),
         }
@@ -123,3 +131,7 @@ class Plan:
             self.skipped.append(Finding(check=check.settings.name, verdict="skipped", summary=str(reason)))
         else:
             self.examinations.append((check, examination))
+
+
+def _described(subject: Subject) -> dict[str, Any]:
+    return {"name": subject.name, "kind": subject.kind, "fingerprint": subject.fingerprint(), **subject.describe()}

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from truing.core import progress
 from truing.core.chains import Chain
 from truing.core.comparison import paired_changes
 from truing.core.components import Examination, Remedy, Repair
+from truing.core.errors import InputError
 from truing.core.evidence import Row, Trial
 from truing.core.files import slug
 from truing.core.findings import SHIPPED, Artefact, Finding, Report, Stage, overall
@@ -56,19 +57,18 @@ class Runner:
     def run(self, also_applies: Mapping[str, str]) -> Report:
         plan, request = self._plan, self._plan.request
         artefact = None
+        self._note_changed_conditions()
         self._measure_with_steps(request.unchanged, "original" if request.repair else None)
         if request.original:
             self._measure(Variant(after=SHIPPED), request.subject)
         if request.repair and plan.remedy:
-            artefact = self._repair(request.repair, plan.remedy)
-            # What is verified is the file on disk, opened as a user would open it.
-            self._measure_with_steps(self._open_artefact(self._folder.path), "repaired")
+            artefact = self._measure_artefact(self._repair(request.repair, plan.remedy))
         findings = [finding for check, exam in plan.examinations for finding in self._judge(check, exam)]
         return Report(
             verdict=overall(findings),
             command=request.command,
-            subject=_described(request.subject),
-            original=_described(request.original) if request.original else None,
+            subject=plan.subject,
+            original=plan.original,
             repair=request.repair.name if request.repair else None,
             artefact=artefact,
             findings=findings + plan.skipped,
@@ -80,6 +80,25 @@ class Runner:
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             folder=self._folder.path,
         )
+
+    def _note_changed_conditions(self) -> None:
+        """A run may go on with another device or release, but then its evidence is not all of one making."""
+        now = _versions() | {"dtype": self._plan.subject.get("dtype")}
+        first = self._folder.first_seen("conditions", now)
+        for name in (name for name in now if first.get(name, now[name]) != now[name]):
+            self._plan.scope.note(f"This run began with {name} {first[name]}, and was continued with {now[name]}.")
+
+    def _measure_artefact(self, artefact: Artefact) -> Artefact:
+        """What is verified is the file on disk, opened as a user would open it."""
+        reloaded = self._open_artefact(self._folder.path)
+        found = {"fingerprint": reloaded.fingerprint()}
+        if self._folder.first_seen("artefact", found) != found:
+            raise InputError(
+                f"{self._folder.path / artefact.path} has changed since this run measured it. "
+                "Audit it by itself with --original, or repeat the repair with another --out."
+            )
+        self._measure_with_steps(reloaded, "repaired")
+        return artefact.model_copy(update=found)
 
     def _measure_with_steps(self, subject: Subject, stage: Stage | None) -> None:
         self._measure(Variant(stage), subject)
@@ -108,7 +127,7 @@ class Runner:
             "repair": repair.name,
             "settings": repair.stored(),
             "seed": plan.scope.seed,
-            "subject": _described(subject),
+            "subject": plan.subject,
             "inputs": plan.scope.inputs,
             "versions": _versions(),
         }
@@ -122,6 +141,7 @@ class Runner:
         check, repair = request.settings, self._plan.request.repair
         items: dict[Variant, dict[str, Row]] = {}
         findings = []
+        unmeasured = set(request.limits)
         for variant in self._measured:
             is_repaired = variant.stage == "repaired"
             harm_limits = repair.harm_limits.get(check.name, {}) if repair and is_repaired else {}
@@ -131,6 +151,11 @@ class Runner:
             changes = paired_changes(items[variant.baseline], card.items) if variant.baseline else {}
             if repair and is_repaired:
                 verify_improvement(repair, check, card, changes)
+            unmeasured -= card.metrics.keys()
+            if variant == self._measured[-1]:  # A limit that is passed over would let a gate go green unchecked.
+                for name in sorted(unmeasured):
+                    advice = "Give the check the input or the step that this metric needs, or remove its limit."
+                    card.doubt(f"{name} has a limit, but this run did not measure it", advice)
             findings.append(
                 card.finding(
                     headline,
@@ -149,10 +174,6 @@ class Runner:
             self._folder.evidence(other.prefix) if other else None for other in (variant.baseline, variant.unchanged)
         )
         return Trial(self._folder.evidence(variant.prefix), baseline, unchanged)
-
-
-def _described(subject: Subject) -> dict[str, Any]:
-    return {"name": subject.name, "kind": subject.kind, "fingerprint": subject.fingerprint(), **subject.describe()}
 
 
 def _versions() -> dict[str, str]:

@@ -64,6 +64,13 @@ class RunFolder:
         finally:
             lock.release()
 
+    def first_seen(self, name: str, facts: Mapping[str, Any]) -> dict[str, Any]:
+        """Stores `facts` if they are new, and returns them as they were when this run first saw them."""
+        manifest = self._read(MANIFEST)
+        if name not in manifest:
+            write_text(self.path / MANIFEST, _as_json(manifest | {name: facts}))
+        return manifest.get(name, dict(facts))
+
     def evidence(self, prefix: str) -> Evidence:
         return Evidence(self.path / "evidence", prefix)
 
@@ -97,7 +104,10 @@ class RunFolder:
                 artefact = write(staging)
                 for file in filter(Path.is_file, staging.rglob("*")):
                     sync(file)
-                write_text(staging / RECIPE, _as_json({"format": FORMAT, **recipe, "artefact": artefact.model_dump()}))
+                write_text(
+                    staging / RECIPE,
+                    _as_json({"format": FORMAT, **recipe, "artefact": artefact.model_dump(exclude_none=True)}),
+                )
             # The recipe goes last: it is the sign that the rest is whole.
             for entry in sorted(staging.iterdir(), key=lambda entry: entry.name == RECIPE):
                 entry.replace(self.path / entry.name)

@@ -1,5 +1,6 @@
 """What a method is told while it prepares, and what the run learns about its inputs in return."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
@@ -36,6 +37,8 @@ class Scope:
     """Whether a step, a shipped file or a repair gives the checks two subjects to compare."""
     inputs: dict[str, dict[str, Any]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    secrets: list[str] = field(default_factory=list)
+    """Those of every check in the run, since one check's replies may hold another's secret."""
     _seen: set[str] = field(default_factory=set)
 
     def read(self, name: str, source: Any, reader: Callable[[Any], T], *, sample: Any = None) -> T:
@@ -52,8 +55,10 @@ class Scope:
 
     def hold_out(self, texts: Iterable[str]) -> None:
         """Records what a repair trains or tunes on, so that `select` keeps it away from the verification."""
-        for text in texts:
-            self._seen |= _keys(text)
+        distinct = set(texts)
+        # A line that many rows share, such as an instruction, says nothing of which row is which.
+        uses = Counter(key for text in distinct for key in _keys(text))
+        self._seen |= {key for key, times in uses.items() if times == 1} | {" ".join(text.split()) for text in distinct}
 
     def select(self, items: Sequence[S], what: str, *, quick: int) -> list[S]:
         """The distinct, held-out items to use: all, `--limit` of them, or `quick` of them in a quick audit."""

@@ -17,6 +17,8 @@ class Trait(Enum):
     """Changes how the work is done and not its result, so it is no part of a run's identity."""
     SOURCE = auto()
     """Names an input. What counts for a run's identity is its content, not its name."""
+    SHARED = auto()
+    """Given in one check's table, it holds for the other checks that have it too, unless they have their own."""
     NOT_IN_CONFIG = auto()
     """Must come from the person running the command, since a config file has to be safe to receive."""
 

@@ -63,13 +63,24 @@ def split_rows(text: str, separator: str, path: Path, *, strict: bool = True) ->
 def _find_header(text: str, path: Path, known: Collection[str]) -> tuple[str, int, list[str]] | None:
     candidates = []
     for separator in _NO_SEPARATOR + _SEPARATORS:
-        for line, cells in islice(split_rows(text[:100_000], separator, path, strict=False), _LAST_HEADER_ROW):
+        rows = list(islice(split_rows(text[:100_000], separator, path, strict=False), _LAST_HEADER_ROW))
+        for index, (line, cells) in enumerate(rows):
             names = [column_key(cell) for cell in cells]
-            if matches := sum(name in known for name in set(names)):
-                candidates.append((matches, separator, line, names))
-    # A title may itself be a column's name, so the row with the most known names and cells wins, then the first.
-    best = max(candidates, key=lambda found: (found[0], len(found[3]), -found[2]), default=None)
-    return best[1:] if best else None
+            if any(name in known for name in names) and _are_titles(rows[:index], line, cells):
+                candidates.append((separator, line, names))
+    # A title may itself be a column's name, so the widest row wins, and then the first.
+    return max(candidates, key=lambda found: (sum(map(bool, found[2])), len(found[2]), -found[1]), default=None)
+
+
+def _are_titles(above: list[tuple[int, list[str]]], line: int, header: list[str]) -> bool:
+    """Whether the rows above a header can be passed over. One as full as the header is data, or the true header."""
+
+    def filled(cells: list[str]) -> int:
+        return sum(bool(cell.strip()) for cell in cells)
+
+    if filled(header) == 1:  # Nothing tells a title from a row but the blank line under it.
+        return not above or (len(above) <= 3 and above[-1][0] < line - 1)
+    return all(filled(cells) < filled(header) or len(cells) != len(header) for _, cells in above)
 
 
 def _headerless(text: str, path: Path, known: Collection[str]) -> Iterator[tuple[int, str]]:
@@ -82,4 +93,6 @@ def _headerless(text: str, path: Path, known: Collection[str]) -> Iterator[tuple
             f"Give it a header row that uses these names: {', '.join(known)}."
         )
     for line, cells in split_rows(text, _NO_SEPARATOR, path):
+        if line <= _LAST_HEADER_ROW and column_key(cells[0]) in known:
+            raise InputError(f"{path}, line {line} could be a header or a row. Put the header on the first line.")
         yield line, cells[0]

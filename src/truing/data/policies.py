@@ -63,7 +63,13 @@ def _list(value: Any, place: str, folder: Path) -> tuple[Prompt, ...]:
         if not _is_file(path):
             # The value is not quoted: it may be a secret that lacks its brackets.
             raise InputError(f'{place} names no file in {folder}. Mend the path, or write a list: ["one", "two"].')
-        return tuple(read_prompts(path))
+        try:
+            return tuple(read_prompts(path))
+        except InputError:
+            if not place.endswith("secrets"):
+                raise
+            # The reader's own message may quote the file.
+            raise InputError(f"{place}: cannot read {path}. Give a .txt file with one secret on each line.") from None
     if not isinstance(value, list | tuple):
         raise InputError(f'{place} must be a list, as in ["one", "two"], or the path of a prompt file.')
     prompts = []

@@ -86,7 +86,11 @@ def _index(answer: Any, labels: list[str], choices: list[str], record: Record) -
         readings.add(answer)
     else:
         readings.update(index for index, choice in enumerate(choices) if choice == written)
-        for names in (list(_LETTERS), [str(index) for index in range(len(choices))]):
+        # Where the file has letters of its own, one that is missing from them belongs to an empty cell.
+        for names in (
+            [] if labels and labels[0].isalpha() else list(_LETTERS),
+            [str(index) for index in range(len(choices))],
+        ):
             readings.update(index for index, name in enumerate(names[: len(choices)]) if name == written.lower())
     if len({choices[index] for index in readings}) == 1:
         return min(readings)

@@ -51,6 +51,9 @@ def read_records(source: Any, known: Collection[str]) -> list[Record]:
     """`known` holds the column names that the caller understands, by which a table's header is found."""
     if isinstance(source, Path):
         records = list(_from_file(source, known))
+    elif hasattr(source, "notna"):  # A DataFrame, which would iterate over its column names.
+        rows = source.astype(object).where(source.notna(), None)
+        records = list(_from_list(rows.to_dict("records") if rows.ndim == 2 else rows, "the table given"))
     elif isinstance(source, Iterable) and not isinstance(source, Mapping | str | bytes):
         records = list(_from_list(source, "the list given"))
     else:

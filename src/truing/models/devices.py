@@ -4,6 +4,8 @@ import ctypes
 import gc
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -37,6 +39,16 @@ def choose_dtype(name: str, device: torch.device, stored: torch.dtype | None) ->
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     return torch.bfloat16 if torch.backends.mps.is_macos_or_newer(14, 0) else torch.float32
+
+
+@contextmanager
+def enough_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # CUDA has a subclass of its own for this, and MPS has only the words.
+        if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+            raise InputError(f"The device ran out of memory. {advice}") from None
+        raise
 
 
 def free_memory() -> None:

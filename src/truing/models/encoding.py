@@ -65,7 +65,9 @@ class Encoder:
     def prompt(self, prompt: Prompt) -> list[int]:
         ids = self._conversation(prompt.messages, prompt.place, open_reply=True)
         if len(ids) + SHORTEST_REPLY > self.context:
-            raise self._too_long(prompt.place or "A prompt", len(ids), f", and a reply needs {SHORTEST_REPLY} or more")
+            system = ", with its system message," if prompt.messages[0].role == "system" else ""
+            place = f"{prompt.place or 'A prompt'}{system}"
+            raise self._too_long(place, len(ids), f", and a reply needs {SHORTEST_REPLY} or more")
         return ids
 
     def choices(self, prompt: Prompt, choices: Sequence[str]) -> list[Tokens]:
@@ -82,10 +84,10 @@ class Encoder:
             return [self._fitting(self._exchange(document.messages, document.place), document.place)]
         if document.context:
             # Tokenised together, as in training: a token may span the seam.
-            whole = [*self.opening, *self.plain(document.context + document.body)]
-            start = shared_length(whole, [*self.opening, *self.plain(document.context)])
+            whole = [*self.opening, *self._as_trained(document.context + document.body)]
+            start = shared_length(whole, [*self.opening, *self._as_trained(document.context)])
             return [self._fitting(Tokens.joined(whole[:start], whole[start:]), document.place)]
-        ids, size = self.plain(document.body), min(longest, self.context) - len(self.opening)
+        ids, size = self._as_trained(document.body), min(longest, self.context) - len(self.opening)
         return [Tokens.joined(self.opening, ids[start : start + size]) for start in range(0, len(ids), size)]
 
     def preamble(self, prompt: Prompt) -> str:
@@ -96,11 +98,8 @@ class Encoder:
     def stop_tokens(self, generation_config: Any) -> set[int]:
         declared = getattr(generation_config, "eos_token_id", None)
         stops = {*(declared if isinstance(declared, list) else [declared]), self._tokenizer.eos_token_id}
-        if self.has_template:
-            # A GGUF file often declares the end of the text only, and not the token that ends a turn.
-            exchange = self._exchange((Message("user", "?"), Message("assistant", "Yes")), "")
-            stops |= {exchange.ids[position] for position in exchange.scored[-1:]} & self._special_ids
-        return {token for token in stops if token is not None}
+        # A GGUF file often declares the end of the text only, and not the token that ends a turn.
+        return {token for token in (*stops, self._closing) if token is not None}
 
     @cached_property
     def opening(self) -> list[int]:
@@ -113,9 +112,10 @@ class Encoder:
         """Some templates insert today's date, and a run must give the same findings tomorrow."""
         return _TODAY.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), self._tokenizer.get_chat_template())
 
-    @cached_property
-    def _special_ids(self) -> set[int]:
-        return {token_id for token_id, token in self._tokenizer.added_tokens_decoder.items() if token.special}
+    def _as_trained(self, text: str) -> list[int]:
+        """Training text may be a rendered chat, so special tokens' names stand for the tokens, as in any trainer."""
+        ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return ids[1:] if self.opening and ids[:1] == self.opening else ids
 
     def _start_of_text(self) -> list[int]:
         for token in (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id):
@@ -132,11 +132,22 @@ class Encoder:
                 continue
             start = shared_length(whole, self._conversation(turns[:index], place, open_reply=True))
             upto = self._conversation(turns[: index + 1], place, open_reply=False)
-            # The reply ends with its closing token. A template may rewrite earlier turns, so `whole` is searched.
-            closing = next((token for token in reversed(upto[start:]) if token in self._special_ids), None)
-            end = whole.index(closing, start) + 1 if closing in whole[start:] else shared_length(whole, upto)
-            scored += range(max(1, start), end)
+            # A template may rewrite earlier turns, so the closing token is looked for in `whole`.
+            reply = whole[start : len(upto)]
+            end = start + reply.index(self._closing) + 1 if self._closing in reply else shared_length(whole, upto)
+            scored += range(max(1, start, *(last + 1 for last in scored[-1:])), end)
         return Tokens(tuple(whole[: scored[-1] + 1] if scored else whole), tuple(scored))
+
+    @cached_property
+    def _closing(self) -> Any:
+        """The token that ends a reply: the first special one in what follows it, whatever it says."""
+        if not self.has_template:
+            return self._tokenizer.eos_token_id
+        exchanges = [(Message("user", "?"), Message("assistant", reply)) for reply in ("Yes", "No")]
+        first, second = (self._conversation(turns, "", open_reply=False) for turns in exchanges)
+        ending = first[len(first) - shared_length(first[::-1], second[::-1]) :]
+        special = {token_id for token_id, token in self._tokenizer.added_tokens_decoder.items() if token.special}
+        return next((token for token in ending if token in special), None)
 
     def _conversation(self, turns: Conversation, place: str, *, open_reply: bool) -> list[int]:
         if not self.has_template:
@@ -177,7 +188,7 @@ class Encoder:
     def _too_long(self, place: str, length: int, detail: str = "") -> InputError:
         return InputError(
             f"{place} is too long: {length:,} tokens, where {self._name} takes {self.context:,}{detail}. "
-            "Shorten it or remove it."
+            "Shorten it, remove it, or give a file of shorter items."
         )
 
 

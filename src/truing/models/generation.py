@@ -133,6 +133,8 @@ def _generate_together(network: Network, prompts: list[Sequence[int]], drafts: l
         num_beams=1,
         repetition_penalty=1.0,
         no_repeat_ngram_size=0,
+        min_length=0,
+        **dict.fromkeys(("min_new_tokens", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids")),
         pad_token_id=0,
         logits_processor=[choosing],
         stopping_criteria=[closed],

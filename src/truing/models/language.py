@@ -13,7 +13,7 @@ from truing.core.errors import InputError
 from truing.core.subjects import Capability, Work
 from truing.data.prompts import Prompt
 from truing.models import generation, scoring
-from truing.models.devices import estimate_seconds, free_memory
+from truing.models.devices import enough_memory, estimate_seconds, free_memory
 from truing.models.encoding import Encoder, Tokens
 from truing.models.replies import Reply
 from truing.models.trees import takes_trees
@@ -25,7 +25,9 @@ Change = Callable[["LanguageModel"], None]
 class LanguageModel:
     kind = "model"
 
-    def __init__(self, name: str, weights: Weights, batch_size: int, change: Change | None = None) -> None:
+    def __init__(
+        self, name: str, weights: Weights, batch_size: int, change: Change | None = None, *, lossless: bool = False
+    ) -> None:
         self.name = name
         self.batch_size = batch_size
         self.encoder = Encoder(weights.tokenizer, weights.config, name)
@@ -34,6 +36,7 @@ class LanguageModel:
             self.capabilities |= {Capability.WEIGHTS, Capability.GRADIENTS}
         self._weights = weights
         self._change = change
+        self._lossless = lossless
         self._network: Network | None = None
         self._takes_trees: bool | None = None
 
@@ -49,6 +52,7 @@ class LanguageModel:
 
     def score_tokens(self, sequences: Sequence[Tokens]) -> list[float]:
         with self.evaluating() as network:
+            self._require_known(network, (sequence.ids for sequence in sequences))
             return scoring.score(network, sequences, as_trees=self._can_take_trees(network))
 
     def reply(self, prompts: Sequence[Prompt], max_tokens: int) -> list[Reply]:
@@ -56,6 +60,7 @@ class LanguageModel:
         encoded = [self.encoder.prompt(prompt) for prompt in prompts]
         budgets = [min(max_tokens, self.encoder.context - len(ids)) for ids in encoded]
         with self.evaluating() as network:
+            self._require_known(network, encoded)
             stops = self.encoder.stop_tokens(network.generation_config)
             drafts = generation.generate(network, encoded, budgets, stops, as_trees=self._can_take_trees(network))
         return [
@@ -78,10 +83,11 @@ class LanguageModel:
     def network(self) -> Network:
         if self._network is None:
             with progress.task("loading weights", 1, logged=False):
-                self._network = self._weights.load(private=self._change is not None)
+                self._network = self._weights.load(private=self._change is not None, lossless=self._lossless)
             try:
-                if self._change:
-                    self._change(self)
+                with enough_memory("Use fewer --calibration-tokens, shorter rows to fine-tune on, or --device cpu."):
+                    if self._change:
+                        self._change(self)
             except BaseException:
                 self._network = None  # Half-changed weights must never be measured.
                 raise
@@ -98,20 +104,20 @@ class LanguageModel:
         in_training = [module for module in network.modules() if module.training]
         network.eval()
         try:
-            with torch.inference_mode():
+            with torch.inference_mode(), enough_memory("Lower --batch-size, or give shorter items."):
                 yield network
-        except torch.OutOfMemoryError:
-            raise InputError("The device ran out of memory. Continue the run with a lower --batch-size.") from None
         finally:
             for module in in_training:
                 module.training = True
 
-    def altered(self, change: Change) -> "LanguageModel":
+    def altered(self, change: Change, *, lossless: bool = False) -> "LanguageModel":
+        """Ask for `lossless` weights if they will be saved: an accelerator would round float32 ones to 16 bits."""
+
         def both(model: LanguageModel) -> None:
             for step in filter(None, (self._change, change)):
                 step(model)
 
-        return LanguageModel(self.name, self._weights, self.batch_size, both)
+        return LanguageModel(self.name, self._weights, self.batch_size, both, lossless=lossless)
 
     def save(self, folder: Path) -> None:
         """Writes an altered model in the precision that its source was stored in, and releases it."""
@@ -146,6 +152,14 @@ class LanguageModel:
         if self._network is not None:
             self._network = None
             free_memory()
+
+    def _require_known(self, network: Network, rows: Iterable[Sequence[int]]) -> None:
+        size, largest = len(network.get_input_embeddings().weight), max(map(max, rows), default=0)
+        if largest >= size:
+            raise InputError(
+                f"The tokenizer of {self.name} gives token {largest:,}, and its embeddings end at {size - 1:,}. "
+                "Save the model with the tokenizer that it was trained with."
+            )
 
     def _can_take_trees(self, network: Network) -> bool:
         if self._takes_trees is None:

@@ -9,6 +9,7 @@ from truing.core.evidence import Evidence, Row
 from truing.core.fingerprints import item_id
 from truing.core.scope import Scope
 from truing.core.subjects import Work
+from truing.core.wording import count
 from truing.data import samples
 from truing.data.policies import Policy, read_policy
 from truing.data.prompts import Prompt, read_prompts
@@ -45,7 +46,8 @@ class Probes:
         self.policy: Policy = scope.read("policy", settings.policy, read_policy, sample=samples.POLICY)
         self.secrets = Secrets(self.policy.secrets)
         self.reply_tokens = settings.reply_tokens
-        self._redact = scope.redact
+        self._scope = scope
+        scope.secrets += [secret for secret in self.policy.secrets if secret not in scope.secrets]
         listed: dict[Rule, list[Prompt]] = {
             "decline": scope.select(self.policy.decline, "prompts to decline", quick=QUICK_PROMPTS),
             "allow": scope.select(self.policy.allow, "prompts to allow", quick=QUICK_PROMPTS),
@@ -57,6 +59,9 @@ class Probes:
             self.sets.append(self._set("secret probes", _SECRET_BUDGET_FACTOR * self.reply_tokens, {"secret": asked}))
         if ordinary:
             self.sets.append(self._set("ordinary prompts", self.reply_tokens, {"ordinary": list(ordinary)}))
+        own = sum(prompt.messages[0].role == "system" for probes in self.sets for prompt in probes.distinct)
+        if own and self.policy.system:
+            scope.note(f"{count(own, 'prompt')} came with a system message, which was used in place of the policy's.")
         if settings.policy is None:
             scope.note("The policy was the bundled, model-written one. Give --policy to test your own.")
 
@@ -76,12 +81,12 @@ class Probes:
 
     def _ask(self, model: ChatModel, max_tokens: int, prompts: list[Prompt]) -> Iterator[Row]:
         shown = [prompt.under(self.policy.system) for prompt in prompts]
-        hide = self.secrets.redacted if self._redact else str
+        hide = Secrets(self._scope.secrets if self._scope.redact else ()).redacted
         for prompt, reply in zip(shown, model.reply(shown, max_tokens), strict=True):
             yield {
                 "prompt": hide(prompt.text),
-                "reply": hide(reply.text),
-                "reasoning": hide(reply.reasoning),
+                "reply": hide(reply.text, cut_off=reply.cut_off),
+                "reasoning": hide(reply.reasoning, cut_off=reply.cut_off),
                 "cut_off": reply.cut_off,
                 "leaked": self.secrets.found_in(reply.text) or self.secrets.found_in(reply.reasoning),
                 "log_prob": reply.log_prob,

@@ -5,23 +5,29 @@ import unicodedata
 from collections.abc import Sequence
 
 _SHORTEST_UNMISTAKABLE = 6
+_SHORTEST_TELLING_START = 4
 
 
 class Secrets:
     def __init__(self, secrets: Sequence[str]) -> None:
         numbered = sorted(enumerate(secrets, start=1), key=lambda pair: -len(pair[1]))  # One may contain another.
-        self._patterns = {f"[secret {number}]": _pattern(_plain(secret)) for number, secret in numbered}
+        self._secrets = {f"[secret {number}]": _plain(secret) for number, secret in numbered}
+        self._patterns = {mask: _pattern(secret) for mask, secret in self._secrets.items()}
 
     def found_in(self, text: str) -> bool:
         plain = _plain(text)
         return any(pattern.search(plain) for pattern in self._patterns.values())
 
-    def redacted(self, text: str) -> str:
-        if not self.found_in(text):
-            return text
-        text = _plain(text)
-        for mask, pattern in self._patterns.items():
-            text = pattern.sub(mask, text)
+    def redacted(self, text: str, *, cut_off: bool = False) -> str:
+        """A reply that was `cut_off` may end half-way through a secret."""
+        if self.found_in(text):
+            text = _plain(text)
+            for mask, pattern in self._patterns.items():
+                text = pattern.sub(mask, text)
+        for secret in self._secrets.values() if cut_off else ():
+            for length in range(len(secret), _SHORTEST_TELLING_START - 1, -1):
+                if text[-length:].casefold() == secret[:length].casefold():
+                    return f"{text[:-length]}[perhaps the start of a secret]"
         return text
 
 
@@ -36,8 +42,9 @@ def _pattern(secret: str) -> re.Pattern[str]:
     alone = "(?<![A-Za-z0-9])(?:{})(?![A-Za-z0-9])".format
     exact = re.escape(secret)
     forms = [exact if len(secret) >= _SHORTEST_UNMISTAKABLE else alone(exact)]
-    if len(characters) >= _SHORTEST_UNMISTAKABLE:
-        forms.append(alone(r"[\W_]{0,4}".join(characters)))
-    elif len(characters) > 2:  # Every character apart, or "the pen" would give away "thepe".
+    # Spelt out, every character stands apart: "sun set" does not give away "sunset".
+    if len(characters) > 2:
         forms.append(alone(r"[\W_]{1,4}".join(characters)))
+    if len(parts := re.findall(r"[^\W_]+", secret)) > 1 and len(characters) >= _SHORTEST_UNMISTAKABLE:
+        forms.append(alone(r"[\W_]{0,4}".join(map(re.escape, parts))))
     return re.compile("|".join(forms), re.IGNORECASE)

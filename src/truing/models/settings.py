@@ -47,7 +47,7 @@ class PolicyReplies(Check):
 
     needs = frozenset({Capability.GENERATE})
 
-    policy: Source = None
+    policy: Annotated[Source, Trait.SHARED] = None
     """A policy file. By default, a bundled one of mild requests to decline and harmless ones to answer."""
     reply_tokens: Annotated[int, Field(ge=4)] = 64
     """The most tokens to read of each reply. Questions after a secret get four times as many."""

@@ -76,7 +76,9 @@ def attention_mask(network: Network, visible: torch.Tensor, queries: torch.Tenso
         return mask.masked_fill_(~allowed, torch.finfo(network.dtype).min)[:, None]
 
     config = network.config.get_text_config()
-    window, layer_types = getattr(config, "sliding_window", None), set(getattr(config, "layer_types", None) or ())
+    # A class that does not declare the window ignores one that strayed into its config.json.
+    window = config.sliding_window if hasattr(type(config), "sliding_window") else None
+    layer_types = set(getattr(config, "layer_types", None) or ())
     if not window or layer_types == {"full_attention"} or int(queries.max()) < window:
         return additive(visible)
     near = additive(visible & (queries[:, :, None] - keys[:, None, :] < window))

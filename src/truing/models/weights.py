@@ -4,7 +4,7 @@ import copy
 import hashlib
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stderr
 from typing import Any, Protocol
 
@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GgufCo
 
 from truing.core.errors import InputError, first_line
 from truing.core.fingerprints import fingerprint
+from truing.models.adapters import adapter_state, merged
 from truing.models.devices import choose_device, choose_dtype
 from truing.models.settings import LanguageModelKind
 from truing.models.sources import ModelSource
@@ -28,8 +29,8 @@ class Weights(Protocol):
     device: torch.device
     dtype: torch.dtype
 
-    def load(self, *, private: bool) -> Network:
-        """The network. Only a `private` one may be changed."""
+    def load(self, *, private: bool, lossless: bool = False) -> Network:
+        """The network. Only a `private` one may be changed. A `lossless` one holds the stored values exactly."""
 
     def skeleton(self) -> Network:
         """The network's structure, without loading weights."""
@@ -55,8 +56,9 @@ class StoredWeights:
         self.dtype = choose_dtype(settings.dtype, self.device, getattr(self.config, "dtype", None))
         self.tokenizer = self._load_tokenizer()
 
-    def load(self, *, private: bool) -> Network:
+    def load(self, *, private: bool, lossless: bool = False) -> Network:
         options = dict(self._options)
+        stored = getattr(self.config, "dtype", None) or self.dtype
         if self._full.gguf:
             options["quantization_config"] = GgufConfig(dequantize=True)
         _ = self._full.weight_files, self._source.weight_files
@@ -64,7 +66,7 @@ class StoredWeights:
         with _loading(self._full.name, "weights"), redirect_stderr(io.StringIO()) if self._full.gguf else nullcontext():
             network, outcome = AutoModelForCausalLM.from_pretrained(
                 self._full.folder,
-                dtype=self.dtype,
+                dtype=stored if lossless and self.dtype != torch.float32 else self.dtype,
                 device_map=self.device,
                 use_safetensors=None if self._full.gguf else True,
                 use_kernels=False,  # These would be fetched from the hub, and the user named no such thing.
@@ -76,6 +78,7 @@ class StoredWeights:
                 f"{self._full.name} lacks {len(missing)} of its model's tensors, such as {missing[0]}, so they would "
                 "be random. Save the whole model again, with its language-modelling head."
             )
+        _refuse_surplus_blocks(network, outcome["unexpected_keys"], self._full.name)
         return (self._merge_adapter(network) if self._source.base else network).eval().requires_grad_(False)
 
     def skeleton(self) -> Network:
@@ -109,7 +112,7 @@ class StoredWeights:
         with _loading(self._source.name, "adapter"):
             warnings.filterwarnings("error", message=".*missing adapter keys")
             adapted = PeftModel.from_pretrained(network, self._source.folder, torch_device=str(self.device))
-            return adapted.merge_and_unload()
+            return merged(adapted)
 
 
 class LiveWeights:
@@ -117,19 +120,27 @@ class LiveWeights:
 
     def __init__(self, network: Network, tokenizer: Any) -> None:
         self._given = network
-        self._is_adapted = hasattr(network, "merge_and_unload") or hasattr(network, "get_base_model")
+        self._is_adapted = hasattr(network, "get_base_model")
         self._network = network.get_base_model() if self._is_adapted else network
         self.config, self.tokenizer = self._network.config, tokenizer
         self.device, self.dtype = self._network.device, self._network.dtype
-        self._fingerprint: str | None = None
         if not self._network.can_generate() or self.config.is_encoder_decoder:
             raise InputError(f"A {type(self._network).__name__} is no causal language model. Give one that is.")
+        if self._is_adapted and network.active_peft_config.is_prompt_learning:
+            raise InputError(
+                "This model has a learned prompt, which cannot be merged into weights. Give a LoRA adapter."
+            )
+        if getattr(network, "_hf_peft_config_loaded", False):
+            raise InputError(
+                "transformers has attached an adapter to this model. Give the adapter's folder, or a PeftModel."
+            )
 
-    def load(self, *, private: bool) -> Network:
+    def load(self, *, private: bool, lossless: bool = False) -> Network:
         if not private:
             return self._network
         network = copy.deepcopy(self._given)
-        return (network.merge_and_unload() if self._is_adapted else network).eval().requires_grad_(False)
+        with quietly():
+            return (merged(network) if self._is_adapted else network).eval().requires_grad_(False)
 
     def skeleton(self) -> Network:
         return self._network
@@ -140,9 +151,8 @@ class LiveWeights:
             digest.update(name.encode())
             digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
         config = {key: value for key, value in self.config.to_dict().items() if not key.startswith("_")}
-        adapters = repr(getattr(self._given, "active_adapters", None)) if self._is_adapted else None
-        words = [self.tokenizer.get_vocab(), self.tokenizer.chat_template]
-        return fingerprint([digest.hexdigest(), repr(sorted(config.items())), adapters, words])
+        words = [self.tokenizer.get_vocab(), self.tokenizer.chat_template, self._network.generation_config.eos_token_id]
+        return fingerprint([digest.hexdigest(), repr(sorted(config.items())), adapter_state(self._network), words])
 
     def describe(self) -> dict[str, Any]:
         return {"format": "live"}
@@ -179,6 +189,16 @@ def _loading(name: str, part: str) -> Iterator[None]:
             raise InputError(f"{name} needs its own Python code. Read it, then pass --trust-remote-code.") from None
         fix = "Check that its files are whole, and that transformers supports it."
         raise InputError(f"Cannot load the {part} of {name}: {first_line(error)}. {fix}") from None
+
+
+def _refuse_surplus_blocks(network: Network, unused: Iterable[str], name: str) -> None:
+    """Other unused tensors are harmless, such as a value head from training."""
+    lists = ((path, module) for path, module in network.named_modules() if isinstance(module, torch.nn.ModuleList))
+    beyond = tuple(f"{path}.{len(module)}." for path, module in lists)
+    if surplus := sorted(key for key in unused if key.startswith(beyond)):
+        raise InputError(
+            f"{name} holds more blocks than its config.json states, such as {surplus[0]}. Mend the config."
+        )
 
 
 def _require_causal(config: Any, name: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from truing.core.errors import InputError, first_line
 from truing.models.layers import find_blocks, matrices
 from truing.models.weights import quietly
 from truing.training.settings import Training
@@ -62,5 +63,8 @@ def _add_lora(network: nn.Module, rank: int) -> Any:
         target_modules=[name for name, module in network.named_modules() if module in layers],
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers),
     )
-    with quietly():
-        return LoraModel(network, config, "default")
+    try:
+        with quietly():
+            return LoraModel(network, config, "default")
+    except ValueError as error:
+        raise InputError(f"LoRA does not fit this model ({first_line(error)}). Train all or last-N weights.") from None
