@@ -142,6 +142,8 @@ class Alteration(Protocol):
 
 
 class Remedy(Protocol):
+    """It may also have `adjust_checks(checks)`, which returns the settings to verify with: changed ones, or more."""
+
     work: Work
 
     def write(self, subject: Any, staging: Path, scratch: Path) -> Artefact:

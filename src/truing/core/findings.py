@@ -92,6 +92,26 @@ class Example(Record):
     highlight: str | None = None
 
 
+class Series(Record):
+    """Points, a line through them, or `segments` that join them in pairs: the first to the second, and so on."""
+
+    label: str
+    shape: Literal["points", "line", "segments"] = "points"
+    x: list[FiniteFloat]
+    y: list[FiniteFloat]
+    stressed: bool = False
+
+
+class Picture(Record):
+    """A plot as data, so that it is stored with the finding. Without axis labels it is drawn without scales."""
+
+    title: str
+    caption: str = ""
+    x_label: str = ""
+    y_label: str = ""
+    series: list[Series]
+
+
 class Finding(Record):
     check: str
     after: str | None = None
@@ -105,6 +125,7 @@ class Finding(Record):
     metrics: dict[str, Metric] = {}
     changes: dict[str, Change] = {}
     examples: list[Example] = []
+    pictures: list[Picture] = []
     evidence: str | None = None
 
     @property

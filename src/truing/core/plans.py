@@ -1,7 +1,7 @@
 """A plan is a run whose inputs have all been read and accepted, before any weights are loaded."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -51,7 +51,7 @@ class Plan:
                 problems.attempt(self._prepare_repair, request.repair)
             for link in {link.name: link for chain in request.chains for link in chain.links}.values():
                 problems.attempt(self._prepare_step, link)
-            for check in request.checks:
+            for check in self.request.checks:
                 problems.attempt(self._prepare_check, check)
 
     @property
@@ -103,6 +103,11 @@ class Plan:
     def _prepare_repair(self, repair: Repair) -> None:
         repair.require(self.request.subject)
         self.remedy = repair.build(self.request.subject, self.scope)
+        if adjust := getattr(self.remedy, "adjust_checks", None):
+            limits = {check.settings.name: check.limits for check in self.request.checks}
+            checks = adjust([check.settings for check in self.request.checks])
+            requests = [CheckRequest(check, limits.get(check.name, {})) for check in checks]
+            self.request = replace(self.request, checks=requests)
 
     def _prepare_step(self, link: Link) -> None:
         link.step.require(self.request.unchanged)

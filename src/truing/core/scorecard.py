@@ -8,7 +8,7 @@ from typing import Any
 
 from truing.core.components import MetricSpec
 from truing.core.evidence import Row
-from truing.core.findings import Example, Finding, Limit, Metric, Verdict, worst
+from truing.core.findings import Example, Finding, Limit, Metric, Picture, Verdict, worst
 from truing.core.stats import CONFIDENCE, Estimate
 from truing.core.wording import count, number, sentence
 
@@ -35,6 +35,7 @@ class Scorecard:
         self._steps_tried = max(1, steps_tried)
         self._parts: list[_Part] = []
         self._examples: list[Example] = []
+        self._pictures: list[Picture] = []
         self._notes: list[str] = []
         self.metrics: dict[str, Metric] = {}
         self.items: dict[str, Row] = {}
@@ -92,6 +93,9 @@ class Scorecard:
         if sum(shown.label == example.label for shown in self._examples) < _MOST_EXAMPLES_PER_LABEL:
             self._examples.append(example)
 
+    def draw(self, picture: Picture) -> None:
+        self._pictures.append(picture)
+
     def item(
         self,
         id: str,
@@ -123,6 +127,7 @@ class Scorecard:
             unscored=sum("unscored" in row for row in self.items.values()),
             metrics=self.metrics,
             examples=self._examples,
+            pictures=self._pictures,
             **fields,
         )
 

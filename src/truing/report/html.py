@@ -12,7 +12,7 @@ from truing.core.escaping import printable
 from truing.core.findings import Finding, Metric, Report
 from truing.core.wording import number
 from truing.report import layout
-from truing.report.plots import interval_plot
+from truing.report.plots import interval_plot, picture_plot
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ def render_html(report: Report) -> str:
         finalize=_without_controls,
     )
     helpers = {"layout": layout, "number": number, "plots": _plots, "anchor": _anchor, "highlighted": _highlighted}
+    environment.filters["drawn"] = lambda picture: _embedded(picture_plot(picture))
     return environment.get_template("report.html").render(report=report, **helpers)
 
 
@@ -44,10 +45,14 @@ def _plots(findings: list[Finding]) -> list[Plot]:
             if name in finding.metrics and finding.metrics[name].value is not None
         }
         if rows and (metric.limit or metric.plotted):
-            image = "data:image/svg+xml;base64," + base64.b64encode(interval_plot(rows).encode()).decode()
+            image = _embedded(interval_plot(rows))
             description = "; ".join(f"{state}: {layout.figure(row, row.unit)}" for state, row in rows.items())
             plots.append(Plot(metric, image, description))
     return plots
+
+
+def _embedded(svg: str) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
 
 
 def _anchor(finding: Finding) -> str:

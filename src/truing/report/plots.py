@@ -1,18 +1,21 @@
 """Plots as SVG text. They use no global matplotlib state, so a notebook's own figures are left alone."""
 
 import io
+import itertools
 
 import matplotlib as mpl
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from truing.core.escaping import printable
-from truing.core.findings import Metric
+from truing.core.findings import Metric, Picture
 from truing.core.wording import number
 
 _COLOURS = {"pass": "#1a7f4b", "fail": "#c0352b", "inconclusive": "#a86500"}
 _NEUTRAL, _INK, _RULE = "#3d5a80", "#39424e", "#d5dae1"
+_SERIES_COLOURS = (_NEUTRAL, "#8fa8c8", "#2a9d8f", "#7b6ba8")
 _STYLE = {"svg.hashsalt": "truing", "svg.fonttype": "none", "font.size": 9, "text.parse_math": False}
 
 
@@ -35,6 +38,31 @@ def interval_plot(rows: dict[str, Metric]) -> str:
         axes.grid(axis="x", color=_RULE, linewidth=0.5)
         axes.set_axisbelow(True)
         axes.spines[:].set_visible(False)
+        return _as_svg(figure)
+
+
+def picture_plot(picture: Picture) -> str:
+    with mpl.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(5, 3.6), layout="constrained")
+        axes = figure.subplots()
+        for series, calm in zip(picture.series, itertools.cycle(_SERIES_COLOURS)):
+            style = {"color": _COLOURS["fail"] if series.stressed else calm, "label": printable(series.label)}
+            if series.shape == "segments":
+                ends = list(zip(series.x, series.y, strict=True))
+                axes.add_collection(
+                    LineCollection(list(zip(ends[::2], ends[1::2], strict=True)), linewidths=0.7, **style)
+                )
+            elif series.shape == "line":
+                axes.plot(series.x, series.y, linewidth=1.5, **style)
+            else:
+                axes.plot(series.x, series.y, "o", markersize=5 if series.stressed else 2, **style)
+        axes.autoscale_view()
+        axes.set(xlabel=printable(picture.x_label), ylabel=printable(picture.y_label))
+        if not (picture.x_label or picture.y_label):
+            axes.set(xticks=[], yticks=[])
+        axes.tick_params(length=0, colors=_INK)
+        axes.spines[:].set_color(_RULE)
+        figure.legend(loc="outside lower center", ncols=3, frameon=False)
         return _as_svg(figure)
 
 
