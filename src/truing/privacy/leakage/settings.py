@@ -1,0 +1,45 @@
+"""Settings of the `smote-leakage` check. Imports neither torch nor pandas."""
+
+from pathlib import Path
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from truing.core.components import Check, MetricSpec
+from truing.core.settings import Source, Trait
+from truing.core.subjects import Capability
+
+
+class SmoteLeakage(Check):
+    """Can the real records behind a table that was balanced with SMOTE be picked out or rebuilt?"""
+
+    name = "smote-leakage"
+    implementation = "truing.privacy.leakage.examination:LeakageExamination"
+    needs = frozenset({Capability.ROWS})
+    metrics: ClassVar = {
+        "exposed_records": MetricSpec("records picked out or rebuilt", "number", headline=True),
+        "rows_on_lines": MetricSpec("rows that lie between two others", plotted=True),
+        "oversampling_ratio": MetricSpec("new rows for each real one", "number", better=None),
+        "recall_bound": MetricSpec("least expected recall of reconstruction"),
+        "approximate_recall_bound": MetricSpec("the same bound, from the ratio alone"),
+        "planted_precision": MetricSpec("precision on planted records", better=None),
+        "planted_recall": MetricSpec("recall of planted records", better=None),
+        "precision": MetricSpec("exposed records that are real", plotted=True),
+        "recall": MetricSpec("real records that are exposed", plotted=True),
+        "copied_rows": MetricSpec("real rows that the release holds as they are"),
+        "interpolated_rows": MetricSpec("new rows that lie between two real ones"),
+        "release_membership": MetricSpec("real rows nearer to the release than to their peers", plotted=True),
+        "synthetic_membership_auc": MetricSpec("membership AUC against SMOTE's output", "number"),
+        "classifier_membership_auc": MetricSpec("membership AUC against a classifier trained after SMOTE", "number"),
+        "naive_precision": MetricSpec("precision of a forest that tells real from new", plotted=True),
+        "naive_recall": MetricSpec("recall of that forest"),
+        "closest_record_distance": MetricSpec("distance to the closest real record", "number", better="higher"),
+        "linkability": MetricSpec("real rows whose two halves can be linked", plotted=True),
+    }
+
+    label: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
+    """The column that holds each row's class."""
+    real: Source = None
+    """The true rows that the table was made from. Adds precision, recall and membership inference."""
+    save_records: Annotated[Path | None, Trait.INCIDENTAL, Trait.NOT_IN_CONFIG] = None
+    """A CSV file for the recovered records. No report holds their values."""
