@@ -5,15 +5,17 @@ from functools import cache
 from truing.behavior.settings import Utility
 from truing.compression.settings import Drift, Int4, Int8, Magnitude, Prune, PruningGrid, SparseGpt, Wanda
 from truing.core.registry import Registry
+from truing.data.settings import TableKind
 from truing.models.settings import LanguageModelKind, ModelFolder
+from truing.privacy.leakage.settings import SmoteLeakage
 from truing.safety.settings import PolicyCheck
 from truing.training.settings import Finetune
 
 
 @cache
 def registry() -> Registry:
-    checks = [Utility, PolicyCheck, Drift]
+    checks = [Utility, PolicyCheck, Drift, SmoteLeakage]
     steps = [Int8, Int4, Magnitude, Wanda, SparseGpt, Finetune, PruningGrid]
-    known = Registry([*checks, Prune, *steps, LanguageModelKind, ModelFolder])
+    known = Registry([*checks, Prune, *steps, LanguageModelKind, TableKind, ModelFolder])
     known.add_installed()
     return known
