@@ -1,48 +1,74 @@
 """A table as a subject."""
 
+import difflib
 import hashlib
-import json
-from dataclasses import dataclass
+import unicodedata
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
 from truing.core.errors import InputError, suggest
+from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability, Work
 from truing.data.delimited import column_key
+from truing.data.tables.grid import Dialect
+from truing.data.tables.identifiers import is_identifier
+
+_CELLS_PER_SECOND = 100_000
 
 
 @dataclass(eq=False)
 class Table:
     name: str
-    frame: pd.DataFrame
+    frame: pd.DataFrame = field(repr=False)
+    """Rows in the file's order. A column is int64, float64, float32, datetime or text, with NaN for a gap."""
     hidden: tuple[str, ...] = ()
+    """What ships in the file without being on the screen, each as a phrase: "the hidden sheet Raw"."""
     notes: tuple[str, ...] = ()
+    """Sentences on whatever was not read to the letter. They hold no cell's value."""
+    dialect: Dialect = field(default_factory=Dialect)
+
     kind = "table"
     capabilities = frozenset({Capability.ROWS})
 
     def column(self, name: str) -> str:
-        names = list(self.frame.columns)
-        matches = [name] if name in names else [known for known in names if column_key(known) == column_key(name)]
-        if len(matches) != 1:
-            raise InputError(f"{self.name} has no column called {name!r}. {suggest(name, names)}")
+        """The column that a user means, whatever its letter case and spacing."""
+        names, wanted = list(self.frame.columns), _letters(name)
+        matches = [name] if name in names else [known for known in names if _letters(known) == wanted]
+        if len(matches) > 1:
+            raise InputError(f"{self.name} has several columns like {name!r}: {', '.join(matches)}. Give one exactly.")
+        if not matches:
+            # Typed in the column's own case, a near miss is nearer.
+            spelling = max((name, name.lower(), name.title(), name.upper()), key=lambda given: _likeness(given, names))
+            raise InputError(f"{self.name} has no column called {name!r}. {suggest(spelling, names)}")
         return matches[0]
 
     @cached_property
     def identifiers(self) -> tuple[str, ...]:
-        return tuple(name for name in self.frame.columns if column_key(name).split("_")[-1] == "id")
+        return tuple(name for name in self.frame.columns if is_identifier(name, self.frame[name]))
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(json.dumps(list(self.frame.columns)).encode())
-        digest.update(pd.util.hash_pandas_object(self.frame, index=False).to_numpy().tobytes())
-        return digest.hexdigest()
+        """The same for the same cells in any format. What a workbook hides counts too, since checks report it."""
+        rows = pd.util.hash_pandas_object(self.frame, index=False).to_numpy()
+        return fingerprint([list(self.frame.columns), hashlib.sha256(rows.tobytes()).hexdigest(), self.hidden])
 
     def describe(self) -> dict[str, Any]:
-        return {"rows": len(self.frame), "columns": self.frame.shape[1]}
+        rows, columns = self.frame.shape
+        facts = {"sheet": self.dialect.sheet, "hidden": list(self.hidden), "reading": list(self.notes)}
+        return {"rows": rows, "columns": columns} | {name: fact for name, fact in facts.items() if fact}
 
     def seconds(self, work: Work) -> float:
-        return self.frame.size * 1e-5
+        return self.frame.size / _CELLS_PER_SECOND
 
     def release(self) -> None:
-        """The rows stay: a check and a repair both read them, and they are small beside a model."""
+        """The rows stay: a repair reads them after the checks have, and a DataFrame cannot be opened again."""
+
+
+def _letters(name: str) -> str:
+    return column_key(unicodedata.normalize("NFC", str(name))).replace("_", "")
+
+
+def _likeness(given: str, names: list[str]) -> float:
+    return max(difflib.SequenceMatcher(None, given, name).ratio() for name in names)

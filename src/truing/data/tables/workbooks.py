@@ -1,0 +1,157 @@
+"""Excel and OpenDocument workbooks: choosing the sheet, and telling what else ships with it."""
+
+import io
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import pandas as pd
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+from xlsxwriter.utility import xl_col_to_name
+
+from truing.core import progress
+from truing.core.errors import InputError, first_line, suggest
+from truing.core.wording import count
+from truing.data.delimited import column_key
+from truing.data.files import read_bytes
+from truing.data.tables.cells import as_text
+from truing.data.tables.grid import Dialect, Grid, some
+from truing.data.tables.limits import refuse_large_unpacked, refuse_many_cells
+from truing.data.tables.numbers import Numerals
+from truing.data.tables.packages import Survey, stowaways, survey_sheet
+
+ZIP_SIGNATURE = b"PK\x03\x04"
+OLD_OFFICE_SIGNATURE = b"\xd0\xcf\x11\xe0"
+_ENCRYPTED = "EncryptedPackage".encode("utf-16-le")
+_DAMAGE = (CalamineError, zipfile.BadZipFile, zlib.error, ElementTree.ParseError)
+_DAMAGE_SEEN_LATE = (AttributeError, EOFError, LookupError, OSError, OverflowError, RuntimeError, ValueError)
+_SAMPLE_ROWS = 50
+
+
+def read_workbook(path: Path, sheet: str | None) -> Grid:
+    with _naming_damage(path), progress.task(f"Reading {path.name}", 1, logged=False):
+        book = _Workbook(path)
+        return book.grid(book.only_table() if sheet is None else book.named(sheet))
+
+
+def damaged(path: Path, reason: str) -> InputError:
+    return InputError(
+        f"{path} is damaged, or is no workbook: {reason}. Copy it again from its source, "
+        "or open it in a spreadsheet program and save it as .xlsx or CSV."
+    )
+
+
+@contextmanager
+def _naming_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except BaseException as error:
+        # A panic in Rust arrives as a class that cannot be imported, and is no Exception.
+        if isinstance(error, _DAMAGE + _DAMAGE_SEEN_LATE) or type(error).__name__ == "PanicException":
+            raise damaged(path, first_line(error)) from None
+        raise
+
+
+class _Workbook:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        content = read_bytes(path)
+        if content.startswith(OLD_OFFICE_SIGNATURE) and _ENCRYPTED in content:
+            raise InputError(f"{path} is protected by a password. Save a copy without one.")
+        self._package = self._open_package(content) if content.startswith(ZIP_SIGNATURE) else None
+        self._book = CalamineWorkbook.from_filelike(io.BytesIO(content))
+        sheets = [sheet for sheet in self._book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
+        self._names = [sheet.name for sheet in sheets]
+        self._visible = [sheet.name for sheet in sheets if sheet.visible == SheetVisibleEnum.Visible]
+
+    def named(self, wanted: str) -> str:
+        alike = [name for name in self._names if column_key(name) == column_key(wanted)]
+        numbered = {str(number): name for number, name in enumerate(self._visible, start=1)}
+        if found := wanted if wanted in self._names else alike[0] if alike else numbered.get(wanted):
+            return found
+        raise InputError(f"{self._path} has no sheet called {wanted!r}. {suggest(wanted, self._names)}")
+
+    def only_table(self) -> str:
+        """The one visible sheet with rows of numbers. A cover page or a list of definitions has none."""
+        if len(self._visible) == 1:
+            return self._visible[0]
+        shares = {name: _share_with_numbers(self._load(name)[0]) for name in self._visible}
+        filled = [name for name, share in shares.items() if share is not None]
+        tables = [name for name in filled if (shares[name] or 0) >= 0.5] or filled or self._names[:1]
+        if len(tables) != 1:
+            raise InputError(
+                f"{self._path} has {count(len(tables), 'sheet')} that could be the table: {', '.join(tables)}. "
+                "Name one with --sheet."
+            )
+        return tables[0]
+
+    def grid(self, name: str) -> Grid:
+        sheet, survey = self._load(name)
+        cells = _cells(sheet)
+        if cells.empty:
+            raise InputError(f"{self._path}, sheet {name}, is empty. Choose another with --sheet.")
+        grid = Grid(str(self._path), cells, Dialect(suffix=".xlsx", sheet=name))
+        grid.hidden += [f"the hidden sheet {other}" for other in self._names if other not in self._visible]
+        columns = [place for place in cells if place + 1 in survey.hidden_columns and (cells[place] != "").any()]
+        grid.hidden += [f"the hidden column {xl_col_to_name(place)} of sheet {name}" for place in columns]
+        if rows := sorted(survey.hidden_rows.intersection(cells.index)):
+            grid.hidden.append(f"the hidden {grid.at(rows)} of sheet {name}")
+        if self._package:
+            grid.hidden += stowaways(self._package)
+        else:
+            grid.notes.append("Hidden rows and columns were read like any others. Only in .xlsx can they be told.")
+        if others := [other for other in self._visible if other != name]:
+            grid.notes.append(f"Read the sheet {name}, and not {some(others)}. Choose another with --sheet.")
+        if survey.uncomputed:
+            grid.notes.append(
+                f"The workbook holds no result for {count(survey.uncomputed, 'formula')}, which count as missing. "
+                "Open it in a spreadsheet program and save it, to have them worked out."
+            )
+        return grid
+
+    def _open_package(self, content: bytes) -> zipfile.ZipFile | None:
+        """Checks any archive, and returns it if it is an .xlsx file."""
+        archive = zipfile.ZipFile(io.BytesIO(content))
+        refuse_large_unpacked(str(self._path), sum(part.file_size for part in archive.infolist()))
+        # Reading stops at a part's stated size, so one that understates it fails its checksum here.
+        if broken := archive.testzip():
+            raise damaged(self._path, f"its part {broken} fails its checksum")
+        parts = {part.replace("\\", "/").lower() for part in archive.namelist()}
+        if not parts & {"xl/workbook.xml", "content.xml"}:
+            raise InputError(f"{self._path} is an archive, but no .xlsx or .ods workbook. Save the table as one.")
+        return archive if "xl/workbook.xml" in parts else None
+
+    def _load(self, name: str) -> tuple[CalamineSheet, Survey]:
+        place = f"{self._path}, sheet {name},"
+        survey = survey_sheet(self._package, name, place) if self._package else Survey()
+        sheet = self._book.get_sheet_by_name(name)
+        refuse_many_cells(place, sheet.height, sheet.width)
+        return sheet, survey
+
+
+def _cells(sheet: CalamineSheet, most: int | None = None) -> pd.DataFrame:
+    """The rows that are not blank, by their numbers on the screen, and their columns, by their places from 0."""
+    if sheet.start is None:
+        return pd.DataFrame()
+    top, left = sheet.start
+    numbered = enumerate(sheet.to_python(nrows=most), start=top + 1)
+    rows = {number: row for number, row in numbered if any(map(_is_filled, row))}
+    return pd.DataFrame(list(rows.values()), index=list(rows), columns=range(left, left + sheet.width), dtype=object)
+
+
+def _is_filled(cell: Any) -> bool:
+    return not isinstance(cell, str) or bool(cell.strip())
+
+
+def _share_with_numbers(sheet: CalamineSheet) -> float | None:
+    cells = _cells(sheet, _SAMPLE_ROWS)
+    if cells.empty:
+        return None
+    has_number = cells.apply(lambda column: Numerals.of(as_text(column)).is_number).any(axis="columns")
+    return float(has_number.mean()) if min(cells.shape) > 1 else 0.0
