@@ -1,0 +1,101 @@
+"""Whether a class holds more rows on lines than honest data of its kind would."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+
+from truing.privacy.leakage.precision import Floats, Mask
+from truing.privacy.leakage.space import FEWEST_AXES, Space
+from truing.privacy.leakage.triples import Legs, blocks, clearance
+
+_ROWS_TESTED = 600
+_NEIGHBOURS = 24
+_CONTROLS = 4
+_STEPS_BESIDE = 2.5
+_COARSE = 5e-3
+_LENDERS_RANK = 64
+_SNUG = 0.6  # Most of SMOTE's rows fit this well, and most chance ones do not.
+_THINNING = 6
+_FEWEST_AFTER_THINNING = 100
+_SIGNIFICANCE = 1e-4
+# The control resembles chance without being it, least of all in a plane. So a small excess means nothing.
+_LEAST_EXCESS, _LEAST_EXCESS_IN_A_PLANE = 1.7, 3.0
+
+
+@dataclass(frozen=True)
+class Structure:
+    space: Space
+    tested: int
+    on_lines: int
+    by_chance: float
+    """The share of rows that the control puts on lines."""
+    is_found: bool
+
+    @property
+    def excess(self) -> float:
+        return self.on_lines / self.tested - self.by_chance
+
+
+def detect(points: Floats, space: Space, random: np.random.Generator) -> Structure:
+    """Tests the class, then ever thinner samples of it, since crowded rows are too close to show a direction."""
+    points = points[random.permutation(len(points))]
+    tests: list[Structure] = []
+    # Rounding blurs short legs, and long ones are scarce.
+    lengths = (1, 2) if space.coarseness > _COARSE else (2,)
+    while not tests or len(points) >= _FEWEST_AFTER_THINNING:
+        tests += [_test(points, view, length * clearance(space.axes)) for view in space.views() for length in lengths]
+        if found := [test for test in tests if test.is_found]:
+            return max(found, key=lambda test: test.excess)
+        points = points[: len(points) // _THINNING]
+    return tests[0]
+
+
+def _test(points: Floats, space: Space, shortest: float) -> Structure:
+    """A row is on a line if two of its legs are opposite. The control takes one of the two from a row nearby.
+
+    That row has the same grid, density and ties between columns, so whatever these put on lines counts on both sides.
+    """
+    around = space.neighbours(points[:_ROWS_TESTED], points, _LENDERS_RANK)
+    around, lenders = around[:, : _NEIGHBOURS + 1], around[:, -_CONTROLS:]
+    distinct, places = np.unique(lenders, return_inverse=True)
+    around_lenders = space.neighbours(points[distinct], points, _NEIGHBOURS + 1)[places.reshape(lenders.shape)]
+    points = points[:, : space.axes]
+    is_new = _holds_new_value(points)
+    on_lines = by_chance = 0
+    for block in blocks(len(around), _NEIGHBOURS * max(_NEIGHBOURS, space.axes)):
+        rows = np.arange(len(around))[block]
+        legs = Legs(points[around[block]] - points[rows, None], shortest)
+        on_lines += _count_lines(legs, legs, is_new[rows])
+        for lender, theirs in zip(lenders[block].T, around_lenders[block].transpose(1, 0, 2), strict=True):
+            borrowed = _borrow(points[theirs] - points[lender, None], points[rows] - points[lender])
+            by_chance += _count_lines(legs, Legs(borrowed, shortest), is_new[rows])
+    tested, controls = len(around), lenders.size
+    p_value = stats.hypergeom.sf(on_lines - 1, tested + controls, on_lines + by_chance, tested)
+    least = _LEAST_EXCESS if space.axes > FEWEST_AXES else _LEAST_EXCESS_IN_A_PLANE
+    is_found = p_value < _SIGNIFICANCE and on_lines / tested > least * by_chance / controls
+    return Structure(space, tested, on_lines, by_chance / controls, bool(is_found))
+
+
+def _borrow(vectors: Floats, way_back: Floats) -> Floats:
+    """Leaves out the legs that end near the borrower: they oppose its legs that lead here, whatever the data."""
+    misses = vectors - way_back[:, None]
+    vectors[np.einsum("pnd,pnd->pn", misses, misses) < np.einsum("pd,pd->p", way_back, way_back)[:, None] / 9] = 0
+    return vectors
+
+
+def _holds_new_value(points: Floats) -> Mask:
+    """Interpolation makes new values. One that recurs, though the values beside it are unused, belongs to a grid."""
+    is_new = np.zeros(len(points), dtype=bool)
+    for column in points.T:
+        values, places, uses = np.unique(column, return_inverse=True, return_counts=True)
+        gaps = np.diff(values, prepend=-np.inf, append=np.inf)
+        is_new |= ((uses == 1) | (np.minimum(gaps[:-1], gaps[1:]) < _STEPS_BESIDE))[places]
+    return is_new
+
+
+def _count_lines(legs: Legs, others: Legs, is_counted: Mask) -> int:
+    """Any three rows that differ in a single column lie on a line, so such a line shows nothing."""
+    spans = legs.opposite(others)
+    leg = legs.vectors[np.arange(len(spans.ends)), spans.ends[:, 0]]
+    return int((is_counted & (spans.misfit <= _SNUG) & (np.count_nonzero(leg, axis=1) > 1)).sum())

@@ -1,0 +1,117 @@
+"""Finding the segments that SMOTE drew: peel off every row that lies between two others, and see what is left."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy import sparse
+
+from truing.privacy.leakage.precision import Floats, Indices
+from truing.privacy.leakage.space import Space
+from truing.privacy.leakage.triples import ROUNDING_VARIANCE, between, clearance
+
+# Each pass leaves fewer rows, so the next can afford to look further.
+_WIDENING = (10, 24, 64)
+_WIDEST = 96
+_USUAL = 24
+_NEARBY = 0.04
+_WIDEST_BLUR = 10
+_WORTH_REPEATING = 0.2
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Straight lines, each fitted to its rows. A place on one is its distance from the centre, along the direction."""
+
+    centres: Floats
+    directions: Floats
+    extents: Floats
+    """The places of the first and the last row."""
+    sizes: Floats
+    scatters: Floats
+    """The sum of the rows' squared places."""
+
+    @classmethod
+    def fit(cls, points: Floats, triples: Indices, axes: int) -> Self:
+        """One line for each pair of ends in `triples`, whose rows are (an end, a point between, the other end)."""
+        pairs, owners = np.unique(triples[:, 0] * len(points) + triples[:, 2], return_inverse=True)
+        ends = np.column_stack(np.divmod(pairs, len(points)))
+        owners = np.concatenate([owners, np.repeat(np.arange(len(ends)), 2)])
+        members = points[np.concatenate([triples[:, 1], ends.ravel()])]
+        sizes = np.bincount(owners).astype(float)
+        centres = totals(members, owners) / sizes[:, None]
+        members -= centres[owners]
+        chords = points[ends[:, 1], :axes] - points[ends[:, 0], :axes]
+        places = np.einsum("pd,pd->p", members[:, :axes], chords[owners])
+        directions = totals(members * places[:, None], owners)
+        directions /= np.linalg.norm(directions[:, :axes], axis=1, keepdims=True)
+        places = np.einsum("pd,pd->p", members[:, :axes], directions[owners, :axes])
+        extents = places[len(triples) :].reshape(-1, 2)
+        return cls(centres, directions, extents, sizes, np.bincount(owners, places**2))
+
+    def __len__(self) -> int:
+        return len(self.centres)
+
+    @property
+    def nearby(self) -> float:
+        """A distance that is next to nothing beside the length of a usual line."""
+        return _NEARBY * float(np.median(np.diff(self.extents)))
+
+    def blur(self, axes: int) -> float:
+        """Two estimates of a record that lie closer than this are of the same one."""
+        return min(self.nearby, _WIDEST_BLUR * clearance(axes))
+
+    def at(self, lines: Indices, places: Floats) -> Floats:
+        return self.centres[lines] + places[:, None] * self.directions[lines]
+
+    def tips(self) -> Floats:
+        """Both ends of every line: those of line `i` are `2 * i` and `2 * i + 1`."""
+        return self.at(np.repeat(np.arange(len(self)), 2), self.extents.ravel())
+
+    def variance(self, lines: Indices, places: Floats) -> Floats:
+        """How uncertain rounding leaves each line at a place, along any one axis."""
+        return ROUNDING_VARIANCE * (1 / self.sizes[lines] + places**2 / self.scatters[lines])
+
+
+def totals(values: Floats, groups: Indices) -> Floats:
+    membership = (np.ones(len(groups)), (groups, np.arange(len(groups))))
+    return sparse.csr_array(membership, shape=(groups.max(initial=-1) + 1, len(groups))) @ values
+
+
+def peel(points: Floats, space: Space) -> Indices:
+    """The rows that lie between no two others: the real ones if they are there, or else the ends of each segment."""
+    left, shortest = np.arange(len(points)), clearance(space.axes)
+    for neighbours in _WIDENING:
+        while True:
+            inside = between(points[left], points[left], space, neighbours, shortest=shortest).holds
+            left = left[~inside]
+            if inside.mean() < _WORTH_REPEATING:
+                break
+    return left[strike_singly(points[left], np.arange(len(left)), space)]
+
+
+def strike_singly(points: Floats, suspects: Indices, space: Space, neighbours: int = _WIDEST) -> Indices:
+    """The points that stay once the suspects between two others are struck, even those next to an end.
+
+    Two rows a rounding step apart each lie between the other and something else, so only the better fit may go.
+    """
+    stays = np.ones(len(points), dtype=bool)
+    while len(suspects):
+        left = np.flatnonzero(stays)
+        spans = between(points[suspects], points[left], space, neighbours)
+        order = np.argsort(spans.misfit, kind="stable")[: spans.holds.sum()]
+        for suspect, (first, second) in zip(suspects[order], left[spans.ends[order]], strict=True):
+            stays[suspect] = not (stays[first] and stays[second])
+        suspects = suspects[spans.holds & stays[suspects]]
+    return np.flatnonzero(stays)
+
+
+def trace(points: Floats, rows: Indices, ends: Indices, space: Space) -> Indices:
+    """The triples (an end, a row, the other end) for those of `rows` that lie between two of `ends`."""
+    triples = [np.empty((0, 3), dtype=np.intp)]
+    for neighbours in (_USUAL, _WIDEST):
+        spans = between(points[rows], points[ends], space, neighbours)
+        first, second = ends[spans.ends[spans.holds]].T
+        triples.append(np.column_stack([first, rows[spans.holds], second]))
+        rows = rows[~spans.holds]
+    return np.concatenate(triples)

@@ -1,0 +1,88 @@
+"""The one test behind both attacks: does a point lie between two others, as far as rounding can tell?"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from truing.privacy.leakage.precision import Floats, Indices, Mask
+from truing.privacy.leakage.space import Space
+
+ROUNDING_VARIANCE = 1 / 12  # Of an error that is uniform over one step.
+_CLEARANCE = 3.0
+_CELLS_PER_BLOCK = 250_000  # Keeps a block in the processor's cache, and memory flat.
+
+
+@dataclass(frozen=True)
+class Spans:
+    """For each point, the two anchors that it lies best between, and how far it is off their line."""
+
+    ends: Indices
+    misfit: Floats
+    """The squared distance, as a share of the most that rounding explains. Infinite where no pair is opposite."""
+
+    @property
+    def holds(self) -> Mask:
+        return self.misfit <= 1
+
+
+def allowance(freedom: Floats | int) -> Floats:
+    """A bound on the sum of that many squared errors of variance one, which uniform errors hardly ever pass."""
+    return np.asarray(freedom + 3 * np.sqrt(2 * freedom) + 2)
+
+
+def clearance(axes: int) -> float:
+    """A neighbour nearer than this shows no direction: with it, a point lies on a line to almost anything."""
+    return _CLEARANCE * float(np.sqrt(2 * ROUNDING_VARIANCE * allowance(axes - 1)))
+
+
+def between(points: Floats, anchors: Floats, space: Space, neighbours: int, *, shortest: float = 0) -> Spans:
+    """Looks among each point's nearest anchors, leaving out those within `shortest` of it."""
+    around = space.neighbours(points, anchors, neighbours)
+    points, anchors = points[:, : space.axes], anchors[:, : space.axes]
+    ends, misfit = np.empty((len(points), 2), dtype=np.intp), np.empty(len(points))
+    for block in blocks(len(points), around.shape[1] * max(around.shape[1], space.axes)):
+        legs = Legs(anchors[around[block]] - points[block, None], shortest)
+        spans = legs.opposite(legs)
+        ends[block], misfit[block] = np.take_along_axis(around[block], spans.ends, axis=1), spans.misfit
+    return Spans(np.sort(ends, axis=1), misfit)
+
+
+def blocks(size: int, cells_each: int) -> Iterator[slice]:
+    length = 1 + _CELLS_PER_BLOCK // max(1, cells_each)
+    return (slice(start, start + length) for start in range(0, size, length))
+
+
+class Legs:
+    """The vectors from each of some points to its neighbours."""
+
+    def __init__(self, vectors: Floats, shortest: float) -> None:
+        self.vectors = vectors
+        self.lengths = np.sqrt(np.einsum("pnd,pnd->pn", vectors, vectors))
+        self.directions = vectors / np.where(self.lengths > shortest, self.lengths, np.inf)[..., None]
+
+    def opposite(self, others: "Legs") -> Spans:
+        """Of each point's legs and the other legs, the pair that comes closest to forming one straight line."""
+        cosines = self.directions @ np.ascontiguousarray(others.directions.transpose(0, 2, 1))
+        partners = cosines.argmin(axis=2)
+        cosine = np.take_along_axis(cosines, partners[..., None], axis=2)[..., 0]
+        mine, theirs = self.lengths, np.take_along_axis(others.lengths, partners, axis=1)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            heights = (mine * theirs) ** 2 * (1 - cosine**2) / (mine**2 + theirs**2 - 2 * mine * theirs * cosine)
+        heights[cosine >= 0] = np.inf
+        each, first = np.arange(len(cosines)), heights.argmin(axis=1)
+        second = partners[each, first]
+        # Dot products lose half the digits, so they only choose the pair. Its distance is worked out directly.
+        misfit = _misfit(self.vectors[each, first], others.vectors[each, second])
+        return Spans(np.column_stack([first, second]), np.where(cosine[each, first] < 0, misfit, np.inf))
+
+
+def _misfit(first: Floats, second: Floats) -> Floats:
+    chord = second - first
+    with np.errstate(invalid="ignore", divide="ignore"):
+        along = -np.einsum("pd,pd->p", first, chord) / np.einsum("pd,pd->p", chord, chord)
+    off = first + along[:, None] * chord
+    variance = ROUNDING_VARIANCE * (1 + along**2 + (1 - along) ** 2)
+    # A column in which all three agree adds no error, and must not widen the tolerance.
+    freedom = np.maximum(1, ((first != 0) | (second != 0)).sum(axis=1) - 1)
+    return np.einsum("pd,pd->p", off, off) / (variance * allowance(freedom))
