@@ -1,6 +1,7 @@
 """Cells as text: one spelling for what looks the same, the words for a missing value, and formula openers."""
 
 import datetime
+import math
 import numbers
 from decimal import Decimal
 from typing import Any
@@ -23,7 +24,7 @@ def is_number(cell: Any) -> bool:
 def cell_text(cell: Any) -> str:
     """The same text for the same value, whichever type a column gave it: 3 and 3.0 are both `3`."""
     if isinstance(cell, float | np.floating):
-        return "" if np.isnan(cell) else str(cell).removesuffix(".0")
+        return "" if math.isnan(cell) else str(cell).removesuffix(".0")
     if cell is None or cell is pd.NA or cell is pd.NaT:
         return ""
     if isinstance(cell, datetime.date):

@@ -12,7 +12,9 @@ _PERSONAL_NAME = re.compile(
     r"|birth_?(date|day)|date_of_birth|passport|iban|(patient|account|record|case|nhs|card|security)_(number|no|nr))"
     r"(_(number|no|nr))?\W*$"
 )
-_PERSONAL_VALUE = r"[^@\s]+@[^@\s]+\.[^@\s]+|[0-9]{3}-[0-9]{2}-[0-9]{4}|[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
+_PERSONAL_VALUE = (
+    r"[^@\s]+@[^@\s]+\.[^@\s]+|[0-9]{3}-[0-9]{2}-[0-9]{4}|[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
+)
 _MOST_CLASSES = 10
 _FEWEST_TELLING_ROWS = 20
 

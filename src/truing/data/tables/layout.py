@@ -30,7 +30,7 @@ def find_table(grid: Grid) -> pd.DataFrame:
     names = top.text.loc[line] if is_header else pd.Series("", index=body.columns, dtype="str")
     if is_header:
         body = _without(body, _repeats(body, grid.cells.loc[line]), "where the header is repeated", grid)
-        body = _without(body, _units(top, line, has_figures), "under the header, with words in place of numbers", grid)
+        body = _without(body, _units(top, line, has_figures), "under the header, as units or remarks", grid)
     else:
         grid.notes.append("The first row holds data and no names, so the columns are called column 1, and so on.")
     body = _without(body, _footer(body, has_figures), "below the table, as totals or remarks", grid)
@@ -108,9 +108,10 @@ def _repeats(body: pd.DataFrame, header: pd.Series) -> list[int]:
 
 
 def _units(top: _Rows, header: int, has_figures: pd.Series) -> list[int]:
-    """Rows such as `years, mg/dl, kg`, straight under the header."""
+    """Rows such as `years, mg/dl, kg`, or a rule of dashes, straight under the header."""
     words, figures = (part.loc[header + 1 :, has_figures].sum(axis="columns") for part in (top.words, top.figures))
-    return list(words.index[((words > 0) & (figures == 0)).cummin()])
+    is_wordless = ~top.words.loc[header + 1 :].any(axis="columns") & has_figures.any()
+    return list(words.index[(((words > 0) | is_wordless) & (figures == 0)).cummin()])
 
 
 def _footer(body: pd.DataFrame, has_figures: pd.Series) -> list[int]:
