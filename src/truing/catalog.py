@@ -8,6 +8,7 @@ from truing.core.registry import Registry
 from truing.data.settings import TableKind
 from truing.models.settings import LanguageModelKind, ModelFolder
 from truing.privacy.leakage.settings import SmoteLeakage
+from truing.privacy.rebalancing.settings import Rebalance, TableFile, WeightsFile
 from truing.safety.settings import PolicyCheck
 from truing.training.settings import Finetune
 
@@ -16,6 +17,7 @@ from truing.training.settings import Finetune
 def registry() -> Registry:
     checks = [Utility, PolicyCheck, Drift, SmoteLeakage]
     steps = [Int8, Int4, Magnitude, Wanda, SparseGpt, Finetune, PruningGrid]
-    known = Registry([*checks, Prune, *steps, LanguageModelKind, TableKind, ModelFolder])
+    loaders = [ModelFolder, TableFile, WeightsFile]
+    known = Registry([*checks, Prune, Rebalance, *steps, LanguageModelKind, TableKind, *loaders])
     known.add_installed()
     return known

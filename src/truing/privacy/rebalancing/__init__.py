@@ -1,0 +1,1 @@
+"""The `rebalance` repair: what to use in place of SMOTE."""

@@ -1,0 +1,46 @@
+"""The reference classifier: logistic regression, which is quick, has nothing to tune and needs no seed."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+from truing.data.tables.cells import as_text
+from truing.privacy.rebalancing.split import Split
+
+_MOST_CATEGORIES = 100
+_MOST_ITERATIONS = 2_000
+
+
+def class_probabilities(
+    split: Split, training: pd.DataFrame, asked: pd.DataFrame, weights: Mapping[str, float] | None = None
+) -> pd.DataFrame:
+    """Learns from `training`, real or synthetic. Gives a row for each row asked, and a column for each class."""
+    real = split.table.frame
+    words = [name for name in split.features if real[name].dtype.kind == "O"]
+    figures = [name for name in split.features if name not in words]
+
+    def inputs(cells: pd.DataFrame) -> pd.DataFrame:
+        return pd.DataFrame({name: (as_text if name in words else as_numbers)(cells[name]) for name in split.features})
+
+    encoder = make_column_transformer(
+        (make_pipeline(SimpleImputer(add_indicator=True, keep_empty_features=True), StandardScaler()), figures),
+        (OneHotEncoder(handle_unknown="infrequent_if_exist", max_categories=_MOST_CATEGORIES), words),
+    )
+    labels = as_text(training[split.label])
+    row_weights = labels.map(weights).to_numpy(dtype=float) if weights else None
+    model = LogisticRegression(max_iter=_MOST_ITERATIONS)
+    model.fit(encoder.fit_transform(inputs(training)), labels, sample_weight=row_weights)
+    probabilities = model.predict_proba(encoder.transform(inputs(asked)))
+    return pd.DataFrame(probabilities, asked.index, model.classes_).reindex(columns=split.classes, fill_value=0.0)
+
+
+def as_numbers(cells: pd.Series) -> pd.Series:
+    """Dates count in days since 1970."""
+    if cells.dtype.kind == "M":
+        return (cells - pd.Timestamp(0)) / pd.Timedelta(days=1)
+    return pd.to_numeric(cells, errors="coerce").astype(float)

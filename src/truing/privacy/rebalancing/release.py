@@ -1,0 +1,119 @@
+"""The differentially private release: what goes into it, and what its user must be told."""
+
+import tomllib
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from truing.core.errors import InputError
+from truing.core.files import write_text
+from truing.core.findings import Artefact
+from truing.core.scope import Scope
+from truing.core.wording import count, listed, number
+from truing.data.tables import Table, read_table, write_table
+from truing.data.tables.grid import some
+from truing.privacy.rebalancing.bounds import Bounds, read_bounds
+from truing.privacy.rebalancing.budget import drawn_once
+from truing.privacy.rebalancing.domains import Range
+from truing.privacy.rebalancing.settings import TableFile
+from truing.privacy.rebalancing.split import Split
+from truing.privacy.rebalancing.template import draft_bounds
+
+
+def confirmed_bounds(source: Any, table: Table, label: str, person_id: str | None, scope: Scope) -> Bounds:
+    """Where the file does not exist yet, writes a template in its place and stops."""
+    if find_spec("opendp") is None:
+        raise InputError('--method dp needs OpenDP. Install it with: pip install ".[dp]"')
+    if source is None:
+        raise InputError(
+            "--method dp needs the public range or categories of each column. Add --bounds bounds.toml: "
+            "if there is no such file, a template is written there for you to check and confirm."
+        )
+    draft = draft_bounds(table, label, person_id)
+    if isinstance(source, Path) and not source.exists():
+        write_text(source, draft)
+        raise InputError(
+            f"{source} did not exist, so a template was written there, and no budget was spent. Replace its drafts "
+            "with bounds that are public knowledge, set confirmed = true, and run the command again."
+        )
+    bounds = scope.read("bounds", source, lambda given: read_bounds(given, table, label, person_id))
+    try:
+        drafted = read_bounds(tomllib.loads(draft) | {"confirmed": True}, table, label, person_id).columns
+    except InputError:
+        drafted = {}
+    if unedited := [name for name, domain in bounds.columns.items() if drafted.get(name) == domain and name != label]:
+        scope.note(
+            f"The bounds of {some(unedited)} equal the drafts that are read off the real rows. "
+            "The release reveals its bounds, so the guarantee holds only if these are public knowledge."
+        )
+    return bounds
+
+
+class PrivateRelease:
+    def __init__(self, split: Split, bounds: Bounds, epsilon: float, person_id: str | None, scope: Scope) -> None:
+        self._split = split
+        self._bounds = bounds
+        self._epsilon = epsilon
+        self._unit = "person" if person_id else "row"
+        # The rows are in the order of their hashes, so which of a person's are kept depends on that person alone.
+        rows = split.training.groupby("person").head(bounds.rows_per_person)
+        self._cells = split.cells(rows)[list(bounds.columns)]
+        if surplus := len(split.training) - len(rows):
+            scope.note(f"Left out {count(surplus, 'row')} beyond the {bounds.rows_per_person} allowed for each person.")
+        for note in self._warnings():
+            scope.note(note)
+
+    def write(self, staging: Path, scratch: Path) -> Artefact:
+        table, name = self._split.table, f"data{self._split.table.dialect.suffix}"
+        rows = drawn_once(self._draw, scratch)
+        write_table(rows, staging / name, like=table)
+        return Artefact(
+            path=name,
+            loader=TableFile.name,
+            summary=f"Only {name} may be released: everything else in this folder, this report included, was computed "
+            f"from the real rows without noise. The table has {count(len(rows), 'synthetic row')} in classes of "
+            f"equal size, and is differentially private with epsilon {number(self._epsilon)} for each "
+            f"{self._unit}, provided that the bounds are public. Every further release from these people, in another "
+            "folder, adds its epsilon to this one.",
+            details={
+                "releasable": True,
+                "epsilon": self._epsilon,
+                "delta": 0,
+                "unit": self._unit,
+                "rows_per_person": self._bounds.rows_per_person,
+                "rows": len(rows),
+                "fitted_on_rows": len(self._cells),
+            },
+        )
+
+    def _warnings(self) -> Iterator[str]:
+        table, columns = self._split.table, self._bounds.columns
+        if left_out := [name for name in table.frame if name not in columns]:
+            yield f"The release leaves out {some(left_out)}."
+        if table.hidden:
+            yield "The release is a new file, with nothing hidden in it. Hidden rows and columns were read as usual."
+        repeating = [name for name in table.identifiers if not table.frame[name].dropna().is_unique]
+        if repeating and self._unit == "row":
+            yield (
+                f"Values repeat in {listed(repeating)}. If one person has several rows, add --person-id: "
+                "without it the guarantee covers one row, not one person."
+            )
+        for name, domain in columns.items():
+            if outside := int(domain.is_outside(self._cells[name]).sum()):
+                fate = "the nearer bound" if isinstance(domain, Range) else "missing"
+                yield f"In {name}, {count(outside, 'value')} outside the bounds counted as {fate}."
+
+    def _draw(self) -> pd.DataFrame:
+        # These import OpenDP, which is an extra.
+        from truing.privacy.rebalancing.noise import Curator
+        from truing.privacy.rebalancing.synthesis import synthesize
+
+        curator = Curator(self._epsilon, self._bounds.rows_per_person)
+        return synthesize(self._cells, self._split.label, self._bounds, curator)
+
+
+def saved_table(_: TableFile, path: Path) -> Table:
+    return read_table(path)

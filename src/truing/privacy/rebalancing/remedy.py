@@ -1,0 +1,95 @@
+"""The `rebalance` repair: holds some rows out, and makes weights or a private table from the rest."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from truing.core.components import Check
+from truing.core.errors import InputError, NotApplicable
+from truing.core.findings import Artefact
+from truing.core.scope import Scope
+from truing.core.subjects import Work
+from truing.core.wording import count, flag
+from truing.data.tables import Table
+from truing.data.tables.grid import some
+from truing.privacy.leakage.classes import ClassAudit
+from truing.privacy.leakage.release import Release
+from truing.privacy.leakage.settings import SmoteLeakage
+from truing.privacy.rebalancing.release import PrivateRelease, confirmed_bounds
+from truing.privacy.rebalancing.settings import Classifier, Rebalance
+from truing.privacy.rebalancing.split import Split, class_sizes, split_table
+from truing.privacy.rebalancing.weights import write_weights
+
+_LOPSIDED = 5
+
+
+class RebalanceRemedy:
+    work = Work()
+
+    def __init__(self, settings: Rebalance, table: Table, scope: Scope) -> None:
+        label = table.column(settings.label)
+        person_id = None if settings.person_id is None else table.column(settings.person_id)
+        if person_id == label:
+            raise InputError(f"--label and --person-id both name {label}. Give the column that tells people apart.")
+        largest, second, *_ = class_sizes(table, label)
+        if second * _LOPSIDED > largest:
+            _refuse_oversampled(table, label, scope.seed)
+        self._scope = scope
+        self._release: PrivateRelease | None = None
+        for note in table.notes:
+            scope.note(note)
+        if settings.epsilon is None:
+            self._split = split_table(table, label, _features(table, label, person_id, scope), person_id, scope.seed)
+        else:
+            bounds = confirmed_bounds(settings.bounds, table, label, person_id, scope)
+            features = [name for name in bounds.columns if name != label]
+            self._split = split_table(table, label, features, person_id, scope.seed)
+            self._release = PrivateRelease(self._split, bounds, settings.epsilon, person_id, scope)
+        split = self._split
+        if unlabelled := len(table.frame) - len(split.rows):
+            scope.note(f"Left out {count(unlabelled, 'row')} in which {label} is empty.")
+        scope.note(f"The repair saw {len(split.training):,} rows. The other {len(split.held_out):,} only verify it.")
+
+    def adjust_checks(self, checks: Sequence[Check]) -> list[Check]:
+        """The attacks get the real rows to compare with, and the classifier joins them."""
+        split, attacks = self._split, [check for check in checks if isinstance(check, SmoteLeakage)]
+        for option in ("real", "save_records"):
+            if any(getattr(check, option) is not None for check in attacks):
+                raise InputError(f"{flag(option)} is for auditing a release, and rebalance takes the real table alone.")
+        if reason := "Weights add no rows." if self._release is None else _why_untestable(split):
+            self._scope.note(f"smote-leakage had nothing to attack. {reason}")
+            attacks = []
+        informed = [check.model_copy(update={"label": split.label, "real": split.table}) for check in attacks]
+        return [*informed, Classifier(split=split)]
+
+    def write(self, table: Table, staging: Path, scratch: Path) -> Artefact:
+        return self._release.write(staging, scratch) if self._release else write_weights(self._split, staging)
+
+
+def _features(table: Table, label: str, person_id: str | None, scope: Scope) -> list[str]:
+    others = [name for name in table.frame if name not in (label, person_id)]
+    features = [name for name in others if name not in table.identifiers]
+    if not features:
+        raise InputError(f"{table.name} has no column to learn {label} from, besides identifiers. Add some.")
+    if ignored := [name for name in others if name not in features]:
+        scope.note(f"The classifier ignores what looks like an identifier: {some(ignored)}.")
+    return features
+
+
+def _refuse_oversampled(table: Table, label: str, seed: int) -> None:
+    release = Release(table, label)
+    for name in release.classes if release.columns else ():
+        if len(ClassAudit.of(release, name, seed).records):
+            raise InputError(
+                f"{table.name} has already been oversampled with SMOTE, in the class {name}. One person then shapes "
+                "many rows, which voids the privacy guarantee and flatters the scores. Give the real table."
+            )
+
+
+def _why_untestable(split: Split) -> str | None:
+    released = replace(split.table, name="The release", frame=split.table.frame[[*split.features, split.label]])
+    try:
+        Release(released, split.label).require_testable()
+    except NotApplicable as reason:
+        return str(reason).partition(". ")[0] + "."
+    return None

@@ -1,0 +1,73 @@
+"""Settings of the `rebalance` repair, of the check that it brings along, and of its loaders. Imports no pandas."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from truing.core.components import Check, Loader, MetricSpec, Repair
+from truing.core.findings import Limit
+from truing.core.settings import Source
+from truing.core.subjects import Capability
+from truing.data.settings import Name
+
+
+class Rebalance(Repair):
+    """Balances a real table's classes without SMOTE: by weights for training, or as a private table for release."""
+
+    name = "rebalance"
+    implementation = "truing.privacy.rebalancing.remedy:RebalanceRemedy"
+    needs = frozenset({Capability.ROWS})
+    preserves = ("smote-leakage",)
+    harm_limits: ClassVar = {}
+
+    label: Name
+    """The column that holds each row's class."""
+    method: Literal["weights", "dp"] = "weights"
+    """Class weights and a threshold, to train with; or a differentially private table, to release."""
+    epsilon: Annotated[float, Field(ge=0.001, le=100)] | None = None
+    """The privacy budget of dp. Smaller is safer and noisier, and 1 is a common choice."""
+    bounds: Source = None
+    """A TOML file of each column's public range or categories, for dp. If it does not exist, a template is written."""
+    person_id: Name | None = None
+    """The column that tells whose row it is, where one person has several."""
+
+    @model_validator(mode="after")
+    def _fits_the_method(self) -> Self:
+        if self.method == "weights" and (self.epsilon is not None or self.bounds is not None):
+            raise ValueError("--epsilon and --bounds are for --method dp. Add that, or drop them")
+        if self.method == "dp" and self.epsilon is None:
+            raise ValueError("--method dp needs a privacy budget. Add --epsilon 1, or less for a stronger guarantee")
+        return self
+
+
+class Classifier(Check):
+    """Does a classifier still find the rare classes among real rows that the repair never saw?"""
+
+    name = "classifier"
+    implementation = "truing.privacy.rebalancing.usefulness:ClassifierExamination"
+    needs = frozenset({Capability.ROWS})
+    metrics: ClassVar = {
+        "pr_auc": MetricSpec("PR-AUC on held-out rows", "number", better="higher", plotted=True),
+        "roc_auc": MetricSpec("ROC-AUC on held-out rows", "number", better="higher", limit=Limit(min=0.55)),
+        "recall": MetricSpec("rare rows found", better="higher"),
+        "f1": MetricSpec("F1 of the rare classes", "number", better="higher"),
+        "pr_auc_change": MetricSpec("the change in PR-AUC", "number", better="higher"),
+        "f1_change": MetricSpec("the change in F1", "number", better="higher", limit=Limit(min=-0.10)),
+    }
+
+    split: Annotated[Any, Field(exclude=True)]
+    """The repair's own division of the rows. It cannot be typed in, which is why the registry lacks this check."""
+
+
+class TableFile(Loader):
+    """A `data.<ext>` table in the format of the original."""
+
+    name = "table"
+    implementation = "truing.privacy.rebalancing.release:saved_table"
+
+
+class WeightsFile(Loader):
+    """A `weights.json` file of class weights and decision thresholds."""
+
+    name = "class-weights"
+    implementation = "truing.privacy.rebalancing.weights:saved_weights"
