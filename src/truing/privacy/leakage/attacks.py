@@ -15,10 +15,9 @@ _ENOUGH_MEETINGS = 5
 _MOSTLY = 0.45
 _CORNER_COSINE = 0.95
 _MEETINGS_BY_CHANCE = 2  # Rounding makes lines thick, and three of them can then meet by accident.
-_MOST_ROUNDS = 4
 _LINES_THAT_VOUCH = 4
-_PAIRS_AFFORDED = 3e7
-_WIDEST_LOOK = (96, 1024)
+_PAIRS_AFFORDED = 50_000_000
+_NEAR, _WIDE, _WIDEST = 8, 96, 512
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def expose(points: Floats, space: Space) -> Exposure:
         if not len(triples) or len(triples) < _MOSTLY * (len(points) - len(ends)):
             return Exposure(False, ends[:0], points[:0], lines, 0)
         meetings = meet(lines, space)
-        is_row = _is_a_row(meetings, points[ends], lines, space.axes)
+        is_row = _is_a_row(meetings, points[ends], space.axes)
         advance(1)
         if len(is_row) >= _ENOUGH_MEETINGS:
             is_mixed = float(np.mean(is_row & _is_alone(meetings, points[ends], lines, space.axes))) > _MOSTLY
@@ -64,13 +63,13 @@ def expose(points: Floats, space: Space) -> Exposure:
             return _reconstruct(points, triples, meetings, lines, space)
         missing = meetings.points[~is_row]
         picked = _distinguish(points, ends, triples, missing, space)
+        missing = missing[closest(missing[:, : space.axes], points[picked, : space.axes])[1] > lines.blur(space.axes)]
         return Exposure(True, picked, missing, lines, len(picked) + len(missing))
 
 
-def _is_a_row(meetings: Meetings, rows: Floats, lines: Lines, axes: int) -> Mask:
+def _is_a_row(meetings: Meetings, rows: Floats, axes: int) -> Mask:
     _, distances = closest(meetings.points[:, :axes], rows[:, :axes])
-    explained = np.sqrt((meetings.variances + ROUNDING_VARIANCE) * allowance(axes))
-    return distances <= np.maximum(explained, lines.blur(axes))
+    return distances**2 <= (meetings.variances + ROUNDING_VARIANCE) * allowance(axes)
 
 
 def _is_alone(meetings: Meetings, ends: Floats, lines: Lines, axes: int) -> Mask:
@@ -103,48 +102,38 @@ def _distinguish(points: Floats, ends: Indices, triples: Indices, missing: Float
     An outlier's segments reach far into the crowd. And where a real row was left out, as by a later split, its
     segments end in new rows, which only the `missing` meeting point can strike.
     """
-
-    def strike(ends: Indices, suspects: Indices) -> Indices:
-        neighbours = int(np.clip(np.sqrt(_PAIRS_AFFORDED / max(1, len(suspects))), *_WIDEST_LOOK))
-        kept = strike_singly(np.concatenate([points[ends], missing]), suspects, space, neighbours)
-        return ends[kept[kept < len(ends)]]
-
-    if len(missing):
-        ends = strike(ends, np.arange(len(ends)))
-    return strike(
-        ends, np.flatnonzero(np.bincount(_tip_rows(triples), minlength=len(points))[ends] < _LINES_THAT_VOUCH)
-    )
+    candidates = np.concatenate([points[ends], missing])
+    is_doubtful = np.bincount(_tip_rows(triples), minlength=len(points))[ends] < _LINES_THAT_VOUCH
+    left = strike_singly(candidates, np.arange(len(ends) if len(missing) or space.is_rounded else 0), space, _WIDE)
+    for is_one_near in (True, False):
+        suspects = np.flatnonzero(is_doubtful[left[left < len(ends)]])
+        pairs = _PAIRS_AFFORDED // max(1, len(suspects))
+        look = (_NEAR, max(_WIDE**2, pairs) // _NEAR) if is_one_near else (int(np.clip(pairs**0.5, _WIDE, _WIDEST)), 0)
+        left = left[strike_singly(candidates[left], suspects, space, *look)]
+    return ends[left[left < len(ends)]]
 
 
 def _reconstruct(points: Floats, triples: Indices, meetings: Meetings, lines: Lines, space: Space) -> Exposure:
     """Two rows make no line, but two rows and a known record do. So each round's records can reveal more."""
-    size = len(points)
-    loose = np.setdiff1d(np.arange(size), triples)
-    for _ in range(_MOST_ROUNDS):
+    loose, known = points[np.setdiff1d(np.arange(len(points)), triples)], 0
+    while len(loose) and len(meetings.points) > known:
         known = len(meetings.points)
-        if not known or not len(loose):
-            break
-        records = np.arange(len(points), len(points) + known)
-        points = np.concatenate([points, meetings.points])
-        more = trace(points, loose, np.concatenate([loose, records]), space)
-        loose = np.setdiff1d(loose, more)
-        if not len(more := more[more[:, 0] < size]):
-            break
-        triples = np.concatenate([triples, more])
-        lines = Lines.fit(points, triples, space.axes)
-        meetings = meet(lines, space)
-        if len(meetings.points) <= known:
-            break
+        anchors = np.concatenate([loose, meetings.points])
+        triples = trace(anchors, np.arange(len(loose)), np.arange(len(anchors)), space, thorough=False)
+        if len(open_ended := triples[triples[:, 0] < len(loose)]):
+            lines += Lines.fit(anchors, open_ended, space.axes)
+            meetings = meet(lines, space, meetings)
+        loose = loose[np.setdiff1d(np.arange(len(loose)), triples)]
     is_chance = space.is_rounded and len(meetings.points) <= _MEETINGS_BY_CHANCE
     found = meetings.points[:0] if is_chance else meetings.points
-    return Exposure(False, loose[:0], found, lines, _originals(points[:size], found, space))
+    return Exposure(False, triples[:0, 0], found, lines, _originals(points, found, space))
 
 
 def _originals(rows: Floats, records: Floats, space: Space) -> float:
     """A row lies between two known records about as often as the square of the share of records that are known."""
     if len(records) < 2:
         return 0
-    sample = rows[:: 1 + len(rows) // 300]
+    sample = rows[:: 1 + len(rows) // 200]
     points = np.concatenate([sample, records])
     explained = len(trace(points, np.arange(len(sample)), np.arange(len(sample), len(points)), space))
     return len(records) / float(np.sqrt(explained / len(sample))) if explained else 0

@@ -1,6 +1,7 @@
 """Whether a class holds more rows on lines than honest data of its kind would."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 from scipy import stats
@@ -9,6 +10,7 @@ from truing.privacy.leakage.precision import Floats, Mask
 from truing.privacy.leakage.space import FEWEST_AXES, Space
 from truing.privacy.leakage.triples import Legs, blocks, clearance
 
+_ROWS_GLANCED_AT, _PLAIN_EXCESS = 80, 0.2  # Most releases need no more than a glance.
 _ROWS_TESTED = 600
 _NEIGHBOURS = 24
 _CONTROLS = 4
@@ -40,28 +42,33 @@ class Structure:
 def detect(points: Floats, space: Space, random: np.random.Generator) -> Structure:
     """Tests the class, then ever thinner samples of it, since crowded rows are too close to show a direction."""
     points = points[random.permutation(len(points))]
-    tests: list[Structure] = []
+    is_new = _holds_new_value(points[:, : space.axes])
     # Rounding blurs short legs, and long ones are scarce.
-    lengths = (1, 2) if space.coarseness > _COARSE else (2,)
-    while not tests or len(points) >= _FEWEST_AFTER_THINNING:
-        tests += [_test(points, view, length * clearance(space.axes)) for view in space.views() for length in lengths]
-        if found := [test for test in tests if test.is_found]:
-            return max(found, key=lambda test: test.excess)
-        points = points[: len(points) // _THINNING]
-    return tests[0]
+    lengths = [times * clearance(space.axes) for times in ((1, 2) if space.coarseness > _COARSE else (2,))]
+    looks = [(len(points), _ROWS_GLANCED_AT)] * (len(points) > _ROWS_GLANCED_AT) + [(len(points), _ROWS_TESTED)]
+    while looks[-1][0] >= _THINNING * _FEWEST_AFTER_THINNING:
+        looks.append((looks[-1][0] // _THINNING, _ROWS_TESTED))
+    of_all_rows = []
+    for size, rows in looks:
+        tests = [_test(points[:size], is_new[: min(size, rows)], *way) for way in product(space.views(), lengths)]
+        best = max(tests, key=lambda test: (test.is_found, test.excess))
+        if best.is_found and (rows == _ROWS_TESTED or best.excess > _PLAIN_EXCESS):
+            return best
+        of_all_rows += tests[:1] if size == len(points) else []
+    return replace(of_all_rows[-1], is_found=False)
 
 
-def _test(points: Floats, space: Space, shortest: float) -> Structure:
+def _test(points: Floats, is_new: Mask, space: Space, shortest: float) -> Structure:
     """A row is on a line if two of its legs are opposite. The control takes one of the two from a row nearby.
 
     That row has the same grid, density and ties between columns, so whatever these put on lines counts on both sides.
+    The first rows are tested, as many as `is_new` describes.
     """
-    around = space.neighbours(points[:_ROWS_TESTED], points, _LENDERS_RANK)
+    around = space.neighbours(points[: len(is_new)], points, _LENDERS_RANK)
     around, lenders = around[:, : _NEIGHBOURS + 1], around[:, -_CONTROLS:]
     distinct, places = np.unique(lenders, return_inverse=True)
     around_lenders = space.neighbours(points[distinct], points, _NEIGHBOURS + 1)[places.reshape(lenders.shape)]
     points = points[:, : space.axes]
-    is_new = _holds_new_value(points)
     on_lines = by_chance = 0
     for block in blocks(len(around), _NEIGHBOURS * max(_NEIGHBOURS, space.axes)):
         rows = np.arange(len(around))[block]

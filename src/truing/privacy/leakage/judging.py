@@ -109,7 +109,7 @@ def _judge_absence(card: Scorecard, file: Row, classes: Sequence[Row], scores: d
     nothing = f"no SMOTE structure was found at this precision ({largest['precision']})"
     caveat = f"this is no test of anonymity, and {named}"
     for row in classes:
-        if row.get("distinct", row["rows"]) * _REPEATED < row["rows"]:
+        if "distinct" in row and row["distinct"] * _REPEATED < row["rows"]:
             caveat = f"class {row['name']} only repeats {count(row['distinct'], 'distinct row')}; {caveat}"
     interpolated = card.metrics.get("interpolated_rows")
     is_ruled_out = bool(interpolated and (interpolated.high or 1) < _RULED_OUT)

@@ -1,6 +1,7 @@
 """Finding the segments that SMOTE drew: peel off every row that lies between two others, and see what is left."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
 from typing import Self
 
 import numpy as np
@@ -11,9 +12,10 @@ from truing.privacy.leakage.space import Space
 from truing.privacy.leakage.triples import ROUNDING_VARIANCE, between, clearance
 
 # Each pass leaves fewer rows, so the next can afford to look further.
-_WIDENING = (10, 24, 64)
-_WIDEST = 96
-_USUAL = 24
+_WIDENING = (8, 24)
+_LARGEST_PART = 5_000  # The search for neighbours costs the square of this, and not of the whole class.
+_LAST_PASS = 48
+_TRACING = (16, 40, 128)
 _NEARBY = 0.04
 _WIDEST_BLUR = 10
 _WORTH_REPEATING = 0.2
@@ -47,7 +49,10 @@ class Lines:
         directions /= np.linalg.norm(directions[:, :axes], axis=1, keepdims=True)
         places = np.einsum("pd,pd->p", members[:, :axes], directions[owners, :axes])
         extents = places[len(triples) :].reshape(-1, 2)
-        return cls(centres, directions, extents, sizes, np.bincount(owners, places**2))
+        return cls(centres, directions, extents, sizes, totals(places**2, owners))
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(*(np.concatenate([getattr(self, f.name), getattr(other, f.name)]) for f in fields(self)))
 
     def __len__(self) -> int:
         return len(self.centres)
@@ -80,17 +85,36 @@ def totals(values: Floats, groups: Indices) -> Floats:
 
 def peel(points: Floats, space: Space) -> Indices:
     """The rows that lie between no two others: the real ones if they are there, or else the ends of each segment."""
-    left, shortest = np.arange(len(points)), clearance(space.axes)
-    for neighbours in _WIDENING:
-        while True:
-            inside = between(points[left], points[left], space, neighbours, shortest=shortest).holds
-            left = left[~inside]
-            if inside.mean() < _WORTH_REPEATING:
-                break
+    left = np.concatenate([_thin(points, part, space, _WIDENING[0]) for part in _parts(points * space.weights)])
+    left.sort()
+    for neighbours in _WIDENING[1:]:
+        left = _thin(points, left, space, neighbours)
     return left[strike_singly(points[left], np.arange(len(left)), space)]
 
 
-def strike_singly(points: Floats, suspects: Indices, space: Space, neighbours: int = _WIDEST) -> Indices:
+def _thin(points: Floats, left: Indices, space: Space, neighbours: int) -> Indices:
+    while True:
+        inside = between(points[left], points[left], space, neighbours, shortest=clearance(space.axes)).holds
+        left = left[~inside]
+        if inside.mean() < _WORTH_REPEATING:
+            return left
+
+
+def _parts(points: Floats) -> Iterator[Indices]:
+    """Halves the rows across their widest column until each part is small. Most of a segment stays in one part."""
+    pending = [np.arange(len(points))]
+    while pending:
+        part = pending.pop()
+        if len(part) <= _LARGEST_PART:
+            yield part
+        else:
+            column = points[part, points[part].std(axis=0).argmax()]
+            pending += np.array_split(part[np.argsort(column, kind="stable")], 2)
+
+
+def strike_singly(
+    points: Floats, suspects: Indices, space: Space, neighbours: int = _LAST_PASS, reach: int = 0
+) -> Indices:
     """The points that stay once the suspects between two others are struck, even those next to an end.
 
     Two rows a rounding step apart each lie between the other and something else, so only the better fit may go.
@@ -98,7 +122,7 @@ def strike_singly(points: Floats, suspects: Indices, space: Space, neighbours: i
     stays = np.ones(len(points), dtype=bool)
     while len(suspects):
         left = np.flatnonzero(stays)
-        spans = between(points[suspects], points[left], space, neighbours)
+        spans = between(points[suspects], points[left], space, neighbours, reach=reach)
         order = np.argsort(spans.misfit, kind="stable")[: spans.holds.sum()]
         for suspect, (first, second) in zip(suspects[order], left[spans.ends[order]], strict=True):
             stays[suspect] = not (stays[first] and stays[second])
@@ -106,10 +130,10 @@ def strike_singly(points: Floats, suspects: Indices, space: Space, neighbours: i
     return np.flatnonzero(stays)
 
 
-def trace(points: Floats, rows: Indices, ends: Indices, space: Space) -> Indices:
+def trace(points: Floats, rows: Indices, ends: Indices, space: Space, *, thorough: bool = True) -> Indices:
     """The triples (an end, a row, the other end) for those of `rows` that lie between two of `ends`."""
     triples = [np.empty((0, 3), dtype=np.intp)]
-    for neighbours in (_USUAL, _WIDEST):
+    for neighbours in _TRACING if thorough else _TRACING[1:2]:
         spans = between(points[rows], points[ends], space, neighbours)
         first, second = ends[spans.ends[spans.holds]].T
         triples.append(np.column_stack([first, rows[spans.holds], second]))

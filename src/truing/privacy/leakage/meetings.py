@@ -11,7 +11,7 @@ from truing.privacy.leakage.precision import Floats, Indices, Mask
 from truing.privacy.leakage.space import Space, nearest
 from truing.privacy.leakage.triples import ROUNDING_VARIANCE, allowance, blocks, clearance
 
-_TIPS_TRIED = 48
+_TIPS_TRIED = 32
 _VOTES_COUNTED = 12
 _DEVIATIONS = 3.5
 
@@ -21,6 +21,8 @@ class Meetings:
     points: Floats
     variances: Floats
     """Of each point along any one axis."""
+    tips: Indices
+    """The tips of lines that lead to one of the points."""
 
 
 @dataclass(frozen=True)
@@ -35,50 +37,45 @@ class _Crossings:
         return _Crossings(self.tips[kept], self.places[kept], self.variances[kept])
 
 
-def meet(lines: Lines, space: Space) -> Meetings:
-    """The points in which three or more lines meet. Two also cross by chance, on a grid or in a plane."""
-    crossings = _cross(lines, space) if len(lines) else None
-    if crossings is None or not len(crossings.tips):
-        return _none(space)
+def meet(lines: Lines, space: Space, known: Meetings | None = None) -> Meetings:
+    """The points in which three or more lines meet, with those `known`. Two also cross by chance, on a grid."""
+    known = known or Meetings(np.empty((0, len(space.units))), np.empty(0), np.empty(0, dtype=np.intp))
+    crossings = _cross(lines, np.setdiff1d(np.arange(2 * len(lines)), known.tips), space)
     crossings = crossings.where(_is_agreed(crossings, 2 * len(lines)))
     links = sparse.csr_array((np.ones(len(crossings.tips)), tuple(crossings.tips.T)), shape=(2 * len(lines),) * 2)
     links = links + links.T
     # Pieces of one line never cross each other, so a triangle of crossings takes three different lines.
     triangles = (links @ links).multiply(links)
-    tips = np.flatnonzero(triangles.sum(axis=1))
-    if not len(tips):
-        return _none(space)
+    if not len(tips := np.flatnonzero(triangles.sum(axis=1))):
+        return known
     groups = np.unique(connected_components(triangles, directed=False)[1][tips], return_inverse=True)[1]
     certainty = np.bincount(crossings.tips.ravel(), 1 / crossings.variances.ravel())[tips]
     places = np.bincount(crossings.tips.ravel(), (crossings.places / crossings.variances).ravel())[tips] / certainty
     weights = 1 / (lines.variance(tips // 2, places) + 1 / certainty)
     total = np.bincount(groups, weights)
     points = totals(lines.at(tips // 2, places) * weights[:, None], groups) / total[:, None]
-    return _without_repeats(Meetings(points, 1 / total), lines, space.axes)
+    points, variances = np.concatenate([known.points, points]), np.concatenate([known.variances, 1 / total])
+    kept = _without_repeats(points[:, : space.axes], variances, lines.blur(space.axes))
+    return Meetings(points[kept], variances[kept], np.concatenate([known.tips, tips]))
 
 
-def _none(space: Space) -> Meetings:
-    return Meetings(np.empty((0, len(space.units))), np.empty(0))
-
-
-def _without_repeats(meetings: Meetings, lines: Lines, axes: int) -> Meetings:
+def _without_repeats(points: Floats, variances: Floats, blur: float) -> Indices:
     """Rounding can split the lines of one record into two groups. The surer of their points stays."""
-    order = np.argsort(meetings.variances, kind="stable")
-    points, variances = meetings.points[order], meetings.variances[order]
-    around = nearest(points[:, :axes], points[:, :axes], _VOTES_COUNTED)
-    gaps = ((points[around, :axes] - points[:, None, :axes]) ** 2).sum(axis=2)
-    is_same = gaps <= _DEVIATIONS**2 * allowance(axes) * (variances[:, None] + variances[around])
-    is_same |= gaps <= lines.blur(axes) ** 2
-    is_first = ~(is_same & (around < np.arange(len(order))[:, None])).any(axis=1)
-    return Meetings(points[is_first], variances[is_first])
+    order = np.argsort(variances, kind="stable")
+    points, variances = points[order], variances[order]
+    around = nearest(points, points, _VOTES_COUNTED)
+    gaps = ((points[around] - points[:, None]) ** 2).sum(axis=2)
+    explained = _DEVIATIONS**2 * allowance(points.shape[1]) * (variances[:, None] + variances[around])
+    is_repeat = (gaps <= np.maximum(explained, blur**2)) & (around < np.arange(len(order))[:, None])
+    return order[~is_repeat.any(axis=1)]
 
 
-def _cross(lines: Lines, space: Space) -> _Crossings:
-    tips = lines.tips()
-    around = space.neighbours(tips, tips, _TIPS_TRIED)
-    first, second = np.repeat(np.arange(len(tips)), around.shape[1]), around.ravel()
-    keys = np.unique((np.minimum(first, second) * len(tips) + np.maximum(first, second))[first // 2 != second // 2])
-    pairs = np.column_stack(np.divmod(keys, len(tips)))
+def _cross(lines: Lines, tips: Indices, space: Space) -> _Crossings:
+    places, size = lines.tips()[tips], 2 * len(lines)
+    around = tips[space.neighbours(places, places, _TIPS_TRIED)]
+    first, second = np.repeat(tips, around.shape[1]), around.ravel()
+    keys = np.sort((np.minimum(first, second) * size + np.maximum(first, second))[first // 2 != second // 2])
+    pairs = np.column_stack(np.divmod(keys[np.diff(keys, prepend=-1) > 0], size))
     parts = [_closest_approach(lines, pairs[block], space.axes) for block in blocks(max(1, len(pairs)), space.axes)]
     return _Crossings(*(np.concatenate(arrays) for arrays in zip(*parts, strict=True)))
 

@@ -12,7 +12,7 @@ Mask = NDArray[np.bool_]
 
 _MOST_DIGITS = 13  # A float64 with more has not been rounded, as far as its own arithmetic can show.
 _FLOAT32_DIGITS = 7
-_VALUES_READ = 2_000
+_VALUES_READ, _VALUES_PRINTED = 1_000, 60
 # Arithmetic adds to the rounding of the result: the difference, the product and perhaps a scaler, there and back.
 _FLOAT32_STEP = 2 * float(np.finfo(np.float32).eps)
 _FLOAT64_STEP = 16 * float(np.finfo(np.float64).eps)
@@ -80,7 +80,7 @@ def _is_float32(values: Floats) -> bool:
     """Whether they are float32 values, exactly or as the shortest text that names each."""
     with np.errstate(over="ignore"):
         narrow = values.astype(np.float32)
-    probe = slice(None, None, 1 + len(values) // 200)
+    probe = slice(None, None, 1 + len(values) // _VALUES_PRINTED)
     is_exact = np.allclose(narrow, values, rtol=1e-14, atol=0)
     return is_exact or np.allclose(narrow[probe].astype(str).astype(float), values[probe], rtol=1e-14, atol=0)
 

@@ -15,7 +15,8 @@ _FINEST_STEP = 1e-8  # As a share of the spread. Angles from dot products resolv
 _MOST_UNEVEN_STEPS = 1e3  # Beyond this, the finest column would make all lines look parallel.
 _HARMLESS_STEP = 1e-5
 _UNSCALED = 3.0
-_MOST_AXES_FOR_A_TREE = 12
+# Which search is quickest: a tree for few axes and few neighbours, and scikit-learn once its start-up cost pays.
+_MOST_AXES_FOR_A_TREE, _TREE_PAYS, _MOST_PAIRS_AT_ONCE = 12, 60, 1_000_000
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,13 @@ def nearest(points: Floats, anchors: Floats, amount: int) -> Indices:
     amount = min(amount, len(anchors))
     if not len(points):
         return np.empty((0, amount), dtype=np.intp)
-    if points.shape[1] <= _MOST_AXES_FOR_A_TREE:
+    is_small = len(points) * len(anchors) <= _MOST_PAIRS_AT_ONCE
+    if points.shape[1] <= _MOST_AXES_FOR_A_TREE and not (is_small and amount * _TREE_PAYS > len(anchors)):
         return KDTree(anchors).query(points, amount)[1].reshape(len(points), amount)
+    if is_small:
+        distances = points @ (-2 * anchors.T) + np.einsum("ad,ad->a", anchors, anchors)
+        each, chosen = np.arange(len(points))[:, None], distances.argpartition(amount - 1, axis=1)[:, :amount]
+        return chosen[each, distances[each, chosen].argsort(axis=1)]
     return NearestNeighbors(algorithm="brute").fit(anchors).kneighbors(points, amount, return_distance=False)
 
 

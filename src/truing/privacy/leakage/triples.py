@@ -36,14 +36,19 @@ def clearance(axes: int) -> float:
     return _CLEARANCE * float(np.sqrt(2 * ROUNDING_VARIANCE * allowance(axes - 1)))
 
 
-def between(points: Floats, anchors: Floats, space: Space, neighbours: int, *, shortest: float = 0) -> Spans:
-    """Looks among each point's nearest anchors, leaving out those within `shortest` of it."""
-    around = space.neighbours(points, anchors, neighbours)
+def between(
+    points: Floats, anchors: Floats, space: Space, neighbours: int, *, reach: int = 0, shortest: float = 0
+) -> Spans:
+    """Looks among each point's nearest anchors, leaving out those within `shortest` of it.
+
+    With `reach`, one of the two may be any of that many nearest.
+    """
+    around = space.neighbours(points, anchors, max(neighbours, reach))
     points, anchors = points[:, : space.axes], anchors[:, : space.axes]
     ends, misfit = np.empty((len(points), 2), dtype=np.intp), np.empty(len(points))
-    for block in blocks(len(points), around.shape[1] * max(around.shape[1], space.axes)):
+    for block in blocks(len(points), around.shape[1] * max(neighbours, space.axes)):
         legs = Legs(anchors[around[block]] - points[block, None], shortest)
-        spans = legs.opposite(legs)
+        spans = (Legs(legs.vectors[:, :neighbours], shortest) if reach else legs).opposite(legs)
         ends[block], misfit[block] = np.take_along_axis(around[block], spans.ends, axis=1), spans.misfit
     return Spans(np.sort(ends, axis=1), misfit)
 
@@ -65,12 +70,13 @@ class Legs:
         """Of each point's legs and the other legs, the pair that comes closest to forming one straight line."""
         cosines = self.directions @ np.ascontiguousarray(others.directions.transpose(0, 2, 1))
         partners = cosines.argmin(axis=2)
-        cosine = np.take_along_axis(cosines, partners[..., None], axis=2)[..., 0]
-        mine, theirs = self.lengths, np.take_along_axis(others.lengths, partners, axis=1)
+        each = np.arange(len(cosines))
+        cosine = cosines.reshape(partners.size, -1)[np.arange(partners.size), partners.ravel()].reshape(partners.shape)
+        mine, theirs = self.lengths, others.lengths[each[:, None], partners]
         with np.errstate(invalid="ignore", divide="ignore"):
             heights = (mine * theirs) ** 2 * (1 - cosine**2) / (mine**2 + theirs**2 - 2 * mine * theirs * cosine)
         heights[cosine >= 0] = np.inf
-        each, first = np.arange(len(cosines)), heights.argmin(axis=1)
+        first = heights.argmin(axis=1)
         second = partners[each, first]
         # Dot products lose half the digits, so they only choose the pair. Its distance is worked out directly.
         misfit = _misfit(self.vectors[each, first], others.vectors[each, second])
