@@ -11,7 +11,8 @@ from truing.core.components import SubjectKind
 from truing.core.subjects import Capability
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".txt")
-WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+# The last two are recognised only so that the error can say how to save them.
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
 PARQUET_SUFFIXES = (".parquet", ".pq")
 
 
@@ -24,7 +25,7 @@ Name = Annotated[str, BeforeValidator(_as_name)]
 
 
 class TableKind(SubjectKind):
-    """A table: a CSV or TSV file, an Excel or OpenDocument workbook, a Parquet file, or a DataFrame."""
+    """A table: a CSV or TSV file, an Excel workbook, a Parquet file, or a DataFrame."""
 
     name = "table"
     implementation = "truing.data.tables.opening:open_table"

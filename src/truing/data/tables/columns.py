@@ -45,7 +45,7 @@ class _Column:
             return
         self._text = as_text(cells)
         # A workbook may hold true numbers among text, and those need no decimal mark.
-        self._numbers = (cells[cells.map(is_number)] if cells.dtype == object else cells[:0]).dropna().astype(float)
+        self._numbers = (cells[cells.map(is_number)] if cells.dtype == object else pd.Series()).dropna().astype(float)
         written = self._text[~is_gap(self._text)].drop(self._numbers.index, errors="ignore")
         sample = written[:: len(written) // _SAMPLE + 1]
         if len(self._numbers) or Numerals.of(sample).is_number.mean() >= 0.5:

@@ -82,7 +82,11 @@ def _first_row(top: _Rows, has_figures: pd.Series, cells: pd.DataFrame) -> tuple
     if len(candidates):
         # Titles, group names and units leave gaps or repeat themselves. An empty row sets a preamble apart.
         blanks_above = top.text.index.to_series() - np.arange(len(top.text))
-        return max(candidates.index, key=lambda line: (len(set(candidates.loc[line]) - {""}), blanks_above[line])), True
+        ranks = {
+            line: (len(set(row) - {""}), not row.iloc[0].startswith("# "), blanks_above[line])
+            for line, row in candidates.iterrows()
+        }
+        return max(ranks, key=ranks.__getitem__), True
     line = int(is_wide.idxmax())
     return line, not is_data[line] or bool(words[line]) or _names_in_figures(top, line, cells)
 
@@ -111,7 +115,9 @@ def _units(top: _Rows, header: int, has_figures: pd.Series) -> list[int]:
     """Rows such as `years, mg/dl, kg`, or a rule of dashes, straight under the header."""
     words, figures = (part.loc[header + 1 :, has_figures].sum(axis="columns") for part in (top.words, top.figures))
     is_wordless = ~top.words.loc[header + 1 :].any(axis="columns") & has_figures.any()
-    return list(words.index[(((words > 0) | is_wordless) & (figures == 0)).cummin()])
+    # With one column of numbers, a word in it says too little, unless the row holds nothing else.
+    has_units = (words > 0) & ((has_figures.sum() > 1) | (top.filled.loc[header + 1 :] == 1))
+    return list(words.index[((has_units | is_wordless) & (figures == 0)).cummin()])
 
 
 def _footer(body: pd.DataFrame, has_figures: pd.Series) -> list[int]:
@@ -138,7 +144,7 @@ def _without(body: pd.DataFrame, lines: list[int], what: str, grid: Grid) -> pd.
 def _aligned(names: pd.Series, width: int, body: pd.DataFrame, grid: Grid) -> pd.Series:
     """Refuses a line with more cells than the header, since some of them then stand in the wrong column."""
     beyond = body.iloc[:, width:].apply(as_text).ne("").any(axis="columns")
-    if body.shape[1] == width + 1 and beyond.all() and body[0].is_unique and not body[0].str.fullmatch("0").any():
+    if body.shape[1] == width + 1 and beyond.all() and body[0].is_unique:
         grid.notes.append("Each line has one cell more than the header, so the first was taken for the row's name.")
         return names.shift(fill_value="")
     if beyond.any():

@@ -18,6 +18,7 @@ _LAST_COLUMN = 16_384
 _TAG = rb"<(?:\w+:)?"
 # A sheet has millions of cells, and these patterns go through them several times as fast as an XML parser.
 _FILLED_CELL = re.compile(_TAG + rb"""c\s(?:[^<>]*?\s)?r\s*=\s*["']([A-Za-z]+)(\d+)["'][^<>]*+(?<!/)>""")
+_UNPLACED_CELL = re.compile(_TAG + rb"c(?=[\s/>])(?![^<>]*\sr\s*=)")
 _SHARED_TEXT = re.compile(rb"""t=["']s["'][^<>]*+>\s*+<[\w:]++>(\d{1,9})<""")
 _ROW_OR_COLUMN = re.compile(_TAG + rb"(row|col)(\s[^<>]*+)>")
 _ATTRIBUTE = re.compile(rb"""\s(\w+)\s*=\s*["']([^"']*)""")
@@ -47,12 +48,14 @@ def stowaways(archive: zipfile.ZipFile) -> list[str]:
 def survey_sheet(archive: zipfile.ZipFile, sheet: str, name: str) -> Survey:
     """Refuses a sheet that is too large to load: calamine fills the whole rectangle between its farthest cells."""
     survey, lengths = Survey(), _shared_lengths(archive)
-    height = width = row = text_size = 0
+    height = width = unplaced = row = text_size = 0
     for chunk in _chunks(archive, _sheet_part(archive, sheet)):
         if cells := _FILLED_CELL.findall(chunk):
             letters, numbers = (set(part) for part in zip(*cells, strict=True))
             height = max(height, *map(int, numbers))
             width = max(width, *(xl_cell_to_rowcol(f"{column.decode().upper()}1")[1] + 1 for column in letters))
+        if _UNPLACED_CELL.search(chunk):
+            unplaced = max(unplaced, *(len(_UNPLACED_CELL.findall(cells)) for cells in chunk.split(b"row>")))
         text_size += int(lengths.take(np.array(_SHARED_TEXT.findall(chunk), dtype=int), mode="clip").sum())
         survey.uncomputed += len(_UNCOMPUTED.findall(chunk))
         for tag, written in _ROW_OR_COLUMN.findall(chunk):
@@ -63,8 +66,8 @@ def survey_sheet(archive: zipfile.ZipFile, sheet: str, name: str) -> Survey:
                 survey.hidden_rows.update([row] if is_hidden else [])
             elif is_hidden:
                 survey.hidden_columns.update(range(int(given[b"min"]), min(int(given[b"max"]), _LAST_COLUMN) + 1))
-    # Cells need not say where they are, and then only their rows do.
-    refuse_many_cells(name, height or row, width or 1)
+    # A cell that does not say where it is follows the one before it.
+    refuse_many_cells(name, max(height, row) if unplaced else height, width + unplaced)
     refuse_large_unpacked(name, text_size)
     return survey
 

@@ -1,4 +1,4 @@
-"""Excel and OpenDocument workbooks: choosing the sheet, and telling what else ships with it."""
+"""Excel workbooks: choosing the sheet, and telling what else ships with it."""
 
 import io
 import zipfile
@@ -105,7 +105,7 @@ class _Workbook:
         if self._package:
             grid.hidden += stowaways(self._package)
         else:
-            grid.notes.append("Hidden rows and columns were read like any others. Only in .xlsx can they be told.")
+            grid.notes.append("An .xls file may hide rows and columns unnoticed. Save it as .xlsx to have them named.")
         if others := [other for other in self._visible if other != name]:
             grid.notes.append(f"Read the sheet {name}, and not {some(others)}. Choose another with --sheet.")
         if survey.uncomputed:
@@ -115,17 +115,18 @@ class _Workbook:
             )
         return grid
 
-    def _open_package(self, content: bytes) -> zipfile.ZipFile | None:
-        """Checks any archive, and returns it if it is an .xlsx file."""
+    def _open_package(self, content: bytes) -> zipfile.ZipFile:
         archive = zipfile.ZipFile(io.BytesIO(content))
         refuse_large_unpacked(str(self._path), sum(part.file_size for part in archive.infolist()))
         # Reading stops at a part's stated size, so one that understates it fails its checksum here.
         if broken := archive.testzip():
             raise damaged(self._path, f"its part {broken} fails its checksum")
         parts = {part.replace("\\", "/").lower() for part in archive.namelist()}
-        if not parts & {"xl/workbook.xml", "content.xml"}:
-            raise InputError(f"{self._path} is an archive, but no .xlsx or .ods workbook. Save the table as one.")
-        return archive if "xl/workbook.xml" in parts else None
+        if "xl/workbook.xml" not in parts:
+            raise InputError(
+                f"{self._path} is an archive or a workbook of another kind. Save the table as .xlsx or CSV."
+            )
+        return archive
 
     def _load(self, name: str) -> tuple[CalamineSheet, Survey]:
         place = f"{self._path}, sheet {name},"

@@ -1,12 +1,15 @@
 """Writing a table in the format that its file name asks for, with text that no spreadsheet will run."""
 
 import csv
-import io
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import xlsxwriter
 
+from truing.core import progress
 from truing.core.errors import InputError
 from truing.core.files import replacing
 from truing.data.settings import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
@@ -18,16 +21,17 @@ _SEPARATORS = {".tsv": "\t", ".tab": "\t", ".psv": "|"}
 _MOST_SHEET_ROWS = 1_048_575
 _LONGEST_SHEET_TEXT = 32_767
 _DATE_COLUMN_WIDTH = 19
+_FIRST_SHEET_DATE = pd.Timestamp("1900-03-01")
 
 
 def write_table(frame: pd.DataFrame, path: Path, like: Table | None = None) -> None:
     """The file appears whole or not at all. `like` lends its separator, decimal mark, line ends or sheet name."""
     dialect, suffix = like.dialect if like else Dialect(), path.suffix.lower()
-    if suffix in WORKBOOK_SUFFIXES and suffix != ".xlsx":
-        raise InputError(f"Cannot write {path}: the one kind of workbook that truing writes is .xlsx. Name it so.")
+    if suffix in WORKBOOK_SUFFIXES:
+        _refuse_unfit_for_a_sheet(frame, path)
     with replacing(path) as partial:
         if suffix == ".xlsx":
-            partial.write_bytes(_workbook(_with_booleans(frame), dialect, path))
+            _write_workbook(_with_booleans(frame), partial, dialect)
         elif suffix in PARQUET_SUFFIXES:
             _with_booleans(frame).to_parquet(partial, index=False)
         else:
@@ -56,31 +60,50 @@ def _with_booleans(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.assign(**{name: truth.astype("boolean") for name, truth in truths.items()})
 
 
-def _workbook(frame: pd.DataFrame, dialect: Dialect, path: Path) -> bytes:
+def _refuse_unfit_for_a_sheet(frame: pd.DataFrame, path: Path) -> None:
+    if path.suffix.lower() != ".xlsx":
+        raise InputError(f"Cannot write {path}: the one kind of workbook that truing writes is .xlsx. Name it so.")
     if len(frame) > _MOST_SHEET_ROWS:
         raise InputError(f"Cannot write {path}: a sheet holds at most {_MOST_SHEET_ROWS:,} rows. Use CSV or Parquet.")
-    content = io.BytesIO()
-    # In memory, or private rows would pass through temporary files.
-    with xlsxwriter.Workbook(content, {"in_memory": True, "remove_timezone": True}) as book:
+    for name in frame:
+        if frame[name].dtype.kind == "O" and frame[name].astype("str").str.len().max() > _LONGEST_SHEET_TEXT:
+            raise InputError(f"Cannot write {path}: a text in the column {name} is too long for a cell. Use CSV.")
+
+
+def _write_workbook(frame: pd.DataFrame, path: Path, dialect: Dialect) -> None:
+    # Rows are spooled to disk on their way. They may be private, so that happens beside their destination.
+    with (
+        tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as spool,
+        path.open("wb") as file,
+        xlsxwriter.Workbook(file, {"constant_memory": True, "tmpdir": spool}) as book,
+        progress.task("Writing rows", len(frame), logged=False) as advance,
+    ):
         try:
             sheet = book.add_worksheet(dialect.sheet)
         except xlsxwriter.exceptions.InvalidWorksheetName:
-            sheet = book.add_worksheet()  # OpenDocument allows names that Excel does not.
+            sheet = book.add_worksheet()  # Other programs write names that Excel would not.
         sheet.freeze_panes(1, 0)
         for place, name in enumerate(frame):
             sheet.write_string(0, place, str(name), book.add_format({"bold": True}))
-            cells, style = frame[name].reset_index(drop=True).dropna(), None
-            if cells.dtype.kind == "M":
-                has_times = (cells != cells.dt.normalize()).any()
-                style = book.add_format({"num_format": "yyyy-mm-dd hh:mm:ss" if has_times else "yyyy-mm-dd"})
-                sheet.set_column(place, place, _DATE_COLUMN_WIDTH)
-            elif cells.dtype.kind == "O":
-                cells = cells.map(cell_text)
-                if any(len(text) > _LONGEST_SHEET_TEXT for text in cells):
-                    raise InputError(f"Cannot write {path}: a text in {name} is too long for a cell. Use CSV.")
-            # Each cell is written as its own type, so that text is never taken for a formula or a link.
-            writers = {"M": sheet.write_datetime, "O": sheet.write_string, "b": sheet.write_boolean}
-            write = writers.get(frame[name].dtype.kind, sheet.write_number)
-            for row, cell in cells.items():
-                write(row + 1, place, cell, style)
-    return content.getvalue()
+        writers = [_cell_writer(book, sheet, place, frame[name]) for place, name in enumerate(frame)]
+        for number, row in enumerate(frame.itertuples(index=False, name=None), start=1):
+            for place, cell in enumerate(row):
+                if not pd.isna(cell):
+                    writers[place](number, place, cell)
+            advance(1)
+
+
+def _cell_writer(book: Any, sheet: Any, place: int, cells: pd.Series) -> Callable[[int, int, Any], Any]:
+    """Each cell is written as its column's type, so that text is never taken for a formula or a link."""
+    if cells.dtype.kind == "M":
+        has_times = (cells > cells.dt.normalize()).any()
+        style = book.add_format({"num_format": "yyyy-mm-dd hh:mm:ss" if has_times else "yyyy-mm-dd"})
+        sheet.set_column(place, place, _DATE_COLUMN_WIDTH)
+        return lambda row, column, cell: (
+            sheet.write_datetime(row, column, cell, style)
+            if cell >= _FIRST_SHEET_DATE
+            else sheet.write_string(row, column, cell_text(cell))
+        )
+    if cells.dtype.kind == "O":
+        return lambda row, column, cell: sheet.write_string(row, column, cell_text(cell))
+    return sheet.write_boolean if cells.dtype.kind == "b" else sheet.write_number
