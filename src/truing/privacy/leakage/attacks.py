@@ -116,13 +116,14 @@ def _distinguish(points: Floats, ends: Indices, triples: Indices, missing: Float
 def _reconstruct(points: Floats, triples: Indices, meetings: Meetings, lines: Lines, space: Space) -> Exposure:
     """Two rows make no line, but two rows and a known record do. So each round's records can reveal more."""
     loose, known = points[np.setdiff1d(np.arange(len(points)), triples)], 0
-    while len(loose) and len(meetings.points) > known:
+    while len(meetings.points) > known:
         known = len(meetings.points)
         anchors = np.concatenate([loose, meetings.points])
         triples = trace(anchors, np.arange(len(loose)), np.arange(len(anchors)), space, thorough=False)
         if len(open_ended := triples[triples[:, 0] < len(loose)]):
             lines += Lines.fit(anchors, open_ended, space.axes)
-            meetings = meet(lines, space, meetings)
+        # With fewer tips left to pair, this also reaches those of an outlier, which lie far apart.
+        meetings = meet(lines, space, meetings)
         loose = loose[np.setdiff1d(np.arange(len(loose)), triples)]
     is_chance = space.is_rounded and len(meetings.points) <= _MEETINGS_BY_CHANCE
     found = meetings.points[:0] if is_chance else meetings.points

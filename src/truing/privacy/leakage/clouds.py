@@ -15,6 +15,7 @@ MOST_CODES = 10
 """A column of whole numbers with no more values than this may hold categories, which SMOTE-NC copies."""
 _MOST_LEVELS = 4  # Interpolation makes new values, so a column with so few has seen next to none.
 _AMPLE_AXES = 3
+_UNSEEN_NOISE = 2e-4  # As a share of the spread.
 _TOO_COARSE_FOR_A_PLANE = 0.02  # Nearly every row then lies between some two others.
 _FINE_ENOUGH_FOR_FEWER_AXES = 2e-3
 
@@ -66,12 +67,16 @@ def levels(column: Floats) -> int:
 
 
 def _clouds(values: Floats) -> Iterator[Cloud]:
-    """All suitable columns and then parts of them, since one that was added after SMOTE would hide every line."""
+    """The columns as they look, then as they may be: with noise below their digits, or with one added after SMOTE."""
     precisions = _suitable(values)
     if (whole := _cloud(values, precisions)) is None:
         return
     yield whole
     columns = list(precisions)
+    if not whole.space.is_rounded:
+        steps = np.maximum(whole.space.units, _UNSEEN_NOISE * whole.space.spreads)
+        noisy = {column: Precision(float(steps[axis]), is_noisy=True) for axis, column in enumerate(columns)}
+        yield from filter(None, [_cloud(values, noisy)])
     if len(columns) <= _AMPLE_AXES or whole.space.coarseness > _FINE_ENOUGH_FOR_FEWER_AXES:
         return
     half = len(columns) // 2

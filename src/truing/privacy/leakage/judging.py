@@ -66,14 +66,8 @@ def _judge_class(card: Scorecard, row: Row, scores: Scores | None) -> None:
             "Smooth series and tied columns can do that. If the table was oversampled, treat it as unsafe anyway.",
         )
     elif not _is_credible(row, scores):
-        if scores:
-            card.doubt(
-                f"{was_oversampled}, but only {scores.right} of the {count(_exposed(row), 'record')} found at "
-                f"{row['precision']} match a true row",
-                "Check that --real holds the rows that it was made from, in the same units. Rounding is no protection.",
-            )
-        else:
-            card.doubt(f"{was_oversampled}, but {row['precision']} is too coarse to tell the real records", _GIVE_MORE)
+        says = f"{was_oversampled}, but {row['precision']} is too coarse to tell the real records"
+        card.doubt(says, "Treat it as unsafe: rounding blurs these attacks, and guarantees nothing.")
     else:
         ways = [f"{count(row['picked'], 'real row')} can be picked out of its {row['rows']:,}"] * bool(row["picked"])
         ways += [f"{count(row['rebuilt'], 'real record')} can be rebuilt from its lines"] * bool(row["rebuilt"])
@@ -90,13 +84,16 @@ def _judge_class(card: Scorecard, row: Row, scores: Scores | None) -> None:
             card.note(
                 f"In the rebuilt records of class {row['name']}, the values of {_some(guessed)} are only guesses."
             )
-        card.fail(says, _DO_NOT_RELEASE, metric="exposed_records")
+        advice = _DO_NOT_RELEASE
+        if scores and not scores.right:
+            advice += " Check that --real holds the rows that it was made from, in the same units: none matched."
+        card.fail(says, advice, metric="exposed_records")
 
 
 def _is_credible(row: Row, scores: Scores | None) -> bool:
-    """The true rows settle it. Without them, a rounded release needs an attack that is mostly right on planted ones."""
-    if scores:
-        return scores.right > 2 * scores.guessed or 2 * scores.right > _exposed(row)
+    """On a rounded release, the attack must be mostly right about planted records or else about the true ones."""
+    if scores and 2 * scores.right > _exposed(row):
+        return True
     return row["rehearsal"] is None or _precision(row["rehearsal"]) >= 0.5
 
 

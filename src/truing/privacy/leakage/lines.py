@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -57,7 +58,7 @@ class Lines:
     def __len__(self) -> int:
         return len(self.centres)
 
-    @property
+    @cached_property
     def nearby(self) -> float:
         """A distance that is next to nothing beside the length of a usual line."""
         return _NEARBY * float(np.median(np.diff(self.extents)))

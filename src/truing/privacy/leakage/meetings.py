@@ -14,6 +14,7 @@ from truing.privacy.leakage.triples import ROUNDING_VARIANCE, allowance, blocks,
 _TIPS_TRIED = 32
 _VOTES_COUNTED = 12
 _DEVIATIONS = 3.5
+_NEGLIGIBLE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,9 @@ class _Crossings:
 def meet(lines: Lines, space: Space, known: Meetings | None = None) -> Meetings:
     """The points in which three or more lines meet, with those `known`. Two also cross by chance, on a grid."""
     known = known or Meetings(np.empty((0, len(space.units))), np.empty(0), np.empty(0, dtype=np.intp))
-    crossings = _cross(lines, np.setdiff1d(np.arange(2 * len(lines)), known.tips), space)
+    if not len(free := np.setdiff1d(np.arange(2 * len(lines)), known.tips)):
+        return known
+    crossings = _cross(lines, free, space)
     crossings = crossings.where(_is_agreed(crossings, 2 * len(lines)))
     links = sparse.csr_array((np.ones(len(crossings.tips)), tuple(crossings.tips.T)), shape=(2 * len(lines),) * 2)
     links = links + links.T
@@ -100,7 +103,7 @@ def _closest_approach(lines: Lines, tips: Indices, axes: int) -> tuple[Indices, 
     beyond = (places - lines.extents.ravel()[tips]) * np.where(tips % 2, 1, -1)
     is_outside = beyond > -_DEVIATIONS * np.sqrt(variances + ROUNDING_VARIANCE)
     # Far from its rows a line is so uncertain that it touches anything.
-    is_sharp = variance * axes < clearance(axes) ** 2
+    is_sharp = variance * axes < max(clearance(axes), _NEGLIGIBLE * lines.nearby) ** 2
     kept = is_angled & touch & is_sharp & is_outside.all(axis=1)
     return tips[kept], places[kept], variances[kept]
 

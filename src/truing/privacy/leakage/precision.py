@@ -11,7 +11,7 @@ Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
 _MOST_DIGITS = 13  # A float64 with more has not been rounded, as far as its own arithmetic can show.
-_FLOAT32_DIGITS = 7
+_FLOAT32_DIGITS = 8  # Any number of fewer digits is the shortest name of some float32.
 _VALUES_READ, _VALUES_PRINTED = 1_000, 60
 # Arithmetic adds to the rounding of the result: the difference, the product and perhaps a scaler, there and back.
 _FLOAT32_STEP = 2 * float(np.finfo(np.float32).eps)
@@ -27,6 +27,8 @@ class Precision:
     decimals: int | None = None
     digits: int | None = None
     is_float32: bool = False
+    is_noisy: bool = False
+    """Whether the step is wider than the digits show, as when values were rounded and then scaled."""
 
     @classmethod
     def of(cls, column: NDArray[Any]) -> Self:
@@ -54,6 +56,8 @@ class Precision:
 
     def write(self, values: Floats) -> Floats:
         """What `values` become in a column like this one."""
+        if self.is_noisy:
+            return np.round(values / self.step) * self.step
         if self.decimals is not None:
             return np.round(values, self.decimals)
         if self.digits is not None:
@@ -65,7 +69,7 @@ class Precision:
             return {0: "whole numbers", 1: "1 decimal"}.get(self.decimals, f"{self.decimals} decimals")
         if self.digits is not None:
             return f"{self.digits} significant digit{'s' * (self.digits > 1)}"
-        return "float32" if self.is_float32 else "full precision"
+        return "float32" if self.is_float32 else "full precision" + " with slight noise" * self.is_noisy
 
 
 def _significant_digits(values: Floats, exponents: NDArray[Any]) -> NDArray[Any]:

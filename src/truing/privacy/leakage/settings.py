@@ -29,11 +29,11 @@ class SmoteLeakage(Check):
         "copied_rows": MetricSpec("real rows that the release holds as they are"),
         "interpolated_rows": MetricSpec("new rows that lie between two real ones"),
         "release_membership": MetricSpec("real rows nearer to the release than to their peers", plotted=True),
-        "synthetic_membership_auc": MetricSpec("membership AUC against SMOTE's output", "number"),
-        "classifier_membership_auc": MetricSpec("membership AUC against a classifier trained after SMOTE", "number"),
+        "synthetic_membership_auc": MetricSpec("membership AUC against SMOTE's output", "number", plotted=True),
+        "classifier_membership_auc": MetricSpec("membership AUC against a classifier", "number", plotted=True),
         "naive_precision": MetricSpec("precision of a forest that tells real from new", plotted=True),
         "naive_recall": MetricSpec("recall of that forest"),
-        "closest_record_distance": MetricSpec("distance to the closest real record", "number", better="higher"),
+        "closest_record_distance": MetricSpec("distance to the closest real record", "number", "higher", plotted=True),
         "linkability": MetricSpec("real rows whose two halves can be linked", plotted=True),
     }
 
