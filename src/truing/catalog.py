@@ -15,9 +15,9 @@ from truing.training.settings import Finetune
 
 @cache
 def registry() -> Registry:
-    checks = [Utility, PolicyCheck, Drift, SmoteLeakage]
+    checks = (Utility, PolicyCheck, Drift, SmoteLeakage)
     steps = [Int8, Int4, Magnitude, Wanda, SparseGpt, Finetune, PruningGrid]
-    loaders = [ModelFolder, TableFile, WeightsFile]
-    known = Registry([*checks, Prune, Rebalance, *steps, LanguageModelKind, TableKind, *loaders])
+    kinds, loaders = (LanguageModelKind, TableKind), (ModelFolder, TableFile, WeightsFile)
+    known = Registry([*checks, Prune, Rebalance, *steps, *kinds, *loaders])
     known.add_installed()
     return known

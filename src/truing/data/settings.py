@@ -10,7 +10,7 @@ from pydantic import BeforeValidator
 from truing.core.components import SubjectKind
 from truing.core.subjects import Capability
 
-TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".txt")
+TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".dat", ".data")
 # The last two are recognised only so that the error can say how to save them.
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
 PARQUET_SUFFIXES = (".parquet", ".pq")

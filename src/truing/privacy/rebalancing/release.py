@@ -63,7 +63,7 @@ class PrivateRelease:
         self._cells = split.cells(rows)[list(bounds.columns)]
         if surplus := len(split.training) - len(rows):
             scope.note(f"Left out {count(surplus, 'row')} beyond the {bounds.rows_per_person} allowed for each person.")
-        for note in self._warnings():
+        for note in self._notes():
             scope.note(note)
 
     def write(self, staging: Path, scratch: Path) -> Artefact:
@@ -89,8 +89,9 @@ class PrivateRelease:
             },
         )
 
-    def _warnings(self) -> Iterator[str]:
+    def _notes(self) -> Iterator[str]:
         table, columns = self._split.table, self._bounds.columns
+        yield "The guarantee comes from the noise. The attacks are a second look, and need fine columns to tell."
         if left_out := [name for name in table.frame if name not in columns]:
             yield f"The release leaves out {some(left_out)}."
         if table.hidden:
