@@ -185,3 +185,13 @@ def test_public_tables_leak_as_the_paper_says(name, published, imbalanced, overs
     precision, recall = score(leakage(oversample(real, mixed=False))[1], truth)
     assert precision == 1
     assert recall >= published - 0.03
+
+
+def test_parallel_lines_at_two_decimals_are_not_taken_for_chance(imbalanced, oversample, leakage):
+    assert leakage(oversample(imbalanced("car_eval_34"), mixed=False).round(2))[0].verdict == "fail"
+
+
+def test_copies_of_twins_do_not_make_every_row_real(patients, oversample, leakage):
+    twins = pd.concat([patients, rare(patients).head(8)], ignore_index=True)
+    sampler = SMOTE(sampling_strategy={"rare": 110}, random_state=0)
+    assert "picked out" not in leakage(oversample(twins, sampler, mixed=False))[0].summary

@@ -1,5 +1,6 @@
 """DistinSMOTE and ReconSMOTE (Ganev et al., "SMOTE and Mirrors", arXiv 2510.15083), on the rows of one class."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,11 +13,12 @@ from truing.privacy.leakage.space import Space, closest, nearest
 from truing.privacy.leakage.triples import ROUNDING_VARIANCE, allowance
 
 _ENOUGH_MEETINGS = 5
-_MOSTLY = 0.45
+_ABOUT_HALF = 0.45
 _CORNER_COSINE = 0.95
+_SHARE_OF_COPIES = 0.25
 _MEETINGS_BY_CHANCE = 2  # Rounding makes lines thick, and three of them can then meet by accident.
 _LINES_THAT_VOUCH = 4
-_PAIRS_AFFORDED = 50_000_000
+_PAIRS_AFFORDED, _FEWEST_PAIRS = 50_000_000, 2_500  # For all suspects together, and for each.
 _NEAR, _WIDE, _WIDEST = 8, 96, 512
 
 
@@ -41,8 +43,8 @@ class Exposure:
         return np.concatenate([points[self.picked], self.rebuilt])
 
 
-def expose(points: Floats, space: Space) -> Exposure:
-    """Runs whichever attack fits the release. The points must be distinct."""
+def expose(points: Floats, space: Space, repeated: Indices | tuple[()] = ()) -> Exposure:
+    """Runs whichever attack fits the release. The points are distinct; `repeated` ones stand for several rows."""
     with progress.task("lines", 4, logged=False) as advance:
         ends = peel(points, space)
         advance(1)
@@ -50,15 +52,15 @@ def expose(points: Floats, space: Space) -> Exposure:
         lines = Lines.fit(points, triples, space.axes)
         advance(1)
         # A smooth curve is peeled as well, but its rows do not lie between the few that are left.
-        if not len(triples) or len(triples) < _MOSTLY * (len(points) - len(ends)):
+        if not len(triples) or len(triples) < _ABOUT_HALF * (len(points) - len(ends)):
             return Exposure(False, ends[:0], points[:0], lines, 0)
         meetings = meet(lines, space)
         is_row = _is_a_row(meetings, points[ends], space.axes)
         advance(1)
         if len(is_row) >= _ENOUGH_MEETINGS:
-            is_mixed = float(np.mean(is_row & _is_alone(meetings, points[ends], lines, space.axes))) > _MOSTLY
+            is_mixed = float(np.mean(is_row & _is_alone(meetings, points[ends], lines, space.axes))) > _ABOUT_HALF
         else:
-            is_mixed = _share_corners(triples, lines, space.axes)
+            is_mixed = _share_corners(triples, lines, space.axes) and not _share_copies(triples, repeated)
         if not is_mixed:
             return _reconstruct(points, triples, meetings, lines, space)
         missing = meetings.points[~is_row]
@@ -93,7 +95,13 @@ def _share_corners(triples: Indices, lines: Lines, axes: int) -> bool:
     is_shared = np.diff(rows[order]) == 0
     one, other = (lines.directions[side[is_shared] // 2, :axes] for side in (order[:-1], order[1:]))
     is_corner = np.abs(np.einsum("pd,pd->p", one, other)) < _CORNER_COSINE
-    return bool(is_corner.sum() >= max(2, len(lines) / 10, _MOSTLY * len(is_corner)))
+    return bool(is_corner.sum() >= max(2, len(lines) / 10, _ABOUT_HALF * len(is_corner)))
+
+
+def _share_copies(triples: Indices, repeated: Indices | tuple[()]) -> bool:
+    """Between two equal real rows SMOTE draws copies. Lines end in those, though no other real row was released."""
+    shared = np.flatnonzero(np.bincount(_tip_rows(triples)) > 1)
+    return bool(np.isin(shared, repeated).sum() >= _SHARE_OF_COPIES * len(shared))
 
 
 def _distinguish(points: Floats, ends: Indices, triples: Indices, missing: Floats, space: Space) -> Indices:
@@ -105,11 +113,11 @@ def _distinguish(points: Floats, ends: Indices, triples: Indices, missing: Float
     candidates = np.concatenate([points[ends], missing])
     is_doubtful = np.bincount(_tip_rows(triples), minlength=len(points))[ends] < _LINES_THAT_VOUCH
     left = strike_singly(candidates, np.arange(len(ends) if len(missing) or space.is_rounded else 0), space, _WIDE)
-    for is_one_near in (True, False):
+    for is_beside_an_end in (True, False):
         suspects = np.flatnonzero(is_doubtful[left[left < len(ends)]])
-        pairs = _PAIRS_AFFORDED // max(1, len(suspects))
-        look = (_NEAR, max(_WIDE**2, pairs) // _NEAR) if is_one_near else (int(np.clip(pairs**0.5, _WIDE, _WIDEST)), 0)
-        left = left[strike_singly(candidates[left], suspects, space, *look)]
+        pairs = max(_FEWEST_PAIRS, _PAIRS_AFFORDED // max(1, len(suspects)))
+        neighbours, reach = (_NEAR, pairs // _NEAR) if is_beside_an_end else (min(math.isqrt(pairs), _WIDEST), 0)
+        left = left[strike_singly(candidates[left], suspects, space, neighbours, reach)]
     return ends[left[left < len(ends)]]
 
 
@@ -127,6 +135,8 @@ def _reconstruct(points: Floats, triples: Indices, meetings: Meetings, lines: Li
         loose = loose[np.setdiff1d(np.arange(len(loose)), triples)]
     is_chance = space.is_rounded and len(meetings.points) <= _MEETINGS_BY_CHANCE
     found = meetings.points[:0] if is_chance else meetings.points
+    if space.is_rounded:  # Beside a record, thick lines also seem to meet on one of its segments.
+        found = found[strike_singly(found, np.arange(len(found)), space)]
     return Exposure(False, triples[:0, 0], found, lines, _originals(points, found, space))
 
 

@@ -40,7 +40,7 @@ class ClassAudit:
         if (found := search(release.values[audit.rows], audit.random("search"))) is None:
             return audit
         cloud, structure = found
-        exposure = expose(cloud.points, cloud.space) if structure.is_found else None
+        exposure = expose(cloud.points, cloud.space, cloud.repeated) if structure.is_found else None
         audit = replace(audit, cloud=cloud, structure=structure, exposure=exposure)
         if exposure is None or not cloud.space.is_rounded:
             return audit

@@ -15,6 +15,7 @@ MOST_CODES = 10
 """A column of whole numbers with no more values than this may hold categories, which SMOTE-NC copies."""
 _MOST_LEVELS = 4  # Interpolation makes new values, so a column with so few has seen next to none.
 _AMPLE_AXES = 3
+_NEARLY_ALL = 0.95
 _UNSEEN_NOISE = 2e-4  # As a share of the spread.
 _TOO_COARSE_FOR_A_PLANE = 0.02  # Nearly every row then lies between some two others.
 _FINE_ENOUGH_FOR_FEWER_AXES = 2e-3
@@ -31,6 +32,8 @@ class Cloud:
     """Distinct and sorted, so that nothing depends on the order of the file."""
     rows: Indices
     """The first row that holds each point."""
+    repeated: Indices
+    """The points that several rows hold."""
     incomplete: Indices
     """The rows left out for a missing value."""
 
@@ -81,7 +84,9 @@ def _clouds(values: Floats) -> Iterator[Cloud]:
         return
     half = len(columns) // 2
     for left_out in [columns[half:], columns[:half]] if half >= _AMPLE_AXES else [[column] for column in columns]:
-        if cloud := _cloud(values, {column: precisions[column] for column in columns if column not in left_out}):
+        cloud = _cloud(values, {column: precisions[column] for column in columns if column not in left_out})
+        # If rows merge, the columns left out were what set new rows apart from real ones.
+        if cloud and len(cloud.points) >= _NEARLY_ALL * len(whole.points):
             yield cloud
 
 
@@ -103,7 +108,8 @@ def _cloud(values: Floats, precisions: Mapping[int, Precision]) -> Cloud | None:
     tested = list(precisions)
     is_complete = np.isfinite(values[:, tested]).all(axis=1)
     rows = np.flatnonzero(is_complete)
-    rows = rows[np.unique(values[rows][:, tested], axis=0, return_index=True)[1]]
+    _, firsts, uses = np.unique(values[rows][:, tested], axis=0, return_index=True, return_counts=True)
+    rows = rows[firsts]
     if len(rows) < FEWEST_ROWS:
         return None
     others = [index for index in range(values.shape[1]) if index not in precisions and levels(values[:, index]) > 1]
@@ -112,4 +118,5 @@ def _cloud(values: Floats, precisions: Mapping[int, Precision]) -> Cloud | None:
     space = Space.of(distinct, list(precisions.values()))
     if space.axes == FEWEST_AXES and space.coarseness > _TOO_COARSE_FOR_A_PLANE:
         return None
-    return Cloud(columns, list(precisions.values()), space, space.points(distinct), rows, np.flatnonzero(~is_complete))
+    repeated, incomplete = np.flatnonzero(uses > 1), np.flatnonzero(~is_complete)
+    return Cloud(columns, list(precisions.values()), space, space.points(distinct), rows, repeated, incomplete)

@@ -22,7 +22,7 @@ _THINNING = 6
 _FEWEST_AFTER_THINNING = 100
 _SIGNIFICANCE = 1e-4
 # The control resembles chance without being it, least of all in a plane. So a small excess means nothing.
-_LEAST_EXCESS, _LEAST_EXCESS_IN_A_PLANE = 1.7, 3.0
+_LEAST_EXCESS, _LEAST_EXCESS_IN_A_PLANE = 1.3, 3.0
 
 
 @dataclass(frozen=True)

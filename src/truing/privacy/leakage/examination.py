@@ -70,7 +70,7 @@ class LeakageExamination:
         if len(release.classes) == 1 and audits[name := next(iter(release.classes))].exposure is None:
             raise InputError(
                 f"{table.name}: the column {release.label} holds only one class, {name}, and its rows show no SMOTE "
-                "structure. Give --label the class column, or give the table with all its classes."
+                "structure at this precision. Give --label the class column, or the table with all its classes."
             )
         if self._truth:
             self._truth.require_match(release)

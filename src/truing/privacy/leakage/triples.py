@@ -10,7 +10,8 @@ from truing.privacy.leakage.space import Space
 
 ROUNDING_VARIANCE = 1 / 12  # Of an error that is uniform over one step.
 _CLEARANCE = 3.0
-_CELLS_PER_BLOCK = 250_000  # Keeps a block in the processor's cache, and memory flat.
+_CELLS_PER_BLOCK = 250_000  # Keeps a block in the processor's cache.
+_NEIGHBOURS_PER_SEARCH = 4_000_000  # Keeps memory flat.
 
 
 @dataclass(frozen=True)
@@ -43,19 +44,27 @@ def between(
 
     With `reach`, one of the two may be any of that many nearest.
     """
-    around = space.neighbours(points, anchors, max(neighbours, reach))
-    points, anchors = points[:, : space.axes], anchors[:, : space.axes]
     ends, misfit = np.empty((len(points), 2), dtype=np.intp), np.empty(len(points))
-    for block in blocks(len(points), around.shape[1] * max(neighbours, space.axes)):
-        legs = Legs(anchors[around[block]] - points[block, None], shortest)
+    for block, around in _neighbourhoods(points, anchors, space, max(neighbours, reach), neighbours):
+        legs = Legs(anchors[around, : space.axes] - points[block, None, : space.axes], shortest)
         spans = (Legs(legs.vectors[:, :neighbours], shortest) if reach else legs).opposite(legs)
-        ends[block], misfit[block] = np.take_along_axis(around[block], spans.ends, axis=1), spans.misfit
+        ends[block], misfit[block] = np.take_along_axis(around, spans.ends, axis=1), spans.misfit
     return Spans(np.sort(ends, axis=1), misfit)
 
 
-def blocks(size: int, cells_each: int) -> Iterator[slice]:
-    length = 1 + _CELLS_PER_BLOCK // max(1, cells_each)
+def blocks(size: int, cells_each: int, cells: int = _CELLS_PER_BLOCK) -> Iterator[slice]:
+    length = 1 + cells // max(1, cells_each)
     return (slice(start, start + length) for start in range(0, size, length))
+
+
+def _neighbourhoods(
+    points: Floats, anchors: Floats, space: Space, amount: int, paired: int
+) -> Iterator[tuple[Indices, Indices]]:
+    """Small blocks of points with their neighbours. These are sought for many blocks at once, which is quicker."""
+    for batch in blocks(len(points), min(amount, len(anchors)), _NEIGHBOURS_PER_SEARCH):
+        rows, around = np.arange(len(points))[batch], space.neighbours(points[batch], anchors, amount)
+        for block in blocks(len(rows), around.shape[1] * max(paired, space.axes)):
+            yield rows[block], around[block]
 
 
 class Legs:
