@@ -4,17 +4,22 @@ from functools import cache
 
 from truing.behavior.settings import Utility
 from truing.compression.settings import Drift, Int4, Int8, Magnitude, Prune, PruningGrid, SparseGpt, Wanda
-from truing.core.components import Component
 from truing.core.registry import Registry
+from truing.data.settings import TableKind
 from truing.models.settings import LanguageModelKind, ModelFolder
+from truing.privacy.leakage.settings import SmoteLeakage
+from truing.privacy.rebalancing.settings import Rebalance, TableFile, WeightsFile
 from truing.safety.settings import PolicyCheck
 from truing.training.settings import Finetune
 
 
 @cache
 def registry() -> Registry:
-    checks: list[type[Component]] = [Utility, PolicyCheck, Drift]
-    steps: list[type[Component]] = [Int8, Int4, Magnitude, Wanda, SparseGpt, Finetune, PruningGrid]
-    known = Registry([*checks, Prune, *steps, LanguageModelKind, ModelFolder])
+    checks = (Utility, PolicyCheck, Drift, SmoteLeakage)
+    repairs = (Prune, Rebalance)
+    steps = (Int8, Int4, Magnitude, Wanda, SparseGpt, Finetune, PruningGrid)
+    kinds = (LanguageModelKind, TableKind)
+    loaders = (ModelFolder, TableFile, WeightsFile)
+    known = Registry([*checks, *repairs, *steps, *kinds, *loaders])
     known.add_installed()
     return known

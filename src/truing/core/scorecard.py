@@ -9,7 +9,7 @@ from typing import Any
 
 from truing.core.components import MetricSpec
 from truing.core.evidence import Row
-from truing.core.findings import Example, Finding, Limit, Metric, Verdict, worst
+from truing.core.findings import Example, Finding, Limit, Metric, Picture, Verdict, worst
 from truing.core.stats import CONFIDENCE, Estimate
 from truing.core.wording import count, number, sentence
 
@@ -37,6 +37,7 @@ class Scorecard:
         self._steps_tried = max(1, steps_tried)
         self._parts: list[_Part] = []
         self._examples: list[Example] = []
+        self._pictures: list[Picture] = []
         self._notes: list[str] = []
         self.metrics: dict[str, Metric] = {}
         self.items: dict[str, Row] = {}
@@ -94,6 +95,9 @@ class Scorecard:
         if sum(shown.label == example.label for shown in self._examples) < _MOST_EXAMPLES_PER_LABEL:
             self._examples.append(example)
 
+    def draw(self, picture: Picture) -> None:
+        self._pictures.append(picture)
+
     def item(
         self,
         id: str,
@@ -128,6 +132,7 @@ class Scorecard:
             unscored=reasons.total(),
             metrics=self.metrics,
             examples=self._examples,
+            pictures=self._pictures,
             **fields,
         )
 

@@ -1,0 +1,150 @@
+"""DistinSMOTE and ReconSMOTE (Ganev et al., "SMOTE and Mirrors", arXiv 2510.15083), on the rows of one class."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from truing.core import progress
+from truing.privacy.leakage.lines import Lines, peel, strike_singly, trace
+from truing.privacy.leakage.meetings import Meetings, meet
+from truing.privacy.leakage.precision import Floats, Indices, Mask
+from truing.privacy.leakage.space import Space, closest, nearest
+from truing.privacy.leakage.triples import ROUNDING_VARIANCE, allowance
+
+_ENOUGH_MEETINGS = 5
+_ABOUT_HALF = 0.45
+_CORNER_COSINE = 0.95
+_SHARE_OF_COPIES = 0.25
+_MEETINGS_BY_CHANCE = 2  # Rounding makes lines thick, and three of them can then meet by accident.
+_LINES_THAT_VOUCH = 4
+_PAIRS_AFFORDED, _FEWEST_PAIRS = 50_000_000, 2_500  # For all suspects together, and for each.
+_NEAR, _WIDE, _WIDEST = 8, 96, 512
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """What one class gives away."""
+
+    is_mixed: bool
+    """Whether real rows stand among the new ones."""
+    picked: Indices
+    """The rows that are real."""
+    rebuilt: Floats
+    """The records that are not among the rows, as points."""
+    lines: Lines
+    originals: float
+    """About how many real rows SMOTE drew from. Zero where nothing shows it."""
+
+    def __len__(self) -> int:
+        return len(self.picked) + len(self.rebuilt)
+
+    def records(self, points: Floats) -> Floats:
+        return np.concatenate([points[self.picked], self.rebuilt])
+
+
+def expose(points: Floats, space: Space, repeated: Indices | tuple[()] = ()) -> Exposure:
+    """Runs whichever attack fits the release. The points are distinct; `repeated` ones stand for several rows."""
+    with progress.task("lines", 4, logged=False) as advance:
+        ends = peel(points, space)
+        advance(1)
+        triples = trace(points, np.setdiff1d(np.arange(len(points)), ends), ends, space)
+        lines = Lines.fit(points, triples, space.axes)
+        advance(1)
+        # A smooth curve is peeled as well, but its rows do not lie between the few that are left.
+        if not len(triples) or len(triples) < _ABOUT_HALF * (len(points) - len(ends)):
+            return Exposure(False, ends[:0], points[:0], lines, 0)
+        meetings = meet(lines, space)
+        is_row = _is_a_row(meetings, points[ends], space.axes)
+        advance(1)
+        if len(is_row) >= _ENOUGH_MEETINGS:
+            is_mixed = float(np.mean(is_row & _is_alone(meetings, points[ends], lines, space.axes))) > _ABOUT_HALF
+        else:
+            is_mixed = _share_corners(triples, lines, space.axes) and not _share_copies(triples, repeated)
+        if not is_mixed:
+            return _reconstruct(points, triples, meetings, lines, space)
+        missing = meetings.points[~is_row]
+        picked = _distinguish(points, ends, triples, missing, space)
+        missing = missing[closest(missing[:, : space.axes], points[picked, : space.axes])[1] > lines.blur(space.axes)]
+        return Exposure(True, picked, missing, lines, len(picked) + len(missing))
+
+
+def _is_a_row(meetings: Meetings, rows: Floats, axes: int) -> Mask:
+    _, distances = closest(meetings.points[:, :axes], rows[:, :axes])
+    return distances**2 <= (meetings.variances + ROUNDING_VARIANCE) * allowance(axes)
+
+
+def _is_alone(meetings: Meetings, ends: Floats, lines: Lines, axes: int) -> Mask:
+    """Lines end in one real row together. Without it each ends by itself, however near rounding brings them."""
+    second = nearest(meetings.points[:, :axes], ends[:, :axes], 2)[:, 1]
+    return np.linalg.norm(ends[second, :axes] - meetings.points[:, :axes], axis=1) > lines.nearby
+
+
+def _tip_rows(triples: Indices) -> Indices:
+    """The row at each tip of each line."""
+    return np.unique(triples[:, ::2], axis=0).ravel()
+
+
+def _share_corners(triples: Indices, lines: Lines, axes: int) -> bool:
+    """A new row lies on one segment only, so a row that ends two is real. This decides where few lines meet.
+
+    The two must form a corner, since the pieces of a smooth curve share their ends too.
+    """
+    rows = _tip_rows(triples)
+    order = np.argsort(rows, kind="stable")
+    is_shared = np.diff(rows[order]) == 0
+    one, other = (lines.directions[side[is_shared] // 2, :axes] for side in (order[:-1], order[1:]))
+    is_corner = np.abs(np.einsum("pd,pd->p", one, other)) < _CORNER_COSINE
+    return bool(is_corner.sum() >= max(2, len(lines) / 10, _ABOUT_HALF * len(is_corner)))
+
+
+def _share_copies(triples: Indices, repeated: Indices | tuple[()]) -> bool:
+    """Between two equal real rows SMOTE draws copies. Lines end in those, though no other real row was released."""
+    shared = np.flatnonzero(np.bincount(_tip_rows(triples)) > 1)
+    return bool(np.isin(shared, repeated).sum() >= _SHARE_OF_COPIES * len(shared))
+
+
+def _distinguish(points: Floats, ends: Indices, triples: Indices, missing: Floats, space: Space) -> Indices:
+    """A last and widest look at the ends that few lines vouch for.
+
+    An outlier's segments reach far into the crowd. And where a real row was left out, as by a later split, its
+    segments end in new rows, which only the `missing` meeting point can strike.
+    """
+    candidates = np.concatenate([points[ends], missing])
+    is_doubtful = np.bincount(_tip_rows(triples), minlength=len(points))[ends] < _LINES_THAT_VOUCH
+    left = strike_singly(candidates, np.arange(len(ends) if len(missing) or space.is_rounded else 0), space, _WIDE)
+    for is_beside_an_end in (True, False):
+        suspects = np.flatnonzero(is_doubtful[left[left < len(ends)]])
+        pairs = max(_FEWEST_PAIRS, _PAIRS_AFFORDED // max(1, len(suspects)))
+        neighbours, reach = (_NEAR, pairs // _NEAR) if is_beside_an_end else (min(math.isqrt(pairs), _WIDEST), 0)
+        left = left[strike_singly(candidates[left], suspects, space, neighbours, reach)]
+    return ends[left[left < len(ends)]]
+
+
+def _reconstruct(points: Floats, triples: Indices, meetings: Meetings, lines: Lines, space: Space) -> Exposure:
+    """Two rows make no line, but two rows and a known record do. So each round's records can reveal more."""
+    loose, known = points[np.setdiff1d(np.arange(len(points)), triples)], 0
+    while len(meetings.points) > known:
+        known = len(meetings.points)
+        anchors = np.concatenate([loose, meetings.points])
+        triples = trace(anchors, np.arange(len(loose)), np.arange(len(anchors)), space, thorough=False)
+        if len(open_ended := triples[triples[:, 0] < len(loose)]):
+            lines += Lines.fit(anchors, open_ended, space.axes)
+        # With fewer tips left to pair, this also reaches those of an outlier, which lie far apart.
+        meetings = meet(lines, space, meetings)
+        loose = loose[np.setdiff1d(np.arange(len(loose)), triples)]
+    is_chance = space.is_rounded and len(meetings.points) <= _MEETINGS_BY_CHANCE
+    found = meetings.points[:0] if is_chance else meetings.points
+    if space.is_rounded:  # Beside a record, thick lines also seem to meet on one of its segments.
+        found = found[strike_singly(found, np.arange(len(found)), space)]
+    return Exposure(False, triples[:0, 0], found, lines, _originals(points, found, space))
+
+
+def _originals(rows: Floats, records: Floats, space: Space) -> float:
+    """A row lies between two known records about as often as the square of the share of records that are known."""
+    if len(records) < 2:
+        return 0
+    sample = rows[:: 1 + len(rows) // 200]
+    points = np.concatenate([sample, records])
+    explained = len(trace(points, np.arange(len(sample)), np.arange(len(sample), len(points)), space))
+    return len(records) / float(np.sqrt(explained / len(sample))) if explained else 0
