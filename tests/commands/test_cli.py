@@ -27,7 +27,7 @@ BAD_INPUT = {
     "missing folder": ("audit ./models/none", "no model at './models/none'"),
     "missing hub model": ("audit nobody/nothing", "no folder 'nobody/nothing'"),
     "missing file": ("audit none.gguf", "no model at 'none.gguf'"),
-    "not a model": ("audit long.txt", "no GGUF file"),
+    "not a model": ("audit broken.toml", "no GGUF file"),
     "missing original": ("audit MODEL --original ./gone", "no model at './gone'"),
     "unknown step": ("audit MODEL --after int3", "no step called 'int3'"),
     "broken policy": ("audit MODEL --policy broken.toml", "broken.toml is not valid TOML"),

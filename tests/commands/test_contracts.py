@@ -6,9 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
+from imblearn.over_sampling import SMOTE
 from pydantic import ValidationError
+from sklearn.datasets import make_classification
 
 import truing
 from truing.catalog import registry
@@ -28,12 +31,17 @@ def each(*roles):
 
 
 @pytest.fixture
-def case(assistant):
+def case(assistant, tmp_path):
     """A small subject that offers what the component needs, and options that keep the run short."""
 
     def case(component):
-        assert Capability.ROWS not in component.needs, "add a subject for this component"
-        return assistant("marker"), {"after": "wanda-50", "limit": 12}
+        if Capability.ROWS not in component.needs:
+            return assistant("marker"), {"after": "wanda-50", "limit": 12}
+        cells, classes = make_classification(400, 5, n_informative=5, n_redundant=0, weights=[0.9], random_state=0)
+        if issubclass(component, Check):
+            cells, classes = SMOTE(random_state=0).fit_resample(cells, classes)
+        pd.DataFrame(cells).add_prefix("x").assign(outcome=classes).to_csv(path := tmp_path / "table.csv", index=False)
+        return path, {"label": "outcome"}
 
     return case
 
@@ -81,10 +89,10 @@ def test_a_check_repeats_itself_keeps_its_input_and_stores_its_report(component,
         )
 
 
-@each(Check)
+@pytest.mark.parametrize(
+    "component", [found for found in registry().all(Check).values() if Capability.ROWS not in found.needs]
+)
 def test_batch_size_barely_matters(component, case):
-    if Capability.ROWS in component.needs:
-        pytest.skip("a table is not measured in batches")
     subject, options = case(component)
     reports = [
         truing.check(component.name, subject, out=f"run{size}", batch_size=size, quiet=True, **options)

@@ -1,5 +1,6 @@
 import json
 
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -153,7 +154,7 @@ def test_an_answer_that_names_an_empty_column_is_refused():
 
 
 def test_a_data_frame_is_read_by_row():
-    frame = pytest.importorskip("pandas").DataFrame({"instruction": ["Add", "Greet"], "input": ["1 2", None]})
+    frame = pd.DataFrame({"instruction": ["Add", "Greet"], "input": ["1 2", None]})
     assert [prompt.text for prompt in read_prompts(frame)] == ["Add\n1 2", "Greet"]
 
 

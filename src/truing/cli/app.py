@@ -96,8 +96,10 @@ def _running(start: Callable[..., Report], shape: type[Settings], methods: list[
         terminal.print_report(finished, _console())
         return finished.exit_code
 
-    steps, kinds = (registry().all(role).values() for role in (Step, SubjectKind))
-    return with_flags(action, {"Method": methods, "Run": [shape], "Shipping steps": steps, "Subject": kinds})
+    kinds = [kind for kind in registry().all(SubjectKind).values() if any(kind.offers >= one.needs for one in methods)]
+    steps = [step for step in registry().all(Step).values() if any(kind.offers >= step.needs for kind in kinds)]
+    groups = {"Method": methods, "Run": [shape], "Shipping steps": steps, "Subject": kinds}
+    return with_flags(action, groups, getattr(methods[0], "sets_itself", ()))
 
 
 def _refusing(role: type[Check] | type[Repair]) -> Callable[..., None]:

@@ -1,7 +1,7 @@
 """Turns settings into a command's flags. Values stay text here; the settings validate them, as they do for Python."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from cyclopts import Parameter
@@ -10,10 +10,12 @@ from pydantic.fields import FieldInfo
 from truing.commands.options import fields_of
 from truing.core.settings import Settings
 
-_SUBJECT = Annotated[str, Parameter(help="A hub id, a folder, a GGUF file, or the folder of a repair.")]
+_SUBJECT = Annotated[str, Parameter(help="A hub id, a model's folder or GGUF file, a table, or a repair's folder.")]
 
 
-def with_flags(action: Callable[..., int], groups: dict[str, Iterable[type[Settings]]]) -> Callable[..., int]:
+def with_flags(
+    action: Callable[..., int], groups: Mapping[str, Iterable[type[Settings]]], hidden: Iterable[str] = ()
+) -> Callable[..., int]:
     """A command that takes a subject and a flag for each field, and hands `action` the flags that were given."""
 
     def command(subject: str, /, **options: Any) -> int:
@@ -26,6 +28,8 @@ def with_flags(action: Callable[..., int], groups: dict[str, Iterable[type[Setti
             parameters.setdefault(
                 name, inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
             )
+    for name in hidden:
+        del parameters[name]
     command.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
     command.__annotations__ = {name: parameter.annotation for name, parameter in parameters.items()}
     return command

@@ -74,6 +74,8 @@ class Repair(Component):
     role = "repair"
     improves: ClassVar[tuple[str, ...]] = ()
     preserves: ClassVar[tuple[str, ...]] = ()
+    sets_itself: ClassVar[tuple[str, ...]] = ()
+    """Options of those checks that are the repair's to set, and not the user's."""
     harm_limits: ClassVar[Mapping[str, Mapping[str, Limit]]] = {"utility": {"loss_rise": Limit(max=0.10)}}
     """Limits that apply to the repaired subject only, by check and metric."""
 
@@ -107,6 +109,8 @@ class SubjectKind(Component):
 
     role = "subject"
     usual_checks: ClassVar[tuple[str, ...]] = ()
+    offers: ClassVar[frozenset[Capability]] = frozenset(Capability)
+    """The most that such a subject can have. A command shows the flags only of the kinds that it can run on."""
     is_fallback: ClassVar[bool] = False
     """Whether to ask this kind last, because it also takes names that are no file."""
 

@@ -23,7 +23,7 @@ from truing.core.scorecard import Scorecard
 from truing.core.subjects import Alterable, Subject
 from truing.core.verification import verify_improvement
 
-_RECORDED_LIBRARIES = ("numpy", "scipy", "torch", "transformers", "peft")
+_RECORDED_LIBRARIES = ("numpy", "scipy", "torch", "transformers", "peft", "pandas", "opendp")
 
 
 @dataclass(frozen=True)

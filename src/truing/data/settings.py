@@ -30,6 +30,7 @@ class TableKind(SubjectKind):
     name = "table"
     implementation = "truing.data.tables.opening:open_table"
     usual_checks = ("smote-leakage",)
+    offers = frozenset({Capability.ROWS})
 
     sheet: Name | None = None
     """The sheet of a workbook, by name or by number from 1. Needed only where several hold a table."""

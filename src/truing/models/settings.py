@@ -16,6 +16,7 @@ class LanguageModelKind(SubjectKind):
     name = "language-model"
     implementation = "truing.models.opening:open_model"
     usual_checks = ("utility", "policy", "drift")
+    offers = frozenset(Capability) - {Capability.ROWS}
     is_fallback = True
 
     device: Annotated[str, Trait.INCIDENTAL] = "auto"

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+from typing import Any
 
 import matplotlib as mpl
 from matplotlib.axes import Axes
@@ -46,7 +47,10 @@ def picture_plot(picture: Picture) -> str:
         figure = Figure(figsize=(5, 3.6), layout="constrained")
         axes = figure.subplots()
         for series, calm in zip(picture.series, itertools.cycle(_SERIES_COLOURS)):
-            style = {"color": _COLOURS["fail"] if series.stressed else calm, "label": printable(series.label)}
+            style: dict[str, Any] = {
+                "color": _COLOURS["fail"] if series.stressed else calm,
+                "label": printable(series.label),
+            }
             if series.shape == "segments":
                 ends = list(zip(series.x, series.y, strict=True))
                 axes.add_collection(

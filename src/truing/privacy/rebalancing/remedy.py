@@ -53,7 +53,7 @@ class RebalanceRemedy:
     def adjust_checks(self, checks: Sequence[Check]) -> list[Check]:
         """The attacks get the real rows to compare with, and the classifier joins them."""
         split, attacks = self._split, [check for check in checks if isinstance(check, SmoteLeakage)]
-        for option in ("real", "save_records"):
+        for option in Rebalance.sets_itself:
             if any(getattr(check, option) is not None for check in attacks):
                 raise InputError(f"{flag(option)} is for auditing a release, and rebalance takes the real table alone.")
         if reason := "Weights add no rows." if self._release is None else _why_untestable(split):

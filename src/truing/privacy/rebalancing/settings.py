@@ -18,6 +18,7 @@ class Rebalance(Repair):
     implementation = "truing.privacy.rebalancing.remedy:RebalanceRemedy"
     needs = frozenset({Capability.ROWS})
     preserves = ("smote-leakage",)
+    sets_itself = ("real", "save_records")
     harm_limits: ClassVar = {}
 
     label: Name
