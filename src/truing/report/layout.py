@@ -59,6 +59,8 @@ def headline(report: Report) -> str:
     if not verdicts:
         return "No check could run, so nothing was shown."
     failed, unsettled = verdicts.count("fail"), verdicts.count("inconclusive")
+    if len(verdicts) == 1 and verdicts != ["info"]:
+        return {"pass": "The check passed.", "fail": "The check failed."}.get(verdicts[0], "The check could not tell.")
     total = count(len(verdicts), "finding") + (" on the repaired file" if report.repair else "")
     if failed:
         more = f", and {unsettled} {'is' if unsettled == 1 else 'are'} inconclusive" if unsettled else ""
