@@ -167,8 +167,8 @@ def truth():
 
 def ratio():
     def row(ratio):
-        new = [attack(name, SEEDS[0], False, ratio=ratio) for name in PAPER_RECALL]
-        mixed = [attack(name, SEEDS[0], True, ratio=ratio) for name in PAPER_RECALL]
+        new = [attack(name, SEEDS[-1], False, ratio=ratio) for name in PAPER_RECALL]
+        mixed = [attack(name, SEEDS[-1], True, ratio=ratio) for name in PAPER_RECALL]
         recalls = [outcome.right / outcome.real for outcome in new]
         spread = f"{np.mean(recalls):.2f} ({min(recalls):.2f} to {max(recalls):.2f})"
         bounds = (f"{average(mixed, name):.2f}" for name in ("recall_bound", "approximate_recall_bound"))

@@ -13,6 +13,7 @@ from truing.privacy.leakage.space import Space, closest, nearest
 from truing.privacy.leakage.triples import ROUNDING_VARIANCE, allowance
 
 _ENOUGH_MEETINGS = 5
+_FEW_MEETINGS = 0.1  # As a share of the rows left after peeling.
 _ABOUT_HALF = 0.45
 _CORNER_COSINE = 0.95
 _SHARE_OF_COPIES = 0.25
@@ -59,6 +60,8 @@ def expose(points: Floats, space: Space, repeated: Indices | tuple[()] = ()) -> 
         advance(1)
         if len(is_row) >= _ENOUGH_MEETINGS:
             is_mixed = float(np.mean(is_row & _is_alone(meetings, points[ends], lines, space.axes))) > _ABOUT_HALF
+            if not space.is_rounded and len(is_row) < _FEW_MEETINGS * len(ends):
+                is_mixed = is_mixed and not _share_copies(triples, repeated)
         else:
             is_mixed = _share_corners(triples, lines, space.axes) and not _share_copies(triples, repeated)
         if not is_mixed:
