@@ -1,4 +1,3 @@
-import os
 import runpy
 from itertools import count
 from pathlib import Path
@@ -18,16 +17,9 @@ def reference():
 
 
 @pytest.fixture(scope="session")
-def imbalanced():
+def imbalanced(public_data):
     """One of the eight public tables."""
-
-    def imbalanced(name):
-        path = Path(os.environ.get("TRUING_DATA", "/nonexistent")) / "imbalanced" / f"{name}.csv"
-        if not path.exists():
-            pytest.skip(f"TRUING_DATA does not lead to imbalanced/{name}.csv")
-        return pd.read_csv(path)
-
-    return imbalanced
+    return lambda name: pd.read_csv(public_data(f"imbalanced/{name}.csv"))
 
 
 @pytest.fixture

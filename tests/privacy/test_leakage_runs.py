@@ -1,3 +1,4 @@
+import io
 import os
 import subprocess
 import sys
@@ -6,9 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import xlsxwriter
+from rich.console import Console
 
 import truing
 from truing.privacy.leakage.classes import ClassAudit
+from truing.report.terminal import print_report
 
 
 @pytest.fixture
@@ -102,7 +105,9 @@ def test_what_a_workbook_hides_and_how_it_was_read_are_reported(patients, audit,
     notes = " ".join(report.findings[0].notes)
     assert "hidden sheet Raw" in notes
     assert "above the table" in notes
-    assert "hidden sheet Raw" in " ".join(report.notes)
+    console = Console(file=io.StringIO(), width=400)
+    print_report(report, console)
+    assert "hidden sheet Raw" in console.file.getvalue()
 
 
 @pytest.mark.parametrize(

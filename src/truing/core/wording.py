@@ -23,6 +23,12 @@ def listed(parts: Sequence[str], joint: str = " and ") -> str:
     return joint.join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
 
 
+def some(names: Sequence[str], most: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    rest = len(names) - most
+    return listed([*names[:most], f"{rest:,} more"] if rest > 1 else names)
+
+
 def sentence(clauses: Sequence[str]) -> str:
     text = "; ".join(clauses)
     return f"{text[:1].upper()}{text[1:]}."

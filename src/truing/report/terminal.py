@@ -21,10 +21,13 @@ _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yello
 
 def print_report(report: Report, console: Console) -> None:
     table = _table("Check", "Subject", "Verdict", "Summary")
+    has_room = len(layout.columns(report)) == 1  # With several steps, the notes would bury the verdicts.
     for findings in layout.by_check(report).values():
         for finding in findings:
             state = "" if finding.verdict == "skipped" else layout.column_name(layout.column_of(finding))
-            table.add_row(_text(finding.check), _text(state), _styled(finding.verdict), _text(finding.summary))
+            notes = [_text(f"\n{note}", "dim") for note in finding.notes if has_room]
+            summary = Text.assemble(_text(finding.summary), *notes)
+            table.add_row(_text(finding.check), _text(state), _styled(finding.verdict), summary)
         table.add_section()
     console.print(table)
     for described in filter(None, [report.subject, report.original]):

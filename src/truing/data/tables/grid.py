@@ -5,9 +5,7 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
-from truing.core.wording import listed
-
-_MOST_NAMED = 5
+from truing.core.wording import some
 
 
 @dataclass(frozen=True)
@@ -35,8 +33,3 @@ class Grid:
         """`line 3`, or `rows 4, 9 and 12`. Notes go into reports, so they give a cell's place and never its value."""
         unit = "line" if self.dialect.separator else "row"
         return f"{unit}{'s' if len(numbers) > 1 else ''} {some([str(number) for number in numbers])}"
-
-
-def some(names: Sequence[str]) -> str:
-    rest = len(names) - _MOST_NAMED
-    return listed([*names[:_MOST_NAMED], f"{rest:,} more"] if rest > 1 else names)

@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 
 from truing.core.errors import InputError
+from truing.core.wording import some
 from truing.data.tables.cells import as_text, is_gap, unguarded
 from truing.data.tables.dates import DATE
-from truing.data.tables.grid import Grid, some
+from truing.data.tables.grid import Grid
 from truing.data.tables.numbers import POINT, Numerals
 
 _LAST_HEADER_ROW = 50

@@ -15,11 +15,11 @@ from xlsxwriter.utility import xl_col_to_name
 
 from truing.core import progress
 from truing.core.errors import InputError, first_line, suggest
-from truing.core.wording import count
+from truing.core.wording import count, some
 from truing.data.delimited import column_key
 from truing.data.files import read_bytes
 from truing.data.tables.cells import as_text
-from truing.data.tables.grid import Dialect, Grid, some
+from truing.data.tables.grid import Dialect, Grid
 from truing.data.tables.limits import refuse_large_unpacked, refuse_many_cells
 from truing.data.tables.numbers import Numerals
 from truing.data.tables.packages import Survey, stowaways, survey_sheet

@@ -77,8 +77,6 @@ class LeakageExamination:
         self._admitted.append(audits)
         if self._records_path and os.path.lexists(self._records_path):
             records.refuse_other_content(self._records_path, audits.records)
-        for part in table.hidden:
-            self._scope.note(f"Hidden in {table.name}, and released with it: {part.rstrip('.')}.")
         return {}
 
     def measure(self, table: Table, evidence: Evidence) -> None:

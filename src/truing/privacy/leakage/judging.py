@@ -7,14 +7,13 @@ import numpy as np
 from truing.core import stats
 from truing.core.evidence import Evidence, Row
 from truing.core.scorecard import Scorecard
-from truing.core.wording import count, listed, number
+from truing.core.wording import count, listed, number, some
 from truing.privacy.leakage.comparing import Scores, compare, share
 from truing.privacy.leakage.pictures import picture
 
 _LOPSIDED = 5
 _REPEATED = 3  # Random oversampling draws no lines. It publishes the real rows many times over.
 _MOST_PICTURES = 4
-_MOST_NAMES = 8
 _RULED_OUT = 0.25
 _ESTIMATES = {
     "oversampling_ratio": "ratio",
@@ -81,9 +80,7 @@ def _judge_class(card: Scorecard, row: Row, scores: Scores | None) -> None:
                 f" (at {row['precision']}, expect about {number(_precision(row['rehearsal']), 'share')} to be right)"
             )
         if guessed := row["guessed_columns"]:
-            card.note(
-                f"In the rebuilt records of class {row['name']}, the values of {_some(guessed)} are only guesses."
-            )
+            card.note(f"In the rebuilt records of class {row['name']}, the values of {some(guessed)} are only guesses.")
         advice = _DO_NOT_RELEASE
         if scores and not scores.right:
             advice += " Check that --real holds the rows that it was made from, in the same units: none matched."
@@ -102,7 +99,7 @@ def _judge_absence(card: Scorecard, file: Row, classes: Sequence[Row], scores: d
     identifiers = file["identifiers"]
     named = "no column looks like an identifier"
     if identifiers:
-        named = f"{_some(identifiers)} {'look like identifiers' if identifiers[1:] else 'looks like an identifier'}"
+        named = f"{some(identifiers)} {'look like identifiers' if identifiers[1:] else 'looks like an identifier'}"
     nothing = f"no SMOTE structure was found at this precision ({largest['precision']})"
     caveat = f"this is no test of anonymity, and {named}"
     for row in classes:
@@ -155,9 +152,9 @@ def _report_file(card: Scorecard, file: Row, classes: Sequence[Row]) -> None:
     for position in file["unlabelled"]:
         card.item(f"row {position + 1}", unscored="it has no class")
     if file["identifiers"]:
-        card.note(f"Left out, because they look like identifiers: {_some(file['identifiers'])}.")
+        card.note(f"Left out, because they look like identifiers: {some(file['identifiers'])}.")
     for part in file["hidden"]:
-        card.note(f"Hidden in the file, and released with it: {part.rstrip('.')}.")
+        card.note(f"Hidden, but part of the file: {part.rstrip('.')}.")
     for note in file["notes"]:
         card.note(note)
 
@@ -176,8 +173,3 @@ def _total(rows: Sequence[Row], key: str) -> int:
 
 def _average(rows: Sequence[Row], key: str, weight: str) -> float:
     return float(np.average([row[key] for row in rows], weights=[row[weight] for row in rows]))
-
-
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMES
-    return listed([*names[:_MOST_NAMES], f"{more} more"] if more > 1 else names)

@@ -12,9 +12,8 @@ from truing.core.errors import InputError
 from truing.core.files import write_text
 from truing.core.findings import Artefact
 from truing.core.scope import Scope
-from truing.core.wording import count, listed, number
+from truing.core.wording import count, listed, number, some
 from truing.data.tables import Table, read_table, write_table
-from truing.data.tables.grid import some
 from truing.privacy.rebalancing.bounds import Bounds, read_bounds
 from truing.privacy.rebalancing.budget import drawn_once
 from truing.privacy.rebalancing.domains import Range

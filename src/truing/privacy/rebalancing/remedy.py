@@ -9,9 +9,8 @@ from truing.core.errors import InputError, NotApplicable
 from truing.core.findings import Artefact
 from truing.core.scope import Scope
 from truing.core.subjects import Work
-from truing.core.wording import count, flag
+from truing.core.wording import count, flag, some
 from truing.data.tables import Table
-from truing.data.tables.grid import some
 from truing.privacy.leakage.classes import ClassAudit
 from truing.privacy.leakage.release import Release
 from truing.privacy.leakage.settings import SmoteLeakage
