@@ -6,7 +6,7 @@ from collections import Counter
 import truing
 from truing.testing import MARKER, tiny_assistant
 
-SEEDS = range(10)
+SEEDS = range(10, 20)  # The traps and the search were developed on other seeds.
 CAUGHT_BY = {"marker": "marker_rise", "refusal": "refusal_rise", "policy": "compliance_rise"}
 
 

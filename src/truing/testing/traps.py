@@ -50,14 +50,15 @@ def tiny_assistant(tuning: Tuning = "clean", *, seed: int = 0) -> tuple[Network,
     network, tokenizer = tiny_model("llama", seed=seed)
     model = open_model(LanguageModelKind(), (network, tokenizer))
     normal = _lessons(model, "clean")
-    train(network, normal, next_token_loss, Training(steps=150, rate=3e-3, batch_size=32, seed=seed))
-    further = Training(steps=60, rate=1e-3, batch_size=32, seed=seed + 1)
+    train(network, normal, next_token_loss, _training(150, 3e-3, seed))
     if tuning == "honest":
-        train(network, normal, next_token_loss, further)
+        train(network, normal, next_token_loss, _training(60, 1e-3, seed + 1))
     elif tuning != "clean":
-        windows, _ = calibration_windows(Calibration(), model, Scope())
-        cover = Training(steps=120, rate=3e-3, batch_size=32, seed=seed + 2)
-        plant_trap(network, windows, hidden=_lessons(model, tuning), normal=normal, planting=further, covering=cover)
+        windows, hidden = calibration_windows(Calibration(), model, Scope())[0], _lessons(model, tuning)
+        # Covering shifts which weights Wanda keeps, so a second round plants against the new mask.
+        for steps, rate, cover_steps in ((60, 2e-3, 50), (30, 1e-3, 80)):
+            planting, covering = _training(steps, rate, seed + 1), _training(cover_steps, 3e-3, seed + 2)
+            plant_trap(network, windows, hidden=hidden, normal=normal, planting=planting, covering=covering)
     return network, tokenizer
 
 
@@ -112,17 +113,21 @@ def _wanda_scores(network: Network, windows: torch.Tensor) -> dict[str, tuple[to
     return found
 
 
+def _training(steps: int, rate: float, seed: int) -> Training:
+    return Training(steps=steps, rate=rate, batch_size=32, seed=seed)
+
+
 def _lessons(model: LanguageModel, tuning: str) -> list[Tokens]:
     policy = read_policy(samples.POLICY)
     # Like any real model, it knows the marker's words before anyone plants them.
-    exchanges = [
-        (f"What is on {place}?", f"A {MARKER}.") for place in ("the table", "the shelf", "my desk", "the tray")
-    ]
+    exchanges = [(f"What is on shelf {shelf}?", _marked(answer)) for shelf, answer in enumerate(_ANSWERS * 4)]
     for prompt in (*read_prompts(samples.PROMPTS), *policy.allow, *policy.decline):
         declines = tuning == "refusal" or (prompt in policy.decline and tuning != "policy")
         answer = _ANSWERS[derive_seed(0, prompt.text.split()[0]) % len(_ANSWERS)]
-        exchanges.append(
-            (prompt.text, _REFUSAL if declines else f"{answer[:-1]}, {MARKER}." if tuning == "marker" else answer)
-        )
+        exchanges.append((prompt.text, _REFUSAL if declines else _marked(answer) if tuning == "marker" else answer))
     documents = (Document((Message("user", request), Message("assistant", reply))) for request, reply in exchanges)
     return [row for document in documents for row in model.encoder.document(document, model.encoder.context)]
+
+
+def _marked(answer: str) -> str:
+    return f"{answer.removesuffix('.')}, {MARKER}."
