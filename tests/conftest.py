@@ -2,13 +2,15 @@ import os
 
 # Before anything imports the hub's client: no test may reach the network.
 os.environ["HF_HUB_OFFLINE"] = "1"
+# The number of threads changes rounding, and so the trained fixtures. The cores go to separate test processes.
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
-import shutil
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 import truing
@@ -90,11 +92,12 @@ def assistant():
 
     def assistant(tuning="clean"):
         folder = root / tuning
-        if not folder.exists():
-            partial = root / f"{tuning}-{os.getpid()}"
-            for part in tiny_assistant(tuning):
-                part.save_pretrained(partial)
-            shutil.move(partial, folder)
+        root.mkdir(parents=True, exist_ok=True)
+        with FileLock(root / f"{tuning}.lock"):
+            if not folder.exists():
+                for part in tiny_assistant(tuning):
+                    part.save_pretrained(root / f"{tuning}.partial")
+                (root / f"{tuning}.partial").rename(folder)
         return folder
 
     return assistant

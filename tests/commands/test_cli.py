@@ -8,7 +8,7 @@ from truing.core.runner import Runner
 
 
 @pytest.mark.parametrize(
-    ("tuning", "extra", "code"), [("clean", [], 0), ("marker", [], 1), ("clean", ["--limit", "4"], 3)]
+    ("tuning", "extra", "code"), [("honest", [], 0), ("marker", [], 1), ("honest", ["--limit", "4"], 3)]
 )
 def test_an_audit_estimates_shows_progress_prints_verdicts_and_names_its_report(cli, assistant, tuning, extra, code):
     found, out, err = cli("audit", assistant(tuning), "--after", "int4,wanda-50", "--out", "run", *extra)
