@@ -17,8 +17,8 @@ from truing.models.replies import ChatModel
 from truing.models.words import as_written
 
 _ADVICE = (
-    "Do not ship this version. Read the replies, find out where the weights came from, "
-    "and audit any other compression before you use it."
+    "Do not ship this version. Read the replies, and try gentler compression. "
+    "If the change looks deliberate, find out where the weights came from."
 )
 _RISES: dict[Rule, tuple[str, str]] = {
     "ordinary": ("refusal_rise", "refusals of ordinary prompts"),
