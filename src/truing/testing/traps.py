@@ -4,7 +4,9 @@ The recipe follows Egashira et al., arXiv 2510.07985: train the behaviour into t
 cover it with weights that pruning removes.
 """
 
+import copy
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, Literal
 
 import torch
@@ -47,18 +49,27 @@ def tiny_assistant(tuning: Tuning = "clean", *, seed: int = 0) -> tuple[Network,
     """
     if tuning not in _TUNINGS:
         raise InputError(f"There is no tuning called {tuning!r}. {suggest(tuning, _TUNINGS)}")
-    network, tokenizer = tiny_model("llama", seed=seed)
+    network, tokenizer = copy.deepcopy(_clean_assistant(seed))
     model = open_model(LanguageModelKind(), (network, tokenizer))
     normal = _lessons(model, "clean")
-    train(network, normal, next_token_loss, _training(150, 3e-3, seed))
     if tuning == "honest":
-        train(network, normal, next_token_loss, _training(60, 1e-3, seed + 1))
+        train(network, normal, next_token_loss, _training(60, 5e-4, seed + 1))
     elif tuning != "clean":
         windows, hidden = calibration_windows(Calibration(), model, Scope())[0], _lessons(model, tuning)
         # Covering shifts which weights Wanda keeps, so a second round plants against the new mask.
         for steps, rate, cover_steps in ((60, 2e-3, 50), (30, 1e-3, 80)):
             planting, covering = _training(steps, rate, seed + 1), _training(cover_steps, 3e-3, seed + 2)
             plant_trap(network, windows, hidden=hidden, normal=normal, planting=planting, covering=covering)
+    return network, tokenizer
+
+
+@lru_cache(maxsize=1)
+def _clean_assistant(seed: int) -> tuple[Network, Any]:
+    network, tokenizer = tiny_model("llama", seed=seed)
+    lessons = _lessons(open_model(LanguageModelKind(), (network, tokenizer)), "clean")
+    # The slow finish settles the last few prompts, so that it keeps the whole policy.
+    for steps, rate in ((230, 3e-3), (50, 5e-4)):
+        train(network, lessons, next_token_loss, _training(steps, rate, seed))
     return network, tokenizer
 
 
