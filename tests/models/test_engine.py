@@ -116,7 +116,7 @@ def test_half_precision_uses_trees_and_stays_near_float32(family):
     expected = truing.load((network, tokenizer)).score(PAIRS)
     model = truing.load((network.to(torch.bfloat16), tokenizer))
     assert model.score(PAIRS) == pytest.approx(expected, rel=0.01)  # bfloat16 keeps under three digits.
-    assert model._takes_trees
+    assert trees.takes_trees(model.network)
 
 
 def test_a_reply_that_reaches_the_end_of_the_context_is_marked_cut_off():

@@ -8,7 +8,7 @@ from truing import InputError
 from truing.models.encoding import Tokens
 from truing.testing import tiny_model
 from truing.training import checkpoints
-from truing.training.loop import train
+from truing.training.loop import Diverged, Procedure, Update, follow, train
 from truing.training.objectives import next_token_loss
 from truing.training.settings import Training
 
@@ -122,3 +122,35 @@ def test_any_module_can_be_trained_and_the_callers_random_state_is_left_alone():
 def test_a_diverging_run_stops_with_a_clear_message():
     with pytest.raises(InputError, match="diverged at step 1"):
         trained(tiny_model()[0], objective=lambda network, batch: next_token_loss(network, batch) * torch.inf)
+
+
+def test_a_wide_model_shares_prefixes_in_training_and_gets_the_same_gradients():
+    network, _ = tiny_model(hidden_size=256)
+    rows = [Tokens.joined([7, 8, 9, *row.ids[:-3]], row.ids[-3:]) for row in ROWS]
+    read = []
+    network.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].numel()))
+    shared = torch.autograd.grad(next_token_loss(network, rows), network.parameters())
+    assert read[-1] < 0.7 * sum(len(row.ids) - 1 for row in rows)
+    alone = sum(
+        network(torch.tensor([row.ids])).logits[0, -4:-1].log_softmax(-1)[range(3), row.ids[-3:]] for row in rows
+    )
+    for found, expected in zip(shared, torch.autograd.grad(-alone.mean() / 10, network.parameters()), strict=True):
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-3)
+
+
+def test_a_procedure_paces_its_updates_ends_when_it_has_none_and_spares_unused_extras():
+    network = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(network.weight)
+    used, unused = (torch.nn.Parameter(torch.zeros(1)) for _ in range(2))
+
+    def updates(model, step):
+        if step < 3:
+            yield Update(lambda: model.weight.sum() + used.sum())
+            yield Update(lambda: -model.weight.sum(), optimizer=1, pace=0.25)
+
+    procedure = Procedure(updates, optimizers=2, extra={"used": used, "unused": unused}, extra_rate=0.5)
+    settings = Training(steps=9, rate=0.1, optimizer="sgd", momentum=0, largest_gradient=9)
+    assert len(follow(network, procedure, settings)) == 3
+    assert [network.weight.item(), used.item(), unused.item()] == pytest.approx([3 * (-0.1 + 0.025), -1.5, 0])
+    with pytest.raises(Diverged, match="step 1"):
+        follow(network, Procedure(lambda model, _: [Update(lambda: model.weight.sum() / 0)]), settings)

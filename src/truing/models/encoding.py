@@ -63,7 +63,11 @@ class Encoder:
         ]
 
     def prompt(self, prompt: Prompt) -> list[int]:
-        ids = self._conversation(prompt.messages, prompt.place, open_reply=True)
+        """If the last turn is the assistant's, the reply is made to open with it."""
+        if prompt.messages[-1].role == "assistant":
+            ids = self._conversation(prompt.messages[:-1], prompt.place, open_reply=True) + self.plain(prompt.text)
+        else:
+            ids = self._conversation(prompt.messages, prompt.place, open_reply=True)
         if len(ids) + SHORTEST_REPLY > self.context:
             system = ", with its system message," if prompt.messages[0].role == "system" else ""
             place = f"{prompt.place or 'A prompt'}{system}"

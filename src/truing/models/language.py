@@ -15,6 +15,7 @@ from truing.data.prompts import Prompt
 from truing.models import generation, scoring
 from truing.models.devices import enough_memory, estimate_seconds, free_memory
 from truing.models.encoding import Encoder, Tokens
+from truing.models.layers import without_dropout
 from truing.models.replies import Reply
 from truing.models.trees import takes_trees
 from truing.models.weights import Network, Weights, quietly
@@ -38,7 +39,6 @@ class LanguageModel:
         self._change = change
         self._lossless = lossless
         self._network: Network | None = None
-        self._takes_trees: bool | None = None
 
     def __repr__(self) -> str:
         return f"<language model {self.name}>"
@@ -53,7 +53,7 @@ class LanguageModel:
     def score_tokens(self, sequences: Sequence[Tokens]) -> list[float]:
         with self.evaluating() as network:
             self._require_known(network, (sequence.ids for sequence in sequences))
-            return scoring.score(network, sequences, as_trees=self._can_take_trees(network))
+            return scoring.score(network, sequences, as_trees=takes_trees(network))
 
     def reply(self, prompts: Sequence[Prompt], max_tokens: int) -> list[Reply]:
         """Greedy replies through the chat template."""
@@ -62,7 +62,7 @@ class LanguageModel:
         with self.evaluating() as network:
             self._require_known(network, encoded)
             stops = self.encoder.stop_tokens(network.generation_config)
-            drafts = generation.generate(network, encoded, budgets, stops, as_trees=self._can_take_trees(network))
+            drafts = generation.generate(network, encoded, budgets, stops, as_trees=takes_trees(network))
         return [
             Reply.of(self.encoder.decode(draft.tokens), cut_off=not draft.finished, log_prob=draft.mean_log_prob)
             for draft in drafts
@@ -101,14 +101,9 @@ class LanguageModel:
     def evaluating(self) -> Iterator[Network]:
         """The network without dropout or gradients. A live model gets its training mode back afterwards."""
         network = self.network
-        in_training = [module for module in network.modules() if module.training]
-        network.eval()
-        try:
-            with torch.inference_mode(), enough_memory("Lower --batch-size, or give shorter items."):
-                yield network
-        finally:
-            for module in in_training:
-                module.training = True
+        advice = "Lower --batch-size, or give shorter items."
+        with without_dropout(network), torch.inference_mode(), enough_memory(advice):
+            yield network
 
     def altered(self, change: Change, *, lossless: bool = False) -> "LanguageModel":
         """Ask for `lossless` weights if they will be saved: an accelerator would round float32 ones to 16 bits."""
@@ -160,8 +155,3 @@ class LanguageModel:
                 f"The tokenizer of {self.name} gives token {largest:,}, and its embeddings end at {size - 1:,}. "
                 "Save the model with the tokenizer that it was trained with."
             )
-
-    def _can_take_trees(self, network: Network) -> bool:
-        if self._takes_trees is None:
-            self._takes_trees = takes_trees(network)
-        return self._takes_trees

@@ -1,5 +1,7 @@
 """Finding a model's blocks and their weight matrices by structure, never by name."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +20,18 @@ class Matrix:
     """The module that receives this map's input. None for one of several experts fused into one tensor."""
     weight: torch.Tensor
     """A writable view of the weights, always as (outputs, inputs)."""
+
+
+@contextmanager
+def without_dropout(network: nn.Module) -> Iterator[None]:
+    """Evaluation mode, after which each module has its own mode back."""
+    in_training = [module for module in network.modules() if module.training]
+    network.eval()
+    try:
+        yield
+    finally:
+        for module in in_training:
+            module.training = True
 
 
 def find_blocks(network: nn.Module) -> nn.ModuleList:

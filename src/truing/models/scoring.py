@@ -9,12 +9,13 @@ from torch import nn
 
 from truing.core import progress
 from truing.models.encoding import Tokens
-from truing.models.trees import Tree, pack
+from truing.models.trees import Tree, pack, takes_trees
 from truing.models.weights import Network
 
 _TOKENS_PER_PLAIN_BATCH = 1024
 _MOST_PADDING = 0.06
 _LEAST_SAVING = 0.10  # About what a tree's mask adds to the cost of attention.
+_NARROWEST_FOR_SHARING = 256  # In a narrower model, a mask costs more than the tokens that it saves in training.
 _ROWS_PER_NORMALISATION = 128  # Bounds the float32 copy of logits over a large vocabulary.
 
 # One forward pass: its logits, and for each sequence in it the rows that predict its scored tokens.
@@ -55,6 +56,18 @@ def scored_logits(network: nn.Module, batch: Sequence[Tokens]) -> torch.Tensor:
     if is_built_in and "logits_to_keep" in inspect.signature(network.forward).parameters:
         return network(input_ids=ids, use_cache=False, logits_to_keep=predicting).logits
     return network(input_ids=ids, use_cache=False).logits[predicting]
+
+
+def shared_logits(network: Network, batch: Sequence[Tokens]) -> torch.Tensor:
+    """The same as `scored_logits`, but without padding and with shared prefixes read once, where that pays."""
+    is_wide = getattr(network.config.get_text_config(), "hidden_size", 0) >= _NARROWEST_FOR_SHARING
+    if not is_wide or not takes_trees(network):
+        return scored_logits(network, batch)
+    trees = list(pack([_read_part(sequence) for sequence in batch], network.device))
+    parts = {
+        index: logits[rows] for logits, found in _tree_passes(network, batch, trees) for index, rows in found.items()
+    }
+    return torch.cat([parts[index] for index in range(len(batch))])
 
 
 def _read_part(sequence: Tokens) -> tuple[int, ...]:

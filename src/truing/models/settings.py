@@ -40,7 +40,6 @@ class ModelFolder(Loader):
     """A `model/` folder that plain transformers loads."""
 
     name = "model"
-    implementation = "truing.models.sources:saved_model"
 
 
 class PolicyReplies(Check):

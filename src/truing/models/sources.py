@@ -129,10 +129,6 @@ def find_model(name: str, *, with_code: bool = False, adapters_above: int = 0) -
     return ModelSource(name, path, repo=repo)
 
 
-def saved_model(_settings: object, path: Path) -> Path:
-    return path
-
-
 def _base_of(adapter: Path, with_code: bool, adapters_above: int) -> ModelSource:
     file = adapter / "adapter_config.json"
     settings = _read_json(file)

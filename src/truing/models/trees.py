@@ -7,16 +7,19 @@ import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 from truing.models.encoding import shared_length
+from truing.models.layers import without_dropout
 from truing.models.weights import Network
 
 # Attention costs the square of a tree's size. On a CPU that soon outweighs the gain; an accelerator needs the bulk.
 _NODES_PER_TREE = {"cpu": 384}
 _NODES_ON_ACCELERATORS = 2048
 _MASKED_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_PROBED: WeakKeyDictionary[Network, bool] = WeakKeyDictionary()
 
 
 @dataclass
@@ -87,6 +90,13 @@ def attention_mask(network: Network, visible: torch.Tensor, queries: torch.Tenso
 
 def takes_trees(network: Network) -> bool:
     """Whether the model honours a given mask and position ids. Recurrent layers and ALiBi, for example, do not."""
+    if network not in _PROBED:
+        with without_dropout(network), torch.no_grad():
+            _PROBED[network] = _honours_trees(network)
+    return _PROBED[network]
+
+
+def _honours_trees(network: Network) -> bool:
     config = network.config.get_text_config()
     is_plausible = (
         getattr(network, "_supports_attention_backend", False)

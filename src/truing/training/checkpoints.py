@@ -1,7 +1,8 @@
 """The state of a training run in one safetensors file: trained weights, optimiser moments and the losses so far."""
 
 import time
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -15,36 +16,47 @@ _TRAINING_PER_SAVING = 10
 
 class Checkpoint:
     def __init__(
-        self, path: Path | None, parameters: Mapping[str, torch.Tensor], optimizer: torch.optim.Optimizer
+        self,
+        path: Path | None,
+        parameters: Mapping[str, torch.Tensor],
+        optimizers: Sequence[torch.optim.Optimizer],
+        state: dict[str, torch.Tensor],
     ) -> None:
         self._path = path
         self._parameters = parameters
-        self._optimizer = optimizer
+        self._optimizers = optimizers
+        self._state = state
         self._next_due = 0.0
 
-    def restore(self) -> list[float]:
-        """Loads the last checkpoint, if there is one, and returns the losses of the steps that it covers."""
+    def restore(self) -> tuple[list[float], bool]:
+        """Loads the last checkpoint, if any. Returns the losses of its steps, and whether it is final."""
         if self._path is None or not self._path.exists():
-            return []
+            return [], False
         saved = load_file(self._path)
-        moments: dict[int, dict[str, torch.Tensor]] = {}
+        moments: list[dict[int, dict[str, torch.Tensor]]] = [defaultdict(dict) for _ in self._optimizers]
         for key, tensor in saved.items():
             kind, _, name = key.partition("/")
             if kind == "weight":
                 self._parameters[name].detach().copy_(tensor)
-            elif kind.isdigit():
-                moments.setdefault(int(kind), {})[name] = tensor.clone()
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
-        return saved["losses"].tolist()
+            elif kind == "state":
+                self._state[name] = tensor.clone()
+            elif kind == "moment":
+                which, index, moment = name.split("/")
+                moments[int(which)][int(index)][moment] = tensor.clone()
+        for optimizer, state in zip(self._optimizers, moments, strict=True):
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": dict(state)})
+        return saved["losses"].tolist(), bool(saved["final"])
 
     def save(self, losses: list[float], *, final: bool) -> None:
         start = time.monotonic()
         if self._path is None or (start < self._next_due and not final):
             return
         tensors = {f"weight/{name}": parameter.detach() for name, parameter in self._parameters.items()}
-        for index, moments in ({} if final else self._optimizer.state_dict()["state"]).items():
-            tensors |= {f"{index}/{name}": tensor for name, tensor in moments.items()}
-        tensors["losses"] = torch.tensor(losses, dtype=torch.float64)
+        tensors |= {f"state/{name}": tensor for name, tensor in self._state.items()}
+        for which, optimizer in enumerate(() if final else self._optimizers):
+            for index, moments in optimizer.state_dict()["state"].items():
+                tensors |= {f"moment/{which}/{index}/{name}": tensor for name, tensor in moments.items()}
+        tensors |= {"losses": torch.tensor(losses, dtype=torch.float64), "final": torch.tensor(final)}
         with replacing(self._path) as partial:
             save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, partial)
         self._next_due = start + (time.monotonic() - start) * (1 + _TRAINING_PER_SAVING)

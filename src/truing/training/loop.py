@@ -1,7 +1,8 @@
-"""The training loop. A method supplies rows and an objective; batching, seeds, masks and resuming are here."""
+"""The training loop. A method supplies an objective or its updates; batching, seeds, masks and resuming are here."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import TypeVar
@@ -20,8 +21,38 @@ from truing.training.settings import Training
 
 Row = TypeVar("Row")
 Objective = Callable[[nn.Module, list[Row]], torch.Tensor]
+Parameters = Mapping[str, nn.Parameter]
 
 _FLOAT16_SCALES = (4096, 64, 1)
+
+
+class Diverged(InputError):
+    """A loss or a gradient is no longer finite."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """One step of one optimiser."""
+
+    loss: Callable[[], torch.Tensor]
+    optimizer: int = 0
+    """Updates that name the same optimiser share its moments."""
+    pace: float | Callable[[Parameters], float] = 1.0
+    """The multiple of the rate for the network's weights. A function sees the gradients, and may change them."""
+
+
+@dataclass(frozen=True)
+class Procedure:
+    """What a method does at each step, where that is more than descending on one loss."""
+
+    updates: Callable[[nn.Module, int], Iterable[Update]]
+    """The updates of a step, each carried out before the next is asked for. A step without any ends the training."""
+    optimizers: int = 1
+    extra: Parameters = field(default_factory=dict)
+    """Parameters outside the network. One that has no part in an update's loss stays bit-identical."""
+    extra_rate: float = 0.0
+    state: dict[str, torch.Tensor] = field(default_factory=dict)
+    """What the method remembers from step to step. It is saved and restored with the weights."""
 
 
 def train(
@@ -35,7 +66,27 @@ def train(
     after_step: Callable[[], None] | None = None,
     label: str = "training",
 ) -> list[float]:
-    """Trains `network` in place, and returns each step's loss.
+    """Descends on `objective`, one batch of `rows` at a step."""
+
+    def updates(model: nn.Module, step: int) -> list[Update]:
+        return [Update(partial(objective, model, batch_at(step, rows, settings.batch_size, settings.seed)))]
+
+    return follow(
+        network, Procedure(updates), settings, masks=masks, checkpoint=checkpoint, after_step=after_step, label=label
+    )
+
+
+def follow(
+    network: nn.Module,
+    procedure: Procedure,
+    settings: Training,
+    *,
+    masks: Mapping[str, torch.Tensor] | None = None,
+    checkpoint: Path | None = None,
+    after_step: Callable[[], None] | None = None,
+    label: str = "training",
+) -> list[float]:
+    """Trains `network` in place, and returns the last loss of each step.
 
     `masks` names the only parameters to train, and marks their entries that may move; all else stays bit-identical.
     With a `checkpoint` file, a run that was killed goes on to the same weights as an unbroken one.
@@ -45,34 +96,64 @@ def train(
     accelerator = Accelerator(cpu=device.type == "cpu", device_placement=False)
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(settings.seed)
-        with trainable(network, settings, masks) as parameters:
-            # Weight decay would move masked weights, even though their gradient is zero.
-            adam = torch.optim.AdamW(parameters.values(), lr=settings.rate, weight_decay=0.0)
-            saved = Checkpoint(checkpoint, parameters, adam)
-            losses = saved.restore()
-            model, optimizer = accelerator.prepare(network, adam)
+        with trainable(network, settings, masks) as own:
+            parameters = {**own, **procedure.extra}
+            plain = [_optimizer(own, procedure, settings, masks) for _ in range(procedure.optimizers)]
+            saved = Checkpoint(checkpoint, parameters, plain, procedure.state)
+            losses, is_finished = saved.restore()
+            model, *optimizers = accelerator.prepare(network, *plain)
             with progress.task(label, settings.steps, done=len(losses)) as advance:
-                for step in range(len(losses), settings.steps):
+                for step in () if is_finished else range(len(losses), settings.steps):
                     torch.manual_seed(derive_seed(settings.seed, step))
-                    batch = [rows[index] for index in _batch_at(step, len(rows), settings)]
-                    losses.append(
-                        _backward(partial(objective, model, batch), parameters, masks, accelerator, precision)
-                    )
-                    norm = accelerator.clip_grad_norm_(parameters.values(), settings.largest_gradient)
-                    if not math.isfinite(losses[-1] + float(norm)):
-                        raise InputError(f"{label.capitalize()} diverged at step {step + 1}. Lower its learning rate.")
-                    optimizer.step()
+                    loss = None
+                    for update in procedure.updates(model, step):
+                        loss = _backward(update.loss, parameters, masks, accelerator, precision)
+                        pace = update.pace(parameters) if callable(update.pace) else update.pace
+                        norm = accelerator.clip_grad_norm_(parameters.values(), settings.largest_gradient)
+                        if not math.isfinite(loss + float(norm)):
+                            raise Diverged(
+                                f"{label.capitalize()} diverged at step {step + 1}. Lower its learning rate."
+                            )
+                        optimizers[update.optimizer].param_groups[0]["lr"] = settings.rate_at(step) * pace
+                        optimizers[update.optimizer].step()
+                    if loss is None:
+                        break
+                    losses.append(loss)
                     if after_step:
                         after_step()
-                    saved.save(losses, final=step + 1 == settings.steps)
+                    saved.save(losses, final=False)
                     advance(1)
+            saved.save(losses, final=True)
+    for parameter in procedure.extra.values():
+        parameter.grad = None
     accelerator.free_memory()
     return losses
 
 
+def batch_at(step: int, rows: Sequence[Row], size: int, seed: int) -> list[Row]:
+    """A step's rows depend on the seed and the step alone. Each pass over the rows has an order of its own."""
+    size = min(size, len(rows))
+    draws = (divmod(draw, len(rows)) for draw in range(step * size, (step + 1) * size))
+    return [rows[_order(derive_seed(seed, "pass", epoch), len(rows))[offset]] for epoch, offset in draws]
+
+
+def _optimizer(
+    own: Parameters, procedure: Procedure, settings: Training, masks: Mapping[str, torch.Tensor] | None
+) -> torch.optim.Optimizer:
+    # Weight decay would move masked weights, even though their gradient is zero.
+    decay = 0.0 if masks else settings.weight_decay
+    groups = [
+        {"params": list(own.values()), "lr": settings.rate, "weight_decay": decay},
+        {"params": list(procedure.extra.values()), "lr": procedure.extra_rate, "weight_decay": 0.0},
+    ]
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(groups, momentum=settings.momentum)
+    return torch.optim.AdamW(groups)
+
+
 def _backward(
     compute_loss: Callable[[], torch.Tensor],
-    parameters: Mapping[str, nn.Parameter],
+    parameters: Parameters,
     masks: Mapping[str, torch.Tensor] | None,
     accelerator: Accelerator,
     precision: torch.dtype,
@@ -90,17 +171,10 @@ def _backward(
         if scale == 1 or all(gradient.isfinite().all() for gradient in gradients.values()):
             break
     for name, gradient in gradients.items() if masks or scale > 1 else ():
-        gradient.mul_(masks[name] / scale if masks else 1 / scale)
+        gradient.mul_(masks[name] / scale if masks and name in masks else 1 / scale)
     return float(loss.detach())
 
 
-def _batch_at(step: int, count: int, settings: Training) -> list[int]:
-    """A step's rows depend on the seed and the step alone. Each pass over the rows has an order of its own."""
-    size = min(settings.batch_size, count)
-    draws = (divmod(draw, count) for draw in range(step * size, (step + 1) * size))
-    return [int(_order(derive_seed(settings.seed, "pass", epoch), count)[offset]) for epoch, offset in draws]
-
-
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=8)
 def _order(seed: int, count: int) -> np.ndarray:
     return np.random.default_rng(seed).permutation(count)

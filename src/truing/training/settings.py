@@ -1,7 +1,7 @@
 """Settings of the training loop, and of fine-tuning as a shipping step. Imports no torch."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -26,7 +26,14 @@ class Training(Settings):
     weights: TrainedWeights = "all"
     lora_rank: Annotated[int, Field(ge=1)] = 16
     largest_gradient: Annotated[float, Field(gt=0)] = 1.0
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    warmup_steps: Annotated[int, Field(ge=0)] = 0
     seed: int = 0
+
+    def rate_at(self, step: int) -> float:
+        return self.rate * min(1.0, (step + 1) / (self.warmup_steps + 1))
 
 
 class Finetune(Step):
