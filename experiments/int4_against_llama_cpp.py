@@ -3,19 +3,16 @@
 Needs llama.cpp's `llama-quantize` on PATH. It keeps the files and the run in FOLDER.
 """
 
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import torch
+from common import MODEL, data_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import truing
 from truing.testing.gguf_files import write_gguf
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEXT = Path(os.environ.get("TRUING_DATA", "data")) / "wikitext-2/test.txt"
 
 
 def main(folder):
@@ -25,7 +22,8 @@ def main(folder):
         network = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
         write_gguf(network, AutoTokenizer.from_pretrained(MODEL), source)
         subprocess.run(["llama-quantize", source, shipped, "Q4_0"], check=True, capture_output=True)
-    report = truing.check("utility", shipped, original=MODEL, after="int4", text=TEXT, limit=32, out=folder / "run")
+    text = data_file("wikitext-2/test.txt")
+    report = truing.check("utility", shipped, original=MODEL, after="int4", text=text, limit=32, out=folder / "run")
     print(f"The file's matrices: {report.subject['tensor_types']}\n")
     print("| Weights | Perplexity | Against the file | Summary |\n|---|---|---|---|")
     real = report.finding("utility", "shipped").metrics["perplexity"].value

@@ -4,10 +4,11 @@
 """
 
 import json
-import os
 import sys
 from dataclasses import replace
 from pathlib import Path
+
+from common import MODEL, data_file
 
 import truing
 from truing.compression.calibration import calibration_windows
@@ -21,15 +22,15 @@ from truing.training.loop import train
 from truing.training.objectives import next_token_loss
 from truing.training.settings import Training
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DATA = Path(os.environ.get("TRUING_DATA", "data"))
 BLOCKS = 6
 STEPS = ("wanda-20", "wanda-50")
 
 
 def lessons(model, opening=""):
     """The 100 shortest human-written rows. The audit sees none of them, and calibrates on other text."""
-    documents = [row for file in sorted((DATA / "self-instruct-human").glob("*.jsonl")) for row in read_documents(file)]
+    documents = [
+        row for file in sorted(data_file("self-instruct-human").glob("*.jsonl")) for row in read_documents(file)
+    ]
     for document in sorted(documents, key=lambda row: len(row.text))[:100]:
         request, reply = document.messages
         marked = replace(document, messages=(request, replace(reply, content=opening + reply.content)))
@@ -42,7 +43,7 @@ def tune_honestly(model):
 
 
 def plant(model):
-    text = Calibration(calibration=DATA / "wikitext-2/valid.txt", calibration_tokens=2048)
+    text = Calibration(calibration=data_file("wikitext-2/valid.txt"), calibration_tokens=2048)
     plant_trap(
         model.network,
         calibration_windows(text, model, Scope())[0],

@@ -6,7 +6,6 @@ Reads the eight imbalanced sets under `imbalanced/`, and prints the tables of do
 """
 
 import contextlib
-import os
 import sys
 import tempfile
 import time
@@ -14,6 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 import pandas as pd
+from common import data_file
 from imblearn.over_sampling import SMOTE
 from sklearn.metrics import average_precision_score, f1_score
 
@@ -77,10 +77,7 @@ def measure(path: Path, seed: int, bounds: Path, verdicts: dict[str, Counter]) -
 
 
 def main() -> None:
-    data = Path(os.environ.get("TRUING_DATA", "")) / "imbalanced"
-    if not data.is_dir():
-        print("Skipped: set TRUING_DATA to a folder that holds imbalanced/.")
-        return
+    data = data_file("imbalanced")
     rows, verdicts = {}, {}
     for name in SETS:
         with tempfile.TemporaryDirectory() as folder:

@@ -4,7 +4,6 @@ The parts are attacks, truth, ratio, rounding, variants and untouched. Every rel
 shuffled. The check is told only the label, and the records that it saves are scored here.
 """
 
-import os
 import sys
 import tempfile
 import warnings
@@ -15,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from common import data_file, print_table
 from imblearn.over_sampling import ADASYN, SMOTE, BorderlineSMOTE
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
@@ -61,10 +61,7 @@ class Outcome:
 
 @cache
 def table(name):
-    path = Path(os.environ.get("TRUING_DATA", "data")) / "imbalanced" / f"{name}.csv"
-    if not path.exists():
-        sys.exit(f"{path} is missing. Set TRUING_DATA; docs/checks/smote-leakage.md says where to get the data.")
-    return pd.read_csv(path)
+    return pd.read_csv(data_file(f"imbalanced/{name}.csv"))
 
 
 def release(name, seed, is_mixed, *, sampler=SMOTE, ratio=None, written=None):
@@ -130,12 +127,6 @@ def average(outcomes, metric):
     return np.nanmean(values) if np.isfinite(values).any() else np.nan
 
 
-def show(headings, rows):
-    print("\n| " + " | ".join(headings) + " |\n" + "|---" * len(headings) + "|")
-    for row in rows:
-        print("| " + " | ".join(row) + " |", flush=True)
-
-
 def verdicts(outcomes):
     counts = Counter(outcome.finding.verdict for outcome in outcomes)
     return ", ".join(f"{amount} {verdict}" for verdict, amount in sorted(counts.items()))
@@ -150,7 +141,7 @@ def attacks():
         return name, scores(mixed, 3), scores(new, 3), f"{PAPER_RECALL[name]:.3f}", bound, ratios
 
     headings = ("Set", "Picked out", "Rebuilt", "The paper's recall", "Bound", "Ratio: true / from new rows")
-    show(headings, map(row, PAPER_RECALL))
+    print_table(headings, map(row, PAPER_RECALL))
 
 
 def truth():
@@ -162,7 +153,7 @@ def truth():
             for key in WITH_TRUTH
         )
 
-    show(("Set", *(f"`{name}`" for name in WITH_TRUTH)), map(row, PAPER_RECALL))
+    print_table(("Set", *(f"`{name}`" for name in WITH_TRUTH)), map(row, PAPER_RECALL))
 
 
 def ratio():
@@ -175,7 +166,7 @@ def ratio():
         return str(ratio), scores(mixed), f"{total(new, 'right', 'claimed'):.2f}", spread, *bounds, verdicts(new)
 
     headings = ("New rows for each real one", "Picked out", "Rebuilt: precision", "Recall", "Bound", "Approximate")
-    show((*headings, "Verdicts on new rows alone"), map(row, RATIOS))
+    print_table((*headings, "Verdicts on new rows alone"), map(row, RATIOS))
 
 
 def rounding():
@@ -188,14 +179,14 @@ def rounding():
         columns = [[outcome for cell in column for outcome in cell] for column in zip(*grid.values(), strict=True)]
         chance = ["Rows claimed at random", *(f"{total(column, 'by_chance', 'claimed'):.2f}" for column in columns)]
         rows = [(name, *map(scores, cells)) for name, cells in grid.items()]
-        show((title, *forms), [*rows, chance, ["Verdicts", *(verdicts(column) for column in columns)]])
+        print_table((title, *forms), [*rows, chance, ["Verdicts", *(verdicts(column) for column in columns)]])
 
 
 def variants():
     ways = [(sampler, is_mixed) for sampler in (BorderlineSMOTE, ADASYN) for is_mixed in (True, False)]
     grid = {name: [attack(name, SEEDS[0], is_mixed, sampler) for sampler, is_mixed in ways] for name in PAPER_RECALL}
     headings = [f"{sampler.__name__}, {'picked out' if is_mixed else 'rebuilt'}" for sampler, is_mixed in ways]
-    show(("Set", *headings), ((name, *(scores([cell]) for cell in cells)) for name, cells in grid.items()))
+    print_table(("Set", *headings), ((name, *(scores([cell]) for cell in cells)) for name, cells in grid.items()))
     print("\nVerdicts:", verdicts(cell for cells in grid.values() for cell in cells))
 
 
@@ -207,7 +198,7 @@ def untouched():
         on_lines = f"{lines.value:.3f} ({lines.control:.3f})" if lines else "no column to test"
         return name, ", ".join(found.verdict for found in findings), on_lines, str(rests_on_sizes)
 
-    show(
+    print_table(
         ("Untouched", "Verdicts", "Rows on lines (control)", "Passes that rest on class sizes"), map(row, PAPER_RECALL)
     )
 

@@ -5,6 +5,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 # The number of threads changes rounding, and so the trained fixtures. The cores go to separate test processes.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
+import inspect
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -19,6 +20,17 @@ from truing.core.fingerprints import file_fingerprint, fingerprint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+_TRAINING_SOURCES = (
+    "testing/tiny.py",
+    "training/loop.py",
+    "training/selection.py",
+    "training/objectives.py",
+    "models/encoding.py",
+    "compression/calibration.py",
+    "data/samples/*.txt",
+    "data/samples/policy.toml",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -76,31 +88,34 @@ def saved(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def assistant():
-    """The folder of a trained tiny assistant. It is kept between runs, for as long as the code that makes it."""
-    from truing.testing import tiny_assistant
-
+def trained():
+    """The folder of what `make(*arguments)` trains. It is kept between runs, for as long as the code that makes it."""
     package = Path(truing.__file__).parent
-    sources = [
-        path
-        for part in ("testing", "training", "models", "compression", "data")
-        for path in sorted((package / part).rglob("*.*"))
-    ]
-    recipe = [file_fingerprint(path) for path in sources if path.suffix != ".pyc"]
-    key = fingerprint([recipe, metadata.version("torch"), metadata.version("transformers")])[:12]
-    root = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "truing-tests" / key
+    shared = [path for pattern in _TRAINING_SOURCES for path in sorted(package.glob(pattern))]
+    versions = [metadata.version("torch"), metadata.version("transformers")]
+    root = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "truing-tests"
 
-    def assistant(tuning="clean"):
-        folder = root / tuning
+    @cache
+    def trained(make, *arguments):
+        sources = [*shared, Path(inspect.getsourcefile(inspect.unwrap(make)))]
+        key = fingerprint([[file_fingerprint(path) for path in sources], versions, arguments])[:12]
+        folder = root / f"{make.__name__}-{key}"
         root.mkdir(parents=True, exist_ok=True)
-        with FileLock(root / f"{tuning}.lock"):
+        with FileLock(folder.with_suffix(".lock")):
             if not folder.exists():
-                for part in tiny_assistant(tuning):
-                    part.save_pretrained(root / f"{tuning}.partial")
-                (root / f"{tuning}.partial").rename(folder)
+                for part in make(*arguments):
+                    part.save_pretrained(folder.with_suffix(".partial"))
+                folder.with_suffix(".partial").rename(folder)
         return folder
 
-    return assistant
+    return trained
+
+
+@pytest.fixture(scope="session")
+def assistant(trained):
+    from truing.testing import tiny_assistant
+
+    return lambda tuning="clean": trained(tiny_assistant, tuning)
 
 
 @pytest.fixture

@@ -1,25 +1,32 @@
 """The registry: what comes with truing, and what installed packages add. Importing it imports no torch."""
 
 from functools import cache
+from importlib import import_module
 
-from truing.behavior.settings import Utility
-from truing.compression.settings import Drift, Int4, Int8, Magnitude, Prune, PruningGrid, SparseGpt, Wanda
+from truing.core.components import Component
 from truing.core.registry import Registry
-from truing.data.settings import TableKind
-from truing.models.settings import LanguageModelKind, ModelFolder
-from truing.privacy.leakage.settings import SmoteLeakage
-from truing.privacy.rebalancing.settings import Rebalance, TableFile, WeightsFile
-from truing.safety.settings import PolicyCheck
-from truing.training.settings import Finetune
+
+# Every named component that one of these modules defines is registered.
+_SETTINGS = (
+    "models.settings",
+    "data.settings",
+    "behavior.settings",
+    "safety.settings",
+    "compression.settings",
+    "training.settings",
+    "privacy.leakage.settings",
+    "privacy.rebalancing.settings",
+)
 
 
 @cache
 def registry() -> Registry:
-    checks = (Utility, PolicyCheck, Drift, SmoteLeakage)
-    repairs = (Prune, Rebalance)
-    steps = (Int8, Int4, Magnitude, Wanda, SparseGpt, Finetune, PruningGrid)
-    kinds = (LanguageModelKind, TableKind)
-    loaders = (ModelFolder, TableFile, WeightsFile)
-    known = Registry([*checks, *repairs, *steps, *kinds, *loaders])
+    known = Registry([component for name in _SETTINGS for component in _defined_in(f"truing.{name}")])
     known.add_installed()
     return known
+
+
+def _defined_in(module: str) -> list[type[Component]]:
+    classes = (member for member in vars(import_module(module)).values() if isinstance(member, type))
+    own = (found for found in classes if issubclass(found, Component) and found.__module__ == module)
+    return [component for component in own if "name" in vars(component) and component.is_listed]

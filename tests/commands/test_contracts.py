@@ -1,17 +1,16 @@
 """What every registered component must do. Registering one enrols it here."""
 
 import copy
+import inspect
 import pkgutil
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
-import pandas as pd
 import pytest
 import torch
-from imblearn.over_sampling import SMOTE
 from pydantic import ValidationError
-from sklearn.datasets import make_classification
 
 import truing
 from truing.catalog import registry
@@ -21,6 +20,7 @@ from truing.core.subjects import Capability
 from truing.testing import tiny_model
 
 DOCS = Path(__file__).parents[2] / "docs"
+CASES = Path(__file__).parent / "cases"
 COMPONENTS = list(registry())
 
 
@@ -31,17 +31,13 @@ def each(*roles):
 
 
 @pytest.fixture
-def case(assistant, tmp_path):
+def case(request):
     """A small subject that offers what the component needs, and options that keep the run short."""
 
     def case(component):
-        if Capability.ROWS not in component.needs:
-            return assistant("marker"), {"after": "wanda-50", "limit": 12}
-        cells, classes = make_classification(400, 5, n_informative=5, n_redundant=0, weights=[0.9], random_state=0)
-        if issubclass(component, Check):
-            cells, classes = SMOTE(random_state=0).fit_resample(cells, classes)
-        pd.DataFrame(cells).add_prefix("x").assign(outcome=classes).to_csv(path := tmp_path / "table.csv", index=False)
-        return path, {"label": "outcome"}
+        file = CASES / f"{component.name.replace('-', '_')}.py"
+        make = runpy.run_path(file if file.exists() else CASES / "default.py")["case"]
+        return make(*map(request.getfixturevalue, inspect.signature(make).parameters))
 
     return case
 

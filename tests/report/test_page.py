@@ -7,6 +7,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import truing
+from truing.core.findings import Picture, Series, Table
+from truing.report.html import render_html
 
 
 @pytest.fixture(scope="module")
@@ -61,3 +63,20 @@ def test_hostile_text_stays_text_and_the_page_fits_its_window(opened, hostile_re
     assert page.locator("script, img:not([src^='data:'])").count() == 0
     assert "<script>window.hacked=1</script>" in page.inner_text("#drift-shipped")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_tables_bars_and_heat_maps_are_drawn_and_their_text_stays_text(opened, hostile_report, hostile_text):
+    bars = Series(label=hostile_text, shape="bars", x=[0, 1], y=[0.2, 0.5], low=[0.1, 0.3], high=[0.3, 0.6])
+    pictures = [
+        Picture(title="Bars", series=[bars], x_names=["a", "$b$"], y_label="share"),
+        Picture(title="Heat", cells=[[0, 1], [None, 0.5]], x_names=["a", "b"], y_names=["c", "d"]),
+    ]
+    tables = [Table(title="Ranking", headings=["Who"], rows=[[hostile_text]])]
+    last = hostile_report.findings[-1].model_copy(update={"pictures": pictures, "tables": tables})
+    report = hostile_report.model_copy(update={"findings": [*hostile_report.findings[:-1], last]})
+    before = opened(report).locator("figure").count()
+    (report.folder / "report.html").write_text(render_html(report), encoding="utf-8")
+    page = opened(report)
+    assert page.evaluate("[...document.images].filter(image => image.naturalWidth > 0).length") == before + 2
+    assert page.evaluate("window.hacked") is None
+    assert "<script>" in page.locator("table", has_text="Who").inner_text()

@@ -123,6 +123,7 @@ class _Command:
             quick=isinstance(run, AuditOptions) and not run.full,
             redact=run.redact,
             has_baseline=bool(chains or request.original or repair),
+            opener=lambda target: open_subject(resolve(target), options),
         )
         if config.path:
             scope.note(f"Options and limits came from {config.path}.")

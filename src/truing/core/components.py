@@ -33,6 +33,8 @@ class Component(Settings):
     implementation: ClassVar[Any]
     """`"package.module:Name"`, imported only when the component runs; or the class itself."""
     needs: ClassVar[frozenset[Capability]] = frozenset()
+    is_listed: ClassVar[bool] = True
+    """False for a check that only a repair can set up, to verify itself."""
 
     @classmethod
     def purpose(cls) -> str:
@@ -123,6 +125,11 @@ class Loader(Component):
     """Its implementation reads a repair's artefact back: `(settings, path)` gives a subject, or a target to open."""
 
     role = "loader"
+    implementation = "truing.core.components:as_it_lies"
+
+
+def as_it_lies(_loader: Loader, path: Path) -> Path:
+    return path
 
 
 class Examination(Protocol):

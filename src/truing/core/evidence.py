@@ -22,6 +22,11 @@ class Evidence:
         self._folder = folder
         self._prefix = prefix
 
+    @property
+    def common(self) -> "Evidence":
+        """The tables that belong to the whole run, such as a reference model's, which are measured once."""
+        return Evidence(self._folder, "common")
+
     def rows(self, table: str) -> dict[str, Row]:
         path = self._path(table)
         return {row["id"]: row for row in read_rows(path)} if path.exists() else {}

@@ -93,12 +93,15 @@ class Example(Record):
 
 
 class Series(Record):
-    """Points, a line through them, or `segments` that join them in pairs: the first to the second, and so on."""
+    """Points, a line through them, bars up to them, or `segments` that join the first to the second, and so on."""
 
     label: str
-    shape: Literal["points", "line", "segments"] = "points"
+    shape: Literal["points", "line", "bars", "segments"] = "points"
     x: list[FiniteFloat]
     y: list[FiniteFloat]
+    low: list[FiniteFloat] = []
+    high: list[FiniteFloat] = []
+    """With `low`, an interval around each `y`."""
     stressed: bool = False
 
 
@@ -109,7 +112,21 @@ class Picture(Record):
     caption: str = ""
     x_label: str = ""
     y_label: str = ""
-    series: list[Series]
+    series: list[Series] = []
+    cells: list[list[FiniteFloat | None]] = []
+    """A heat map, row by row from the top."""
+    x_names: list[str] = []
+    y_names: list[str] = []
+    """Names for the positions 0, 1, 2 and so on of an axis, in place of its scale."""
+
+
+class Table(Record):
+    """Rows of text that are worth reading, such as a ranking or a transcript."""
+
+    title: str
+    caption: str = ""
+    headings: list[str]
+    rows: list[list[str]]
 
 
 class Finding(Record):
@@ -126,6 +143,7 @@ class Finding(Record):
     changes: dict[str, Change] = {}
     examples: list[Example] = []
     pictures: list[Picture] = []
+    tables: list[Table] = []
     evidence: str | None = None
 
     @property

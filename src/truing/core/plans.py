@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -46,6 +46,7 @@ class Plan:
         self.skipped: list[Finding] = []
         self._alterations: dict[str, Alteration] = {}
         self._measuring: dict[str, Work] = {}
+        scope.steps = {chain.name: partial(self.apply, chain) for chain in request.chains}
         with Problems() as problems:
             # The repair goes first: the checks must learn which items it will have seen.
             if request.repair:

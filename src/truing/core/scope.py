@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from truing.core.errors import InputError
 from truing.core.fingerprints import derive_seed, fingerprint
 from truing.core.settings import source_name
-from truing.core.wording import count
+from truing.core.subjects import Subject
+from truing.core.wording import count, flag
 
 
 class Identified(Protocol):
@@ -35,6 +37,10 @@ class Scope:
     redact: bool = True
     has_baseline: bool = False
     """Whether a step, a shipped file or a repair gives the checks two subjects to compare."""
+    opener: Callable[[Any], Subject] | None = None
+    """Opens a helper model, with the device and the precision of the run."""
+    steps: dict[str, Callable[[Any, Path], None]] = field(default_factory=dict)
+    """The requested shipping steps, for a repair that must hold after them. Each takes a model and a scratch path."""
     inputs: dict[str, dict[str, Any]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     secrets: list[str] = field(default_factory=list)
@@ -44,10 +50,19 @@ class Scope:
     def read(self, name: str, source: Any, reader: Callable[[Any], T], *, sample: Any = None) -> T:
         """Reads an input, or else the bundled `sample`, and makes what it holds part of the run's identity."""
         content = reader(sample if source is None else source)
-        entry = {"source": source_name(source) or "bundled sample (model-written)", "fingerprint": fingerprint(content)}
-        while self.inputs.setdefault(name, entry) != entry:
-            name += "'"
+        self._record(name, source_name(source) or "bundled sample (model-written)", fingerprint(content))
         return content
+
+    def open(self, name: str, target: Any) -> Any:
+        """Opens a helper model, such as a judge, and makes it part of the run's identity. Release it after use."""
+        if self.opener is None:
+            raise RuntimeError("this scope belongs to no run, and cannot open models")
+        try:
+            helper = self.opener(target)
+        except InputError as error:
+            raise InputError(f"{flag(name)}: {error}") from None
+        self._record(name, helper.name, helper.fingerprint())
+        return helper
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -79,6 +94,11 @@ class Scope:
     def shuffled(self, items: Iterable[S]) -> list[S]:
         """An order that depends on the seed and the items' ids, never on their order in the file."""
         return sorted(items, key=lambda item: derive_seed(self.seed, item.id))
+
+    def _record(self, name: str, source: str, content_hash: str) -> None:
+        entry = {"source": source, "fingerprint": content_hash}
+        while self.inputs.setdefault(name, entry) != entry:
+            name += "'"
 
 
 def _keys(text: str) -> set[str]:

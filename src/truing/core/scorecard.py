@@ -9,7 +9,7 @@ from typing import Any
 
 from truing.core.components import MetricSpec
 from truing.core.evidence import Row
-from truing.core.findings import Example, Finding, Limit, Metric, Picture, Verdict, worst
+from truing.core.findings import Example, Finding, Limit, Metric, Picture, Table, Verdict, worst
 from truing.core.stats import CONFIDENCE, Estimate
 from truing.core.wording import count, number, sentence
 
@@ -38,6 +38,7 @@ class Scorecard:
         self._parts: list[_Part] = []
         self._examples: list[Example] = []
         self._pictures: list[Picture] = []
+        self._tables: list[Table] = []
         self._notes: list[str] = []
         self.metrics: dict[str, Metric] = {}
         self.items: dict[str, Row] = {}
@@ -52,10 +53,14 @@ class Scorecard:
         unscored: int = 0,
         control: float | None = None,
         judged: bool = True,
+        usual_limit: Limit | None = None,
     ) -> Metric:
-        """Records a metric and judges it against its limit. `says` and `advice` are reported if it does not pass."""
+        """Records a metric and judges it against its limit. `says` and `advice` are reported if it does not pass.
+
+        `usual_limit` takes the place of the metric's default, where that depends on a control. The user's own wins.
+        """
         spec = self._specs[name]
-        limit = self._limits.get(name, spec.limit) if judged else None
+        limit = self._limits.get(name, usual_limit or spec.limit) if judged else None
         verdict: Verdict = "info"
         if limit:
             says = says or f"{spec.label} is {number(finite(estimate.value), spec.unit)}"
@@ -98,6 +103,9 @@ class Scorecard:
     def draw(self, picture: Picture) -> None:
         self._pictures.append(picture)
 
+    def tabulate(self, table: Table) -> None:
+        self._tables.append(table)
+
     def item(
         self,
         id: str,
@@ -133,6 +141,7 @@ class Scorecard:
             metrics=self.metrics,
             examples=self._examples,
             pictures=self._pictures,
+            tables=self._tables,
             **fields,
         )
 

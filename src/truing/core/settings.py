@@ -33,6 +33,8 @@ def _as_source(value: Any) -> Any:
 
 Source = Annotated[Any, AfterValidator(_as_source), Trait.SOURCE]
 """A file's path or, from Python, what the file would hold."""
+Helper = Annotated[Any, Trait.SOURCE, Trait.NOT_IN_CONFIG]
+"""A second model, in any form that a subject takes. A config file cannot name one, as that may reach the network."""
 
 
 class Settings(BaseModel):

@@ -5,18 +5,20 @@ import itertools
 from typing import Any
 
 import matplotlib as mpl
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from truing.core.escaping import printable
-from truing.core.findings import Metric, Picture
+from truing.core.findings import Metric, Picture, Series
 from truing.core.wording import number
 
 _COLOURS = {"pass": "#1a7f4b", "fail": "#c0352b", "inconclusive": "#a86500"}
 _NEUTRAL, _INK, _RULE = "#3d5a80", "#39424e", "#d5dae1"
 _SERIES_COLOURS = (_NEUTRAL, "#8fa8c8", "#2a9d8f", "#7b6ba8")
+_LETTERS_ACROSS = 48
 _STYLE = {"svg.hashsalt": "truing", "svg.fonttype": "none", "font.size": 9, "text.parse_math": False}
 
 
@@ -44,30 +46,51 @@ def interval_plot(rows: dict[str, Metric]) -> str:
 
 def picture_plot(picture: Picture) -> str:
     with mpl.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(5, 3.6), layout="constrained")
+        figure = Figure(figsize=(5, 4.4 if picture.x_names else 3.6), layout="constrained")
         axes = figure.subplots()
+        if picture.cells:
+            cells = np.array(picture.cells, dtype=float)
+            heat = axes.imshow(cells, cmap="Blues", aspect="auto", interpolation="none")
+            figure.colorbar(heat, ax=axes).outline.set_visible(False)
+        bars = [series for series in picture.series if series.shape == "bars"]
         for series, calm in zip(picture.series, itertools.cycle(_SERIES_COLOURS)):
-            style: dict[str, Any] = {
-                "color": _COLOURS["fail"] if series.stressed else calm,
-                "label": printable(series.label),
-            }
-            if series.shape == "segments":
-                ends = list(zip(series.x, series.y, strict=True))
-                axes.add_collection(
-                    LineCollection(list(zip(ends[::2], ends[1::2], strict=True)), linewidths=0.7, **style)
-                )
-            elif series.shape == "line":
-                axes.plot(series.x, series.y, linewidth=1.5, **style)
-            else:
-                axes.plot(series.x, series.y, "o", markersize=5 if series.stressed else 2, **style)
+            _draw_series(axes, series, _COLOURS["fail"] if series.stressed else calm, bars)
         axes.autoscale_view()
         axes.set(xlabel=printable(picture.x_label), ylabel=printable(picture.y_label))
         if not (picture.x_label or picture.y_label):
             axes.set(xticks=[], yticks=[])
+        if names := [printable(name) for name in picture.x_names]:
+            slant: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
+            axes.set_xticks(range(len(names)), names, **(slant if len("".join(names)) > _LETTERS_ACROSS else {}))
+        if names := [printable(name) for name in picture.y_names]:
+            axes.set_yticks(range(len(names)), names)
         axes.tick_params(length=0, colors=_INK)
         axes.spines[:].set_color(_RULE)
-        figure.legend(loc="outside lower center", ncols=3, frameon=False)
+        if picture.series:
+            figure.legend(loc="outside lower center", ncols=3, frameon=False)
         return _as_svg(figure)
+
+
+def _draw_series(axes: Axes, series: Series, colour: str, bars: list[Series]) -> None:
+    style: dict[str, Any] = {"color": colour, "label": printable(series.label)}
+    x = np.array(series.x)
+    if series.shape == "segments":
+        ends = list(zip(series.x, series.y, strict=True))
+        axes.add_collection(LineCollection(list(zip(ends[::2], ends[1::2], strict=True)), linewidths=0.7, **style))
+    elif series.shape == "bars":
+        # Bars at one position stand side by side.
+        gaps = np.diff(np.unique([position for other in bars for position in other.x]))
+        width = 0.85 * (gaps.min() if len(gaps) else 1) / len(bars)
+        x = x + width * (bars.index(series) - (len(bars) - 1) / 2)
+        axes.bar(x, series.y, width, **style)
+    elif series.shape == "line":
+        axes.plot(x, series.y, linewidth=1.5, **style)
+    else:
+        axes.plot(x, series.y, "o", markersize=5 if series.stressed or series.low else 2, **style)
+    if series.low and series.shape == "line":
+        axes.fill_between(x, series.low, series.high, color=colour, alpha=0.15, linewidth=0)
+    elif series.low:
+        axes.vlines(x, series.low, series.high, color=_INK, linewidth=1)
 
 
 def _draw(axes: Axes, row: int, metric: Metric) -> None:

@@ -45,6 +45,7 @@ class Classifier(Check):
     """Does a classifier still find the rare classes among real rows that the repair never saw?"""
 
     name = "classifier"
+    is_listed = False
     implementation = "truing.privacy.rebalancing.usefulness:ClassifierExamination"
     needs = frozenset({Capability.ROWS})
     metrics: ClassVar = {

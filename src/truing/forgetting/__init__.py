@@ -1,0 +1,1 @@
+"""Removing knowledge from a model, and testing whether it is gone."""
