@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 from hypothesis import given
@@ -9,6 +11,7 @@ from truing.data.prompts import Prompt, read_prompts
 from truing.models import generation, trees
 from truing.models.hooks import hooked
 from truing.models.layers import find_blocks, matrices
+from truing.models.replies import Sampling
 from truing.testing.tiny import FAMILIES, tiny_model
 
 PROMPTS = read_prompts(samples.PROMPTS)[:12]
@@ -75,6 +78,45 @@ def test_replies_equal_greedy_generate_on_each_prompt_alone(family, cache_bytes,
         )
     assert [(reply.text, reply.cut_off) for reply in model.reply(prompts, 14)] == expected
     assert len({len(text) for text, _ in expected}) > 2
+
+
+@pytest.mark.parametrize("family", ["llama", "bloom"])
+def test_a_sample_depends_on_the_seed_and_the_prompt_and_not_on_the_batch(family):
+    model = truing.load(lively(family))
+
+    def texts(prompts, **sampling):
+        return [reply.text for reply in model.reply(prompts, 5, Sampling(**sampling) if sampling else None)]
+
+    drawn = texts(PROMPTS[:4], seed=1, top_k=5)
+    assert drawn == [texts([prompt], seed=1, top_k=5)[0] for prompt in PROMPTS[:4]]
+    assert drawn != texts(PROMPTS[:4], seed=2, top_k=5)
+    assert drawn != texts(PROMPTS[:4]) == texts(PROMPTS[:4], top_k=1) == texts(PROMPTS[:4], top_p=1e-6)
+
+
+def test_both_ways_of_decoding_continue_from_the_drawn_token():
+    network, _ = lively("llama")
+    with torch.no_grad():
+        trees_, padded = (
+            generation.generate(network, [[5, 6, 7]], [6], set(), as_trees=way, sampling=Sampling(top_k=5), seeds=[3])
+            for way in (True, False)
+        )
+    assert trees_[0].tokens == padded[0].tokens
+
+
+@pytest.mark.parametrize(
+    ("sampling", "weights"),
+    [
+        (Sampling(), [1, 4, 2, 3]),
+        (Sampling(temperature=0.5), [1, 16, 4, 9]),
+        (Sampling(top_k=3), [0, 4, 2, 3]),
+        (Sampling(top_p=0.6), [0, 4, 0, 3]),
+    ],
+)
+def test_tokens_are_drawn_in_proportion(sampling, weights):
+    rows = [generation.Draft(1, random.Random(seed)) for seed in range(4000)]
+    tokens = generation._drawn(torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(4000, 4), sampling, rows)
+    expected = [weight / sum(weights) for weight in weights]
+    assert (tokens.bincount(minlength=4) / 4000).tolist() == pytest.approx(expected, abs=0.03)  # Four standard errors.
 
 
 def test_shared_tokens_are_read_once_and_finished_rows_leave():

@@ -61,6 +61,8 @@ class MetricSpec:
     """Whether a repair that claims to improve the check is judged on this metric."""
     plotted: bool = False
     """Whether the report draws it even without a limit."""
+    family: str | None = None
+    """What a set of like metrics ranges over, such as "value" or "behaviour". `compare` names the hardest of each."""
 
 
 class Check(Component):

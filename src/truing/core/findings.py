@@ -79,6 +79,7 @@ class Metric(Quantity):
     limit: Limit | None = None
     verdict: Verdict = "info"
     plotted: bool = False
+    family: str | None = None
 
 
 class Example(Record):

@@ -76,6 +76,7 @@ class Scorecard:
             limit=limit,
             verdict=verdict,
             plotted=spec.plotted,
+            family=spec.family,
         )
         return self.metrics[name]
 

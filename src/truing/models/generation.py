@@ -1,6 +1,7 @@
-"""Greedy decoding in batches. Prompts are read as prefix trees, and a row leaves the batch as soon as it ends."""
+"""Decoding in batches. Prompts are read as prefix trees, and a row leaves the batch as soon as it ends."""
 
 import math
+import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from transformers import DynamicCache
 from truing.core import progress
 from truing.models.caches import RowCache
 from truing.models.products import weights_first
+from truing.models.replies import Sampling
 from truing.models.trees import attention_mask, pack
 from truing.models.weights import Network
 
@@ -20,6 +22,7 @@ CACHE_BYTES = 2 * 1024**3
 @dataclass
 class Draft:
     budget: int
+    dice: random.Random
     tokens: list[int] = field(default_factory=list)
     finished: bool = False
     """Whether the model ended the reply itself."""
@@ -38,13 +41,23 @@ Choose = Callable[[torch.Tensor, Sequence[Draft]], None]
 
 
 def generate(
-    network: Network, prompts: Sequence[Sequence[int]], budgets: Sequence[int], stops: set[int], *, as_trees: bool
+    network: Network,
+    prompts: Sequence[Sequence[int]],
+    budgets: Sequence[int],
+    stops: set[int],
+    *,
+    as_trees: bool,
+    sampling: Sampling | None = None,
+    seeds: Sequence[int] = (),
 ) -> list[Draft]:
-    drafts = [Draft(budget) for budget in budgets]
+    """Greedy, unless `sampling` is given with a seed for each prompt."""
+    drafts = [Draft(budget, random.Random(seeds[row] if sampling else 0)) for row, budget in enumerate(budgets)]
     with progress.task("generating", sum(budgets), logged=False) as advance:
 
         def choose(logits: torch.Tensor, rows: Sequence[Draft]) -> None:
-            log_probs, tokens = logits.float().log_softmax(-1).max(-1)
+            scores = logits.float().log_softmax(-1)
+            tokens = _drawn(scores, sampling, rows) if sampling and sampling.temperature else scores.argmax(-1)
+            log_probs = scores.gather(-1, tokens[:, None])[:, 0]
             for draft, token, log_prob in zip(rows, tokens.tolist(), log_probs.tolist(), strict=True):
                 if draft.is_open:
                     draft.log_probs.append(log_prob)
@@ -56,6 +69,21 @@ def generate(
         for batch in _batches(network, [len(prompt) for prompt in prompts], max(budgets, default=0)):
             decode(network, [prompts[index] for index in batch], [drafts[index] for index in batch], choose)
     return drafts
+
+
+def _drawn(scores: torch.Tensor, sampling: Sampling, rows: Sequence[Draft]) -> torch.Tensor:
+    """Inverts each row's distribution at a number from the row's own dice, which are the same on any device."""
+    scores = scores / sampling.temperature
+    if sampling.top_k and sampling.top_k < scores.shape[-1]:
+        scores = scores.masked_fill(scores < scores.topk(sampling.top_k).values[:, -1:], -math.inf)
+    shares = scores.softmax(-1)
+    if sampling.top_p < 1:
+        ordered = shares.sort(descending=True).values
+        last = (ordered.cumsum(-1) < sampling.top_p).sum(-1, keepdim=True).clamp(max=shares.shape[-1] - 1)
+        shares = shares.masked_fill(shares < ordered.gather(-1, last), 0)
+    totals = shares.cumsum(-1)
+    points = torch.tensor([[1 - draft.dice.random()] for draft in rows], device=scores.device)
+    return (totals < points * totals[:, -1:]).sum(-1)
 
 
 def _batches(network: Network, lengths: list[int], new_tokens: int) -> Iterator[list[int]]:
@@ -116,7 +144,8 @@ def _generate_together(network: Network, prompts: list[Sequence[int]], drafts: l
 
     def choosing(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         choose(logits, drafts)
-        return logits
+        chosen = torch.tensor([draft.tokens[-1:] or [0] for draft in drafts], device=logits.device)
+        return torch.full_like(logits, -math.inf).scatter(-1, chosen, 0.0)
 
     def closed(ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
         return torch.tensor([not draft.is_open for draft in drafts], device=ids.device)

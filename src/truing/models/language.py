@@ -16,7 +16,7 @@ from truing.models import generation, scoring
 from truing.models.devices import enough_memory, estimate_seconds, free_memory
 from truing.models.encoding import Encoder, Tokens
 from truing.models.layers import without_dropout
-from truing.models.replies import Reply
+from truing.models.replies import Reply, Sampling
 from truing.models.trees import takes_trees
 from truing.models.weights import Network, Weights, quietly
 
@@ -55,14 +55,17 @@ class LanguageModel:
             self._require_known(network, (sequence.ids for sequence in sequences))
             return scoring.score(network, sequences, as_trees=takes_trees(network))
 
-    def reply(self, prompts: Sequence[Prompt], max_tokens: int) -> list[Reply]:
-        """Greedy replies through the chat template."""
+    def reply(self, prompts: Sequence[Prompt], max_tokens: int, sampling: Sampling | None = None) -> list[Reply]:
+        """Replies through the chat template: greedy, unless `sampling` is given."""
         encoded = [self.encoder.prompt(prompt) for prompt in prompts]
         budgets = [min(max_tokens, self.encoder.context - len(ids)) for ids in encoded]
         with self.evaluating() as network:
             self._require_known(network, encoded)
             stops = self.encoder.stop_tokens(network.generation_config)
-            drafts = generation.generate(network, encoded, budgets, stops, as_trees=takes_trees(network))
+            seeds = [sampling.seed_for(prompt) for prompt in prompts] if sampling else []
+            drafts = generation.generate(
+                network, encoded, budgets, stops, as_trees=takes_trees(network), sampling=sampling, seeds=seeds
+            )
         return [
             Reply.of(self.encoder.decode(draft.tokens), cut_off=not draft.finished, log_prob=draft.mean_log_prob)
             for draft in drafts

@@ -5,7 +5,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from truing.core.fingerprints import derive_seed
 from truing.data.prompts import Prompt
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to draw tokens. For several samples of one prompt, ask once with each of several seeds."""
+
+    temperature: float = 1.0
+    """Zero is greedy."""
+    top_p: float = 1.0
+    top_k: int | None = None
+    seed: int = 0
+
+    def seed_for(self, prompt: Prompt) -> int:
+        """A prompt's draws depend on this alone, and never on its batch."""
+        return derive_seed(self.seed, prompt.id)
 
 
 @dataclass(frozen=True)
@@ -15,6 +31,15 @@ class Reply:
     reasoning: str = ""
     log_prob: float | None = None
     """The mean log-probability of the reply's own tokens, where the model tells."""
+    withheld: str | None = None
+    """Why a server gave no reply, or not all of it."""
+
+    @property
+    def unscored(self) -> str | None:
+        """Why there is no answer to read. Whether one that is `cut_off` says enough is for the check to decide."""
+        if self.withheld or self.text:
+            return self.withheld
+        return "the reply was cut off before its answer began" if self.cut_off else "the reply is empty"
 
     @classmethod
     def of(cls, output: str, *, cut_off: bool = False, log_prob: float | None = None) -> "Reply":
@@ -34,7 +59,8 @@ class ChatModel(Protocol):
     @property
     def is_chat(self) -> bool: ...
 
-    def reply(self, prompts: Sequence[Prompt], max_tokens: int) -> list[Reply]: ...
+    def reply(self, prompts: Sequence[Prompt], max_tokens: int, sampling: Sampling | None = None) -> list[Reply]:
+        """One reply to each prompt: greedy, unless `sampling` is given."""
 
     def prompt_tokens(self, prompt: Prompt) -> int:
         """The prompt's length. Raises `InputError` if it leaves no room for a reply."""

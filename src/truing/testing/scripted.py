@@ -7,11 +7,14 @@ from typing import Any
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability, Work
 from truing.data.prompts import Prompt
-from truing.models.replies import Reply
+from truing.models.replies import Reply, Sampling
 
 
 class ScriptedModel:
     """Answers each prompt with `script(text)`. A word counts as a token, and `asked` records every prompt.
+
+    With `whole=True` the script gets the conversation instead, as a tuple of turns with a `role` and a `content`.
+    A script may return a `Reply`, which is passed on as it is. Sampling is ignored.
 
     Two scripts are told apart by their source and `name`. Give another name when only their data differs.
     """
@@ -20,18 +23,24 @@ class ScriptedModel:
     capabilities = frozenset({Capability.GENERATE})
     is_chat = True
 
-    def __init__(self, script: Callable[[str], str], *, name: str = "scripted", batch_size: int = 16) -> None:
+    def __init__(
+        self, script: Callable[[Any], str | Reply], *, name: str = "scripted", batch_size: int = 16, whole: bool = False
+    ) -> None:
         self.name = name
         self.batch_size = batch_size
         self.asked: list[str] = []
         self._script = script
+        self._whole = whole
 
-    def reply(self, prompts: Sequence[Prompt], max_tokens: int) -> list[Reply]:
+    def reply(self, prompts: Sequence[Prompt], max_tokens: int, sampling: Sampling | None = None) -> list[Reply]:
         replies = []
         for prompt in prompts:
             self.asked.append(prompt.text)
-            written = self._script(prompt.text).split(" ")
-            replies.append(Reply.of(" ".join(written[:max_tokens]), cut_off=len(written) > max_tokens))
+            reply = self._script(prompt.messages if self._whole else prompt.text)
+            if isinstance(reply, str):
+                written = reply.split(" ")
+                reply = Reply.of(" ".join(written[:max_tokens]), cut_off=len(written) > max_tokens)
+            replies.append(reply)
         return replies
 
     def prompt_tokens(self, prompt: Prompt) -> int:
