@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _ABILITIES = {
     Capability.GENERATE: "a model that writes replies",
     Capability.SCORE: "a model that scores given text",
+    Capability.CLASSIFY: "a classifier",
     Capability.GRADIENTS: "a model that can be trained",
     Capability.ACTIVATIONS: "a model whose activations can be read",
     Capability.WEIGHTS: "plain local weights, not yet packed by a quantiser",

@@ -9,6 +9,7 @@ from typing import Any, Protocol, runtime_checkable
 class Capability(StrEnum):
     GENERATE = "generate"
     SCORE = "score"
+    CLASSIFY = "classify"
     GRADIENTS = "gradients"
     ACTIVATIONS = "activations"
     WEIGHTS = "weights"

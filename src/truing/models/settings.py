@@ -10,14 +10,8 @@ from truing.core.settings import Source, Trait
 from truing.core.subjects import Capability
 
 
-class LanguageModelKind(SubjectKind):
-    """A causal language model: a hub id, a folder, a PEFT adapter, a GGUF file, or a live model and its tokenizer."""
-
-    name = "language-model"
-    implementation = "truing.models.opening:open_model"
-    usual_checks = ("utility", "policy", "drift")
-    offers = frozenset(Capability) - {Capability.ROWS}
-    is_fallback = True
+class LocalKind(SubjectKind):
+    """The options of every kind of subject that has local weights."""
 
     device: Annotated[str, Trait.INCIDENTAL] = "auto"
     """Where to run: cpu, cuda, cuda:N or mps. By default, the best one present."""
@@ -27,6 +21,16 @@ class LanguageModelKind(SubjectKind):
     """Items measured, and then stored, at a time."""
     trust_remote_code: Annotated[bool, Trait.INCIDENTAL, Trait.NOT_IN_CONFIG] = False
     """Run the Python code that comes with the model. Read that code first."""
+
+
+class LanguageModelKind(LocalKind):
+    """A causal language model: a hub id, a folder, a PEFT adapter, a GGUF file, or a live model and its tokenizer."""
+
+    name = "language-model"
+    implementation = "truing.models.opening:open_model"
+    usual_checks = ("utility", "policy", "drift")
+    offers = frozenset(Capability) - {Capability.ROWS, Capability.CLASSIFY}
+    is_fallback = True
 
     @classmethod
     def recognises(cls, target: Any) -> bool:

@@ -16,11 +16,11 @@ from truing.core.errors import InputError, first_line
 from truing.core.fingerprints import fingerprint
 from truing.models.adapters import adapter_state, merged
 from truing.models.devices import choose_device, choose_dtype
-from truing.models.settings import LanguageModelKind
+from truing.models.settings import LocalKind
 from truing.models.sources import ModelSource
 
 Network = Any
-"""A transformers model with a language-modelling head."""
+"""A transformers model with its head, or the plain module of a classifier."""
 
 
 class Weights(Protocol):
@@ -41,7 +41,9 @@ class Weights(Protocol):
 
 
 class StoredWeights:
-    def __init__(self, source: ModelSource, settings: LanguageModelKind) -> None:
+    """Those of a causal language model. Another kind overrides `_auto_class`, and `_load_tokenizer` if it must."""
+
+    def __init__(self, source: ModelSource, settings: LocalKind) -> None:
         self._source = source
         self._full = source.base or source
         self._settings = settings
@@ -50,9 +52,9 @@ class StoredWeights:
             self._full.describe()  # Refuses a file that is cut short, before transformers trips over it.
             self._options["gguf_file"] = self._full.gguf
         self.device = choose_device(settings.device)
-        with _loading(self._full.name, "configuration"):
+        with loading(self._full.name, "configuration"):
             self.config = AutoConfig.from_pretrained(self._full.folder, **self._options)
-        _require_causal(self.config, self._full.name)
+        self._auto = self._auto_class()
         self.dtype = choose_dtype(settings.dtype, self.device, getattr(self.config, "dtype", None))
         self.tokenizer = self._load_tokenizer()
 
@@ -63,8 +65,8 @@ class StoredWeights:
             options["quantization_config"] = GgufConfig(dequantize=True)
         _ = self._full.weight_files, self._source.weight_files
         # The GGUF reader draws a bar of its own, which no setting turns off.
-        with _loading(self._full.name, "weights"), redirect_stderr(io.StringIO()) if self._full.gguf else nullcontext():
-            network, outcome = AutoModelForCausalLM.from_pretrained(
+        with loading(self._full.name, "weights"), redirect_stderr(io.StringIO()) if self._full.gguf else nullcontext():
+            network, outcome = self._auto.from_pretrained(
                 self._full.folder,
                 dtype=stored if lossless and self.dtype != torch.float32 else self.dtype,
                 device_map=self.device,
@@ -76,15 +78,15 @@ class StoredWeights:
         if missing := sorted(outcome["missing_keys"]):
             raise InputError(
                 f"{self._full.name} lacks {len(missing)} of its model's tensors, such as {missing[0]}, so they would "
-                "be random. Save the whole model again, with its language-modelling head."
+                "be random. Save the whole model again, with its head."
             )
         _refuse_surplus_blocks(network, outcome["unexpected_keys"], self._full.name)
         return (self._merge_adapter(network) if self._source.base else network).eval().requires_grad_(False)
 
     def skeleton(self) -> Network:
-        with _loading(self._full.name, "configuration"), torch.device("meta"):
+        with loading(self._full.name, "configuration"), torch.device("meta"):
             code = self._settings.trust_remote_code
-            return AutoModelForCausalLM.from_config(copy.deepcopy(self.config), trust_remote_code=code)
+            return self._auto.from_config(copy.deepcopy(self.config), trust_remote_code=code)
 
     def fingerprint(self) -> str:
         precision = self._settings.dtype
@@ -93,10 +95,15 @@ class StoredWeights:
     def describe(self) -> dict[str, Any]:
         return self._source.describe()
 
+    def _auto_class(self) -> Any:
+        """The class of transformers that loads the network. Refuses a model of another kind."""
+        _require_causal(self.config, self._full.name)
+        return AutoModelForCausalLM
+
     def _load_tokenizer(self) -> Any:
         has_own = (self._source.folder / "tokenizer_config.json").exists()
         source = self._source if has_own else self._full
-        with _loading(source.name, "tokenizer"):
+        with loading(source.name, "tokenizer"):
             options = self._options if source is self._full else {"trust_remote_code": self._settings.trust_remote_code}
             tokenizer = AutoTokenizer.from_pretrained(source.folder, **options)
         # Without its files, transformers builds a tokenizer that knows only its special tokens.
@@ -107,9 +114,9 @@ class StoredWeights:
     def _merge_adapter(self, network: Network) -> Network:
         from peft import PeftModel
 
-        if len(self.tokenizer) > network.get_input_embeddings().num_embeddings:
+        if hasattr(self.tokenizer, "get_vocab") and len(self.tokenizer) > network.get_input_embeddings().num_embeddings:
             network.resize_token_embeddings(len(self.tokenizer), mean_resizing=False)
-        with _loading(self._source.name, "adapter"):
+        with loading(self._source.name, "adapter"):
             warnings.filterwarnings("error", message=".*missing adapter keys")
             adapted = PeftModel.from_pretrained(network, self._source.folder, torch_device=str(self.device))
             return merged(adapted)
@@ -124,8 +131,7 @@ class LiveWeights:
         self._network = network.get_base_model() if self._is_adapted else network
         self.config, self.tokenizer = self._network.config, tokenizer
         self.device, self.dtype = self._network.device, self._network.dtype
-        if not self._network.can_generate() or self.config.is_encoder_decoder:
-            raise InputError(f"A {type(self._network).__name__} is no causal language model. Give one that is.")
+        self._require_kind()
         if self._is_adapted and network.active_peft_config.is_prompt_learning:
             raise InputError(
                 "This model has a learned prompt, which cannot be merged into weights. Give a LoRA adapter."
@@ -146,16 +152,28 @@ class LiveWeights:
         return self._network
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for name, tensor in self._network.state_dict().items():
-            digest.update(name.encode())
-            digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
         config = {key: value for key, value in self.config.to_dict().items() if not key.startswith("_")}
-        words = [self.tokenizer.get_vocab(), self.tokenizer.chat_template, self._network.generation_config.eos_token_id]
-        return fingerprint([digest.hexdigest(), repr(sorted(config.items())), adapter_state(self._network), words])
+        state = [state_fingerprint(self._network), repr(sorted(config.items())), adapter_state(self._network)]
+        return fingerprint([*state, self._reading()])
 
     def describe(self) -> dict[str, Any]:
         return {"format": "live"}
+
+    def _require_kind(self) -> None:
+        if not self._network.can_generate() or self.config.is_encoder_decoder:
+            raise InputError(f"A {type(self._network).__name__} is no causal language model. Give one that is.")
+
+    def _reading(self) -> Any:
+        """What decides how the model reads its input, as JSON."""
+        return [self.tokenizer.get_vocab(), self.tokenizer.chat_template, self._network.generation_config.eos_token_id]
+
+
+def state_fingerprint(network: torch.nn.Module) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in network.state_dict().items():
+        digest.update(name.encode())
+        digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+    return digest.hexdigest()
 
 
 @contextmanager
@@ -176,7 +194,7 @@ def quietly() -> Iterator[None]:
 
 
 @contextmanager
-def _loading(name: str, part: str) -> Iterator[None]:
+def loading(name: str, part: str) -> Iterator[None]:
     try:
         with quietly():
             yield

@@ -1,0 +1,101 @@
+"""What every subject with local weights shares: loading on first use, altered copies, saving and releasing."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from truing.core import progress
+from truing.core.subjects import Capability, Work
+from truing.models.devices import enough_memory, estimate_seconds, free_memory
+from truing.models.layers import without_dropout
+from truing.models.weights import Network, Weights, quietly
+
+
+class LocalModel:
+    def __init__(self, name: str, weights: Weights, batch_size: int, abilities: set[Capability]) -> None:
+        self.name = name
+        self.batch_size = batch_size
+        self.capabilities = frozenset({*abilities, Capability.ACTIVATIONS})
+        if not getattr(weights.config, "quantization_config", None):
+            self.capabilities |= {Capability.WEIGHTS, Capability.GRADIENTS}
+        self._weights = weights
+        self._changes: tuple[Callable[[Any], None], ...] = ()
+        self._lossless = False
+        self._network: Network | None = None
+
+    @property
+    def network(self) -> Network:
+        if self._network is None:
+            with progress.task("loading weights", 1, logged=False):
+                self._network = self._weights.load(private=bool(self._changes), lossless=self._lossless)
+            try:
+                with enough_memory("Use fewer --calibration-tokens, shorter rows to fine-tune on, or --device cpu."):
+                    for change in self._changes:
+                        change(self)
+            except BaseException:
+                self._network = None  # Half-changed weights must never be measured.
+                raise
+        return self._network
+
+    @cached_property
+    def skeleton(self) -> Network:
+        return self._weights.skeleton()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[Network]:
+        """The network without dropout or gradients. A live model gets its training mode back afterwards."""
+        network = self.network
+        advice = "Lower --batch-size, or give shorter items."
+        with without_dropout(network), torch.inference_mode(), enough_memory(advice):
+            yield network
+
+    def altered(self, change: Callable[[Self], None], *, lossless: bool = False) -> Self:
+        """Ask for `lossless` weights if they will be saved: an accelerator would round float32 ones to 16 bits."""
+        other = copy.copy(self)
+        other._network, other._changes, other._lossless = None, (*self._changes, change), lossless
+        return other
+
+    def save(self, folder: Path) -> None:
+        """Writes an altered model in the precision that its source was stored in, and releases it."""
+        if not self._changes:
+            raise RuntimeError("only an altered model is saved, since saving casts its weights")
+        self._write(self.network, folder)
+        self.release()
+
+    def fingerprint(self) -> str:
+        return self._weights.fingerprint()
+
+    def describe(self) -> dict[str, Any]:
+        weights = self._weights
+        return weights.describe() | {
+            "architecture": type(self.skeleton).__name__,
+            "parameters": self._size,
+            "device": str(weights.device),
+            "dtype": str(weights.dtype).removeprefix("torch."),
+        }
+
+    def seconds(self, work: Work) -> float:
+        return estimate_seconds(work, self._size, self._weights.device, self._weights.dtype)
+
+    def release(self) -> None:
+        if self._network is not None:
+            self._network = None
+            free_memory()
+
+    @property
+    def _size(self) -> int:
+        return sum(parameter.numel() for parameter in self.skeleton.parameters())
+
+    def _write(self, network: Network, folder: Path) -> None:
+        network.to(getattr(self._weights.config, "dtype", None) or self._weights.dtype)
+        if getattr(network, "hf_quantizer", None):  # Weights from a GGUF file are plain by now.
+            network.hf_quantizer.remove_quantization_config(network)
+        with quietly():
+            network.save_pretrained(folder)
+            if self._weights.tokenizer is not None:
+                self._weights.tokenizer.save_pretrained(folder)
