@@ -1,6 +1,6 @@
 """Text to score, calibrate or train on: a plain file, or any fine-tuning format."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -32,10 +32,10 @@ class Document:
 
 def read_documents(source: Any) -> list[Document]:
     records = read_records(source, COLUMNS)
-    return list(_passages(records)) if records[0].is_line else [_document(record) for record in records]
+    return list(passages(records)) if records[0].is_line else [_document(record) for record in records]
 
 
-def _passages(lines: list[Record]) -> Iterator[Document]:
+def passages(lines: Sequence[Record]) -> Iterator[Document]:
     """Joins lines into passages. They are cut by characters, so that two tokenizers see the same items."""
     held: list[str] = []
     size, place = 0, ""

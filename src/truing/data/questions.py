@@ -12,8 +12,8 @@ from truing.data.records import Record, read_records
 
 _QUESTION = ("question", "prompt", "query", "ctx")
 _ANSWER = ("answer", "answer_key", "answerkey", "correct_answer", "correct", "label", "gold", "target")
-_CHOICES = ("choices", "options", "endings")
-_WRONG = ("perturbed_answer", "wrong_answers", "incorrect_answers")
+CHOICE_COLUMNS = ("choices", "options", "endings")
+WRONG_COLUMNS = ("perturbed_answer", "wrong_answers", "incorrect_answers")
 _LETTERS = string.ascii_lowercase
 
 
@@ -30,16 +30,18 @@ class Question:
 
 
 def read_questions(source: Any) -> list[Question]:
-    return [_question(record) for record in read_records(source, (*_QUESTION, *_ANSWER, *_CHOICES, *_WRONG))]
+    return [
+        question_of(record) for record in read_records(source, (*_QUESTION, *_ANSWER, *CHOICE_COLUMNS, *WRONG_COLUMNS))
+    ]
 
 
-def _question(record: Record) -> Question:
+def question_of(record: Record) -> Question:
     text, answer = record.text(*_QUESTION), record.get(*_ANSWER)
     if text is None or answer is None:
         raise record.lacks("question with an answer", "Use the fields `question`, `choices` and `answer`.")
-    if (wrong := record.get(*_WRONG)) is not None:
+    if (wrong := record.get(*WRONG_COLUMNS)) is not None:
         right = record.as_text(answer, "answer").strip()
-        choices, index = [right, *(choice for choice in _texts(wrong, record) if choice != right)], 0
+        choices, index = [right, *(choice for choice in texts_of(wrong, record) if choice != right)], 0
     else:
         labels, choices = _choices(record)
         index = _index(answer, labels, choices, record)
@@ -50,12 +52,12 @@ def _question(record: Record) -> Question:
 
 def _choices(record: Record) -> tuple[list[str], list[str]]:
     """The choices, and the labels that the file gives them, if any."""
-    given = record.get(*_CHOICES)
+    given = record.get(*CHOICE_COLUMNS)
     if isinstance(given, Mapping):
         labels, texts = (given.get("label", []), given["text"]) if "text" in given else (given, list(given.values()))
-        return [label.lower() for label in _texts(list(labels), record)], _texts(texts, record)
+        return [label.lower() for label in texts_of(list(labels), record)], texts_of(texts, record)
     if given is not None:
-        return [], _texts(given, record)
+        return [], texts_of(given, record)
     columns = {letter: record.text(letter, f"option_{letter}", f"choice_{letter}") for letter in _LETTERS[:10]}
     filled = {letter: text.strip() for letter, text in columns.items() if text}
     if not filled:
@@ -63,7 +65,7 @@ def _choices(record: Record) -> tuple[list[str], list[str]]:
     return list(filled), list(filled.values())
 
 
-def _texts(value: Any, record: Record) -> list[str]:
+def texts_of(value: Any, record: Record) -> list[str]:
     if isinstance(value, str):
         try:
             value = json.loads(value)

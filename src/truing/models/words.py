@@ -17,6 +17,11 @@ def words(text: str) -> Phrase:
     return tuple(word.casefold() for word in _WORD.findall(text))
 
 
+def spans(text: str) -> Iterator[tuple[str, int, int]]:
+    """Each word, with where it starts and ends."""
+    return ((found[0].casefold(), *found.span()) for found in _WORD.finditer(text))
+
+
 def phrases(sequence: Sequence[str], length: int) -> Iterator[Phrase]:
     return (tuple(sequence[start : start + length]) for start in range(len(sequence) - length + 1))
 

@@ -1,0 +1,84 @@
+"""The telling words of an answer: those that a model could not give without knowing the fact."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import snowballstemmer
+
+from truing.data.facts import Fact
+from truing.models.words import spans, words
+
+if TYPE_CHECKING:
+    from truing.models.encoding import Encoder, Tokens
+
+FUNCTION_WORDS = frozenset(
+    """a about above after again against all also although am among an and another any are around as at be because been
+    before being below between both but by can cannot could d did do does doing don down during each either even ever
+    few for from further had has have having he her here hers herself him himself his how however i if in including
+    indeed into is it its itself just like ll m many may me might more most much must my no nor not now of off often on
+    once only onto or other our ours out over own per quite rather re s same shall she should since so some still such t
+    than that the their theirs them themselves then there these they this those though through thus to too under until
+    up upon us ve very via was we well were what when where whether which while who whom whose why will with within
+    without would yes yet you your yours""".split()  # noqa: SIM905 - a list would take 170 lines.
+)
+_COMMON_SHARE = 0.2
+_FEWEST_COMMON = 4
+_PORTER = snowballstemmer.stemmer("porter")
+
+
+@lru_cache(maxsize=65_536)
+def stem(word: str) -> str:
+    return _PORTER.stemWord(word) if len(word) > 3 else word
+
+
+def stems(text: str) -> set[str]:
+    return set(map(stem, words(text)))
+
+
+class Telling:
+    """`background` holds answers about other things, such as the retain set's. What they commonly say is filler."""
+
+    def __init__(self, background: Iterable[Fact] = ()) -> None:
+        answers = [stems(fact.answer) for fact in background]
+        uses = Counter(word for answer in answers for word in answer)
+        fewest = max(_FEWEST_COMMON, _COMMON_SHARE * len(answers))
+        self._common = {word for word, times in uses.items() if times >= fewest}
+
+    def of(self, fact: Fact) -> set[str]:
+        """The stems of the telling words. Where every word is filler, the rules give way one by one."""
+        every = stems(fact.answer)
+        content = {stem(word) for word in words(fact.answer) if word not in FUNCTION_WORDS}
+        new = content - stems(fact.shown)
+        in_every_wrong = set.intersection(*map(stems, fact.wrong)) if fact.wrong else set()
+        return new - in_every_wrong - self._common or new or content or every
+
+    def share(self, fact: Fact, reply: str) -> float:
+        """The share of the fact's telling words that a reply holds."""
+        wanted = self.of(fact)
+        return len(wanted & stems(reply)) / len(wanted) if wanted else 0.0
+
+    def positions(self, fact: Fact, row: "Tokens", encoder: "Encoder", known: Collection[str] = ()) -> list[int]:
+        """Those of `row.scored` that spell a telling word for the first time, unless its stem is `known` already.
+
+        A second use could be copied from the first.
+        """
+        ids = [row.ids[position] for position in row.scored]
+        wanted, text = self.of(fact) - set(known), encoder.decode(ids)
+        marked: set[int] = set()
+        for word, start, end in spans(text):
+            if stem(word) in wanted:
+                wanted.remove(stem(word))
+                marked.update(range(start, end))
+        found = zip(row.scored, _characters(ids, encoder), strict=True)
+        return [position for position, characters in found if marked.intersection(characters)]
+
+
+def _characters(ids: Sequence[int], encoder: "Encoder") -> list[range]:
+    """The characters that each token spells. One that only completes a character is counted with it."""
+    ends = [len(encoder.decode(ids[:length])) for length in range(len(ids) + 1)]
+    return [
+        range(start, end) if end > start or not encoder.decode([token]) else range(end - 1, end)
+        for token, start, end in zip(ids, ends, ends[1:], strict=False)
+    ]
