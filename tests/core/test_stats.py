@@ -58,3 +58,24 @@ def test_one_item_has_no_interval_and_none_has_no_value():
 
 def test_holm_steps_down_and_keeps_the_order():
     assert stats.holm([0.04, 0.01, 0.03, 0.5]) == pytest.approx([0.09, 0.04, 0.09, 0.5])
+
+
+@pytest.mark.parametrize("hits", [0, 1, 7, 20])
+@pytest.mark.parametrize("copies", [1, 5])
+def test_groups_of_one_or_of_equal_outcomes_give_the_exact_binomial_interval(hits, copies):
+    estimate = stats.clustered_rate([copies] * hits + [0] * (20 - hits), [copies] * 20)
+    assert (estimate.value, estimate.n) == (hits / 20, 20 * copies)
+    assert estimate.interval() == pytest.approx(tuple(reference.binomtest(hits, 20).proportion_ci()))
+
+
+@pytest.mark.parametrize("share", [0.03, 0.4])
+def test_a_clustered_rate_covers_the_truth_where_a_plain_one_does_not(share):
+    random, covered = np.random.default_rng(0), np.zeros(2)
+    for _ in range(300):
+        sizes = random.integers(5, 40, 30)
+        hits = random.binomial(sizes, random.beta(2 * share, 2 * (1 - share), 30))
+        plain = stats.rate(np.arange(sizes.sum()) < hits.sum())
+        covered += [
+            low <= share <= high for low, high in (stats.clustered_rate(hits, sizes).interval(), plain.interval())
+        ]
+    assert covered[0] >= 0.94 * 300 > 0.75 * 300 > covered[1]

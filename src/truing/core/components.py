@@ -136,7 +136,10 @@ def as_it_lies(_loader: Loader, path: Path) -> Path:
 
 
 class Examination(Protocol):
-    """Building one reads and validates its inputs, and must load no weights."""
+    """Building one reads and validates its inputs, and must load no weights.
+
+    It may also have `consult(evidence)`, for a judge's work. That runs once the subject's weights have been released.
+    """
 
     def admit(self, subject: Any) -> Mapping[str, Work]:
         """Refuses a subject that the items do not fit. Names the work ahead, so that shared work counts once."""

@@ -80,6 +80,8 @@ class Metric(Quantity):
     verdict: Verdict = "info"
     plotted: bool = False
     family: str | None = None
+    precision: Quantity | None = None
+    """That of the judge whose answers the metric counts."""
 
 
 class Example(Record):

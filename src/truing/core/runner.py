@@ -118,6 +118,9 @@ class Runner:
                 examination.measure(subject, self._folder.evidence(variant.prefix))
         finally:
             subject.release()  # Only then may the next variant load: one copy of the weights at a time.
+        for _, examination in self._plan.examinations:
+            if consult := getattr(examination, "consult", None):
+                consult(self._folder.evidence(variant.prefix))
         self._measured.append(variant)
 
     def _repair(self, repair: Repair, remedy: Remedy) -> Artefact:

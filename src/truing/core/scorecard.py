@@ -9,7 +9,7 @@ from typing import Any
 
 from truing.core.components import MetricSpec
 from truing.core.evidence import Row
-from truing.core.findings import Example, Finding, Limit, Metric, Picture, Table, Verdict, worst
+from truing.core.findings import Example, Finding, Limit, Metric, Picture, Quantity, Table, Verdict, worst
 from truing.core.stats import CONFIDENCE, Estimate
 from truing.core.wording import count, number, sentence
 
@@ -54,22 +54,25 @@ class Scorecard:
         control: float | None = None,
         judged: bool = True,
         usual_limit: Limit | None = None,
+        precision: Estimate | None = None,
     ) -> Metric:
         """Records a metric and judges it against its limit. `says` and `advice` are reported if it does not pass.
 
         `usual_limit` takes the place of the metric's default, where that depends on a control. The user's own wins.
+        `precision` is that of a judge which produced the metric, and is written beside it.
         """
         spec = self._specs[name]
         limit = self._limits.get(name, usual_limit or spec.limit) if judged else None
         verdict: Verdict = "info"
+        beside = f" (judge's precision: {number(finite(precision.value), 'share')})" if precision else ""
         if limit:
             says = says or f"{spec.label} is {number(finite(estimate.value), spec.unit)}"
-            part = self._judge(estimate, limit, f"{says} (limit: {limit.text(spec.unit)})", advice, unscored)
+            part = self._judge(estimate, limit, f"{says}{beside} (limit: {limit.text(spec.unit)})", advice, unscored)
             self._parts.append(part)
             verdict = part.verdict
         self.metrics[name] = Metric(
             **quantity(estimate),
-            label=spec.label,
+            label=spec.label + beside,
             unit=spec.unit,
             better=spec.better,
             control=control,
@@ -77,6 +80,7 @@ class Scorecard:
             verdict=verdict,
             plotted=spec.plotted,
             family=spec.family,
+            precision=Quantity(**quantity(precision)) if precision else None,
         )
         return self.metrics[name]
 

@@ -58,6 +58,34 @@ def rate(outcomes: Sequence[float]) -> Estimate:
     return Estimate(share, len(outcomes), bounds)
 
 
+def clustered_rate(hits: Sequence[float], sizes: Sequence[float]) -> Estimate:
+    """The share of true outcomes, where outcomes come in groups whose members may be alike. `n` counts outcomes.
+
+    Each end is that of a Bayesian bootstrap over the groups, with one more group at that extreme (Gaffke's bound),
+    matched to a beta distribution. So it has a width when nothing was seen, and for groups of one it is exact.
+    """
+    above, below = np.asarray(hits, dtype=float), np.asarray(sizes, dtype=float)
+    above, below = above[below > 0], below[below > 0]
+    if not len(below):
+        return NOTHING
+    total, typical = below.sum(), below @ below / below.sum()
+
+    def upper(counts: np.ndarray, level: float, scale: float) -> float:
+        if counts.sum() == total:
+            return 1.0
+        groups, weight = scale * len(below) + 1, scale * total + typical
+        centre = (scale * counts.sum() + typical) / weight
+        squares = scale * np.square(counts - centre * below).sum() + (typical * (1 - centre)) ** 2
+        strength = centre * (1 - centre) * weight**2 * (groups + 1) / (squares * groups) - 1
+        return float(special.betaincinv(centre * strength, (1 - centre) * strength, level))
+
+    def bounds(confidence: float, n: int) -> Interval:
+        level, scale = (1 + confidence) / 2, n / total
+        return 1 - upper(below - above, level, scale), upper(above, level, scale)
+
+    return Estimate(float(above.sum() / total), round(total), bounds)
+
+
 def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Estimate:
     """A ratio of sums, such as loss per token, with a t interval that treats each item as one draw."""
     above, below = np.asarray(numerators, dtype=float), np.asarray(denominators, dtype=float)
