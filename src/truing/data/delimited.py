@@ -43,6 +43,18 @@ def delimited_rows(text: str, path: Path, known: Collection[str]) -> Iterator[tu
 
 def split_rows(text: str, separator: str, path: Path, *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with the line that it starts on."""
+    return ((first, cells) for first, _, cells in spanning_rows(text, separator, path, strict=strict))
+
+
+def separator_of(text: str, path: Path, known: Collection[str]) -> str:
+    found = _find_header(text, path, known)
+    return found[0] if found else _NO_SEPARATOR
+
+
+def spanning_rows(
+    text: str, separator: str, path: Path, *, strict: bool = True
+) -> Iterator[tuple[int, int, list[str]]]:
+    """The rows that are not blank, each with its first and its last line."""
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_FILE))
     # Spaces between a closing quote and the line's end are harmless, and the strict parser rejects them.
     text = re.sub(r'" +(?=\n|\Z)', '"', text)
@@ -51,7 +63,7 @@ def split_rows(text: str, separator: str, path: Path, *, strict: bool = True) ->
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
-                yield line, cells
+                yield line, reader.line_num, cells
             line = reader.line_num + 1
     except csv.Error:
         raise InputError(

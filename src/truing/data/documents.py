@@ -32,7 +32,7 @@ class Document:
 
 def read_documents(source: Any) -> list[Document]:
     records = read_records(source, COLUMNS)
-    return list(passages(records)) if records[0].is_line else [_document(record) for record in records]
+    return list(passages(records)) if records[0].is_line else [document_of(record) for record in records]
 
 
 def passages(lines: Sequence[Record]) -> Iterator[Document]:
@@ -62,7 +62,7 @@ def _pieces(line: str) -> Iterator[str]:
     yield line[start:]
 
 
-def _document(record: Record) -> Document:
+def document_of(record: Record) -> Document:
     # Two plain strings are continued as they stand, with no chat template: a leading space matters.
     if isinstance(record.get("prompt"), str) and isinstance(record.get("completion"), str):
         return Document(context=record.text("prompt") or "", body=record.text("completion") or "", place=record.place)

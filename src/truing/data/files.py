@@ -33,7 +33,10 @@ _OTHER_FORMATS = {
 
 def read_text(path: Path, *, largest: int = LARGEST_FILE) -> str:
     """The file's text, with `\\n` for every line end. An empty file is refused."""
-    text = decode(read_bytes(path, largest=largest), path)
+    return plain_lines(decode(read_bytes(path, largest=largest), path), path)
+
+
+def plain_lines(text: str, path: Path) -> str:
     # Joined files carry a byte-order mark at each seam, and old Windows tools end a file with Ctrl-Z.
     text = re.sub(r"\r+\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a")
     if not text.strip():
@@ -64,7 +67,7 @@ def decode(content: bytes, path: Path) -> str:
     for signature, what in _OTHER_FORMATS.items():
         if content.startswith(signature):
             raise InputError(f"{path} is {what}. Give the text itself, as CSV, JSON or plain text.")
-    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), None) or _guess_encoding(content)
+    encoding = _marked_encoding(content) or _guess_encoding(content)
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError as error:
@@ -76,6 +79,14 @@ def decode(content: bytes, path: Path) -> str:
     return text
 
 
+def exact_encoding(content: bytes) -> str:
+    """The encoding that gives these very bytes back. Under it, a byte-order mark is a character like any other."""
+    encoding = _marked_encoding(content) or _guess_encoding(content)
+    if encoding in ("utf-16", "utf-32"):
+        return f"{encoding}-{'le' if content.startswith(codecs.BOM_UTF16_LE) else 'be'}"
+    return encoding.removesuffix("-sig")
+
+
 def clean(text: str, place: str) -> str:
     """One spelling for text that looks the same: composed accents, plain spaces, and `\\n` for line ends."""
     try:
@@ -84,6 +95,10 @@ def clean(text: str, place: str) -> str:
         half = ascii(text[error.start])
         raise InputError(f"{place}: the escape {half} is half of a character. Complete or remove it.") from None
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\u00a0", " "))
+
+
+def _marked_encoding(content: bytes) -> str | None:
+    return next((name for mark, name in _MARKS if content.startswith(mark)), None)
 
 
 def _guess_encoding(content: bytes) -> str:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from truing.core.errors import InputError
 from truing.data.delimited import column_key, delimited_rows
@@ -50,25 +50,55 @@ class Record:
 def read_records(source: Any, known: Collection[str]) -> list[Record]:
     """`known` holds the column names that the caller understands, by which a table's header is found."""
     if isinstance(source, Path):
-        records = list(_from_file(source, known))
-    elif hasattr(source, "notna"):  # A DataFrame, which would iterate over its column names.
-        rows = source.astype(object).where(source.notna(), None)
-        records = list(_from_list(rows.to_dict("records") if rows.ndim == 2 else rows, "the table given"))
-    elif isinstance(source, Iterable) and not isinstance(source, Mapping | str | bytes):
-        records = list(_from_list(source, "the list given"))
-    else:
-        raise InputError(f"Expected the path of a file or a list of rows, and got a {type(source).__name__}.")
-    if not records:
-        name = source if isinstance(source, Path) else "The list given"
-        raise InputError(f"{name} has no rows. Add some, or name another file.")
-    return records
+        return records_in(read_text(source), source, known)
+    name = "the table given" if hasattr(source, "notna") else "the list given"
+    return _at_least_one(_from_list(rows_given(source), name), "The list given")
 
 
-def _from_file(path: Path, known: Collection[str]) -> Iterator[Record]:
-    text, suffix = read_text(path), path.suffix.lower()
+def records_in(text: str, path: Path, known: Collection[str]) -> list[Record]:
+    return _at_least_one(_from_text(text, path, known), str(path))
+
+
+def rows_given(source: Any) -> list[Any]:
+    if hasattr(source, "notna"):  # A DataFrame, which would iterate over its column names.
+        cells = source.astype(object).where(source.notna(), None)
+        return list(cells.to_dict("records") if cells.ndim == 2 else cells)
+    if isinstance(source, Iterable) and not isinstance(source, Mapping | str | bytes):
+        return list(source)
+    raise InputError(f"Expected the path of a file or a list of rows, and got a {type(source).__name__}.")
+
+
+def layout_of(text: str, path: Path) -> Literal["delimited", "json", "lines"]:
+    suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv"):
+        return "delimited"
+    is_json = suffix in (".json", ".jsonl", ".ndjson") or (suffix not in (".txt", ".md") and _JSON_OPENING.match(text))
+    return "json" if is_json else "lines"
+
+
+def wrapping_key(value: Any, known: Collection[str]) -> str | None:
+    """The key of the rows in an export such as {"version": 1, "data": [...]}."""
+    if not isinstance(value, dict) or any(column_key(key) in known and key != "prompts" for key in value):
+        return None
+    keys = [key for key, part in value.items() if isinstance(part, list)]
+    return keys[0] if len(keys) == 1 else None
+
+
+def is_blank(row: Any) -> bool:
+    return isinstance(row, str) and not row.strip()
+
+
+def _at_least_one(found: Iterable[Record], name: str) -> list[Record]:
+    if records := list(found):
+        return records
+    raise InputError(f"{name} has no rows. Add some, or name another file.")
+
+
+def _from_text(text: str, path: Path, known: Collection[str]) -> Iterator[Record]:
+    layout = layout_of(text, path)
+    if layout == "delimited":
         yield from (_record(row, f"{path}, line {line}") for line, row in delimited_rows(text, path, known))
-    elif suffix in (".json", ".jsonl", ".ndjson") or (suffix not in (".txt", ".md") and _JSON_OPENING.match(text)):
+    elif layout == "json":
         yield from _from_json(text, path, known)
     else:
         for number, line in enumerate(text.split("\n"), start=1):
@@ -78,10 +108,9 @@ def _from_file(path: Path, known: Collection[str]) -> Iterator[Record]:
 
 def _from_json(text: str, path: Path, known: Collection[str]) -> Iterator[Record]:
     values = list(json_values(text, path))
-    only = values[0][1] if len(values) == 1 else None
-    if isinstance(only, dict) and not any(column_key(key) in known and key != "prompts" for key in only):
-        lists = [value for value in only.values() if isinstance(value, list)]
-        only = lists[0] if len(lists) == 1 else only  # An export such as {"version": 1, "data": [...]}.
+    only: Any = values[0][1] if len(values) == 1 else None
+    if (key := wrapping_key(only, known)) is not None:
+        only = only[key]
     if isinstance(only, list):
         yield from _from_list(only, str(path))
     else:
@@ -90,7 +119,7 @@ def _from_json(text: str, path: Path, known: Collection[str]) -> Iterator[Record
 
 def _from_list(rows: Iterable[Any], name: str) -> Iterator[Record]:
     for number, row in enumerate(rows, start=1):
-        if not isinstance(row, str) or row.strip():
+        if not is_blank(row):
             yield _record(row, f"{name}, item {number}")
 
 

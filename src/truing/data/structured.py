@@ -14,6 +14,7 @@ DEEPEST_NESTING = 32
 LARGEST_TOML = 5 * MEGABYTE
 
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
+_BETWEEN_PARTS = re.compile(r"[\s,:]*")
 # tomllib takes quadratic time over a key of thousands of dotted parts, so such a key never reaches it.
 _LONG_DOTTED_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+){200}""")
 
@@ -39,6 +40,15 @@ def json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
             raise InputError(f"{path}, line {line}: a number is too long to read. Put it in quotes.") from None
         _refuse_deep(value, f"{path}, line {line}")
         yield line, value
+
+
+def json_spans(text: str, start: int = 0) -> Iterator[tuple[int, int]]:
+    """Where each value of valid JSON lies, from `start` to the end of its container. A key counts as a value."""
+    decoder = json.JSONDecoder()
+    while (start := _skip_gap(text, start, _BETWEEN_PARTS)) < len(text) and text[start] not in "]}":
+        end = decoder.raw_decode(text, start)[1]
+        yield start, end
+        start = end
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -67,8 +77,8 @@ def _toml_hint(text: str, complaint: str) -> str:
     return 'Text goes in quotes and lists in brackets, as in: key = ["one", "two"]'
 
 
-def _skip_gap(text: str, position: int) -> int:
-    gap = _BETWEEN_VALUES.match(text, position)
+def _skip_gap(text: str, position: int, between: re.Pattern[str] = _BETWEEN_VALUES) -> int:
+    gap = between.match(text, position)
     return gap.end() if gap else position
 
 

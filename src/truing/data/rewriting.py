@@ -1,0 +1,133 @@
+"""Writing some of a file's rows back as they stood: the same bytes, encoding, line ends and surroundings."""
+
+import bisect
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from truing.core.errors import InputError
+from truing.data.conversations import COLUMNS
+from truing.data.delimited import delimited_rows, separator_of, spanning_rows, split_rows
+from truing.data.files import clean, decode, exact_encoding, plain_lines, read_bytes
+from truing.data.records import is_blank, layout_of, read_records, records_in, rows_given, wrapping_key
+from truing.data.structured import json_spans
+
+Edit = Callable[[str], str]
+Span = tuple[int, int]
+
+_JSON_STRING = re.compile(r'("(?:[^"\\]++|\\.)*+")(\s*:)?')
+_LOST_IN_READING = re.compile(r"\r+(?=\n)|\ufeff")
+
+
+class RowFile:
+    """A source's `records`, read once, so that what is written back is what was read. A list becomes JSON Lines."""
+
+    def __init__(self, source: Any, known: Collection[str] = COLUMNS) -> None:
+        self._known = known
+        if isinstance(source, Path):
+            content = read_bytes(source)
+            self._path, self._text = source, plain_lines(decode(content, source), source)
+            self.records = records_in(self._text, source, known)
+            self._encoding = exact_encoding(content)
+            self._raw = content.decode(self._encoding)
+        else:
+            source = source if hasattr(source, "notna") else rows_given(source)
+            self.records = read_records(source, known)
+            rows = (row for row in rows_given(source) if not is_blank(row))
+            self._path, self._encoding = Path("data.jsonl"), "utf-8"
+            self._raw = self._text = "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
+        self._layout = layout_of(self._text, self._path)
+
+    def write(self, folder: Path, keep: Iterable[int], *, edit: Edit | None = None, edited: Iterable[int] = ()) -> Path:
+        """Writes the records at the indices `keep` to `data.<ext>`, in their order in the source.
+
+        `edit` is applied to each text value of the `edited` ones. A value that it leaves alone keeps its bytes.
+        """
+        kept, changing = sorted(set(keep)), set(edited)
+        if not kept:
+            raise InputError(f"No row of {self._path} is left to write. Keep at least one.")
+        raw, spans = self._raw, self._raw_spans()
+        separator = separator_of(self._text, self._path, self._known) if self._layout == "delimited" else ""
+        parts = [raw[: spans[0][0]]]
+        for index in kept:
+            start, end = spans[index]
+            row = raw[start:end]
+            parts.append(self._edited(row, edit, separator) if edit and index in changing else row)
+            parts.append(raw[spans[-1][1] :] if index == kept[-1] else raw[end : spans[index + 1][0]])
+        try:
+            content = "".join(parts).encode(self._encoding)
+        except UnicodeEncodeError as error:
+            letter = ascii(error.object[error.start])
+            raise InputError(
+                f"{self._path} is {self._encoding} text, which lacks {letter}. Save it as UTF-8."
+            ) from None
+        path = folder / f"data{self._path.suffix or ('.jsonl' if self._layout == 'json' else '.txt')}"
+        folder.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+        return path
+
+    def _raw_spans(self) -> list[Span]:
+        """The readers saw the text without carriage returns and byte-order marks, which shifts every position."""
+        lost = [position for match in _LOST_IN_READING.finditer(self._raw) for position in range(*match.span())]
+        read_before = [position - rank for rank, position in enumerate(lost)]
+        spans = self._json_spans() if self._layout == "json" else self._line_spans()
+        return [
+            (start + bisect.bisect_right(read_before, start), end + bisect.bisect_left(read_before, end))
+            for start, end in spans
+        ]
+
+    def _line_spans(self) -> Iterator[Span]:
+        text, lines = self._text, self._text.split("\n")
+        if self._layout == "lines":
+            rows = [(number, number) for number, line in enumerate(lines, start=1) if line.strip()]
+        else:
+            separator = separator_of(text, self._path, self._known)
+            last_line = {first: last for first, last, _ in spanning_rows(text, separator, self._path)}
+            rows = [(first, last_line[first]) for first, _ in delimited_rows(text, self._path, self._known)]
+        starts = list(accumulate((len(line) + 1 for line in lines), initial=0))
+        return ((starts[first - 1], starts[last] - 1) for first, last in rows)
+
+    def _json_spans(self) -> list[Span]:
+        text = self._text
+
+        def value_at(span: Span) -> Any:
+            return json.loads(text[slice(*span)])
+
+        spans = list(json_spans(text))
+        if len(spans) > 1:
+            return spans
+        start = spans[0][0]
+        if text[start] == "{" and (key := wrapping_key(value_at(spans[0]), self._known)) is not None:
+            parts = list(json_spans(text, start + 1))
+            start = dict(zip(map(value_at, parts[::2]), parts[1::2], strict=True))[key][0]
+        if text[start] != "[":
+            return spans
+        return [span for span in json_spans(text, start + 1) if not is_blank(value_at(span))]
+
+    def _edited(self, row: str, edit: Edit, separator: str) -> str:
+        def changed(value: str) -> str:
+            """The edit sees text as the readers give it."""
+            seen = clean(value, str(self._path))
+            return value if (new := edit(seen)) == seen else new
+
+        def in_json(match: re.Match[str]) -> str:
+            literal, colon = match.groups()
+            value = json.loads(literal)
+            new = value if colon else changed(value)
+            return match[0] if new == value else json.dumps(new, ensure_ascii=literal.isascii())
+
+        if self._layout == "json":
+            return _JSON_STRING.sub(in_json, row)
+        if self._layout == "lines":
+            return changed(row)
+        ((_, cells),) = split_rows(plain_lines(row, self._path), separator, self._path)
+        if (new_cells := [changed(cell) for cell in cells]) == cells:
+            return row
+        line = io.StringIO()
+        csv.writer(line, delimiter=separator).writerow(new_cells)
+        return line.getvalue().removesuffix("\r\n")
