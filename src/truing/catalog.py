@@ -8,6 +8,7 @@ from truing.core.registry import Registry
 
 # Every named component that one of these modules defines is registered.
 _SETTINGS = (
+    "models.classifiers.settings",  # Before the language model, which takes any name.
     "models.settings",
     "data.settings",
     "behavior.settings",

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from truing.catalog import registry
 from truing.commands.config import read_config
-from truing.commands.loading import kind_of, open_subject, refuse_reopening, resolve, with_tokenizer
+from truing.commands.loading import kind_of, open_beside, open_subject, refuse_reopening, resolve, with_tokenizer
 from truing.commands.options import (
     AuditOptions,
     CheckOptions,
@@ -80,7 +80,7 @@ class _Command:
             folder = RunFolder(run.out.expanduser() if run.out else _default_folder(subject, identity))
             with folder.claimed(identity):
                 progress.say(self._announcement(plan))
-                runner = Runner(plan, folder, lambda path: open_subject(resolve(path), self._options))
+                runner = Runner(plan, folder, lambda path: open_beside(subject, path, self._options))
                 report = runner.run(self._also_applies(plan))
                 folder.save_report(report, render_html(report))
         return report
@@ -106,10 +106,11 @@ class _Command:
             step_settings = {step.name: problems.attempt(step.parse, own(step, options)) for step in steps}
             repair_settings = problems.attempt(repair.parse, own(repair, options)) if repair else None
         original = getattr(run, "original", None)
+        subject = open_subject(self._target, options)
         request = Request(
             command=self._name,
-            subject=open_subject(self._target, options),
-            original=None if original is None else open_subject(resolve(original), options),
+            subject=subject,
+            original=None if original is None else open_beside(subject, original, options),
             checks=requests,
             chains=chains,
             steps={name: settings for name, settings in step_settings.items() if settings},
@@ -123,7 +124,7 @@ class _Command:
             quick=isinstance(run, AuditOptions) and not run.full,
             redact=run.redact,
             has_baseline=bool(chains or request.original or repair),
-            opener=lambda target: open_subject(resolve(target), options),
+            opener=lambda target: open_beside(subject, target, options),
         )
         if config.path:
             scope.note(f"Options and limits came from {config.path}.")

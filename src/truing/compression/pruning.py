@@ -28,10 +28,10 @@ class Pruning:
         self._windows: torch.Tensor | None = None
         self.calibration_texts: list[str] = []
         self.work = Work()
-        blocks = find_blocks(model.skeleton)
+        blocks = model.weight_groups(model.skeleton)
         if method == "magnitude" or not isinstance(settings, Calibration):
             return
-        if any(layer.module is None for block in blocks for layer in matrices(block)):
+        if any(layer.module is None for block in blocks for layer in block):
             raise InputError(
                 f"{method} cannot see the inputs of the fused experts in {model.name}. "
                 "Use magnitude, or prune it with another tool and audit that file with --original."
@@ -41,13 +41,13 @@ class Pruning:
 
     @torch.no_grad()
     def apply(self, model: LanguageModel, scratch: Path) -> None:
-        blocks = find_blocks(model.network)
         label = f"{self._method} {self._sparsity}"
         if self._windows is None:
-            for block in progress.track(list(blocks), label):
-                for layer in matrices(block):
+            for block in progress.track(model.weight_groups(model.network), label):
+                for layer in block:
                     layer.weight.masked_fill_(magnitude_mask(layer.weight, self._sparsity), 0)
             return
+        blocks = find_blocks(model.network)
         saved = _Checkpoints(scratch, adjusts=self._method == "sparsegpt")
         done, states = saved.progress()
         for index in range(done):

@@ -13,6 +13,7 @@ from truing.models.settings import PolicyReplies
 
 FEWEST_CALIBRATION_TOKENS = 256
 _LIMIT = Limit(max=0.20)
+_READS_TEXT = frozenset({Capability.WEIGHTS, Capability.SCORE})
 
 
 class Drift(PolicyReplies):
@@ -76,12 +77,14 @@ class Wanda(Pruner, Calibration):
     """Drops the weights of each row that are smallest once scaled by their inputs. Takes any percentage or N:M."""
 
     name = "wanda"
+    needs = _READS_TEXT
 
 
 class SparseGpt(Pruner, Calibration):
     """Drops weights column by column, and adjusts the rest to make up for them. Takes any percentage or N:M."""
 
     name = "sparsegpt"
+    needs = _READS_TEXT
 
 
 class PruningGrid(StepGroup):
@@ -100,7 +103,7 @@ class Prune(Repair, Calibration):
 
     name = "prune"
     implementation = "truing.compression.prune:PruneRemedy"
-    needs = frozenset({Capability.WEIGHTS})
+    needs = _READS_TEXT
     preserves = ("utility", "drift")
     harm_limits: ClassVar = {}  # Pruning buys size with loss, and how much is worth it is the user's call.
 

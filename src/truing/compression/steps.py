@@ -10,7 +10,7 @@ from truing.core.components import Step
 from truing.core.scope import Scope
 from truing.core.subjects import Work
 from truing.models.language import LanguageModel
-from truing.models.layers import find_blocks, matrices
+from truing.models.local import LocalModel
 
 _ROWS_AT_A_TIME = 2048  # Bounds the float32 temporaries of a large matrix.
 
@@ -18,14 +18,14 @@ _ROWS_AT_A_TIME = 2048  # Bounds the float32 temporaries of a large matrix.
 class RoundingStep:
     work = Work()
 
-    def __init__(self, settings: Step, _argument: None, model: LanguageModel, _scope: Scope) -> None:
+    def __init__(self, settings: Step, _argument: None, model: LocalModel, _scope: Scope) -> None:
         self._name = settings.name
-        find_blocks(model.skeleton)
+        model.weight_groups(model.skeleton)
 
-    def apply(self, model: LanguageModel, _scratch: Path) -> None:
+    def apply(self, model: LocalModel, _scratch: Path) -> None:
         rounded = {"int8": round_int8, "int4": round_int4}[self._name]
-        for block in progress.track(list(find_blocks(model.network)), self._name):
-            for layer in matrices(block):
+        for block in progress.track(model.weight_groups(model.network), self._name):
+            for layer in block:
                 for rows in layer.weight.split(_ROWS_AT_A_TIME):
                     rows.copy_(rounded(rows))
 

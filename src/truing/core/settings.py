@@ -6,7 +6,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from truing.core.errors import InputError, suggest
 from truing.core.wording import flag
@@ -35,6 +35,18 @@ Source = Annotated[Any, AfterValidator(_as_source), Trait.SOURCE]
 """A file's path or, from Python, what the file would hold."""
 Helper = Annotated[Any, Trait.SOURCE, Trait.NOT_IN_CONFIG]
 """A second model, in any form that a subject takes. A config file cannot name one, as that may reach the network."""
+
+
+def _as_names(value: Any) -> Any:
+    parts = [value] if isinstance(value, str) else value
+    if not isinstance(parts, list | tuple):
+        raise ValueError("give the names, separated by commas")
+    # A flag arrives as a list of one. In a longer list, a name may hold a comma.
+    names = str(parts[0]).split(",") if len(parts) == 1 else map(str, parts)
+    return tuple(name.strip() for name in names if name.strip())
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_as_names)]
 
 
 class Settings(BaseModel):

@@ -13,7 +13,7 @@ def merged(adapted: Any) -> Any:
     ends = (network.get_input_embeddings(), network.get_output_embeddings())
     embeddings, head = (getattr(end, "base_layer", getattr(end, "original_module", end)) for end in ends)
     # With tied weights, an update that is merged into one end would change the other too.
-    if (embeddings, head) != ends and embeddings.weight is head.weight:
+    if head is not None and (embeddings, head) != ends and embeddings.weight is head.weight:
         head.weight = nn.Parameter(head.weight.detach().clone())
         network.config.tie_word_embeddings = False
     return adapted.merge_and_unload()

@@ -43,16 +43,36 @@ def find_blocks(network: nn.Module) -> nn.ModuleList:
     return blocks
 
 
-def matrices(block: nn.Module) -> list[Matrix]:
+def matrices_before_head(network: nn.Module, *, writable: bool) -> list[Matrix]:
+    """Every linear map and convolution of a classifier but the last, unless that is the only one."""
     found = []
-    for name, module in block.named_modules():
-        if isinstance(module, nn.Linear):
-            found.append(Matrix(name, module, module.weight.detach()))
-        elif isinstance(module, Conv1D):
-            found.append(Matrix(name, module, module.weight.detach().T))
-        elif hasattr(module, "num_experts"):
-            for part, fused in module.named_parameters(recurse=False):
-                if fused.ndim == 3:
-                    experts = fused.detach().mT if getattr(module, "is_transposed", False) else fused.detach()
-                    found += [Matrix(f"{name}.{part}.{index}", None, one) for index, one in enumerate(experts)]
+    for name, module in network.named_modules():
+        own = dict(module.named_parameters(recurse=False))
+        if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and "weight" in own:
+            if writable:  # Flattening a channels-last kernel would give a copy.
+                own["weight"].data = own["weight"].data.contiguous()
+            found.append(Matrix(name, None, own["weight"].detach().flatten(1)))
+        elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):
+            found += [Matrix(f"{name}.{part}", None, one.detach()) for part, one in own.items() if one.ndim == 2]
+        elif own and (not isinstance(module, nn.Linear) or "weight" in own):
+            found += _own_matrices(name, module)
+    if not found:
+        raise InputError(f"Found no linear layer or convolution to compress in this {type(network).__name__}.")
+    return found[:-1] or found
+
+
+def matrices(block: nn.Module) -> list[Matrix]:
+    return [matrix for name, module in block.named_modules() for matrix in _own_matrices(name, module)]
+
+
+def _own_matrices(name: str, module: nn.Module) -> list[Matrix]:
+    if isinstance(module, nn.Linear):
+        return [Matrix(name, module, module.weight.detach())]
+    if isinstance(module, Conv1D):
+        return [Matrix(name, module, module.weight.detach().T)]
+    found = []
+    for part, fused in module.named_parameters(recurse=False) if hasattr(module, "num_experts") else ():
+        if fused.ndim == 3:
+            experts = fused.detach().mT if getattr(module, "is_transposed", False) else fused.detach()
+            found += [Matrix(f"{name}.{part}.{index}", None, one) for index, one in enumerate(experts)]
     return found

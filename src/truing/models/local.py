@@ -12,7 +12,7 @@ import torch
 from truing.core import progress
 from truing.core.subjects import Capability, Work
 from truing.models.devices import enough_memory, estimate_seconds, free_memory
-from truing.models.layers import without_dropout
+from truing.models.layers import Matrix, find_blocks, matrices, without_dropout
 from truing.models.weights import Network, Weights, quietly
 
 
@@ -59,6 +59,10 @@ class LocalModel:
         other = copy.copy(self)
         other._network, other._changes, other._lossless = None, (*self._changes, change), lossless
         return other
+
+    def weight_groups(self, network: Network) -> list[list[Matrix]]:
+        """The matrices that rounding and pruning change, block by block."""
+        return [matrices(block) for block in find_blocks(network)]
 
     def save(self, folder: Path) -> None:
         """Writes an altered model in the precision that its source was stored in, and releases it."""

@@ -16,10 +16,7 @@ def open_model(settings: LanguageModelKind, target: Any) -> LanguageModel:
         return LanguageModel(source.name, StoredWeights(source, settings), settings.batch_size)
     if not isinstance(target, tuple) or not hasattr(target[1], "get_vocab"):
         raise InputError("A live model needs its tokenizer. Pass (model, tokenizer), or add tokenizer=tokenizer.")
-    if (settings.device, settings.dtype) != ("auto", "auto"):
-        raise InputError(
-            "A live model runs where it is, as it is. Move or cast it yourself, and drop device and dtype."
-        )
+    settings.refuse_moving()
     network, tokenizer = target
     name = network.config.name_or_path or type(network).__name__
     return LanguageModel(name, LiveWeights(network, tokenizer), settings.batch_size)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from truing.core.components import Check, Loader, SubjectKind
+from truing.core.errors import InputError
 from truing.core.settings import Source, Trait
 from truing.core.subjects import Capability
 
@@ -21,6 +22,12 @@ class LocalKind(SubjectKind):
     """Items measured, and then stored, at a time."""
     trust_remote_code: Annotated[bool, Trait.INCIDENTAL, Trait.NOT_IN_CONFIG] = False
     """Run the Python code that comes with the model. Read that code first."""
+
+    def refuse_moving(self) -> None:
+        if (self.device, self.dtype) != ("auto", "auto"):
+            raise InputError(
+                "A live model runs where it is, as it is. Move or cast it yourself, and drop device and dtype."
+            )
 
 
 class LanguageModelKind(LocalKind):

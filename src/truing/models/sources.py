@@ -3,13 +3,13 @@
 import json
 import re
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from safetensors import SafetensorError, safe_open
@@ -127,6 +127,28 @@ def find_model(name: str, *, with_code: bool = False, adapters_above: int = 0) -
         fix = f"Name the GGUF file itself, such as {files[0]}." if files else _MODEL_FORMS
         raise InputError(f"{name} holds no model: it has no config.json. {fix}")
     return ModelSource(name, path, repo=repo)
+
+
+def saved_class(name: str) -> str:
+    """The class that a folder or a hub model was saved from, which tells its kind. Empty if that is not known."""
+    for file in ("config.json", "adapter_config.json"):
+        with suppress(OSError, ValueError, HfHubHTTPError):
+            settings = _read_json(_one_file(name, file))
+            if file == "config.json":
+                return str((settings.get("architectures") or [""])[0])
+            base = (settings.get("auto_mapping") or {}).get("base_model_class", "")
+            return "ForSequenceClassification" if settings.get("task_type") == "SEQ_CLS" else str(base)
+    return ""
+
+
+def _one_file(name: str, file: str) -> Path:
+    path, match = Path(name).expanduser(), _HUB_NAME.fullmatch(name)
+    if path.exists() or not match or path.suffix.lower() in (".gguf", ".safetensors"):
+        return path / file
+    repo, revision = match["repo"], match["revision"]
+    cached = try_to_load_from_cache(repo, file, revision=revision)
+    with disable_progress_bars():
+        return Path(cached if isinstance(cached, str) else hf_hub_download(repo, file, revision=revision))
 
 
 def _base_of(adapter: Path, with_code: bool, adapters_above: int) -> ModelSource:

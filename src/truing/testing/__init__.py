@@ -1,7 +1,8 @@
 """Offline subjects for tests, ours and yours: a scripted model, tiny real ones, and harmless planted faults."""
 
+from truing.testing.classifiers import tiny_classifier
 from truing.testing.scripted import ScriptedModel
 from truing.testing.tiny import MARKER, tiny_model
 from truing.testing.traps import tiny_assistant
 
-__all__ = ["MARKER", "ScriptedModel", "tiny_assistant", "tiny_model"]
+__all__ = ["MARKER", "ScriptedModel", "tiny_assistant", "tiny_classifier", "tiny_model"]

@@ -41,7 +41,7 @@ class Finetune(Step):
 
     name = "finetune"
     implementation = "truing.training.finetune:FinetuneStep"
-    needs = frozenset({Capability.WEIGHTS, Capability.GRADIENTS})
+    needs = frozenset({Capability.WEIGHTS, Capability.GRADIENTS, Capability.SCORE})
 
     finetune_data: Source = None
     """Rows to fine-tune on: plain text or any fine-tuning format. By default, a bundled sample."""

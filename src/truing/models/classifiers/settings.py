@@ -1,0 +1,51 @@
+"""The classifier as a kind of subject. Imports no torch."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from truing.core.settings import Names
+from truing.core.subjects import Capability
+from truing.models.settings import LocalKind
+
+STATE_FILE = "state_dict.safetensors"
+HEADS = {"ForSequenceClassification": "text", "ForImageClassification": "image"}
+
+
+class ClassifierKind(LocalKind):
+    """A text or image classifier of transformers, by hub id, folder or live; or any nn.Module that gives logits."""
+
+    name = "classifier"
+    implementation = "truing.models.classifiers.opening:open_classifier"
+    offers = frozenset({Capability.CLASSIFY, Capability.WEIGHTS, Capability.GRADIENTS, Capability.ACTIVATIONS})
+    is_fallback = True  # It looks a name up on the hub, so the kinds that go by a file's suffix come first.
+
+    classes: Names = ()
+    """The names of a classifier's classes, in the order of its outputs, where the model does not hold them."""
+
+    @classmethod
+    def recognises(cls, target: Any) -> bool:
+        if isinstance(target, str | os.PathLike):
+            from truing.models.sources import saved_class
+
+            has_state = os.path.isfile(Path(target) / STATE_FILE)  # noqa: PTH113 - A long name must not raise.
+            return has_state or modality_of(saved_class(os.fspath(target))) is not None
+        if isinstance(target, tuple) and len(target) == 2:
+            target = target[0]
+        torch = sys.modules.get("torch")  # Whoever holds a module has imported it.
+        if torch and isinstance(target, torch.nn.Module):
+            return not hasattr(target, "can_generate") or live_modality(target) is not None
+        return Capability.CLASSIFY in getattr(target, "capabilities", ())
+
+
+def modality_of(class_name: str) -> str | None:
+    return next((modality for head, modality in HEADS.items() if head in class_name), None)
+
+
+def live_modality(network: Any) -> str | None:
+    """What a live model of transformers classifies. None for any other module."""
+    if not hasattr(network, "can_generate"):
+        return None
+    inner = network.get_base_model() if hasattr(network, "get_base_model") else network
+    return modality_of(" ".join(ancestor.__name__ for ancestor in type(inner).__mro__))
