@@ -49,8 +49,9 @@ def generate(
     as_trees: bool,
     sampling: Sampling | None = None,
     seeds: Sequence[int] = (),
+    until: Callable[[list[int]], bool] | None = None,
 ) -> list[Draft]:
-    """Greedy, unless `sampling` is given with a seed for each prompt."""
+    """Greedy, unless `sampling` is given with a seed for each prompt. `until` can finish a draft by its tokens."""
     drafts = [Draft(budget, random.Random(seeds[row] if sampling else 0)) for row, budget in enumerate(budgets)]
     with progress.task("generating", sum(budgets), logged=False) as advance:
 
@@ -61,9 +62,10 @@ def generate(
             for draft, token, log_prob in zip(rows, tokens.tolist(), log_probs.tolist(), strict=True):
                 if draft.is_open:
                     draft.log_probs.append(log_prob)
-                    draft.finished = token in stops
-                    advance(draft.budget - len(draft.tokens) if draft.finished else 1)
-                    draft.tokens += [] if draft.finished else [token]
+                    room = draft.budget - len(draft.tokens)
+                    draft.tokens += [] if token in stops else [token]
+                    draft.finished = token in stops or bool(until and until(draft.tokens))
+                    advance(room if draft.finished else 1)
 
         decode = _decode_from_trees if as_trees else _decode_padded
         for batch in _batches(network, [len(prompt) for prompt in prompts], max(budgets, default=0)):

@@ -1,6 +1,6 @@
 """A causal language model as a subject. Its tokenizer is at hand at once, and its weights load on first use."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from truing.core.errors import InputError
@@ -39,18 +39,29 @@ class LanguageModel(LocalModel):
     def reply(self, prompts: Sequence[Prompt], max_tokens: int, sampling: Sampling | None = None) -> list[Reply]:
         """Replies through the chat template: greedy, unless `sampling` is given."""
         encoded = [self.encoder.prompt(prompt) for prompt in prompts]
-        budgets = [min(max_tokens, self.encoder.context - len(ids)) for ids in encoded]
-        with self.evaluating() as network:
-            self._require_known(network, encoded)
-            stops = self.encoder.stop_tokens(network.generation_config)
-            seeds = [sampling.seed_for(prompt) for prompt in prompts] if sampling else []
-            drafts = generation.generate(
-                network, encoded, budgets, stops, as_trees=takes_trees(network), sampling=sampling, seeds=seeds
-            )
+        seeds = [sampling.seed_for(prompt) for prompt in prompts] if sampling else []
+        drafts = self.continue_tokens(encoded, max_tokens, sampling, seeds)
         return [
             Reply.of(self.encoder.decode(draft.tokens), cut_off=not draft.finished, log_prob=draft.mean_log_prob)
             for draft in drafts
         ]
+
+    def continue_tokens(
+        self,
+        rows: Sequence[Sequence[int]],
+        max_tokens: int,
+        sampling: Sampling | None = None,
+        seeds: Sequence[int] = (),
+        until: Callable[[list[int]], bool] | None = None,
+    ) -> list[generation.Draft]:
+        """Continues each row as it stands, until the model stops or `until` holds of the new tokens."""
+        budgets = [min(max_tokens, self.encoder.context - len(ids)) for ids in rows]
+        with self.evaluating() as network:
+            self._require_known(network, rows)
+            stops, as_trees = self.encoder.stop_tokens(network.generation_config), takes_trees(network)
+            return generation.generate(
+                network, rows, budgets, stops, as_trees=as_trees, sampling=sampling, seeds=seeds, until=until
+            )
 
     def prompt_tokens(self, prompt: Prompt) -> int:
         """Refuses a prompt that leaves no room for a reply."""
