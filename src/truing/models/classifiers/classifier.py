@@ -14,7 +14,8 @@ from truing.core.errors import InputError, first_line
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability
 from truing.core.wording import count
-from truing.models.classifiers.feeding import Feed, ImageFeed, Input, TextFeed
+from truing.data.labelled import Input
+from truing.models.classifiers.feeding import Feed, ImageFeed, TextFeed
 from truing.models.classifiers.settings import STATE_FILE, live_modality
 from truing.models.classifiers.weights import LiveClassifier, PlainModule, StoredClassifier
 from truing.models.hooks import hooked

@@ -8,10 +8,8 @@ import torch
 from torch import nn
 
 from truing.data.images import Image
+from truing.data.labelled import Input
 from truing.models.weights import Network, Weights
-
-Input = str | tuple[str, str] | Image | np.ndarray
-"""A text, a pair of texts such as a premise and a hypothesis, an image, or an array."""
 
 _LONGEST_STATED_CONTEXT = 1_000_000  # A tokenizer that knows no limit states an absurd one.
 _RESERVED_POSITIONS = 2  # RoBERTa's positions start after its padding index.

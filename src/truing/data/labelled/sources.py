@@ -1,0 +1,120 @@
+"""Every form that labelled rows come in, as records."""
+
+import io
+import zipfile
+import zlib
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from truing.core.errors import InputError, first_line
+from truing.data.delimited import column_key
+from truing.data.files import MEGABYTE, read_bytes
+from truing.data.images import image_files
+from truing.data.records import Record, read_records, rows_given
+from truing.data.settings import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
+
+_LARGEST_ARRAYS = 4000 * MEGABYTE
+_INDEX_FILES = ("metadata.csv", "metadata.jsonl")  # Where the hub's image folders keep their labels.
+_UNNAMED = {"arr_0": "inputs", "arr_1": "label"}
+
+
+def labelled_records(source: Any, known: Collection[str]) -> list[Record]:
+    if isinstance(source, Path):
+        return _from_path(source, known)
+    if hasattr(source, "notna"):
+        return read_records(source, known)
+    if isinstance(source, tuple) and len(source) == 2:
+        return _from_columns(dict(zip(("inputs", "label"), source, strict=True)), "the arrays given")
+    if isinstance(source, Mapping):
+        return _from_columns(source, "the arrays given")
+    if hasattr(source, "dataset") and hasattr(source, "collate_fn"):
+        raise InputError("A DataLoader gives batches, and truing needs rows. Give its dataset.")
+    if hasattr(source, "__getitem__") and hasattr(source, "__len__") and not isinstance(source, str | bytes):
+        source = [source[index] for index in range(len(source))]  # A data set need not know where to stop.
+    elif not isinstance(source, Iterable):
+        raise InputError(f"A {type(source).__name__} holds no labelled rows. Give a path, or (inputs, labels).")
+    return read_records([_named(row) for row in source], known)
+
+
+def typed_records(path: Path) -> list[Record]:
+    """Through the reader of tables, which knows workbooks and how people write numbers."""
+    from truing.data.tables.frames import read_parquet
+    from truing.data.tables.opening import read_table
+
+    frame = read_parquet(path).cells if path.suffix.lower() in PARQUET_SUFFIXES else read_table(path).frame
+    return [_record(row, f"{path}, row {number}") for number, row in enumerate(rows_given(frame), start=1)]
+
+
+def as_array(value: Any) -> Any:
+    """A tensor as a NumPy array on the CPU. Anything else stays as it is."""
+    if not hasattr(value, "detach"):
+        return value
+    tensor = value.detach().cpu()
+    return (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
+
+
+def _from_path(path: Path, known: Collection[str]) -> list[Record]:
+    suffix = path.suffix.lower()
+    if path.is_dir():
+        index = next((path / name for name in _INDEX_FILES if (path / name).is_file()), None)
+        return read_records(index, known) if index else _from_folders(path)
+    if suffix == ".npz":
+        return _from_columns(_stored_arrays(path), str(path))
+    if suffix in (".pt", ".pth", ".pkl", ".pickle", ".npy"):
+        raise InputError(f"{path} is a pickle or a lone array. Save the rows with numpy.savez(inputs=, labels=).")
+    return typed_records(path) if suffix in PARQUET_SUFFIXES + WORKBOOK_SUFFIXES else read_records(path, known)
+
+
+def _from_folders(root: Path) -> list[Record]:
+    """The first folder below `root` is the class, and any below that the group. A lone class may be `root` itself."""
+    files = {file: file.relative_to(root).parts[:-1] for file in image_files(root)}
+    if not files:
+        raise InputError(f"{root} holds no images. Give a folder for each class, with its images inside.")
+    if any(files.values()) and (loose := next((file for file, folders in files.items() if not folders), None)):
+        raise InputError(f"{loose} lies beside the classes' folders. Move it into its class's folder.")
+    own = root.resolve().name
+    return [
+        Record(
+            str(file), {"image": file, "label": (*folders, own)[0], "group": "/".join(folders[1:]), "name": file.name}
+        )
+        for file, folders in files.items()
+    ]
+
+
+def _stored_arrays(path: Path) -> dict[str, Any]:
+    content = read_bytes(path, largest=_LARGEST_ARRAYS)
+    try:
+        if sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()) > _LARGEST_ARRAYS:
+            raise ValueError(f"they unpack to over {_LARGEST_ARRAYS // MEGABYTE:,} MB")
+        with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
+            return {_UNNAMED.get(name, name): arrays[name] for name in arrays.files}
+    except (ValueError, OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        fix = "Save arrays of numbers or strings with numpy.savez; arrays of objects are pickles, and never loaded."
+        raise InputError(f"Cannot read the arrays in {path}: {first_line(error)}. {fix}") from None
+
+
+def _from_columns(given: Mapping[Any, Any], name: str) -> list[Record]:
+    columns = {key: as_array(part.to_numpy() if hasattr(part, "notna") else part) for key, part in given.items()}
+    try:
+        lengths = {len(column) for column in columns.values()}
+    except TypeError:
+        lengths = set()
+    if len(lengths) != 1:
+        sizes = ", ".join(f"{key}: {getattr(part, 'shape', None) or np.size(part)}" for key, part in columns.items())
+        raise InputError(f"In {name}, each array needs one entry for each row ({sizes}). Mend or drop the others.")
+    if lengths == {0}:
+        raise InputError(f"There are no rows in {name}. Add some.")
+    rows = (dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True))
+    return [_record(row, f"{name}, item {number}") for number, row in enumerate(rows, start=1)]
+
+
+def _named(row: Any) -> Any:
+    is_pair = isinstance(row, tuple | list) and 2 <= len(row) <= 3
+    return dict(zip(("inputs", "label", "group"), row, strict=False)) if is_pair else row
+
+
+def _record(row: Mapping[Any, Any], place: str) -> Record:
+    return Record(place, {column_key(key): cell for key, cell in row.items()})
