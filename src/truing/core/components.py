@@ -21,6 +21,7 @@ _ABILITIES = {
     Capability.GENERATE: "a model that writes replies",
     Capability.SCORE: "a model that scores given text",
     Capability.CLASSIFY: "a classifier",
+    Capability.IMAGES: "a vision-language model",
     Capability.GRADIENTS: "a model that can be trained",
     Capability.ACTIVATIONS: "a model whose activations can be read",
     Capability.WEIGHTS: "plain local weights, not yet packed by a quantiser",

@@ -11,7 +11,7 @@ from truing.core.components import Alteration, Check, Examination, Remedy, Repai
 from truing.core.errors import NotApplicable, Problems
 from truing.core.findings import Finding, Limit
 from truing.core.scope import Scope
-from truing.core.subjects import Subject, Work
+from truing.core.subjects import Subject, Work, bare
 
 
 @dataclass(frozen=True)
@@ -119,9 +119,10 @@ class Plan:
             self.request = replace(self.request, checks=requests)
 
     def _prepare_step(self, link: Link) -> None:
-        link.step.require(self.request.unchanged)
+        subject = bare(self.request.unchanged)
+        link.step.require(subject)
         settings = self.request.steps[link.step.name]
-        self._alterations[link.name] = settings.build(link.argument, self.request.unchanged, self.scope)
+        self._alterations[link.name] = settings.build(link.argument, subject, self.scope)
 
     def _prepare_check(self, check: CheckRequest) -> None:
         subjects = [subject for subject in (self.request.original, self.request.subject) if subject]

@@ -10,6 +10,7 @@ class Capability(StrEnum):
     GENERATE = "generate"
     SCORE = "score"
     CLASSIFY = "classify"
+    IMAGES = "images"
     GRADIENTS = "gradients"
     ACTIVATIONS = "activations"
     WEIGHTS = "weights"
@@ -53,3 +54,8 @@ class Alterable(Subject, Protocol):
 
     def altered(self, change: Callable[[Any], None]) -> Subject:
         """A subject with weights of its own, to which `change` is applied when they are first needed."""
+
+
+def bare(subject: Any) -> Any:
+    """The subject without what is only added to it at inference, such as memories. A shipping step changes this."""
+    return getattr(subject, "bare", subject)

@@ -3,7 +3,7 @@
 import re
 import string
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -53,7 +53,7 @@ class Fact:
         answer = self.answer if answer is None else answer
         if self.prompt is None:
             return Document(context=self.context, body=answer, place=self.place)
-        asked = (Message(turn.role, turn.content, counts=False) for turn in self.prompt.messages)
+        asked = (replace(turn, counts=False) for turn in self.prompt.messages)
         return Document((*asked, Message("assistant", answer)), place=self.place)
 
 

@@ -20,7 +20,7 @@ class Prompt:
 
     @cached_property
     def id(self) -> str:
-        return item_id([(turn.role, turn.content) for turn in self.messages])
+        return item_id([(turn.role, turn.content, *turn.images) for turn in self.messages])
 
     @property
     def text(self) -> str:

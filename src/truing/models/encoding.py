@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
 from typing import Any
@@ -32,6 +32,9 @@ class Tokens:
     def joined(cls, context: Sequence[int], continuation: Sequence[int]) -> "Tokens":
         return cls((*context, *continuation), range(max(1, len(context)), len(context) + len(continuation)))
 
+    def after(self, prefix: Sequence[int]) -> "Tokens":
+        return Tokens((*prefix, *self.ids), tuple(at + len(prefix) for at in self.scored)) if prefix else self
+
 
 class Encoder:
     def __init__(self, tokenizer: Any, config: Any, name: str) -> None:
@@ -40,13 +43,15 @@ class Encoder:
         self.has_template = bool(tokenizer.chat_template)
         stated = (getattr(config.get_text_config(), key, None) for key in _CONTEXT_KEYS)
         self.context: int = next(filter(None, stated), _NO_STATED_CONTEXT)
+        self.prefix: tuple[int, ...] = ()
+        """Soft tokens that stand before every sequence."""
 
     def plain(self, text: str) -> list[int]:
         """Text as text: a special token's name in it stays ordinary characters."""
         return self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(ids), skip_special_tokens=True)
+        return self._tokenizer.decode([token for token in ids if token >= 0], skip_special_tokens=True)
 
     def pairs(self, pairs: Iterable[tuple[str, str]]) -> list[Tokens]:
         """Here the caller may have rendered a template, so special tokens' names do stand for the tokens."""
@@ -68,6 +73,7 @@ class Encoder:
             ids = self._conversation(prompt.messages[:-1], prompt.place, open_reply=True) + self.plain(prompt.text)
         else:
             ids = self._conversation(prompt.messages, prompt.place, open_reply=True)
+        ids = [*self.prefix, *ids]
         if len(ids) + SHORTEST_REPLY > self.context:
             system = ", with its system message," if prompt.messages[0].role == "system" else ""
             place = f"{prompt.place or 'A prompt'}{system}"
@@ -91,8 +97,9 @@ class Encoder:
             whole = [*self.opening, *self._as_trained(document.context + document.body)]
             start = shared_length(whole, [*self.opening, *self._as_trained(document.context)])
             return [self._fitting(Tokens.joined(whole[:start], whole[start:]), document.place)]
-        ids, size = self._as_trained(document.body), min(longest, self.context) - len(self.opening)
-        return [Tokens.joined(self.opening, ids[start : start + size]) for start in range(0, len(ids), size)]
+        ids, size = self._as_trained(document.body), min(longest, self.context - len(self.prefix)) - len(self.opening)
+        windows = (Tokens.joined(self.opening, ids[start : start + size]) for start in range(0, len(ids), size))
+        return [window.after(self.prefix) for window in windows]
 
     def preamble(self, prompt: Prompt) -> str:
         """What the model is shown besides the request: the system message, the template's own included."""
@@ -114,7 +121,10 @@ class Encoder:
     @cached_property
     def _template(self) -> str:
         """Some templates insert today's date, and a run must give the same findings tomorrow."""
-        return _TODAY.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), self._tokenizer.get_chat_template())
+        return _TODAY.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), self._stored_template())
+
+    def _stored_template(self) -> str:
+        return self._tokenizer.get_chat_template()
 
     def _as_trained(self, text: str) -> list[int]:
         """Training text may be a rendered chat, so special tokens' names stand for the tokens, as in any trainer."""
@@ -154,6 +164,7 @@ class Encoder:
         return next((token for token in ending if token in special), None)
 
     def _conversation(self, turns: Conversation, place: str, *, open_reply: bool) -> list[int]:
+        self._refuse_images(turns, place)
         if not self.has_template:
             ids = list(self.opening)
             for turn in turns:
@@ -165,8 +176,8 @@ class Encoder:
                 )
             return ids
         try:
-            return self._tokenizer.apply_chat_template(
-                [{"role": turn.role, "content": turn.content} for turn in turns],
+            return self._templated(
+                turns,
                 add_generation_prompt=open_reply,
                 sanitize_control_tokens=True,
                 return_dict=False,
@@ -177,14 +188,24 @@ class Encoder:
         except jinja2.TemplateError as error:
             if len(turns) > 1 and (turns[0].role, turns[1].role) == ("system", "user"):
                 # Some templates have no system role. Its text then opens the user's turn.
-                folded = Message("user", f"{turns[0].content}\n\n{turns[1].content}")
+                folded = replace(turns[1], content=f"{turns[0].content}\n\n{turns[1].content}")
                 return self._conversation((folded, *turns[2:]), place, open_reply=open_reply)
             raise InputError(
                 f"{place or 'A prompt'}: the chat template of {self._name} refuses these turns "
                 f"({first_line(error)}). Change the turns, or mend the template."
             ) from None
 
+    def _templated(self, turns: Conversation, **options: Any) -> list[int]:
+        messages = [{"role": turn.role, "content": turn.content} for turn in turns]
+        return self._tokenizer.apply_chat_template(messages, **options)
+
+    def _refuse_images(self, turns: Conversation, place: str) -> None:
+        if any(turn.images for turn in turns):
+            fix = "Give a vision-language model, or remove the image."
+            raise InputError(f"{place or 'A prompt'} has an image, and {self._name} reads text only. {fix}")
+
     def _fitting(self, tokens: Tokens, place: str) -> Tokens:
+        tokens = tokens.after(self.prefix)
         if len(tokens.ids) > self.context:
             raise self._too_long(place, len(tokens.ids))
         return tokens

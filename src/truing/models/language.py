@@ -5,6 +5,7 @@ from typing import Any
 
 from truing.core.errors import InputError
 from truing.core.subjects import Capability
+from truing.data.conversations import Message, with_image
 from truing.data.prompts import Prompt
 from truing.models import generation, scoring
 from truing.models.encoding import Encoder, Tokens
@@ -30,6 +31,14 @@ class LanguageModel(LocalModel):
         Each string is tokenised by itself, without special tokens. An empty prompt stands for the start of a text.
         """
         return self.score_tokens(self.encoder.pairs(pairs))
+
+    def ask(self, question: str, *, image: Any = None, reply_tokens: int = 128) -> str:
+        """The greedy reply to one question. A vision-language model takes a file's path or a Pillow image with it."""
+        if not isinstance(question, str) or reply_tokens < 1:
+            raise InputError("Give the question as a string, and reply_tokens of 1 or more.")
+        turn = Message("user", question)
+        turn = turn if image is None else with_image(turn, image, "The question")
+        return self.reply([Prompt((turn,), "The question")], reply_tokens)[0].text
 
     def score_tokens(self, sequences: Sequence[Tokens]) -> list[float]:
         with self.evaluating() as network:

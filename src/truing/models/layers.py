@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -35,8 +36,10 @@ def without_dropout(network: nn.Module) -> Iterator[None]:
 
 
 def find_blocks(network: nn.Module) -> nn.ModuleList:
-    """The repeated blocks: the list of modules that holds the most weights."""
-    lists = [module for module in network.modules() if isinstance(module, nn.ModuleList)]
+    """The repeated blocks: the list of modules that holds the most weights, on the language side if there are two."""
+    writes_of_images = hasattr(network, "get_image_features") and hasattr(network, "generate")
+    side = cast(Any, network).get_decoder() if writes_of_images else network
+    lists = [module for module in side.modules() if isinstance(module, nn.ModuleList)]
     blocks = max(lists, key=lambda found: sum(weight.numel() for weight in found.parameters()), default=None)
     if blocks is None or not any(matrices(block) for block in blocks):
         raise InputError(f"Found no blocks with linear layers in this {type(network).__name__}. Give a transformer.")

@@ -13,6 +13,7 @@ from truing.core import progress
 from truing.core.subjects import Capability, Work
 from truing.models.devices import enough_memory, estimate_seconds, free_memory
 from truing.models.layers import Matrix, find_blocks, matrices, without_dropout
+from truing.models.sources import ModelSource
 from truing.models.weights import Network, Weights, quietly
 
 
@@ -23,6 +24,7 @@ class LocalModel:
         self.capabilities = frozenset({*abilities, Capability.ACTIVATIONS})
         if not getattr(weights.config, "quantization_config", None):
             self.capabilities |= {Capability.WEIGHTS, Capability.GRADIENTS}
+        self.source: ModelSource | None = getattr(weights, "_source", None)
         self._weights = weights
         self._changes: tuple[Callable[[Any], None], ...] = ()
         self._lossless = False

@@ -5,18 +5,40 @@ from typing import Any
 
 from truing.core.errors import InputError
 from truing.models.language import LanguageModel
+from truing.models.memories import Edited, RestoredModel, read_memories
 from truing.models.settings import LanguageModelKind
 from truing.models.sources import find_model
+from truing.models.vision_language.model import MODEL_TYPES, VisionLanguageModel, VisionLanguageWeights
 from truing.models.weights import LiveWeights, StoredWeights
 
 
 def open_model(settings: LanguageModelKind, target: Any) -> LanguageModel:
-    if isinstance(target, str | os.PathLike):
-        source = find_model(os.fspath(target), with_code=settings.trust_remote_code)
+    model = _stored(settings, os.fspath(target)) if isinstance(target, str | os.PathLike) else _live(settings, target)
+    edited = read_memories([target.memories], model) if isinstance(target, Edited) else []
+    latest = {memory.concept: memory for memory in (*read_memories(settings.memory, model), *edited)}
+    return RestoredModel(model, list(latest.values())) if latest else model
+
+
+def _stored(settings: LanguageModelKind, name: str) -> LanguageModel:
+    source = find_model(name, with_code=settings.trust_remote_code)
+    if source.model_type not in MODEL_TYPES:
         return LanguageModel(source.name, StoredWeights(source, settings), settings.batch_size)
-    if not isinstance(target, tuple) or not hasattr(target[1], "get_vocab"):
+    weights = VisionLanguageWeights(source, settings)
+    return VisionLanguageModel(
+        source.name, weights, settings.batch_size, weights.processor, splitting=settings.image_splitting
+    )
+
+
+def _live(settings: LanguageModelKind, target: Any) -> LanguageModel:
+    network, companion = target if isinstance(target, tuple) else (target, None)
+    sees = getattr(getattr(network, "config", None), "model_type", None) in MODEL_TYPES
+    if sees and not hasattr(companion, "image_processor"):
+        raise InputError("A live vision-language model needs its processor. Pass (model, processor).")
+    if not sees and not hasattr(companion, "get_vocab"):
         raise InputError("A live model needs its tokenizer. Pass (model, tokenizer), or add tokenizer=tokenizer.")
     settings.refuse_moving()
-    network, tokenizer = target
     name = network.config.name_or_path or type(network).__name__
-    return LanguageModel(name, LiveWeights(network, tokenizer), settings.batch_size)
+    if not sees:
+        return LanguageModel(name, LiveWeights(network, companion), settings.batch_size)
+    weights = LiveWeights(network, getattr(companion, "tokenizer", None))
+    return VisionLanguageModel(name, weights, settings.batch_size, companion, splitting=settings.image_splitting)

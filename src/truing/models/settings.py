@@ -1,14 +1,23 @@
 """The language model as a kind of subject, and the options that checks on it share. Imports no torch."""
 
 import os
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from truing.core.components import Check, Loader, SubjectKind
 from truing.core.errors import InputError
 from truing.core.settings import Source, Trait
 from truing.core.subjects import Capability
+
+
+def _as_files(value: Any) -> tuple[Path, ...]:
+    given = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(one, str | os.PathLike) and str(one).strip(", ") for one in given):
+        raise ValueError("give the paths of files")
+    lists = (one.split(",") if isinstance(one, str) and not os.path.lexists(one) else [one] for one in given)
+    return tuple(Path(str(name).strip()).expanduser() for names in lists for name in names if name)
 
 
 class LocalKind(SubjectKind):
@@ -31,13 +40,18 @@ class LocalKind(SubjectKind):
 
 
 class LanguageModelKind(LocalKind):
-    """A causal language model: a hub id, a folder, a PEFT adapter, a GGUF file, or a live model and its tokenizer."""
+    """A causal language or vision-language model: a hub id, a folder, a PEFT adapter, a GGUF file, or a live one."""
 
     name = "language-model"
     implementation = "truing.models.opening:open_model"
     usual_checks = ("utility", "policy", "drift")
     offers = frozenset(Capability) - {Capability.ROWS, Capability.CLASSIFY}
     is_fallback = True
+
+    memory: Annotated[tuple[Path, ...], BeforeValidator(_as_files), Trait.SOURCE, Trait.NOT_IN_CONFIG] = ()
+    """Memories from externalize to restore, separated by commas. A folder stands for all of those in it."""
+    image_splitting: bool = True
+    """Let a vision-language model's processor cut an image into tiles. Without, it is much faster and sees less."""
 
     @classmethod
     def recognises(cls, target: Any) -> bool:

@@ -62,9 +62,23 @@ class ModelSource:
     def fingerprint(self) -> str:
         if self.gguf:
             return file_fingerprint(self.weight_files[0])
-        files = {*self.weight_files, *(file for file in self.folder.iterdir() if _DECIDING_FILE.search(file.name))}
-        hashes = {file.name: _content_hash(file) for file in files if file.is_file()}
+        weights = self._weight_hashes
+        others = (file for file in self.folder.iterdir() if _DECIDING_FILE.search(file.name) and file.is_file())
+        hashes = weights | {file.name: _content_hash(file) for file in others if file.name not in weights}
         return fingerprint([hashes, self.base.fingerprint if self.base else None])
+
+    @property
+    def weights_fingerprint(self) -> str:
+        """Of the weights alone, whatever becomes of the configuration and the tokenizer."""
+        return fingerprint([self._weight_hashes, self.base.weights_fingerprint if self.base else None])
+
+    @property
+    def model_type(self) -> str | None:
+        """None where there is no sound config.json to tell it. Loading then says what is wrong."""
+        full = self.base or self
+        with suppress(InputError):
+            return None if full.gguf else _read_json(full.folder / "config.json").get("model_type")
+        return None
 
     @cached_property
     def tensor_types(self) -> dict[str, int]:
@@ -87,6 +101,10 @@ class ModelSource:
         if self.gguf:
             facts["tensor_types"] = self.tensor_types
         return facts
+
+    @cached_property
+    def _weight_hashes(self) -> dict[str, str]:
+        return {file.name: _content_hash(file) for file in self.weight_files}
 
     def _missing_shards(self) -> list[str]:
         index = self.folder / "model.safetensors.index.json"

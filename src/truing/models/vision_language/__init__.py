@@ -1,0 +1,1 @@
+"""Vision-language models: language models whose prompts may hold images."""

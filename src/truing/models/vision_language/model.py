@@ -1,0 +1,70 @@
+"""A vision-language model as a subject. Whatever runs on a language model runs on its language side."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from truing.core.errors import InputError
+from truing.core.fingerprints import fingerprint
+from truing.core.subjects import Capability
+from truing.models.language import LanguageModel
+from truing.models.vision_language.encoding import ImageEncoder
+from truing.models.vision_language.features import ImageReader, require_pillow
+from truing.models.weights import Network, StoredWeights, Weights, loading, quietly
+
+# In these an image is a run of embeddings like any other, with plain positions and causal attention.
+MODEL_TYPES = ("idefics3", "llava")
+
+
+class VisionLanguageWeights(StoredWeights):
+    def _auto_class(self) -> Any:
+        return AutoModelForImageTextToText
+
+    def _load_tokenizer(self) -> Any:
+        require_pillow(self._source.name)
+        source = self._source if any(self._source.folder.glob("*processor_config.json")) else self._full
+        with loading(source.name, "processor"):
+            code = self._settings.trust_remote_code
+            self.processor = AutoProcessor.from_pretrained(source.folder, trust_remote_code=code)
+        if not hasattr(self.processor, "image_processor"):
+            raise InputError(f"{source.name} has no processor. Save it there too, with processor.save_pretrained.")
+        return self.processor.tokenizer
+
+
+class VisionLanguageModel(LanguageModel):
+    encoder: ImageEncoder
+
+    def __init__(self, name: str, weights: Weights, batch_size: int, processor: Any, *, splitting: bool) -> None:
+        super().__init__(name, weights, batch_size)
+        self.capabilities |= {Capability.IMAGES}
+        self.images = ImageReader(processor, splitting=splitting)
+        self.encoder = ImageEncoder(self.images, weights.config, name)
+
+    def __repr__(self) -> str:
+        return f"<vision-language model {self.name}>"
+
+    @contextmanager
+    def evaluating(self) -> Iterator[Network]:
+        with super().evaluating() as network, self.encoder.soft_tokens.read_by(network):
+            yield network
+
+    def altered(self, change: Callable[[Self], None], *, lossless: bool = False) -> Self:
+        def with_images(model: Self) -> None:
+            with model.encoder.soft_tokens.read_by(model.network):
+                change(model)
+
+        return super().altered(with_images, lossless=lossless)
+
+    def fingerprint(self) -> str:
+        return fingerprint([super().fingerprint(), self.images.fingerprint])
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"image_processor": type(self.images.processor.image_processor).__name__}
+
+    def _write(self, network: Network, folder: Path) -> None:
+        super()._write(network, folder)
+        with quietly():
+            self.images.processor.save_pretrained(folder)
