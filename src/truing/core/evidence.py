@@ -55,6 +55,13 @@ class Evidence:
                 _append(path, rows)
                 advance(len(batch))
 
+    def extend(self, table: str, go_on: Callable[[dict[str, Row]], Iterable[Row]]) -> None:
+        """For work of unknown length, such as a search: `go_on` sees the stored rows, and each new one is stored."""
+        path = self._path(table)
+        _drop_torn_line(path)
+        for row in go_on(self.rows(table)):
+            _append(path, [row])
+
     def _path(self, table: str) -> Path:
         return self._folder / f"{self._prefix}.{table}.jsonl"
 
