@@ -34,10 +34,10 @@ class Prompt:
 
 
 def read_prompts(source: Any) -> list[Prompt]:
-    return [_prompt(record) for record in read_records(source, COLUMNS)]
+    return [prompt_of(record) for record in read_records(source, COLUMNS)]
 
 
-def _prompt(record: Record) -> Prompt:
+def prompt_of(record: Record) -> Prompt:
     turns = list(request_of(record) or conversation_of(record))
     while turns and turns[-1].role != "user":
         turns.pop()

@@ -26,6 +26,16 @@ def phrases(sequence: Sequence[str], length: int) -> Iterator[Phrase]:
     return (tuple(sequence[start : start + length]) for start in range(len(sequence) - length + 1))
 
 
+def common_length(first: Sequence[str], second: Sequence[str]) -> int:
+    """Of the longest common subsequence, on which ROUGE-L rests."""
+    longest = [0] * (len(second) + 1)
+    for word in first:
+        above = longest.copy()
+        for at, other in enumerate(second):
+            longest[at + 1] = above[at] + 1 if word == other else max(above[at + 1], longest[at])
+    return longest[-1]
+
+
 def as_written(phrase: Phrase, text: str) -> str | None:
     """The phrase's first occurrence, with its own case and punctuation."""
     found = list(_WORD.finditer(text))
