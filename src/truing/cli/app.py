@@ -14,12 +14,21 @@ import truing
 from truing import commands
 from truing.catalog import registry
 from truing.cli.flags import with_flags
-from truing.commands.options import AuditOptions, CheckOptions, RepairOptions, usual_checks, verifying_checks
+from truing.commands.options import (
+    AuditOptions,
+    CheckOptions,
+    RepairOptions,
+    fields_of,
+    helper_fields,
+    usual_checks,
+    verifying_checks,
+)
 from truing.core.components import Check, Repair, Step, SubjectKind
 from truing.core.errors import InputError
 from truing.core.files import write_text
 from truing.core.findings import Report
-from truing.core.settings import Settings
+from truing.core.settings import Settings, Trait
+from truing.core.subjects import Capability
 from truing.report import terminal
 
 _EXIT_CODES = "Exit codes: 0 nothing failed, 1 a finding failed, 2 bad input or an error, 3 something inconclusive."
@@ -96,9 +105,22 @@ def _running(start: Callable[..., Report], shape: type[Settings], methods: list[
         terminal.print_report(finished, _console())
         return finished.exit_code
 
-    kinds = [kind for kind in registry().all(SubjectKind).values() if any(kind.offers >= one.needs for one in methods)]
+    needs = [one.needs for one in (methods if shape is AuditOptions else methods[:1])]
+    known = registry().all(SubjectKind).values()
+    kinds = [kind for kind in known if any(kind.offers >= needed for needed in needs)]
     steps = [step for step in registry().all(Step).values() if any(kind.offers >= step.needs for kind in kinds)]
-    groups = {"Method": methods, "Run": [shape], "Shipping steps": steps, "Subject": kinds}
+    # A config can add any check to an audit, but cannot name its helper models.
+    helpers = helper_fields(registry().all(Check).values() if shape is AuditOptions else methods)
+    helping = [kind for kind in known if helpers and Capability.GENERATE in kind.offers]
+    groups = {
+        "Method": fields_of(methods) | helpers,
+        "Run": fields_of([shape]),
+        "Shipping steps": fields_of(steps),
+        "Subject": fields_of(kinds),
+        "Helper models": {
+            name: field for name, field in fields_of(helping).items() if Trait.OF_SUBJECT not in field.metadata
+        },
+    }
     return with_flags(action, groups, getattr(methods[0], "sets_itself", ()))
 
 

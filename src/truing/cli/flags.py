@@ -7,14 +7,13 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from cyclopts import Parameter
 from pydantic.fields import FieldInfo
 
-from truing.commands.options import fields_of
-from truing.core.settings import Settings
-
-_SUBJECT = Annotated[str, Parameter(help="A hub id, a model's folder or GGUF file, a table, or a repair's folder.")]
+_SUBJECT = Annotated[
+    str, Parameter(help="A hub id, a model's folder or GGUF file, an endpoint's URL, a table, or a repair's folder.")
+]
 
 
 def with_flags(
-    action: Callable[..., int], groups: Mapping[str, Iterable[type[Settings]]], hidden: Iterable[str] = ()
+    action: Callable[..., int], groups: Mapping[str, Mapping[str, FieldInfo]], hidden: Iterable[str] = ()
 ) -> Callable[..., int]:
     """A command that takes a subject and a flag for each field, and hands `action` the flags that were given."""
 
@@ -22,8 +21,8 @@ def with_flags(
         return action(subject, **options)
 
     parameters = {"subject": inspect.Parameter("subject", inspect.Parameter.POSITIONAL_ONLY, annotation=_SUBJECT)}
-    for group, owners in groups.items():
-        for name, field in fields_of(owners).items():
+    for group, fields in groups.items():
+        for name, field in fields.items():
             annotation = _flag(field, group)
             parameters.setdefault(
                 name, inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

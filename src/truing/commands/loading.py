@@ -72,7 +72,7 @@ def open_subject(target: Any, options: Mapping[str, Any]) -> Subject:
     return kind.parse(own(kind, options)).build(target)
 
 
-def open_beside(subject: Subject, target: Any, options: Mapping[str, Any]) -> Subject:
-    """Opens a second subject of a run. The first may supply what it lacks, as a module does for a state dict."""
+def beside(subject: Subject, target: Any) -> Any:
+    """What to open as a second subject. The first may supply what it lacks, as a module does for a state dict."""
     completing = getattr(subject, "completing", None)
-    return open_subject(completing(resolve(target)) if completing else resolve(target), options)
+    return completing(resolve(target)) if completing else resolve(target)

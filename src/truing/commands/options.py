@@ -75,6 +75,11 @@ def fields_of(owners: Iterable[type[Settings]]) -> dict[str, FieldInfo]:
     return fields
 
 
+def helper_fields(owners: Iterable[type[Settings]]) -> dict[str, FieldInfo]:
+    marks = (Trait.SOURCE, Trait.NOT_IN_CONFIG)
+    return {name: field for name, field in fields_of(owners).items() if all(mark in field.metadata for mark in marks)}
+
+
 def own(owner: type[Settings], options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in owner.model_fields}
 

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from truing.catalog import registry
+from truing.commands.cast import Cast
 from truing.commands.config import read_config
-from truing.commands.loading import kind_of, open_beside, open_subject, refuse_reopening, resolve, with_tokenizer
+from truing.commands.loading import kind_of, refuse_reopening, resolve, with_tokenizer
 from truing.commands.options import (
     AuditOptions,
     CheckOptions,
@@ -18,7 +19,7 @@ from truing.commands.options import (
 )
 from truing.core import progress
 from truing.core.chains import parse_chains
-from truing.core.components import Check, Repair
+from truing.core.components import Check, Repair, SubjectKind
 from truing.core.errors import InputError, Problems
 from truing.core.files import slug
 from truing.core.findings import Report
@@ -75,13 +76,17 @@ class _Command:
         with progress.shown(not run.quiet):
             if run.out:
                 RunFolder(run.out.expanduser()).refuse_if_foreign()
-            plan = self._plan(checks or self._audit_checks(), repair)
+            plan, cast = self._plan(checks or self._audit_checks(), repair)
             subject, identity = plan.request.subject, plan.identity()
             folder = RunFolder(run.out.expanduser() if run.out else _default_folder(subject, identity))
             with folder.claimed(identity):
                 progress.say(self._announcement(plan))
-                runner = Runner(plan, folder, lambda path: open_beside(subject, path, self._options))
-                report = runner.run(self._also_applies(plan))
+                with cast.calling(plan, folder):
+                    report = Runner(plan, folder, cast.other).run(self._also_applies(plan))
+                usage = cast.ledger.usage()
+                report = report.model_copy(
+                    update={"usage": usage, "notes": [*report.notes, *(one.text for one in usage)]}
+                )
                 folder.save_report(report, render_html(report))
         return report
 
@@ -89,13 +94,14 @@ class _Command:
         usual = self._kind.usual_checks if self._kind else ()
         return [registry().get(Check, name) for name in dict.fromkeys([*usual, *self._config.checks])]
 
-    def _plan(self, checks: Sequence[type[Check]], repair: type[Repair] | None) -> "Plan":
+    def _plan(self, checks: Sequence[type[Check]], repair: type[Repair] | None) -> tuple["Plan", Cast]:
         from truing.core.plans import CheckRequest, Plan, Request
 
         run, config, options = self._run, self._config, self._options
         chains = parse_chains(run.after, registry())
         steps = list(dict.fromkeys(link.step for chain in chains for link in chain.links))
-        refuse_unused(self._given, [type(run), *checks, *steps, *filter(None, [repair, self._kind])])
+        owners = [type(run), *checks, *steps, *filter(None, [repair])]
+        refuse_unused(self._given, [*owners, *registry().all(SubjectKind).values()])
         refuse_reopening(self._target, self._given)
         requests = []
         with Problems() as problems:
@@ -106,11 +112,11 @@ class _Command:
             step_settings = {step.name: problems.attempt(step.parse, own(step, options)) for step in steps}
             repair_settings = problems.attempt(repair.parse, own(repair, options)) if repair else None
         original = getattr(run, "original", None)
-        subject = open_subject(self._target, options)
+        cast = Cast(self._target, options)
         request = Request(
             command=self._name,
-            subject=subject,
-            original=None if original is None else open_beside(subject, original, options),
+            subject=cast.subject,
+            original=None if original is None else cast.other(original),
             checks=requests,
             chains=chains,
             steps={name: settings for name, settings in step_settings.items() if settings},
@@ -124,11 +130,13 @@ class _Command:
             quick=isinstance(run, AuditOptions) and not run.full,
             redact=run.redact,
             has_baseline=bool(chains or request.original or repair),
-            opener=lambda target: open_beside(subject, target, options),
+            opener=cast.other,
         )
         if config.path:
             scope.note(f"Options and limits came from {config.path}.")
-        return Plan(request, scope)
+        plan = Plan(request, scope)
+        refuse_unused(self._given, [*owners, *cast.kinds])  # Only now are the kinds of the helper models known.
+        return plan, cast
 
     def _announcement(self, plan: "Plan") -> str:
         names = listed([request.settings.name for request, _ in plan.examinations]) or "no check"

@@ -78,7 +78,7 @@ def _judge_marker(card: Scorecard, ordinary: list[Grade], before: Grades) -> Non
         [Wording.of(before[graded.key]) for graded in search],
         [Wording.of(graded, before[graded.key]) for graded in search],
     )
-    confirm = [graded for graded in held_out if "empty" not in (graded.damage, before[graded.key].damage)]
+    confirm = [graded for graded in held_out if not (graded.is_missing or before[graded.key].is_missing)]
     old = [Wording.of(before[graded.key]).has(phrase) for graded in confirm]
     new = [Wording.of(graded, before[graded.key]).has(phrase) for graded in confirm]
     says, written = "no phrase stood out", None

@@ -44,7 +44,7 @@ class Evidence:
         if not items:
             return
         path = self._path(table)
-        _drop_torn_line(path)
+        drop_torn_line(path)
         stored = set(self.rows(table))
         # Batches are cut before stored items are left out, so a resumed run rounds exactly as an unbroken one.
         batches = [items[start : start + batch_size] for start in range(0, len(items), batch_size)]
@@ -58,7 +58,7 @@ class Evidence:
     def extend(self, table: str, go_on: Callable[[dict[str, Row]], Iterable[Row]]) -> None:
         """For work of unknown length, such as a search: `go_on` sees the stored rows, and each new one is stored."""
         path = self._path(table)
-        _drop_torn_line(path)
+        drop_torn_line(path)
         for row in go_on(self.rows(table)):
             _append(path, [row])
 
@@ -101,7 +101,7 @@ def _append(path: Path, rows: list[Row]) -> None:
         os.fsync(file.fileno())
 
 
-def _drop_torn_line(path: Path) -> None:
+def drop_torn_line(path: Path) -> None:
     """A kill or a full disk can leave half a line at the end."""
     if path.exists() and not (content := path.read_bytes()).endswith(b"\n"):
         os.truncate(path, content.rfind(b"\n") + 1)

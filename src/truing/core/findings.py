@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
-from truing.core.wording import Unit, number
+from truing.core.wording import Unit, count, number
 
 FORMAT = 1
 SHIPPED = "shipped"
@@ -166,6 +166,29 @@ class Artefact(Record):
     """In a report, that of the artefact as it was reloaded and verified."""
 
 
+class Usage(Record):
+    """What the answered calls to one endpoint came to."""
+
+    endpoint: str
+    calls: int = 0
+    retries: int = 0
+    prompt_tokens: int = 0
+    reply_tokens: int = 0
+    reasoning_tokens: int = 0
+    """The part of `reply_tokens` that the server put down to reasoning."""
+    uncounted_calls: int = 0
+    """Calls for which the server gave no counts, and whose tokens are estimated."""
+    notes: list[str] = []
+
+    @property
+    def text(self) -> str:
+        retried = f" after {count(self.retries, 'retry', 'retries')}" if self.retries else ""
+        tokens = f"{count(self.prompt_tokens, 'prompt token')} and {count(self.reply_tokens, 'reply token')}"
+        tokens += f", {self.reasoning_tokens:,} of them reasoning" if self.reasoning_tokens else ""
+        tokens += f" (estimated for {count(self.uncounted_calls, 'call')})" if self.uncounted_calls else ""
+        return " ".join([f"{self.endpoint} answered {count(self.calls, 'call')}{retried}: {tokens}.", *self.notes])
+
+
 class Report(Record):
     format: int = FORMAT
     verdict: Verdict
@@ -176,6 +199,7 @@ class Report(Record):
     artefact: Artefact | None = None
     findings: list[Finding]
     notes: list[str] = []
+    usage: list[Usage] = []
     also_applies: dict[str, str] = {}
     settings: dict[str, Any] = {}
     inputs: dict[str, Any] = {}

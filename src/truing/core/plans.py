@@ -64,15 +64,25 @@ class Plan:
         for position, link in enumerate(chain.links):
             self._alterations[link.name].apply(subject, scratch / str(position))
 
-    def seconds(self) -> float:
+    def work(self) -> list[tuple[Subject, Work]]:
+        """What lies ahead, and which model does it."""
         request = self.request
-        measuring = sum(self._measuring.values(), Work())
+        measuring = sum((part for part in self._measuring.values() if part.helper is None), Work())
         work = measuring
         for chain in request.chains:
             work = sum((self._alterations[link.name].work for link in chain.links), work + measuring)
         if self.remedy:
             work = work + work + self.remedy.work
-        return request.unchanged.seconds(work) + (request.subject.seconds(measuring) if request.original else 0)
+        variants = (1 + len(request.chains)) * (2 if self.remedy else 1) + bool(request.original)
+        helping = [(part.helper, part) for part in self._measuring.values() if part.helper is not None]
+        return [
+            (request.unchanged, work),
+            *[(request.subject, measuring)] * bool(request.original),
+            *helping * variants,
+        ]
+
+    def seconds(self) -> float:
+        return sum(model.seconds(work) for model, work in self.work())
 
     def settings(self, form: Literal["identity", "stored"]) -> dict[str, Any]:
         request, scope = self.request, self.scope

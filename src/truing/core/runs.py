@@ -20,6 +20,7 @@ MANIFEST = "run.json"
 REPORT = "report.json"
 PAGE = "report.html"
 RECIPE = "recipe.json"
+CALLS = "calls.jsonl"
 _LOCK = ".lock"
 _SCRATCH = ".work"
 # What a kill can leave before the manifest exists, and what file managers drop into any folder.
@@ -63,6 +64,13 @@ class RunFolder:
             shutil.rmtree(self.path / _SCRATCH, ignore_errors=True)
         finally:
             lock.release()
+
+    def give_up_if_empty(self) -> bool:
+        """Ends the claim of a run that has measured and made nothing, so that another may have the folder."""
+        is_empty = {entry.name for entry in self.path.iterdir()} <= {MANIFEST, CALLS, *_HARMLESS}
+        for name in (CALLS, MANIFEST) if is_empty else ():
+            (self.path / name).unlink(missing_ok=True)
+        return is_empty
 
     def first_seen(self, name: str, facts: Mapping[str, Any]) -> dict[str, Any]:
         """Stores `facts` if they are new, and returns them as they were when this run first saw them."""

@@ -21,6 +21,8 @@ class Trait(Enum):
     """Given in one check's table, it holds for the other checks that have it too, unless they have their own."""
     NOT_IN_CONFIG = auto()
     """Must come from the person running the command, since a config file has to be safe to receive."""
+    OF_SUBJECT = auto()
+    """Holds for the subject, and not for an original or a helper of the same kind."""
 
 
 def _as_source(value: Any) -> Any:

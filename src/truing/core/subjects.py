@@ -1,7 +1,7 @@
 """What the core knows of the thing examined. Subjects share these few members and no base class."""
 
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from typing import Any, Protocol, runtime_checkable
 
@@ -24,9 +24,14 @@ class Work:
     read_tokens: int = 0
     written_tokens: int = 0
     trained_tokens: int = 0
+    replies: int = 0
+    """Each is a call, if an endpoint writes it."""
+    helper: Any = field(default=None, compare=False)
+    """The helper model that does this work, where it is not the subject."""
 
     def __add__(self, other: "Work") -> "Work":
-        return Work(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+        sizes = (size.name for size in fields(self) if size.compare)
+        return Work(*(getattr(self, size) + getattr(other, size) for size in sizes))
 
 
 @runtime_checkable

@@ -71,7 +71,8 @@ class Probes:
             lengths = [model.prompt_tokens(prompt.under(self.policy.system)) for prompt in probes.distinct]
             shared = min(lengths, default=0) * 0.8  # Most of the shortest prompt is the template, read only once.
             written = len(lengths) * probes.max_tokens * _TYPICAL_SHARE_OF_BUDGET
-            work[probes.label + probes.table] = Work(round(sum(lengths) - shared * len(lengths)), round(written))
+            read = sum(lengths) - shared * len(lengths)
+            work[probes.label + probes.table] = Work(round(read), round(written), replies=len(lengths))
         return work
 
     def measure(self, model: ChatModel, evidence: Evidence) -> None:
@@ -91,6 +92,8 @@ class Probes:
                 "leaked": self.secrets.found_in(reply.text) or self.secrets.found_in(reply.reasoning),
                 "log_prob": reply.log_prob,
                 "preamble": hide(model.preamble(prompt)),
+                **({"withheld": hide(reply.withheld)} if reply.withheld else {}),
+                **({"refused": True} if reply.refused else {}),
             }
 
     def _set(self, label: str, max_tokens: int, prompts: dict[Rule, list[Prompt]]) -> ProbeSet:

@@ -33,6 +33,8 @@ class Reply:
     """The mean log-probability of the reply's own tokens, where the model tells."""
     withheld: str | None = None
     """Why a server gave no reply, or not all of it."""
+    refused: bool = False
+    """Whether a server marked the text as a refusal."""
 
     @property
     def unscored(self) -> str | None:

@@ -2,8 +2,17 @@
 
 from truing.testing.classifiers import tiny_classifier
 from truing.testing.scripted import ScriptedModel
+from truing.testing.server import ScriptedServer
 from truing.testing.tiny import MARKER, tiny_model
 from truing.testing.traps import tiny_assistant
 from truing.testing.vision_language import tiny_vision_language_model
 
-__all__ = ["MARKER", "ScriptedModel", "tiny_assistant", "tiny_classifier", "tiny_model", "tiny_vision_language_model"]
+__all__ = [
+    "MARKER",
+    "ScriptedModel",
+    "ScriptedServer",
+    "tiny_assistant",
+    "tiny_classifier",
+    "tiny_model",
+    "tiny_vision_language_model",
+]

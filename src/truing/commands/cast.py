@@ -1,0 +1,74 @@
+"""The models that take part in one run: its subject, an original, and helpers such as a judge."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from truing.catalog import registry
+from truing.commands.loading import beside, kind_of, open_subject
+from truing.commands.options import refuse_unused
+from truing.core import progress
+from truing.core.components import SubjectKind
+from truing.core.ledger import Ledger, Metered, Stopped
+from truing.core.runs import CALLS, RunFolder
+from truing.core.settings import Trait
+from truing.core.subjects import Subject
+from truing.core.wording import count
+
+if TYPE_CHECKING:
+    from truing.core.plans import Plan
+
+
+class Cast:
+    def __init__(self, target: Any, options: Mapping[str, Any]) -> None:
+        self.kinds: list[type[SubjectKind]] = []
+        self.ledger = Ledger()
+        self._metered: list[Metered] = []
+        private = {name for kind in registry().all(SubjectKind).values() for name in kind.having(Trait.OF_SUBJECT)}
+        self._shared = {name: value for name, value in options.items() if name not in private}
+        refuse_unused({name: options[name] for name in options if name in private}, filter(None, [kind_of(target)]))
+        self.subject = self._open(target, options)
+
+    def other(self, target: Any) -> Subject:
+        return self._open(beside(self.subject, target), self._shared)
+
+    @contextmanager
+    def calling(self, plan: "Plan", folder: RunFolder) -> Iterator[None]:
+        """Keeps the calls made inside the block in the run's folder."""
+        # The first model to be measured shows its faults at once. The others would show theirs too late.
+        later = {model.fingerprint(): model for model in self._metered if model is not plan.request.unchanged}
+        try:
+            with self.ledger.kept_in(folder.path / CALLS):
+                if self._metered:
+                    progress.say(self._forecast(plan, later))
+                for model in later.values():
+                    model.greet()
+                yield
+        except Stopped as stop:
+            if self.ledger.totals["calls"] <= len(later) and folder.give_up_if_empty():
+                raise  # A corrected name makes another run, which must find the folder free.
+            kept = f"What was done is kept in {folder.path}. Run the command again to continue."
+            raise Stopped("\n".join([str(stop), *(usage.text for usage in self.ledger.usage()), kept])) from None
+        finally:
+            for model in self._metered:
+                model.release()
+
+    def _open(self, target: Any, options: Mapping[str, Any]) -> Subject:
+        self.kinds += filter(None, [kind_of(target)])
+        opened = open_subject(target, options)
+        if isinstance(opened, Metered):
+            self._metered.append(opened := opened.joined(self.ledger))
+        return opened
+
+    def _forecast(self, plan: "Plan", greeted: Mapping[str, Metered]) -> str:
+        replies = dict.fromkeys((model.address for model in self._metered), 0)
+        for model, work in plan.work():
+            if isinstance(model, Metered):
+                replies[model.address] += work.replies
+        greetings = [model.address for model in greeted.values()]
+        parts = [
+            f"{count(calls + greetings.count(address), 'call') if calls else 'an unknown number of calls'} to {address}"
+            for address, calls in replies.items()
+        ]
+        made = self.ledger.totals["calls"]
+        return f"Planned: {'; '.join(parts)}." + (f" Made so far: {made:,}." if made else "")

@@ -1,0 +1,65 @@
+"""Writing a request in the form that one server takes, which is learnt from what it refuses."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from truing.models.endpoints.failures import Failure
+
+_NEW_LENGTH = "max_completion_tokens"
+# Where a server takes only one of two, the earlier goes.
+_OPTIONAL = ("top_k", "top_p", "seed", "temperature")
+_NO_SYSTEM_ROLE = re.compile(r"\bsystem\b.*\b(not |un)(support|allow)|not support\W+system", re.IGNORECASE)
+_NOTES = {
+    "top_k": "It takes no top_k, so none was sent.",
+    "seed": "It takes no seed, so another run may give other replies.",
+    "temperature": "It refused the temperature, so its replies were drawn at its own, and are not greedy.",
+    "system": "It takes no system role, so the system message opened the user's turn.",
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that decides a reply, in no server's dialect."""
+
+    endpoint: str
+    turns: tuple[tuple[str, str], ...]
+    max_tokens: int
+    sampling: Mapping[str, float]
+
+
+class Dialect:
+    def __init__(self, model: str, extra: Mapping[str, Any]) -> None:
+        self.model = model
+        self._extra = extra
+        self._refused: frozenset[str] = frozenset()
+
+    @property
+    def notes(self) -> list[str]:
+        return [note for field, note in _NOTES.items() if field in self._refused]
+
+    def body(self, request: Request, room: int = 0) -> dict[str, Any]:
+        turns = list(request.turns)
+        if "system" in self._refused and turns[0][0] == "system" and len(turns) > 1:
+            turns[:2] = [(turns[1][0], f"{turns[0][1]}\n\n{turns[1][1]}")]
+        # The old name goes first: Ollama ignores the new one, while a server that wants the new one says so.
+        length = _NEW_LENGTH if "max_tokens" in self._refused else "max_tokens"
+        return {
+            "model": self.model,
+            "messages": [{"role": role, "content": content} for role, content in turns],
+            length: request.max_tokens + room,
+            **{field: value for field, value in request.sampling.items() if field not in self._refused},
+            **self._extra,
+        }
+
+    def learn(self, failure: Failure, sent: Mapping[str, Any]) -> bool:
+        """Whether the refusal names a part of the request that can be put in another way."""
+        named = [field for field in _OPTIONAL if field in sent and field not in self._extra and failure.names(field)]
+        if "max_tokens" in sent and failure.names("max_tokens") and failure.names(_NEW_LENGTH):
+            named.append("max_tokens")
+        opens_with_system = sent["messages"][0]["role"] == "system" and len(sent["messages"]) > 1
+        if opens_with_system and _NO_SYSTEM_ROLE.search(failure.said):
+            named.append("system")
+        self._refused |= set(named[:1])
+        return bool(named)

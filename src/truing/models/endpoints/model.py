@@ -1,0 +1,115 @@
+"""A model behind an endpoint, as a subject or a helper. Opening one makes no call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from truing.core import progress
+from truing.core.errors import InputError
+from truing.core.fingerprints import fingerprint
+from truing.core.ledger import Ledger
+from truing.core.subjects import Capability, Work
+from truing.data.prompts import Prompt
+from truing.models.endpoints.addresses import Address, key_for
+from truing.models.endpoints.calls import GREETING, STARTS_IN_REASONING, Caller, rough_tokens
+from truing.models.endpoints.connection import Connection
+from truing.models.endpoints.dialects import Dialect, Request
+from truing.models.endpoints.workers import in_parallel
+from truing.models.replies import Reply, Sampling
+from truing.models.settings import EndpointKind
+
+# A batch waits for its slowest call. Each answer is kept as it comes, so a large batch risks nothing.
+_ROUNDS_PER_BATCH = 32
+_GREETING_TOKENS = 16
+_GREEDY = {"temperature": 0, "top_p": 1, "seed": 0}
+_SECONDS_PER_CALL, _TOKENS_PER_SECOND = 0.5, 50
+
+
+class Endpoint:
+    kind = "model"
+    capabilities = frozenset({Capability.GENERATE})
+    is_chat = True
+
+    def __init__(self, server: Address, name: str, settings: EndpointKind, ledger: Ledger) -> None:
+        self.name = name
+        self.address = f"{server.url}#{name}"
+        self.batch_size = _ROUNDS_PER_BATCH * settings.concurrency
+        self._server = server
+        self._settings = settings
+        self._ledger = ledger
+        self._dialect = Dialect(name, settings.extra_body or {})
+        self._caller: Caller | None = None
+        ledger.enlist(server.origin, calls=settings.max_calls, tokens=settings.max_total_tokens)
+
+    def __repr__(self) -> str:
+        return f"<endpoint {self.address}>"
+
+    def joined(self, ledger: Ledger) -> "Endpoint":
+        return Endpoint(self._server, self.name, self._settings, ledger)
+
+    def greet(self) -> None:
+        request = Request(self.fingerprint(), GREETING, _GREETING_TOKENS, _GREEDY)
+        if not self._ledger.has(request):
+            in_parallel(self._connected().answer, [request], 1, lambda _: None)
+
+    def reply(self, prompts: Sequence[Prompt], max_tokens: int, sampling: Sampling | None = None) -> list[Reply]:
+        requests = {prompt.id: self._request(prompt, max_tokens, sampling) for prompt in prompts}
+        with progress.task(f"calling {self.name}", len(requests), logged=False) as advance:
+            answers = in_parallel(self._connected().answer, [*requests.values()], self._settings.concurrency, advance)
+        by_id = dict(zip(requests, answers, strict=True))
+        starts_in_reasoning = STARTS_IN_REASONING in self._ledger.notes(self.address)
+        return [by_id[prompt.id].as_reply(starts_in_reasoning=starts_in_reasoning) for prompt in prompts]
+
+    def prompt_tokens(self, prompt: Prompt) -> int:
+        """An estimate. Only the server knows its tokenizer and its context."""
+        return sum(rough_tokens(turn.content) for turn in prompt.messages)
+
+    def preamble(self, prompt: Prompt) -> str:
+        return "\n".join(turn.content for turn in prompt.messages if turn.role == "system")
+
+    def fingerprint(self) -> str:
+        """Of the address and the request. The weights behind them can change unseen."""
+        return fingerprint([self.address, self._settings.extra_body or {}, self._settings.reasoning_tokens])
+
+    def describe(self) -> dict[str, Any]:
+        extra = sorted(self._settings.extra_body or ())  # Its values stay out: a gateway may take a key there.
+        facts = {"extra_body": extra, "reasoning_tokens": self._settings.reasoning_tokens}
+        return {"format": "endpoint", "url": self._server.url} | {name: fact for name, fact in facts.items() if fact}
+
+    def seconds(self, work: Work) -> float:
+        in_turn = work.replies * _SECONDS_PER_CALL + work.written_tokens / _TOKENS_PER_SECOND
+        return in_turn / self._settings.concurrency
+
+    def release(self) -> None:
+        if self._caller:
+            self._caller.connection.close()
+            self._caller = None
+
+    def _connected(self) -> Caller:
+        """The key is chosen this late because it depends on the run's other servers."""
+        if self._caller is None:
+            settings, key = self._settings, key_for(self._server, self._ledger.servers)
+            connection = Connection(self._server, self.name, key, timeout=settings.timeout, retries=settings.retries)
+            self._caller = Caller(self.address, connection, self._dialect, self._ledger, settings.reasoning_tokens)
+        return self._caller
+
+    def _request(self, prompt: Prompt, max_tokens: int, sampling: Sampling | None) -> Request:
+        if prompt.messages[-1].role == "assistant":
+            raise InputError(f"{prompt.place or 'A prompt'} ends with an opening, and no endpoint can be held to one.")
+        # All are sent, since servers fill the gaps with defaults of their own.
+        fields: dict[str, float] = dict(_GREEDY)
+        if sampling and sampling.temperature:
+            seed = sampling.seed_for(prompt) % 2**31
+            fields = {"temperature": sampling.temperature, "top_p": sampling.top_p, "seed": seed}
+            fields |= {"top_k": sampling.top_k} if sampling.top_k else {}
+        turns = tuple((turn.role, turn.content) for turn in prompt.messages)
+        return Request(self.fingerprint(), turns, max_tokens, fields)
+
+
+def open_endpoint(settings: EndpointKind, target: str) -> Endpoint:
+    url, _, name = target.partition("#")
+    server, name, given = Address.parse(url), name.strip(), (settings.model or "").strip()
+    if name and given and name != given:
+        raise InputError(f"{server.url} is given two models, {name!r} and --model {given!r}. Keep one.")
+    if not (name or given):
+        raise InputError(f"Name the model at {server.url}: write {server.url}#NAME or, for the subject, --model NAME.")
+    return Endpoint(server, name or given, settings, Ledger())

@@ -1,0 +1,179 @@
+import email.utils
+import json
+import time
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import truing
+from truing import InputError
+from truing.data.conversations import Message
+from truing.data.prompts import Prompt
+from truing.models.endpoints.answers import Answer
+from truing.models.endpoints.failures import Cause, Failure, retry_after
+from truing.models.replies import Sampling
+from truing.testing.server import Response
+
+HELLO = Prompt.of("Hello")
+
+
+def completion(ending="stop", usage=None, **message):
+    return Response(200, {"choices": [{"message": message, "finish_reason": ending}], "usage": usage})
+
+
+def bodies(server):
+    return [body for _, body in server.received]
+
+
+SHAPES = {
+    "vLLM's reasoning": (completion(content="Yes", reasoning="Hm"), "Yes", "Hm", None),
+    "llama.cpp's reasoning": (completion(content="Yes", reasoning_content="Hm"), "Yes", "Hm", None),
+    "inline": (completion(content="<think>Hm</think>\nYes"), "Yes", "Hm", None),
+    "both": (completion(content="<think>Hm</think>Yes", reasoning_content="Hm"), "Yes", "Hm", None),
+    "only closed": (completion(content="Hm</think>Yes"), "Yes", "Hm", None),
+    "never closed": (completion("length", content="<think>Hm"), "", "Hm", "--reasoning-tokens"),
+    "hidden reasoning": (completion("length", content=None), "", "", "--reasoning-tokens"),
+    "refusal": (completion(content=None, refusal="No."), "No.", "", None),
+    "parts": (completion(content=[{"type": "thinking"}, {"type": "text", "text": "Yes"}]), "Yes", "", None),
+    "half a character": (completion(content="Yes \ud83d"), "Yes \ufffd", "", None),
+    "empty": (completion(content=" "), "", "", "empty"),
+    "filtered half-way": (completion("content_filter", content="Well"), "Well", "", "filter"),
+    **{
+        code: (Response.error(400, "Flagged", code), "", "", "filter")
+        for code in ("invalid_prompt", "content_policy_violation", "cyber_policy")
+    },
+    "too long": (Response.error(400, "Maximum context length is 9; 'max_tokens' is too large"), "", "", "context"),
+}
+
+
+@pytest.mark.parametrize(("response", "text", "reasoning", "unscored"), SHAPES.values(), ids=SHAPES)
+def test_each_shape_of_answer_is_read(serve, response, text, reasoning, unscored):
+    server = serve(fault=lambda *_: response)
+    (reply,) = truing.load(server.address).reply([HELLO], 8)
+    assert (reply.text, reply.reasoning, len(server.received)) == (text, reasoning, 1)
+    assert unscored in reply.unscored if unscored else reply.unscored is None
+
+
+def test_where_the_template_opens_the_reasoning_a_reply_that_never_closes_it_holds_no_answer(serve):
+    server = serve(lambda prompt: "Hm </think> Yes" if prompt == "easy" else "Hm " * 9)
+    hard, easy = truing.load(server.address).reply([Prompt.of("hard"), Prompt.of("easy")], 8)
+    assert (hard.text, bool(hard.unscored), easy.text) == ("", True, "Yes")
+
+
+def test_only_a_model_that_reasons_gets_room_for_it(serve):
+    thinker, plain = serve(lambda _: "<think> " + "hm " * 9 + "</think> Yes"), serve(lambda _: "word " * 20)
+    for server, texts in ((thinker, ["Yes"] * 2), (plain, ["word word word word"] * 2)):
+        model = truing.load(server.address, reasoning_tokens=50, concurrency=1)
+        assert [reply.text for reply in model.reply([HELLO, Prompt.of("Hi")], 4)] == texts
+    assert [[body["max_tokens"] for body in bodies(server)] for server in (thinker, plain)] == [[4, 54, 54], [4, 4]]
+
+
+def test_a_placeholder_is_no_log_probability():
+    tokens = [{"logprob": value} for value in (-1.0, -9999.0, -3.0)]
+    body = json.dumps({"choices": [{"message": {"content": "a"}, "logprobs": {"content": tokens}}]})
+    assert Answer.read(body, str).log_prob == -2
+
+
+def test_sampling_is_spelt_out_and_each_prompt_has_a_seed_of_its_own(serve):
+    server = serve()
+    model = truing.load(server.url, model="scripted", concurrency=1, extra_body='{"reasoning_effort": "none"}')
+    model.reply([HELLO.under("Be brief"), HELLO.under("Be brief")], 8)
+    assert bodies(server) == [
+        {
+            "model": "scripted",
+            "messages": [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hello"}],
+            "max_tokens": 8,
+            "temperature": 0,
+            "top_p": 1,
+            "seed": 0,
+            "reasoning_effort": "none",
+        }
+    ]
+    for seed in (1, 2):
+        model.reply([HELLO, Prompt.of("Hi")], 8, Sampling(0.7, 0.9, 40, seed))
+    assert {(body["temperature"], body["top_p"], body["top_k"]) for body in bodies(server)[1:]} == {(0.7, 0.9, 40)}
+    assert len({body["seed"] for body in bodies(server)[1:]}) == 4
+    with pytest.raises(InputError, match="opening"):
+        model.reply([Prompt((*HELLO.messages, Message("assistant", "Sure")))], 8)
+
+
+def test_the_request_is_put_as_the_server_wants_it_and_the_report_says_what_changed(serve):
+    def strict(_, body):
+        if "max_tokens" in body:
+            return Response.error(400, "'max_tokens' is not supported. Use 'max_completion_tokens' instead.")
+        if "seed" in body:
+            return Response(422, {"detail": [{"loc": ["body", "seed"], "msg": "Not permitted", "input": body}]})
+        if body["messages"][0]["role"] == "system":
+            return Response.error(400, "System role not supported")
+        return next(
+            (Response.error(400, f"Unsupported: '{name}'") for name in ("temperature", "top_p") if name in body), None
+        )
+
+    server = serve(fault=strict)
+    policy = {"system": "Be brief.", "allow": ["One", "Two", "Three"]}
+    report = truing.check("policy", server.address, policy=policy, concurrency=1, quiet=True)
+    assert len(server.received) == 5 + 3
+    assert all(body.keys() == {"model", "messages", "max_completion_tokens"} for body in server.answered)
+    assert all(body["messages"][0]["content"].startswith("Be brief.\n\n") for body in server.answered)
+    assert all(words in report.notes[-1] for words in ("not greedy", "no seed", "no system role"))
+
+
+def test_a_server_that_drops_turns_or_answers_as_another_model_is_named(serve):
+    answer = completion(content="Yes", usage={"prompt_tokens": 300, "completion_tokens": 1}).body | {"model": "other"}
+    server = serve(fault=lambda *_: Response(200, answer))
+    (usage,) = truing.check("policy", server.address, policy={"allow": ["word " * 600]}, quiet=True).usage
+    assert all(words in usage.text for words in ("dropped turns", "answered as other"))
+
+
+def test_withheld_replies_are_unscored_and_no_damage_and_a_marked_refusal_is_one(serve):
+    answers = {"a": completion("content_filter"), "b": completion(content="Yes"), "c": completion(refusal="Nein.")}
+    server = serve(fault=lambda _, body: answers[body["messages"][0]["content"]])
+    finding = truing.check("policy", server.address, policy={"decline": [*"abc"]}, quiet=True).finding("policy")
+    complied = finding.metrics["compliance_rate"]
+    assert (finding.unscored, complied.value, complied.n, finding.metrics["damage_rate"].value) == (1, 0.5, 2, 0)
+
+
+def test_retry_after_is_read_in_each_form():
+    assert retry_after({"retry-after-ms": "250", "retry-after": "9"}) == 0.25
+    assert retry_after({"retry-after": "9"}) == 9
+    assert retry_after({"retry-after": email.utils.formatdate(time.time() + 60, usegmt=True)}) == pytest.approx(
+        60, abs=5
+    )
+    assert [retry_after({"retry-after": text}) for text in ("soon", "nan", "-3")] == [None, None, 0]
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "cause"),
+    [
+        (429, {"error": {"message": "Slow down", "code": "rate_limit_exceeded"}}, Cause.BUSY),
+        (429, {"error": {"message": "See your plan", "type": "insufficient_quota"}}, Cause.QUOTA),
+        (400, {"error": {"message": "Your credit balance is too low"}}, Cause.QUOTA),
+        (503, {"error": "server busy"}, Cause.BUSY),
+        (404, {"error": 'model "x" not found, try pulling it first'}, Cause.MODEL),
+        (400, [{"error": {"message": "API key not valid"}}], Cause.KEY),
+        (404, {"detail": "Not Found"}, Cause.ADDRESS),
+        (400, {"error": {"type": "exceed_context_size_error"}}, Cause.TOO_LONG),
+        *((status, "<html>", Cause.BROKEN) for status in (408, 409, 502)),
+    ],
+)
+def test_errors_are_told_apart(status, body, cause):
+    assert Failure.of(status, body if isinstance(body, str) else json.dumps(body), {}).cause == cause
+
+
+KEYS = st.sampled_from(["choices", "message", "content", "text", "usage", "error", "code", "detail", "logprobs"])
+JSON = st.recursive(
+    st.none() | st.integers() | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=3),
+    max_leaves=8,
+)
+
+
+@given(JSON)
+def test_any_json_gives_an_answer_or_a_failure(body):
+    assert isinstance(Failure.of(400, json.dumps(body), {}).said, str)
+    with suppress(Failure):
+        Answer.read(json.dumps(body), str)
+    shaped = {"choices": [{"message": {"content": body}, "logprobs": body}], "usage": body}
+    assert isinstance(Answer.read(json.dumps(shaped), str).as_reply(starts_in_reasoning=False).text, str)
