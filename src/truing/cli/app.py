@@ -62,14 +62,20 @@ def build_app() -> App:
 
 def compare(
     *runs: Annotated[Path, Parameter(help="The folders of two or more runs. The first is the reference.")],
-    format: Annotated[Literal["table", "json"], Parameter(help="How to print the comparison.")] = "table",
+    metric: Annotated[
+        list[str] | None, Parameter(help="The only metrics to rank and test, separated by commas.", negative=())
+    ] = None,
+    format: Annotated[Literal["table", "markdown", "html", "json"], Parameter(help="What to write.")] = "table",
+    out: Annotated[Path | None, Parameter(help="A new file to write, instead of standard output.")] = None,
 ) -> None:
-    """Compare runs item by item."""
-    comparison = commands.compare(*runs)
-    if format == "json":
-        sys.stdout.write(comparison.as_json())
-    else:
+    """Rank runs, and compare them item by item."""
+    if out and format == "table":
+        raise InputError("--out needs a --format: markdown, html or json.")
+    comparison = commands.compare(*runs, metric=metric or ())
+    if format == "table":
         terminal.print_comparison(comparison, _console())
+    else:
+        _deliver(commands.render(comparison, format), out)
 
 
 def report(
@@ -80,13 +86,7 @@ def report(
     out: Annotated[Path | None, Parameter(help="A new file to write, instead of standard output.")] = None,
 ) -> None:
     """Render a finished run's report."""
-    text = commands.render(run, format)
-    if out is None:
-        sys.stdout.buffer.write(text.encode())
-    elif out.exists() and not (out.is_file() and out.read_bytes() == text.encode()):
-        raise InputError(f"{out} exists, and was left as it is. Remove it, or choose another --out.")
-    else:
-        write_text(out, text)
+    _deliver(commands.render(run, format), out)
 
 
 def list_all(
@@ -97,6 +97,15 @@ def list_all(
         print(json.dumps(commands.available(), indent=2))
     else:
         terminal.print_listing(commands.available(), _console())
+
+
+def _deliver(text: str, out: Path | None) -> None:
+    if out is None:
+        sys.stdout.buffer.write(text.encode())
+    elif out.exists() and not (out.is_file() and out.read_bytes() == text.encode()):
+        raise InputError(f"{out} exists, and was left as it is. Remove it, or choose another --out.")
+    else:
+        write_text(out, text)
 
 
 def _running(start: Callable[..., Report], shape: type[Settings], methods: list[Any]) -> Callable[..., int]:

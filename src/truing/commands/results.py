@@ -2,17 +2,16 @@
 
 import os
 import pkgutil
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from truing.catalog import registry
 from truing.core.components import Check, Step
 from truing.core.errors import InputError, suggest
 from truing.core.findings import Report
 from truing.core.runs import PAGE, RunFolder
-
-if TYPE_CHECKING:
-    from truing.core.comparison import Comparison
+from truing.core.standings import Comparison
 
 Run = Report | str | os.PathLike[str]
 
@@ -21,24 +20,26 @@ _RENDERERS = {
     "markdown": "truing.report.markdown:render_markdown",
     "junit": "truing.report.junit:render_junit",
 }
-FORMATS = (*_RENDERERS, "json")
+_COMPARISON_RENDERERS = {name: f"truing.report.{name}:render_comparison" for name in ("html", "markdown")}
 
 
-def compare(*runs: Run) -> "Comparison":
-    """Compares each run with the first, item by item. A run is a report, or its folder."""
-    from truing.core.comparison import compare_reports
+def compare(*runs: Run, metric: str | Sequence[str] = ()) -> Comparison:
+    """Ranks runs, and compares each with the first, item by item. A run is a report, or its folder."""
+    from truing.core.ranking import compare_reports
 
     if len(runs) < 2:
         raise InputError("compare needs two runs or more. The first is the reference.")
-    return compare_reports([_report(run) for run in runs])
+    names = [name.strip() for part in ([metric] if isinstance(metric, str) else metric) for name in part.split(",")]
+    return compare_reports([_report(run) for run in runs], list(filter(None, names)))
 
 
-def render(run: Run, format: str = "markdown") -> str:
-    """A run's report as html, markdown, junit or json. The twin of `truing report`."""
-    if format not in FORMATS:
-        raise InputError(f"There is no format called {format!r}. {suggest(format, FORMATS)}")
-    report = _report(run)
-    return report.as_json() if format == "json" else pkgutil.resolve_name(_RENDERERS[format])(report)
+def render(run: Run | Comparison, format: str = "markdown") -> str:
+    """A run's report as html, markdown, junit or json, or a comparison as any but junit."""
+    renderers = _COMPARISON_RENDERERS if isinstance(run, Comparison) else _RENDERERS
+    if format not in (known := [*renderers, "json"]):
+        raise InputError(f"There is no format called {format!r}. {suggest(format, known)}")
+    record = run if isinstance(run, Comparison) else _report(run)
+    return record.as_json() if format == "json" else pkgutil.resolve_name(renderers[format])(record)
 
 
 def available() -> list[dict[str, Any]]:

@@ -60,7 +60,7 @@ class MetricSpec:
     better: Direction | None = "lower"
     limit: Limit | None = None
     headline: bool = False
-    """Whether a repair that claims to improve the check is judged on this metric."""
+    """Whether a repair that claims to improve the check is judged on this metric, and runs are ranked by it."""
     plotted: bool = False
     """Whether the report draws it even without a limit."""
     family: str | None = None

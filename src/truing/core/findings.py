@@ -78,6 +78,7 @@ class Metric(Quantity):
     control: float | None = None
     limit: Limit | None = None
     verdict: Verdict = "info"
+    headline: bool = False
     plotted: bool = False
     family: str | None = None
     precision: Quantity | None = None

@@ -78,6 +78,7 @@ class Scorecard:
             control=control,
             limit=limit,
             verdict=verdict,
+            headline=spec.headline,
             plotted=spec.plotted,
             family=spec.family,
             precision=Quantity(**quantity(precision)) if precision else None,

@@ -9,10 +9,13 @@ import jinja2
 from markupsafe import Markup, escape
 
 from truing.core.escaping import printable
-from truing.core.findings import Finding, Metric, Report
+from truing.core.findings import Finding, Metric, Picture, Report
+from truing.core.standings import Comparison, Hardest, Ranking
 from truing.core.wording import number
-from truing.report import layout
+from truing.report import comparisons, layout
 from truing.report.plots import interval_plot, picture_plot
+
+_LONGEST_LABEL = 28
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,15 @@ class Plot:
 
 
 def render_html(report: Report) -> str:
+    helpers = {"layout": layout, "number": number, "plots": _plots, "anchor": _anchor, "highlighted": _highlighted}
+    return _template("report.html").render(report=report, **helpers)
+
+
+def render_comparison(comparison: Comparison) -> str:
+    return _template("comparison.html").render(comparison=comparison, shown=comparisons)
+
+
+def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("truing.report"),
         autoescape=True,
@@ -31,9 +43,24 @@ def render_html(report: Report) -> str:
         lstrip_blocks=True,
         finalize=_without_controls,
     )
-    helpers = {"layout": layout, "number": number, "plots": _plots, "anchor": _anchor, "highlighted": _highlighted}
-    environment.filters["drawn"] = lambda picture: _embedded(picture_plot(picture))
-    return environment.get_template("report.html").render(report=report, **helpers)
+    environment.filters["drawn"] = _drawn
+    return environment.get_template(name)
+
+
+def _drawn(part: Picture | Ranking | Hardest) -> str:
+    if isinstance(part, Ranking):
+        rows = {f"{place}. {_short(one.entry)}": one.metric for place, one in enumerate(part.standings, start=1)}
+        return _embedded(interval_plot(rows, width=5))
+    if isinstance(part, Hardest):
+        names = list(dict.fromkeys([*part.mean, *(name for own in part.entries.values() for name in own)]))
+        cells = [[own[name].value if name in own else None for own in part.entries.values()] for name in names]
+        part = Picture(title=part.family, cells=cells, x_names=[*map(_short, part.entries)], y_names=names)
+    return _embedded(picture_plot(part))
+
+
+def _short(label: str) -> str:
+    """Labels tend to share their beginnings."""
+    return label if len(label) <= _LONGEST_LABEL else "…" + label[1 - _LONGEST_LABEL :]
 
 
 def _plots(findings: list[Finding]) -> list[Plot]:

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from truing.core.escaping import printable
 from truing.core.findings import Finding, Report
-from truing.report import layout
+from truing.core.standings import Comparison
+from truing.report import comparisons, layout
 
 # What starts emphasis, code, links, HTML, tables or mathematics; and what makes a bare address or a mention live.
 _ACTIVE = re.compile(r"[\\`*\[\]<>|&~#$!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)
@@ -30,6 +31,14 @@ def render_markdown(report: Report) -> str:
     notes += [f"{name}: {layout.plain(value)}" for name, value in facts.items() if value]
     blocks += ["## About this run", _bullets(map(_escaped, notes))]
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def render_comparison(comparison: Comparison) -> str:
+    blocks = [f"# A comparison of {len(comparison.verdicts)} runs"]
+    for table in comparisons.tables(comparison):
+        blocks += [f"## {_escaped(table.title)}", _escaped(table.caption)]
+        blocks += [_table(table.headings, table.rows)] if table.rows else []
+    return "\n\n".join(filter(None, [*blocks, _bullets(map(_escaped, comparisons.notes(comparison)))])) + "\n"
 
 
 def _verdicts(findings: list[Finding]) -> str:

@@ -22,10 +22,10 @@ _LETTERS_ACROSS = 48
 _STYLE = {"svg.hashsalt": "truing", "svg.fonttype": "none", "font.size": 9, "text.parse_math": False}
 
 
-def interval_plot(rows: dict[str, Metric]) -> str:
+def interval_plot(rows: dict[str, Metric], width: float = 3.5) -> str:
     """One metric across the states of a subject: a dot for each value, a bar for its interval, and the limit."""
     with mpl.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(3.5, 0.42 + 0.27 * len(rows)), layout="constrained")
+        figure = Figure(figsize=(width, 0.42 + 0.27 * len(rows)), layout="constrained")
         axes = figure.subplots()
         for row, metric in enumerate(rows.values()):
             _draw(axes, row, metric)

@@ -1,6 +1,6 @@
 """Tables for the terminal. Every string goes in as `Text`, so nothing from a user or a model is read as markup."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -10,11 +10,8 @@ from rich.text import Text
 from truing.core.escaping import printable
 from truing.core.findings import Report
 from truing.core.runs import PAGE
-from truing.core.wording import number
-from truing.report import layout
-
-if TYPE_CHECKING:
-    from truing.core.comparison import Comparison
+from truing.core.standings import Comparison
+from truing.report import comparisons, layout
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow", "better": "green", "worse": "red"}
 
@@ -47,20 +44,14 @@ def print_report(report: Report, console: Console) -> None:
         console.print(_text(f"Report: {report.folder / PAGE}", "bold"), soft_wrap=True)
 
 
-def print_comparison(comparison: "Comparison", console: Console) -> None:
-    console.print(_text(f"Reference: {comparison.reference} ({comparison.verdicts[comparison.reference]})"))
-    for run in dict.fromkeys(difference.run for difference in comparison.differences):
-        console.print(_text(f"\n{run} ({comparison.verdicts[run]})", "bold"))
-        table = _table("Check", "After", "Metric", "Reference", "This run", "Paired change", "p (Holm)", "Outcome")
-        for row in (difference for difference in comparison.differences if difference.run == run):
-            unit, change = row.measured.unit, row.change
-            cells = [row.check, row.after or "", row.metric]
-            cells += [number(row.reference.value, unit), number(row.measured.value, unit)]
-            cells += [layout.figure(change, unit, signed=True) if change else ""]
-            cells += [f"{change.p_value:.2g}" if change and change.p_value is not None else ""]
-            table.add_row(*map(_text, cells), _styled(row.outcome))
-        console.print(table)
-    for note in comparison.notes:
+def print_comparison(comparison: Comparison, console: Console) -> None:
+    for shown in comparisons.tables(comparison):
+        console.print(Text.assemble(_text(shown.title, "bold"), _text(f"  {shown.caption}".rstrip(), "dim")))
+        table = _table(*shown.headings)
+        for *cells, last in shown.rows:
+            table.add_row(*map(_text, cells), _styled(last))
+        console.print(table if shown.rows else "")
+    for note in comparisons.notes(comparison):
         console.print(_text(note, "dim"))
 
 

@@ -1,0 +1,59 @@
+"""The record of a comparison of runs, which every format renders."""
+
+from truing.core.findings import FORMAT, Change, Metric, Record, Verdict
+
+
+class Standing(Record):
+    entry: str
+    rank: int
+    metric: Metric
+    verdict: Verdict
+    """Of the whole finding, and the worst among the seeds."""
+    ahead_of: list[str]
+    """The entries that a paired test, after correction, puts behind it."""
+
+
+class Ranking(Record):
+    check: str
+    after: str | None
+    metric: str
+    standings: list[Standing]
+
+
+class Difference(Record):
+    """One metric of one entry beside the first entry's. `change` is None where they share no items."""
+
+    entry: str
+    run: str
+    check: str
+    after: str | None
+    metric: str
+    reference: Metric
+    measured: Metric
+    change: Change | None
+    outcome: str
+
+
+class Hardest(Record):
+    """A family of like metrics, each time from the hardest down."""
+
+    check: str
+    after: str | None
+    family: str
+    mean: dict[str, float]
+    """Over the entries, for the members that all of them measured."""
+    entries: dict[str, dict[str, Metric]]
+
+
+class Comparison(Record):
+    format: int = FORMAT
+    reference: str
+    entries: dict[str, list[str]]
+    """The runs under each label."""
+    verdicts: dict[str, Verdict]
+    rankings: list[Ranking]
+    hardest: list[Hardest]
+    differences: list[Difference]
+    tests: int
+    """How many the p-values are corrected for."""
+    notes: list[str]

@@ -1,0 +1,110 @@
+"""What every rendering of a comparison says, as tables."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from truing.core.findings import Metric, Table
+from truing.core.standings import Comparison, Difference, Hardest, Ranking
+from truing.core.wording import count, listed, number, some
+from truing.report import layout
+
+_UNCLEAR = ("no clear change", "not paired")
+
+
+def entries_table(comparison: Comparison) -> Table:
+    rows = []
+    for label, runs in comparison.entries.items():
+        verdicts = Counter(comparison.verdicts[run] for run in runs)
+        tally = [f"{times} {verdict}" if len(runs) > 1 else verdict for verdict, times in verdicts.items()]
+        rows.append([label, some(runs, 3), ", ".join(tally)])
+    return Table(title="Entries", headings=["Entry", "Runs", "Verdict"], rows=rows)
+
+
+def ranking_table(ranking: Ranking) -> Table:
+    ranks = {standing.entry: standing.rank for standing in ranking.standings}
+    rows = []
+    for standing in ranking.standings:
+        behind = [entry for entry, rank in ranks.items() if rank > standing.rank]
+        ahead = "all below" if len(behind) > 1 and standing.ahead_of == behind else "; ".join(standing.ahead_of)
+        rows.append([str(standing.rank), standing.entry, _figure(standing.metric), ahead, standing.verdict])
+    better = ranking.standings[0].metric.better
+    return Table(
+        title=f"{_about(ranking)}: {ranking.metric}",
+        caption=f"{better.capitalize()} is better." if better else "The highest stands first.",
+        headings=["Rank", "Entry", "Value (95% interval)", "Clearly ahead of", "Finding"],
+        rows=rows,
+    )
+
+
+def hardest_table(hardest: Hardest) -> Table:
+    rows = []
+    for label, metrics in hardest.entries.items():
+        names = _level_with_first({name: metric.value for name, metric in metrics.items()})
+        rest = [name for name in metrics if name not in names]
+        following = [rest[0], _figure(metrics[rest[0]])] if rest else ["", ""]
+        rows.append([label, some(names, 2) if rest else "all alike", _figure(metrics[names[0]]), *following])
+    caption = ""
+    if len(names := _level_with_first(hardest.mean)) < len(hardest.mean) and len(rows) > 1:
+        unit = next(iter(hardest.entries.values()))[names[0]].unit
+        caption = f"On average: {listed(names)}, at {number(hardest.mean[names[0]], unit)}."
+    return Table(
+        title=f"{_about(hardest)}: the hardest {hardest.family}",
+        caption=caption,
+        headings=["Entry", "Hardest", "Value (95% interval)", "Next", "Value"],
+        rows=rows,
+    )
+
+
+def difference_tables(comparison: Comparison) -> list[Table]:
+    """Of many entries, only the clear differences are listed."""
+    labels = dict.fromkeys(difference.entry for difference in comparison.differences)
+    first = next(iter(comparison.entries)) if len(comparison.entries) > 1 else comparison.reference
+    tables = []
+    for label in labels:
+        found = [difference for difference in comparison.differences if difference.entry == label]
+        shown = [difference for difference in found if len(labels) == 1 or difference.outcome not in _UNCLEAR]
+        hidden = len(found) - len(shown)
+        tables.append(
+            Table(
+                title=f"{label} against {first}",
+                caption=f"No clear change in {hidden} of {count(len(found), 'metric')}." if hidden else "",
+                headings=["Check", "Metric", "Reference", "This entry", "Paired change", "p (Holm)", "Outcome"],
+                rows=[_difference_row(difference) for difference in shown],
+            )
+        )
+    return tables
+
+
+def tables(comparison: Comparison) -> list[Table]:
+    ranked = [*map(ranking_table, comparison.rankings), *map(hardest_table, comparison.hardest)]
+    return [entries_table(comparison), *ranked, *difference_tables(comparison)]
+
+
+def notes(comparison: Comparison) -> list[str]:
+    tested = f"Clear means p < 0.05, after Holm's correction for {count(comparison.tests, 'test')}."
+    untested = "Nothing was tested, since the runs share no scored items."
+    return [*comparison.notes, tested if comparison.tests else untested]
+
+
+def _difference_row(row: Difference) -> list[str]:
+    unit, change = row.measured.unit, row.change
+    values = [number(side.value, unit) + _precision(side) for side in (row.reference, row.measured)]
+    paired = layout.figure(change, unit, signed=True) if change else ""
+    p_value = f"{change.p_value:.2g}" if change and change.p_value is not None else ""
+    return [_about(row), row.metric, *values, paired, p_value, row.outcome]
+
+
+def _about(part: Ranking | Hardest | Difference) -> str:
+    return f"{part.check} after {part.after}" if part.after else part.check
+
+
+def _figure(metric: Metric) -> str:
+    return layout.figure(metric, metric.unit) + _precision(metric)
+
+
+def _precision(metric: Metric) -> str:
+    return f"; judge's precision {number(metric.precision.value, 'share')}" if metric.precision else ""
+
+
+def _level_with_first(values: Mapping[str, float | None]) -> list[str]:
+    return [name for name, value in values.items() if value == next(iter(values.values()))]
