@@ -49,7 +49,7 @@ def labelled(facets: Sequence[Facets], folders: Sequence[str]) -> tuple[list[str
     parts: list[list[str]] = [[] for _ in facets]
     groups, used = [list(range(len(facets)))], set()
     for name in names:
-        finer = []
+        finer: list[list[int]] = []
         for group in groups:
             alike = defaultdict(list)
             for index in group:

@@ -97,7 +97,7 @@ class EndpointKind(SubjectKind):
     """Stop after this many answered calls, to all the run's endpoints together."""
     max_total_tokens: Annotated[Annotated[int, Field(ge=1)] | None, Trait.INCIDENTAL] = None
     """Start no call once all the run's prompts and replies have come to this many tokens."""
-    timeout: Annotated[float, Field(gt=0, le=86_400), Trait.INCIDENTAL] = 120
+    timeout: Annotated[float, Field(gt=0, le=86_400), Trait.INCIDENTAL] = 300
     """The seconds to wait for an answer, before trying again."""
     retries: Annotated[int, Field(ge=0, le=100), Trait.INCIDENTAL] = 7
     """How often to repeat a call that failed for a reason that may pass."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import openai
 
+from truing.core import progress
 from truing.core.errors import first_line, suggest
 from truing.core.ledger import Stopped
 from truing.core.wording import some
@@ -41,6 +42,7 @@ class Connection:
         self._retries = retries
         self._answered = 0
         self._quiet_until = 0.0
+        self._mentioned: set[Cause] = set()
         transport = openai.DefaultHttpxClient(
             follow_redirects=False, trust_env=not address.is_loopback, event_hooks={"request": [self._sign]}
         )
@@ -73,6 +75,11 @@ class Connection:
                 else:
                     own_turn = time.monotonic() + min(_LONGEST_WAIT, FIRST_WAIT * 2**failures) * random.uniform(0.75, 1)
                 on_retry()
+                if failure.cause not in self._mentioned:
+                    self._mentioned.add(failure.cause)
+                    progress.say(
+                        f"  A call to {self._address.url} failed ({self.quoted(failure)}), and is tried again."
+                    )
                 # Under a rate limit that lets other calls through, this one is only waiting its turn.
                 failures += failure.cause != Cause.BUSY or self._answered == answered
 

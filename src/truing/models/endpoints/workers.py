@@ -1,5 +1,6 @@
 """A bounded number of calls at a time."""
 
+import contextvars
 import threading
 import time
 from collections import deque
@@ -34,7 +35,8 @@ def in_parallel(
                 ended.set()
 
     # An executor's threads are joined at exit, so Ctrl-C would wait for the slowest call.
-    workers = [threading.Thread(target=serve, daemon=True) for _ in range(min(threads, len(items)))]
+    contexts = [contextvars.copy_context() for _ in range(min(threads, len(items)))]  # These hold the display.
+    workers = [threading.Thread(target=context.run, args=(serve,), daemon=True) for context in contexts]
     try:
         for worker in workers:
             worker.start()
