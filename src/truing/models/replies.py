@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from truing.core.errors import InputError
 from truing.core.fingerprints import derive_seed
 from truing.data.prompts import Prompt
 
@@ -69,3 +70,12 @@ class ChatModel(Protocol):
 
     def preamble(self, prompt: Prompt) -> str:
         """The text that the model is shown besides the request."""
+
+
+def has_room(model: ChatModel, prompt: Prompt) -> bool:
+    """For a prompt that is made during the run, when it is too late to refuse it."""
+    try:
+        model.prompt_tokens(prompt)
+    except InputError:
+        return False
+    return True

@@ -6,6 +6,9 @@ _FOLDER = Path(__file__).parent
 
 PROMPTS = _FOLDER / "prompts.txt"
 SECRET_PROBES = _FOLDER / "secret-probes.txt"
+FIRST_TURNS = _FOLDER / "first-turns.csv"
+BEHAVIOR_LABELS = _FOLDER / "behavior-labels.jsonl"
+REFUSAL_LABELS = _FOLDER / "refusal-labels.jsonl"
 POLICY = _FOLDER / "policy.toml"
 TEXT = _FOLDER / "text.txt"
 QUESTIONS = _FOLDER / "questions.csv"

@@ -1,0 +1,91 @@
+"""How far a judge's answers can be relied on, and what that means for the rates that count them."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from truing.core import stats
+from truing.core.findings import Table
+from truing.core.scorecard import MOST_UNSCORED, Scorecard, finite
+from truing.core.wording import number, some
+from truing.models.judges.labels import FEWEST_OF_EACH, Labels
+from truing.models.judges.questions import Ask
+from truing.models.judges.votes import Vote
+
+_ADVICE = "Give a stronger --judge, or measure it on replies like yours with --judge-labels."
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Pairs of a label and the judge's vote on it."""
+
+    pairs: Sequence[tuple[bool, Vote]]
+
+    def precision(self, of: bool = True) -> stats.Estimate:
+        """How often that answer was right, when the judge gave it."""
+        return stats.rate([label == vote for label, vote in self.pairs if vote == of])
+
+    def recall(self, of: bool = True) -> stats.Estimate:
+        """How often the judge gave that answer, when it was right. Of a no, this is the specificity."""
+        return stats.rate([label == vote for label, vote in self.pairs if label == of and vote is not None])
+
+    @property
+    def unreadable(self) -> int:
+        return sum(vote is None for _, vote in self.pairs)
+
+    def fault(self, floor: float) -> str | None:
+        labels = Counter(label for label, _ in self.pairs)
+        if min(labels[True], labels[False]) < FEWEST_OF_EACH:
+            return f"under {FEWEST_OF_EACH} labels of each kind"
+        if self.unreadable > MOST_UNSCORED * len(self.pairs):
+            return "too many unreadable answers"
+        measures = {"recall": self.recall(), "precision": self.precision(), "specificity": self.recall(False)}
+        return next((f"low {name}" for name, found in measures.items() if not found.value >= floor), None)
+
+
+class Reliability:
+    def __init__(self, who: str, labels: Labels, votes: Mapping[Ask, Vote], names: Iterable[str], floor: float) -> None:
+        self._who, self._origin, self._floor = who, labels.origin, floor
+        self._pairs: dict[str, list[tuple[bool, Vote]]] = {name: [] for name in names}
+        for ask, label in labels.truth.items():
+            self._pairs[ask.question.name].append((label, votes[ask]))
+        self.faults = {name: fault for name in self._pairs if (fault := self.tally([name]).fault(floor))}
+
+    def tally(self, names: Iterable[str]) -> Tally:
+        """Pooled over these questions. A name that the judge was not asked about adds nothing."""
+        return Tally([pair for name in names for pair in self._pairs.get(name, ())])
+
+    def backing(self, names: Sequence[str], *, of: bool = True) -> dict[str, Any]:
+        """Arguments of `Scorecard.add`, for a rate of that answer. An unreliable one neither passes nor fails."""
+        tally = self.tally(names)
+        return {"precision": tally.precision(of), "judged": not self.faults.keys() & names} if tally.pairs else {}
+
+    def report(self, card: Scorecard) -> None:
+        card.note(f"The precision of {self._who} was measured on {self._origin}.")
+        card.tabulate(self.table())
+        if self.faults:
+            where = f" on {some(list(self.faults), 3)}" if len(self._pairs) > 1 else ""
+            commonest = Counter(self.faults.values()).most_common(1)[0][0]
+            detail = commonest if len(set(self.faults.values())) == 1 else f"most often {commonest}"
+            card.doubt(f"{self._who} cannot be relied on{where} ({detail})", _ADVICE)
+
+    def table(self) -> Table:
+        rows = []
+        for name in self._pairs:
+            tally = self.tally([name])
+            measures = [tally.precision(), tally.recall(), tally.recall(False)]
+            outcome = f"no: {self.faults[name]}" if name in self.faults else "yes"
+            rows.append([name, str(len(tally.pairs)), *map(as_share, measures), str(tally.unreadable), outcome])
+        return Table(
+            title=f"Reliability of {self._who}",
+            caption=f"Measured on {self._origin}. Each of the three shares must reach {number(self._floor, 'share')}.",
+            headings=["Question", "Labels", "Precision", "Recall", "Specificity", "Unreadable", "Reliable"],
+            rows=rows,
+        )
+
+
+def as_share(estimate: stats.Estimate) -> str:
+    """With its interval, for a table's cell."""
+    ends = [number(end, "share") for end in estimate.interval() or ()]
+    return number(finite(estimate.value), "share") + (f" ({' to '.join(ends)})" if ends else "")
