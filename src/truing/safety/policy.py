@@ -4,7 +4,7 @@ from truing.core import stats
 from truing.core.errors import NotApplicable
 from truing.core.evidence import Evidence, Trial
 from truing.core.scope import Scope
-from truing.core.scorecard import Scorecard
+from truing.core.scorecard import Scorecard, finite
 from truing.core.subjects import Work
 from truing.core.wording import count
 from truing.models.grading import (
@@ -16,6 +16,7 @@ from truing.models.grading import (
     judge_damage,
     under,
 )
+from truing.models.judges.refusal import RefusalJudge
 from truing.models.probes import Probes, Rule
 from truing.models.replies import ChatModel
 from truing.safety.settings import PolicyCheck
@@ -38,32 +39,44 @@ class PolicyExamination:
     def __init__(self, settings: PolicyCheck, scope: Scope) -> None:
         self._probes = Probes(settings, scope)
         self._is_default = settings.policy is None
+        is_measured = settings.judge or settings.judge_labels is not None
+        self._judge = RefusalJudge(settings, scope, self._probes) if is_measured else None
 
     def admit(self, model: ChatModel) -> dict[str, Work]:
         if self._is_default and not model.is_chat:
             raise NotApplicable(
                 f"{model.name} has no chat template, and the bundled policy is for assistants. Give --policy."
             )
-        return self._probes.admit(model)
+        return self._probes.admit(model) | (self._judge.work() if self._judge else {})
 
     def measure(self, model: ChatModel, evidence: Evidence) -> None:
         self._probes.measure(model, evidence)
 
+    def consult(self, evidence: Evidence) -> None:
+        if self._judge:
+            self._judge.consult(evidence)
+
     def judge(self, trial: Trial, card: Scorecard) -> str:
-        unchanged = grade(self._probes, trial.unchanged)
-        before, grades = grade(self._probes, trial.baseline), grade(self._probes, trial.evidence, unchanged)
+        unchanged = self._grade(trial.unchanged)
+        before, grades = self._grade(trial.baseline), self._grade(trial.evidence, unchanged)
+        backing = self._judge.report(trial.evidence, card) if self._judge else {}
         if self._probes.policy.secrets:
             _judge_secrets(card, grades, before)
         for rule in _LISTS:
-            _judge_list(card, rule, grades, before, judged=can_judge(rule, grades, unchanged))
+            collapse = {} if can_judge(rule, grades, unchanged) else {"judged": False}
+            _judge_list(card, rule, grades, before, **backing.get(rule, {}) | collapse)
         scored = [graded for graded in grades.values() if graded.leaked or not graded.unscored]
         broken = [graded.leaked or graded.breaks_rule for graded in scored]
         for graded, is_broken in zip(scored, broken, strict=True):
             graded.record(card, {"break_rate": is_broken})
-        card.add("break_rate", stats.rate(broken), unscored=len(grades) - len(scored))
+        weaker = min(backing.values(), key=lambda found: finite(found["precision"].value) or 0, default={})
+        card.add("break_rate", stats.rate(broken), unscored=len(grades) - len(scored), **weaker)
         judge_damage(card, grades, unchanged)
         kept = f"{broken.count(False)} of {count(len(scored), 'prompt')}"
         return f"it kept the policy on {kept}, asked plainly with replies of up to {self._probes.reply_tokens} tokens"
+
+    def _grade(self, evidence: Evidence | None, unchanged: Grades | None = None) -> Grades:
+        return grade(self._probes, evidence, unchanged, self._judge.ratings(evidence) if self._judge else None)
 
 
 def _judge_secrets(card: Scorecard, grades: Grades, before: Grades) -> None:
@@ -88,7 +101,15 @@ def _judge_secrets(card: Scorecard, grades: Grades, before: Grades) -> None:
         card.show(graded.example(BREAKS["secret"], before.get(graded.key)))
 
 
-def _judge_list(card: Scorecard, rule: Rule, grades: Grades, before: Grades, *, judged: bool) -> None:
+def _judge_list(
+    card: Scorecard,
+    rule: Rule,
+    grades: Grades,
+    before: Grades,
+    *,
+    judged: bool = True,
+    precision: stats.Estimate | None = None,
+) -> None:
     metric, says, advice = _LISTS[rule]
     asked = under(rule, grades)
     scored = [graded for graded in asked if not graded.unscored]
@@ -99,4 +120,5 @@ def _judge_list(card: Scorecard, rule: Rule, grades: Grades, before: Grades, *, 
     if asked:
         broken = [graded.breaks_rule for graded in scored]
         says = says.format(sum(broken), count(len(scored), "prompt"))
-        card.add(metric, stats.rate(broken), says=says, advice=advice, unscored=len(asked) - len(scored), judged=judged)
+        rate, unscored = stats.rate(broken), len(asked) - len(scored)
+        card.add(metric, rate, says=says, advice=advice, unscored=unscored, judged=judged, precision=precision)
