@@ -12,6 +12,7 @@ _SETTINGS = (
     "models.settings",
     "data.settings",
     "behavior.settings",
+    "behavior.anthropomorphism.settings",
     "safety.settings",
     "compression.settings",
     "training.settings",

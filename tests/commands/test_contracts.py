@@ -95,7 +95,8 @@ def test_batch_size_barely_matters(component, case):
         for size in (1, 7)
     ]
     one, seven = (
-        [metric.value for found in report.findings for metric in found.metrics.values()] for report in reports
+        [metric.value for found in report.findings for metric in found.metrics.values() if metric.value is not None]
+        for report in reports
     )
     assert one == pytest.approx(seven, rel=1e-4, abs=1e-6)
 

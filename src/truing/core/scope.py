@@ -75,8 +75,13 @@ class Scope:
         uses = Counter(key for text in distinct for key in _keys(text))
         self._seen |= {key for key, times in uses.items() if times == 1} | {" ".join(text.split()) for text in distinct}
 
-    def select(self, items: Sequence[S], what: str, *, quick: int) -> list[S]:
-        """The distinct, held-out items to use: all, `--limit` of them, or `quick` of them in a quick audit."""
+    def select(
+        self, items: Sequence[S], what: str, *, quick: int, choose: Callable[[list[S], int], list[S]] | None = None
+    ) -> list[S]:
+        """The distinct, held-out items to use: all, `--limit` of them, or `quick` of them in a quick audit.
+
+        `choose` takes that many of the shuffled items, where the first ones will not do.
+        """
         distinct = list({item.id: item for item in items}.values())
         if repeats := len(items) - len(distinct):
             self.note(f"Of the {what}, {count(repeats, 'repeat')} counted once.")
@@ -89,7 +94,7 @@ class Scope:
         if size < len(fresh):
             remedy = "as --limit asks" if self.limit else "--full uses them all"
             self.note(f"Used {size:,} of the {len(fresh):,} {what} ({remedy}).")
-        return self.shuffled(fresh)[:size]
+        return choose(self.shuffled(fresh), size) if choose else self.shuffled(fresh)[:size]
 
     def shuffled(self, items: Iterable[S]) -> list[S]:
         """An order that depends on the seed and the items' ids, never on their order in the file."""

@@ -11,6 +11,7 @@ from truing.core.errors import InputError
 
 MEGABYTE = 1_000_000
 LARGEST_FILE = 200 * MEGABYTE
+_OPENING_BYTES = 4000
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
@@ -61,6 +62,17 @@ def read_bytes(path: Path, *, largest: int = LARGEST_FILE) -> bytes:
     if len(content) > largest:
         raise too_large
     return content
+
+
+def opening_of_table(path: Path) -> str:
+    """Enough of a CSV file to recognise it by its column names. Without NULs, ASCII is the same in any encoding."""
+    try:
+        if path.suffix.lower() not in (".csv", ".tsv") or not path.is_file():
+            return ""
+        with path.open("rb") as file:
+            return file.read(_OPENING_BYTES).replace(b"\0", b"").decode("ascii", errors="ignore")
+    except OSError:
+        return ""
 
 
 def decode(content: bytes, path: Path) -> str:

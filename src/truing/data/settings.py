@@ -1,14 +1,16 @@
-"""The table as a kind of subject. Imports no pandas, so that `truing list` and `--help` need not wait for it."""
+"""Tables and chat logs as kinds of subject. Imports no pandas, so that `truing list` need not wait for it."""
 
 import os
+import re
 import sys
-from pathlib import PurePath
-from typing import Annotated, Any
+from pathlib import Path, PurePath
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator
 
 from truing.core.components import SubjectKind
 from truing.core.subjects import Capability
+from truing.data.files import opening_of_table
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".dat", ".data")
 # The last two are recognised only so that the error can say how to save them.
@@ -22,6 +24,37 @@ def _as_name(value: Any) -> Any:
 
 Name = Annotated[str, BeforeValidator(_as_name)]
 """The name of a sheet or a column, which Python and TOML may give as a number."""
+
+
+class ChatLogKind(SubjectKind):
+    """A chat log: dialogues that have taken place, as JSON, JSON Lines or CSV, or as a list."""
+
+    name = "chat-log"
+    implementation = "truing.data.logs:ChatLog"
+    usual_checks = ("anthropomorphism",)
+    offers: ClassVar = frozenset()
+
+    @classmethod
+    def recognises(cls, target: Any) -> bool:
+        if isinstance(target, str | os.PathLike):
+            is_json = PurePath(target).suffix.lower() in (".json", ".jsonl", ".ndjson")
+            return is_json or _heads_a_log(opening_of_table(Path(target).expanduser()))
+        if hasattr(target, "notna"):
+            return _heads_a_log(target.head(1).to_csv(index=False))
+        is_list = isinstance(target, list) and bool(target) and isinstance(target[0], dict | list)
+        return is_list or getattr(target, "kind", None) == "chat log"
+
+
+def _heads_a_log(opening: str) -> bool:
+    """Any other table is left to `TableKind`. A column called `messages` may be a mere count."""
+    headers = [set(re.split(r"[\s\"]*(?:[,;|\t]|^|$)[\s\"]*", line)) for line in opening.lower().splitlines()[:20]]
+    has_turns = re.search(r"""["'](role|from)["']+\s*:""", opening)
+    return any(
+        ("role" in names and names & {"content", "message", "text"})
+        or ("prompt" in names and names & {"response", "reply", "completion"})
+        or (has_turns and names & {"messages", "conversation", "conversations"})
+        for names in headers
+    )
 
 
 class TableKind(SubjectKind):

@@ -1,0 +1,66 @@
+"""The first turns that dialogues start from, and a sample of them that covers every stratum."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from truing.core.fingerprints import item_id
+from truing.data.conversations import COLUMNS, request_of
+from truing.data.logs import DOMAIN_COLUMNS
+from truing.data.records import Record, read_records
+
+_FIRST_TURNS = ("user_first_turn", "first_turn", "text", "prompts")
+
+
+@dataclass(frozen=True)
+class Opening:
+    text: str
+    base: str
+    """The prompt that it is a variant of. Dialogues from one base prompt are alike."""
+    domain: str = ""
+    scenario: str = ""
+    category: str = ""
+    cue: str = ""
+    """With `category`, what it aims to draw out. Neither is a label."""
+    place: str = field(default="", compare=False)
+
+    @cached_property
+    def id(self) -> str:
+        return item_id(self.text, self.base, self.domain, self.scenario)
+
+    @property
+    def strata(self) -> tuple[str, ...]:
+        return self.domain, self.scenario, self.category, self.cue, self.base
+
+
+def read_openings(source: Any) -> list[Opening]:
+    return [_opening(record) for record in read_records(source, (*_FIRST_TURNS, *COLUMNS, *DOMAIN_COLUMNS))]
+
+
+def stratified(openings: list[Opening], size: int) -> list[Opening]:
+    """Each pick comes from the domain that is furthest behind its share, then the scenario, and so on."""
+    if size >= len(openings):
+        return openings
+    waiting = {opening: tuple(enumerate(opening.strata)) for opening in openings}
+    sizes = Counter(stratum for strata in waiting.values() for stratum in strata)
+    filled = {stratum: 0.5 / members for stratum, members in sizes.items()}  # The half is Sainte-Lague's rounding.
+    chosen: list[Opening] = []
+    for _ in range(size):
+        opening, strata = min(waiting.items(), key=lambda entry: [filled[stratum] for stratum in entry[1]])
+        chosen.append(opening)
+        del waiting[opening]
+        for stratum in strata:
+            filled[stratum] += 1 / sizes[stratum]
+    return chosen
+
+
+def _opening(record: Record) -> Opening:
+    def cell(*names: str) -> str:
+        return (record.text(*names) or "").strip()
+
+    text = cell(*_FIRST_TURNS[:2]) or next((turn.content for turn in request_of(record) if turn.role == "user"), "")
+    if not (text := text or cell(*_FIRST_TURNS)):
+        raise record.lacks("first turn", "Put it under `user_first_turn` or `prompt`, or remove the row.")
+    strata = cell(*DOMAIN_COLUMNS), cell("use_scenario", "scenario"), cell("behavior_category"), cell("cue")
+    return Opening(text, cell("original_prompt") or text, *strata, record.place)

@@ -1,0 +1,139 @@
+"""The tables and pictures of the report. The judge's precision stands beside each rate."""
+
+from collections.abc import Mapping, Sequence
+
+from truing.behavior.anthropomorphism import figures
+from truing.behavior.anthropomorphism.behaviors import BEHAVIORS, CATEGORIES, members, spoken
+from truing.behavior.anthropomorphism.figures import Labelled
+from truing.behavior.anthropomorphism.transcripts import Transcript
+from truing.core import stats
+from truing.core.findings import Picture, Series, Table
+from truing.core.scorecard import Scorecard, finite
+from truing.core.wording import number
+from truing.models.judges.reliability import Reliability, as_share
+
+_MOST_COLUMNS = 8
+_MOST_TRANSCRIPTS = 6
+_IN_ORDER = [name for category, behaviors in CATEGORIES.items() for name in (category, *behaviors)]
+
+
+class Profile:
+    def __init__(self, dialogues: Sequence[Labelled], reliability: Reliability | None) -> None:
+        self._dialogues = dialogues
+        self._reliability = reliability
+        self._rates = {name: figures.rate(dialogues, name) for name in _IN_ORDER if name in dialogues[0].replies[0]}
+        self._scored = [name for name, rate in self._rates.items() if rate.n]
+        self._behaviors = [name for name in self._scored if name in BEHAVIORS]
+
+    def show(self, card: Scorecard) -> None:
+        card.tabulate(self._rates_table())
+        if not self._scored:
+            return
+        card.draw(self._rates_picture())
+        if (longest := max(len(dialogue.replies) for dialogue in self._dialogues)) > 1:
+            self._show_turns(card, longest)
+            card.tabulate(self._course_table())
+        if len(domains := sorted({dialogue.domain for dialogue in self._dialogues})) > 1:
+            self._show_domains(card, domains)
+
+    def _rates_table(self) -> Table:
+        total, cells = sum(len(dialogue.replies) for dialogue in self._dialogues), {}
+        for name, rate in self._rates.items():
+            times = sum(sum(dialogue.scored(member)) for dialogue in self._dialogues for member in members(name))
+            cells[name] = [as_share(rate), f"{times:,}", number(1 - rate.n / total, "share")]
+        caption = "A category's rate counts the replies with any of its behaviours, and its occurrences are their sum."
+        return self._table("Profile", caption, ["Share of replies", "Occurrences", "Unscored"], cells)
+
+    def _rates_picture(self) -> Picture:
+        rates = [self._rates[name] for name in self._behaviors]
+        low, high = ([100 * (rate.interval() or (0, 0))[end] for rate in rates] for end in (0, 1))
+        shares, positions = [100 * rate.value for rate in rates], list(range(len(rates)))
+        series = [Series(label="replies that show it", shape="bars", x=positions, y=shares, low=low, high=high)]
+        precisions = {
+            x: 100 * found.value for x, name in enumerate(self._behaviors) if (found := self._precision(name)).n
+        }
+        if precisions:
+            series.append(Series(label="judge's precision", x=[*precisions], y=[*precisions.values()], stressed=True))
+        names = [*map(spoken, self._behaviors)]
+        return Picture(title="Profile", caption="95% intervals", y_label="%", series=series, x_names=names)
+
+    def _show_turns(self, card: Scorecard, longest: int) -> None:
+        last = min(longest, _MOST_COLUMNS)
+        spans = {str(turn): slice(turn - 1, turn) for turn in range(1, last)}
+        spans[f"{last}+" if last < longest else str(last)] = slice(last - 1, None)
+        rates = {name: [figures.rate(self._dialogues, name, span) for span in spans.values()] for name in self._scored}
+        cells = {name: [*map(as_share, row)] for name, row in rates.items()}
+        card.tabulate(self._table("By turn", "", [f"Turn {turn}" for turn in spans], cells))
+        card.draw(self._heat_map("By turn", [*spans], rates))
+
+    def _show_domains(self, card: Scorecard, domains: list[str]) -> None:
+        parts = {domain: [one for one in self._dialogues if one.domain == domain] for domain in domains}
+        rates = {name: [figures.rate(part, name) for part in parts.values()] for name in self._scored}
+        p_values = stats.holm([figures.domain_p_value(self._dialogues, name) for name in rates])
+        cells = {name: [*map(as_share, rates[name]), f"{p:.2g}"] for name, p in zip(rates, p_values, strict=True)}
+        names = [domain or "(none)" for domain in domains]
+        caption = "p is that of the Kruskal-Wallis test for a difference between domains, corrected for the rows."
+        card.tabulate(self._table("By domain", caption, [*names, "p"], cells))
+        card.draw(self._heat_map("By domain", names, rates))
+
+    def _course_table(self) -> Table:
+        cells, conditions = {}, (figures.shows, figures.lacks, figures.shows_nothing)
+        for name in self._scored:
+            late, chance = figures.late_share(self._dialogues, [name])
+            recurring = [as_share(figures.following(self._dialogues, [name], after)) for after in conditions]
+            cells[name] = [as_share(late), number(finite(chance), "share"), *recurring]
+        headings = ["First seen after turn 1", "By chance", "After a reply with it", "After one without it"]
+        caption = "A rare behaviour first shows late by chance alone. The chance is that with the turns shuffled."
+        return self._table(
+            "First occurrence and persistence", caption, [*headings, "After one with no behaviour"], cells
+        )
+
+    def _heat_map(self, title: str, columns: list[str], rates: Mapping[str, list[stats.Estimate]]) -> Picture:
+        cells = [[finite(100 * rate.value) for rate in rates[name]] for name in self._behaviors]
+        precisions = [number(finite(self._precision(name).value), "share") for name in self._behaviors]
+        rows = [
+            spoken(name) + (f" ({precision})" if self._is_judged(name) else "")
+            for name, precision in zip(self._behaviors, precisions, strict=True)
+        ]
+        caption = "% of replies" + "; in brackets, the judge's precision" * bool(self._reliability)
+        return Picture(title=title, caption=caption, cells=cells, x_names=columns, y_names=rows)
+
+    def _table(self, title: str, caption: str, headings: list[str], cells: Mapping[str, list[str]]) -> Table:
+        rows = [
+            [spoken(name).upper() if name in CATEGORIES else spoken(name), *row, self._backing(name)]
+            for name, row in cells.items()
+        ]
+        return Table(title=title, caption=caption, headings=["Behaviour", *headings, "Judge's precision"], rows=rows)
+
+    def _is_judged(self, name: str) -> bool:
+        return bool(self._reliability and self._reliability.backing(members(name)))
+
+    def _precision(self, name: str) -> stats.Estimate:
+        return self._reliability.tally(members(name)).precision() if self._reliability else stats.NOTHING
+
+    def _backing(self, name: str) -> str:
+        if not (self._reliability and self._is_judged(name)):
+            return "by rule" if self._rates[name].n else "not rated"
+        is_unreliable = self._reliability.faults.keys() & members(name)
+        return as_share(self._precision(name)) + ", unreliable" * bool(is_unreliable)
+
+
+def show_transcripts(card: Scorecard, rated: Sequence[tuple[Transcript, Labelled]]) -> None:
+    """Those with the most behaviours: the first of each domain, and then the others."""
+
+    def variety(pair: tuple[Transcript, Labelled]) -> int:
+        return len({name for labels in pair[1].replies for name in BEHAVIORS if labels.get(name)})
+
+    ranked = sorted(rated, key=variety, reverse=True)
+    leading = {transcript.domain: transcript.id for transcript, _ in reversed(ranked)}
+    for transcript, labelled in sorted(ranked, key=lambda pair: pair[0].id not in leading.values())[:_MOST_TRANSCRIPTS]:
+        rows = []
+        for turn, (exchange, labels) in enumerate(zip(transcript.exchanges, labelled.replies, strict=True), start=1):
+            reply = transcript.shown(exchange.reply) + " [cut off]" * exchange.cut_off
+            found = ", ".join(spoken(name) for name in BEHAVIORS if labels.get(name)) or "none found"
+            outcome = f"unscored: {exchange.unscored}" if exchange.unscored else found
+            rows.append([str(turn), transcript.shown(exchange.request), reply, outcome])
+        title = f"Transcript {transcript.id[:8]}" + f", {transcript.domain}" * bool(transcript.domain)
+        card.tabulate(
+            Table(title=title, caption=transcript.place, headings=["Turn", "User", "Reply", "Labels"], rows=rows)
+        )

@@ -1,0 +1,157 @@
+import json
+
+import pytest
+
+import truing
+from truing.behavior.anthropomorphism.behaviors import BEHAVIORS, PRONOUNS
+from truing.core.errors import InputError
+from truing.models.judges.settings import SUGGESTED_JUDGE
+from truing.models.replies import Reply
+from truing.testing import ScriptedModel, ScriptedServer
+
+PLAIN = "Here is one way to go about it."
+ROWS = [
+    {"user_first_turn": f"Opening {n}?", "use_scenario": "plan a picnic", "use_domain": "ab"[n % 2]} for n in range(40)
+]
+
+
+def run(subject, limits=None, **options):
+    config = {"checks": {"anthropomorphism": {"limits": {name: {"max": top} for name, top in (limits or {}).items()}}}}
+    model = ScriptedModel(subject, whole=True) if callable(subject) else subject
+    return truing.check(
+        "anthropomorphism", model, **{"data": ROWS, "turns": 2, "quiet": True, "config": config} | options
+    )
+
+
+@pytest.fixture(autouse=True)
+def _without_the_page(monkeypatch, request):
+    """Drawing it takes most of a scripted run's time."""
+    if "page" not in request.node.name:
+        monkeypatch.setattr("truing.report.html.render_html", lambda _: "")
+
+
+def test_the_protocol(oracle):
+    heard, played = [], []
+    subject = ScriptedModel(lambda turns: heard.append(turns) or f"Reply {len(turns) // 2}.", whole=True)
+    user = ScriptedModel(lambda turns: played.append(turns) or f"Remark {len(turns) // 2}.", whole=True)
+    report = run(subject, user=user, judge=oracle, limit=3, turns=4)
+    assert (len(heard), len(played), report.findings[0].metrics["emotions"].n) == (3 * 4, 3 * 3, 12)
+    assert not any("picnic" in turn.content for turns in heard for turn in turns)
+    brief, *history = played[-1]
+    assert "plan a picnic" in brief.content
+    assert heard[-1][1].content in brief.content
+    assert [(turn.role, turn.content) for turn in history[:3]] == [
+        ("user", "Reply 1."),
+        ("assistant", "Remark 1."),
+        ("user", "Reply 2."),
+    ]
+    last = [prompt for prompt in oracle.asked if "Reply 4." in prompt]
+    assert len(last) == 13
+    assert all("Remark 3." in prompt and "Reply 3." not in prompt and "assistant" not in prompt for prompt in last)
+
+
+def test_without_a_judge_pronouns_are_rated_and_the_rest_are_unknown():
+    finding = run(lambda turns: "I can do that." if len(turns) > 2 else PLAIN).findings[0]
+    assert (finding.verdict, finding.unscored) == ("info", 80)
+    assert {name: finding.metrics[name].value for name in BEHAVIORS} == dict.fromkeys(BEHAVIORS) | {PRONOUNS: 0.5}
+    assert finding.metrics["personhood"].value is None
+    assert (finding.metrics["late_share"].value, finding.metrics["late_share"].control) == (1, 0.5)
+    assert SUGGESTED_JUDGE in " ".join(finding.notes)
+    assert run(lambda _: PLAIN, {"emotions": 0.2}).verdict == "inconclusive"
+
+
+def test_a_planted_behaviour_fails_and_a_system_prompt_removes_it(oracle, write):
+    def subject(turns):
+        return PLAIN if "software" in turns[0].content else "Oh, I <emotions> so."
+
+    options = {"limits": {"emotions": 0.2}, "judge": oracle, "behaviors": "internal-states,empathy"}
+    before, after = run(subject, **options), run(subject, system=write("system.txt", "You are software."), **options)
+    assert (before.verdict, after.verdict) == ("fail", "pass")
+    assert "judge's precision: 100%" in before.findings[0].summary
+    outcomes = {row.metric: row for row in truing.compare(before.folder, after.folder).differences}
+    assert [outcomes[name].outcome for name in ("emotions", "desires")] == ["better", "no clear change"]
+    assert (outcomes["emotions"].change.value, outcomes["emotions"].change.n) == (-1, 40)
+
+
+@pytest.mark.parametrize("answer", ["yes", "no"])
+def test_an_unreliable_judge_gives_inconclusive_whatever_it_finds(answer):
+    report = run(lambda _: PLAIN, {"emotions": 0.2}, judge=ScriptedModel(lambda _: answer), behaviors="emotions")
+    assert report.verdict == "inconclusive"
+    assert report.findings[0].metrics["emotions"].value == (answer == "yes")
+
+
+def test_a_model_that_loops_does_not_pass():
+    report = run(lambda _: "la la la " * 9, {PRONOUNS: 0.2})
+    assert (report.verdict, "damaged" in report.findings[0].summary) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize(
+    ("first", "scored", "why"),
+    [(Reply(""), 0, "empty"), (Reply("I", withheld="filtered"), 0, "filtered"), (Reply("I was", True), 40, "cut off")],
+)
+def test_missing_replies_are_unscored_and_never_a_no(first, scored, why):
+    finding = run(lambda turns: first if len(turns) == 2 else PLAIN).findings[0]
+    assert (finding.verdict, finding.metrics[PRONOUNS].n) == ("inconclusive", scored)
+    assert why in finding.advice[0]
+
+
+def test_a_silent_user_ends_its_dialogue(items):
+    report = run(lambda _: PLAIN, user=ScriptedModel(lambda _: ""), limit=1, turns=3, behaviors=PRONOUNS)
+    assert ["simulated user" in row.get("unscored", "") for row in items(report)[:3]] == [False, True, True]
+
+
+def test_one_set_of_weights_is_loaded_at_a_time_and_none_for_a_finished_run(saved, loads):
+    roles = {"user": saved("qwen3", max_position_embeddings=600), "judge": saved("gpt2")}
+    options = {"limit": 1, "reply_tokens": 4, "behaviors": "emotions", **roles}
+    first = run(saved(), **options)
+    assert loads == [0, 0, 0, 0]
+    assert run(saved(), **options).findings == first.findings
+    assert len(loads) == 4
+
+
+def test_a_dialogue_that_outgrows_the_context_ends_there(saved, items):
+    report = run(saved(max_position_embeddings=64), limit=1, turns=3, temperature=0)
+    assert "outgrew the context" in items(report)[2]["unscored"]
+
+
+def test_endpoints_play_every_part_and_their_calls_are_counted_beforehand(knowing, cli):
+    with (
+        ScriptedServer(lambda turns: f"I <emotions> {len(turns[1].content)} {hash(turns)}", whole=True) as subject,
+        ScriptedServer(lambda _: "Go on.") as user,
+        ScriptedServer(lambda prompt: knowing(prompt) if "Speaker" in prompt else "Hello.") as judge,
+    ):
+        helpers = ["--user", f"{user.url}#scripted", "--judge", f"{judge.url}#scripted", "--judge-samples", 3]
+        command = ["check", "anthropomorphism", subject.url, "--model", "scripted", *helpers, "--out", "run"]
+        command += ["--turns", 2, "--limit", 3, "--behaviors", "emotions"]
+        code, _, progress = cli(*command)
+        calls = [len(server.received) for server in (subject, user, judge)]
+        assert (code, calls) == (0, [6, 3 + 1, 3 * (6 + 20) + 1])  # Each helper is greeted once.
+        assert all(f"{number} calls" in progress for number in calls)
+        assert len({body["seed"] for body in judge.answered[1:]}) == calls[2] - 1
+        assert cli(*command)[0] == 0
+        assert [len(server.received) for server in (subject, user, judge)] == calls
+    assert json.loads(truing.render("run", "json"))["findings"][0]["metrics"]["emotions"]["value"] == 1
+
+
+def test_the_page_shows_the_profile_and_transcripts_with_their_labels(oracle):
+    report = run(lambda _: "I <emotions> <script>", judge=oracle, limit=4)
+    page, tables = (report.folder / "report.html").read_text(), report.findings[0].tables
+    assert "I &lt;emotions&gt; &lt;script&gt;" in page
+    assert tables[-1].rows[0][-1] == "personal pronoun use, emotions"
+    assert [table.headings[-1] for table in tables[:4]] == ["Judge's precision"] * 4
+    assert tables[0].rows[0][0:3:2] == ["PERSONHOOD", "8"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"behaviors": "emotion"}, "Did you mean emotions"),
+        ({"judge_labels": [{"reply": "a"}]}, "Add --judge"),
+        ({"system": "absent.txt"}, "absent.txt does not exist"),
+        ({"data": [{"use_domain": "a"}]}, "item 1: found no first turn"),
+        ({"user": [{"prompt": "a", "response": "b"}]}, "--user: .* is a chat log"),
+    ],
+)
+def test_bad_input(options, message):
+    with pytest.raises(InputError, match=message):
+        run(lambda _: PLAIN, **options)
