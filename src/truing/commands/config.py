@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from truing.catalog import registry
 from truing.commands.options import AuditOptions, surroundings, usual_checks
-from truing.core.components import Check
+from truing.core.components import Check, Component
 from truing.core.errors import InputError, Problems, suggest
 from truing.core.findings import FORMAT, Limit
 from truing.core.settings import Settings, Trait
@@ -24,10 +24,10 @@ class Config:
     checks: dict[str, dict[str, Any]] = field(default_factory=dict)
     limits: dict[str, dict[str, Limit]] = field(default_factory=dict)
 
-    def options_of(self, check: type[Check]) -> dict[str, Any]:
-        shared = check.having(Trait.SHARED)
+    def options_of(self, owner: type[Component]) -> dict[str, Any]:
+        shared = owner.having(Trait.SHARED)
         borrowed = {name: value for table in self.checks.values() for name, value in table.items() if name in shared}
-        return borrowed | self.options | self.checks.get(check.name, {})
+        return borrowed | self.options | self.checks.get(owner.name, {})
 
 
 def read_config(source: Any) -> Config:

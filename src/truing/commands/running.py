@@ -110,7 +110,8 @@ class _Command:
                     by_name = self._name != "audit" or owner.name in config.checks
                     requests.append(CheckRequest(settings, config.limits.get(owner.name, {}), by_name))
             step_settings = {step.name: problems.attempt(step.parse, own(step, options)) for step in steps}
-            repair_settings = problems.attempt(repair.parse, own(repair, options)) if repair else None
+            repair_options = own(repair, config.options_of(repair) | self._given) if repair else {}
+            repair_settings = problems.attempt(repair.parse, repair_options) if repair else None
         original = getattr(run, "original", None)
         cast = Cast(self._target, options)
         request = Request(

@@ -160,7 +160,11 @@ class Alteration(Protocol):
 
 
 class Remedy(Protocol):
-    """It may also have `adjust_checks(checks)`, which returns the settings to verify with: changed ones, or more."""
+    """It may also have `adjust_checks(checks)`, which returns the settings to verify with: changed ones, or more.
+
+    If the checks cannot examine its artefact itself, as with training data, it has `put_to_use(artefact, scratch)`.
+    That returns the subject which the reloaded artefact leads to or, given None, the one that comes without the repair.
+    """
 
     work: Work
 

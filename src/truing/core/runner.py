@@ -101,9 +101,12 @@ class Runner:
         return artefact.model_copy(update=found)
 
     def _measure_with_steps(self, subject: Subject, stage: Stage | None) -> None:
-        self._measure(Variant(stage), subject)
-        for chain in self._plan.request.chains:
-            self._measure_after(chain, cast(Alterable, subject), Variant(stage, chain.name))
+        with self._folder.scratch(f"{stage}-in-use") as scratch:
+            if put_to_use := getattr(self._plan.remedy, "put_to_use", None):
+                subject = put_to_use(subject if stage == "repaired" else None, scratch)
+            self._measure(Variant(stage), subject)
+            for chain in self._plan.request.chains:
+                self._measure_after(chain, cast(Alterable, subject), Variant(stage, chain.name))
 
     def _measure_after(self, chain: Chain, subject: Alterable, variant: Variant) -> None:
         with self._folder.scratch(variant.prefix) as scratch:
