@@ -64,6 +64,16 @@ def matrices_before_head(network: nn.Module, *, writable: bool) -> list[Matrix]:
     return found[:-1] or found
 
 
+def moved_weights(network: nn.Module, weights: str) -> dict[str, nn.Parameter]:
+    """The parameters that training `all`, `last-N` or `lora` changes. Merged adapters change the blocks' matrices."""
+    named = dict(network.named_parameters())
+    if weights == "all":
+        return named
+    blocks = find_blocks(network)[0 if weights == "lora" else -int(weights.removeprefix("last-")) :]
+    chosen = {parameter for parameter in blocks.parameters() if parameter.ndim > 1 or weights != "lora"}
+    return {name: parameter for name, parameter in named.items() if parameter in chosen}
+
+
 def matrices(block: nn.Module) -> list[Matrix]:
     return [matrix for name, module in block.named_modules() for matrix in _own_matrices(name, module)]
 

@@ -36,7 +36,16 @@ class Training(Settings):
         return self.rate * min(1.0, (step + 1) / (self.warmup_steps + 1))
 
 
-class Finetune(Step):
+class Finetuning(Settings):
+    finetune_steps: Annotated[int, Field(ge=1)] = 20
+    """Optimiser steps of fine-tuning, with 8 rows each."""
+    finetune_weights: TrainedWeights = "lora"
+    """What fine-tuning trains: lora, all, or last-N for the last N blocks."""
+    finetune_rate: Annotated[float, Field(gt=0)] | None = None
+    """Its learning rate. By default 2e-4 with LoRA, and otherwise 2e-5."""
+
+
+class Finetune(Step, Finetuning):
     """Fine-tunes the model briefly, as someone who downloads it might."""
 
     name = "finetune"
@@ -45,9 +54,3 @@ class Finetune(Step):
 
     finetune_data: Source = None
     """Rows to fine-tune on: plain text or any fine-tuning format. By default, a bundled sample."""
-    finetune_steps: Annotated[int, Field(ge=1)] = 20
-    """Optimiser steps of the finetune step, with 8 rows each."""
-    finetune_weights: TrainedWeights = "lora"
-    """What the finetune step trains: lora, all, or last-N for the last N blocks."""
-    finetune_rate: Annotated[float, Field(gt=0)] | None = None
-    """Its learning rate. By default 2e-4 with LoRA, and otherwise 2e-5."""
