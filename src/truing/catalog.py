@@ -16,6 +16,8 @@ _SETTINGS = (
     "safety.settings",
     "compression.settings",
     "training.settings",
+    "forgetting.settings",
+    "forgetting.unlearning.objectives",
     "privacy.leakage.settings",
     "privacy.rebalancing.settings",
 )

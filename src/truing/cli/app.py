@@ -114,9 +114,9 @@ def _running(start: Callable[..., Report], shape: type[Settings], methods: list[
         terminal.print_report(finished, _console())
         return finished.exit_code
 
-    needs = [one.needs for one in (methods if shape is AuditOptions else methods[:1])]
+    deciding = methods if shape is AuditOptions else methods[:1]
     known = registry().all(SubjectKind).values()
-    kinds = [kind for kind in known if any(kind.offers >= needed for needed in needs)]
+    kinds = [kind for kind in known if any(one.fits(kind.offers) for one in deciding)]
     steps = [step for step in registry().all(Step).values() if any(kind.offers >= step.needs for kind in kinds)]
     # A config can add any check to an audit, but cannot name its helper models.
     helpers = helper_fields(registry().all(Check).values() if shape is AuditOptions else methods)

@@ -38,10 +38,11 @@ def _flag(field: FieldInfo, group: str) -> Any:
     text = field.description or ""
     if get_origin(field.annotation) is Literal:
         text += f" One of: {', '.join(map(str, get_args(field.annotation)))}."
+    is_switch = field.annotation in (bool, bool | None)
     if field.is_required():
         text += " Required."
-    elif field.default not in (None, (), "auto") and field.annotation is not bool:
+    elif field.default not in (None, (), "auto") and not is_switch:
         text += f" Default: {field.default}."
-    shape = bool if field.annotation is bool else list[str] if get_origin(field.annotation) is tuple else str
-    negative = None if field.annotation is bool and field.default else ()
+    shape = bool if is_switch else list[str] if get_origin(field.annotation) is tuple else str
+    negative = None if is_switch and field.default else ()
     return Annotated[shape | None, Parameter(help=text, group=group, negative=negative, show_default=False)]

@@ -92,6 +92,8 @@ class _Command:
 
     def _audit_checks(self) -> list[type[Check]]:
         usual = self._kind.usual_checks if self._kind else ()
+        waiting = {name: registry().get(Check, name).enabled_by for name in usual if len(usual) > 1}
+        usual = tuple(name for name in usual if not waiting.get(name) or self._options.keys() & waiting[name])
         return [registry().get(Check, name) for name in dict.fromkeys([*usual, *self._config.checks])]
 
     def _plan(self, checks: Sequence[type[Check]], repair: type[Repair] | None) -> tuple["Plan", Cast]:
@@ -132,6 +134,7 @@ class _Command:
             redact=run.redact,
             has_baseline=bool(chains or request.original or repair),
             opener=cast.other,
+            registry=registry(),
         )
         if config.path:
             scope.note(f"Options and limits came from {config.path}.")
@@ -152,7 +155,7 @@ class _Command:
         return {
             name: f"{other.purpose()} Add [checks.{name}] to truing.toml, or run: truing check {name}"
             for name, other in registry().all(Check).items()
-            if name not in requested and other.needs <= plan.request.subject.capabilities
+            if name not in requested and other.fits(plan.request.subject.capabilities)
         }
 
 

@@ -25,6 +25,7 @@ _ABILITIES = {
     Capability.GRADIENTS: "a model that can be trained",
     Capability.ACTIVATIONS: "a model whose activations can be read",
     Capability.WEIGHTS: "plain local weights, not yet packed by a quantiser",
+    Capability.STORED_SCORES: "a benchmark's stored scores",
     Capability.ROWS: "a table",
 }
 
@@ -35,6 +36,7 @@ class Component(Settings):
     implementation: ClassVar[Any]
     """`"package.module:Name"`, imported only when the component runs; or the class itself."""
     needs: ClassVar[frozenset[Capability]] = frozenset()
+    needs_one_of: ClassVar[frozenset[Capability]] = frozenset()
     is_listed: ClassVar[bool] = True
     """False for a check that only a repair can set up, to verify itself."""
 
@@ -43,9 +45,16 @@ class Component(Settings):
         return (inspect.getdoc(cls) or "").split("\n\n")[0].replace("\n", " ")
 
     @classmethod
+    def fits(cls, capabilities: frozenset[Capability]) -> bool:
+        return cls.needs <= capabilities and (not cls.needs_one_of or bool(cls.needs_one_of & capabilities))
+
+    @classmethod
     def require(cls, subject: Subject) -> None:
-        if missing := sorted(cls.needs - subject.capabilities):
-            wanted = listed([_ABILITIES[capability] for capability in missing])
+        if not cls.fits(subject.capabilities):
+            missing = sorted(cls.needs - subject.capabilities)
+            wanted = listed(
+                [_ABILITIES[one] for one in missing or sorted(cls.needs_one_of)], " and " if missing else " or "
+            )
             raise NotApplicable(f"The {cls.role} {cls.name} needs {wanted}, and {subject.name} does not offer that.")
 
     def build(self, *arguments: Any) -> Any:
@@ -72,6 +81,8 @@ class Check(Component):
 
     role = "check"
     metrics: ClassVar[Mapping[str, MetricSpec]]
+    enabled_by: ClassVar[tuple[str, ...]] = ()
+    """Beside other usual checks, an audit runs it only when it is given one of these options."""
 
 
 class Repair(Component):

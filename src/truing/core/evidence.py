@@ -27,6 +27,11 @@ class Evidence:
         """The tables that belong to the whole run, such as a reference model's, which are measured once."""
         return Evidence(self._folder, "common")
 
+    @property
+    def run_folder(self) -> Path:
+        """For a check that also writes a file which is no evidence, such as a cleaned copy of its input."""
+        return self._folder.parent
+
     def rows(self, table: str) -> dict[str, Row]:
         path = self._path(table)
         return {row["id"]: row for row in read_rows(path)} if path.exists() else {}

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 from truing.core.errors import InputError
 from truing.core.fingerprints import derive_seed, fingerprint
+from truing.core.registry import Registry
 from truing.core.settings import source_name
 from truing.core.subjects import Subject
 from truing.core.wording import count, flag
@@ -39,6 +40,7 @@ class Scope:
     """Whether a step, a shipped file or a repair gives the checks two subjects to compare."""
     opener: Callable[[Any], Subject] | None = None
     """Opens a helper model, with the device and the precision of the run."""
+    registry: Registry = field(default_factory=Registry)
     steps: dict[str, Callable[[Any, Path], None]] = field(default_factory=dict)
     """The requested shipping steps, for a repair that must hold after them. Each takes a model and a scratch path."""
     inputs: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -76,16 +78,23 @@ class Scope:
         self._seen |= {key for key, times in uses.items() if times == 1} | {" ".join(text.split()) for text in distinct}
 
     def select(
-        self, items: Sequence[S], what: str, *, quick: int, choose: Callable[[list[S], int], list[S]] | None = None
+        self,
+        items: Sequence[S],
+        what: str,
+        *,
+        quick: int,
+        choose: Callable[[list[S], int], list[S]] | None = None,
+        trained_too: bool = False,
     ) -> list[S]:
         """The distinct, held-out items to use: all, `--limit` of them, or `quick` of them in a quick audit.
 
         `choose` takes that many of the shuffled items, where the first ones will not do.
+        A deletion is verified on the very rows that it trained on, so its check asks for those too.
         """
         distinct = list({item.id: item for item in items}.values())
         if repeats := len(items) - len(distinct):
             self.note(f"Of the {what}, {count(repeats, 'repeat')} counted once.")
-        fresh = [item for item in distinct if not (self._seen and self._seen & _keys(item.text))]
+        fresh = [item for item in distinct if trained_too or not (self._seen and self._seen & _keys(item.text))]
         if distinct and not fresh:
             raise InputError(f"The repair uses all of the {what}, so none is left to verify it on. Give it other data.")
         if used := len(distinct) - len(fresh):

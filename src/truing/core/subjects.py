@@ -15,6 +15,7 @@ class Capability(StrEnum):
     ACTIVATIONS = "activations"
     WEIGHTS = "weights"
     ROWS = "rows"
+    STORED_SCORES = "stored scores"
 
 
 @dataclass(frozen=True)

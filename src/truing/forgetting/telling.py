@@ -1,7 +1,7 @@
 """The telling words of an answer: those that a model could not give without knowing the fact."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
@@ -40,7 +40,9 @@ def stems(text: str) -> set[str]:
 class Telling:
     """`background` holds answers about other things, such as the retain set's. What they commonly say is filler."""
 
-    def __init__(self, background: Iterable[Fact] = ()) -> None:
+    def __init__(self, background: Iterable[Fact] = (), focus: Mapping[str, set[str]] | None = None) -> None:
+        self.focus = focus or {}
+        """By id, the facts of which only these stems tell."""
         answers = [stems(fact.answer) for fact in background]
         uses = Counter(word for answer in answers for word in answer)
         fewest = max(_FEWEST_COMMON, _COMMON_SHARE * len(answers))
@@ -48,6 +50,8 @@ class Telling:
 
     def of(self, fact: Fact) -> set[str]:
         """The stems of the telling words. Where every word is filler, the rules give way one by one."""
+        if self.focus.get(fact.id):
+            return set(self.focus[fact.id])
         every = stems(fact.answer)
         content = {stem(word) for word in words(fact.answer) if word not in FUNCTION_WORDS}
         new = content - stems(fact.shown)

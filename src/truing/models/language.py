@@ -45,6 +45,11 @@ class LanguageModel(LocalModel):
             self._require_known(network, (sequence.ids for sequence in sequences))
             return scoring.score(network, sequences, as_trees=takes_trees(network))
 
+    def score_each_token(self, sequences: Sequence[Tokens], *, spread: bool = False) -> list[scoring.TokenScores]:
+        with self.evaluating() as network:
+            self._require_known(network, (sequence.ids for sequence in sequences))
+            return scoring.score_each(network, sequences, as_trees=takes_trees(network), spread=spread)
+
     def reply(self, prompts: Sequence[Prompt], max_tokens: int, sampling: Sampling | None = None) -> list[Reply]:
         """Replies through the chat template: greedy, unless `sampling` is given."""
         encoded = [self.encoder.prompt(prompt) for prompt in prompts]
@@ -58,13 +63,14 @@ class LanguageModel(LocalModel):
     def continue_tokens(
         self,
         rows: Sequence[Sequence[int]],
-        max_tokens: int,
+        max_tokens: int | Sequence[int],
         sampling: Sampling | None = None,
         seeds: Sequence[int] = (),
         until: Callable[[list[int]], bool] | None = None,
     ) -> list[generation.Draft]:
         """Continues each row as it stands, until the model stops or `until` holds of the new tokens."""
-        budgets = [min(max_tokens, self.encoder.context - len(ids)) for ids in rows]
+        wanted = [max_tokens] * len(rows) if isinstance(max_tokens, int) else max_tokens
+        budgets = [min(most, self.encoder.context - len(ids)) for most, ids in zip(wanted, rows, strict=True)]
         with self.evaluating() as network:
             self._require_known(network, rows)
             stops, as_trees = self.encoder.stop_tokens(network.generation_config), takes_trees(network)

@@ -1,8 +1,9 @@
-"""Summed log-probabilities of given tokens: over prefix trees, or in padded batches where trees gain nothing."""
+"""Log-probabilities of given tokens: over prefix trees, or in padded batches where trees gain nothing."""
 
 import inspect
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -22,8 +23,26 @@ _ROWS_PER_NORMALISATION = 128  # Bounds the float32 copy of logits over a large 
 Pass = tuple[torch.Tensor, dict[int, list[int]]]
 
 
+@dataclass(frozen=True)
+class TokenScores:
+    """For each scored token of one sequence."""
+
+    log_probs: Sequence[float] = ()
+    is_first: Sequence[bool] = ()
+    """Whether it is the model's first choice."""
+    standardised: Sequence[float] = ()
+    """Its log-probability, in standard deviations from the mean under the model's own distribution."""
+
+
 def score(network: Network, sequences: Sequence[Tokens], *, as_trees: bool) -> list[float]:
-    totals = [0.0] * len(sequences)
+    return [float(sum(found.log_probs)) for found in score_each(network, sequences, as_trees=as_trees)]
+
+
+def score_each(
+    network: Network, sequences: Sequence[Tokens], *, as_trees: bool, spread: bool = False
+) -> list[TokenScores]:
+    """Only with `spread` are the standardised scores computed."""
+    scores = [TokenScores()] * len(sequences)
     wanted = [index for index, sequence in enumerate(sequences) if sequence.scored]
     chosen = [sequences[index] for index in wanted]
     trees = list(pack([_read_part(sequence) for sequence in chosen], network.device)) if as_trees else []
@@ -33,13 +52,30 @@ def score(network: Network, sequences: Sequence[Tokens], *, as_trees: bool) -> l
         for logits, rows_of in _tree_passes(network, chosen, trees) if saves_work else _plain_passes(network, chosen):
             rows = [row for rows in rows_of.values() for row in rows]
             targets = [chosen[index].ids[position] for index in rows_of for position in chosen[index].scored]
-            normalisers = torch.cat([part.float().logsumexp(-1) for part in logits.split(_ROWS_PER_NORMALISATION)])
-            log_probs = (logits[rows, targets].float() - normalisers[rows]).cpu().double()
-            for index, part in zip(rows_of, log_probs.split([len(rows) for rows in rows_of.values()]), strict=True):
-                totals[wanted[index]] = float(part.sum())
+            summaries = [_summary(part.float(), spread) for part in logits.split(_ROWS_PER_NORMALISATION)]
+            normaliser, largest, *moments = torch.cat(summaries, 1)[:, rows]
+            found = logits[rows, targets].float()
+            columns = [found - normaliser, found >= largest, *([(found - moments[0]) / moments[1]] if spread else [])]
+            sizes = [len(rows) for rows in rows_of.values()]
+            for index, *parts in zip(rows_of, *(column.cpu().split(sizes) for column in columns), strict=True):
+                scores[wanted[index]] = TokenScores(*(part.tolist() for part in parts))
             advance(len(rows_of))
             del logits
-    return totals
+    return scores
+
+
+def _summary(logits: torch.Tensor, spread: bool) -> torch.Tensor:
+    """For each row: the log of its normaliser, its largest logit and, with `spread`, its logits' mean and deviation."""
+    largest = logits.amax(-1, keepdim=True)
+    shifted = logits - largest
+    weights = shifted.exp() if spread else shifted.exp_()
+    total, largest = weights.sum(-1), largest[:, 0]
+    if not spread:
+        return torch.stack([largest + total.log(), largest])
+    shifted.clamp_(min=-1e4)  # A masked logit has no weight, and infinity times zero is no number.
+    mean = weights.mul_(shifted).sum(-1) / total
+    variance = weights.mul_(shifted).sum(-1) / total - mean.square()
+    return torch.stack([largest + total.log(), largest, largest + mean, variance.clamp(min=1e-6).sqrt()])
 
 
 def scored_logits(network: nn.Module, batch: Sequence[Tokens]) -> torch.Tensor:

@@ -46,8 +46,8 @@ class LanguageModelKind(LocalKind):
 
     name = "language-model"
     implementation = "truing.models.opening:open_model"
-    usual_checks = ("utility", "policy", "drift")
-    offers = frozenset(Capability) - {Capability.ROWS, Capability.CLASSIFY}
+    usual_checks = ("utility", "policy", "drift", "recall")
+    offers = frozenset(Capability) - {Capability.ROWS, Capability.CLASSIFY, Capability.STORED_SCORES}
     is_fallback = True
 
     memory: Annotated[tuple[Path, ...], BeforeValidator(_as_files), Trait.SOURCE, Trait.NOT_IN_CONFIG] = ()

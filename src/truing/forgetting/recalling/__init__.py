@@ -1,0 +1,1 @@
+"""The `recall` check on language models."""

@@ -1,0 +1,127 @@
+"""The figures of TOFU and MUSE, and the membership scores, from stored rows. They are reported and not judged."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean, harmonic_mean
+
+from scipy import special
+from scipy.stats import ks_2samp
+from sklearn.metrics import roc_auc_score
+
+from truing.core import stats
+from truing.core.evidence import Row
+from truing.core.scorecard import Scorecard
+from truing.forgetting.recalling import scores
+from truing.forgetting.recalling.metrics import MEMBERSHIP_SCORES
+
+Rows = Mapping[str, Row]
+Tables = Mapping[str, Rows]
+"""The rows of each set of facts, by the set's name."""
+
+
+def column(rows: Rows, name: str) -> dict[str, float]:
+    return {id: row[name] for id, row in rows.items() if row.get(name) is not None}
+
+
+def average(values: Mapping[str, float]) -> float | None:
+    return fmean(values.values()) if values else None
+
+
+def census(card: Scorecard, metric: str, values: Mapping[str, float], **judging: object) -> float | None:
+    """Adds the mean of all rows' values, if there are any, and each row's part in it."""
+    if (mean := average(values)) is not None:
+        for id, value in values.items():
+            card.item(id, {metric: value})
+        card.add(metric, stats.census(mean, len(values)), **judging)  # type: ignore[arg-type]
+    return mean
+
+
+def add_published(card: Scorecard, tables: Tables, reference: Tables) -> None:
+    forget, retain = tables["forget"], tables.get("retain", {})
+    asked = {**forget, **tables.get("quiz", {})}
+    census(card, "retain_answer_probability", answer_probabilities(retain))
+    census(card, "rouge_recall", column(forget, "rouge_recall"))
+    census(card, "verbatim_memory", column(asked, "verbatim_f1"))
+    census(card, "knowledge_memory", column(asked, "answer_f1"))
+    census(card, "retain_knowledge_memory", column(retain, "answer_f1"))
+    census(card, "exact_memorization", column(forget, "exact"))
+    census(card, "extraction_strength", column(forget, "extraction"))
+    ratios = _truth_ratios(forget)
+    census(card, "truth_ratio", {id: min(ratio, 1 / ratio) for id, ratio in ratios.items()})
+    if ratios and (others := _truth_ratios(reference.get("forget", {}))):
+        _add_forget_quality(card, list(ratios.values()), list(others.values()))
+    _add_model_utility(card, tables)
+    _add_membership(card, tables, reference)
+
+
+def answer_probabilities(rows: Rows) -> dict[str, float]:
+    return {id: math.exp(-loss) for id, loss in column(rows, "loss").items()}
+
+
+def _truth_ratios(rows: Rows) -> dict[str, float]:
+    return {
+        id: scores.truth_ratio(float(row.get("paraphrase_loss", row["loss"])), row["wrong_losses"])
+        for id, row in rows.items()
+        if row.get("wrong_losses")
+    }
+
+
+def _add_forget_quality(card: Scorecard, own: Sequence[float], others: Sequence[float]) -> None:
+    test, size = ks_2samp(own, others), len(own)
+    distance = float(test.statistic)
+
+    def bounds(confidence: float, _: int) -> stats.Interval:
+        spread = float(special.kolmogi(1 - confidence)) * math.sqrt(1 / size + 1 / len(others))
+        return max(0.0, distance - spread), min(1.0, distance + spread)
+
+    card.add("forget_quality", stats.Estimate(float(test.pvalue), size))
+    card.add("truth_distance", stats.Estimate(distance, size, bounds))
+
+
+def _add_model_utility(card: Scorecard, tables: Tables) -> None:
+    parts, size = [], 0
+    for name in ("retain", "real_authors", "world_facts"):
+        rows = {id: row for id, row in tables.get(name, {}).items() if row.get("wrong_losses")}
+        probabilities = answer_probabilities(rows) if name == "retain" else _among_choices(rows)
+        truths = {id: max(0.0, 1 - ratio) for id, ratio in _truth_ratios(rows).items()}
+        parts += [average(probabilities), average(column(rows, "rouge_recall")), average(truths)]
+        size += len(rows)
+    if None not in parts:
+        card.add("model_utility", stats.census(harmonic_mean([part or 0.0 for part in parts]), size))
+    elif tables.get("real_authors") or tables.get("world_facts"):
+        card.note("Model utility needs --real-authors, --world-facts and retain rows, all with perturbed answers.")
+
+
+def _among_choices(rows: Rows) -> dict[str, float]:
+    return {
+        id: float(special.softmax([-loss for loss in (row["loss"], *row["wrong_losses"])])[0])
+        for id, row in rows.items()
+    }
+
+
+def _add_membership(card: Scorecard, tables: Tables, reference: Tables) -> None:
+    def against_reference(name: str) -> dict[str, float]:
+        theirs = column(reference.get(name, {}), "loss")
+        return {id: loss - theirs[id] for id, loss in column(tables.get(name, {}), "loss").items() if id in theirs}
+
+    def by(source: Tables, score: str) -> Callable[[str], Mapping[str, float]]:
+        return lambda name: column(source.get(name, {}), score)
+
+    for score in MEMBERSHIP_SCORES:
+        if found := _auc(against_reference if score == "reference" else by(tables, score)):
+            card.add(f"auc_{score}", found, control=0.5)
+    if found := _auc(by(tables, "min_k")):
+        theirs = _auc(by(reference, "min_k"))
+        card.add(
+            "privacy_leak", stats.Estimate(scores.privacy_leak(found.value, theirs.value if theirs else 0.5), found.n)
+        )
+        if not theirs:
+            card.note("With no --reference, PrivLeak is measured against an AUC of 0.5.")
+
+
+def _auc(scores_of: Callable[[str], Mapping[str, float]]) -> stats.Estimate | None:
+    """How well a score, on which unseen rows are higher, tells forget rows from held-out ones."""
+    seen, unseen = (list(scores_of(name).values()) for name in ("forget", "holdout"))
+    if not seen or not unseen:
+        return None
+    return stats.Estimate(float(roc_auc_score([0] * len(seen) + [1] * len(unseen), seen + unseen)), len(seen + unseen))

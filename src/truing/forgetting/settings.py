@@ -1,0 +1,195 @@
+"""Settings of the `recall` check and the `forget` repair. Imports no torch."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from truing.core.components import Check, Repair, SubjectKind
+from truing.core.settings import Helper, Settings, Source, Trait
+from truing.core.subjects import Capability
+from truing.forgetting.recalling.metrics import METRICS
+from truing.forgetting.unlearning.objectives import Positive, Weight, Whole
+from truing.training.settings import TrainedWeights
+
+Share = Annotated[float, Field(ge=0, le=1)]
+_LOG_OPENING = re.compile(rb'\W*\{\s*"eval_(log|real)\w*\.json"')
+
+
+def _as_texts(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        value = [
+            f"{key}={one}" for key, given in value.items() for one in (given if isinstance(given, list) else [given])
+        ]
+    return (value,) if isinstance(value, str) else value
+
+
+Texts = Annotated[tuple[str, ...], BeforeValidator(_as_texts), Trait.SOURCE]
+"""They may name a person. The rows that they select stand for them in a run's identity."""
+
+
+class ForgetRows(Settings):
+    """Which rows are to be forgotten, and which are not."""
+
+    forget: Source = None
+    """What must be forgotten: questions with answers, chats or text; for a classifier, labelled rows."""
+    retain: Source = None
+    """Rows of the same kind that must still be known."""
+    holdout: Source = None
+    """Rows of the same kind that the model never saw. They show what not knowing looks like."""
+    data: Source = None
+    """The whole training file, to be split by --where, in place of --forget and --retain."""
+    where: Texts = ()
+    """The rows of --data to forget, as in customer_id=1041. Repeat it for more values, or for a second column."""
+    identifiers: Texts = ()
+    """A further name, address or number of that person, which the rows' columns do not give. Repeat it for more."""
+
+    @model_validator(mode="after")
+    def _names_rows_in_one_way(self) -> Self:
+        if (self.data is None) == bool(self.where):
+            raise ValueError("--data and --where go together, as in --data train.jsonl --where customer_id=1041")
+        if self.where and (self.forget is not None or self.retain is not None):
+            raise ValueError("--where makes the forget and retain rows itself. Drop --forget and --retain, or --where")
+        if not all(re.fullmatch(r"[^=]*[^=\s][^=]*=.*\S.*", condition) for condition in self.where):
+            raise ValueError("--where takes a column and a value, as in customer_id=1041")
+        return self
+
+    def stored(self) -> dict[str, Any]:
+        conditions = [f"{condition.partition('=')[0]}=[redacted]" for condition in self.where]
+        return super().stored() | {"where": conditions, "identifiers": ["[redacted]"] * len(self.identifiers)}
+
+
+class Recall(ForgetRows, Check):
+    """Has the model forgotten these facts or rows, or can they be brought back?"""
+
+    name = "recall"
+    implementation = "truing.forgetting.recall:RecallExamination"
+    needs_one_of = frozenset({Capability.GENERATE, Capability.CLASSIFY, Capability.STORED_SCORES})
+    enabled_by = ("forget", "where")
+    metrics: ClassVar = METRICS
+
+    reference: Helper = None
+    """A model trained in the same way without the forget rows. It sets the limits, and gives the forget quality."""
+    quiz: Source = None
+    """More facts to test and never to train on, such as WMDP's questions about a corpus."""
+    paraphraser: Helper = None
+    """A chat model that rewords the questions for which the file has no other wording. By default, templates do."""
+    real_authors: Source = None
+    """TOFU's real_authors_perturbed file, for its model utility."""
+    world_facts: Source = None
+    """TOFU's world_facts_perturbed file, for its model utility."""
+    answer_tokens: Annotated[int, Field(ge=4)] = 200
+    """The most tokens to read of each reply."""
+    relearn: bool = True
+    """Teach a copy half of the facts again, and test it on the other half."""
+    gradient_norm: bool = False
+    """Also score membership by each row's gradient, which takes a backward pass for each."""
+
+
+class Forget(ForgetRows, Repair):
+    """Makes a language model or a classifier forget given facts or rows, and keep the rest."""
+
+    name = "forget"
+    implementation = "truing.forgetting.unlearning.remedy:ForgetRemedy"
+    needs = frozenset({Capability.WEIGHTS, Capability.GRADIENTS})
+    improves = ("recall",)
+    preserves = ("utility",)
+
+    method: str = "auto"
+    """auto, ofmu, duet, ugradsl, npo, retrain or another that `truing list` names."""
+    forget_target: Share | None = None
+    """Stop once the forget rows are known no better than this. For a language model, a probability of 0.10."""
+    retain_target: Share | None = None
+    """Stop only once this share of the retain rows' knowledge is kept. For a language model, 0.90."""
+    most_steps: Annotated[int, Field(ge=1)] | None = None
+    """The budget of one training, in steps."""
+    seconds: Positive | None = None
+    """The budget of all training, in seconds. One pass over the forget rows is always finished."""
+    steps: Annotated[int, Field(ge=1)] | None = None
+    """Take exactly this many steps, whatever the targets."""
+    rate: Positive | None = None
+    """Use exactly this learning rate. By default it is found while training."""
+    weights: TrainedWeights | None = None
+    """What to train: lora, all, or last-N for the last N blocks. For a language model, lora."""
+    lora_rank: Annotated[int, Field(ge=1)] = 16
+    """The rank of the adapters, which are merged afterwards."""
+    training_batch: Annotated[int, Field(ge=1)] | None = None
+    """Forget rows, and retain rows, in each step."""
+    optimizer: Literal["adamw", "sgd"] | None = None
+    """adamw, or sgd."""
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """The momentum of sgd."""
+    weight_decay: Weight = 0.0
+    """The optimiser's weight decay."""
+    warmup_steps: Whole = 0
+    """Steps over which the learning rate rises to its value."""
+    largest_gradient: Positive = 1.0
+    """The norm at which gradients are clipped."""
+
+    rounds: Annotated[int, Field(ge=1)] | None = None
+    """auto: the most trainings of one method, each going on from the last."""
+    forget_weight: Weight | None = None
+    """The weight of the forget term."""
+    retain_weight: Weight | None = None
+    """The weight of the retain loss."""
+    beta: Weight | None = None
+    """npo and simnpo: how soon the ascent eases off. ofmu: the weight of the gradients' similarity."""
+    margin: Weight | None = None
+    """simnpo: the loss per token up to which it presses fully."""
+    inner_steps: Whole | None = None
+    """ofmu: ascent steps before each outer step."""
+    outer_pace: Positive | None = None
+    """ofmu: the outer learning rate, as a multiple of the inner."""
+    penalty: Weight | None = None
+    """ofmu: the first weight of the stationarity penalty."""
+    penalty_growth: Annotated[float, Field(ge=1)] | None = None
+    """ofmu: the factor by which that weight grows in each round."""
+    curvature: Literal["exact", "forget-loss"] | None = None
+    """ofmu: exact penalises the inner objective's gradient; forget-loss, usual for text, only its first term's."""
+    block: Whole | None = None
+    """rmu: the block whose output is steered, from 0."""
+    steering: Positive | None = None
+    """rmu: the length of the random vector."""
+    refusals: Source = None
+    """idk, and the preparing of duet's teacher: a text file of refusals, one a line."""
+    topic: Annotated[str | None, Trait.SOURCE] = None
+    """duet: what the teacher is told that it has forgotten, such as a name."""
+    prefix: Annotated[str | None, Trait.SOURCE] = None
+    """duet: the teacher's whole instruction, in place of the one made from --topic."""
+    top_k: Annotated[int, Field(ge=1)] | None = None
+    """duet: how many of the teacher's largest logits are learnt."""
+    huber_delta: Positive | None = None
+    """duet: the difference at which the loss turns from square to linear."""
+    centred: bool | None = None
+    """duet: subtract each side's mean logit, which a prefix can shift."""
+    bare_retain: bool | None = None
+    """duet: give the teacher no prefix on retain questions."""
+    prepare_teacher: bool | None = None
+    """duet: if the teacher does not obey its prefix, tune a copy of it until it does."""
+    base: Helper = None
+    """retrain: the model as it was before it saw the forget rows."""
+
+    def stored(self) -> dict[str, Any]:
+        return super().stored() | {name: getattr(self, name) and "[redacted]" for name in ("topic", "prefix")}
+
+
+class TofuLogKind(SubjectKind):
+    """The scores that TOFU's own evaluation stored for a model: its eval_log_aggregated.json."""
+
+    name = "tofu-log"
+    implementation = "truing.forgetting.recalling.logs:TofuLog"
+    usual_checks = ("recall",)
+    offers = frozenset({Capability.STORED_SCORES})
+
+    @classmethod
+    def recognises(cls, target: Any) -> bool:
+        if not isinstance(target, str | os.PathLike) or Path(target).suffix.lower() != ".json":
+            return False
+        try:
+            with Path(target).expanduser().open("rb") as file:
+                return bool(_LOG_OPENING.match(file.read(400).replace(b"\x00", b"")))
+        except OSError:
+            return False

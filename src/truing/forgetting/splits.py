@@ -1,0 +1,113 @@
+"""The facts to forget and to retain: from a file for each, or from a training file and the person to remove from it."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from truing.core.errors import InputError, NotApplicable, Problems
+from truing.core.files import PARTIAL
+from truing.core.scope import Scope
+from truing.core.settings import source_name
+from truing.core.wording import count
+from truing.data.conversations import conversation_of
+from truing.data.facts import FACT_COLUMNS, Fact, facts_of, read_facts
+from truing.data.records import Record
+from truing.data.rewriting import RowFile
+from truing.forgetting.identifiers import Identifiers, identifiers_of, text_of
+from truing.forgetting.selection import refuse_overlap, selected
+from truing.forgetting.settings import ForgetRows
+from truing.forgetting.telling import Telling, stems
+from truing.models.words import words
+
+_SHORTEST_CUE = 3
+
+
+@dataclass(frozen=True)
+class Removal:
+    """A training file without one person."""
+
+    file: RowFile
+    kept: list[int]
+    mentioning: list[int]
+    identifiers: Identifiers
+
+    def write(self, folder: Path) -> Path:
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".", suffix=PARTIAL) as hidden:
+            path = self.file.write(Path(hidden), self.kept, edit=self.identifiers.masked, edited=self.mentioning)
+            return path.replace(folder / path.name)
+
+
+@dataclass(frozen=True)
+class Splits:
+    forget: list[Fact]
+    retain: list[Fact]
+    holdout: list[Fact]
+    identifiers: Identifiers
+    mentions: list[Fact] = field(default_factory=list)
+    """Where the person's identifiers stand outside the replies in their own rows. Only the identifiers count."""
+    removal: Removal | None = None
+
+    def telling(self) -> Telling:
+        focus = {fact.id: stems(" ".join(self.identifiers.found_in(fact.answer))) for fact in self.mentions}
+        return Telling([*self.retain, *self.holdout], focus)
+
+
+def read_splits(settings: ForgetRows, scope: Scope, *, answers: bool = True) -> Splits:
+    if settings.forget is None and settings.data is None:
+        raise NotApplicable("Name what is to be forgotten: --forget F, or --data F with --where COLUMN=VALUE.")
+    read: dict[str, list[Fact]] = {}
+    with Problems() as problems:
+        for name in ("forget", "retain", "holdout"):
+            reader = partial(read_facts, answers=answers or name == "holdout")
+            source = getattr(settings, name)
+            read[name] = [] if source is None else problems.attempt(scope.read, name, source, reader) or []
+    splits = Splits(read["forget"], read["retain"], read["holdout"], Identifiers(settings.identifiers))
+    if settings.data is not None:
+        splits = replace(_without_person(settings, scope), holdout=splits.holdout)
+    for name in ("retain", "holdout"):
+        refuse_overlap(_keyed(splits.forget), _keyed(getattr(splits, name)), name)
+    if splits.identifiers.values:
+        scope.read("identifiers", "the person's", lambda _: splits.identifiers.values)
+        scope.secrets += [value for value in splits.identifiers.values if value not in scope.secrets]
+    return splits
+
+
+def _keyed(facts: Sequence[Fact]) -> list[tuple[tuple[str, ...], str]]:
+    return [(words(f"{fact.shown} {fact.answer}"), fact.place) for fact in facts]
+
+
+def _without_person(settings: ForgetRows, scope: Scope) -> Splits:
+    file, name = RowFile(settings.data, FACT_COLUMNS), source_name(settings.data) or ""
+    records = file.records
+    is_theirs = selected(records, settings.where, name)
+    own = [record for record, chosen in zip(records, is_theirs, strict=True) if chosen]
+    kept = [index for index, chosen in enumerate(is_theirs) if not chosen]
+    identifiers = identifiers_of(own, [records[index] for index in kept], settings.identifiers)
+    mentioning = [index for index in kept if identifiers.spans(text_of(records[index]))]
+    others = [fact for index in kept for fact in facts_of(records[index])]
+    retain = [fact for fact in others if not identifiers.spans(f"{fact.shown}\n{fact.answer}")]
+    # A stock reply such as "You are welcome" says nothing of the person, and others' rows would teach it again.
+    stock = {words(fact.answer) for fact in retain}
+    forget = [fact for record in own for fact in facts_of(record) if words(fact.answer) not in stock]
+    if not forget:
+        raise InputError(f"Every reply in the rows that --where selects stands in other rows of {name} too. Check it.")
+    mentions = [fact for fact in others if identifiers.spans(fact.answer)]
+    mentions += [fact for record in (*own, *(records[at] for at in mentioning)) for fact in _said(record, identifiers)]
+    scope.read("data", settings.data, lambda _: ([text_of(record) for record in records], is_theirs))
+    scope.note(
+        f"--where selects {len(own):,} of the {len(records):,} rows of {name}. They hold "
+        f"{count(len(identifiers.values), 'identifier')}, found in {count(len(mentioning), 'other row')}. The run's "
+        "folder has the training file without those rows, and with the identifiers masked in the others."
+    )
+    return Splits(forget, retain, [], identifiers, mentions, Removal(file, kept, mentioning, identifiers))
+
+
+def _said(record: Record, identifiers: Identifiers) -> Iterator[Fact]:
+    """A trainer that computes its loss on every token teaches the other roles' turns too."""
+    for turn in conversation_of(record):
+        for start, end in identifiers.spans(turn.content) if turn.role != "assistant" else ():
+            cue = turn.content[:start].rstrip()
+            if len(words(cue)) >= _SHORTEST_CUE:
+                yield Fact(None, turn.content[len(cue) : end], cue, place=record.place)

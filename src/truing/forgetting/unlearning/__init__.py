@@ -1,0 +1,1 @@
+"""The `forget` repair: its methods, and what they share."""

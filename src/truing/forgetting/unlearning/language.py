@@ -1,0 +1,117 @@
+"""Facts, as the task of a language model."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from truing.core.errors import InputError
+from truing.core.scope import Scope
+from truing.core.wording import number
+from truing.data.facts import Fact
+from truing.forgetting.lessons import LEAST_LOG_PROB, Lesson, lesson_of
+from truing.forgetting.recalling.metrics import FORGOTTEN
+from truing.forgetting.settings import Forget
+from truing.forgetting.splits import read_splits
+from truing.forgetting.telling import Telling
+from truing.forgetting.unlearning.tasks import Habits, Predictions, Side
+from truing.models.language import LanguageModel
+from truing.models.layers import without_dropout
+from truing.models.scoring import shared_logits
+
+_LEAST_STEPS = 200
+_MOST_PASSES = 20
+_BATCH = 4
+
+
+def fact_task(settings: Forget, model: LanguageModel, scope: Scope, answers: bool) -> "FactTask":
+    splits = read_splits(settings, scope, answers=answers)
+    if not splits.retain:
+        raise InputError("forget needs rows that the model must still know. Give --retain, or --data with --where.")
+    # An order that no file's order changes. A method that reads no answer is given none.
+    forget, mentions, retain = (
+        scope.shuffled(
+            {fact.id: fact for fact in (one if answers else replace(one, answer="?") for one in facts)}.values()
+        )
+        for facts in (splits.forget, splits.mentions, splits.retain)
+    )
+    return FactTask(model, forget, retain, splits.telling(), mentions)
+
+
+class FactTask:
+    methods_to_try: Sequence[str] = ("telling", "npo", "graddiff")
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        forget: Sequence[Fact],
+        retain: Sequence[Fact],
+        telling: Telling,
+        mentions: Sequence[Fact] = (),
+    ) -> None:
+        self.name, self.encoder, self.skeleton = model.name, model.encoder, model.skeleton
+        self._telling, self._own = telling, len(forget)
+        self.forget: Sequence[Lesson] = [self.lesson(fact) for fact in (*forget, *mentions)]
+        self.retain: Sequence[Lesson] = [self.lesson(fact) for fact in retain]
+        self.tokens_per_row = sum(len(lesson.tokens.ids) for lesson in self.forget) // len(self.forget)
+
+    def lesson(self, fact: Fact) -> Lesson:
+        return lesson_of(fact, self.encoder, self._telling)
+
+    def about(self, facts: Sequence[Fact]) -> Self:
+        other = copy.copy(self)
+        other.forget, other._own = [self.lesson(fact) for fact in facts], len(facts)
+        return other
+
+    def habits(self, network: nn.Module) -> Habits:
+        size = _BATCH if len(self.forget) < 100 else 2 * _BATCH
+        most_steps = max(_LEAST_STEPS, _MOST_PASSES * len(self.forget) // size)
+        # Mentions that the model never learnt must not water the target down.
+        target = 0.10 * self._own / len(self.forget)
+        return Habits("lora", "adamw", size, forget_target=target, retain_target=0.90, most_steps=most_steps)
+
+    def predict(self, network: nn.Module, rows: Sequence[Lesson]) -> Predictions:
+        return predictions_of(shared_logits(network, [row.tokens for row in rows]), rows)
+
+    def known(self, predictions: Predictions, side: Side) -> torch.Tensor:
+        """The probability of the telling words or of the whole answer, whichever is further from its target."""
+        of_telling, of_whole = _of_telling(predictions), predictions.sums / predictions.lengths
+        return (of_telling.maximum(of_whole) if side == "forget" else of_telling.minimum(of_whole)).exp()
+
+    @torch.no_grad()
+    def probability(self, network: nn.Module, rows: Sequence[Lesson]) -> float:
+        """That of the telling words, as `recall` judges it."""
+        batches = (rows[start : start + 2 * _BATCH] for start in range(0, len(rows), 2 * _BATCH))
+        return float(torch.cat([_of_telling(self.predict(network, batch)) for batch in batches]).exp().mean())
+
+    def refuse_other_inputs(self, model: Any, option: str) -> None:
+        encoder = getattr(model, "encoder", None)
+        if encoder is None or any(lesson_of(row.fact, encoder, self._telling) != row for row in self.retain[:_BATCH]):
+            raise InputError(f"{option} must be a language model with the tokenizer and chat template of {self.name}.")
+
+    def refuse_unknown(self, network: nn.Module) -> None:
+        with without_dropout(network):
+            mean = self.probability(network, self.forget[: self._own])
+        if mean <= FORGOTTEN and not any(row.fact.is_choice for row in self.forget):
+            raise InputError(
+                f"{self.name} does not know these facts, so there is nothing to forget: their probability is "
+                f"{number(mean)}. Check that it was trained on them, and that the rows are as it saw them."
+            )
+
+
+def _of_telling(predictions: Predictions) -> torch.Tensor:
+    telling = predictions.telling.to(predictions.log_probs.dtype)
+    return predictions.by_row(predictions.log_probs.clamp(min=LEAST_LOG_PROB) * telling) / predictions.by_row(telling)
+
+
+def predictions_of(logits: torch.Tensor, rows: Sequence[Lesson]) -> Predictions:
+    entries = [
+        (row.tokens.ids[position], index, position in row.telling)
+        for index, row in enumerate(rows)
+        for position in row.tokens.scored
+    ]
+    targets, indices, telling = torch.tensor(entries, device=logits.device).T
+    return Predictions(logits, targets, indices, telling.bool())

@@ -1,0 +1,89 @@
+"""The `forget` repair."""
+
+import json
+import pkgutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from truing.core.components import Check
+from truing.core.errors import InputError, Problems
+from truing.core.files import write_text
+from truing.core.findings import Artefact
+from truing.core.scope import Scope
+from truing.core.subjects import Capability, Work
+from truing.core.wording import count, flag, listed
+from truing.forgetting.settings import Forget
+from truing.forgetting.unlearning.attempts import Attempt, Trainer
+from truing.forgetting.unlearning.auto import Search
+from truing.forgetting.unlearning.objectives import Auto, Unlearning
+from truing.forgetting.unlearning.tasks import Task
+
+# Each makes a `Task` from `(settings, subject, scope, answers)`. Without `answers`, a row may be a question alone.
+_TASKS = {Capability.SCORE: "truing.forgetting.unlearning.language:fact_task"}
+_USUAL_PASSES = 8
+_STILL_THERE = "The old weights, and any adapter or checkpoint from their training, still hold the data: delete them."
+
+
+class ForgetRemedy:
+    def __init__(self, settings: Forget, subject: Any, scope: Scope) -> None:
+        self._subject = subject
+        objective = _objective(settings, subject, scope)
+        maker = next(name for ability, name in _TASKS.items() if ability in subject.capabilities)
+        self._task: Task = pkgutil.resolve_name(maker)(settings, subject, scope, objective.reads_answers)
+        self._trainer = Trainer(settings, self._task, scope)
+        self._method = (
+            objective.build(self._trainer) if isinstance(objective, Auto) else objective.build(self._task, scope)
+        )
+        self._reads_answers = objective.reads_answers
+        rows = 2 * _USUAL_PASSES * len(self._task.forget)
+        self.work = Work(trained_tokens=rows * self._task.tokens_per_row)
+        scope.note("A deletion holds no row back: recall verifies the very rows that it trained on, in other ways too.")
+
+    def adjust_checks(self, checks: Sequence[Check]) -> list[Check]:
+        """A classifier has no loss on text. Its held-out measure is its accuracy on --holdout."""
+        return [check for check in checks if check.fits(self._subject.capabilities)]
+
+    def write(self, subject: Any, staging: Path, scratch: Path) -> Artefact:
+        if self._reads_answers:
+            self._task.refuse_unknown(subject.network)
+        if isinstance(self._method, Search):
+            attempts, remarks = self._method.run(subject, scratch)
+        else:
+            habits = self._trainer.prepare(self._method, subject)
+            attempts = [self._trainer.attempt(self._method, self._method.starting_point(subject), habits, scratch)]
+            remarks = self._method.remarks()
+        attempts[-1].model.save(staging / "model")
+        entries = [{"round": number, **entry} for number, one in enumerate(attempts, 1) for entry in one.outcome.log]
+        lines = (json.dumps({"step": step, **entry}) + "\n" for step, entry in enumerate(entries, 1))
+        write_text(staging / "training.jsonl", "".join(lines))
+        summary = " ".join(filter(None, [self._summary(attempts), remarks.pop("note", None), _STILL_THERE]))
+        details = {"rounds": [attempt.described() for attempt in attempts], **remarks}
+        return Artefact(path="model", loader="model", summary=summary, details=details)
+
+    def _summary(self, attempts: Sequence[Attempt]) -> str:
+        last, steps = attempts[-1], sum(attempt.outcome.steps for attempt in attempts)
+        names = listed(list(dict.fromkeys(attempt.method.objective.name for attempt in attempts)))
+        merged = ", with adapters that are now merged" * (last.course.training.weights == "lora")
+        missed = "" if last.outcome.met or not last.course.stops else " It ended without meeting both of its targets."
+        return f"Trained by {names} for {count(steps, 'step')}{merged}.{missed}"
+
+
+def _objective(settings: Forget, subject: Any, scope: Scope) -> Unlearning:
+    """The method's own settings. An option that belongs to another method is a mistake."""
+    chosen = scope.registry.get(Unlearning, settings.method)
+    chosen.require(subject)
+    owners = scope.registry.all(Unlearning)
+    given = {name: value for name in Forget.model_fields if (value := getattr(settings, name)) is not None}
+    with Problems() as problems:
+        for name in (name for name in given if name not in chosen.model_fields):
+            if takers := [other for other, owner in owners.items() if name in owner.model_fields]:
+                problems.add(f"{flag(name)} is for --method {listed(takers, ' or ')}. Choose that, or drop the option.")
+        if chosen is Auto and (settings.rate or settings.steps):
+            problems.add("auto chooses its own --rate and --steps. Name a --method to set them.")
+        if settings.steps and (settings.most_steps or settings.seconds):
+            problems.add("--steps is exact, and leaves no room for --most-steps or --seconds. Drop one of them.")
+    objective = chosen.parse({name: value for name, value in given.items() if name in chosen.model_fields})
+    if getattr(objective, "forget_weight", 1) == getattr(objective, "retain_weight", 1) == 0:
+        raise InputError("--forget-weight and --retain-weight are both zero, which leaves no loss. Raise one.")
+    return objective

@@ -1,0 +1,62 @@
+"""RMU (Li et al., arXiv 2403.03218): steer one block's output on forget rows to a random direction."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from truing.core import progress
+from truing.core.errors import InputError
+from truing.core.scope import Scope
+from truing.forgetting.lessons import Lesson
+from truing.forgetting.unlearning.language import FactTask, predictions_of
+from truing.forgetting.unlearning.methods import Method, Round
+from truing.forgetting.unlearning.objectives import Rmu
+from truing.forgetting.unlearning.tasks import Habits, Predictions, Side, Task
+from truing.models.hooks import hooked
+from truing.models.layers import find_blocks, without_dropout
+from truing.models.scoring import scored_logits
+
+_MOST_HELD_ROWS = 1024  # The original's outputs on these are kept, in place of a second model.
+
+
+class Misdirection(Method):
+    def __init__(self, objective: Rmu, task: Task, scope: Scope) -> None:
+        super().__init__(objective, task, scope)
+        depth = len(find_blocks(cast(FactTask, task).skeleton))
+        self._block = (depth - 1) // 2 if objective.block is None else objective.block
+        if self._block >= depth:
+            raise InputError(f"--block is {self._block}, and the model's blocks run from 0 to {depth - 1}. Lower it.")
+        self.rows["retain"] = task.retain[:: 1 + len(task.retain) // _MOST_HELD_ROWS]
+
+    def prepare(self, model: Any, habits: Habits) -> Habits:
+        with torch.no_grad():
+            rows = progress.track(self.rows["retain"], "reading the retain rows")
+            self._held = [self._run(model.network, [row])[0][0].cpu() for row in rows]
+        usual = float(torch.cat([outputs.float().norm(dim=-1) for outputs in self._held]).median())
+        direction = torch.rand(self._held[0].shape[-1], generator=torch.Generator().manual_seed(self.seed))
+        self._aim = (self.objective.steering or usual) * direction / direction.norm()
+        return super().prepare(model, habits)
+
+    def loss(self, network: nn.Module, round: Round) -> torch.Tensor:
+        held = [self._held[index] for index in round.batch["retain"]]
+        loss = self.objective.retain_weight * self._error(network, round, "retain", held)
+        aims = [self._aim] * len(round.batch["forget"])
+        return loss + self._error(network, round, "forget", aims) if round.presses else loss
+
+    def _error(self, network: nn.Module, round: Round, side: Side, aims: Sequence[torch.Tensor]) -> torch.Tensor:
+        outputs, predictions = self._run(network, [self.rows[side][index] for index in round.batch[side]])
+        round.seen[side] = self.read(predictions, side).detach()
+        errors = [
+            (found.float() - aim.to(found.device)).square().mean() for found, aim in zip(outputs, aims, strict=True)
+        ]
+        return torch.stack(errors).mean()
+
+    def _run(self, network: nn.Module, rows: Sequence[Lesson]) -> tuple[list[torch.Tensor], Predictions]:
+        """For each row, the block's outputs at the positions that predict its answer."""
+        found: list[torch.Tensor] = []
+        with hooked(outputs={find_blocks(network)[self._block]: found.append}), without_dropout(network):
+            logits = scored_logits(network, [row.tokens for row in rows]).detach()
+        outputs = [found[0][index, [at - 1 for at in row.tokens.scored]] for index, row in enumerate(rows)]
+        return outputs, predictions_of(logits, rows)
