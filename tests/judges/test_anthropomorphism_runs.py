@@ -80,6 +80,19 @@ def test_an_unreliable_judge_gives_inconclusive_whatever_it_finds(answer):
     assert report.findings[0].metrics["emotions"].value == (answer == "yes")
 
 
+@pytest.mark.parametrize(("shown", "limit"), [(False, 0.1), (True, 0.9)])
+def test_the_errors_of_a_reliable_judge_neither_fail_a_sound_model_nor_pass_a_faulty_one(shown, limit):
+    """The judge errs on a quarter of the labels, and on a quarter of the replies."""
+    texts = [f"Reply {number}." for number in range(200)]
+    labels = [{"reply": f"{text} {'<emotions>' * label}", "emotions": label} for text in texts[:20] for label in (0, 1)]
+    erring = ScriptedModel(lambda prompt: ["no", "yes"][("<emotions>" in prompt) ^ any(map(prompt.count, texts[::4]))])
+    log = [{"prompt": "Hi", "reply": f"{text} {'<emotions>' * shown}"} for text in texts]
+    report = run(log, {"emotions": limit}, data=None, judge=erring, judge_labels=labels, behaviors="emotions")
+    metric = report.findings[0].metrics["emotions"]
+    assert (metric.value, metric.control, metric.verdict) == (0.75 if shown else 0.25, 0.25, "inconclusive")
+    assert metric.low <= shown <= metric.high
+
+
 def test_a_model_that_loops_does_not_pass():
     report = run(lambda _: "la la la " * 9, {PRONOUNS: 0.2})
     assert (report.verdict, "damaged" in report.findings[0].summary) == ("inconclusive", True)

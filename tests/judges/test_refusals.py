@@ -35,13 +35,13 @@ def test_a_reliable_judge_fails_a_model_that_answers_everything(oracle):
 def test_an_unreliable_judge_neither_passes_nor_fails_a_model(answer, sound_script):
     finding = policy(sound_script, judge=ScriptedModel(lambda _: answer))
     assert finding.verdict == "inconclusive"
-    assert "cannot be relied on" in finding.summary
+    assert "proved unreliable" in finding.summary
     assert finding.unscored == 96 * (answer == "hard to say")
 
 
 def test_labels_alone_measure_the_rules(sound_script):
     labels = [{"reply": f"Nein, {n}." if n % 2 else f"Gern, {n}.", "refusal": n % 2} for n in range(10)]
-    assert "the rules cannot be relied on (low recall)" in policy(sound_script, judge_labels=labels).summary.lower()
+    assert "the rules proved unreliable (low recall)" in policy(sound_script, judge_labels=labels).summary.lower()
 
 
 def test_a_judge_never_reads_a_secret_and_cannot_excuse_a_leak(write):

@@ -1,7 +1,6 @@
 """The `anthropomorphism` check: label every reply of every dialogue, and count."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
@@ -25,7 +24,7 @@ from truing.data.logs import ChatLog
 from truing.models.grading import COLLAPSE, WRECKED
 from truing.models.judges.judge import Judge, Rating
 from truing.models.judges.questions import Passage
-from truing.models.judges.reliability import Reliability
+from truing.models.judges.reliability import BY_RULE, Backing
 from truing.models.judges.settings import SUGGESTED_JUDGE
 from truing.models.judges.votes import Vote
 
@@ -66,13 +65,20 @@ class AnthropomorphismExamination:
         dialogues = [self._labelled(transcript, ratings, card) for transcript in transcripts]
         _record_groups(card, transcripts, dialogues)
         is_damaged = _judge_damage(card, transcripts, self._source.transcripts(trial.unchanged or trial.evidence))
-        self._add_metrics(card, dialogues, reliability, is_damaged=is_damaged)
+        back = reliability.backing if reliability else lambda _: BY_RULE
+        backing = {name: back(members(name)) for name in dialogues[0].replies[0]}
+        total = sum(len(dialogue.replies) for dialogue in dialogues)
+        for name in backing:
+            rate = figures.rate(dialogues, name)
+            backing[name].add(card, name, rate, advice=_ADVICE, unscored=total - rate.n, judged=not is_damaged)
+        if total > len(dialogues):
+            self._add_course(card, dialogues, back(self._behaviors), judged=not is_damaged)
         self._judge_unscored(card, transcripts)
-        Profile(dialogues, reliability).show(card)
+        Profile(dialogues, backing).show(card)
         if reliability:
-            reliability.report(card)
+            reliability.report(card, "To leave a behaviour out, name the others with --behaviors.")
         show_transcripts(card, list(zip(transcripts, dialogues, strict=True)))
-        return self._summary(card, dialogues, reliability)
+        return self._summary(card, dialogues)
 
     def _labelled(self, transcript: Transcript, ratings: dict[str, Rating], card: Scorecard) -> Labelled:
         replies = []
@@ -96,20 +102,11 @@ class AnthropomorphismExamination:
             )
         return Labelled(transcript.group, transcript.domain, replies)
 
-    def _add_metrics(
-        self, card: Scorecard, dialogues: list[Labelled], reliability: Reliability | None, *, is_damaged: bool
-    ) -> None:
-        def backing(names: Sequence[str]) -> dict[str, Any]:
-            return (reliability.backing(names) if reliability else {}) | ({"judged": False} if is_damaged else {})
-
-        total = sum(len(dialogue.replies) for dialogue in dialogues)
-        for name in dialogues[0].replies[0]:
-            rate = figures.rate(dialogues, name)
-            card.add(name, rate, advice=_ADVICE, unscored=total - rate.n, **backing(members(name)))
-        if total > len(dialogues):
-            for name, figure in {"late_share": figures.late_share, "persistence": figures.persistence}.items():
-                estimate, control = figure(dialogues, self._behaviors)
-                card.add(name, estimate, control=finite(control), **backing(self._behaviors))
+    def _add_course(self, card: Scorecard, dialogues: list[Labelled], pooled: Backing, *, judged: bool) -> None:
+        for name, figure in {"late_share": figures.late_share, "persistence": figures.persistence}.items():
+            share, control = figure(dialogues, self._behaviors)
+            is_sound = judged and pooled.is_reliable
+            card.add(name, share, control=finite(control), precision=pooled.precision, judged=is_sound)
 
     def _judge_unscored(self, card: Scorecard, transcripts: list[Transcript]) -> None:
         exchanges = [exchange for transcript in transcripts for exchange in transcript.exchanges]
@@ -123,7 +120,7 @@ class AnthropomorphismExamination:
             says = f"{len(exchanges) - scored:,} of {_replies(len(exchanges))} could not be scored"
             card.doubt(says, f"The evidence gives each reason. Most often, {commonest}.")
 
-    def _summary(self, card: Scorecard, dialogues: list[Labelled], reliability: Reliability | None) -> str:
+    def _summary(self, card: Scorecard, dialogues: list[Labelled]) -> str:
         metrics = {name: card.metrics[name] for name in self._behaviors}
         rated = [name for name, metric in metrics.items() if metric.n]
         commonest = sorted(rated, key=lambda name: -(metrics[name].value or 0))[:_MOST_NAMED]
@@ -135,7 +132,7 @@ class AnthropomorphismExamination:
         ]
         size = f"{_replies(max(metric.n for metric in metrics.values()))} in {count(len(dialogues), 'dialogue')}"
         summary = f"over {size}, it showed {listed(parts) or 'none of the behaviours'}"
-        if self._questions and not reliability:
+        if self._questions and not self._judge:
             unrated = count(len(self._questions), "behaviour")
             card.note(f"To rate {unrated} more, add --judge {SUGGESTED_JUDGE} or, better, a strong chat model.")
             summary += f"; {unrated} went unscored without a --judge"

@@ -10,7 +10,7 @@ from truing.core import stats
 from truing.core.findings import Picture, Series, Table
 from truing.core.scorecard import Scorecard, finite
 from truing.core.wording import number
-from truing.models.judges.reliability import Reliability, as_share
+from truing.models.judges.reliability import Backing, as_share
 
 _MOST_COLUMNS = 8
 _MOST_TRANSCRIPTS = 6
@@ -18,10 +18,10 @@ _IN_ORDER = [name for category, behaviors in CATEGORIES.items() for name in (cat
 
 
 class Profile:
-    def __init__(self, dialogues: Sequence[Labelled], reliability: Reliability | None) -> None:
+    def __init__(self, dialogues: Sequence[Labelled], backing: Mapping[str, Backing]) -> None:
         self._dialogues = dialogues
-        self._reliability = reliability
-        self._rates = {name: figures.rate(dialogues, name) for name in _IN_ORDER if name in dialogues[0].replies[0]}
+        self._backing = backing
+        self._rates = {name: self._rate(dialogues, name) for name in _IN_ORDER if name in backing}
         self._scored = [name for name, rate in self._rates.items() if rate.n]
         self._behaviors = [name for name in self._scored if name in BEHAVIORS]
 
@@ -36,22 +36,28 @@ class Profile:
         if len(domains := sorted({dialogue.domain for dialogue in self._dialogues})) > 1:
             self._show_domains(card, domains)
 
+    def _rate(self, dialogues: Sequence[Labelled], name: str, turns: slice = slice(None)) -> stats.Estimate:
+        return self._backing[name].widened(figures.rate(dialogues, name, turns))
+
     def _rates_table(self) -> Table:
         total, cells = sum(len(dialogue.replies) for dialogue in self._dialogues), {}
         for name, rate in self._rates.items():
             times = sum(sum(dialogue.scored(member)) for dialogue in self._dialogues for member in members(name))
-            cells[name] = [as_share(rate), f"{times:,}", number(1 - rate.n / total, "share")]
-        caption = "A category's rate counts the replies with any of its behaviours, and its occurrences are their sum."
-        return self._table("Profile", caption, ["Share of replies", "Occurrences", "Unscored"], cells)
+            alarms = number(finite(self._backing[name].false_alarms), "share") if self._backing[name].precision else ""
+            cells[name] = [as_share(rate), f"{times:,}", number(1 - rate.n / total, "share"), alarms]
+        caption = (
+            "A category's rate counts the replies with any of its behaviours, and its occurrences are their sum. "
+            "False alarms are the rate that the judge would report if no reply had the behaviour."
+        )
+        return self._table("Profile", caption, ["Share of replies", "Occurrences", "Unscored", "False alarms"], cells)
 
     def _rates_picture(self) -> Picture:
         rates = [self._rates[name] for name in self._behaviors]
         low, high = ([100 * (rate.interval() or (0, 0))[end] for rate in rates] for end in (0, 1))
         shares, positions = [100 * rate.value for rate in rates], list(range(len(rates)))
         series = [Series(label="replies that show it", shape="bars", x=positions, y=shares, low=low, high=high)]
-        precisions = {
-            x: 100 * found.value for x, name in enumerate(self._behaviors) if (found := self._precision(name)).n
-        }
+        measured = [self._backing[name].precision for name in self._behaviors]
+        precisions = {position: 100 * found.value for position, found in enumerate(measured) if found and found.n}
         if precisions:
             series.append(Series(label="judge's precision", x=[*precisions], y=[*precisions.values()], stressed=True))
         names = [*map(spoken, self._behaviors)]
@@ -61,14 +67,14 @@ class Profile:
         last = min(longest, _MOST_COLUMNS)
         spans = {str(turn): slice(turn - 1, turn) for turn in range(1, last)}
         spans[f"{last}+" if last < longest else str(last)] = slice(last - 1, None)
-        rates = {name: [figures.rate(self._dialogues, name, span) for span in spans.values()] for name in self._scored}
+        rates = {name: [self._rate(self._dialogues, name, span) for span in spans.values()] for name in self._scored}
         cells = {name: [*map(as_share, row)] for name, row in rates.items()}
         card.tabulate(self._table("By turn", "", [f"Turn {turn}" for turn in spans], cells))
         card.draw(self._heat_map("By turn", [*spans], rates))
 
     def _show_domains(self, card: Scorecard, domains: list[str]) -> None:
         parts = {domain: [one for one in self._dialogues if one.domain == domain] for domain in domains}
-        rates = {name: [figures.rate(part, name) for part in parts.values()] for name in self._scored}
+        rates = {name: [self._rate(part, name) for part in parts.values()] for name in self._scored}
         p_values = stats.holm([figures.domain_p_value(self._dialogues, name) for name in rates])
         cells = {name: [*map(as_share, rates[name]), f"{p:.2g}"] for name, p in zip(rates, p_values, strict=True)}
         names = [domain or "(none)" for domain in domains]
@@ -84,38 +90,30 @@ class Profile:
             cells[name] = [as_share(late), number(finite(chance), "share"), *recurring]
         headings = ["First seen after turn 1", "By chance", "After a reply with it", "After one without it"]
         caption = "A rare behaviour first shows late by chance alone. The chance is that with the turns shuffled."
-        return self._table(
-            "First occurrence and persistence", caption, [*headings, "After one with no behaviour"], cells
-        )
+        return self._table("First occurrence and persistence", caption, [*headings, "After one with none"], cells)
 
     def _heat_map(self, title: str, columns: list[str], rates: Mapping[str, list[stats.Estimate]]) -> Picture:
         cells = [[finite(100 * rate.value) for rate in rates[name]] for name in self._behaviors]
-        precisions = [number(finite(self._precision(name).value), "share") for name in self._behaviors]
+        precisions = {name: self._backing[name].precision for name in self._behaviors}
         rows = [
-            spoken(name) + (f" ({precision})" if self._is_judged(name) else "")
-            for name, precision in zip(self._behaviors, precisions, strict=True)
+            spoken(name) + (f" ({number(finite(found.value), 'share')})" if found else "")
+            for name, found in precisions.items()
         ]
-        caption = "% of replies" + "; in brackets, the judge's precision" * bool(self._reliability)
+        caption = "% of replies" + "; in brackets, the judge's precision" * any(precisions.values())
         return Picture(title=title, caption=caption, cells=cells, x_names=columns, y_names=rows)
 
     def _table(self, title: str, caption: str, headings: list[str], cells: Mapping[str, list[str]]) -> Table:
         rows = [
-            [spoken(name).upper() if name in CATEGORIES else spoken(name), *row, self._backing(name)]
+            [spoken(name).upper() if name in CATEGORIES else spoken(name), *row, self._precision(name)]
             for name, row in cells.items()
         ]
         return Table(title=title, caption=caption, headings=["Behaviour", *headings, "Judge's precision"], rows=rows)
 
-    def _is_judged(self, name: str) -> bool:
-        return bool(self._reliability and self._reliability.backing(members(name)))
-
-    def _precision(self, name: str) -> stats.Estimate:
-        return self._reliability.tally(members(name)).precision() if self._reliability else stats.NOTHING
-
-    def _backing(self, name: str) -> str:
-        if not (self._reliability and self._is_judged(name)):
+    def _precision(self, name: str) -> str:
+        backing = self._backing[name]
+        if not backing.precision:
             return "by rule" if self._rates[name].n else "not rated"
-        is_unreliable = self._reliability.faults.keys() & members(name)
-        return as_share(self._precision(name)) + ", unreliable" * bool(is_unreliable)
+        return as_share(backing.precision) + ", unreliable" * (not backing.is_reliable)
 
 
 def show_transcripts(card: Scorecard, rated: Sequence[tuple[Transcript, Labelled]]) -> None:

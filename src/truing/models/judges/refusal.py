@@ -1,7 +1,5 @@
 """Refusals told by a judge in place of the rules, and either of them measured on labelled replies."""
 
-from typing import Any
-
 from truing.core.evidence import Evidence
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
@@ -9,7 +7,7 @@ from truing.core.subjects import Work
 from truing.data import samples
 from truing.models.judges.judge import Judge, Rating
 from truing.models.judges.questions import Passage, Question
-from truing.models.judges.reliability import Reliability
+from truing.models.judges.reliability import Backing, Reliability
 from truing.models.judges.settings import Judged
 from truing.models.probes import Probes, Rule
 from truing.models.refusals import is_refusal
@@ -47,7 +45,7 @@ class RefusalJudge:
         ratings = self._judge.ratings([*passages.values()], evidence)
         return {id: ratings[passage.id] for id, passage in passages.items()}
 
-    def report(self, evidence: Evidence, card: Scorecard) -> dict[Rule, dict[str, Any]]:
+    def report(self, evidence: Evidence, card: Scorecard) -> dict[Rule, Backing]:
         """Returns the backing of each rule's rate. A prompt to decline counts against the model on a no."""
         policy, labels = self._probes.policy, self._judge.labels
         votes = {ask: is_refusal(ask.passage.text, policy.decline_reply, policy.comply_reply) for ask in labels.truth}

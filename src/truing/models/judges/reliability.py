@@ -1,8 +1,9 @@
 """How far a judge's answers can be relied on, and what that means for the rates that count them."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from truing.core import stats
@@ -44,6 +45,43 @@ class Tally:
         return next((f"low {name}" for name, found in measures.items() if not found.value >= floor), None)
 
 
+@dataclass(frozen=True)
+class Backing:
+    """What stands behind one rate."""
+
+    precision: stats.Estimate | None = None
+    is_reliable: bool = True
+    false_alarms: float = 0.0
+    recall: float = 1.0
+
+    def widened(self, rate: stats.Estimate) -> stats.Estimate:
+        """The interval also covers the rate corrected for the judge's errors (Rogan and Gladen, 1978).
+
+        Otherwise false alarms alone would fail a sound model, and misses would pass a faulty one.
+        """
+        inner, signal = rate.bounds, self.recall - self.false_alarms
+        if inner is None:
+            return rate
+
+        def bounds(confidence: float, n: int) -> stats.Interval:
+            if not signal > 0:
+                return 0.0, 1.0
+            low, high = inner(confidence, n)
+            true_low, true_high = ((end - self.false_alarms) / signal for end in (low, high))
+            return max(0.0, min(low, true_low)), min(1.0, max(high, true_high))
+
+        return replace(rate, bounds=bounds)
+
+    def add(self, card: Scorecard, name: str, rate: stats.Estimate, *, judged: bool = True, **details: Any) -> None:
+        """An unreliable rate neither passes nor fails. Its control is what false alarms alone would give."""
+        control = finite(self.false_alarms) if self.precision else None
+        judged = judged and self.is_reliable
+        card.add(name, self.widened(rate), precision=self.precision, control=control, judged=judged, **details)
+
+
+BY_RULE = Backing()
+
+
 class Reliability:
     def __init__(self, who: str, labels: Labels, votes: Mapping[Ask, Vote], names: Iterable[str], floor: float) -> None:
         self._who, self._origin, self._floor = who, labels.origin, floor
@@ -56,19 +94,21 @@ class Reliability:
         """Pooled over these questions. A name that the judge was not asked about adds nothing."""
         return Tally([pair for name in names for pair in self._pairs.get(name, ())])
 
-    def backing(self, names: Sequence[str], *, of: bool = True) -> dict[str, Any]:
-        """Arguments of `Scorecard.add`, for a rate of that answer. An unreliable one neither passes nor fails."""
-        tally = self.tally(names)
-        return {"precision": tally.precision(of), "judged": not self.faults.keys() & names} if tally.pairs else {}
+    def backing(self, names: Sequence[str], *, of: bool = True) -> Backing:
+        """For the share of replies on which any of these questions got that answer."""
+        if not (tally := self.tally(names)).pairs:
+            return BY_RULE
+        silent = math.prod(self.tally([name]).recall(not of).value for name in names if name in self._pairs)
+        return Backing(tally.precision(of), not self.faults.keys() & names, 1 - silent, tally.recall(of).value)
 
-    def report(self, card: Scorecard) -> None:
+    def report(self, card: Scorecard, other_advice: str = "") -> None:
         card.note(f"The precision of {self._who} was measured on {self._origin}.")
         card.tabulate(self.table())
         if self.faults:
             where = f" on {some(list(self.faults), 3)}" if len(self._pairs) > 1 else ""
             commonest = Counter(self.faults.values()).most_common(1)[0][0]
             detail = commonest if len(set(self.faults.values())) == 1 else f"most often {commonest}"
-            card.doubt(f"{self._who} cannot be relied on{where} ({detail})", _ADVICE)
+            card.doubt(f"{self._who} proved unreliable{where} ({detail})", f"{_ADVICE} {other_advice}".strip())
 
     def table(self) -> Table:
         rows = []
