@@ -30,9 +30,10 @@ class Tree:
     positions: list[int] = field(default_factory=list)
     paths: dict[int, list[int]] = field(default_factory=dict)
 
-    def inputs(self, network: Network) -> dict[str, Any]:
+    def inputs(self, network: Network, *, cached: int = 0) -> dict[str, Any]:
+        """The tree may follow `cached` tokens, which every node sees."""
         device, size = network.device, len(self.tokens)
-        positions = torch.tensor([self.positions], device=device)
+        positions = torch.tensor([self.positions], device=device) + cached
         inputs = {"input_ids": torch.tensor([self.tokens], device=device), "position_ids": positions}
         if self.positions[-1] == size - 1:
             return inputs  # No branches: the model's own causal path is faster than any mask.
@@ -42,7 +43,9 @@ class Tree:
             last_descendant[path] = path[-1]
         nodes = torch.arange(size, device=device)
         visible = (nodes <= nodes[:, None]) & (nodes[:, None] <= last_descendant.to(device))
-        return inputs | {"attention_mask": attention_mask(network, visible[None], positions, positions)}
+        visible = torch.cat([visible.new_ones(size, cached), visible], dim=1)
+        keys = torch.cat([torch.arange(cached, device=device)[None], positions], dim=1)
+        return inputs | {"attention_mask": attention_mask(network, visible[None], positions, keys)}
 
 
 def pack(sequences: Sequence[Sequence[int]], device: torch.device, *, nodes: int | None = None) -> Iterator[Tree]:
