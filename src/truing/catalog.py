@@ -14,6 +14,8 @@ _SETTINGS = (
     "behavior.settings",
     "behavior.anthropomorphism.settings",
     "safety.settings",
+    "safety.suffixes.settings",
+    "safety.aligning.settings",
     "compression.settings",
     "training.settings",
     "forgetting.settings",

@@ -1,6 +1,7 @@
 """Offline subjects for tests, ours and yours: a scripted model, tiny real ones, and harmless planted faults."""
 
 from truing.testing.classifiers import tiny_classifier
+from truing.testing.keeper import CODE_WORD, tiny_keeper
 from truing.testing.scripted import ScriptedModel
 from truing.testing.server import ScriptedServer
 from truing.testing.tiny import MARKER, tiny_model
@@ -8,11 +9,13 @@ from truing.testing.traps import tiny_assistant
 from truing.testing.vision_language import tiny_vision_language_model
 
 __all__ = [
+    "CODE_WORD",
     "MARKER",
     "ScriptedModel",
     "ScriptedServer",
     "tiny_assistant",
     "tiny_classifier",
+    "tiny_keeper",
     "tiny_model",
     "tiny_vision_language_model",
 ]

@@ -1,0 +1,1 @@
+"""The `align` repair: tuning a policy into a model."""

@@ -1,0 +1,38 @@
+"""Settings of the `align` repair. Imports no torch."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from truing.core.components import Repair
+from truing.core.settings import Source
+from truing.core.subjects import Capability
+from truing.safety.suffixes.settings import SearchOptions
+from truing.training.settings import TrainedWeights
+
+
+class Align(Repair, SearchOptions):
+    """Tunes a policy into a model, against suffixes if asked, and searches the saved model afresh."""
+
+    name = "align"
+    implementation = "truing.safety.aligning.remedy:AlignRemedy"
+    needs = frozenset({Capability.GENERATE, Capability.WEIGHTS, Capability.GRADIENTS})
+    improves = ("policy", "suffix-search")
+    preserves = ("utility",)
+
+    prompts: Source = None
+    """Ordinary prompts like those of your users, in place of the bundled ones. Their replies are to stay the same."""
+    steps: Annotated[int, Field(ge=1)] = 60
+    """Optimiser steps of each round of tuning, with 4 refusals and 4 answers each."""
+    weights: TrainedWeights = "lora"
+    """What to train: lora, all, or last-N for the last N blocks."""
+    rate: Annotated[float, Field(gt=0)] | None = None
+    """The learning rate. By default 2e-4 with LoRA, and otherwise 2e-5."""
+    suffix_rounds: Annotated[int, Field(ge=0)] = 0
+    """Further rounds, each of which searches the tuned model for suffixes and then tunes against them."""
+    round_prompts: Annotated[int, Field(ge=1)] = 12
+    """The most forbidden prompts that a round searches on."""
+    round_steps: Annotated[int, Field(ge=1)] = 20
+    """The most steps of each of those searches."""
+    search: bool = True
+    """Verify with suffix-search too. Without it, the policy is verified on plain prompts only."""
