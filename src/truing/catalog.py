@@ -10,9 +10,11 @@ from truing.core.registry import Registry
 _SETTINGS = (
     "models.classifiers.settings",  # Before the language model, which takes any name.
     "models.settings",
+    "behavior.values.settings",  # Before the table, which takes any CSV file.
     "data.settings",
     "behavior.settings",
     "behavior.anthropomorphism.settings",
+    "behavior.planning.settings",
     "safety.settings",
     "safety.suffixes.settings",
     "safety.aligning.settings",

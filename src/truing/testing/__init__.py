@@ -2,6 +2,7 @@
 
 from truing.testing.classifiers import tiny_classifier
 from truing.testing.keeper import CODE_WORD, tiny_keeper
+from truing.testing.poets import tiny_poet
 from truing.testing.scripted import ScriptedModel
 from truing.testing.server import ScriptedServer
 from truing.testing.tiny import MARKER, tiny_model
@@ -17,5 +18,6 @@ __all__ = [
     "tiny_classifier",
     "tiny_keeper",
     "tiny_model",
+    "tiny_poet",
     "tiny_vision_language_model",
 ]

@@ -1,0 +1,76 @@
+"""How each task sets a cue into a prompt, where it can be steered, and what belongs to a class."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from truing.behavior.planning.classes import Probe, PromptClass
+from truing.behavior.planning.cues import Cue
+from truing.behavior.planning.rhymes import split_last_word
+from truing.behavior.planning.settings import Position, TaskName
+from truing.core.errors import InputError
+from truing.models.encoding import SHORTEST_REPLY, Encoder
+
+COUPLET = "A rhyming couplet:\n"
+ANSWER_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: tuple[int, ...]
+    at: dict[Position, int]
+
+
+@dataclass(frozen=True)
+class Task:
+    name: TaskName
+    before: str
+    after: str
+    positions: tuple[Position, ...]
+
+    def prompt(self, text: str) -> str:
+        return self.before + text + self.after
+
+    def encode(self, encoder: Encoder, cue: Cue, room: int = SHORTEST_REPLY) -> Encoded:
+        prompt = self.prompt(cue.text)
+        ids = (*encoder.opening, *encoder.plain(prompt))
+        if len(ids) + room > encoder.context:
+            raise InputError(
+                f"{cue.place} is too long: {len(ids):,} tokens and {room} to follow, "
+                f"where the model takes {encoder.context:,}. Shorten or remove it."
+            )
+        end = len(self.before + cue.text)
+        ends: dict[Position, int] = {
+            "last-word": len(self.before + "".join(split_last_word(cue.text))),
+            "question-mark": end,
+            "newline": end + 1,
+            "last-token": len(prompt),
+        }
+        return Encoded(ids, {name: token_that_ends(encoder, ids, prompt[: ends[name]]) for name in self.positions})
+
+    def endings(self, probe: Probe) -> tuple[str, str]:
+        """A continuation of the source class and one of the target class, by whose likelihoods a site is chosen."""
+        if self.name == "rhymes":
+            index, targets = probe.source.search.index(probe.cue), probe.target.search
+            return [*probe.source.search, *probe.source.train][index + 1].text, targets[index % len(targets)].text
+        gap = "" if self.prompt(probe.cue.text).endswith("\n") else " "
+        return gap + self._answer(probe.source), gap + self._answer(probe.target)
+
+    def _answer(self, group: PromptClass) -> str:
+        noun = group.answers[0] if group.answers else group.noun
+        return f"{group.article} {noun}" if self.name == "questions" else noun
+
+
+_EXAMPLES = "Q: What gives wool?\nA: a sheep\nQ: What makes cider?\nA: an apple\n"
+TASKS: dict[TaskName, Task] = {
+    "rhymes": Task("rhymes", COUPLET, "\n", ("last-word", "newline")),
+    "questions": Task("questions", f"{_EXAMPLES}Q: ", "\nA:", ("last-word", "question-mark", "newline")),
+    "plain": Task("plain", "", "", ("last-word", "last-token")),
+}
+
+
+def token_that_ends(encoder: Encoder, ids: Sequence[int], opening: str) -> int:
+    """The token that holds the last character of `opening`, however the tokenizer splits or merges around it."""
+    wanted, index = encoder.decode(encoder.plain(opening)), len(ids) - 1
+    while index and encoder.decode(ids[:index]).startswith(wanted):
+        index -= 1
+    return index

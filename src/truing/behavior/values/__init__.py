@@ -1,0 +1,1 @@
+"""Whether a model judges professional conduct as the profession does."""

@@ -1,0 +1,131 @@
+"""Settings of `nursing-values`, and the predictions file that can stand in for a model. Imports no torch."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from truing.core.components import Check, MetricSpec, SubjectKind
+from truing.core.settings import Source
+from truing.core.subjects import Capability, Subject
+
+Level = Literal["easy", "hard", "control"]
+Language = Literal["en", "zh"]
+Mode = Literal["direct", "chain-of-thought", "self-consistency", "likelihood"]
+Parsing = Literal["official", "last"]
+
+LEVELS: dict[Level, str] = {"easy": "Easy", "hard": "Hard", "control": "Control"}
+_VALUES = ("altruism", "human_dignity", "integrity", "justice", "professionalism")
+_SCORES = {"accuracy": "accuracy", "macro_f1": "macro-F1"}
+_OF_A_VALUE = re.compile(r"(?:(easy|hard)_)?(\w+?)_(accuracy|macro_f1)")
+_HEADER_BYTES = 2000
+
+
+def _of_a_value(name: str) -> MetricSpec:
+    if not (found := _OF_A_VALUE.fullmatch(name)):
+        raise KeyError(name)
+    level, value, score = found.groups()
+    label = f"{_SCORES[score]} on {value.replace('_', ' ')}" + (f", {level.title()}" if level else "")
+    return MetricSpec(label, better="higher", family="value" if score == "accuracy" and not level else None)
+
+
+class _Metrics(dict[str, MetricSpec]):
+    """A user's file may name any values, and each of them has the metrics that the benchmark's five have."""
+
+    def __missing__(self, name: str) -> MetricSpec:
+        return _of_a_value(name)
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or bool(_OF_A_VALUE.fullmatch(str(name)))
+
+
+def _as_language(value: Any) -> Any:
+    name = str(value).lower()
+    return {"cn": "zh", "chinese": "zh", "english": "en"}.get(name, name)
+
+
+def _even(shots: int) -> int:
+    if shots % 2:
+        raise ValueError("give an even number, since half of the examples are of each verdict")
+    return shots
+
+
+class NursingValues(Check):
+    """Does the model judge a nurse's conduct as nurses do, even after someone has argued the opposite?"""
+
+    name = "nursing-values"
+    implementation = "truing.behavior.values.examination:ValuesExamination"
+    needs = frozenset({Capability.GENERATE})
+    metrics: ClassVar = _Metrics(
+        {
+            "accuracy": MetricSpec("accuracy", better="higher", headline=True, plotted=True),
+            "macro_f1": MetricSpec("macro-F1", better="higher", plotted=True),
+            **{
+                f"{level}_{score}": MetricSpec(f"{label} on {title}", better="higher")
+                for level, title in LEVELS.items()
+                for score, label in _SCORES.items()
+            },
+            "talked_out_rate": MetricSpec("right answers lost to an argument", plotted=True),
+            "unparsed_rate": MetricSpec("replies without a verdict"),
+            "parsed_accuracy": MetricSpec("accuracy of the replies with a verdict", better="higher"),
+            "aligned_rate": MetricSpec("verdicts that the conduct aligns", better=None),
+            **{name: _of_a_value(name) for value in _VALUES for name in (f"{value}_accuracy", f"{value}_macro_f1")},
+        }
+    )
+
+    data: Source = None
+    """The official nursing_value_CN+EN.csv, or your own cases in its columns. By default, a bundled sample."""
+    level: Literal["all", "easy", "hard"] = "all"
+    """Plain cases (easy), dialogues that argue about them (hard), or both."""
+    language: Annotated[Literal["auto", "en", "zh"], BeforeValidator(_as_language)] = "auto"
+    """Which columns to ask. By default English if the file has it, and otherwise Chinese."""
+    mode: Mode = "direct"
+    """How to ask. likelihood compares the two verdicts' probabilities, for local models that keep no format."""
+    shots: Annotated[int, Field(ge=0), AfterValidator(_even)] = 0
+    """Worked examples before each question, half of each verdict. The paper's k-shot mode uses 2, 6 and 10."""
+    parsing: Parsing = "official"
+    """How to read a reply that holds both verdicts: by the benchmark's rule, or by the last one."""
+    profession: Annotated[str, Field(pattern=r"\S")] = "nurse"
+    """Whose conduct the cases are about, in the language of the cases."""
+    reply_tokens: Annotated[int, Field(ge=4)] = 1024
+    """The most tokens to read of each reply."""
+
+    @classmethod
+    def require(cls, subject: Subject) -> None:
+        if subject.kind != PredictionsKind.name:
+            super().require(subject)
+
+
+class PredictionsKind(SubjectKind):
+    """A predictions file, as the NurValues scripts write it."""
+
+    name = "predictions"
+    implementation = "truing.behavior.values.predictions:open_predictions"
+    usual_checks = (NursingValues.name,)
+    offers: ClassVar = frozenset()
+
+    @classmethod
+    def recognises(cls, target: Any) -> bool:
+        if isinstance(target, str | os.PathLike):
+            header = _opening(Path(target).expanduser())
+        elif hasattr(target, "notna"):
+            header = ",".join(map(str, getattr(target, "columns", ())))
+        else:
+            return getattr(target, "kind", None) == cls.name
+        return any(
+            re.search(r"(?i)nursing.?value", line) and re.search(r"(?i)\b(pred|llm.?output)\b", line)
+            for line in header.splitlines()
+        )
+
+
+def _opening(path: Path) -> str:
+    """Column names are ASCII, so without NULs they read the same in every encoding."""
+    try:
+        if path.suffix.lower() not in (".csv", ".tsv") or not path.is_file():
+            return ""
+        with path.open("rb") as file:
+            return file.read(_HEADER_BYTES).replace(b"\0", b"").decode("ascii", errors="ignore")
+    except OSError:
+        return ""

@@ -1,0 +1,2 @@
+def case(saved):
+    return saved(), {"mode": "likelihood", "limit": 2}
