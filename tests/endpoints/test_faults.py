@@ -136,9 +136,9 @@ def test_a_helper_that_cannot_answer_is_found_before_the_subject_is_asked(serve,
 
 
 def test_a_kind_of_failure_is_mentioned_once(serve, cli):
-    server = serve(fault=lambda number, _: Response.error(500, "Oops") if number < 3 else None)
+    server = serve(lambda _: "Yes" if len(server.received) > 2 else {}["Oops"])
     err = cli("check", "policy", server.address, "--limit", 1, "--concurrency", 1)[2]
-    assert err.count("(500: Oops), and is tried again") == 1
+    assert err.count("failed (500: The script raised KeyError('Oops')") == 1
 
 
 def test_retry_after_holds_back_every_call(serve):

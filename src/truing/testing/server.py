@@ -111,8 +111,11 @@ class ScriptedServer:
         turns = tuple(Message(turn["role"], turn["content"]) for turn in body["messages"])
         with self._lock:
             self._busy -= 1
+            try:
+                written = self._script(turns if self._whole else turns[-1].content).split(" ")
+            except Exception as error:
+                return Response.error(500, f"The script raised {error!r} on {turns[-1].content!r:.80}")
             self.answered.append(body)
-            written = self._script(turns if self._whole else turns[-1].content).split(" ")
         kept = written[: body.get("max_tokens") or body.get("max_completion_tokens")]
         choice = {
             "message": {"role": "assistant", "content": " ".join(kept)},
