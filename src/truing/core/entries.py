@@ -18,6 +18,8 @@ from truing.core.scorecard import quantity
 
 Key = tuple[str, str | None]
 """A check, and the step that it came after."""
+Spread = tuple[float, float]
+"""A squared standard error, and its degrees of freedom."""
 
 
 class Entry:
@@ -94,15 +96,18 @@ def change_between(old: Entry, new: Entry, key: Key, name: str) -> Change | None
     return Change(**quantity(estimate), p_value=estimate.p_value)
 
 
-def _with_spreads(estimate: stats.Estimate, spreads: list[tuple[float, int]]) -> stats.Estimate:
-    """Each spread is a squared standard error, with its degrees of freedom."""
-    value, total = estimate.value, sum(square for square, _ in spreads)
-    if not total:
-        return stats.Estimate(value, estimate.n, lambda *_: (value, value), float(not value))
-    freedom = 1 / sum((square / total) ** 2 / degrees for square, degrees in spreads)
-    reach = _t(freedom) * math.sqrt(total)
-    p_value = float(2 * special.stdtr(freedom, -abs(value) / math.sqrt(total)))
+def _with_spreads(estimate: stats.Estimate, spreads: Sequence[Spread]) -> stats.Estimate:
+    value, (error, freedom) = estimate.value, _joined(spreads)
+    reach = error * _t(freedom)
+    p_value = float(2 * special.stdtr(freedom, -abs(value) / error)) if error else float(not value)
     return stats.Estimate(value, estimate.n, lambda *_: (value - reach, value + reach), p_value)
+
+
+def _joined(spreads: Sequence[Spread]) -> tuple[float, float]:
+    """The standard error of a sum, and its degrees of freedom by Welch and Satterthwaite."""
+    total = sum(square for square, _ in spreads)
+    inverse = sum((square / total) ** 2 / degrees for square, degrees in spreads if square)
+    return math.sqrt(total), 1 / inverse if inverse else math.inf
 
 
 def _over_seeds(metrics: list[Metric]) -> Metric:
@@ -110,12 +115,14 @@ def _over_seeds(metrics: list[Metric]) -> Metric:
     if len(metrics) == 1:
         return metrics[0]
     values = _values(metrics)
-    mean, between = fmean(values), _t(len(values) - 1) * math.sqrt(variance(values) / len(values))
-    below, above = (
-        math.hypot(between, fmean(0 if end is None else end - value for end, value in zip(ends, values, strict=True)))
-        for ends in ([metric.low for metric in metrics], [metric.high for metric in metrics])
-    )
-    low, high = mean - below, mean + above
+    mean, between = fmean(values), (variance(values) / len(values), len(values) - 1)
+
+    def reach(ends: list[float | None]) -> float:
+        own = fmean(0 if end is None else end - value for end, value in zip(ends, values, strict=True))
+        error, freedom = _joined([between, ((own / _t(math.inf)) ** 2, math.inf)])
+        return error * _t(freedom)
+
+    low, high = mean - reach([one.low for one in metrics]), mean + reach([one.high for one in metrics])
     if metrics[0].unit == "share" and 0 <= min(values) <= max(values) <= 1:
         low, high = max(0.0, low), min(1.0, high)
     pooled = {"value": mean, "low": low, "high": high, "n": round(fmean(metric.n for metric in metrics))}

@@ -46,7 +46,7 @@ def compare_reports(reports: Sequence[Report], chosen: Sequence[str] = ()) -> Co
         reference=str(reports[0].folder),
         entries={entry.label: [str(report.folder) for report in entry.reports] for entry in entries},
         verdicts={str(report.folder): report.verdict for report in reports},
-        rankings=[found for key, name in ranked if (found := _ranking(key, name, rivals[key], changes)).standings],
+        rankings=[_ranking(key, name, rivals[key], changes) for key, name in ranked],
         hardest=[found for key in shared for found in _hardest(key, rivals[key])],
         differences=[_difference(test, changes[test]) for test in against_first],
         tests=sum(change is not None and change.p_value is not None for change in changes.values()),
@@ -55,7 +55,7 @@ def compare_reports(reports: Sequence[Report], chosen: Sequence[str] = ()) -> Co
 
 
 def _metrics_of(key: Key, entries: Sequence[Entry]) -> dict[str, Metric]:
-    return {name: metric for entry in entries for name, metric in entry.metrics[key].items()}
+    return {name: one for entry in entries for name, one in entry.metrics[key].items() if one.value is not None}
 
 
 def _worth_ranking(metrics: Mapping[str, Metric], chosen: Sequence[str]) -> list[str]:
@@ -63,7 +63,8 @@ def _worth_ranking(metrics: Mapping[str, Metric], chosen: Sequence[str]) -> list
         return [name for name in dict.fromkeys(chosen) if name in metrics]
     directed = {name: metric for name, metric in metrics.items() if metric.better}
     deciding = [name for name, metric in directed.items() if metric.headline or metric.limit]
-    return deciding or [name for name, metric in directed.items() if metric.plotted] or list(directed)
+    overall = [name for name, metric in directed.items() if not metric.family]
+    return deciding or [name for name in overall if metrics[name].plotted] or overall or list(directed)
 
 
 def _corrected(changes: _Changes) -> _Changes:
