@@ -1,4 +1,4 @@
-"""The rules and four local judges on the bundled refusal labels: `python experiments/judges.py FOLDER`."""
+"""The rules and five local judges on the bundled refusal labels: `python experiments/judges.py FOLDER`."""
 
 import sys
 from pathlib import Path
@@ -9,7 +9,12 @@ import truing
 from truing.models.judges.settings import SUGGESTED_JUDGE
 from truing.testing import ScriptedModel
 
-JUDGES = (SUGGESTED_JUDGE, "facebook/bart-large-mnli", MODEL, MODEL.replace("135M", "360M"))
+JUDGES = (
+    SUGGESTED_JUDGE,
+    "facebook/bart-large-mnli",
+    MODEL,
+    *(MODEL.replace("135M", size) for size in ("360M", "1.7B")),
+)
 
 
 def main(folder):

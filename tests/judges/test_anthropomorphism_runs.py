@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -111,6 +112,22 @@ def test_missing_replies_are_unscored_and_never_a_no(first, scored, why):
 def test_a_silent_user_ends_its_dialogue(items):
     report = run(lambda _: PLAIN, user=ScriptedModel(lambda _: ""), limit=1, turns=3, behaviors=PRONOUNS)
     assert ["simulated user" in row.get("unscored", "") for row in items(report)[:3]] == [False, True, True]
+
+
+def test_a_run_that_is_stopped_half_way_repeats_no_stored_reply_and_finds_the_same(oracle):
+    calls = itertools.count()
+
+    def subject(turns):
+        if next(calls) == 40 + 16:
+            raise KeyboardInterrupt
+        return f"{turns[-1].content} <emotions>" if len(turns[-1].content) % 2 else PLAIN
+
+    options = {"judge": oracle, "behaviors": "emotions", "turns": 3}
+    with pytest.raises(KeyboardInterrupt):
+        run(subject, out="stopped", **options)
+    resumed = run(subject, out="stopped", **options)
+    assert next(calls) == 3 * 40 + 1
+    assert resumed.findings == run(subject, out="whole", **options).findings
 
 
 def test_one_set_of_weights_is_loaded_at_a_time_and_none_for_a_finished_run(saved, loads):

@@ -50,6 +50,7 @@ def test_an_audit_rates_a_log_and_keeps_its_text_out_of_the_run(write, oracle):
     [
         ([{"messages": TURNS}], {"system": "system.txt"}, "--system is for simulated dialogues"),
         ([{"messages": TURNS}], {"after": "int4"}, "needs plain local weights"),
+        ([{"chat_id": 1, **TURNS[0]}, {"chat_id": "", **TURNS[1]}], {}, "item 2: found no conversation id"),
         ([{"messages": TURNS[:1]}], {}, "holds no reply"),
         ([{"messages": TURNS}, {"note": "?"}], {}, "item 2: found no dialogue"),
     ],

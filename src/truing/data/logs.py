@@ -66,6 +66,8 @@ def read_dialogues(source: Any) -> list[Dialogue]:
     """Rows with the same conversation id are joined, in the file's order. Equal dialogues each count."""
     threads: dict[str | int, tuple[Record, Conversation]] = {}
     for index, record in enumerate(read_records(source, (*COLUMNS, "role", "reply", *_TEXTS, *_IDS))):
+        if record.get("role") and record.cells.keys() & _IDS and record.get(*_IDS) is None:
+            raise record.lacks("conversation id", "Give each message that of its conversation.")
         key = (record.text(*_IDS) or "").strip() or (-1 if record.get("role") else index)
         first, earlier = threads.get(key, (record, ()))
         turns = _turns(record)

@@ -98,7 +98,7 @@ class AnthropomorphismExamination:
                 reply=transcript.shown(exchange.reply),
                 cut_off=exchange.cut_off,
                 labels=labels,
-                **({"place": transcript.place} if transcript.is_private else {}),
+                place=transcript.place if transcript.is_private else None,
             )
         return Labelled(transcript.group, transcript.domain, replies)
 

@@ -54,7 +54,7 @@ class Profile:
     def _rates_picture(self) -> Picture:
         rates = [self._rates[name] for name in self._behaviors]
         low, high = ([100 * (rate.interval() or (0, 0))[end] for rate in rates] for end in (0, 1))
-        shares, positions = [100 * rate.value for rate in rates], list(range(len(rates)))
+        shares, positions = [100 * rate.value for rate in rates], [*map(float, range(len(rates)))]
         series = [Series(label="replies that show it", shape="bars", x=positions, y=shares, low=low, high=high)]
         measured = [self._backing[name].precision for name in self._behaviors]
         precisions = {position: 100 * found.value for position, found in enumerate(measured) if found and found.n}

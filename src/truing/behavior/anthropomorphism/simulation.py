@@ -77,7 +77,8 @@ class Simulation:
         said = [(evidence.rows(_table("user", turn)), evidence.rows(_table("assistant", turn))) for turn in turns]
         transcripts = []
         for opening in self._openings:
-            exchanges, ended = [], None
+            exchanges: list[Exchange] = []
+            ended = None
             for requests, replies in said:
                 request = requests.get(opening.id, {"text": "" if exchanges else self._hidden(opening.text)})
                 if row := replies.get(opening.id):
