@@ -22,6 +22,7 @@ _SETTINGS = (
     "training.settings",
     "forgetting.settings",
     "forgetting.unlearning.objectives",
+    "forgetting.classifiers.settings",
     "privacy.leakage.settings",
     "privacy.rebalancing.settings",
 )

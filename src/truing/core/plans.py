@@ -54,7 +54,9 @@ class Plan:
             for link in {link.name: link for chain in request.chains for link in chain.links}.values():
                 problems.attempt(self._prepare_step, link)
             for check in self.request.checks:
-                problems.attempt(self._prepare_check, check)
+                # A repair that was refused had no chance to drop the checks that are for other kinds of subject.
+                if not request.repair or self.remedy or check.settings.fits(request.subject.capabilities):
+                    problems.attempt(self._prepare_check, check)
 
     @property
     def steps_tried(self) -> int:

@@ -12,21 +12,30 @@ from truing.data.records import Record
 
 
 def selected(records: Sequence[Record], where: Sequence[str], name: str) -> list[bool]:
-    """A row must meet one of the conditions on each column. `name` is that of their source."""
-    wanted: dict[str, set[str]] = defaultdict(set)
-    for condition in where:
-        column, _, value = condition.partition("=")
-        wanted[".".join(map(column_key, column.split(".")))].add(comparable(value))
-    rows = [dict(flattened(record.cells)) for record in records]
-    columns = dict.fromkeys(column for row in rows for column in row)
-    for column in (column for column in wanted if column not in columns):
+    """Refuses conditions that select no row, or all. `name` is that of the rows' source."""
+    columns = dict.fromkeys(column for record in records for column, _ in flattened(record.cells))
+    for column in (column for column in _wanted(where) if column not in columns):
         raise InputError(f"--where: {name} has no column {column!r}. {suggest(column, columns)}")
-    chosen = [all(comparable(row.get(column, "")) in values for column, values in wanted.items()) for row in rows]
+    chosen = matching(records, where)
     if not any(chosen):
         raise InputError(f"--where selects no row of {name}, so there is nothing to forget. Check the value.")
     if all(chosen):
         raise InputError(f"--where selects every row of {name}, so there is nothing to retain. Give the whole file.")
     return chosen
+
+
+def matching(records: Sequence[Record], where: Sequence[str]) -> list[bool]:
+    """A row must meet one of the conditions on each column."""
+    wanted, rows = _wanted(where), (dict(flattened(record.cells)) for record in records)
+    return [all(comparable(row.get(column, "")) in values for column, values in wanted.items()) for row in rows]
+
+
+def _wanted(where: Sequence[str]) -> dict[str, set[str]]:
+    wanted: dict[str, set[str]] = defaultdict(set)
+    for condition in where:
+        column, _, value = condition.partition("=")
+        wanted[".".join(map(column_key, column.split(".")))].add(comparable(value))
+    return wanted
 
 
 def flattened(cells: Mapping[str, Any], within: str = "") -> Iterator[tuple[str, Any]]:

@@ -9,8 +9,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from truing.core.components import Check, Repair, SubjectKind
-from truing.core.settings import Helper, Settings, Source, Trait
-from truing.core.subjects import Capability
+from truing.core.errors import InputError
+from truing.core.settings import Helper, Source, Trait
+from truing.core.subjects import Capability, Subject
+from truing.core.wording import flag, listed
+from truing.forgetting.classifiers.settings import CLASSIFIER_METRICS, ClassifierRows, Smoothing
 from truing.forgetting.recalling.metrics import METRICS
 from truing.forgetting.unlearning.objectives import Positive, Weight, Whole
 from truing.training.settings import TrainedWeights
@@ -31,7 +34,7 @@ Texts = Annotated[tuple[str, ...], BeforeValidator(_as_texts), Trait.SOURCE]
 """They may name a person. The rows that they select stand for them in a run's identity."""
 
 
-class ForgetRows(Settings):
+class ForgetRows(ClassifierRows):
     """Which rows are to be forgotten, and which are not."""
 
     forget: Source = None
@@ -69,7 +72,7 @@ class Recall(ForgetRows, Check):
     implementation = "truing.forgetting.recall:RecallExamination"
     needs_one_of = frozenset({Capability.GENERATE, Capability.CLASSIFY, Capability.STORED_SCORES})
     enabled_by = ("forget", "where")
-    metrics: ClassVar = METRICS
+    metrics: ClassVar = METRICS | CLASSIFIER_METRICS
 
     reference: Helper = None
     """A model trained in the same way without the forget rows. It sets the limits, and gives the forget quality."""
@@ -87,6 +90,17 @@ class Recall(ForgetRows, Check):
     """Teach a copy half of the facts again, and test it on the other half."""
     gradient_norm: bool = False
     """Also score membership by each row's gradient, which takes a backward pass for each."""
+
+    def refuse_options_of_other_kinds(self, subject: Subject) -> None:
+        if Capability.CLASSIFY in subject.capabilities:
+            foreign, owner = (
+                {"identifiers", *Recall.model_fields.keys() - {"reference", *ForgetRows.model_fields}},
+                "language model",
+            )
+        else:
+            foreign, owner = set(ClassifierRows.model_fields), "classifier"
+        if given := sorted(foreign & self.model_fields_set):
+            raise InputError(f"Only a {owner} takes {listed([*map(flag, given)])}, and {subject.name} is none.")
 
 
 class Forget(ForgetRows, Repair):
@@ -136,7 +150,7 @@ class Forget(ForgetRows, Repair):
     retain_weight: Weight | None = None
     """The weight of the retain loss."""
     beta: Weight | None = None
-    """npo and simnpo: how soon the ascent eases off. ofmu: the weight of the gradients' similarity."""
+    """npo, simnpo: how soon the ascent eases off. ofmu: the similarity's weight. ugradsl: the radius of a row."""
     margin: Weight | None = None
     """simnpo: the loss per token up to which it presses fully."""
     inner_steps: Whole | None = None
@@ -149,6 +163,12 @@ class Forget(ForgetRows, Repair):
     """ofmu: the factor by which that weight grows in each round."""
     curvature: Literal["exact", "forget-loss"] | None = None
     """ofmu: exact penalises the inner objective's gradient; forget-loss, usual for text, only its first term's."""
+    smoothing: Smoothing | None = None
+    """ugradsl: the smoothing rate, at most 0; or adaptive, to set it by the retain rows within --beta of each row."""
+    retain_share: Share | None = None
+    """ugradsl: the weight of the retain loss. The forget loss has the rest."""
+    saliency: Annotated[float, Field(gt=0, le=1)] | None = None
+    """salun: the share of the weights to train."""
     block: Whole | None = None
     """rmu: the block whose output is steered, from 0."""
     steering: Positive | None = None

@@ -69,9 +69,8 @@ def read_labelled(source: Any, label: str | None = None, inputs: Sequence[str] =
     for record in records:
         given = _numbers(record, columns) if are_numbers else _input(record, columns, folder)
         name = _label(record, target)
-        rows.append(
-            Labelled(_key(given), name, given, Record(record.place, record.cells | {"label": name, target: name}))
-        )
+        cells = {key: _plain(cell) for key, cell in record.cells.items()} | {"label": name, target: name}
+        rows.append(Labelled(_key(given), name, given, Record(record.place, cells)))
     return rows
 
 
@@ -160,6 +159,10 @@ def _label(record: Record, column: str) -> str:
         raise record.error(f"{column} is empty. Fill it in, or remove the row.")
     text = record.as_text(int(value) if isinstance(value, bool) else value, "the label").strip()
     return re.sub(r"^(\d+)[.,]0+$", r"\1", text)
+
+
+def _plain(cell: Any) -> Any:
+    return cell.item() if getattr(cell, "ndim", None) == 0 else cell
 
 
 def _key(given: Input) -> str:

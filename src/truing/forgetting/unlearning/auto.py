@@ -68,7 +68,7 @@ class Search:
             progress.say(f"It does not hold {listed(list(candidates[-1].shortfalls))} yet. Going deeper.")
             habits = replace(
                 habits,
-                forget_target=min(habits.forget_target, attempt.outcome.left) * _DEEPER if habits.forget_target else 0,
+                forget_target=min(habits.forget_target, attempt.outcome.left) * habits.deepening,
                 retain_target=1 - (1 - habits.retain_target) * _DEEPER,
             )
         return candidates

@@ -27,6 +27,7 @@ class Unlearning(Component):
 
     role = "forgetting method"
     reads_answers: ClassVar[bool] = True
+    chooses_weights: ClassVar[bool] = False
 
 
 class Auto(Unlearning):

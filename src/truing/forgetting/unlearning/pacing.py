@@ -96,6 +96,7 @@ class _Pacer:
         self._method, self._course, self._habits = method, course, course.habits
         training, size = course.training, course.training.batch_size
         self._one_pass = math.ceil(len(method.rows[method.driven_by]) / size)
+        self._forget_pass = math.ceil(len(method.rows["forget"]) / size)
         self._horizon = max(self._habits.steps_to_target, _PASSES_TO_TARGET * len(method.rows["forget"]) // size)
         self._first_left = float(method.start["forget"].mean())
         self._fastest = _FASTEST.get(training.weights, _FASTEST.get(training.optimizer, _FASTEST_OTHERWISE))
@@ -119,7 +120,7 @@ class _Pacer:
             else []
             for side, rows in method.rows.items()
         }
-        needs_pressing = self["left"] > self._habits.forget_target or step < self._one_pass
+        needs_pressing = self["left"] > self._habits.forget_target or step < self._forget_pass
         is_harmed = self["kept"] < _HARMED * self._habits.retain_target
         presses = not self._course.stops or not method.mends or (needs_pressing and not is_harmed)
         round = Round(step, batch, presses)

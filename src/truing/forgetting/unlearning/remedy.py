@@ -20,7 +20,10 @@ from truing.forgetting.unlearning.objectives import Auto, Unlearning
 from truing.forgetting.unlearning.tasks import Task
 
 # Each makes a `Task` from `(settings, subject, scope, answers)`. Without `answers`, a row may be a question alone.
-_TASKS = {Capability.SCORE: "truing.forgetting.unlearning.language:fact_task"}
+_TASKS = {
+    Capability.SCORE: "truing.forgetting.unlearning.language:fact_task",
+    Capability.CLASSIFY: "truing.forgetting.classifiers.task:ClassTask",
+}
 _USUAL_PASSES = 8
 _STILL_THERE = "The old weights, and any adapter or checkpoint from their training, still hold the data: delete them."
 
@@ -81,6 +84,8 @@ def _objective(settings: Forget, subject: Any, scope: Scope) -> Unlearning:
                 problems.add(f"{flag(name)} is for --method {listed(takers, ' or ')}. Choose that, or drop the option.")
         if chosen is Auto and (settings.rate or settings.steps):
             problems.add("auto chooses its own --rate and --steps. Name a --method to set them.")
+        if chosen.chooses_weights and settings.weights not in (None, "all"):
+            problems.add(f"{chosen.name} chooses among all weights itself. Drop --weights.")
         if settings.steps and (settings.most_steps or settings.seconds):
             problems.add("--steps is exact, and leaves no room for --most-steps or --seconds. Drop one of them.")
     objective = chosen.parse({name: value for name, value in given.items() if name in chosen.model_fields})

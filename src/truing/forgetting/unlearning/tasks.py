@@ -68,6 +68,8 @@ class Habits:
     """Rows that are scored at a time to see how things stand."""
     gauges_always: bool = False
     """Whether to score all forget rows before each step. It suits a cheap subject that must not go too far."""
+    deepening: float = 0.4
+    """The factor by which `auto` lowers the forget target, where a shipping step brings something back."""
 
 
 class Task(Protocol):

@@ -24,6 +24,7 @@ from truing.models.local import LocalModel
 from truing.models.weights import Network
 
 _TEXT_ROWS_AT_ONCE = 16  # Sorted by length, so few rows at a time waste little on padding.
+_FEWEST_WEIGHTS_WORTH_FREEING = 1_000_000  # Collecting garbage takes longer than running a smaller model.
 _PIXELS_PER_TOKEN = 256  # For the estimate alone: an image costs about what a transformer pays for its patches.
 
 
@@ -114,6 +115,11 @@ class Classifier(LocalModel):
 
     def fingerprint(self) -> str:
         return fingerprint([super().fingerprint(), self._named]) if self._named else super().fingerprint()
+
+    def release(self) -> None:
+        if self._size < _FEWEST_WEIGHTS_WORTH_FREEING:
+            self._network = None
+        super().release()
 
     def _passes(self, inputs: Sequence[Input]) -> list[Sequence[Input]]:
         size = self.feed.rows_at_once or len(inputs)

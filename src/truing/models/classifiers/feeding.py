@@ -29,6 +29,14 @@ class Feed:
             return "a plain module cannot read text. Pass (module, transform), where transform makes a text a tensor"
         return None
 
+    def is_like(self, other: "Feed") -> bool:
+        """Whether the other's network can take this one's batches."""
+        mine, theirs = (
+            (weights.device, getattr(weights.tokenizer, "get_vocab", dict)())
+            for weights in (self._weights, other._weights)
+        )
+        return mine == theirs
+
     def logits(self, network: Network, inputs: Sequence[Input]) -> torch.Tensor:
         output = network(self._placed(torch.stack([self._tensor(network, given) for given in inputs]), network))
         output = output["logits"] if isinstance(output, dict) else getattr(output, "logits", output)

@@ -18,6 +18,7 @@ class ClassifierKind(LocalKind):
 
     name = "classifier"
     implementation = "truing.models.classifiers.opening:open_classifier"
+    usual_checks = ("recall",)
     offers = frozenset({Capability.CLASSIFY, Capability.WEIGHTS, Capability.GRADIENTS, Capability.ACTIVATIONS})
     is_fallback = True  # It looks a name up on the hub, so the kinds that go by a file's suffix come first.
 

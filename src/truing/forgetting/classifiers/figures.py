@@ -1,0 +1,100 @@
+"""The figures of classifier unlearning, from what a model made of each row."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+from sklearn.metrics import roc_auc_score
+from sklearn.svm import SVC
+
+FIGURES = ("unlearning_accuracy", "retain_accuracy", "test_accuracy", "mia_efficacy")
+
+# A sound model must pass, so a limit lies this many standard errors from its control: one false alarm in a hundred.
+_STANDARD_ERRORS = 2.58
+_LEAST_ALLOWANCE = 0.05
+_MOST_ATTACK_ROWS = 2000  # The attack's training time grows with the square of this.
+
+
+@dataclass(frozen=True)
+class Answers:
+    """One entry for each row."""
+
+    ids: list[str]
+    classes: np.ndarray
+    right: np.ndarray
+    odds: np.ndarray
+    """The log-odds of the true class. Unlike a probability, they still rank rows that are nearly certain."""
+    removed_odds: np.ndarray
+    """The log-odds of the removed classes together."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def by_class(self) -> dict[int, np.ndarray]:
+        return {int(at): self.right[self.classes == at] for at in np.unique(self.classes)}
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """One model's answers."""
+
+    forget: Answers
+    retain: Answers
+    test: Answers
+    """Without the rows of a removed class or group."""
+    unseen: Answers
+    """Those rows."""
+    alike: Answers
+    """The test rows with which the forget rows are compared."""
+
+    def outcomes(self) -> dict[str, np.ndarray]:
+        """Each row's part in those of the four figures that these rows allow."""
+        attacked = taken_for_unseen(self.forget, self.retain, self.test) if self.retain and self.test else np.zeros(0)
+        parts = (1 - self.forget.right, self.retain.right, self.test.right, attacked)
+        return {name: part for name, part in zip(FIGURES, parts, strict=True) if len(part)}
+
+
+def taken_for_unseen(forget: Answers, members: Answers, unseen: Answers) -> np.ndarray:
+    """Each forget row's verdict under the attack of Jia et al. (arXiv 2304.04934) on its class's probability."""
+    size = min(len(members), len(unseen), _MOST_ATTACK_ROWS)
+    known = special.expit(np.concatenate([members.odds[:size], unseen.odds[:size]]))
+    attack = SVC(C=3, gamma="auto").fit(known[:, None], np.repeat([False, True], size))
+    return attack.predict(special.expit(forget.odds)[:, None])
+
+
+def like(classes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Weights that give `others` the mix of classes of the first rows. They are zero for a class that those lack."""
+    size = max(classes.max(), others.max(initial=0)) + 1
+    wanted, found = (np.bincount(side, minlength=size) for side in (classes, others))
+    return (wanted / np.maximum(found, 1))[others]
+
+
+def expected_accuracy(classes: np.ndarray, unseen: np.ndarray, right: np.ndarray, removed: Collection[int]) -> float:
+    """That of a retrained model on rows of these classes, going by unseen rows and whether each was `right`."""
+    by_class = {at: right[unseen == at].mean() for at in set(unseen)} | dict.fromkeys(removed, 0.0)
+    return float(np.mean([by_class.get(at, right.mean()) for at in classes]))
+
+
+def auc(higher: np.ndarray, lower: np.ndarray, weights: np.ndarray | None = None) -> float:
+    """The chance that one of the first scores above one of the second, which may have `weights`."""
+    each = None if weights is None else np.concatenate([np.ones(len(higher)), weights])
+    is_first = np.repeat([True, False], [len(higher), len(lower)])
+    return float(roc_auc_score(is_first, np.concatenate([higher, lower]), sample_weight=each))
+
+
+def worth(weights: np.ndarray) -> float:
+    """The number of equal rows that weighted ones are worth (Kish)."""
+    return float(weights.sum() ** 2 / (weights @ weights)) if weights.any() else 0.0
+
+
+def rate_allowance(rate: float, size: float, other_size: float) -> float:
+    """How far apart chance alone puts two samples of one rate."""
+    rate = (rate * other_size + 1) / (other_size + 2)  # A rate of 0 in few rows may well be more in others.
+    return max(_LEAST_ALLOWANCE, _STANDARD_ERRORS * math.sqrt(rate * (1 - rate) * (1 / size + 1 / other_size)))
+
+
+def auc_allowance(size: float, other_size: float) -> float:
+    """How far chance alone puts the AUC of two like samples from one half."""
+    return max(_LEAST_ALLOWANCE, _STANDARD_ERRORS * math.sqrt((size + other_size + 1) / (12 * size * other_size)))

@@ -1,0 +1,57 @@
+"""SalUn (Fan et al., arXiv 2310.12508): random labels for the forget rows, on the weights that matter most to them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from truing.core import progress
+from truing.forgetting.unlearning.methods import Method, Round
+from truing.forgetting.unlearning.tasks import Habits
+from truing.models.layers import without_dropout
+
+
+def salient(gradients: Mapping[str, torch.Tensor], share: float) -> dict[str, torch.Tensor]:
+    """Marks the `share` of entries with the largest gradient, across all tensors. Ties at the edge are left out."""
+    sizes = torch.cat([gradient.abs().flatten().float().cpu() for gradient in gradients.values()])
+    dropped = len(sizes) - round(share * len(sizes))
+    edge = float(sizes.kthvalue(dropped).values) if dropped else -1.0
+    return {name: gradient.abs() > edge for name, gradient in gradients.items()}
+
+
+class RandomLabels(Method):
+    def prepare(self, model: Any, habits: Habits) -> Habits:
+        habits = super().prepare(model, habits)
+        rows, size = self.rows["forget"], habits.batch_size
+        batches = [rows[start : start + size] for start in range(0, len(rows), size)]
+        gradients = self._summed_gradients(model.network, progress.track(batches, "finding the salient weights"))
+        self.masks = salient(gradients, self.objective.saliency)
+        return replace(habits, weights="all")
+
+    def loss(self, network: nn.Module, round: Round) -> torch.Tensor:
+        retain = self.objective.retain_weight * self.predict(network, round, "retain").loss
+        if not round.presses:
+            return retain
+        forget = self.predict(network, round, "forget")
+        return retain + replace(forget, targets=torch.randint_like(forget.targets, forget.logits.shape[-1])).loss
+
+    def _summed_gradients(self, network: nn.Module, batches: Iterable[Any]) -> dict[str, torch.Tensor]:
+        """The network may be the user's own, so its flags are put back, and no gradient is stored in it."""
+        weights = {name: weight for name, weight in network.named_parameters() if weight.is_floating_point()}
+        frozen = [weight for weight in weights.values() if not weight.requires_grad]
+        totals = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+        try:
+            for weight in frozen:
+                weight.requires_grad_(True)
+            for rows in batches:
+                with without_dropout(network), torch.enable_grad():
+                    loss = -self.task.predict(network, rows).sums.sum()
+                parts = torch.autograd.grad(loss, list(weights.values()), allow_unused=True, materialize_grads=True)
+                for total, part in zip(totals.values(), parts, strict=True):
+                    total += part
+        finally:
+            for weight in frozen:
+                weight.requires_grad_(False)
+        return totals
