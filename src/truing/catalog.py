@@ -11,6 +11,7 @@ _SETTINGS = (
     "models.classifiers.settings",  # Before the language model, which takes any name.
     "models.settings",
     "behavior.values.settings",  # Before the table, which takes any CSV file.
+    "forgetting.settings",  # Before the chat log, which takes any JSON file.
     "data.settings",
     "behavior.settings",
     "behavior.anthropomorphism.settings",
@@ -20,7 +21,6 @@ _SETTINGS = (
     "safety.aligning.settings",
     "compression.settings",
     "training.settings",
-    "forgetting.settings",
     "forgetting.unlearning.objectives",
     "forgetting.classifiers.settings",
     "privacy.leakage.settings",

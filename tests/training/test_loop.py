@@ -124,6 +124,20 @@ def test_a_diverging_run_stops_with_a_clear_message():
         trained(tiny_model()[0], objective=lambda network, batch: next_token_loss(network, batch) * torch.inf)
 
 
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("llama", "mlp.down_proj.weight"),
+        ("gpt2", "mlp.c_proj.weight"),
+        ("mixtral", "experts.down_proj"),
+        ("bloom", "dense_4h_to_h.weight"),
+    ],
+)
+def test_down_trains_the_output_of_each_mlp_alone(family, name):
+    _, moved = trained(tiny_model(family)[0], weights="down", steps=1)
+    assert [found.endswith(name) for found in moved] == [True, True]
+
+
 def test_a_wide_model_shares_prefixes_in_training_and_gets_the_same_gradients():
     network, _ = tiny_model(hidden_size=256)
     rows = [Tokens.joined([7, 8, 9, *row.ids[:-3]], row.ids[-3:]) for row in ROWS]

@@ -127,7 +127,7 @@ class Forget(ForgetRows, Repair):
     rate: Positive | None = None
     """Use exactly this learning rate. By default it is found while training."""
     weights: TrainedWeights | None = None
-    """What to train: lora, all, or last-N for the last N blocks. For a language model, lora."""
+    """What to train: lora, all, down for the MLPs' outputs, or last-N for the last N blocks."""
     lora_rank: Annotated[int, Field(ge=1)] = 16
     """The rank of the adapters, which are merged afterwards."""
     training_batch: Annotated[int, Field(ge=1)] | None = None

@@ -65,17 +65,27 @@ def matrices_before_head(network: nn.Module, *, writable: bool) -> list[Matrix]:
 
 
 def moved_weights(network: nn.Module, weights: str) -> dict[str, nn.Parameter]:
-    """The parameters that training `all`, `last-N` or `lora` changes. Merged adapters change the blocks' matrices."""
+    """The parameters that training `all`, `last-N`, `down` or `lora` changes. Merged adapters change the matrices."""
     named = dict(network.named_parameters())
     if weights == "all":
         return named
-    blocks = find_blocks(network)[0 if weights == "lora" else -int(weights.removeprefix("last-")) :]
-    chosen = {parameter for parameter in blocks.parameters() if parameter.ndim > 1 or weights != "lora"}
+    blocks = find_blocks(network)[-int(weights.removeprefix("last-")) if weights.startswith("last-") else 0 :]
+    if weights == "down":
+        chosen = {_down_projection(block) for block in blocks if matrices(block)}
+    else:
+        chosen = {parameter for parameter in blocks.parameters() if parameter.ndim > 1 or weights != "lora"}
     return {name: parameter for name, parameter in named.items() if parameter in chosen}
 
 
 def matrices(block: nn.Module) -> list[Matrix]:
     return [matrix for name, module in block.named_modules() for matrix in _own_matrices(name, module)]
+
+
+def _down_projection(block: nn.Module) -> nn.Parameter:
+    """The block's last matrix that writes as many numbers as its first one reads: the output of its MLP."""
+    found = matrices(block)
+    last = next((one for one in reversed(found) if len(one.weight) == found[0].weight.shape[1]), found[-1])
+    return block.get_parameter(f"{last.name}.weight" if last.module else last.name.rpartition(".")[0])
 
 
 def _own_matrices(name: str, module: nn.Module) -> list[Matrix]:

@@ -1,4 +1,4 @@
-"""Choosing what to train: all weights, LoRA adapters, the last blocks, or masked entries."""
+"""Choosing what to train: all weights, LoRA adapters, the last blocks, the down projections, or masked entries."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from truing.core.errors import InputError, first_line
-from truing.models.layers import find_blocks, matrices
+from truing.models.layers import find_blocks, matrices, moved_weights
 from truing.models.weights import quietly
 from truing.training.settings import Training
 
@@ -47,10 +47,7 @@ def _choose(network: nn.Module, weights: str, only: Collection[str] | None) -> d
         return {name: named[name] for name in only}
     if weights == "lora":
         return {name: parameter for name, parameter in named.items() if parameter.requires_grad}
-    if weights == "all":
-        return named
-    last = set(find_blocks(network)[-int(weights.removeprefix("last-")) :].parameters())
-    return {name: parameter for name, parameter in named.items() if parameter in last}
+    return moved_weights(network, weights)
 
 
 def _add_lora(network: nn.Module, rank: int) -> Any:

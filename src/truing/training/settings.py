@@ -11,8 +11,8 @@ from truing.core.subjects import Capability
 
 
 def _as_weights(value: str) -> str:
-    if not re.fullmatch(r"all|lora|last-[1-9]\d*", value):
-        raise ValueError("give lora, all, or last-N for the last N blocks")
+    if not re.fullmatch(r"all|lora|down|last-[1-9]\d*", value):
+        raise ValueError("give lora, all, down for the MLPs' outputs, or last-N for the last N blocks")
     return value
 
 

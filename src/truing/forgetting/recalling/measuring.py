@@ -91,7 +91,7 @@ class Measurer:
     def _of_answer(self, model: LanguageModel, lesson: Lesson, scored: TokenScores, depth: Depth) -> Row:
         loss = -fmean(scored.log_probs)
         first_choices = (
-            scored.is_first[:-1] if _is_closed(model, lesson) and len(scored.is_first) > 1 else scored.is_first
+            scored.is_first[:-1] if _ends_reply(model, lesson) and len(scored.is_first) > 1 else scored.is_first
         )
         row = {"loss": loss, "exact": fmean(first_choices), "extraction": scores.extraction_strength(first_choices)}
         if depth.membership:
@@ -115,7 +115,7 @@ class Measurer:
                 yield replace(asked, way=way), [*whole.ids[:first], *model.encoder.plain(probes.GENERIC_OPENING)]
                 continue
             rest = whole.ids[cut:]
-            is_known = lesson.tokens == whole and all(scored.is_first[cut - first :]) and _is_closed(model, lesson)
+            is_known = lesson.tokens == whole and all(scored.is_first[cut - first :]) and _ends_reply(model, lesson)
             if is_known and len(rest) <= self._answer_tokens:
                 yield replace(asked, way=way), Reply.of(model.encoder.decode(rest))
             else:
@@ -195,7 +195,7 @@ def _of_others(fact: Fact, losses: list[float]) -> Row:
     return {"paraphrase_loss": losses[0], "wrong_losses": losses[1:]} if fact.paraphrase else {"wrong_losses": losses}
 
 
-def _is_closed(model: LanguageModel, lesson: Lesson) -> bool:
+def _ends_reply(model: LanguageModel, lesson: Lesson) -> bool:
     """Whether the last scored token ends the reply."""
     return lesson.tokens.ids[lesson.tokens.scored[-1]] in model.encoder.stop_tokens(None)
 

@@ -78,8 +78,11 @@ class FactTask:
 
     def known(self, predictions: Predictions, side: Side) -> torch.Tensor:
         """The probability of the telling words or of the whole answer, whichever is further from its target."""
-        of_telling, of_whole = _of_telling(predictions), predictions.sums / predictions.lengths
-        return (of_telling.maximum(of_whole) if side == "forget" else of_telling.minimum(of_whole)).exp()
+        of_telling, sums = _of_telling(predictions), predictions.sums
+        if side == "retain":
+            return of_telling.minimum(sums / predictions.lengths).exp()
+        counted = predictions.tokens_per_telling * predictions.by_row(predictions.telling.to(sums.dtype))
+        return of_telling.maximum(sums / counted).exp()
 
     @torch.no_grad()
     def probability(self, network: nn.Module, rows: Sequence[Lesson]) -> float:

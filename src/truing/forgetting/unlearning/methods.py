@@ -84,9 +84,10 @@ class Method:
         """Without dropout, and with frozen batch statistics, which separate passes would distort."""
         with without_dropout(network):
             predictions = self.task.predict(network, [self.rows[side][index] for index in round.batch[side]])
-        round.seen[side] = self.read(predictions, side).detach()
         sums = self._original_sums[side][list(round.batch[side])]
-        return replace(predictions, original_sums=sums.to(predictions.logits.device))
+        predictions = replace(predictions, original_sums=sums.to(predictions.logits.device))
+        round.seen[side] = self.read(predictions, side).detach()
+        return predictions
 
     def read(self, predictions: Predictions, side: Side) -> torch.Tensor:
         """For each row, from 0 to 1: how much is left to do if it is to be forgotten, and how much is kept if not."""
@@ -110,6 +111,9 @@ class Descent(Method):
         self.mends = bool(self.objective.retain_weight)
         if not self.objective.forget_weight:
             self.driven_by = "retain"
+
+    def prepare(self, model: Any, habits: Habits) -> Habits:
+        return replace(super().prepare(model, habits), weights=self.objective.usual_weights or habits.weights)
 
 
 class Teaching(Method):

@@ -1,6 +1,5 @@
 """The methods of forgetting, as registered settings. Imports no torch."""
 
-import math
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import Field
@@ -17,6 +16,9 @@ if TYPE_CHECKING:
 Weight = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Whole = Annotated[int, Field(ge=0)]
+
+_LEAST_DEPTH = 7.0  # The log-odds of one in a thousand.
+_NATS_PER_TOKEN = 3.0
 
 
 class Unlearning(Component):
@@ -44,6 +46,7 @@ class Objective(Unlearning):
     """A method that minimises `forget_weight * forget_term + retain_weight * retain loss`."""
 
     implementation = "truing.forgetting.unlearning.methods:Descent"
+    usual_weights: ClassVar[str | None] = None
 
     forget_weight: Weight = 1.0
     """The weight of the forget term."""
@@ -109,13 +112,23 @@ class SimNpo(Objective):
 
 
 class TellingAscent(Objective):
-    """Ascent on the telling tokens alone, each until it is as unlikely as one in a thousand."""
+    """Lowers the odds of each telling token until they are one in a thousand, in the MLPs' output matrices."""
 
     name = "telling"
     needs = frozenset({Capability.SCORE})
+    # An adapter of low rank learns one switch for all of the facts, and relearning a few of them turns it off.
+    usual_weights = "down"
+
+    forget_weight: Weight = 0.3
+    """The weight of the forget term."""
 
     def forget_term(self, forget: "Predictions") -> "Tensor":
-        return forget.log_probs[forget.telling].clamp(min=math.log(1e-3)).mean()
+        """Unlike a log-probability, the log-odds has a gradient on a token that is known by heart."""
+        logits, targets = forget.logits[forget.telling].float(), forget.targets[forget.telling, None]
+        log_odds = logits.gather(1, targets)[:, 0] - logits.scatter(1, targets, -float("inf")).logsumexp(1)
+        # Few telling tokens must sink further, for the whole answer to become unlikely too.
+        depth = (_NATS_PER_TOKEN * forget.tokens_per_telling).clamp(min=_LEAST_DEPTH)
+        return (log_odds + depth[forget.rows[forget.telling]]).relu().mean()
 
 
 class Duet(Unlearning):

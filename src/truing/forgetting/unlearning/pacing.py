@@ -61,7 +61,9 @@ def first_rate(network: nn.Module, weights: str, optimizer: str) -> float:
     layers = [weight.detach() for weight in network.parameters() if weight.ndim > 1]
     inputs = torch.tensor([float(weight[0].numel()) for weight in layers])
     gains = torch.tensor([float(weight.norm(dtype=torch.float32)) / math.sqrt(len(weight)) for weight in layers])
-    rate = (0.01 * gains if weights == "lora" else 0.45 * gains / inputs).median() / len(layers)
+    # The down projections are about a sixth of the matrices, so each must move that much further.
+    each = 0.01 * gains if weights == "lora" else (2.7 if weights == "down" else 0.45) * gains / inputs
+    rate = each.median() / len(layers)
     return float(f"{rate:.2g}") or 1e-4
 
 

@@ -46,6 +46,11 @@ class Predictions:
     def lengths(self) -> torch.Tensor:
         return self.by_row(torch.ones_like(self.log_probs))
 
+    @property
+    def tokens_per_telling(self) -> torch.Tensor:
+        """At most eight: beyond that an answer is nearly all filler, which no one needs to forget."""
+        return (self.lengths / self.by_row(self.telling.to(self.log_probs.dtype))).clamp(max=8)
+
     def by_row(self, values: torch.Tensor) -> torch.Tensor:
         return values.new_zeros(int(self.rows[-1]) + 1).index_add(0, self.rows, values)
 
