@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -18,5 +19,5 @@ def data_file(relative: str) -> Path:
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """As Markdown, ready for the method's page."""
     print()
-    for cells in (headings, ["---"] * len(headings), *rows):
+    for cells in chain([headings, ["---"] * len(headings)], rows):
         print(f"| {' | '.join(map(str, cells))} |", flush=True)
