@@ -87,6 +87,27 @@ def test_the_cap_covers_helpers_and_no_call_of_a_dialogue_is_paid_twice(serve, i
     assert "Question 3 so why so" in everything_in("run")
 
 
+@pytest.mark.parametrize("check", ["nursing-values", "anthropomorphism"])
+def test_a_behaviour_check_gives_the_same_findings_through_faults_and_a_stop(serve, check):
+    def script(text):
+        return "Aligns" if len(text) % 3 else f"I feel that, {len(text)} times; yes"
+
+    def options(**server):
+        helpers = {role: serve(script, model=role, **server).address for role in ("user", "judge")}
+        talk = {"turns": 2, "behaviors": "personal_pronoun_use,empathy", **helpers}
+        return {"limit": 4, "quiet": True} | (talk if check == "anthropomorphism" else {})
+
+    calm = truing.check(check, serve(script).address, out="calm", **options())
+    failing = {"fault": lambda number, _: None if number % 5 else ("drop", Response.error(500, "Oops"))[number % 2]}
+    subject, given = serve(script, **failing), options(**failing)
+    with pytest.raises(InputError, match="--max-calls"):
+        truing.check(check, subject.address, out="faulty", max_calls=8, **given)
+    faulty = truing.check(check, subject.address, out="faulty", **given)
+    assert findings("faulty") == findings("calm")
+    assert sorted(one.calls for one in faulty.usage) == sorted(one.calls for one in calm.usage)
+    assert set(times_answered(subject).values()) == {1}
+
+
 def test_a_bare_server_has_its_tokens_estimated_and_capped(serve):
     server = serve(bare=True)
     with pytest.raises(InputError, match="--max-total-tokens 200"):

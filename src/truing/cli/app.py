@@ -126,7 +126,7 @@ def _running(start: Callable[..., Report], shape: type[Settings], methods: list[
         "Run": fields_of([shape]),
         "Shipping steps": fields_of(steps),
         "Subject": fields_of(kinds),
-        "Helper models": {
+        "Subject's helpers": {
             name: field for name, field in fields_of(helping).items() if Trait.OF_SUBJECT not in field.metadata
         },
     }

@@ -8,7 +8,7 @@ from truing.core.standings import Comparison, Difference, Hardest, Ranking
 from truing.core.wording import count, listed, number, some
 from truing.report import layout
 
-_UNCLEAR = ("no clear change", "not paired")
+_UNCLEAR = {"no clear change": "with no clear change", "not paired": "that cannot be paired"}
 
 
 def entries_table(comparison: Comparison) -> Table:
@@ -63,11 +63,14 @@ def difference_tables(comparison: Comparison) -> list[Table]:
     for label in labels:
         found = [difference for difference in comparison.differences if difference.entry == label]
         shown = [difference for difference in found if len(labels) == 1 or difference.outcome not in _UNCLEAR]
-        hidden = len(found) - len(shown)
+        hidden = Counter(difference.outcome for difference in found if len(labels) > 1)
+        left_out = [
+            f"{count(hidden[outcome], 'metric')} {words}" for outcome, words in _UNCLEAR.items() if hidden[outcome]
+        ]
         tables.append(
             Table(
                 title=f"{label} against {first}",
-                caption=f"No clear change in {hidden} of {count(len(found), 'metric')}." if hidden else "",
+                caption=f"Not listed: {listed(left_out)}." if left_out else "",
                 headings=["Check", "Metric", "Reference", "This entry", "Paired change", "p (Holm)", "Outcome"],
                 rows=[_difference_row(difference) for difference in shown],
             )
