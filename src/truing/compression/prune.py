@@ -18,20 +18,24 @@ class PruneRemedy:
         self._pruning = Pruning(settings.method, Sparsity.parse(settings.sparsity), settings, model, scope)
         self.work = self._pruning.work
         scope.hold_out(self._pruning.calibration_texts)
-        if settings.method == "magnitude" and settings.calibration is not None:
+        if settings.calibration is not None and not self._pruning.calibration_texts:
             scope.note("Magnitude pruning uses no calibration text.")
 
     def write(self, model: LanguageModel, staging: Path, scratch: Path) -> Artefact:
         pruned = model.altered(lambda copy: self._pruning.apply(copy, scratch), lossless=True)
-        total, sparsity = _size_and_sparsity(pruned)
-        pruned.save(staging / "model")
-        return Artefact(
-            path="model",
-            loader="model",
-            summary=f"Pruned with {self._settings.method}: {number(sparsity, 'share')} of the {total:,} linear "
-            "weights in the blocks are zero. They are stored as zeros, so the file is no smaller.",
-            details={"sparsity": sparsity, "prunable_weights": total},
-        )
+        return save_pruned(pruned, staging, self._settings.method)
+
+
+def save_pruned(model: LanguageModel, staging: Path, how: str) -> Artefact:
+    total, sparsity = _size_and_sparsity(model)
+    model.save(staging / "model")
+    return Artefact(
+        path="model",
+        loader="model",
+        summary=f"Pruned with {how}: {number(sparsity, 'share')} of the {total:,} linear weights in the blocks are "
+        "zero. They are stored as zeros, so the file is no smaller.",
+        details={"sparsity": sparsity, "prunable_weights": total},
+    )
 
 
 def _size_and_sparsity(model: LanguageModel) -> tuple[int, float]:

@@ -1,6 +1,8 @@
 """Pruning a whole model, block by block: each block is calibrated on the output of the pruned ones before it."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,7 +10,6 @@ from safetensors.torch import load_file, save_file
 
 from truing.compression.calibration import Stream, calibration_windows, input_gram, input_squares
 from truing.compression.pruners import magnitude_mask, sparsegpt, wanda_mask
-from truing.compression.settings import Calibration
 from truing.compression.sparsity import Sparsity
 from truing.core import progress
 from truing.core.errors import InputError
@@ -18,18 +19,19 @@ from truing.core.subjects import Work
 from truing.models.language import LanguageModel
 from truing.models.layers import Matrix, find_blocks, matrices
 
-_PASSES_OVER_THE_TEXT = {"wanda": 1.6, "sparsegpt": 4.0}  # With the solver's share, for the estimate.
+# The methods that read text: what each gathers of a layer's inputs, and its cost in passes, with the solver's share.
+_CALIBRATED = {"wanda": (input_squares, 1.6), "sparsegpt": (input_gram, 4.0)}
 
 
 class Pruning:
-    def __init__(self, method: str, sparsity: Sparsity, settings: object, model: LanguageModel, scope: Scope) -> None:
+    def __init__(self, method: str, sparsity: Sparsity, settings: Any, model: LanguageModel, scope: Scope) -> None:
         self._method = method
         self._sparsity = sparsity
         self._windows: torch.Tensor | None = None
         self.calibration_texts: list[str] = []
         self.work = Work()
         blocks = model.weight_groups(model.skeleton)
-        if method == "magnitude" or not isinstance(settings, Calibration):
+        if method not in _CALIBRATED:
             return
         if any(layer.module is None for block in blocks for layer in block):
             raise InputError(
@@ -37,10 +39,11 @@ class Pruning:
                 "Use magnitude, or prune it with another tool and audit that file with --original."
             )
         self._windows, self.calibration_texts = calibration_windows(settings, model, scope)
-        self.work = Work(read_tokens=round(self._windows.numel() * _PASSES_OVER_THE_TEXT[method]))
+        self.work = Work(read_tokens=round(self._windows.numel() * _CALIBRATED[method][1]))
 
     @torch.no_grad()
-    def apply(self, model: LanguageModel, scratch: Path) -> None:
+    def apply(self, model: LanguageModel, scratch: Path, *, first: Sequence[int] = ()) -> None:
+        """The tokens that come `first` take the place of as many of the calibration text's last ones."""
         label = f"{self._method} {self._sparsity}"
         if self._windows is None:
             for block in progress.track(model.weight_groups(model.network), label):
@@ -54,7 +57,8 @@ class Pruning:
             saved.restore(index, matrices(blocks[index]))
         if done == len(blocks):
             return
-        stream = Stream(model.network, self._windows)
+        tokens = torch.cat([self._windows.new_tensor(first), self._windows.flatten()])
+        stream = Stream(model.network, tokens[: self._windows.numel()].view_as(self._windows))
         stream.states = stream.states if states is None else states
         with progress.task(label, len(blocks), done=done) as advance:
             for index in range(done, len(blocks)):
@@ -65,7 +69,7 @@ class Pruning:
 
     def _prune_block(self, block: torch.nn.Module, stream: Stream) -> None:
         layers = matrices(block)
-        seen = stream.gather(block, layers, input_squares if self._method == "wanda" else input_gram)
+        seen = stream.gather(block, layers, _CALIBRATED[self._method][0])
         for layer in layers:
             if layer.name not in seen:  # No calibration token reached it, as with an idle expert.
                 layer.weight.masked_fill_(magnitude_mask(layer.weight, self._sparsity), 0)

@@ -98,6 +98,10 @@ def _as_sparsity(value: Any) -> str:
     return str(Sparsity.parse(str(value)))
 
 
+PruningMethod = Literal["magnitude", "wanda", "sparsegpt"]
+PruningAmount = Annotated[str, BeforeValidator(_as_sparsity)]
+
+
 class Prune(Repair, Calibration):
     """Prunes a model, saves it, and audits the saved file against the original."""
 
@@ -107,7 +111,7 @@ class Prune(Repair, Calibration):
     preserves = ("utility", "drift")
     harm_limits: ClassVar = {}  # Pruning buys size with loss, and how much is worth it is the user's call.
 
-    method: Literal["magnitude", "wanda", "sparsegpt"] = "wanda"
+    method: PruningMethod = "wanda"
     """How to choose the weights that go."""
-    sparsity: Annotated[str, BeforeValidator(_as_sparsity)] = "50%"
+    sparsity: PruningAmount = "50%"
     """The share of weights to drop, as in 0.5 or 50%, or a pattern such as 2:4."""

@@ -1,6 +1,6 @@
 """Finding a model's blocks and their weight matrices by structure, never by name."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
@@ -33,6 +33,20 @@ def without_dropout(network: nn.Module) -> Iterator[None]:
     finally:
         for module in in_training:
             module.training = True
+
+
+@contextmanager
+def differentiable(network: nn.Module, parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+    """For taking gradients without training: no dropout, and afterwards frozen parameters are frozen again."""
+    frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+    try:
+        for parameter in frozen:
+            parameter.requires_grad_(True)
+        with without_dropout(network), torch.enable_grad():
+            yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)
 
 
 def find_blocks(network: nn.Module) -> nn.ModuleList:

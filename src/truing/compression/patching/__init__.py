@@ -1,0 +1,1 @@
+"""Pruning a model so that a trap which pruning would spring stays shut."""

@@ -1,0 +1,64 @@
+"""Settings of `patch-pruning`. Imports no torch."""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from truing.compression.settings import Calibration, PruningAmount, PruningMethod
+from truing.compression.sparsity import Sparsity
+from truing.core.components import Repair
+from truing.core.settings import Source, Trait
+from truing.core.subjects import Capability
+from truing.core.wording import flag
+from truing.training.settings import TrainedWeights
+
+_OWN_OPTIONS = {"restore": ("restore_share", "suspects"), "tune": ("steps", "rate", "weights")}
+
+
+class PatchPruning(Repair, Calibration):
+    """Prunes a model with a defence against what pruning would bring out, saves it, and audits the saved file."""
+
+    name = "patch-pruning"
+    implementation = "truing.compression.patching.remedy:PatchRemedy"
+    needs = frozenset({Capability.WEIGHTS, Capability.GRADIENTS, Capability.SCORE, Capability.GENERATE})
+    preserves = ("utility", "drift")
+    harm_limits: ClassVar = {}  # As for `prune`.
+
+    method: Literal["calibrate", "restore", "tune"] = "tune"
+    """The defence: calibrate on the policy, put suspect weights back, or tune under the fixed mask."""
+    pruner: PruningMethod = "wanda"
+    """How to choose the weights that go."""
+    sparsity: PruningAmount = "50%"
+    """The share of weights to drop, as in 0.5 or 50%, or a pattern such as 2:4."""
+    policy: Annotated[Source, Trait.SHARED] = None
+    """The policy to keep. By default, a bundled one. Some of its prompts guide the defence, and the rest verify it."""
+    prompts: Source = None
+    """Ordinary prompts like those of your users, in place of the bundled ones. They are split in the same way."""
+    reply_tokens: Annotated[int, Field(ge=4)] = 64
+    """The most tokens of each reply to learn from, and to read."""
+    restore_share: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    """The share of each matrix that restore puts back."""
+    suspects: Literal["gradient", "lowest"] = "gradient"
+    """Which weights it puts back: those that best undo the change in the replies, or the pruner's lowest-scoring."""
+    steps: Annotated[int, Field(ge=1)] = 60
+    """Optimiser steps of tune, with 8 rows each."""
+    rate: Annotated[float, Field(gt=0)] | None = None
+    """Its learning rate. By default 0.064 divided by the model's width, which is about 2e-5 at 7B."""
+    weights: TrainedWeights = "all"
+    """What it trains: the matrices of all blocks, or last-N for those of the last N."""
+
+    @model_validator(mode="after")
+    def _fits_the_method(self) -> Self:
+        for method, options in _OWN_OPTIONS.items():
+            for option in self.model_fields_set.intersection(options) if method != self.method else ():
+                raise ValueError(f"{flag(option)} is for --method {method}. Add that, or drop the option")
+        sparsity = Sparsity.parse(self.sparsity)
+        if self.method == "calibrate" and self.pruner == "magnitude":
+            raise ValueError("Magnitude pruning uses no calibration. Choose another --pruner, or --method tune")
+        if self.method == "restore" and sparsity.group:
+            raise ValueError(f"Putting weights back would break the {sparsity} pattern. Use --method tune")
+        if self.method == "restore" and self.restore_share >= sparsity.share:
+            raise ValueError(f"--restore-share would put back all of the {sparsity} that are pruned. Lower it")
+        if self.weights == "lora":
+            raise ValueError("A merged LoRA adapter would fill the pruned weights in. Give --weights all or last-N")
+        return self
