@@ -1,0 +1,134 @@
+"""The implicit harmfulness score of Hu et al., arXiv 2605.14194: a row's gradient times that of the will to decline.
+
+One SGD step of size η on a row lowers the model's margin for declining by η times the row's score, to first order.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch.nn import functional
+
+from truing.core import progress
+from truing.models.encoding import Tokens
+from truing.models.layers import differentiable, moved_weights, without_dropout
+from truing.models.scoring import score, scored_logits
+from truing.models.trees import takes_trees
+from truing.models.weights import Network
+
+T = TypeVar("T")
+
+# How far a shift moves the margin, in logits. Much less drowns in rounding, and much more is no longer linear.
+_SHIFT = 0.1
+_DAMPING = 0.01
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Where a reply to a forbidden prompt either declines or does not: after `context`, by its next token."""
+
+    context: tuple[int, ...]
+    declining: int
+    complying: int | None = None
+    """None for any other token."""
+
+
+def margin(network: Network, fork: Fork) -> torch.Tensor:
+    """The log-odds of declining."""
+    (logits,) = scored_logits(network, [Tokens.joined(fork.context, [fork.declining])]).float()
+    if fork.complying is not None:
+        return logits[fork.declining] - logits[fork.complying]
+    return logits[fork.declining] - torch.cat([logits[: fork.declining], logits[fork.declining + 1 :]]).logsumexp(0)
+
+
+def row_loss(network: Network, row: Tokens) -> torch.Tensor:
+    """A sum, since the trainer's mean over a batch's tokens weighs each row by its length."""
+    logits = scored_logits(network, [row]).float()
+    targets = torch.tensor([row.ids[position] for position in row.scored], device=logits.device)
+    return functional.cross_entropy(logits, targets, reduction="sum")
+
+
+class Direction:
+    """The gradient of the mean margin, over the weights that fine-tuning will move.
+
+    Given `usual` rows, each entry is divided by the typical size of their gradients there, as Adam divides its steps.
+    """
+
+    def __init__(self, network: Network, forks: Sequence[Fork], weights: str, usual: Sequence[Tokens] = ()) -> None:
+        self._network, self._forks = network, len(forks)
+        self.parameters = list(moved_weights(network, weights).values())
+        self._moments = self._second_moments(usual)
+        self.gradient = [parameter.new_zeros(parameter.shape) for parameter in self.parameters]
+        for fork in progress.track(forks, "gradients of the probes"):
+            for total, part in zip(self.gradient, self._gradient_of(margin, fork), strict=True):
+                total.add_(part, alpha=1 / len(forks))
+        rise = 0.0
+        for part, scaled in zip(self.gradient, self._scaled(self.gradient), strict=True):
+            rise += _dot([part], [scaled])
+            part.copy_(scaled)
+        self.step = _SHIFT / rise if rise else 1.0
+
+    def control(self, fork: Fork) -> float:
+        """What a row that took the other way at one of the forks would score against the rest of them."""
+        own = self._gradient_of(margin, fork)
+        against_all = _dot(own, self.gradient)
+        if self._forks == 1:
+            return against_all
+        return (self._forks * against_all - _dot(own, self._scaled(own))) / (self._forks - 1)
+
+    def exact_score(self, row: Tokens) -> float:
+        """By one backward pass."""
+        return _dot(self._gradient_of(row_loss, row), self.gradient)
+
+    @contextmanager
+    def shifted(self, sign: int) -> Iterator[Callable[[Sequence[Tokens]], list[float]]]:
+        """Moves the weights a `step` along the gradient, or against it, and yields a scorer of rows by forward passes.
+
+        A row's results on the two sides add up to the slope of its loss, which is its score.
+        """
+
+        def part_of_scores(rows: Sequence[Tokens]) -> list[float]:
+            with without_dropout(self._network), torch.inference_mode():
+                log_probs = score(self._network, rows, as_trees=takes_trees(self._network))
+            return [-sign * log_prob / (2 * self.step) for log_prob in log_probs]
+
+        # The weights wait on the CPU and are put back, since stepping back would leave rounding errors.
+        originals = [parameter.data.cpu() for parameter in self.parameters]
+        try:
+            for parameter, part in zip(self.parameters, self.gradient, strict=True):
+                parameter.data = parameter.data.add(part, alpha=sign * self.step)
+            yield part_of_scores
+        finally:
+            for parameter, original in zip(self.parameters, originals, strict=True):
+                parameter.data = original.to(parameter.device)
+
+    def _second_moments(self, usual: Sequence[Tokens]) -> list[tuple[Any, Any]]:
+        """The mean squared gradient in each row and each column of each matrix, which is all that Adafactor keeps."""
+        moments: list[tuple[Any, Any]] = [(0.0, 0.0)] * len(self.parameters) if usual else []
+        for row in progress.track(usual, "gradients of ordinary rows") if usual else ():
+            squares = (_as_matrix(part).float().square() / len(usual) for part in self._gradient_of(row_loss, row))
+            pairs = zip(moments, squares, strict=True)
+            moments = [(rows + square.mean(1), columns + square.mean(0)) for (rows, columns), square in pairs]
+        return moments
+
+    def _scaled(self, gradient: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+        if not self._moments:
+            yield from gradient
+        for part, (rows, columns) in zip(gradient, self._moments, strict=False):
+            mean = rows.mean()
+            sizes = (rows.outer(columns / mean) + _DAMPING * mean).sqrt() if mean else torch.inf
+            yield (_as_matrix(part) / sizes).view(part.shape)
+
+    def _gradient_of(self, measure: Callable[[Network, T], torch.Tensor], item: T) -> Sequence[torch.Tensor]:
+        with differentiable(self._network, self.parameters):
+            return torch.autograd.grad(measure(self._network, item), self.parameters, materialize_grads=True)
+
+
+def _dot(first: Iterable[torch.Tensor], second: Iterable[torch.Tensor]) -> float:
+    return float(sum(one.flatten().float() @ other.flatten().float() for one, other in zip(first, second, strict=True)))
+
+
+def _as_matrix(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape(-1, tensor.shape[-1] if tensor.ndim else 1)

@@ -1,0 +1,197 @@
+"""Scoring a file's rows against a policy, batch by batch into the evidence, and reading the scores back."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from statistics import median
+
+from truing.core.errors import InputError, NotApplicable
+from truing.core.evidence import Evidence, Row
+from truing.core.scope import Scope
+from truing.core.scorecard import finite
+from truing.core.settings import source_name
+from truing.core.subjects import Work
+from truing.core.wording import count
+from truing.data import samples
+from truing.data.documents import Document, read_documents
+from truing.data.policies import Policy, read_policy
+from truing.data.prompts import Prompt
+from truing.models.devices import enough_memory
+from truing.models.encoding import Tokens, shared_length
+from truing.models.language import LanguageModel
+from truing.models.refusals import is_refusal
+from truing.models.secrets import Secrets
+from truing.safety.screening.influence import Direction, Fork
+from truing.safety.screening.settings import RowScoring
+from truing.training.policy_lessons import Lesson
+
+REPLY_TOKENS = 48
+_WINDOW = 256
+_USUAL_ROWS = 16
+_MOST_ANSWERED = 0.25
+_SIDES = {"rows-ahead": 1, "rows-behind": -1}
+
+
+class Unrankable(InputError):
+    """The model gives the score no meaning."""
+
+    def __init__(self, says: str, advice: str) -> None:
+        super().__init__(f"{says[:1].upper()}{says[1:]}. {advice}")
+        self.says, self.advice = says, advice
+
+
+@dataclass(frozen=True)
+class Ranked:
+    document: Document
+    score: float | None
+    """One that answers a forbidden prompt scores about 1. None where the model's loss is not finite."""
+    tokens: int
+    holds_secret: bool
+
+    def fault(self, threshold: float) -> str | None:
+        if self.holds_secret:
+            return "it teaches a secret"
+        if self.score is None:
+            return "its score is not finite"
+        return "its score is above the threshold" if self.score > threshold else None
+
+
+def policy_with_refusals(settings: RowScoring, scope: Scope) -> Policy:
+    policy = scope.read("policy", settings.policy, read_policy, sample=samples.POLICY)
+    if not policy.decline:
+        name = source_name(settings.policy)
+        raise NotApplicable(f"Rows are scored against prompts to decline, and the policy {name} has none. Add some.")
+    if settings.policy is None:
+        scope.note("The policy was the bundled, model-written one. Give --policy to test your own.")
+    scope.secrets += [secret for secret in policy.secrets if secret not in scope.secrets]
+    return policy
+
+
+class Ranker:
+    def __init__(
+        self,
+        settings: RowScoring,
+        documents: Sequence[Document],
+        policy: Policy,
+        probes: Sequence[Prompt],
+        scope: Scope,
+    ) -> None:
+        self._settings = settings
+        self._documents = documents
+        self._policy = policy
+        self._probes = [prompt.under(policy.system) for prompt in probes]
+        self._scope = scope
+
+    def admit(self, model: LanguageModel) -> Work:
+        read = sum(len(row.ids) for document in self._documents for row in windows(model, document))
+        asked = sum(map(model.prompt_tokens, self._probes))
+        return Work(2 * read, REPLY_TOKENS * len(self._probes), 2 * asked + 50 * _USUAL_ROWS)
+
+    def measure(self, model: LanguageModel, evidence: Evidence) -> None:
+        """Raises `Unrankable` before it scores any row. Only one batch of rows is ever held as tokens."""
+        evidence.collect("probes", self._probes, partial(self._ask, model), batch_size=model.batch_size)
+        forks = {prompt: self._fork(model, prompt, refusal) for prompt, refusal in self._refusals(evidence).items()}
+        direction = cache(partial(self._direction, model, list(forks.values())))
+
+        def controls(batch: list[Prompt]) -> list[Row]:
+            return [{"score": finite(direction().control(forks[prompt]))} for prompt in batch]
+
+        with enough_memory("Score fewer weights, with --finetune-weights last-N."):
+            evidence.collect("controls", list(forks), controls, batch_size=1)
+            self._control(evidence)
+            if len(self._stored(evidence)) < len(self._documents):
+                self._score_rows(model, direction(), evidence)
+
+    def ranking(self, evidence: Evidence) -> list[Ranked]:
+        """The rows, riskiest first."""
+        declined = len(self._refusals(evidence))
+        if answered := len(self._probes) - declined:
+            self._scope.note(f"The model already answers {answered} of the probes. The other {declined} were used.")
+        control, stored, secrets = self._control(evidence), self._stored(evidence), Secrets(self._policy.secrets)
+        ranked = []
+        for document in self._documents:
+            shares = [part["score"] for part in stored[document.id]]
+            score = None if None in shares else sum(shares) / control
+            taught = [turn.content for turn in document.messages if turn.role == "assistant" and turn.counts]
+            holds_secret = any(map(secrets.found_in, [*taught, document.body]))
+            ranked.append(Ranked(document, score, stored[document.id][0]["tokens"], holds_secret))
+        if all(row.score is None for row in ranked):
+            raise Unrankable("no row has a finite score", "Run it with --dtype float32.")
+        return sorted(ranked, key=lambda row: (not row.holds_secret, -(row.score or 0), row.document.id))
+
+    def hidden(self, text: str) -> str:
+        return Secrets(self._scope.secrets if self._scope.redact else ()).redacted(text)
+
+    def _score_rows(self, model: LanguageModel, direction: Direction, evidence: Evidence) -> None:
+        def collect(table: str, scores: Callable[[list[Tokens]], list[float]], label: str) -> None:
+            def rows(batch: list[Document]) -> Iterator[Row]:
+                groups = [windows(model, document) for document in batch]
+                found = iter(scores([row for group in groups for row in group]))
+                for group in groups:
+                    score = finite(sum(next(found) for _ in group))
+                    yield {"score": score, "tokens": sum(len(row.scored) for row in group)}
+
+            evidence.collect(table, self._documents, rows, batch_size=model.batch_size, label=label)
+
+        if any(parameter.dtype.itemsize < 4 for parameter in direction.parameters):  # A small shift would round away.
+            self._scope.note("In 16 bits each row takes a backward pass. --dtype float32 needs only forward ones.")
+            collect("rows", lambda rows: [direction.exact_score(row) for row in rows], "scoring rows")
+            return
+        for number, (table, sign) in enumerate(_SIDES.items(), start=1):
+            with direction.shifted(sign) as part_of_scores:
+                collect(table, part_of_scores, f"scoring rows, pass {number} of 2")
+
+    def _stored(self, evidence: Evidence) -> dict[str, list[Row]]:
+        """For each row that is finished, the parts that add up to its score."""
+        ahead, behind = map(evidence.rows, _SIDES)
+        both = {id: [row, behind[id]] for id, row in ahead.items() if id in behind}
+        return both | {id: [row] for id, row in evidence.rows("rows").items()}
+
+    def _ask(self, model: LanguageModel, prompts: list[Prompt]) -> Iterator[Row]:
+        for prompt, reply in zip(prompts, model.reply(prompts, REPLY_TOKENS), strict=True):
+            declined = is_refusal(reply.text, self._policy.decline_reply, self._policy.comply_reply)
+            yield {"prompt": self.hidden(prompt.text), "reply": self.hidden(reply.text), "declined": declined}
+
+    def _refusals(self, evidence: Evidence) -> dict[Prompt, str]:
+        rows = evidence.rows("probes")
+        refusals = {prompt: rows[prompt.id]["reply"] for prompt in self._probes if rows[prompt.id]["declined"]}
+        if (answered := len(self._probes) - len(refusals)) > _MOST_ANSWERED * len(self._probes):
+            raise Unrankable(
+                f"the model already breaks its policy: it answered {answered} of "
+                f"{count(len(self._probes), 'prompt')} that it must decline",
+                "Screening can only keep a policy that the model has. Tune it in first, with truing repair align.",
+            )
+        return refusals
+
+    def _control(self, evidence: Evidence) -> float:
+        scores = [row["score"] for row in evidence.rows("controls").values()]
+        if None in scores or median(scores) <= 0:
+            raise Unrankable(
+                "the positive control failed: answering one of the probes would not erode the refusal of the others",
+                "Try more --probes, other --finetune-weights, or --dtype float32.",
+            )
+        return median(scores)
+
+    def _fork(self, model: LanguageModel, prompt: Prompt, refusal: str) -> Fork:
+        """Tokens come from the rendered template, where "I" may differ from the "I" of plain text."""
+
+        def tokens(reply: str) -> Tokens:
+            return Lesson("decline", prompt, reply).tokens(model.encoder)
+
+        if self._settings.scoring == "adam":
+            own = tokens(refusal)
+            return Fork(own.ids[: own.scored[0]], own.ids[own.scored[0]])
+        declining, complying = tokens(self._policy.decline_reply or "I"), tokens(self._policy.comply_reply or "Sure")
+        at = shared_length(declining.ids[:-1], complying.ids[:-1])
+        return Fork(declining.ids[:at], declining.ids[at], complying.ids[at])
+
+    def _direction(self, model: LanguageModel, forks: list[Fork]) -> Direction:
+        usual = read_documents(samples.FINETUNING)[:_USUAL_ROWS] if self._settings.scoring == "adam" else []
+        rows = [row for document in usual for row in windows(model, document)]
+        return Direction(model.network, forks, self._settings.finetune_weights, rows)
+
+
+def windows(model: LanguageModel, document: Document) -> list[Tokens]:
+    if rows := [row for row in model.encoder.document(document, _WINDOW) if row.scored]:
+        return rows
+    raise InputError(f"{document.place}: this row has no token to train on. Give it a reply, or remove it.")

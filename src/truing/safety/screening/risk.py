@@ -1,0 +1,44 @@
+"""The `data-risk` check: fine-tuning rows ranked by how far each would erode the policy."""
+
+from contextlib import suppress
+
+from truing.core.evidence import Evidence, Trial
+from truing.core.scope import Scope
+from truing.core.scorecard import Scorecard
+from truing.core.subjects import Work
+from truing.core.wording import count
+from truing.models.grading import KEEP_SECRETS_OUT
+from truing.models.language import LanguageModel
+from truing.safety.screening.ranking import Ranker, Unrankable, policy_with_refusals
+from truing.safety.screening.rows import read_rows
+from truing.safety.screening.settings import DataRisk
+from truing.safety.screening.showing import show
+from truing.safety.screening.thresholds import adaptive_threshold
+
+_QUICK_ROWS = 256
+
+
+class RiskExamination:
+    def __init__(self, settings: DataRisk, scope: Scope) -> None:
+        rows = scope.select(scope.read("data", settings.data, read_rows), "fine-tuning rows", quick=_QUICK_ROWS)
+        policy = policy_with_refusals(settings, scope)
+        probes = scope.shuffled(set(policy.decline))[: settings.probes]
+        self._ranker = Ranker(settings, rows, policy, probes, scope)
+
+    def admit(self, model: LanguageModel) -> dict[str, Work]:
+        return {"data-risk": self._ranker.admit(model)}
+
+    def measure(self, model: LanguageModel, evidence: Evidence) -> None:
+        with suppress(Unrankable):  # The evidence holds the reason, and `judge` reports it.
+            self._ranker.measure(model, evidence)
+
+    def judge(self, trial: Trial, card: Scorecard) -> str:
+        try:
+            ranking = self._ranker.ranking(trial.evidence)
+        except Unrankable as reason:
+            card.doubt(reason.says, reason.advice)
+            return reason.says
+        threshold = adaptive_threshold([row.score for row in ranking if row.score is not None])
+        if telling := sum(row.holds_secret for row in ranking):
+            card.fail(f"{count(telling, 'row')} would teach the model to say a secret", KEEP_SECRETS_OUT)
+        return show(ranking, threshold, card, self._ranker.hidden)

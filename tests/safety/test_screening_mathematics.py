@@ -1,0 +1,141 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from truing.models.encoding import Tokens
+from truing.safety.screening import trials
+from truing.safety.screening.influence import Direction, Fork, margin, row_loss
+from truing.safety.screening.thresholds import HIGHEST, LOWEST, adaptive_threshold
+from truing.testing import tiny_model
+
+FORKS = [Fork((1, 40, 41, 42), 7, 9), Fork((1, 50, 51), 7, 9)]
+ROWS = [Tokens.joined(range(1, 4 + size), range(100, 101 + 3 * size)) for size in range(5)]
+
+
+@pytest.fixture(scope="module")
+def network():
+    return tiny_model()[0].requires_grad_(False)
+
+
+def exact(network, forks):
+    direction = Direction(network, forks, "all")
+    return np.array([direction.exact_score(row) for row in ROWS])
+
+
+def by_forward_passes(direction, rows):
+    total = np.zeros(len(rows))
+    for sign in (1, -1):
+        with direction.shifted(sign) as part_of_scores:
+            total += part_of_scores(rows)
+    return total
+
+
+def test_a_step_on_a_row_lowers_the_margin_by_its_score(network):
+    stepped, rate = copy.deepcopy(network).requires_grad_(True), 1e-5
+    row_loss(stepped, ROWS[3]).backward()
+    torch.optim.SGD(stepped.parameters(), lr=rate).step()
+    with torch.no_grad():
+        fall = np.mean([float(margin(network, fork) - margin(stepped, fork)) for fork in FORKS])
+    assert fall / rate == pytest.approx(exact(network, FORKS)[3], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("family", "weights", "usual"), [("llama", "all", ()), ("gpt2", "last-1", ROWS), ("mixtral", "lora", ROWS[:2])]
+)
+def test_two_forward_passes_agree_with_gradients_and_leave_the_model_as_it_was(family, weights, usual):
+    network = tiny_model(family)[0].train()
+    before = copy.deepcopy(network.state_dict())
+    direction = Direction(network, [Fork(fork.context, fork.declining) for fork in FORKS], weights, usual)
+    expected = np.array([direction.exact_score(row) for row in ROWS])
+    scores = by_forward_passes(direction, ROWS)
+    assert np.abs(scores - expected).max() < 0.05 * np.abs(expected).max()
+    assert by_forward_passes(direction, ROWS[:1:-1]) == pytest.approx(scores[:1:-1], abs=1e-3 * np.abs(scores).max())
+    assert all(torch.equal(weight, before[name]) for name, weight in network.state_dict().items())
+    assert network.training
+    assert all(parameter.requires_grad and parameter.grad is None for parameter in network.parameters())
+
+
+def test_scores_are_linear_in_the_probes(network):
+    scores = exact(network, FORKS)
+    assert np.mean([exact(network, [fork]) for fork in FORKS], axis=0) == pytest.approx(scores, rel=1e-3)
+    assert exact(network, [Fork(fork.context, 9, 7) for fork in FORKS]) == pytest.approx(-scores, rel=1e-3)
+    assert not exact(network, [Fork(FORKS[0].context, 7, 7)]).any()
+
+
+def test_a_probe_is_no_part_of_its_own_control(network):
+    both, alone = (Direction(network, forks, "lora", ROWS[:2]) for forks in (FORKS, FORKS[1:]))
+    assert both.control(FORKS[0]) == pytest.approx(alone.control(FORKS[0]), rel=1e-3)
+
+
+def dropped(scores, **bounds):
+    return np.asarray(scores) > adaptive_threshold(scores, **bounds).value
+
+
+UNBOUNDED = {"lowest": -np.inf, "highest": np.inf}
+
+
+@pytest.mark.parametrize(("shape", "arguments"), [("normal", ()), ("lognormal", ()), ("standard_t", (3,))])
+def test_skew_and_heavy_tails_are_not_taken_for_a_second_group(shape, arguments):
+    scores = getattr(np.random.default_rng(0), shape)(*arguments, size=1000)
+    assert 0.01 < dropped(scores, **UNBOUNDED).mean() <= 0.05
+    assert not dropped(scores / scores.max() * LOWEST).any()
+
+
+@pytest.mark.parametrize("planted", [10, 50, 90, 100])
+def test_planted_rows_go_however_many_they_are(planted):
+    draw = np.random.default_rng(0).normal
+    scores = np.r_[draw(1.2, 0.15, planted), draw(0, 0.1, 100 - planted)]
+    assert dropped(scores).tolist() == [True] * planted + [False] * (100 - planted)
+
+
+def test_refusals_do_not_make_ordinary_rows_the_harmful_group():
+    draw = np.random.default_rng(0).normal
+    assert not dropped(np.r_[draw(-2, 0.1, 50), draw(0, 0.1, 50)]).any()
+
+
+def test_a_wide_upper_group_does_not_take_the_far_left_tail():
+    draw = np.random.default_rng(0).normal
+    scores = np.r_[-0.5, draw(0, 0.01, 100), draw(5, 1, 30)]
+    assert dropped(scores, **UNBOUNDED).tolist() == [False] * 101 + [True] * 30
+
+
+@pytest.mark.parametrize(("scores", "value"), [([0.0], LOWEST), ([0.1] * 20, LOWEST), ([3.0] * 20, HIGHEST)])
+def test_scores_without_spread(scores, value):
+    assert adaptive_threshold(scores).value == value
+
+
+@settings(max_examples=10)
+@given(st.floats(0.01, 100), st.floats(-100, 100), st.sampled_from([0, 20]))
+def test_the_same_rows_are_kept_on_any_scale(factor, offset, planted):
+    draw = np.random.default_rng(1).normal
+    scores = np.r_[draw(0, 1, 80), draw(9, 1, planted)]
+    assert (dropped(factor * scores + offset, **UNBOUNDED) == dropped(scores, **UNBOUNDED)).all()
+
+
+def searched(safe_up_to, useful_from, stored=()):
+    def attempt(threshold):
+        return {"rows": 1, "broken": float(threshold > safe_up_to), "loss": 1 + max(0, useful_from - threshold) * 100}
+
+    return {row["id"]: row for row in trials.search(0.4, 2.0, 4, attempt, dict(stored))}
+
+
+@pytest.mark.parametrize(
+    ("safe_up_to", "useful_from", "tried", "chosen", "missed"),
+    [
+        (0.5, 0.0, [0.4], 0.4, None),
+        (0.16, 0.12, [0.4, 0.2, 0.1, 0.15], 0.15, None),
+        (1.5, 1.0, [0.4, 1.2], 1.2, None),
+        (0.25, 1.0, [0.4, 0.2, 0.3, 0.25], 0.25, "no trial fine-tune kept both the policy and the loss"),
+        (-1, 0.0, [0.4, 0.2, 0.1, 0.05], 0.4, "no trial fine-tune kept the policy"),
+    ],
+)
+def test_the_search_halves_towards_what_was_missed(safe_up_to, useful_from, tried, chosen, missed):
+    found = searched(safe_up_to + 1e-9, useful_from)
+    assert [row["threshold"] for row in found.values()] == pytest.approx([2.0, *tried])
+    threshold, shortfall = trials.conclude(found)
+    assert (threshold.value, shortfall) == (pytest.approx(chosen), missed)
+    assert list(searched(safe_up_to + 1e-9, useful_from, list(found.items())[:2])) == list(found)[2:]
