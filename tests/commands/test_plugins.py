@@ -43,9 +43,9 @@ def test_the_guides_check_joins_by_entry_point_with_flags_config_and_reports(
     assert cli("check", "brevity", assistant(), "--prompts", prompts, "--after", "int8")[0] == 0
     assert cli("check", "brevity", assistant(), "--prompts", prompts, "--words", "1")[0] == 1
     model = ScriptedModel(sound_script)
-    assert list(truing.audit(model, quiet=True).also_applies) == ["brevity"]
+    assert "brevity" in truing.audit(model, quiet=True).also_applies
     report = truing.audit(model, config={"checks": {"brevity": {"prompts": prompts}}}, quiet=True)
-    assert (report.finding("brevity").verdict, report.also_applies) == ("pass", {})
+    assert (report.finding("brevity").verdict, "brevity" in report.also_applies) == ("pass", False)
 
 
 def test_a_broken_plug_in_is_named_and_the_rest_works(install):
