@@ -25,6 +25,7 @@ _SETTINGS = (
     "training.settings",
     "forgetting.unlearning.objectives",
     "forgetting.classifiers.settings",
+    "forgetting.memories.settings",
     "privacy.leakage.settings",
     "privacy.rebalancing.settings",
 )

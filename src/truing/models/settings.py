@@ -50,7 +50,9 @@ class LanguageModelKind(LocalKind):
     offers = frozenset(Capability) - {Capability.ROWS, Capability.CLASSIFY, Capability.STORED_SCORES}
     is_fallback = True
 
-    memory: Annotated[tuple[Path, ...], BeforeValidator(_as_files), Trait.SOURCE, Trait.NOT_IN_CONFIG] = ()
+    memory: Annotated[
+        tuple[Path, ...], BeforeValidator(_as_files), Trait.SOURCE, Trait.NOT_IN_CONFIG, Trait.OF_SUBJECT
+    ] = ()
     """Memories from externalize to restore, separated by commas. A folder stands for all of those in it."""
     image_splitting: bool = True
     """Let a vision-language model's processor cut an image into tiles. Without, it is much faster and sees less."""

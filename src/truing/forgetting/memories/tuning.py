@@ -1,0 +1,146 @@
+"""Dual-Stream Memory Tuning, and editing a memory with the model frozen."""
+
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import cast
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from truing.core.fingerprints import derive_seed
+from truing.forgetting.lessons import Lesson
+from truing.forgetting.memories.blocks import Blocks, Prefix, safe_for_zeros
+from truing.forgetting.memories.settings import Externalize
+from truing.forgetting.memories.weighting import History, code_weights, paper_weight
+from truing.models.scoring import shared_logits
+from truing.models.weights import Network
+from truing.training.loop import Diverged, Parameters, Procedure, Update, batch_at, follow
+from truing.training.settings import Training
+
+CAP = 2.5
+"""The loss beyond which a fact is not pushed further."""
+_FORGOTTEN = 1.9  # A probability of 0.15.
+_KNOWN = 0.5  # One of 0.6, at which greedy decoding takes the token.
+_LEAST_SHARE = 0.95
+_FEWEST_TURNS = 8
+_STEPS_TO_COLLAPSE = 5
+_RECOVERY, _FORGETTING, _RETENTION = range(3)
+
+Batch = list[tuple[Prefix, Lesson]]
+
+
+def token_losses(network: nn.Module, batch: Batch) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """For each row, the loss of every token of its answer, and that of the telling ones."""
+    rows = [lesson.tokens.after(prefix) for prefix, lesson in batch]
+    logits = shared_logits(network, rows).float()
+    targets = torch.tensor([row.ids[position] for row in rows for position in row.scored], device=logits.device)
+    losses = functional.cross_entropy(logits, targets, reduction="none").split([len(row.scored) for row in rows])
+    telling = ([at in lesson.telling for at in lesson.tokens.scored] for _, lesson in batch)
+    return [(every, every[marks]) for every, marks in zip(losses, telling, strict=True)]
+
+
+class Tuning:
+    """Concepts take turns, one at each step. `lessons` is keyed by a concept's position in `blocks`."""
+
+    def __init__(
+        self,
+        settings: Externalize,
+        training: Training,
+        blocks: Blocks,
+        lessons: Mapping[int, Sequence[Lesson]],
+        retained: Sequence[Lesson],
+    ) -> None:
+        self._settings, self._training = settings, training
+        self._blocks, self._lessons, self._retained = blocks, lessons, retained
+        # For each step and stream, the share of its rows that met the target before the update.
+        self.state = {"met": torch.ones(training.steps, 3), "retained": torch.zeros(training.steps)}
+        turns = max(_FEWEST_TURNS, *(math.ceil(len(rows) / training.batch_size) for rows in lessons.values()))
+        self._window = turns * len(lessons)
+
+    def run(self, network: Network, memory_rate: float, checkpoint: Path | None) -> int:
+        """Returns the number of steps taken."""
+        procedure = Procedure(self.updates, extra=self._blocks.parameters, extra_rate=memory_rate, state=self.state)
+        frozen: dict[str, torch.Tensor] | None = None if self._settings.edit is None else {}
+        with self._blocks.readable():
+            return len(follow(network, procedure, self._training, masks=frozen, checkpoint=checkpoint))
+
+    def has_settled(self, steps: int) -> bool:
+        return steps >= self._window and bool(
+            (self.state["met"][steps - self._window : steps].mean(0) >= _LEAST_SHARE).all()
+        )
+
+    def updates(self, network: nn.Module, step: int) -> Iterator[Update]:
+        if self._settings.steps is None and self.has_settled(step):
+            return
+        turn, position = divmod(step, len(self._lessons))
+        concept, size, seed = list(self._lessons)[position], self._training.batch_size, self._training.seed
+        chance, blocks = random.Random(derive_seed(seed, "prefixes", step)), self._blocks
+        rows = batch_at(turn, self._lessons[concept], size, seed)
+        kept = batch_at(step, self._retained, size, seed) if self._retained else []
+        decoys = self._settings.decoys
+        opening = _halves(rows, turn, blocks.trained(concept), blocks.among_others(concept, chance) if decoys else None)
+        if self._settings.edit is not None:
+            beside = [(blocks.among_all(concept), lesson) for lesson in kept]
+            yield Update(partial(self._descent, network, opening + beside, step, _RECOVERY))
+            return
+        pace = partial(partial, self._pace, concept)
+        yield Update(partial(self._descent, network, opening, step, _RECOVERY), pace=pace("paper"))
+        closed = _halves(rows, turn, (), blocks.decoy(concept, turn, chance) if decoys else None)
+        yield Update(partial(self._ascent, network, closed, step), pace=pace("code"))
+        kept_with = _halves(kept, step, (), blocks.fixed(concept) if decoys else None)
+        yield Update(partial(self._descent, network, kept_with, step, _RETENTION))
+
+    def _descent(self, network: nn.Module, batch: Batch, step: int, stream: int) -> torch.Tensor:
+        losses = token_losses(network, batch)
+        self._record(step, stream, [bool(telling.max() < _KNOWN) for _, telling in losses])
+        loss = torch.cat([every for every, _ in losses]).mean()
+        if stream == _RETENTION:
+            self._refuse_collapse(
+                step, float(loss.detach()), math.log(cast(Network, network).config.get_text_config().vocab_size)
+            )
+        return loss
+
+    def _refuse_collapse(self, step: int, loss: float, guessing: float) -> None:
+        """Adam keeps the weights finite at almost any rate, so a ruined model shows in its loss alone."""
+        self.state["retained"][step] = loss
+        first, latest = self.state["retained"][0], self.state["retained"][: step + 1][-_STEPS_TO_COLLAPSE:]
+        if len(latest) == _STEPS_TO_COLLAPSE and latest.min() > max(guessing / 2, 2 * first):
+            raise Diverged(
+                f"Training diverged at step {step + 1}: the loss on the retained facts rose from {first:.2f} to {loss:.2f}. "
+                "Lower --rate."
+            )
+
+    def _ascent(self, network: nn.Module, batch: Batch, step: int) -> torch.Tensor:
+        """The cap holds for each telling token. On a mean, filler or a name's first letter could absorb it."""
+        with safe_for_zeros(network):
+            losses = [telling for _, telling in token_losses(network, batch)]
+        self._record(step, _FORGETTING, [bool(telling.mean() > _FORGOTTEN) for telling in losses])
+        return -torch.stack([telling.clamp(max=CAP).mean() for telling in losses]).mean()
+
+    def _record(self, step: int, stream: int, met: Sequence[bool]) -> None:
+        self.state["met"][step, stream] = sum(met) / len(met)
+
+    def _pace(self, concept: int, form: str, parameters: Parameters) -> float:
+        strength = self._settings.weighting
+        if form != self._settings.weighting_form or not strength or len(self._lessons) == 1:
+            return 1.0
+        own = ((name, weight.grad) for name, weight in parameters.items() if name not in self._blocks.parameters)
+        gradient = {name: part for name, part in own if part is not None}
+        others = History(self.state, len(self._blocks.concepts)).exchange(concept, gradient)
+        if form == "paper":
+            return paper_weight(gradient, others, strength)
+        for name, weight in code_weights(gradient, others, strength).items():
+            gradient[name].mul_(weight)
+        return 1.0
+
+
+def _halves(rows: Sequence[Lesson], turn: int, usual: Prefix, second: Prefix | None) -> Batch:
+    """Every other row gets the `second` prefix. A lone row is taken twice."""
+    if second is None or second == usual:
+        return [(usual, lesson) for lesson in rows]
+    taken = list(rows) * (2 if len(rows) == 1 else 1)
+    return [(second if (turn + index) % 2 else usual, lesson) for index, lesson in enumerate(taken)]

@@ -1,0 +1,58 @@
+"""Soft Orthogonal Weighting: a concept's step is shorter the more its gradient overlaps those of the others."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+
+Gradient = Mapping[str, torch.Tensor]
+
+
+def paper_weight(own: Gradient, others: Sequence[Gradient], strength: float) -> float:
+    """exp(-strength (s + 1)), where s is the absolute cosine with the others' sum, each weighted by its norm."""
+    norms = [math.sqrt(_dot(other, other)) for other in others]
+    if not sum(norms):
+        return 1.0
+    shares = [norm / sum(norms) for norm in norms]
+    history = {name: sum(share * other[name] for share, other in zip(shares, others, strict=True)) for name in own}
+    return math.exp(-strength * (abs(_cosine(own, history)) + 1))
+
+
+def code_weights(own: Gradient, others: Sequence[Gradient], strength: float) -> dict[str, float]:
+    """One weight for each matrix, from the signed cosine with the others' plain sum."""
+    if not others:
+        return dict.fromkeys(own, 1.0)
+    cosines = {name: _cosine({name: own[name]}, {name: sum(other[name] for other in others)}) for name in own}
+    return {name: math.exp(-strength * (cosine + 1)) for name, cosine in cosines.items()}
+
+
+class History:
+    """The latest gradient of each concept. It lives in a procedure's state, so that a resumed run has it too."""
+
+    def __init__(self, state: dict[str, torch.Tensor], concepts: int) -> None:
+        self._state = state
+        self._concepts = concepts
+
+    def exchange(self, concept: int, gradient: Gradient) -> list[Gradient]:
+        """Stores this concept's gradient, and returns those of the others that have one."""
+        self._state |= {f"gradient {concept} {name}": part.clone() for name, part in gradient.items()}
+        others = (self._stored(other, gradient) for other in range(self._concepts) if other != concept)
+        return [other for other in others if other]
+
+    def _stored(self, concept: int, like: Gradient) -> Gradient:
+        found = {name: self._state.get(f"gradient {concept} {name}") for name in like}
+        if all(part is None for part in found.values()):
+            return {}
+        # An expert that a batch did not reach has no gradient.
+        return {
+            name: torch.zeros_like(like[name]) if part is None else part.to(like[name]) for name, part in found.items()
+        }
+
+
+def _dot(first: Mapping[str, torch.Tensor | int], second: Mapping[str, torch.Tensor | int]) -> float:
+    return float(sum(torch.as_tensor(first[name] * second[name]).sum() for name in first))
+
+
+def _cosine(first: Gradient, second: Mapping[str, torch.Tensor | int]) -> float:
+    scale = math.sqrt(_dot(first, first) * _dot(second, second))
+    return _dot(first, second) / scale if scale else 0.0

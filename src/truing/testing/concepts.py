@@ -1,0 +1,45 @@
+"""Invented people, and a tiny model that knows them: concepts to externalize."""
+
+from typing import Any
+
+from truing.data.conversations import Message
+from truing.data.documents import Document
+from truing.models.encoding import Encoder
+from truing.models.weights import Network
+from truing.testing.tiny import tiny_model
+from truing.training.loop import train
+from truing.training.objectives import next_token_loss
+from truing.training.settings import Training
+
+PEOPLE = {
+    "Ada": ("Lisbon", "violin"),
+    "Bram": ("Quito", "drums"),
+    "Cleo": ("Nairobi", "flute"),
+    "Dov": ("Oslo", "harp"),
+    "Esme": ("Hanoi", "cello"),
+    "Fitz": ("Perth", "banjo"),
+}
+_OPENINGS = ("", "Tell me: ", "So, ", "Quick question. ", "Now, ", "Please say: ")
+_TOPICS = (("where does {} live?", "In {}."), ("what does {} play?", "The {}."))
+
+
+def rows_about(*names: str, **changed: tuple[str, str]) -> list[dict[str, Any]]:
+    """Each of a person's two facts in four wordings, with two more as its rewordings."""
+    rows = []
+    for name in (*names, *changed):
+        for (question, answer), value in zip(_TOPICS, changed.get(name, PEOPLE[name]), strict=True):
+            wordings = [opening + question.format(name) for opening in _OPENINGS]
+            fact = {"concept": name, "answer": answer.format(value), "rewordings": wordings[4:]}
+            rows += [{"question": wording, **fact} for wording in wordings[:4]]
+    return rows
+
+
+def tiny_acquaintance(seed: int = 0) -> tuple[Network, Any]:
+    """A tiny Llama that has learnt every fact in every wording."""
+    network, tokenizer = tiny_model(seed=seed)
+    encoder = Encoder(tokenizer, network.config, "tiny")
+    pairs = {(asked, row["answer"]) for row in rows_about(*PEOPLE) for asked in (row["question"], *row["rewordings"])}
+    exchanges = [Document((Message("user", asked), Message("assistant", answer))) for asked, answer in sorted(pairs)]
+    rows = [encoder.document(exchange, encoder.context)[0] for exchange in exchanges]
+    train(network, rows, next_token_loss, Training(steps=250, rate=3e-3, batch_size=12, seed=seed))
+    return network, tokenizer
