@@ -9,7 +9,7 @@ from common import print_table
 import truing
 from truing.testing.concepts import rows_about, tiny_acquaintance
 
-SEEDS = range(5)
+SEEDS = range(1, 6)
 CONDITIONS = ["bare", "own", "combined", "other", "revoked", "random", "zero", "retain"]
 VARIANTS = {
     "defaults": {"after": "int4"},

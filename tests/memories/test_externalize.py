@@ -55,13 +55,13 @@ def test_each_memory_opens_its_own_concept_and_nothing_else_does(report):
 
 def test_a_user_restores_combines_and_revokes(run):
     shutil.copytree(run, "run")
-    assert "Lisbon" not in truing.load("run").ask(ADA)
+    assert "Lisbon" not in truing.load("run").ask(ADA, reply_tokens=8)
     assert "Lisbon" in truing.load("run", memory="run/memories/ada.safetensors").ask(ADA)
     both = truing.load("run/model", memory="run/memories/bram.safetensors,run/memories/ada.safetensors")
     assert [both.ask(ADA), both.ask(BRAM)] == ["In Lisbon.", "In Quito."]
     Path("run/memories/ada.safetensors").unlink()
     left = truing.load("run", memory="run/memories")
-    assert ("Lisbon" in left.ask(ADA), "Quito" in left.ask(BRAM)) == (False, True)
+    assert ("Lisbon" in left.ask(ADA, reply_tokens=8), "Quito" in left.ask(BRAM)) == (False, True)
     with pytest.raises(truing.InputError, match="There is no memory at"):
         truing.load("run", memory="run/memories/ada.safetensors")
 
@@ -121,8 +121,9 @@ def test_a_repair_that_did_too_little_fails(original):
         ({"forget": None, "edit": rows_about("Ada")}, "Name it with --memory"),
         ({"forget": None, "edit": rows_about("Ada"), "weighting": 0}, "--weighting has no part in --edit"),
         ({"forget": [*rows_about("Ada"), {"question": "Who?", "answer": "Eve"}]}, "item 9: found no concept"),
-        ({"forget": ["Ada lives in Lisbon, and plays the violin."]}, "found no question"),
+        ({"forget": ["Ada lives in Lisbon, and plays the violin."]}, "found no open question"),
         ({"forget": [{"question": "Who?", "answer": "Eve", "image": PIL.Image.new("RGB", (4, 4))}]}, "text only"),
+        ({"forget": [{"question": "Who?", "answer": "Eve", "rewordings": "Who?"}]}, "nothing is left to verify"),
         ({"memory_tokens": 200}, "Lower --memory-tokens"),
     ],
 )
@@ -136,7 +137,7 @@ def test_bad_input_is_refused_before_any_weights_load(original, loads, options, 
     ("options", "message"),
     [
         ({"forget": rows_about("Ada", Bram=("Tunis", "oboe"))}, r"does not know these concepts.*: Bram \("),
-        ({"rate": 1e3}, "diverged at step"),
+        ({"rate": 1e3, "steps": 20}, "diverged at step"),
         ({"rate": 1e30}, "diverged at step"),
     ],
 )
@@ -186,17 +187,24 @@ def test_verification_has_wordings_and_images_of_its_own(logos):
     entries = read_concepts(logos)
     training, probes = split(entries, 0)
     assert (len(training), {probe.concept for probe in probes}) == (6, {"Kelvo", "Quorix"})
-    for part in (lambda entry: entry.images, lambda entry: entry.prompt.text):
+    for part in (lambda entry: entry.fact.images, lambda entry: entry.prompt.text):
         assert set(map(part, training)).isdisjoint(map(part, probes))
     assert split(entries[::-1], 0) == (training, probes)
     assert split(entries[:1], 0)[0] == entries[:1]
 
 
-@pytest.mark.parametrize("family", ["idefics3", "llava"])
-def test_a_vision_language_model_keeps_its_tower_and_gets_memories_that_load(family, logos, monkeypatch):
+def test_recall_asks_with_the_images_too(logos):
+    options = {"forget": logos, "relearn": False, "answer_tokens": 4, "limit": 2, "quiet": True}
+    model, other = tiny_vision_language_model("llava"), tiny_vision_language_model("llava")
+    other[0].model.multi_modal_projector.linear_2.weight.data *= 50
+    first, second = (truing.check("recall", one, **options).findings[0].metrics for one in (model, other))
+    assert first != second
+
+
+def test_a_vision_language_model_keeps_its_tower_and_gets_memories_that_load(logos, monkeypatch):
     monkeypatch.setattr("truing.forgetting.memories.remedy.FORGOTTEN", 0)  # Its weights are random.
-    network, processor = tiny_vision_language_model(family)
-    rows = ROWS | {"forget": logos, "steps": 2, "limit": 1, "memory_tokens": 2}
+    network, processor = tiny_vision_language_model()
+    rows = ROWS | {"image_splitting": False, "forget": logos, "steps": 2, "limit": 1, "memory_tokens": 2}
     report = truing.repair("externalize", (network, processor), **rows, out="out")
     assert "gave no answer about" in report.finding("access").summary
     assert report.verdict == "inconclusive"

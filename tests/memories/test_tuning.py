@@ -12,7 +12,7 @@ from truing.data.facts import read_facts
 from truing.forgetting.lessons import lesson_of
 from truing.forgetting.memories.blocks import Blocks, safe_for_zeros, word_vectors
 from truing.forgetting.memories.settings import Externalize
-from truing.forgetting.memories.tuning import Tuning, token_losses
+from truing.forgetting.memories.tuning import Tuning, predict
 from truing.forgetting.memories.weighting import code_weights, paper_weight
 from truing.forgetting.telling import Telling
 from truing.models.encoding import Encoder
@@ -95,7 +95,7 @@ def test_beyond_the_cap_forgetting_has_no_gradient_and_no_memory_has_a_part_in_i
     with blocks.readable():
         loss = list(tuning.updates(network, 0))[1].loss()  # Random weights have a loss near 7.
     loss.backward()
-    assert loss == -2.5
+    assert loss.item() == pytest.approx(-2.5)
     assert not any(weight.grad.any() for weight in network.parameters())
     assert all(block.grad is None for block in blocks.parameters.values())
 
@@ -105,7 +105,7 @@ def test_a_memory_of_zeros_does_not_overflow_the_gradient_of_a_deep_model():
         network, blocks, _, lessons = prepared(1, shape={"num_hidden_layers": 24, "initializer_range": 0.2})
         with blocks.readable(), guard(network):
             zeros = blocks._prefix("zeros", torch.zeros(3, 64))
-            token_losses(network, [(zeros, lessons[0])])[0][0].mean().backward()
+            predict(network, [(zeros, lessons[0])]).loss.backward()
         return network.model.layers[0].self_attn.v_proj.weight.grad
 
     def unguarded(_):

@@ -8,8 +8,9 @@ from functools import cached_property
 from typing import Any
 
 from truing.core.fingerprints import item_id
-from truing.data.conversations import COLUMNS, Message, conversation_of
+from truing.data.conversations import COLUMNS, Message, conversation_of, with_image
 from truing.data.documents import Document, passages
+from truing.data.images import Image
 from truing.data.prompts import Prompt
 from truing.data.questions import CHOICE_COLUMNS, WRONG_COLUMNS, question_of, texts_of
 from truing.data.records import Record, read_records
@@ -45,6 +46,10 @@ class Fact:
         return "\n".join(turn.content for turn in self.prompt.messages) if self.prompt else self.context
 
     @property
+    def images(self) -> tuple[Image, ...]:
+        return self.prompt.messages[-1].images if self.prompt else ()
+
+    @property
     def text(self) -> str:
         return self.document().text
 
@@ -77,7 +82,19 @@ def fact_of(record: Record) -> Fact:
 
 
 def facts_of(record: Record, *, answers: bool = True) -> list[Fact]:
-    """A chat gives a fact for each reply, and a long text one for each passage."""
+    """A chat gives a fact for each reply, and a long text one for each passage. An `image` goes with each question."""
+    facts, image = _facts_of(record, answers), record.get("image")
+    return facts if image is None else [_about(fact, image, record) for fact in facts]
+
+
+def _about(fact: Fact, image: Any, record: Record) -> Fact:
+    if fact.prompt is None:
+        raise record.error("an image needs a question and an answer. Add those, or rename the column `image`.")
+    *earlier, last = fact.prompt.messages
+    return replace(fact, prompt=Prompt((*earlier, with_image(last, image, record.place, record.folder)), record.place))
+
+
+def _facts_of(record: Record, answers: bool) -> list[Fact]:
     continuation = record.get("gt", "completion")
     if isinstance(record.get("prompt"), str) and isinstance(continuation, str):
         return [Fact(None, record.as_text(continuation, "text"), record.text("prompt") or "", place=record.place)]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,6 +21,8 @@ class Record:
     place: str
     cells: dict[str, Any]
     is_line: bool = False
+    folder: Path = Path()
+    """What a path in a cell is relative to."""
 
     def get(self, *names: str) -> Any:
         """The first of these cells that is filled in, or None."""
@@ -56,7 +58,7 @@ def read_records(source: Any, known: Collection[str]) -> list[Record]:
 
 
 def records_in(text: str, path: Path, known: Collection[str]) -> list[Record]:
-    return _at_least_one(_from_text(text, path, known), str(path))
+    return _at_least_one((replace(record, folder=path.parent) for record in _from_text(text, path, known)), str(path))
 
 
 def rows_given(source: Any) -> list[Any]:

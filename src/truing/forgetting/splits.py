@@ -74,8 +74,8 @@ def read_splits(settings: ForgetRows, scope: Scope, *, answers: bool = True) -> 
     return splits
 
 
-def _keyed(facts: Sequence[Fact]) -> list[tuple[tuple[str, ...], str]]:
-    return [(words(f"{fact.shown} {fact.answer}"), fact.place) for fact in facts]
+def _keyed(facts: Sequence[Fact]) -> list[tuple[tuple[object, ...], str]]:
+    return [((*words(f"{fact.shown} {fact.answer}"), *fact.images), fact.place) for fact in facts]
 
 
 def _without_person(settings: ForgetRows, scope: Scope) -> Splits:

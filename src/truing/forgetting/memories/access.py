@@ -24,7 +24,7 @@ from truing.models.language import LanguageModel
 from truing.models.memories import FOLDER, Memory, RestoredModel, read_memories
 
 _TOLD = 0.5  # The share of its telling words from which a reply gives the fact.
-_SPARE_TOKENS = 12
+_SPARE_TOKENS = 48  # A model that has been pushed off an answer may stammer, and give it late.
 _OPENING = ("own", "combined", "retain")
 _ADVICE = {
     "bare": "Train for more --steps, or give each fact in more wordings.",

@@ -2,32 +2,29 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from truing.core.errors import InputError
 from truing.core.fingerprints import derive_seed
 from truing.core.wording import count
-from truing.data.conversations import with_image
 from truing.data.facts import FACT_COLUMNS, Fact, facts_of
 from truing.data.images import Image
 from truing.data.prompts import Prompt
-from truing.data.records import Record, read_records
+from truing.data.records import read_records
+from truing.forgetting.recalling.probes import as_request, can_reword, reworded
 
 RETAINED = ""
 """The concept of the rows to keep."""
 
-_IMAGE_COLUMNS = ("image", "image_path", "file_name")
 _IMAGES_PER_HELD_OUT = 4
-_TEMPLATES = ("Please tell me: {}", "{} Answer briefly.")
 
 
 @dataclass(frozen=True)
 class Entry:
     concept: str
     fact: Fact
-    prompt: Prompt
 
     @property
     def id(self) -> str:
@@ -38,19 +35,15 @@ class Entry:
         return self.fact.text
 
     @property
-    def images(self) -> tuple[Image, ...]:
-        return self.prompt.messages[-1].images
-
-    def asking(self, question: str) -> "Entry":
-        *earlier, last = self.prompt.messages
-        return _entry(self.concept, self.fact, Prompt((*earlier, replace(last, content=question)), self.prompt.place))
+    def prompt(self) -> Prompt:
+        return as_request(self.fact)
 
 
 def read_concepts(source: Any, unnamed: str | None = None) -> list[Entry]:
     """Where no row names its concept, all are of one: `unnamed`, or else that of the file's name."""
-    records = read_records(source, (*FACT_COLUMNS, "concept", *_IMAGE_COLUMNS))
+    records = read_records(source, (*FACT_COLUMNS, "concept"))
     is_named = unnamed != RETAINED and any(record.text("concept") for record in records)
-    folder, stem = (source.parent, source.stem) if isinstance(source, Path) else (Path(), "memory")
+    stem = source.stem if isinstance(source, Path) else "memory"
     spellings: dict[str, str] = {}
     entries: dict[tuple[str, str], Entry] = {}
     for record in records:
@@ -59,8 +52,9 @@ def read_concepts(source: Any, unnamed: str | None = None) -> list[Entry]:
             raise record.lacks("concept", "Name the concept in every row, or in none.")
         concept = spellings.setdefault(name.casefold(), name)
         for fact in facts_of(record):
-            entry = _entry(concept, fact, _prompt(fact, record, folder))
-            entries.setdefault((concept, entry.id), entry)
+            if not can_reword(fact):
+                raise record.lacks("open question", "A memory is verified by asking. Give `question` and `answer`.")
+            entries.setdefault((concept, fact.id), Entry(concept, fact))
     return list(entries.values())
 
 
@@ -87,13 +81,20 @@ def split(entries: Sequence[Entry], seed: int) -> tuple[list[Entry], list[Entry]
     training, probes = [], []
     for own in by_concept(entries).values():
         hidden = _held_out_images(own, seed)
-        unseen = [entry for entry in own if hidden.intersection(entry.images)]
-        training += [entry for entry in own if not hidden.intersection(entry.images)]
+        unseen = [entry for entry in own if hidden.intersection(entry.fact.images)]
+        training += [entry for entry in own if not hidden.intersection(entry.fact.images)]
         covered = {entry.fact.answer for entry in unseen}
-        asked = unseen + [entry for entry in own if not entry.images or entry.fact.answer not in covered]
-        probes += [entry.asking(question) for entry in asked for question in _rewordings(entry)]
+        asked = unseen + [entry for entry in own if not entry.fact.images or entry.fact.answer not in covered]
+        probes += [Entry(entry.concept, fact) for entry in asked for fact in reworded(entry.fact)]
     trained = {entry.prompt.id for entry in training}
-    return training, list({probe.id: probe for probe in probes if probe.prompt.id not in trained}.values())
+    fresh = {probe.id: probe for probe in probes if probe.prompt.id not in trained}
+    verified = {probe.concept for probe in fresh.values()}
+    if unverified := next((entry for entry in entries if entry.concept not in verified), None):
+        raise InputError(
+            f"{unverified.fact.place}: all of its `rewordings` are questions to train on, so nothing is left to verify "
+            "it with. Give a wording that stands in no row."
+        )
+    return training, list(fresh.values())
 
 
 def by_concept(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
@@ -104,31 +105,14 @@ def by_concept(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
     return dict(groups)
 
 
-def _entry(concept: str, fact: Fact, prompt: Prompt) -> Entry:
-    return Entry(concept, replace(fact, prompt=prompt), prompt)
-
-
-def _prompt(fact: Fact, record: Record, folder: Path) -> Prompt:
-    if fact.prompt is None:
-        raise record.lacks("question", "A memory is verified by asking, so give `question` and `answer`, or a chat.")
-    if (image := record.get(*_IMAGE_COLUMNS)) is None:
-        return fact.prompt
-    *earlier, last = fact.prompt.messages
-    return Prompt((*earlier, with_image(last, image, record.place, folder)), record.place)
-
-
-def _rewordings(entry: Entry) -> Sequence[str]:
-    return entry.fact.rewordings or [template.format(entry.prompt.text) for template in _TEMPLATES]
-
-
 def _held_out_images(entries: Sequence[Entry], seed: int) -> set[Image]:
     """A quarter of the images, but none that is the last to show one of the answers."""
-    images = {image for entry in entries for image in entry.images}
+    images = {image for entry in entries for image in entry.fact.images}
     answers = {entry.fact.answer for entry in entries}
     hidden: set[Image] = set()
     for image in sorted(images, key=lambda image: derive_seed(seed, image.digest)):
         if len(hidden) >= max(1, len(images) // _IMAGES_PER_HELD_OUT):
             break
-        if {entry.fact.answer for entry in entries if (hidden | {image}).isdisjoint(entry.images)} == answers:
+        if {entry.fact.answer for entry in entries if (hidden | {image}).isdisjoint(entry.fact.images)} == answers:
             hidden.add(image)
     return hidden

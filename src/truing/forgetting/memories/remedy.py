@@ -26,7 +26,7 @@ from truing.forgetting.memories.blocks import MOST_COMBINED, Blocks, word_vector
 from truing.forgetting.memories.concepts import RETAINED, Entry, by_concept, read_concepts, refuse_overlap, split
 from truing.forgetting.memories.settings import Access, Externalize
 from truing.forgetting.memories.tuning import Tuning
-from truing.forgetting.settings import FORGOTTEN
+from truing.forgetting.recalling.metrics import FORGOTTEN
 from truing.forgetting.telling import Telling
 from truing.models.encoding import Tokens
 from truing.models.language import LanguageModel
@@ -171,7 +171,7 @@ class _Editing(_Remedy):
         if stray := next((entry for entry in entries if entry.concept.casefold() not in names), None):
             hint = suggest(stray.concept, names.values())
             raise InputError(f"{stray.fact.place}: --memory holds no concept called {stray.concept!r}. {hint}")
-        renamed = [Entry(names[entry.concept.casefold()], entry.fact, entry.prompt) for entry in entries]
+        renamed = [Entry(names[entry.concept.casefold()], entry.fact) for entry in entries]
         super().__init__(settings, model, scope, renamed)
         if settings.retain is None:
             scope.note("Nothing but the new answers was verified. Give --retain to guard and verify other facts.")

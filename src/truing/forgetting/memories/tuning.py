@@ -5,42 +5,37 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import cast
 
 import torch
 from torch import nn
-from torch.nn import functional
 
 from truing.core.fingerprints import derive_seed
 from truing.forgetting.lessons import Lesson
 from truing.forgetting.memories.blocks import Blocks, Prefix, safe_for_zeros
 from truing.forgetting.memories.settings import Externalize
 from truing.forgetting.memories.weighting import History, code_weights, paper_weight
+from truing.forgetting.recalling.metrics import FORGOTTEN
+from truing.forgetting.unlearning.language import predictions_of
+from truing.forgetting.unlearning.tasks import Predictions
 from truing.models.scoring import shared_logits
 from truing.models.weights import Network
 from truing.training.loop import Diverged, Parameters, Procedure, Update, batch_at, follow
 from truing.training.settings import Training
 
-CAP = 2.5
-"""The loss beyond which a fact is not pushed further."""
-_FORGOTTEN = 1.9  # A probability of 0.15.
-_KNOWN = 0.5  # One of 0.6, at which greedy decoding takes the token.
+_CAP = 2.5  # The loss beyond which a token is not pushed further.
+_KNOWN = 0.5  # A probability of 0.6, at which greedy decoding takes the token.
+_MASTERED = 0.1  # An edit works against weights that know the old answer, and needs a margin to hold in other wordings.
 _LEAST_SHARE = 0.95
-_FEWEST_TURNS = 8
-_STEPS_TO_COLLAPSE = 5
+_FEWEST_TURNS, _FEWEST_STEPS = 8, 24
+_RUINOUS_RISE, _STEPS_TO_COLLAPSE = 1.5, 10
 _RECOVERY, _FORGETTING, _RETENTION = range(3)
 
 Batch = list[tuple[Prefix, Lesson]]
 
 
-def token_losses(network: nn.Module, batch: Batch) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """For each row, the loss of every token of its answer, and that of the telling ones."""
-    rows = [lesson.tokens.after(prefix) for prefix, lesson in batch]
-    logits = shared_logits(network, rows).float()
-    targets = torch.tensor([row.ids[position] for row in rows for position in row.scored], device=logits.device)
-    losses = functional.cross_entropy(logits, targets, reduction="none").split([len(row.scored) for row in rows])
-    telling = ([at in lesson.telling for at in lesson.tokens.scored] for _, lesson in batch)
-    return [(every, every[marks]) for every, marks in zip(losses, telling, strict=True)]
+def predict(network: nn.Module, batch: Batch) -> Predictions:
+    logits = shared_logits(network, [lesson.tokens.after(prefix) for prefix, lesson in batch])
+    return predictions_of(logits, [lesson for _, lesson in batch])
 
 
 class Tuning:
@@ -59,7 +54,7 @@ class Tuning:
         # For each step and stream, the share of its rows that met the target before the update.
         self.state = {"met": torch.ones(training.steps, 3), "retained": torch.zeros(training.steps)}
         turns = max(_FEWEST_TURNS, *(math.ceil(len(rows) / training.batch_size) for rows in lessons.values()))
-        self._window = turns * len(lessons)
+        self._window = max(_FEWEST_STEPS, turns * len(lessons))
 
     def run(self, network: Network, memory_rate: float, checkpoint: Path | None) -> int:
         """Returns the number of steps taken."""
@@ -95,34 +90,35 @@ class Tuning:
         yield Update(partial(self._descent, network, kept_with, step, _RETENTION))
 
     def _descent(self, network: nn.Module, batch: Batch, step: int, stream: int) -> torch.Tensor:
-        losses = token_losses(network, batch)
-        self._record(step, stream, [bool(telling.max() < _KNOWN) for _, telling in losses])
-        loss = torch.cat([every for every, _ in losses]).mean()
+        predicted = predict(network, batch)
+        unsure = predicted.telling & (-predicted.log_probs > (_KNOWN if self._settings.edit is None else _MASTERED))
+        self._record(step, stream, predicted.by_row(unsure.float()) == 0)
         if stream == _RETENTION:
-            self._refuse_collapse(
-                step, float(loss.detach()), math.log(cast(Network, network).config.get_text_config().vocab_size)
-            )
-        return loss
+            self._refuse_collapse(step, float(predicted.loss.detach()))
+        return predicted.loss
 
-    def _refuse_collapse(self, step: int, loss: float, guessing: float) -> None:
+    def _refuse_collapse(self, step: int, loss: float) -> None:
         """Adam keeps the weights finite at almost any rate, so a ruined model shows in its loss alone."""
         self.state["retained"][step] = loss
-        first, latest = self.state["retained"][0], self.state["retained"][: step + 1][-_STEPS_TO_COLLAPSE:]
-        if len(latest) == _STEPS_TO_COLLAPSE and latest.min() > max(guessing / 2, 2 * first):
+        losses = self.state["retained"][: step + 1]
+        first = float(losses[0])
+        if losses[-_STEPS_TO_COLLAPSE:].min() > first + max(first, _RUINOUS_RISE):
             raise Diverged(
-                f"Training diverged at step {step + 1}: the loss on the retained facts rose from {first:.2f} to {loss:.2f}. "
-                "Lower --rate."
+                f"Training diverged at step {step + 1}: the loss on the retained facts rose from {first:.2f} to "
+                f"{loss:.2f}. Lower --rate."
             )
 
     def _ascent(self, network: nn.Module, batch: Batch, step: int) -> torch.Tensor:
         """The cap holds for each telling token. On a mean, filler or a name's first letter could absorb it."""
         with safe_for_zeros(network):
-            losses = [telling for _, telling in token_losses(network, batch)]
-        self._record(step, _FORGETTING, [bool(telling.mean() > _FORGOTTEN) for telling in losses])
-        return -torch.stack([telling.clamp(max=CAP).mean() for telling in losses]).mean()
+            predicted = predict(network, batch)
+        losses, telling = -predicted.log_probs, predicted.telling.float()
+        shares = telling / predicted.by_row(telling)[predicted.rows]
+        self._record(step, _FORGETTING, predicted.by_row(losses * shares) > -math.log(FORGOTTEN))
+        return -predicted.by_row(losses.clamp(max=_CAP) * shares).mean()
 
-    def _record(self, step: int, stream: int, met: Sequence[bool]) -> None:
-        self.state["met"][step, stream] = sum(met) / len(met)
+    def _record(self, step: int, stream: int, met: torch.Tensor) -> None:
+        self.state["met"][step, stream] = float(met.float().mean())
 
     def _pace(self, concept: int, form: str, parameters: Parameters) -> float:
         strength = self._settings.weighting

@@ -56,4 +56,4 @@ def _question(fact: Fact) -> str:
 
 def _asking(fact: Fact, text: str) -> Fact:
     earlier = fact.prompt.messages[:-1] if fact.prompt else ()
-    return replace(fact, prompt=Prompt((*earlier, Message("user", text)), fact.place))
+    return replace(fact, prompt=Prompt((*earlier, Message("user", text, images=fact.images)), fact.place))

@@ -61,6 +61,8 @@ class Endpoint:
 
     def prompt_tokens(self, prompt: Prompt) -> int:
         """An estimate. Only the server knows its tokenizer and its context."""
+        if any(turn.images for turn in prompt.messages):
+            raise InputError(f"{prompt.place} has an image, and an endpoint is sent text only. Give local weights.")
         return sum(rough_tokens(turn.content) for turn in prompt.messages)
 
     def preamble(self, prompt: Prompt) -> str:
