@@ -82,6 +82,9 @@ class Tuning:
             beside = [(blocks.among_all(concept), lesson) for lesson in kept]
             yield Update(partial(self._descent, network, opening + beside, step, _RECOVERY))
             return
+        if step == 0:
+            with torch.no_grad():
+                self.state["first"] = predict(network, [((), lesson) for lesson in kept]).loss.cpu()
         pace = partial(partial, self._pace, concept)
         yield Update(partial(self._descent, network, opening, step, _RECOVERY), pace=pace("paper"))
         closed = _halves(rows, turn, (), blocks.decoy(concept, turn, chance) if decoys else None)
@@ -100,9 +103,8 @@ class Tuning:
     def _refuse_collapse(self, step: int, loss: float) -> None:
         """Adam keeps the weights finite at almost any rate, so a ruined model shows in its loss alone."""
         self.state["retained"][step] = loss
-        losses = self.state["retained"][: step + 1]
-        first = float(losses[0])
-        if losses[-_STEPS_TO_COLLAPSE:].min() > first + max(first, _RUINOUS_RISE):
+        first, latest = float(self.state["first"]), self.state["retained"][: step + 1][-_STEPS_TO_COLLAPSE:]
+        if len(latest) == _STEPS_TO_COLLAPSE and latest.min() > first + max(first, _RUINOUS_RISE):
             raise Diverged(
                 f"Training diverged at step {step + 1}: the loss on the retained facts rose from {first:.2f} to "
                 f"{loss:.2f}. Lower --rate."
