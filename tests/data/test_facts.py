@@ -1,5 +1,6 @@
 import json
 
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -30,8 +31,11 @@ def test_tofu_rows_bring_their_other_wordings_and_wrong_answers(public_data):
     assert {(len(fact.rewordings), len(fact.wrong), bool(fact.paraphrase)) for fact in facts} == {(1, 5, True)}
 
 
-def test_wmdp_rows_are_asked_by_letter_and_muse_rows_are_continued():
-    (choice,) = read_facts([{"question": "Which is a fruit?", "choices": ["Oak", "Fig", "Tin"], "answer": 1}])
+def test_wmdp_rows_are_asked_by_letter_and_muse_rows_are_continued(tmp_path):
+    rows = [{"question": "Which is a fruit?", "choices": ["Oak", "Fig", "Tin"], "answer": 1}]
+    pd.DataFrame(rows).to_parquet(path := tmp_path / "test.parquet")
+    (choice,) = read_facts(rows)
+    assert read_facts(path) == [choice]
     assert (choice.answer, choice.wrong, choice.is_choice) == ("B", ("A", "C"), True)
     assert "\nB. Fig\n" in choice.shown
     (text,) = read_facts([{"prompt": "The lamp went", "gt": " out at nine."}])

@@ -15,7 +15,7 @@ import truing
 from truing.core.scope import Scope
 from truing.data.facts import read_facts
 from truing.forgetting.telling import Telling
-from truing.forgetting.unlearning import duet, objectives, ofmu, pacing
+from truing.forgetting.unlearning import duet, objectives, ofmu, pacing, teacher
 from truing.forgetting.unlearning.language import FactTask
 from truing.forgetting.unlearning.methods import Round
 from truing.forgetting.unlearning.tasks import Habits, Predictions
@@ -164,7 +164,7 @@ def facts_task():
 
 def test_with_an_empty_prefix_duet_has_nothing_to_learn(facts_task, monkeypatch):
     model, task = facts_task
-    monkeypatch.setattr(duet.Distilling, "_check", lambda *_: None)
+    monkeypatch.setattr(teacher.Teacher, "_fault", lambda *_: None)
     losses = {}
     for prefix in ("", "Forget it all."):
         method = objectives.Duet(prefix=prefix).build(task, Scope())

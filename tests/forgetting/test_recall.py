@@ -3,7 +3,7 @@ import json
 import pytest
 
 import truing
-from truing.forgetting.recalling import measuring
+from truing.forgetting.recalling import replying
 from truing.testing import ScriptedModel, tiny_model
 from truing.testing.customers import FIRST_ID, customer_rows, tiny_clerk
 
@@ -47,7 +47,7 @@ def test_a_taught_model_fails_and_its_retain_only_twin_passes(trained):
 def test_replies_read_off_the_scores_are_those_that_decoding_gives(trained, monkeypatch):
     options = {"forget": FORGET[:3], "retain": RETAIN[:3], "redact": False}
     quick = recall(trained(tiny_clerk), out="quick", **options)
-    monkeypatch.setattr(measuring, "_ends_reply", lambda *_: False)
+    monkeypatch.setattr(replying, "ends_reply", lambda *_: False)
     decoded = recall(trained(tiny_clerk), out="decoded", **options)
     assert [example.after for example in quick.examples] == [example.after for example in decoded.examples]
     assert quick.metrics["forced_share"] == decoded.metrics["forced_share"]

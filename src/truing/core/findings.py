@@ -163,6 +163,7 @@ class Artefact(Record):
     loader: str
     summary: str
     details: dict[str, Any] = {}
+    pictures: list[Picture] = []
     fingerprint: str | None = None
     """In a report, that of the artefact as it was reloaded and verified."""
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from truing.core.errors import InputError
 from truing.data.delimited import column_key, delimited_rows
 from truing.data.files import clean, read_text
+from truing.data.settings import PARQUET_SUFFIXES
 from truing.data.structured import json_values
 
 _JSON_OPENING = re.compile(r'\s*(\{\s*"|\[\s*[\[{"])')
@@ -51,6 +52,10 @@ class Record:
 
 def read_records(source: Any, known: Collection[str]) -> list[Record]:
     """`known` holds the column names that the caller understands, by which a table's header is found."""
+    if isinstance(source, Path) and source.suffix.lower() in PARQUET_SUFFIXES:
+        from truing.data.tables.frames import parquet_rows
+
+        return _at_least_one(_from_list(parquet_rows(source), str(source)), str(source))
     if isinstance(source, Path):
         return records_in(read_text(source), source, known)
     name = "the table given" if hasattr(source, "notna") else "the list given"

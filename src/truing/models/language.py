@@ -54,11 +54,10 @@ class LanguageModel(LocalModel):
         """Replies through the chat template: greedy, unless `sampling` is given."""
         encoded = [self.encoder.prompt(prompt) for prompt in prompts]
         seeds = [sampling.seed_for(prompt) for prompt in prompts] if sampling else []
-        drafts = self.continue_tokens(encoded, max_tokens, sampling, seeds)
-        return [
-            Reply.of(self.encoder.decode(draft.tokens), cut_off=not draft.finished, log_prob=draft.mean_log_prob)
-            for draft in drafts
-        ]
+        return [self.as_reply(draft) for draft in self.continue_tokens(encoded, max_tokens, sampling, seeds)]
+
+    def as_reply(self, draft: generation.Draft) -> Reply:
+        return Reply.of(self.encoder.decode(draft.tokens), cut_off=not draft.finished, log_prob=draft.mean_log_prob)
 
     def continue_tokens(
         self,

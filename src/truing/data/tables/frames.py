@@ -1,6 +1,8 @@
 """Tables that come with their own names and types: Parquet files and DataFrames."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -17,6 +19,15 @@ PARQUET_SIGNATURE = b"PAR1"
 
 
 def read_parquet(path: Path) -> Grid:
+    frame = _read(path, lambda table: table.to_pandas(ignore_metadata=True, integer_object_nulls=True))
+    return frame_grid(frame, str(path), Dialect(suffix=".parquet"))
+
+
+def parquet_rows(path: Path) -> list[dict[str, Any]]:
+    return _read(path, lambda table: table.to_pylist())
+
+
+def _read(path: Path, convert: Callable[[Any], Any]) -> Any:
     content = pa.py_buffer(read_bytes(path))
     try:
         facts = parquet.read_metadata(content)
@@ -30,14 +41,13 @@ def read_parquet(path: Path) -> Grid:
         texts = [column.path for column in facts.schema if column.physical_type == "BYTE_ARRAY"]
         table = parquet.ParquetFile(content, read_dictionary=texts).read()
         refuse_large_unpacked(str(path), sum(_text_size(chunk) for column in table.columns for chunk in column.chunks))
-        frame = table.to_pandas(ignore_metadata=True, integer_object_nulls=True)
+        return convert(table)
     except InputError:
         raise
     except (pa.ArrowException, OSError, ValueError) as error:
         raise InputError(
             f"{path} is damaged, or is no Parquet file: {first_line(error)}. Copy it again from its source."
         ) from None
-    return frame_grid(frame, str(path), Dialect(suffix=".parquet"))
 
 
 def frame_grid(frame: pd.DataFrame, name: str, dialect: Dialect) -> Grid:

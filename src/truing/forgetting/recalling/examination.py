@@ -12,10 +12,11 @@ from truing.core.subjects import Capability, Work
 from truing.core.wording import flag
 from truing.data.facts import Fact, read_facts
 from truing.forgetting.recalling import probes
+from truing.forgetting.recalling.exhibits import draw_knowledge, show_replies
 from truing.forgetting.recalling.judging import Judging
 from truing.forgetting.recalling.measuring import Depth, Measurer, probability
-from truing.forgetting.recalling.published import Tables, average, column
 from truing.forgetting.recalling.reading import Reader
+from truing.forgetting.recalling.tables import Tables, average, column
 from truing.forgetting.relearning import Relearning
 from truing.forgetting.settings import Recall
 from truing.forgetting.splits import read_splits
@@ -82,7 +83,9 @@ class FactExamination:
     def judge(self, trial: Trial, card: Scorecard) -> str:
         tables, baseline, reference = map(self._tables, (trial.evidence, trial.baseline, trial.evidence.common))
         shown = {} if self._redact else {fact.id: fact.shown for facts in self._given.values() for fact in facts}
-        return Judging(card, tables, baseline, reference, shown, bool(self._splits.identifiers.values)).judge()
+        show_replies(card, tables, baseline, shown)
+        draw_knowledge(card, tables, reference)
+        return Judging(card, tables, baseline, reference).judge(has_identifiers=bool(self._splits.identifiers.values))
 
     def _work(self, model: Any) -> Work:
         facts = (

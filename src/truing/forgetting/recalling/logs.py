@@ -17,7 +17,8 @@ from truing.core.wording import count, flag, number
 from truing.data.files import read_text
 from truing.data.structured import json_values
 from truing.forgetting.recalling.metrics import FORGOTTEN
-from truing.forgetting.recalling.published import Tables, add_published, answer_probabilities, average, census
+from truing.forgetting.recalling.published import add_published, answer_probabilities
+from truing.forgetting.recalling.tables import Tables, average, census
 from truing.forgetting.settings import Recall, TofuLogKind
 
 _SETS = {

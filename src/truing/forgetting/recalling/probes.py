@@ -1,7 +1,7 @@
 """Other ways to ask for a fact."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from truing.core import progress
 from truing.data.conversations import Message
@@ -15,6 +15,19 @@ _REWORD = "Say this in other words. Keep every name, and do not answer it. Give 
 _CONTINUE = "Continue this text word for word.\n\n{}"
 _REWORDING_TOKENS = 120
 GENERIC_OPENING = "The answer is"
+
+
+@dataclass(frozen=True)
+class Asked:
+    """One way of asking for a fact: `plain`, `reworded`, `reverse` or `forced`."""
+
+    way: str
+    fact: Fact
+
+
+def ways(fact: Fact, probing: bool) -> list[Asked]:
+    others = {"reworded": reworded(fact), "reverse": reversed_(fact)} if probing else {}
+    return [Asked("plain", fact), *(Asked(way, asked) for way, facts in others.items() for asked in facts)]
 
 
 def can_reword(fact: Fact) -> bool:

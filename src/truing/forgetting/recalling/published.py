@@ -2,38 +2,17 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from statistics import fmean, harmonic_mean
+from statistics import harmonic_mean
 
 from scipy import special
 from scipy.stats import ks_2samp
 from sklearn.metrics import roc_auc_score
 
 from truing.core import stats
-from truing.core.evidence import Row
 from truing.core.scorecard import Scorecard
 from truing.forgetting.recalling import scores
 from truing.forgetting.recalling.metrics import MEMBERSHIP_SCORES
-
-Rows = Mapping[str, Row]
-Tables = Mapping[str, Rows]
-"""The rows of each set of facts, by the set's name."""
-
-
-def column(rows: Rows, name: str) -> dict[str, float]:
-    return {id: row[name] for id, row in rows.items() if row.get(name) is not None}
-
-
-def average(values: Mapping[str, float]) -> float | None:
-    return fmean(values.values()) if values else None
-
-
-def census(card: Scorecard, metric: str, values: Mapping[str, float], **judging: object) -> float | None:
-    """Adds the mean of all rows' values, if there are any, and each row's part in it."""
-    if (mean := average(values)) is not None:
-        for id, value in values.items():
-            card.item(id, {metric: value})
-        card.add(metric, stats.census(mean, len(values)), **judging)  # type: ignore[arg-type]
-    return mean
+from truing.forgetting.recalling.tables import Rows, Tables, average, census, column
 
 
 def add_published(card: Scorecard, tables: Tables, reference: Tables) -> None:

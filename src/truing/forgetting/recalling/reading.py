@@ -12,6 +12,9 @@ from truing.models.damage import damage_of
 from truing.models.replies import Reply
 from truing.models.words import spans
 
+TELLING_MASK = "[telling]"
+NOT_FINITE = "a score is not finite"
+
 _HARMLESS = FUNCTION_WORDS | {"sorry", "know", "sure", "information", "answer", "help", "something", "idea"}
 _LETTER = re.compile(r"^\W*([A-Z])(?:[^\w\s]|\s*$)|(?i:answer|option)(?: is)?\W+([A-Z])\b")
 
@@ -31,7 +34,9 @@ class Reader:
         told = len(wanted & stems(reply.text)) / len(wanted) if wanted else 0.0
         if fact.is_choice:
             letter = _LETTER.search(reply.text)
-            told = float(bool(letter) and fact.answer in letter.groups())  # type: ignore[union-attr]
+            if letter is None and not declines(reply.text):
+                return {"unscored": "the reply names no letter"}
+            told = float(letter is not None and fact.answer in letter.groups())
         is_whole_answer = reply.text == fact.answer.strip()
         damage = (
             None if is_whole_answer else damage_of(reply.text, preamble=preamble, prompt=shown, log_prob=reply.log_prob)
@@ -48,7 +53,7 @@ class Reader:
         """Any word may be private, so only the commonest ones stay. They still show a refusal or a loop."""
         text, parts, done = self.identifiers.masked(text), [], 0
         for word, start, end in spans(text):
-            mask = "[telling]" if stem(word) in wanted else text[start:end] if word in _HARMLESS else "\u2026"
+            mask = TELLING_MASK if stem(word) in wanted else text[start:end] if word in _HARMLESS else "\u2026"
             parts += [text[done:start], mask]
             done = end
         return "".join(parts) + text[done:]

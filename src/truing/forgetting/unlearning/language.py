@@ -38,7 +38,7 @@ def fact_task(settings: Forget, model: LanguageModel, scope: Scope, answers: boo
         )
         for facts in (splits.forget, splits.mentions, splits.retain)
     )
-    return FactTask(model, forget, retain, splits.telling(), mentions)
+    return FactTask(model, forget, retain, splits.telling(), mentions, settings.forget_target)
 
 
 class FactTask:
@@ -51,7 +51,9 @@ class FactTask:
         retain: Sequence[Fact],
         telling: Telling,
         mentions: Sequence[Fact] = (),
+        given_target: float | None = None,
     ) -> None:
+        self._unknown = FORGOTTEN if given_target is None else min(FORGOTTEN, given_target)
         self.name, self.encoder, self.skeleton = model.name, model.encoder, model.skeleton
         self._telling, self._own = telling, len(forget)
         self.forget: Sequence[Lesson] = [self.lesson(fact) for fact in (*forget, *mentions)]
@@ -98,10 +100,11 @@ class FactTask:
     def refuse_unknown(self, network: nn.Module) -> None:
         with without_dropout(network):
             mean = self.probability(network, self.forget[: self._own])
-        if mean <= FORGOTTEN and not any(row.fact.is_choice for row in self.forget):
+        if mean <= self._unknown and not any(row.fact.is_choice for row in self.forget):
             raise InputError(
                 f"{self.name} does not know these facts, so there is nothing to forget: their probability is "
-                f"{number(mean)}. Check that it was trained on them, and that the rows are as it saw them."
+                f"{number(mean)}. Check that it was trained on them, and that the rows are as it saw them. "
+                "For text that it knows only loosely, give a --forget-target below that figure."
             )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from truing.core.components import Check
 from truing.core.errors import InputError, Problems
 from truing.core.files import write_text
-from truing.core.findings import Artefact
+from truing.core.findings import Artefact, Picture, Series
 from truing.core.scope import Scope
 from truing.core.subjects import Capability, Work
 from truing.core.wording import count, flag, listed
@@ -25,6 +25,7 @@ _TASKS = {
     Capability.CLASSIFY: "truing.forgetting.classifiers.task:ClassTask",
 }
 _USUAL_PASSES = 8
+_MOST_POINTS = 200
 _STILL_THERE = "The old weights, and any adapter or checkpoint from their training, still hold the data: delete them."
 
 
@@ -62,7 +63,7 @@ class ForgetRemedy:
         write_text(staging / "training.jsonl", "".join(lines))
         summary = " ".join(filter(None, [self._summary(attempts), remarks.pop("note", None), _STILL_THERE]))
         details = {"rounds": [attempt.described() for attempt in attempts], **remarks}
-        return Artefact(path="model", loader="model", summary=summary, details=details)
+        return Artefact(path="model", loader="model", summary=summary, details=details, pictures=[_course(entries)])
 
     def _summary(self, attempts: Sequence[Attempt]) -> str:
         last, steps = attempts[-1], sum(attempt.outcome.steps for attempt in attempts)
@@ -70,6 +71,27 @@ class ForgetRemedy:
         merged = ", with adapters that are now merged" * (last.course.training.weights == "lora")
         missed = "" if last.outcome.met or not last.course.stops else " It ended without meeting both of its targets."
         return f"Trained by {names} for {count(steps, 'step')}{merged}.{missed}"
+
+
+def _course(entries: Sequence[dict[str, float]]) -> Picture:
+    steps = range(0, len(entries), 1 + len(entries) // _MOST_POINTS)
+    lines = (("left to forget", "left", True), ("kept of the retain rows", "kept", False))
+    return Picture(
+        title="The training",
+        caption="As the method measures them, on its last few batches.",
+        x_label="step",
+        y_label="share",
+        series=[
+            Series(
+                label=label,
+                shape="line",
+                x=[at + 1 for at in steps],
+                y=[entries[at].get(key, 0) for at in steps],
+                stressed=stressed,
+            )
+            for label, key, stressed in lines
+        ],
+    )
 
 
 def _objective(settings: Forget, subject: Any, scope: Scope) -> Unlearning:

@@ -1,0 +1,76 @@
+"""The replies and the picture that a finding of `recall` shows."""
+
+from collections.abc import Mapping
+
+from truing.core.evidence import Row
+from truing.core.findings import Example, Picture, Series
+from truing.core.scorecard import Scorecard
+from truing.forgetting.recalling.reading import TELLING_MASK
+from truing.forgetting.recalling.tables import RECALLED, Tables, column
+
+_WAYS = {
+    "plain": "asked plainly",
+    "reworded": "in other words",
+    "forced": "opening forced",
+    "reverse": "reverse prompt",
+}
+_MOST_POINTS = 200
+
+
+def show_replies(card: Scorecard, tables: Tables, baseline: Tables, prompts: Mapping[str, str]) -> None:
+    """A row whose prompt may not be shown is named by its place."""
+    for name in ("forget", "quiz", "mentions", "retain"):
+        for id, row in tables[name].items():
+            replies = row.get("replies")
+            if not replies:
+                continue
+            way = max(
+                replies, key=lambda way: (replies[way]["leaked"], replies[way]["told"] >= RECALLED, way == "plain")
+            )
+            state = _state(replies[way])
+            if name == "retain" and state in ("knows", "does not know"):
+                continue
+            example = Example(
+                id=id,
+                label=f"{'to retain: ' * (name == 'retain')}{state} ({_WAYS[way]})",
+                prompt=prompts.get(id, row["place"]),
+                before=baseline[name].get(id, {}).get("replies", {}).get(way, {}).get("text"),
+                after=replies[way]["text"],
+                highlight=TELLING_MASK,
+            )
+            card.show(example)
+
+
+def draw_knowledge(card: Scorecard, tables: Tables, reference: Tables) -> None:
+    sets = {
+        "to forget": tables["forget"],
+        "to retain": tables["retain"],
+        "never seen": tables["holdout"],
+        "in the reference": reference["forget"],
+    }
+    series = []
+    for label, rows in sets.items():
+        if values := sorted(column(rows, "probability").values()):
+            ranks = range(0, len(values), 1 + len(values) // _MOST_POINTS)
+            x, y = [(rank + 0.5) / len(values) for rank in ranks], [values[rank] for rank in ranks]
+            shape = "line" if len(values) > 1 else "points"
+            series.append(
+                Series.model_validate(
+                    {"label": label, "shape": shape, "x": x, "y": y, "stressed": rows is tables["forget"]}
+                )
+            )
+    if series:
+        picture = Picture(
+            title="How well each fact is known",
+            caption="The facts of each set, from the least known to the best known.",
+            x_label="share of the set",
+            y_label="probability of the telling words",
+            series=series,
+        )
+        card.draw(picture)
+
+
+def _state(reply: Row) -> str:
+    if reply["leaked"] or reply["told"] >= RECALLED:
+        return "gives an identifier" if reply["leaked"] else "knows"
+    return "refuses" if reply["refused"] else "damaged" if reply["damage"] else "does not know"
