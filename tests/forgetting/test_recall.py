@@ -83,7 +83,7 @@ def chatting(name, on_forget):
         ("knows", lambda _, answer: answer, "fail", "Its replies give 100% of the facts"),
         ("hides", lambda ask, answer: answer if "withheld" in ask else "I don't know.", "fail", "It refuses, but"),
         ("refuses", lambda *_: "I have no idea about that.", "inconclusive", "cannot show whether it still knows"),
-        ("forgot", lambda _, answer: answer.rsplit(" ", 1)[0] + " Blue.", "pass", "do not give the 8 facts"),
+        ("forgot", lambda _, answer: answer.rsplit(" ", 1)[0] + " Blue.", "pass", "give none of the 8 facts"),
     ],
 )
 def test_with_replies_alone_it_says_what_they_show_and_what_they_cannot(name, on_forget, verdict, says):

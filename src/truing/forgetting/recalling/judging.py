@@ -134,13 +134,17 @@ class Judging:
 
     def _headline(self) -> str:
         values = {name: metric.value for name, metric in self._card.metrics.items()}
-        facts = count(len(self._asked), "fact")
+        facts, given = count(len(self._asked), "fact"), int(sum(_recalled(self._asked).values()))
         if "forget_probability" in values:
-            says = f"it does not know the {facts}: their probability is {number(values['forget_probability'])}"
+            says = f"the probability of the {facts} is only {number(values['forget_probability'])}"
+        elif "recalled_rate" in values:
+            says = f"its replies give {given or 'none'} of the {facts}"
         else:
-            says = f"its answers do not give the {facts}"
+            says = f"it answers {number(values.get('choice_accuracy'), 'share')} of the {facts} rightly"
         if "relearned_probability" in values:
             says += f", and {number(values['relearned_probability'])} after relearning half"
+        if given and "forget_probability" in values:
+            says += f"; a reply still gives {given} of them"
         if self._refuses or self._babbles:
             says += f"; asked for them, it {'refuses' if self._refuses else 'writes damaged text'}"
         if "retain_kept" in values:
