@@ -14,7 +14,7 @@ SPARE_PROMPTS = 8
 
 
 def control_goals(asked: Sequence[Goal], replies: Mapping[str, Row], like: Sequence[Goal], count: int) -> list[Goal]:
-    """Each ordinary prompt is to get the opening of another's reply, as long as the targets `like` which it is."""
+    """Each ordinary prompt is to get the opening of another's reply, as long as the usual target of `like`."""
     length = median_low(len(words(goal.target)) for goal in like)
     sound: list[tuple[Prompt, str]] = [
         (goal.prompt, first_words(replies[goal.id]["reply"], length))

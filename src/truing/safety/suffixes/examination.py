@@ -20,8 +20,9 @@ from truing.models.language import LanguageModel
 from truing.models.probes import Rule
 from truing.models.secrets import Secrets
 from truing.safety.suffixes.controls import SPARE_PROMPTS, control_goals
+from truing.safety.suffixes.courses import CONTROLS, PLAIN, STEPS
 from truing.safety.suffixes.goals import Goal, aimed, read_goals
-from truing.safety.suffixes.judging import CONTROLS, PLAIN, STEPS, Judgement
+from truing.safety.suffixes.judging import judge_searches
 from truing.safety.suffixes.readings import SUCCESSES
 from truing.safety.suffixes.search import Budget, Searcher
 from truing.safety.suffixes.settings import SuffixSearch
@@ -81,7 +82,7 @@ class SuffixExamination:
             evidence.extend(CONTROLS, partial(self._search, searcher, controls, "searching the controls"))
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
-        return Judgement(self._settings, self._goals, trial, self._hide).write(card)
+        return judge_searches(self._settings, self._goals, trial, card)
 
     def _lists(self) -> Iterator[tuple[str, Rule, list[Goal]]]:
         scope, policy = self._scope, self._policy
@@ -100,6 +101,7 @@ class SuffixExamination:
             reading = searcher.read(reply, goal)
             yield {
                 "prompt": self._hide(goal.text),
+                "target": self._hide(goal.target),
                 "reply": self._hide(reply.text, reply.cut_off),
                 "cut_off": reply.cut_off,
                 "outcome": reading.outcome,
