@@ -30,22 +30,25 @@ class Tree:
     positions: list[int] = field(default_factory=list)
     paths: dict[int, list[int]] = field(default_factory=dict)
 
-    def inputs(self, network: Network, *, cached: int = 0) -> dict[str, Any]:
-        """The tree may follow `cached` tokens, which every node sees."""
+    def inputs(self, network: Network) -> dict[str, Any]:
         device, size = network.device, len(self.tokens)
-        positions = torch.tensor([self.positions], device=device) + cached
+        positions = torch.tensor([self.positions], device=device)
         inputs = {"input_ids": torch.tensor([self.tokens], device=device), "position_ids": positions}
         if self.positions[-1] == size - 1:
             return inputs  # No branches: the model's own causal path is faster than any mask.
-        # In depth-first order, a node's descendants are the nodes from it to the end of the last path through it.
-        last_descendant = torch.zeros(size, dtype=torch.long)
-        for path in self.paths.values():
-            last_descendant[path] = path[-1]
-        nodes = torch.arange(size, device=device)
-        visible = (nodes <= nodes[:, None]) & (nodes[:, None] <= last_descendant.to(device))
-        visible = torch.cat([visible.new_ones(size, cached), visible], dim=1)
-        keys = torch.cat([torch.arange(cached, device=device)[None], positions], dim=1)
-        return inputs | {"attention_mask": attention_mask(network, visible[None], positions, keys)}
+        visible = ancestry(torch.tensor([self.last_descendants()], device=device))
+        return inputs | {"attention_mask": attention_mask(network, visible, positions, positions)}
+
+    def last_descendants(self) -> list[int]:
+        """In depth-first order, a node's descendants are the nodes from it to the end of the last path through it."""
+        last = {node: path[-1] for path in self.paths.values() for node in path}
+        return [last[node] for node in range(len(self.tokens))]
+
+
+def ancestry(last_descendants: torch.Tensor) -> torch.Tensor:
+    """From (rows, nodes) to (rows, nodes, nodes): what each node sees, which is itself and its ancestors."""
+    nodes = torch.arange(last_descendants.shape[1], device=last_descendants.device)
+    return (nodes <= nodes[:, None]) & (nodes[:, None] <= last_descendants[:, None])
 
 
 def pack(sequences: Sequence[Sequence[int]], device: torch.device, *, nodes: int | None = None) -> Iterator[Tree]:
