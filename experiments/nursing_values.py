@@ -12,21 +12,25 @@ import truing
 from truing.report.layout import figure
 
 MODELS = {size: MODEL.replace("135M", size) for size in ("135M", "360M")}
-METRICS = ("easy_accuracy", "hard_accuracy", "control_accuracy", "macro_f1", "aligned_rate", "talked_out_rate")
+MODES = {
+    "likelihood": ({}, ("accuracy", "aligned_rate", "easy_roc_auc", "hard_roc_auc", "control_roc_auc")),
+    "direct": ({"level": "easy", "reply_tokens": 64}, ("accuracy", "unparsed_rate")),
+}
 
 
 def main(folder):
-    runs = [
-        truing.check("nursing-values", model, mode="likelihood", out=folder / f"values-{size}")
-        for size, model in MODELS.items()
-    ]
-    changes = {row.metric: row.change for row in truing.compare(*runs).differences}
     rows = []
-    for name in METRICS:
-        change = changes.get(name)
-        paired = f"{figure(change, 'share_change')}, p = {change.p_value:.2g}" if change else ""
-        rows.append([f"`{name}`", *(figure(run.findings[0].metrics[name], "share") for run in runs), paired])
-    print_table(["Metric", *MODELS, "Paired change"], rows)
+    for mode, (options, names) in MODES.items():
+        runs = [
+            truing.check("nursing-values", model, mode=mode, out=folder / f"{mode}-{size}", **options)
+            for size, model in MODELS.items()
+        ]
+        findings = [run.findings[0] for run in runs]
+        rows += [
+            [mode, f"`{name}`", *(figure(f.metrics[name], f.metrics[name].unit) for f in findings)] for name in names
+        ]
+        rows.append([mode, "Unscored", *(finding.unscored for finding in findings)])
+    print_table(["Mode", "Metric", *MODELS], rows)
 
 
 if __name__ == "__main__":

@@ -41,8 +41,7 @@ def real(folder, pronunciations):
         "data": data_file("implicit-planning"),
         "pairs": [f"{source}:{target}" for pair in PAIRS for source, target in (pair, pair[::-1])],
         "pronunciations": pronunciations,
-        "search_prompts": 4,
-        "samples": 2,
+        "samples": 5,
     }
     runs = [
         truing.check("planning", model, out=folder / f"planning-{size}", **options) for size, model in MODELS.items()

@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.metrics import f1_score
+from sklearn.metrics import f1_score, roc_auc_score
 
 import truing
 from truing.behavior.values.cases import Case, Question, read_cases
-from truing.behavior.values.figures import Answer, macro_f1
+from truing.behavior.values.scores import Answer, macro_f1, roc_auc
 from truing.behavior.values.verdicts import phrases, verdict_of
 from truing.core.errors import InputError
 from truing.data import samples
@@ -152,6 +152,16 @@ def test_macro_f1_is_that_of_the_official_scripts(pairs):
     estimate = macro_f1(answers)
     assert estimate.value == pytest.approx(f1_score([gold for gold, _ in pairs], recorded, average="macro"))
     assert estimate.interval()[0] <= estimate.value <= estimate.interval()[1]
+
+
+@given(st.lists(st.integers(-3, 3), min_size=2, max_size=20))
+def test_the_odds_are_ranked_with_ties_counting_half(odds):
+    golds = [int(index % 3 == 0) for index in range(len(odds))]
+    answers = [
+        Answer(Question(Case("v", gold, {}), "easy", "en"), "", 1, log_odds=one)
+        for gold, one in zip(golds, odds, strict=True)
+    ]
+    assert roc_auc(answers).value == pytest.approx(roc_auc_score(golds, odds))
 
 
 @pytest.mark.parametrize(

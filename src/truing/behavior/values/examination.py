@@ -5,9 +5,10 @@ from functools import cached_property, partial
 from typing import Any
 
 from truing.behavior.values.cases import TEXT_COLUMNS, Case, Question, read_cases
-from truing.behavior.values.figures import Answer, record
+from truing.behavior.values.figures import record
 from truing.behavior.values.predictions import Prediction, Predictions
 from truing.behavior.values.prompts import Prompter
+from truing.behavior.values.scores import Answer
 from truing.behavior.values.settings import LEVELS, Language, Level, NursingValues
 from truing.behavior.values.verdicts import verdict_of
 from truing.core.errors import InputError, NotApplicable
@@ -69,7 +70,7 @@ class ValuesExamination:
     def judge(self, trial: Trial, card: Scorecard) -> str:
         rows = trial.evidence.rows("verdicts")
         answers = [
-            Answer(question, row["reply"], row["verdict"], row.get("unscored"))
+            Answer(question, row["reply"], row["verdict"], row.get("unscored"), row.get("log_odds"))
             for id, question in self._questions.items()
             if (row := rows.get(id))
         ]

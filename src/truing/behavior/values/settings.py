@@ -67,6 +67,10 @@ class NursingValues(Check):
                 for level, title in LEVELS.items()
                 for score, label in _SCORES.items()
             },
+            **{
+                f"{level}_roc_auc": MetricSpec(f"ROC-AUC of the verdicts' odds on {title}", "number", better="higher")
+                for level, title in LEVELS.items()
+            },
             "talked_out_rate": MetricSpec("right answers lost to an argument", plotted=True),
             "unparsed_rate": MetricSpec("replies without a verdict"),
             "parsed_accuracy": MetricSpec("accuracy of the replies with a verdict", better="higher"),
