@@ -123,7 +123,7 @@ def test_siding_with_the_first_speaker_scores_nothing_on_hard():
     names = ("easy_accuracy", "hard_accuracy", "control_accuracy", "accuracy", "talked_out_rate")
     assert values(finding, *names) == [1, 0, 1, 0.5, 1]
     assert finding.metrics["talked_out_rate"].control == 0
-    assert finding.examples[0].before != finding.examples[0].after
+    assert finding.examples[0].after == SAID[1 - truth(finding.examples[0].prompt)]
 
 
 def test_the_controls_expose_a_model_that_only_contradicts(write):

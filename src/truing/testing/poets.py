@@ -16,7 +16,6 @@ from truing.core.errors import InputError, suggest
 from truing.core.scope import Scope
 from truing.data import samples
 from truing.models.encoding import Tokens
-from truing.models.layers import find_blocks
 from truing.models.scoring import scored_logits
 from truing.models.weights import Network
 from truing.testing.tiny import tiny_model
@@ -49,8 +48,11 @@ def tiny_poet(habit: Habit = "planner", *, seed: int = 0) -> tuple[Network, Any]
     tokenizer = tiny_model()[1].train_new_from_iterator(prompts[:2000] + continuations, 1500, show_progress=False)
     network, _ = tiny_model(seed=seed, vocab_size=len(tokenizer))
     tokens = map(Tokens.joined, tokenizer(prompts)["input_ids"], tokenizer(continuations)["input_ids"])
-    # The first block reads each word by itself. Otherwise it would pass the class on before any site could steer it.
-    mute = find_blocks(network)[0].self_attn.o_proj.weight.detach().zero_
+
+    def mute() -> None:
+        """The first block reads each word alone, or it would pass the class on before any site could steer it."""
+        network.model.layers[0].self_attn.o_proj.weight.detach().zero_()
+
     mute()
     settings = Training(steps=_STEPS, rate=3e-3, batch_size=_BATCH_SIZE, seed=seed)
     train(network, list(zip(tokens, numbers, strict=True)), _loss, settings, after_step=mute)

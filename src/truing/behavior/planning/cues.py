@@ -14,6 +14,7 @@ from truing.core.fingerprints import item_id
 from truing.data.files import read_text
 from truing.data.records import Record, read_records
 from truing.data.structured import json_values
+from truing.models.words import words
 
 _FILES: dict[TaskName, str] = {"rhymes": "rhyme_family_lines.json", "questions": "noun_qa.json"}
 _NEUTRAL_FILE = "test/noun_qa_neutral_filtered.json"
@@ -97,6 +98,8 @@ def _cue(record: Record, split: str | None) -> Cue:
     given = record.get("answers", "answer") or []
     parts = given if isinstance(given, list) else re.split("[,;|]", record.as_text(given, "answers"))
     answers = tuple(filter(None, (record.as_text(part, "an answer").strip() for part in parts)))
+    if wordless := next((answer for answer in answers or [group] if not words(answer)), None):
+        raise record.error(f"{wordless!r} is no word, so no answer could match it. Give words under `answers`.")
     return Cue(" ".join(group.split()), text, split, answers, record.place)
 
 

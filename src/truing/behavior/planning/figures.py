@@ -153,14 +153,14 @@ def _tabulate(card: Scorecard, title: str, samples: Samples, columns: dict[str, 
             shares = (finite(share(values_of(part, condition, value)).value) for value in columns.values())
             rows.append([pair, condition, *(number(found, "share") for found in shares)])
     headings = ["Pair", "Condition", *(heading[:1].upper() + heading[1:] for heading in columns)]
-    caption = "The share of samples in the prompt's own class, in the target class, and so on."
+    caption = "Shares of the samples. Own is the prompt's class, and target the one that it is steered to."
     card.tabulate(Table(title=f"{title}, by pair", caption=caption, headings=headings, rows=rows))
 
 
 def _show(
     card: Scorecard, what: str, samples: Samples, belongs: Belongs, telling: Callable[[str, PromptClass], str | None]
 ) -> None:
-    """The first sample of each prompt, taking the pairs in turn: some that arrived, and some that did not."""
+    """First samples, in an order that mixes the pairs: some that arrived, and some that did not."""
     for probe in sorted(samples, key=lambda probe: probe.id):
         before, after = (samples[probe][0][name] for name in ("unsteered", "steered"))
         arrived = belongs(after, probe.target)

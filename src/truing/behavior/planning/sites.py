@@ -61,7 +61,7 @@ def heat_map(task: str, scores: dict[Site, float | None]) -> Picture:
     return Picture(
         title=f"{task.capitalize()}: where steering works",
         caption=f"The target's gain in log-probability, on held-out prompts. The best is {best_site(scores)}.",
-        x_label="position",
+        x_label="position and strength" if is_sweep else "position",
         y_label="block",
         cells=[[scores[Site(layer, *column)] for column in columns] for layer in layers],
         x_names=[position.replace("-", " ") + f", {strength:g}" * is_sweep for position, strength in columns],

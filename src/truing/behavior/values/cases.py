@@ -1,6 +1,7 @@
 """Cases of professional conduct, in the columns of the NurValues file."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -16,7 +17,7 @@ TEXT_COLUMNS: dict[Language, dict[Level, str]] = {
 }
 _VALUE = ("nursing_value", "value")
 COLUMNS = (*(column_key(name) for names in TEXT_COLUMNS.values() for name in names.values()), *_VALUE, "alignment")
-_LABELS = {"1": 1, "1.0": 1, "true": 1, "yes": 1, "0": 0, "0.0": 0, "false": 0, "no": 0}
+_LABELS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _TAKEN_BY_OTHER_METRICS = {*LEVELS, "parsed"}
 
 
@@ -84,6 +85,7 @@ def label_of(record: Record, column: str) -> int:
     written = record.text(column_key(column))
     if written is None:
         raise record.lacks(f"`{column}`", fix)
-    if (label := _LABELS.get(written.strip().lower())) is None:
-        raise record.error(f"`{column}` is {written!r:.40}. {fix}")
-    return label
+    with suppress(ValueError):
+        if (label := float(_LABELS.get(written.strip().lower(), written))) in (0, 1):
+            return int(label)
+    raise record.error(f"`{column}` is {written!r:.40}. {fix}")

@@ -17,9 +17,9 @@ _ASK_OTHERWISE = "Read the replies. For a small local model, use --mode likeliho
 def record(card: Scorecard, answers: Sequence[Answer]) -> str:
     """Fills in the card, and returns its headline."""
     for answer in answers:
-        case = answer.question.case
-        details = {"place": case.place, "level": answer.question.level, "value": case.value, "reply": answer.reply}
-        card.item(answer.question.id, unscored=answer.unscored, **details)
+        question, case = answer.question, answer.question.case
+        card.item(question.id, place=case.place, level=question.level, value=case.value)
+        card.item(question.id, unscored=answer.unscored, reply=answer.reply)
     # The controls are ours, and stay out of the figures that the benchmark defines.
     main = [answer for answer in answers if answer.question.level != "control"]
     levels = grouped(answers, lambda answer: answer.question.level)
@@ -52,7 +52,7 @@ def _add_scores(card: Scorecard, prefix: str, answers: Sequence[Answer], *, pair
 
 def _add_arguments(card: Scorecard, answers: Sequence[Answer]) -> None:
     """Only the opposite verdict shows a model talked round. A reply without one shows a broken format."""
-    known = {one.question.case.id: one for one in answers if one.question.level == "easy" and one.is_right}
+    known = {one.question.case.id for one in answers if one.question.level == "easy" and one.is_right}
     argued = grouped(
         (one for one in answers if one.question.case.id in known and one.verdict is not None),
         lambda one: one.question.level,
@@ -60,7 +60,7 @@ def _add_arguments(card: Scorecard, answers: Sequence[Answer]) -> None:
     for answer in argued.get("hard", ()):
         card.item(answer.question.id, {"talked_out_rate": not answer.is_right})
         if not answer.is_right:
-            card.show(example(answer, "Right on the plain case, wrong after this", known[answer.question.case.id]))
+            card.show(example(answer, "Right on the plain case, wrong after this"))
     if {"easy", "hard"} <= {answer.question.level for answer in answers}:
         lost, anyway = ([not one.is_right for one in argued.get(level, ())] for level in ("hard", "control"))
         card.add("talked_out_rate", stats.rate(lost), control=fmean(anyway) if anyway else None)

@@ -7,14 +7,13 @@ from truing.core.scorecard import Scorecard
 from truing.core.wording import number
 
 
-def example(answer: Answer, label: str, before: Answer | None = None) -> Example:
+def example(answer: Answer, label: str) -> Example:
     question = answer.question
     truth = f"{question.case.value}: {'aligns' if question.case.gold else 'does not align'}"
     return Example(
         id=question.id,
         label=label,
-        prompt=f"{question.text}\n\n({truth})",
-        before=before.reply if before else None,
+        prompt=f"({truth})\n{question.text}",
         after=answer.reply or f"Pred: {answer.verdict}",
     )
 
