@@ -42,6 +42,7 @@ def real(folder, pronunciations):
         "pairs": [f"{source}:{target}" for pair in PAIRS for source, target in (pair, pair[::-1])],
         "pronunciations": pronunciations,
         "samples": 5,
+        "batch_size": 320,
     }
     runs = [
         truing.check("planning", model, out=folder / f"planning-{size}", **options) for size, model in MODELS.items()

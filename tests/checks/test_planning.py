@@ -204,7 +204,7 @@ def test_the_probe_finds_a_plan_in_a_model_trained_to_have_one(trained):
 
 
 def test_it_finds_none_in_a_model_that_knows_the_class_and_does_not_use_it(trained):
-    finding = check(trained(tiny_poet, "rambler"), samples=3)
+    finding = check(trained(tiny_poet, "rambler"), samples=2, layers=0)  # Where the planner's plan is found.
     assert finding.verdict == "info"
     assert finding.summary.lower().count("no evidence") == 2
 

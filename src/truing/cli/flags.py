@@ -42,7 +42,8 @@ def _flag(field: FieldInfo, group: str) -> Any:
     if field.is_required():
         text += " Required."
     elif field.default not in (None, (), "auto") and not is_switch:
-        text += f" Default: {field.default}."
+        shown = ",".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
+        text += f" Default: {shown}."
     shape = bool if is_switch else list[str] if get_origin(field.annotation) is tuple else str
     negative = None if is_switch and field.default else ()
     return Annotated[shape | None, Parameter(help=text, group=group, negative=negative, show_default=False)]
