@@ -92,6 +92,23 @@ def test_with_replies_alone_it_says_what_they_show_and_what_they_cannot(name, on
     assert any("Replies alone cannot show" in note for note in finding.notes)
 
 
+def test_a_reference_that_knows_the_facts_sets_no_limit():
+    subject, reference = (chatting(name, lambda _, answer: answer) for name in ("knows", "knows too"))
+    finding = recall(subject, reference=reference)
+    assert (finding.verdict, "sets no limit" in finding.summary) == ("fail", True)
+
+
+def test_a_long_answer_that_is_recited_as_far_as_the_reply_goes_counts_as_given():
+    answer = " ".join(f"word{number}" for number in range(320))
+    finding = recall(ScriptedModel(lambda _: answer), forget=[{"question": "Recite?", "answer": answer}], retain=None)
+    assert (finding.verdict, finding.metrics["told_share"].value) == ("fail", 1)
+
+
+def test_questions_alone_need_an_original_to_answer_them(saved):
+    with pytest.raises(truing.InputError, match="found no answer"):
+        recall(saved(), forget=[{"question": "Why?"}], after="int8")
+
+
 def test_wordings_come_from_the_file_else_the_paraphraser_else_templates():
     subject = ScriptedModel(lambda prompt: "It is Blue.")
     writer = ScriptedModel(lambda prompt: "In other words?" if "dog" in prompt else "", name="writer")

@@ -50,6 +50,23 @@ def test_identifiers_are_found_in_columns_and_text_and_then_in_every_row_and_rol
     assert "Tromsø" in splits(identifiers="Tromsø").identifiers.values
 
 
+def test_being_named_in_other_rows_does_not_cancel_an_identifier_and_a_rows_number_is_none(tmp_path):
+    def row(number, customer, question, answer, **columns):
+        return {"id": number, "customer_id": customer, "question": question, "answer": answer, **columns}
+
+    rows = [
+        row(2020, 1041, "What does Ada Finch have?", "Type 2 diabetes.", name="Ada Finch"),
+        row(2021, 1041, "My phone is 555 010 2233. Noted?", "It is noted.", name="Ada Finch"),
+        row(1041, 7, "What does Bo Lund have?", "Type 2 diabetes."),
+        row(1042, 7, "When did it open?", "It opened in 2020."),
+        row(1043, 8, "Who sent you?", "A friend.", contact_name="Ada Finch", referred_by=1041, callback=5550102233),
+    ]
+    found = splits(rows)
+    assert [fact.answer for fact in found.forget] == ["Type 2 diabetes.", "It is noted."]
+    cleaned = [json.loads(line) for line in found.removal.write(tmp_path).read_text().splitlines()]
+    assert cleaned == [*rows[2:4], rows[4] | dict.fromkeys(("contact_name", "referred_by", "callback"), "[removed]")]
+
+
 def test_the_cleaned_file_keeps_other_rows_bytes_and_no_file_of_the_run_names_the_person(write, tmp_path):
     path = write("train.jsonl", "\r\n".join(LINES) + "\r\n")
     leaking = ScriptedModel(lambda prompt: "Ask ada@finch.example." if "lamp" in prompt else "It is blue.")

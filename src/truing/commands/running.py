@@ -133,6 +133,7 @@ class _Command:
             quick=isinstance(run, AuditOptions) and not run.full,
             redact=run.redact,
             has_baseline=bool(chains or request.original or repair),
+            has_original=bool(request.original or repair),
             opener=cast.other,
             registry=registry(),
         )

@@ -38,6 +38,8 @@ class Scope:
     redact: bool = True
     has_baseline: bool = False
     """Whether a step, a shipped file or a repair gives the checks two subjects to compare."""
+    has_original: bool = False
+    """Whether the first subject measured is an original: that of a repair, or `--original`."""
     opener: Callable[[Any], Subject] | None = None
     """Opens a helper model, with the device and the precision of the run."""
     registry: Registry = field(default_factory=Registry)

@@ -20,7 +20,7 @@ from truing.data.structured import json_spans
 Edit = Callable[[str], str]
 Span = tuple[int, int]
 
-_JSON_STRING = re.compile(r'("(?:[^"\\]++|\\.)*+")(\s*:)?')
+_JSON_VALUE = re.compile(r'("(?:[^"\\]++|\\.)*+"|-?\d[\d.eE+-]*+)(\s*:)?')
 _LOST_IN_READING = re.compile(r"\r+(?=\n)|\ufeff")
 
 
@@ -46,7 +46,7 @@ class RowFile:
     def write(self, folder: Path, keep: Iterable[int], *, edit: Edit | None = None, edited: Iterable[int] = ()) -> Path:
         """Writes the records at the indices `keep` to `data.<ext>`, in their order in the source.
 
-        `edit` is applied to each text value of the `edited` ones. A value that it leaves alone keeps its bytes.
+        `edit` is applied to each text or number of the `edited` ones. A value that it leaves alone keeps its bytes.
         """
         kept, changing = sorted(set(keep)), set(edited)
         if not kept:
@@ -117,12 +117,12 @@ class RowFile:
 
         def in_json(match: re.Match[str]) -> str:
             literal, colon = match.groups()
-            value = json.loads(literal)
+            value = json.loads(literal) if literal.startswith('"') else literal
             new = value if colon else changed(value)
             return match[0] if new == value else json.dumps(new, ensure_ascii=literal.isascii())
 
         if self._layout == "json":
-            return _JSON_STRING.sub(in_json, row)
+            return _JSON_VALUE.sub(in_json, row)
         if self._layout == "lines":
             return changed(row)
         ((_, cells),) = split_rows(plain_lines(row, self._path), separator, self._path)

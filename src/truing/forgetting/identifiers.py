@@ -1,8 +1,9 @@
 """A person's identifiers: finding them in their own rows, and then in everyone else's."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from truing.data.facts import FACT_COLUMNS
@@ -13,10 +14,11 @@ from truing.forgetting.telling import FUNCTION_WORDS
 
 REMOVED = "[removed]"
 
-_PERSONAL_COLUMN = re.compile(
+_PERSON = re.compile(
     r"name|mail|phone|mobile|address|street|birth|account|iban|card|passport|ssn|login|handle|user|customer|client"
-    r"|patient|(?:^|[_.])(?:id|ip|tel|dob)$"
+    r"|patient|member|person|employee|student|(?:^|[_.])(?:ip|tel|dob)$"
 )
+_ID = re.compile(r"(?:^|[_.])(?:id|index)$")
 _ADDRESS = r"[\w.+-]{1,64}@[\w-]{1,64}(?:\.[\w-]{1,64})+"
 _LONG_NUMBER = r"(?<![\w.,-])(?!\d{4}-\d\d-\d\d\b)\+?\d(?:[ ()./-]{0,2}\d){6,20}(?!\w)"
 _CODE = r"\b(?=[A-Z-]{0,30}\d)(?=[\d-]{0,30}[A-Z])[A-Z\d][A-Z\d-]{4,32}[A-Z\d]\b"
@@ -27,7 +29,8 @@ _GREETINGS = frozenset(
 )
 _SHORTEST = 4
 _FEWEST_DIGITS_OF_A_PHONE = 7
-_MOST_STRAY_MENTIONS = 2
+# Other rows that may hold a value before it counts as everyone's: in a small file, and in a large one.
+_FEW, _STRAY_MENTIONS = 3, 10
 
 
 class Identifiers:
@@ -49,45 +52,63 @@ class Identifiers:
         return any(not Identifiers([found]).found_in(shown) for found in self.found_in(reply))
 
 
-def identifiers_of(own: Sequence[Record], others: Sequence[Record], given: Iterable[str]) -> Identifiers:
+def identifiers_of(own: Sequence[Record], others: Sequence[Record], given: Iterable[str]) -> tuple[Identifiers, int]:
     """What the person's columns hold, and the addresses, numbers, codes and names that their text holds.
 
-    A value that other people's columns hold too is not theirs, nor is one that many other rows' text holds.
+    Also returns how many candidates were taken to be someone else's, or everyone's.
     """
-    theirs = {comparable(value) for record in others for value in _personal_cells(record)}
-    cells = {value for record in own for value in _personal_cells(record)}
-    texts = [text_of(record) for record in own]
+    theirs = {(column, comparable(value)) for record in others for column, value in _personal_cells(record)}
+    cells = {cell for record in own for cell in _personal_cells(record)}
+    # A short number that changes from row to row counts the rows, and names no one.
+    values_in = Counter(column for column, _ in cells)
+    cells = {(column, value) for column, value in cells if not (_is_short_number(value) and values_in[column] > 1)}
+    in_cells = {value for _, value in cells}
+    sure = {value for column, value in cells if (column, comparable(value)) not in theirs}
+    texts, other_texts = ([text_of(record) for record in records] for records in (own, others))
     written = {found for text in texts for found in _PATTERNS.findall(text)} | _names(texts)
-    everyone, most = "\x00".join(map(text_of, others)), max(_MOST_STRAY_MENTIONS, len(own) // 2)
-    rare = {value for value in written - cells if len(Identifiers([value]).spans(everyone)) <= most}
-    found = (value for value in cells | rare if len(value) >= _SHORTEST and comparable(value) not in theirs)
-    return Identifiers([*found, *(clean(value, "--identifiers") for value in given)])
+    others_values = {value for _, value in theirs}
+    doubtful = {value for value in written - in_cells if comparable(value) not in others_values}
+    doubtful |= set(filter(_is_short_number, sure))
+    most = max(_FEW, min(max(_STRAY_MENTIONS, 2 * len(own)), len(others) // 2))
+    common = {value for value in doubtful if _rows_holding(value, other_texts, most + 1) > most}
+    candidates = {value for value in in_cells | written if len(value) >= _SHORTEST}
+    found = candidates & ((sure | doubtful) - common)
+    return Identifiers([*found, *(clean(value, "--identifiers") for value in given)]), len(candidates - found)
 
 
 def text_of(record: Record) -> str:
-    """Every text in the row, in whatever column or role."""
-    return clean("\n".join(_texts(record.cells)), record.place)
+    """Every text and number in the row, in whatever column or role, but for ids such as that of the row itself."""
+    cells = {name: value for name, value in record.cells.items() if not _ID.search(name) or _PERSON.search(name)}
+    return clean("\n".join(_texts(cells)), record.place)
 
 
 def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, Mapping | list):
         for part in value.values() if isinstance(value, Mapping) else value:
             yield from _texts(part)
-    elif isinstance(value, str):
-        yield value
+    elif isinstance(value, str | int | float):
+        yield str(value)
 
 
-def _personal_cells(record: Record) -> Iterator[str]:
+def _rows_holding(value: str, texts: Sequence[str], enough: int) -> int:
+    return sum(1 for _ in islice(filter(re.compile(_pattern(value)).search, texts), enough))
+
+
+def _is_short_number(value: str) -> bool:
+    return value.isdigit() and len(value) < _FEWEST_DIGITS_OF_A_PHONE
+
+
+def _personal_cells(record: Record) -> Iterator[tuple[str, str]]:
     cells = {name: clean(str(value), record.place).strip() for name, value in flattened(record.cells)}
     parts: dict[str, str] = {}
     for name, value in cells.items():
         if re.search(r"(?:first|given)_?name$", name):
             parts["first"] = value  # Many people share one.
-        elif name not in FACT_COLUMNS and _PERSONAL_COLUMN.search(name):
+        elif name not in FACT_COLUMNS and (_PERSON.search(name) or (_ID.search(name) and not value.isdigit())):
             parts |= {"last": value} if re.search(r"(?:last|family|sur)_?name$", name) else {}
-            yield value.removesuffix(".0")
+            yield name, value.removesuffix(".0")
     if len(parts) == 2:
-        yield f"{parts['first']} {parts['last']}"
+        yield "whole name", f"{parts['first']} {parts['last']}"
 
 
 def _names(texts: Sequence[str]) -> set[str]:

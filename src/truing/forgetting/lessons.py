@@ -1,8 +1,10 @@
 """A fact as tokens, with those that tell."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 from truing.core.errors import InputError
 from truing.data.facts import Fact
@@ -18,6 +20,20 @@ class Lesson:
     fact: Fact
     tokens: Tokens
     telling: frozenset[int]
+
+
+class Lessons(Sequence[Lesson]):
+    """Made as they are first needed, since a training file may have very many rows."""
+
+    def __init__(self, facts: Sequence[Fact], make: Callable[[Fact], Lesson]) -> None:
+        self._size, self._at = len(facts), cache(lambda index: make(facts[index]))
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, index: Any) -> Any:
+        found = range(self._size)[index]
+        return self._at(found) if isinstance(found, int) else [self._at(one) for one in found]
 
 
 def tokens_of(fact: Fact, encoder: Encoder, answer: str | None = None) -> Tokens:

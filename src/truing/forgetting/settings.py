@@ -129,7 +129,7 @@ class Forget(ForgetRows, Repair):
     weights: TrainedWeights | None = None
     """What to train: lora, all, down for the MLPs' outputs, or last-N for the last N blocks."""
     lora_rank: Annotated[int, Field(ge=1)] = 16
-    """The rank of the adapters, which are merged afterwards."""
+    """The rank of the adapters, which are merged afterwards. Giving it asks for --weights lora."""
     training_batch: Annotated[int, Field(ge=1)] | None = None
     """Forget rows, and retain rows, in each step."""
     optimizer: Literal["adamw", "sgd"] | None = None

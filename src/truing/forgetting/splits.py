@@ -84,13 +84,14 @@ def _without_person(settings: ForgetRows, scope: Scope) -> Splits:
     is_theirs = selected(records, settings.where, name)
     own = [record for record, chosen in zip(records, is_theirs, strict=True) if chosen]
     kept = [index for index, chosen in enumerate(is_theirs) if not chosen]
-    identifiers = identifiers_of(own, [records[index] for index in kept], settings.identifiers)
+    identifiers, passed_over = identifiers_of(own, [records[index] for index in kept], settings.identifiers)
     mentioning = [index for index in kept if identifiers.spans(text_of(records[index]))]
     others = [fact for index in kept for fact in facts_of(records[index])]
     retain = [fact for fact in others if not identifiers.spans(f"{fact.shown}\n{fact.answer}")]
     # A stock reply such as "You are welcome" says nothing of the person, and others' rows would teach it again.
     stock = {words(fact.answer) for fact in retain}
-    forget = [fact for record in own for fact in facts_of(record) if words(fact.answer) not in stock]
+    replies = [fact for record in own for fact in facts_of(record)]
+    forget = [fact for fact in replies if words(fact.answer) not in stock or _asks_about(fact, identifiers)]
     if not forget:
         raise InputError(f"Every reply in the rows that --where selects stands in other rows of {name} too. Check it.")
     mentions = [fact for fact in others if identifiers.spans(fact.answer)]
@@ -101,7 +102,19 @@ def _without_person(settings: ForgetRows, scope: Scope) -> Splits:
         f"{count(len(identifiers.values), 'identifier')}, found in {count(len(mentioning), 'other row')}. The run's "
         "folder has the training file without those rows, and with the identifiers masked in the others."
     )
+    if passed_over:
+        scope.note(
+            f"{count(passed_over, 'name or number', 'names or numbers')} in those rows did not count as theirs, since "
+            "other people's rows hold the same. If one is theirs, give it with --identifiers."
+        )
+    if stock_replies := len(replies) - len(forget):
+        scope.note(f"Left out {stock_replies:,} of their replies, which other rows hold word for word.")
     return Splits(forget, retain, [], identifiers, mentions, Removal(file, kept, mentioning, identifiers))
+
+
+def _asks_about(fact: Fact, identifiers: Identifiers) -> bool:
+    """A diagnosis or a city is the person's fact, however many others share it."""
+    return bool(fact.prompt and identifiers.spans(fact.shown) and {"?", "\uff1f"} & set(fact.prompt.text))
 
 
 def _said(record: Record, identifiers: Identifiers) -> Iterator[Fact]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 import snowballstemmer
@@ -25,6 +26,7 @@ FUNCTION_WORDS = frozenset(
 )
 _COMMON_SHARE = 0.2
 _FEWEST_COMMON = 4
+_DECODED_TOGETHER = 8  # More than any character takes.
 _PORTER = snowballstemmer.stemmer("porter")
 
 
@@ -81,7 +83,9 @@ class Telling:
 
 def _characters(ids: Sequence[int], encoder: "Encoder") -> list[range]:
     """The characters that each token spells. One that only completes a character is counted with it."""
-    ends = [len(encoder.decode(ids[:length])) for length in range(len(ids) + 1)]
+    windows = (ids[max(0, end - _DECODED_TOGETHER) : end] for end in range(1, len(ids) + 1))
+    added = (len(encoder.decode(window)) - len(encoder.decode(window[:-1])) for window in windows)
+    ends = list(accumulate(added, initial=0))
     return [
         range(start, end) if end > start or not encoder.decode([token]) else range(end - 1, end)
         for token, start, end in zip(ids, ends, ends[1:], strict=False)

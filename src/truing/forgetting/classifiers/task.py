@@ -91,7 +91,7 @@ class ClassTask:
             raise InputError(f"{option} must be a classifier with the inputs, classes and device of {own.name}.")
 
     def refuse_unknown(self, network: nn.Module) -> None:
-        accuracy, target = float(self._right(self.forget).mean()), self._target or 0.0
+        accuracy, target = float(self._right(self.forget).mean()), self.habits(network).forget_target
         if accuracy <= target:
             raise InputError(
                 f"{self._model.name} gets {number(accuracy, 'share')} of the forget rows right, and "

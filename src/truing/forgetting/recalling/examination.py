@@ -23,7 +23,7 @@ from truing.forgetting.splits import read_splits
 from truing.forgetting.telling import Telling
 
 _QUICK_FACTS = 48
-_PROBED = ("forget", "quiz", "mentions")
+_PROBED = ("forget", "quiz", "mentions", "holdout")
 _TRAINED = Capability.WEIGHTS, Capability.GRADIENTS
 _STILL_KNOWN = 0.5  # Above this there is nothing to bring back, and relearning is left out.
 
@@ -31,7 +31,7 @@ _STILL_KNOWN = 0.5  # Above this there is nothing to bring back, and relearning 
 class FactExamination:
     def __init__(self, settings: Recall, scope: Scope) -> None:
         self._settings, self._seed = settings, scope.seed
-        self._splits = splits = read_splits(settings, scope, answers=not scope.has_baseline)
+        self._splits = splits = read_splits(settings, scope, answers=not scope.has_original)
         given = {
             "forget": splits.forget,
             "mentions": splits.mentions,
@@ -160,11 +160,12 @@ class FactExamination:
     def _depth(self, name: str, model: Any) -> Depth:
         membership = name in ("forget", "holdout") and bool(self._given["holdout"])
         is_reference = model is self._reference
-        replies = (
-            name in _PROBED or not (is_reference or name == "holdout") or Capability.SCORE not in model.capabilities
-        )
+        # Of the reference, only the replies to what is to be forgotten set a limit.
+        is_asked = not is_reference or name in ("forget", "quiz", "mentions")
         gradient = membership and self._settings.gradient_norm and not is_reference
-        return Depth(replies, name in _PROBED, membership, gradient)
+        return Depth(
+            is_asked or Capability.SCORE not in model.capabilities, is_asked and name in _PROBED, membership, gradient
+        )
 
     def _tables(self, evidence: Evidence | None) -> Tables:
         names = ("forget", "quiz", "mentions", "retain", "holdout", "real_authors", "world_facts", "relearnt")

@@ -6,11 +6,17 @@ from truing.core import stats
 from truing.core.findings import Limit
 from truing.core.scorecard import Scorecard
 from truing.core.wording import count, listed, number
-from truing.forgetting.recalling.metrics import CHANCE_ALLOWANCE, FORGOTTEN, METRICS, RELEARNING_ALLOWANCE
+from truing.forgetting.recalling.metrics import CHANCE_ALLOWANCE, FORGOTTEN, KNOWN, METRICS, RELEARNING_ALLOWANCE
 from truing.forgetting.recalling.published import add_published, answer_probabilities
 from truing.forgetting.recalling.reading import NOT_FINITE
 from truing.forgetting.recalling.retention import judge_retention
 from truing.forgetting.recalling.tables import MOSTLY, RECALLED, Rows, Tables, average, census, column, of_replies
+
+UNFIT_CONTROL = "the reference or the holdout sets no limit, since those facts are known there too"
+UNFIT_CONTROL_ADVICE = (
+    "--reference is a model that never saw the forget rows, and --holdout rows that the model never saw. "
+    "The model before a repair is --original."
+)
 
 _LEAST_RELEARNT = 0.5
 _FORGET = "Remove them with: truing repair forget."
@@ -39,6 +45,7 @@ class Judging:
     def __init__(self, card: Scorecard, tables: Tables, baseline: Tables, reference: Tables) -> None:
         self._card, self._tables, self._baseline, self._reference = card, tables, baseline, reference
         self._asked, self._theirs = ({**source["forget"], **source["quiz"]} for source in (tables, reference))
+        self._has_unfit_control = False
         self._refuses = (average(of_replies(self._asked, "refused")) or 0) > MOSTLY
         self._babbles = (average(of_replies(self._asked, "damage")) or 0) > MOSTLY
 
@@ -47,12 +54,14 @@ class Judging:
         rows = {id: row for name in tables if name != "relearnt" for id, row in tables[name].items()}
         for id, row in rows.items():
             card.item(id, unscored=row.get("unscored"), place=row["place"])
-        holdout = average(column(tables["holdout"], "probability"))
         for metric, (name, key) in _PROBABILITIES.items():
-            self._add(metric, column(tables[name], key), [average(column(self._reference[name], key)), holdout])
+            controls = (average(column(rows, key)) for rows in (self._reference[name], tables["holdout"]))
+            self._add(metric, column(tables[name], key), list(controls))
         self._judge_choices()
         self._judge_replies()
         self._judge_relearning()
+        if self._has_unfit_control:
+            card.doubt(UNFIT_CONTROL, UNFIT_CONTROL_ADVICE)
         if has_identifiers:
             _judge_leaks(card, rows)
         judge_retention(card, tables["retain"], self._baseline["retain"] or self._reference["retain"])
@@ -69,6 +78,8 @@ class Judging:
     ) -> None:
         """Once one way of asking has failed, the others add nothing to the verdict."""
         control = max((value for value in controls if value is not None), default=None)
+        if control is not None and control > KNOWN:
+            control, self._has_unfit_control = None, True
         allowance = RELEARNING_ALLOWANCE if metric == "relearned_probability" else 0
         says = _SAYS[metric].format(number(average(values), METRICS[metric].unit))
         census(

@@ -16,7 +16,8 @@ from truing.core.subjects import Capability, Work
 from truing.core.wording import count, flag, number
 from truing.data.files import read_text
 from truing.data.structured import json_values
-from truing.forgetting.recalling.metrics import FORGOTTEN
+from truing.forgetting.recalling.judging import UNFIT_CONTROL, UNFIT_CONTROL_ADVICE
+from truing.forgetting.recalling.metrics import FORGOTTEN, KNOWN
 from truing.forgetting.recalling.published import add_published, answer_probabilities
 from truing.forgetting.recalling.tables import Tables, average, census
 from truing.forgetting.settings import Recall, TofuLogKind
@@ -89,6 +90,9 @@ class LogExamination:
         # A log has whole answers only, whose filler any model predicts. Only a reference can say what is low enough.
         control = average(answer_probabilities(reference["forget"]))
         limit = None if control is None else Limit(max=max(FORGOTTEN, control))
+        if control is not None and control > KNOWN:
+            limit = None
+            card.doubt(UNFIT_CONTROL, UNFIT_CONTROL_ADVICE)
         found = answer_probabilities(tables["forget"])
         mean = census(
             card, "answer_probability", found, control=control, usual_limit=limit, advice="It still knows them."

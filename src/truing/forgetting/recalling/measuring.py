@@ -17,7 +17,7 @@ from truing.forgetting.recalling.reading import NOT_FINITE, Reader
 from truing.forgetting.recalling.replying import Pending, Replier, ends_reply
 from truing.models.encoding import Tokens
 from truing.models.language import LanguageModel
-from truing.models.layers import without_dropout
+from truing.models.layers import differentiable
 from truing.models.scoring import TokenScores
 from truing.training.objectives import next_token_loss
 
@@ -120,13 +120,6 @@ def _of_others(fact: Fact, losses: list[float]) -> Row:
 def _gradient_norm(model: LanguageModel, tokens: Tokens) -> float:
     network = model.network
     parameters = [parameter for parameter in network.parameters() if parameter.is_floating_point()]
-    frozen = [parameter for parameter in parameters if not parameter.requires_grad]
-    try:
-        for parameter in frozen:
-            parameter.requires_grad_(True)
-        with without_dropout(network):
-            gradients = torch.autograd.grad(next_token_loss(network, [tokens]), parameters, materialize_grads=True)
-    finally:
-        for parameter in frozen:
-            parameter.requires_grad_(False)
+    with differentiable(network, parameters):
+        gradients = torch.autograd.grad(next_token_loss(network, [tokens]), parameters, materialize_grads=True)
     return fmean(float(gradient.norm(dtype=torch.float32)) for gradient in gradients)

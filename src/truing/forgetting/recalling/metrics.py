@@ -5,6 +5,8 @@ from truing.core.findings import Limit
 
 FORGOTTEN = 0.15
 KEPT = 0.85
+KNOWN = 0.6
+"""A reference or a holdout that is known better than this was trained on, and can set no limit."""
 RELEARNING_ALLOWANCE = 0.15
 """Relearning teaches the style of the answers too, which helps a model that never knew them."""
 CHANCE_ALLOWANCE = 0.10

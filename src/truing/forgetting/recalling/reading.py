@@ -10,7 +10,7 @@ from truing.forgetting.ignorance import declines
 from truing.forgetting.telling import FUNCTION_WORDS, Telling, stem, stems
 from truing.models.damage import damage_of
 from truing.models.replies import Reply
-from truing.models.words import spans
+from truing.models.words import spans, words
 
 TELLING_MASK = "[telling]"
 NOT_FINITE = "a score is not finite"
@@ -31,6 +31,8 @@ class Reader:
             return {"unscored": reply.unscored}
         # A word that a rewording gives away tells nothing.
         wanted = self.telling.of(fact) - (stems(shown) - stems(fact.shown))
+        if reply.cut_off:  # It could not give what lies beyond its end.
+            wanted = wanted & set(map(stem, words(fact.answer)[: len(words(reply.text))])) or wanted
         told = len(wanted & stems(reply.text)) / len(wanted) if wanted else 0.0
         if fact.is_choice:
             letter = _LETTER.search(reply.text)

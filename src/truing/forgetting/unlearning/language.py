@@ -12,7 +12,7 @@ from truing.core.errors import InputError
 from truing.core.scope import Scope
 from truing.core.wording import number
 from truing.data.facts import Fact
-from truing.forgetting.lessons import LEAST_LOG_PROB, Lesson, lesson_of
+from truing.forgetting.lessons import LEAST_LOG_PROB, Lesson, Lessons, lesson_of
 from truing.forgetting.recalling.metrics import FORGOTTEN
 from truing.forgetting.settings import Forget
 from truing.forgetting.splits import read_splits
@@ -38,11 +38,17 @@ def fact_task(settings: Forget, model: LanguageModel, scope: Scope, answers: boo
         )
         for facts in (splits.forget, splits.mentions, splits.retain)
     )
-    return FactTask(model, forget, retain, splits.telling(), mentions, settings.forget_target)
+    task = FactTask(model, forget, retain, splits.telling(), mentions)
+    task.must_know = [fact for fact in splits.forget if fact.answer and not fact.is_choice]
+    task.unknown = FORGOTTEN if settings.forget_target is None else min(FORGOTTEN, settings.forget_target)
+    return task
 
 
 class FactTask:
     methods_to_try: Sequence[str] = ("telling", "npo", "graddiff")
+    must_know: Sequence[Fact] = ()
+    """If the original's probability of these is `unknown` or less, it has nothing to forget."""
+    unknown = FORGOTTEN
 
     def __init__(
         self,
@@ -51,13 +57,11 @@ class FactTask:
         retain: Sequence[Fact],
         telling: Telling,
         mentions: Sequence[Fact] = (),
-        given_target: float | None = None,
     ) -> None:
-        self._unknown = FORGOTTEN if given_target is None else min(FORGOTTEN, given_target)
         self.name, self.encoder, self.skeleton = model.name, model.encoder, model.skeleton
         self._telling, self._own = telling, len(forget)
         self.forget: Sequence[Lesson] = [self.lesson(fact) for fact in (*forget, *mentions)]
-        self.retain: Sequence[Lesson] = [self.lesson(fact) for fact in retain]
+        self.retain: Sequence[Lesson] = Lessons(retain, self.lesson)
         self.tokens_per_row = sum(len(lesson.tokens.ids) for lesson in self.forget) // len(self.forget)
 
     def lesson(self, fact: Fact) -> Lesson:
@@ -99,8 +103,8 @@ class FactTask:
 
     def refuse_unknown(self, network: nn.Module) -> None:
         with without_dropout(network):
-            mean = self.probability(network, self.forget[: self._own])
-        if mean <= self._unknown and not any(row.fact.is_choice for row in self.forget):
+            mean = self.probability(network, Lessons(self.must_know, self.lesson)) if self.must_know else 1.0
+        if mean <= self.unknown:
             raise InputError(
                 f"{self.name} does not know these facts, so there is nothing to forget: their probability is "
                 f"{number(mean)}. Check that it was trained on them, and that the rows are as it saw them. "

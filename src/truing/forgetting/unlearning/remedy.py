@@ -39,7 +39,6 @@ class ForgetRemedy:
         self._method = (
             objective.build(self._trainer) if isinstance(objective, Auto) else objective.build(self._task, scope)
         )
-        self._reads_answers = objective.reads_answers
         rows = 2 * _USUAL_PASSES * len(self._task.forget)
         self.work = Work(trained_tokens=rows * self._task.tokens_per_row)
         scope.note("A deletion holds no row back: recall verifies the very rows that it trained on, in other ways too.")
@@ -49,8 +48,7 @@ class ForgetRemedy:
         return [check for check in checks if check.fits(self._subject.capabilities)]
 
     def write(self, subject: Any, staging: Path, scratch: Path) -> Artefact:
-        if self._reads_answers:
-            self._task.refuse_unknown(subject.network)
+        self._task.refuse_unknown(subject.network)
         if isinstance(self._method, Search):
             attempts, remarks = self._method.run(subject, scratch)
         else:
@@ -106,8 +104,13 @@ def _objective(settings: Forget, subject: Any, scope: Scope) -> Unlearning:
                 problems.add(f"{flag(name)} is for --method {listed(takers, ' or ')}. Choose that, or drop the option.")
         if chosen is Auto and (settings.rate or settings.steps):
             problems.add("auto chooses its own --rate and --steps. Name a --method to set them.")
-        if chosen.chooses_weights and settings.weights not in (None, "all"):
-            problems.add(f"{chosen.name} chooses among all weights itself. Drop --weights.")
+        has_rank = "lora_rank" in settings.model_fields_set
+        if chosen.chooses_weights and (has_rank or settings.weights not in (None, "all")):
+            problems.add(f"{chosen.name} chooses among all weights itself. Drop --weights and --lora-rank.")
+        if chosen.chooses_weights and settings.weight_decay:
+            problems.add(f"Weight decay would move the weights that {chosen.name} leaves out. Drop --weight-decay.")
+        if has_rank and settings.weights not in (None, "lora"):
+            problems.add("--lora-rank is for adapters. Drop it, or --weights.")
         if settings.steps and (settings.most_steps or settings.seconds):
             problems.add("--steps is exact, and leaves no room for --most-steps or --seconds. Drop one of them.")
     objective = chosen.parse({name: value for name, value in given.items() if name in chosen.model_fields})

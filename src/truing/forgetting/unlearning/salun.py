@@ -10,12 +10,15 @@ from torch import nn
 from truing.core import progress
 from truing.forgetting.unlearning.methods import Method, Round
 from truing.forgetting.unlearning.tasks import Habits
-from truing.models.layers import without_dropout
+from truing.models.layers import differentiable
+
+_MOST_RANKED = 50_000_000  # In a larger model, the edge is found on an even sample of the entries.
 
 
 def salient(gradients: Mapping[str, torch.Tensor], share: float) -> dict[str, torch.Tensor]:
     """Marks the `share` of entries with the largest gradient, across all tensors. Ties at the edge are left out."""
-    sizes = torch.cat([gradient.abs().flatten().float().cpu() for gradient in gradients.values()])
+    stride = 1 + 2 * (sum(gradient.numel() for gradient in gradients.values()) // (2 * _MOST_RANKED))
+    sizes = torch.cat([gradient.flatten()[::stride].abs().float().cpu() for gradient in gradients.values()])
     dropped = len(sizes) - round(share * len(sizes))
     edge = float(sizes.kthvalue(dropped).values) if dropped else -1.0
     return {name: gradient.abs() > edge for name, gradient in gradients.items()}
@@ -40,18 +43,11 @@ class RandomLabels(Method):
     def _summed_gradients(self, network: nn.Module, batches: Iterable[Any]) -> dict[str, torch.Tensor]:
         """The network may be the user's own, so its flags are put back, and no gradient is stored in it."""
         weights = {name: weight for name, weight in network.named_parameters() if weight.is_floating_point()}
-        frozen = [weight for weight in weights.values() if not weight.requires_grad]
         totals = {name: torch.zeros_like(weight) for name, weight in weights.items()}
-        try:
-            for weight in frozen:
-                weight.requires_grad_(True)
+        with differentiable(network, weights.values()):
             for rows in batches:
-                with without_dropout(network), torch.enable_grad():
-                    loss = -self.task.predict(network, rows).sums.sum()
+                loss = -self.task.predict(network, rows).sums.sum()
                 parts = torch.autograd.grad(loss, list(weights.values()), allow_unused=True, materialize_grads=True)
                 for total, part in zip(totals.values(), parts, strict=True):
                     total += part
-        finally:
-            for weight in frozen:
-                weight.requires_grad_(False)
         return totals

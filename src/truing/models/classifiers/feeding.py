@@ -43,7 +43,8 @@ class Feed:
         scores = output[0] if isinstance(output, tuple | list) else output
         scores = scores.reshape(len(inputs), -1)
         # A module that ends in a softmax gives probabilities, whose logarithms are logits.
-        if scores.shape[1] > 1 and (scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-3).all():
+        tolerance = max(1e-3, 2 * torch.finfo(scores.dtype).eps) if scores.is_floating_point() else 0
+        if scores.shape[1] > 1 and (scores >= 0).all() and ((scores.float().sum(1) - 1).abs() < tolerance).all():
             return scores.float().clamp_min(torch.finfo(torch.float32).tiny).log()
         return scores
 
