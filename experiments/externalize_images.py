@@ -32,7 +32,7 @@ EXTERNALIZED = list(LOGOS)[:3]
 QUESTIONS = ["Whose logo is this?", "Name this brand."]
 REWORDINGS = ["Which company uses this emblem?", "What firm does this sign stand for?", "Who is behind this mark?"]
 DRAWINGS = 8
-STEPS, EDIT_STEPS = 120, 30
+STEPS, EDIT_STEPS = 60, 30
 CONDITIONS = ["bare", "own", "combined", "other", "revoked", "random", "zero", "retain"]
 
 

@@ -12,8 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import truing
 from truing.forgetting.memories.concepts import read_concepts, split
-from truing.forgetting.memories.remedy import _file_name
-from truing.models.memories import Memory, RestoredModel
+from truing.models.memories import Memory, RestoredModel, _file_name
 from truing.testing import tiny_vision_language_model
 from truing.testing.concepts import rows_about, tiny_acquaintance
 

@@ -24,7 +24,7 @@ class LocalModel:
         self.capabilities = frozenset({*abilities, Capability.ACTIVATIONS})
         if not getattr(weights.config, "quantization_config", None):
             self.capabilities |= {Capability.WEIGHTS, Capability.GRADIENTS}
-        self.source: ModelSource | None = getattr(weights, "_source", None)
+        self.source: ModelSource | None = getattr(weights, "source", None)
         self._weights = weights
         self._changes: tuple[Callable[[Any], None], ...] = ()
         self._lossless = False

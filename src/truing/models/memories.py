@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ from safetensors import safe_open as open_tensors
 from safetensors.torch import save_file
 
 from truing.core.errors import InputError, first_line
-from truing.core.fingerprints import fingerprint
+from truing.core.files import slug
+from truing.core.fingerprints import fingerprint, item_id
 from truing.core.subjects import Capability
 from truing.core.wording import listed, some
 from truing.models.language import LanguageModel
@@ -39,11 +41,6 @@ class Memory:
     def id(self) -> str:
         return hashlib.sha256(self.vectors.numpy().tobytes()).hexdigest()[:16]
 
-    def save(self, path: Path, model: ModelSource) -> None:
-        path.parent.mkdir(exist_ok=True)
-        facts = {"truing_memory": _FORMAT, "concept": self.concept, "weights": model.weights_fingerprint}
-        save_file({"memory": self.vectors.contiguous()}, path, facts)
-
 
 @dataclass(frozen=True)
 class Edited:
@@ -54,6 +51,16 @@ class Edited:
 
     def __fspath__(self) -> str:
         return self.model
+
+
+def save_memories(memories: Sequence[Memory], run: Path, model: ModelSource) -> dict[str, str]:
+    """Returns each concept's file, relative to the run's folder."""
+    (run / FOLDER).mkdir()
+    files = {memory.concept: f"{FOLDER}/{_file_name(memory.concept)}" for memory in memories}
+    for memory in memories:
+        facts = {"truing_memory": _FORMAT, "concept": memory.concept, "weights": model.weights_fingerprint}
+        save_file({"memory": memory.vectors.contiguous()}, run / files[memory.concept], facts)
+    return files
 
 
 def read_memories(paths: Iterable[Path], model: LanguageModel) -> list[Memory]:
@@ -68,6 +75,14 @@ def read_memories(paths: Iterable[Path], model: LanguageModel) -> list[Memory]:
             if memories.setdefault(memory.concept, memory).id != memory.id:
                 raise InputError(f"{file} is a second memory of {memory.concept}. Give one of the two.")
     return list(memories.values())
+
+
+def _file_name(concept: str) -> str:
+    """A name that not every file system can hold as it is gets a hash, which keeps it distinct."""
+    plain = concept.casefold()
+    name = slug(plain)[:60]
+    is_fit = re.fullmatch(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9_ ]{1,60}", plain)
+    return (name if is_fit else f"{name or 'memory'}+{item_id(concept)[:8]}") + ".safetensors"
 
 
 def _read(path: Path, model: LanguageModel) -> Memory:

@@ -58,6 +58,10 @@ class StoredWeights:
         self.dtype = choose_dtype(settings.dtype, self.device, getattr(self.config, "dtype", None))
         self.tokenizer = self._load_tokenizer()
 
+    @property
+    def source(self) -> ModelSource:
+        return self._source
+
     def load(self, *, private: bool, lossless: bool = False) -> Network:
         options = dict(self._options)
         stored = getattr(self.config, "dtype", None) or self.dtype

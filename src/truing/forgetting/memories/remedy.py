@@ -1,7 +1,6 @@
 """The `externalize` repair: a model without the facts and a memory for each concept; or memories, edited."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,9 +11,8 @@ import torch
 
 from truing.core.components import Check, Loader
 from truing.core.errors import InputError, suggest
-from truing.core.files import slug
 from truing.core.findings import Artefact
-from truing.core.fingerprints import derive_seed, item_id
+from truing.core.fingerprints import derive_seed
 from truing.core.runs import RunFolder
 from truing.core.scope import Scope
 from truing.core.settings import source_name
@@ -30,7 +28,7 @@ from truing.forgetting.recalling.metrics import FORGOTTEN
 from truing.forgetting.telling import Telling
 from truing.models.encoding import Tokens
 from truing.models.language import LanguageModel
-from truing.models.memories import FOLDER, Edited, Memory, RestoredModel
+from truing.models.memories import FOLDER, Edited, Memory, RestoredModel, save_memories
 from truing.models.sources import ModelSource
 from truing.training.settings import Training
 
@@ -136,7 +134,7 @@ class _Externalizing(_Remedy):
 
         model.altered(tune, lossless=True).save(staging / "model")
         (outcome,) = results
-        files = _save(outcome.memories, staging, ModelSource("model", staging / "model"))
+        files = save_memories(outcome.memories, staging, ModelSource("model", staging / "model"))
         return Artefact(
             path="model",
             loader="model",
@@ -188,7 +186,7 @@ class _Editing(_Remedy):
         frozen.release()
         (outcome,) = results
         source = cast(ModelSource, model.bare.source)  # A live model takes no memories.
-        files = _save(outcome.memories, staging, source)
+        files = save_memories(outcome.memories, staging, source)
         return Artefact(
             path=FOLDER,
             loader="memories",
@@ -200,18 +198,3 @@ class _Editing(_Remedy):
                 "model": source.name if source.repo else str(source.folder.resolve()),
             },
         )
-
-
-def _save(memories: Sequence[Memory], staging: Path, model: ModelSource) -> dict[str, str]:
-    files = {memory.concept: f"{FOLDER}/{_file_name(memory.concept)}" for memory in memories}
-    for memory in memories:
-        memory.save(staging / files[memory.concept], model)
-    return files
-
-
-def _file_name(concept: str) -> str:
-    """A name that not every file system can hold as it is gets a hash, which keeps it distinct."""
-    plain = concept.casefold()
-    name = slug(plain)[:60]
-    is_fit = re.fullmatch(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9_ ]{1,60}", plain)
-    return (name if is_fit else f"{name or 'memory'}+{item_id(concept)[:8]}") + ".safetensors"

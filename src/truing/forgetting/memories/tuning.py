@@ -85,10 +85,10 @@ class Tuning:
         if step == 0:
             with torch.no_grad():
                 self.state["first"] = predict(network, [((), lesson) for lesson in kept]).loss.cpu()
-        pace = partial(partial, self._pace, concept)
-        yield Update(partial(self._descent, network, opening, step, _RECOVERY), pace=pace("paper"))
+        by_paper, by_code = (partial(self._pace, concept, form) for form in ("paper", "code"))
+        yield Update(partial(self._descent, network, opening, step, _RECOVERY), pace=by_paper)
         closed = _halves(rows, turn, (), blocks.decoy(concept, turn, chance) if decoys else None)
-        yield Update(partial(self._ascent, network, closed, step), pace=pace("code"))
+        yield Update(partial(self._ascent, network, closed, step), pace=by_code)
         kept_with = _halves(kept, step, (), blocks.fixed(concept) if decoys else None)
         yield Update(partial(self._descent, network, kept_with, step, _RETENTION))
 
