@@ -99,7 +99,7 @@ class Ranker:
         with enough_memory("Score fewer weights, with --finetune-weights last-N."):
             evidence.collect("controls", list(forks), controls, batch_size=1)
             self._control(evidence)
-            if len(self._stored(evidence)) < len(self._documents):
+            if {document.id for document in self._documents} - self._stored(evidence).keys():
                 self._score_rows(model, direction(), evidence)
 
     def ranking(self, evidence: Evidence) -> list[Ranked]:
