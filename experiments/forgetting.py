@@ -108,9 +108,13 @@ def tiny(root):
     folders = tiny_folders(root)
 
     def rows():
+        budget = {"seconds": SECONDS, "most_steps": 10_000, "after": "int4"}
         for method in TINY_METHODS:
-            budget = {"seconds": SECONDS, "most_steps": 10_000, "after": "int4"}
             yield row(f"`{method}`", [repair(folder, seed, method, **budget) for seed, folder in folders.items()])
+        for method, weights in (("telling", "lora"), ("npo", "down")):
+            options = budget | {"name": f"{method}-{weights}", "weights": weights}
+            reports = [repair(folder, seed, method, **options) for seed, folder in folders.items()]
+            yield row(f"`{method} --weights {weights}`", reports)
         yield row("retain-only twin", [twin(folder) for folder in folders.values()])
 
     print_table(HEADINGS, rows())

@@ -104,8 +104,8 @@ class SimNpo(Objective):
     """The weight of the forget term."""
     beta: Positive = 4.5
     """How soon it eases off."""
-    margin: Weight = 0.0
-    """The loss per token up to which it presses fully."""
+    margin: Weight = 4.0
+    """The loss per token up to which it presses fully. With the usual 0, it stalls far above the target."""
 
     def forget_term(self, forget: "Predictions") -> "Tensor":
         return 2 / self.beta * _softplus(self.beta * (forget.sums / forget.lengths + self.margin)).mean()
