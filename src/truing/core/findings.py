@@ -119,6 +119,8 @@ class Picture(Record):
     series: list[Series] = []
     cells: list[list[FiniteFloat | None]] = []
     """A heat map, row by row from the top."""
+    y_range: tuple[FiniteFloat, FiniteFloat] | None = None
+    """Values that the vertical axis must reach, so that two pictures can be compared."""
     x_names: list[str] = []
     y_names: list[str] = []
     """Names for the positions 0, 1, 2 and so on of an axis, in place of its scale."""

@@ -93,7 +93,8 @@ def next_steps(report: Report) -> list[Action]:
 
 
 def interval(quantity: Quantity, unit: Unit, *, signed: bool = False) -> str:
-    if quantity.low is None or quantity.high is None:
+    """Empty where there is none, as for a census."""
+    if quantity.low is None or quantity.high is None or quantity.low == quantity.high:
         return ""
     return f"{number(quantity.low, unit, signed=signed)} to {number(quantity.high, unit, signed=signed)}"
 

@@ -55,6 +55,8 @@ def picture_plot(picture: Picture) -> str:
         bars = [series for series in picture.series if series.shape == "bars"]
         for series, calm in zip(picture.series, itertools.cycle(_SERIES_COLOURS)):
             _draw_series(axes, series, _COLOURS["fail"] if series.stressed else calm, bars)
+        if picture.y_range:
+            axes.update_datalim([(0, end) for end in picture.y_range], updatex=False)
         axes.autoscale_view()
         axes.set(xlabel=printable(picture.x_label), ylabel=printable(picture.y_label))
         if not (picture.x_label or picture.y_label):

@@ -65,6 +65,7 @@ def draw_knowledge(card: Scorecard, tables: Tables, reference: Tables) -> None:
             caption="The facts of each set, from the least known to the best known.",
             x_label="share of the set",
             y_label="probability of the telling words",
+            y_range=(0, 1),
             series=series,
         )
         card.draw(picture)
