@@ -65,7 +65,7 @@ class ClassTask:
         one_pass = len(self.retain) // _BATCH
         return Habits(
             "all",
-            "sgd",
+            "adamw" if self._model.modality else "sgd",
             _BATCH,
             forget_target=self._target or 0.0,
             retain_target=_RETAIN_TARGETS[self._goal.kind],

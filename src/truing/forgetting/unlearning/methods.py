@@ -25,6 +25,8 @@ class Round:
     batch: Mapping[Side, Sequence[int]]
     presses: bool
     """False while the forget target is met, or the retain rows need mending first."""
+    is_exact: bool = False
+    """Whether the user has fixed the steps, and so gets the published loss with no safeguard of ours."""
     seen: dict[Side, torch.Tensor] = field(default_factory=dict)
     logged: dict[str, float] = field(default_factory=dict)
 

@@ -125,7 +125,7 @@ class _Pacer:
         needs_pressing = self["left"] > self._habits.forget_target or step < self._forget_pass
         is_harmed = self["kept"] < _HARMED * self._habits.retain_target
         presses = not self._course.stops or not method.mends or (needs_pressing and not is_harmed)
-        round = Round(step, batch, presses)
+        round = Round(step, batch, presses, is_exact=not self._course.stops)
         for update in method.updates(network, round):
             yield replace(update, pace=partial(self._paced, update))
         self._watch(network, round)

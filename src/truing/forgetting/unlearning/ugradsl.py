@@ -14,6 +14,7 @@ from truing.forgetting.unlearning.methods import Method, Round
 from truing.forgetting.unlearning.tasks import Task
 
 _NEAREST_SHARE = 0.1
+_DEEPEST_LOSS = 20.0
 
 
 def smoothed_loss(logits: torch.Tensor, targets: torch.Tensor, rates: torch.Tensor | float) -> torch.Tensor:
@@ -55,7 +56,10 @@ class SmoothedAscent(Method):
         forget = self.predict(network, round, "forget")
         rates = self._rates(forget, retain)
         round.logged["smoothing"] = float(torch.as_tensor(rates).mean())
-        return share * retain.loss - (1 - share) * smoothed_loss(forget.logits, forget.targets, rates).mean()
+        losses = smoothed_loss(forget.logits, forget.targets, rates)
+        # The loss has no bound, and rows that are long forgotten would run away with every step.
+        is_left = (forget.log_probs > -_DEEPEST_LOSS) | round.is_exact
+        return share * retain.loss - (1 - share) * (losses * is_left).mean()
 
     def remarks(self) -> dict[str, Any]:
         rate, share = float(self.state["log"][:, -1].nanmean()), self.objective.retain_share
