@@ -148,6 +148,13 @@ def test_ugradsl_without_smoothing_is_half_of_graddiff_and_salun_moves_its_share
     assert all(weight.requires_grad for weight in perceptron().parameters())
 
 
+def test_a_bfloat16_module_is_trained_and_saved_in_its_own_precision():
+    report = forget(copy.deepcopy(perceptron()).bfloat16(), method="ugradsl", limit=20, **removing("label=3"))
+    assert values(report.finding("recall"))["unlearning_accuracy"] > 0.8
+    stored = load_file(report.folder / "model" / "state_dict.safetensors")
+    assert {tensor.dtype for tensor in stored.values()} == {torch.bfloat16}
+
+
 def test_retraining_starts_from_the_base():
     report = forget(perceptron(), method="retrain", base=untrained(), **removing("label=3"))
     assert values(report.finding("recall"))["unlearning_accuracy"] == 1

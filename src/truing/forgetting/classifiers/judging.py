@@ -18,7 +18,7 @@ _FEWEST_UNSEEN = 12  # Fewer cannot bound a rate under that limit.
 _FEWEST_OF_A_CLASS = 20
 _WIDEST_AUC_ALLOWANCE = 0.3
 _LEAST_GAIN_ON_GUESSING = 0.1
-_FORGET = "Run truing repair forget, or retrain without these rows."
+_FORGET = "Use truing repair forget, with a lower --forget-target if need be, or retrain without these rows."
 _TOO_FAR = "It has gone too far, which gives the rows away too. Raise --forget-target, or try another method."
 _GENTLER = "It has lost too much. Try another --method, or raise --retain-target."
 
@@ -116,10 +116,8 @@ class Judgement:
         forget = own.forget.odds - (reference.forget.odds if reference else 0)
         unseen = own.alike.odds - (reference.alike.odds if reference else 0)
         forget = forget[np.isin(own.forget.classes, own.alike.classes)]
-        value, allowance = (
-            figures.auc(forget, unseen, weights),
-            figures.auc_allowance(len(forget), figures.worth(weights)),
-        )
+        value = figures.auc(forget, unseen, weights)
+        allowance = figures.auc_allowance(len(forget), figures.worth(weights))
         limit = _around(0.5, allowance)
         card.add(
             "confidence_auc",

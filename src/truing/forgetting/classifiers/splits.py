@@ -35,8 +35,7 @@ class Splits:
 
     def most_alike(self, test: Rows) -> Rows:
         """Those of the forget rows' own group, if there are enough: a group may be easier or harder than the rest."""
-        own = [row for row in test if row.id in self.in_group]
-        return own if len(own) >= _FEWEST_OF_A_GROUP else test
+        return [row for row in test if row.id in self.in_group] if len(self.in_group) >= _FEWEST_OF_A_GROUP else test
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -77,12 +78,12 @@ class Classifier(LocalModel):
 
     def with_features(self, network: Network, inputs: Sequence[Input]) -> tuple[torch.Tensor, torch.Tensor]:
         """The logits, and without a graph, what the last linear layer read. A module with none gives its logits."""
-        logits, features, read = [], [], {}
+        logits, features, read = [], [], deque[torch.Tensor](maxlen=1)
         linear = (layer for layer in network.modules() if isinstance(layer, nn.Linear))
-        with hooked(calls=dict.fromkeys(linear, lambda arguments, _: read.update(last=arguments[0]))):
+        with hooked(calls=dict.fromkeys(linear, lambda arguments, _: read.extend(arguments[:1]))):
             for batch in self._passes(inputs):
                 logits.append(self.forward(network, batch))
-                last = read.pop("last", logits[-1]).detach()
+                last = (read[0] if read and len(read[0]) == len(batch) else logits[-1]).detach()
                 features.append(last.reshape(len(batch), -1, last.shape[-1]).mean(1))
         return torch.cat(logits), torch.cat(features)
 

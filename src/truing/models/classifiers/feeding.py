@@ -61,7 +61,7 @@ class Feed:
     def _placed(self, batch: torch.Tensor, network: Network) -> torch.Tensor:
         tables = (nn.Embedding, nn.EmbeddingBag)
         are_ids = not batch.is_floating_point() and any(isinstance(layer, tables) for layer in network.modules())
-        return batch.to(self._weights.device, torch.long if are_ids else self._weights.dtype)
+        return batch.to(self._weights.device, torch.long if are_ids else _precision(network))
 
 
 class TextFeed(Feed):
@@ -101,7 +101,7 @@ class ImageFeed(Feed):
 
     def logits(self, network: Network, inputs: Sequence[Input]) -> torch.Tensor:
         pixels = torch.stack([self._tensor(network, given) for given in inputs])
-        return network(pixel_values=pixels.to(self._weights.device, self._weights.dtype)).logits
+        return network(pixel_values=pixels.to(self._weights.device, _precision(network))).logits
 
     def _tensor(self, network: Network, given: Any) -> torch.Tensor:
         if not _is_raw(given):
@@ -113,6 +113,11 @@ class ImageFeed(Feed):
         pixels = pixels if is_grey or pixels.shape[2] > 1 else pixels.repeat(3, axis=2)
         prepared = self._weights.tokenizer(pixels.copy(), input_data_format="channels_last", return_tensors="pt")
         return prepared["pixel_values"][0]
+
+
+def _precision(network: Network) -> torch.dtype:
+    """The network's own, since a copy that is being trained or saved may be finer than the one that is measured."""
+    return next(weight.dtype for weight in network.parameters() if weight.is_floating_point())
 
 
 def _is_raw(given: Input) -> bool:
