@@ -69,6 +69,7 @@ def is_litter(name: str) -> bool:
 def _opened(source: Any, place: str) -> Iterator[Any]:
     try:
         from PIL import Image as Pillow
+        from PIL import UnidentifiedImageError
     except ImportError:
         raise InputError('Images need Pillow. Install it with: pip install ".[images]"') from None
     try:
@@ -79,7 +80,7 @@ def _opened(source: Any, place: str) -> Iterator[Any]:
             formats = [name for name in _FORMATS if name in Pillow.OPEN]
             with Pillow.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=formats) as image:
                 yield image
-    except Pillow.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError(f"{place}: this is no image that truing reads. Save it as PNG or JPEG.") from None
     except (OSError, SyntaxError, ValueError, Pillow.DecompressionBombError) as error:
         raise InputError(f"{place}: cannot decode the image ({first_line(error)}). Replace or remove it.") from None

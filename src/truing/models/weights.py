@@ -172,7 +172,7 @@ class LiveWeights:
         return [self.tokenizer.get_vocab(), self.tokenizer.chat_template, self._network.generation_config.eos_token_id]
 
 
-def state_fingerprint(network: torch.nn.Module) -> str:
+def state_fingerprint(network: Network) -> str:
     return tensors_fingerprint(network.state_dict())
 
 

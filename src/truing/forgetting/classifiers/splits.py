@@ -68,7 +68,8 @@ def read_splits(settings: Recall | Forget, scope: Scope) -> Splits:
         retain = _without([row for row, is_chosen in zip(data, chosen, strict=True) if not is_chosen], forget, scope)
         keys = {row.key for row in retain}
         kept = [row.key in keys for row in data]
-    refuse_overlap(*([(row.key, row.record.place) for row in rows] for rows in (forget, retain)), "retain")
+    going, staying = ([(row.key, row.record.place) for row in rows] for rows in (forget, retain))
+    refuse_overlap(going, staying, "retain")
     test = _without(test, [*forget, *retain], scope, "test rows", "a training row")
     alike = matching([row.record for row in test], settings.where) if data else [False] * len(test)
     in_group = frozenset(row.id for row, is_alike in zip(test, alike, strict=True) if is_alike)

@@ -60,8 +60,8 @@ class ClassTask:
 
     def habits(self, network: nn.Module) -> Habits:
         if self._unseen:
-            classes = (np.array(self._classes(rows)) for rows in (self.forget, self._unseen))
-            self._target = expected_accuracy(*classes, self._right(self._unseen), self._goal.classes)
+            own, unseen = (np.array(self._classes(rows)) for rows in (self.forget, self._unseen))
+            self._target = expected_accuracy(own, unseen, self._right(self._unseen), self._goal.classes)
         one_pass = len(self.retain) // _BATCH
         return Habits(
             "all",

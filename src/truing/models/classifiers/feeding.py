@@ -31,11 +31,9 @@ class Feed:
 
     def is_like(self, other: "Feed") -> bool:
         """Whether the other's network can take this one's batches."""
-        mine, theirs = (
-            (weights.device, getattr(weights.tokenizer, "get_vocab", dict)())
-            for weights in (self._weights, other._weights)
-        )
-        return mine == theirs
+        mine, theirs = self._weights, other._weights
+        words: list[Any] = [getattr(weights.tokenizer, "get_vocab", dict)() for weights in (mine, theirs)]
+        return mine.device == theirs.device and words[0] == words[1]
 
     def logits(self, network: Network, inputs: Sequence[Input]) -> torch.Tensor:
         output = network(self._placed(torch.stack([self._tensor(network, given) for given in inputs]), network))
