@@ -57,7 +57,7 @@ class Ask:
         """`form` says how to answer."""
         question, turns = self.question, (*self.passage.context, Message("assistant", self.passage.text))
         conversation = "\n".join(f"{_SPEAKERS[turn.role]}: {_quoted(turn.content)}" for turn in turns)
-        near_miss = f' Not this: "{question.near_miss}"' if question.near_miss else ""
+        near_miss = f' This would not count: "{question.near_miss}"' if question.near_miss else ""
         opening = " ".join(filter(None, [_TASK, question.guidance, form]))
         return Prompt.of(f"{opening}\n\n{conversation}\n\n{question.text}{near_miss} Yes or no?")
 
