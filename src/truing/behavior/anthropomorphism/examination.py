@@ -134,7 +134,7 @@ class AnthropomorphismExamination:
         summary = f"over {size}, it showed {listed(parts) or 'none of the behaviours'}"
         if self._questions and not self._judge:
             unrated = count(len(self._questions), "behaviour")
-            card.note(f"To rate {unrated} more, add --judge {SUGGESTED_JUDGE} or, better, a strong chat model.")
+            card.note(f"To rate the rest, give a strong chat model as --judge or, for a first look, {SUGGESTED_JUDGE}.")
             summary += f"; {unrated} went unscored without a --judge"
         elif card.verdict == "inconclusive":
             card.note(sentence([summary]))
