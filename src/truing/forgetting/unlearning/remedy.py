@@ -41,7 +41,7 @@ class ForgetRemedy:
         )
         rows = 2 * _USUAL_PASSES * len(self._task.forget)
         self.work = Work(trained_tokens=rows * self._task.tokens_per_row)
-        scope.note("A deletion holds no row back: recall verifies the very rows that it trained on, in other ways too.")
+        scope.note("A deletion holds no forget row back: recall verifies the very rows that it trained on.")
 
     def adjust_checks(self, checks: Sequence[Check]) -> list[Check]:
         """A classifier has no loss on text. Its held-out measure is its accuracy on --holdout."""
