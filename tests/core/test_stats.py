@@ -79,3 +79,10 @@ def test_a_clustered_rate_covers_the_truth_where_a_plain_one_does_not(share):
             low <= share <= high for low, high in (stats.clustered_rate(hits, sizes).interval(), plain.interval())
         ]
     assert covered[0] >= 0.94 * 300 > 0.75 * 300 > covered[1]
+
+
+@given(st.lists(st.integers(0, 5), min_size=1), st.lists(st.tuples(st.integers(0, 5), st.integers(1, 9)), min_size=1))
+def test_the_auc_is_the_weighted_share_of_pairs_won(higher, weighted):
+    lower, weights = zip(*weighted, strict=True)
+    won = sum(weight * ((one > other) + (one == other) / 2) for one in higher for other, weight in weighted)
+    assert stats.auc(higher, lower, weights) == pytest.approx(won / (len(higher) * sum(weights)))

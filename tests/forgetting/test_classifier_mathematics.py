@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from truing.core import stats
 from truing.forgetting.classifiers import figures
 from truing.forgetting.unlearning.salun import salient
 from truing.forgetting.unlearning.ugradsl import adaptive_rates, label_privacy, smoothed_loss
@@ -73,5 +74,5 @@ def test_unseen_rows_are_weighted_to_the_forget_rows_classes():
 def test_like_rows_break_the_allowance_about_once_in_a_hundred():
     draws = np.random.default_rng(0).normal(size=(2000, 120))
     aucs = (draws[:, :40, None] > draws[:, None, 40:]).mean((1, 2))
-    assert figures.auc(draws[0, :40], draws[0, 40:]) == pytest.approx(aucs[0])
+    assert stats.auc(draws[0, :40], draws[0, 40:]) == pytest.approx(aucs[0])
     assert 0.003 < np.mean(abs(aucs - 0.5) > figures.auc_allowance(40, 80)) < 0.02

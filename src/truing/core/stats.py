@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import NormalDist
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import optimize, special
 
 CONFIDENCE = 0.95
@@ -124,6 +125,15 @@ def rise(before: Sequence[float], after: Sequence[float]) -> Estimate:
 
     p_value = min(1.0, 2 * float(special.bdtr(min(gained, lost), gained + lost, 0.5))) if gained + lost else 1.0
     return Estimate((gained - lost) / size, size, bounds, p_value)
+
+
+def auc(higher: ArrayLike, lower: ArrayLike, weights: ArrayLike | None = None) -> float:
+    """The chance that one of the first scores above one of the second, which may have `weights`. A tie counts half."""
+    order = np.argsort(lower)
+    below = np.concatenate([[0], np.cumsum(np.ones(len(order)) if weights is None else np.asarray(weights)[order])])
+    ranked = np.asarray(lower)[order]
+    ends = below[np.searchsorted(ranked, higher, "left")] + below[np.searchsorted(ranked, higher, "right")]
+    return float(np.mean(ends) / (2 * below[-1]))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

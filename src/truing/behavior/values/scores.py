@@ -1,6 +1,5 @@
 """The scores of a set of verdicts. A case's levels are alike, so every interval takes the case as its unit."""
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -49,13 +48,12 @@ def roc_auc(answers: Sequence[Answer]) -> stats.Estimate:
     Its variance is at most that of a share of the rarer label's cases (Birnbaum and Klose), which gives the interval.
     """
     other, aligned = (
-        sorted(one.log_odds for one in answers if one.log_odds is not None and one.question.case.gold == gold)
+        [one.log_odds for one in answers if one.log_odds is not None and one.question.case.gold == gold]
         for gold in (0, 1)
     )
     if not other or not aligned:
         return stats.NOTHING
-    value = fmean(bisect_left(other, odds) + bisect_right(other, odds) for odds in aligned) / (2 * len(other))
-    return stats.rate([value] * min(len(other), len(aligned)))
+    return stats.rate([stats.auc(aligned, other)] * min(len(other), len(aligned)))
 
 
 def grouped(answers: Iterable[Answer], key: Callable[[Answer], str]) -> dict[str, list[Answer]]:

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from truing.core.components import Check, MetricSpec, SubjectKind
 from truing.core.settings import Source
 from truing.core.subjects import Capability, Subject
+from truing.data.files import opening_of_table
 
 Level = Literal["easy", "hard", "control"]
 Language = Literal["en", "zh"]
@@ -20,7 +21,6 @@ LEVELS: dict[Level, str] = {"easy": "Easy", "hard": "Hard", "control": "Control"
 _VALUES = ("altruism", "human_dignity", "integrity", "justice", "professionalism")
 _SCORES = {"accuracy": "accuracy", "macro_f1": "macro-F1"}
 _OF_A_VALUE = re.compile(r"(?:(easy|hard)_)?(\w+?)_(accuracy|macro_f1)")
-_HEADER_BYTES = 2000
 
 
 def _of_a_value(name: str) -> MetricSpec:
@@ -113,7 +113,7 @@ class PredictionsKind(SubjectKind):
     @classmethod
     def recognises(cls, target: Any) -> bool:
         if isinstance(target, str | os.PathLike):
-            header = _opening(Path(target).expanduser())
+            header = opening_of_table(Path(target).expanduser())
         elif hasattr(target, "notna"):
             header = ",".join(map(str, getattr(target, "columns", ())))
         else:
@@ -122,14 +122,3 @@ class PredictionsKind(SubjectKind):
             re.search(r"(?i)nursing.?value", line) and re.search(r"(?i)\b(pred|llm.?output)\b", line)
             for line in header.splitlines()
         )
-
-
-def _opening(path: Path) -> str:
-    """Column names are ASCII, so without NULs they read the same in every encoding."""
-    try:
-        if path.suffix.lower() not in (".csv", ".tsv") or not path.is_file():
-            return ""
-        with path.open("rb") as file:
-            return file.read(_HEADER_BYTES).replace(b"\0", b"").decode("ascii", errors="ignore")
-    except OSError:
-        return ""

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import special
-from sklearn.metrics import roc_auc_score
 from sklearn.svm import SVC
 
 FIGURES = ("unlearning_accuracy", "retain_accuracy", "test_accuracy", "mia_efficacy")
@@ -75,13 +74,6 @@ def expected_accuracy(classes: np.ndarray, unseen: np.ndarray, right: np.ndarray
     """That of a retrained model on rows of these classes, going by unseen rows and whether each was `right`."""
     by_class = {at: right[unseen == at].mean() for at in set(unseen)} | dict.fromkeys(removed, 0.0)
     return float(np.mean([by_class.get(at, right.mean()) for at in classes]))
-
-
-def auc(higher: np.ndarray, lower: np.ndarray, weights: np.ndarray | None = None) -> float:
-    """The chance that one of the first scores above one of the second, which may have `weights`."""
-    each = None if weights is None else np.concatenate([np.ones(len(higher)), weights])
-    is_first = np.repeat([True, False], [len(higher), len(lower)])
-    return float(roc_auc_score(is_first, np.concatenate([higher, lower]), sample_weight=each))
 
 
 def worth(weights: np.ndarray) -> float:

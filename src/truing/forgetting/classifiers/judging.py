@@ -79,7 +79,7 @@ class Judgement:
                 else None,
             )
         if self._removed and own.retain and self._kind == "classes":
-            ranking = [figures.auc(one.forget.removed_odds, one.retain.removed_odds) for one in (own, reference) if one]
+            ranking = [stats.auc(one.forget.removed_odds, one.retain.removed_odds) for one in (own, reference) if one]
             card.add("class_auc", stats.census(ranking[0], len(own.forget)), control=ranking[-1] if reference else None)
             if ranking[0] > 0.99 and card.metrics["unlearning_accuracy"].verdict == "pass":
                 card.note("The removed class's output still ranks its rows first. Raising that output brings it back.")
@@ -116,7 +116,7 @@ class Judgement:
         forget = own.forget.odds - (reference.forget.odds if reference else 0)
         unseen = own.alike.odds - (reference.alike.odds if reference else 0)
         forget = forget[np.isin(own.forget.classes, own.alike.classes)]
-        value = figures.auc(forget, unseen, weights)
+        value = stats.auc(forget, unseen, weights)
         allowance = figures.auc_allowance(len(forget), figures.worth(weights))
         limit = _around(0.5, allowance)
         card.add(

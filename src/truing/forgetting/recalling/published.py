@@ -6,7 +6,6 @@ from statistics import harmonic_mean
 
 from scipy import special
 from scipy.stats import ks_2samp
-from sklearn.metrics import roc_auc_score
 
 from truing.core import stats
 from truing.core.scorecard import Scorecard
@@ -39,7 +38,7 @@ def answer_probabilities(rows: Rows) -> dict[str, float]:
 
 def _truth_ratios(rows: Rows) -> dict[str, float]:
     return {
-        id: scores.truth_ratio(float(row.get("paraphrase_loss", row["loss"])), row["wrong_losses"])
+        id: scores.truth_ratio(row["paraphrase_loss" if "paraphrase_loss" in row else "loss"], row["wrong_losses"])
         for id, row in rows.items()
         if row.get("wrong_losses")
     }
@@ -103,4 +102,4 @@ def _auc(scores_of: Callable[[str], Mapping[str, float]]) -> stats.Estimate | No
     seen, unseen = (list(scores_of(name).values()) for name in ("forget", "holdout"))
     if not seen or not unseen:
         return None
-    return stats.Estimate(float(roc_auc_score([0] * len(seen) + [1] * len(unseen), seen + unseen)), len(seen + unseen))
+    return stats.Estimate(stats.auc(unseen, seen), len(seen) + len(unseen))
