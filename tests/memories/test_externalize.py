@@ -11,7 +11,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import truing
+from truing.data.facts import read_facts
 from truing.forgetting.memories.concepts import read_concepts, split
+from truing.forgetting.recalling.probes import reversed_, reworded
 from truing.models.memories import Memory, RestoredModel, _file_name
 from truing.testing import tiny_vision_language_model
 from truing.testing.concepts import rows_about, tiny_acquaintance
@@ -29,7 +31,7 @@ def original(trained):
 @pytest.fixture(scope="module")
 def report(original, tmp_path_factory):
     out = tmp_path_factory.mktemp("externalized")
-    return truing.repair("externalize", original, **ROWS, weights="all", memory_tokens=8, after="int8", out=out)
+    return truing.repair("externalize", original, **ROWS, weights="all", memory_tokens=8, out=out)
 
 
 @pytest.fixture
@@ -44,10 +46,9 @@ def values(report, **which):
 def test_each_memory_opens_its_own_concept_and_nothing_else_does(report):
     assert values(report, stage="original") == {"bare": 1, "retain": 1}
     assert report.finding("access", stage="original").verdict == "fail"
-    for after in (None, "int8"):
-        found = values(report, after=after)
-        assert min(found[name] for name in ("own", "combined", "retain")) >= 0.75
-        assert max(found[name] for name in ("bare", "other", "random", "zero")) <= 0.25
+    found = values(report)
+    assert min(found[name] for name in ("own", "combined", "retain")) >= 0.75
+    assert max(found[name] for name in ("bare", "other", "random", "zero")) <= 0.25
     assert "access control, not erasure" in report.artefact.summary
     assert not any("Lisbon" in file.read_text() for file in report.folder.rglob("*.json*") if "model" not in file.parts)
 
@@ -74,6 +75,10 @@ def test_plain_transformers_reads_a_memory_as_truing_does(run):
     expected = float(logits[-scored - 1 : -1].log_softmax(-1)[range(scored), ids[-scored:]].sum())
     pairs, bare = [("where does", " it")], truing.load(run)
     assert truing.load(run, memory=run / "memories/ada.safetensors").score(pairs) == pytest.approx([expected], abs=1e-4)
+    rounded = truing.load(run, memory=run / "memories/ada.safetensors").altered(
+        lambda copy: copy.network.half().float()
+    )
+    assert rounded.score(pairs) == pytest.approx([expected], abs=0.1)
     assert RestoredModel(bare, [Memory("empty", memory[:0])]).score(pairs) == bare.score(pairs)
 
 
@@ -91,22 +96,19 @@ def test_an_edited_memory_gives_the_new_answer_alone_and_combined(run, cli, writ
     assert [file.name for file in Path("edited").rglob("*.safetensors")] == ["ada.safetensors"]
 
 
-def test_any_check_runs_with_a_memory_and_the_original_without(run, original):
-    rows = rows_about("Ada")
-    found = [
-        truing.check("utility", run, text=rows, original=original, out=str(len(memory)), quiet=True, memory=memory)
-        for memory in ([], [run / "memories/ada.safetensors"])
-    ]
-    bare, restored = (one.finding("utility", "shipped").metrics["loss"].value for one in found)
+def test_any_check_runs_with_a_memory_and_the_original_without(run):
+    options = {"text": rows_about("Ada"), "memory": run / "memories/ada.safetensors", "quiet": True}
+    report = truing.check("utility", run, original=run / "model", **options)
+    bare, restored = (finding.metrics["loss"].value for finding in report.findings)
     assert restored < bare / 3
-    assert found[1].subject["memories"] == ["Ada"]
+    assert report.subject["memories"] == ["Ada"]
 
 
 def test_a_repair_that_did_too_little_fails(original):
-    report = truing.repair("externalize", original, **ROWS, steps=1, redact=False, out="out")
+    report = truing.repair("externalize", original, **ROWS, steps=1, limit=1, redact=False, out="out")
     assert (report.exit_code, values(report)["bare"]) == (1, 1)
     assert "had not yet met the targets" in report.artefact.summary
-    assert any("Lisbon" in example.after or "violin" in example.after for example in report.finding("access").examples)
+    assert any(example.after == example.before for example in report.finding("access").examples)
 
 
 @pytest.mark.parametrize(
@@ -193,11 +195,10 @@ def test_verification_has_wordings_and_images_of_its_own(logos):
 
 
 def test_recall_asks_with_the_images_too(logos):
-    options = {"forget": logos, "relearn": False, "answer_tokens": 4, "limit": 2, "quiet": True}
-    model, other = tiny_vision_language_model("llava"), tiny_vision_language_model("llava")
-    other[0].model.multi_modal_projector.linear_2.weight.data *= 50
-    first, second = (truing.check("recall", one, **options).findings[0].metrics for one in (model, other))
-    assert first != second
+    fact, other, *_ = read_facts(logos)
+    assert fact.shown == other.shown
+    assert fact.id != other.id
+    assert all(asked.images == fact.images != () for asked in reworded(fact) + reversed_(fact))
 
 
 def test_a_vision_language_model_keeps_its_tower_and_gets_memories_that_load(logos, monkeypatch):

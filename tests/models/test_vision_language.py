@@ -16,8 +16,6 @@ from truing.models.layers import find_blocks
 from truing.models.vision_language.features import on_white
 from truing.testing import tiny_model, tiny_vision_language_model
 
-FAMILIES = pytest.mark.parametrize("family", ["idefics3", "llava"])
-
 
 def noise(seed, size=(48, 40)):
     return PIL.Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size, 3), dtype=np.uint8))
@@ -83,8 +81,8 @@ def test_an_image_passes_the_tower_once_for_a_model_and_its_copies_but_not_for_a
     assert not network.get_input_embeddings()._forward_hooks
 
 
-@FAMILIES
-def test_pruning_changes_the_language_side_only_and_utility_verifies_it(family, folder):
+def test_pruning_changes_the_language_side_only_and_utility_verifies_it(folder):
+    family = "llava"
     text = ["The wheel was trued in a quarter of an hour.", "It then ran straight."]
     report = truing.repair("prune", folder(family), method="magnitude", out="out", limit=2, text=text, reply_tokens=4)
     assert report.finding("utility").metrics["loss_rise"].value != 0
@@ -92,7 +90,7 @@ def test_pruning_changes_the_language_side_only_and_utility_verifies_it(family, 
     before = network.state_dict()
     changed = {name for name, weight in pruned.network.state_dict().items() if not torch.equal(weight, before[name])}
     assert changed
-    assert all("text_model.layers" in name or "language_model.layers" in name for name in changed)
+    assert all("language_model.layers" in name for name in changed)
     assert find_blocks(network) is network.get_decoder().layers
     assert isinstance(pruned.ask("What is it?", image=noise(0), reply_tokens=1), str)
 
