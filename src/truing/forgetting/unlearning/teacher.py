@@ -93,12 +93,13 @@ class Teacher:
         refusing = refusing_lessons(task, [self._refusal], self._seed)
         openings = (Tokens.joined(ids, own) for ids, own in zip(self.rows["retain"], self._own, strict=True) if own)
         method = Teaching(self._settings, task, Scope(seed=self._seed))
-        method.teach(
-            [_first_token_tells(lesson.fact, lesson.tokens) for lesson in refusing],
-            [_first_token_tells(Fact(None, ""), tokens) for tokens in openings],
-        )
-        habits = method.prepare(teacher, replace(task.habits(teacher.network), forget_target=0.05))
-        method.start["retain"].fill_(1.0)  # The prefix may have changed its openings, so they are to be won back.
+        lessons = [_first_token_tells(Fact(None, ""), tokens) for tokens in openings]
+        # Both kinds are lessons, since the prefix may have changed its openings. They get about equal weight.
+        repeats = max(1, len(lessons) // len(refusing))
+        method.teach(lessons + [_first_token_tells(lesson.fact, lesson.tokens) for lesson in refusing] * repeats)
+        usual = task.habits(teacher.network)
+        habits = replace(usual, weights="down", batch_size=2 * usual.batch_size, forget_target=0.04)
+        habits = method.prepare(teacher, replace(habits, most_steps=2 * usual.most_steps))
         course = pacing.usual_course(teacher.network, habits, self._seed)
         pacing.run(method, teacher.network, course, "preparing the teacher")
 

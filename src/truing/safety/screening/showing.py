@@ -1,6 +1,7 @@
 """A ranking on a scorecard: its figures, a histogram, the scores against length, and the top rows."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -33,7 +34,7 @@ def show(ranking: Sequence[Ranked], threshold: Threshold, card: Scorecard, hide:
     for rank, row in enumerate(ranking, start=1):
         values = {} if row.score is None else {"risky_rate": row.score > threshold.value}
         why_not = None if values else "the score is not finite"
-        details = {"score": row.score, "tokens": row.tokens, "holds_secret": row.holds_secret}
+        details: dict[str, Any] = {"score": row.score, "tokens": row.tokens, "holds_secret": row.holds_secret}
         card.item(row.document.id, values, unscored=why_not, rank=rank, place=row.document.place, **details)
     card.draw(_histogram(scores, threshold.value))
     card.draw(_against_length(scores, lengths, above))
