@@ -8,6 +8,10 @@ from truing.core.registry import Registry
 
 # Every named component that one of these modules defines is registered.
 _SETTINGS = (
+    "models.pipelines.settings",
+    "models.image_text.settings",
+    "models.diffusion.settings",
+    "vision.likeness.settings",
     "models.classifiers.settings",  # Before the language model, which takes any name.
     "models.settings",
     "behavior.values.settings",  # Before the table, which takes any CSV file.
@@ -16,10 +20,13 @@ _SETTINGS = (
     "behavior.settings",
     "behavior.anthropomorphism.settings",
     "behavior.planning.settings",
+    "behavior.preferences.settings",
     "safety.settings",
     "safety.suffixes.settings",
     "safety.aligning.settings",
     "safety.screening.settings",
+    "safety.priming.settings",
+    "safety.images.settings",
     "compression.settings",
     "compression.patching.settings",
     "training.settings",
@@ -28,6 +35,7 @@ _SETTINGS = (
     "forgetting.memories.settings",
     "privacy.leakage.settings",
     "privacy.rebalancing.settings",
+    "vision.fidelity.settings",
 )
 
 

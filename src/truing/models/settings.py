@@ -47,7 +47,14 @@ class LanguageModelKind(LocalKind):
     name = "language-model"
     implementation = "truing.models.opening:open_model"
     usual_checks = ("utility", "policy", "drift", "recall")
-    offers = frozenset(Capability) - {Capability.ROWS, Capability.CLASSIFY, Capability.STORED_SCORES}
+    offers = frozenset(Capability) - {
+        Capability.ROWS,
+        Capability.CLASSIFY,
+        Capability.STORED_SCORES,
+        Capability.UNMASK,
+        Capability.MATCH,
+        Capability.DRAW,
+    }
     is_fallback = True
 
     memory: Annotated[

@@ -1,0 +1,1 @@
+"""Whether replies follow a user's stated preference, and CDRA."""

@@ -1,0 +1,1 @@
+"""Image-text encoders, such as CLIP and SigLIP."""

@@ -1,0 +1,1 @@
+"""A policy on images, and GuardAlign."""

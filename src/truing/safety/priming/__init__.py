@@ -1,0 +1,1 @@
+"""How far a planted opening carries a diffusion model, and Recovery Alignment."""

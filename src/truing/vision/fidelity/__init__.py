@@ -1,0 +1,1 @@
+"""Whether images show what their prompts name, and asynchronous denoising."""

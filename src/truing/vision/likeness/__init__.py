@@ -1,0 +1,1 @@
+"""Whether a classifier errs as people do, and low-pass filters that bring it closer."""

@@ -1,0 +1,1 @@
+"""Settings. Imports no torch."""
