@@ -185,9 +185,8 @@ def tensors_fingerprint(tensors: Mapping[str, torch.Tensor]) -> str:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def quietly(logs: Any = transformers.logging) -> Iterator[None]:
     """Keeps the bars and advice of transformers out of ours. Each fault that it would only log, we test for."""
-    logs = transformers.logging
     verbosity, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
     logs.set_verbosity_error()
     logs.disable_progress_bar()
