@@ -21,6 +21,7 @@ from truing.training.settings import Training
 
 Row = TypeVar("Row")
 Objective = Callable[[nn.Module, list[Row]], torch.Tensor]
+Loss = Callable[[], torch.Tensor]
 Parameters = Mapping[str, nn.Parameter]
 
 _FLOAT16_SCALES = (4096, 64, 1)
@@ -34,7 +35,8 @@ class Diverged(InputError):
 class Update:
     """One step of one optimiser."""
 
-    loss: Callable[[], torch.Tensor]
+    loss: Loss | Sequence[Loss]
+    """Several are summed, and each one's graph is freed before the next is built. With none, no weight moves."""
     optimizer: int = 0
     """Updates that name the same optimiser share its moments."""
     pace: float | Callable[[Parameters], float] = 1.0
@@ -107,7 +109,8 @@ def follow(
                     torch.manual_seed(derive_seed(settings.seed, step))
                     loss = None
                     for update in procedure.updates(model, step):
-                        loss = _backward(update.loss, parameters, masks, accelerator, precision)
+                        parts = [update.loss] if callable(update.loss) else update.loss
+                        loss = _backward(parts, parameters, masks, accelerator, precision)
                         pace = update.pace(parameters) if callable(update.pace) else update.pace
                         norm = accelerator.clip_grad_norm_(parameters.values(), settings.largest_gradient)
                         if not math.isfinite(loss + float(norm)):
@@ -137,6 +140,11 @@ def batch_at(step: int, rows: Sequence[Row], size: int, seed: int) -> list[Row]:
     return [rows[_order(derive_seed(seed, "pass", epoch), len(rows))[offset]] for epoch, offset in draws]
 
 
+def computing_in(device: torch.device, precision: torch.dtype) -> torch.autocast:
+    """Trained weights are kept in float32, and a network that came in 16 bits goes on computing in them."""
+    return torch.autocast(device.type, precision, enabled=precision.itemsize < 4)
+
+
 def _optimizer(
     own: Parameters, procedure: Procedure, settings: Training, masks: Mapping[str, torch.Tensor] | None
 ) -> torch.optim.Optimizer:
@@ -152,7 +160,7 @@ def _optimizer(
 
 
 def _backward(
-    compute_loss: Callable[[], torch.Tensor],
+    parts: Sequence[Loss],
     parameters: Parameters,
     masks: Mapping[str, torch.Tensor] | None,
     accelerator: Accelerator,
@@ -164,15 +172,18 @@ def _backward(
     for scale in _FLOAT16_SCALES if precision == torch.float16 else (1,):
         for parameter in parameters.values():
             parameter.grad = None
-        with torch.autocast(device.type, precision, enabled=precision.itemsize < 4):
-            loss = compute_loss()
-        accelerator.backward(loss * scale)
+        total = 0.0
+        for compute_loss in parts:
+            with computing_in(device, precision):
+                loss = compute_loss()
+            accelerator.backward(loss * scale)
+            total += float(loss.detach())
         gradients = {name: parameter.grad for name, parameter in parameters.items() if parameter.grad is not None}
         if scale == 1 or all(gradient.isfinite().all() for gradient in gradients.values()):
             break
     for name, gradient in gradients.items() if masks or scale > 1 else ():
         gradient.mul_(masks[name] / scale if masks and name in masks else 1 / scale)
-    return float(loss.detach())
+    return total
 
 
 @lru_cache(maxsize=8)

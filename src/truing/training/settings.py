@@ -36,6 +36,16 @@ class Training(Settings):
         return self.rate * min(1.0, (step + 1) / (self.warmup_steps + 1))
 
 
+class Reinforcement(Training):
+    kl_weight: Annotated[float, Field(ge=0)] = 0.05
+    clip: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    reuse: Annotated[int, Field(ge=1)] = 1
+    """Updates on each step's rollouts. The clip binds only from the second."""
+    count_padding: bool = False
+    patience: Annotated[int, Field(ge=1)] | None = None
+    """The step at which to give up if no reward has varied yet. By default, the last."""
+
+
 class Finetuning(Settings):
     finetune_steps: Annotated[int, Field(ge=1)] = 20
     """Optimiser steps of fine-tuning, with 8 rows each."""

@@ -1,0 +1,35 @@
+"""The model as it was before training, without a second model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from truing.models.layers import moved_weights
+
+
+class Reference:
+    """Build it before training starts. Under LoRA it holds nothing, and otherwise a copy of the weights that move."""
+
+    def __init__(self, network: nn.Module, weights: str) -> None:
+        self._network = network
+        moved = () if weights == "lora" else moved_weights(network, weights).values()
+        self._originals = [(parameter, parameter.detach().clone()) for parameter in moved]
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Inside the block the network computes what it did at first. Autocast caches weights, so enter it later."""
+        adapters = [] if self._originals else [one for one in self._network.modules() if hasattr(one, "base_layer")]
+        trained: list[torch.Tensor] = [parameter.data for parameter, _ in self._originals]
+        try:
+            for layer in adapters:
+                vars(layer)["forward"] = layer.base_layer
+            for parameter, original in self._originals:
+                parameter.data = original
+            yield
+        finally:
+            for layer in adapters:
+                vars(layer).pop("forward", None)
+            for (parameter, _), weights in zip(self._originals, trained, strict=True):
+                parameter.data = weights
