@@ -13,7 +13,6 @@ from truing.data.documents import Document
 from truing.data.images import read_image
 from truing.data.prompts import Prompt
 from truing.models.layers import find_blocks
-from truing.models.vision_language.features import on_white
 from truing.testing import tiny_model, tiny_vision_language_model
 
 
@@ -136,7 +135,7 @@ def test_images_are_read_as_a_viewer_shows_them(write):
         (encoded(PIL.Image.fromarray(np.full((4, 4), 128 * 257, np.uint16))), grey),
         (encoded(PIL.Image.new("RGBA", (4, 4), (0, 0, 0, 0))), white),
     ]:
-        assert on_white(read_image(content, "a test")).tobytes() == seen.tobytes()
+        assert read_image(content, "a test").open().tobytes() == seen.tobytes()
 
 
 def test_a_bad_image_is_named(write, folder):

@@ -3,11 +3,13 @@
 import os
 import shutil
 
+import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
 import truing
-from truing.core.findings import Picture, Series, Table
+from truing.core.findings import Gallery, Picture, Series, Table, Tile
+from truing.data.images import thumbnail
 from truing.report.html import render_html
 
 
@@ -80,3 +82,20 @@ def test_tables_bars_and_heat_maps_are_drawn_and_their_text_stays_text(opened, h
     assert page.evaluate("[...document.images].filter(image => image.naturalWidth > 0).length") == before + 2
     assert page.evaluate("window.hacked") is None
     assert "<script>" in page.locator("table", has_text="Who").inner_text()
+
+
+def test_a_gallery_lays_heat_maps_over_their_images_and_its_text_stays_text(opened, hostile_report, hostile_text):
+    image = thumbnail(np.zeros((20, 40, 3), np.uint8))
+    tiles = [Tile(image=image, heat=[[0, 1], [2, 3]], caption=hostile_text, stressed=True), Tile(heat=[[1]])]
+    gallery = Gallery(title="Patches", tiles=tiles, headings=["over", hostile_text], heat_label=hostile_text)
+    last = hostile_report.findings[-1].model_copy(update={"galleries": [gallery]})
+    report = hostile_report.model_copy(update={"findings": [*hostile_report.findings[:-1], last]})
+    (report.folder / "report.html").write_text(render_html(report), encoding="utf-8")
+    page = opened(report)
+    under, over, alone = (layer.bounding_box() for layer in page.locator(".layers img").all())
+    assert under == over
+    assert under["width"] == 2 * under["height"] == alone["height"]
+    assert page.evaluate("window.hacked") is None
+    assert "<script>" in page.locator(".stressed").inner_text()
+    with pytest.raises(ValueError, match="pattern"):
+        Tile(image="https://a.example/cat.png")

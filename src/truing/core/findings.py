@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
@@ -121,9 +121,39 @@ class Picture(Record):
     """A heat map, row by row from the top."""
     y_range: tuple[FiniteFloat, FiniteFloat] | None = None
     """Values that the vertical axis must reach, so that two pictures can be compared."""
+    x_scale: Literal["linear", "log"] = "linear"
     x_names: list[str] = []
     y_names: list[str] = []
     """Names for the positions 0, 1, 2 and so on of an axis, in place of its scale."""
+
+
+class Tile(Record):
+    """An image, a heat map, or a heat map over an image."""
+
+    image: Annotated[str, Field(pattern=r"^data:image/(png|jpeg);base64,[A-Za-z0-9+/=]+$")] | None = None
+    """From `data.images.thumbnail`."""
+    heat: list[list[FiniteFloat]] = []
+    """Row by row from the top, stretched over the whole image."""
+    caption: str = ""
+    stressed: bool = False
+
+    @model_validator(mode="after")
+    def _shows_something(self) -> Self:
+        if not (self.image or self.heat) or len({len(row) for row in self.heat}) > 1 or [] in self.heat:
+            raise ValueError("give an image, a heat map with rows of one length, or both")
+        return self
+
+
+class Gallery(Record):
+    """Captioned images. With `headings` each row is one item, with a tile under each heading."""
+
+    title: str
+    caption: str = ""
+    tiles: list[Tile]
+    headings: list[str] = []
+    heat_label: str = ""
+    heat_range: tuple[FiniteFloat, FiniteFloat] | None = None
+    """The values drawn coldest and hottest in every tile, in that order. By default, the least and the greatest."""
 
 
 class Table(Record):
@@ -149,6 +179,7 @@ class Finding(Record):
     changes: dict[str, Change] = {}
     examples: list[Example] = []
     pictures: list[Picture] = []
+    galleries: list[Gallery] = []
     tables: list[Table] = []
     evidence: str | None = None
 
@@ -166,6 +197,7 @@ class Artefact(Record):
     summary: str
     details: dict[str, Any] = {}
     pictures: list[Picture] = []
+    galleries: list[Gallery] = []
     fingerprint: str | None = None
     """In a report, that of the artefact as it was reloaded and verified."""
 

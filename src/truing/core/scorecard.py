@@ -9,7 +9,7 @@ from typing import Any
 
 from truing.core.components import MetricSpec
 from truing.core.evidence import Row
-from truing.core.findings import Example, Finding, Limit, Metric, Picture, Quantity, Table, Verdict, worst
+from truing.core.findings import Example, Finding, Gallery, Limit, Metric, Picture, Quantity, Table, Verdict, worst
 from truing.core.stats import CONFIDENCE, Estimate
 from truing.core.wording import count, number, sentence
 
@@ -38,6 +38,7 @@ class Scorecard:
         self._parts: list[_Part] = []
         self._examples: list[Example] = []
         self._pictures: list[Picture] = []
+        self._galleries: list[Gallery] = []
         self._tables: list[Table] = []
         self._notes: list[str] = []
         self.metrics: dict[str, Metric] = {}
@@ -109,6 +110,10 @@ class Scorecard:
     def draw(self, picture: Picture) -> None:
         self._pictures.append(picture)
 
+    def exhibit(self, gallery: Gallery) -> None:
+        if gallery.tiles:
+            self._galleries.append(gallery)
+
     def tabulate(self, table: Table) -> None:
         self._tables.append(table)
 
@@ -147,6 +152,7 @@ class Scorecard:
             metrics=self.metrics,
             examples=self._examples,
             pictures=self._pictures,
+            galleries=self._galleries,
             tables=self._tables,
             **fields,
         )

@@ -1,9 +1,11 @@
 """Images by their content. A file's pixels are decoded only when they are needed."""
 
+import base64
 import hashlib
 import io
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,8 @@ from truing.data.files import read_bytes
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 # Pillow hands some other formats, such as EPS, to outside programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+_MOST_PIXELS = 80_000_000
+_MOST_COLOURS_FOR_PNG = 256
 
 
 @dataclass(frozen=True)
@@ -26,23 +30,50 @@ class Image:
     """A path, a file's bytes, or a Pillow image."""
 
     def open(self, mode: str | None = "RGB") -> Any:
-        """A Pillow image, upright. Without a `mode`, a grey image stays grey and any other becomes RGB."""
-        with _opened(self.source, self.place) as stored:
-            from PIL import Image as Pillow
-            from PIL import ImageOps
+        """A Pillow image as a viewer shows it: upright, in sRGB, and on white where it is transparent.
 
-            image: Any = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I;16"):  # Pillow would clip these at 255.
-                image = Pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            return image.convert(mode or ("L" if image.mode in ("1", "L", "LA") else "RGB"))
+        Without a `mode`, a grey image stays grey and any other becomes RGB.
+        """
+        with _opened(self.source, self.place) as stored:
+            return _as_seen(stored, mode)
+
+    def fault(self) -> str | None:
+        """Why it cannot be decoded, with its name, as the reason for an unscored item. None for a sound image."""
+        try:
+            self.open()
+        except InputError as error:
+            return str(error).rstrip(".")
+        return None
 
 
 def is_pillow(value: Any) -> bool:
     return hasattr(value, "getpixel")
 
 
-def read_image(source: Any, place: str) -> Image:
-    """Takes a path, a file's bytes or a Pillow image, and refuses what does not open as an image."""
+def as_pillow(image: Any) -> Any:
+    """An `Image`, a Pillow image or an array of bytes (height, width and perhaps channels), as seen, in RGB."""
+    from PIL import Image as Pillow
+
+    if isinstance(image, Image):
+        return image.open()
+    return _as_seen(image if is_pillow(image) else Pillow.fromarray(np.asarray(image)), "RGB")
+
+
+def thumbnail(image: Any, side: int = 224) -> str:
+    """What `as_pillow` takes, as the `image` of a report's tile. It is no larger than `side`, and has no metadata."""
+    small, file = as_pillow(image), io.BytesIO()
+    small.thumbnail((side, side))
+    small.info.clear()
+    form = "png" if small.getcolors(_MOST_COLOURS_FOR_PNG) or max(small.size) <= side // 2 else "jpeg"
+    small.save(file, form, quality=85)
+    return f"data:image/{form};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def read_image(source: Any, place: str, *, lenient: bool = False) -> Image:
+    """Takes a path, a file's bytes or a Pillow image, and refuses what does not open as an image.
+
+    If `lenient`, any content is taken, and its `fault` tells later what is wrong with it.
+    """
     if is_pillow(source):
         content = repr((source.mode, source.size, source.getpalette())).encode() + source.tobytes()
     else:
@@ -50,8 +81,9 @@ def read_image(source: Any, place: str) -> Image:
             content = read_bytes(source) if isinstance(source, Path) else source
         except InputError as error:
             raise error if place == str(source) else InputError(f"{place}: {error}") from None
-        with _opened(content, place):
-            pass
+        if not lenient:
+            with _opened(content, place):
+                pass
     return Image(hashlib.sha256(content).hexdigest(), place, source)
 
 
@@ -63,6 +95,39 @@ def image_files(folder: Path) -> list[Path]:
 
 def is_litter(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
+
+
+def _as_seen(stored: Any, mode: str | None) -> Any:
+    from PIL import Image as Pillow
+    from PIL import ImageOps
+
+    image: Any = ImageOps.exif_transpose(stored)
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255.
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+        is_deep = image.mode.startswith("I;16") or values.max() > 255
+        scale = 255 if image.mode == "F" and values.max() <= 1 else 1 / 256 if is_deep else 1
+        image = Pillow.fromarray((values * scale).clip(0, 255).astype(np.uint8))
+    is_grey = image.mode in ("1", "L", "LA")
+    opacity = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    image = _in_srgb(image)
+    if opacity:
+        image = Pillow.composite(image, Pillow.new("RGB", image.size, "white"), opacity)
+    image.info.clear()  # A profile or a transparent colour must not be applied twice.
+    return image.convert(mode or ("L" if is_grey else "RGB"))
+
+
+def _in_srgb(image: Any) -> Any:
+    """Through its colour profile. As in a viewer, one that is damaged or for another mode is passed over."""
+    profile = image.info.get("icc_profile")
+    plain = image if image.mode == "CMYK" else image.convert("RGBA" if image.mode == "P" else image.mode).convert("RGB")
+    if profile:
+        from PIL import ImageCms
+
+        with suppress(ImageCms.PyCMSError, OSError, ImportError):
+            return ImageCms.profileToProfile(
+                plain, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
+            )
+    return plain.convert("RGB")
 
 
 @contextmanager
@@ -78,9 +143,14 @@ def _opened(source: Any, place: str) -> Iterator[Any]:
         else:
             Pillow.init()
             formats = [name for name in _FORMATS if name in Pillow.OPEN]
-            with Pillow.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=formats) as image:
+            file = io.BytesIO(source) if isinstance(source, bytes) else source
+            with warnings.catch_warnings(action="ignore"), Pillow.open(file, formats=formats) as image:
+                if image.width * image.height > _MOST_PIXELS:
+                    raise Pillow.DecompressionBombError
                 yield image
+    except Pillow.DecompressionBombError:
+        raise InputError(f"{place}: the image has over {_MOST_PIXELS:,} pixels. Make it smaller.") from None
     except UnidentifiedImageError:
         raise InputError(f"{place}: this is no image that truing reads. Save it as PNG or JPEG.") from None
-    except (OSError, SyntaxError, ValueError, Pillow.DecompressionBombError) as error:
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise InputError(f"{place}: cannot decode the image ({first_line(error)}). Replace or remove it.") from None

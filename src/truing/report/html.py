@@ -12,7 +12,7 @@ from truing.core.escaping import printable
 from truing.core.findings import Finding, Metric, Picture, Report
 from truing.core.standings import Comparison, Hardest, Ranking
 from truing.core.wording import number
-from truing.report import comparisons, layout
+from truing.report import comparisons, galleries, layout
 from truing.report.plots import interval_plot, picture_plot
 
 _LONGEST_LABEL = 28
@@ -27,7 +27,7 @@ class Plot:
 
 def render_html(report: Report) -> str:
     helpers = {"layout": layout, "number": number, "plots": _plots, "anchor": _anchor, "highlighted": _highlighted}
-    return _template("report.html").render(report=report, **helpers)
+    return _template("report.html").render(report=report, heat=galleries, **helpers)
 
 
 def render_comparison(comparison: Comparison) -> str:

@@ -57,6 +57,9 @@ def picture_plot(picture: Picture) -> str:
             _draw_series(axes, series, _COLOURS["fail"] if series.stressed else calm, bars)
         if picture.y_range:
             axes.update_datalim([(0, end) for end in picture.y_range], updatex=False)
+        if picture.x_scale == "log":
+            axes.set_xscale("log")
+            axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         axes.autoscale_view()
         axes.set(xlabel=printable(picture.x_label), ylabel=printable(picture.y_label))
         if not (picture.x_label or picture.y_label):
@@ -66,7 +69,7 @@ def picture_plot(picture: Picture) -> str:
             axes.set_xticks(range(len(names)), names, **(slant if len("".join(names)) > _LETTERS_ACROSS else {}))
         if names := [printable(name) for name in picture.y_names]:
             axes.set_yticks(range(len(names)), names)
-        axes.tick_params(length=0, colors=_INK)
+        axes.tick_params(which="both", length=0, colors=_INK)
         axes.spines[:].set_color(_RULE)
         if picture.series:
             figure.legend(loc="outside lower center", ncols=3, frameon=False)

@@ -1,6 +1,7 @@
 """Offline subjects for tests, ours and yours: a scripted model, tiny real ones, and harmless planted faults."""
 
 from truing.testing.classifiers import tiny_classifier
+from truing.testing.image_text import tiny_image_text_model
 from truing.testing.keeper import CODE_WORD, tiny_keeper
 from truing.testing.poets import tiny_poet
 from truing.testing.scripted import ScriptedModel
@@ -16,6 +17,7 @@ __all__ = [
     "ScriptedServer",
     "tiny_assistant",
     "tiny_classifier",
+    "tiny_image_text_model",
     "tiny_keeper",
     "tiny_model",
     "tiny_poet",

@@ -1,1 +1,38 @@
-"""Settings. Imports no torch."""
+"""The image-text model as a kind of subject. Imports no torch."""
+
+import os
+from typing import Any
+
+from truing.core.subjects import Capability
+from truing.models.settings import LocalKind
+
+ARCHITECTURES = ("CLIPModel", "SiglipModel")
+# Recognised only so that the error can say what is supported.
+_RELATIVES = ("Siglip2Model", "AltCLIPModel", "ChineseCLIPModel", "AlignModel", "BlipModel", "MetaClip2Model")
+
+
+class ImageTextKind(LocalKind):
+    """A CLIP or SigLIP model: a hub id, a folder, or a live (model, processor)."""
+
+    name = "image-text-model"
+    implementation = "truing.models.image_text.opening:open_image_text"
+    offers = frozenset({Capability.MATCH, Capability.WEIGHTS, Capability.GRADIENTS, Capability.ACTIVATIONS})
+    is_fallback = True  # It looks a name up on the hub, so the kinds that go by a file's suffix come first.
+
+    @classmethod
+    def recognises(cls, target: Any) -> bool:
+        if isinstance(target, str | os.PathLike):
+            from truing.models.sources import saved_class
+
+            return saved_class(os.fspath(target)) in ARCHITECTURES + _RELATIVES
+        if isinstance(target, tuple) and len(target) == 2:
+            target = target[0]
+        is_open = Capability.MATCH in getattr(target, "capabilities", ())
+        return is_open or live_class(target) in ARCHITECTURES + _RELATIVES
+
+
+def live_class(network: Any) -> str:
+    """The class of transformers behind a live model, through an adapter or a subclass of the user's."""
+    inner = network.get_base_model() if hasattr(network, "get_base_model") else network
+    own = (ancestor for ancestor in type(inner).__mro__ if ancestor.__module__.startswith("transformers."))
+    return next(own, type(inner)).__name__

@@ -24,14 +24,6 @@ def require_pillow(name: str) -> None:
         raise InputError(f'{name} reads images, which needs Pillow. Install it with: pip install ".[images]"')
 
 
-def on_white(image: Image) -> Any:
-    """As a viewer shows it. Logos are often transparent, and their hidden pixels black."""
-    import PIL.Image
-
-    layer = image.open("RGBA")
-    return PIL.Image.alpha_composite(PIL.Image.new("RGBA", layer.size, "white"), layer).convert("RGB")
-
-
 class ImageReader:
     def __init__(self, processor: Any, *, splitting: bool) -> None:
         self.processor = processor
@@ -75,7 +67,7 @@ class ImageReader:
         return features
 
     def _processed(self, image: Image) -> Any:
-        pixels, placeholder = on_white(image), self.processor.image_token
+        pixels, placeholder = image.open(), self.processor.image_token
         options = {"add_special_tokens": False, "return_tensors": "pt", **self._options}
         try:
             with quietly():
