@@ -80,6 +80,8 @@ def read_image(source: Any, place: str, *, lenient: bool = False) -> Image:
         try:
             content = read_bytes(source) if isinstance(source, Path) else source
         except InputError as error:
+            if lenient and source.is_file():  # It is too large or locked, which decoding it will show.
+                return Image(f"{source.name} of {source.stat().st_size} bytes", place, source)
             raise error if place == str(source) else InputError(f"{place}: {error}") from None
         if not lenient:
             with _opened(content, place):

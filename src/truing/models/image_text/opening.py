@@ -1,9 +1,10 @@
 """From what the user named to an `ImageTextModel`."""
 
 import os
+from pathlib import Path
 from typing import Any
 
-from transformers import AutoModel, AutoProcessor
+from transformers import AutoImageProcessor, AutoModel, AutoProcessor, PreTrainedTokenizerFast, SiglipProcessor
 
 from truing.core.errors import InputError
 from truing.core.scope import Scope
@@ -27,11 +28,18 @@ class StoredImageText(StoredWeights):
         if not any(source.folder.glob("*processor_config.json")):
             raise InputError(missing)
         with loading(source.name, "processor"):
-            processor = AutoProcessor.from_pretrained(source.folder, **self._options)
+            processor = self._processor_in(source.folder)
         # Without its files, transformers builds a tokenizer that knows only its special tokens.
         if not _is_whole(processor) or len(processor.tokenizer) <= len(processor.tokenizer.all_special_ids) + 1:
             raise InputError(missing)
         return processor
+
+    def _processor_in(self, folder: Path) -> Any:
+        if self.config.model_type != "siglip" or not (folder / "tokenizer.json").exists():
+            return AutoProcessor.from_pretrained(folder, **self._options)
+        # SigLIP's own tokenizer class needs protobuf, and this file holds the same rules.
+        images = AutoImageProcessor.from_pretrained(folder, **self._options)
+        return SiglipProcessor(images, PreTrainedTokenizerFast.from_pretrained(folder))
 
 
 class LiveImageText(LiveWeights):
