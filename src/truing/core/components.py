@@ -178,6 +178,7 @@ class Remedy(Protocol):
 
     If the checks cannot examine its artefact itself, as with training data, it has `put_to_use(artefact, scratch)`.
     That returns the subject which the reloaded artefact leads to or, given None, the one that comes without the repair.
+    If other models work for it, it lists their `Work` in `helper_work`.
     """
 
     work: Work

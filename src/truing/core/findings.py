@@ -198,6 +198,7 @@ class Artefact(Record):
     details: dict[str, Any] = {}
     pictures: list[Picture] = []
     galleries: list[Gallery] = []
+    tables: list[Table] = []
     fingerprint: str | None = None
     """In a report, that of the artefact as it was reloaded and verified."""
 

@@ -81,6 +81,7 @@ class Plan:
             (request.unchanged, work),
             *[(request.subject, measuring)] * bool(request.original),
             *helping * variants,
+            *((part.helper, part) for part in getattr(self.remedy, "helper_work", ())),
         ]
 
     def seconds(self) -> float:
