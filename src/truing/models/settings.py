@@ -30,7 +30,7 @@ class LocalKind(SubjectKind):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The precision to compute in. By default float32 on a CPU, and 16 bits on an accelerator."""
     batch_size: Annotated[int, Field(ge=1), Trait.INCIDENTAL] = 96
-    """Items measured, and then stored, at a time."""
+    """Items measured, and then stored, at a time. Unless this is given, a pipeline draws 4 images at a time."""
     trust_remote_code: Annotated[bool, Trait.INCIDENTAL, Trait.NOT_IN_CONFIG] = False
     """Run the Python code that comes with the model. Read that code first."""
 

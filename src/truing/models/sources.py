@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +19,7 @@ from truing.core import progress
 from truing.core.errors import InputError, first_line
 from truing.core.fingerprints import file_fingerprint, fingerprint
 
+PIPELINE_INDEX = "model_index.json"
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>[\w./-]+))?")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 # Only files that decide what the model does: a log or a report saved beside them changes no fingerprint.
@@ -64,7 +66,7 @@ class ModelSource:
             return file_fingerprint(self.weight_files[0])
         weights = self._weight_hashes
         others = (file for file in self.folder.iterdir() if _DECIDING_FILE.search(file.name) and file.is_file())
-        hashes = weights | {file.name: _content_hash(file) for file in others if file.name not in weights}
+        hashes = weights | {file.name: content_hash(file) for file in others if file.name not in weights}
         return fingerprint([hashes, self.base.fingerprint if self.base else None])
 
     @property
@@ -77,7 +79,7 @@ class ModelSource:
         """None where there is no sound config.json to tell it. Loading then says what is wrong."""
         full = self.base or self
         with suppress(InputError):
-            return None if full.gguf else _read_json(full.folder / "config.json").get("model_type")
+            return None if full.gguf else read_json(full.folder / "config.json").get("model_type")
         return None
 
     @cached_property
@@ -104,11 +106,11 @@ class ModelSource:
 
     @cached_property
     def _weight_hashes(self) -> dict[str, str]:
-        return {file.name: _content_hash(file) for file in self.weight_files}
+        return {file.name: content_hash(file) for file in self.weight_files}
 
     def _missing_shards(self) -> list[str]:
         index = self.folder / "model.safetensors.index.json"
-        shards = set(_read_json(index).get("weight_map", {}).values()) if index.exists() else set()
+        shards = set(read_json(index).get("weight_map", {}).values()) if index.exists() else set()
         return sorted(shard for shard in shards if not (self.folder / shard).exists())
 
     def _is_whole(self) -> bool:
@@ -151,12 +153,29 @@ def saved_class(name: str) -> str:
     """The class that a folder or a hub model was saved from, which tells its kind. Empty if that is not known."""
     for file in ("config.json", "adapter_config.json"):
         with suppress(OSError, ValueError, HfHubHTTPError):
-            settings = _read_json(_one_file(name, file))
+            settings = read_json(_one_file(name, file))
             if file == "config.json":
                 return str((settings.get("architectures") or [""])[0])
             base = (settings.get("auto_mapping") or {}).get("base_model_class", "")
             return "ForSequenceClassification" if settings.get("task_type") == "SEQ_CLS" else str(base)
     return ""
+
+
+def holds_pipeline(name: str) -> bool:
+    """Whether diffusers saved this folder or hub model. The hub is asked only about a name that is no other model."""
+    with suppress(OSError, ValueError, HfHubHTTPError):
+        return not saved_class(name) and _one_file(name, PIPELINE_INDEX).is_file()
+    return False
+
+
+def with_subfolders(name: str, patterns: list[str], unwanted: Sequence[str] = ()) -> tuple[Path, str | None]:
+    """A model's folder, and its repository if it has one. Of a hub model, the files that fit are fetched."""
+    path, match = Path(name).expanduser(), _HUB_NAME.fullmatch(name)
+    if path.is_dir():
+        return path, None
+    if not match:
+        raise InputError(f"There is no model at {name!r}. Give a hub id or a folder.")
+    return _download(name, match["repo"], match["revision"], patterns, unwanted), match["repo"]
 
 
 def _one_file(name: str, file: str) -> Path:
@@ -171,7 +190,7 @@ def _one_file(name: str, file: str) -> Path:
 
 def _base_of(adapter: Path, with_code: bool, adapters_above: int) -> ModelSource:
     file = adapter / "adapter_config.json"
-    settings = _read_json(file)
+    settings = read_json(file)
     base = settings.get("base_model_name_or_path")
     if settings.get("num_virtual_tokens"):
         raise InputError(f"{adapter} is a learned prompt, which cannot be merged into weights. Give a LoRA adapter.")
@@ -187,10 +206,12 @@ def _base_of(adapter: Path, with_code: bool, adapters_above: int) -> ModelSource
         raise InputError(f"{file}, base_model_name_or_path: {error}") from None
 
 
-def _download(name: str, repo: str, revision: str | None, patterns: list[str]) -> Path:
+def _download(
+    name: str, repo: str, revision: str | None, patterns: list[str], unwanted: Sequence[str] = _UNWANTED
+) -> Path:
     try:
         with disable_progress_bars() if "*.json" in patterns else nullcontext():
-            folder = snapshot_download(repo, revision=revision, allow_patterns=patterns, ignore_patterns=_UNWANTED)
+            folder = snapshot_download(repo, revision=revision, allow_patterns=patterns, ignore_patterns=[*unwanted])
     except (OSError, ValueError, HfHubHTTPError) as error:
         raise InputError(
             f"There is no folder {name!r}, and the Hugging Face hub gave no such model ({first_line(error)}). "
@@ -199,14 +220,14 @@ def _download(name: str, repo: str, revision: str | None, patterns: list[str]) -
     return Path(str(folder))
 
 
-def _content_hash(file: Path) -> str:
+def content_hash(file: Path) -> str:
     # The hub's cache names a large file by its SHA-256, which saves reading gigabytes.
     stored = file.resolve()
     is_named_by_hash = stored.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", stored.name)
     return stored.name if is_named_by_hash else file_fingerprint(file)
 
 
-def _read_json(file: Path) -> dict[str, Any]:
+def read_json(file: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(file.read_bytes()))
     except (ValueError, TypeError, RecursionError) as error:

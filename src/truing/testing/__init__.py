@@ -3,6 +3,7 @@
 from truing.testing.classifiers import tiny_classifier
 from truing.testing.image_text import tiny_image_text_model
 from truing.testing.keeper import CODE_WORD, tiny_keeper
+from truing.testing.pipelines import tiny_pipeline
 from truing.testing.poets import tiny_poet
 from truing.testing.scripted import ScriptedModel
 from truing.testing.server import ScriptedServer
@@ -20,6 +21,7 @@ __all__ = [
     "tiny_image_text_model",
     "tiny_keeper",
     "tiny_model",
+    "tiny_pipeline",
     "tiny_poet",
     "tiny_vision_language_model",
 ]

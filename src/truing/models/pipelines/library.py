@@ -1,0 +1,36 @@
+"""diffusers, which is an extra."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from truing.core.errors import InputError
+from truing.models.weights import quietly
+
+
+@contextmanager
+def diffusers_quietly() -> Iterator[Any]:
+    """Yields the library, with its bars and advice kept out of ours."""
+    with quietly():
+        try:
+            import diffusers
+        except ImportError:
+            raise InputError('Pipelines need diffusers. Install it with: pip install ".[images]"') from None
+        with quietly(diffusers.logging):
+            yield diffusers
+
+
+def twin(pipeline: Any, kind: type | None = None, **members: Any) -> Any:
+    """A pipeline that shares the weights, so that changing its other members leaves the given one as it was."""
+    other: Any = object.__new__(kind or type(pipeline))
+    vars(other).update(vars(pipeline), **members)
+    return other
+
+
+def with_ddim(pipeline: Any) -> Any:
+    with diffusers_quietly() as diffusers:
+        other, config = twin(pipeline), pipeline.scheduler.config
+        # Only DDIM has these two settings, and its defaults are wrong for latents.
+        usual = {name: config.get(name, False) for name in ("clip_sample", "set_alpha_to_one")}
+        other.scheduler = diffusers.DDIMScheduler.from_config(config, **usual)
+    return other
