@@ -1,0 +1,110 @@
+"""Where the objects are: by the network's attention to their words, or as someone drew them."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from truing.core.errors import InputError
+from truing.data.images import is_pillow, read_image
+from truing.vision.fidelity.unets import CrossAttention
+
+Words = Sequence[tuple[Sequence[int], float]]
+"""For each object of one image, the positions of its tokens and its strength."""
+
+
+def read_mask(source: Any, place: str = "the mask") -> Tensor:
+    """True where the objects are: the white of a picture, or the true cells of an array of rows and columns."""
+    if isinstance(source, np.ndarray | Tensor):
+        if source.ndim != 2 or not min(source.shape):
+            raise InputError(f"A mask has rows and columns, and this one has the shape {tuple(source.shape)}.")
+        return torch.as_tensor(source.copy() if isinstance(source, np.ndarray) else source).cpu() > 0.5
+    if isinstance(source, str | os.PathLike):
+        source, place = Path(source).expanduser(), os.fspath(source)
+    elif not is_pillow(source):
+        raise InputError(f"A {type(source).__name__} is no mask. Give a picture, its path, or an array.")
+    mask = torch.from_numpy(np.asarray(read_image(source, place).open("L")) > 127)
+    if mask.all() or not mask.any():
+        tone = "light" if mask.all() else "dark"
+        raise InputError(f"{place} is {tone} all over, and marks nothing. Paint the objects white, on opaque black.")
+    return mask
+
+
+class Given:
+    """One map of strengths for each image, of any size, which holds from the first step to the last."""
+
+    def __init__(self, maps: Sequence[Tensor]) -> None:
+        self._maps = maps
+
+    def first(self, latents: Tensor) -> Tensor:
+        size = latents.shape[-2:]
+        fitted = [nn.functional.interpolate(one[None, None].float(), size, mode="nearest-exact") for one in self._maps]
+        return torch.cat([one[0].to(latents.device) for one in fitted])
+
+    def refreshed(self, strengths: Tensor) -> Tensor:
+        return strengths
+
+
+class Attended:
+    """The cells that attend to an object more than the image does on average. At first, the whole image."""
+
+    def __init__(self, attention: CrossAttention, words: Sequence[Words], threshold: float) -> None:
+        self._attention = attention
+        self._words = words
+        self._threshold = threshold
+        self._weights: Tensor | None = None
+
+    def first(self, latents: Tensor) -> Tensor:
+        self._size = latents.shape[-2:]
+        most = max(1, *map(len, self._words))
+        rows = [[strength for _, strength in row] + [0.0] * (most - len(row)) for row in self._words]
+        self._strengths = torch.tensor(rows, dtype=torch.float32, device=latents.device)[:, :, None]
+        return self._strengths.amax(1, keepdim=True).expand(-1, *self._size)
+
+    def refreshed(self, strengths: Tensor) -> Tensor:
+        return self._strengths_by(self._attention.taken())
+
+    def _strengths_by(self, attention: Tensor) -> Tensor:
+        if self._weights is None:
+            weights = torch.zeros(*self._strengths.shape[:2], attention.shape[1])
+            for image, row in enumerate(self._words):
+                for index, (tokens, _) in enumerate(row):
+                    weights[image, index, list(tokens)] = 1 / len(tokens)
+            self._weights = weights.to(attention.device)
+        maps = self._weights @ attention
+        cells = ((maps >= self._threshold * maps.mean(-1, keepdim=True)) * self._strengths).amax(1)
+        stride, (height, width) = self._attention.stride, self._size
+        grid = cells.unflatten(1, (math.ceil(height / stride), math.ceil(width / stride)))
+        return grid.repeat_interleave(stride, 1).repeat_interleave(stride, 2)[:, :height, :width]
+
+
+class Surveyed(Attended):
+    """Leaves a run ordinary, and finds the objects from the attention of all its steps."""
+
+    def first(self, latents: Tensor) -> Tensor:
+        self._total: Tensor | float = 0.0
+        return torch.zeros_like(super().first(latents))
+
+    def refreshed(self, strengths: Tensor) -> Tensor:
+        self._total = self._total + self._attention.taken()
+        return strengths
+
+    def found(self) -> Given:
+        return Given(list(self._strengths_by(torch.as_tensor(self._total))))
+
+
+class Displaced(Attended):
+    """A control: the attended mask, with its area and outline, rolled to a random place for each image."""
+
+    def __init__(self, attention: CrossAttention, words: Sequence[Words], threshold: float, seeds: list[int]) -> None:
+        super().__init__(attention, words, threshold)
+        self._shares = [np.random.default_rng(seed).uniform(0.25, 0.75, 2) for seed in seeds]
+
+    def refreshed(self, strengths: Tensor) -> Tensor:
+        maps = zip(super().refreshed(strengths), self._shares, strict=True)
+        return torch.stack([one.roll((share * one.shape).round().astype(int).tolist(), (0, 1)) for one, share in maps])
