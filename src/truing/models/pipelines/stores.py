@@ -30,8 +30,9 @@ class StoredPipeline:
         self._settings = settings
         self._folder, self._repo = with_subfolders(name, _SMALL_FILES + ["*.py"] * settings.trust_remote_code)
         index = read_json(self._folder / PIPELINE_INDEX)
-        self._parts = {part: kind[1] for part, kind in index.items() if isinstance(kind, list) and len(kind) == 2}
-        self._parts = {part: kind for part, kind in self._parts.items() if kind and not part.startswith("_")}
+        kinds = {part: kind[1] for part, kind in _public(index).items() if isinstance(kind, list) and len(kind) == 2}
+        self._parts = {part: kind for part, kind in kinds.items() if kind}
+        self._left_out = dict.fromkeys(kinds.keys() - self._parts.keys())  # Such as SD3's third encoder.
         self.name = name
         self.location: str | None = f"{self._repo}@{self._folder.name}" if self._repo else str(self._folder.resolve())
         self.kind = _class_of(index.get("_class_name"), name)
@@ -65,7 +66,7 @@ class StoredPipeline:
         options = {"variant": self._variant, "dtype": self.dtype, "use_safetensors": True, "local_files_only": True}
         code = self._settings.trust_remote_code
         with diffusers_quietly(), loading(self.name, "weights"):
-            pipeline = self.kind.from_pretrained(str(self._folder), trust_remote_code=code, **options)
+            pipeline = self.kind.from_pretrained(str(self._folder), trust_remote_code=code, **self._left_out, **options)
             empty = [
                 f"{part}.{name}"
                 for part, module in _modules(pipeline).items()

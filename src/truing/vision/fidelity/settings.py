@@ -44,7 +44,7 @@ class PromptFidelity(Check):
     """The CLIP or SigLIP model that scores a pipeline's images, such as google/siglip-base-patch16-224."""
     images_per_prompt: Annotated[int, Field(ge=1, le=1000)] = 2
     """Images to draw for each prompt, each with a seed of its own."""
-    sampling_steps: Annotated[int, Field(ge=1, le=1000)] | None = None
+    sampling_steps: Annotated[int, Field(ge=1, le=999)] | None = None
     """Denoising steps for each image. By default, the pipeline's own number."""
     guidance: Annotated[float, Field(ge=0)] | None = None
     """The scale of classifier-free guidance. By default, the pipeline's own."""
