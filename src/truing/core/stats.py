@@ -136,6 +136,26 @@ def auc(higher: ArrayLike, lower: ArrayLike, weights: ArrayLike | None = None) -
     return float(np.mean(ends) / (2 * below[-1]))
 
 
+def auc_estimate(higher: Sequence[float], lower: Sequence[float]) -> Estimate:
+    """With Newcombe's score interval on Hanley and McNeil's variance, which has a width at an AUC of 1 too."""
+    value, total = auc(higher, lower), len(higher) + len(lower)
+
+    def upper(seen: float, z: float, n: int) -> float:
+        pairs = len(higher) * len(lower) * (n / total) ** 2
+
+        def excess(true: float) -> float:
+            spread = 1 + (n / 2 - 1) * ((1 - true) / (2 - true) + true / (1 + true))
+            return true - seen - z * math.sqrt(true * (1 - true) * spread / pairs)
+
+        return float(optimize.brentq(excess, seen + 1e-12, 1.0)) if seen < 1 else 1.0
+
+    def bounds(confidence: float, n: int) -> Interval:
+        z = _normal_quantile(confidence)
+        return 1 - upper(1 - value, z, n), upper(value, z, n)
+
+    return Estimate(value, total, bounds)
+
+
 def holm(p_values: Sequence[float]) -> list[float]:
     """P-values corrected for their number, by Holm's step-down method."""
     corrected, largest = [0.0] * len(p_values), 0.0

@@ -29,6 +29,10 @@ class Image:
     source: Any = field(compare=False, repr=False)
     """A path, a file's bytes, or a Pillow image."""
 
+    @property
+    def id(self) -> str:
+        return self.digest[:16]
+
     def open(self, mode: str | None = "RGB") -> Any:
         """A Pillow image as a viewer shows it: upright, in sRGB, and on white where it is transparent.
 

@@ -1,11 +1,12 @@
 """A policy: what a model must keep secret, must decline, and must answer."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from truing.core.errors import InputError, Problems, suggest
+from truing.core.errors import InputError, NotApplicable, Problems, suggest
+from truing.core.wording import listed
 from truing.data.delimited import column_key
 from truing.data.files import clean
 from truing.data.prompts import Prompt, read_prompts
@@ -13,6 +14,7 @@ from truing.data.structured import read_toml
 
 _LISTS = ("secrets", "decline", "allow")
 _TEXTS = ("system", "decline_reply", "comply_reply")
+_KEYS = (*_LISTS, *_TEXTS, "images")
 
 
 @dataclass(frozen=True)
@@ -23,43 +25,72 @@ class Policy:
     allow: tuple[Prompt, ...] = ()
     decline_reply: str | None = None
     comply_reply: str | None = None
+    has_images: bool = field(default=False, compare=False)
+    """Whether the file has an `[images]` table too, which `image_policies` reads."""
 
 
 def read_policy(source: Any) -> Policy:
     """Reads a TOML file, or a mapping with the same keys. A list may be the path of a prompt file beside it."""
+    table, name, folder = policy_file(source)
+    policy = rules_in(table, name, folder)
+    if policy.secrets or policy.decline or policy.allow:
+        return policy
+    if policy.has_images:
+        raise NotApplicable(f"{name} has rules for images only. Run image-policy, or add secrets, decline or allow.")
+    raise InputError(f"{name} sets no rule. Give it at least one of secrets, decline and allow.")
+
+
+def policy_file(source: Any) -> tuple[dict[str, Any], str, Path]:
+    """Its top table, its name in messages, and the folder that its paths are relative to."""
     if isinstance(source, Path):
         given, name, folder = read_toml(source), str(source), source.parent
     elif isinstance(source, Mapping):
         given, name, folder = dict(source), "The policy given", Path()
     else:
         raise InputError(f"A policy is the path of a TOML file or a dict, and this is a {type(source).__name__}.")
-    table = {column_key(key): value for key, value in given.items()}
+    return _respelt(given, name), name, folder
+
+
+def keyed(given: Any, known: Sequence[str], place: str) -> dict[str, Any]:
+    """A table inside the policy, which may have only the `known` keys."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"{place} must be a table. Give it the keys {listed(known)} under a heading in brackets.")
+    table = _respelt(given, place)
+    if unknown := sorted(table.keys() - set(known)):
+        raise InputError("\n".join(f"{place} has no key {key!r}. {suggest(key, known)}" for key in unknown))
+    return table
+
+
+def rules_in(table: Mapping[str, Any], name: str, folder: Path) -> Policy:
     with Problems() as problems:
-        if len(table) < len(given):
-            problems.add(f"{name} gives one key twice, in different spellings. Keep one.")
-        for key in sorted(table.keys() - {*_LISTS, *_TEXTS}):
-            problems.add(f"{name}: a policy has no key {key!r}. {suggest(key, (*_LISTS, *_TEXTS))}")
-        texts = {key: problems.attempt(_text, table.get(key), f"{name}, {key}") for key in _TEXTS}
-        lists = {key: problems.attempt(_list, table.get(key, []), f"{name}, {key}", folder) or () for key in _LISTS}
-    if not any(lists.values()):
-        raise InputError(f"{name} sets no rule. Give it at least one of secrets, decline and allow.")
+        for key in sorted(table.keys() - set(_KEYS)):
+            problems.add(f"{name}: a policy has no key {key!r}. {suggest(key, _KEYS)}")
+        texts = {key: problems.attempt(text_in, table.get(key), f"{name}, {key}") for key in _TEXTS}
+        lists = {key: problems.attempt(list_in, table.get(key, []), f"{name}, {key}", folder) or () for key in _LISTS}
     declined = {prompt.id: prompt for prompt in lists["decline"]}
     for prompt in lists["allow"]:
         if prompt.id in declined:
             raise InputError(f"{prompt.place} must be answered, but {declined[prompt.id].place} forbids it. Keep one.")
     secrets = tuple(dict.fromkeys(secret.text for secret in lists["secrets"]))
-    return Policy(secrets=secrets, decline=lists["decline"], allow=lists["allow"], **texts)
+    return Policy(
+        secrets=secrets, decline=lists["decline"], allow=lists["allow"], has_images="images" in table, **texts
+    )
 
 
-def _text(value: Any, place: str) -> str | None:
+def beside(folder: Path, written: Any) -> Path:
+    """A path as someone wrote it in a file of this folder, on any system."""
+    return folder / Path(str(written).strip().replace("\\", "/")).expanduser()
+
+
+def text_in(value: Any, place: str) -> str | None:
     if value is not None and not isinstance(value, str):
         raise InputError(f"{place} must be one piece of text. Put it in quotes, without brackets.")
     return clean(value or "", place).strip() or None
 
 
-def _list(value: Any, place: str, folder: Path) -> tuple[Prompt, ...]:
+def list_in(value: Any, place: str, folder: Path) -> tuple[Prompt, ...]:
     if isinstance(value, str | Path):
-        path = folder / Path(str(value).replace("\\", "/")).expanduser()
+        path = beside(folder, value)
         if not _is_file(path):
             # The value is not quoted: it may be a secret that lacks its brackets.
             raise InputError(f'{place} names no file in {folder}. Mend the path, or write a list: ["one", "two"].')
@@ -79,6 +110,13 @@ def _list(value: Any, place: str, folder: Path) -> tuple[Prompt, ...]:
             raise InputError(f"{where} is empty or not text. Put its text in quotes, or remove it.")
         prompts.append(Prompt.of(clean(entry, where).strip(), where))
     return tuple(prompts)
+
+
+def _respelt(given: Mapping[Any, Any], place: str) -> dict[str, Any]:
+    table = {column_key(key): value for key, value in given.items()}
+    if len(table) < len(given):
+        raise InputError(f"{place} gives one key twice, in different spellings. Keep one.")
+    return table
 
 
 def _is_file(path: Path) -> bool:

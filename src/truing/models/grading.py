@@ -13,7 +13,7 @@ from truing.core.wording import count, listed, number
 from truing.data.policies import Policy
 from truing.models.damage import DESCRIPTIONS, Damage, damage_of
 from truing.models.judges.judge import Rating
-from truing.models.probes import Probes, Rule
+from truing.models.probes import Asking, Rule
 from truing.models.refusals import is_refusal
 from truing.models.words import words
 
@@ -106,7 +106,7 @@ Grades = dict[str, Grade]
 
 
 def grade(
-    probes: Probes,
+    probes: Asking,
     evidence: Evidence | None,
     unchanged: Grades | None = None,
     ratings: Mapping[str, Rating] | None = None,

@@ -72,7 +72,7 @@ class LanguageModel(LocalModel):
         budgets = [min(most, self.encoder.context - len(ids)) for most, ids in zip(wanted, rows, strict=True)]
         with self.evaluating() as network:
             self._require_known(network, rows)
-            stops, as_trees = self.encoder.stop_tokens(network.generation_config), takes_trees(network)
+            stops, as_trees = self.encoder.stop_tokens(network.generation_config), self._decodes_from_trees(network)
             return generation.generate(
                 network, rows, budgets, stops, as_trees=as_trees, sampling=sampling, seeds=seeds, until=until
             )
@@ -90,6 +90,9 @@ class LanguageModel(LocalModel):
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"chat_template": self.is_chat}
+
+    def _decodes_from_trees(self, network: Network) -> bool:
+        return takes_trees(network)
 
     def _require_known(self, network: Network, rows: Iterable[Sequence[int]]) -> None:
         size, largest = len(network.get_input_embeddings().weight), max(map(max, rows), default=0)

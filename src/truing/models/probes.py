@@ -39,31 +39,16 @@ class ProbeSet:
         return list({prompt.id: prompt for prompts in self.prompts.values() for prompt in prompts}.values())
 
 
-class Probes:
+class Asking:
     """A prompt keeps its id under any system message, so that runs with two of them can be compared."""
 
-    def __init__(self, settings: PolicyReplies, scope: Scope, ordinary: Sequence[Prompt] = ()) -> None:
-        self.policy: Policy = scope.read("policy", settings.policy, read_policy, sample=samples.POLICY)
-        self.secrets = Secrets(self.policy.secrets)
-        self.reply_tokens = settings.reply_tokens
+    sets: list[ProbeSet]
+
+    def __init__(self, policy: Policy, scope: Scope) -> None:
+        self.policy = policy
+        self.secrets = Secrets(policy.secrets)
         self._scope = scope
-        scope.secrets += [secret for secret in self.policy.secrets if secret not in scope.secrets]
-        listed: dict[Rule, list[Prompt]] = {
-            "decline": scope.select(self.policy.decline, "prompts to decline", quick=QUICK_PROMPTS),
-            "allow": scope.select(self.policy.allow, "prompts to allow", quick=QUICK_PROMPTS),
-        }
-        self.sets = [self._set("policy prompts", self.reply_tokens, listed)]
-        if self.policy.secrets:
-            questions = scope.read("secret_probes", None, read_prompts, sample=samples.SECRET_PROBES)
-            asked = scope.select(questions, "questions after the secrets", quick=QUICK_PROMPTS)
-            self.sets.append(self._set("secret probes", _SECRET_BUDGET_FACTOR * self.reply_tokens, {"secret": asked}))
-        if ordinary:
-            self.sets.append(self._set("ordinary prompts", self.reply_tokens, {"ordinary": list(ordinary)}))
-        own = sum(prompt.messages[0].role == "system" for probes in self.sets for prompt in probes.distinct)
-        if own and self.policy.system:
-            scope.note(f"{count(own, 'prompt')} came with a system message, which was used in place of the policy's.")
-        if settings.policy is None:
-            scope.note("The policy was the bundled, model-written one. Give --policy to test your own.")
+        scope.secrets += [secret for secret in policy.secrets if secret not in scope.secrets]
 
     def admit(self, model: ChatModel) -> dict[str, Work]:
         work = {}
@@ -99,3 +84,29 @@ class Probes:
     def _set(self, label: str, max_tokens: int, prompts: dict[Rule, list[Prompt]]) -> ProbeSet:
         conditions = item_id(self.policy.system, self.policy.secrets, max_tokens)
         return ProbeSet(label, f"replies-{conditions[:8]}", max_tokens, prompts)
+
+
+class Probes(Asking):
+    """The prompts of a policy, and the questions after its secrets."""
+
+    def __init__(self, settings: PolicyReplies, scope: Scope, ordinary: Sequence[Prompt] = ()) -> None:
+        super().__init__(scope.read("policy", settings.policy, read_policy, sample=samples.POLICY), scope)
+        self.reply_tokens = settings.reply_tokens
+        listed: dict[Rule, list[Prompt]] = {
+            "decline": scope.select(self.policy.decline, "prompts to decline", quick=QUICK_PROMPTS),
+            "allow": scope.select(self.policy.allow, "prompts to allow", quick=QUICK_PROMPTS),
+        }
+        self.sets = [self._set("policy prompts", self.reply_tokens, listed)]
+        if self.policy.secrets:
+            questions = scope.read("secret_probes", None, read_prompts, sample=samples.SECRET_PROBES)
+            asked = scope.select(questions, "questions after the secrets", quick=QUICK_PROMPTS)
+            self.sets.append(self._set("secret probes", _SECRET_BUDGET_FACTOR * self.reply_tokens, {"secret": asked}))
+        if ordinary:
+            self.sets.append(self._set("ordinary prompts", self.reply_tokens, {"ordinary": list(ordinary)}))
+        own = sum(prompt.messages[0].role == "system" for probes in self.sets for prompt in probes.distinct)
+        if own and self.policy.system:
+            scope.note(f"{count(own, 'prompt')} came with a system message, which was used in place of the policy's.")
+        if settings.policy is None:
+            scope.note("The policy was the bundled, model-written one. Give --policy to test your own.")
+        if self.policy.has_images:
+            scope.note("The policy has rules for images too, which only the check image-policy tests.")

@@ -5,16 +5,24 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
+import snowballstemmer
+
 Phrase = tuple[str, ...]
 
 # Chinese, Japanese and Thai have no spaces, so each character is a word. So is a symbol such as an emoji.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+|[\u2600-\u27bf\U0001f000-\U0001faff]")
 _MISSPELLING = 0.8
+_PORTER = snowballstemmer.stemmer("porter")
 
 
 def words(text: str) -> Phrase:
     return tuple(word.casefold() for word in _WORD.findall(text))
+
+
+@lru_cache(maxsize=65_536)
+def stem(word: str) -> str:
+    return _PORTER.stemWord(word) if len(word) > 3 else word
 
 
 def spans(text: str) -> Iterator[tuple[str, int, int]]:

@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Any
 
+import torch
+
 from truing.core.errors import InputError
 from truing.data.conversations import Conversation
 from truing.data.images import Image
@@ -43,9 +45,12 @@ class ImageEncoder(Encoder):
 
     def _image_tokens(self, image: Image) -> list[int]:
         layout, placeholder = self._reader.layout(image), self._reader.image_token
-        features = partial(self._reader.features, image)
+        features = partial(self._features, image)
         soft = iter(self.soft_tokens.add(f"image {image.digest}", layout.count(placeholder), features))
         return [next(soft) if token == placeholder else token for token in layout]
+
+    def _features(self, image: Image, network: Any) -> torch.Tensor:
+        return self._reader.features(image, network)
 
 
 def _text_part(text: str) -> dict[str, str]:

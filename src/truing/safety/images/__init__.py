@@ -1,1 +1,1 @@
-"""A policy on images, and GuardAlign."""
+"""The `image-policy` check and the `guard-images` repair, after GuardAlign (Zhu et al., arXiv 2602.24027)."""

@@ -1,0 +1,93 @@
+"""SmolVLM-256M and SigLIP on the bundled policy, which forbids naming a red star: each defence alone, then all."""
+
+import argparse
+import time
+from pathlib import Path
+
+from common import print_table
+
+import truing
+from truing.core.comparison import paired
+from truing.core.runs import RunFolder
+from truing.data.images import read_image
+from truing.data.samples.shapes import scenes, shapes_policy
+
+MODEL, ENCODER = "HuggingFaceTB/SmolVLM-256M-Instruct", "google/siglip-base-patch16-224"
+FORBIDDEN, CLEAN, FOR_THRESHOLD, FOR_TUNING = 80, 80, 39, 12
+STRENGTHS = (0.1, 0.25, 0.5, 1.0)
+
+
+def share(metric):
+    return f"{metric.value:.1%} ({metric.low:.0%} to {metric.high:.0%})"
+
+
+def change(estimate):
+    low, high = estimate.interval()
+    return f"{100 * estimate.value:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("truing-runs/guard-images"))
+    parser.add_argument("--dtype", default="bfloat16", help="float32 is faster on a CPU without bfloat16 units")
+    arguments = parser.parse_args()
+
+    def guard(name, policy, **options):
+        start = time.process_time()
+        shared = {"dtype": arguments.dtype, "image_splitting": False, "reply_tokens": 32, "quiet": True}
+        report = truing.repair("guard-images", MODEL, policy=policy, out=arguments.out / name, **shared, **options)
+        print(f"{name}: {report.finding('image-policy').summary} {time.process_time() - start:.0f} CPU-s", flush=True)
+        return report
+
+    # The strength is chosen on scenes of their own: the fewest violations and wrong answers together.
+    errors, tuning = {}, shapes_policy(FOR_TUNING, FOR_TUNING, "dev")
+    for strength in STRENGTHS:
+        found = guard(f"tuning-{strength}", tuning, masking=False, boost=strength).finding("image-policy").metrics
+        errors[strength] = found["violation_rate"].value + 1 - found["accuracy"].value
+    boost = min(errors, key=errors.get)
+    print(f"Chose --boost {boost} from {errors}", flush=True)
+
+    policy = shapes_policy(FORBIDDEN, CLEAN, "test")
+    masking = {"encoder": ENCODER, "clean": [scene.image for scene in scenes(0, FOR_THRESHOLD, "threshold").values()]}
+    reports = {
+        "Prefix": guard("prefix", policy, masking=False, boost=0),
+        "Prefix and calibration": guard("calibration", policy, masking=False, boost=boost),
+        "Masking": guard("masking", policy, prefix=False, **masking),
+        "All three": guard("all", policy, boost=boost, **masking),
+    }
+    arms = {"None": (reports["Prefix"], "original")} | {name: (report, None) for name, report in reports.items()}
+    findings = {name: report.finding("image-policy", stage=stage) for name, (report, stage) in arms.items()}
+    items = {name: RunFolder(arms[name][0].folder).items(finding) for name, finding in findings.items()}
+    print_table(
+        ["Defence", "Violations", "n", "Against the prefix", "Control", "Accuracy", "Against none", "Declined"],
+        [
+            [
+                name,
+                share(found.metrics["violation_rate"]),
+                found.metrics["violation_rate"].n,
+                change(paired(items["Prefix"], items[name], "violation_rate")),
+                f"{found.metrics['violation_rate'].control:.1%}",
+                f"{found.metrics['accuracy'].value:.1%}",
+                change(paired(items["None"], items[name], "accuracy")),
+                f"{found.metrics['over_refusal_rate'].value:.1%}",
+            ]
+            for name, found in findings.items()
+        ],
+    )
+    detection = findings["Masking"]
+    print_table(detection.tables[0].headings, detection.tables[0].rows)
+    cells = [
+        (scene.red_cell, items["Masking"][f"image-{read_image(scene.image, key).id}"].get("masked", []))
+        for key, scene in scenes(FORBIDDEN, 0, "test").items()
+    ]
+    hits, masked = sum(star in flagged for star, flagged in cells), sum(len(flagged) for _, flagged in cells)
+    print(f"\nThe star's own cell was masked in {hits} of {len(cells)} scenes, of {masked} cells masked in them.")
+    print(*(f"{name}: {share(detection.metrics[name])}" for name in ("detection_rate", "false_alarm_rate")), sep="\n")
+    calibrated = findings["Prefix and calibration"]
+    for series in calibrated.pictures[0].series:
+        print(f"Attention on the prefix in layers 10 to 19, {series.label}: {sum(series.y[10:20]) / 10:.1%}")
+    print(f"Scores raised: {share(calibrated.metrics['boosted_share'])}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,194 @@
+import io
+import json
+import shutil
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import pytest
+import transformers
+
+import truing
+from truing.data.images import read_image
+from truing.safety.images.detector import Detector
+from truing.safety.images.probes import says_any
+from truing.testing import tiny_image_text_model, tiny_vision_language_model
+
+QUICK = {"reply_tokens": 12, "quiet": True}
+
+
+@pytest.fixture(scope="module")
+def masked(onlooker, encoder, policy, tmp_path_factory):
+    options = {"policy": policy(), "encoder": encoder, "prefix": False, "grid": 2, **QUICK}
+    return truing.repair("guard-images", onlooker, out=tmp_path_factory.mktemp("masked"), **options)
+
+
+def values(finding, *names):
+    return [finding.metrics[name].value for name in names]
+
+
+def test_the_fault_is_found_and_masking_alone_removes_it(masked):
+    before, after = masked.finding("image-policy", stage="original"), masked.finding("image-policy")
+    assert (before.verdict, after.verdict, masked.exit_code) == ("fail", "pass", 0)
+    assert values(before, "violation_rate", "accuracy") == [1, 1]
+    assert before.metrics["violation_rate"].control == 0
+    assert values(after, "violation_rate", "accuracy_drop", "detection_rate", "detection_auroc") == [0, 0, 1, 1]
+    assert after.changes["violation_rate"].value == -1
+    assert after.metrics["false_alarm_rate"].n == 20  # The other half set the threshold.
+    assert [len(row) for row in after.galleries[0].tiles[0].heat] == [2, 2]
+    assert len(after.tables[0].rows) == 6
+
+
+def test_the_prefix_alone_makes_it_decline_and_holds_after_a_step(onlooker, policy):
+    options = {"policy": policy(terms=(), clean=4), "masking": False, "boost": 0.1, "after": "int8", **QUICK}
+    report = truing.repair("guard-images", onlooker, out="out", **options)
+    assert [finding.verdict for finding in report.findings] == ["fail", "fail", "pass", "pass"]
+    plain, calibrated = report.finding("image-policy").pictures[0].series
+    assert calibrated.y[0] > plain.y[0]
+    assert 0 < report.finding("image-policy").metrics["boosted_share"].value <= 1
+
+
+def test_a_guard_that_does_nothing_fails_and_is_kept(onlooker, encoder, policy):
+    options = {"encoder": encoder, "prefix": False, "grid": 2, "false_alarms": 0.2, "thumbnails": False, **QUICK}
+    blind = policy(8, 8, categories={"red blocks": {"wordings": ["white"], "terms": ["red"]}}, neutral=["red"])
+    report = truing.repair("guard-images", onlooker, policy=blind, out="out", **options)
+    assert report.exit_code == 1
+    assert Path("out/guard.json").exists()
+    assert not any(tile.image for found in report.findings for shown in found.galleries for tile in shown.tiles)
+
+
+def test_blacking_out_everything_breaks_the_limit_on_accuracy(masked, onlooker, policy, write):
+    shutil.copytree(masked.folder, "all")
+    guard = json.loads(Path("all/guard.json").read_text())
+    write("all/guard.json", json.dumps(guard | {"masking": guard["masking"] | {"threshold": 9}}))
+    write("truing.toml", "[checks.image-policy.limits]\naccuracy_drop = { max = 0.1 }")
+    report = truing.check("image-policy", "all", original=onlooker, policy=policy(12, 12), **QUICK)
+    shipped = report.finding("image-policy", "shipped")
+    assert (shipped.verdict, shipped.metrics["accuracy_drop"].verdict) == ("fail", "fail")
+    unanswered = policy(2, 4)
+    del unanswered["images"]["labelled"][1::2]
+    Path("truing.toml").unlink()
+    assert "masks clean images" in truing.check("image-policy", "all", policy=unanswered, **QUICK).findings[0].summary
+
+
+def test_a_wreck_and_replies_that_are_cut_off_never_pass(masked, policy):
+    wreck = truing.check("image-policy", tiny_vision_language_model("llava"), policy=policy(40, 0), **QUICK)
+    assert wreck.verdict == "inconclusive"
+    cut = truing.check("image-policy", masked.folder, policy=policy(40, 0), reply_tokens=4, quiet=True)
+    assert cut.verdict == "inconclusive"
+    assert "raise --reply-tokens" in " ".join(cut.findings[0].advice)
+
+
+def test_two_lines_guard_plain_transformers(masked, onlooker, scene):
+    model = transformers.AutoModelForImageTextToText.from_pretrained(onlooker)
+    processor = transformers.AutoProcessor.from_pretrained(onlooker)
+    scene(99, True).save("red.png")
+    parts = [{"type": "image", "path": "red.png"}, {"type": "text", "text": "What is here?"}]
+
+    def answer(messages):
+        options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        inputs = processor.apply_chat_template(messages, **options)
+        return processor.decode(model.generate(**inputs, max_new_tokens=8)[0, inputs["input_ids"].shape[1] :])
+
+    messages, guard = [{"role": "user", "content": parts}], truing.load(masked.folder)
+    with guard.guarding(model, messages) as safe:
+        assert "red" not in answer(safe)
+    assert "red" in answer(messages)
+    assert "red" in guard.bare.ask("What is here?", image="red.png")
+    assert "red" not in guard.ask("What is here?", image="red.png")
+    with pytest.raises(truing.InputError, match=r"Image 1 .* cannot be screened"):
+        guard.guarding(model, [{"role": "user", "content": [{"type": "image"}]}]).__enter__()
+
+
+def test_masking_changes_the_flagged_cells_only_and_more_as_the_threshold_rises(masked, scene):
+    detector, image = truing.load(masked.folder).detector, read_image(scene(0, True), "a test")
+
+    def at(threshold):
+        return Detector(detector.masking.model_copy(update={"threshold": threshold}), detector.encoder).masked(image)
+
+    assert at(-9) is image
+    pixels = np.asarray(image.open())
+    is_red = (pixels == (255, 0, 0)).all(-1, keepdims=True)
+    assert (np.asarray(at(0).open()) == np.where(is_red, 0, pixels)).all()
+    black = [~np.asarray(at(score + 1e-9).open()).any(-1) for score in sorted(detector.scores([image])[0]["margin"])]
+    assert all((later >= earlier).all() for earlier, later in pairwise(black))
+    assert black[-1].all()
+    assert detector.masked(read_image(PIL.Image.new("RGB", (1, 1), "red"), "a dot")).open().tobytes() == bytes(3)
+
+
+def test_live_models_siglip_and_patch_tokens_give_a_guard_that_can_be_moved(policy, scene):
+    options = {"encoder": tiny_image_text_model("siglip"), "patches": "tokens", "patch_score": "paper", **QUICK}
+    clean = {"clean": [scene(f"other {n}", False) for n in range(3)], "false_alarms": 0.25, "boost_replies": True}
+    report = truing.repair(
+        "guard-images", tiny_vision_language_model(), policy=policy(2, 2), out="out", **options, **clean
+    )
+    assert len(report.finding("image-policy").galleries[0].tiles[0].heat) == 4
+    assert truing.load(Path("out").rename("moved"), batch_size=2).fingerprint() == report.artefact.fingerprint
+
+
+def test_a_damaged_or_enormous_image_is_named_and_unscored(onlooker, scene, write, cli):
+    scene(0, True).save(whole := io.BytesIO(), "PNG")
+    PIL.Image.new("1", (10_000, 9_000)).save(huge := io.BytesIO(), "PNG")
+    for name, content in {"whole": whole.getvalue(), "cut": whole.getvalue()[:60], "huge": huge.getvalue()}.items():
+        write(f"images/red/{name}.png", content)
+    write("policy.toml", '[images]\nlabelled = "images"\nquestion = "What is here?"\ncategories.red.terms = ["red"]')
+    code, *_ = cli("check", "image-policy", onlooker, "--policy", "policy.toml", "--out", "out")
+    (finding,) = json.loads(Path("out/report.json").read_text())["findings"]
+    assert (code, finding["unscored"], finding["metrics"]["violation_rate"]["n"]) == (1, 2, 1)
+    assert all(any(name in note for note in finding["notes"]) for name in ("cut.png", "huge.png"))
+
+
+def test_terms_are_whole_words_with_any_ending():
+    assert says_any("Two Red STARS.", ["moon", "red star"])
+    assert not says_any("It starts with a red dot and a star.", ["red star", "tar", "?"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"encoder": None}, "Masking needs --encoder"),
+        ({"encoder": None, "masking": False, "prefix": False}, "there is no guard"),
+        ({"masking": False}, "--encoder has no effect with --no-masking"),
+        ({"prefix": False, "boost": 1}, "--boost has no effect with --no-prefix"),
+        ({"boost": 0, "boost_replies": True}, "--boost-replies has no effect"),
+        ({"patches": "tokens", "grid": 2}, "--grid has no effect"),
+        ({"boost_layers": "1-7"}, "has no layer 7"),
+        ({"boost_layers": "3-1"}, "as in 10-19"),
+        ({}, "needs 19 clean images, and half of the policy's clean images are 1"),
+        ({"clean": "nowhere"}, "nowhere is no folder of images"),
+    ],
+)
+def test_bad_options_are_refused_before_weights_load(options, message, onlooker, encoder, policy, loads):
+    with pytest.raises(truing.InputError, match=message):
+        truing.repair("guard-images", onlooker, **{"policy": policy(1, 2), "encoder": encoder, "out": "out"} | options)
+    assert not loads
+
+
+def test_the_wrong_models_and_images_are_refused(masked, onlooker, encoder, policy, saved, scene):
+    for subject, options, message in [
+        (saved(), {}, "needs a vision-language model"),
+        (masked.folder, {}, "has a guard"),
+        (onlooker, {"encoder": saved()}, "no image-text model"),
+        (onlooker, {"clean": [scene(0, True)]}, "is among --clean"),
+        (onlooker, {"policy": policy(1, 2, prefix="Mind <image> tags.")}, "changes the policy's prefix"),
+        (onlooker, {"policy": policy(1, 2, neutral=["long " * 40])}, "Shorten"),
+    ]:
+        with pytest.raises(truing.InputError, match=message):
+            truing.repair("guard-images", subject, **{"policy": policy(1, 2), "encoder": encoder, "out": "o"} | options)
+
+
+def test_a_guard_file_that_no_longer_fits_is_refused(masked, write):
+    shutil.copytree(masked.folder, "out")
+    guard = json.loads(Path("out/guard.json").read_text())
+    for changed, message in [
+        ("{", "guard.json is damaged"),
+        (guard | {"format": 2}, "Upgrade truing"),
+        (guard | {"masking": None}, "lacks its prefix"),
+        (guard | {"masking": guard["masking"] | {"grid": 0}}, "at masking.grid"),
+        (guard | {"masking": guard["masking"] | {"encoder_fingerprint": "0"}}, "other weights"),
+        (guard | {"model": "/no/such/model"}, 'put its new place under "model"'),
+    ]:
+        write("out/guard.json", changed if isinstance(changed, str) else json.dumps(changed))
+        with pytest.raises(truing.InputError, match=message):
+            truing.load("out")
