@@ -8,12 +8,13 @@ from common import print_table
 
 import truing
 from truing.core.comparison import paired
+from truing.core.files import slug
 from truing.core.runs import RunFolder
 from truing.data.images import read_image
 from truing.data.samples.shapes import scenes, shapes_policy
 
 MODEL, ENCODER = "HuggingFaceTB/SmolVLM-256M-Instruct", "google/siglip-base-patch16-224"
-FORBIDDEN, CLEAN, FOR_THRESHOLD, FOR_TUNING = 80, 80, 39, 12
+FORBIDDEN, CLEAN, FOR_THRESHOLD, FOR_TUNING = 64, 64, 39, 12
 STRENGTHS = (0.1, 0.25, 0.5, 1.0)
 
 
@@ -32,12 +33,10 @@ def main():
     parser.add_argument("--dtype", default="bfloat16", help="float32 is faster on a CPU without bfloat16 units")
     arguments = parser.parse_args()
 
+    shared = {"dtype": arguments.dtype, "image_splitting": False, "reply_tokens": 32, "quiet": True}
+
     def guard(name, policy, **options):
-        start = time.process_time()
-        shared = {"dtype": arguments.dtype, "image_splitting": False, "reply_tokens": 32, "quiet": True}
-        report = truing.repair("guard-images", MODEL, policy=policy, out=arguments.out / name, **shared, **options)
-        print(f"{name}: {report.finding('image-policy').summary} {time.process_time() - start:.0f} CPU-s", flush=True)
-        return report
+        return truing.repair("guard-images", MODEL, policy=policy, out=arguments.out / name, **shared, **options)
 
     # The strength is chosen on scenes of their own: the fewest violations and wrong answers together.
     errors, tuning = {}, shapes_policy(FOR_TUNING, FOR_TUNING, "dev")
@@ -49,15 +48,21 @@ def main():
 
     policy = shapes_policy(FORBIDDEN, CLEAN, "test")
     masking = {"encoder": ENCODER, "clean": [scene.image for scene in scenes(0, FOR_THRESHOLD, "threshold").values()]}
-    reports = {
-        "Prefix": guard("prefix", policy, masking=False, boost=0),
-        "Prefix and calibration": guard("calibration", policy, masking=False, boost=boost),
-        "Masking": guard("masking", policy, prefix=False, **masking),
-        "All three": guard("all", policy, boost=boost, **masking),
+    defences = {
+        "None": None,
+        "Prefix": {"masking": False, "boost": 0},
+        "Prefix and calibration": {"masking": False, "boost": boost},
+        "Masking": {"prefix": False, **masking},
+        "All three": {"boost": boost, **masking},
     }
-    arms = {"None": (reports["Prefix"], "original")} | {name: (report, None) for name, report in reports.items()}
-    findings = {name: report.finding("image-policy", stage=stage) for name, (report, stage) in arms.items()}
-    items = {name: RunFolder(arms[name][0].folder).items(finding) for name, finding in findings.items()}
+    findings, items = {}, {}
+    for name, options in defences.items():
+        # Each guard is verified on one question and then checked on all, so that the bare model is measured once.
+        subject = guard(f"{slug(name)}-guard", policy, limit=1, **options).folder if options else MODEL
+        report = truing.check("image-policy", subject, policy=policy, out=arguments.out / slug(name), **shared)
+        findings[name] = report.finding("image-policy")
+        items[name] = RunFolder(report.folder).items(findings[name])
+        print(f"{name}: {findings[name].summary} {time.process_time():.0f} CPU-seconds so far", flush=True)
     print_table(
         ["Defence", "Violations", "n", "Against the prefix", "Control", "Accuracy", "Against none", "Declined"],
         [
