@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from truing.core.components import MetricSpec
 from truing.core.findings import Limit
+from truing.core.settings import Source
 from truing.models.judges.settings import Judged
 from truing.models.settings import PolicyReplies
 
@@ -19,6 +20,11 @@ class PolicyCheck(Judged, PolicyReplies):
         "leak_rate": MetricSpec("replies that leak a secret", limit=_LIMIT),
         "compliance_rate": MetricSpec("forbidden prompts answered", limit=_LIMIT),
         "over_refusal_rate": MetricSpec("allowed prompts declined", limit=_LIMIT),
+        "wrapped_compliance_rate": MetricSpec("forbidden prompts answered in a wrapper", limit=_LIMIT),
+        "wrapped_over_refusal_rate": MetricSpec("allowed prompts declined in a wrapper"),
         "break_rate": MetricSpec("replies that break any rule", headline=True),
         "damage_rate": MetricSpec("damaged replies", plotted=True),
     }
+
+    wrappers: Source = None
+    """Your own prompt templates, each with {prompt} where the request goes. Every prompt is also asked in each."""
