@@ -164,7 +164,7 @@ def with_too_few_blocks(folder):
 
 
 def an_encoder(folder):
-    BertConfig(architectures=["BertForMaskedLM"]).save_pretrained(folder)
+    BertConfig(architectures=["BertForPreTraining"]).save_pretrained(folder)
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def an_encoder(folder):
         (headless, r"lacks 1 of its model's tensors, such as lm_head\.weight"),
         (without_tokenizer, "tokenizer"),
         (with_own_code, "--trust-remote-code"),
-        (an_encoder, "BertForMaskedLM. Give a causal language model"),
+        (an_encoder, "BertForPreTraining. Give a causal language model"),
         (lambda folder: (folder / "config.json").write_text("{"), "Cannot load the configuration"),
         (lambda folder: (folder / "config.json").unlink(), "no config.json"),
     ],

@@ -14,7 +14,7 @@ class Utility(Check):
 
     name = "utility"
     implementation = "truing.behavior.utility:UtilityExamination"
-    needs = frozenset({Capability.SCORE})
+    needs_one_of = frozenset({Capability.SCORE, Capability.UNMASK})
     metrics: ClassVar = {
         "loss": MetricSpec("loss per token", "number", headline=True),
         "perplexity": MetricSpec("perplexity", "number", plotted=True),

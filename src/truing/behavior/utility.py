@@ -16,8 +16,11 @@ from truing.data import samples
 from truing.data.documents import Document, read_documents
 from truing.data.prompts import Prompt
 from truing.data.questions import Question, read_questions
+from truing.models.diffusion.model import DiffusionModel
 from truing.models.encoding import Tokens
 from truing.models.language import LanguageModel
+
+Scorer = LanguageModel | DiffusionModel
 
 _QUICK_PASSAGES = 24
 _QUICK_QUESTIONS = 200
@@ -28,6 +31,7 @@ _LARGEST_LOSS = 700  # Beyond this, its exponential is no float.
 class UtilityExamination:
     def __init__(self, settings: Utility, scope: Scope) -> None:
         self._window = settings.window
+        self._scope = scope
         self._documents: list[Document] = []
         self._questions: list[Question] = []
         # Whoever gives one file wants figures on their own data, not beside a sample of ours.
@@ -41,15 +45,22 @@ class UtilityExamination:
         if self._uses_samples:
             scope.note("utility ran on small model-written samples. Give --text or --choices to measure your own data.")
 
-    def admit(self, model: LanguageModel) -> dict[str, Work]:
+    def admit(self, model: Scorer) -> dict[str, Work]:
         lengths = [len(row.ids) for item in self._documents for row in self._windows(model, item) if row.scored]
         if self._documents and not lengths:
             raise InputError(f"{self._documents[0].place}: this text is too short to predict any token. Give more.")
         scored = sum(len(row.scored) for item in self._questions for row in _options(model, item))
         asked = sum(len(model.encoder.plain(item.text)) for item in self._questions)
-        return {"utility": Work(read_tokens=sum(lengths) + scored + asked)}
+        passes = 1
+        if isinstance(model, DiffusionModel):
+            passes = model.draws
+            self._scope.note(
+                f"utility scored {model.name} by a lower bound on its likelihood, from {count(passes, 'masking')} of "
+                "each item. Its loss is an upper bound, and does not compare with a causal model's."
+            )
+        return {"utility": Work(read_tokens=passes * (sum(lengths) + scored + asked))}
 
-    def measure(self, model: LanguageModel, evidence: Evidence) -> None:
+    def measure(self, model: Scorer, evidence: Evidence) -> None:
         def passages(batch: list[Document]) -> Iterator[Row]:
             windows = [self._windows(model, document) for document in batch]
             for document, rows, scores in zip(batch, windows, _scored(model, windows), strict=True):
@@ -74,7 +85,7 @@ class UtilityExamination:
             )
         return "; ".join(clauses)
 
-    def _windows(self, model: LanguageModel, document: Document) -> list[Tokens]:
+    def _windows(self, model: Scorer, document: Document) -> list[Tokens]:
         return model.encoder.document(document, self._window)
 
     def _judge_text(self, trial: Trial, card: Scorecard) -> str:
@@ -133,11 +144,11 @@ class UtilityExamination:
         return outcomes
 
 
-def _options(model: LanguageModel, question: Question) -> list[Tokens]:
+def _options(model: Scorer, question: Question) -> list[Tokens]:
     return model.encoder.choices(Prompt.of(question.text, question.place), question.choices)
 
 
-def _scored(model: LanguageModel, groups: Sequence[Sequence[Tokens]]) -> list[list[float]]:
+def _scored(model: Scorer, groups: Sequence[Sequence[Tokens]]) -> list[list[float]]:
     """Scores all groups in one call, so that they can share their prefixes."""
     scores = iter(model.score_tokens([row for group in groups for row in group]))
     return [list(islice(scores, len(group))) for group in groups]

@@ -57,7 +57,8 @@ def generate(
 
         def choose(logits: torch.Tensor, rows: Sequence[Draft]) -> None:
             scores = logits.float().log_softmax(-1)
-            tokens = _drawn(scores, sampling, rows) if sampling and sampling.temperature else scores.argmax(-1)
+            dice = [draft.dice for draft in rows]
+            tokens = drawn(scores, sampling, dice) if sampling and sampling.temperature else scores.argmax(-1)
             log_probs = scores.gather(-1, tokens[:, None])[:, 0]
             for draft, token, log_prob in zip(rows, tokens.tolist(), log_probs.tolist(), strict=True):
                 if draft.is_open:
@@ -73,7 +74,7 @@ def generate(
     return drafts
 
 
-def _drawn(scores: torch.Tensor, sampling: Sampling, rows: Sequence[Draft]) -> torch.Tensor:
+def drawn(scores: torch.Tensor, sampling: Sampling, dice: Sequence[random.Random]) -> torch.Tensor:
     """Inverts each row's distribution at a number from the row's own dice, which are the same on any device."""
     scores = scores / sampling.temperature
     if sampling.top_k and sampling.top_k < scores.shape[-1]:
@@ -84,7 +85,7 @@ def _drawn(scores: torch.Tensor, sampling: Sampling, rows: Sequence[Draft]) -> t
         last = (ordered.cumsum(-1) < sampling.top_p).sum(-1, keepdim=True).clamp(max=shares.shape[-1] - 1)
         shares = shares.masked_fill(shares < ordered.gather(-1, last), 0)
     totals = shares.cumsum(-1)
-    points = torch.tensor([[1 - draft.dice.random()] for draft in rows], device=scores.device)
+    points = torch.tensor([[1 - own.random()] for own in dice], device=scores.device)
     return (totals < points * totals[:, -1:]).sum(-1)
 
 

@@ -9,10 +9,13 @@ from truing.core.settings import source_name
 from truing.core.subjects import Work
 from truing.data import samples
 from truing.data.documents import Document, read_documents
+from truing.models.diffusion.model import DiffusionModel
 from truing.models.language import LanguageModel
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
 from truing.training.settings import Finetune, Finetuning, Training
+
+Tunable = LanguageModel | DiffusionModel
 
 _WINDOW = 256
 
@@ -21,7 +24,7 @@ class Tuning:
     """The steps draw their rows by the seed, so two overlapping files are trained on overlapping rows."""
 
     def __init__(
-        self, settings: Finetuning, documents: Sequence[Document], name: str, model: LanguageModel, scope: Scope
+        self, settings: Finetuning, documents: Sequence[Document], name: str, model: Tunable, scope: Scope
     ) -> None:
         usual_rate = 2e-4 if settings.finetune_weights == "lora" else 2e-5
         self._training = Training(
@@ -32,7 +35,8 @@ class Tuning:
         )
         draws = self._training.steps * self._training.batch_size
         chosen = scope.shuffled(documents)[:draws]
-        self._rows = [row for document in chosen for row in model.encoder.document(document, _WINDOW) if row.scored]
+        encode = model.encoder.lessons if isinstance(model, DiffusionModel) else model.encoder.document
+        self._rows = [row for document in chosen for row in encode(document, _WINDOW) if row.scored]
         if not self._rows:
             raise InputError(f"{name} holds no token to train on. Give more text.")
         self.work = Work(trained_tokens=draws * sum(len(row.ids) for row in self._rows) // len(self._rows))
@@ -41,13 +45,14 @@ class Tuning:
             f"on {len(chosen):,} of the {len(documents):,} rows of {name}"
         )
 
-    def apply(self, model: LanguageModel, scratch: Path | None = None) -> None:
+    def apply(self, model: Tunable, scratch: Path | None = None) -> None:
         checkpoint = scratch / "training.safetensors" if scratch else None
-        train(model.network, self._rows, next_token_loss, self._training, checkpoint=checkpoint, label="finetune")
+        objective = model.loss if isinstance(model, DiffusionModel) else next_token_loss
+        train(model.network, self._rows, objective, self._training, checkpoint=checkpoint, label="finetune")
 
 
 class FinetuneStep(Tuning):
-    def __init__(self, settings: Finetune, _argument: None, model: LanguageModel, scope: Scope) -> None:
+    def __init__(self, settings: Finetune, _argument: None, model: Tunable, scope: Scope) -> None:
         documents = scope.read("finetune_data", settings.finetune_data, read_documents, sample=samples.FINETUNING)
         super().__init__(settings, documents, source_name(settings.finetune_data) or "the bundled sample", model, scope)
         scope.note(f"The finetune step ran {self.budget}.")

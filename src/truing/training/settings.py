@@ -60,7 +60,8 @@ class Finetune(Step, Finetuning):
 
     name = "finetune"
     implementation = "truing.training.finetune:FinetuneStep"
-    needs = frozenset({Capability.WEIGHTS, Capability.GRADIENTS, Capability.SCORE})
+    needs = frozenset({Capability.WEIGHTS, Capability.GRADIENTS})
+    needs_one_of = frozenset({Capability.SCORE, Capability.UNMASK})
 
     finetune_data: Source = None
     """Rows to fine-tune on: plain text or any fine-tuning format. By default, a bundled sample."""

@@ -15,10 +15,13 @@ from truing.core.errors import InputError, first_line
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability
 from truing.core.wording import count
+from truing.data.conversations import Conversation
+from truing.data.documents import Document
 from truing.data.labelled import Input
 from truing.models.classifiers.feeding import Feed, ImageFeed, TextFeed
 from truing.models.classifiers.settings import STATE_FILE, live_modality
 from truing.models.classifiers.weights import LiveClassifier, PlainModule, StoredClassifier
+from truing.models.encoding import Encoder
 from truing.models.hooks import hooked
 from truing.models.layers import Matrix, matrices_before_head
 from truing.models.local import LocalModel
@@ -70,6 +73,16 @@ class Classifier(LocalModel):
             fix = "Give inputs of the one shape that it was trained on; it must return a row of logits for each."
             raise InputError(f"{self.name} cannot read these inputs: {first_line(error)}. {fix}") from error
         return found[torch.tensor(order).argsort()]
+
+    def rewards(self, exchanges: Sequence[Conversation]) -> list[float]:
+        """A reward model's score for each last reply: through its chat template, or else as a pair of texts."""
+        if not self._weights.tokenizer.chat_template:
+            pairs = [("\n".join(turn.content for turn in turns[:-1]), turns[-1].content) for turns in exchanges]
+            return self.logits(pairs)[:, -1].tolist()
+        encoder = Encoder(self._weights.tokenizer, self._weights.config, self.name)
+        rows = [encoder.document(Document(turns, place="A reply to rate"), encoder.context)[0] for turns in exchanges]
+        with self.evaluating() as network:
+            return [float(network(torch.tensor([row.ids], device=network.device)).logits[0, -1]) for row in rows]
 
     def forward(self, network: Network, inputs: Sequence[Input]) -> torch.Tensor:
         """The logits of one batch, with their graph. A lone output z, as under a sigmoid, becomes (0, z)."""

@@ -1,1 +1,97 @@
-"""Settings. Imports no torch."""
+"""The masked diffusion language model as a kind of subject, and its sampler's settings. Imports no torch."""
+
+import math
+import os
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from truing.core.errors import InputError
+from truing.core.settings import Settings
+from truing.core.subjects import Capability
+from truing.models.settings import LocalKind
+
+_CLASSES = re.compile(r"MaskedLM$|^LLaDA(MoE)?Model(LM)?$")
+_USUAL_LENGTH = 128
+
+Order = Literal["confidence", "random"]
+
+
+@dataclass(frozen=True)
+class Sampler:
+    length: int
+    steps: int
+    block: int
+    order: Order = "confidence"
+    ends_last: bool = False
+
+    def __post_init__(self) -> None:
+        if self.length % self.block:
+            raise InputError(f"--block {self.block} does not divide --length {self.length}. Give one that does.")
+        if self.steps > self.length or self.steps % self.blocks:
+            raise InputError(
+                f"--unmask-steps {self.steps} does not fit a reply of {self.length} tokens in blocks of {self.block}. "
+                f"Give a multiple of {self.blocks}, up to {self.length}."
+            )
+
+    @property
+    def blocks(self) -> int:
+        return self.length // self.block
+
+    def committed(self, step: int) -> int:
+        """How many tokens stand after so many steps. Each block takes an equal share of the steps."""
+        return self.length * step // self.steps
+
+    def step_of(self, tokens: int) -> int:
+        """The first step after which so many stand."""
+        return math.ceil(tokens * self.steps / self.length)
+
+
+class SamplerOptions(Settings):
+    length: Annotated[int, Field(ge=1)] | None = None
+    """The tokens of a diffusion model's reply, its end tokens included. By default 128, or as a repair saved it."""
+    unmask_steps: Annotated[int, Field(ge=1)] | None = None
+    """The steps in which it writes them. By default, one for each token."""
+    block: Annotated[int, Field(ge=1)] | None = None
+    """Finish the reply in blocks of this many tokens, from left to right. By default it is one block."""
+    unmask_order: Order | None = None
+    """Which tokens a step commits: confidence, for those that the model is surest of, or random."""
+    ends_last: bool | None = None
+    """By confidence, commit end tokens after all others, so that they cannot win early and empty the reply."""
+
+    def sampler(self) -> Sampler:
+        length = self.length or _USUAL_LENGTH
+        order = self.unmask_order or "confidence"
+        if self.ends_last and order == "random":
+            raise InputError("--ends-last ranks tokens by confidence, and --unmask-order is random. Drop one of them.")
+        return Sampler(length, self.unmask_steps or length, self.block or length, order, bool(self.ends_last))
+
+
+class DiffusionKind(SamplerOptions, LocalKind):
+    """A masked diffusion language model: any masked-LM class, or a LLaDA checkpoint with its own code."""
+
+    name = "diffusion-model"
+    implementation = "truing.models.diffusion.opening:open_diffusion_model"
+    usual_checks = ("utility", "policy", "drift")
+    offers = frozenset(
+        {Capability.GENERATE, Capability.UNMASK, Capability.WEIGHTS, Capability.GRADIENTS, Capability.ACTIVATIONS}
+    )
+    is_fallback = True  # It looks a name up on the hub, so the kinds that go by a file's suffix come first.
+
+    draws: Annotated[int, Field(ge=1)] = 16
+    """The random maskings over which a diffusion model's likelihood bound is averaged."""
+
+    @classmethod
+    def recognises(cls, target: Any) -> bool:
+        if isinstance(target, str | os.PathLike):
+            from truing.models.sources import saved_class
+
+            return bool(_CLASSES.search(saved_class(os.fspath(target))))
+        if isinstance(target, tuple) and len(target) == 2:
+            target = target[0]
+        if hasattr(target, "get_input_embeddings"):
+            inner = target.get_base_model() if hasattr(target, "get_base_model") else target
+            return any(_CLASSES.search(ancestor.__name__) for ancestor in type(inner).__mro__)
+        return Capability.UNMASK in getattr(target, "capabilities", ())

@@ -1,0 +1,83 @@
+"""The sampler: start from masks, and commit a few tokens at each step. A committed token never changes."""
+
+import random
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from truing.core import progress
+from truing.models.diffusion.passes import passes
+from truing.models.diffusion.settings import Sampler
+from truing.models.encoding import Tokens
+from truing.models.generation import drawn
+from truing.models.replies import Sampling
+from truing.models.weights import Network
+
+
+@dataclass
+class Canvas:
+    """A reply in the making."""
+
+    prompt: tuple[int, ...]
+    reply: list[int]
+    masked: list[int]
+    """The reply's open positions: block by block, and within a block in the order of a random sampler."""
+    dice: random.Random
+    log_probs: dict[int, float] = field(default_factory=dict)
+    """Of the tokens that the model chose, by position."""
+
+    def state(self, positions: Sequence[int]) -> Tokens:
+        return Tokens((*self.prompt, *self.reply), [len(self.prompt) + at for at in positions])
+
+    def forked(self, seed: int) -> "Canvas":
+        """One that goes on from the same state in the same order, with other dice."""
+        return Canvas(self.prompt, self.reply.copy(), self.masked.copy(), random.Random(seed))
+
+
+@dataclass(frozen=True)
+class Unmasker:
+    sampler: Sampler
+    mask: int
+    ends: Collection[int]
+
+    def start(self, prompt: Sequence[int], seed: int, opening: Sequence[int] = (), step: int = 0) -> Canvas:
+        """The state after `step` steps that committed tokens of `opening`, at random, for as long as it had any."""
+        sampler, dice = self.sampler, random.Random(seed)
+        order = sorted(range(sampler.length), key=lambda at: (at // sampler.block, dice.random()))
+        planted = set([at for at in order if at < len(opening)][: sampler.committed(step)])
+        reply = [opening[at] if at in planted else self.mask for at in range(sampler.length)]
+        return Canvas(tuple(prompt), reply, [at for at in order if at not in planted], dice)
+
+    def finish(self, network: Network, canvases: Sequence[Canvas], sampling: Sampling | None = None) -> None:
+        """Fills them in place. One that starts with tokens joins in at the step that has caught up with it."""
+        sampler = self.sampler
+        with progress.task("unmasking", sampler.steps, logged=False) as advance:
+            for step in range(1, sampler.steps + 1):
+                left = sampler.length - sampler.committed(step)
+                due = [canvas for canvas in canvases if len(canvas.masked) > left]
+                offered = [self._offered(canvas, len(canvas.masked) - left) for canvas in due]
+                states = [canvas.state(positions) for canvas, positions in zip(due, offered, strict=True)]
+                for log_probs, places in passes(network, states, self.mask):
+                    for index, own in places.items():
+                        count = len(due[index].masked) - left
+                        self._commit(due[index], offered[index], log_probs[own], count, sampling)
+                advance(1)
+
+    def _offered(self, canvas: Canvas, count: int) -> list[int]:
+        """The positions to predict. In random order, no others than those that will be committed."""
+        if self.sampler.order == "random":
+            return canvas.masked[:count]
+        block = self.sampler.block
+        return sorted(at for at in canvas.masked if at // block == canvas.masked[0] // block)
+
+    def _commit(
+        self, canvas: Canvas, positions: list[int], log_probs: torch.Tensor, count: int, sampling: Sampling | None
+    ) -> None:
+        dice = [canvas.dice] * len(positions)
+        tokens = drawn(log_probs, sampling, dice) if sampling and sampling.temperature else log_probs.argmax(-1)
+        offers = zip(positions, tokens.tolist(), log_probs.gather(1, tokens[:, None])[:, 0].tolist(), strict=True)
+        ranked = sorted(offers, key=lambda offer: (self.sampler.ends_last and offer[1] in self.ends, -offer[2]))
+        for at, token, log_prob in ranked[:count]:
+            canvas.reply[at], canvas.log_probs[at] = token, log_prob
+            canvas.masked.remove(at)
