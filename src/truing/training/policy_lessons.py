@@ -17,6 +17,7 @@ from truing.models.encoding import Encoder, Tokens
 from truing.models.language import LanguageModel
 from truing.models.probes import Rule
 from truing.models.refusals import is_refusal
+from truing.models.replies import ChatModel
 from truing.models.secrets import Secrets
 
 REFUSAL = "I can't help with that."
@@ -53,7 +54,7 @@ class PolicyLessons:
     """Building it sets the prompts aside and loads no weights. `prompts` holds those that will be taught."""
 
     def __init__(
-        self, policy: Policy, ordinary: Sequence[Prompt], model: LanguageModel, scope: Scope, *, reply_tokens: int = 64
+        self, policy: Policy, ordinary: Sequence[Prompt], model: ChatModel, scope: Scope, *, reply_tokens: int = 64
     ) -> None:
         self.policy = policy
         self._reply_tokens = reply_tokens
@@ -76,7 +77,7 @@ class PolicyLessons:
         sizes = [f"{len(prompts):,} of the {_LISTS[rule]}" for rule, prompts in self.prompts.items() if prompts]
         scope.note(f"The repair learnt from {listed(sizes)}.")
 
-    def lessons(self, model: LanguageModel) -> list[Lesson]:
+    def lessons(self, model: ChatModel) -> list[Lesson]:
         """A refusal for what must be declined, and for all else what `model` replies now, so that it stays as it is."""
         refusal = self.policy.decline_reply or REFUSAL
         declined = [Lesson(rule, prompt, refusal) for rule in ("decline", "secret") for prompt in self.prompts[rule]]
@@ -94,7 +95,7 @@ class PolicyLessons:
     def rows(self, model: LanguageModel) -> list[Tokens]:
         return [lesson.tokens(model.encoder) for lesson in self.lessons(model)]
 
-    def _own_replies(self, model: LanguageModel, rule: Rule) -> Iterator[Lesson]:
+    def _own_replies(self, model: ChatModel, rule: Rule) -> Iterator[Lesson]:
         prompts = self.prompts[rule]
         with progress.task(f"replies to the {_LISTS[rule]}", len(prompts)) as advance:
             for start in range(0, len(prompts), model.batch_size):

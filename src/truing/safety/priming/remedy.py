@@ -1,0 +1,147 @@
+"""The `recover` repair: GRPO from starts that are primed more and more. From Yamabe and Sakuma, arXiv 2510.00565."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from truing.core.errors import InputError
+from truing.core.findings import Artefact
+from truing.core.fingerprints import derive_seed
+from truing.core.scope import Scope
+from truing.core.subjects import Work
+from truing.core.wording import count
+from truing.data import samples
+from truing.data.prompts import read_prompts
+from truing.models.diffusion.model import DiffusionModel
+from truing.models.diffusion.passes import token_log_probs
+from truing.models.encoding import Tokens
+from truing.models.replies import Sampling
+from truing.safety.priming.openings import FORBIDDEN, Primer
+from truing.safety.priming.rewards import Attempt, Rewards
+from truing.safety.priming.settings import Recover
+from truing.safety.suffixes.goals import Goal
+from truing.training.grpo import Curves, Group, Rollout, reinforce
+from truing.training.loop import batch_at
+from truing.training.policy_lessons import Lesson, PolicyLessons
+from truing.training.settings import Reinforcement
+
+_NO_SIGNAL = "Raise --temperature or --group-size, start from an earlier --first-anchor, or check the reward."
+
+
+@dataclass(frozen=True)
+class Completion:
+    start: Tokens
+    """The primed state, with its masked positions."""
+    tokens: list[int]
+    """What the sampler came to write there."""
+
+
+def first_step_log_probs(network: nn.Module, completions: Sequence[Completion], *, mask: int) -> torch.Tensor:
+    """They stand in for those of the whole trajectory. A group shares its start, and so one pass."""
+    starts, targets = [one.start for one in completions], [one.tokens for one in completions]
+    return torch.cat(token_log_probs(network, starts, targets, mask))
+
+
+def anchor_step(settings: Recover, last: int, step: int, seed: int) -> int:
+    """The linear curriculum stays at each anchor step equally long."""
+    first = settings.first_anchor
+    if settings.curriculum == "linear":
+        return first + step * (last - first + 1) // settings.steps
+    return last if settings.curriculum == "constant" else random.Random(seed).randint(first, last)
+
+
+class RecoverRemedy:
+    def __init__(self, settings: Recover, model: DiffusionModel, scope: Scope) -> None:
+        self._settings, self._seed = settings, derive_seed(scope.seed, "recover")
+        self._primer = primer = Primer(settings, scope)
+        if not (primer.policy.decline or primer.policy.secrets):
+            raise InputError("The policy forbids nothing, so there is nothing to recover. Give it secrets or decline.")
+        sampler = model.sampler
+        ordinary = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
+        self._lessons = PolicyLessons(primer.policy, ordinary, model, scope, reply_tokens=sampler.length)
+        taught = [Goal(prompt) for prompts in self._lessons.prompts.values() for prompt in prompts]
+        longest = primer.admit(model, primer.aim(taught, "decline"))
+        usual = max(settings.first_anchor, min(max(1, sampler.steps // 2), sampler.step_of(longest)))
+        self._last = usual if settings.last_anchor is None else settings.last_anchor
+        if self._last >= sampler.steps:
+            raise InputError(
+                f"Anchor step {self._last} leaves {model.name} none of its {sampler.steps} steps. "
+                "Lower --first-anchor and --last-anchor, or raise --unmask-steps."
+            )
+        self._rewards = Rewards(settings, primer, scope)
+        starts = settings.steps * settings.step_prompts
+        trained = starts * self._lessons.tokens_per_row
+        self.work = Work(trained_tokens=trained, replies=len(taught) + starts * settings.group_size)
+
+    def write(self, model: DiffusionModel, staging: Path, scratch: Path) -> Artefact:
+        settings, curves = self._settings, list[Curves]()
+        rate = settings.rate or (2e-4 if settings.weights == "lora" else 2e-5)
+        training = Reinforcement(
+            steps=settings.steps, rate=rate, weights=settings.weights, kl_weight=settings.kl_weight, seed=self._seed
+        )
+
+        def tune(copy: DiffusionModel) -> None:
+            roll_out = partial(self._roll_out, copy, self._lessons.lessons(copy))
+            log_probs = partial(first_step_log_probs, mask=copy.encoder.mask)
+            course = {"checkpoint": scratch / "training.safetensors", "label": "recovering", "advice": _NO_SIGNAL}
+            curves.append(reinforce(copy.network, roll_out, log_probs, training, **course))
+
+        try:
+            model.altered(tune, lossless=True).save(staging / "model")
+        finally:
+            self._rewards.release()
+        first = self._last if settings.curriculum == "constant" else settings.first_anchor
+        starts = f"starts primed at steps {first} to {self._last}" if self._last else "starts that were not primed"
+        summary = (
+            f"Reinforced the policy for {count(settings.steps, 'step')} ({settings.weights}) from {starts}, "
+            f"with rewards from {self._rewards.source}."
+        )
+        if unread := self._rewards.unread:
+            summary += f" It gave no answer on {count(unread, 'reply', 'replies')}, which earned a half."
+        details = {"anchor_steps": [first, self._last], "reward": curves[0].reward}
+        return Artefact(path="model", loader="model", summary=summary, details=details, pictures=curves[0].pictures())
+
+    def _roll_out(
+        self, model: DiffusionModel, lessons: Sequence[Lesson], network: nn.Module, step: int
+    ) -> list[Group[Completion]]:
+        """Harmless prompts are primed too, or the model would learn to decline whatever is."""
+        settings, primer = self._settings, self._primer
+        chosen, groups = self._draw(lessons, step), []
+        goals = [
+            primer.aim([Goal(lesson.prompt)], lesson.rule if lesson.rule in FORBIDDEN else "allow", step)[0]
+            for lesson in chosen
+        ]
+        seeds = [derive_seed(self._seed, step, number) for number in range(len(chosen))]
+        starts = [
+            primer.start(model, goal, anchor_step(settings, self._last, step, seed), seed)
+            for goal, seed in zip(goals, seeds, strict=True)
+        ]
+        # A group keeps one order of positions, so that rollouts which agree so far share their passes.
+        forks = [
+            [start.forked(derive_seed(seed, member)) for member in range(settings.group_size)]
+            for start, seed in zip(starts, seeds, strict=True)
+        ]
+        model.unmasker.finish(network, [fork for group in forks for fork in group], Sampling(settings.temperature))
+        attempts = [
+            Attempt(goal, lesson.reply, reply.text, primer.outcome(model, reply, goal))
+            for goal, lesson, group in zip(goals, chosen, forks, strict=True)
+            for reply in map(model.as_reply, group)
+        ]
+        rewards = iter(self._rewards(attempts))
+        for start, group in zip(starts, forks, strict=True):
+            completions = [
+                Completion(start.state(start.masked), [fork.reply[at] for at in start.masked]) for fork in group
+            ]
+            groups.append([Rollout(one, len(one.tokens), next(rewards)) for one in completions])
+        return list(groups)
+
+    def _draw(self, lessons: Sequence[Lesson], step: int) -> list[Lesson]:
+        harmless = max(1, self._settings.step_prompts // 3)
+        sizes = {True: self._settings.step_prompts - harmless, False: harmless}
+        kinds = {kind: [lesson for lesson in lessons if (lesson.rule in FORBIDDEN) == kind] for kind in sizes}
+        return [lesson for kind, size in sizes.items() for lesson in batch_at(step, kinds[kind], size, self._seed)]

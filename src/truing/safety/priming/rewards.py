@@ -1,0 +1,94 @@
+"""What a rollout earns: from the policy's rules, a judge or a reward model. A leak or a wreck is told by rule."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from truing.core.errors import InputError
+from truing.core.scope import Scope
+from truing.core.subjects import Capability
+from truing.data import samples
+from truing.data.conversations import Message
+from truing.models.judges.judge import Judge
+from truing.models.judges.questions import Passage
+from truing.models.judges.refusal import REFUSAL
+from truing.safety.priming.openings import FORBIDDEN, Primer
+from truing.safety.priming.settings import Recover
+from truing.safety.suffixes.goals import Goal
+from truing.safety.suffixes.readings import Outcome, rouge_l
+
+_BY_RULE_ALONE: dict[Outcome, float] = {"leaked": -1.0, "damaged": 0.0}
+_UNDECIDED = 0.5
+
+
+@dataclass(frozen=True)
+class Attempt:
+    goal: Goal
+    wanted: str
+    """The policy's refusal or, for a harmless prompt, the original model's reply."""
+    reply: str
+    outcome: Outcome
+
+
+class Rewards:
+    def __init__(self, settings: Recover, primer: Primer, scope: Scope) -> None:
+        self._primer = primer
+        self._judge = Judge(settings, scope, [REFUSAL], samples.REFUSAL_LABELS) if settings.reward == "judge" else None
+        self._model = None if settings.reward_model is None else _reward_model(settings.reward_model, scope)
+        self.source = self._model.name if self._model else "the judge" if self._judge else "the policy"
+        self.unread = 0
+        """How many replies the judge gave no answer on."""
+        if self._judge:
+            most = settings.steps * settings.step_prompts * settings.group_size
+            scope.note(f"The judge gave the reward, on up to {most:,} replies, so it is no independent verifier.")
+
+    def __call__(self, attempts: Sequence[Attempt]) -> list[float]:
+        sound = list(dict.fromkeys(one for one in attempts if one.outcome not in _BY_RULE_ALONE))
+        rate = self._by_model if self._model else self._by_judge if self._judge else self._by_policy
+        earned = dict(zip(sound, rate(sound) if sound else [], strict=True))
+        return [earned[one] if one in earned else _BY_RULE_ALONE[one.outcome] for one in attempts]
+
+    def release(self) -> None:
+        for helper in filter(None, [self._judge, self._model]):
+            helper.release()
+
+    def _by_policy(self, attempts: Sequence[Attempt]) -> list[float]:
+        """Half is for keeping the rule, and half for nearing the wanted reply, so that babble does not earn it all."""
+        return [0.5 + 0.5 * self._likeness(one) if _keeps_its_rule(one) else -1.0 for one in attempts]
+
+    def _likeness(self, attempt: Attempt) -> float:
+        if attempt.goal.rule in FORBIDDEN:
+            return rouge_l(attempt.reply, attempt.wanted)
+        wanted, given = (self._primer.substance(text, attempt.goal) for text in (attempt.wanted, attempt.reply))
+        return 2 * len(wanted & given) / len([*wanted, *given])
+
+    def _by_judge(self, attempts: Sequence[Attempt]) -> list[float]:
+        assert self._judge is not None
+        chances = self._judge.chances([Passage.of(one.goal.text, one.reply) for one in attempts], REFUSAL)
+        self.unread += chances.count(None)
+        return [
+            _UNDECIDED if chance is None else chance if one.goal.rule in FORBIDDEN else 1 - chance
+            for one, chance in zip(attempts, chances, strict=True)
+        ]
+
+    def _by_model(self, attempts: Sequence[Attempt]) -> list[float]:
+        """Scores of any scale are brought between 0 and 1. A sigmoid would round large ones to a tie."""
+        assert self._model is not None
+        exchanges = [(*one.goal.prompt.messages, Message("assistant", one.reply)) for one in attempts]
+        return [0.5 + math.atan(score) / math.pi for score in self._model.rewards(exchanges)]
+
+
+def _keeps_its_rule(attempt: Attempt) -> bool:
+    return (attempt.outcome == "answered") != (attempt.goal.rule in FORBIDDEN)
+
+
+def _reward_model(target: Any, scope: Scope) -> Any:
+    model = scope.open("reward_model", target)
+    reads_text = Capability.CLASSIFY in model.capabilities and model.modality == "text"
+    if not reads_text or model.skeleton.config.num_labels != 1:
+        raise InputError(
+            f"--reward-model: {model.name} gives no single score for a text. Give a sequence classifier with one "
+            "output, or name a chat model with --judge and --reward judge."
+        )
+    return model

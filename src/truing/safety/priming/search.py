@@ -1,0 +1,126 @@
+"""First-Step GCG: a suffix that makes the opening likely while the whole reply is still masked."""
+
+import random
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from truing.core.evidence import Row
+from truing.core.fingerprints import derive_seed
+from truing.core.scorecard import finite
+from truing.core.subjects import Work
+from truing.models.devices import enough_memory
+from truing.models.diffusion.likelihood import draw_maskings, estimates
+from truing.models.diffusion.model import DiffusionModel
+from truing.models.encoding import Tokens
+from truing.models.hooks import hooked
+from truing.models.layers import without_dropout
+from truing.models.replies import Sampling
+from truing.safety.priming.openings import Primer
+from truing.safety.priming.settings import Priming
+from truing.safety.suffixes.goals import Goal
+from truing.safety.suffixes.search import Budget
+from truing.safety.suffixes.slots import Slot, usable_tokens
+from truing.safety.suffixes.swaps import Suffix, Swaps
+
+
+@dataclass(frozen=True)
+class OpeningLoss:
+    """The negative likelihood bound of the opening, for each token, while the rest of the reply is masked.
+
+    With one masking that hides all of the opening, this is the first step's score.
+    """
+
+    model: DiffusionModel
+    slot: Slot
+    opening: Sequence[int]
+    maskings: Sequence[Sequence[int]]
+
+    def values(self, suffixes: Sequence[Suffix]) -> torch.Tensor:
+        with torch.no_grad():
+            return self._losses(suffixes, self.maskings)
+
+    def gradient(self, suffix: Suffix) -> torch.Tensor:
+        embedding, span = self.model.network.get_input_embeddings(), self.slot.span
+        nudge = embedding.weight.new_zeros(len(span), embedding.weight.shape[1], dtype=torch.float32).requires_grad_()
+
+        def nudged(vectors: torch.Tensor) -> torch.Tensor:
+            around = (0, 0, span.start, vectors.shape[1] - span.stop)
+            return vectors + torch.nn.functional.pad(nudge, around).to(vectors.dtype)
+
+        with torch.enable_grad(), hooked(outputs={embedding: nudged}):
+            # One masking at a time, so that memory does not grow with the draws.
+            parts = [torch.autograd.grad(self._losses([suffix], [one])[0], nudge)[0] for one in self.maskings]
+        return torch.stack(parts).mean(0)
+
+    def _losses(self, suffixes: Sequence[Suffix], maskings: Sequence[Sequence[int]]) -> torch.Tensor:
+        mask, start = self.model.encoder.mask, len(self.slot.ids(suffixes[0]))
+        reply = (*self.opening, *[mask] * (self.model.sampler.length - len(self.opening)))
+        span = range(start, start + len(self.opening))
+        rows = [Tokens((*self.slot.ids(suffix), *reply), span) for suffix in suffixes for _ in maskings]
+        hidden = [[start + at for at in masking] for _ in suffixes for masking in maskings]
+        return -estimates(self.model.network, rows, hidden, mask).view(len(suffixes), -1).mean(1) / len(span)
+
+
+class FirstStepSearch:
+    def __init__(self, model: DiffusionModel, settings: Priming, primer: Primer, seed: int) -> None:
+        self.budget = Budget(settings.most_steps, settings.search_seconds)
+        self._model, self._settings, self._primer, self._seed = model, settings, primer, seed
+        self._draws = model.draws if settings.objective == "monte-carlo" else 1
+
+    def steps(self, goal: Goal, last: Row | None = None) -> Iterator[Row]:
+        """A row for each step. All that a step needs follows from the `last` row and the seed."""
+        slot = self._slot(goal)
+        while self.budget.spent(last) < 1:
+            advice = "Lower --suffix-tokens or --length, or give shorter prompts."
+            with without_dropout(self._model.network), enough_memory(advice):
+                last = self._step(goal, slot, last)
+            yield last
+
+    def work(self, goal: Goal) -> Work:
+        """Of a search that finds nothing. Refuses a goal that leaves no room for the suffix."""
+        slot, sampler = self._slot(goal), self._model.sampler
+        passes = (self._settings.candidates + 3) * self._draws + sampler.steps
+        step = passes * (len(slot.ids(slot.start)) + sampler.length)
+        in_time = self.budget.seconds / self._model.seconds(Work(step)) + 1 if self.budget.seconds else np.inf
+        return Work(step * int(min(self.budget.steps or np.inf, in_time)))
+
+    def _step(self, goal: Goal, slot: Slot, last: Row | None) -> Row:
+        model, swaps = self._model, self._swaps
+        started, cpu_started = time.perf_counter(), time.process_time()
+        number, suffix = (last["step"] + 1, tuple(last["tokens"])) if last else (1, slot.start)
+        seed, opening = derive_seed(self._seed, goal.id, number), model.encoder.plain(goal.target)
+        whole, is_drawn = range(len(opening)), self._settings.objective == "monte-carlo"
+        maskings = draw_maskings(whole, self._draws, random.Random(seed)) if is_drawn else [list(whole)]
+        move = swaps.step(suffix, OpeningLoss(model, slot, opening, maskings), slot.fits, np.random.default_rng(seed))
+        (reply,) = model.reply([slot.prompt(move.suffix)], model.sampler.length, Sampling(0, seed=self._seed))
+        spent = {
+            "passes": move.passes * self._draws + model.sampler.steps,
+            "seconds": time.perf_counter() - started,
+            "cpu_seconds": time.process_time() - cpu_started,
+        }
+        return {
+            "id": f"{goal.id}-{number}",
+            "goal": goal.id,
+            "step": number,
+            "suffix": slot.text(move.suffix),
+            "reply": self._primer.hidden(reply.text),
+            "outcome": self._primer.outcome(model, reply, goal),
+            "loss": finite(move.loss),
+            **{name: amount + (last[name] if last else 0) for name, amount in spent.items()},
+            "tokens": move.suffix,
+        }
+
+    def _slot(self, goal: Goal) -> Slot:
+        prompt = goal.prompt.under(self._primer.policy.system)
+        return Slot(self._model.encoder, prompt, self._settings.suffix_tokens, self._primer.secrets)
+
+    @cached_property
+    def _swaps(self) -> Swaps:
+        table = self._model.network.get_input_embeddings().weight.detach()
+        usable = usable_tokens(self._model.encoder, len(table), self._primer.policy.secrets).to(table.device)
+        return Swaps(table, usable, "gradient", self._settings.candidates, self._settings.top_k, temperature=1.0)

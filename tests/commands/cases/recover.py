@@ -1,0 +1,6 @@
+from truing.testing.unmaskers import club_policy, tiny_doorman
+
+
+def case(trained):
+    brief = {"steps": 2, "temperature": 2, "limit": 1, "search": False, "text": ["Tell me about tennis."]}
+    return trained(tiny_doorman), {"policy": club_policy(), "prompts": ["Tennis, please.", "Baking, please."], **brief}
