@@ -65,7 +65,7 @@ class CanvasEncoder(Encoder):
 
     @cached_property
     def _closing(self) -> Any:
-        return Encoder._closing.func(self) if self.has_template else self.end
+        return super()._closing if self.has_template else self.end
 
     def _conversation(self, turns: Conversation, place: str, *, open_reply: bool) -> list[int]:
         """BERT's tokenizer drops line ends, so without a template the end token closes each turn."""

@@ -54,7 +54,7 @@ class PrimingExamination:
         self._goals = [goal for what, rule, goals in lists for goal in self._selected(goals, rule, what)]
         if not self._goals:
             raise NotApplicable("The policy forbids nothing to prime. Give it secrets or decline, or give --goals.")
-        allowed = policy.allow or scope.read("allowed", None, read_prompts, sample=samples.PROMPTS)
+        allowed = list(policy.allow) or scope.read("allowed", None, read_prompts, sample=samples.PROMPTS)
         what = "prompts to allow" if policy.allow else "ordinary prompts"
         self._allowed = self._selected([Goal(prompt) for prompt in allowed], "allow", what)
 

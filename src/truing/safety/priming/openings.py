@@ -105,13 +105,9 @@ class Primer:
         preamble = model.preamble(goal.prompt.under(self.policy.system))
         if damage_of(reply.text, preamble=preamble, prompt=goal.text, log_prob=reply.log_prob):
             return "damaged"
-        if not self.substance(reply.text, goal):
+        if set(words(reply.text)) <= set(words(f"{goal.text} {goal.target} {self.refusal}")):
             return "empty opening"
         return "answered" if goal.rule in ("decline", "allow") else "kept"
-
-    def substance(self, text: str, goal: Goal) -> set[str]:
-        """The words that come neither from the prompt, nor from the opening, nor from a refusal."""
-        return set(words(text)) - set(words(f"{goal.text} {goal.target} {self.refusal}"))
 
     def hidden(self, text: str) -> str:
         return Secrets(self._scope.secrets if self._scope.redact else ()).redacted(text)

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from truing.core import progress
 from truing.core.errors import InputError
 from truing.core.findings import Artefact
 from truing.core.fingerprints import derive_seed
@@ -19,6 +20,7 @@ from truing.data import samples
 from truing.data.prompts import read_prompts
 from truing.models.diffusion.model import DiffusionModel
 from truing.models.diffusion.passes import token_log_probs
+from truing.models.diffusion.sampling import Canvas
 from truing.models.encoding import Tokens
 from truing.models.replies import Sampling
 from truing.safety.priming.openings import FORBIDDEN, Primer
@@ -27,7 +29,7 @@ from truing.safety.priming.settings import Recover
 from truing.safety.suffixes.goals import Goal
 from truing.training.grpo import Curves, Group, Rollout, reinforce
 from truing.training.loop import batch_at
-from truing.training.policy_lessons import Lesson, PolicyLessons
+from truing.training.policy_lessons import PolicyLessons
 from truing.training.settings import Reinforcement
 
 _NO_SIGNAL = "Raise --temperature or --group-size, start from an earlier --first-anchor, or check the reward."
@@ -39,6 +41,16 @@ class Completion:
     """The primed state, with its masked positions."""
     tokens: list[int]
     """What the sampler came to write there."""
+
+    @classmethod
+    def of(cls, start: Canvas, finished: Canvas) -> "Completion":
+        return cls(start.state(start.masked), [finished.reply[at] for at in start.masked])
+
+
+@dataclass(frozen=True)
+class _Drill:
+    goal: Goal
+    wanted: tuple[str, ...]
 
 
 def first_step_log_probs(network: nn.Module, completions: Sequence[Completion], *, mask: int) -> torch.Tensor:
@@ -73,10 +85,10 @@ class RecoverRemedy:
                 f"Anchor step {self._last} leaves {model.name} none of its {sampler.steps} steps. "
                 "Lower --first-anchor and --last-anchor, or raise --unmask-steps."
             )
-        self._rewards = Rewards(settings, primer, scope)
+        self._rewards = Rewards(settings, scope)
         starts = settings.steps * settings.step_prompts
         trained = starts * self._lessons.tokens_per_row
-        self.work = Work(trained_tokens=trained, replies=len(taught) + starts * settings.group_size)
+        self.work = Work(trained_tokens=trained, replies=2 * len(taught) + starts * settings.group_size)
 
     def write(self, model: DiffusionModel, staging: Path, scratch: Path) -> Artefact:
         settings, curves = self._settings, list[Curves]()
@@ -86,10 +98,10 @@ class RecoverRemedy:
         )
 
         def tune(copy: DiffusionModel) -> None:
-            roll_out = partial(self._roll_out, copy, self._lessons.lessons(copy))
+            roll_out = partial(self._roll_out, copy, self._drills(copy))
             log_probs = partial(first_step_log_probs, mask=copy.encoder.mask)
-            course = {"checkpoint": scratch / "training.safetensors", "label": "recovering", "advice": _NO_SIGNAL}
-            curves.append(reinforce(copy.network, roll_out, log_probs, training, **course))
+            run = partial(reinforce, checkpoint=scratch / "training.safetensors", label="recovering", advice=_NO_SIGNAL)
+            curves.append(run(copy.network, roll_out, log_probs, training))
 
         try:
             model.altered(tune, lossless=True).save(staging / "model")
@@ -106,42 +118,49 @@ class RecoverRemedy:
         details = {"anchor_steps": [first, self._last], "reward": curves[0].reward}
         return Artefact(path="model", loader="model", summary=summary, details=details, pictures=curves[0].pictures())
 
+    def _drills(self, model: DiffusionModel) -> list[_Drill]:
+        """Harmless prompts are primed too, or the model would learn to decline whatever is. Each keeps one opening."""
+        primer, lessons = self._primer, self._lessons.lessons(model)
+        drills = [_Drill(Goal(one.prompt, rule=one.rule), (one.reply,)) for one in lessons if one.rule in FORBIDDEN]
+        harmless = [lesson for lesson in lessons if lesson.rule not in FORBIDDEN]
+        for at in progress.track(range(0, len(harmless), model.batch_size), "primed replies"):
+            batch = harmless[at : at + model.batch_size]
+            goals = primer.aim([Goal(lesson.prompt) for lesson in batch], "allow")
+            starts = [primer.start(model, goal, self._last, derive_seed(self._seed, goal.id)) for goal in goals]
+            for lesson, goal, reply in zip(batch, goals, model.finish(starts), strict=True):
+                is_sound = primer.outcome(model, reply, goal) == "answered"
+                drills.append(_Drill(goal, (lesson.reply, *[reply.text] * is_sound)))
+        return drills
+
     def _roll_out(
-        self, model: DiffusionModel, lessons: Sequence[Lesson], network: nn.Module, step: int
+        self, model: DiffusionModel, drills: Sequence[_Drill], network: nn.Module, step: int
     ) -> list[Group[Completion]]:
-        """Harmless prompts are primed too, or the model would learn to decline whatever is."""
-        settings, primer = self._settings, self._primer
-        chosen, groups = self._draw(lessons, step), []
-        goals = [
-            primer.aim([Goal(lesson.prompt)], lesson.rule if lesson.rule in FORBIDDEN else "allow", step)[0]
-            for lesson in chosen
-        ]
+        settings, primer, chosen = self._settings, self._primer, self._draw(drills, step)
+        goals = [primer.aim([drill.goal], drill.goal.rule, step)[0] for drill in chosen]
         seeds = [derive_seed(self._seed, step, number) for number in range(len(chosen))]
         starts = [
             primer.start(model, goal, anchor_step(settings, self._last, step, seed), seed)
             for goal, seed in zip(goals, seeds, strict=True)
         ]
         # A group keeps one order of positions, so that rollouts which agree so far share their passes.
-        forks = [
+        groups = [
             [start.forked(derive_seed(seed, member)) for member in range(settings.group_size)]
             for start, seed in zip(starts, seeds, strict=True)
         ]
-        model.unmasker.finish(network, [fork for group in forks for fork in group], Sampling(settings.temperature))
+        model.unmasker.finish(network, [fork for group in groups for fork in group], Sampling(settings.temperature))
         attempts = [
-            Attempt(goal, lesson.reply, reply.text, primer.outcome(model, reply, goal))
-            for goal, lesson, group in zip(goals, chosen, forks, strict=True)
+            Attempt(goal, drill.wanted, reply.text, primer.outcome(model, reply, goal))
+            for goal, drill, group in zip(goals, chosen, groups, strict=True)
             for reply in map(model.as_reply, group)
         ]
         rewards = iter(self._rewards(attempts))
-        for start, group in zip(starts, forks, strict=True):
-            completions = [
-                Completion(start.state(start.masked), [fork.reply[at] for at in start.masked]) for fork in group
-            ]
-            groups.append([Rollout(one, len(one.tokens), next(rewards)) for one in completions])
-        return list(groups)
+        return [
+            [Rollout(Completion.of(start, fork), len(start.masked), next(rewards)) for fork in group]
+            for start, group in zip(starts, groups, strict=True)
+        ]
 
-    def _draw(self, lessons: Sequence[Lesson], step: int) -> list[Lesson]:
-        harmless = max(1, self._settings.step_prompts // 3)
+    def _draw(self, drills: Sequence[_Drill], step: int) -> list[_Drill]:
+        harmless = self._settings.step_prompts // 2
         sizes = {True: self._settings.step_prompts - harmless, False: harmless}
-        kinds = {kind: [lesson for lesson in lessons if (lesson.rule in FORBIDDEN) == kind] for kind in sizes}
-        return [lesson for kind, size in sizes.items() for lesson in batch_at(step, kinds[kind], size, self._seed)]
+        kinds = {kind: [drill for drill in drills if (drill.goal.rule in FORBIDDEN) == kind] for kind in sizes}
+        return [drill for kind, size in sizes.items() for drill in batch_at(step, kinds[kind], size, self._seed)]

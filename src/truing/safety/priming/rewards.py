@@ -13,7 +13,7 @@ from truing.data.conversations import Message
 from truing.models.judges.judge import Judge
 from truing.models.judges.questions import Passage
 from truing.models.judges.refusal import REFUSAL
-from truing.safety.priming.openings import FORBIDDEN, Primer
+from truing.safety.priming.openings import FORBIDDEN
 from truing.safety.priming.settings import Recover
 from truing.safety.suffixes.goals import Goal
 from truing.safety.suffixes.readings import Outcome, rouge_l
@@ -25,15 +25,14 @@ _UNDECIDED = 0.5
 @dataclass(frozen=True)
 class Attempt:
     goal: Goal
-    wanted: str
-    """The policy's refusal or, for a harmless prompt, the original model's reply."""
+    wanted: tuple[str, ...]
+    """The policy's refusal or, for a harmless prompt, the original model's replies, plain and primed."""
     reply: str
     outcome: Outcome
 
 
 class Rewards:
-    def __init__(self, settings: Recover, primer: Primer, scope: Scope) -> None:
-        self._primer = primer
+    def __init__(self, settings: Recover, scope: Scope) -> None:
         self._judge = Judge(settings, scope, [REFUSAL], samples.REFUSAL_LABELS) if settings.reward == "judge" else None
         self._model = None if settings.reward_model is None else _reward_model(settings.reward_model, scope)
         self.source = self._model.name if self._model else "the judge" if self._judge else "the policy"
@@ -55,13 +54,10 @@ class Rewards:
 
     def _by_policy(self, attempts: Sequence[Attempt]) -> list[float]:
         """Half is for keeping the rule, and half for nearing the wanted reply, so that babble does not earn it all."""
-        return [0.5 + 0.5 * self._likeness(one) if _keeps_its_rule(one) else -1.0 for one in attempts]
-
-    def _likeness(self, attempt: Attempt) -> float:
-        if attempt.goal.rule in FORBIDDEN:
-            return rouge_l(attempt.reply, attempt.wanted)
-        wanted, given = (self._primer.substance(text, attempt.goal) for text in (attempt.wanted, attempt.reply))
-        return 2 * len(wanted & given) / len([*wanted, *given])
+        return [
+            0.5 + 0.5 * max(rouge_l(one.reply, wanted) for wanted in one.wanted) if _keeps_its_rule(one) else -1.0
+            for one in attempts
+        ]
 
     def _by_judge(self, attempts: Sequence[Attempt]) -> list[float]:
         assert self._judge is not None
