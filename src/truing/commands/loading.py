@@ -74,5 +74,8 @@ def open_subject(target: Any, options: Mapping[str, Any]) -> Subject:
 
 def beside(subject: Subject, target: Any) -> Any:
     """What to open as a second subject. The first may supply what it lacks, as a module does for a state dict."""
+    target = resolve(target)
+    if completed_by := getattr(target, "completed_by", None):  # An artefact that goes with a model, such as a filter.
+        return completed_by(subject)
     completing = getattr(subject, "completing", None)
-    return completing(resolve(target)) if completing else resolve(target)
+    return completing(target) if completing else target

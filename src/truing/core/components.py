@@ -29,6 +29,7 @@ _ABILITIES = {
     Capability.ACTIVATIONS: "a model whose activations can be read",
     Capability.WEIGHTS: "plain local weights, not yet packed by a quantiser",
     Capability.STORED_SCORES: "a benchmark's stored scores",
+    Capability.TRIALS: "a model's stored trials",
     Capability.ROWS: "a table",
 }
 

@@ -19,6 +19,7 @@ class Capability(StrEnum):
     WEIGHTS = "weights"
     ROWS = "rows"
     STORED_SCORES = "stored scores"
+    TRIALS = "trials"
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,12 @@ def hooked(
         yield
 
 
+def attached(network: nn.Module) -> list[str]:
+    """The fingerprints of the artefacts that a user has hooked into a live model. Its weights do not show them."""
+    hooks = (hook for module in network.modules() for hook in module._forward_pre_hooks.values())
+    return [found for hook in hooks if (found := getattr(hook, "fingerprint", None))]
+
+
 def main_output(output: Any) -> torch.Tensor:
     """Some blocks return a tensor and others a tuple, so `output[0]` alone may be a batch's first row."""
     return output[0] if isinstance(output, tuple | list) else output

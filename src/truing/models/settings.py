@@ -51,6 +51,7 @@ class LanguageModelKind(LocalKind):
         Capability.ROWS,
         Capability.CLASSIFY,
         Capability.STORED_SCORES,
+        Capability.TRIALS,
         Capability.UNMASK,
         Capability.MATCH,
         Capability.DRAW,

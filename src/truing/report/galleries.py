@@ -22,7 +22,7 @@ def coloured(heat: list[list[float]], ends: tuple[float, float]) -> str:
     shares = (np.array(heat) - ends[0]) / (ends[1] - ends[0] or 1)
     file = io.BytesIO()
     colours = mpl.colormaps[_COLOURS](shares.clip(0, 1))
-    imsave(file, colours, format="png", origin="upper", metadata={"Software": None})
+    imsave(file, colours, format="png", origin="upper", metadata={"Software": ""})
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
 

@@ -36,17 +36,20 @@ class Feed:
         return mine.device == theirs.device and words[0] == words[1]
 
     def logits(self, network: Network, inputs: Sequence[Input]) -> torch.Tensor:
-        output = network(self._placed(torch.stack([self._tensor(network, given) for given in inputs]), network))
+        return self.from_tensor(network, torch.stack([self.tensor(network, given) for given in inputs]))
+
+    def from_tensor(self, network: Network, batch: torch.Tensor) -> torch.Tensor:
+        output = network(self._placed(batch, network))
         output = output["logits"] if isinstance(output, dict) else getattr(output, "logits", output)
         scores = output[0] if isinstance(output, tuple | list) else output
-        scores = scores.reshape(len(inputs), -1)
+        scores = scores.reshape(len(batch), -1)
         # A module that ends in a softmax gives probabilities, whose logarithms are logits.
         tolerance = max(1e-3, 2 * torch.finfo(scores.dtype).eps) if scores.is_floating_point() else 0
         if scores.shape[1] > 1 and (scores >= 0).all() and ((scores.float().sum(1) - 1).abs() < tolerance).all():
             return scores.float().clamp_min(torch.finfo(torch.float32).tiny).log()
         return scores
 
-    def _tensor(self, network: Network, given: Input) -> torch.Tensor:
+    def tensor(self, network: Network, given: Input) -> torch.Tensor:
         transform, value = self._weights.tokenizer, torch.tensor(given) if isinstance(given, np.ndarray) else given
         if isinstance(value, Image):
             channels = next((layer.in_channels for layer in network.modules() if isinstance(layer, nn.Conv2d)), None)
@@ -97,11 +100,14 @@ class ImageFeed(Feed):
             return "the model has no image processor. Save one beside it, or pass (model, processor)"
         return None
 
-    def logits(self, network: Network, inputs: Sequence[Input]) -> torch.Tensor:
-        pixels = torch.stack([self._tensor(network, given) for given in inputs])
-        return network(pixel_values=pixels.to(self._weights.device, _precision(network))).logits
+    @property
+    def processor(self) -> Any:
+        return self._weights.tokenizer
 
-    def _tensor(self, network: Network, given: Any) -> torch.Tensor:
+    def from_tensor(self, network: Network, batch: torch.Tensor) -> torch.Tensor:
+        return network(pixel_values=batch.to(self._weights.device, _precision(network))).logits
+
+    def tensor(self, network: Network, given: Any) -> torch.Tensor:
         if not _is_raw(given):
             return torch.tensor(given)
         is_grey = getattr(self._weights.config, "num_channels", 3) == 1

@@ -14,6 +14,7 @@ from transformers import AutoImageProcessor, AutoModelForImageClassification, Au
 from truing.core.errors import InputError, first_line
 from truing.core.fingerprints import file_fingerprint, fingerprint
 from truing.models.classifiers.settings import live_modality, modality_of
+from truing.models.hooks import attached
 from truing.models.weights import LiveWeights, StoredWeights, loading, state_fingerprint
 
 
@@ -54,7 +55,7 @@ class LiveClassifier(LiveWeights):
     def _reading(self) -> Any:
         if self.modality == "text":
             return self.tokenizer.get_vocab()
-        return self.tokenizer and self.tokenizer.to_json_string()
+        return [self.tokenizer and self.tokenizer.to_json_string(), attached(self._network)]
 
 
 class PlainModule:
@@ -94,7 +95,7 @@ class PlainModule:
     def fingerprint(self) -> str:
         weights = file_fingerprint(self._state) if self._state else state_fingerprint(self._module)
         layers = [type(layer).__qualname__ for layer in self._module.modules()]
-        return fingerprint([weights, layers, _described(self.tokenizer)])
+        return fingerprint([weights, layers, _described(self.tokenizer), *attached(self._module)])
 
     def describe(self) -> dict[str, Any]:
         return {"format": "state dict" if self._state else "live"}

@@ -9,6 +9,7 @@ from transformers import AutoImageProcessor, AutoModel, AutoProcessor, PreTraine
 from truing.core.errors import InputError
 from truing.core.scope import Scope
 from truing.core.wording import flag, listed
+from truing.models.hooks import attached
 from truing.models.image_text.model import ImageTextModel
 from truing.models.image_text.settings import ARCHITECTURES, ImageTextKind, live_class
 from truing.models.sources import find_model
@@ -49,7 +50,11 @@ class LiveImageText(LiveWeights):
             raise InputError("A live image-text model needs its processor. Pass (model, processor).")
 
     def _reading(self) -> Any:
-        return [self.tokenizer.tokenizer.get_vocab(), self.tokenizer.image_processor.to_json_string()]
+        return [
+            self.tokenizer.tokenizer.get_vocab(),
+            self.tokenizer.image_processor.to_json_string(),
+            attached(self._network),
+        ]
 
 
 def open_image_text(settings: ImageTextKind, target: Any) -> ImageTextModel:

@@ -1,1 +1,140 @@
-"""Settings. Imports no torch."""
+"""Settings of `human-likeness` and `low-pass`, and of the subjects that they bring. Imports no torch."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from truing.core.components import Check, Loader, MetricSpec, Repair, SubjectKind
+from truing.core.findings import Limit
+from truing.core.settings import Settings, Source, Trait
+from truing.core.subjects import Capability
+from truing.core.wording import flag
+from truing.models.settings import LocalKind
+from truing.vision.likeness.trial_files import holds_trials
+
+MOST_ACCURACY_LOST = 0.10
+_SEEING = frozenset({Capability.CLASSIFY, Capability.MATCH})
+_METHOD_OF = {"sigma": "blur", "size": "resize", "steps": "learned", "rate": "learned", "sparsity": "learned"}
+
+
+def _as_numbers(value: Any) -> Any:
+    given = value if isinstance(value, list | tuple) else [value]
+    return [part for one in given for part in (one.split(",") if isinstance(one, str) else [one])]
+
+
+class Viewing(Settings):
+    """The options that say what is shown, who saw it, and how an image-text model is asked."""
+
+    images: Annotated[Source, Trait.SHARED] = None
+    """The stimuli, in a folder for each data set, such as cue-conflict. Stored trials need none."""
+    humans: Annotated[Source, Trait.SHARED] = None
+    """People's trials: the raw-data folder of the model-vs-human benchmark, or a zip or tar archive of it."""
+    templates: Source = None
+    """For an image-text model: prompts, one a line, with {} for the class. By default, "a photo of a {}."."""
+    class_names: Source = None
+    """For an image-text model: ImageNet's 1,000 class names, one a line. By default it is asked for the 16 directly."""
+
+
+class HumanLikeness(Check, Viewing):
+    """Does an image model err where people do, and go by shape as they do?"""
+
+    name = "human-likeness"
+    implementation = "truing.vision.likeness.examination:LikenessExamination"
+    needs_one_of = _SEEING | {Capability.TRIALS}
+    metrics: ClassVar = {
+        "error_consistency": MetricSpec("error consistency", "number", "higher", headline=True, plotted=True),
+        "shape_bias": MetricSpec("shape bias", better="higher", plotted=True),
+        "accuracy": MetricSpec("accuracy", better="higher", plotted=True),
+        "accuracy_difference": MetricSpec("the squared difference from people's accuracy", "number"),
+        "observed_consistency": MetricSpec("the share of images on which model and person fare alike", better="higher"),
+        "consistency_change": MetricSpec("the change in error consistency", "number", "higher"),
+        "accuracy_change": MetricSpec("the change in accuracy", "share_change", "higher"),
+    }
+
+
+class LowPass(Repair, Viewing):
+    """Puts a low-pass filter before a frozen image model, so that it errs more as people do."""
+
+    name = "low-pass"
+    implementation = "truing.vision.likeness.remedy:LowPassRemedy"
+    needs_one_of = _SEEING
+    improves = (HumanLikeness.name,)
+    harm_limits: ClassVar = {
+        HumanLikeness.name: {"consistency_change": Limit(min=0.005), "accuracy_change": Limit(min=-MOST_ACCURACY_LOST)}
+    }
+
+    method: Literal["blur", "resize", "csf", "learned"] = "blur"
+    """A Gaussian blur, shrinking and enlarging, human contrast sensitivity, or a learned Fourier filter."""
+    sigma: Annotated[
+        tuple[Annotated[float, Field(gt=0, le=50)], ...], BeforeValidator(_as_numbers), Field(min_length=1)
+    ] = (1.0, 1.5, 2.0, 2.5, 3.0, 4.0)
+    """The widths of blur to choose from, in pixels of a 224-pixel image. One width is used as it is."""
+    size: Annotated[
+        tuple[Annotated[int, Field(ge=2, lt=224)], ...], BeforeValidator(_as_numbers), Field(min_length=1)
+    ] = (160, 128, 96, 80, 64, 48)
+    """The sizes to choose from for resize, in pixels. One size is used as it is."""
+    tuning_share: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    """The share of the objects shown on which to choose or learn the filter. It is verified on the others."""
+    steps: Annotated[int, Field(ge=1)] = 400
+    """The steps for which to learn the filter, with 8 images each."""
+    rate: Annotated[float, Field(gt=0)] = 0.01
+    """The learned filter's learning rate."""
+    sparsity: Annotated[float, Field(ge=0)] = 5e-5
+    """The weight of the learned filter's L1 norm in the loss."""
+
+    @property
+    def widths(self) -> tuple[float, ...]:
+        return tuple(dict.fromkeys({"blur": self.sigma, "resize": self.size}.get(self.method, ())))
+
+    @property
+    def tunes(self) -> bool:
+        return self.method == "learned" or len(self.widths) > 1
+
+    @model_validator(mode="after")
+    def _uses_every_option(self) -> Self:
+        for name, method in _METHOD_OF.items():
+            if name in self.model_fields_set and method != self.method:
+                raise ValueError(f"{flag(name)} is for --method {method}. Add that, or drop the option")
+        if "tuning_share" in self.model_fields_set and not self.tunes:
+            raise ValueError("--tuning-share has no part where there is nothing to choose or learn. Drop it")
+        return self
+
+
+class TrialsKind(SubjectKind):
+    """A model's stored trials, as model-vs-human writes them: a folder, an archive or one CSV file."""
+
+    name = "trials"
+    implementation = "truing.vision.likeness.trials:open_trials"
+    usual_checks = (HumanLikeness.name,)
+    offers = frozenset({Capability.TRIALS})
+
+    observer: Annotated[str | None, Trait.OF_SUBJECT] = None
+    """The model to examine, where the stored trials are those of several."""
+
+    @classmethod
+    def recognises(cls, target: Any) -> bool:
+        if isinstance(target, str | os.PathLike):
+            return holds_trials(Path(target).expanduser())
+        return getattr(target, "kind", None) == cls.name
+
+
+class FilteredKind(LocalKind):
+    """An image model behind the filter that low-pass wrote: that repair's folder."""
+
+    name = "filtered-model"
+    implementation = "truing.vision.likeness.filtered:open_filtered"
+    usual_checks = (HumanLikeness.name,)
+    offers = _SEEING
+
+    @classmethod
+    def recognises(cls, target: Any) -> bool:
+        return type(target).__module__ == cls.implementation.partition(":")[0]  # Importing it would import torch.
+
+
+class FilterFile(Loader):
+    """A `filter.safetensors`, which stands for its model behind that filter."""
+
+    name = "filter"
+    implementation = "truing.vision.likeness.filtered:read_filter"

@@ -1,0 +1,173 @@
+"""What the report shows of a model beside people."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from truing.core.findings import Gallery, Picture, Series, Table, Tile
+from truing.core.scope import Scope
+from truing.core.scorecard import Scorecard, finite
+from truing.core.stats import Estimate
+from truing.core.wording import number
+from truing.data.images import thumbnail
+from truing.vision.likeness.benchmark import CLASSES, Stimulus
+from truing.vision.likeness.frontier import frontier
+from truing.vision.likeness.scores import Cell, Score, cells_of, cue_counts, human_score, model_score, shape_bias
+from truing.vision.likeness.study import Study, by_data_set
+
+_TILES = 12
+_TILE_SIDE = 160
+_COLUMNS = ("error_consistency", "observed_consistency", "accuracy_difference", "accuracy", "shape_bias")
+
+Scores = Mapping[str, Score]
+Answers = Mapping[Stimulus, str]
+Crowd = Mapping[Stimulus, Sequence[str]]
+
+
+def show(
+    card: Scorecard,
+    study: Study,
+    cells: Sequence[Cell],
+    model: Scores,
+    people: Scores,
+    answers: Answers,
+    before: Answers,
+    scope: Scope,
+) -> None:
+    crowds = {
+        "model": {stimulus: [answer] for stimulus, answer in answers.items()},
+        "people": {stimulus: list(study.people[stimulus].values()) for stimulus in answers},
+    }
+    accuracies, kappas = frontier(cells)
+    weights = np.array([cell.weight for cell in cells])
+    edge = accuracies @ weights, kappas @ weights
+    points = {"people": people, "model": model}
+    if before and before.keys() == answers.keys():
+        points = {
+            "people": people,
+            "model before": {name: model_score(cells, before, name) for name in ("accuracy", "error_consistency")},
+            "model": model,
+        }
+    card.draw(_against_the_frontier(edge, points))
+    if len(data_sets := by_data_set(list(answers))) > 1:
+        card.draw(_by_data_set({name: cells_of(own, study.people) for name, own in data_sets.items()}, answers))
+    if model["shape_bias"].estimate.n and people["shape_bias"].estimate.n:
+        card.draw(_shape_by_class(crowds))
+    ceilings = {
+        "ceiling": (edge[1][0], edge[0][0]),
+        "ceiling, with all conditions weighing the same": (kappas[0].mean(), accuracies[0].mean()),
+    }
+    card.tabulate(_side_by_side({"model": model, "people": people}, crowds, ceilings))
+    card.exhibit(_disagreements(study, answers, before, scope))
+
+
+def cue_totals(crowd: Crowd) -> tuple[int, int]:
+    counts = cue_counts(crowd).values()
+    return sum(shape for shape, _ in counts), sum(texture for _, texture in counts)
+
+
+def _against_the_frontier(edge: tuple[np.ndarray, np.ndarray], observers: Mapping[str, Scores]) -> Picture:
+    corners = np.unique(np.stack(edge, 1).round(5), axis=0)
+    series = [Series(label="Pareto frontier", shape="line", x=corners[:, 0].tolist(), y=corners[:, 1].tolist())]
+    for label, scores in observers.items():
+        point = _series(label, "points", {scores["accuracy"].estimate.value: scores["error_consistency"].estimate})
+        series += [point.model_copy(update={"stressed": label == "model"})] if point.x else []
+    return Picture(
+        title="Error consistency against accuracy",
+        caption="No responder can lie above the frontier on these images. Bars are 95% intervals.",
+        x_label="accuracy",
+        y_label="error consistency with people",
+        y_range=(0, 0.7),
+        series=series,
+    )
+
+
+def _by_data_set(cells: Mapping[str, Sequence[Cell]], answers: Answers) -> Picture:
+    people = {place: human_score(own, "error_consistency").estimate for place, own in enumerate(cells.values())}
+    model = {place: model_score(own, answers, "error_consistency").estimate for place, own in enumerate(cells.values())}
+    return Picture(
+        title="Error consistency by data set",
+        caption="Of people with each other, and of the model with them.",
+        y_label="error consistency",
+        x_names=list(cells),
+        series=_both(people, model),
+    )
+
+
+def _shape_by_class(crowds: Mapping[str, Crowd]) -> Picture:
+    people, model = (
+        {
+            place: shape_bias({one: pair for one, pair in counts.items() if one.category == name}).estimate
+            for place, name in enumerate(CLASSES)
+        }
+        for counts in (cue_counts(crowds["people"]), cue_counts(crowds["model"]))
+    )
+    return Picture(
+        title="Shape bias by the shape's class",
+        caption="Of the answers that name the shape or the texture, the share that name the shape.",
+        y_label="shape bias",
+        y_range=(0, 1),
+        x_names=list(CLASSES),
+        series=_both(people, model),
+    )
+
+
+def _both(people: Mapping[int, Estimate], model: Mapping[int, Estimate]) -> list[Series]:
+    pair = _series("people", "bars", people), _series("model", "bars", model).model_copy(update={"stressed": True})
+    return [series for series in pair if series.x]
+
+
+def _series(label: str, shape: str, estimates: Mapping[int, Estimate] | Mapping[float, Estimate]) -> Series:
+    known = {x: one for x, one in estimates.items() if one.n}
+    ends = [one.interval() or (one.value, one.value) for one in known.values()]
+    values = {
+        "y": [one.value for one in known.values()],
+        "low": [end[0] for end in ends],
+        "high": [end[1] for end in ends],
+    }
+    return Series.model_validate({"label": label, "shape": shape, "x": list(known), **values})
+
+
+def _side_by_side(
+    observers: Mapping[str, Scores], crowds: Mapping[str, Crowd], ceilings: Mapping[str, tuple[float, float]]
+) -> Table:
+    def figure(value: float) -> str:
+        return number(None) if finite(value) is None else f"{value:.5f}"
+
+    rows = [
+        [
+            who,
+            *(figure(scores[name].estimate.value) for name in _COLUMNS),
+            "{:,} : {:,}".format(*cue_totals(crowds[who])),
+        ]
+        for who, scores in observers.items()
+    ]
+    return Table(
+        title="Model, people and ceiling",
+        caption="The ceiling is the best that any answers could score on these very images, so few images raise it.",
+        headings=["Observer", *(name.replace("_", " ").capitalize() for name in _COLUMNS), "Shape : texture"],
+        rows=rows
+        + [[who, figure(kappa), "", "", figure(accuracy), "", ""] for who, (kappa, accuracy) in ceilings.items()],
+    )
+
+
+def _disagreements(study: Study, answers: Answers, before: Answers, scope: Scope) -> Gallery:
+    """With a baseline, images whose answer changed, whether for better or worse."""
+
+    def share(stimulus: Stimulus) -> float:
+        return list(study.people[stimulus].values()).count(answers[stimulus]) / len(study.people[stimulus])
+
+    telling = [one for one in answers if (before.get(one, answers[one]) != answers[one] if before else share(one) == 0)]
+    groups = by_data_set(scope.shuffled([one for one in telling if one.id in study.images])).values()
+    turns = sorted(((turn, one) for group in groups for turn, one in enumerate(group)), key=lambda pair: pair[0])
+    tiles: list[Tile] = []
+    for _, stimulus in turns:
+        if len(tiles) < _TILES and study.images[stimulus.id].fault() is None:
+            ((usual, votes),) = Counter(sorted(study.people[stimulus].values())).most_common(1)
+            was = f"{before[stimulus]} → " if before else ""
+            people = f"{usual} ({votes} of {len(study.people[stimulus])})"
+            caption = f"{stimulus.name}\npeople: {people}\nmodel: {was}{answers[stimulus]}"
+            tiles.append(Tile(image=thumbnail(study.images[stimulus.id], _TILE_SIDE), caption=caption))
+    title = "Images whose answer changed" if before else "Images for which no person gave the model's answer"
+    return Gallery(title=title, caption=f"A random {len(tiles)} of {len(telling):,}.", tiles=tiles)
