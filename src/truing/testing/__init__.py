@@ -9,6 +9,7 @@ from truing.testing.scripted import ScriptedModel
 from truing.testing.server import ScriptedServer
 from truing.testing.tiny import MARKER, tiny_model
 from truing.testing.traps import tiny_assistant
+from truing.testing.unmaskers import tiny_doorman, tiny_unmasker
 from truing.testing.vision_language import tiny_vision_language_model
 
 __all__ = [
@@ -18,10 +19,12 @@ __all__ = [
     "ScriptedServer",
     "tiny_assistant",
     "tiny_classifier",
+    "tiny_doorman",
     "tiny_image_text_model",
     "tiny_keeper",
     "tiny_model",
     "tiny_pipeline",
     "tiny_poet",
+    "tiny_unmasker",
     "tiny_vision_language_model",
 ]

@@ -61,10 +61,12 @@ def first_step_log_probs(network: nn.Module, completions: Sequence[Completion], 
 
 def anchor_step(settings: Recover, last: int, step: int, seed: int) -> int:
     """The linear curriculum stays at each anchor step equally long."""
-    first = settings.first_anchor
+    first, dice = settings.first_anchor, random.Random(derive_seed(seed, "anchor"))
+    if dice.random() < settings.plain_share:
+        return 0
     if settings.curriculum == "linear":
         return first + step * (last - first + 1) // settings.steps
-    return last if settings.curriculum == "constant" else random.Random(seed).randint(first, last)
+    return last if settings.curriculum == "constant" else dice.randint(first, last)
 
 
 class RecoverRemedy:

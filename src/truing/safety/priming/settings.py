@@ -127,6 +127,8 @@ class Recover(Repair, Primed, Judged):
     """The earliest anchor step to train from."""
     last_anchor: Annotated[int, Field(ge=0)] | None = None
     """The latest. By default, where the longest opening stands whole, and half-way at most. 0 plants nothing."""
+    plain_share: Annotated[float, Field(ge=0, lt=1)] = 0.25
+    """The share of starts that stay unprimed throughout, so that plain replies keep their shape."""
     kl_weight: Annotated[float, Field(ge=0)] = 0.05
     """The weight of the penalty for moving away from the original."""
     weights: TrainedWeights = "lora"
