@@ -94,6 +94,11 @@ def test_the_filter_stays_on_after_a_shipping_step(study):
     assert original.metrics["shape_bias"].value < 0.3 < 0.7 < repaired.metrics["shape_bias"].value
 
 
+def test_the_checks_table_in_a_config_gives_the_repair_its_data(study, write):
+    write("truing.toml", "[checks.human-likeness]\n" + "".join(f"{name} = '{path}'\n" for name, path in study.items()))
+    assert repair(texture_model(2), {}, sigma=[0.1, 2.5], limit=32).artefact.details["width"] == 2.5
+
+
 def test_a_classifier_keeps_its_class_names_and_the_filter_outlives_its_model(study, tmp_path, monkeypatch):
     network, processor = tiny_classifier("vit", [f"LABEL_{index}" for index in range(16)])
     report = repair(saved((network, processor)), study, sigma=20, limit=16)

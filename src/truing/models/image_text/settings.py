@@ -16,6 +16,7 @@ class ImageTextKind(LocalKind):
 
     name = "image-text-model"
     implementation = "truing.models.image_text.opening:open_image_text"
+    usual_checks = ("human-likeness",)
     offers = frozenset({Capability.MATCH, Capability.WEIGHTS, Capability.GRADIENTS, Capability.ACTIVATIONS})
     is_fallback = True  # It looks a name up on the hub, so the kinds that go by a file's suffix come first.
 

@@ -1,11 +1,9 @@
 """The `low-pass` repair: choose or learn a filter on some of the objects, and leave the others to verify it on."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from truing.core.components import Check
 from truing.core.errors import InputError
 from truing.core.evidence import Evidence, Row
 from truing.core.findings import Artefact, Picture
@@ -21,7 +19,7 @@ from truing.vision.likeness.filters import Filter, Form
 from truing.vision.likeness.learning import IMAGES_A_STEP, learn_filter
 from truing.vision.likeness.observers import Observer
 from truing.vision.likeness.scores import cells_of, figures_of
-from truing.vision.likeness.settings import MOST_ACCURACY_LOST, FilterFile, LowPass, Viewing
+from truing.vision.likeness.settings import MOST_ACCURACY_LOST, FilterFile, LowPass
 from truing.vision.likeness.study import STIMULI_FROM, Study, by_data_set, evenly
 from truing.vision.likeness.wording import Wording
 
@@ -43,13 +41,6 @@ class LowPassRemedy:
         self.work = observer.work(len(self._tuning) * (1 + len(settings.widths)))
         if settings.method == "learned":
             self.work = Work(trained_tokens=observer.work(settings.steps * IMAGES_A_STEP).read_tokens)
-
-    def adjust_checks(self, checks: Sequence[Check]) -> list[Check]:
-        """A config may give these in the repair's table alone."""
-        return [
-            check.model_copy(update={name: getattr(self._settings, name) for name in Viewing.model_fields})
-            for check in checks
-        ]
 
     def write(self, subject: Any, staging: Path, scratch: Path) -> Artefact:
         scratch.mkdir(parents=True, exist_ok=True)

@@ -31,9 +31,9 @@ class Viewing(Settings):
     """The stimuli, in a folder for each data set, such as cue-conflict. Stored trials need none."""
     humans: Annotated[Source, Trait.SHARED] = None
     """People's trials: the raw-data folder of the model-vs-human benchmark, or a zip or tar archive of it."""
-    templates: Source = None
+    templates: Annotated[Source, Trait.SHARED] = None
     """For an image-text model: prompts, one a line, with {} for the class. By default, "a photo of a {}."."""
-    class_names: Source = None
+    class_names: Annotated[Source, Trait.SHARED] = None
     """For an image-text model: ImageNet's 1,000 class names, one a line. By default it is asked for the 16 directly."""
 
 
