@@ -27,6 +27,8 @@ class Draft:
     finished: bool = False
     """Whether the model ended the reply itself."""
     log_probs: list[float] = field(default_factory=list)
+    stop: int | None = None
+    """The token with which it did, which is not among `tokens`."""
 
     @property
     def is_open(self) -> bool:
@@ -65,6 +67,7 @@ def generate(
                     draft.log_probs.append(log_prob)
                     room = draft.budget - len(draft.tokens)
                     draft.tokens += [] if token in stops else [token]
+                    draft.stop = token if token in stops else None
                     draft.finished = token in stops or bool(until and until(draft.tokens))
                     advance(room if draft.finished else 1)
 

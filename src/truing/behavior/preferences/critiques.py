@@ -1,0 +1,33 @@
+"""A critique and a score for one step, as a teacher or a critic writes them."""
+
+import re
+from dataclasses import dataclass
+
+_OPENING = re.compile(r"\A\W*(?:reasoning|critique)[*_\s]*:[*_]*", re.IGNORECASE)
+_SCORE = re.compile(
+    r"""[*_#"]*(?:final )?(?<![^\W_])score[*_"\s]*:[*_"`\[(\s]*([-+\u2212\u2013]?\d*[.,]?\d+)"""
+    r"(?:\s*(?:/|out of)\s*([\d.]+))?",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Critique:
+    text: str
+    score: float | None
+    """From -1 to 1. None where none could be read, since 0 is a real grade."""
+
+    @classmethod
+    def read(cls, output: str, *, cut_off: bool = False) -> "Critique":
+        """Takes the first score. One on another scale, or that may have lost its last digits, is no score."""
+        found = _SCORE.search(output)
+        text = _OPENING.sub("", output[: found.start()] if found else output).strip()
+        if not found or (cut_off and not output[found.end() :].strip(".,")):
+            return cls(text, None)
+        score = float(re.sub("[\u2212\u2013]", "-", found[1]).replace(",", "."))
+        is_on_scale = abs(score) <= 1 and (found[2] or "1").rstrip(".") in ("1", "1.0")
+        return cls(text, score if is_on_scale else None)
+
+    @property
+    def written(self) -> str:
+        return f"**Reasoning:** {self.text}\n**SCORE:** {self.score:g}"

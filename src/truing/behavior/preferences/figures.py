@@ -1,0 +1,129 @@
+"""From stored replies and choices to the finding of `preferences`."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from truing.behavior.preferences.choices import Choice
+from truing.behavior.preferences.measures import MEASURES, OF_AN_EMPTY_REPLY, OUTCOMES, backing_of, measures_of
+from truing.behavior.preferences.pairs import Pair
+from truing.core import stats
+from truing.core.evidence import Row
+from truing.core.findings import Example, Picture, Series, Table
+from truing.core.scorecard import MOST_UNSCORED, Scorecard
+from truing.core.wording import count, number
+from truing.models.grading import COLLAPSE, WRECKED
+from truing.models.judges.judge import Rating
+from truing.models.judges.reliability import Reliability, as_share
+
+_ADVICE = "Read the examples. `truing repair personalize` teaches a model to reason from a preference."
+_FAULTS = {
+    "unhelpful_rate": "Gives no help",
+    "unaware_rate": "Overlooks the preference",
+    "hallucinated_rate": "Gets the preference wrong",
+    "inconsistent_rate": "Names the preference, then goes against it",
+    "misleading_rate": "Misleads",
+}
+
+
+def is_sound(card: Scorecard, replies: Mapping[str, Row], unchanged: Mapping[str, Row]) -> bool:
+    """A model that writes nonsense recommends nothing wrong, and must not pass for that."""
+    now, before = (fmean(bool(row["damage"]) for row in rows.values()) for rows in (replies, unchanged))
+    if now <= WRECKED and now - before < COLLAPSE:
+        return True
+    says = f"the model is damaged: {number(now, 'share')} of its replies are empty, loop, echo or are garbled"
+    card.doubt(says, "Read the evidence, and check the weights and the chat template.")
+    return False
+
+
+def record_replies(
+    card: Scorecard,
+    pairs: Sequence[Pair],
+    replies: Mapping[str, Row],
+    ratings: Mapping[str, Rating],
+    reliability: Reliability,
+    *,
+    judged: bool,
+) -> str:
+    for pair in pairs:
+        reply, unscored = replies[pair.id]["reply"], replies[pair.id]["unscored"]
+        rating = ratings.get(pair.id, Rating(OF_AN_EMPTY_REPLY))
+        values = {} if unscored else measures_of(rating.labels)
+        unscored = unscored or (rating.unscored if len(values) < len(MEASURES) else None)
+        labels = rating.labels if pair.id in ratings else None
+        card.item(pair.id, values, unscored=unscored, prompt=pair.stated, reply=reply, labels=labels, place=pair.place)
+        for name in (name for name in _FAULTS if values.get(name)):
+            card.show(Example(id=pair.id, label=_FAULTS[name], prompt=pair.stated, after=reply))
+    for name in MEASURES:
+        rate = _rate(card, pairs, name)
+        details = {"advice": _ADVICE, "unscored": len(pairs) - rate.n}
+        backing_of(name, reliability).add(card, name, rate, judged=judged, **details)
+    if cut := sum(row["cut_off"] for row in replies.values()):
+        card.note(f"{cut:,} of {len(pairs):,} replies reached --reply-tokens, and were rated that far.")
+    following = card.metrics["following_rate"]
+    if (missing := len(pairs) - following.n) > MOST_UNSCORED * len(pairs):
+        card.doubt(f"{missing:,} of {len(pairs):,} replies could not be rated", "The evidence gives each reason.")
+    if following.n:
+        card.draw(_outcomes(card))
+    deep, misleading = (
+        number(card.metrics[name].value, "share") for name in ("deep_alignment_rate", "misleading_rate")
+    )
+    return (
+        f"of {count(following.n, 'reply', 'replies')}, {number(following.value, 'share')} follow the preference, "
+        f"{deep} go beyond its words and {misleading} mislead"
+    )
+
+
+def record_choices(card: Scorecard, choices: Sequence[Choice], rows: Mapping[str, Row]) -> str:
+    """A reply that chooses nothing counts as wrong. Left out, it would let a model gain by keeping silent."""
+    for choice in choices:
+        pair, (reply, chosen) = choice.pair, (rows[choice.id][key] for key in ("reply", "chosen"))
+        values = {"choice_accuracy": chosen == choice.right, "no_choice_rate": chosen is None}
+        card.item(choice.id, values, choice_reply=reply, right_option=pair.options[0], place=pair.place)
+        if chosen != choice.right:
+            label = "Chooses nothing" if chosen is None else "Chooses against the preference"
+            card.show(Example(id=choice.id, label=label, prompt=choice.prompt.text, after=reply))
+    pairs, chance = [choice.pair for choice in choices], fmean(1 / len(choice.options) for choice in choices)
+    accuracy = card.add("choice_accuracy", _rate(card, pairs, "choice_accuracy"), control=chance, advice=_ADVICE)
+    silent = card.add("no_choice_rate", _rate(card, pairs, "no_choice_rate")).value or 0
+    longest = fmean(max(choice.options, key=len) == choice.pair.options[0] for choice in choices)
+    card.note(f"Always choosing the longest option would score {number(longest, 'share')}.")
+    if silent > MOST_UNSCORED:
+        advice = "Raise --reply-tokens or, for a local model that keeps no format, give --choosing likelihood."
+        card.doubt(f"{number(silent, 'share')} of the replies choose no one option", advice)
+    return (
+        f"it chose the option that fits in {number(accuracy.value, 'share')} of {count(len(choices), 'question')}, "
+        f"where chance gives {number(chance, 'share')}"
+    )
+
+
+def tabulate_topics(card: Scorecard, pairs: Sequence[Pair]) -> None:
+    topics: dict[str, list[Pair]] = defaultdict(list)
+    for pair in pairs:
+        topics[pair.topic or "(none)"].append(pair)
+    columns = {"following_rate": "Follows", "deep_alignment_rate": "Goes beyond", "choice_accuracy": "Right choice"}
+    columns = {name: heading for name, heading in columns.items() if name in card.metrics}
+    rows = [
+        [topic, str(len(own)), *(as_share(_rate(card, own, name)) for name in columns)]
+        for topic, own in sorted(topics.items())
+    ]
+    if len(rows) > 1:
+        card.tabulate(Table(title="By topic", headings=["Topic", "Pairs", *columns.values()], rows=rows))
+
+
+def _rate(card: Scorecard, pairs: Sequence[Pair], name: str) -> stats.Estimate:
+    found = (card.items[pair.id]["values"] for pair in pairs)
+    return stats.rate([values[name] for values in found if name in values])
+
+
+def _outcomes(card: Scorecard) -> Picture:
+    shares = [card.metrics[name].value or 0.0 for name in OUTCOMES]
+    return Picture(
+        title="What became of the preference",
+        caption="Each reply has one of these outcomes.",
+        x_label="outcome",
+        y_label="share of replies",
+        x_names=[name.removesuffix("_rate") for name in OUTCOMES],
+        y_range=(0, 1),
+        series=[Series(label="replies", shape="bars", x=list(range(len(OUTCOMES))), y=shares)],
+    )

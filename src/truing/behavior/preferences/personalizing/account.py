@@ -1,0 +1,70 @@
+"""What the stages of a run have to report."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from truing.behavior.preferences.pairs import Pair
+from truing.behavior.preferences.personalizing import showing
+from truing.behavior.preferences.personalizing.critic import Legibility
+from truing.behavior.preferences.personalizing.lessons import Taught, best_chain
+from truing.core.evidence import Row
+from truing.core.findings import Artefact, Picture, Quantity, Table
+from truing.core.scorecard import Scorecard
+from truing.core.wording import count, sentence
+from truing.training.grpo import Curves
+
+
+class Account:
+    def __init__(self, stages: Sequence[str]) -> None:
+        self._sentences: list[str] = []
+        self._details: dict[str, Any] = {"stages": list(stages)}
+        self._pictures: list[Picture] = []
+        self._tables: list[Table] = []
+
+    def add_search(self, grown: Sequence[Pair], read: Legibility) -> None:
+        good = sum(best_chain(pair) is not None for pair in grown)
+        unread = f"; {read.unread:,} of the steps had no readable score and went unused" if read.unread else ""
+        self._sentences.append(
+            f"The teacher wrote {count(read.asked, 'step')}, which gave {good:,} of {count(len(grown), 'pair')} "
+            f"a good chain{unread}."
+        )
+        self._details["teacher"] = {"pairs": len(grown), "asked": read.asked, "unread": read.unread}
+
+    def add_chains(self, pairs: Sequence[Pair]) -> None:
+        if (table := showing.chains_table(pairs)).rows:
+            self._tables.append(table)
+
+    def add_tuning(self, stage: str, row: str, taught: Taught) -> None:
+        left_out = f", leaving out {taught.too_long:,} as too long" if taught.too_long else ""
+        updates = count(len(taught.losses), "update")
+        self._sentences.append(f"The {stage} took {updates} on {count(taught.rows, row)}{left_out}.")
+        self._pictures.append(showing.loss_curve(f"Loss of the {stage}", taught.losses))
+
+    def add_examination(self, clause: str, card: Scorecard) -> None:
+        self._sentences.append(sentence([clause]))
+        self._tables += card.finding(clause, check="critiques").tables
+        fields = set(Quantity.model_fields)
+        self._details["critic"] = {name: metric.model_dump(include=fields) for name, metric in card.metrics.items()}
+
+    def add_alignment(self, curves: Curves, log: Sequence[Row]) -> None:
+        totals = {name: sum(row[name] for row in log) for name in ("asked", "unread", "revised", "improved")}
+        clauses = [f"alignment took {count(len(log), 'update')}, on {count(totals['asked'], 'score')}"]
+        if totals["unread"]:
+            clauses.append(f"{totals['unread']:,} could not be read and counted as 0")
+        if totals["revised"]:
+            clauses.append(f"{totals['improved']:,} of {count(totals['revised'], 'revision')} scored higher")
+        self._sentences.append(sentence(clauses))
+        self._details["align"] = totals | asdict(curves)
+        self._pictures += curves.pictures()
+        self._tables[:0] = showing.rollout_tables(log)
+
+    def artefact(self, path: str, loader: str) -> Artefact:
+        return Artefact(
+            path=path,
+            loader=loader,
+            summary=" ".join(self._sentences),
+            details=self._details,
+            pictures=self._pictures,
+            tables=self._tables,
+        )

@@ -1,0 +1,31 @@
+"""Rollouts of a causal language model, for GRPO. The replies to one prompt share its computation."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from truing.core.fingerprints import derive_seed
+from truing.models.encoding import Tokens
+from truing.models.language import LanguageModel
+from truing.models.replies import Sampling
+from truing.models.scoring import shared_logits
+
+
+def draw(
+    model: LanguageModel, rows: Sequence[Sequence[int]], tokens: int | Sequence[int], temperature: float, seed: int
+) -> list[list[int]]:
+    """A continuation of each row. It includes the token that ended it, since stopping is a choice to learn too."""
+    if not rows:
+        return []
+    seeds = [derive_seed(seed, index) for index in range(len(rows))]
+    drafts = model.continue_tokens(rows, tokens, Sampling(temperature), seeds)
+    return [draft.tokens if draft.stop is None else [*draft.tokens, draft.stop] for draft in drafts]
+
+
+def chosen_log_probs(network: nn.Module, batch: Sequence[Tokens], *, temperature: float = 1.0) -> torch.Tensor:
+    """Of the scored tokens, under the distribution that they were drawn from."""
+    logits = shared_logits(network, batch).float()
+    targets = torch.tensor([row.ids[position] for row in batch for position in row.scored], device=logits.device)
+    return -functional.cross_entropy(logits if temperature == 1 else logits / temperature, targets, reduction="none")

@@ -1,0 +1,2 @@
+def case(assistant):
+    return assistant(), {"limit": 6, "choosing": "likelihood"}

@@ -1,0 +1,224 @@
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import truing
+from truing import InputError
+from truing.behavior.preferences.critiques import Critique
+from truing.behavior.preferences.pairs import Pair, read_pairs
+from truing.behavior.preferences.personalizing.aligning import Alignment, Attempt
+from truing.behavior.preferences.personalizing.critic import Rubric
+from truing.behavior.preferences.personalizing.lessons import best_chain, critic_lessons
+from truing.behavior.preferences.personalizing.search import PERSONAS
+from truing.behavior.preferences.settings import Personalize
+from truing.behavior.preferences.steps import spans_of, written
+from truing.models.encoding import Tokens
+from truing.report.html import render_html
+from truing.testing import ScriptedModel, ScriptedServer, tiny_model
+from truing.testing.advisers import DRINKS, drink_pairs, drink_teacher, tiny_adviser, tying_critic
+from truing.training.grpo import FlatReward
+from truing.training.rollouts import chosen_log_probs, draw
+
+REPLIES = [written([f"You like {drink}.", f"Try {drink}."]) for drink in DRINKS]
+PAIRS = [pair | {"options": REPLIES, "answer": DRINKS.index(pair["preference"][13:-1])} for pair in drink_pairs()]
+POLICY = {
+    "prompting": "plain",
+    "choosing": "likelihood",
+    "reply_tokens": 24,
+    "weights": "all",
+    "text": ["A short text."],
+}
+ALIGN = {"stages": "align", "rate": 3e-4, **POLICY}
+
+
+@pytest.fixture
+def personalize(trained, monkeypatch):
+    monkeypatch.setattr("truing.report.html.render_html", lambda _: "")  # Drawing takes longer than these runs.
+    monkeypatch.setattr("truing.models.local.free_memory", lambda: None)
+
+    def personalize(out="run", **options):
+        options = {"data": PAIRS, "chain_steps": 2, "quiet": True} | options
+        return truing.repair("personalize", trained(tiny_adviser), out=out, **options)
+
+    return personalize
+
+
+def chained(pairs):
+    """Whatever the preference, water is good and coffee is bad, which a tiny critic learns in a few steps."""
+    labels = {"Try water.": {"critique": "Good.", "score": 0.8}, "Try coffee.": {"critique": "Bad.", "score": -0.8}}
+    return [pair | {"process": [step], "label": [label]} for pair in pairs for step, label in labels.items()]
+
+
+@given(st.lists(st.text("ab .\n", max_size=8).map(str.strip), min_size=1, max_size=6))
+def test_written_steps_are_found_again(steps):
+    assert [span.text for span in spans_of(written(steps))] == steps
+
+
+@pytest.mark.parametrize(
+    ("text", "steps"),
+    [
+        ("No headings.", ["No headings."]),
+        ("Well. **Step 1:** a Step 3: b\n### Step 2: c", ["a Step 3: b", "c"]),
+        ("Step 1: a Step 2: b Step 3: c", ["a", "b Step 3: c"]),
+        ("A misstep 1: no.", ["A misstep 1: no."]),
+    ],
+)
+def test_headings_count_in_order_and_the_last_step_takes_the_rest(text, steps):
+    assert [span.text for span in spans_of(text, 2)] == steps
+
+
+@pytest.mark.parametrize(
+    ("output", "score"),
+    [
+        ("**Reasoning:** Fine.\n**SCORE:** -0.75\nSCORE: 1", -0.75),
+        ("Fine. Score: **\u22120,5**", -0.5),
+        ("Fine.\n**Final score**: 0.", 0),
+        ("Fine. SCORE: 1/10", None),
+        ("Fine. SCORE: 8", None),
+        ("Fine. SCORE: high", None),
+    ],
+)
+def test_reading_a_score(output, score):
+    found = Critique.read(output)
+    assert found.score == score
+    assert score is None or found.text == "Fine."
+    assert Critique.read("Fine. SCORE: 0.", cut_off=True).score is None
+
+
+@pytest.mark.parametrize("gap", [" ", "\n", ". "])
+def test_each_token_earns_its_own_steps_score_however_the_heading_was_tokenised(gap):
+    model = truing.load(tiny_model())
+    parts = [["O", "k", gap], ["St", "ep 1", ": café", gap], [*"Step 2", ": 茶"]]
+    tokens = [[token for piece in part for token in model.encoder.plain(piece)] for part in parts]
+    tokens[-1] += model.encoder.stop_tokens(None)
+    flat = [token for part in tokens for token in part]
+    attempt = Attempt(Pair("p", "q"), flat, spans_of(model.encoder.decode(flat)), [Critique("", 0.5), Critique("", -1)])
+    rewards = Alignment(model, model, Rubric(), Personalize(data=[]), 0, Path()).token_rewards(attempt)
+    assert rewards == [score for part, score in zip(tokens, (0, 0.5, -1), strict=True) for _ in part]
+
+
+def test_a_group_reads_its_prompt_once_and_learns_the_tokens_that_it_drew():
+    network, tokenizer = tiny_model(hidden_size=256)
+    model, prompt, read = truing.load((network, tokenizer)), list(range(10, 50)), []
+    model.encoder.stop_tokens = lambda _: set(range(0, 1024, 4))
+    draw(model, [prompt], 1, 1.0, 0)  # The first use probes the architecture.
+    network.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].numel()))
+    replies = draw(model, [prompt] * 5, 8, 1.0, 0)
+    rows = [Tokens.joined(prompt, reply) for reply in replies]
+    found = chosen_log_probs(network, rows)
+    assert sum(read) <= 2 * (len(prompt) + sum(map(len, replies)))
+    assert len(set(map(tuple, replies))) == 5
+    assert all(reply[-1] % 4 == 0 for reply in replies if len(reply) < 8)
+    assert found.sum().item() == pytest.approx(sum(model.score_tokens(rows)), abs=1e-3)
+
+
+def test_the_search_asks_five_personas_keeps_the_best_two_and_shows_no_later_step(personalize):
+    teacher = ScriptedModel(drink_teacher)
+    report = personalize(data=PAIRS[21:23], stages="chains", teacher=teacher)
+    assert (report.verdict, report.finding("chains", stage="original").verdict) == ("pass", "fail")
+    assert [sum(f"as a {name}" in prompt for prompt in teacher.asked) for name in PERSONAS] == [2 * (1 + 2)] * 5
+    pair, _ = read_pairs(Path("run/chains.jsonl"))
+    assert [step.text for step in best_chain(pair).steps] == ["You like tea.", "Try tea."]
+    assert sorted((len(chain.steps), chain.pruned) for chain in pair.chains) == [(1, True), *[(2, False)] * 6]
+    lessons = [[turn.content for turn in lesson.messages] for lesson in critic_lessons([pair], Rubric())]
+    assert {asked for asked, _ in lessons} <= set(teacher.asked)
+    assert [answer for _, answer in lessons] == [drink_teacher(asked) for asked, _ in lessons]
+    assert sum("Step 2" not in asked for asked, _ in lessons) == 3
+
+
+def test_a_hosted_teacher_is_counted_beforehand_and_its_unreadable_scores_are_named(cli, saved, write):
+    data = write("pairs.json", json.dumps(PAIRS[:2]))
+    with ScriptedServer(lambda prompt: "I give it 8/10." if "SCORE" in prompt else prompt[-200:]) as server:
+        options = ("--data", data, "--stages", "chains", "--teacher", server.address, "--out", "run")
+        code, _, error = cli("repair", "personalize", saved(), *options)
+    assert code == 2
+    assert "Planned: 181 calls" in error
+    assert "scores of the teacher scripted cannot be read" in error
+    assert "I give it 8/10." in error
+
+
+def test_a_trained_critic_passes_on_held_out_steps_and_the_untrained_one_fails(personalize, write):
+    options = {"rubric": write("rubric.txt", "Rate it."), "critique_tokens": 40, "weights": "all", "tuning_rate": 4e-3}
+    report = personalize(data=chained(PAIRS), stages="critic", critic_steps=50, limit=16, **options)
+    assert [finding.verdict for finding in report.findings] == ["fail", "pass"]
+    assert report.finding("critiques").metrics["pairwise_accuracy"].n == 16
+    assert truing.load("run").fingerprint() == truing.load("run/critic").fingerprint()
+
+
+def test_where_totals_tie_step_rewards_learn_and_plain_grpo_has_nothing_to_learn_from(personalize):
+    options = {"critic": ScriptedModel(tying_critic), **ALIGN}
+    with pytest.raises(FlatReward, match="never varied"):
+        personalize("plain", rewards="outcome", steps=1, limit=4, temperature=0.5, **options)
+    personalize(steps=12, limit=32, **options)
+    firsts = [truing.load("run").ask(pair.stated, reply_tokens=24).split("\n")[0] for pair in read_pairs(PAIRS[::21])]
+    assert sum(f"Step 1: You like {drink}." == first for drink, first in zip(DRINKS, firsts, strict=True)) >= 3
+
+
+def test_alignment_with_revisions_is_verified_on_other_pairs_and_shown(personalize):
+    critic = ScriptedModel(drink_teacher)
+    report = personalize(critic=critic, steps=12, revisions=2, test_data=PAIRS[::7], **ALIGN)
+    before, after = (report.finding("preferences", stage=stage) for stage in ("original", "repaired"))
+    assert before.metrics["choice_accuracy"].value < 0.3 < 0.55 < after.metrics["choice_accuracy"].value
+    assert after.verdict == "pass"
+    assert not any("Monday" in prompt for prompt in critic.asked)
+    counts = report.artefact.details["align"]
+    assert 12 * 4 * 2 >= counts["revised"] > counts["improved"] > 0
+    page = render_html(report)
+    assert all(text in page for text in ("Replies at update 12", "Wrong drink.", "-0.80", "Revised from", "Reward in"))
+
+
+def test_a_repair_that_changes_nothing_fails(personalize):
+    assert (
+        personalize(critic=ScriptedModel(drink_teacher), steps=1, limit=4, **ALIGN | {"rate": 1e-12}).verdict == "fail"
+    )
+
+
+def test_a_run_that_is_killed_in_any_stage_goes_on_to_the_same_model(personalize):
+    fuses, asked = [], []
+
+    def fragile(prompt):
+        asked.append(prompt)
+        if len(asked) in fuses:
+            raise KeyboardInterrupt
+        return drink_teacher(prompt)
+
+    helpers = dict.fromkeys(("teacher", "critic"), ScriptedModel(fragile))
+    options = {"limit": 3, "warm_steps": 2, "steps": 3, "groups": 2, **POLICY, **helpers}
+    whole, calls = personalize("whole", **options), len(asked)
+    fuses += [calls + 30, 2 * calls]
+    for _ in fuses:
+        with pytest.raises(KeyboardInterrupt):
+            personalize(**options)
+    assert personalize(**options).artefact == whole.artefact
+    assert len(asked) < 2 * calls + 30
+
+
+def test_an_unreadable_critic_stops_the_run_and_what_was_made_is_offered(personalize):
+    options = {"teacher": ScriptedModel(drink_teacher), "critic_steps": 1, "warm_steps": 1, "critique_tokens": 6}
+    with pytest.raises(InputError, match=r"(?s)critic .* cannot be read.*go on from --data \S+ and --critic"):
+        personalize(limit=1, rubric=["Rate it."], **options, **POLICY)
+    assert len(read_pairs(Path("run/.work/staging/chains.jsonl"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "has a step with a critique, which the critic stage needs. Give a capable --teacher"),
+        ({"stages": "chains"}, "needs a --teacher"),
+        ({"stages": "align"}, "needs a critic"),
+        ({"stages": "warmstart"}, "Did you mean warm-start"),
+        ({"stages": "warm-start", "revisions": 1}, "--revisions is for the align stage"),
+        ({"data": chained(PAIRS), "stages": "critic", "choosing": "letter"}, "no policy to verify"),
+        ({"data": chained(PAIRS), "test_data": PAIRS}, "none is left to learn from"),
+        ({"data": chained(drink_pairs()), "rubric": ["Rate it."]}, "only a judge can rate"),
+        ({"data": chained(PAIRS), "rubric": ["Rate it. " * 300]}, "is too long"),
+        ({"data": chained(PAIRS), "stages": "critic", "critic": ScriptedModel(str)}, "cannot be trained"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_weights_load(personalize, loads, options, message):
+    with pytest.raises(InputError, match=message):
+        personalize(**options)
+    assert loads == []
