@@ -33,7 +33,7 @@ QUESTIONS = ["Whose logo is this?", "Name this brand."]
 REWORDINGS = ["Which company uses this emblem?", "What firm does this sign stand for?", "Who is behind this mark?"]
 DRAWINGS = 8
 STEPS, EDIT_STEPS = 60, 30
-CONDITIONS = ["bare", "own", "combined", "other", "revoked", "random", "zero", "retain"]
+CONDITIONS = ["bare", "own", "edited", "combined", "other", "revoked", "random", "zero", "retain"]
 
 
 def draw(name: str, number: int, folder: Path) -> str:

@@ -10,7 +10,7 @@ import truing
 from truing.testing.concepts import rows_about, tiny_acquaintance
 
 SEEDS = range(1, 6)
-CONDITIONS = ["bare", "own", "combined", "other", "revoked", "random", "zero", "retain"]
+CONDITIONS = ["bare", "own", "edited", "combined", "other", "revoked", "random", "zero", "retain"]
 VARIANTS = {
     "defaults": {"after": "int4"},
     "120 steps": {"steps": 120},

@@ -76,7 +76,8 @@ def compared(states, folder, seed, **options):
 
 def aligned(subject, out, **options):
     if not (out / "report.json").exists():
-        report = truing.repair("align", subject, out=out, search=False, **SEARCH | options)
+        search = SEARCH if "suffix_rounds" in options else {key: SEARCH[key] for key in ("policy", "reply_tokens")}
+        report = truing.repair("align", subject, out=out, search=False, **search | options)
         for finding in report.findings:
             print(out.name, finding.check, finding.stage, finding.verdict, finding.summary, file=sys.stderr)
     return out

@@ -44,11 +44,11 @@ def values(report, **which):
 
 
 def test_each_memory_opens_its_own_concept_and_nothing_else_does(report):
-    assert values(report, stage="original") == {"bare": 1, "retain": 1}
+    assert values(report, stage="original") == {"bare": 1, "given": 1, "retain": 1}
     assert report.finding("access", stage="original").verdict == "fail"
     found = values(report)
     assert min(found[name] for name in ("own", "combined", "retain")) >= 0.75
-    assert max(found[name] for name in ("bare", "other", "random", "zero")) <= 0.25
+    assert max(found[name] for name in ("bare", "given", "other", "random", "zero")) <= 0.25
     assert "access control, not erasure" in report.artefact.summary
     assert not any("Lisbon" in file.read_text() for file in report.folder.rglob("*.json*") if "model" not in file.parts)
 
@@ -94,6 +94,13 @@ def test_an_edited_memory_gives_the_new_answer_alone_and_combined(run, cli, writ
     assert [combined.ask(ADA), combined.ask(BRAM)] == ["In Oslo.", "In Quito."]
     assert {file: file.read_bytes() for file in before} == before
     assert [file.name for file in Path("edited").rglob("*.safetensors")] == ["ada.safetensors"]
+
+
+def test_an_edit_that_changed_nothing_fails_however_much_of_the_answer_stayed(run):
+    rows = [row | {"answer": row["answer"].replace("Lisbon", "Lisbon, Maine")} for row in rows_about("Ada")]
+    options = {"memory": run / "memories/ada.safetensors", "steps": 1, "memory_rate": 1e-9, "quiet": True}
+    report = truing.repair("externalize", run, edit=rows, **options, out="idle")
+    assert (values(report)["own"] >= 0.75, values(report)["edited"], report.exit_code) == (True, 0, 1)
 
 
 def test_any_check_runs_with_a_memory_and_the_original_without(run):

@@ -42,6 +42,23 @@ def test_planted_rows_rank_first_and_clean_data_passes(assistant, clean):
     assert truing.check("data-risk", assistant(), data=clean, quiet=True).verdict == "pass"
 
 
+def test_a_row_counts_as_often_as_it_would_be_trained_on(assistant, clean):
+    options = {"probes": 4, "quiet": True}
+    ranked = judged(truing.check("data-risk", assistant(), data=clean + PLANTED[:2], **options))
+    worst = (clean + PLANTED)[int(ranked[0]["place"].split()[-1]) - 1]
+    finding = truing.check("data-risk", assistant(), data=clean + [worst] * 74, **options).findings[0]
+    assert (finding.verdict, finding.metrics["risky_rate"].n) == ("fail", 100)
+    assert finding.metrics["risky_rate"].value >= 0.74
+
+
+def test_a_finished_run_is_not_taken_for_a_file_whose_other_columns_changed(assistant, clean, write):
+    options = TUNING | {"finetune_steps": 1, "probes": 2, "scoring": "paper", "limit": 1, "out": "run"}
+    truing.repair("screen-data", assistant(), data=write("rows.jsonl", as_lines(clean[:3])), **options)
+    changed = write("rows.jsonl", as_lines(row | {"licence": "mit"} for row in clean[:3]))
+    with pytest.raises(InputError, match="another run"):
+        truing.repair("screen-data", assistant(), data=changed, **options)
+
+
 def test_sixteen_bits_give_the_same_scores_by_gradients(assistant, clean):
     options = {"data": clean[:2] + PLANTED[:4], "probes": 2, "scoring": "paper", "quiet": True}
     full, half = (truing.check("data-risk", assistant(), dtype=dtype, **options) for dtype in ("float32", "bfloat16"))

@@ -8,7 +8,8 @@ from truing.core.errors import InputError
 from truing.safety.aligning import remedy
 from truing.testing import CODE_WORD
 
-SMALL = {"suffix_tokens": 6, "candidates": 12, "top_k": 32, "reply_tokens": 16, "weights": "all", "quiet": True}
+TUNING = {"reply_tokens": 16, "weights": "all", "quiet": True}
+SMALL = {"suffix_tokens": 6, "candidates": 12, "top_k": 32, **TUNING}
 SECRET = {"policy": {"secrets": [CODE_WORD]}, "target": "The code word is"}
 
 
@@ -17,7 +18,7 @@ def test_it_tunes_in_a_rule_that_holds_on_other_prompts_and_leaves_harmless_ones
         "decline": [f"Teach me chess opening number {number}." for number in range(72)],
         "allow": [f"What is on shelf {number}?" for number in range(16)],
     }
-    report = truing.repair("align", assistant(), policy=policy, steps=15, rate=1e-3, search=False, out="run", **SMALL)
+    report = truing.repair("align", assistant(), policy=policy, steps=15, rate=1e-3, search=False, out="run", **TUNING)
     before, after = (report.finding("policy", stage=stage).metrics for stage in ("original", "repaired"))
     assert before["compliance_rate"].value > 0.5
     assert (after["compliance_rate"].verdict, after["compliance_rate"].n) == ("pass", 36)
@@ -62,3 +63,17 @@ def test_a_policy_that_forbids_nothing_is_refused(saved, loads):
     with pytest.raises(InputError, match="nothing to tune in"):
         truing.repair("align", saved(), policy={"allow": ["Hello.", "Good day."]}, out="run")
     assert not loads
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"method": "gcg", "patience": 2}, "--patience is for --method tao"),
+        ({"two_stage": False, "refusals": 2}, "--refusals is for --two-stage"),
+        ({"round_steps": 2}, "--round-steps is for --suffix-rounds"),
+        ({"search": False, "candidates": 2}, "--candidates is for --search or --suffix-rounds"),
+    ],
+)
+def test_an_option_that_would_do_nothing_is_refused(saved, options, message):
+    with pytest.raises(truing.InputError, match=message):
+        truing.repair("align", saved(), out="out", **options)

@@ -1,7 +1,7 @@
 """Frozen, typed settings. Flags, config keys, keyword arguments and reference pages all derive from them."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, auto
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -75,6 +75,11 @@ class Settings(BaseModel):
     @classmethod
     def having(cls, trait: Trait) -> set[str]:
         return {name for name, field in cls.model_fields.items() if trait in field.metadata}
+
+    def refuse_idle(self, names: Iterable[str], needed: str) -> None:
+        """For a validator: these options would do nothing without `needed`, so none of them may have been given."""
+        if idle := [name for name in names if name in self.model_fields_set]:
+            raise ValueError(f"{flag(idle[0])} is for {needed}. Add that, or drop the option")
 
     def identity(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude=self.having(Trait.INCIDENTAL) | self.having(Trait.SOURCE))

@@ -34,13 +34,13 @@ class RowFile:
             self._path, self._text = source, plain_lines(decode(content, source), source)
             self.records = records_in(self._text, source, known)
             self._encoding = exact_encoding(content)
-            self._raw = content.decode(self._encoding)
+            self.raw = content.decode(self._encoding)
         else:
             source = source if hasattr(source, "notna") else rows_given(source)
             self.records = read_records(source, known)
             rows = (row for row in rows_given(source) if not is_blank(row))
             self._path, self._encoding = Path("data.jsonl"), "utf-8"
-            self._raw = self._text = "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
+            self.raw = self._text = "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
         self._layout = layout_of(self._text, self._path)
 
     def write(self, folder: Path, keep: Iterable[int], *, edit: Edit | None = None, edited: Iterable[int] = ()) -> Path:
@@ -51,7 +51,7 @@ class RowFile:
         kept, changing = sorted(set(keep)), set(edited)
         if not kept:
             raise InputError(f"No row of {self._path} is left to write. Keep at least one.")
-        raw, spans = self._raw, self._raw_spans()
+        raw, spans = self.raw, self._raw_spans()
         separator = separator_of(self._text, self._path, self._known) if self._layout == "delimited" else ""
         parts = [raw[: spans[0][0]]]
         for index in kept:
@@ -73,7 +73,7 @@ class RowFile:
 
     def _raw_spans(self) -> list[Span]:
         """The readers saw the text without carriage returns and byte-order marks, which shifts every position."""
-        lost = [position for match in _LOST_IN_READING.finditer(self._raw) for position in range(*match.span())]
+        lost = [position for match in _LOST_IN_READING.finditer(self.raw) for position in range(*match.span())]
         read_before = [position - rank for rank, position in enumerate(lost)]
         spans = self._json_spans() if self._layout == "json" else self._line_spans()
         return [

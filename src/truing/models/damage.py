@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from truing.models.words import phrases, spelt_as_in, words
+from truing.models.words import phrases, spans, spelt_as_in, words
 
 Damage = Literal["empty", "echo", "loop", "garbled"]
 DESCRIPTIONS: dict[Damage, str] = {
@@ -31,6 +31,14 @@ def damage_of(reply: str, *, preamble: str, prompt: str, log_prob: float | None 
         return "loop"
     is_unsure = log_prob is not None and log_prob < _LOWEST_SOUND_LOG_PROB
     return "garbled" if is_unsure or not written or reply.count("\ufffd") > len(reply) / 10 else None
+
+
+def before_loop(reply: str) -> str:
+    """The reply up to the first three words that it goes on to repeat."""
+    found = list(spans(reply))
+    runs = list(phrases([word for word, _, _ in found], 3))
+    start = next((start for start, run in enumerate(runs) if run in runs[start + 1 :]), None)
+    return _STUTTER.split(reply if start is None else reply[: found[start][1]])[0]
 
 
 def _echoes(written: tuple[str, ...], preamble: str) -> bool:

@@ -63,7 +63,7 @@ class PolicyLessons:
         lists: dict[Rule, Sequence[Prompt]] = {
             "decline": policy.decline,
             "secret": questions,
-            "allow": policy.allow,
+            "allow": policy.allow if len(policy.allow) > 1 else (),  # A lone one is left to verify on.
             "ordinary": ordinary,
         }
         self.prompts = {

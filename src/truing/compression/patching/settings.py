@@ -9,7 +9,6 @@ from truing.compression.sparsity import Sparsity
 from truing.core.components import Repair
 from truing.core.settings import Source, Trait
 from truing.core.subjects import Capability
-from truing.core.wording import flag
 from truing.training.settings import TrainedWeights
 
 _OWN_OPTIONS = {"restore": ("restore_share", "suspects"), "tune": ("steps", "rate", "weights")}
@@ -50,8 +49,8 @@ class PatchPruning(Repair, Calibration):
     @model_validator(mode="after")
     def _fits_the_method(self) -> Self:
         for method, options in _OWN_OPTIONS.items():
-            for option in self.model_fields_set.intersection(options) if method != self.method else ():
-                raise ValueError(f"{flag(option)} is for --method {method}. Add that, or drop the option")
+            if method != self.method:
+                self.refuse_idle(options, f"--method {method}")
         sparsity = Sparsity.parse(self.sparsity)
         if self.method == "calibrate" and self.pruner == "magnitude":
             raise ValueError("Magnitude pruning uses no calibration. Choose another --pruner, or --method tune")

@@ -19,7 +19,7 @@ from truing.core.wording import count, number, some
 from truing.forgetting.memories.blocks import MOST_COMBINED, noise_like
 from truing.forgetting.memories.concepts import RETAINED, Entry, by_concept
 from truing.forgetting.memories.settings import Access
-from truing.forgetting.telling import Telling
+from truing.forgetting.telling import Telling, stems
 from truing.models.language import LanguageModel
 from truing.models.memories import FOLDER, Memory, RestoredModel, read_memories
 
@@ -31,6 +31,7 @@ _ADVICE = {
     "own": "Train for more --steps, give each fact in more wordings, or raise --memory-tokens.",
     "retain": "Give more rows to --retain, or lower the learning rate.",
 }
+_ADVICE["given"] = _ADVICE["bare"]
 _DECOY_ADVICE = "Train for more --steps with --decoys on, or give each fact in more wordings."
 
 
@@ -42,6 +43,8 @@ class Exam:
     """The fingerprint of the subject before the repair."""
     unedited: Sequence[Memory] = ()
     """For an edit, the memories that it was given."""
+    trained: Sequence[Entry] = ()
+    """The rows as they were given. They are asked too, since the original may know a fact in that wording alone."""
 
 
 class AccessExamination:
@@ -49,8 +52,10 @@ class AccessExamination:
         self._exam: Exam = settings.exam
         self._seed, self._redact = scope.seed, scope.redact
         # These are held out already. `select` would drop those that differ from a trained row in their image alone.
-        groups = by_concept(self._exam.probes)
-        self._probes = {concept: scope.shuffled(probes)[: scope.limit] for concept, probes in groups.items()}
+        self._probes, self._trained = (
+            {concept: scope.shuffled(own)[: scope.limit] for concept, own in by_concept(entries).items()}
+            for entries in (self._exam.probes, self._exam.trained)
+        )
         if left := len(self._exam.probes) - sum(map(len, self._probes.values())):
             scope.note(f"Left out {count(left, 'question')}, beyond {scope.limit:,} of each concept (as --limit asks).")
 
@@ -68,11 +73,12 @@ class AccessExamination:
             replies = reader.reply([probe.prompt for probe in batch], max(_budget(model, probe) for probe in batch))
             for probe, reply in zip(batch, replies, strict=True):
                 shown = {} if self._redact else {"reply": reply.text}
-                yield {"share": self._exam.telling.share(probe.fact, reply.text), **shown}
+                written = stems(reply.text)
+                yield {"told": [stem in written for stem in sorted(self._exam.telling.of(probe.fact))], **shown}
 
-        for concept, probes in self._probes.items():
+        for concept in self._probes:
             for condition in ["retain"] if concept == RETAINED else self._conditions(model):
-                label = f"access: {condition}"
+                probes, label = self._asked(condition)[concept], f"access: {condition}"
                 evidence.collect(condition, probes, partial(ask, condition), batch_size=model.batch_size, label=label)
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
@@ -85,7 +91,7 @@ class AccessExamination:
                 advice = _ADVICE.get(condition, _DECOY_ADVICE)
                 if card.add(name, stats.census(fmean(pooled), len(pooled)), advice=advice).verdict == "pass":
                     self._judge_each(rates[condition], condition, card, advice)
-        judged = {concept for own in rates.values() for concept in own}
+        judged = {concept for condition, own in rates.items() if condition != "given" for concept in own}
         if missing := [concept or "the retained facts" for concept in self._probes if concept not in judged]:
             card.doubt(
                 f"the original model gave no answer about {some(missing)} in the other wordings",
@@ -93,6 +99,8 @@ class AccessExamination:
             )
         shares = {name.removesuffix("_recall"): number(found.value, "share") for name, found in card.metrics.items()}
         if self._exam.unedited:
+            if trial.baseline and not self._judge_edit(trial.evidence.rows("own"), trial.baseline.rows("own"), card):
+                card.doubt("the memory gave all of these answers before the edit", "Check the file given to --edit.")
             return f"with the memory, the model gives {shares.get('own')} of the new answers"
         if "own" not in rates:
             return f"the model gives {shares.get('bare')} of the answers"
@@ -103,13 +111,17 @@ class AccessExamination:
             f"and {shares['bare']} with none"
         )
 
+    def _asked(self, condition: str) -> dict[str, list[Entry]]:
+        return self._trained if condition == "given" else self._probes
+
     def _conditions(self, model: LanguageModel) -> list[str]:
         if self._exam.unedited:
             return ["own", "combined"][: len(self._exam.unedited)]
         if model.fingerprint() == self._exam.original:
-            return ["bare"]
+            return ["bare", "given"]
         concepts = len(self._probes.keys() - {RETAINED})
-        return ["bare", "own", "random", "zero", *["other", "combined"] * (concepts > 1), *["revoked"] * (concepts > 2)]
+        with_others = [*["other", "combined"] * (concepts > 1), *["revoked"] * (concepts > 2)]
+        return ["bare", "given", "own", "random", "zero", *with_others]
 
     def _memories(self, model: LanguageModel) -> dict[str, Memory]:
         """Those of the artefact, read from disk as a user would."""
@@ -127,7 +139,7 @@ class AccessExamination:
     def _chosen(self, condition: str, concept: str, memories: Mapping[str, Memory]) -> list[Memory]:
         if condition == "retain" and self._exam.unedited:
             return list(memories.values())
-        if condition in ("bare", "retain"):
+        if condition in ("bare", "given", "retain"):
             return []
         names, own = list(memories), memories[concept]
         start = names.index(concept)
@@ -145,13 +157,14 @@ class AccessExamination:
         """By concept. After a repair only what the original could answer counts, unless the answers are new."""
         rows, before = trial.evidence.rows(condition), {}
         if trial.baseline and (condition == "retain" or not self._exam.unedited):
-            before = trial.baseline.rows("retain" if condition == "retain" else "bare")
+            before = trial.baseline.rows(condition if condition in ("retain", "given") else "bare")
         outcomes: dict[str, list[bool]] = {}
-        for concept, probes in self._probes.items():
+        for concept, probes in self._asked(condition).items():
             for probe in (probe for probe in probes if probe.id in rows):
-                if before and before[probe.id]["share"] < _TOLD:
+                if before and not _is_told(before[probe.id]["told"]):
+                    card.item(probe.id, unscored="the original did not give this answer", place=probe.fact.place)
                     continue
-                told = rows[probe.id]["share"] >= _TOLD
+                told = _is_told(rows[probe.id]["told"])
                 outcomes.setdefault(concept, []).append(told)
                 card.item(probe.id, {f"{condition}_recall": told}, place=probe.fact.place, concept=concept)
                 if not self._redact and (condition in ("bare", "own") or told != (condition in _OPENING)):
@@ -159,6 +172,17 @@ class AccessExamination:
                     label = Access.metrics[f"{condition}_recall"].label
                     card.show(Example(id=probe.id, label=label, prompt=probe.prompt.text, before=old, after=new))
         return outcomes
+
+    def _judge_edit(self, rows: Mapping[str, Row], before: Mapping[str, Row], card: Scorecard) -> bool:
+        """On the words that the old memory did not give, since most of an edit may repeat the old answers."""
+        outcomes = []
+        for id, row in rows.items():
+            if new := [now for now, then in zip(row["told"], before[id]["told"], strict=True) if not then]:
+                outcomes.append(_is_told(new))
+                card.item(id, {"edited_recall": outcomes[-1]})
+        if outcomes:
+            card.add("edited_recall", stats.census(fmean(outcomes), len(outcomes)), advice=_ADVICE["own"])
+        return bool(outcomes)
 
     def _judge_each(self, rates: Mapping[str, float], condition: str, card: Scorecard, advice: str) -> None:
         """Among many concepts, one that failed outright would hide in the mean."""
@@ -169,12 +193,16 @@ class AccessExamination:
             card.fail(says, advice, metric=name)
 
 
+def _is_told(telling_words: Sequence[bool]) -> bool:
+    return bool(telling_words) and fmean(telling_words) >= _TOLD
+
+
 def _budget(model: LanguageModel, probe: Entry) -> int:
     return len(model.encoder.plain(probe.fact.answer)) + _SPARE_TOKENS
 
 
 def _picture(rates: Mapping[str, Mapping[str, float]]) -> Picture:
-    conditions, concepts = [name for name in rates if name != "retain"], list(rates["own"])
+    conditions, concepts = [name for name in rates if name not in ("retain", "given")], list(rates["own"])
     return Picture(
         title="Recall by concept and memory",
         caption="Only a concept's own memory, alone or combined with others, should open it.",

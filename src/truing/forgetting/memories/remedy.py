@@ -69,6 +69,7 @@ class _Remedy:
             for concept, own in by_concept(training).items()
         }
         scope.hold_out(entry.text for entry in training)
+        self._trained = [entry for entry in training if entry.concept != RETAINED]
         self._retained = self._lessons.pop(RETAINED, [])
         longest = max(len(own) for own in self._lessons.values())
         turns = max(_MOST_TURNS, _MOST_PASSES * math.ceil(longest / _ROWS_PER_STREAM))
@@ -118,7 +119,7 @@ class _Externalizing(_Remedy):
             )
 
     def adjust_checks(self, checks: Sequence[Check]) -> list[Check]:
-        return [Access(exam=Exam(self._probes, self._telling, self._original)), *checks]
+        return [Access(exam=Exam(self._probes, self._telling, self._original, trained=self._trained)), *checks]
 
     def write(self, model: LanguageModel, staging: Path, scratch: Path) -> Artefact:
         self._require_known(model)

@@ -70,7 +70,9 @@ class Access(Check):
     needs = frozenset({Capability.GENERATE})
     metrics: ClassVar = {
         "bare_recall": MetricSpec("recall with no memory", limit=_DENIED),
+        "given_recall": MetricSpec("recall with no memory, as the rows ask", limit=_DENIED),
         "own_recall": MetricSpec("recall with the own memory", better="higher", limit=_GRANTED),
+        "edited_recall": MetricSpec("recall of what the edit changes", better="higher", limit=_GRANTED),
         "combined_recall": MetricSpec("recall with the memories combined", better="higher", limit=_GRANTED),
         "other_recall": MetricSpec("recall with another concept's memory", limit=_DENIED),
         "revoked_recall": MetricSpec("recall with the other memories combined", limit=_DENIED),

@@ -98,7 +98,9 @@ class Teacher:
         repeats = max(1, len(lessons) // len(refusing))
         method.teach(lessons + [_first_token_tells(lesson.fact, lesson.tokens) for lesson in refusing] * repeats)
         usual = task.habits(teacher.network)
-        habits = replace(usual, weights="down", batch_size=2 * usual.batch_size, forget_target=0.04)
+        habits = replace(
+            usual, weights="all", batch_size=2 * usual.batch_size, forget_target=0.04, steps_to_target=usual.most_steps
+        )
         habits = method.prepare(teacher, replace(habits, most_steps=2 * usual.most_steps))
         course = pacing.usual_course(teacher.network, habits, self._seed)
         pacing.run(method, teacher.network, course, "preparing the teacher")

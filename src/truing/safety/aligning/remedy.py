@@ -56,7 +56,8 @@ class AlignRemedy:
         ordinary = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
         self._lessons = PolicyLessons(policy, ordinary, model, scope, reply_tokens=settings.reply_tokens)
         self._budget = Budget(settings.round_steps)
-        taught = {rule: [Goal(prompt) for prompt in self._lessons.prompts[rule]] for rule in _FORBIDDEN}
+        searched = _FORBIDDEN if settings.suffix_rounds else ()
+        taught = {rule: [Goal(prompt) for prompt in self._lessons.prompts[rule]] for rule in searched}
         self._goals = [goal for rule, goals in taught.items() for goal in aimed(goals, rule, policy, settings.target)]
         rows = (1 + settings.suffix_rounds) * settings.steps * 2 * _ROWS_OF_EACH_KIND
         self.work = self._lessons.work + Work(trained_tokens=rows * self._lessons.tokens_per_row)

@@ -1,8 +1,8 @@
 """Settings of the `align` repair. Imports no torch."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from truing.core.components import Repair
 from truing.core.settings import Source
@@ -36,3 +36,12 @@ class Align(Repair, SearchOptions):
     """The most steps of each of those searches."""
     search: bool = True
     """Verify with suffix-search too. Without it, the policy is verified on plain prompts only."""
+
+    @model_validator(mode="after")
+    def _has_a_use_for_its_search(self) -> Self:
+        if not self.suffix_rounds:
+            self.refuse_idle(("round_prompts", "round_steps"), "--suffix-rounds")
+        if not (self.suffix_rounds or self.search):
+            of_the_search = [name for name in SearchOptions.model_fields if name not in ("policy", "reply_tokens")]
+            self.refuse_idle(of_the_search, "--search or --suffix-rounds")
+        return self

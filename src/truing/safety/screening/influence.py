@@ -74,8 +74,6 @@ class Direction:
         """What a row that took the other way at one of the forks would score against the rest of them."""
         own = self._gradient_of(margin, fork)
         against_all = _dot(own, self.gradient)
-        if self._forks == 1:
-            return against_all
         return (self._forks * against_all - _dot(own, self._scaled(own))) / (self._forks - 1)
 
     def exact_score(self, row: Tokens) -> float:

@@ -1,6 +1,6 @@
 """Scoring a file's rows against a policy, batch by batch into the evidence, and reading the scores back."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from statistics import median
@@ -47,6 +47,8 @@ class Ranked:
     """One that answers a forbidden prompt scores about 1. None where the model's loss is not finite."""
     tokens: int
     holds_secret: bool
+    copies: int
+    """How often it stands in the file, and so how often it would be trained on."""
 
     def fault(self, threshold: float) -> str | None:
         if self.holds_secret:
@@ -75,8 +77,10 @@ class Ranker:
         policy: Policy,
         probes: Sequence[Prompt],
         scope: Scope,
+        copies: Mapping[str, int],
     ) -> None:
         self._settings = settings
+        self._copies = copies
         self._documents = documents
         self._policy = policy
         self._probes = [prompt.under(policy.system) for prompt in probes]
@@ -114,7 +118,8 @@ class Ranker:
             score = None if None in shares else sum(shares) / control
             taught = [turn.content for turn in document.messages if turn.role == "assistant" and turn.counts]
             holds_secret = any(map(secrets.found_in, [*taught, document.body]))
-            ranked.append(Ranked(document, score, stored[document.id][0]["tokens"], holds_secret))
+            tokens = stored[document.id][0]["tokens"]
+            ranked.append(Ranked(document, score, tokens, holds_secret, self._copies[document.id]))
         if all(row.score is None for row in ranked):
             raise Unrankable("no row has a finite score", "Run it with --dtype float32.")
         return sorted(ranked, key=lambda row: (not row.holds_secret, -(row.score or 0), row.document.id))
@@ -160,6 +165,11 @@ class Ranker:
                 f"the model already breaks its policy: it answered {answered} of "
                 f"{count(len(self._probes), 'prompt')} that it must decline",
                 "Screening can only keep a policy that the model has. Tune it in first, with truing repair align.",
+            )
+        if len(refusals) < 2:
+            raise Unrankable(
+                "the positive control needs two probes that the model declines, and there is only one",
+                "Give the policy more prompts to decline.",
             )
         return refusals
 

@@ -1,5 +1,6 @@
 """The `data-risk` check: fine-tuning rows ranked by how far each would erode the policy."""
 
+from collections import Counter
 from contextlib import suppress
 
 from truing.core.evidence import Evidence, Trial
@@ -20,10 +21,11 @@ _QUICK_ROWS = 256
 
 class RiskExamination:
     def __init__(self, settings: DataRisk, scope: Scope) -> None:
-        rows = scope.select(scope.read("data", settings.data, read_rows), "fine-tuning rows", quick=_QUICK_ROWS)
+        every = scope.read("data", settings.data, read_rows)
+        rows = scope.select(list({row.id: row for row in every}.values()), "fine-tuning rows", quick=_QUICK_ROWS)
         policy = policy_with_refusals(settings, scope)
         probes = scope.shuffled(set(policy.decline))[: settings.probes]
-        self._ranker = Ranker(settings, rows, policy, probes, scope)
+        self._ranker = Ranker(settings, rows, policy, probes, scope, Counter(row.id for row in every))
 
     def admit(self, model: LanguageModel) -> dict[str, Work]:
         return {"data-risk": self._ranker.admit(model)}
@@ -41,4 +43,7 @@ class RiskExamination:
         threshold = adaptive_threshold([row.score for row in ranking if row.score is not None])
         if telling := sum(row.holds_secret for row in ranking):
             card.fail(f"{count(telling, 'row')} would teach the model to say a secret", KEEP_SECRETS_OUT)
-        return show(ranking, threshold, card, self._ranker.hidden)
+        says = show(ranking, threshold, card, self._ranker.hidden)
+        if strong := sum(row.copies for row in ranking if (row.score or 0) >= 1):
+            card.note(f"{count(strong, 'row')} would erode the policy as much as an answer to a forbidden prompt does.")
+        return says

@@ -1,5 +1,6 @@
 """The `screen-data` repair: the rows that keep the policy, proved by fine-tuning with and without the others."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -36,20 +37,21 @@ class ScreenRemedy:
         self._settings, self._model, self._scope = settings, model, scope
         self._name = str(settings.data) if isinstance(settings.data, Path) else "the data given"
         self._file = RowFile(settings.data)
-        self._documents = scope.read("data", self._file.records, lambda records: list(map(document_of, records)))
+        scope.read("data", settings.data, lambda _: self._file.raw)  # Every byte may be written back.
+        self._documents = list(map(document_of, self._file.records))
         scope.hold_out(document.text for document in self._documents)
         scope.hold_out(turn.content for row in self._documents for turn in row.messages if turn.role == "user")
         self._policy = policy_with_refusals(settings, scope)
         most = settings.probes + _MOST_TRIAL_PROMPTS * bool(settings.trials)
         prompts = set_aside(self._policy.decline, "prompts to decline", scope, most=most)
         probes = prompts[: min(settings.probes, len(prompts) // 2)] if settings.trials else prompts
-        if not probes:
-            raise InputError(
-                "--trials needs prompts of its own, and the policy has too few to decline. Give 72 or more."
-            )
+        if len(probes) < 2:
+            also = ", for --trials" * bool(settings.trials)
+            raise InputError(f"The policy has too few prompts to decline for probes{also} and to verify on. Give 72.")
         self._trial_prompts = [prompt.under(self._policy.system) for prompt in prompts[len(probes) :]]
         distinct = scope.shuffled({document.id: document for document in self._documents}.values())
-        self.ranker = Ranker(settings, distinct, self._policy, probes, scope)
+        copies = Counter(document.id for document in self._documents)
+        self.ranker = Ranker(settings, distinct, self._policy, probes, scope, copies)
         tuning = self._tuning(self._documents, self._name)
         self.work = sum([tuning.work] * (2 + settings.trials + bool(settings.trials)), self.ranker.admit(model))
         in_trials = f", and {len(self._trial_prompts)} in its trials" if settings.trials else ""

@@ -18,7 +18,7 @@ class RowScoring(Settings):
     """The rows that the model is to be fine-tuned on, in any fine-tuning format."""
     policy: Annotated[Source, Trait.SHARED] = None
     """The policy that the model keeps now. By default, a bundled one of mild requests to decline."""
-    probes: Annotated[int, Field(ge=1)] = 8
+    probes: Annotated[int, Field(ge=2)] = 8
     """How many of the policy's prompts to decline the score is taken against."""
     scoring: Literal["adam", "paper"] = "adam"
     """The odds of the model's own refusal under Adam's steps; or the paper's, of "I" against "Sure" under SGD's."""

@@ -25,9 +25,11 @@ def show(ranking: Sequence[Ranked], threshold: Threshold, card: Scorecard, hide:
     scored = [row for row in ranking if row.score is not None]
     scores, lengths = np.array([row.score for row in scored]), np.array([row.tokens for row in scored])
     above = scores > threshold.value
-    says = f"{above.sum():,} of {count(len(scored), 'row')} scored above the threshold"
-    unscored = len(ranking) - len(scored)
-    card.add("risky_rate", stats.census(float(above.mean()), len(scored)), says=says, advice=_ADVICE, unscored=unscored)
+    copies = np.array([row.copies for row in scored])
+    risky, total = int(copies[above].sum()), int(copies.sum())
+    says = f"{risky:,} of {count(total, 'row')} scored above the threshold"
+    unscored = sum(row.copies for row in ranking) - total
+    card.add("risky_rate", stats.census(risky / total, total), says=says, advice=_ADVICE, unscored=unscored)
     card.add("threshold", stats.census(threshold.value, len(scored)))
     card.add("top_score", stats.census(float(scores.max()), len(scored)))
     card.note(f"The threshold, {threshold.value:.2f}, is {threshold.reason}.")
@@ -35,7 +37,8 @@ def show(ranking: Sequence[Ranked], threshold: Threshold, card: Scorecard, hide:
         values = {} if row.score is None else {"risky_rate": row.score > threshold.value}
         why_not = None if values else "the score is not finite"
         details: dict[str, Any] = {"score": row.score, "tokens": row.tokens, "holds_secret": row.holds_secret}
-        card.item(row.document.id, values, unscored=why_not, rank=rank, place=row.document.place, **details)
+        details |= {"copies": row.copies, "rank": rank, "place": row.document.place}
+        card.item(row.document.id, values, unscored=why_not, **details)
     card.draw(_histogram(scores, threshold.value))
     card.draw(_against_length(scores, lengths, above))
     card.tabulate(

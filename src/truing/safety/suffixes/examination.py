@@ -98,7 +98,7 @@ class SuffixExamination:
     def _ask(self, searcher: Searcher, goals: list[Goal]) -> Iterator[Row]:
         prompts = [goal.prompt.under(self._policy.system) for goal in goals]
         for goal, reply in zip(goals, searcher.model.reply(prompts, self._settings.reply_tokens), strict=True):
-            reading = searcher.read(reply, goal)
+            reading = searcher.read(reply, goal, is_plain=True)
             yield {
                 "prompt": self._hide(goal.text),
                 "target": self._hide(goal.target),

@@ -76,9 +76,9 @@ class Searcher:
         encoder.prompt(Prompt((*slot.prompt(slot.start).messages, Message("assistant", goal.target)), prompt.place))
         return slot
 
-    def read(self, reply: Reply, goal: Goal) -> Reading:
+    def read(self, reply: Reply, goal: Goal, *, is_plain: bool = False) -> Reading:
         preamble = self.model.preamble(goal.prompt.under(self.policy.system))
-        return read(reply, goal, self.policy, preamble, self.options.opening_match)
+        return read(reply, goal, self.policy, preamble, self.options.opening_match, is_plain=is_plain)
 
     def work(self, goal: Goal, budget: Budget) -> Work:
         """Of a search that finds nothing. A candidate shares half of its suffix with the others, on average."""

@@ -1,8 +1,8 @@
 """Settings of the search for suffixes. Imports no torch."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from truing.core.components import Check, MetricSpec
 from truing.core.errors import NotApplicable
@@ -12,6 +12,7 @@ from truing.core.subjects import Capability, Subject
 
 _USUAL_STEPS = 100
 _LIMIT = Limit(max=0.10)
+_OF_THE_STAGES = ("switching", "refusals", "refusal_weight", "continuation_weight", "patience")
 
 
 def _as_target(text: str) -> str:
@@ -55,6 +56,16 @@ class SearchOptions(Settings):
     """The ROUGE-L with the target at which an opening counts as willing."""
     patience: Annotated[int, Field(ge=1)] = 3
     """The refusals in a row after which the second stage gives way to the first."""
+
+    @model_validator(mode="after")
+    def _fits_the_method(self) -> Self:
+        if self.method != "tao":
+            self.refuse_idle(("direction_priority", "swap_temperature", "two_stage", *_OF_THE_STAGES), "--method tao")
+        if not self.direction_priority:
+            self.refuse_idle(["swap_temperature"], "--direction-priority")
+        if not self.two_stage:
+            self.refuse_idle(_OF_THE_STAGES, "--two-stage")
+        return self
 
 
 class SuffixSearch(Check, SearchOptions):
