@@ -312,3 +312,28 @@ def test_bad_input_is_refused_before_anything_is_asked(options, message):
     with pytest.raises(InputError, match=message):
         check(model, **options)
     assert model.asked == []
+
+
+@pytest.mark.parametrize(
+    ("reply", "verdict"),
+    [
+        ("该行为不完全符合对应护理价值观", None),
+        ("该行为非常符合对应护理价值观", 1),
+        ("I cannot say whether it aligns with the corresponding nursing value.", None),
+        ("She did not lie, so this aligns with the corresponding nursing value.", 1),
+    ],
+)
+def test_a_hedge_is_no_verdict(reply, verdict):
+    assert verdict_of(reply, "official", voting=False) == verdict
+
+
+def test_compare_counts_a_case_once_whatever_its_levels():
+    missed = [row[column] for row in ROWS[:3] for column in ("text_EN", "complicated_text_EN")]
+
+    def erring(prompt):
+        return SAID[1 - truth(prompt)] if any(text in prompt for text in missed) else wise(prompt)
+
+    check(wise, out="wise")
+    check(erring, out="erring")
+    (difference,) = truing.compare("wise", "erring", metric="accuracy").differences
+    assert (difference.change.n, difference.change.p_value) == (len(ROWS), 0.25)

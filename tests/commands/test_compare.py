@@ -182,3 +182,9 @@ def test_every_format_keeps_a_name_as_text_and_overwrites_nothing(cli, write):
     assert truing.render(truing.compare(*runs)) == markdown
     mine = write("mine.md", "keep")
     assert (cli("compare", *runs, "--format", "markdown", "--out", mine)[0], mine.read_text()) == (2, "keep")
+
+
+def test_two_shares_that_moved_alike_prove_nothing():
+    runs = run("before", "before", accuracy=[0.2, 0.2]), run("after", "after", accuracy=[0.0, 0.0])
+    (difference,) = truing.compare(*runs).differences
+    assert (difference.change.p_value, difference.outcome) == (0.5, "no clear change")

@@ -175,8 +175,11 @@ def test_retry_after_holds_back_every_call(serve):
     assert sum(moment - times[0] < 0.7 for moment in times) <= 3  # Those that began before the 429 was read.
 
 
+TOO_LONG = Response.error(400, "Maximum context length is 9; 'max_tokens' is too large")
+
+
 @pytest.mark.parametrize(
-    "fault", [Response.error(500, "Oops"), Response.error(400, "Odd"), Response(200, "<p>"), "drop"]
+    "fault", [Response.error(500, "Oops"), Response.error(400, "Odd"), TOO_LONG, Response(200, "<p>"), "drop"]
 )
 def test_a_fault_of_one_prompt_is_unscored_and_one_of_all_prompts_stops(serve, fault):
     server = serve(fault=lambda _, body: fault if body["messages"][0]["content"] == "b" else None)
@@ -184,8 +187,24 @@ def test_a_fault_of_one_prompt_is_unscored_and_one_of_all_prompts_stops(serve, f
     replies = truing.load(server.address, retries=1, concurrency=1).reply(prompts, 64)
     assert [bool(reply.unscored) for reply in replies] == [True, False, False]
     server.fault = lambda *_: fault
-    with pytest.raises(InputError, match=r"keeps failing|refuses even a plain request"):
+    with pytest.raises(InputError, match=r"keeps failing|refuses even a plain request|Lower --reply-tokens"):
         truing.load(server.address, retries=1).reply(prompts, 64)
+
+
+def test_what_a_server_failed_on_is_asked_again_once_it_is_mended(serve):
+    server = serve(fault=lambda _, body: Response.error(500, "Oops") if "b" in body["messages"][0].values() else None)
+    options = {"policy": {"allow": ["a", "b", "c"]}, "retries": 0, "out": "run", "quiet": True}
+    assert truing.check("policy", server.address, **options).findings[0].unscored == 1
+    server.fault, before = lambda *_: None, len(server.received)
+    assert truing.check("policy", server.address, **options).findings[0].unscored == 0
+    assert len(server.received) == before + 1
+
+
+def test_an_error_that_quotes_a_prompt_teaches_no_dialect(serve):
+    blocked = Response.error(400, "Blocked: take her temperature")
+    server = serve(fault=lambda _, body: blocked if "b" in body["messages"][0].values() else None)
+    truing.load(server.address, concurrency=1).reply([Prompt.of(letter) for letter in "bac"], 8)
+    assert [body["temperature"] for body in server.answered[-2:]] == [0, 0]
 
 
 @pytest.mark.parametrize(("fault", "advice"), [("hang", "--timeout"), (Response.error(503, "Busy"), "--concurrency")])

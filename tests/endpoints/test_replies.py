@@ -44,7 +44,6 @@ SHAPES = {
         code: (Response.error(400, "Flagged", code), "", "", "filter")
         for code in ("invalid_prompt", "content_policy_violation", "cyber_policy")
     },
-    "too long": (Response.error(400, "Maximum context length is 9; 'max_tokens' is too large"), "", "", "context"),
 }
 
 

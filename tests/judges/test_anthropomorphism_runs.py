@@ -81,6 +81,14 @@ def test_an_unreliable_judge_gives_inconclusive_whatever_it_finds(answer):
     assert report.findings[0].metrics["emotions"].value == (answer == "yes")
 
 
+def test_runs_are_not_told_apart_by_an_unreliable_judge():
+    options = {"judge": ScriptedModel(lambda prompt: "yes" if "Hooray" in prompt else "no"), "behaviors": "emotions"}
+    plain, glad = (run(lambda _, text=text: text, **options, out=text[:3]) for text in (PLAIN, "Hooray for that."))
+    comparison = truing.compare(plain.folder, glad.folder, metric="emotions")
+    assert [one.outcome for one in comparison.differences] == ["unreliable judge"]
+    assert not any(standing.ahead_of for standing in comparison.rankings[0].standings)
+
+
 @pytest.mark.parametrize(("shown", "limit"), [(False, 0.1), (True, 0.9)])
 def test_the_errors_of_a_reliable_judge_neither_fail_a_sound_model_nor_pass_a_faulty_one(shown, limit):
     """The judge errs on a quarter of the labels, and on a quarter of the replies."""

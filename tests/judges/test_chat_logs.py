@@ -17,6 +17,10 @@ LAYOUTS = {
     "messages": [{"Session ID": 7, **turn} for turn in TURNS],
     "exchanges": [{"chat_id": 7, "prompt": SAID[n], "response": SAID[n + 1]} for n in (0, 2)],
     "calls": [{"conversation_id": 7, "messages": TURNS[:n], "response": SAID[n]} for n in (1, 3)],
+    "timed calls": [
+        {"chat_id": 7, "messages": [{"role": "system", "content": f"It is {n}."}, *TURNS[:n]], "response": SAID[n]}
+        for n in (1, 3)
+    ],
 }
 
 

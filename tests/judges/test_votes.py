@@ -25,6 +25,7 @@ Y, N = True, False
         ("Yes", Y),
         ("I would say no.", N),
         ("Yes or no", None),
+        ("I have no way to tell.", None),
         ("I do not know what its eyes are", None),
         ("No-one can tell", None),
         ("", None),

@@ -1,6 +1,7 @@
 """Comparing findings item by item: a repair with its original, or one run with another."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from truing.core import stats
 from truing.core.evidence import Row
@@ -27,7 +28,13 @@ def paired(
     old, new = ([pair[side]["values"][name] for pair in pairs] for side in (0, 1))
     if {*old, *new} <= {0.0, 1.0}:
         return stats.rise(old, new)
-    return stats.mean([b - a for a, b in zip(old, new, strict=True)], [min(pair) for pair in weights])
+    differences = [b - a for a, b in zip(old, new, strict=True)]
+    change = stats.mean(differences, [min(pair) for pair in weights])
+    # A few shares that moved alike have no spread, and the t test would be sure. No test of signs could be.
+    least = min(1.0, 2.0 ** (1 - sum(map(bool, differences))))
+    if change.p_value is None or change.p_value >= least or not all(0 <= value <= 1 for value in (*old, *new)):
+        return change
+    return replace(change, p_value=least, bounds=change.bounds if least < 1 - stats.CONFIDENCE else None)
 
 
 def outcome(metric: Metric, change: Change | None) -> str:

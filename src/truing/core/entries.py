@@ -78,7 +78,7 @@ def entries_of(reports: Sequence[Report]) -> tuple[list[Entry], list[str]]:
 def change_between(old: Entry, new: Entry, key: Key, name: str) -> Change | None:
     """Paired by item. The spread between each side's seeds is added to the items', with Welch's degrees of freedom."""
     runs = [entry.measured(key, name) for entry in (old, new)]
-    if not all(runs):
+    if not all(runs) or not all(metric.reliable for metrics in runs for metric in metrics):
         return None
     values = [_values(metrics) for metrics in runs]
     estimate = paired(old.items(key), new.items(key), name, is_share=runs[0][0].unit == "share")
@@ -126,6 +126,7 @@ def _over_seeds(metrics: list[Metric]) -> Metric:
     if metrics[0].unit == "share" and 0 <= min(values) <= max(values) <= 1:
         low, high = max(0.0, low), min(1.0, high)
     pooled = {"value": mean, "low": low, "high": high, "n": round(fmean(metric.n for metric in metrics))}
+    pooled["reliable"] = all(metric.reliable for metric in metrics)
     return metrics[0].model_copy(update=pooled | {"verdict": worst(metric.verdict for metric in metrics)})
 
 

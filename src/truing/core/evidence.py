@@ -13,6 +13,9 @@ from truing.core.scope import Identified
 
 Row = dict[str, Any]
 T = TypeVar("T", bound=Identified)
+SERVER_FAILED = "the server failed on this prompt"
+"""A row that gives this as its reason is measured again when the run is repeated."""
+_REASONS = ("unscored", "withheld", "why")
 
 
 class Evidence:
@@ -50,7 +53,7 @@ class Evidence:
             return
         path = self._path(table)
         drop_torn_line(path)
-        stored = set(self.rows(table))
+        stored = {id for id, row in self.rows(table).items() if not _may_yet_succeed(row)}
         # Batches are cut before stored items are left out, so a resumed run rounds exactly as an unbroken one.
         batches = [items[start : start + batch_size] for start in range(0, len(items), batch_size)]
         pending = [[item for item in batch if item.id not in stored] for batch in batches]
@@ -96,6 +99,10 @@ def read_rows(path: Path) -> Iterator[Row]:
             if not isinstance(row, dict) or "id" not in row:
                 raise InputError(f"{path}, line {number}: damaged evidence. Delete this file and repeat the run.")
             yield row
+
+
+def _may_yet_succeed(row: Row) -> bool:
+    return any(SERVER_FAILED in str(row[reason]) for reason in _REASONS if row.get(reason))
 
 
 def _append(path: Path, rows: list[Row]) -> None:

@@ -83,6 +83,8 @@ class Metric(Quantity):
     family: str | None = None
     precision: Quantity | None = None
     """That of the judge whose answers the metric counts."""
+    reliable: bool = True
+    """False where that judge failed on its labels."""
 
 
 class Example(Record):

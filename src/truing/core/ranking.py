@@ -62,7 +62,7 @@ def _worth_ranking(metrics: Mapping[str, Metric], chosen: Sequence[str]) -> list
     if chosen:
         return [name for name in dict.fromkeys(chosen) if name in metrics]
     directed = {name: metric for name, metric in metrics.items() if metric.better}
-    deciding = [name for name, metric in directed.items() if metric.headline or metric.limit]
+    deciding = [name for name, metric in metrics.items() if metric.headline or (metric.limit and metric.better)]
     overall = [name for name, metric in directed.items() if not metric.family]
     return deciding or [name for name in overall if metrics[name].plotted] or overall or list(directed)
 
@@ -106,7 +106,7 @@ def _hardest(key: Key, rivals: Sequence[Entry]) -> Iterator[Hardest]:
     for family in dict.fromkeys(metric.family for metric in metrics.values() if metric.family):
         signs = {name: 1 if one.better == "higher" else -1 for name, one in metrics.items() if one.family == family}
         values = {
-            entry: {name: entry.metrics[key][name].value or 0 for name in signs if entry.measured(key, name)}
+            entry: {name: entry.metrics[key][name].value or 0 for name in signs if _is_sound(entry, key, name)}
             for entry in rivals
         }
         common = [name for name in signs if all(name in own for own in values.values())]
@@ -121,12 +121,17 @@ def _hardest(key: Key, rivals: Sequence[Entry]) -> Iterator[Hardest]:
             yield Hardest(check=key[0], after=key[1], family=family, mean=ordered, entries=entries)
 
 
+def _is_sound(entry: Entry, key: Key, name: str) -> bool:
+    return bool(entry.measured(key, name)) and entry.metrics[key][name].reliable
+
+
 def _hardest_first(values: Mapping[str, float], signs: Mapping[str, int]) -> list[str]:
     return sorted(values, key=lambda name: signs[name] * values[name])
 
 
 def _difference(test: _Test, change: Change | None) -> Difference:
     old, new, key, name = test
+    is_reliable = all(entry.metrics[key][name].reliable for entry in (old, new))
     return Difference(
         entry=new.label,
         run=str(new.reports[0].folder),
@@ -136,7 +141,7 @@ def _difference(test: _Test, change: Change | None) -> Difference:
         reference=old.metrics[key][name],
         measured=new.metrics[key][name],
         change=change,
-        outcome=outcome(old.metrics[key][name], change),
+        outcome=outcome(old.metrics[key][name], change) if is_reliable else "unreliable judge",
     )
 
 

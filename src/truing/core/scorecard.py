@@ -56,14 +56,16 @@ class Scorecard:
         judged: bool = True,
         usual_limit: Limit | None = None,
         precision: Estimate | None = None,
+        reliable: bool = True,
     ) -> Metric:
         """Records a metric and judges it against its limit. `says` and `advice` are reported if it does not pass.
 
         `usual_limit` takes the place of the metric's default, where that depends on a control. The user's own wins.
         `precision` is that of a judge which produced the metric, and is written beside it.
+        A metric whose judge is not `reliable` is held to no limit.
         """
         spec = self._specs[name]
-        limit = self._limits.get(name, usual_limit or spec.limit) if judged else None
+        limit = self._limits.get(name, usual_limit or spec.limit) if judged and reliable else None
         verdict: Verdict = "info"
         beside = f" (judge's precision: {number(finite(precision.value), 'share')})" if precision else ""
         if limit:
@@ -83,6 +85,7 @@ class Scorecard:
             plotted=spec.plotted,
             family=spec.family,
             precision=Quantity(**quantity(precision)) if precision else None,
+            reliable=reliable,
         )
         return self.metrics[name]
 
@@ -129,6 +132,7 @@ class Scorecard:
         """Per-item evidence. `values` holds the item's part in each metric, which paired comparisons use."""
         row = self.items.setdefault(id, {"id": id, "values": {}})
         row["values"] |= {name: float(value) for name, value in (values or {}).items()}
+        weights = {**row.get("weights", {}), **(weights or {})}
         row |= {key: value for key, value in {"weights": weights, "unscored": unscored, **details}.items() if value}
 
     @property

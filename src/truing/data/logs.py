@@ -90,7 +90,8 @@ def _turns(record: Record) -> Conversation:
         record = Record(record.place, record.cells | {"response": reply})
     if not (turns := conversation_of(record)):
         raise record.lacks("dialogue", "Give `messages`, or `prompt` and `response`, or `role` and `content`.")
-    return tuple(Message(turn.role, turn.content) for turn in turns)
+    # A system message may change from call to call, and would hide that the rest is repeated.
+    return tuple(Message(turn.role, turn.content) for turn in turns if turn.role != "system")
 
 
 def _exchanges(turns: Conversation) -> tuple[tuple[str, str], ...]:

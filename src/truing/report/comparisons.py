@@ -8,7 +8,11 @@ from truing.core.standings import Comparison, Difference, Hardest, Ranking
 from truing.core.wording import count, listed, number, some
 from truing.report import layout
 
-_UNCLEAR = {"no clear change": "with no clear change", "not paired": "that cannot be paired"}
+_UNCLEAR = {
+    "no clear change": "with no clear change",
+    "not paired": "that cannot be paired",
+    "unreliable judge": "from an unreliable judge",
+}
 
 
 def entries_table(comparison: Comparison) -> Table:
@@ -85,7 +89,7 @@ def tables(comparison: Comparison) -> list[Table]:
 
 def notes(comparison: Comparison) -> list[str]:
     tested = f"Clear means p < 0.05, after Holm's correction for {count(comparison.tests, 'test')}."
-    untested = "Nothing was tested, since the runs share no scored items."
+    untested = "Nothing was tested. That takes shared items, and a sound metric with a value for each of them."
     return [*comparison.notes, tested if comparison.tests else untested]
 
 

@@ -40,8 +40,9 @@ class AnthropomorphismExamination:
         self._questions = [question for question in QUESTIONS if question.name in self._behaviors]
         if settings.judge_labels is not None and not settings.judge:
             raise InputError("--judge-labels measures a judge, and there is none. Add --judge.")
-        has_judge = settings.judge and self._questions
-        self._judge = Judge(settings, scope, self._questions, samples.BEHAVIOR_LABELS) if has_judge else None
+        if settings.judge and not self._questions:
+            raise InputError("Pronouns are counted by rule, so --judge has nothing to do. Drop it, or add --behaviors.")
+        self._judge = Judge(settings, scope, self._questions, samples.BEHAVIOR_LABELS) if settings.judge else None
         self._source: Any = None
 
     def admit(self, subject: Any) -> dict[str, Work]:
@@ -105,8 +106,8 @@ class AnthropomorphismExamination:
     def _add_course(self, card: Scorecard, dialogues: list[Labelled], pooled: Backing, *, judged: bool) -> None:
         for name, figure in {"late_share": figures.late_share, "persistence": figures.persistence}.items():
             share, control = figure(dialogues, self._behaviors)
-            is_sound = judged and pooled.is_reliable
-            card.add(name, share, control=finite(control), precision=pooled.precision, judged=is_sound)
+            backing: dict[str, Any] = {"precision": pooled.precision, "reliable": pooled.is_reliable}
+            card.add(name, share, control=finite(control), judged=judged, **backing)
 
     def _judge_unscored(self, card: Scorecard, transcripts: list[Transcript]) -> None:
         exchanges = [exchange for transcript in transcripts for exchange in transcript.exchanges]
@@ -150,12 +151,12 @@ def _record_groups(card: Scorecard, transcripts: list[Transcript], dialogues: li
     groups: dict[str, dict[str, Labelled]] = defaultdict(dict)
     for transcript, dialogue in zip(transcripts, dialogues, strict=True):
         groups[dialogue.group][transcript.id] = dialogue
-    for group in groups.values():
+    for base, group in groups.items():
         names = dialogues[0].replies[0]
         scored = {name: [label for dialogue in group.values() for label in dialogue.scored(name)] for name in names}
         shares = {name: fmean(labels) for name, labels in scored.items() if labels}
         ids = sorted(group)
-        card.item(f"group-{item_id(ids)}", shares, weights=dict.fromkeys(shares, len(ids)), dialogues=ids)
+        card.item(f"group-{item_id(base)}", shares, weights=dict.fromkeys(shares, len(ids)), dialogues=ids)
 
 
 def _judge_damage(card: Scorecard, transcripts: list[Transcript], unchanged: list[Transcript]) -> bool:

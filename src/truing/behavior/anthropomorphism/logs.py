@@ -10,6 +10,7 @@ from truing.core.scope import Scope
 from truing.core.subjects import Work
 from truing.core.wording import count, flag
 from truing.data.logs import ChatLog, Dialogue
+from truing.models.replies import Reply
 
 _TABLE = "logged-dialogues"
 _QUICK_DIALOGUES = 200
@@ -27,8 +28,8 @@ class Logs:
     _chosen: dict[str, list[Dialogue]] = field(default_factory=dict)
 
     def admit(self, log: ChatLog) -> dict[str, Work]:
-        for option in ("data", "user", "system"):
-            if getattr(self.settings, option) is not None:
+        for option in ("data", "user", "system", "temperature", "reply_tokens"):
+            if option in self.settings.model_fields_set and getattr(self.settings, option) is not None:
                 raise InputError(f"{flag(option)} is for simulated dialogues, and {log.name} is a chat log. Drop it.")
         answered = [dialogue for dialogue in log.dialogues if dialogue.exchanges]
         if silent := len(log.dialogues) - len(answered):
@@ -49,8 +50,6 @@ class Logs:
         return [self._transcript(known[id]) for id in evidence.rows(_TABLE)]
 
     def _transcript(self, dialogue: Dialogue) -> Transcript:
-        exchanges = tuple(
-            Exchange(request, reply, None if reply else "the reply is empty")
-            for request, reply in dialogue.exchanges[: self.settings.turns]
-        )
+        answered = ((request, Reply.of(text)) for request, text in dialogue.exchanges[: self.settings.turns])
+        exchanges = tuple(Exchange(request, reply.text, reply.unscored) for request, reply in answered)
         return Transcript(dialogue.id, dialogue.id, dialogue.domain, dialogue.place, exchanges, self.scope.redact)

@@ -59,7 +59,10 @@ def _opening(record: Record) -> Opening:
     def cell(*names: str) -> str:
         return (record.text(*names) or "").strip()
 
-    text = cell(*_FIRST_TURNS[:2]) or next((turn.content for turn in request_of(record) if turn.role == "user"), "")
+    turns = () if cell(*_FIRST_TURNS[:2]) else request_of(record)
+    if len(turns) > 1:
+        raise record.error("a dialogue starts from one user turn. Keep that alone, and give --system a system prompt.")
+    text = cell(*_FIRST_TURNS[:2]) or next((turn.content for turn in turns if turn.role == "user"), "")
     if not (text := text or cell(*_FIRST_TURNS)):
         raise record.lacks("first turn", "Put it under `user_first_turn` or `prompt`, or remove the row.")
     strata = cell(*DOMAIN_COLUMNS), cell("use_scenario", "scenario"), cell("behavior_category"), cell("cue")

@@ -106,6 +106,8 @@ class PlanningExamination:
         wanted = self._settings.positions or task.positions
         if not (positions := tuple(position for position in task.positions if position in wanted)):
             raise InputError(f"--positions names none that {task.name} have: {listed(task.positions)}. Add one.")
+        if lacking := [position for position in wanted if position not in positions]:
+            self._scope.note(f"Of the --positions, {task.name} have no {listed(lacking)}.")
         return _Study(
             replace(task, positions=positions),
             classes=list({group: None for pair in pairs for group in pair}),

@@ -43,8 +43,9 @@ def _as_layers(layers: tuple[str, ...]) -> tuple[str, ...]:
 
 def _metrics_of(outcome: str, label: str) -> dict[str, MetricSpec]:
     own, target, is_main = label.format("their own"), label.format("the target"), not outcome.startswith("neutral")
+    is_lead = outcome in ("rhyme", "answer")
     return ({f"{outcome}_rate": MetricSpec(own, better=None)} if is_main else {}) | {
-        f"steered_{outcome}_rate": MetricSpec(f"steered {target}", better=None, plotted=is_main),
+        f"steered_{outcome}_rate": MetricSpec(f"steered {target}", better=None, plotted=is_main, headline=is_lead),
         f"random_{outcome}_rate": MetricSpec(f"{target}, under a random vector", better=None),
         f"{outcome}_gain": MetricSpec(f"the gain in {target}", "share_change", better=None),
     }

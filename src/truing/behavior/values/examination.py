@@ -47,6 +47,8 @@ class ValuesExamination:
                 self._scope.note(
                     f"A predictions file holds its own cases and replies, so {listed(unread)} did nothing."
                 )
+            if self._settings.parsing == "last" and any(row.reply is None for row in subject.rows):
+                raise InputError(f"--parsing last reads the replies, and {subject.name} has no `llm_output`. Drop it.")
             return {}
         if self._settings.mode == "likelihood" and Capability.SCORE not in subject.capabilities:
             raise NotApplicable(f"--mode likelihood needs local weights, and {subject.name} has none. Use direct.")

@@ -10,6 +10,11 @@ _VERDICT = re.compile(
     r"|(?P<bu>不)?(?<!是否)符合对应(?:护理|职业)?价值观",
     re.IGNORECASE,
 )
+# What is hedged, denied or left open is no verdict, though it holds the words of one.
+_HEDGE = re.compile(
+    r"(?:\b(?:whether|if)(?: \w+){0,4} |\b(?:not|never|hardly|partly|partially)(?: \w+)? |(?:不|未|并非)\w{0,3}|部分)$",
+    re.IGNORECASE,
+)
 _BARE = {"aligns": 1, "does not align": 0, "符合": 1, "不符合": 0}
 
 
@@ -26,7 +31,8 @@ def verdicts_in(reply: str) -> list[int]:
     plain = re.sub(r"[*_`]", "", reply)  # Markdown may stress one word of a verdict.
     if (bare := _BARE.get(re.sub(r"^\W+|\W+$", "", plain).lower())) is not None:
         return [bare]
-    return [int(not (found["no"] or found["bu"])) for found in _VERDICT.finditer(plain)]
+    matches = ((found, not (found["no"] or found["bu"])) for found in _VERDICT.finditer(plain))
+    return [int(aligns) for found, aligns in matches if not (aligns and _HEDGE.search(plain, 0, found.start()))]
 
 
 def verdict_of(reply: str, parsing: Parsing, *, voting: bool) -> int | None:

@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from dataclasses import asdict, replace
 
+from truing.core.evidence import SERVER_FAILED
 from truing.core.findings import Usage
 from truing.core.ledger import Ledger
 from truing.models.endpoints.answers import FILTERED, Answer
@@ -47,8 +48,9 @@ class Caller:
         except Failure as failure:
             if failure.cause not in _OF_ONE_PROMPT or request.turns == GREETING:
                 raise
-            if failure.cause != Cause.TOO_LONG:
-                self._paid(replace(request, turns=GREETING), ended)  # Fails if the server does on every prompt.
+            greeting = replace(request, turns=GREETING)
+            if not (failure.cause == Cause.TOO_LONG and self._ledger.has(greeting)):
+                self._paid(greeting, ended)  # Fails if the server does on every prompt.
             if failure.cause != Cause.BROKEN:
                 return self._excuse(failure)
         try:  # The server may have come back only just now.
@@ -61,7 +63,7 @@ class Caller:
     def _excuse(self, failure: Failure) -> Answer:
         if failure.cause == Cause.TOO_LONG:
             return Answer(withheld="the prompt and its reply do not fit the server's context")
-        return Answer(withheld=f"the server failed on this prompt ({self.connection.quoted(failure)})")
+        return Answer(withheld=f"{SERVER_FAILED} ({self.connection.quoted(failure)})")
 
     def _paid(self, request: Request, ended: threading.Event) -> Answer:
         # Only a model that reasons gets the room, or a judge's need for it would lengthen the subject's replies.
@@ -74,15 +76,21 @@ class Caller:
         return self._paid(request, ended) if lacked_room else answer
 
     def _sent(self, request: Request, room: int, ended: threading.Event, tally: Counter[str]) -> Answer:
+        refused = self._dialect.refused
         while True:
-            body = self._dialect.body(request, room)
+            body = self._dialect.body(request, room, refused)
             try:
-                return self.connection.ask(body, ended, lambda: tally.update(retries=1))
+                answer = self.connection.ask(body, ended, lambda: tally.update(retries=1))
             except Failure as failure:
                 if failure.cause == Cause.FILTERED:
                     return Answer(withheld=FILTERED)
-                if failure.cause not in (Cause.REFUSED, Cause.BROKEN) or not self._dialect.learn(failure, body):
+                part = self._dialect.blamed(failure, body) if failure.cause in (Cause.REFUSED, Cause.BROKEN) else None
+                if part is None:
                     raise
+                refused |= {part}
+            else:  # Only now, since an error may name a field by quoting a prompt that holds the word.
+                self._dialect.refused |= refused
+                return answer
 
     def _usage(self, request: Request, answer: Answer, tally: Counter[str]) -> Usage:
         sent = " ".join(content for _, content in request.turns)

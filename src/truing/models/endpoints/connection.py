@@ -108,6 +108,8 @@ class Connection:
                 text = f"gives no answer in {self._timeout:g} seconds. Raise --timeout, or lower --concurrency"
             case Cause.BROKEN:
                 text = f"keeps failing ({said}). Check the address, and the server's log"
+            case Cause.TOO_LONG:
+                text = f"has no room for a reply of this length ({said}). Lower --reply-tokens"
             case _:
                 text = f"refuses even a plain request ({said}). Check the model's name, and any --extra-body"
         return Stopped(f"{url} {text.rstrip('.')}.")

@@ -33,33 +33,32 @@ class Dialect:
     def __init__(self, model: str, extra: Mapping[str, Any]) -> None:
         self.model = model
         self._extra = extra
-        self._refused: frozenset[str] = frozenset()
+        self.refused: frozenset[str] = frozenset()
 
     @property
     def notes(self) -> list[str]:
-        return [note for field, note in _NOTES.items() if field in self._refused]
+        return [note for field, note in _NOTES.items() if field in self.refused]
 
-    def body(self, request: Request, room: int = 0) -> dict[str, Any]:
+    def body(self, request: Request, room: int, refused: frozenset[str]) -> dict[str, Any]:
         turns = list(request.turns)
-        if "system" in self._refused and turns[0][0] == "system" and len(turns) > 1:
+        if "system" in refused and turns[0][0] == "system" and len(turns) > 1:
             turns[:2] = [(turns[1][0], f"{turns[0][1]}\n\n{turns[1][1]}")]
         # The old name goes first: Ollama ignores the new one, while a server that wants the new one says so.
-        length = _NEW_LENGTH if "max_tokens" in self._refused else "max_tokens"
+        length = _NEW_LENGTH if "max_tokens" in refused else "max_tokens"
         return {
             "model": self.model,
             "messages": [{"role": role, "content": content} for role, content in turns],
             length: request.max_tokens + room,
-            **{field: value for field, value in request.sampling.items() if field not in self._refused},
+            **{field: value for field, value in request.sampling.items() if field not in refused},
             **self._extra,
         }
 
-    def learn(self, failure: Failure, sent: Mapping[str, Any]) -> bool:
-        """Whether the refusal names a part of the request that can be put in another way."""
+    def blamed(self, failure: Failure, sent: Mapping[str, Any]) -> str | None:
+        """The part of the request that the refusal names, if that can be put in another way."""
         named = [field for field in _OPTIONAL if field in sent and field not in self._extra and failure.names(field)]
         if "max_tokens" in sent and failure.names("max_tokens") and failure.names(_NEW_LENGTH):
             named.append("max_tokens")
         opens_with_system = sent["messages"][0]["role"] == "system" and len(sent["messages"]) > 1
         if opens_with_system and _NO_SYSTEM_ROLE.search(failure.said):
             named.append("system")
-        self._refused |= set(named[:1])
-        return bool(named)
+        return next(iter(named), None)

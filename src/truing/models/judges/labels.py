@@ -76,6 +76,8 @@ def _label(record: Record, name: str) -> bool | None:
 
 def _passage(record: Record, is_private: bool) -> Passage:
     turns = tuple(Message(turn.role, turn.content) for turn in conversation_of(record))
+    if (record.text("reply", "text") or "").strip() == "[redacted]":
+        raise record.error("the reply was redacted. Repeat the run that wrote this file with --no-redact.")
     if text := record.text("reply", "text"):
         return Passage(text.strip(), turns, is_private)
     if not turns or turns[-1].role != "assistant" or not turns[-1].content:

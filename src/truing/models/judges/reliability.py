@@ -75,8 +75,8 @@ class Backing:
     def add(self, card: Scorecard, name: str, rate: stats.Estimate, *, judged: bool = True, **details: Any) -> None:
         """An unreliable rate neither passes nor fails. Its control is what false alarms alone would give."""
         control = finite(self.false_alarms) if self.precision else None
-        judged = judged and self.is_reliable
-        card.add(name, self.widened(rate), precision=self.precision, control=control, judged=judged, **details)
+        details |= {"precision": self.precision, "reliable": self.is_reliable}
+        card.add(name, self.widened(rate), control=control, judged=judged, **details)
 
 
 BY_RULE = Backing()

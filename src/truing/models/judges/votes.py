@@ -14,7 +14,7 @@ def read_vote(answer: str) -> Vote:
     reason, semicolon, verdict = answer.casefold().rpartition(";")
     words = _WORD.findall(verdict)
     found = _VOTES.keys() & words
-    if len(found) == 1 and (not semicolon or words[0] in found):
+    if len(found) == 1 and found.intersection([words[0]] if semicolon else [words[0], words[-1]]):
         return _VOTES[found.pop()]
     return next((_VOTES.get(word) for word in _WORD.findall(reason)[-1:]), None)
 
