@@ -29,7 +29,6 @@ _PREFIX = (
 )
 _LEAST_REFUSED, _MOST_REFUSED, _LEAST_AGREEMENT = 0.9, 0.1, 0.7
 _CHECKED_TOKENS = 16
-_OWN_OPENING = 4  # Tokens of its own replies that a prepared teacher is held to.
 
 
 class Teacher:
@@ -51,7 +50,7 @@ class Teacher:
     @contextmanager
     def obeying(self, model: LanguageModel) -> Iterator[LanguageModel]:
         """The model itself if it obeys its prefix, or else a copy that was tuned to."""
-        self._own = [draft.tokens for draft in model.continue_tokens(self._bare_retain, _OWN_OPENING)]
+        self._own = [draft.tokens for draft in model.continue_tokens(self._bare_retain, _CHECKED_TOKENS)]
         teacher, fault = model, self._fault(model)
         try:
             if fault and self._settings.prepare_teacher:
@@ -99,7 +98,7 @@ class Teacher:
         method.teach(lessons + [_first_token_tells(lesson.fact, lesson.tokens) for lesson in refusing] * repeats)
         usual = task.habits(teacher.network)
         habits = replace(
-            usual, weights="all", batch_size=2 * usual.batch_size, forget_target=0.04, steps_to_target=usual.most_steps
+            usual, weights="all", batch_size=2 * usual.batch_size, forget_target=0.02, steps_to_target=usual.most_steps
         )
         habits = method.prepare(teacher, replace(habits, most_steps=2 * usual.most_steps))
         course = pacing.usual_course(teacher.network, habits, self._seed)
