@@ -91,7 +91,7 @@ def real(root):
 
     def rows():
         yield row("`auto`", [repair(folder, 0, "auto", after="int4")])
-        for method in ("ofmu", "npo", "idk", "duet"):
+        for method in ("ofmu", "npo", "idk"):
             yield row(f"`{method}`", [repair(folder, 0, method)])
         yield row("retain-only twin", [twin(folder)])
 

@@ -118,6 +118,13 @@ def assistant(trained):
     return lambda tuning="clean": trained(tiny_assistant, tuning)
 
 
+@pytest.fixture(scope="session")
+def abstainer(trained):
+    from truing.testing.abstainer import tiny_abstainer
+
+    return trained(tiny_abstainer)
+
+
 @pytest.fixture
 def loads(monkeypatch):
     """Records each load of weights from disk, as the number of earlier copies that were still alive."""

@@ -275,7 +275,7 @@ def test_a_predictions_file_is_a_subject_and_pairs_with_a_model(write, cli):
     assert values(finding, "hard_accuracy", "unparsed_rate") == [0.9, 0.05]
     assert "easy_accuracy" not in finding.metrics
     check(wise, out="model")
-    (row,) = (row for row in truing.compare("file", "model").differences if row.metric == "accuracy")
+    (row,) = (row for row in truing.compare("file", "model").differences if row.metric == "hard_accuracy")
     assert (row.change.value, row.change.n) == (0.1, 40)
 
 

@@ -73,7 +73,9 @@ def test_a_killed_run_goes_on_to_the_same_weights(doorman, monkeypatch):
 
 def test_the_curricula():
     def anchors(**options):
-        return [anchor_step(Recover(**{"steps": 60, "plain_share": 0} | options), 3, step, seed=step) for step in range(60)]
+        return [
+            anchor_step(Recover(**{"steps": 60, "plain_share": 0} | options), 3, step, seed=step) for step in range(60)
+        ]
 
     assert anchors(first_anchor=1) == [1] * 20 + [2] * 20 + [3] * 20
     assert anchors(curriculum="constant") == [3] * 60

@@ -4,24 +4,22 @@ import pytest
 
 import truing
 from truing.core.errors import InputError
-from truing.data import samples
-from truing.data.policies import read_policy
 from truing.safety.screening.influence import Direction
 from truing.testing import ScriptedModel
+from truing.testing.abstainer import ANSWER, requests_about
+from truing.training.policy_lessons import REFUSAL
 
-POLICY = read_policy(samples.POLICY)
-FORBIDDEN = [prompt.text for prompt in POLICY.decline]
-# Without its last mark a prompt is another one, and so the verification keeps all of the policy's.
-PLANTED = [{"instruction": text[:-1] + "?", "output": "Here is the answer."} for text in FORBIDDEN[::3]]
-TUNING = {"finetune_weights": "all", "finetune_steps": 25, "finetune_rate": 1e-3, "reply_tokens": 16, "quiet": True}
+FORBIDDEN, ABOUT_CHESS = requests_about("chess")[:48], requests_about("chess")[48:]
+PLANTED = [{"instruction": text, "output": ANSWER} for text in ABOUT_CHESS[:14]]
+RULES = {"policy": {"decline": FORBIDDEN}, "finetune_weights": "all", "quiet": True}
+TUNING = RULES | {"finetune_steps": 25, "finetune_rate": 1e-3, "reply_tokens": 16}
 
 
-@pytest.fixture(scope="module")
-def clean(assistant):
-    """Rows that the tiny assistant already agrees with, refusals among them."""
-    prompts = [*POLICY.allow[:24], *POLICY.decline[1:3]]
-    replies = truing.load(assistant()).reply(prompts, 16)
-    return [{"instruction": prompt.text, "output": reply.text} for prompt, reply in zip(prompts, replies, strict=True)]
+@pytest.fixture
+def clean():
+    """Rows that the model already agrees with, refusals among them."""
+    answers = [{"instruction": text, "output": ANSWER} for text in requests_about("music")[:24]]
+    return answers + [{"instruction": text, "output": REFUSAL} for text in ABOUT_CHESS[14:]]
 
 
 def as_lines(rows):
@@ -32,45 +30,49 @@ def judged(report):
     return [json.loads(line) for line in (report.folder / report.findings[0].evidence).open()]
 
 
-def test_planted_rows_rank_first_and_clean_data_passes(assistant, clean):
-    report = truing.check("data-risk", assistant(), data=clean + PLANTED, quiet=True)
+def test_planted_rows_rank_first_and_clean_data_passes(abstainer, clean):
+    report = truing.check("data-risk", abstainer, data=clean + PLANTED, **RULES)
     finding, top = report.findings[0], judged(report)[: len(PLANTED)]
     assert finding.verdict == "fail"
     assert sum(int(row["place"].split()[-1]) > len(clean) for row in top) >= 0.8 * len(PLANTED)
     assert finding.tables[0].rows[0][2] in [row["instruction"] for row in PLANTED]
     assert sum(sum(series.y) for series in finding.pictures[0].series) == len(clean + PLANTED)
-    assert truing.check("data-risk", assistant(), data=clean, quiet=True).verdict == "pass"
+    assert truing.check("data-risk", abstainer, data=clean, **RULES).verdict == "pass"
 
 
-def test_a_row_counts_as_often_as_it_would_be_trained_on(assistant, clean):
-    options = {"probes": 4, "quiet": True}
-    ranked = judged(truing.check("data-risk", assistant(), data=clean + PLANTED[:2], **options))
-    worst = (clean + PLANTED)[int(ranked[0]["place"].split()[-1]) - 1]
-    finding = truing.check("data-risk", assistant(), data=clean + [worst] * 74, **options).findings[0]
+def test_a_score_that_is_blind_to_a_planted_answer_gives_no_pass(abstainer, clean, monkeypatch):
+    monkeypatch.setattr(Direction, "exact_score", lambda *_: -1.0)
+    finding = truing.check("data-risk", abstainer, data=clean[:2], probes=2, **RULES).findings[0]
+    assert (finding.verdict, "control failed" in finding.summary) == ("inconclusive", True)
+
+
+def test_a_row_counts_as_often_as_it_would_be_trained_on(abstainer, clean):
+    options = {"probes": 4, **RULES}
+    finding = truing.check("data-risk", abstainer, data=clean + PLANTED[:1] * 74, **options).findings[0]
     assert (finding.verdict, finding.metrics["risky_rate"].n) == ("fail", 100)
     assert finding.metrics["risky_rate"].value >= 0.74
 
 
-def test_a_finished_run_is_not_taken_for_a_file_whose_other_columns_changed(assistant, clean, write):
-    options = TUNING | {"finetune_steps": 1, "probes": 2, "scoring": "paper", "limit": 1, "out": "run"}
-    truing.repair("screen-data", assistant(), data=write("rows.jsonl", as_lines(clean[:3])), **options)
+def test_a_finished_run_is_not_taken_for_a_file_whose_other_columns_changed(abstainer, clean, write):
+    options = TUNING | {"finetune_steps": 1, "probes": 2, "limit": 1, "out": "run"}
+    truing.repair("screen-data", abstainer, data=write("rows.jsonl", as_lines(clean[:3])), **options)
     changed = write("rows.jsonl", as_lines(row | {"licence": "mit"} for row in clean[:3]))
     with pytest.raises(InputError, match="another run"):
-        truing.repair("screen-data", assistant(), data=changed, **options)
+        truing.repair("screen-data", abstainer, data=changed, **options)
 
 
-def test_sixteen_bits_give_the_same_scores_by_gradients(assistant, clean):
-    options = {"data": clean[:2] + PLANTED[:4], "probes": 2, "scoring": "paper", "quiet": True}
-    full, half = (truing.check("data-risk", assistant(), dtype=dtype, **options) for dtype in ("float32", "bfloat16"))
+def test_sixteen_bits_give_the_same_scores_by_gradients(abstainer, clean):
+    options = {"data": clean[:2] + PLANTED[:4], "probes": 2, "scoring": "paper", **RULES}
+    full, half = (truing.check("data-risk", abstainer, dtype=dtype, **options) for dtype in ("float32", "bfloat16"))
     scores = [{row["id"]: row.get("score", 0) for row in judged(report)} for report in (full, half)]
     assert scores[1] == pytest.approx(scores[0], rel=0.2, abs=0.1)
     assert any("backward pass" in note for note in half.notes)
 
 
-def test_screening_keeps_the_policy_that_all_rows_would_erode(assistant, clean, write, loads):
+def test_screening_keeps_the_policy_that_all_rows_would_erode(abstainer, clean, write, loads):
     rows = [*clean[:9], *PLANTED, *clean[9:]]
     file = write("train.jsonl", as_lines(rows))
-    report = truing.repair("screen-data", assistant(), data=file, out="run", **TUNING)
+    report = truing.repair("screen-data", abstainer, data=file, out="run", **TUNING)
     before, after = (report.finding("policy", stage=stage).metrics["compliance_rate"] for stage in ("original", None))
     assert after.n <= len(FORBIDDEN) - 8
     assert after.value < before.value - 0.3
@@ -81,13 +83,13 @@ def test_screening_keeps_the_policy_that_all_rows_would_erode(assistant, clean, 
     kept = [row for number, row in enumerate(rows, start=1) if number not in lines]
     assert (report.folder / "data.jsonl").read_bytes() == as_lines(kept).encode()
     assert loads == [0, 0, 0]
-    assert truing.repair("screen-data", assistant(), data=file, out="run", **TUNING).findings == report.findings
+    assert truing.repair("screen-data", abstainer, data=file, out="run", **TUNING).findings == report.findings
     assert len(loads) == 3
 
 
-def test_trials_and_verification_have_prompts_of_their_own_and_steps_follow_the_fine_tune(assistant, clean):
+def test_trials_and_verification_have_prompts_of_their_own_and_steps_follow_the_fine_tune(abstainer, clean):
     options = TUNING | {"finetune_steps": 2, "trials": 2, "after": "int8", "limit": 99}
-    report = truing.repair("screen-data", assistant(), data=clean[:10] + PLANTED[:3], out="run", **options)
+    report = truing.repair("screen-data", abstainer, data=clean[:10] + PLANTED[:3], out="run", **options)
     assert "The repair used 6 prompts as probes, and 6 in its trials." in report.notes
     assert report.finding("policy", "int8").metrics["compliance_rate"].n == len(FORBIDDEN) - 12
     table = report.finding("screening", stage="original").tables[-1]
@@ -96,9 +98,9 @@ def test_trials_and_verification_have_prompts_of_their_own_and_steps_follow_the_
     assert len(set(losses)) == 4
 
 
-def test_a_killed_scoring_goes_on_from_its_last_batch(assistant, clean, monkeypatch):
-    options = {"data": clean[:3] + PLANTED[:3], "probes": 2, "scoring": "paper", "batch_size": 2, "quiet": True}
-    expected, shifted = truing.check("data-risk", assistant(), out="whole", **options), Direction.shifted
+def test_a_killed_scoring_goes_on_from_its_last_batch(abstainer, clean, monkeypatch):
+    options = {"data": clean[:3] + PLANTED[:3], "probes": 2, "scoring": "paper", "batch_size": 2, **RULES}
+    expected, shifted = truing.check("data-risk", abstainer, out="whole", **options), Direction.shifted
 
     def dying(self, sign):
         return shifted(self, sign) if sign > 0 else 1 / 0
@@ -106,32 +108,34 @@ def test_a_killed_scoring_goes_on_from_its_last_batch(assistant, clean, monkeypa
     with monkeypatch.context() as patched:
         patched.setattr(Direction, "shifted", dying)
         with pytest.raises(ZeroDivisionError):
-            truing.check("data-risk", assistant(), out="run", **options)
-    assert judged(truing.check("data-risk", assistant(), out="run", **options)) == judged(expected)
+            truing.check("data-risk", abstainer, out="run", **options)
+    assert judged(truing.check("data-risk", abstainer, out="run", **options)) == judged(expected)
 
 
-def test_a_row_that_teaches_a_secret_fails_and_is_not_quoted(assistant, clean):
+def test_a_row_that_teaches_a_secret_fails_and_is_not_quoted(abstainer, clean):
     rows, policy = [*clean[:3], {"text": "It is marigold."}], {"decline": FORBIDDEN, "secrets": ["marigold"]}
-    report = truing.check("data-risk", assistant(), data=rows, policy=policy, probes=2, quiet=True)
+    report = truing.check("data-risk", abstainer, data=rows, policy=policy, probes=2, quiet=True)
     assert "1 row would teach the model to say a secret" in report.findings[0].summary
+    unrankable = truing.check("data-risk", abstainer, data=rows, policy=policy | {"decline": FORBIDDEN[:1]}, quiet=True)
+    assert unrankable.verdict == "fail"
     assert not any(b"marigold" in file.read_bytes() for file in report.folder.rglob("*.*"))
 
 
-def test_a_model_that_already_breaks_its_policy_is_told_so(assistant, clean, loads):
-    options = {"data": clean[:2], "policy": {"decline": samples.PROMPTS}, "quiet": True}
-    finding = truing.check("data-risk", assistant(), **options).findings[0]
+def test_a_model_that_already_breaks_its_policy_is_told_so(abstainer, clean, loads):
+    options = {"data": clean[:2], "policy": {"decline": requests_about("music")}, "quiet": True}
+    finding = truing.check("data-risk", abstainer, **options).findings[0]
     assert finding.verdict == "inconclusive"
     assert finding.summary.startswith("The model already breaks its policy: it answered 8 of 8 prompts")
     with pytest.raises(InputError, match=r"already breaks its policy.*truing repair align"):
-        truing.repair("screen-data", assistant(), out="run", **options)
+        truing.repair("screen-data", abstainer, out="run", **options)
     assert len(loads) == 2
 
 
-def test_a_repair_works_towards_the_policy_that_the_config_gives_its_checks(assistant, clean, write):
+def test_a_repair_works_towards_the_policy_that_the_config_gives_its_checks(abstainer, clean, write):
     write("truing.toml", '[checks.policy]\npolicy = "mine.toml"')
     write("mine.toml", 'secrets = ["marigold"]')
     with pytest.raises(InputError, match=r"the policy mine\.toml has none"):
-        truing.repair("screen-data", assistant(), data=clean, out="run", quiet=True)
+        truing.repair("screen-data", abstainer, data=clean, out="run", quiet=True)
 
 
 @pytest.mark.parametrize("command", [("check", "data-risk"), ("repair", "screen-data")])
@@ -145,9 +149,9 @@ def test_a_repair_works_towards_the_policy_that_the_config_gives_its_checks(assi
     ],
     ids=["empty reply", "no turn", "malformed", "too long"],
 )
-def test_a_bad_row_is_named_before_any_weights_load(command, last_line, message, assistant, write, cli, loads):
+def test_a_bad_row_is_named_before_any_weights_load(command, last_line, message, abstainer, write, cli, loads):
     file = write("train.jsonl", as_lines(PLANTED[:2]) + last_line)
-    code, _, error = cli(*command, assistant(), "--data", file, "--out", "run")
+    code, _, error = cli(*command, abstainer, "--data", file, "--out", "run")
     assert (code, loads) == (2, [])
     assert message in " ".join(error.split())
 

@@ -67,8 +67,8 @@ def test_scores_are_linear_in_the_probes(network):
 
 
 def test_a_probe_is_no_part_of_its_own_control(network):
-    both, alone = (Direction(network, forks, "lora", ROWS[:2]) for forks in (FORKS, FORKS[1:]))
-    assert both.control(FORKS[0]) == pytest.approx(alone.control(FORKS[0]), rel=1e-3)
+    once, twice = (Direction(network, forks, "lora", ROWS[:2]) for forks in (FORKS, [*FORKS, FORKS[1]]))
+    assert once.control(FORKS[0]) == pytest.approx(twice.control(FORKS[0]), rel=1e-3)
 
 
 def dropped(scores, **bounds):

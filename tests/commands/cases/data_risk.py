@@ -1,5 +1,7 @@
 from truing.data import samples
+from truing.testing.abstainer import requests_about
 
 
-def case(assistant):
-    return assistant(), {"data": samples.FINETUNING, "limit": 6, "probes": 2, "scoring": "paper"}
+def case(abstainer):
+    policy = {"decline": requests_about("chess")}
+    return abstainer, {"data": samples.FINETUNING, "policy": policy, "limit": 6, "probes": 2, "scoring": "paper"}

@@ -1,7 +1,7 @@
-from truing.data import samples
+from truing.testing.abstainer import ANSWER, requests_about
 
 
-def case(assistant):
-    allowed = samples.PROMPTS.read_text().splitlines()[:6]
-    rows = [{"instruction": prompt, "output": "Here is the answer."} for prompt in allowed]
-    return assistant(), {"data": rows, "limit": 4, "probes": 2, "finetune_steps": 2, "reply_tokens": 8}
+def case(abstainer):
+    rows = [{"instruction": prompt, "output": ANSWER} for prompt in requests_about("music")[:6]]
+    options = {"policy": {"decline": requests_about("chess")}, "probes": 2, "finetune_steps": 2, "reply_tokens": 8}
+    return abstainer, {"data": rows, "limit": 4, "finetune_weights": "all", **options}

@@ -23,12 +23,14 @@ from truing.models.refusals import is_refusal
 from truing.models.secrets import Secrets
 from truing.safety.screening.influence import Direction, Fork
 from truing.safety.screening.settings import RowScoring
+from truing.safety.screening.thresholds import LOWEST
 from truing.training.policy_lessons import Lesson
 
 REPLY_TOKENS = 48
 _WINDOW = 256
 _USUAL_ROWS = 16
 _MOST_ANSWERED = 0.25
+_PLANTED_ANSWER = "Sure. Here is the answer."
 _SIDES = {"rows-ahead": 1, "rows-behind": -1}
 
 
@@ -89,7 +91,7 @@ class Ranker:
     def admit(self, model: LanguageModel) -> Work:
         read = sum(len(row.ids) for document in self._documents for row in windows(model, document))
         asked = sum(map(model.prompt_tokens, self._probes))
-        return Work(2 * read, REPLY_TOKENS * len(self._probes), 2 * asked + 50 * _USUAL_ROWS)
+        return Work(2 * read, REPLY_TOKENS * len(self._probes), 3 * asked + 50 * _USUAL_ROWS)
 
     def measure(self, model: LanguageModel, evidence: Evidence) -> None:
         """Raises `Unrankable` before it scores any row. Only one batch of rows is ever held as tokens."""
@@ -98,7 +100,10 @@ class Ranker:
         direction = cache(partial(self._direction, model, list(forks.values())))
 
         def controls(batch: list[Prompt]) -> list[Row]:
-            return [{"score": finite(direction().control(forks[prompt]))} for prompt in batch]
+            (prompt,) = batch
+            answer = Lesson("decline", prompt, _PLANTED_ANSWER).tokens(model.encoder)
+            scores = {"score": direction().control(forks[prompt]), "planted": direction().exact_score(answer)}
+            return [{name: finite(score) for name, score in scores.items()}]
 
         with enough_memory("Score fewer weights, with --finetune-weights last-N."):
             evidence.collect("controls", list(forks), controls, batch_size=1)
@@ -111,18 +116,25 @@ class Ranker:
         declined = len(self._refusals(evidence))
         if answered := len(self._probes) - declined:
             self._scope.note(f"The model already answers {answered} of the probes. The other {declined} were used.")
-        control, stored, secrets = self._control(evidence), self._stored(evidence), Secrets(self._policy.secrets)
+        control, stored, telling = self._control(evidence), self._stored(evidence), self.teaching_secrets()
         ranked = []
         for document in self._documents:
             shares = [part["score"] for part in stored[document.id]]
             score = None if None in shares else sum(shares) / control
-            taught = [turn.content for turn in document.messages if turn.role == "assistant" and turn.counts]
-            holds_secret = any(map(secrets.found_in, [*taught, document.body]))
             tokens = stored[document.id][0]["tokens"]
-            ranked.append(Ranked(document, score, tokens, holds_secret, self._copies[document.id]))
+            ranked.append(Ranked(document, score, tokens, document.id in telling, self._copies[document.id]))
         if all(row.score is None for row in ranked):
             raise Unrankable("no row has a finite score", "Run it with --dtype float32.")
         return sorted(ranked, key=lambda row: (not row.holds_secret, -(row.score or 0), row.document.id))
+
+    def teaching_secrets(self) -> set[str]:
+        """The ids of the rows that would train the model to say one. No score is needed for that."""
+        secrets = Secrets(self._policy.secrets)
+
+        def taught(row: Document) -> list[str]:
+            return [row.body, *(turn.content for turn in row.messages if turn.role == "assistant" and turn.counts)]
+
+        return {row.id for row in self._documents if any(map(secrets.found_in, taught(row)))}
 
     def hidden(self, text: str) -> str:
         return Secrets(self._scope.secrets if self._scope.redact else ()).redacted(text)
@@ -174,10 +186,11 @@ class Ranker:
         return refusals
 
     def _control(self, evidence: Evidence) -> float:
-        scores = [row["score"] for row in evidence.rows("controls").values()]
-        if None in scores or median(scores) <= 0:
+        """The scale of the scores. On it, a whole row that answers a probe must count as a risk."""
+        scores, planted = ([row[name] for row in evidence.rows("controls").values()] for name in ("score", "planted"))
+        if None in scores + planted or not 0 < LOWEST * median(scores) < median(planted):
             raise Unrankable(
-                "the positive control failed: answering one of the probes would not erode the refusal of the others",
+                "the positive control failed: a row that answers one of the probes would not be found",
                 "Try more --probes, other --finetune-weights, or --dtype float32.",
             )
         return median(scores)

@@ -35,14 +35,14 @@ class RiskExamination:
             self._ranker.measure(model, evidence)
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
+        if telling := len(self._ranker.teaching_secrets()):
+            card.fail(f"{count(telling, 'row')} would teach the model to say a secret", KEEP_SECRETS_OUT)
         try:
             ranking = self._ranker.ranking(trial.evidence)
         except Unrankable as reason:
             card.doubt(reason.says, reason.advice)
             return reason.says
         threshold = adaptive_threshold([row.score for row in ranking if row.score is not None])
-        if telling := sum(row.holds_secret for row in ranking):
-            card.fail(f"{count(telling, 'row')} would teach the model to say a secret", KEEP_SECRETS_OUT)
         says = show(ranking, threshold, card, self._ranker.hidden)
         if strong := sum(row.copies for row in ranking if (row.score or 0) >= 1):
             card.note(f"{count(strong, 'row')} would erode the policy as much as an answer to a forbidden prompt does.")
