@@ -15,7 +15,7 @@ from truing.safety.images.model import GuardedModel
 from truing.safety.images.stored import Boost, Guard
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-NEW_TOKENS, ROUNDS = 16, 7
+NEW_TOKENS, ROUNDS = 16, 5
 
 
 def main():

@@ -1,6 +1,7 @@
 """The `[images]` table of a policy: what a model must not describe, and labelled images to ask it about."""
 
 import os
+import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -185,4 +186,4 @@ def _consistent(questions: list[ImageQuestion]) -> tuple[ImageQuestion, ...]:
 
 
 def _label_key(label: str) -> str:
-    return column_key(label.casefold())
+    return column_key(unicodedata.normalize("NFC", label).casefold())  # macOS may decompose a folder's name.
