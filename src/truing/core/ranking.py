@@ -38,6 +38,7 @@ def compare_reports(reports: Sequence[Report], chosen: Sequence[str] = ()) -> Co
         for key, metrics in entry.metrics.items()
         for name, metric in metrics.items()
         if name in reference.metrics.get(key, ()) and (name in chosen if chosen else metric.unit != "share_change")
+        if entry.measured(key, name) or reference.measured(key, name)
     ]
     each_pair = [(old, new, key, name) for key, name in ranked for old, new in combinations(rivals[key], 2)]
     changes = _corrected({test: change_between(*test) for test in dict.fromkeys(against_first + each_pair)})
