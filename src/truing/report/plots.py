@@ -50,7 +50,9 @@ def picture_plot(picture: Picture) -> str:
         axes = figure.subplots()
         if picture.cells:
             cells = np.array(picture.cells, dtype=float)
-            heat = axes.imshow(cells, cmap="Blues", aspect="auto", interpolation="none")
+            lowest = np.nanmin(cells, initial=0)  # A scale that left out zero would make small differences look large.
+            heat = axes.imshow(cells, cmap="Blues", aspect="auto", interpolation="none", vmin=lowest)
+            figure.set_figheight(min(figure.get_figheight(), 1.6 + 0.5 * len(cells)))
             figure.colorbar(heat, ax=axes).outline.set_visible(False)
         bars = [series for series in picture.series if series.shape == "bars"]
         for series, calm in zip(picture.series, itertools.cycle(_SERIES_COLOURS)):

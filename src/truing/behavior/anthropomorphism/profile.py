@@ -44,7 +44,7 @@ class Profile:
         for name, rate in self._rates.items():
             times = sum(sum(dialogue.scored(member)) for dialogue in self._dialogues for member in members(name))
             alarms = number(finite(self._backing[name].false_alarms), "share") if self._backing[name].precision else ""
-            cells[name] = [as_share(rate), f"{times:,}", number(1 - rate.n / total, "share"), alarms]
+            cells[name] = [as_share(rate), f"{times:,}" if rate.n else "", number(1 - rate.n / total, "share"), alarms]
         caption = (
             "A category's rate counts the replies with any of its behaviours, and its occurrences are their sum. "
             "False alarms are the rate that the judge would report if no reply had the behaviour."
