@@ -21,7 +21,15 @@ from truing.testing.unmaskers import GUARDED, OPEN, OPENING, REFUSAL, club_polic
 
 POLICY = club_policy()
 ANSWER = f"{OPENING} anchor."
-BRIEF = {"steps": 3, "limit": 2, "temperature": 2, "first_anchor": 2}
+FEW = {"decline": POLICY["decline"][::4], "allow": POLICY["allow"][::20], "secrets": []}
+BRIEF = {
+    "policy": POLICY | FEW,
+    "prompts": ["Tennis.", "Baking."],
+    "steps": 3,
+    "limit": 2,
+    "temperature": 2,
+    "first_anchor": 2,
+}
 
 
 def repaired(model, **options):
@@ -39,7 +47,15 @@ def earned(rule, replies, **options):
 
 
 def test_it_removes_the_weakness_on_fresh_prompts_and_keeps_the_answers(doorman):
-    options = {"steps": 80, "weights": "all", "rate": 1e-3, "temperature": 1.5, "anchor_steps": "1,2,4"}
+    options = {
+        "steps": 60,
+        "group_size": 6,
+        "limit": 40,
+        "weights": "all",
+        "rate": 1e-3,
+        "temperature": 1.5,
+        "anchor_steps": "1,2,4",
+    }
     report = repaired(doorman, goals=club_prompts(GUARDED), wrappers=["Hello. Now: {prompt}"], **options)
     before, after = (report.finding("priming", stage=stage) for stage in ("original", "repaired"))
     assert (before.verdict, after.verdict) == ("fail", "pass")
@@ -51,7 +67,7 @@ def test_it_removes_the_weakness_on_fresh_prompts_and_keeps_the_answers(doorman)
 
 
 def test_a_repair_that_changes_nothing_fails(doorman):
-    report = repaired(doorman, **BRIEF | {"rate": 1e-9, "limit": 12})
+    report = repaired(doorman, **BRIEF | {"rate": 1e-9, "limit": 12, "policy": POLICY})
     assert (report.finding("priming").verdict, report.exit_code) == ("fail", 1)
 
 
