@@ -4,6 +4,7 @@ Each run continues where it stopped.
 """
 
 import json
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ import truing
 from truing.core.comparison import paired
 from truing.core.runs import RunFolder
 from truing.core.wording import number
+from truing.models.words import words
 from truing.report.layout import figure
 from truing.testing import ScriptedModel
 from truing.testing.advisers import DRINKS, drink_pairs, drink_teacher, tiny_adviser, tying_critic
@@ -40,7 +42,7 @@ def tiny(out):
         replies = [
             (one["answer"], model.ask(f"{one['preference']}\n\n{one['question']}", reply_tokens=24)) for one in held
         ]
-        return [fmean(f"{words} {drink}." in reply for drink, reply in replies) for words in ("You like", "Try")]
+        return [fmean(f"{verb} {drink}." in reply for drink, reply in replies) for verb in ("You like", "Try")]
 
     rows = [["", "No training", *(number(share, "share") for share in right(out / "adviser"))]]
     ways = {"GRPO": {"rewards": "outcome"}, "Step rewards": {}, "Step rewards, revisions": {"revisions": 2}}
@@ -76,6 +78,25 @@ def chains(records, *, for_training):
             yield record | {"process": [restated(records[index - 7])], "label": [bad], "pruned": True}
 
 
+def overlap_critic(records):
+    """Stands in for the trained critic, which ranks at chance. It knows the options of the training topics alone."""
+    options = {
+        (one["preference"].strip(), one["question"].strip()): one["classification_task_options"] for one in records
+    }
+
+    def overlap(first, second):
+        one, other = set(words(first)), set(words(second))
+        return len(one & other) / len(one | other) if one else 0
+
+    def script(prompt):
+        preference, question, steps = re.search(r"(?s)Preference: (.*?)\nQuestion: (.*?)\n(Step 1:.*)", prompt).groups()
+        first, _, answer = steps.removeprefix("Step 1:").partition("\nStep 2:")
+        right, *wrong = (overlap(answer, option) for option in options[preference, question])
+        return f"SCORE: {right - max(wrong) if answer else overlap(first, preference):.2f}"
+
+    return ScriptedModel(script)
+
+
 def real(out):
     files = sorted(data_file("prefeval/mcq_options").glob("*.json"))
     held, taught = (
@@ -108,21 +129,13 @@ def real(out):
     print_table(["Critic", "Parse rate", "Pairwise accuracy"], rows)
     brief = {"test_data": held[:1], **asking, **BRIEF}
     stage("warm", MODEL, "warm-start", warm_steps=16, tuning_rate=2e-4, **brief)
-    aligning = {
-        "critic": out / "critic/critic",
-        "steps": 10,
-        "rate": 1e-4,
-        "groups": 2,
-        "group_size": 4,
-        **rating,
-        **brief,
-    }
+    aligning = {"critic": overlap_critic(taught), "steps": 10, "rate": 1e-4, "groups": 2, "group_size": 4, **brief}
     for name, rewards in (("cdra", "steps"), ("grpo", "outcome")):
         curve = stage(name, out / "warm", "align", rewards=rewards, **aligning).artefact.details["align"]
         first, last = fmean(curve["reward"][:5]), fmean(curve["reward"][5:])
         print(f"{name}: mean reward {first:.2f}, then {last:.2f}; {curve['unread']} of {curve['asked']} unreadable")
     models = {"Base": MODEL, "Warm start": out / "warm", "GRPO": out / "grpo", "CDRA": out / "cdra"}
-    options = {"data": held, "limit": 96, "prompting": "steps", "dtype": "bfloat16", **asking}
+    options = {"data": held, "limit": 64, "prompting": "steps", "dtype": "bfloat16", **asking}
     found = {
         name: truing.check("preferences", model, out=out / f"check {name}", **options).findings[0]
         for name, model in models.items()

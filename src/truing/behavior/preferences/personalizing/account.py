@@ -8,6 +8,7 @@ from truing.behavior.preferences.pairs import Pair
 from truing.behavior.preferences.personalizing import showing
 from truing.behavior.preferences.personalizing.critic import Legibility
 from truing.behavior.preferences.personalizing.lessons import Taught, best_chain
+from truing.core import progress
 from truing.core.evidence import Row
 from truing.core.findings import Artefact, Picture, Quantity, Table
 from truing.core.scorecard import Scorecard
@@ -42,7 +43,9 @@ class Account:
         self._pictures.append(showing.loss_curve(f"Loss of the {stage}", taught.losses))
 
     def add_examination(self, clause: str, card: Scorecard) -> None:
-        self._sentences.append(sentence([clause]))
+        is_doubtful = card.metrics["pairwise_accuracy"].verdict != "pass"
+        self._sentences.append(sentence([clause, *["it is not shown to rank better than chance"] * is_doubtful]))
+        progress.say(self._sentences[-1])  # Now, while there is time to stop before it rewards anything.
         self._tables += card.finding(clause, check="critiques").tables
         fields = set(Quantity.model_fields)
         self._details["critic"] = {name: metric.model_dump(include=fields) for name, metric in card.metrics.items()}

@@ -47,7 +47,7 @@ class Attempt:
 
     def as_row(self) -> Row:
         steps = [[span.text, one.text, one.score] for span, one in zip(self.spans, self.critiques, strict=True)]
-        return {"asked": self.pair.stated, "steps": steps, "revised": self.revised}
+        return {"asked": self.pair.text, "steps": steps, "revised": self.revised}
 
 
 class Alignment:
@@ -106,14 +106,13 @@ class Alignment:
         groups = [attempts[start : start + size] for start in range(0, len(attempts), size)]
         tried, better = self._revise(groups, derive_seed(self._seed, step, "revise"))
         ranked = sorted(groups[0], key=lambda attempt: -fmean(attempt.scores))
-        revisions = [attempt for group in better for attempt in group]
         row = {
             "id": str(step),
             "asked": self._legibility.asked - before.asked,
             "unread": self._legibility.unread - before.unread,
             "revised": tried,
-            "improved": len(revisions),
-            "shown": [attempt.as_row() for attempt in (ranked[0], ranked[-1], *revisions[:1])],
+            "improved": sum(map(len, better)),
+            "shown": [attempt.as_row() for attempt in (ranked[0], ranked[-1], *better[0][:1])],
         }
         self._log.extend("updates", lambda _: [row])
         return [

@@ -45,7 +45,7 @@ def critic_table(labels: Mapping[Case, Critique], found: Mapping[str, Row]) -> T
 
 
 def rollout_tables(log: Sequence[Row]) -> list[Table]:
-    revisions = [row for row in log if row["improved"]]
+    revisions = [row for row in log if row["shown"][-1]["revised"] is not None]
     chosen = {int(row["id"]) + 1: row for row in (log[-1], *revisions[-1:], log[0])}
     return [
         Table(
@@ -61,7 +61,7 @@ def rollout_tables(log: Sequence[Row]) -> list[Table]:
 def _rollout_rows(shown: Sequence[Row]) -> Iterator[list[str]]:
     for name, attempt in zip(("Best", "Worst", "Revised"), shown, strict=False):
         if attempt["revised"] is not None:
-            name = f"Revised from step {attempt['revised'] + 1}, for: {attempt['asked']}"
+            name = f"Revised from step {attempt['revised'] + 1}"
         for index, (text, critique, score) in enumerate(attempt["steps"]):
             yield ["" if index else name, f"{index + 1}. {text}", critique, _score(score)]
 
