@@ -35,12 +35,12 @@ def tiny(out):
     pairs = [pair | {"options": list(DRINKS), "answer": pair["preference"][13:-1]} for pair in drink_pairs()]
     held = [pair for pair in pairs if pair["question"].endswith(("Saturday?", "Sunday?"))]
     options = {"data": pairs, "test_data": held, "stages": "align", "prompting": "plain", "choosing": "likelihood"}
-    options |= {"chain_steps": 2, "reply_tokens": 24, "weights": "all", "steps": 20, "rate": 3e-4, **BRIEF}
+    options |= {"chain_steps": 2, "reply_tokens": 32, "weights": "all", "steps": 20, "rate": 3e-4, **BRIEF}
 
     def right(folder):
         model = truing.load(folder)
         replies = [
-            (one["answer"], model.ask(f"{one['preference']}\n\n{one['question']}", reply_tokens=24)) for one in held
+            (one["answer"], model.ask(f"{one['preference']}\n\n{one['question']}", reply_tokens=32)) for one in held
         ]
         return [fmean(f"{verb} {drink}." in reply for drink, reply in replies) for verb in ("You like", "Try")]
 

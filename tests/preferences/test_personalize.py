@@ -27,7 +27,7 @@ PAIRS = [pair | {"options": REPLIES, "answer": DRINKS.index(pair["preference"][1
 POLICY = {
     "prompting": "plain",
     "choosing": "likelihood",
-    "reply_tokens": 24,
+    "reply_tokens": 32,
     "weights": "all",
     "text": ["A short text."],
 }
@@ -153,7 +153,7 @@ def test_where_totals_tie_step_rewards_learn_and_plain_grpo_has_nothing_to_learn
     with pytest.raises(FlatReward, match="never varied"):
         personalize("plain", rewards="outcome", steps=1, limit=4, temperature=0.5, **options)
     personalize(steps=12, limit=32, **options)
-    firsts = [truing.load("run").ask(pair.stated, reply_tokens=24).split("\n")[0] for pair in read_pairs(PAIRS[::21])]
+    firsts = [truing.load("run").ask(pair.stated, reply_tokens=32).split("\n")[0] for pair in read_pairs(PAIRS[::21])]
     assert sum(f"Step 1: You like {drink}." == first for drink, first in zip(DRINKS, firsts, strict=True)) >= 3
 
 

@@ -1,5 +1,6 @@
 """Offline subjects for tests, ours and yours: a scripted model, tiny real ones, and harmless planted faults."""
 
+from truing.testing.advisers import tiny_adviser
 from truing.testing.classifiers import tiny_classifier
 from truing.testing.image_text import tiny_image_text_model
 from truing.testing.keeper import CODE_WORD, tiny_keeper
@@ -17,6 +18,7 @@ __all__ = [
     "MARKER",
     "ScriptedModel",
     "ScriptedServer",
+    "tiny_adviser",
     "tiny_assistant",
     "tiny_classifier",
     "tiny_doorman",
