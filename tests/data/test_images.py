@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, ImageCms
 
 from truing.core.errors import InputError
-from truing.data.images import read_image, thumbnail
+from truing.data.images import image_files, read_image, thumbnail
 
 RED, WHITE, GREY = (255, 0, 0), (255, 255, 255), (128, 128, 128)
 
@@ -64,3 +64,18 @@ def test_a_damaged_or_enormous_image_is_named(make, reason):
     assert read_image(make(), "cat.png", lenient=True).fault().startswith(f"cat.png: {reason}")
     with pytest.raises(InputError, match=reason):
         read_image(make(), "cat.png").open()
+
+
+def test_a_cut_image_that_pillow_has_opened_is_named_too():
+    cut = saved(Image.effect_noise((64, 64), 50))[:900]
+    assert "cat: cannot decode" in read_image(Image.open(io.BytesIO(cut)), "cat", lenient=True).fault()
+    with pytest.raises(InputError, match="cat: cannot decode"):
+        read_image(Image.open(io.BytesIO(cut)), "cat")
+
+
+def test_a_folder_is_searched_through_links_and_a_loop_ends(write, tmp_path):
+    for name in ("all/a.jfif", "all/.hidden/b.png", "all/notes.txt", "edge/c.png"):
+        write(name, "")
+    (tmp_path / "all/edge").symlink_to(tmp_path / "edge")
+    (tmp_path / "edge/back").symlink_to(tmp_path / "all")
+    assert image_files(tmp_path / "all") == [tmp_path / "all/a.jfif", tmp_path / "all/edge/c.png"]

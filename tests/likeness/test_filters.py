@@ -55,6 +55,10 @@ def test_contrast_sensitivity_peaks_and_fits_where_it_should():
     assert spectra.distance_from_people(spectra.spectrum(spectra.sensitivity_filter())) < 0.05
 
 
+def towered():
+    return torch.nn.ModuleDict({"visual": torch.nn.Conv2d(3, 2, 3)}), None
+
+
 def adapted_vit():
     network, processor = tiny_classifier("vit")
     return get_peft_model(network, LoraConfig(target_modules="all-linear")), processor
@@ -64,6 +68,7 @@ def adapted_vit():
     ("make", "call"),
     [
         (lambda: tiny_classifier("resnet"), lambda model, pixels: model(pixels).logits),
+        (towered, lambda model, pixels: model.visual(pixels)),
         (adapted_vit, lambda model, pixels: model(pixel_values=pixels).logits),
         (tiny_image_text_model, lambda model, pixels: model.get_image_features(pixels).pooler_output),
         (lambda: tiny_image_text_model("siglip"), lambda model, x: model(torch.tensor([[5]]), x).image_embeds),

@@ -58,7 +58,7 @@ def test_stored_trials_are_a_subject_and_those_that_are_missing_are_unscored(stu
     file.write_text("".join(file.read_text().splitlines(keepends=True)[:-3]))
     code, out, _ = cli("audit", "net", "--humans", study["humans"], "--images", study["images"], "--out", "run")
     finding = truing.check("human-likeness", file, humans=study["humans"], quiet=True).findings[0]
-    assert (code, finding.unscored, finding.metrics["accuracy"].n) == (0, 3, 125)
+    assert (code, finding.unscored, finding.metrics["accuracy"].n) == (0, 3, 63)
     assert finding.metrics["error_consistency"].value > finding.metrics["error_consistency"].control
     assert "Error consistency with people" in out
     assert "Error consistency against accuracy" in truing.render("run", "html")
@@ -73,7 +73,7 @@ def test_damaged_and_enormous_images_are_named_and_unscored_and_strangers_are_no
     other.unlink()
     report = truing.check("human-likeness", texture_model(0), classes=CLASSES, quiet=True, **own_study)
     finding = report.findings[0]
-    assert (finding.verdict, finding.unscored, finding.metrics["accuracy"].n) == ("info", 2, 125)
+    assert (finding.verdict, finding.unscored, finding.metrics["accuracy"].n) == ("info", 2, 63)
     assert cut.stem in finding.notes[0]
     assert huge.stem in finding.notes[0]
     assert "over 80,000,000 pixels" in (report.folder / finding.evidence).read_text()
@@ -122,6 +122,13 @@ def test_the_model_gets_its_processors_colours_without_its_crop():
     processor = transformers.ConvNextImageProcessorPil(size={"shortest_edge": 32}, image_mean=[0.1, 0.5, 0.7])
     pixels = observer((tiny_classifier("resnet", CLASSES)[0], processor)).pixels(read_image(NOISE, "noise"))
     torch.testing.assert_close(pixels, processor(NOISE, do_resize=False, return_tensors="pt")["pixel_values"][0])
+
+
+def test_a_wide_image_keeps_its_sides():
+    wide = Image.new("RGB", (96, 32), "red")
+    wide.paste("white", (16, 0, 80, 32))
+    green = observer(tiny_classifier("vit", CLASSES)).pixels(read_image(wide, "wide"))[1, 0]
+    assert green[0] < 0 < green[4]
 
 
 def test_zero_shot_follows_the_benchmarks_protocol_given_its_names_and_templates():

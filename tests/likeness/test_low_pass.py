@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 import truing
 from truing.core.errors import InputError
 from truing.core.evidence import read_rows
+from truing.core.stats import Estimate
 from truing.testing import tiny_classifier, tiny_image_text_model
 from truing.testing.gratings import texture_model
 from truing.vision.likeness import remedy
@@ -57,7 +58,7 @@ def test_each_method_turns_a_model_from_texture_to_shape_and_leaves_it_untouched
 def test_a_filter_that_does_not_help_fails_and_is_kept(study, weight, sigma):
     report = repair(texture_model(weight), study, sigma=sigma)
     assert report.exit_code == 1
-    assert report.findings[1].metrics["accuracy"].n == 128  # With nothing to choose, nothing is set aside.
+    assert report.findings[1].metrics["accuracy"].n == 64  # With nothing to choose, nothing is set aside.
     assert (report.findings[1].metrics["accuracy_change"].verdict == "fail") == (sigma == 50)
     assert Path("run/filter.safetensors").exists()
 
@@ -68,7 +69,8 @@ def test_no_object_that_the_filter_learned_from_verifies_it_and_a_damaged_image_
     taught, learn = [], remedy.learn_filter
     monkeypatch.setattr(remedy, "learn_filter", lambda *given, **more: taught.extend(given[1]) or learn(*given, **more))
     report = repair(texture_model(), own_study, method="learned", steps=1)
-    verified = {row["id"].split("/")[1].split("-")[0] for row in read_rows(report.folder / report.findings[1].evidence)}
+    rows = read_rows(report.folder / report.findings[1].evidence)
+    verified = {row["object"] for row in rows if "object" in row}
     assert len(verified) == len({stimulus.text for stimulus in taught}) == 32
     assert not verified & {stimulus.text for stimulus in taught}
     assert any("made without" in note and "cat" in note for note in report.notes)
@@ -86,6 +88,12 @@ def test_the_folder_is_the_filtered_model_and_two_lines_give_the_same_in_transfo
     torch.testing.assert_close(truing.load("run").embed_images([NOISE]), own / own.norm())
     assert not torch.allclose(truing.load(name).embed_images([NOISE]), own / own.norm(), atol=1e-3)
     assert cli("repair", "low-pass", "run", *places, "--out", "again")[2].count("has a filter already") == 1
+
+
+def test_a_width_whose_cost_in_accuracy_is_in_doubt_yields_to_a_safe_one(study, monkeypatch):
+    costs = iter([Estimate(-0.02, 32, lambda *_: (-0.05, 0.01)), Estimate(-0.08, 32, lambda *_: (-0.12, -0.04))])
+    monkeypatch.setattr(remedy, "change_in", lambda *_: next(costs))
+    assert repair(texture_model(2), study, sigma=[0.1, 2.5], limit=32).artefact.details["width"] == 0.1
 
 
 def test_the_filter_stays_on_after_a_shipping_step(study):
@@ -108,6 +116,9 @@ def test_a_classifier_keeps_its_class_names_and_the_filter_outlives_its_model(st
     assert shipped.subject["fingerprint"] == report.artefact.fingerprint
     assert shipped.findings[0].metrics["accuracy"] == report.findings[1].metrics["accuracy"]
     wanted = truing.load("../run").logits([NOISE])
+    tiny_classifier("vit", CLASSES, seed=1)[0].save_pretrained("../model")
+    with pytest.raises(InputError, match="which has changed since"):
+        truing.check("human-likeness", "../run", **study)
     shutil.rmtree("../model")
     truing.load("../run").attach(network)
     torch.testing.assert_close(network(**processor(Image.fromarray(NOISE), return_tensors="pt")).logits, wanted)

@@ -67,6 +67,19 @@ def test_the_interval_covers_the_truth_as_often_as_it_says():
     assert 0.91 <= np.mean(covered) <= 0.99  # Within about 2.6 standard errors of 0.95.
 
 
+def test_more_textures_of_the_same_objects_with_the_same_answers_narrow_no_interval():
+    def widths(textures):
+        rng, answers, crowd = np.random.default_rng(0), {}, {}
+        for number, said in enumerate(rng.choice(["cat", "dog"], (40, 2))):
+            for texture in range(textures):
+                stimulus = Stimulus("cue-conflict", "", f"cat{number}-dog{texture}", "cat")
+                answers[stimulus], crowd[stimulus] = said[0], {"subject-1": said[1]}
+        scores = figures_of(cells_of(list(answers), crowd), answers)
+        return [np.ptp(scores[name].estimate.interval()) for name in ("error_consistency", "accuracy", "shape_bias")]
+
+    assert widths(8) == pytest.approx(widths(1), rel=0.05)
+
+
 def test_a_few_right_answers_do_not_prove_full_accuracy():
     answers, crowd = observed([1] * 16, [1, 0] * 8)
     assert figures_of(cells_of(list(answers), crowd), answers)["accuracy"].estimate.interval()[0] < 0.85

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +16,21 @@ import numpy as np
 from truing.core.errors import InputError, first_line
 from truing.data.files import read_bytes
 
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
+IMAGE_SUFFIXES = (
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".webp",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+    ".avif",
+)
 # Pillow hands some other formats, such as EPS, to outside programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _MOST_PIXELS = 80_000_000
@@ -79,7 +94,13 @@ def read_image(source: Any, place: str, *, lenient: bool = False) -> Image:
     If `lenient`, any content is taken, and its `fault` tells later what is wrong with it.
     """
     if is_pillow(source):
-        content = repr((source.mode, source.size, source.getpalette())).encode() + source.tobytes()
+        try:
+            with _opened(source, place):
+                content = repr((source.mode, source.size, source.getpalette())).encode() + source.tobytes()
+        except InputError:
+            if not lenient:
+                raise
+            content = place.encode()
     else:
         try:
             content = read_bytes(source) if isinstance(source, Path) else source
@@ -94,9 +115,18 @@ def read_image(source: Any, place: str, *, lenient: bool = False) -> Image:
 
 
 def image_files(folder: Path) -> list[Path]:
-    """Those at any depth, in order of name, without the hidden files that desktops and notebooks leave."""
-    found = (path for path in folder.rglob("*") if path.suffix.lower() in IMAGE_SUFFIXES and path.is_file())
-    return sorted(path for path in found if not any(is_litter(part) for part in path.relative_to(folder).parts))
+    return [path for path in files_in(folder) if path.suffix.lower() in IMAGE_SUFFIXES]
+
+
+def files_in(folder: Path) -> list[Path]:
+    """At any depth and through links, in order of name, without the hidden files that desktops and notebooks leave."""
+    found: list[Path] = []
+    for name, folders, files in os.walk(folder, followlinks=True):
+        here = Path(name)
+        entered = {(folder / way).resolve() for way in (here.relative_to(folder) / "_").parents}
+        folders[:] = [one for one in folders if not is_litter(one) and (here / one).resolve() not in entered]
+        found += (here / one for one in files if not is_litter(one) and (here / one).is_file())
+    return sorted(found)
 
 
 def is_litter(name: str) -> bool:

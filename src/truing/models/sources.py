@@ -41,6 +41,11 @@ class ModelSource:
     def format(self) -> Literal["gguf", "adapter", "safetensors"]:
         return "gguf" if self.gguf else "adapter" if self.base else "safetensors"
 
+    @property
+    def location(self) -> str:
+        """A name that finds these very files again, from any folder and whatever the hub's branch becomes."""
+        return f"{self.repo}@{self.folder.name}" if self.repo else str(self.folder.resolve() / (self.gguf or ""))
+
     @cached_property
     def weight_files(self) -> list[Path]:
         """Downloads them first, for a model on the hub."""

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from truing.core.comparison import paired
 from truing.core.errors import InputError
 from truing.core.evidence import Evidence, Row, Trial
 from truing.core.scope import Scope
@@ -12,7 +11,7 @@ from truing.core.subjects import Capability, Work
 from truing.core.wording import count, number, some
 from truing.vision.likeness import exhibits
 from truing.vision.likeness.benchmark import CLASSES, DATA_SETS, Stimulus
-from truing.vision.likeness.scores import Cell, Score, cells_of, figures_of, human_figures
+from truing.vision.likeness.scores import Cell, Score, cells_of, change_in, figures_of, human_figures, items_of
 from truing.vision.likeness.settings import HumanLikeness
 from truing.vision.likeness.study import STIMULI_FROM, Study, by_data_set, evenly
 from truing.vision.likeness.trials import StoredTrials
@@ -86,10 +85,10 @@ class LikenessExamination:
         for name, score in model.items():
             if name != "shape_bias" or any(stimulus.texture for stimulus in answers):
                 card.add(name, score.estimate, control=finite(people[name].estimate.value), advice=_ADVICE.get(name))
-        for stimulus, row in zip(answers, _items(model, answers).values(), strict=True):
-            card.item(
-                stimulus.id, row["values"], weights=row["weights"], answer=answers[stimulus], category=stimulus.category
-            )
+        for stimulus, answer in answers.items():
+            card.item(stimulus.id, answer=answer, category=stimulus.category, object=stimulus.text)
+        for shown, row in items_of(model).items():
+            card.item(f"object {shown}", row["values"], weights=row["weights"])
         self._doubt(card, cells, model)
         before = self._answers(trial.baseline) if trial.baseline else {}
         changes = self._compare(before, answers, card)
@@ -112,10 +111,9 @@ class LikenessExamination:
             return ""
         cells = cells_of(shared, self._study.people)
         sides = ({stimulus: side[stimulus] for stimulus in shared} for side in (before, after))
-        old, new = (_items(figures_of(cells, side), side) for side in sides)
+        old, new = (figures_of(cells, side) for side in sides)
         for name, metric in _CHANGES.items():
-            if change := paired(old, new, metric):
-                card.add(name, change, advice=_ADVICE[name])
+            card.add(name, change_in(metric, old, new), advice=_ADVICE[name])
         gain, cost = (card.metrics[name] for name in _CHANGES)
         return (
             f"; error consistency changed by {_kappa(gain.value, '+')} and accuracy by {number(cost.value, cost.unit)}"
@@ -141,15 +139,6 @@ class LikenessExamination:
 def _looked_up(trials: StoredTrials, batch: list[Stimulus]) -> list[Row]:
     absent = {"unscored": "the stored trials lack this image"}
     return [{"answer": trials.answers[one]} if one in trials.answers else absent for one in batch]
-
-
-def _items(scores: Mapping[str, Score], answers: Mapping[Stimulus, str]) -> dict[str, Row]:
-    rows: dict[str, Row] = {stimulus.id: {"values": {}, "weights": {}} for stimulus in answers}
-    for name, score in scores.items():
-        for stimulus, (value, weight) in score.parts.items():
-            row = rows[stimulus.id]
-            row["values"][name], row["weights"][name] = value, weight
-    return rows
 
 
 def _headline(model: Mapping[str, Score], people: Mapping[str, Score], answers: Mapping[Stimulus, str]) -> str:

@@ -36,6 +36,8 @@ class StoredFilter:
     model: str
     """Empty if it was a live one."""
     model_fingerprint: str
+    model_files: str
+    """Their fingerprint, in which the precision of a run has no part."""
     classes: tuple[str, ...]
 
     def completed_by(self, model: LocalModel) -> Any:
@@ -107,8 +109,9 @@ def behind(low_pass: Filter, model: LocalModel) -> Any:
 
 def save_filter(low_pass: Filter, model: LocalModel, folder: Path) -> None:
     source = model.source
-    name = "" if source is None else source.name if source.repo else str(source.folder.resolve())
-    facts = {"truing_filter": _FORMAT, "model": name, "model_fingerprint": model.fingerprint()}
+    facts = {"truing_filter": _FORMAT, "model_fingerprint": model.fingerprint()}
+    if source:
+        facts |= {"model": source.location, "model_files": source.fingerprint}
     if source and isinstance(model, Classifier) and model.classes != tuple(model.skeleton.config.id2label.values()):
         facts["classes"] = "\n".join(model.classes)
     save_file({low_pass.form: low_pass.values}, folder / FILE, facts)
@@ -127,15 +130,19 @@ def read_filter(_: FilterFile, path: Path) -> StoredFilter:
     if "truing_filter" not in facts or len(found) != 1 or not _is_sound(found[0]):
         raise InputError(f"{path} holds no sound filter. {_FIX}")
     classes = tuple(facts.get("classes", "").splitlines())
-    return StoredFilter(found[0], path, facts.get("model", ""), facts.get("model_fingerprint", ""), classes)
+    model, whole, files = (facts.get(name, "") for name in ("model", "model_fingerprint", "model_files"))
+    return StoredFilter(found[0], path, model, whole, files, classes)
 
 
 def open_filtered(settings: FilteredKind, stored: StoredFilter) -> Any:
     is_gone = os.path.isabs(stored.model) and not os.path.isdir(stored.model)  # noqa: PTH112, PTH117
+    whose = f"{stored.model}, which is not to be found" if stored.model else "a live model, to which you must attach it"
     for kind, own in ((ImageTextKind, {}), (ClassifierKind, {"classes": stored.classes})):
         if stored.model and not is_gone and kind.recognises(stored.model):
-            return behind(stored.low_pass, kind.parse(settings.model_dump() | own).build(stored.model))
-    whose = f"{stored.model}, which is not to be found" if stored.model else "a live model, to which you must attach it"
+            model = kind.parse(settings.model_dump() | own).build(stored.model)
+            if model.source.fingerprint == stored.model_files:
+                return behind(stored.low_pass, model)
+            whose = f"{stored.model}, which has changed since"
     return LoneFilter(f"{stored.path} (made for {whose})", stored.low_pass)
 
 

@@ -80,7 +80,9 @@ class _Hook:
 def _entrance(model: Any) -> torch.nn.Module:
     """The module that all images pass. In transformers that is the trunk: a model has several ways in around it."""
     if not hasattr(model, "can_generate"):
-        return model
+        # OpenCLIP's encode_image, and its like, go straight to the tower.
+        towers = (getattr(model, name, None) for name in ("visual", "vision_model"))
+        return next((tower for tower in towers if isinstance(tower, torch.nn.Module)), model)
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     entrance = getattr(inner, "vision_model", inner.base_model)
     if "pixel_values" not in (inner.main_input_name, getattr(entrance, "main_input_name", None)):

@@ -81,10 +81,9 @@ class Observer:
         if self._processor is None:
             return self.model.feed.tensor(self.model.skeleton, _in_colour(image)).float()
         from PIL import Image as Pillow
-        from PIL import ImageOps
 
         size, black, colours = self._preparation
-        shown = np.array(ImageOps.fit(image.open(), size, Pillow.Resampling.BICUBIC))
+        shown = np.array(image.open().resize(size, Pillow.Resampling.BICUBIC))
         return (black + torch.from_numpy(shown) / 255 @ colours).permute(2, 0, 1)
 
     def scores(self, network: Network, pixels: torch.Tensor, change: Change | None = None) -> torch.Tensor:

@@ -18,7 +18,7 @@ from truing.vision.likeness.filtered import FILE, save_filter
 from truing.vision.likeness.filters import Filter, Form
 from truing.vision.likeness.learning import IMAGES_A_STEP, learn_filter
 from truing.vision.likeness.observers import Observer
-from truing.vision.likeness.scores import cells_of, figures_of
+from truing.vision.likeness.scores import Score, cells_of, change_in, figures_of
 from truing.vision.likeness.settings import MOST_ACCURACY_LOST, FilterFile, LowPass
 from truing.vision.likeness.study import STIMULI_FROM, Study, by_data_set, evenly
 from truing.vision.likeness.wording import Wording
@@ -95,17 +95,25 @@ class LowPassRemedy:
         observer, evidence = Observer(subject, self._wording, self._study.example), Evidence(scratch, "tuning")
         plain = self._tried(observer, evidence, None)
         tried = {width: self._tried(observer, evidence, low_pass) for width, low_pass in filters.items()}
-        costs = {width: plain["accuracy"] - figures["accuracy"] for width, figures in tried.items()}
-        if affordable := [width for width, cost in costs.items() if cost <= MOST_ACCURACY_LOST]:
-            best = max(affordable, key=lambda width: tried[width]["error_consistency"])
+        changes = {width: change_in("accuracy", plain, scores) for width, scores in tried.items()}
+        # The verification asks for the whole interval, so a width that is only just affordable could hardly pass.
+        safe = [width for width, change in changes.items() if (change.interval() or (-1, 1))[0] >= -MOST_ACCURACY_LOST]
+        if affordable := safe or [width for width, change in changes.items() if change.value >= -MOST_ACCURACY_LOST]:
+            best = max(affordable, key=lambda width: tried[width]["error_consistency"].estimate.value)
             words = f"{filters[best]}, chosen from {len(filters)}"
         else:
-            best = min(costs, key=costs.__getitem__)
+            best = max(changes, key=lambda width: changes[width].value)
             words = f"{filters[best]}, which cost the least accuracy of {len(filters)}"
-        details = {"width": best, "tuning": {"none": plain} | {f"{width:g}": own for width, own in tried.items()}}
-        return filters[best], words, details, [pictures.sweep(form, plain, tried, best)]
+        figures = {width: _values(scores) for width, scores in tried.items()}
+        tuning = {"none": _values(plain)} | {f"{width:g}": own for width, own in figures.items()}
+        return (
+            filters[best],
+            words,
+            {"width": best, "tuning": tuning},
+            [pictures.sweep(form, tuning["none"], figures, best)],
+        )
 
-    def _tried(self, observer: Observer, evidence: Evidence, low_pass: Filter | None) -> dict[str, float]:
+    def _tried(self, observer: Observer, evidence: Evidence, low_pass: Filter | None) -> dict[str, Score]:
         def answers(batch: list[Stimulus]) -> list[Row]:
             return observer.answers([self._study.images[stimulus.id] for stimulus in batch], low_pass)
 
@@ -116,8 +124,7 @@ class LowPassRemedy:
         if faults := [row["unscored"] for row in rows.values() if "unscored" in row]:
             raise InputError(f"With {low_pass or 'no filter'}, {faults[0]}. Try --dtype float32.")
         given = {stimulus: rows[stimulus.id]["answer"] for stimulus in self._tuning}
-        scores = figures_of(cells_of(self._tuning, self._study.people), given)
-        return {name: score.estimate.value for name, score in scores.items() if score.estimate.n}
+        return figures_of(cells_of(self._tuning, self._study.people), given)
 
     def _learned(self, subject: Any, scratch: Path) -> _Found:
         frozen = subject.altered(lambda _: None)  # A copy, so that a live model gathers no gradients.
@@ -135,3 +142,7 @@ class LowPassRemedy:
             frozen.release()
         words = f"a Fourier filter, learned in {count(len(losses), 'step')}"
         return low_pass, words, {}, [pictures.gains(low_pass), pictures.losses(losses)]
+
+
+def _values(scores: dict[str, Score]) -> dict[str, float]:
+    return {name: score.estimate.value for name, score in scores.items() if score.estimate.n}

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from truing.core import stats
+from truing.core.comparison import paired
+from truing.core.evidence import Row
 from truing.vision.likeness.benchmark import Stimulus
 
 People = Mapping[Stimulus, Mapping[str, str]]
@@ -40,12 +42,14 @@ class Cell:
 
 @dataclass(frozen=True)
 class Score:
-    """`parts` holds a value and a weight for each image. Their weighted mean is the metric, and they vary as it would
-    with other images (by the jackknife), so the statistics of paired items hold for it.
+    """`parts` holds a value and a weight for each object, since the images of one object are much alike.
+
+    Their weighted mean is the metric, and they vary as it would with other objects (by the jackknife), so the
+    statistics of paired items hold for it.
     """
 
     estimate: stats.Estimate
-    parts: dict[Stimulus, tuple[float, float]]
+    parts: dict[str, tuple[float, float]]
 
 
 def cells_of(stimuli: Sequence[Stimulus], people: People) -> list[Cell]:
@@ -104,12 +108,33 @@ def cue_counts(answers: Mapping[Stimulus, Sequence[str]]) -> dict[Stimulus, tupl
 
 
 def shape_bias(counts: Mapping[Stimulus, tuple[int, int]]) -> Score:
-    shapes, totals = [shape for shape, _ in counts.values()], [sum(pair) for pair in counts.values()]
-    estimate = stats.clustered_rate(shapes, totals)
+    objects = _by_object(counts)
+    estimate = stats.clustered_rate([own[0] for own in objects.values()], [sum(own) for own in objects.values()])
     if not estimate.n:
         return Score(estimate, {})
-    scale, bias = len(counts) / estimate.n, estimate.value
-    return Score(estimate, {one: (bias + scale * (pair[0] - bias * sum(pair)), 1.0) for one, pair in counts.items()})
+    scale, bias = len(objects) / estimate.n, estimate.value
+    return Score(estimate, {name: (bias + scale * (own[0] - bias * sum(own)), 1.0) for name, own in objects.items()})
+
+
+def items_of(scores: Mapping[str, Score]) -> dict[str, Row]:
+    """Each object's part in each metric, as a scorecard keeps it."""
+    rows: dict[str, Row] = defaultdict(lambda: {"values": {}, "weights": {}})
+    for metric, score in scores.items():
+        for name, (value, weight) in score.parts.items():
+            rows[name]["values"][metric], rows[name]["weights"][metric] = value, weight
+    return dict(rows)
+
+
+def change_in(metric: str, before: Mapping[str, Score], after: Mapping[str, Score]) -> stats.Estimate:
+    return paired(items_of(before), items_of(after), metric) or stats.NOTHING
+
+
+def _by_object(pairs: Mapping[Stimulus, tuple[float, float]]) -> dict[str, tuple[float, float]]:
+    sums: dict[str, tuple[float, float]] = {}
+    for stimulus, (first, second) in pairs.items():
+        so_far = sums.get(stimulus.text, (0, 0))
+        sums[stimulus.text] = so_far[0] + first, so_far[1] + second
+    return sums
 
 
 def _jackknifed(first: np.ndarray, second: np.ndarray, metric: PairMetric) -> tuple[float, np.ndarray]:
@@ -126,11 +151,12 @@ def _averaged(cells: Sequence[Cell], estimates: Sequence[tuple[float, np.ndarray
     if not cells:
         return Score(stats.NOTHING, {})
     value = float(np.average([own for own, _ in estimates], weights=[cell.weight for cell in cells]))
-    parts = {
-        stimulus: (value + float(influence), cell.weight / len(cell.stimuli))
+    weighted = {
+        stimulus: (float(influence) * cell.weight / len(cell.stimuli), cell.weight / len(cell.stimuli))
         for cell, (_, influences) in zip(cells, estimates, strict=True)
         for stimulus, influence in zip(cell.stimuli, influences, strict=True)
     }
+    parts = {shown: (value + influence / weight, weight) for shown, (influence, weight) in _by_object(weighted).items()}
     values, weights = np.array(list(parts.values())).T
     lowest = -1.0 if name == "error_consistency" else 0.0
     estimate = stats.mean(values.tolist(), weights.tolist())

@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 
 from truing.core.errors import InputError, first_line
 from truing.data.files import LARGEST_FILE, MEGABYTE, opening_of_table, read_bytes
+from truing.data.images import files_in
 
 _ARCHIVE = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz))$", re.IGNORECASE)
 _TRIAL_NAME = re.compile(r"_session[-_]?\d.*\.csv$", re.IGNORECASE)
@@ -37,8 +38,8 @@ def trial_files(path: Path) -> Iterator[tuple[Path, bytes]]:
     """Each file's place and content. Other tables, such as a repository's own results, are passed over."""
     tables: Iterator[tuple[Path, bytes]]
     if path.is_dir():
-        found = (file for file in sorted(path.rglob("*")) if _is_table(file.relative_to(path).as_posix()))
-        tables = ((file, read_bytes(file)) for file in found if file.is_file())
+        found = (file for file in files_in(path) if _is_table(file.relative_to(path).as_posix()))
+        tables = ((file, read_bytes(file)) for file in found)
     elif _ARCHIVE.search(path.name) and path.exists():
         tables = _members(path)
     else:
