@@ -98,7 +98,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--part", choices=["unseen", "spare"], default="unseen")
     parser.add_argument("--seed", type=int, default=100, help="of the repairs")
-    parser.add_argument("--wordings", type=int, default=2, help="to search on, with 12 prompts each")
+    parser.add_argument("--wordings", type=int, default=1, help="to search on, with 12 prompts each")
     given = parser.parse_args()
     folder, part = given.folder, given.part
     taught = tuned(BASE, folder / "tuned", aligned=False, steps=400, rate=1e-4)
