@@ -29,7 +29,6 @@ ARMS = {
     "AsynDM, 0.7": {},
     "AsynDM, 0.5": {"strength": 0.5},
     "AsynDM, 0.3": {"strength": 0.3},
-    "AsynDM, 0.7, fixed mask": {"mask": "fixed"},
 }
 
 
