@@ -119,7 +119,11 @@ def test_a_sampler_must_show_a_gain_even_where_nothing_was_missing(stock, reader
         return [Drawing(np.uint8(255 * painted(*pair))) for pair in zip(things, seeds, strict=True)]
 
     monkeypatch.setattr(TextToImage, "draw", draw)
-    report = truing.repair("async-sampler", stock(), prompts=PROMPTS, scorer=reader, out="run", **SHORT | {"limit": 16})
+    options = SHORT | {
+        "limit": 16,
+        "config": {"checks": {"prompt-fidelity": {"limits": {"prompt_score": {"min": -1}}}}},
+    }
+    report = truing.repair("async-sampler", stock(), prompts=PROMPTS, scorer=reader, out="run", **options)
     assert report.verdict == verdict
 
 

@@ -238,6 +238,16 @@ def test_a_fixed_mask_comes_from_an_ordinary_run_and_the_second_run_has_the_same
     assert torch.equal(draw(mask=[mask[0] for mask in masks]), fixed)
 
 
+def test_a_thin_stroke_survives_the_shrinking_of_its_mask():
+    stroke = torch.zeros(64, 64).index_fill(1, torch.tensor([1]), 1)
+    assert Given([stroke]).first(torch.zeros(1, 4, 8, 8)).sum() == 8
+
+
+def test_slow_pixels_stay_finite_where_the_last_timestep_has_no_signal(stock):
+    config = {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing", "prediction_type": "v_prediction"}
+    assert latents(sampled(twin(stock("sd2"), scheduler=ddim(10, **config))), steps=10).isfinite().all()
+
+
 def test_an_image_is_the_same_in_any_batch(stock):
     pipeline, seeds = sampled(stock("sdxl")), lambda *numbers: [torch.Generator().manual_seed(n) for n in numbers]
     together = latents(pipeline, generator=seeds(1, 2), objects=[["red square"], None], eta=1.0)

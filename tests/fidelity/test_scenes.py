@@ -23,6 +23,8 @@ from truing.vision.fidelity.scenes import read_scenes
         ("a bear playing chess, highly detailed, 8k, oil painting", ["bear", "chess"]),
         ("a teddy bear parked next to 3 wine glasses", ["teddy bear", "wine glasses"]),
         ("apples, pears and a child's bed", ["apples", "pears", "child's bed"]),
+        ("a photo of a traffic light, an orange and a fire engine", ["traffic light", "orange", "fire engine"]),
+        ("a wooden dining table in soft light", ["wooden dining table"]),
         ("masterpiece, best quality", []),
     ],
 )

@@ -87,6 +87,8 @@ class Check(Component):
     metrics: ClassVar[Mapping[str, MetricSpec]]
     enabled_by: ClassVar[tuple[str, ...]] = ()
     """Beside other usual checks, an audit runs it only when it is given one of these options."""
+    must_gain: ClassVar[bool] = False
+    """Whether a repair must show a gain even where limits are met, as when the original may meet them too."""
 
 
 class Repair(Component):

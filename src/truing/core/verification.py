@@ -11,15 +11,17 @@ from truing.core.wording import number
 
 def verify_improvement(repair: Repair, check: Check, card: Scorecard, changes: Mapping[str, Change]) -> None:
     """A check with a limit speaks for itself. One without must have moved the right way, item by item."""
-    if check.name not in repair.improves or card.verdict != "info":
+    is_open = card.verdict == "info" or (card.verdict == "pass" and check.must_gain)
+    if check.name not in repair.improves or not is_open:
         return
     for name, metric in card.metrics.items():
-        if not check.metrics[name].headline:
-            continue
         change = changes.get(name)
         moved = f"{metric.label} changed by {number(change.value if change else None, metric.unit, signed=True)}"
         result = outcome(metric, change)
-        if result == "better":
+        if not check.metrics[name].headline:
+            if check.must_gain and result == "worse":
+                card.doubt(f"the repair did harm too: {moved}", "Read the evidence, and try gentler settings.")
+        elif result == "better":
             card.confirm()
         elif result == "worse" or (change and change.value == 0):
             card.fail(f"the repair did not work: {moved}", "Try other settings. The artefact is kept for inspection.")

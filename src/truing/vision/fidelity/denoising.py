@@ -45,7 +45,8 @@ class PixelScheduler:
         left = self._advance()
         then = self._signal[self._timeline.landing(self._place).clamp(min=-1)][:, None]
         clean, noise = self._parts(output.float(), sample.float(), now)
-        variance = eta**2 * ((1 - then) / (1 - now) * (1 - now / then)).clamp(min=0)
+        # A slow pixel may stand still, and at a signal of zero the ratio would be 0 / 0.
+        variance = torch.where(then > now, eta**2 * (1 - then) / (1 - now) * (1 - now / then), 0)
         stepped = then.sqrt() * clean + (1 - then - variance).clamp(min=0).sqrt() * noise
         if eta > 0:  # Drawn as DDIM draws it, so that a seed means the same to both.
             fresh = randn_tensor(output.shape, generator=generator, device=output.device, dtype=output.dtype)

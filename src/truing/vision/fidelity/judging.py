@@ -11,7 +11,7 @@ from truing.core.evidence import Evidence, Row
 from truing.core.findings import Limit, Table
 from truing.core.scorecard import MOST_UNSCORED, Scorecard
 from truing.core.wording import count, number
-from truing.models.words import words
+from truing.models.words import stem, words
 from truing.vision.fidelity.scenes import Scene
 
 _SHARE_TO_BEAT = 0.9
@@ -48,7 +48,7 @@ def read_scores(scenes: Sequence[Scene], evidence: Evidence) -> list[Scored]:
     asking = defaultdict(list)
     for index, one in enumerate(drawn):
         for word in set(words(one.scene.text)):
-            asking[_stem(word)].append(index)
+            asking[stem(word)].append(index)
     for index, one in enumerate(drawn):
         own, cosines = owners == index, vectors @ texts[one.scene.text]["vector"]
         one.prompt, one.control = cosines[own], float(cosines[~own].mean()) if len(drawn) > 1 else None
@@ -56,7 +56,7 @@ def read_scores(scenes: Sequence[Scene], evidence: Evidence) -> list[Scored]:
             cosines = vectors @ texts[name]["vector"]
             one.objects[name] = cosines[own]
             # The same text on other images, since one text may score higher than another on any image at all.
-            rivals = cosines[~own & ~np.isin(owners, asking[_stem((words(name) or [name])[-1])])]
+            rivals = cosines[~own & ~np.isin(owners, asking[stem((words(name) or [name])[-1])])]
             if len(rivals) >= _FEWEST_RIVALS:
                 one.missing[name] = (cosines[own, None] > rivals).mean(1) < _SHARE_TO_BEAT
     return list(scores.values())
@@ -135,8 +135,3 @@ def _note_faults(scores: Sequence[Scored], card: Scorecard) -> None:
         card.note(f"{times:,} of {count(total, 'image')} could not be scored: {fault}.")
     if faults.total() > MOST_UNSCORED * total:
         card.doubt(f"{faults.total():,} of {count(total, 'image')} could not be scored", "The notes give each reason.")
-
-
-def _stem(word: str) -> str:
-    """Enough to take a plural for its singular."""
-    return word.removesuffix("s").removesuffix("e")

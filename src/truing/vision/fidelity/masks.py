@@ -42,9 +42,9 @@ class Given:
         self._maps = maps
 
     def first(self, latents: Tensor) -> Tensor:
-        size = latents.shape[-2:]
-        fitted = [nn.functional.interpolate(one[None, None].float(), size, mode="nearest-exact") for one in self._maps]
-        return torch.cat([one[0].to(latents.device) for one in fitted])
+        # By the largest value under each cell, so that a thin stroke does not vanish.
+        fitted = [nn.functional.adaptive_max_pool2d(one[None].float(), latents.shape[-2:]) for one in self._maps]
+        return torch.cat(fitted).to(latents.device)
 
     def refreshed(self, strengths: Tensor) -> Tensor:
         return strengths

@@ -29,6 +29,7 @@ _NOUNS_IN_ING = _words(
     "spring sapling seedling stocking string swing thing viking wedding wing"
 )
 _NOUNS_IN_ED_OR_LY = _words("bed shed sled seed steed weed moped butterfly dragonfly firefly fly lily jelly family")
+_COMPOUNDS_IN_ING = _words("dining parking swimming living sewing washing frying rocking shopping sleeping fishing")
 _OTHER_PLURALS = _words("people children men women mice geese")
 # Words for the picture itself, its style, or a place in it.
 _NO_OBJECTS = _words(
@@ -39,6 +40,12 @@ _NO_OBJECTS = _words(
     "colors colours bokeh watercolor watercolour artstation engine octane lens field depth canvas day night "
     "red orange yellow green blue purple pink brown black white grey gray"
 )
+# Such words are things too, where they follow one of these.
+_THINGS_AFTER = {
+    "light": _words("traffic street"),
+    "engine": _words("fire steam"),
+    "orange": _OPENERS,
+}
 
 
 @dataclass(frozen=True)
@@ -58,8 +65,13 @@ def things_in(prompt: str, given: Sequence[str] | None = None) -> list[Thing]:
     return [
         Thing(prompt[phrase[0].start() : phrase[-1].end()], *phrase[-1].span())
         for phrase in phrases
-        if phrase and phrase[-1][0].lower() not in _NO_OBJECTS
+        if phrase and _is_thing(phrase[-1], prompt)
     ]
+
+
+def _is_thing(noun: re.Match[str], prompt: str) -> bool:
+    word, before = noun[0].lower(), prompt[: noun.start()].lower().split()[-1:]
+    return word not in _NO_OBJECTS or not _THINGS_AFTER.get(word, frozenset()).isdisjoint(before)
 
 
 def _located(name: str, prompt: str) -> Thing:
@@ -87,6 +99,8 @@ def _noun_phrases(words: list[re.Match[str]]) -> Iterator[list[re.Match[str]]]:
 
 def _is_verb(word: str, before: str, opener: str, following: str) -> bool:
     """Whether the word ends a phrase, in which `before` is the last so far, by saying what the thing does."""
+    if word in _COMPOUNDS_IN_ING and following.isalpha() and following not in _OPENERS | _JOINTS:
+        return False  # As in "a small parking meter".
     if word.endswith("ing") and word not in _NOUNS_IN_ING and word not in _NO_OBJECTS:
         return bool(before) or opener not in _OPENERS  # As against "a smiling cat".
     if not before:

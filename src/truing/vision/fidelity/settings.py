@@ -70,9 +70,10 @@ class PromptFidelity(Check):
 
 
 class GainInFidelity(PromptFidelity):
-    """The check as it verifies a repair. Under a limit, a sampler that changed nothing could pass."""
+    """The check as it verifies a repair, which is judged by its gain and not by the level that it reaches."""
 
     usual_limit = None
+    must_gain = True
 
 
 class SamplerOptions(Settings):
@@ -100,6 +101,8 @@ class AsyncSampler(Repair, SamplerOptions):
     @model_validator(mode="after")
     def _all_take_effect(self) -> Self:
         given = self.model_fields_set
+        if self.schedule == "linear":
+            self.refuse_idle(("strength", "mask", "mask_threshold", "mask_image"), "a --schedule that is not linear")
         if self.mask_image is not None and given & {"mask", "mask_threshold"}:
             raise ValueError("--mask-image takes the place of --mask and --mask-threshold. Give one or the other")
         if self.mask == "everywhere" and "mask_threshold" in given:
