@@ -17,11 +17,11 @@ from truing.vision.likeness.spectra import sensitivity_filter
 
 MODELS = {"resnet": "microsoft/resnet-50", "siglip": "google/siglip-base-patch16-224"}
 IMAGES_A_SET = {"resnet": 320, "siglip": 96}
-SIGMAS = {"resnet": (1, 1.5, 2.5, 4), "siglip": (1.5, 2.5, 4)}
+SIGMAS = {"resnet": (1, 1.5, 2.5, 4), "siglip": (1.5, 2.5)}
 # Short runs, so the rate is raised until the gains can reach zero.
 REPAIRS = {
     "resnet": [{"method": "blur", "sigma": SIGMAS["resnet"]}, {"method": "learned", "steps": 200, "rate": 0.02}],
-    "siglip": [{"method": "learned", "steps": 40, "rate": 0.05}],
+    "siglip": [{"method": "learned", "steps": 30, "rate": 0.05}],
 }
 HEADINGS = ["Filter", "Error consistency", "Its change", "Shape bias", "Shape : texture", "Accuracy"]
 
