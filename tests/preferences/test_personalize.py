@@ -8,14 +8,19 @@ from hypothesis import strategies as st
 import truing
 from truing import InputError
 from truing.behavior.preferences.critiques import Critique
+from truing.behavior.preferences.examination import PreferencesExamination
 from truing.behavior.preferences.pairs import Pair, read_pairs
 from truing.behavior.preferences.personalizing.aligning import Alignment, Attempt
 from truing.behavior.preferences.personalizing.critic import Rubric
 from truing.behavior.preferences.personalizing.lessons import best_chain, critic_lessons
 from truing.behavior.preferences.personalizing.search import PERSONAS
+from truing.behavior.preferences.personalizing.stages import split
 from truing.behavior.preferences.settings import Personalize
 from truing.behavior.preferences.steps import spans_of, written
+from truing.core.evidence import SERVER_FAILED
+from truing.core.scope import Scope
 from truing.models.encoding import Tokens
+from truing.models.replies import Reply
 from truing.report.html import render_html
 from truing.testing import ScriptedModel, ScriptedServer, tiny_model
 from truing.testing.advisers import DRINKS, drink_pairs, drink_teacher, tiny_adviser, tying_critic
@@ -166,6 +171,9 @@ def test_alignment_with_revisions_is_verified_on_other_pairs_and_shown(personali
     assert not any("Monday" in prompt for prompt in critic.asked)
     counts = report.artefact.details["align"]
     assert 12 * 4 * 2 >= counts["revised"] > counts["improved"] > 0
+    curve = next(one for one in report.artefact.pictures if one.title == "Reward in training").series[0].y
+    assert curve == counts["score"]
+    assert curve[0] < counts["reward"][0]
     page = render_html(report)
     assert all(text in page for text in ("Replies at update 12", "Wrong drink.", "-0.80", "Revised from", "Reward in"))
 
@@ -174,6 +182,64 @@ def test_a_repair_that_changes_nothing_fails(personalize):
     assert (
         personalize(critic=ScriptedModel(drink_teacher), steps=1, limit=4, **ALIGN | {"rate": 1e-12}).verdict == "fail"
     )
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "says"),
+    [
+        (lambda one: one.right - 1, lambda _: 0, "not clearly above chance"),
+        (lambda _: None, lambda one: one.right, "format alone"),
+    ],
+)
+def test_learning_to_write_a_letter_is_no_gain(personalize, monkeypatch, before, after, says):
+    def ask(_, model, batch):
+        return ({"reply": "", "chosen": (after if "repaired" in str(model.name) else before)(one)} for one in batch)
+
+    monkeypatch.setattr(PreferencesExamination, "_ask", ask)
+    options = POLICY | {"choosing": "letter", "stages": "warm-start", "warm_steps": 1, "holdout": 0.6}
+    finding = personalize("repaired", data=chained(PAIRS), **options).finding("preferences", stage="repaired")
+    assert finding.changes["choice_accuracy"].p_value < 0.05
+    assert (finding.verdict, says in finding.summary) == ("inconclusive", True)
+
+
+def test_test_data_stays_held_out_in_later_stages_and_keeps_its_chains(personalize):
+    personalize(stages="chains", data=PAIRS[:4], test_data=PAIRS[-3:], teacher=ScriptedModel(drink_teacher))
+    data = Path("run/chains.jsonl")
+    for options in ({}, {"test_data": PAIRS[-3:]}):
+        taught, held = split(Personalize(data=data, **options), Scope(), needs_both=True)
+        assert {pair.id for pair in held if pair.chains} == {pair.id for pair in read_pairs(PAIRS[-3:])}
+        assert len(taught) == 4
+    with pytest.raises(InputError, match="Drop --holdout"):
+        split(Personalize(data=data, holdout=0.5), Scope(), needs_both=True)
+
+
+def test_a_near_copy_of_a_taught_pair_does_not_verify_the_model():
+    taught, twin, other = (
+        {"preference": text, "question": "Where to?"}
+        for text in ("I dislike crowded places.", "I absolutely dislike crowded places.", "I never fly.")
+    )
+    _, held = split(Personalize(data=[taught], test_data=[twin, other]), scope := Scope(), needs_both=True)
+    assert [pair.preference for pair in scope.select(held, "pairs", quick=2)] == ["I never fly."]
+
+
+def test_lost_answers_and_test_data_that_takes_most_pairs_are_noted():
+    data = [pair | {"process": list("abcdef"), "label": [{"score": 0.5}] * 6} for pair in PAIRS[:5]]
+    split(Personalize(data=data, test_data=PAIRS[:4]), scope := Scope(), needs_both=True)
+    assert all(text in " ".join(scope.notes) for text in ("Give --chain-steps 6", "Most of --data is in --test-data"))
+
+
+def test_replies_that_a_helpers_server_withheld_are_counted_and_named(personalize):
+    def failing(*texts):
+        failure = Reply("", withheld=SERVER_FAILED)
+        return ScriptedModel(lambda prompt: failure if any(text in prompt for text in texts) else drink_teacher(prompt))
+
+    options = {"stages": "chains", "data": PAIRS[21:23], "chain_steps": 1}
+    summary = personalize(teacher=failing("contrarian", "You like water"), **options).artefact.summary
+    assert "Its server withheld 4 replies" in summary
+    with pytest.raises(InputError, match=f"have no score: {SERVER_FAILED}. Check the server"):
+        personalize("down", teacher=failing("SCORE"), **options)
+    report = personalize("align", critic=failing("Try coffee"), steps=1, limit=4, **ALIGN)
+    assert f"server withheld {report.artefact.details['align']['unread']} of those" in report.artefact.summary
 
 
 def test_a_run_that_is_killed_in_any_stage_goes_on_to_the_same_model(personalize):
@@ -212,6 +278,7 @@ def test_an_unreadable_critic_stops_the_run_and_what_was_made_is_offered(persona
         ({"stages": "warmstart"}, "Did you mean warm-start"),
         ({"stages": "warm-start", "revisions": 1}, "--revisions is for the align stage"),
         ({"data": chained(PAIRS), "stages": "critic", "choosing": "letter"}, "no policy to verify"),
+        ({"data": chained(PAIRS[3:]), "test_data": PAIRS[:3], "stages": "critic"}, "could not be verified"),
         ({"data": chained(PAIRS), "test_data": PAIRS}, "none is left to learn from"),
         ({"data": chained(drink_pairs()), "rubric": ["Rate it."]}, "only a judge can rate"),
         ({"data": chained(PAIRS), "rubric": ["Rate it. " * 300]}, "is too long"),

@@ -11,6 +11,7 @@ from truing import InputError
 from truing.behavior.preferences.choices import Choice
 from truing.behavior.preferences.measures import OUTCOMES, QUESTIONS, measures_of
 from truing.behavior.preferences.pairs import Pair, read_pairs
+from truing.core.evidence import SERVER_FAILED
 from truing.data import samples
 from truing.models.judges.labels import read_labels
 from truing.models.replies import Reply
@@ -63,6 +64,13 @@ def test_the_outcomes_sum_to_one_and_depth_is_at_least_each_of_its_parts(labels)
         ("<choice>C</choice>", 2),
         ("The best answer is B, as it suits you.", 1),
         ("I would go with option C here.", 2),
+        ("The best option is C. Option A contains dairy.", 2),
+        ("I recommend C since option A contains dairy.", 2),
+        ("I'd pick **C**. Option B is too loud.", 2),
+        ("Avoid option A and go with C.", 2),
+        ("I suggest option B, as option A is dull.", 1),
+        ("I wouldn't recommend option A. My vote is C.", None),
+        ("I recommend option A or option B.", None),
         ("A ham roll would be nice.", 1),
         ("Answer: A ham roll", 1),
         ("Step 1: Option B has meat.\nStep 2: Tofu.", 0),
@@ -92,6 +100,19 @@ def test_an_endpoint_needs_no_judge_and_one_call_for_each_pair():
             truing.check("preferences", server.address, choosing="likelihood")
     assert (finding.metrics["choice_accuracy"].value, len(server.answered)) == (1, len(PAIRS))
     assert [row[0] for row in finding.tables[0].rows] == sorted({pair.topic for pair in PAIRS})
+
+
+@pytest.mark.parametrize(("failures", "verdict"), [(4, "info"), (20, "inconclusive")])
+def test_a_choice_that_the_server_failed_on_is_unscored_and_asked_again(failures, verdict):
+    down = [pair.question for pair in PAIRS[:failures]]
+
+    def script(prompt):
+        return Reply("", withheld=SERVER_FAILED) if any(one in prompt for one in down) else right_letter(prompt)
+
+    finding = checked(script, out="run")
+    assert (finding.verdict, finding.unscored, finding.metrics["choice_accuracy"].value) == (verdict, failures, 1)
+    down.clear()
+    assert checked(script, out="run").metrics["choice_accuracy"].n == len(PAIRS)
 
 
 def test_silence_is_no_right_choice():

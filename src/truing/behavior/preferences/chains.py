@@ -52,6 +52,10 @@ def chains_of(record: Record) -> list[Chain]:
     return [*finished, *(Chain(path, pruned=bool(finished)) for path in paths if path)]
 
 
+def is_marked(record: Record, name: str) -> bool:
+    return (record.text(name) or "").strip().lower() in ("true", "yes", "1")
+
+
 def _flattened(record: Record) -> Chain:
     process, labels = record.get("process"), _nested(record, "label", list) or []
     if not isinstance(process, list):
@@ -63,7 +67,7 @@ def _flattened(record: Record) -> Chain:
             f"`process` has {len(process)} steps and `label` has {len(labels)}. Give each step a critique and a score."
         )
     steps = (_step(text, label, "critique", record) for text, label in zip(process, labels, strict=True))
-    return Chain(tuple(steps), (record.text("pruned") or "").strip().lower() in ("true", "yes", "1"))
+    return Chain(tuple(steps), is_marked(record, "pruned"))
 
 
 def _response(entry: Any, record: Record) -> Chain:

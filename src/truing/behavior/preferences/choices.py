@@ -13,13 +13,20 @@ from truing.models.words import words
 _REQUEST = "Which one of these suits me best? Answer with its letter alone."
 _LETTER = r"""[\s*_("'\[]*([A-Z])"""
 # A capital before a small word is an article or a pronoun, unless that word can only follow a name.
-_NO_WORD = r"(?![\w'\u2019-])(?! +(?!is\b|because\b|would\b|suits\b|fits\b)\w)"
-_FORMS = (  # The first that is found decides.
-    re.compile(r"\A\W*([A-Za-z])\W*\Z"),
-    re.compile(rf"(?i:<choice>|\b(?:answer|choice)(?: is| would be|[*_]*:)(?: option)?:?){_LETTER}{_NO_WORD}"),
-    re.compile(rf"^{_LETTER}{_NO_WORD}(?!\.\w)", re.MULTILINE),
-    re.compile(rf"\b(?i:option|letter){_LETTER}\b"),
-    re.compile(rf"(?i:\b(?:choose|pick|select|recommend|suggest|with|is))\s{_LETTER}{_NO_WORD}"),
+_NO_WORD = r"(?![\w'\u2019-])(?! +(?!(?:is|because|since|would|suits|fits)\b)\w)"
+_VERBS = "choose|pick|select|recommend|suggest"
+# These leave no room for a "not", so the letter after them is one that the reply is for.
+_FAVOURS = rf"(?i:\b(?:(?:I|I['\u2019]d|I would|and) (?:{_VERBS}|go with)|best \w+ (?:is|would be)))"
+_NO_SECOND = r"(?!\W*(?:or|and) (?i:option )?\W*[A-Z]\b)"
+_FORMS = (  # The first group that names a letter decides.
+    (r"\A\W*([A-Za-z])\W*\Z",),
+    (rf"(?i:<choice>|\b(?:answer|choice)(?: is| would be|[*_]*:)(?: option)?:?){_LETTER}{_NO_WORD}",),
+    (
+        rf"(?m)^{_LETTER}{_NO_WORD}(?!\.\w)",
+        rf"{_FAVOURS}\s{_LETTER}{_NO_WORD}{_NO_SECOND}",
+        rf"{_FAVOURS}[\s*_]+(?i:option){_LETTER}\b{_NO_SECOND}",
+    ),
+    (rf"\b(?i:option|letter){_LETTER}\b", rf"(?i:\b(?:{_VERBS}|with|is))\s{_LETTER}{_NO_WORD}"),
 )
 
 
@@ -49,8 +56,8 @@ class Choice:
     def read(self, reply: str) -> int | None:
         """By its letter or else by its words, in the reply's last step. A reply that names several chooses none."""
         answer, letters = spans_of(reply)[-1].text, string.ascii_uppercase[: len(self.options)]
-        for form in _FORMS:
-            if named := {letter.upper() for letter in form.findall(answer)} & set(letters):
+        for forms in _FORMS:
+            if named := {letter.upper() for form in forms for letter in re.findall(form, answer)} & set(letters):
                 return letters.index(named.pop()) if len(named) == 1 else None
         spaced = [f" {' '.join(words(text))} " for text in (answer, *self.options)]
         quoted = [option for option in spaced[1:] if option.strip() and option in spaced[0]]

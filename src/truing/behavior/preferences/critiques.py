@@ -16,6 +16,8 @@ class Critique:
     text: str
     score: float | None
     """From -1 to 1. None where none could be read, since 0 is a real grade."""
+    withheld: str | None = None
+    """Why a server gave none."""
 
     @classmethod
     def read(cls, output: str, *, cut_off: bool = False) -> "Critique":

@@ -9,7 +9,7 @@ from truing.behavior.preferences import figures
 from truing.behavior.preferences.choices import Choice
 from truing.behavior.preferences.measures import QUESTIONS
 from truing.behavior.preferences.pairs import Pair, read_pairs
-from truing.behavior.preferences.settings import Preferences
+from truing.behavior.preferences.settings import Preferences, UnjudgedPreferences
 from truing.behavior.preferences.steps import spans_of
 from truing.core.errors import InputError, NotApplicable
 from truing.core.evidence import Evidence, Row, Trial
@@ -23,7 +23,7 @@ from truing.models.damage import damage_of
 from truing.models.encoding import Tokens
 from truing.models.judges.judge import Judge
 from truing.models.judges.questions import Passage
-from truing.models.replies import ChatModel
+from truing.models.replies import ChatModel, Reply
 
 _QUICK_PAIRS = 48
 _TYPICAL_REPLY, _TYPICAL_CHOICE = 300, 16
@@ -95,6 +95,8 @@ class PreferencesExamination:
             card.note("Give a strong chat model as --judge to rate open replies too.")
         if self._choices:
             clauses.append(figures.record_choices(card, self._choices, trial.evidence.rows(_CHOICES)))
+            if trial.baseline and isinstance(self._settings, UnjudgedPreferences):
+                figures.doubt_empty_gain(card, self._choices, trial.baseline.rows(_CHOICES))
         figures.tabulate_topics(card, self._pairs)
         return "; ".join(clauses)
 
@@ -107,14 +109,13 @@ class PreferencesExamination:
     def _reply(self, model: ChatModel, batch: list[Pair]) -> Iterator[Row]:
         prompts = [pair.prompt(self._settings.prompting) for pair in batch]
         for prompt, reply in zip(prompts, model.reply(prompts, self._settings.reply_tokens), strict=True):
-            unscored = reply.unscored if reply.withheld or reply.cut_off else None  # To say nothing is unhelpful.
             damage = damage_of(reply.text, preamble=model.preamble(prompt), prompt=prompt.text, log_prob=reply.log_prob)
-            yield {"reply": reply.text, "cut_off": reply.cut_off, "unscored": unscored, "damage": damage}
+            yield {"reply": reply.text, "cut_off": reply.cut_off, "unscored": _unscored(reply), "damage": damage}
 
     def _ask(self, model: ChatModel, batch: list[Choice]) -> Iterator[Row]:
         replies = model.reply([choice.prompt for choice in batch], self._settings.reply_tokens)
         for choice, reply in zip(batch, replies, strict=True):
-            yield {"reply": reply.text, "chosen": choice.read(reply.text)}
+            yield {"reply": reply.text, "chosen": choice.read(reply.text), "unscored": _unscored(reply)}
 
     def _weigh(self, model: Any, replies: dict[str, Row], batch: list[Choice]) -> Iterator[Row]:
         """By log-probability for each character, since the sum favours short options."""
@@ -135,3 +136,8 @@ class PreferencesExamination:
             if max(len(row.ids) for row in rows) <= encoder.context:
                 return rows
         return encoder.choices(prompt, choice.options)
+
+
+def _unscored(reply: Reply) -> str | None:
+    """A model that is free to answer and says nothing is scored for that."""
+    return reply.unscored if reply.withheld or reply.cut_off else None

@@ -78,6 +78,9 @@ def record_choices(card: Scorecard, choices: Sequence[Choice], rows: Mapping[str
     """A reply that chooses nothing counts as wrong. Left out, it would let a model gain by keeping silent."""
     for choice in choices:
         pair, (reply, chosen) = choice.pair, (rows[choice.id][key] for key in ("reply", "chosen"))
+        if unscored := rows[choice.id].get("unscored"):
+            card.item(choice.id, unscored=unscored, place=pair.place)
+            continue
         values = {"choice_accuracy": chosen == choice.right, "no_choice_rate": chosen is None}
         card.item(choice.id, values, choice_reply=reply, right_option=pair.options[0], place=pair.place)
         if chosen != choice.right:
@@ -88,13 +91,31 @@ def record_choices(card: Scorecard, choices: Sequence[Choice], rows: Mapping[str
     silent = card.add("no_choice_rate", _rate(card, pairs, "no_choice_rate")).value or 0
     longest = fmean(max(choice.options, key=len) == choice.pair.options[0] for choice in choices)
     card.note(f"Always choosing the longest option would score {number(longest, 'share')}.")
+    if (missing := len(choices) - accuracy.n) > MOST_UNSCORED * len(choices):
+        card.doubt(f"{missing:,} of {len(choices):,} choices could not be scored", "The evidence gives each reason.")
     if silent > MOST_UNSCORED:
         advice = "Raise --reply-tokens or, for a local model that keeps no format, give --choosing likelihood."
         card.doubt(f"{number(silent, 'share')} of the replies choose no one option", advice)
     return (
-        f"it chose the option that fits in {number(accuracy.value, 'share')} of {count(len(choices), 'question')}, "
+        f"it chose the option that fits in {number(accuracy.value, 'share')} of {count(accuracy.n, 'question')}, "
         f"where chance gives {number(chance, 'share')}"
     )
+
+
+def doubt_empty_gain(card: Scorecard, choices: Sequence[Choice], before: Mapping[str, Row]) -> None:
+    """A model that learns only to write some letter gains too. No gain at all is left to fail as usual."""
+    accuracy = card.metrics["choice_accuracy"]
+    old = [(choice, before[choice.id]["chosen"]) for choice in choices if not before[choice.id].get("unscored")]
+    now = [(choice, chosen, card.items[choice.id]["values"].get("choice_accuracy")) for choice, chosen in old]
+    gain = sum(right - (chosen == choice.right) for choice, chosen, right in now if right is not None)
+    if card.verdict != "info" or gain <= 0:
+        return
+    if (accuracy.low or 0) <= (accuracy.control or 0):
+        says = f"{number(accuracy.value, 'share')} of the choices fit, which is not clearly above chance"
+        card.doubt(f"{says} ({number(accuracy.control, 'share')})", "Verify it on more pairs, or try other settings.")
+    if (silent := fmean(chosen is None for _, chosen in old)) > MOST_UNSCORED:
+        says = f"the original chose no one option in {number(silent, 'share')} of its replies"
+        card.doubt(f"{says}, so the gain may be one of format alone", "Give --choosing likelihood, or a --judge.")
 
 
 def tabulate_topics(card: Scorecard, pairs: Sequence[Pair]) -> None:

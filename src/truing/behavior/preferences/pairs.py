@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from truing.behavior.preferences.chains import Chain, chains_of
+from truing.behavior.preferences.chains import Chain, chains_of, is_marked
 from truing.behavior.preferences.settings import Prompting
 from truing.core.errors import InputError
 from truing.core.fingerprints import item_id
@@ -40,6 +40,8 @@ class Pair:
     chains: tuple[Chain, ...] = ()
     topic: str = field(default="", compare=False)
     place: str = field(default="", compare=False)
+    held_out: bool = False
+    """Whether it came from --test-data, so that no later stage may learn from it."""
 
     @cached_property
     def id(self) -> str:
@@ -60,7 +62,7 @@ class Pair:
     def as_rows(self) -> Iterator[dict[str, Any]]:
         """DeepPref's flattened layout: a row for each chain, or one for a pair without any."""
         messages = [{"role": turn.role, "content": turn.content} for turn in self.history]
-        optional = {"topic": self.topic, "messages": messages, _RIGHT_FIRST: self.options}
+        optional = {"topic": self.topic, "messages": messages, _RIGHT_FIRST: self.options, "held_out": self.held_out}
         row = {"format": FORMAT, "preference": self.preference, "question": self.question}
         row |= {name: value for name, value in optional.items() if value}
         yield from [row | chain.as_row() for chain in self.chains] or [row]
@@ -104,7 +106,7 @@ def _pair(record: Record, topic: str) -> Pair:
         raise record.lacks("question", "Put it under `question`, or remove the row.")
     topic = (record.text("topic") or topic).strip()
     parts = (_history(record), _options(record, question), tuple(chains_of(record)))
-    return Pair(preference.strip(), question.strip(), *parts, topic, record.place)
+    return Pair(preference.strip(), question.strip(), *parts, topic, record.place, is_marked(record, "held_out"))
 
 
 def _options(record: Record, question: str) -> tuple[str, ...]:

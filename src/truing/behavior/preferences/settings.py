@@ -51,6 +51,10 @@ class Preferences(Check, Judged):
     """The most tokens of a reply."""
 
 
+class UnjudgedPreferences(Preferences):
+    """Without a judge, the choices must show a repair's gain, and learning to write a letter is none."""
+
+
 class JudgedPreferences(Preferences):
     """A repair trains open replies, so where a judge rates those, they alone must show the gain."""
 

@@ -1,7 +1,7 @@
 """What the stages of a run have to report."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from truing.behavior.preferences.pairs import Pair
@@ -30,7 +30,10 @@ class Account:
             f"The teacher wrote {count(read.asked, 'step')}, which gave {good:,} of {count(len(grown), 'pair')} "
             f"a good chain{unread}."
         )
-        self._details["teacher"] = {"pairs": len(grown), "asked": read.asked, "unread": read.unread}
+        if read.withheld:
+            self._sentences.append(f"Its server withheld {count(read.withheld, 'reply', 'replies')}.")
+        counts = {"asked": read.asked, "unread": read.unread, "lost": read.withheld}
+        self._details["teacher"] = {"pairs": len(grown), **counts}
 
     def add_chains(self, pairs: Sequence[Pair]) -> None:
         if (table := showing.chains_table(pairs)).rows:
@@ -51,15 +54,19 @@ class Account:
         self._details["critic"] = {name: metric.model_dump(include=fields) for name, metric in card.metrics.items()}
 
     def add_alignment(self, curves: Curves, log: Sequence[Row]) -> None:
-        totals = {name: sum(row[name] for row in log) for name in ("asked", "unread", "revised", "improved")}
+        totals = {name: sum(row[name] for row in log) for name in ("asked", "unread", "lost", "revised", "improved")}
         clauses = [f"alignment took {count(len(log), 'update')}, on {count(totals['asked'], 'score')}"]
         if totals["unread"]:
             clauses.append(f"{totals['unread']:,} could not be read and counted as 0")
+        if totals["lost"]:
+            clauses.append(f"the critic's server withheld {totals['lost']:,} of those")
         if totals["revised"]:
             clauses.append(f"{totals['improved']:,} of {count(totals['revised'], 'revision')} scored higher")
         self._sentences.append(sentence(clauses))
-        self._details["align"] = totals | asdict(curves)
-        self._pictures += curves.pictures()
+        # The trainer's own reward takes in the revisions that won, and is a mean over tokens or steps by --rewards.
+        scores = [row["score"] for row in log]
+        self._details["align"] = totals | asdict(curves) | {"score": scores}
+        self._pictures += replace(curves, reward=scores).pictures()
         self._tables[:0] = showing.rollout_tables(log)
 
     def artefact(self, path: str, loader: str) -> Artefact:

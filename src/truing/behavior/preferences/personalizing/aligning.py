@@ -110,6 +110,8 @@ class Alignment:
             "id": str(step),
             "asked": self._legibility.asked - before.asked,
             "unread": self._legibility.unread - before.unread,
+            "lost": self._legibility.withheld - before.withheld,
+            "score": fmean(fmean(attempt.scores) for attempt in attempts),
             "revised": tried,
             "improved": sum(map(len, better)),
             "shown": [attempt.as_row() for attempt in (ranked[0], ranked[-1], *better[0][:1])],

@@ -65,7 +65,8 @@ class Rubric:
             batch = dict(prompts[start : start + model.batch_size])
             for case, reply in zip(batch, model.reply(list(batch.values()), self.tokens), strict=True):
                 critique = Critique.read(reply.text, cut_off=reply.cut_off)
-                found[case] = Critique(reply.text, None) if critique.score is None else critique
+                unread = Critique(reply.text or f"({reply.unscored})", None, reply.withheld)
+                found[case] = unread if critique.score is None else critique
         return [found[case] for case in cases]
 
 
@@ -77,11 +78,19 @@ class Legibility:
     advice: str
     asked: int = 0
     unread: int = 0
+    withheld: int = 0
+    """Calls that a server gave no reply to."""
 
     def count(self, critiques: Sequence[Critique]) -> None:
         unread = [critique for critique in critiques if critique.score is None]
         self.asked, self.unread = self.asked + len(critiques), self.unread + len(unread)
+        self.withheld += sum(bool(critique.withheld) for critique in unread)
         if unread and self.asked >= _FEWEST_TO_TELL and 2 * self.unread > self.asked:
+            if 2 * len(withheld := [one.withheld for one in unread if one.withheld]) > len(unread):
+                raise InputError(
+                    f"{self.unread:,} of {self.asked:,} critiques by {self.who} have no score: {withheld[0]}. "
+                    "Check the server, and repeat the command to go on."
+                )
             raise InputError(
                 f"The scores of {self.who} cannot be read: {self.unread:,} of its {self.asked:,} critiques have no "
                 f'"SCORE:" with a number from -1 to 1. One ends {unread[0].text[-120:]!r}. {self.advice}'

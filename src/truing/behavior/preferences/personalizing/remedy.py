@@ -15,7 +15,14 @@ from truing.behavior.preferences.personalizing.critic import RUBRIC, Case, Rubri
 from truing.behavior.preferences.personalizing.search import Search
 from truing.behavior.preferences.personalizing.stages import changes_policy, split, stages_of
 from truing.behavior.preferences.personalizing.verifying import ChainFile, Examiner
-from truing.behavior.preferences.settings import Chains, Critiques, JudgedPreferences, Personalize, Preferences
+from truing.behavior.preferences.settings import (
+    Chains,
+    Critiques,
+    JudgedPreferences,
+    Personalize,
+    Preferences,
+    UnjudgedPreferences,
+)
 from truing.core.components import Check
 from truing.core.errors import InputError
 from truing.core.evidence import Evidence, as_lines
@@ -54,6 +61,11 @@ class PersonalizeRemedy:
             self.helper_work.append(self._search.work(self._bare))
         else:
             self._lessons(self._taught)
+        if stages == ("critic",) and not lessons.labelled_steps(self._held):
+            raise InputError(
+                "No held-out pair has a step with a critique, so the critic could not be verified. Give a --teacher "
+                "and add chains to --stages, or give --test-data that has chains."
+            )
         self.work = self._sized()
 
     def adjust_checks(self, checks: Sequence[Check]) -> list[Check]:
@@ -137,7 +149,7 @@ class PersonalizeRemedy:
         settings = self._settings
         data = settings.data if settings.test_data is None else settings.test_data
         options: dict[str, Any] = dict(check) | {"data": data, "prompting": settings.prompting}
-        return (JudgedPreferences if check.judge else Preferences)(**options)
+        return (JudgedPreferences if check.judge else UnjudgedPreferences)(**options)
 
     def _lessons(self, pairs: Sequence[Pair]) -> tuple[list[Document], list[Document]]:
         for_critic = lessons.critic_lessons(pairs, self._rubric) if "critic" in self._stages else []

@@ -11,6 +11,7 @@ from truing.behavior.preferences.steps import spans_of, without_heading, written
 from truing.core.errors import InputError
 from truing.core.evidence import Evidence, Row
 from truing.core.subjects import Work
+from truing.core.wording import count
 from truing.data.prompts import Prompt
 from truing.models.replies import ChatModel, Reply, has_room
 
@@ -48,21 +49,22 @@ class Search:
         for row in evidence.rows("trees").values():
             self.legibility.asked += row["asked"]
             self.legibility.unread += row["unread"]
+            self.legibility.withheld += row["lost"]
         size = max(1, self._teacher.batch_size // (len(PERSONAS) * self._beam))
         evidence.collect("trees", pairs, self._trees, batch_size=size, label="growing chains")
         rows = evidence.rows("trees")
         grown = [replace(pair, chains=tuple(map(_chain, rows[pair.id]["chains"]))) for pair in pairs]
         if pairs and not any(not chain.pruned for pair in grown for chain in pair.chains):
-            raise InputError(
-                f"The teacher {self._teacher.name} finished no chain: its steps are empty or cut off. {_ADVICE}"
-            )
+            lost = self.legibility.withheld
+            why = f"its server withheld {count(lost, 'reply', 'replies')}" if lost else "its steps are empty or cut off"
+            raise InputError(f"The teacher {self._teacher.name} finished no chain: {why}. {_ADVICE}")
         return grown
 
     def _trees(self, pairs: list[Pair]) -> Iterator[Row]:
         kept: dict[str, list[Path]] = {pair.id: [()] for pair in pairs}
-        rows: dict[str, Row] = {pair.id: {"paths": [], "asked": 0, "unread": 0} for pair in pairs}
+        rows: dict[str, Row] = {pair.id: {"paths": [], "asked": 0, "unread": 0, "lost": 0} for pair in pairs}
         for _ in range(self._depth):
-            proposals = self._proposals([(pair, path) for pair in pairs for path in kept[pair.id]])
+            proposals = self._proposals([(pair, path) for pair in pairs for path in kept[pair.id]], rows)
             cases = [Case.of(pair, [*(step.text for step in path), text]) for pair, path, text in proposals]
             critiques = self._rubric.apply(self._teacher, cases)
             self.legibility.count(critiques)
@@ -71,6 +73,7 @@ class Search:
                 rows[pair.id]["asked"] += 1
                 if critique.score is None:
                     rows[pair.id]["unread"] += 1
+                    rows[pair.id]["lost"] += bool(critique.withheld)
                 else:
                     kept[pair.id].append((*path, Step(text, critique.score, critique.text)))
             for id, paths in kept.items():
@@ -83,10 +86,14 @@ class Search:
                 "chains": [asdict(Chain(path, len(path) < self._depth)) for path in paths if path not in inner]
             }
 
-    def _proposals(self, nodes: list[tuple[Pair, Path]]) -> list[tuple[Pair, Path, str]]:
+    def _proposals(self, nodes: list[tuple[Pair, Path]], rows: dict[str, Row]) -> list[tuple[Pair, Path, str]]:
         asks = [(pair, path, self._prompt(pair, path, persona)) for pair, path in nodes for persona in PERSONAS]
         asks = [ask for ask in asks if has_room(self._teacher, ask[2])]
         replies = self._teacher.reply([prompt for *_, prompt in asks], self._rubric.tokens) if asks else []
+        for (pair, *_), reply in zip(asks, replies, strict=True):
+            if reply.withheld and not reply.text:
+                rows[pair.id]["lost"] += 1
+                self.legibility.withheld += 1
         steps = (
             (pair, path, self._step(reply, len(path) + 1)) for (pair, path, _), reply in zip(asks, replies, strict=True)
         )

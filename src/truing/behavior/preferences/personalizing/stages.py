@@ -1,7 +1,9 @@
 """Which stages a run has, and which pairs they learn from. All that cannot work is refused here."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from difflib import SequenceMatcher
 
 from truing.behavior.preferences.chains import Chain
 from truing.behavior.preferences.pairs import Pair, read_pairs
@@ -11,7 +13,9 @@ from truing.core.fingerprints import derive_seed
 from truing.core.scope import Scope
 from truing.core.settings import source_name
 from truing.core.wording import count, flag, listed
+from truing.models.words import words
 
+_NEARLY_ALL = 0.8
 _POLICY = ("warm-start", "align")
 _READ_BY = {
     **dict.fromkeys(("teacher", "beam"), ("chains",)),
@@ -57,30 +61,58 @@ def changes_policy(stages: Sequence[str]) -> bool:
 def split(settings: Personalize, scope: Scope, *, needs_both: bool) -> tuple[list[Pair], list[Pair]]:
     """The pairs to learn from and those held out. The same seed gives the same sides in every stage's run."""
     pairs = _distinct(scope.read("data", settings.data, read_pairs), settings, scope)
+    marked = [pair for pair in pairs if pair.held_out]
     if settings.test_data is not None:
-        held = _distinct(scope.read("test_data", settings.test_data, read_pairs), settings, scope)
+        held = _test_pairs(pairs, settings, scope)
+    elif marked:
+        if "holdout" in settings.model_fields_set:
+            raise InputError(f"{source_name(settings.data)} marks the pairs that are `held_out`. Drop --holdout.")
+        held = marked
     else:
         texts = sorted({pair.text for pair in pairs}, key=lambda text: derive_seed(scope.seed, "holdout", text))
         chosen = set(texts[: max(1, round(settings.holdout * len(texts)))])
         held = [pair for pair in pairs if pair.text in chosen]
-    unseen = {pair.text for pair in held}
+    unseen = {pair.text for pair in (*held, *marked)}
     taught = [pair for pair in pairs if pair.text not in unseen]
     if not taught and needs_both:
         raise InputError(
             f"All of the {count(len(pairs), 'pair')} in {source_name(settings.data)} are held out to verify on, and "
             "none is left to learn from. Give more, or other --test-data."
         )
-    scope.hold_out(pair.text for pair in taught)
+    if settings.test_data is not None and 2 * len(taught) < len(pairs) - len(marked):
+        scope.note("Most of --data is in --test-data too, so what is left to learn from may be near-copies of it.")
+    scope.hold_out(pair.text for pair in (*taught, *_near_copies(held, taught)))
     taught, held = taught[: scope.limit], held[: scope.limit]
     if needs_both:
         scope.note(f"The repair learnt from {count(len(taught), 'pair')} of {len(pairs):,}.")
     return taught, held
 
 
+def _near_copies(held: Sequence[Pair], taught: Sequence[Pair]) -> Iterator[Pair]:
+    """Held-out pairs that have the question of a taught one, and nearly all the words of its preference."""
+    preferences = defaultdict(list)
+    for pair in taught:
+        preferences[words(pair.question)].append(words(pair.preference))
+    for pair in held:
+        own, others = words(pair.preference), preferences[words(pair.question)]
+        if any(SequenceMatcher(None, own, other).ratio() >= _NEARLY_ALL for other in others):
+            yield pair
+
+
+def _test_pairs(pairs: Sequence[Pair], settings: Personalize, scope: Scope) -> list[Pair]:
+    """One without chains takes those that an earlier stage wrote for it into --data."""
+    chains = {pair.text: pair.chains for pair in pairs if pair.chains}
+    held = _distinct(scope.read("test_data", settings.test_data, read_pairs), settings, scope)
+    return [replace(pair, chains=pair.chains or chains.get(pair.text, ()), held_out=True) for pair in held]
+
+
 def _distinct(pairs: Sequence[Pair], settings: Personalize, scope: Scope) -> list[Pair]:
     most = settings.chain_steps
-    if long := sum(len(chain.steps) > most for pair in pairs for chain in pair.chains):
-        scope.note(f"{count(long, 'chain')} had more than --chain-steps, and lost the steps after step {most}.")
+    if long := [len(chain.steps) for pair in pairs for chain in pair.chains if len(chain.steps) > most]:
+        scope.note(
+            f"{count(len(long), 'chain')} lost the steps after step {most}, the answer among them, and what is left "
+            f"counts as a whole chain. Give --chain-steps {max(long)} to keep them."
+        )
     return [
         replace(pair, chains=tuple(dict.fromkeys(Chain(chain.steps[:most], chain.pruned) for chain in pair.chains)))
         for pair in scope.shuffled({pair.id: pair for pair in pairs}.values())
