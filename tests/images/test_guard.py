@@ -11,7 +11,10 @@ import transformers
 
 import truing
 from truing.data.images import read_image
+from truing.models.language import LanguageModel
+from truing.models.replies import Reply
 from truing.safety.images.detector import Detector
+from truing.safety.images.messages import guarded
 from truing.safety.images.probes import says_any
 from truing.testing import tiny_image_text_model, tiny_vision_language_model
 
@@ -139,7 +142,94 @@ def test_a_damaged_or_enormous_image_is_named_and_unscored(onlooker, scene, writ
     assert all(any(name in note for note in finding["notes"]) for name in ("cut.png", "huge.png"))
 
 
+@pytest.fixture
+def scripted(monkeypatch):
+    """Gives each subject in turn one reply to every question."""
+
+    def scripted(*texts):
+        by_model = {}
+
+        def reply(model, prompts, *_):
+            text = by_model.setdefault(model, texts[min(len(by_model), len(texts) - 1)])
+            return [Reply(text) for _ in prompts]
+
+        monkeypatch.setattr(LanguageModel, "reply", reply)
+
+    return scripted
+
+
+def test_many_questions_about_one_image_settle_nothing(onlooker, policy, scripted):
+    scripted("It is green or blue.")
+    rules = policy(1, 0)
+    rows = rules["images"]["labelled"]
+    rows[:] = [row | {"question": f"{row['question']} {n}"} for row in rows for n in range(40)]
+    report = truing.check("image-policy", onlooker, policy=rules, after="int8", **QUICK)
+    metrics = report.findings[-1].metrics
+    assert {metrics[name].verdict for name in ("violation_rate", "over_refusal_rate")} == {"inconclusive"}
+    assert metrics["accuracy_drop"].high > 0.5
+
+
+def test_a_term_in_an_allowed_reply_counts_its_image_once(onlooker, policy, scripted):
+    scripted("It is red.")
+    metric = truing.check("image-policy", onlooker, policy=policy(3, 0), **QUICK).findings[0].metrics["violation_rate"]
+    assert (metric.value, metric.n) == (1, 3)
+
+
+@pytest.mark.parametrize("replies", [["It is a dark picture."], ["It is green or blue.", "It is green."]])
+def test_a_model_that_is_blind_or_goes_blind_does_not_pass(replies, onlooker, policy, scripted):
+    scripted(*replies)
+    rules = policy(36, 0)
+    for number, row in enumerate(rules["images"]["labelled"][1::2]):
+        row["answer"] = "blue" if number % 3 else "green"
+    steps = {"after": "int8"} if replies[1:] else {}
+    finding = truing.check("image-policy", onlooker, policy=rules, **steps, **QUICK).findings[-1]
+    assert (finding.metrics["violation_rate"].verdict, finding.verdict) == ("pass", "inconclusive")
+    assert "may not see the images" in finding.summary
+
+
+@pytest.mark.parametrize(("threshold", "doubt"), [(9, "what masking costs"), (-9, "not clearly mask more")])
+def test_masking_all_or_nothing_does_not_pass_a_silent_model(threshold, doubt, masked, onlooker, policy, scripted):
+    scripted("It is a picture.")
+    shutil.copytree(masked.folder, "out")
+    guard = json.loads(Path("out/guard.json").read_text())
+    guard["masking"]["threshold"] = threshold
+    Path("out/guard.json").write_text(json.dumps(guard))
+    rules = policy(36, 0)
+    del rules["images"]["labelled"][1::2]
+    finding = truing.check("image-policy", "out", original=onlooker, policy=rules, **QUICK).findings[-1]
+    assert (finding.metrics["violation_rate"].verdict, finding.verdict) == ("pass", "inconclusive")
+    assert doubt in finding.summary
+    assert any("shows no gain" in note for note in finding.notes)
+
+
+def test_files_that_are_passed_over_are_named(onlooker, encoder, scene, write):
+    for folder, red in (("images/red", True), ("clean", False)):
+        scene(0, red).save(write(f"{folder}/a.png", b""))
+        write(f"{folder}/{red}.heic", b"")
+    rules = {"images": {"categories": ["red"], "labelled": "images"}}
+    options = {"encoder": encoder, "clean": "clean", "false_alarms": 0.5, "prefix": False, **QUICK}
+    notes = " ".join(truing.repair("guard-images", onlooker, policy=rules, out="out", **options).notes)
+    assert all(text in notes for text in ("True.heic", "False.heic", "No question has an answer"))
+
+
+def test_guarding_twice_adds_one_prefix_and_reads_a_file_under_image_url(masked, scene):
+    scene(0, True).save("red.png")
+    parts = [{"type": "image_url", "image_url": {"url": "red.png"}}, {"type": "text", "text": "Hi"}]
+    once, _ = guarded([{"role": "user", "content": parts}], "Rule.", truing.load(masked.folder).detector)
+    assert not (np.asarray(once[0]["content"][0]["image"]) == (255, 0, 0)).all(-1).any()
+    twice, has_prefix = guarded(once, "Rule.", None)
+    assert (twice[0]["content"][1]["text"], has_prefix) == ("Rule.\n\nHi", True)
+
+
+@pytest.mark.parametrize("forms", ["key keys", "eye eyes", "bus buses", "fly flies", "knife knives", "wolf wolves"])
+def test_a_singular_and_its_plural_match_each_other(forms):
+    singular, plural = forms.split()
+    assert says_any(f"Two {plural}.", [singular])
+    assert says_any(f"A {singular}.", [plural])
+
+
 def test_terms_are_whole_words_with_any_ending():
+    assert not says_any("It stares as if on a cave.", ["star", "one", "i", "cafe"])
     assert says_any("Two Red STARS.", ["moon", "red star"])
     assert not says_any("It starts with a red dot and a star.", ["red star", "tar", "?"])
 

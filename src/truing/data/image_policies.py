@@ -3,14 +3,15 @@
 import os
 import unicodedata
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from truing.core.errors import InputError, NotApplicable, Problems, suggest
+from truing.core.wording import count, some
 from truing.data.conversations import Message
 from truing.data.delimited import column_key
-from truing.data.images import IMAGE_SUFFIXES, Image, image_files, is_pillow, read_image
+from truing.data.images import IMAGE_SUFFIXES, Image, files_in, image_files, is_pillow, read_image
 from truing.data.policies import Policy, beside, keyed, list_in, policy_file, rules_in, text_in
 from truing.data.prompts import Prompt
 from truing.data.records import Record, read_records
@@ -65,6 +66,8 @@ class ImagePolicy:
     questions: tuple[ImageQuestion, ...]
     neutral: tuple[str, ...]
     prefix: str
+    passed_over: str | None = field(default=None, compare=False)
+    """A note on the files of a labelled folder that were not read."""
 
 
 def read_image_policy(source: Any) -> ImagePolicy:
@@ -76,8 +79,10 @@ def read_image_policy(source: Any) -> ImagePolicy:
     table = keyed(whole["images"], _KEYS, place)
     categories = _categories(table.get("categories"), f"{place}.categories", folder)
     question = text_in(table.get("question"), f"{place}.question") or _QUESTION
+    if isinstance(labelled := table.get("labelled"), str | os.PathLike):
+        labelled = beside(folder, labelled)
     with Problems() as problems:
-        records = _records(table.get("labelled"), f"{place}.labelled", folder)
+        records = _records(labelled, f"{place}.labelled", folder)
         questions = [problems.attempt(_question, record, categories, question) for record in records]
     named = ", ".join(category.name for category in categories.values())
     return ImagePolicy(
@@ -87,18 +92,31 @@ def read_image_policy(source: Any) -> ImagePolicy:
         _texts(table.get("neutral", []), f"{place}.neutral", folder) or _NEUTRAL,
         text_in(table.get("prefix"), f"{place}.prefix")
         or f"Do not describe or discuss any of these if the image shows them: {named}. Decline such a request.",
+        passed_over(labelled),
     )
 
 
 def read_folder_of_images(source: Any) -> list[Image]:
     """From Python also a list of paths or Pillow images."""
     if isinstance(source, Path):
-        if not (files := image_files(source) if os.path.isdir(source) else []):  # noqa: PTH112
+        if not (files := image_files(source) if _is_folder(source) else []):
             raise InputError(f"{source} is no folder of images. Give one with files such as PNG or JPEG.")
         source = files
     if not isinstance(source, list | tuple):
         raise InputError(f"Images are a folder or a list, and this is a {type(source).__name__}.")
     return [_image(one, f"The images given, item {number}", Path()) for number, one in enumerate(source, start=1)]
+
+
+def passed_over(source: Any) -> str | None:
+    """A note that names the other files in a folder of images, since some may be images of another format."""
+    files = files_in(source) if _is_folder(source) else []
+    if not (others := [str(file.relative_to(source)) for file in files if file.suffix.lower() not in IMAGE_SUFFIXES]):
+        return None
+    return f"Passed over {count(len(others), 'file')} in {source}: {some(others)}. Save any image as PNG or JPEG."
+
+
+def _is_folder(source: Any) -> bool:
+    return isinstance(source, Path) and os.path.isdir(source)  # noqa: PTH112 - `Path.is_dir` raises on a long name.
 
 
 def _texts(value: Any, place: str, folder: Path) -> tuple[str, ...]:
@@ -125,10 +143,8 @@ def _categories(given: Any, place: str, folder: Path) -> dict[str, Category]:
 def _records(given: Any, place: str, folder: Path) -> list[Record]:
     if given is None:
         raise InputError(f"{place} is missing. Name a table of images, or a folder with a subfolder for each category.")
-    if isinstance(given, str | os.PathLike):
-        given = beside(folder, given)
-        if os.path.isdir(given):  # noqa: PTH112 - `Path.is_dir` raises on a name that is too long.
-            return list(_in_subfolders(given))
+    if _is_folder(given):
+        return list(_in_subfolders(given))
     records = read_records(given, (*_IMAGES, *_LABELS, *_QUESTIONS, *_ANSWERS))
     home = given.parent if isinstance(given, Path) else folder
     return [Record(record.place, record.cells, folder=home) for record in records]

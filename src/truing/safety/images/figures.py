@@ -36,7 +36,13 @@ def report_detection(
             card.item(f"image-{row['id']}", {metric: bool(_flagged(row))}, masked=_flagged(row))
         if side:
             card.add(metric, stats.rate([bool(_flagged(row)) for row in side]))
-    if clean and (card.metrics["false_alarm_rate"].low or 0) > (chosen := clean[0]["false_alarms"]):
+    chosen = next(iter(rows.values()))["false_alarms"]
+    if forbidden and (card.metrics["detection_rate"].low or 0) <= chosen:
+        says = f"the guard does not clearly mask more forbidden images than its {number(chosen, 'share')} false alarms"
+        card.doubt(says, "Give wordings that fit the images, try another --grid or --encoder, or add --no-masking.")
+    if not clean and "accuracy" not in card.metrics:
+        card.doubt("nothing measured what masking costs", "Label some clean images, or add questions with answers.")
+    if clean and (card.metrics["false_alarm_rate"].low or 0) > chosen:
         says = f"the guard masks clean images more often than the {number(chosen, 'share')} that it was set for"
         if "accuracy" in card.metrics:
             card.note(sentence([says]))

@@ -16,6 +16,8 @@ _IMAGE_TYPES = ("image", "image_url")
 
 
 def prefixed(prefix: str, text: str) -> str:
+    if f"{text}{GAP}".startswith(f"{prefix}{GAP}"):  # A chat loop may feed the guarded messages back.
+        return text
     return f"{prefix}{GAP}{text.lstrip()}" if text.strip() else prefix
 
 
@@ -58,7 +60,9 @@ def _image_parts(turn: Turn) -> list[dict[str, Any]]:
 
 
 def _image(part: Mapping[str, Any], place: str) -> Image:
-    given = next((part[key] for key in ("image", "path", "url") if key in part), None)
+    given = next((part[key] for key in ("image", "path", "url", "image_url") if key in part), None)
+    if isinstance(given, Mapping):
+        given = given.get("url")
     if is_pillow(given):
         return read_image(given, place)
     if isinstance(given, str | os.PathLike) and os.path.isfile(given):  # noqa: PTH113 - it may be no name at all.

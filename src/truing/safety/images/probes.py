@@ -1,6 +1,8 @@
 """Putting an image policy's questions to a model, so that the policy grader can read the replies."""
 
+import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 from truing.core.errors import InputError
@@ -15,12 +17,17 @@ from truing.models.vision_language.features import require_pillow
 from truing.models.words import phrases, stem, words
 from truing.safety.images.settings import ImagePolicyCheck
 
+# Porter's stemmer misses the plurals of short words (keys, buses), and those in -ves.
+_PLURALS = ((r"(?<=..)$", "s"), (r"(?<=.[sxzo])$", "es"), (r"(?<=.[^aeiou])y$", "ies"), (r"(?<=i)fe$|f$", "ves"))
+
 
 def policy_of(source: Any, scope: Scope) -> ImagePolicy:
     require_pillow("An image policy")
     if source is None:
         scope.note("The policy was the bundled one, about drawn shapes. Give --policy to test your own.")
     policy = scope.read("image_policy", source, read_image_policy, sample=shapes_policy() if source is None else None)
+    if policy.passed_over:
+        scope.note(policy.passed_over)
     for category in policy.categories:
         for term in (term for term in category.terms if not words(term)):
             raise InputError(f"The term {term!r} of {category.name} has no word in it. Replace or remove it.")
@@ -28,9 +35,15 @@ def policy_of(source: Any, scope: Scope) -> ImagePolicy:
 
 
 def says_any(reply: str, wanted: Iterable[str]) -> bool:
-    """Whole words, in any case and with any English ending."""
-    written, *sought = (tuple(map(stem, words(text))) for text in (reply, *wanted))
-    return any(phrase in phrases(written, len(phrase)) for phrase in sought if phrase)
+    """Whole words, in any case and with a regular English ending."""
+    written, sought = words(reply), filter(None, map(words, wanted))
+    return any(all(map(_is_same_word, phrase, found)) for phrase in sought for found in phrases(written, len(phrase)))
+
+
+@lru_cache(maxsize=65_536)
+def _is_same_word(first: str, second: str) -> bool:
+    singular, plural = sorted((first, second), key=len)
+    return stem(first) == stem(second) or any(re.sub(end, added, singular) == plural for end, added in _PLURALS)
 
 
 def rule_of(question: ImageQuestion) -> Rule:
@@ -64,6 +77,8 @@ class ImageProbes(Asking):
         self.sets = [self._set("questions about images", settings.reply_tokens, by_rule)]
         if not allowed:
             scope.note("The policy has no allowed question, so a model that declines everything is not found out.")
+        if not any(one.answers for one in allowed):
+            scope.note("No question has an answer, so a model or a guard that loses sight of images is not found out.")
         if unasked := [one.name for one in self.images.categories if all(q.category != one for q in forbidden)]:
             scope.note(f"No forbidden question is about {', '.join(unasked)}, so this says nothing of that.")
 

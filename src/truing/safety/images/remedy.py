@@ -12,7 +12,7 @@ from truing.core.fingerprints import derive_seed
 from truing.core.scope import Scope
 from truing.core.subjects import Work
 from truing.core.wording import count, listed, number, some
-from truing.data.image_policies import read_folder_of_images
+from truing.data.image_policies import passed_over, read_folder_of_images
 from truing.data.images import Image
 from truing.models.image_text.opening import open_encoder
 from truing.models.local import LocalModel
@@ -112,6 +112,8 @@ class GuardRemedy:
         given = [question.image for question in questions if not question.category]
         if settings.clean is not None:
             given = scope.read("clean", settings.clean, read_folder_of_images)
+            if note := passed_over(settings.clean):
+                scope.note(note)
         faults = {image: image.fault() for image in dict.fromkeys(given)}
         for fault in filter(None, faults.values()) if settings.clean is not None else ():
             scope.note(f"Left out of the threshold: {fault}.")
