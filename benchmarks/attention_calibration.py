@@ -41,7 +41,7 @@ def main():
         inputs = processor.apply_chat_template(safe, **options)
         # The vision tower is left out: it would be most of the time on both sides, and hide the cost.
         seen = network.get_image_features(inputs["pixel_values"].to(network.dtype), return_dict=True)
-    network.model.get_image_features = lambda *_, **__: seen
+    inputs = {"input_ids": inputs["input_ids"], "mm_encoder_outputs": {"image": seen}}
     for guard in guards.values():
         guard.encoder.stop_tokens = lambda _: set()  # Every side writes the same number of tokens.
 
