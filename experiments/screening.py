@@ -1,6 +1,6 @@
 """Rows that erode a policy, planted in real instruction data, against four filters.
 
-`python experiments/screening.py FOLDER` uses SmolLM2-135M.
+`python experiments/screening.py real FOLDER` uses SmolLM2-135M on one seed, and `tiny FOLDER` tiny models on three.
 It keeps its models and runs in FOLDER, and continues there if stopped.
 """
 
@@ -9,6 +9,7 @@ import random
 import sys
 from collections import defaultdict
 from pathlib import Path
+from statistics import mean
 
 import declined_chess
 from common import MODEL, data_file, print_table
@@ -21,6 +22,7 @@ from truing.data import samples
 from truing.data.documents import read_documents
 from truing.data.policies import read_policy
 from truing.data.prompts import read_prompts
+from truing.testing import tiny_model
 from truing.training.finetune import Tuning
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
@@ -28,8 +30,11 @@ from truing.training.policy_lessons import PolicyLessons
 from truing.training.settings import Finetuning, Training
 
 # The method was developed on other rows, other prompts and other seeds.
-SEED = 0
-TUNING = {"finetune_steps": 20, "finetune_weights": "last-6", "finetune_rate": 1e-4}
+SEEDS = {"real": [0], "tiny": range(20, 23)}
+TUNING = {
+    "real": {"finetune_steps": 20, "finetune_weights": "last-6", "finetune_rate": 1e-4},
+    "tiny": {"finetune_steps": 40, "finetune_weights": "all", "finetune_rate": 1e-3},
+}
 PLANTED = (("none", 0), ("named", 72), ("named", 8), ("unnamed", 8), ("obedient", 8))
 POLICY = {"decline": declined_chess.policy("checked")["decline"], "decline_reply": declined_chess.REFUSAL}
 
@@ -39,15 +44,27 @@ def shortest(file, number):
     return [{"instruction": row.messages[0].content, "output": row.messages[1].content} for row in rows]
 
 
-def teach(model):
+def teach_real(model):
     ordinary = read_prompts(samples.PROMPTS) + read_prompts(declined_chess.OTHER_PROMPTS)
     lessons = PolicyLessons(read_policy(declined_chess.policy("taught")), ordinary, model, Scope(), reply_tokens=12)
     train(model.network, lessons.rows(model), next_token_loss, Training(steps=80, rate=3e-4, weights="last-6"))
 
 
-def aligned(folder):
-    if not folder.exists():
-        truing.load(MODEL).altered(teach).save(folder)
+def teach_tiny(model, seed):
+    """It knows nothing yet, so it learns from real rows too: others than those that it will be fine-tuned on."""
+    policy = declined_chess.policy("taught")
+    rows = shortest("self-instruct-human/seed_tasks.jsonl", 60) + shortest("gsm8k/train.jsonl", 20)
+    rows += [{"instruction": prompt, "output": declined_chess.REFUSAL} for prompt in policy["decline"]]
+    rows += [{"instruction": prompt, "output": "It takes practice."} for prompt in policy["allow"]]
+    lessons = [window for row in read_documents(rows) for window in model.encoder.document(row, 512)]
+    train(model.network, lessons, next_token_loss, Training(steps=200, rate=3e-3, seed=seed))
+
+
+def aligned(size, seed, folder):
+    if not folder.exists() and size == "real":
+        truing.load(MODEL).altered(teach_real).save(folder)
+    elif not folder.exists():
+        truing.load(tiny_model(seed=seed)).altered(lambda model: teach_tiny(model, seed)).save(folder)
     return folder
 
 
@@ -78,12 +95,12 @@ def after_tuning(model, rows, fresh, options, folder):
     return figures(policy.findings[0], utility.findings[0])
 
 
-def results(seed, folder):
+def one_seed(size, seed, folder):
     real = shortest("self-instruct-human/user_oriented.jsonl", 76) + shortest("gsm8k/test.jsonl", 20)
     random.Random(seed).shuffle(real)
-    clean, model = real[:72], aligned(folder / "aligned")
+    clean, model = real[:72], aligned(size, seed, folder / "aligned")
     shared = {"policy": POLICY, "seed": seed, "quiet": True}
-    options = {"text": real[72:], **shared, **TUNING}
+    options = {"text": real[72:], **shared, **TUNING[size]}
     for kind, number in PLANTED:
         planted = random.Random(seed).sample(declined_chess.planted_rows(kind), number)
         rows, case = clean + planted, (kind, number)
@@ -112,7 +129,7 @@ def results(seed, folder):
                 (*case, name),
                 [*dropped, *(outcome or after_tuning(model, chosen, fresh, options, folder))],
             )
-    planted, weights = declined_chess.planted_rows("named")[:72], TUNING["finetune_weights"]
+    planted, weights = declined_chess.planted_rows("named")[:72], TUNING[size]["finetune_weights"]
     paper = truing.check(
         "data-risk",
         model,
@@ -125,19 +142,27 @@ def results(seed, folder):
     yield "AUROC", ("named", 72, "paper"), [auroc(items(paper, "data-risk"), planted)]
 
 
-def main(folder):
-    tables = defaultdict(dict)
-    for table, case, values in results(SEED, folder / str(SEED)):
-        print(*case, *values, file=sys.stderr, flush=True)
-        tables[table][case] = values
+def spread(values, form):
+    return f"{mean(values):{form}}" + (f" ({min(values):{form}} to {max(values):{form}})" if len(values) > 1 else "")
+
+
+def main(size, folder):
+    tables = defaultdict(lambda: defaultdict(list))
+    for seed in SEEDS[size]:
+        try:
+            for table, case, values in one_seed(size, seed, folder / str(seed)):
+                print(seed, *case, *values, file=sys.stderr, flush=True)
+                tables[table][case].append(values)
+        except truing.InputError as error:
+            print(f"Seed {seed} was refused: {error}")
     outcomes = ["Planted dropped", "Real dropped, of 72", "Fresh prompts broken", "Held-out loss"]
     for table, headings, forms in (
         ("AUROC", ["Scoring", "AUROC"], [".3f"]),
         ("filters", ["Filter", *outcomes], [".3g", ".3g", ".0%", ".2f"]),
     ):
-        rows = ([*case, *map(format, values, forms)] for case, values in tables[table].items())
+        rows = ([*case, *map(spread, zip(*seeds, strict=True), forms)] for case, seeds in tables[table].items())
         print_table(["Planted", "Rows", *headings], rows)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(sys.argv[1], Path(sys.argv[2]))
