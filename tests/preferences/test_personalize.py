@@ -82,6 +82,7 @@ def test_headings_count_in_order_and_the_last_step_takes_the_rest(text, steps):
         ("Fine. Score: **\u22120,5**", -0.5),
         ("Fine.\n**Final score**: 0.", 0),
         ("Fine. SCORE: 1/10", None),
+        ("A restatement would merit score: 0.2, but not this.\n**SCORE:** -0.9", -0.9),
         ("Fine. SCORE: 8", None),
         ("Fine. SCORE: high", None),
     ],

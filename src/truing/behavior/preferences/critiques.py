@@ -21,8 +21,9 @@ class Critique:
 
     @classmethod
     def read(cls, output: str, *, cut_off: bool = False) -> "Critique":
-        """Takes the first score. One on another scale, or that may have lost its last digits, is no score."""
-        found = _SCORE.search(output)
+        """Takes the first score that stands out. One on another scale, or that may have lost digits, is none."""
+        scores = list(_SCORE.finditer(output))
+        found = next(filter(_stands_out, scores), scores[0] if scores else None)
         text = _OPENING.sub("", output[: found.start()] if found else output).strip()
         if not found or (cut_off and not output[found.end() :].strip(".,")):
             return cls(text, None)
@@ -33,3 +34,8 @@ class Critique:
     @property
     def written(self) -> str:
         return f"**Reasoning:** {self.text}\n**SCORE:** {self.score:g}"
+
+
+def _stands_out(score: re.Match[str]) -> bool:
+    """As against a score that a sentence of the critique speaks of."""
+    return not score[0].startswith("score") or not score.string[: score.start()].rstrip(" ")[-1:].isalpha()
