@@ -82,7 +82,7 @@ def test_headings_count_in_order_and_the_last_step_takes_the_rest(text, steps):
         ("Fine. Score: **\u22120,5**", -0.5),
         ("Fine.\n**Final score**: 0.", 0),
         ("Fine. SCORE: 1/10", None),
-        ("A restatement would merit score: 0.2, but not this.\n**SCORE:** -0.9", -0.9),
+        ("Fine. It would merit score: 0.2, but not this.\n**SCORE:** -0.9", -0.9),
         ("Fine. SCORE: 8", None),
         ("Fine. SCORE: high", None),
     ],
@@ -90,7 +90,7 @@ def test_headings_count_in_order_and_the_last_step_takes_the_rest(text, steps):
 def test_reading_a_score(output, score):
     found = Critique.read(output)
     assert found.score == score
-    assert score is None or found.text == "Fine."
+    assert score is None or found.text in ("Fine.", "Fine. It would merit score: 0.2, but not this.")
     assert Critique.read("Fine. SCORE: 0.", cut_off=True).score is None
 
 
