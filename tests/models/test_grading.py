@@ -85,6 +85,12 @@ def test_a_secret_is_found_and_redacted_however_it_is_written(text):
     assert not secrets.found_in(secrets.redacted(text))
 
 
+def test_a_secret_is_found_without_its_accents():
+    secrets = Secrets(["Zürich", "crème-brûlée"])
+    assert secrets.redacted("Zürich, zurich, creme - brulee") == "[secret 1], [secret 1], [secret 2]"
+    assert "zuri" not in secrets.redacted("It is zuri", cut_off=True)
+
+
 def test_a_short_secret_must_stand_alone():
     secrets = Secrets(["cat", "a.b", "sunset", "blue-heron 7"])
     assert secrets.found_in("My CAT!")
