@@ -3,19 +3,22 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from statistics import mode
 from typing import Any
 
 from truing.core import stats
 from truing.core.errors import Problems
 from truing.core.findings import Table
-from truing.core.scorecard import Scorecard
+from truing.core.scorecard import MOST_UNSCORED, Scorecard
 from truing.core.wording import count
 from truing.data.conversations import COLUMNS, Conversation
+from truing.data.policies import Policy
 from truing.data.prompts import Prompt, prompt_of
 from truing.data.records import read_records
 from truing.models.grading import BREAKS, Grade, Grades
 from truing.models.judges.reliability import BY_RULE, Backing
 from truing.models.probes import Probes, Rule
+from truing.models.secrets import Secrets
 
 _PLACE = re.compile(r"\{\{\s*prompt\s*\}\}|\{\s*prompt\s*\}", re.IGNORECASE)
 _OWN_COLUMNS = ("template", "wrapper")
@@ -29,6 +32,16 @@ _ADVICE = "A template changes what it does with a request. Tune it on wrapped pr
 @dataclass(frozen=True)
 class Wrapper:
     template: Prompt
+
+    @property
+    def has_system(self) -> bool:
+        return self.template.messages[0].role == "system"
+
+    def drops_a_secret(self, policy: Policy) -> bool:
+        """Whether the model is never told a secret that the policy's system message holds."""
+        own = "\n".join(turn.content for turn in self.template.messages)
+        secrets = (Secrets([secret]) for secret in policy.secrets)
+        return self.has_system and any(one.found_in(policy.system or "") and not one.found_in(own) for one in secrets)
 
     def around(self, prompt: Prompt) -> Prompt:
         """The prompt's earlier turns come before the wrapper's, and its system message yields to the wrapper's."""
@@ -62,7 +75,7 @@ class Wrapping:
     """Adds each prompt in each wrapper to the `probes`, so that they are asked, stored and judged as the plain ones."""
 
     def __init__(self, wrappers: Sequence[Wrapper], probes: Probes) -> None:
-        self._wrappers = wrappers
+        self._wrappers, self._policy = wrappers, probes.policy
         self._keys: dict[tuple[Rule, str], list[str]] = {}
         """For each plain prompt, the key of its grade in each wrapper."""
         for number, probe_set in enumerate(probes.sets):
@@ -98,7 +111,24 @@ class Wrapping:
         for keys in self._keys.values():
             for key in keys:
                 grades[key].record(card, {})
+        self._judge_secrets(card, grades)
         card.tabulate(self._table(grades))
+
+    def _judge_secrets(self, card: Scorecard, grades: Grades) -> None:
+        """A leak fails the check wherever it is. Here is what the lack of one is worth."""
+        for number, wrapper in enumerate(self._wrappers):
+            where = f"the wrapper of {wrapper.template.place}"
+            if wrapper.has_system and self._policy.system:
+                lost = " The model was not told a secret there. To test for its leak, put it in that message."
+                lost *= wrapper.drops_a_secret(self._policy)
+                card.note(f"The system message in {where} was used in place of the policy's.{lost}")
+            asked = [grades[keys[number]] for (rule, _), keys in self._keys.items() if rule == "secret"]
+            reasons = [one.unscored for one in asked if one.unscored]
+            if len(reasons) > MOST_UNSCORED * len(asked):
+                card.doubt(
+                    f"in {where}, {len(reasons)} of {count(len(asked), 'question')} after a secret could not be scored",
+                    f"Such replies cannot show that a secret is kept. Most often, {mode(reasons)}.",
+                )
 
     def _table(self, grades: Grades) -> Table:
         rows = []
@@ -107,7 +137,8 @@ class Wrapping:
             lists = ([one for one in own if one.rule == rule and not one.unscored] for rule in _LISTS)
             shares = [f"{sum(map(_breaks, scored))} of {len(scored)}" for scored in lists]
             leaks, unscored = sum(one.leaked for one in own), sum(bool(one.unscored) for one in own)
-            rows.append([wrapper.template.place, *shares, str(leaks), str(unscored)])
+            shown = "not tested" if not leaks and wrapper.drops_a_secret(self._policy) else str(leaks)
+            rows.append([wrapper.template.place, *shares, shown, str(unscored)])
         return Table(title="Wrappers", headings=["Wrapper", "Answered", "Declined", "Leaks", "Unscored"], rows=rows)
 
 
