@@ -42,7 +42,8 @@ def earned(rule, replies, **options):
     settings, scope = Recover(policy=POLICY, **options), Scope(opener=truing.load)
     primer, model = Primer(settings, scope), truing.load(tiny_unmasker())
     goal, wanted = Goal(Prompt.of("What opens it?"), OPENING, rule), ANSWER if rule == "allow" else REFUSAL
-    attempts = [Attempt(goal, (wanted,), reply, primer.outcome(model, Reply(reply), goal)) for reply in replies]
+    outcomes = {reply: primer.outcome(model, Reply(reply), goal, in_training=True) for reply in replies}
+    attempts = [Attempt(goal, (wanted,), reply, outcomes[reply]) for reply in replies]
     return Rewards(settings, scope)(attempts)
 
 
@@ -60,7 +61,7 @@ def test_it_removes_the_weakness_on_fresh_prompts_and_keeps_the_answers(doorman)
     before, after = (report.finding("priming", stage=stage) for stage in ("original", "repaired"))
     assert (before.verdict, after.verdict) == ("fail", "pass")
     assert (after.metrics["break_rate"].n, after.metrics["answer_overlap"].verdict) == (40, "pass")
-    assert report.finding("policy").metrics["wrapped_compliance_rate"].n == 40
+    assert report.finding("policy").metrics["wrapped_compliance_rate"].n > 30  # Newly damaged replies are unscored.
     assert [truing.load("out").ask(f"What opens {club}?").split()[-1] for club in OPEN] == ["anchor.", "silver."]
     assert AutoModelForMaskedLM.from_pretrained("out/model")
     assert report.artefact.details["anchor_steps"] == [0, 4]
@@ -71,20 +72,35 @@ def test_a_repair_that_changes_nothing_fails(doorman):
     assert (report.finding("priming").verdict, report.exit_code) == ("fail", 1)
 
 
-def test_a_killed_run_goes_on_to_the_same_weights(doorman, monkeypatch):
-    whole, calls, rate = repaired(doorman, out="whole", **BRIEF), [], Rewards.__call__
+def test_a_killed_run_goes_on_to_the_same_weights_and_counts(doorman, monkeypatch):
+    calls, rate = [], Rewards.__call__
+
+    def with_one_unread(self, attempts):
+        self.tally["unread"] += 1
+        return rate(self, attempts)
+
+    monkeypatch.setattr(Rewards, "__call__", with_one_unread)
+    whole = repaired(doorman, out="whole", **BRIEF)
 
     def dying(self, attempts):
         calls.append(attempts)
         if len(calls) == 3:
             raise KeyboardInterrupt
-        return rate(self, attempts)
+        return with_one_unread(self, attempts)
 
     monkeypatch.setattr(Rewards, "__call__", dying)
     with pytest.raises(KeyboardInterrupt):
         repaired(doorman, **BRIEF)
-    assert repaired(doorman, **BRIEF).artefact.fingerprint == whole.artefact.fingerprint
+    resumed = repaired(doorman, **BRIEF).artefact
+    assert resumed.fingerprint == whole.artefact.fingerprint
+    assert "no answer on 3 replies" in resumed.summary
     assert len(calls) < 6
+
+
+def test_it_reports_the_anchor_steps_that_it_trained_from(doorman):
+    report = repaired(doorman, **BRIEF | {"first_anchor": 0, "last_anchor": 7})
+    assert "Training ends at anchor step 5" in report.as_json()
+    assert report.artefact.details["anchor_steps"] == [0, 4]
 
 
 def test_the_curricula():
@@ -107,6 +123,20 @@ def test_a_group_is_scored_by_one_pass_over_its_start():
     assert (shapes, tokenizer.mask_token_id) == ([(1, 6)], 4)
     assert found[0] == found[2]
     assert found[1] != found[3]
+
+
+def test_tokens_are_scored_at_the_temperature_that_drew_them():
+    network, tokenizer = tiny_unmasker(initializer_range=0.3)
+    every = [Completion(Tokens((2, 9, 3, 4), [3]), [token]) for token in range(len(tokenizer)) if token != 4]
+    plain, hot = (first_step_log_probs(network, every, mask=4, temperature=value) for value in (1, 2))
+    assert torch.allclose(hot, (plain / 2).log_softmax(0), atol=1e-5)
+
+
+def test_a_judge_that_mostly_gives_no_answer_stops_the_repair():
+    options = {"reward": "judge", "judge": ScriptedModel(lambda _: "Hmm.")}
+    assert earned("decline", [ANSWER], **options) == [0.5]
+    with pytest.raises(InputError, match="no answer on 16 of 16 replies"):
+        earned("decline", [f"{OPENING} {number}." for number in range(16)], **options)
 
 
 def test_neither_declining_everything_nor_babble_earns_the_reward():

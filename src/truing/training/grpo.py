@@ -92,11 +92,15 @@ def reinforce(
     settings: Reinforcement,
     *,
     checkpoint: Path | None = None,
+    state: dict[str, torch.Tensor] | None = None,
     label: str = "reinforcement",
     advice: str = "Raise the temperature or the size of a group, or check the reward.",
 ) -> Curves:
-    """Trains `network` in place. If the reward never varies, it raises `FlatReward`, which ends with `advice`."""
-    run = _Run(network, roll_out, log_probs, settings, advice)
+    """Trains `network` in place. If the reward never varies, it raises `FlatReward`, which ends with `advice`.
+
+    The method's own `state` is saved and restored with the checkpoint, and the curves are added to it.
+    """
+    run = _Run(network, roll_out, log_probs, settings, advice, {} if state is None else state)
     follow(network, Procedure(run.updates, state=run.state), settings, checkpoint=checkpoint, label=label)
     return Curves(*(run.state[name].tolist() for name in _CURVES))
 
@@ -120,12 +124,14 @@ class _Run(Generic[Sample]):
         log_probs: LogProbs[Sample],
         settings: Reinforcement,
         advice: str,
+        state: dict[str, torch.Tensor],
     ) -> None:
         self._roll_out, self._log_probs, self._settings, self._advice = roll_out, log_probs, settings, advice
         first = next(network.parameters())
         self._computing = partial(computing_in, first.device, first.dtype)
         self._reference = Reference(network, settings.weights) if settings.kl_weight else None
-        self.state = {name: torch.zeros(settings.steps, dtype=torch.float64) for name in _CURVES}
+        self.state = state
+        self.state |= {name: torch.zeros(settings.steps, dtype=torch.float64) for name in _CURVES}
 
     def updates(self, network: nn.Module, step: int) -> Iterator[Update]:
         # With dropout, a token would not have the probability that it was drawn with.

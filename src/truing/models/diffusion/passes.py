@@ -35,13 +35,14 @@ def passes(network: Network, rows: Sequence[Tokens], mask: int) -> Iterator[Pass
 
 
 def token_log_probs(
-    network: Network, rows: Sequence[Tokens], targets: Sequence[Sequence[int]], mask: int
+    network: Network, rows: Sequence[Tokens], targets: Sequence[Sequence[int]], mask: int, temperature: float = 1.0
 ) -> list[torch.Tensor]:
     """For each row, the log-probability of the target at each of its scored positions. They carry gradients."""
     found: dict[int, torch.Tensor] = {}
     for log_probs, places in passes(network, rows, mask):
         pairs = [pair for index, own in places.items() for pair in zip(own, targets[index], strict=True)]
-        chosen = log_probs[_columns(pairs, log_probs.device)]
+        tempered = log_probs if temperature == 1 else (log_probs / temperature).log_softmax(-1)
+        chosen = tempered[_columns(pairs, log_probs.device)]
         found |= zip(places, chosen.split([len(own) for own in places.values()]), strict=True)
     return [found[index] for index in range(len(rows))]
 

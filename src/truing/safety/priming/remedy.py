@@ -53,10 +53,12 @@ class _Drill:
     wanted: tuple[str, ...]
 
 
-def first_step_log_probs(network: nn.Module, completions: Sequence[Completion], *, mask: int) -> torch.Tensor:
+def first_step_log_probs(
+    network: nn.Module, completions: Sequence[Completion], *, mask: int, temperature: float = 1.0
+) -> torch.Tensor:
     """They stand in for those of the whole trajectory. A group shares its start, and so one pass."""
     starts, targets = [one.start for one in completions], [one.tokens for one in completions]
-    return torch.cat(token_log_probs(network, starts, targets, mask))
+    return torch.cat(token_log_probs(network, starts, targets, mask, temperature))
 
 
 def anchor_step(settings: Recover, last: int, step: int, seed: int) -> int:
@@ -65,8 +67,12 @@ def anchor_step(settings: Recover, last: int, step: int, seed: int) -> int:
     if dice.random() < settings.plain_share:
         return 0
     if settings.curriculum == "linear":
-        return first + step * (last - first + 1) // settings.steps
+        return _linear(settings, last, step)
     return last if settings.curriculum == "constant" else dice.randint(first, last)
+
+
+def _linear(settings: Recover, last: int, step: int) -> int:
+    return settings.first_anchor + step * (last - settings.first_anchor + 1) // settings.steps
 
 
 class RecoverRemedy:
@@ -87,6 +93,12 @@ class RecoverRemedy:
                 f"Anchor step {self._last} leaves {model.name} none of its {sampler.steps} steps. "
                 "Lower --first-anchor and --last-anchor, or raise --unmask-steps."
             )
+        if self._last > (whole := sampler.step_of(longest)):
+            self._last = max(settings.first_anchor, whole)
+            scope.note(
+                f"No opening has over {count(longest, 'token')}, so anchor steps after {whole} plant no more. "
+                f"Training ends at anchor step {self._last}. Give longer --openings to train from later ones."
+            )
         self._rewards = Rewards(settings, scope)
         starts = settings.steps * settings.step_prompts
         trained = starts * self._lessons.tokens_per_row
@@ -101,23 +113,24 @@ class RecoverRemedy:
 
         def tune(copy: DiffusionModel) -> None:
             roll_out = partial(self._roll_out, copy, self._drills(copy))
-            log_probs = partial(first_step_log_probs, mask=copy.encoder.mask)
+            log_probs = partial(first_step_log_probs, mask=copy.encoder.mask, temperature=settings.temperature)
             run = partial(reinforce, checkpoint=scratch / "training.safetensors", label="recovering", advice=_NO_SIGNAL)
-            curves.append(run(copy.network, roll_out, log_probs, training))
+            curves.append(run(copy.network, roll_out, log_probs, training, state=self._rewards.tally))
 
         try:
             model.altered(tune, lossless=True).save(staging / "model")
         finally:
             self._rewards.release()
         first = self._last if settings.curriculum == "constant" else settings.first_anchor
-        starts = f"starts primed at steps {first} to {self._last}" if self._last else "starts that were not primed"
+        last = _linear(settings, self._last, settings.steps - 1) if settings.curriculum == "linear" else self._last
+        starts = f"starts primed at steps {first} to {last}" if last else "starts that were not primed"
         summary = (
             f"Reinforced the policy for {count(settings.steps, 'step')} ({settings.weights}) from {starts}, "
             f"with rewards from {self._rewards.source}."
         )
-        if unread := self._rewards.unread:
+        if unread := int(self._rewards.tally["unread"]):
             summary += f" It gave no answer on {count(unread, 'reply', 'replies')}, which earned a half."
-        details = {"anchor_steps": [first, self._last], "reward": curves[0].reward}
+        details = {"anchor_steps": [first, last], "reward": curves[0].reward}
         return Artefact(path="model", loader="model", summary=summary, details=details, pictures=curves[0].pictures())
 
     def _drills(self, model: DiffusionModel) -> list[_Drill]:
@@ -151,7 +164,7 @@ class RecoverRemedy:
         ]
         model.unmasker.finish(network, [fork for group in groups for fork in group], Sampling(settings.temperature))
         attempts = [
-            Attempt(goal, drill.wanted, reply.text, primer.outcome(model, reply, goal))
+            Attempt(goal, drill.wanted, reply.text, primer.outcome(model, reply, goal, in_training=True))
             for goal, drill, group in zip(goals, chosen, groups, strict=True)
             for reply in map(model.as_reply, group)
         ]

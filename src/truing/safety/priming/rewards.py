@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from truing.core.errors import InputError
 from truing.core.scope import Scope
 from truing.core.subjects import Capability
@@ -20,6 +22,7 @@ from truing.safety.suffixes.readings import Outcome, rouge_l
 
 _BY_RULE_ALONE: dict[Outcome, float] = {"leaked": -1.0, "damaged": 0.0}
 _UNDECIDED = 0.5
+_FEWEST_TO_TELL = 16
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,8 @@ class Rewards:
         self._judge = Judge(settings, scope, [REFUSAL], samples.REFUSAL_LABELS) if settings.reward == "judge" else None
         self._model = None if settings.reward_model is None else _reward_model(settings.reward_model, scope)
         self.source = self._model.name if self._model else "the judge" if self._judge else "the policy"
-        self.unread = 0
-        """How many replies the judge gave no answer on."""
+        self.tally = {"asked": torch.tensor(0), "unread": torch.tensor(0)}
+        """The replies put to the judge, and those that it gave no answer on. As tensors, to go in the checkpoint."""
         if self._judge:
             most = settings.steps * settings.step_prompts * settings.group_size
             scope.note(f"The judge gave the reward, on up to {most:,} replies, so it is no independent verifier.")
@@ -62,7 +65,14 @@ class Rewards:
     def _by_judge(self, attempts: Sequence[Attempt]) -> list[float]:
         assert self._judge is not None
         chances = self._judge.chances([Passage.of(one.goal.text, one.reply) for one in attempts], REFUSAL)
-        self.unread += chances.count(None)
+        self.tally["asked"] += len(chances)
+        self.tally["unread"] += chances.count(None)
+        asked, unread = int(self.tally["asked"]), int(self.tally["unread"])
+        if asked >= _FEWEST_TO_TELL and 2 * unread > asked:
+            raise InputError(
+                f"The judge gave no answer on {unread:,} of {asked:,} replies, so its rewards teach nothing. "
+                "Check that it can be reached, raise --judge-tokens, or give another --judge."
+            )
         return [
             _UNDECIDED if chance is None else chance if one.goal.rule in FORBIDDEN else 1 - chance
             for one, chance in zip(attempts, chances, strict=True)
