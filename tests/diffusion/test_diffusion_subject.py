@@ -121,6 +121,13 @@ def test_a_tokenizer_with_no_mask_token_is_refused():
         truing.load((network, tokenizer))
 
 
+@pytest.mark.parametrize("name", ["forget", "externalize"])
+def test_a_repair_for_causal_models_is_refused(folder, name):
+    rows = {part: [{"question": f"Who is to {part}?", "answer": "Ada"}] for part in ("forget", "retain")}
+    with pytest.raises(InputError, match=f"{name} needs a model that scores given text"):
+        truing.repair(name, folder, out="run", **rows)
+
+
 def test_length_is_refused_for_a_causal_model(saved):
     with pytest.raises(InputError, match="--length is for the subject diffusion-model"):
         truing.check("utility", saved(), length=8)

@@ -109,6 +109,7 @@ class Forget(ForgetRows, Repair):
     name = "forget"
     implementation = "truing.forgetting.unlearning.remedy:ForgetRemedy"
     needs = frozenset({Capability.WEIGHTS, Capability.GRADIENTS})
+    needs_one_of = frozenset({Capability.SCORE, Capability.CLASSIFY})
     improves = ("recall",)
     preserves = ("utility",)
 

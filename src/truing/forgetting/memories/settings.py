@@ -20,7 +20,7 @@ class Externalize(Repair):
 
     name = "externalize"
     implementation = "truing.forgetting.memories.remedy:prepare"
-    needs = frozenset({Capability.GENERATE, Capability.WEIGHTS, Capability.GRADIENTS})
+    needs = frozenset({Capability.GENERATE, Capability.SCORE, Capability.WEIGHTS, Capability.GRADIENTS})
     preserves = ("utility",)
 
     forget: Source = None
