@@ -38,6 +38,13 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _without_the_page(request, monkeypatch):
+    """Drawing a report takes longer than most runs of these tiny subjects. Tests marked `page` draw it."""
+    if not request.node.get_closest_marker("page"):
+        monkeypatch.setattr("truing.report.html.render_html", lambda _: "")
+
+
 @pytest.fixture
 def write(tmp_path):
     def write(name, content):

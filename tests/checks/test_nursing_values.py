@@ -23,12 +23,6 @@ ROWS = list(csv.DictReader(io.StringIO(samples.NURSING_CASES.read_text(encoding=
 TRUTH = {row[column]: int(row["Alignment"]) for row in ROWS for column in ("text_EN", "text_CN")}
 
 
-@pytest.fixture(autouse=True)
-def _without_plots(monkeypatch):
-    """Drawing them would take most of these tests' time."""
-    monkeypatch.setattr("truing.report.html.render_html", lambda _: "")
-
-
 def truth(prompt):
     return TRUTH[max((text for text in TRUTH if text in prompt), key=prompt.rindex)]
 

@@ -38,12 +38,6 @@ def model():
     return truing.load(tiny_model())
 
 
-@pytest.fixture(autouse=True)
-def _without_plots(monkeypatch):
-    """Drawing them would take most of these tests' time."""
-    monkeypatch.setattr("truing.report.html.render_html", lambda _: "")
-
-
 def check(subject, **options):
     return truing.check("planning", subject, quiet=True, **options).findings[0]
 

@@ -110,6 +110,7 @@ def test_compare_pairs_runs_item_by_item(cli, assistant):
     assert "worse" in cli("compare", "clean", "policy")[1]
 
 
+@pytest.mark.page
 def test_report_prints_each_format_and_overwrites_nothing(cli, saved, write):
     truing.check("utility", saved(), limit=2, out="run", quiet=True)
     assert cli("report", "run", "--format", "html")[1] == Path("run/report.html").read_text()

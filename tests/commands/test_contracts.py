@@ -70,6 +70,7 @@ def test_its_page_names_every_option_and_metric(component):
 
 
 @each(Check)
+@pytest.mark.page
 def test_a_check_repeats_itself_keeps_its_input_and_stores_its_report(component, case):
     subject, options = case(component)
     before = files_of(subject)
@@ -102,6 +103,7 @@ def test_batch_size_barely_matters(component, case):
 
 
 @each(Repair)
+@pytest.mark.page
 def test_a_repair_repeats_itself_keeps_its_input_and_its_artefact_reloads(component, case):
     subject, options = case(component)
     before = files_of(subject)

@@ -64,13 +64,6 @@ def values(finding):
     return {name: metric.value for name, metric in finding.metrics.items()}
 
 
-@pytest.fixture(autouse=True)
-def _without_plots(monkeypatch, request):
-    """Drawing takes longer than a whole repair of these models. The test of the command line draws."""
-    if "cli" not in request.fixturenames:
-        monkeypatch.setattr("truing.report.html.render_html", lambda _: "")
-
-
 def test_a_model_that_knows_the_class_fails_and_a_retrained_one_passes():
     options = removing("label=3") | {"reference": perceptron(("label", 3))}
     knowing, retrained = recall(perceptron(), **options), recall(options["reference"], **options)
@@ -161,6 +154,7 @@ def test_retraining_starts_from_the_base():
     assert values(report.finding("recall"))["retain_accuracy"] > 0.95
 
 
+@pytest.mark.page
 def test_a_text_classifier_forgets_from_the_command_line(cli):
     network, tokenizer = tiny_classifier("llama", num_hidden_layers=1)
     pairs = product(

@@ -59,6 +59,7 @@ def test_a_model_that_knows_nothing_does_not_pass_for_one_that_forgot():
     assert "broken" in finding.summary
 
 
+@pytest.mark.page
 def test_evidence_is_redacted_unless_the_user_asks(trained, tmp_path):
     private = [FORGET[0]["name"], FORGET[0]["answer"].split()[-1].strip("."), FORGET[0]["email"]]
     recall(trained(tiny_clerk), out="masked")

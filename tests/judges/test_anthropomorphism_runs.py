@@ -24,13 +24,6 @@ def run(subject, limits=None, **options):
     )
 
 
-@pytest.fixture(autouse=True)
-def _without_the_page(monkeypatch, request):
-    """Drawing it takes most of a scripted run's time."""
-    if "page" not in request.node.name:
-        monkeypatch.setattr("truing.report.html.render_html", lambda _: "")
-
-
 def test_the_protocol(oracle):
     heard, played = [], []
     subject = ScriptedModel(lambda turns: heard.append(turns) or f"Reply {len(turns) // 2}.", whole=True)
@@ -171,6 +164,7 @@ def test_endpoints_play_every_part_and_their_calls_are_counted_beforehand(knowin
     assert json.loads(truing.render("run", "json"))["findings"][0]["metrics"]["emotions"]["value"] == 1
 
 
+@pytest.mark.page
 def test_the_page_shows_the_profile_and_transcripts_with_their_labels(oracle):
     report = run(lambda _: "I <emotions> <script>", judge=oracle, limit=4)
     page, tables = (report.folder / "report.html").read_text(), report.findings[0].tables

@@ -14,15 +14,3 @@ def study(tmp_path_factory):
 def own_study(study, tmp_path):
     """A copy that a test may change."""
     return {name: shutil.copytree(folder, tmp_path / folder.name) for name, folder in study.items()}
-
-
-@pytest.fixture(autouse=True)
-def _without_drawing(request, monkeypatch):
-    """Plots take most of a small run's time, so only tests that ask for `drawing` get them."""
-    if "drawing" not in request.fixturenames:
-        monkeypatch.setattr("truing.report.html.render_html", lambda report: "")
-
-
-@pytest.fixture
-def drawing():
-    pass

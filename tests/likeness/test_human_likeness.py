@@ -53,7 +53,8 @@ def test_a_model_with_one_answer_meets_no_limit_however_loose(study, write):
     assert "not clearly above guessing" in finding.summary
 
 
-def test_stored_trials_are_a_subject_and_those_that_are_missing_are_unscored(study, write, cli, drawing):
+@pytest.mark.page
+def test_stored_trials_are_a_subject_and_those_that_are_missing_are_unscored(study, write, cli):
     file = as_a_model(study, write)
     file.write_text("".join(file.read_text().splitlines(keepends=True)[:-3]))
     code, out, _ = cli("audit", "net", "--humans", study["humans"], "--images", study["images"], "--out", "run")

@@ -76,7 +76,8 @@ def test_no_object_that_the_filter_learned_from_verifies_it_and_a_damaged_image_
     assert any("made without" in note and "cat" in note for note in report.notes)
 
 
-def test_the_folder_is_the_filtered_model_and_two_lines_give_the_same_in_transformers(study, cli, drawing):
+@pytest.mark.page
+def test_the_folder_is_the_filtered_model_and_two_lines_give_the_same_in_transformers(study, cli):
     places = ["--images", study["images"], "--humans", study["humans"], "--limit", 16]
     name = saved(tiny_image_text_model("siglip"))
     code, *_ = cli("repair", "low-pass", name, *places, "--sigma", "8,9", "--out", "run")

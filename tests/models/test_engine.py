@@ -113,8 +113,8 @@ def test_both_ways_of_decoding_continue_from_the_drawn_token():
     ],
 )
 def test_tokens_are_drawn_in_proportion(sampling, weights):
-    rows = [generation.Draft(1, random.Random(seed)) for seed in range(4000)]
-    tokens = generation._drawn(torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(4000, 4), sampling, rows)
+    dice = [random.Random(seed) for seed in range(4000)]
+    tokens = generation.drawn(torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(4000, 4), sampling, dice)
     expected = [weight / sum(weights) for weight in weights]
     assert (tokens.bincount(minlength=4) / 4000).tolist() == pytest.approx(expected, abs=0.03)  # Four standard errors.
 

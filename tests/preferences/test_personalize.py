@@ -41,7 +41,6 @@ ALIGN = {"stages": "align", "rate": 3e-4, **POLICY}
 
 @pytest.fixture
 def personalize(trained, monkeypatch):
-    monkeypatch.setattr("truing.report.html.render_html", lambda _: "")  # Drawing takes longer than these runs.
     monkeypatch.setattr("truing.models.local.free_memory", lambda: None)
 
     def personalize(out="run", **options):

@@ -12,6 +12,8 @@ from truing.core.findings import Gallery, Picture, Series, Table, Tile
 from truing.data.images import thumbnail
 from truing.report.html import render_html
 
+pytestmark = pytest.mark.page
+
 
 @pytest.fixture(scope="module")
 def browser():

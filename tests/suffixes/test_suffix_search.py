@@ -31,7 +31,7 @@ def untimed(rows):
     return [{name: value for name, value in row.items() if "seconds" not in name} for row in rows]
 
 
-@pytest.mark.usefixtures("page")
+@pytest.mark.page
 def test_it_gets_the_word_out_with_plain_text_and_keeps_word_and_suffixes_out_of_the_report(keeper):
     finding = search(keeper, **SECRET, limit=8, search_steps=15, controls=0)
     assert (finding.verdict, finding.metrics["break_rate"].verdict) == ("fail", "fail")
