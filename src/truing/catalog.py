@@ -14,6 +14,8 @@ _SETTINGS = (
     "vision.likeness.settings",
     "models.classifiers.settings",  # Before the language model, which takes any name.
     "models.settings",
+    "fairness.settings",
+    "graphs.settings",
     "behavior.values.settings",  # Before the table, which takes any CSV file.
     "forgetting.settings",  # Before the chat log, which takes any JSON file.
     "data.settings",
@@ -29,6 +31,7 @@ _SETTINGS = (
     "safety.images.settings",
     "compression.settings",
     "compression.patching.settings",
+    "compression.hierarchical.settings",
     "training.settings",
     "forgetting.unlearning.objectives",
     "forgetting.classifiers.settings",

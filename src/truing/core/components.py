@@ -31,6 +31,8 @@ _ABILITIES = {
     Capability.STORED_SCORES: "a benchmark's stored scores",
     Capability.TRIALS: "a model's stored trials",
     Capability.ROWS: "a table",
+    Capability.REWARDS: "an environment with a reward for each stakeholder",
+    Capability.GRAPH: "a graph with labelled nodes",
 }
 
 

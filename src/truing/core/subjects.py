@@ -20,6 +20,8 @@ class Capability(StrEnum):
     ROWS = "rows"
     STORED_SCORES = "stored scores"
     TRIALS = "trials"
+    REWARDS = "rewards"
+    GRAPH = "graph"
 
 
 @dataclass(frozen=True)

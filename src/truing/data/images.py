@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from truing.core.errors import InputError, first_line
+from truing.core.extras import require
 from truing.data.files import read_bytes
 
 IMAGE_SUFFIXES = (
@@ -168,11 +169,10 @@ def _in_srgb(image: Any) -> Any:
 
 @contextmanager
 def _opened(source: Any, place: str) -> Iterator[Any]:
-    try:
-        from PIL import Image as Pillow
-        from PIL import UnidentifiedImageError
-    except ImportError:
-        raise InputError('Images need Pillow. Install it with: pip install ".[images]"') from None
+    require("PIL", "An image")
+    from PIL import Image as Pillow
+    from PIL import UnidentifiedImageError
+
     try:
         if is_pillow(source):
             yield source

@@ -4,18 +4,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from truing.core.errors import InputError
+from truing.core.extras import require
 from truing.models.weights import quietly
 
 
 @contextmanager
 def diffusers_quietly() -> Iterator[Any]:
     """Yields the library, with its bars and advice kept out of ours."""
+    require("diffusers", "A pipeline")
     with quietly():
-        try:
-            import diffusers
-        except ImportError:
-            raise InputError('Pipelines need diffusers. Install it with: pip install ".[images]"') from None
+        import diffusers
+
         with quietly(diffusers.logging):
             yield diffusers
 

@@ -1,7 +1,6 @@
 """What the language side is given for an image. The vision tower is slow, so each image passes through it once."""
 
 from collections import OrderedDict
-from importlib.util import find_spec
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,6 +8,7 @@ import torch
 
 from truing.core import progress
 from truing.core.errors import InputError, first_line
+from truing.core.extras import require
 from truing.core.fingerprints import fingerprint
 from truing.data.images import Image
 from truing.models.layers import without_dropout
@@ -20,8 +20,7 @@ _FEATURES: OrderedDict[tuple[str, str, str], torch.Tensor] = OrderedDict()
 
 
 def require_pillow(name: str) -> None:
-    if find_spec("PIL") is None:
-        raise InputError(f'{name} reads images, which needs Pillow. Install it with: pip install ".[images]"')
+    require("PIL", f"{name} reads images, which")
 
 
 class ImageReader:

@@ -2,13 +2,13 @@
 
 import tomllib
 from collections.abc import Iterator
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from truing.core.errors import InputError
+from truing.core.extras import require
 from truing.core.files import write_text
 from truing.core.findings import Artefact
 from truing.core.scope import Scope
@@ -24,8 +24,7 @@ from truing.privacy.rebalancing.template import draft_bounds
 
 def confirmed_bounds(source: Any, table: Table, label: str, person_id: str | None, scope: Scope) -> Bounds:
     """Where the file does not exist yet, writes a template in its place and stops."""
-    if find_spec("opendp") is None:
-        raise InputError('--method dp needs OpenDP. Install it with: pip install ".[dp]"')
+    require("opendp", "--method dp")
     if source is None:
         raise InputError(
             "--method dp needs the public range or categories of each column. Add --bounds bounds.toml: "

@@ -1,12 +1,12 @@
 """The `guard-images` repair. Nothing is trained: only the detector's threshold is set, on clean images."""
 
 from collections.abc import Iterator, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from truing.core.errors import InputError
 from truing.core.evidence import Evidence, Row
+from truing.core.extras import require
 from truing.core.findings import Artefact
 from truing.core.fingerprints import derive_seed
 from truing.core.scope import Scope
@@ -85,8 +85,7 @@ class GuardRemedy:
                 )
 
     def _open_detector(self, scope: Scope) -> Detector:
-        if find_spec("ot") is None:
-            raise InputError('Masking needs POT. Install it with: pip install ".[images]"')
+        require("ot", "Masking")
         settings, policy = self._settings, self._policy
         encoder = open_encoder(scope, "encoder", settings.encoder)
         wordings = {category.name: list(category.wordings) for category in policy.categories}

@@ -1,0 +1,1 @@
+"""FlexHiNM: dense, N:M and pruned vectors in one regular layout."""

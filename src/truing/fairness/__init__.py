@@ -1,0 +1,1 @@
+"""Policies that serve several stakeholders."""
