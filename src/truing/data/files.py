@@ -3,7 +3,10 @@
 import codecs
 import re
 import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import charset_normalizer
 
@@ -47,21 +50,33 @@ def plain_lines(text: str, path: Path) -> str:
 
 def read_bytes(path: Path, *, largest: int = LARGEST_FILE) -> bytes:
     too_large = InputError(f"{path} is over the limit of {largest // MEGABYTE:,} MB. Give a sample of it instead.")
-    try:
+    with _opened(path) as file:
         if path.stat().st_size > largest:
             raise too_large
+        # A pipe has no size to ask for.
+        content = file.read() if path.is_file() else file.read(largest + 1)
+    if len(content) > largest:
+        raise too_large
+    return content
+
+
+def read_start(path: Path) -> bytes:
+    """Enough of a file to tell its format."""
+    with _opened(path) as file:
+        return file.read(_OPENING_BYTES)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    try:
         with path.open("rb") as file:
-            # A pipe has no size to ask for.
-            content = file.read() if path.is_file() else file.read(largest + 1)
+            yield file
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check the path.") from None
     except IsADirectoryError:
         raise InputError(f"{path} is a folder. Name a file in it.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
-    if len(content) > largest:
-        raise too_large
-    return content
 
 
 def opening_of_table(path: Path) -> str:
