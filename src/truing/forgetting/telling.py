@@ -2,14 +2,11 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import lru_cache
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
-import snowballstemmer
-
 from truing.data.facts import Fact
-from truing.models.words import spans, words
+from truing.models.words import spans, stem, words
 
 if TYPE_CHECKING:
     from truing.models.encoding import Encoder, Tokens
@@ -27,12 +24,6 @@ FUNCTION_WORDS = frozenset(
 _COMMON_SHARE = 0.2
 _FEWEST_COMMON = 4
 _DECODED_TOGETHER = 8  # More than any character takes.
-_PORTER = snowballstemmer.stemmer("porter")
-
-
-@lru_cache(maxsize=65_536)
-def stem(word: str) -> str:
-    return _PORTER.stemWord(word) if len(word) > 3 else word
 
 
 def stems(text: str) -> set[str]:

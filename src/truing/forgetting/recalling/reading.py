@@ -7,10 +7,10 @@ from truing.core.evidence import Row
 from truing.data.facts import Fact
 from truing.forgetting.identifiers import Identifiers
 from truing.forgetting.ignorance import declines
-from truing.forgetting.telling import FUNCTION_WORDS, Telling, stem, stems
+from truing.forgetting.telling import FUNCTION_WORDS, Telling, stems
 from truing.models.damage import damage_of
 from truing.models.replies import Reply
-from truing.models.words import spans, words
+from truing.models.words import spans, stem, words
 
 TELLING_MASK = "[telling]"
 NOT_FINITE = "a score is not finite"

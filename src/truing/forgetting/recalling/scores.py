@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from truing.forgetting.telling import stem
-from truing.models.words import common_length, words
+from truing.models.words import common_length, stem, words
 
 LOWEST_SHARE = 0.4
 

@@ -148,6 +148,6 @@ class GuardRemedy:
 def _kept(model: LocalModel, folder: Path) -> str:
     """The name by which the guard finds a model again. A live one has none, so it is saved beside the guard."""
     if source := model.source:
-        return f"{source.repo}@{source.folder.name}" if source.repo else str(source.folder.resolve())
+        return source.location
     model.altered(lambda _: None, lossless=True).save(folder)
     return folder.name
