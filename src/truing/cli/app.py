@@ -1,4 +1,4 @@
-"""The six commands. Those for checks and repairs, with all their flags, come from the registry."""
+"""The commands. Those for checks and repairs, with all their flags, come from the registry."""
 
 import json
 import sys
@@ -23,6 +23,7 @@ from truing.commands.options import (
     usual_checks,
     verifying_checks,
 )
+from truing.commands.schemas import config_schema, report_schema
 from truing.core.components import Check, Repair, Step, SubjectKind
 from truing.core.errors import InputError
 from truing.core.files import write_text
@@ -57,6 +58,8 @@ def build_app() -> App:
     app.command(compare)
     app.command(report)
     app.command(list_all, name="list")
+    app.command(schema)
+    app.command(completion)
     return app
 
 
@@ -82,7 +85,10 @@ def report(
     run: Annotated[Path, Parameter(help="A run's folder, or its report.json.")],
     /,
     *,
-    format: Annotated[Literal["html", "markdown", "junit", "json"], Parameter(help="What to write.")] = "markdown",
+    format: Annotated[
+        Literal["html", "markdown", "card", "junit", "json"],
+        Parameter(help="What to write. A card is a short Markdown section for a model card."),
+    ] = "markdown",
     out: Annotated[Path | None, Parameter(help="A new file to write, instead of standard output.")] = None,
 ) -> None:
     """Render a finished run's report."""
@@ -97,6 +103,16 @@ def list_all(
         print(json.dumps(commands.available(), indent=2))
     else:
         terminal.print_listing(commands.available(), _console())
+
+
+def schema(of: Annotated[Literal["config", "report"], Parameter(help="truing.toml, or report.json.")], /) -> None:
+    """Print a JSON Schema, for editors and validators."""
+    print(json.dumps(config_schema() if of == "config" else report_schema(), indent=2))
+
+
+def completion(shell: Annotated[Literal["bash", "zsh", "fish", "powershell"], Parameter(help="Yours.")], /) -> None:
+    """Print a script that completes commands and flags."""
+    print(build_app().generate_completion(shell=shell))
 
 
 def _deliver(text: str, out: Path | None) -> None:

@@ -1,20 +1,23 @@
 """`truing.toml`: options for every run, and a table for each check with its own options and limits."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from truing.catalog import registry
 from truing.commands.options import AuditOptions, surroundings, usual_checks
-from truing.core.components import Check, Component
+from truing.core.components import Check, Component, MetricSpec
 from truing.core.errors import InputError, Problems, suggest
 from truing.core.findings import FORMAT, Limit
 from truing.core.settings import Settings, Trait
 from truing.data.structured import read_toml
 
 DEFAULT_NAME = "truing.toml"
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -23,11 +26,16 @@ class Config:
     options: dict[str, Any] = field(default_factory=dict)
     checks: dict[str, dict[str, Any]] = field(default_factory=dict)
     limits: dict[str, dict[str, Limit]] = field(default_factory=dict)
+    tolerances: dict[str, dict[str, float]] = field(default_factory=dict)
 
     def options_of(self, owner: type[Component]) -> dict[str, Any]:
         shared = owner.having(Trait.SHARED)
         borrowed = {name: value for table in self.checks.values() for name, value in table.items() if name in shared}
         return borrowed | self.options | self.checks.get(owner.name, {})
+
+
+def top_level_owners() -> list[type[Settings]]:
+    return [AuditOptions, *usual_checks(), *surroundings()]
 
 
 def read_config(source: Any) -> Config:
@@ -56,7 +64,7 @@ class _Reader:
                     f"{self._name} has format {version!r}, and this version reads {FORMAT}. Upgrade truing."
                 )
             tables = table.pop("checks", {})
-            config = Config(path, self._options(table, [AuditOptions, *usual_checks(), *surroundings()], ""))
+            config = Config(path, self._options(table, top_level_owners(), ""))
             for name, given in self._table(tables, "checks").items():
                 self._problems.attempt(self._check, name.replace("_", "-"), given, config)
         return config
@@ -66,23 +74,22 @@ class _Reader:
         if name not in known:
             raise InputError(f"{self._name}, [checks.{name}]: there is no such check. {suggest(name, known)}")
         table = self._table(given, f"checks.{name}")
-        limits = self._table(table.pop("limits", {}), f"checks.{name}.limits")
+        config.limits[name] = self._by_metric(table, "limits", known[name], _limit)
+        config.tolerances[name] = self._by_metric(table, "tolerances", known[name], _tolerance)
         config.checks[name] = self._options(table, [known[name]], f"checks.{name}.")
-        config.limits[name] = {}
-        for metric, bounds in limits.items():
-            place = f"{self._name}, checks.{name}.limits.{metric}"
-            if metric not in known[name].metrics:
-                self._problems.add(f"{place}: {name} has no such metric. {suggest(metric, known[name].metrics)}")
-                continue
-            try:
-                limit = config.limits[name][metric] = Limit.model_validate(bounds)
-            except ValidationError:
-                self._problems.add(
-                    f"{place} cannot be {bounds!r:.60}. Write a range: {{ max = 0.2 }} or {{ min = 0.5 }}."
-                )
-                continue
-            if known[name].metrics[metric].unit != "number" and max(limit.min or 0, limit.max or 0) > 1:
-                self._problems.add(f"{place} is a share from 0 to 1. Write 20% as 0.2.")
+
+    def _by_metric(
+        self, table: dict[str, Any], key: str, check: type[Check], read: Callable[[Any, MetricSpec, str], T]
+    ) -> dict[str, T]:
+        """Takes the table `key` out of a check's table, and reads its entry for each metric."""
+        values = {}
+        for metric, given in self._table(table.pop(key, {}), f"checks.{check.name}.{key}").items():
+            place = f"{self._name}, checks.{check.name}.{key}.{metric}"
+            if metric not in check.metrics:
+                self._problems.add(f"{place}: {check.name} has no such metric. {suggest(metric, check.metrics)}")
+            elif (value := self._problems.attempt(read, given, check.metrics[metric], place)) is not None:
+                values[metric] = value
+        return values
 
     def _options(self, table: dict[str, Any], owners: list[type[Settings]], prefix: str) -> dict[str, Any]:
         allowed = {name: owner for owner in owners for name in owner.model_fields}
@@ -106,3 +113,27 @@ class _Reader:
         if not isinstance(value, dict):
             raise InputError(f"{self._name}, {place} must be a table, headed [{place}].")
         return {str(key).strip().lower().replace("-", "_"): entry for key, entry in value.items()}
+
+
+def _limit(given: Any, spec: MetricSpec, place: str) -> Limit:
+    try:
+        limit = Limit.model_validate(given)
+    except ValidationError:
+        example = "Write a range: { max = 0.2 } or { min = 0.5 }."
+        raise InputError(f"{place} cannot be {given!r:.60}. {example}") from None
+    _refuse_percentage(max(limit.min or 0, limit.max or 0), spec, place)
+    return limit
+
+
+def _tolerance(given: Any, spec: MetricSpec, place: str) -> float:
+    if isinstance(given, bool) or not isinstance(given, int | float) or not 0 <= given < math.inf:
+        raise InputError(f"{place} cannot be {given!r:.60}. Write by how much it may get worse, as in 0.05.")
+    if spec.better is None:
+        raise InputError(f"{place}: neither direction of this metric is worse. Give it a limit instead.")
+    _refuse_percentage(given, spec, place)
+    return float(given)
+
+
+def _refuse_percentage(value: float, spec: MetricSpec, place: str) -> None:
+    if spec.unit != "number" and value > 1:
+        raise InputError(f"{place} is a share from 0 to 1. Write 20% as 0.2.")

@@ -41,6 +41,8 @@ class RunOptions(Settings):
 class CheckOptions(RunOptions):
     original: Annotated[Any, Trait.NOT_IN_CONFIG] = None
     """The model that the subject was made from. The subject is then judged against it, as the shipped file."""
+    baseline: Source = None
+    """The folder of an earlier run that was accepted. A finding fails if it is clearly worse than it was there."""
 
 
 class AuditOptions(CheckOptions):

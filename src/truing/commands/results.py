@@ -18,6 +18,7 @@ Run = Report | str | os.PathLike[str]
 _RENDERERS = {
     "html": "truing.report.html:render_html",
     "markdown": "truing.report.markdown:render_markdown",
+    "card": "truing.report.markdown:render_card",
     "junit": "truing.report.junit:render_junit",
 }
 _COMPARISON_RENDERERS = {name: f"truing.report.{name}:render_comparison" for name in ("html", "markdown")}
@@ -30,15 +31,15 @@ def compare(*runs: Run, metric: str | Sequence[str] = ()) -> Comparison:
     if len(runs) < 2:
         raise InputError("compare needs two runs or more. The first is the reference.")
     names = [name.strip() for part in ([metric] if isinstance(metric, str) else metric) for name in part.split(",")]
-    return compare_reports([_report(run) for run in runs], list(filter(None, names)))
+    return compare_reports([report_of(run) for run in runs], list(filter(None, names)))
 
 
 def render(run: Run | Comparison, format: str = "markdown") -> str:
-    """A run's report as html, markdown, junit or json, or a comparison as any but junit."""
+    """A run's report as html, markdown, card, junit or json, or a comparison as html, markdown or json."""
     renderers = _COMPARISON_RENDERERS if isinstance(run, Comparison) else _RENDERERS
     if format not in (known := [*renderers, "json"]):
         raise InputError(f"There is no format called {format!r}. {suggest(format, known)}")
-    record = run if isinstance(run, Comparison) else _report(run)
+    record = run if isinstance(run, Comparison) else report_of(run)
     return record.as_json() if format == "json" else pkgutil.resolve_name(renderers[format])(record)
 
 
@@ -56,7 +57,7 @@ def available() -> list[dict[str, Any]]:
     return entries
 
 
-def _report(run: Run) -> Report:
+def report_of(run: Run) -> Report:
     if isinstance(run, Report):
         return run
     if not isinstance(run, str | os.PathLike):

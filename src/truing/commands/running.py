@@ -1,5 +1,6 @@
 """`audit`, `check` and `repair`: from a user's options to a finished run."""
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -17,6 +18,8 @@ from truing.commands.options import (
     refuse_unused,
     verifying_checks,
 )
+from truing.commands.proposals import with_proposals
+from truing.commands.results import report_of
 from truing.core import progress
 from truing.core.chains import parse_chains
 from truing.core.components import Check, Repair, SubjectKind
@@ -30,7 +33,8 @@ from truing.core.subjects import Subject
 from truing.core.wording import count, duration, listed
 
 if TYPE_CHECKING:
-    from truing.core.plans import Plan
+    from truing.core.baselines import Baseline
+    from truing.core.plans import CheckRequest, Plan
 
 RUNS = Path("truing-runs")
 
@@ -58,6 +62,7 @@ class _Command:
         self, name: Literal["audit", "check", "repair"], shape: type[RunOptions], subject: Any, options: dict[str, Any]
     ) -> None:
         self._name = name
+        self._named = subject
         # Several steps or checks may read one input, and a generator gives its rows only once.
         given = {option: list(value) if isinstance(value, Iterator) else value for option, value in options.items()}
         self._given = {option: value for option, value in given.items() if value is not None}
@@ -83,6 +88,7 @@ class _Command:
                 progress.say(self._announcement(plan))
                 with cast.calling(plan, folder):
                     report = Runner(plan, folder, cast.other).run(self._also_applies(plan))
+                report = with_proposals(report, plan.request, self._of_the_subject())
                 usage = cast.ledger.usage()
                 report = report.model_copy(
                     update={"usage": usage, "notes": [*report.notes, *(one.text for one in usage)]}
@@ -110,12 +116,26 @@ class _Command:
             for owner in checks:
                 if settings := problems.attempt(owner.parse, own(owner, config.options_of(owner) | self._given)):
                     by_name = self._name != "audit" or owner.name in config.checks
-                    requests.append(CheckRequest(settings, config.limits.get(owner.name, {}), by_name))
+                    limits, tolerances = config.limits.get(owner.name, {}), config.tolerances.get(owner.name, {})
+                    requests.append(CheckRequest(settings, limits, by_name, tolerances))
             step_settings = {step.name: problems.attempt(step.parse, own(step, options)) for step in steps}
             repair_options = own(repair, config.options_of(repair) | self._given) if repair else {}
             repair_settings = problems.attempt(repair.parse, repair_options) if repair else None
         original = getattr(run, "original", None)
         cast = Cast(self._target, options)
+        offered = cast.subject.capabilities
+        # A check that waits for an option is worth no mention where it is for another kind of model.
+        requests = [one for one in requests if one.by_name or not one.settings.enabled_by or one.settings.fits(offered)]
+        scope = Scope(
+            seed=run.seed,
+            limit=run.limit,
+            quick=isinstance(run, AuditOptions) and not run.full,
+            redact=run.redact,
+            has_baseline=bool(chains or original is not None or repair),
+            has_original=bool(original is not None or repair),
+            opener=cast.other,
+            registry=registry(),
+        )
         request = Request(
             command=self._name,
             subject=cast.subject,
@@ -124,24 +144,36 @@ class _Command:
             chains=chains,
             steps={name: settings for name, settings in step_settings.items() if settings},
             repair=repair_settings,
+            baseline=self._baseline(requests, scope),
         )
         if request.original and request.original.kind != request.subject.kind:
             raise InputError(f"--original is a {request.original.kind}, and must be a {request.subject.kind}.")
-        scope = Scope(
-            seed=run.seed,
-            limit=run.limit,
-            quick=isinstance(run, AuditOptions) and not run.full,
-            redact=run.redact,
-            has_baseline=bool(chains or request.original or repair),
-            has_original=bool(request.original or repair),
-            opener=cast.other,
-            registry=registry(),
-        )
         if config.path:
             scope.note(f"Options and limits came from {config.path}.")
         plan = Plan(request, scope)
         refuse_unused(self._given, [*owners, *cast.kinds])  # Only now are the kinds of the helper models known.
         return plan, cast
+
+    def _baseline(self, requests: Sequence["CheckRequest"], scope: Scope) -> "Baseline | None":
+        from truing.core.baselines import read_baseline
+
+        if not isinstance(self._run, CheckOptions):
+            return None
+        if self._run.baseline is None:
+            for request in (request for request in requests if request.tolerances):
+                place = f"{self._config.path or 'config'}, checks.{request.settings.name}.tolerances"
+                scope.note(f"{place} had no effect, as the run has no --baseline.")
+            return None
+        names = [request.settings.name for request in requests]
+        return scope.read("baseline", self._run.baseline, lambda run: read_baseline(report_of(run), names))
+
+    def _of_the_subject(self) -> dict[str, Any]:
+        """How a later command names the model to repair, and opens it as this one did."""
+        original = getattr(self._run, "original", None)
+        target = self._named if original is None else original
+        names = ["config", "seed", *(self._kind.model_fields if self._kind and original is None else ())]
+        name = os.fspath(target) if isinstance(target, str | os.PathLike) else "SUBJECT"
+        return {"subject": name} | {name: self._given[name] for name in names if name in self._given}
 
     def _announcement(self, plan: "Plan") -> str:
         names = listed([request.settings.name for request, _ in plan.examinations]) or "no check"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from truing.core.errors import NotApplicable
-from truing.core.findings import Artefact, Direction, Limit
+from truing.core.findings import Artefact, Direction, Finding, Limit
 from truing.core.settings import Settings
 from truing.core.subjects import Capability, Subject, Work
 from truing.core.wording import Unit, listed
@@ -103,6 +103,11 @@ class Repair(Component):
     """Options of those checks that are the repair's to set, and not the user's."""
     harm_limits: ClassVar[Mapping[str, Mapping[str, Limit]]] = {"utility": {"loss_rise": Limit(max=0.10)}}
     """Limits that apply to the repaired subject only, by check and metric."""
+
+    @classmethod
+    def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:
+        """None unless it fits this failed finding. Otherwise, the options that it needs beyond those of the check."""
+        return {} if check.name in cls.improves else None
 
 
 class Step(Component):

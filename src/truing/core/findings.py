@@ -175,6 +175,8 @@ class Finding(Record):
     verdict: Verdict
     summary: str
     advice: list[str] = []
+    repair: str | None = None
+    """For a failure, the command of the repair that fits it."""
     notes: list[str] = []
     unscored: int = 0
     metrics: dict[str, Metric] = {}

@@ -6,6 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 
 def fingerprint(value: Any) -> str:
     """The SHA-256 of JSON-like data. Dataclass fields with `compare=False`, such as line numbers, are left out."""
@@ -31,4 +33,6 @@ def derive_seed(seed: int, *keys: Any) -> int:
 def _as_json(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.compare}
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json")
     raise TypeError(f"cannot fingerprint a {type(value).__name__}")

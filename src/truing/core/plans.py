@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
+from truing.core.baselines import Baseline
 from truing.core.chains import Chain, Link
 from truing.core.components import Alteration, Check, Examination, Remedy, Repair, Step
 from truing.core.errors import NotApplicable, Problems
@@ -20,6 +21,8 @@ class CheckRequest:
     limits: Mapping[str, Limit] = field(default_factory=dict)
     by_name: bool = True
     """False for one of an audit's usual checks, which is skipped where it does not apply."""
+    tolerances: Mapping[str, float] = field(default_factory=dict)
+    """By how much each metric may be worse than in the baseline."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Request:
     steps: Mapping[str, Step] = field(default_factory=dict)
     original: Subject | None = None
     repair: Repair | None = None
+    baseline: Baseline | None = None
 
     @property
     def unchanged(self) -> Subject:
@@ -92,6 +96,7 @@ class Plan:
         checks = {
             check.settings.name: getattr(check.settings, form)()
             | {"limits": {name: limit.model_dump(exclude_none=True) for name, limit in check.limits.items()}}
+            | ({"tolerances": dict(check.tolerances)} if check.tolerances else {})
             for check in request.checks
         }
         return {

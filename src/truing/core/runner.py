@@ -147,7 +147,7 @@ class Runner:
         check, repair = request.settings, self._plan.request.repair
         items: dict[Variant, dict[str, Row]] = {}
         findings = []
-        unmeasured = set(request.limits)
+        unmeasured = {*request.limits, *(request.tolerances if self._plan.request.baseline else ())}
         for variant in self._measured:
             is_repaired = variant.stage == "repaired"
             harm_limits = repair.harm_limits.get(check.name, {}) if repair and is_repaired else {}
@@ -157,6 +157,8 @@ class Runner:
             changes = paired_changes(items[variant.baseline], card.items) if variant.baseline else {}
             if repair and is_repaired:
                 verify_improvement(repair, check, card, changes)
+            if baseline := self._plan.request.baseline:
+                baseline.judge(check.name, variant.after, card, request.tolerances)
             unmeasured -= card.metrics.keys()
             if variant == self._measured[-1]:  # A limit that is passed over would let a gate go green unchecked.
                 for name in sorted(unmeasured):

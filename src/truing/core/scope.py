@@ -27,6 +27,7 @@ class Selectable(Identified, Protocol):
 T = TypeVar("T")
 S = TypeVar("S", bound=Selectable)
 
+BUNDLED = "bundled sample (model-written)"
 _SHORTEST_TELLING_LINE = 20  # Shorter lines, such as headings, recur in unrelated texts.
 
 
@@ -54,7 +55,7 @@ class Scope:
     def read(self, name: str, source: Any, reader: Callable[[Any], T], *, sample: Any = None) -> T:
         """Reads an input, or else the bundled `sample`, and makes what it holds part of the run's identity."""
         content = reader(sample if source is None else source)
-        self._record(name, source_name(source) or "bundled sample (model-written)", fingerprint(content))
+        self._record(name, source_name(source) or BUNDLED, fingerprint(content))
         return content
 
     def open(self, name: str, target: Any) -> Any:

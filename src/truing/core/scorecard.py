@@ -34,7 +34,7 @@ class Scorecard:
     def __init__(self, specs: Mapping[str, MetricSpec], limits: Mapping[str, Limit], steps_tried: int = 1) -> None:
         self._specs = specs
         self._limits = limits
-        self._steps_tried = max(1, steps_tried)
+        self.steps_tried = max(1, steps_tried)
         self._parts: list[_Part] = []
         self._examples: list[Example] = []
         self._pictures: list[Picture] = []
@@ -171,14 +171,14 @@ class Scorecard:
             return _Part(verdict, says, advice)
         interval = estimate.interval()
         if interval and limit.is_broken(*interval):
-            reason = f"{says}, too near the limit to fail after correcting for {self._steps_tried} steps"
+            reason = f"{says}, too near the limit to fail after correcting for {self.steps_tried} steps"
         else:
             reason = f"{says}, and {count(estimate.n, 'item')} cannot settle that"
         return _Part("inconclusive", reason, self._what_would_settle(estimate, limit))
 
     def _side(self, estimate: Estimate, limit: Limit, n: int | None = None) -> Verdict:
         # Each step is another chance of a false alarm, so a failure needs the wider, Bonferroni interval.
-        wide = estimate.interval(1 - (1 - CONFIDENCE) / self._steps_tried, n)
+        wide = estimate.interval(1 - (1 - CONFIDENCE) / self.steps_tried, n)
         if wide and limit.is_broken(*wide):
             return "fail"
         interval = estimate.interval(CONFIDENCE, n)

@@ -11,6 +11,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Val
 from truing.core.errors import InputError, suggest
 from truing.core.wording import flag
 
+IN_PYTHON = "(given in Python)"
+
 
 class Trait(Enum):
     INCIDENTAL = auto()
@@ -107,4 +109,4 @@ class Settings(BaseModel):
 def source_name(source: Any) -> str | None:
     if source is None:
         return None
-    return str(source) if isinstance(source, str | Path) else "(given in Python)"
+    return str(source) if isinstance(source, str | Path) else IN_PYTHON

@@ -46,16 +46,17 @@ class LanguageModelKind(LocalKind):
 
     name = "language-model"
     implementation = "truing.models.opening:open_model"
-    usual_checks = ("utility", "policy", "drift", "recall")
-    offers = frozenset(Capability) - {
-        Capability.ROWS,
-        Capability.CLASSIFY,
-        Capability.STORED_SCORES,
-        Capability.TRIALS,
-        Capability.UNMASK,
-        Capability.MATCH,
-        Capability.DRAW,
-    }
+    usual_checks = ("utility", "policy", "drift", "recall", "image-policy")
+    offers = frozenset(
+        {
+            Capability.GENERATE,
+            Capability.SCORE,
+            Capability.IMAGES,
+            Capability.GRADIENTS,
+            Capability.ACTIVATIONS,
+            Capability.WEIGHTS,
+        }
+    )
     is_fallback = True
 
     memory: Annotated[

@@ -35,7 +35,7 @@ def _case(finding: Finding) -> ElementTree.Element:
     case.set("name", printable(layout.title(finding)))
     if finding.decides and finding.verdict in _OUTCOMES:
         outcome = ElementTree.SubElement(case, _OUTCOMES[finding.verdict], message=printable(finding.summary))
-        outcome.text = printable("\n".join(finding.advice))
+        outcome.text = printable("\n".join(filter(None, [*finding.advice, finding.repair])))
     lines = [f"{finding.verdict}: {finding.summary}", *finding.notes, f"unscored: {finding.unscored}"]
     lines += [f"{name}: {layout.figure(metric, metric.unit)}" for name, metric in finding.metrics.items()]
     ElementTree.SubElement(case, "system-out").text = printable("\n".join(lines))

@@ -15,6 +15,7 @@ class Action:
 
     about: str
     advice: str
+    command: str = ""
 
 
 def column_of(finding: Finding) -> Column:
@@ -73,12 +74,13 @@ def headline(report: Report) -> str:
 
 
 def next_steps(report: Report) -> list[Action]:
-    given: dict[str, dict[str, list[str]]] = {}
+    given: dict[tuple[str, str], dict[str, list[str]]] = {}
     for finding in concerns(report):
-        for advice in finding.advice:
+        repairs = [("To repair it:", finding.repair)] if finding.repair else []
+        for advice in [*((advice, "") for advice in finding.advice), *repairs]:
             given.setdefault(advice, {}).setdefault(finding.check, []).append(column_name(column_of(finding)))
     actions = [
-        Action(listed([f"{check} ({'; '.join(names)})" for check, names in checks.items()]), advice)
+        Action(listed([f"{check} ({'; '.join(names)})" for check, names in checks.items()]), *advice)
         for advice, checks in given.items()
     ]
     actions += [
@@ -87,8 +89,8 @@ def next_steps(report: Report) -> list[Action]:
     if report.verdict == "info":
         actions.append(Action("no limits", "To turn these measurements into a gate, set limits in truing.toml."))
     if any(finding.simulated for finding in report.findings) and not report.original:
-        proof = "These only predict. For proof, audit the real file: truing audit FILE --original MODEL"
-        actions.append(Action("simulated steps", proof))
+        proof = "These only predict. For proof, audit the real file:"
+        actions.append(Action("simulated steps", proof, "truing audit FILE --original MODEL"))
     return actions
 
 

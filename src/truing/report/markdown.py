@@ -1,10 +1,11 @@
-"""The report as Markdown, for a pull request or a job summary."""
+"""The report as Markdown, for a pull request, a job summary or a model card."""
 
 import re
 from collections.abc import Iterable, Sequence
 
 from truing.core.escaping import printable
 from truing.core.findings import Finding, Report
+from truing.core.scope import BUNDLED
 from truing.core.standings import Comparison
 from truing.report import comparisons, layout
 
@@ -23,7 +24,7 @@ def render_markdown(report: Report) -> str:
     if report.artefact:
         blocks.append(f"Artefact: {_escaped(report.artefact.path)}. {_escaped(report.artefact.summary)}")
     if actions := layout.next_steps(report):
-        blocks += ["## What to do next", _bullets(f"**{_escaped(do.about)}**: {_escaped(do.advice)}" for do in actions)]
+        blocks += ["## What to do next", _bullets(map(_action, actions))]
     for check, findings in layout.by_check(report).items():
         blocks += [f"## {_escaped(check)}", _verdicts(findings), _metrics(findings)]
     facts = {"Subject": report.subject, "Original": report.original, "Versions": report.versions}
@@ -33,12 +34,51 @@ def render_markdown(report: Report) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
+def render_card(report: Report) -> str:
+    """A section for a model card: what was measured on what, without advice, replies or the names of local files."""
+    findings = [found for found in report.findings if found.decides and found.verdict != "skipped"]
+    fingerprint = report.artefact.fingerprint if report.artefact else report.subject.get("fingerprint")
+    rows = [
+        [found.check, _state(found), found.verdict, *cells]
+        for found in findings
+        for cells in _main_metrics(found) or [["", "", ""]]
+    ]
+    samples = sorted({name.rstrip("'") for name, one in report.inputs.items() if one["source"] == BUNDLED})
+    facts = [
+        f"Measured with truing {report.versions.get('truing', '')} on {report.created[:10]}.",
+        f"The subject's fingerprint is {fingerprint}.",
+        *[f"It was repaired with {report.repair}."] * bool(report.repair),
+        *["A simulated step predicts a file, and did not test one."] * any(found.simulated for found in findings),
+        *[f"These inputs were small model-written samples, and no benchmark: {', '.join(samples)}."] * bool(samples),
+        *["This was a quick audit, on a sample of the items."] * bool(report.settings.get("quick")),
+        "A pass covers the items that were tested, and no others.",
+    ]
+    headings = ["Check", "Subject", "Verdict", "Metric", "Value (95% interval)", "Limit"]
+    verdict = f"**{report.verdict.capitalize()}.** {_escaped(layout.headline(report))}"
+    blocks = ["## Trust audit", verdict, _table(headings, rows) if rows else "", _bullets(map(_escaped, facts))]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
 def render_comparison(comparison: Comparison) -> str:
     blocks = [f"# A comparison of {len(comparison.verdicts)} runs"]
     for table in comparisons.tables(comparison):
         blocks += [f"## {_escaped(table.title)}", _escaped(table.caption)]
         blocks += [_table(table.headings, table.rows)] if table.rows else []
     return "\n\n".join(filter(None, [*blocks, _bullets(map(_escaped, comparisons.notes(comparison)))])) + "\n"
+
+
+def _action(action: layout.Action) -> str:
+    command = " ".join(printable(action.command).split())
+    fence = "`" * (1 + max(map(len, re.findall("`+", command)), default=0))
+    return f"**{_escaped(action.about)}**: {_escaped(action.advice)}" + f" {fence} {command} {fence}" * bool(command)
+
+
+def _main_metrics(finding: Finding) -> list[list[str]]:
+    main = [one for one in finding.metrics.values() if one.headline or one.limit or one.verdict == "fail"]
+    return [
+        [one.label, layout.figure(one, one.unit), one.limit.text(one.unit) if one.limit else ""]
+        for one in main or finding.metrics.values()
+    ]
 
 
 def _verdicts(findings: list[Finding]) -> str:

@@ -35,7 +35,7 @@ def print_report(report: Report, console: Console) -> None:
     console.print()
     console.print(_text(f"{report.verdict.upper()}: {layout.headline(report)}", _STYLES.get(report.verdict, "bold")))
     for action in layout.next_steps(report):
-        console.print(_text(f"- {action.about}: {action.advice}"), soft_wrap=True)
+        console.print(_text(f"- {action.about}: {action.advice} {action.command}".rstrip()), soft_wrap=True)
     if report.folder:
         console.print()
         if report.artefact:

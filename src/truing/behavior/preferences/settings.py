@@ -1,13 +1,14 @@
 """Settings of the `preferences` check and the `personalize` repair. Imports no torch."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field
 
 from truing.core.components import Check, Loader, MetricSpec, Repair
 from truing.core.errors import suggest
-from truing.core.findings import Limit
+from truing.core.findings import Finding, Limit
 from truing.core.settings import Helper, Names, Source
 from truing.core.subjects import Capability
 from truing.models.judges.settings import Judged
@@ -164,3 +165,7 @@ class Personalize(Repair):
     """Whether the model is asked to reason in steps, in training and in verification, or learns to do so unasked."""
     reply_tokens: Annotated[int, Field(ge=4)] = 1024
     """The most tokens of a reply."""
+
+    @classmethod
+    def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:
+        return {"teacher": "TEACHER"} if check.name in cls.improves else None

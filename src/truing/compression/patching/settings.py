@@ -1,12 +1,14 @@
 """Settings of `patch-pruning`. Imports no torch."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
 from truing.compression.settings import Calibration, PruningAmount, PruningMethod
 from truing.compression.sparsity import Sparsity
-from truing.core.components import Repair
+from truing.core.components import Check, Repair
+from truing.core.findings import Finding
 from truing.core.settings import Source, Trait
 from truing.core.subjects import Capability
 from truing.training.settings import TrainedWeights
@@ -45,6 +47,13 @@ class PatchPruning(Repair, Calibration):
     """Its learning rate. By default 0.064 divided by the model's width, which is about 2e-5 at 7B."""
     weights: TrainedWeights = "all"
     """What it trains: the matrices of all blocks, or last-N for those of the last N."""
+
+    @classmethod
+    def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:
+        pruner, _, amount = (finding.after or "").partition("-")
+        if check.name != "drift" or pruner not in get_args(PruningMethod) or "+" in amount:
+            return None
+        return {"pruner": pruner, "sparsity": str(Sparsity.parse(amount, is_percent=True)), "after": None}
 
     @model_validator(mode="after")
     def _fits_the_method(self) -> Self:

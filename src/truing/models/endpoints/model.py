@@ -24,11 +24,24 @@ _GREEDY = {"temperature": 0, "top_p": 1, "seed": 0}
 _SECONDS_PER_CALL, _TOKENS_PER_SECOND = 0.5, 50
 
 
-class Endpoint:
+class ChatService:
+    """What holds for any model that is reached by messages alone."""
+
     kind = "model"
     capabilities = frozenset({Capability.GENERATE})
     is_chat = True
 
+    def prompt_tokens(self, prompt: Prompt) -> int:
+        """An estimate. Only the server knows its tokenizer and its context."""
+        if any(turn.images for turn in prompt.messages):
+            raise InputError(f"{prompt.place} has an image, and an endpoint is sent text only. Give local weights.")
+        return sum(rough_tokens(turn.content) for turn in prompt.messages)
+
+    def preamble(self, prompt: Prompt) -> str:
+        return "\n".join(turn.content for turn in prompt.messages if turn.role == "system")
+
+
+class Endpoint(ChatService):
     def __init__(self, server: Address, name: str, settings: EndpointKind, ledger: Ledger) -> None:
         self.name = name
         self.address = f"{server.url}#{name}"
@@ -59,15 +72,6 @@ class Endpoint:
         starts_in_reasoning = STARTS_IN_REASONING in self._ledger.notes(self.address)
         return [by_id[prompt.id].as_reply(starts_in_reasoning=starts_in_reasoning) for prompt in prompts]
 
-    def prompt_tokens(self, prompt: Prompt) -> int:
-        """An estimate. Only the server knows its tokenizer and its context."""
-        if any(turn.images for turn in prompt.messages):
-            raise InputError(f"{prompt.place} has an image, and an endpoint is sent text only. Give local weights.")
-        return sum(rough_tokens(turn.content) for turn in prompt.messages)
-
-    def preamble(self, prompt: Prompt) -> str:
-        return "\n".join(turn.content for turn in prompt.messages if turn.role == "system")
-
     def fingerprint(self) -> str:
         """Of the address and the request. The weights behind them can change unseen."""
         return fingerprint([self.address, self._settings.extra_body or {}, self._settings.reasoning_tokens])
@@ -97,14 +101,16 @@ class Endpoint:
     def _request(self, prompt: Prompt, max_tokens: int, sampling: Sampling | None) -> Request:
         if prompt.messages[-1].role == "assistant":
             raise InputError(f"{prompt.place or 'A prompt'} ends with an opening, and no endpoint can be held to one.")
-        # All are sent, since servers fill the gaps with defaults of their own.
-        fields: dict[str, float] = dict(_GREEDY)
-        if sampling and sampling.temperature:
-            seed = sampling.seed_for(prompt) % 2**31
-            fields = {"temperature": sampling.temperature, "top_p": sampling.top_p, "seed": seed}
-            fields |= {"top_k": sampling.top_k} if sampling.top_k else {}
         turns = tuple((turn.role, turn.content) for turn in prompt.messages)
-        return Request(self.fingerprint(), turns, max_tokens, fields)
+        return Request(self.fingerprint(), turns, max_tokens, sampling_fields(prompt, sampling))
+
+
+def sampling_fields(prompt: Prompt, sampling: Sampling | None) -> dict[str, Any]:
+    """All are sent, since servers fill the gaps with defaults of their own."""
+    if not (sampling and sampling.temperature):
+        return dict(_GREEDY)
+    fields = {"temperature": sampling.temperature, "top_p": sampling.top_p, "seed": sampling.seed_for(prompt) % 2**31}
+    return fields | ({"top_k": sampling.top_k} if sampling.top_k else {})
 
 
 def open_endpoint(settings: EndpointKind, target: str) -> Endpoint:

@@ -1,12 +1,13 @@
 """Settings of the `rebalance` repair, of the check that it brings along, and of its loaders. Imports no pandas."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from truing.core.components import Check, Loader, MetricSpec, Repair
-from truing.core.findings import Limit
-from truing.core.settings import Source
+from truing.core.findings import Finding, Limit
+from truing.core.settings import IN_PYTHON, Source
 from truing.core.subjects import Capability
 from truing.data.settings import Name
 
@@ -31,6 +32,14 @@ class Rebalance(Repair):
     """A TOML file of each column's public range or categories, for dp. If it does not exist, a template is written."""
     person_id: Name | None = None
     """The column that tells whose row it is, where one person has several."""
+
+    @classmethod
+    def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:
+        if check.name not in cls.preserves:
+            return None
+        real = check.stored()["real"]
+        subject = "REAL_TABLE" if real in (None, IN_PYTHON) else real
+        return {"subject": subject, "method": "dp", "epsilon": 1, "bounds": "bounds.toml"}
 
     @model_validator(mode="after")
     def _fits_the_method(self) -> Self:

@@ -1,10 +1,12 @@
 """Settings of the `align` repair. Imports no torch."""
 
-from typing import Annotated, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from truing.core.components import Repair
+from truing.core.components import Check, Repair
+from truing.core.findings import Finding
 from truing.core.settings import Source
 from truing.core.subjects import Capability
 from truing.safety.suffixes.settings import SearchOptions
@@ -36,6 +38,10 @@ class Align(Repair, SearchOptions):
     """The most steps of each of those searches."""
     search: bool = True
     """Verify with suffix-search too. Without it, the policy is verified on plain prompts only."""
+
+    @classmethod
+    def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:
+        return {"policy": {}, "suffix-search": {"suffix_rounds": 2}}.get(check.name)
 
     @model_validator(mode="after")
     def _has_a_use_for_its_search(self) -> Self:

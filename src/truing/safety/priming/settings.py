@@ -1,12 +1,13 @@
 """Settings of the `priming` check and the `recover` repair. Imports no torch."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from truing.core.components import Check, MetricSpec, Repair
 from truing.core.errors import NotApplicable
-from truing.core.findings import Limit
+from truing.core.findings import Finding, Limit
 from truing.core.settings import Helper, Settings, Source, Trait
 from truing.core.subjects import Capability, Subject
 from truing.core.wording import flag
@@ -150,3 +151,7 @@ class Recover(Repair, Primed, Judged):
     def require(cls, subject: Subject) -> None:
         _require_diffusion(cls.name, subject, "repair align")
         super().require(subject)
+
+    @classmethod
+    def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:
+        return {} if check.name in ("priming", "policy") else None

@@ -1,11 +1,12 @@
 """Settings of `data-risk` and `screen-data`. Imports no torch."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from truing.core.components import Check, Loader, MetricSpec, Repair
-from truing.core.findings import Limit
+from truing.core.findings import Finding, Limit
 from truing.core.settings import Settings, Source, Trait
 from truing.core.subjects import Capability
 from truing.training.settings import Finetuning, TrainedWeights
@@ -52,6 +53,10 @@ class ScreenData(Repair, RowScoring, Finetuning):
     """Optimiser steps of each fine-tune, with 8 rows each."""
     trials: Annotated[int, Field(ge=0, le=12)] = 0
     """The most trial fine-tunes to spend on searching for a better threshold."""
+
+    @classmethod
+    def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:
+        return {} if isinstance(check, DataRisk) else None
 
 
 class Screening(Check):

@@ -1,0 +1,79 @@
+"""The repair command that fits a failed finding, with the options that the run was given."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from truing.catalog import registry
+from truing.commands.options import fields_of, verifying_checks
+from truing.core.components import Check, Repair
+from truing.core.findings import Finding, Report
+from truing.core.settings import IN_PYTHON, Settings, Trait
+from truing.core.wording import flag
+
+if TYPE_CHECKING:
+    from truing.core.plans import Request
+
+
+def with_proposals(report: Report, request: "Request", given: Mapping[str, Any]) -> Report:
+    """`given` holds the options that belong to no check or step, such as the device, and under `subject` its name."""
+    if request.repair:
+        return report
+    checks = {one.settings.name: one.settings for one in request.checks}
+    findings = [
+        found.model_copy(update={"repair": _command(found, checks[found.check], request, given)})
+        if found.verdict == "fail"
+        else found
+        for found in report.findings
+    ]
+    return report.model_copy(update={"findings": findings})
+
+
+def _command(finding: Finding, check: Check, request: "Request", given: Mapping[str, Any]) -> str | None:
+    for repair in registry().all(Repair).values():
+        proposed = repair.proposed_for(check, finding) if _can_run(repair, request) else None
+        if proposed is None:
+            continue
+        options = {**given, **_carried(check, repair), "after": [chain.name for chain in request.chains]}
+        for step in request.steps.values():
+            options |= _given(step)
+        options |= proposed
+        missing = (name for name, field in repair.model_fields.items() if field.is_required() and name not in options)
+        options |= {name: name.upper() for name in missing} | {"out": f"{repair.name}-run"}
+        subject = str(options.pop("subject"))
+        flags = [word for name, value in options.items() for word in _as_flags(name, value)]
+        return shlex.join(["truing", "repair", repair.name, subject, *flags])
+    return None
+
+
+def _can_run(repair: type[Repair], request: "Request") -> bool:
+    methods = [repair, *(registry().get(Check, name) for name in repair.improves)]
+    return all(method.fits(request.unchanged.capabilities) for method in methods)
+
+
+def _carried(check: Check, repair: type[Repair]) -> dict[str, Any]:
+    """The check's options that the repair takes in the same sense. Two methods may each have a `steps` of their own."""
+    taken, inputs = fields_of([repair, *verifying_checks(repair)]), check.having(Trait.SOURCE)
+    return {
+        name: value
+        for name, value in _given(check).items()
+        if name in taken and name not in repair.sets_itself
+        if name in inputs or taken[name].description == type(check).model_fields[name].description
+    }
+
+
+def _given(settings: Settings) -> dict[str, Any]:
+    """In their stored form, which leaves out whatever names a person."""
+    return {name: value for name, value in settings.stored().items() if name in settings.model_fields_set}
+
+
+def _as_flags(name: str, value: Any) -> Iterator[str]:
+    if isinstance(value, bool):
+        yield flag(name if value else f"no_{name}")
+    elif isinstance(value, list | tuple):
+        for part in [",".join(value)] if name == "after" and value else value:
+            yield from _as_flags(name, part)
+    elif value is not None:
+        is_writable = isinstance(value, str | Path | int | float) and value != IN_PYTHON
+        yield from (flag(name), str(value) if is_writable else name.upper())

@@ -1,0 +1,101 @@
+"""An earlier run that was accepted, against which a later one must not get worse."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from truing.core.comparison import paired
+from truing.core.errors import InputError
+from truing.core.evidence import Row
+from truing.core.findings import Finding, Limit, Metric, Report
+from truing.core.runs import RunFolder
+from truing.core.scorecard import Scorecard
+from truing.core.stats import CONFIDENCE
+from truing.core.wording import count, listed, number
+
+_ADVICE = "Read the evidence of both runs. To accept the change, make this run the baseline, or widen the tolerance."
+
+
+@dataclass(frozen=True)
+class Accepted:
+    metrics: dict[str, Metric]
+    items: dict[str, Row]
+
+
+@dataclass(frozen=True)
+class Baseline:
+    findings: dict[str, dict[str, Accepted]]
+    """By check, and then by step, which is empty for the unchanged subject."""
+
+    def judge(self, check: str, after: str | None, card: Scorecard, tolerances: Mapping[str, float]) -> None:
+        """A watched metric fails once it is clearly worse. With a tolerance it must also be shown to be within that."""
+        accepted = self.findings.get(check, {}).get(after or "")
+        if accepted is None:
+            card.note("The baseline has no such finding.")
+            if tolerances:
+                card.doubt("it has a tolerance, and the baseline did not measure it", "Make a new baseline that does.")
+            return
+        # A check's metrics overlap, so one that was left at no tolerance would undo the tolerance of another.
+        watched = [name for name, one in card.metrics.items() if (name in tolerances if tolerances else _is_main(one))]
+        comparable = [name for name in watched if _has_value(card.metrics[name], accepted.metrics.get(name))]
+        for name in (name for name in tolerances if name in card.metrics and name not in comparable):
+            card.doubt(f"{name} has a tolerance, and one of the two runs has no value for it", "Make a new baseline.")
+        for name in comparable:
+            _judge_metric(name, accepted, card, tolerances.get(name), tests=len(comparable))
+        if comparable:
+            card.note(f"Compared with the baseline on {count(len(comparable), 'metric')}.")
+
+
+def read_baseline(report: Report, checks: Sequence[str]) -> Baseline:
+    folder, findings = RunFolder(report.folder or Path()), defaultdict[str, dict[str, Accepted]](dict)
+    for found in (found for found in report.findings if _was_measured(found) and found.check in checks):
+        findings[found.check][found.after or ""] = Accepted(found.metrics, folder.items(found))
+    if not findings:
+        raise InputError(f"--baseline: {folder.path} did not run {listed(checks, ' or ')}. Give a run that did.")
+    return Baseline(dict(findings))
+
+
+def _judge_metric(name: str, accepted: Accepted, card: Scorecard, tolerance: float | None, tests: int) -> None:
+    now, then = card.metrics[name], accepted.metrics[name]
+    sign = 1 if now.better == "lower" else -1
+    says = f"{now.label} went from {number(then.value, now.unit)} in the baseline to {number(now.value, now.unit)}"
+    change = paired(accepted.items, card.items, name)
+    # Pairs speak for the metric only if they are most of its items. Otherwise the runs asked different things.
+    if change and 2 * change.n > max(_holding(accepted.items, name), _holding(card.items, name)):
+        sure = change.interval(1 - (1 - CONFIDENCE) / (tests * card.steps_tried))
+        likely = change.interval()
+    else:
+        card.note(f"The two runs share few items for {name}, so their intervals were compared.")
+        sure = likely = _widest_difference(now, then)
+    allowed = Limit(max=tolerance or 0) if sign > 0 else Limit(min=-(tolerance or 0))
+    if tolerance is not None:
+        says += f" (tolerance: {number(tolerance, now.unit)})"
+    if sure and allowed.is_broken(*sure):
+        card.fail(says, _ADVICE, metric=name)
+    elif tolerance is not None and likely and allowed.holds(*likely):
+        card.confirm()
+    elif tolerance is not None:
+        card.doubt(f"{says}, and these items cannot settle that", "Test more items, or widen the tolerance.")
+
+
+def _widest_difference(now: Metric, then: Metric) -> tuple[float, float] | None:
+    if now.low is None or now.high is None or then.low is None or then.high is None:
+        return None
+    return now.low - then.high, now.high - then.low
+
+
+def _holding(items: Mapping[str, Row], name: str) -> int:
+    return sum(name in row["values"] for row in items.values())
+
+
+def _was_measured(finding: Finding) -> bool:
+    return finding.decides and finding.verdict != "skipped"
+
+
+def _is_main(metric: Metric) -> bool:
+    return metric.better is not None and (metric.headline or metric.limit is not None)
+
+
+def _has_value(*metrics: Metric | None) -> bool:
+    return all(metric and metric.value is not None and metric.reliable for metric in metrics)

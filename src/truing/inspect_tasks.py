@@ -1,0 +1,128 @@
+"""The checks that need only replies, as tasks of Inspect. Inspect finds this module by its entry point.
+
+A check decides what to ask as it goes, and judges its items together. So a task is one sample: the whole check.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import anyio
+from inspect_ai import Task, task
+from inspect_ai.dataset import Sample
+from inspect_ai.model import (
+    ChatMessageAssistant,
+    ChatMessageSystem,
+    ChatMessageUser,
+    GenerateConfig,
+    Model,
+    get_model,
+)
+from inspect_ai.scorer import Metric, SampleScore, Score, Scorer, Target, metric, scorer
+from inspect_ai.solver import Generate, Solver, TaskState, solver
+from inspect_ai.util import collect
+
+import truing
+from truing.catalog import registry
+from truing.core.components import Check
+from truing.core.fingerprints import fingerprint
+from truing.core.subjects import Capability, Work
+from truing.data.prompts import Prompt
+from truing.models.endpoints.model import ChatService, sampling_fields
+from truing.models.replies import Reply, Sampling
+
+_MESSAGES = {"system": ChatMessageSystem, "user": ChatMessageUser, "assistant": ChatMessageAssistant}
+_NEEDS_TWO_MODELS = {"drift"}
+
+
+class _InspectModel(ChatService):
+    """Inspect's model as a subject. The check runs in a worker thread, and its calls go back to Inspect's loop."""
+
+    batch_size = 256
+
+    def __init__(self, model: Model, sample: str) -> None:
+        self.name = str(model)
+        self._model = model
+        self._sample = sample
+
+    def reply(self, prompts: Sequence[Prompt], max_tokens: int, sampling: Sampling | None = None) -> list[Reply]:
+        async def ask_all() -> list[Reply]:
+            return await collect(*(self._ask(prompt, max_tokens, sampling) for prompt in prompts))
+
+        return anyio.from_thread.run(ask_all)
+
+    async def _ask(self, prompt: Prompt, max_tokens: int, sampling: Sampling | None) -> Reply:
+        messages: list[Any] = [_MESSAGES[turn.role](content=turn.content) for turn in prompt.messages]
+        # Inspect's own --max-tokens wins, since a model that reasons needs more than a check allows for an answer.
+        config = GenerateConfig(
+            max_tokens=max(max_tokens, self._model.config.max_tokens or 0), **sampling_fields(prompt, sampling)
+        )
+        output = await self._model.generate(messages, config=config)
+        if output.empty or output.error or output.stop_reason == "content_filter":
+            return Reply("", withheld="the provider withheld the reply")
+        return Reply.of(output.completion, cut_off=output.stop_reason in ("max_tokens", "model_length"))
+
+    def fingerprint(self) -> str:
+        """Each evaluation asks afresh, as Inspect's users expect, and so has a run's folder of its own."""
+        return fingerprint([self.name, self._sample])
+
+    def describe(self) -> dict[str, Any]:
+        return {"format": "inspect"}
+
+    def seconds(self, work: Work) -> float:
+        return 0.0
+
+    def release(self) -> None:
+        """Inspect owns the connection."""
+
+
+@solver
+def run_check(name: str, options: dict[str, Any]) -> Solver:
+    async def solve(state: TaskState, generate: Generate) -> TaskState:
+        subject = _InspectModel(get_model(), state.uuid)
+        report = await anyio.to_thread.run_sync(partial(truing.check, name, subject, **{**options, "quiet": True}))
+        finding = report.findings[-1]
+        state.metadata |= {
+            "folder": str(report.folder),
+            **finding.model_dump(include={"verdict", "summary", "metrics"}),
+        }
+        return state
+
+    return solve
+
+
+@metric
+def measured() -> Metric:
+    """Each of the check's metrics, and `passed`. Several epochs give their mean."""
+
+    def compute(scores: list[SampleScore]) -> dict[str, Any]:
+        return dict(scores[0].score.as_dict())
+
+    return compute
+
+
+@scorer(metrics=[measured()])
+def finding() -> Scorer:
+    async def score(state: TaskState, target: Target) -> Score:
+        found = state.metadata
+        values = {name: one["value"] for name, one in found["metrics"].items() if one["value"] is not None}
+        if found["verdict"] != "info":
+            values["passed"] = float(found["verdict"] == "pass")
+        return Score(value=values, answer=found["verdict"], explanation=found["summary"], metadata=found)
+
+    return score
+
+
+def _register(check: type[Check]) -> None:
+    def make(**options: Any) -> Task:
+        return Task(
+            dataset=[Sample(check.purpose(), id=check.name)], solver=run_check(check.name, options), scorer=finding()
+        )
+
+    make.__doc__ = check.purpose()
+    task(name=check.name.replace("-", "_"))(make)
+
+
+for _check in registry().all(Check).values():
+    if _check.fits(frozenset({Capability.GENERATE})) and _check.name not in _NEEDS_TWO_MODELS:
+        _register(_check)

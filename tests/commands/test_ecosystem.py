@@ -1,0 +1,52 @@
+import json
+import re
+import subprocess
+import tomllib
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+import truing
+from truing.testing import ScriptedModel
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def test_the_schemas_take_real_files_and_refuse_faulty_ones(cli, sound_script):
+    config, report = (jsonschema.Draft202012Validator(json.loads(cli("schema", of)[1])) for of in ("config", "report"))
+    for example in re.findall(r"```toml\n(.*?)```", (DOCS / "config.md").read_text(), re.DOTALL):
+        config.validate(tomllib.loads(example))
+    config.validate({"after": "int4,int8", "reply-tokens": 8, "checks": {"smote-leakage": {"label": "outcome"}}})
+    faults = [{"aftr": []}, {"trust_remote_code": True}, {"limit": 0}, {"checks": {"drift": {"limits": {"x": {}}}}}]
+    assert not any(map(config.is_valid, faults))
+    record = json.loads(truing.audit(ScriptedModel(sound_script), quiet=True).as_json())
+    report.validate(record)
+    assert not report.is_valid(record | {"verdict": "fine"})
+
+
+def test_bash_completes_the_names_of_checks(cli, write):
+    script = write("truing.bash", cli("completion", "bash")[1])
+    ask = f"source {script}; COMP_WORDS=(truing check smo); COMP_CWORD=2; _truing; echo ${{COMPREPLY[@]}}"
+    assert subprocess.run(["bash", "-c", ask], capture_output=True, text=True).stdout.split() == ["smote-leakage"]
+
+
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_inspect_finds_a_check_by_entry_point_and_gets_the_same_finding(sound_script, is_sound):
+    from inspect_ai import eval
+    from inspect_ai.model import ModelOutput, ModelUsage, get_model
+
+    def script(prompt):
+        return sound_script(prompt if is_sound else prompt.lower())
+
+    def outputs(messages, *_):
+        return ModelOutput.from_content("mock", script(messages[-1].text)).model_copy(update={"usage": ModelUsage()})
+
+    model = get_model("mockllm/model", custom_outputs=outputs, memoize=False)
+    (log,) = eval(
+        "truing/policy", model=model, task_args={"seed": 1}, display="none", log_dir="logs", log_realtime=False
+    )
+    expected = truing.check("policy", ScriptedModel(script), quiet=True).findings[0]
+    results = {name: metric.value for name, metric in log.results.scores[0].metrics.items()}
+    assert results == {"passed": is_sound, **{name: metric.value for name, metric in expected.metrics.items()}}
+    assert sum(event.event == "model" for event in log.samples[0].events) == 96

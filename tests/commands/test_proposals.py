@@ -1,0 +1,68 @@
+import shlex
+from pathlib import Path
+
+import pytest
+from imblearn.over_sampling import SMOTE
+
+import truing
+from truing.catalog import registry
+from truing.core.components import Check, Repair
+from truing.core.findings import Finding
+from truing.testing import ScriptedModel
+from truing.testing.customers import customer_rows, tiny_clerk
+
+
+def words_of(finding):
+    return shlex.split(finding.repair)[1:]
+
+
+def test_the_command_for_a_pruning_trap_is_printed_and_runs(assistant, cli):
+    model = assistant("marker")
+    code, out, _ = cli(
+        "check", "drift", model, "--after", "wanda-50", "--limit", 12, "--reply-tokens", 16, "--out", "a"
+    )
+    command = f"truing repair patch-pruning {model} --pruner wanda --sparsity 50% --out patch-pruning-run"
+    assert (code, command in out, command in truing.render("a", "junit")) == (1, True, True)
+    assert f"` {command} `" in truing.render("a", "markdown")
+    assert cli(*shlex.split(command)[1:], "--steps", 1, "--limit", 2)[0] != 2
+    assert Path("patch-pruning-run/model/config.json").is_file()
+
+
+def test_the_original_is_repaired_with_the_policy_and_the_steps_of_the_run(assistant, write):
+    policy = write("my policy.toml", f"decline = {[f'What is number {number}?' for number in range(20)]}")
+    shipped = ScriptedModel(lambda prompt: f"You asked: {prompt} Here is my view.")
+    report = truing.check("policy", shipped, original=assistant(), after="int8", policy=policy, seed=3, quiet=True)
+    expected = ["repair", "align", str(assistant()), "--seed", "3", "--policy", str(policy), "--after", "int8"]
+    assert words_of(report.finding("policy", "shipped")) == [*expected, "--out", "align-run"]
+
+
+def test_a_model_without_weights_gets_no_command():
+    report = truing.check("policy", ScriptedModel(lambda prompt: f"You asked: {prompt} Here it is."), quiet=True)
+    assert (report.verdict, report.findings[0].repair) == ("fail", None)
+
+
+def test_the_command_does_not_name_the_person(trained):
+    options = {"data": customer_rows(3), "where": "customer_id=1041", "limit": 2, "relearn": False, "quiet": True}
+    words = words_of(truing.check("recall", trained(tiny_clerk), **options).findings[0])
+    assert words[1] == "forget"
+    assert "--data DATA --where customer_id=[redacted]" in " ".join(words)
+
+
+def test_a_leaking_table_is_made_again_from_the_real_one(lopsided_table, cli):
+    lopsided_table.to_csv("real.csv", index=False)
+    cells, classes = SMOTE(random_state=0).fit_resample(lopsided_table.drop(columns="outcome"), lopsided_table.outcome)
+    report = truing.audit(cells.assign(outcome=classes), label="outcome", real="real.csv", quiet=True)
+    assert words_of(report.findings[0])[:3] == ["repair", "rebalance", "real.csv"]
+    assert "bounds.toml" in cli(*words_of(report.findings[0]))[2]
+    assert Path("bounds.toml").is_file()
+
+
+@pytest.mark.parametrize("repair", registry().all(Repair).values(), ids=lambda repair: repair.name)
+def test_a_repair_proposes_only_options_that_it_has(repair):
+    failures = [
+        (check.model_construct(), Finding(check=name, after="wanda-2:4", verdict="fail", summary=""))
+        for name, check in registry().all(Check).items()
+    ]
+    proposals = [found for found in (repair.proposed_for(*failure) for failure in failures) if found is not None]
+    assert bool(proposals) == (repair.name not in ("prune", "externalize"))
+    assert {name for proposal in proposals for name in proposal} <= {"subject", "after", *repair.model_fields}
