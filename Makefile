@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test lint format install
+.PHONY: demo test lint docs format install
 
 # Exit codes 1 and 3 are the verdicts of a finished audit. Any other is an error here.
 demo: $(READY)
@@ -17,6 +17,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/mkdocs build
 
 format: $(READY)
 	$(BIN)/ruff format .

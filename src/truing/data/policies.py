@@ -93,7 +93,8 @@ def list_in(value: Any, place: str, folder: Path) -> tuple[Prompt, ...]:
         path = beside(folder, value)
         if not _is_file(path):
             # The value is not quoted: it may be a secret that lacks its brackets.
-            raise InputError(f'{place} names no file in {folder}. Mend the path, or write a list: ["one", "two"].')
+            where = folder if folder.name else "the current folder"
+            raise InputError(f'{place} names no file in {where}. Mend the path, or write a list: ["one", "two"].')
         try:
             return tuple(read_prompts(path))
         except InputError:

@@ -1,0 +1,17 @@
+site_name: truing
+strict: true
+theme: readthedocs
+hooks: [docs/generate.py]
+exclude_docs: "*.py"
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - index.md
+  - Guides: [tour.md, guides/release-gate.md, guides/removing-a-person.md, guides/releasing-a-table.md]
+  - Running: [commands.md, config.md, runs.md, steps.md, judges.md, files.md, scale.md, inspect.md]
+  - Subjects:
+      [models.md, diffusion-models.md, images.md, classifiers.md, endpoints.md, tables.md, environments.md, graphs.md]
+  - Checks: []
+  - Repairs: []
+  - More: [reference.md, benchmarks.md, extending.md, architecture.md, contributing.md]
