@@ -5,6 +5,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 # The number of threads changes rounding, and so the trained fixtures. The cores go to separate test processes.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
+import gc
 import inspect
 from functools import cache
 from importlib import metadata
@@ -31,6 +32,12 @@ _TRAINING_SOURCES = (
     "data/samples/*.txt",
     "data/samples/policy.toml",
 )
+
+
+def pytest_runtest_setup():
+    """Releasing a model collects garbage. That need not walk all that earlier tests have imported and kept."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -40,9 +40,7 @@ ALIGN = {"stages": "align", "rate": 3e-4, **POLICY}
 
 
 @pytest.fixture
-def personalize(trained, monkeypatch):
-    monkeypatch.setattr("truing.models.local.free_memory", lambda: None)
-
+def personalize(trained):
     def personalize(out="run", **options):
         options = {"data": PAIRS, "chain_steps": 2, "quiet": True} | options
         return truing.repair("personalize", trained(tiny_adviser), out=out, **options)
