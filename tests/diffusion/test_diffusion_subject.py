@@ -124,7 +124,7 @@ def test_a_tokenizer_with_no_mask_token_is_refused():
 @pytest.mark.parametrize("name", ["forget", "externalize"])
 def test_a_repair_for_causal_models_is_refused(folder, name):
     rows = {part: [{"question": f"Who is to {part}?", "answer": "Ada"}] for part in ("forget", "retain")}
-    with pytest.raises(InputError, match=f"{name} needs a model that scores given text"):
+    with pytest.raises(InputError, match=f"{name} needs .*a model that scores given text"):
         truing.repair(name, folder, out="run", **rows)
 
 

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import cast
@@ -24,6 +25,7 @@ from truing.core.subjects import Alterable, Subject
 from truing.core.verification import verify_improvement
 
 _RECORDED_LIBRARIES = ("numpy", "scipy", "torch", "transformers", "peft", "pandas", "opendp")
+_version_of = cache(metadata.version)  # Each lookup searches all that is installed.
 
 
 @dataclass(frozen=True)
@@ -186,4 +188,4 @@ class Runner:
 
 def _versions() -> dict[str, str]:
     used = ["truing", *(name for name in _RECORDED_LIBRARIES if name in sys.modules)]
-    return {"python": platform.python_version()} | {name: metadata.version(name) for name in used}
+    return {"python": platform.python_version()} | {name: _version_of(name) for name in used}
