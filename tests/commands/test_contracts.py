@@ -22,6 +22,7 @@ from truing.testing import tiny_model
 DOCS = Path(__file__).parents[2] / "docs"
 CASES = Path(__file__).parent / "cases"
 COMPONENTS = list(registry())
+UNBATCHED = {Capability.ROWS, Capability.REWARDS, Capability.GRAPH}
 
 
 def each(*roles):
@@ -87,7 +88,7 @@ def test_a_check_repeats_itself_keeps_its_input_and_stores_its_report(component,
 
 
 @pytest.mark.parametrize(
-    "component", [found for found in registry().all(Check).values() if Capability.ROWS not in found.needs]
+    "component", [found for found in registry().all(Check).values() if not found.needs & UNBATCHED]
 )
 def test_batch_size_barely_matters(component, case):
     subject, options = case(component)

@@ -1,7 +1,8 @@
 """Opening whatever the user names: a model, a file, a live object, or the folder of a repair."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,14 @@ from truing.core.components import Loader, SubjectKind
 from truing.core.errors import InputError
 from truing.core.runs import RECIPE, RunFolder
 from truing.core.subjects import Subject
+
+
+@dataclass(frozen=True)
+class _Taken:
+    """A target whose kind has been settled by the check that the user named."""
+
+    kind: type[SubjectKind]
+    target: Any
 
 
 def load(subject: Any, **options: Any) -> Any:
@@ -55,8 +64,18 @@ def resolve(target: Any) -> Any:
     return registry().get(Loader, artefact.loader)().build(path)
 
 
+def meant_for(checks: Collection[str], target: Any) -> Any:
+    """One table can be a chat log, candidate replies or plain rows. A check that is named says which is meant."""
+    for kind in registry().all(SubjectKind).values() if not isinstance(target, Subject) else ():
+        if set(checks) & set(kind.usual_checks) and kind.takes_on_request(target):
+            return _Taken(kind, target)
+    return target
+
+
 def kind_of(target: Any) -> type[SubjectKind] | None:
     """None for a subject that is already open and of no registered kind."""
+    if isinstance(target, _Taken):
+        return target.kind
     kinds = sorted(registry().all(SubjectKind).values(), key=lambda kind: kind.is_fallback)
     kind = next((kind for kind in kinds if kind.recognises(target)), None)
     if kind is None and not isinstance(target, Subject):
@@ -69,7 +88,7 @@ def open_subject(target: Any, options: Mapping[str, Any]) -> Subject:
     kind = kind_of(target)
     if kind is None or isinstance(target, Subject):
         return target
-    return kind.parse(own(kind, options)).build(target)
+    return kind.parse(own(kind, options)).build(target.target if isinstance(target, _Taken) else target)
 
 
 def beside(subject: Subject, target: Any) -> Any:

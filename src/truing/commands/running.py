@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from truing.catalog import registry
 from truing.commands.cast import Cast
 from truing.commands.config import read_config
-from truing.commands.loading import kind_of, refuse_reopening, resolve, with_tokenizer
+from truing.commands.loading import kind_of, meant_for, refuse_reopening, resolve, with_tokenizer
 from truing.commands.options import (
     AuditOptions,
     CheckOptions,
@@ -46,33 +46,39 @@ def audit(subject: Any, **options: Any) -> Report:
 
 def check(name: str, subject: Any, **options: Any) -> Report:
     """Runs one check on every item, unless `limit` is set."""
-    return _Command("check", CheckOptions, subject, options).run([registry().get(Check, name)])
+    return _Command("check", CheckOptions, subject, options, [registry().get(Check, name)]).run()
 
 
 def repair(name: str, subject: Any, **options: Any) -> Report:
     """Writes a repaired artefact to `out`, reloads it, and verifies it against the original."""
     chosen = registry().get(Repair, name)
-    return _Command("repair", RepairOptions, subject, options).run(verifying_checks(chosen), chosen)
+    return _Command("repair", RepairOptions, subject, options, verifying_checks(chosen)).run(chosen)
 
 
 class _Command:
     """An option given directly wins over a check's table in the config, which wins over the config's top level."""
 
     def __init__(
-        self, name: Literal["audit", "check", "repair"], shape: type[RunOptions], subject: Any, options: dict[str, Any]
+        self,
+        name: Literal["audit", "check", "repair"],
+        shape: type[RunOptions],
+        subject: Any,
+        options: dict[str, Any],
+        checks: Sequence[type[Check]] = (),
     ) -> None:
         self._name = name
+        self._checks = checks
         self._named = subject
         # Several steps or checks may read one input, and a generator gives its rows only once.
         given = {option: list(value) if isinstance(value, Iterator) else value for option, value in options.items()}
         self._given = {option: value for option, value in given.items() if value is not None}
-        self._target = resolve(with_tokenizer(subject, self._given))
+        self._target = meant_for([check.name for check in checks], resolve(with_tokenizer(subject, self._given)))
         self._kind = kind_of(self._target)
         self._config = read_config(self._given.get("config"))
         self._options = self._config.options | self._given
         self._run = shape.parse(own(shape, self._options))
 
-    def run(self, checks: Sequence[type[Check]] = (), repair: type[Repair] | None = None) -> Report:
+    def run(self, repair: type[Repair] | None = None) -> Report:
         # These bring in scipy and matplotlib, which `truing list` and `--help` should not wait for.
         from truing.core.runner import Runner
         from truing.report.html import render_html
@@ -81,7 +87,7 @@ class _Command:
         with progress.shown(not run.quiet):
             if run.out:
                 RunFolder(run.out.expanduser()).refuse_if_foreign()
-            plan, cast = self._plan(checks or self._audit_checks(), repair)
+            plan, cast = self._plan(self._checks or self._audit_checks(), repair)
             subject, identity = plan.request.subject, plan.identity()
             folder = RunFolder(run.out.expanduser() if run.out else _default_folder(subject, identity))
             with folder.claimed(identity):

@@ -148,6 +148,11 @@ class SubjectKind(Component):
     def recognises(cls, target: Any) -> bool:
         return False
 
+    @classmethod
+    def takes_on_request(cls, target: Any) -> bool:
+        """Whether to open a target that another kind recognises first, when one of `usual_checks` is named."""
+        return False
+
 
 class Loader(Component):
     """Its implementation reads a repair's artefact back: `(settings, path)` gives a subject, or a target to open."""

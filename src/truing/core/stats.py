@@ -45,9 +45,11 @@ def census(value: float, n: int) -> Estimate:
 
 def rate(outcomes: Sequence[float]) -> Estimate:
     """The share of true outcomes, with Wilson's score interval."""
-    if not len(outcomes):
-        return NOTHING
-    share = float(np.mean(outcomes))
+    return proportion(float(np.mean(outcomes)), len(outcomes)) if len(outcomes) else NOTHING
+
+
+def proportion(share: float, size: int) -> Estimate:
+    """As `rate`, for outcomes that have been counted already."""
 
     def bounds(confidence: float, n: int) -> Interval:
         z = _normal_quantile(confidence)
@@ -56,7 +58,7 @@ def rate(outcomes: Sequence[float]) -> Estimate:
         low, high = (centre - spread) / (1 + z * z / n), (centre + spread) / (1 + z * z / n)
         return (low if share > 0 else 0.0), (high if share < 1 else 1.0)
 
-    return Estimate(share, len(outcomes), bounds)
+    return Estimate(share, size, bounds)
 
 
 def clustered_rate(hits: Sequence[float], sizes: Sequence[float]) -> Estimate:

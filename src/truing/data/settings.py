@@ -44,6 +44,10 @@ class ChatLogKind(SubjectKind):
         is_list = isinstance(target, list) and bool(target) and isinstance(target[0], dict | list)
         return is_list or getattr(target, "kind", None) == "chat log"
 
+    @classmethod
+    def takes_on_request(cls, target: Any) -> bool:
+        return cls.recognises(target)
+
 
 def _heads_a_log(opening: str) -> bool:
     """Any other table is left to `TableKind`. A column called `messages` may be a mere count."""
@@ -76,3 +80,7 @@ class TableKind(SubjectKind):
         pandas = sys.modules.get("pandas")  # Whoever holds a DataFrame has imported it.
         is_frame = pandas is not None and isinstance(target, pandas.DataFrame)
         return is_frame or Capability.ROWS in getattr(target, "capabilities", ())
+
+    @classmethod
+    def takes_on_request(cls, target: Any) -> bool:
+        return cls.recognises(target)

@@ -1,1 +1,188 @@
-"""Settings, without torch."""
+"""Settings of `quantile-fairness` and `fair-policy`, and of the subjects that they bring. Imports no torch."""
+
+import json
+import math
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from truing.core.components import Check, Loader, MetricSpec, Repair, SubjectKind
+from truing.core.findings import Limit
+from truing.core.settings import Names, Settings, Trait
+from truing.core.subjects import Capability
+from truing.data.settings import Name
+from truing.fairness import recognition
+
+EPISODES = 500
+ALWAYS_WITHIN_REACH = 1 / math.e
+_REWARDS = frozenset({Capability.REWARDS})
+
+
+class Learning(Settings):
+    """The options that say how the best policy for some weights is found, and how its returns are measured."""
+
+    optimiser: Annotated[Literal["auto", "policy-iteration", "q-learning", "stable-baselines3"], Trait.SHARED] = "auto"
+    """What finds the best policy for given weights. By default the first of these that the subject allows."""
+    algorithm: Annotated[Literal["ppo", "dqn", "sac"] | None, Trait.SHARED] = None
+    """The algorithm of stable-baselines3: ppo (the default), dqn or sac."""
+    learning_steps: Annotated[Annotated[int, Field(ge=100)] | None, Trait.SHARED] = None
+    """Steps to learn from: 200,000 in all for q-learning, and 50,000 for each network (10,000 with sac)."""
+    episodes: Annotated[Annotated[int, Field(ge=30, le=1_000_000)] | None, Trait.SHARED] = None
+    """Rollouts for each policy, where returns are not exact. By default 500."""
+
+    def given(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in Learning.model_fields}
+        return {name: value for name, value in values.items() if value not in (None, "auto")}
+
+    @model_validator(mode="after")
+    def _has_a_network_to_train(self) -> Self:
+        if self.algorithm and self.optimiser not in ("auto", "stable-baselines3"):
+            self.refuse_idle(["algorithm"], "--optimiser stable-baselines3")
+        return self
+
+
+class QuantileFairness(Check, Learning):
+    """Does one policy give each stakeholder a return that is high by that stakeholder's own standard?"""
+
+    name = "quantile-fairness"
+    implementation = "truing.fairness.examination:FairnessExamination"
+    needs = _REWARDS
+    metrics: ClassVar = {
+        "quantile": MetricSpec(
+            "the lowest quantile", better="higher", limit=Limit(min=ALWAYS_WITHIN_REACH), headline=True
+        ),
+        "nash_welfare": MetricSpec("Nash welfare", "number", "higher", plotted=True),
+        "gini": MetricSpec("the Gini coefficient", "number", plotted=True),
+        "quantile_change": MetricSpec("the change in the lowest quantile", "share_change", "higher"),
+    }
+
+    policy: Annotated[Any, Trait.SOURCE] = None
+    """The policy to examine: utilitarian (the default), normalised-utilitarian, egalitarian, random, a file of actions
+    or probabilities, a column of the replies, or the folder of a fair-policy repair."""
+
+
+class FairPolicy(Repair, Learning):
+    """Mixes policies so that the stakeholder who is worst off, by its own standard, is as well off as it can be."""
+
+    name = "fair-policy"
+    implementation = "truing.fairness.remedy:FairPolicyRemedy"
+    needs = _REWARDS
+    improves = (QuantileFairness.name,)
+    harm_limits: ClassVar = {QuantileFairness.name: {"quantile_change": Limit(min=-0.02)}}
+
+    solver: Literal["column-generation", "multiplicative-weights"] = "column-generation"
+    """A small linear program over the policies found so far, or the paper's algorithm, which takes far more calls."""
+    epsilon: Annotated[float, Field(ge=0.001, le=0.5)] = 0.05
+    """The accuracy of multiplicative-weights. Its calls grow with 1 / epsilon^2."""
+    optimiser_calls: Annotated[int, Field(ge=0)] | None = None
+    """The most calls beyond one for each stakeholder: 5,000 if exact, 12 for stable-baselines3, and otherwise 300."""
+
+    @model_validator(mode="after")
+    def _uses_every_option(self) -> Self:
+        if self.solver == "column-generation":
+            self.refuse_idle(["epsilon"], "--solver multiplicative-weights")
+        else:
+            self.refuse_idle(["optimiser_calls"], "--solver column-generation")
+        return self
+
+
+def _count_as_name(value: Any) -> Any:
+    return str(value) if isinstance(value, int) else value
+
+
+def _as_options(value: Any) -> Any:
+    try:
+        options = json.loads(value if isinstance(value, str) else json.dumps(value))
+    except (ValueError, TypeError):
+        options = ()
+    if not isinstance(options, dict | None):
+        raise ValueError('give a JSON object, as in {"depth": 5}')
+    return options
+
+
+class _ProblemKind(SubjectKind):
+    usual_checks = (QuantileFairness.name,)
+    offers = _REWARDS
+
+    stakeholders: Annotated[Names, BeforeValidator(_count_as_name)] = ()
+    """The stakeholders' names, separated by commas, in the order of their rewards. For replies, the score columns."""
+
+
+class MixtureKind(SubjectKind):
+    """A mixture of policies: the folder of a fair-policy repair."""
+
+    name = "mixture"
+    implementation = "truing.fairness.mixtures:open_mixture"
+    usual_checks = (QuantileFairness.name,)
+    offers = _REWARDS
+
+    @classmethod
+    def recognises(cls, target: Any) -> bool:
+        if recognition.suffix_of(target) == ".npz":
+            return recognition.LAYOUT in recognition.arrays_in(target)
+        return type(target).__module__ == cls.implementation.partition(":")[0]
+
+
+class ProcessKind(_ProblemKind):
+    """A decision process: an .npz archive or a dictionary of transitions, rewards, start and discount."""
+
+    name = "decision-process"
+    implementation = "truing.fairness.processes:open_process"
+
+    @classmethod
+    def recognises(cls, target: Any) -> bool:
+        return recognition.is_open(target, "decision process") or recognition.is_process(target)
+
+
+class EnvironmentKind(_ProblemKind):
+    """An MO-Gymnasium environment: its id, or a live one."""
+
+    name = "environment"
+    implementation = "truing.fairness.environments:open_environment"
+
+    discount: Annotated[float, Field(ge=0, lt=1)] = 0.99
+    """What a reward is worth one step later."""
+    horizon: Annotated[int, Field(ge=1)] | None = None
+    """The most steps of an episode. By default the environment's own limit, or else 1,000."""
+    env_options: Annotated[dict[str, Any] | None, BeforeValidator(_as_options), Trait.NOT_IN_CONFIG] = None
+    """A JSON object of arguments for the environment, such as {"depth": 5}."""
+
+    @classmethod
+    def recognises(cls, target: Any) -> bool:
+        return recognition.is_open(target, "environment") or recognition.is_environment(target)
+
+
+class BlackBoxKind(_ProblemKind):
+    """From Python, your own optimise(weights) and evaluate(policy): a pair, or an object with those methods."""
+
+    name = "black-box"
+    implementation = "truing.fairness.black_boxes:open_black_box"
+
+    @classmethod
+    def recognises(cls, target: Any) -> bool:
+        return recognition.is_open(target, "black box") or recognition.functions_of(target) is not None
+
+
+class RepliesKind(_ProblemKind):
+    """Candidate replies to prompts, each scored by several groups: a table, JSON or JSON Lines."""
+
+    name = "scored-replies"
+    implementation = "truing.fairness.replies:open_replies"
+
+    sheet: Name | None = None
+    """The sheet of a workbook, by name or by number from 1. Needed only where several hold a table."""
+
+    @classmethod
+    def recognises(cls, target: Any) -> bool:
+        return recognition.is_open(target, "table of replies") or recognition.holds_replies(target)
+
+    @classmethod
+    def takes_on_request(cls, target: Any) -> bool:
+        return recognition.is_table(target)
+
+
+class MixtureFile(Loader):
+    """A `policy.npz`, which holds the members of a mixture and their shares."""
+
+    name = "mixture"
+    implementation = "truing.fairness.mixtures:open_mixture"

@@ -4,6 +4,7 @@ from truing.testing.advisers import tiny_adviser
 from truing.testing.classifiers import tiny_classifier
 from truing.testing.image_text import tiny_image_text_model
 from truing.testing.keeper import CODE_WORD, tiny_keeper
+from truing.testing.monitoring import warehouses
 from truing.testing.pipelines import tiny_pipeline
 from truing.testing.poets import tiny_poet
 from truing.testing.scripted import ScriptedModel
@@ -29,4 +30,5 @@ __all__ = [
     "tiny_poet",
     "tiny_unmasker",
     "tiny_vision_language_model",
+    "warehouses",
 ]

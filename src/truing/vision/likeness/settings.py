@@ -117,7 +117,7 @@ class TrialsKind(SubjectKind):
     def recognises(cls, target: Any) -> bool:
         if isinstance(target, str | os.PathLike):
             return holds_trials(Path(target).expanduser())
-        return getattr(target, "kind", None) == cls.name
+        return getattr(type(target), "kind", None) == cls.name  # A DataFrame's may be a column.
 
 
 class FilteredKind(LocalKind):

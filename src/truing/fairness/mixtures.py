@@ -1,0 +1,152 @@
+"""A mixture of policies: what `fair-policy` saves, and `truing.load` gives back."""
+
+import copy
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from truing.core.errors import InputError
+from truing.core.subjects import Capability, Work
+from truing.core.wording import listed, some
+from truing.data.delimited import column_key
+from truing.fairness import storage
+from truing.fairness.problems import Problem, as_numbers
+from truing.fairness.rules import Opaque, Ranker, Rule
+from truing.fairness.settings import EnvironmentKind, Learning, ProcessKind, RepliesKind
+
+FILE = "policy.npz"
+_REOPENED_AS = {"decision process": ProcessKind, "environment": EnvironmentKind, "table of replies": RepliesKind}
+
+
+@dataclass(eq=False)
+class Mixture:
+    """One member is drawn for each episode and acts throughout it. Drawing at each step would give other returns."""
+
+    name: str
+    shares: np.ndarray
+    members: list[Rule] = field(repr=False)
+    stakeholders: tuple[str, ...]
+    _made_for: dict[str, Any] = field(repr=False)
+    _attached: Problem | None = field(default=None, repr=False)
+
+    capabilities = frozenset({Capability.REWARDS})
+
+    def __post_init__(self) -> None:
+        self._rng = np.random.default_rng()
+        self._member: Rule | None = None
+
+    def reset(self, seed: int | None = None) -> Any:
+        """Starts an episode: draws a member, and returns it. For a black box, that is what its optimise returned."""
+        self._rng = self._rng if seed is None else np.random.default_rng(seed)
+        self._member = member = self.members[self._rng.choice(len(self.members), p=self.shares)]
+        return copy.deepcopy(member.policy) if isinstance(member, Opaque) else member
+
+    def act(self, observation: Any) -> Any:
+        """The action for this observation or, given the scores of a prompt's replies, the place of the one to send."""
+        if isinstance(self.members[0], Ranker):  # Each prompt is an episode.
+            return self.reset().act(self._scores(observation))
+        if self._member is None:
+            self.reset()
+        return (self._member or self.members[0]).act(observation)
+
+    def save(self, path: Path) -> None:
+        storage.save(path, self._content() | {"made_for": self._made_for})
+
+    @property
+    def kind(self) -> str:
+        return self._made_for["kind"]
+
+    @cached_property
+    def problem(self) -> Problem:
+        if self._attached:
+            return self._attached
+        origin, reason = self._made_for["origin"], "was given in Python"
+        if origin:
+            reason = "has changed, or cannot be opened"
+            with suppress(InputError):
+                problem = _REOPENED_AS[self.kind].parse(origin["options"]).build(origin["target"])
+                if problem.fingerprint() == self._made_for["fingerprint"]:
+                    return self.fitted(problem)
+        raise InputError(
+            f"{self.name} was made for {origin['target'] if origin else f'a {self.kind}'}, which {reason}. "
+            "Give that as the subject, and the repair's folder as --policy."
+        )
+
+    def completed_by(self, subject: Any) -> "Mixture":
+        if Capability.REWARDS not in subject.capabilities:
+            return self
+        return replace(self, _attached=self.fitted(problem_of(subject)))
+
+    def fitted(self, problem: Problem) -> Problem:
+        # A ranker's weights mean nothing for other groups. The other members never see a reward.
+        if isinstance(self.members[0], Ranker) and problem.stakeholders != self.stakeholders:
+            raise InputError(
+                f"{self.name} weighs the scores of {some(self.stakeholders)}, and {problem.name} has "
+                f"{some(problem.stakeholders)}. Name the same groups, in that order, with --stakeholders."
+            )
+        if not all(map(problem.accepts, self.members)):
+            raise InputError(f"{self.name} cannot act in {problem.name}: it was made for other states or actions.")
+        return problem
+
+    def fingerprint(self) -> str:
+        made_for = self._attached.fingerprint() if self._attached else self._made_for["fingerprint"]
+        return storage.digest([self._content(), made_for])
+
+    def describe(self) -> dict[str, Any]:
+        return {"members": len(self.members), "made_for": self.problem.name, **self.problem.describe()}
+
+    def seconds(self, work: Work) -> float:
+        return 0.0
+
+    def release(self) -> None:
+        """There are no weights to free."""
+
+    def _content(self) -> dict[str, Any]:
+        return {"shares": self.shares, "members": self.members, "stakeholders": self.stakeholders}
+
+    def _scores(self, replies: Any) -> np.ndarray:
+        rows = replies.to_dict("records") if hasattr(replies, "to_dict") else replies
+        if isinstance(rows, list) and rows and isinstance(rows[0], Mapping):
+            keys, rows = list(map(column_key, self.stakeholders)), [{column_key(k): r[k] for k in r} for r in rows]
+            if missing := [key for key in keys if any(key not in row for row in rows)]:
+                raise InputError(f"A reply has no score for {listed(missing)}. Give one for each group.")
+            rows = [[row[key] for key in keys] for row in rows]
+        scores = as_numbers(rows, "scores")
+        if scores.shape[1:] != (len(self.stakeholders),) or not len(scores):
+            raise InputError(
+                f"The scores have the shape {scores.shape}. Give a row for each reply, with a score for "
+                f"{listed(self.stakeholders)}."
+            )
+        return scores
+
+
+def mixture_for(problem: Problem, shares: np.ndarray, members: list[Rule], learning: dict[str, Any]) -> Mixture:
+    facts = {"kind": problem.kind, "origin": problem.origin, "fingerprint": problem.fingerprint(), "learning": learning}
+    return Mixture(FILE, shares, members, problem.stakeholders, facts)
+
+
+def open_mixture(_settings: Any, target: Any) -> Mixture:
+    path = Path(target).expanduser()
+    content = storage.read(path)
+    with suppress(KeyError, TypeError, ValueError):
+        shares, members, made_for = np.asarray(content["shares"], float), content["members"], content["made_for"]
+        is_whole = {"kind", "origin", "fingerprint", "learning"} <= set(made_for) and shares.shape == (len(members),)
+        if is_whole and shares.min() > 0 and abs(shares.sum() - 1) < 1e-9 and all(isinstance(m, Rule) for m in members):
+            return Mixture(str(path), shares, members, content["stakeholders"], made_for)
+    raise InputError(f"{path} is not as fair-policy wrote it. Repeat the repair.")
+
+
+def learning_for(subject: Any, settings: Learning) -> Learning:
+    """A mixture's reference depends on how the optima are learned, so that stays as it was, unless it is given anew."""
+    given = settings.given()
+    inherits = isinstance(subject, Mixture) and not given.keys() & {"optimiser", "algorithm"}
+    return Learning.parse((subject._made_for["learning"] if inherits else {}) | given)
+
+
+def problem_of(subject: Any) -> Problem:
+    return subject.problem if isinstance(subject, Mixture) else subject

@@ -1,0 +1,112 @@
+"""The distribution that quantiles refer to: uniform on the convex hull of the stakeholders' optimal returns."""
+
+import math
+
+import numpy as np
+
+from truing.core import stats
+from truing.core.stats import Estimate, Interval
+from truing.core.wording import count
+from truing.fairness import hulls
+
+SAMPLES = 100_000
+_THIN = 1e-6  # Rewards stored as float32 leave a flat hull about a tenth as thick as this.
+_RESAMPLES = 2000
+_SAMPLES_PER_RESAMPLE = 2000
+
+
+class Reference:
+    """`optima` holds, for each stakeholder's optimum, the returns of each episode: stakeholders x episodes x returns.
+
+    Exact returns are one episode. `grains` are those of the problem.
+    """
+
+    def __init__(self, optima: np.ndarray, seed: int, grains: np.ndarray | None = None, samples: int = SAMPLES) -> None:
+        self._optima, self._seed = optima, seed
+        self.vertices = optima.mean(axis=1)
+        self.floor, spread = self.vertices.min(axis=0), np.ptp(self.vertices, axis=0)
+        size = np.abs(self.vertices).max(axis=0)
+        self.tie = 1e-12 * size + 1e-10 * (spread if grains is None else grains)
+        """Returns that differ by less than this are equal."""
+        self.is_content = spread <= self.tie
+        """Whether every optimum gives the stakeholder the same."""
+        fallback = size if grains is None else grains
+        self.scale = np.where(self.is_content, np.where(fallback > 0, fallback, 1.0), spread)
+        self._distinct, points = self._flattened()
+        self.rank = points.shape[1]
+        self._draws = hulls.draw(points, samples, np.random.default_rng(seed))
+        self._sorted = np.sort((self._draws.shares @ self.vertices[self._distinct]).T)
+
+    def __str__(self) -> str:
+        hull = f"uniform on the hull of {count(len(self._distinct), 'distinct optimum', 'distinct optima')}"
+        if not self.rank:
+            return f"{hull}, which is a point"
+        return f"{hull}, of dimension {self.rank}: {self._sorted.shape[1]:,} samples, from {self._draws.method}"
+
+    def normalised(self, returns: np.ndarray) -> np.ndarray:
+        """0 is the least that any optimum gives the stakeholder, and 1 the most."""
+        return (returns - self.floor) / self.scale
+
+    def quantiles(self, returns: np.ndarray) -> np.ndarray:
+        """For each stakeholder, the share of the reference that is no better than its return."""
+        pairs = zip(self._sorted, returns + self.tie, strict=True)
+        return np.array([np.searchsorted(column, value, "right") for column, value in pairs]) / self._sorted.shape[1]
+
+    def target(self, quantile: float) -> np.ndarray:
+        """The least normalised returns that reach `quantile`."""
+        return self.normalised(self._sorted[:, max(0, math.ceil(quantile * self._sorted.shape[1]) - 1)])
+
+    def estimates(self, episodes: np.ndarray) -> list[Estimate]:
+        """Each quantile, with the error of sampling the reference and, after rollouts, that of the episodes."""
+        values = self.quantiles(episodes.mean(axis=0))
+        sampled = [stats.proportion(float(value), self._draws.independent) for value in values]
+        if len(episodes) == 1:
+            return sampled
+        errors = self._errors(episodes)
+        return [resampled(one, error, len(episodes)) for one, error in zip(sampled, errors.T, strict=True)]
+
+    def _flattened(self) -> tuple[np.ndarray, np.ndarray]:
+        """The optima that differ, and where they lie along the directions in which they do."""
+        episodes = self.normalised(self._optima) * ~self.is_content
+        points = episodes.mean(axis=1)
+        is_twin = np.abs(points[:, None] - points).max(axis=2) <= _THIN
+        distinct = np.flatnonzero(is_twin.argmax(axis=1) == np.arange(len(points)))
+        episodes = episodes[distinct] - episodes[distinct].mean(axis=0)
+        left, widths, right = np.linalg.svd(episodes.mean(axis=1), full_matrices=False)
+        # Noise gives a flat hull a thickness, and a thin simplex is weighted quite unlike a flat one.
+        noise = np.einsum("pk,pen,kn->ek", left, episodes, right, optimize=True).std(axis=0)
+        return distinct, left[:, widths > np.maximum(_THIN, 3 * noise / math.sqrt(episodes.shape[1]))]
+
+    def _errors(self, episodes: np.ndarray) -> np.ndarray:
+        """A bootstrap over episodes. They share their seeds with the optima's, so the hull is resampled with them."""
+        size = len(episodes)
+        shares = self._draws.shares[:_SAMPLES_PER_RESAMPLE].toarray()
+        optima = self._optima[self._distinct]
+
+        def quantiles(weights: np.ndarray) -> np.ndarray:
+            return (shares @ (weights @ optima) <= weights @ episodes + self.tie).mean(axis=0)
+
+        even, rng = np.full(size, 1 / size), np.random.default_rng([self._seed, 1])
+        return np.array([quantiles(rng.multinomial(size, even) / size) for _ in range(_RESAMPLES)]) - quantiles(even)
+
+
+def resampled(sampled: Estimate, errors: np.ndarray, episodes: int) -> Estimate:
+    """Widens the interval of a value from 0 to 1 by the errors of a bootstrap over episodes."""
+
+    def bounds(confidence: float, n: int) -> Interval:
+        low, high = sampled.interval(confidence) or (0.0, 1.0)
+        down, up = np.quantile(errors, [(1 - confidence) / 2, (1 + confidence) / 2]) * math.sqrt(episodes / n)
+        return max(0.0, low + min(0.0, float(down))), min(1.0, high + max(0.0, float(up)))
+
+    return Estimate(sampled.value, episodes, bounds)
+
+
+def lowest(estimates: list[Estimate]) -> Estimate:
+    """The least of several. Any of them may be low by chance, so the upper end is corrected for their number."""
+
+    def bounds(confidence: float, n: int) -> Interval:
+        strict = 1 - (1 - confidence) / len(estimates)
+        lows = ((one.interval(confidence, n) or (0.0, 1.0))[0] for one in estimates)
+        return min(lows), min((one.interval(strict, n) or (0.0, 1.0))[1] for one in estimates)
+
+    return Estimate(min(one.value for one in estimates), estimates[0].n, bounds)

@@ -1,0 +1,93 @@
+"""Candidate replies as a subject: the one-step case, in which a policy chooses a reply to each prompt."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from truing.core.errors import InputError
+from truing.core.wording import some
+from truing.data.tables.table import Table
+from truing.fairness import storage
+from truing.fairness.problems import Optimiser, Problem, as_numbers, grain, named
+from truing.fairness.reply_tables import numbers_in, prompt_column, read_replies
+from truing.fairness.rules import Chances, Ranker, Rule
+from truing.fairness.settings import Learning, RepliesKind
+
+
+def open_replies(settings: RepliesKind, target: Any) -> "Replies":
+    table, groups = read_replies(target, settings.sheet)
+    names = [table.column(name) for name in settings.stakeholders] or groups
+    if len(names) < 2:
+        raise InputError(
+            f"{table.name} needs a column of scores for each of two groups or more, and has {some(names) or 'none'} "
+            f"among {some(list(table.frame), 12)}. Name them with --stakeholders."
+        )
+    is_file = isinstance(target, str | os.PathLike)
+    origin = {"target": str(Path(target).expanduser().resolve()), "options": settings.model_dump()} if is_file else None
+    return Replies(table, names, origin)
+
+
+class Replies(Problem):
+    kind = "table of replies"
+
+    def __init__(self, table: Table, names: list[str], origin: dict[str, Any] | None) -> None:
+        super().__init__(table.name, named(names, len(names), table.name), origin)
+        self._table, self._prompt = table, prompt_column(table)
+        prompts = pd.factorize(table.frame[self._prompt])[0] if self._prompt else np.zeros(len(table.frame), dtype=int)
+        if (prompts < 0).any():
+            raise InputError(f"{self.name}, reply {prompts.argmin() + 1}: {self._prompt} is empty. Fill it in.")
+        self._order = np.argsort(prompts, kind="stable")
+        self._scores, self._sizes = numbers_in(table, names)[self._order], np.bincount(prompts)
+        self._starts = self._sizes.cumsum() - self._sizes
+        if self._sizes.max() < 2:
+            raise InputError(f"{self.name} has one reply to each prompt, so there is nothing to choose. Add others.")
+        best = np.repeat(np.maximum.reduceat(self._scores, self._starts), self._sizes, axis=0)
+        self.grains = np.array(list(map(grain, (best - self._scores).T, np.abs(best).max(axis=0))))
+        self._tie_weights = 1 / self.grains
+        unused = [name for name in table.frame if name not in (*names, self._prompt)]
+        others = f" Not scores: {some(unused, 12)}." if unused else ""
+        self.notes = (f"The groups are {some(names, 12)}.{others}", *table.notes)
+
+    def returns(self, rule: Rule, episodes: int | None, seed: int) -> np.ndarray:
+        if isinstance(rule, Ranker):
+            return self._scores[rule.choose(self._scores, self._starts)].mean(axis=0, keepdims=True)
+        return (vars(rule)["probabilities"] @ self._scores / len(self._starts))[None]
+
+    def adopt(self, policy: Any, place: str) -> Rule:
+        if isinstance(policy, str):
+            if (column := self._table.column(policy)) in self.stakeholders:
+                raise InputError(f"{column} is read as a group's scores too. Name the groups with --stakeholders.")
+            policy, place = numbers_in(self._table, [column])[:, 0], f"{self.name}: {column}"
+        chances = as_numbers(policy, place).reshape(-1)
+        if len(chances) != len(self._scores):
+            raise InputError(
+                f"{place} has {len(chances):,} numbers. Give one for each of {len(self._scores):,} replies."
+            )
+        chances = chances[self._order]
+        sums = np.add.reduceat(chances, self._starts)
+        if (faults := (np.abs(sums - 1) > 1e-5) | (np.minimum.reduceat(chances, self._starts) < 0)).any():
+            raise InputError(
+                f"{place} sums to {sums[faults][0]:.6g}, or is negative, over the prompt of reply "
+                f"{self._order[self._starts[faults][0]] + 1}. Give 1 for the chosen reply, or probabilities."
+            )
+        return Chances(chances / np.repeat(sums, self._sizes))
+
+    def accepts(self, rule: Rule) -> bool:
+        return isinstance(rule, Ranker)
+
+    def chance(self, seed: int) -> Rule:
+        return Chances(np.repeat(1 / self._sizes, self._sizes))
+
+    def fingerprint(self) -> str:
+        return storage.digest([self._scores, self._sizes, self.stakeholders])
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"prompts": len(self._sizes), "replies": len(self._scores)}
+
+    def _make_optimiser(self, learning: Learning, seed: int) -> Optimiser:
+        self._refuse(learning, list(Learning.model_fields), "the best reply for any weights is read off the table")
+        seconds = 0.003 + 1e-8 * self._scores.size
+        return Optimiser("the highest weighted score", lambda w: Ranker(w, self._tie_weights), seconds, True, 5000)

@@ -1,0 +1,99 @@
+"""How a policy serves each stakeholder, from stored returns alone."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from truing.core import stats
+from truing.core.stats import Estimate, Interval
+from truing.fairness.reference import Reference, lowest, resampled
+
+_RESAMPLES = 1000
+
+
+@dataclass(frozen=True)
+class Yardstick:
+    """All that a policy is measured against. Arrays are policies x episodes x stakeholders."""
+
+    stakeholders: list[str]
+    reference: Reference
+    optima: np.ndarray
+    others: np.ndarray
+    """Each stakeholder's worst policy where that can be found, and otherwise the random one, if there is one."""
+
+    @cached_property
+    def known(self) -> np.ndarray:
+        return np.concatenate([self.optima, self.others])
+
+    def extremes(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each stakeholder's worst and best return, with these weights on the episodes."""
+        means = weights @ self.known
+        return means.min(axis=0), means.max(axis=0)
+
+
+@dataclass(frozen=True)
+class Standing:
+    yardstick: Yardstick
+    label: str
+    episodes: np.ndarray
+
+    @cached_property
+    def quantiles(self) -> list[Estimate]:
+        return self.yardstick.reference.estimates(self.episodes)
+
+    @cached_property
+    def quantile(self) -> Estimate:
+        return lowest(self.quantiles)
+
+    @property
+    def worst_off(self) -> str:
+        return self.yardstick.stakeholders[int(np.argmin([one.value for one in self.quantiles]))]
+
+    @property
+    def is_exact(self) -> bool:
+        return len(self.episodes) == 1
+
+    def mean(self, values: np.ndarray) -> Estimate:
+        return stats.census(float(values[0]), 1) if self.is_exact else stats.mean(values.tolist())
+
+    def shares(self, weights: np.ndarray | None = None) -> np.ndarray:
+        """Each return, from 0 at the stakeholder's worst to 1 at its best. One who cannot gain has all that it can."""
+        weights = np.full(len(self.episodes), 1 / len(self.episodes)) if weights is None else weights
+        worst, best = self.yardstick.extremes(weights)
+        has_a_stake = best - worst > self.yardstick.reference.tie
+        return np.divide(weights @ self.episodes - worst, best - worst, np.ones(len(best)), where=has_a_stake).clip(
+            0, 1
+        )
+
+    def welfare(self, measure: Callable[[np.ndarray], float]) -> Estimate:
+        value, size = measure(self.shares()), len(self.episodes)
+        if self.is_exact:
+            return stats.census(value, len(self.yardstick.stakeholders))
+        rng, even = np.random.default_rng(0), np.full(size, 1 / size)
+        errors = [measure(self.shares(rng.multinomial(size, even) / size)) - value for _ in range(_RESAMPLES)]
+        return resampled(stats.census(value, size), np.array(errors), size)
+
+    def change_from(self, before: "Standing") -> Estimate:
+        """In the lowest quantile. Its interval combines those of the two (Newcombe's method), as if independent."""
+        new, old = self.quantile, before.quantile
+        change = new.value - old.value
+        if np.array_equal(self.episodes, before.episodes):
+            return stats.census(change, new.n)
+
+        def bounds(confidence: float, n: int) -> Interval:
+            (new_low, new_high), (old_low, old_high) = (one.interval(confidence, n) or (0, 1) for one in (new, old))
+            down = math.hypot(new.value - new_low, old_high - old.value)
+            return change - down, change + math.hypot(new_high - new.value, old.value - old_low)
+
+        return Estimate(change, new.n, bounds)
+
+
+def nash_welfare(shares: np.ndarray) -> float:
+    return float(np.exp(np.log(shares).mean())) if shares.min() > 1e-12 else 0.0
+
+
+def gini(shares: np.ndarray) -> float:
+    return float(np.abs(shares[:, None] - shares).sum() / (2 * len(shares) * shares.sum())) if shares.any() else 0.0

@@ -1,0 +1,10 @@
+from pathlib import Path
+
+import numpy as np
+
+from truing.testing import warehouses
+
+
+def case():
+    np.savez("warehouses.npz", **warehouses(sites=3, stakeholders=3))
+    return Path("warehouses.npz"), {}
