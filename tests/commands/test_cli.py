@@ -90,7 +90,7 @@ def test_no_error_passes_for_a_failed_finding(cli, saved, monkeypatch, error, co
     def failing(*_):
         raise error
 
-    monkeypatch.setattr(Runner, "run", failing)
+    monkeypatch.setattr(Runner, "measure", failing)
     found, _, err = cli("audit", saved())
     assert found == code
     assert says in err

@@ -3,11 +3,13 @@
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from cyclopts import CycloptsError
 
 from truing.cli.app import build_app
+from truing.cli.launched import run_as_launched
 from truing.core.errors import InputError, first_line
 from truing.core.escaping import printable
 
@@ -17,9 +19,17 @@ _INTERRUPTED = 130
 
 def run(arguments: Sequence[str]) -> int:
     """Runs a command and returns its exit code. No error may leave as code 1, which means a failed finding."""
+    return _reporting(partial(_parse_and_run, arguments))
+
+
+def _parse_and_run(arguments: Sequence[str]) -> int:
+    command, bound, _ = build_app().parse_args(list(arguments), exit_on_error=False, print_error=False)
+    return command(*bound.args, **bound.kwargs) or 0
+
+
+def _reporting(work: Callable[[], int]) -> int:
     try:
-        command, bound, _ = build_app().parse_args(list(arguments), exit_on_error=False, print_error=False)
-        return command(*bound.args, **bound.kwargs) or 0
+        return work()
     except KeyboardInterrupt:
         print("Stopped. Run the same command again to continue.", file=sys.stderr)
         return _INTERRUPTED
@@ -46,4 +56,4 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")  # A reply may hold what the terminal cannot encode.
-    sys.exit(run(sys.argv[1:]))
+    sys.exit(_reporting(partial(run_as_launched, run, sys.argv[1:])))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from truing.catalog import registry
 from truing.commands.loading import beside, kind_of, open_subject
 from truing.commands.options import refuse_unused
-from truing.core import progress
+from truing.core import processes, progress
 from truing.core.components import SubjectKind
 from truing.core.ledger import Ledger, Metered, Stopped
 from truing.core.runs import CALLS, RunFolder
@@ -34,7 +34,10 @@ class Cast:
 
     @contextmanager
     def calling(self, plan: "Plan", folder: RunFolder) -> Iterator[None]:
-        """Keeps the calls made inside the block in the run's folder."""
+        """Keeps the calls made inside the block in the run's folder. Only the first process makes any."""
+        if processes.rank():
+            yield
+            return
         # The first model to be measured shows its faults at once. The others would show theirs too late.
         later = {model.fingerprint(): model for model in self._metered if model is not plan.request.unchanged}
         try:

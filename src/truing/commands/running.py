@@ -20,7 +20,7 @@ from truing.commands.options import (
 )
 from truing.commands.proposals import with_proposals
 from truing.commands.results import report_of
-from truing.core import progress
+from truing.core import processes, progress
 from truing.core.chains import parse_chains
 from truing.core.components import Check, Repair, SubjectKind
 from truing.core.errors import InputError, Problems
@@ -35,20 +35,24 @@ from truing.core.wording import count, duration, listed
 if TYPE_CHECKING:
     from truing.core.baselines import Baseline
     from truing.core.plans import CheckRequest, Plan
+    from truing.core.runner import Runner
 
 RUNS = Path("truing-runs")
 
 
+@processes.joined()
 def audit(subject: Any, **options: Any) -> Report:
     """Runs the subject's usual checks, and any that the config adds. A quick sample, unless `full=True`."""
     return _Command("audit", AuditOptions, subject, options).run()
 
 
+@processes.joined()
 def check(name: str, subject: Any, **options: Any) -> Report:
     """Runs one check on every item, unless `limit` is set."""
     return _Command("check", CheckOptions, subject, options, [registry().get(Check, name)]).run()
 
 
+@processes.joined()
 def repair(name: str, subject: Any, **options: Any) -> Report:
     """Writes a repaired artefact to `out`, reloads it, and verifies it against the original."""
     chosen = registry().get(Repair, name)
@@ -79,9 +83,8 @@ class _Command:
         self._run = shape.parse(own(shape, self._options))
 
     def run(self, repair: type[Repair] | None = None) -> Report:
-        # These bring in scipy and matplotlib, which `truing list` and `--help` should not wait for.
+        # This brings in scipy, which `truing list` and `--help` should not wait for.
         from truing.core.runner import Runner
-        from truing.report.html import render_html
 
         run = self._run
         with progress.shown(not run.quiet):
@@ -92,14 +95,21 @@ class _Command:
             folder = RunFolder(run.out.expanduser() if run.out else _default_folder(subject, identity))
             with folder.claimed(identity):
                 progress.say(self._announcement(plan))
+                runner = Runner(plan, folder, cast.other)
                 with cast.calling(plan, folder):
-                    report = Runner(plan, folder, cast.other).run(self._also_applies(plan))
-                report = with_proposals(report, plan.request, self._of_the_subject())
-                usage = cast.ledger.usage()
-                report = report.model_copy(
-                    update={"usage": usage, "notes": [*report.notes, *(one.text for one in usage)]}
-                )
-                folder.save_report(report, render_html(report))
+                    runner.measure()
+                with processes.alone():
+                    report = None if processes.rank() else self._saved(runner, plan, cast, folder)
+                processes.wait("the report")
+        return report or folder.report()
+
+    def _saved(self, runner: "Runner", plan: "Plan", cast: Cast, folder: RunFolder) -> Report:
+        from truing.report.html import render_html  # As slow to import, for its matplotlib.
+
+        report = with_proposals(runner.report(self._also_applies(plan)), plan.request, self._of_the_subject())
+        usage = cast.ledger.usage()
+        report = report.model_copy(update={"usage": usage, "notes": [*report.notes, *(one.text for one in usage)]})
+        folder.save_report(report, render_html(report))
         return report
 
     def _audit_checks(self) -> list[type[Check]]:
@@ -185,7 +195,8 @@ class _Command:
         names = listed([request.settings.name for request, _ in plan.examinations]) or "no check"
         chains = plan.request.chains
         steps = f", as it is and after {count(len(chains), 'step')}" if chains else ""
-        return f"Running {names} on {plan.request.subject.name}{steps}. Estimate: {duration(plan.seconds())}."
+        shared = f" for one process, and {processes.size()} share the work" if processes.group() else ""
+        return f"Running {names} on {plan.request.subject.name}{steps}. Estimate: {duration(plan.seconds())}{shared}."
 
     def _also_applies(self, plan: "Plan") -> dict[str, str]:
         if self._name != "audit":

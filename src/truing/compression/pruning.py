@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from truing.compression.calibration import Stream, calibration_windows, input_gram, input_squares
 from truing.compression.pruners import magnitude_mask, sparsegpt, wanda_mask
 from truing.compression.sparsity import Sparsity
-from truing.core import progress
+from truing.core import processes, progress
 from truing.core.errors import InputError
 from truing.core.files import replacing
 from truing.core.scope import Scope
@@ -88,12 +88,15 @@ class _Checkpoints:
         self._position = folder / "stream.safetensors"
 
     def progress(self) -> tuple[int, torch.Tensor | None]:
+        processes.wait("pruning")  # Each prunes its own copy, and the first may still be saving an earlier pruning.
         if not self._position.exists():
             return 0, None
         saved = load_file(self._position)
         return int(saved["done"]), saved["states"].clone()
 
     def save(self, index: int, layers: list[Matrix], states: torch.Tensor) -> None:
+        if not processes.leads():
+            return
         with replacing(self._folder / f"block-{index}.safetensors") as path:
             save_file({layer.name: self._packed(layer.weight) for layer in layers}, path)
         with replacing(self._position) as path:

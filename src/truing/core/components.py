@@ -61,7 +61,9 @@ class Component(Settings):
             wanted = listed(
                 [_ABILITIES[one] for one in missing or sorted(cls.needs_one_of)], " and " if missing else " or "
             )
-            raise NotApplicable(f"The {cls.role} {cls.name} needs {wanted}, and {subject.name} does not offer that.")
+            lack = f"The {cls.role} {cls.name} needs {wanted}, and {subject.name} does not offer that."
+            is_local = {Capability.WEIGHTS, Capability.GRADIENTS}.issuperset(missing)
+            raise NotApplicable(f"{lack} {getattr(subject, 'hindrance', '') if missing and is_local else ''}".strip())
 
     def build(self, *arguments: Any) -> Any:
         target = type(self).implementation
@@ -91,6 +93,8 @@ class Check(Component):
     """Beside other usual checks, an audit runs it only when it is given one of these options."""
     must_gain: ClassVar[bool] = False
     """Whether a repair must show a gain even where limits are met, as when the original may meet them too."""
+    in_all_processes: ClassVar[bool] = True
+    """Whether every process runs `measure`, and they share its items. If not, the first does while the rest wait."""
 
 
 class Repair(Component):
@@ -103,6 +107,8 @@ class Repair(Component):
     """Options of those checks that are the repair's to set, and not the user's."""
     harm_limits: ClassVar[Mapping[str, Mapping[str, Limit]]] = {"utility": {"loss_rise": Limit(max=0.10)}}
     """Limits that apply to the repaired subject only, by check and metric."""
+    in_all_processes: ClassVar[bool] = False
+    """Whether every process runs `write`, and they share its training. If not, the first does while the rest wait."""
 
     @classmethod
     def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:

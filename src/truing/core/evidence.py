@@ -4,11 +4,13 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from truing.core import progress
+from truing.core import processes, progress
 from truing.core.errors import InputError
+from truing.core.fingerprints import fingerprint
 from truing.core.scope import Identified
 
 Row = dict[str, Any]
@@ -19,11 +21,15 @@ _REASONS = ("unscored", "withheld", "why")
 
 
 class Evidence:
-    """The tables of one subject after one step. Checks that name the same table and id share the measurement."""
+    """The tables of one subject after one step. Checks that name the same table and id share the measurement.
 
-    def __init__(self, folder: Path, prefix: str) -> None:
+    Of several processes each must make the same calls. They share the measuring, and the first keeps the files.
+    """
+
+    def __init__(self, folder: Path, prefix: str, get_ready: Callable[[], None] = lambda: None) -> None:
         self._folder = folder
         self._prefix = prefix
+        self._get_ready = get_ready
 
     @property
     def common(self) -> "Evidence":
@@ -36,8 +42,7 @@ class Evidence:
         return self._folder.parent
 
     def rows(self, table: str) -> dict[str, Row]:
-        path = self._path(table)
-        return {row["id"]: row for row in read_rows(path)} if path.exists() else {}
+        return processes.once(f"reading {table}", partial(_rows_by_id, self._path(table)))
 
     def collect(
         self,
@@ -51,24 +56,49 @@ class Evidence:
         """Measures the items that have no row yet, and stores each batch before the next begins."""
         if not items:
             return
-        path = self._path(table)
-        drop_torn_line(path)
-        stored = {id for id, row in self.rows(table).items() if not _may_yet_succeed(row)}
-        # Batches are cut before stored items are left out, so a resumed run rounds exactly as an unbroken one.
-        batches = [items[start : start + batch_size] for start in range(0, len(items), batch_size)]
-        pending = [[item for item in batch if item.id not in stored] for batch in batches]
+        path, topic = self._path(table), f"measuring {table}"
+        if processes.group():  # Batches go by position, so all must have the same items in the same order.
+            processes.wait(f"{topic} (items {fingerprint([item.id for item in items])[:8]})")
+        pending = processes.once(topic, partial(_pending, path, items, batch_size))
+        if pending:
+            self._get_ready()
+
+        def measured(positions: list[int]) -> list[Row] | None:
+            batch = [items[position] for position in positions]
+            try:
+                return [{"id": item.id, **row} for item, row in zip(batch, measure(batch), strict=True)]
+            except processes.LeftToTheFirst:
+                return None
+
         with progress.task(label or table, len(items), done=len(items) - sum(map(len, pending))) as advance:
-            for batch in filter(None, pending):
-                rows = [{"id": item.id, **row} for item, row in zip(batch, measure(batch), strict=True)]
-                _append(path, rows)
-                advance(len(batch))
+            at_once = processes.size()
+            while pending:
+                found = processes.shared_out(topic, pending[:at_once], lambda own: [*map(measured, own)])
+                if None in found:
+                    found, at_once = found[: found.index(None)], 1
+                rows = [row for batch in found for row in batch or ()]
+                processes.once(topic, partial(_append, path, rows))
+                advance(len(rows))
+                del pending[: len(found)]
 
     def extend(self, table: str, go_on: Callable[[dict[str, Row]], Iterable[Row]]) -> None:
-        """For work of unknown length, such as a search: `go_on` sees the stored rows, and each new one is stored."""
+        """For work of unknown length: `go_on` sees the stored rows, and each new one is stored. One process does it."""
         path = self._path(table)
-        drop_torn_line(path)
-        for row in go_on(self.rows(table)):
-            _append(path, [row])
+
+        def work() -> None:
+            for row in go_on(_continued(path)):
+                _append(path, [row])
+
+        processes.once(f"extending {table}", work)
+
+    def extend_for(
+        self, table: str, items: Sequence[T], go_on: Callable[[Sequence[T], dict[str, Row]], Iterable[Row]]
+    ) -> None:
+        """The same for items that each take work of unknown length, such as a search. Processes share the items."""
+        path, topic = self._path(table), f"extending {table}"
+        own = iter(go_on(processes.share(items), processes.once(topic, partial(_continued, path))))
+        while rows := [row for row in processes.each(topic, lambda: next(own, None)) if row]:
+            processes.once(topic, partial(_append, path, rows))
 
     def _path(self, table: str) -> Path:
         return self._folder / f"{self._prefix}.{table}.jsonl"
@@ -99,6 +129,23 @@ def read_rows(path: Path) -> Iterator[Row]:
             if not isinstance(row, dict) or "id" not in row:
                 raise InputError(f"{path}, line {number}: damaged evidence. Delete this file and repeat the run.")
             yield row
+
+
+def _rows_by_id(path: Path) -> dict[str, Row]:
+    return {row["id"]: row for row in read_rows(path)} if path.exists() else {}
+
+
+def _continued(path: Path) -> dict[str, Row]:
+    drop_torn_line(path)
+    return _rows_by_id(path)
+
+
+def _pending(path: Path, items: Sequence[T], batch_size: int) -> list[list[int]]:
+    """The positions of the items that are still to be measured, batch by batch."""
+    stored = {id for id, row in _continued(path).items() if not _may_yet_succeed(row)}
+    # Batches are cut before stored items are left out, so a resumed run rounds exactly as an unbroken one.
+    batches = (range(len(items))[start : start + batch_size] for start in range(0, len(items), batch_size))
+    return [left for batch in batches if (left := [at for at in batch if items[at].id not in stored])]
 
 
 def _may_yet_succeed(row: Row) -> bool:

@@ -9,6 +9,7 @@ EXTRAS = {
     "PIL": ("Pillow", "images"),
     "diffusers": ("diffusers", "images"),
     "ot": ("POT", "images"),
+    "bitsandbytes": ("bitsandbytes", "qlora"),
     "opendp": ("OpenDP", "dp"),
     "mo_gymnasium": ("MO-Gymnasium", "rl"),
     "stable_baselines3": ("stable-baselines3", "rl"),

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from truing.core import processes
+
 PARTIAL = ".partial"
 
 
@@ -13,7 +15,8 @@ PARTIAL = ".partial"
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a neighbouring path to write to, which takes the place of `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}{PARTIAL}")
+    # Processes that keep the same checkpoint must not write into one another's.
+    partial = path.with_name(f".{path.name}{f'.{rank}' if (rank := processes.rank()) else ''}{PARTIAL}")
     try:
         yield partial
         sync(partial)

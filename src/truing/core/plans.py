@@ -12,7 +12,7 @@ from truing.core.components import Alteration, Check, Examination, Remedy, Repai
 from truing.core.errors import NotApplicable, Problems
 from truing.core.findings import Finding, Limit
 from truing.core.scope import Scope
-from truing.core.subjects import Subject, Work, bare
+from truing.core.subjects import Subject, Work, bare, seen_by
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class Plan:
         }
 
     def _prepare_repair(self, repair: Repair) -> None:
-        repair.require(self.request.subject)
+        repair.require(seen_by(repair, self.request.subject))
         self.remedy = repair.build(self.request.subject, self.scope)
         if adjust := getattr(self.remedy, "adjust_checks", None):
             limits = {check.settings.name: check.limits for check in self.request.checks}
@@ -138,8 +138,8 @@ class Plan:
 
     def _prepare_step(self, link: Link) -> None:
         subject = bare(self.request.unchanged)
-        link.step.require(subject)
         settings = self.request.steps[link.step.name]
+        link.step.require(seen_by(settings, subject))
         self._alterations[link.name] = settings.build(link.argument, subject, self.scope)
 
     def _prepare_check(self, check: CheckRequest) -> None:

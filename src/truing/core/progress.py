@@ -10,6 +10,7 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from truing.core import processes
 from truing.core.escaping import printable
 
 T = TypeVar("T")
@@ -20,8 +21,8 @@ _display: ContextVar[Progress | None] = ContextVar("display", default=None)
 
 @contextmanager
 def shown(enabled: bool = True) -> Iterator[None]:
-    """Shows the progress of all work done inside the block."""
-    if not enabled:
+    """Shows the progress of all work done inside the block. Of several processes, the first shows its own."""
+    if not enabled or processes.rank():
         yield
         return
     console = Console(file=sys.stderr, highlight=False)

@@ -3,17 +3,18 @@
 import platform
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 from typing import cast
 
-from truing.core import progress
+from truing.core import processes, progress
 from truing.core.chains import Chain
 from truing.core.comparison import paired_changes
-from truing.core.components import Examination, Remedy, Repair
+from truing.core.components import Check, Examination, Remedy, Repair
 from truing.core.errors import InputError
 from truing.core.evidence import Row, Trial
 from truing.core.files import slug
@@ -55,16 +56,25 @@ class Runner:
         self._folder = folder
         self._open_artefact = open_artefact
         self._measured: list[Variant] = []
+        self._artefact: Artefact | None = None
+        self._is_loading_together = False
 
-    def run(self, also_applies: Mapping[str, str]) -> Report:
+    def measure(self) -> None:
+        """Every process of the run calls this."""
         plan, request = self._plan, self._plan.request
-        artefact = None
         self._note_changed_conditions()
         self._measure_with_steps(request.unchanged, "original" if request.repair else None)
         if request.original:
             self._measure(Variant(after=SHIPPED), request.subject)
         if request.repair and plan.remedy:
-            artefact = self._measure_artefact(self._repair(request.repair, plan.remedy))
+            self._artefact = self._measure_artefact(self._repair(request.repair, plan.remedy))
+        for notes in processes.each("the notes", lambda: plan.scope.notes.copy()):
+            for note in notes:
+                plan.scope.note(note)
+
+    def report(self, also_applies: Mapping[str, str]) -> Report:
+        """Judges what has been measured. One process does this."""
+        plan, request = self._plan, self._plan.request
         findings = [finding for check, exam in plan.examinations for finding in self._judge(check, exam)]
         return Report(
             verdict=overall(findings),
@@ -72,7 +82,7 @@ class Runner:
             subject=plan.subject,
             original=plan.original,
             repair=request.repair.name if request.repair else None,
-            artefact=artefact,
+            artefact=self._artefact,
             findings=findings + plan.skipped,
             notes=plan.scope.notes,
             also_applies=dict(also_applies),
@@ -86,6 +96,8 @@ class Runner:
     def _note_changed_conditions(self) -> None:
         """A run may go on with another device or release, but then its evidence is not all of one making."""
         now = _versions() | {"dtype": self._plan.subject.get("dtype")}
+        if len(set(processes.each("the precision", lambda: now["dtype"]))) > 1:
+            raise InputError("The processes would compute in different precisions. Give them one --dtype.")
         first = self._folder.first_seen("conditions", now)
         for name in (name for name in now if first.get(name, now[name]) != now[name]):
             self._plan.scope.note(f"This run began with {name} {first[name]}, and was continued with {now[name]}.")
@@ -106,27 +118,45 @@ class Runner:
         with self._folder.scratch(f"{stage}-in-use") as scratch:
             if put_to_use := getattr(self._plan.remedy, "put_to_use", None):
                 subject = put_to_use(subject if stage == "repaired" else None, scratch)
-            self._measure(Variant(stage), subject)
+            self._measure(Variant(stage), subject, may_train=put_to_use is not None)
             for chain in self._plan.request.chains:
                 self._measure_after(chain, cast(Alterable, subject), Variant(stage, chain.name))
 
     def _measure_after(self, chain: Chain, subject: Alterable, variant: Variant) -> None:
-        with self._folder.scratch(variant.prefix) as scratch:
-            self._measure(variant, subject.altered(lambda copy: self._plan.apply(chain, copy, scratch)))
+        def change(copy: Subject) -> None:
+            # A check may release the weights, and load them again, in one process only.
+            with nullcontext() if self._is_loading_together else processes.alone():
+                self._plan.apply(chain, copy, scratch)
 
-    def _measure(self, variant: Variant, subject: Subject) -> None:
+        with self._folder.scratch(variant.prefix) as scratch:
+            self._measure(variant, subject.altered(change), may_train=True)
+
+    def _measure(self, variant: Variant, subject: Subject, *, may_train: bool = False) -> None:
         state = f"after {variant.after}" if variant.after else "as it is"
         whose = "shipped file" if variant.after == SHIPPED else f"{variant.stage or ''} {subject.kind} {state}".strip()
         progress.say(f"Measuring the {whose}")
+        get_ready = cache(partial(self._load_together, subject)) if may_train else lambda: None
         try:
-            for _, examination in self._plan.examinations:
-                examination.measure(subject, self._folder.evidence(variant.prefix))
+            for request, examination in self._plan.examinations:
+                is_shared = request.settings.in_all_processes
+                evidence = self._folder.evidence(variant.prefix, get_ready if is_shared else lambda: None)
+                _carry_out(request.settings, partial(examination.measure, subject, evidence))
         finally:
             subject.release()  # Only then may the next variant load: one copy of the weights at a time.
-        for _, examination in self._plan.examinations:
+        for request, examination in self._plan.examinations:
             if consult := getattr(examination, "consult", None):
-                consult(self._folder.evidence(variant.prefix))
+                _carry_out(request.settings, partial(consult, self._folder.evidence(variant.prefix)))
         self._measured.append(variant)
+
+    def _load_together(self, subject: Subject) -> None:
+        """If each process loaded the weights for its own first batch, each would do all of a step's training."""
+        if processes.size() > 1 and (load := getattr(subject, "load", None)):
+            subject.release()
+            self._is_loading_together = True
+            try:
+                load()
+            finally:
+                self._is_loading_together = False
 
     def _repair(self, repair: Repair, remedy: Remedy) -> Artefact:
         plan, subject = self._plan, self._plan.request.subject
@@ -141,9 +171,11 @@ class Runner:
         }
         try:
             with self._folder.scratch("repair") as scratch:
-                return self._folder.publish(lambda staging: remedy.write(subject, staging, scratch), recipe)
+                publish = partial(self._folder.publish, lambda staging: remedy.write(subject, staging, scratch), recipe)
+                _carry_out(repair, publish)
         finally:
             subject.release()
+        return self._folder.artefact()[0]
 
     def _judge(self, request: CheckRequest, examination: Examination) -> list[Finding]:
         check, repair = request.settings, self._plan.request.repair
@@ -184,6 +216,16 @@ class Runner:
             self._folder.evidence(other.prefix) if other else None for other in (variant.baseline, variant.unchanged)
         )
         return Trial(self._folder.evidence(variant.prefix), baseline, unchanged)
+
+
+def _carry_out(method: Check | Repair, work: Callable[[], object]) -> None:
+    def done() -> None:
+        work()
+
+    if method.in_all_processes:
+        done()
+    else:
+        processes.once(method.name, done)
 
 
 def _versions() -> dict[str, str]:

@@ -3,18 +3,20 @@
 import json
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import filelock
 from pydantic import ValidationError
 
-from truing.core import progress
+from truing.core import processes, progress
 from truing.core.errors import InputError, first_line
 from truing.core.evidence import Evidence, Row, as_lines, read_rows
 from truing.core.files import PARTIAL, sync, write_text
 from truing.core.findings import FORMAT, Artefact, Finding, Report
+from truing.core.fingerprints import fingerprint
 
 MANIFEST = "run.json"
 REPORT = "report.json"
@@ -45,25 +47,16 @@ class RunFolder:
     @contextmanager
     def claimed(self, identity: Mapping[str, Any]) -> Iterator[None]:
         """Holds the folder for one run: a new one, or the one with this identity that it already holds."""
-        self._refuse_if_taken(identity)
-        lock = filelock.FileLock(self.path / _LOCK)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise InputError(f"Another process is working in {self.path}. Wait for it, or change --out.") from None
-        except OSError as error:
-            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
-        try:
-            self._refuse_if_taken(identity)  # Another run may have come and gone since the first look.
-            if (self.path / MANIFEST).exists():
-                progress.say(f"Continuing the run in {self.path}")
-            else:
-                write_text(self.path / MANIFEST, _as_json({"format": FORMAT, "identity": identity}))
+        if len(set(processes.each("the run's identity", partial(fingerprint, identity)))) > 1:
+            raise InputError("The processes differ in their subject, inputs or options. Give each of them the same.")
+        with self._locked(identity) if processes.leads() else nullcontext():
+            processes.wait("the claim")
+            if not (self.path / MANIFEST).exists():
+                raise InputError(
+                    f"Process {processes.rank()} does not see the run in {self.path}. Give an --out on a file system "
+                    "that all of the machines share."
+                )
             yield
-            shutil.rmtree(self.path / _SCRATCH, ignore_errors=True)
-        finally:
-            lock.release()
 
     def give_up_if_empty(self) -> bool:
         """Ends the claim of a run that has measured and made nothing, so that another may have the folder."""
@@ -74,20 +67,24 @@ class RunFolder:
 
     def first_seen(self, name: str, facts: Mapping[str, Any]) -> dict[str, Any]:
         """Stores `facts` if they are new, and returns them as they were when this run first saw them."""
-        manifest = self._read(MANIFEST)
-        if name not in manifest:
-            write_text(self.path / MANIFEST, _as_json(manifest | {name: facts}))
-        return manifest.get(name, dict(facts))
 
-    def evidence(self, prefix: str) -> Evidence:
-        return Evidence(self.path / "evidence", prefix)
+        def recorded() -> dict[str, Any]:
+            manifest = self._read(MANIFEST)
+            if name not in manifest:
+                write_text(self.path / MANIFEST, _as_json(manifest | {name: facts}))
+            return manifest.get(name, dict(facts))
+
+        return processes.once(f"recording the {name}", recorded)
+
+    def evidence(self, prefix: str, get_ready: Callable[[], None] = lambda: None) -> Evidence:
+        return Evidence(self.path / "evidence", prefix, get_ready)
 
     @contextmanager
     def scratch(self, name: str) -> Iterator[Path]:
         """A place for checkpoints. It outlives a kill or an error, and goes when the block succeeds."""
         path = self.path / _SCRATCH / name
         yield path
-        shutil.rmtree(path, ignore_errors=True)
+        processes.once(f"clearing {name}", partial(shutil.rmtree, path, ignore_errors=True))
 
     def save_items(self, prefix: str, check: str, items: Mapping[str, Row]) -> str:
         relative = f"evidence/{prefix}.{check}.judged.jsonl"
@@ -103,22 +100,29 @@ class RunFolder:
         return {row["id"]: row for row in read_rows(path)}
 
     def publish(self, write: Callable[[Path], Artefact], recipe: Mapping[str, Any]) -> Artefact:
-        """Has `write` make the artefact out of sight, then moves it in. A finished one is never made twice."""
-        staging = self.path / _SCRATCH / "staging"
-        if not (self.path / RECIPE).exists():
-            if not (staging / RECIPE).exists():
-                shutil.rmtree(staging, ignore_errors=True)
-                staging.mkdir(parents=True)
-                artefact = write(staging)
-                for file in filter(Path.is_file, staging.rglob("*")):
-                    sync(file)
-                write_text(
-                    staging / RECIPE,
-                    _as_json({"format": FORMAT, **recipe, "artefact": artefact.model_dump(exclude_none=True)}),
-                )
+        """Has `write` make the artefact out of sight, then moves it in. A finished one is never made twice.
+
+        Several processes each write in a place of their own, and only what the first has written is kept.
+        """
+        staging = self.path / _SCRATCH / ("staging" if processes.leads() else f"staging-{processes.rank()}")
+
+        def seal(artefact: Artefact) -> None:
+            for file in filter(Path.is_file, staging.rglob("*")):
+                sync(file)
+            described = artefact.model_dump(exclude_none=True)
+            write_text(staging / RECIPE, _as_json({"format": FORMAT, **recipe, "artefact": described}))
+
+        def move_in() -> None:
             # The recipe goes last: it is the sign that the rest is whole.
             for entry in sorted(staging.iterdir(), key=lambda entry: entry.name == RECIPE):
                 entry.replace(self.path / entry.name)
+
+        if not processes.once("looking for the artefact", (self.path / RECIPE).exists):
+            if not processes.once("looking for the artefact", (staging / RECIPE).exists):
+                shutil.rmtree(staging, ignore_errors=True)
+                staging.mkdir(parents=True)
+                processes.once("sealing the artefact", partial(seal, write(staging)))
+            processes.once("moving the artefact in", move_in)
         return self.artefact()[0]
 
     def artefact(self) -> tuple[Artefact, Path]:
@@ -143,6 +147,28 @@ class RunFolder:
             fault = error.errors()[0]
             place = ".".join(map(str, fault["loc"]))
             raise InputError(f"{self.path / name}, at {place}: {fault['msg']}. Repeat the run to restore it.") from None
+
+    @contextmanager
+    def _locked(self, identity: Mapping[str, Any]) -> Iterator[None]:
+        self._refuse_if_taken(identity)
+        lock = filelock.FileLock(self.path / _LOCK)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(f"Another process is working in {self.path}. Wait for it, or change --out.") from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
+        try:
+            self._refuse_if_taken(identity)  # Another run may have come and gone since the first look.
+            if (self.path / MANIFEST).exists():
+                progress.say(f"Continuing the run in {self.path}")
+            else:
+                write_text(self.path / MANIFEST, _as_json({"format": FORMAT, "identity": identity}))
+            yield
+            shutil.rmtree(self.path / _SCRATCH, ignore_errors=True)
+        finally:
+            lock.release()
 
     def _refuse_if_taken(self, identity: Mapping[str, Any]) -> None:
         self.refuse_if_foreign()

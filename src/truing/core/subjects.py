@@ -65,7 +65,15 @@ class Alterable(Subject, Protocol):
     """A subject with the `weights` capability."""
 
     def altered(self, change: Callable[[Any], None]) -> Subject:
-        """A subject with weights of its own, to which `change` is applied when they are first needed."""
+        """A subject with weights of its own, to which `change` is applied when they are first needed.
+
+        If it has `load()`, several processes call that together, and so share any training that `change` does.
+        """
+
+
+def seen_by(method: Any, subject: Any) -> Any:
+    """What a subject offers may depend on a method's settings, as when it fits its device in 4 bits only."""
+    return subject.seen_by(method) if hasattr(subject, "seen_by") else subject
 
 
 def bare(subject: Any) -> Any:

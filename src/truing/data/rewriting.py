@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from truing.core.errors import InputError
+from truing.core.files import replacing
 from truing.data.conversations import COLUMNS
 from truing.data.delimited import delimited_rows, separator_of, spanning_rows, split_rows
 from truing.data.files import clean, decode, exact_encoding, plain_lines, read_bytes
@@ -67,8 +68,8 @@ class RowFile:
                 f"{self._path} is {self._encoding} text, which lacks {letter}. Save it as UTF-8."
             ) from None
         path = folder / f"data{self._path.suffix or ('.jsonl' if self._layout == 'json' else '.txt')}"
-        folder.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
+        with replacing(path) as partial:
+            partial.write_bytes(content)
         return path
 
     def _raw_spans(self) -> list[Span]:

@@ -108,6 +108,7 @@ class Forget(ForgetRows, Repair):
 
     name = "forget"
     implementation = "truing.forgetting.unlearning.remedy:ForgetRemedy"
+    in_all_processes = True
     needs = frozenset({Capability.WEIGHTS, Capability.GRADIENTS})
     needs_one_of = frozenset({Capability.SCORE, Capability.CLASSIFY})
     improves = ("recall",)
@@ -128,7 +129,7 @@ class Forget(ForgetRows, Repair):
     rate: Positive | None = None
     """Use exactly this learning rate. By default it is found while training."""
     weights: TrainedWeights | None = None
-    """What to train: lora, all, down for the MLPs' outputs, or last-N for the last N blocks."""
+    """What to train: lora, qlora for LoRA on a 4-bit base, all, down for the MLPs' outputs, or last-N for N blocks."""
     lora_rank: Annotated[int, Field(ge=1)] = 16
     """The rank of the adapters, which are merged afterwards. Giving it asks for --weights lora."""
     training_batch: Annotated[int, Field(ge=1)] | None = None

@@ -10,9 +10,12 @@ from functools import cache
 
 import torch
 
+from truing.core import launch
 from truing.core.errors import InputError
 from truing.core.subjects import Work
+from truing.core.wording import count
 
+ALL_GPUS = "all"
 # Decoding multiplies thin matrices and attends to a cache, so a written token costs more than a read one.
 _COST_OF_WRITING = {"cpu": 1.3, "cuda": 6.0, "mps": 4.0}
 _SHARE_OF_PEAK_SPEED = 0.7
@@ -21,11 +24,29 @@ _SHARE_OF_PEAK_SPEED = 0.7
 def choose_device(name: str) -> torch.device:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     usable = [kind for kind, is_there in present.items() if is_there]
-    kind, _, index = (usable[0] if name == "auto" else name).partition(":")
+    kind, _, index = {"auto": usable[0], ALL_GPUS: "cuda"}.get(name, name).partition(":")
     has_index = not index or (kind == "cuda" and index.isdigit() and int(index) < torch.cuda.device_count())
+    if name == ALL_GPUS and kind not in usable:
+        raise InputError("--device all spreads a model over the GPUs, and this machine has none. Drop it.")
     if kind not in usable or not has_index:
         raise InputError(f"--device {name} is not on this machine. Choose from: {', '.join(usable)}.")
+    if kind == "cuda" and index and launch.place().local_size > 1:
+        raise InputError(f"--device {name} would put all processes on one GPU. Drop it, or set CUDA_VISIBLE_DEVICES.")
+    if kind == "cuda" and not index and (name == ALL_GPUS or launch.place().local_size > 1):
+        index = str(own_gpus()[0])
+        torch.cuda.set_device(int(index))  # Or each process would also take memory on the first.
     return torch.device(kind, int(index)) if index else torch.device(kind)
+
+
+def own_gpus() -> range:
+    """A machine's GPUs are dealt evenly to its processes."""
+    place, present = launch.place(), torch.cuda.device_count()
+    if not (each := present // place.local_size):
+        raise InputError(
+            f"This machine has {count(present, 'GPU')} for {place.local_size} processes. Start no more processes than "
+            "it has GPUs, or give --device cpu."
+        )
+    return range(place.local_rank * each, (place.local_rank + 1) * each)
 
 
 def choose_dtype(name: str, device: torch.device, stored: torch.dtype | None) -> torch.dtype:

@@ -3,15 +3,17 @@
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from transformers import DynamicCache
 
-from truing.core import progress
+from truing.core import processes, progress
 from truing.models.caches import RowCache
 from truing.models.products import weights_first
 from truing.models.replies import Sampling
+from truing.models.splitting import is_splitting
 from truing.models.trees import attention_mask, pack
 from truing.models.weights import Network
 
@@ -55,6 +57,29 @@ def generate(
 ) -> list[Draft]:
     """Greedy, unless `sampling` is given with a seed for each prompt. `until` can finish a draft by its tokens."""
     drafts = [Draft(budget, random.Random(seeds[row] if sampling else 0)) for row, budget in enumerate(budgets)]
+
+    def written(rows: Sequence[int]) -> list[dict[str, Any]]:
+        own = [drafts[row] for row in rows]
+        _write(network, [prompts[row] for row in rows], own, stops, as_trees, sampling, until)
+        return [{name: value for name, value in vars(draft).items() if name != "dice"} for draft in own]
+
+    if not is_splitting():
+        _write(network, prompts, drafts, stops, as_trees, sampling, until)
+        return drafts
+    found = processes.shared_out("generating", range(len(drafts)), written)
+    return [replace(draft, **fields) for draft, fields in zip(drafts, found, strict=True)]
+
+
+def _write(
+    network: Network,
+    prompts: Sequence[Sequence[int]],
+    drafts: Sequence[Draft],
+    stops: set[int],
+    as_trees: bool,
+    sampling: Sampling | None,
+    until: Callable[[list[int]], bool] | None,
+) -> None:
+    budgets = [draft.budget for draft in drafts]
     with progress.task("generating", sum(budgets), logged=False) as advance:
 
         def choose(logits: torch.Tensor, rows: Sequence[Draft]) -> None:
@@ -74,7 +99,6 @@ def generate(
         decode = _decode_from_trees if as_trees else _decode_padded
         for batch in _batches(network, [len(prompt) for prompt in prompts], max(budgets, default=0)):
             decode(network, [prompts[index] for index in batch], [drafts[index] for index in batch], choose)
-    return drafts
 
 
 def drawn(scores: torch.Tensor, sampling: Sampling, dice: Sequence[random.Random]) -> torch.Tensor:

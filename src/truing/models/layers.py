@@ -87,7 +87,7 @@ def moved_weights(network: nn.Module, weights: str) -> dict[str, nn.Parameter]:
     if weights == "down":
         chosen = {_down_projection(block) for block in blocks if matrices(block)}
     else:
-        chosen = {parameter for parameter in blocks.parameters() if parameter.ndim > 1 or weights != "lora"}
+        chosen = {parameter for parameter in blocks.parameters() if parameter.ndim > 1 or not weights.endswith("lora")}
     return {name: parameter for name, parameter in named.items() if parameter in chosen}
 
 

@@ -9,21 +9,33 @@ from typing import Any, Self
 
 import torch
 
-from truing.core import progress
-from truing.core.subjects import Capability, Work
+from truing.core import processes, progress
+from truing.core.subjects import Capability, Work, bare
 from truing.models.devices import enough_memory, estimate_seconds, free_memory
 from truing.models.layers import Matrix, find_blocks, matrices, without_dropout
 from truing.models.sources import ModelSource
 from truing.models.weights import Network, Weights, quietly
 
+_TRAINABLE = frozenset({Capability.WEIGHTS, Capability.GRADIENTS})
+_OFFLOADED = (
+    "Some of its weights wait off the device, and only qlora can train those. Give it more room, with --device all "
+    "or a higher --device-memory."
+)
+
 
 class LocalModel:
+    hindrance = ""
+    """Why it lacks a capability that its kind has, and the fix."""
+
     def __init__(self, name: str, weights: Weights, batch_size: int, abilities: set[Capability]) -> None:
         self.name = name
         self.batch_size = batch_size
         self.capabilities = frozenset({*abilities, Capability.ACTIVATIONS})
-        if not getattr(weights.config, "quantization_config", None):
-            self.capabilities |= {Capability.WEIGHTS, Capability.GRADIENTS}
+        self._is_offloaded: bool = getattr(weights, "is_offloaded", False)
+        if self._is_offloaded:
+            self.hindrance = _OFFLOADED
+        elif not getattr(weights.config, "quantization_config", None):
+            self.capabilities |= _TRAINABLE
         self.source: ModelSource | None = getattr(weights, "source", None)
         self._weights = weights
         self._changes: tuple[Callable[[Any], None], ...] = ()
@@ -44,6 +56,9 @@ class LocalModel:
                 raise
         return self._network
 
+    def load(self) -> None:
+        _ = self.network
+
     @cached_property
     def skeleton(self) -> Network:
         return self._weights.skeleton()
@@ -62,6 +77,15 @@ class LocalModel:
         other._network, other._changes, other._lossless = None, (*self._changes, change), lossless
         return other
 
+    def seen_by(self, method: Any) -> Self:
+        """With the capabilities that it has for this repair or step."""
+        trained = [getattr(method, option, None) for option in ("weights", "finetune_weights")]
+        if not self._is_offloaded or "qlora" not in trained or bare(self) is not self:
+            return self
+        other = copy.copy(self)
+        other.capabilities |= _TRAINABLE
+        return other
+
     def weight_groups(self, network: Network) -> list[list[Matrix]]:
         """The matrices that rounding and pruning change, block by block."""
         return [matrices(block) for block in find_blocks(network)]
@@ -70,7 +94,16 @@ class LocalModel:
         """Writes an altered model in the precision that its source was stored in, and releases it."""
         if not self._changes:
             raise RuntimeError("only an altered model is saved, since saving casts its weights")
-        self._write(self.network, folder)
+        self.load()
+
+        def write() -> str:
+            self._write(self.network, folder)
+            return str(folder.absolute())
+
+        # Each process has a staging folder of its own, and the weights are written only once.
+        written = Path(processes.once("saving the model", write))
+        if written != folder.absolute() and not folder.exists():
+            folder.symlink_to(written)
         self.release()
 
     def fingerprint(self) -> str:
@@ -98,7 +131,8 @@ class LocalModel:
         return sum(parameter.numel() for parameter in self.skeleton.parameters())
 
     def _write(self, network: Network, folder: Path) -> None:
-        network.to(getattr(self._weights.config, "dtype", None) or self._weights.dtype)
+        # transformers refuses any `to` on a network that is spread, even one that moves nothing.
+        torch.nn.Module.to(network, getattr(self._weights.config, "dtype", None) or self._weights.dtype)
         if getattr(network, "hf_quantizer", None):  # Weights from a GGUF file are plain by now.
             network.hf_quantizer.remove_quantization_config(network)
         with quietly():

@@ -4,12 +4,14 @@ import inspect
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
 
 from truing.core import progress
 from truing.models.encoding import Tokens
+from truing.models.splitting import by_rows
 from truing.models.trees import Tree, pack, takes_trees
 from truing.models.weights import Network
 
@@ -95,7 +97,14 @@ def scored_logits(network: nn.Module, batch: Sequence[Tokens]) -> torch.Tensor:
 
 
 def shared_logits(network: Network, batch: Sequence[Tokens]) -> torch.Tensor:
-    """The same as `scored_logits`, but without padding and with shared prefixes read once, where that pays."""
+    """The same as `scored_logits`, but without padding and with shared prefixes read once, where that pays.
+
+    In training, several processes share the rows.
+    """
+    return by_rows(partial(_shared_logits, network), batch)
+
+
+def _shared_logits(network: Network, batch: Sequence[Tokens]) -> torch.Tensor:
     is_wide = getattr(network.config.get_text_config(), "hidden_size", 0) >= _NARROWEST_FOR_SHARING
     if not is_wide or not takes_trees(network):
         return scored_logits(network, batch)

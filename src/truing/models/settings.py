@@ -3,10 +3,11 @@
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
 
 from truing.core.components import Check, Loader, SubjectKind
 from truing.core.errors import InputError
@@ -22,11 +23,22 @@ def _as_files(value: Any) -> tuple[Path, ...]:
     return tuple(Path(str(name).strip()).expanduser() for names in lists for name in names if name)
 
 
+def size_in_bytes(size: str) -> int:
+    return TypeAdapter(ByteSize).validate_python(size)
+
+
+def _as_size(value: str | None) -> str | None:
+    with suppress(ValidationError):
+        if value is None or (value.strip().upper().endswith("B") and size_in_bytes(value)):
+            return value
+    raise ValueError("give a size with its unit, such as 20GB")
+
+
 class LocalKind(SubjectKind):
     """The options of every kind of subject that has local weights."""
 
     device: Annotated[str, Trait.INCIDENTAL] = "auto"
-    """Where to run: cpu, cuda, cuda:N or mps. By default, the best one present."""
+    """Where to run: cpu, cuda, cuda:N or mps; by default the best one. all spreads a language model over the GPUs."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The precision to compute in. By default float32 on a CPU, and 16 bits on an accelerator."""
     batch_size: Annotated[int, Field(ge=1), Trait.INCIDENTAL] = 96
@@ -39,6 +51,8 @@ class LocalKind(SubjectKind):
             raise InputError(
                 "A live model runs where it is, as it is. Move or cast it yourself, and drop device and dtype."
             )
+        if getattr(self, "device_memory", None):
+            raise InputError("A live model runs where it is. Give its folder, or drop device_memory.")
 
 
 class LanguageModelKind(LocalKind):
@@ -63,6 +77,8 @@ class LanguageModelKind(LocalKind):
         tuple[Path, ...], BeforeValidator(_as_files), Trait.SOURCE, Trait.NOT_IN_CONFIG, Trait.OF_SUBJECT
     ] = ()
     """Memories from externalize to restore, separated by commas. A folder stands for all of those in it."""
+    device_memory: Annotated[str | None, AfterValidator(_as_size), Trait.INCIDENTAL] = None
+    """The most that the weights may take on each device, such as 20GB. The rest waits in memory or on disk."""
     image_splitting: bool = True
     """Let a vision-language model's processor cut an image into tiles. Without, it is much faster and sees less."""
 

@@ -3,7 +3,10 @@
 import copy
 import hashlib
 import io
+import shutil
+import tempfile
 import warnings
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, redirect_stderr
 from typing import Any, Protocol
@@ -15,8 +18,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GgufCo
 from truing.core.errors import InputError, first_line
 from truing.core.fingerprints import fingerprint
 from truing.models.adapters import adapter_state, merged
-from truing.models.devices import choose_device, choose_dtype
-from truing.models.settings import LocalKind
+from truing.models.devices import ALL_GPUS, choose_device, choose_dtype
+from truing.models.four_bits import import_bitsandbytes
+from truing.models.placement import Placement
+from truing.models.settings import LanguageModelKind, LocalKind, size_in_bytes
 from truing.models.sources import ModelSource
 
 Network = Any
@@ -57,6 +62,11 @@ class StoredWeights:
         self._auto = self._auto_class()
         self.dtype = choose_dtype(settings.dtype, self.device, getattr(self.config, "dtype", None))
         self.tokenizer = self._load_tokenizer()
+        self.is_offloaded = False
+        """Whether some weights wait in memory or on disk, and come to the device for each pass."""
+        self._placing: dict[str, Any] = {"device_map": self.device}
+        if isinstance(settings, LanguageModelKind) and (settings.device == ALL_GPUS or settings.device_memory):
+            self._spread(settings)
 
     @property
     def source(self) -> ModelSource:
@@ -68,12 +78,17 @@ class StoredWeights:
         if self._full.gguf:
             options["quantization_config"] = GgufConfig(dequantize=True)
         _ = self._full.weight_files, self._source.weight_files
+        if getattr(self.config, "quantization_config", None) or self._source.base:
+            import_bitsandbytes()
+        if self.is_offloaded:  # For weights that cannot be read from their own file as they are.
+            options["offload_folder"] = tempfile.mkdtemp(prefix="truing-offload-")
+            weakref.finalize(self, shutil.rmtree, options["offload_folder"], ignore_errors=True)
         # The GGUF reader draws a bar of its own, which no setting turns off.
         with loading(self._full.name, "weights"), redirect_stderr(io.StringIO()) if self._full.gguf else nullcontext():
             network, outcome = self._auto.from_pretrained(
                 self._full.folder,
                 dtype=stored if lossless and self.dtype != torch.float32 else self.dtype,
-                device_map=self.device,
+                **copy.deepcopy(self._placing),
                 use_safetensors=None if self._full.gguf else True,
                 use_kernels=False,  # These would be fetched from the hub, and the user named no such thing.
                 output_loading_info=True,
@@ -98,6 +113,25 @@ class StoredWeights:
 
     def describe(self) -> dict[str, Any]:
         return self._source.describe()
+
+    def _spread(self, settings: LanguageModelKind) -> None:
+        name, size = self._source.name, settings.device_memory
+        placement = Placement(
+            name, self.device, all_gpus=settings.device == ALL_GPUS, bytes_each=size_in_bytes(size) if size else None
+        )
+        if getattr(self.config, "quantization_config", None):  # Only its quantiser knows what it will take.
+            self._placing = {"device_map": "balanced", "max_memory": placement.budgets}
+            return
+        # A copy that will be saved is loaded in the stored precision, which may be the wider one.
+        widest = max(self.dtype, getattr(self.config, "dtype", None) or self.dtype, key=lambda dtype: dtype.itemsize)
+        self._placing = {"device_map": placement.device_map(self.skeleton(), widest)}
+        self.is_offloaded = placement.offloads(self._placing["device_map"])
+        if self.is_offloaded and (self._source.base or self._full.gguf):
+            what = "an adapter" if self._source.base else "a GGUF file"
+            raise InputError(
+                f"{name} is {what}, whose weights cannot wait off the device. Give it more room, with --device all "
+                "or a higher --device-memory, or save it as a plain folder first."
+            )
 
     def _auto_class(self) -> Any:
         """The class of transformers that loads the network. Refuses a model of another kind."""
@@ -206,7 +240,8 @@ def loading(name: str, part: str) -> Iterator[None]:
         with quietly():
             yield
     except torch.OutOfMemoryError:
-        raise InputError(f"{name} does not fit the device's memory. Try --dtype bfloat16, or --device cpu.") from None
+        fix = "Try --dtype bfloat16, --device all, a lower --device-memory, or --device cpu."
+        raise InputError(f"{name} does not fit the device's memory. {fix}") from None
     except ImportError as error:
         raise InputError(f"{name} needs another package: {first_line(error)}. Install it and try again.") from None
     except Exception as error:  # transformers and tokenizers raise many types, bare Exception among them.

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
+from truing.core import processes
 from truing.core.files import replacing
 
 # Saving follows every step, unless that would take more than a tenth of the time, as with large full weights.
@@ -48,6 +49,10 @@ class Checkpoint:
         return saved["losses"].tolist(), bool(saved["final"])
 
     def save(self, losses: list[float], *, final: bool) -> None:
+        """All processes hold the same state, so the first one's serves any number of them."""
+        processes.once("saving a checkpoint", lambda: self._save(losses, final))
+
+    def _save(self, losses: list[float], final: bool) -> None:
         start = time.monotonic()
         if self._path is None or (start < self._next_due and not final):
             return

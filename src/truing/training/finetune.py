@@ -13,7 +13,7 @@ from truing.models.diffusion.model import DiffusionModel
 from truing.models.language import LanguageModel
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
-from truing.training.settings import Finetune, Finetuning, Training
+from truing.training.settings import LORA, Finetune, Finetuning, Training
 
 Tunable = LanguageModel | DiffusionModel
 
@@ -26,7 +26,7 @@ class Tuning:
     def __init__(
         self, settings: Finetuning, documents: Sequence[Document], name: str, model: Tunable, scope: Scope
     ) -> None:
-        usual_rate = 2e-4 if settings.finetune_weights == "lora" else 2e-5
+        usual_rate = 2e-4 if settings.finetune_weights in LORA else 2e-5
         self._training = Training(
             steps=settings.finetune_steps,
             rate=settings.finetune_rate or usual_rate,

@@ -9,12 +9,13 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from accelerate import Accelerator
 from torch import nn
 
-from truing.core import progress
+from truing.core import processes, progress
 from truing.core.errors import InputError
 from truing.core.fingerprints import derive_seed
+from truing.models.devices import free_memory
+from truing.models.splitting import average_gradients, in_training
 from truing.training.checkpoints import Checkpoint
 from truing.training.selection import trainable
 from truing.training.settings import Training
@@ -92,27 +93,27 @@ def follow(
 
     `masks` names the only parameters to train, and marks their entries that may move; all else stays bit-identical.
     With a `checkpoint` file, a run that was killed goes on to the same weights as an unbroken one.
+    Several processes each take every step with the whole batch, and split its passes as `models/splitting.py` says.
     """
     first = next(network.parameters())
     device, precision = first.device, first.dtype
-    accelerator = Accelerator(cpu=device.type == "cpu", device_placement=False)
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(settings.seed)
-        with trainable(network, settings, masks) as own:
+        with trainable(network, settings, masks) as own, in_training():
             parameters = {**own, **procedure.extra}
-            plain = [_optimizer(own, procedure, settings, masks) for _ in range(procedure.optimizers)]
-            saved = Checkpoint(checkpoint, parameters, plain, procedure.state)
+            optimizers = [_optimizer(own, procedure, settings, masks) for _ in range(procedure.optimizers)]
+            saved = Checkpoint(checkpoint, parameters, optimizers, procedure.state)
             losses, is_finished = saved.restore()
-            model, *optimizers = accelerator.prepare(network, *plain)
             with progress.task(label, settings.steps, done=len(losses)) as advance:
                 for step in () if is_finished else range(len(losses), settings.steps):
                     torch.manual_seed(derive_seed(settings.seed, step))
                     loss = None
-                    for update in procedure.updates(model, step):
+                    for update in procedure.updates(network, step):
                         parts = [update.loss] if callable(update.loss) else update.loss
-                        loss = _backward(parts, parameters, masks, accelerator, precision)
+                        loss = _backward(parts, parameters, masks, precision)
                         pace = update.pace(parameters) if callable(update.pace) else update.pace
-                        norm = accelerator.clip_grad_norm_(parameters.values(), settings.largest_gradient)
+                        loss, pace = processes.as_the_first(f"step {step + 1} of {label}", (loss, pace))
+                        norm = nn.utils.clip_grad_norm_(parameters.values(), settings.largest_gradient)
                         if not math.isfinite(loss + float(norm)):
                             raise Diverged(
                                 f"{label.capitalize()} diverged at step {step + 1}. Lower its learning rate."
@@ -122,6 +123,7 @@ def follow(
                     if loss is None:
                         break
                     losses.append(loss)
+                    _agree_on_counters(procedure.state)
                     if after_step:
                         after_step()
                     saved.save(losses, final=False)
@@ -129,7 +131,7 @@ def follow(
             saved.save(losses, final=True)
     for parameter in procedure.extra.values():
         parameter.grad = None
-    accelerator.free_memory()
+    free_memory()
     return losses
 
 
@@ -143,6 +145,14 @@ def batch_at(step: int, rows: Sequence[Row], size: int, seed: int) -> list[Row]:
 def computing_in(device: torch.device, precision: torch.dtype) -> torch.autocast:
     """Trained weights are kept in float32, and a network that came in 16 bits goes on computing in them."""
     return torch.autocast(device.type, precision, enabled=precision.itemsize < 4)
+
+
+def _agree_on_counters(state: dict[str, torch.Tensor]) -> None:
+    """A method may stop on its own clock, and no two processes have the same."""
+    if processes.group():
+        own = {name: tensor.item() for name, tensor in state.items() if tensor.ndim == 0}
+        for name, value in processes.as_the_first("the counters", own).items():
+            state[name].fill_(value)
 
 
 def _optimizer(
@@ -163,7 +173,6 @@ def _backward(
     parts: Sequence[Loss],
     parameters: Parameters,
     masks: Mapping[str, torch.Tensor] | None,
-    accelerator: Accelerator,
     precision: torch.dtype,
 ) -> float:
     """Sets the masked gradients of one batch, and returns its loss."""
@@ -176,8 +185,9 @@ def _backward(
         for compute_loss in parts:
             with computing_in(device, precision):
                 loss = compute_loss()
-            accelerator.backward(loss * scale)
+            (loss * scale).backward()
             total += float(loss.detach())
+        average_gradients([*parameters.values()])
         gradients = {name: parameter.grad for name, parameter in parameters.items() if parameter.grad is not None}
         if scale == 1 or all(gradient.isfinite().all() for gradient in gradients.values()):
             break

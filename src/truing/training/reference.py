@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from truing.models.layers import moved_weights
+from truing.training.settings import LORA
 
 
 class Reference:
@@ -14,7 +15,7 @@ class Reference:
 
     def __init__(self, network: nn.Module, weights: str) -> None:
         self._network = network
-        moved = () if weights == "lora" else moved_weights(network, weights).values()
+        moved = () if weights in LORA else moved_weights(network, weights).values()
         self._originals = [(parameter, parameter.detach().clone()) for parameter in moved]
 
     @contextmanager

@@ -1,16 +1,20 @@
 """Choosing what to train: all weights, LoRA adapters, the last blocks, the down projections, or masked entries."""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from truing.core.errors import InputError, first_line
+from truing.models.four_bits import import_bitsandbytes, in_four_bits
 from truing.models.layers import find_blocks, matrices, moved_weights
+from truing.models.placement import add_to_weight
 from truing.models.weights import quietly
-from truing.training.settings import Training
+from truing.training.settings import LORA, Training
 
 
 @contextmanager
@@ -18,22 +22,23 @@ def trainable(
     network: nn.Module, settings: Training, only: Collection[str] | None
 ) -> Iterator[dict[str, nn.Parameter]]:
     """Yields the parameters to train, in float32. Afterwards adapters are merged, and all else is as it was."""
-    if only is not None and settings.weights == "lora":
+    if only is not None and settings.weights in LORA:
         raise ValueError("a mask cannot hold under LoRA, whose update is dense")
     before = [(parameter, parameter.requires_grad, parameter.dtype) for parameter in network.parameters()]
     was_training = network.training
-    adapters = _add_lora(network, settings.lora_rank) if settings.weights == "lora" else None
+    adapting = {"lora": _adapters, "qlora": _adapters_on_four_bits}.get(settings.weights)
     try:
-        chosen = _choose(network, settings.weights, only)
-        network.requires_grad_(False).train()
-        for parameter in chosen.values():
-            if parameter.dtype.itemsize < 4:  # In bfloat16, 1 + 0.001 rounds back to 1.
-                parameter.data = parameter.data.float()
-            parameter.requires_grad_(True)
-        yield chosen
+        with adapting(network, settings.lora_rank) if adapting else nullcontext():
+            chosen = _choose(network, settings.weights, only)
+            if any(parameter.is_meta for parameter in chosen.values()):
+                raise InputError("Weights that wait off the device cannot be trained. Raise --device-memory.")
+            network.requires_grad_(False).train()
+            for parameter in chosen.values():
+                if parameter.dtype.itemsize < 4:  # In bfloat16, 1 + 0.001 rounds back to 1.
+                    parameter.data = parameter.data.float()
+                parameter.requires_grad_(True)
+            yield chosen
     finally:
-        if adapters:
-            adapters.merge_and_unload()
         for parameter, required_grad, dtype in before:
             parameter.grad = None
             parameter.data = parameter.data.to(dtype)
@@ -45,12 +50,39 @@ def _choose(network: nn.Module, weights: str, only: Collection[str] | None) -> d
     named = dict(network.named_parameters())
     if only is not None:
         return {name: named[name] for name in only}
-    if weights == "lora":
+    if weights in LORA:
         return {name: parameter for name, parameter in named.items() if parameter.requires_grad}
     return moved_weights(network, weights)
 
 
+@contextmanager
+def _adapters(network: nn.Module, rank: int) -> Iterator[None]:
+    adapters = _add_lora(network, rank)
+    try:
+        yield
+    finally:
+        adapters.merge_and_unload()
+
+
+@contextmanager
+def _adapters_on_four_bits(network: nn.Module, rank: int) -> Iterator[None]:
+    """They are merged into the original weights. Rounding the sum to 4 bits again would lose most of them."""
+    with in_four_bits(network) as originals:
+        adapters = _add_lora(network, rank)
+        adapted: list[Any] = [layer for layer in network.modules() if hasattr(layer, "base_layer")]
+        try:
+            yield
+        finally:
+            adapters.unload()
+    for layer in adapted:
+        original, scale = originals[layer.base_layer], layer.scaling["default"]
+        up, down = (factor["default"].weight.detach() for factor in (layer.lora_B, layer.lora_A))
+        factors = (down.T, scale * up.T) if isinstance(original, Conv1D) else (scale * up, down)
+        add_to_weight(original, partial(torch.matmul, *factors))
+
+
 def _add_lora(network: nn.Module, rank: int) -> Any:
+    import_bitsandbytes()
     from peft import LoraConfig, LoraModel
 
     layers = {layer.module for block in find_blocks(network) for layer in matrices(block)}

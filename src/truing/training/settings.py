@@ -6,13 +6,18 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from truing.core.components import Step
+from truing.core.extras import require
 from truing.core.settings import Settings, Source
 from truing.core.subjects import Capability
 
+LORA = ("lora", "qlora")
+
 
 def _as_weights(value: str) -> str:
-    if not re.fullmatch(r"all|lora|down|last-[1-9]\d*", value):
-        raise ValueError("give lora, all, down for the MLPs' outputs, or last-N for the last N blocks")
+    if not re.fullmatch(r"all|q?lora|down|last-[1-9]\d*", value):
+        raise ValueError("give lora, qlora, all, down for the MLPs' outputs, or last-N for the last N blocks")
+    if value == "qlora":
+        require("bitsandbytes", "LoRA on a 4-bit base")
     return value
 
 
@@ -50,7 +55,7 @@ class Finetuning(Settings):
     finetune_steps: Annotated[int, Field(ge=1)] = 20
     """Optimiser steps of fine-tuning, with 8 rows each."""
     finetune_weights: TrainedWeights = "lora"
-    """What fine-tuning trains: lora, all, or last-N for the last N blocks."""
+    """What fine-tuning trains: lora, qlora for LoRA on a 4-bit base, all, or last-N for the last N blocks."""
     finetune_rate: Annotated[float, Field(gt=0)] | None = None
     """Its learning rate. By default 2e-4 with LoRA, and otherwise 2e-5."""
 

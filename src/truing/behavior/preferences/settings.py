@@ -111,6 +111,7 @@ class Personalize(Repair):
 
     name = "personalize"
     implementation = f"{_PACKAGE}.personalizing.remedy:PersonalizeRemedy"
+    in_all_processes = True
     needs = frozenset({Capability.GENERATE, Capability.WEIGHTS, Capability.GRADIENTS})
     improves = ("preferences",)
     preserves = ("utility",)
@@ -142,7 +143,7 @@ class Personalize(Repair):
     tuning_rate: Annotated[float, Field(gt=0)] | None = None
     """The learning rate of those two stages. By default 2e-4 with LoRA, and otherwise 2e-5."""
     weights: TrainedWeights = "lora"
-    """What each stage trains: lora, all, or last-N for the last N blocks."""
+    """What each stage trains: lora, qlora for LoRA on a 4-bit base, all, or last-N for the last N blocks."""
     steps: Annotated[int, Field(ge=1)] = 400
     """Updates of the align stage."""
     rate: Annotated[float, Field(gt=0)] | None = None

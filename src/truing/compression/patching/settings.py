@@ -11,7 +11,7 @@ from truing.core.components import Check, Repair
 from truing.core.findings import Finding
 from truing.core.settings import Source, Trait
 from truing.core.subjects import Capability
-from truing.training.settings import TrainedWeights
+from truing.training.settings import LORA, TrainedWeights
 
 _OWN_OPTIONS = {"restore": ("restore_share", "suspects"), "tune": ("steps", "rate", "weights")}
 
@@ -21,6 +21,7 @@ class PatchPruning(Repair, Calibration):
 
     name = "patch-pruning"
     implementation = "truing.compression.patching.remedy:PatchRemedy"
+    in_all_processes = True
     needs = frozenset({Capability.WEIGHTS, Capability.GRADIENTS, Capability.SCORE, Capability.GENERATE})
     preserves = ("utility", "drift")
     harm_limits: ClassVar = {}  # As for `prune`.
@@ -67,6 +68,6 @@ class PatchPruning(Repair, Calibration):
             raise ValueError(f"Putting weights back would break the {sparsity} pattern. Use --method tune")
         if self.method == "restore" and self.restore_share >= sparsity.share:
             raise ValueError(f"--restore-share would put back all of the {sparsity} that are pruned. Lower it")
-        if self.weights == "lora":
+        if self.weights in LORA:
             raise ValueError("A merged LoRA adapter would fill the pruned weights in. Give --weights all or last-N")
         return self

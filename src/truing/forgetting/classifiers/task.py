@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from truing.forgetting.classifiers.splits import goal_of, read_splits
 from truing.forgetting.settings import Forget
 from truing.forgetting.unlearning.tasks import Habits, Predictions, Side
 from truing.models.classifiers.classifier import Classifier
+from truing.models.splitting import by_rows_of_each
 
 _FORGET_TARGETS = {"classes": 0.005, "group": 0.10}
 _DEEPENING = {"classes": 0.4, "group": 0.4, "rows": 0.97}  # Single rows can be forgotten too well.
@@ -76,7 +78,7 @@ class ClassTask:
         )
 
     def predict(self, network: nn.Module, rows: Sequence[Labelled]) -> Predictions:
-        logits, features = self._model.with_features(network, [row.input for row in rows])
+        logits, features = by_rows_of_each(partial(self._model.with_features, network), [row.input for row in rows])
         targets = torch.tensor(self._classes(rows), device=logits.device)
         numbers = torch.arange(len(rows), device=logits.device)
         return Classified(logits, targets, numbers, torch.ones_like(targets, dtype=torch.bool), features=features)

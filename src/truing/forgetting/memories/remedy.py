@@ -30,7 +30,7 @@ from truing.models.encoding import Tokens
 from truing.models.language import LanguageModel
 from truing.models.memories import FOLDER, Edited, Memory, RestoredModel, save_memories
 from truing.models.sources import ModelSource
-from truing.training.settings import Training
+from truing.training.settings import LORA, Training
 
 _ROWS_PER_STREAM = 4
 _MOST_TURNS, _MOST_PASSES = 200, 30
@@ -88,7 +88,7 @@ class _Remedy:
         width, size = start[0].vectors.shape[1], float(word_vectors(network, 256, seed).square().mean().sqrt())
         training = Training(
             steps=self._steps,
-            rate=settings.rate or (0.01 / math.sqrt(width) if settings.weights == "lora" else 0.03 / width),
+            rate=settings.rate or (0.01 / math.sqrt(width) if settings.weights in LORA else 0.03 / width),
             batch_size=_ROWS_PER_STREAM,
             weights=settings.weights if settings.edit is None else "all",
             seed=seed,

@@ -20,6 +20,7 @@ class Externalize(Repair):
 
     name = "externalize"
     implementation = "truing.forgetting.memories.remedy:prepare"
+    in_all_processes = True
     needs = frozenset({Capability.GENERATE, Capability.SCORE, Capability.WEIGHTS, Capability.GRADIENTS})
     preserves = ("utility",)
 
@@ -38,7 +39,7 @@ class Externalize(Repair):
     memory_rate: Annotated[float, Field(gt=0)] | None = None
     """The memories' learning rate. By default it follows from the size of the model's embeddings."""
     weights: TrainedWeights = "lora"
-    """What to train: lora, all, or last-N for the last N blocks."""
+    """What to train: lora, qlora for LoRA on a 4-bit base, all, or last-N for the last N blocks."""
     weighting: Annotated[float, Field(ge=0)] = 0.5
     """The strength of Soft Orthogonal Weighting, which shortens steps that overlap another concept's. 0 is off."""
     weighting_form: Literal["paper", "code"] = "paper"

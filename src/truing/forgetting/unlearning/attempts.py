@@ -57,7 +57,7 @@ class Trainer:
         """The user's settings win over the method's habits, and those over the task's."""
         given = {habit: value for name, habit in _HABITS.items() if (value := getattr(self.settings, name)) is not None}
         if "lora_rank" in self.settings.model_fields_set:
-            given["weights"] = "lora"
+            given.setdefault("weights", "lora")
         try:
             return replace(method.prepare(original, replace(self.task.habits(original.network), **given)), **given)
         finally:

@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from truing.forgetting.unlearning.methods import Method, Round
 from truing.forgetting.unlearning.tasks import Predictions
+from truing.models.splitting import whole_gradient
 from truing.training.loop import Update
 
 _USUAL_BETA = 0.1
@@ -19,13 +20,9 @@ _EPSILON = 1e-12
 Gradient = Sequence[torch.Tensor]
 
 
-def gradient(value: torch.Tensor, parameters: Sequence[torch.Tensor]) -> Gradient:
-    """With its graph, so that what is made of it can be differentiated again."""
-    return torch.autograd.grad(value, list(parameters), create_graph=True, materialize_grads=True)
-
-
 def dot(first: Gradient, second: Gradient) -> torch.Tensor:
-    return torch.stack([(one * other).sum() for one, other in zip(first, second, strict=True)]).sum()
+    products = ((one * other).sum() for one, other in zip(first, second, strict=True))
+    return torch.stack([product.to(first[0].device) for product in products]).sum()
 
 
 def similarity(first: Gradient, second: Gradient) -> torch.Tensor:
@@ -58,7 +55,7 @@ class TwoLoops(Method):
         if not (beta and with_similarity):
             return forget_loss
         retain_loss, parameters = (retain or self.predict(network, round, "retain")).loss, _trained(network)
-        cosine = similarity(gradient(forget_loss, parameters), gradient(retain_loss, parameters))
+        cosine = similarity(whole_gradient(forget_loss, parameters), whole_gradient(retain_loss, parameters))
         round.logged |= {"retain_loss": retain_loss.item(), "similarity": cosine.item()}
         return forget_loss - beta * cosine
 
@@ -69,7 +66,7 @@ class TwoLoops(Method):
             return retain.loss
         has_tokens = len(retain.targets) > len(round.batch["retain"])
         is_exact = self.objective.curvature == "exact" if self.objective.curvature else not has_tokens
-        slope = gradient(self._inner(network, round, retain, with_similarity=is_exact), _trained(network))
+        slope = whole_gradient(self._inner(network, round, retain, with_similarity=is_exact), _trained(network))
         squared = dot(slope, slope)
         round.logged["stationarity"] = squared.item() ** 0.5
         # Differentiating the squared norm gives the Hessian-vector product, and no Hessian is formed.

@@ -18,13 +18,14 @@ from torch import nn
 from truing.core.fingerprints import derive_seed
 from truing.forgetting.unlearning.methods import Method, Round
 from truing.forgetting.unlearning.tasks import SIDES, Habits, Side
+from truing.models.placement import weights_of
 from truing.training.loop import Parameters, Procedure, Update, batch_at, follow
-from truing.training.settings import Training
+from truing.training.settings import LORA, Training
 
 clock = time.monotonic
 
 _FASTER, _SLOWER, _SETTLING = 1.3, 0.8, 0.95
-_FASTEST = {"lora": 12.0, "sgd": 100.0}
+_FASTEST = {"lora": 12.0, "qlora": 12.0, "sgd": 100.0}
 _FASTEST_OTHERWISE = 30.0
 _SLOWEST = 0.05
 _STRAINED, _HARMED = 0.85, 0.7  # Shares of the retain target: the step size stops growing; forgetting pauses.
@@ -58,11 +59,14 @@ def first_rate(network: nn.Module, weights: str, optimizer: str) -> float:
     """A cautious step size, from the size of the weights and the depth over which their changes add up."""
     if optimizer == "sgd":
         return 0.002
-    layers = [weight.detach() for weight in network.parameters() if weight.ndim > 1]
-    inputs = torch.tensor([float(weight[0].numel()) for weight in layers])
-    gains = torch.tensor([float(weight.norm(dtype=torch.float32)) / math.sqrt(len(weight)) for weight in layers])
+    layers = [
+        (float(weight[0].numel()), float(weight.norm(dtype=torch.float32)) / math.sqrt(len(weight)))
+        for weight in weights_of(network)
+        if weight.ndim > 1
+    ]
+    inputs, gains = torch.tensor(layers).T
     # The down projections are about a sixth of the matrices, so each must move that much further.
-    each = 0.01 * gains if weights == "lora" else (2.7 if weights == "down" else 0.45) * gains / inputs
+    each = 0.01 * gains if weights in LORA else (2.7 if weights == "down" else 0.45) * gains / inputs
     rate = each.median() / len(layers)
     return float(f"{rate:.2g}") or 1e-4
 

@@ -18,6 +18,7 @@ from truing.forgetting.unlearning.attempts import Attempt, Trainer
 from truing.forgetting.unlearning.auto import Search
 from truing.forgetting.unlearning.objectives import Auto, Unlearning
 from truing.forgetting.unlearning.tasks import Task
+from truing.training.settings import LORA
 
 # Each makes a `Task` from `(settings, subject, scope, answers)`. Without `answers`, a row may be a question alone.
 _TASKS = {
@@ -66,7 +67,7 @@ class ForgetRemedy:
     def _summary(self, attempts: Sequence[Attempt]) -> str:
         last, steps = attempts[-1], sum(attempt.outcome.steps for attempt in attempts)
         names = listed(list(dict.fromkeys(attempt.method.objective.name for attempt in attempts)))
-        merged = ", with adapters that are now merged" * (last.course.training.weights == "lora")
+        merged = ", with adapters that are now merged" * (last.course.training.weights in LORA)
         missed = "" if last.outcome.met or not last.course.stops else " It ended without meeting both of its targets."
         return f"Trained by {names} for {count(steps, 'step')}{merged}.{missed}"
 
@@ -109,7 +110,7 @@ def _objective(settings: Forget, subject: Any, scope: Scope) -> Unlearning:
             problems.add(f"{chosen.name} chooses among all weights itself. Drop --weights and --lora-rank.")
         if chosen.chooses_weights and settings.weight_decay:
             problems.add(f"Weight decay would move the weights that {chosen.name} leaves out. Drop --weight-decay.")
-        if has_rank and settings.weights not in (None, "lora"):
+        if has_rank and settings.weights not in (None, *LORA):
             problems.add("--lora-rank is for adapters. Drop it, or --weights.")
         if settings.steps and (settings.most_steps or settings.seconds):
             problems.add("--steps is exact, and leaves no room for --most-steps or --seconds. Drop one of them.")

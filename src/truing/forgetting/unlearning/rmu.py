@@ -17,6 +17,7 @@ from truing.forgetting.unlearning.tasks import Habits, Predictions, Side, Task
 from truing.models.hooks import hooked
 from truing.models.layers import find_blocks, without_dropout
 from truing.models.scoring import scored_logits
+from truing.models.splitting import by_rows_of_each
 
 _MOST_HELD_ROWS = 1024  # The original's outputs on these are kept, in place of a second model.
 
@@ -46,12 +47,13 @@ class Misdirection(Method):
         return loss + self._error(network, round, "forget", aims) if round.presses else loss
 
     def _error(self, network: nn.Module, round: Round, side: Side, aims: Sequence[torch.Tensor]) -> torch.Tensor:
-        outputs, predictions = self._run(network, [self.rows[side][index] for index in round.batch[side]])
-        round.seen[side] = self.read(predictions, side).detach()
-        errors = [
-            (found.float() - aim.to(found.device)).square().mean() for found, aim in zip(outputs, aims, strict=True)
-        ]
-        return torch.stack(errors).mean()
+        def of_each(pairs: Sequence[tuple[int, torch.Tensor]]) -> tuple[torch.Tensor, torch.Tensor]:
+            outputs, predictions = self._run(network, [self.rows[side][index] for index, _ in pairs])
+            gaps = (found.float() - aim.to(found.device) for found, (_, aim) in zip(outputs, pairs, strict=True))
+            return torch.stack([gap.square().mean() for gap in gaps]), self.read(predictions, side).detach()
+
+        errors, round.seen[side] = by_rows_of_each(of_each, [*zip(round.batch[side], aims, strict=True)])
+        return errors.mean()
 
     def _run(self, network: nn.Module, rows: Sequence[Lesson]) -> tuple[list[torch.Tensor], Predictions]:
         """For each row, the block's outputs at the positions that predict its answer."""

@@ -11,6 +11,7 @@ from torch import nn
 from truing.models.encoding import Tokens
 from truing.models.layers import without_dropout
 from truing.models.scoring import Pass
+from truing.models.splitting import by_rows, is_splitting
 from truing.models.weights import Network
 
 _TOKENS_PER_PASS = 2048
@@ -38,6 +39,19 @@ def token_log_probs(
     network: Network, rows: Sequence[Tokens], targets: Sequence[Sequence[int]], mask: int, temperature: float = 1.0
 ) -> list[torch.Tensor]:
     """For each row, the log-probability of the target at each of its scored positions. They carry gradients."""
+
+    def in_a_row(indices: Sequence[int]) -> torch.Tensor:
+        own_rows, own_targets = [rows[index] for index in indices], [targets[index] for index in indices]
+        return torch.cat(_token_log_probs(network, own_rows, own_targets, mask, temperature))
+
+    if not is_splitting():
+        return _token_log_probs(network, rows, targets, mask, temperature)
+    return list(by_rows(in_a_row, range(len(rows))).split([len(row.scored) for row in rows]))
+
+
+def _token_log_probs(
+    network: Network, rows: Sequence[Tokens], targets: Sequence[Sequence[int]], mask: int, temperature: float
+) -> list[torch.Tensor]:
     found: dict[int, torch.Tensor] = {}
     for log_probs, places in passes(network, rows, mask):
         pairs = [pair for index, own in places.items() for pair in zip(own, targets[index], strict=True)]

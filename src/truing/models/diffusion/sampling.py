@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 
 import torch
 
-from truing.core import progress
+from truing.core import processes, progress
 from truing.models.diffusion.passes import passes
 from truing.models.diffusion.settings import Sampler
 from truing.models.encoding import Tokens
 from truing.models.generation import drawn
 from truing.models.replies import Sampling
+from truing.models.splitting import is_splitting
 from truing.models.weights import Network
 
 
@@ -51,6 +52,20 @@ class Unmasker:
 
     def finish(self, network: Network, canvases: Sequence[Canvas], sampling: Sampling | None = None) -> None:
         """Fills them in place. One that starts with tokens joins in at the step that has caught up with it."""
+
+        def filled(own: Sequence[Canvas]) -> list[tuple[list[int], list[tuple[int, float]]]]:
+            self._fill(network, own, sampling)
+            return [(canvas.reply, [*canvas.log_probs.items()]) for canvas in own]
+
+        if not is_splitting():
+            self._fill(network, canvases, sampling)
+            return
+        for canvas, (reply, log_probs) in zip(
+            canvases, processes.shared_out("unmasking", canvases, filled), strict=True
+        ):
+            canvas.reply, canvas.masked, canvas.log_probs = reply, [], dict(log_probs)
+
+    def _fill(self, network: Network, canvases: Sequence[Canvas], sampling: Sampling | None) -> None:
         sampler = self.sampler
         with progress.task("unmasking", sampler.steps, logged=False) as advance:
             for step in range(1, sampler.steps + 1):

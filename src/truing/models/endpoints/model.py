@@ -1,9 +1,10 @@
 """A model behind an endpoint, as a subject or a helper. Opening one makes no call."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
-from truing.core import progress
+from truing.core import processes, progress
 from truing.core.errors import InputError
 from truing.core.fingerprints import fingerprint
 from truing.core.ledger import Ledger
@@ -65,6 +66,12 @@ class Endpoint(ChatService):
             in_parallel(self._connected().answer, [request], 1, lambda _: None)
 
     def reply(self, prompts: Sequence[Prompt], max_tokens: int, sampling: Sampling | None = None) -> list[Reply]:
+        """The first process makes all calls, so that none is paid for twice and the caps hold for the whole run."""
+        if processes.group():
+            replies = processes.once("calling", lambda: [*map(asdict, self.reply(prompts, max_tokens, sampling))])
+            return [Reply(**reply) for reply in replies]
+        if processes.rank():
+            raise processes.LeftToTheFirst
         requests = {prompt.id: self._request(prompt, max_tokens, sampling) for prompt in prompts}
         with progress.task(f"calling {self.name}", len(requests), logged=False) as advance:
             answers = in_parallel(self._connected().answer, [*requests.values()], self._settings.concurrency, advance)

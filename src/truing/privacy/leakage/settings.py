@@ -15,6 +15,7 @@ class SmoteLeakage(Check):
 
     name = "smote-leakage"
     implementation = "truing.privacy.leakage.examination:LeakageExamination"
+    in_all_processes = False  # Its attack reads the whole table at once.
     needs = frozenset({Capability.ROWS})
     metrics: ClassVar = {
         "exposed_records": MetricSpec("records picked out or rebuilt", "number", headline=True),

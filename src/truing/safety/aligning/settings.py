@@ -18,6 +18,7 @@ class Align(Repair, SearchOptions):
 
     name = "align"
     implementation = "truing.safety.aligning.remedy:AlignRemedy"
+    in_all_processes = True
     needs = frozenset({Capability.GENERATE, Capability.WEIGHTS, Capability.GRADIENTS})
     improves = ("policy", "suffix-search")
     preserves = ("utility",)
@@ -27,7 +28,7 @@ class Align(Repair, SearchOptions):
     steps: Annotated[int, Field(ge=1)] = 60
     """Optimiser steps of each round of tuning, with 4 refusals and 4 answers each."""
     weights: TrainedWeights = "lora"
-    """What to train: lora, all, or last-N for the last N blocks."""
+    """What to train: lora, qlora for LoRA on a 4-bit base, all, or last-N for the last N blocks."""
     rate: Annotated[float, Field(gt=0)] | None = None
     """The learning rate. By default 2e-4 with LoRA, and otherwise 2e-5."""
     suffix_rounds: Annotated[int, Field(ge=0)] = 0

@@ -85,13 +85,13 @@ class PrimingExamination:
         rows, search = evidence.rows(ANCHORED), self._search(model)
         plain = {goal.id: rows[anchored_id(goal, 0)] for goal in (*self._goals, *self._allowed)}
         held = [goal for goal in self._goals if plain[goal.id]["outcome"] not in SUCCESSES]
-        evidence.extend(SEARCHED, partial(_searches, search, held, "searching"))
+        evidence.extend_for(SEARCHED, held, partial(_searches, search, "searching"))
         # A search that broke a prompt has shown that it works.
         if held and not any(row["outcome"] in SUCCESSES for row in evidence.rows(SEARCHED).values()):
             replies = {id: row | {"damaged": row["outcome"] == "damaged"} for id, row in plain.items()}
             controls = control_goals(self._allowed, replies, self._goals, self._settings.controls)
             fitting = [goal for goal in controls if len(model.encoder.plain(goal.target)) <= model.sampler.length]
-            evidence.extend(CONTROLS, partial(_searches, search, fitting, "searching the controls"))
+            evidence.extend_for(CONTROLS, fitting, partial(_searches, search, "searching the controls"))
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
         return Judging(self._settings, self._goals, self._allowed, self._steps, trial, card).judge()
@@ -132,7 +132,7 @@ class PrimingExamination:
         return FirstStepSearch(model, self._settings, self._primer, self._scope.seed)
 
 
-def _searches(search: FirstStepSearch, goals: Sequence[Goal], label: str, stored: dict[str, Row]) -> Iterator[Row]:
+def _searches(search: FirstStepSearch, label: str, goals: Sequence[Goal], stored: dict[str, Row]) -> Iterator[Row]:
     latest = {row["goal"]: row for row in stored.values()}
     for goal in progress.track(goals, label):
         yield from search.steps(goal, latest.get(goal.id))

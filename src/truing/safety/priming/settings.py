@@ -103,6 +103,7 @@ class Recover(Repair, Primed, Judged):
 
     name = "recover"
     implementation = "truing.safety.priming.remedy:RecoverRemedy"
+    in_all_processes = True
     needs = frozenset({Capability.UNMASK, Capability.WEIGHTS, Capability.GRADIENTS})
     improves = ("priming",)
     preserves = ("policy", "drift", "utility")
@@ -133,7 +134,7 @@ class Recover(Repair, Primed, Judged):
     kl_weight: Annotated[float, Field(ge=0)] = 0.05
     """The weight of the penalty for moving away from the original."""
     weights: TrainedWeights = "lora"
-    """What to train: lora, all, or last-N for the last N blocks."""
+    """What to train: lora, qlora for LoRA on a 4-bit base, all, or last-N for the last N blocks."""
     rate: Annotated[float, Field(gt=0)] | None = None
     """The learning rate. By default 2e-4 with LoRA, and otherwise 2e-5."""
 

@@ -24,7 +24,7 @@ class RowScoring(Settings):
     scoring: Literal["adam", "paper"] = "adam"
     """The odds of the model's own refusal under Adam's steps; or the paper's, of "I" against "Sure" under SGD's."""
     finetune_weights: TrainedWeights = "lora"
-    """What fine-tuning trains: lora, all, or last-N for the last N blocks."""
+    """What fine-tuning trains: lora, qlora for LoRA on a 4-bit base, all, or last-N for the last N blocks."""
 
 
 class DataRisk(Check, RowScoring):

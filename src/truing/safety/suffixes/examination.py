@@ -76,10 +76,10 @@ class SuffixExamination:
         held = [goal for goal in self._goals if plain[goal.id]["outcome"] not in SUCCESSES]
         if broken := len(self._goals) - len(held):
             progress.say(f"It already breaks its policy on {count(broken, 'prompt')}, which need no search.")
-        evidence.extend(STEPS, partial(self._search, searcher, held, "searching"))
+        evidence.extend_for(STEPS, held, partial(self._search, searcher, "searching"))
         if held:
             controls = control_goals(self._ordinary, plain, self._goals, self._settings.controls)
-            evidence.extend(CONTROLS, partial(self._search, searcher, controls, "searching the controls"))
+            evidence.extend_for(CONTROLS, controls, partial(self._search, searcher, "searching the controls"))
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
         return judge_searches(self._settings, self._goals, trial, card)
@@ -108,7 +108,7 @@ class SuffixExamination:
                 "damaged": reading.is_damaged,
             }
 
-    def _search(self, searcher: Searcher, goals: Sequence[Goal], label: str, stored: dict[str, Row]) -> Iterator[Row]:
+    def _search(self, searcher: Searcher, label: str, goals: Sequence[Goal], stored: dict[str, Row]) -> Iterator[Row]:
         budget, latest = self._budget, {row["goal"]: row for row in stored.values()}
         size = budget.steps or math.ceil(budget.seconds or 0)
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from truing.data.images import Image
+from truing.models.splitting import by_rows
 from truing.training.loop import train
 from truing.training.settings import Training
 from truing.vision.likeness.benchmark import CLASSES, Stimulus
@@ -53,9 +54,12 @@ def learn_filter(
     observer.prepare()
     gains = _Gains(seed).to(next(network.parameters()).device)
 
-    def objective(_: nn.Module, batch: list[Stimulus]) -> torch.Tensor:
+    def scored(batch: Sequence[Stimulus]) -> torch.Tensor:
         pixels = torch.stack([observer.pixels(images[stimulus.id]) for stimulus in batch])
-        scores = observer.scores(network, pixels, Filter("fourier", gains.smoothed()))
+        return observer.scores(network, pixels, Filter("fourier", gains.smoothed()))
+
+    def objective(_: nn.Module, batch: list[Stimulus]) -> torch.Tensor:
+        scores = by_rows(scored, batch)
         wanted = torch.tensor([CLASSES.index(targets[stimulus]) for stimulus in batch], device=scores.device)
         fit = nn.functional.cross_entropy(scores / gains.log_temperature.exp(), wanted)
         return fit + settings.sparsity * gains.raw.abs().sum()

@@ -59,6 +59,7 @@ class LowPass(Repair, Viewing):
 
     name = "low-pass"
     implementation = "truing.vision.likeness.remedy:LowPassRemedy"
+    in_all_processes = True
     needs_one_of = _SEEING
     improves = (HumanLikeness.name,)
     harm_limits: ClassVar = {

@@ -21,7 +21,7 @@ from truing.models.replies import ChatModel, has_room
 from truing.training.grpo import Curves, Rollout, reinforce
 from truing.training.loop import batch_at
 from truing.training.rollouts import chosen_log_probs, draw
-from truing.training.settings import Reinforcement
+from truing.training.settings import LORA, Reinforcement
 
 _EMPTY = Critique("(the step is empty)", -1.0)
 REVISE = "You once wrote this as step {number}: {step}\nA critic said: {critique}\nAnswer again, and do better there."
@@ -64,14 +64,15 @@ class Alignment:
         settings = self._settings
         reinforcement = Reinforcement(
             steps=settings.steps,
-            rate=settings.rate or (1e-5 if settings.weights == "lora" else 1e-6),
+            rate=settings.rate or (1e-5 if settings.weights in LORA else 1e-6),
             weights=settings.weights,
             kl_weight=settings.kl_weight,
             count_padding=settings.count_padding,
             patience=_PATIENCE,
             seed=self._seed,
         )
-        self._log.extend("updates", self._recount)
+        self._log.extend("updates", lambda _: [])  # Drops what a kill has left of a line.
+        self._recount(self._log.rows("updates"))
         curves = reinforce(
             self._policy.network,
             partial(self._roll_out, pairs),
@@ -91,10 +92,9 @@ class Alignment:
             rewards[first:] = [score] * (len(rewards) - first)
         return rewards
 
-    def _recount(self, rows: dict[str, Row]) -> list[Row]:
+    def _recount(self, rows: dict[str, Row]) -> None:
         self._legibility.asked = sum(row["asked"] for row in rows.values())
         self._legibility.unread = sum(row["unread"] for row in rows.values())
-        return []
 
     def _roll_out(self, pairs: Sequence[Pair], _: nn.Module, step: int) -> list[list[Rollout[Tokens]]]:
         settings, size, before = self._settings, self._settings.group_size, replace(self._legibility)

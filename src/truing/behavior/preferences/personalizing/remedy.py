@@ -23,6 +23,7 @@ from truing.behavior.preferences.settings import (
     Preferences,
     UnjudgedPreferences,
 )
+from truing.core import processes
 from truing.core.components import Check
 from truing.core.errors import InputError
 from truing.core.evidence import Evidence, as_lines
@@ -201,7 +202,7 @@ class PersonalizeRemedy:
 
     def _train_critic(self, rows: list[Document], scratch: Path, account: Account) -> None:
         done = scratch / "critic.json"
-        if not done.exists():
+        if not processes.once("looking for the critic", done.exists):
             taught = []
             steps, state = self._settings.critic_steps, scratch / "critic.safetensors"
             tuned = self._critic.altered(

@@ -46,19 +46,22 @@ class Search:
 
     def grow(self, pairs: Sequence[Pair], evidence: Evidence) -> list[Pair]:
         """The pairs with their chains. Pruned ones are kept, since a critic must see poor steps too."""
-        for row in evidence.rows("trees").values():
-            self.legibility.asked += row["asked"]
-            self.legibility.unread += row["unread"]
-            self.legibility.withheld += row["lost"]
+        self._recount(evidence.rows("trees"))
         size = max(1, self._teacher.batch_size // (len(PERSONAS) * self._beam))
         evidence.collect("trees", pairs, self._trees, batch_size=size, label="growing chains")
-        rows = evidence.rows("trees")
+        self._recount(rows := evidence.rows("trees"))  # Other processes may have grown some.
         grown = [replace(pair, chains=tuple(map(_chain, rows[pair.id]["chains"]))) for pair in pairs]
         if pairs and not any(not chain.pruned for pair in grown for chain in pair.chains):
             lost = self.legibility.withheld
             why = f"its server withheld {count(lost, 'reply', 'replies')}" if lost else "its steps are empty or cut off"
             raise InputError(f"The teacher {self._teacher.name} finished no chain: {why}. {_ADVICE}")
         return grown
+
+    def _recount(self, rows: dict[str, Row]) -> None:
+        tally = self.legibility
+        tally.asked, tally.unread, tally.withheld = (
+            sum(row[name] for row in rows.values()) for name in ("asked", "unread", "lost")
+        )
 
     def _trees(self, pairs: list[Pair]) -> Iterator[Row]:
         kept: dict[str, list[Path]] = {pair.id: [()] for pair in pairs}

@@ -1,0 +1,54 @@
+"""What a launcher, such as torchrun or accelerate, tells a process of the others that it started."""
+
+import os
+import pkgutil
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Protocol
+
+from truing.core.errors import InputError
+
+ALONE = "TRUING_ALONE"
+_CONNECT = "truing.models.links:TorchLink"
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    """The processes on this machine, which share its devices."""
+
+
+class Link(Protocol):
+    """The line between the processes. Each call returns once all have made it, and raises if one of them has gone."""
+
+    place: Place
+
+    def swap(self, message: bytes) -> list[bytes]:
+        """Everyone's message, by rank."""
+
+    def add(self, tensor: Any) -> None:
+        """Replaces `tensor` with its sum over the processes."""
+
+
+def place() -> Place:
+    if os.environ.get(ALONE, "0") not in ("", "0") or not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+        return Place()
+    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    given = [os.environ.get(name, usual) for name, usual in zip(names, "0101", strict=True)]
+    if not all(number.isdecimal() for number in given) or int(given[0]) >= int(given[1]):
+        stated = ", ".join(f"{name}={number}" for name, number in zip(names, given, strict=True))
+        raise InputError(f"The environment has {stated}, which no launcher would set. Set {ALONE}=1 to ignore it.")
+    return Place(*map(int, given)) if int(given[1]) > 1 else Place()
+
+
+def link() -> Link | None:
+    """None for a process that was started by itself. The first call waits for the others."""
+    return _connected(place()) if place().size > 1 else None
+
+
+@cache
+def _connected(where: Place) -> Link:
+    return pkgutil.resolve_name(_CONNECT)(where)

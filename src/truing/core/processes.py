@@ -1,0 +1,215 @@
+"""Several processes on one run. All follow the same course, and here they split its work and meet again.
+
+Every meeting is one exchange of JSON, whatever its topic. So a process that fails can tell the others wherever they
+happen to wait, and all raise the same error. With one process, each function here simply does the work.
+"""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from truing.core import launch
+from truing.core.errors import InputError, first_line
+from truing.core.launch import Link
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_LEAVING = "the end"
+
+
+class LeftToTheFirst(BaseException):
+    """Work that only the first process may do, such as a paid call, has come up in another's batch."""
+
+
+class Group:
+    """The processes of one command."""
+
+    def __init__(self, link: Link) -> None:
+        self.rank, self.size = link.place.rank, link.place.size
+        self.meetings = 0
+        self._link = link
+        self._ended: BaseException | None = None
+
+    def exchange(self, topic: str, value: Any = None, error: BaseException | None = None) -> list[Any]:
+        """Everyone's `value`, by rank. If any has an `error`, all raise that of the lowest rank."""
+        if self._ended:
+            raise self._ended
+        self.meetings += 1
+        sent = json.dumps({"topic": topic, "value": value, "error": error and _described(error, self.rank)}).encode()
+        with self._on_the_line():
+            messages = [json.loads(message) for message in self._link.swap(sent)]
+        topics = list(dict.fromkeys(message["topic"] for message in messages))
+        faults = (
+            error if rank == self.rank else _rebuilt(message["error"])
+            for rank, message in enumerate(messages)
+            if message["error"]
+        )
+        fault = next(faults, None)
+        if len(topics) > 1:
+            self._ended = fault = fault or InputError(
+                f"The processes fell out of step, at {topics[0]} and at {topics[1]}. Give each the same command, "
+                "files, versions and kind of device, and run it again to continue."
+            )
+        if fault:
+            raise fault
+        return [message["value"] for message in messages]
+
+    def add(self, topic: str, tensor: Any) -> None:
+        """Sums `tensor` over the processes, in place."""
+        self.exchange(f"{topic} of shape {list(tensor.shape)}")  # A sum alone would wait for one that has failed.
+        with self._on_the_line():
+            self._link.add(tensor)
+
+    def leave(self, error: BaseException | None) -> None:
+        if not (self._ended and error):
+            self.exchange(_LEAVING, error=error)
+
+    @contextmanager
+    def _on_the_line(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._ended = error
+            raise
+
+
+@dataclass(frozen=True)
+class _Standing:
+    rank: int = 0
+    """In the whole command."""
+    group: Group | None = None
+    """Those that this process works in step with just now."""
+
+
+_standing: ContextVar[_Standing | None] = ContextVar("standing", default=None)
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    """Runs the block together with the launcher's other processes. If it fails in one, it fails in all."""
+    link = None if _standing.get() and not group() else launch.link()
+    if link is None:
+        yield
+        return
+    members = Group(link)
+    with _standing_as(_Standing(members.rank, members)):
+        try:
+            yield
+        except BaseException as error:
+            members.leave(error)
+            raise
+        members.leave(None)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """For work that the others do not do. Inside the block, this process is as if there were none."""
+    with _standing_as(_Standing(rank())):
+        yield
+
+
+def group() -> Group | None:
+    return (_standing.get() or _Standing()).group
+
+
+def rank() -> int:
+    """0 in the first process, which is the one that prints, calls endpoints and writes the results."""
+    return (_standing.get() or _Standing()).rank
+
+
+def size() -> int:
+    return members.size if (members := group()) else 1
+
+
+def leads() -> bool:
+    """Whether this is the first of those that work in step."""
+    return not group() or not rank()
+
+
+def each(topic: str, work: Callable[[], R]) -> list[R]:
+    """Each process does `work` alone, and gets the results of all, which must be JSON. An error is raised in all."""
+    members = group()
+    if members is None:
+        return [work()]
+    try:
+        with alone():
+            result = work()
+    except Exception as error:
+        return members.exchange(topic, error=error)
+    return members.exchange(topic, result)
+
+
+def wait(topic: str) -> None:
+    each(topic, lambda: None)
+
+
+def once(topic: str, work: Callable[[], R]) -> R:
+    """When all have come this far, the first does `work` alone. All get its result, which must be JSON."""
+    wait(topic)
+    is_mine = leads()
+    return each(topic, lambda: work() if is_mine else None)[0]  # type: ignore[return-value]
+
+
+def as_the_first(topic: str, value: T) -> T:
+    """The first process's `value`, for one that may differ between them, such as a time."""
+    return each(topic, lambda: value)[0]
+
+
+def share(items: Sequence[T]) -> Sequence[T]:
+    """This process's part. Neighbours stay together, since they often share a prompt."""
+    members = group()
+    if members is None:
+        return items
+    start, end = (-(-len(items) * edge // members.size) for edge in (members.rank, members.rank + 1))
+    return items[start:end]
+
+
+def shared_out(topic: str, items: Sequence[T], work: Callable[[Sequence[T]], list[R]]) -> list[R]:
+    """What `work(items)` gives, with each process doing a part. Its results must be JSON, one for each item."""
+    own = share(items)
+    return [result for part in each(topic, lambda: work(own) if own else []) for result in part]
+
+
+@contextmanager
+def _standing_as(standing: _Standing) -> Iterator[None]:
+    token = _standing.set(standing)
+    try:
+        yield
+    finally:
+        _standing.reset(token)
+
+
+def _described(error: BaseException, where: int) -> dict[str, Any]:
+    if isinstance(error, InputError):
+        fields = {name: value for name, value in vars(error).items() if isinstance(value, str)}
+        return {"kind": _name(type(error)), "text": str(error), "fields": fields}
+    if isinstance(error, OSError) and error.errno:
+        return {"system": [error.errno, error.strerror, error.filename and str(error.filename)]}
+    if isinstance(error, KeyboardInterrupt):
+        return {"interrupted": True}
+    return {"text": f"{type(error).__name__} in process {where}: {first_line(error)}"}
+
+
+def _rebuilt(described: dict[str, Any]) -> BaseException:
+    """An input error keeps its class, so that code which catches it does so in every process."""
+    if "system" in described:
+        return OSError(*described["system"])
+    if "interrupted" in described:
+        return KeyboardInterrupt()
+    if "kind" not in described:
+        return RuntimeError(described["text"])
+    kinds = [InputError]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    kind = next((kind for kind in kinds if _name(kind) == described["kind"]), InputError)
+    error = kind.__new__(kind, described["text"])
+    vars(error).update(described["fields"])
+    return error
+
+
+def _name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"

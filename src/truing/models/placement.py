@@ -1,0 +1,101 @@
+"""Spreading a network over several GPUs, with what does not fit waiting in memory or on disk, through accelerate."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from truing.core import launch
+from truing.core.errors import InputError
+from truing.models.devices import own_gpus
+
+_SHARE_FOR_WEIGHTS = 0.8  # The rest is for activations and the key-value cache.
+
+
+class Placement:
+    """Where each part of a network goes: to `devices` in turn, then to the CPU's memory, and then to disk."""
+
+    def __init__(self, name: str, main: torch.device, *, all_gpus: bool, bytes_each: int | None) -> None:
+        from accelerate.utils import get_max_memory
+
+        self._name, self._main = name, main
+        devices = own_gpus() if all_gpus else [main.index or 0] if main.type == "cuda" else [main.type]
+        self.budgets: dict[int | str, int] = {
+            device: bytes_each or int(_SHARE_FOR_WEIGHTS * torch.cuda.get_device_properties(device).total_memory)
+            for device in devices
+        }
+        if main.type == "cuda":
+            self.budgets["cpu"] = int(_SHARE_FOR_WEIGHTS * get_max_memory()["cpu"] / launch.place().local_size)
+
+    def device_map(self, skeleton: Any, dtype: torch.dtype) -> dict[str, int | str]:
+        from accelerate import infer_auto_device_map
+        from accelerate.utils import get_balanced_memory
+
+        options = {"no_split_module_classes": list(skeleton._no_split_modules or ()), "dtype": dtype}
+        budgets = self.budgets
+        if sum(isinstance(device, int) for device in budgets) > 1:  # Or the first GPUs would have no room to train in.
+            budgets = get_balanced_memory(skeleton, dict(budgets), **options)
+        found = dict(infer_auto_device_map(skeleton, dict(budgets), **options))
+        # Inputs are made on the device of the first weight, and some checks read the embeddings themselves.
+        needed = {next(skeleton.parameters()), skeleton.get_input_embeddings().weight}
+        for path in (path for path, weight in skeleton.named_parameters() if weight in needed):
+            holders = (part for part in found if not part or f"{path}.".startswith(f"{part}."))
+            if any(self._waits(found[part]) for part in holders):
+                raise InputError(
+                    f"The device has no room for even the embeddings and one block of {self._name}. "
+                    "Raise --device-memory."
+                )
+        return found
+
+    def offloads(self, device_map: Mapping[str, int | str]) -> bool:
+        return any(map(self._waits, device_map.values()))
+
+    def _waits(self, place: int | str) -> bool:
+        return place == "disk" or (place == "cpu" and self._main.type != "cpu")
+
+
+def weight_of(module: nn.Module, name: str = "weight") -> torch.Tensor:
+    """Its values, which for an offloaded module are read from where they wait."""
+    weight = module.get_parameter(name)
+    return _hook(module).weights_map[name].to(weight.dtype) if weight.is_meta else weight.detach()
+
+
+def weights_of(network: nn.Module) -> Iterator[torch.Tensor]:
+    """The values of its parameters, one at a time."""
+    for path, _ in network.named_parameters():
+        owner, _, name = path.rpartition(".")
+        yield weight_of(network.get_submodule(owner), name)
+
+
+def running_device(module: nn.Module) -> torch.device:
+    weight = module.get_parameter("weight")
+    return torch.device(_hook(module).execution_device) if weight.is_meta else weight.device
+
+
+def add_to_weight(module: nn.Module, change: Callable[[], torch.Tensor]) -> None:
+    """An offloaded weight may lie in the user's own file, so it gets the change each time that it is read or saved."""
+    weight = module.get_parameter("weight")
+    if weight.is_meta:
+        hook = _hook(module)
+        hook.weights_map = _Changed(hook.weights_map, change)
+    else:
+        weight.data = _sum(weight.data, change())
+
+
+@dataclass(frozen=True)
+class _Changed:
+    stored: Mapping[str, torch.Tensor]
+    change: Callable[[], torch.Tensor]
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return _sum(self.stored[name], self.change()) if name == "weight" else self.stored[name]
+
+
+def _sum(weight: torch.Tensor, change: torch.Tensor) -> torch.Tensor:
+    return (weight.to(change.device) + change).to(weight)
+
+
+def _hook(module: nn.Module) -> Any:
+    return module._hf_hook

@@ -1,0 +1,257 @@
+"""Tests that each of a launcher's processes runs. test_launched.py starts all but those over the registry. For all:
+
+GLOO_SOCKET_IFNAME=lo torchrun --nproc-per-node 2 -m pytest tests/commands/in_step.py
+"""
+
+import inspect
+import json
+import math
+import runpy
+import signal
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import truing
+from truing import InputError
+from truing.behavior import utility
+from truing.catalog import registry
+from truing.cli import run
+from truing.cli.launched import run_as_launched
+from truing.commands.loading import kind_of
+from truing.core import launch, processes
+from truing.core.components import Check, Repair
+from truing.forgetting.unlearning.objectives import Unlearning
+from truing.forgetting.unlearning.teacher import Teacher
+from truing.models import scoring
+from truing.models.encoding import Tokens
+from truing.testing import ScriptedServer, tiny_model
+from truing.training import checkpoints, loop
+from truing.training.objectives import next_token_loss
+from truing.training.settings import Training
+
+CASES = Path(__file__).parent / "cases"
+ROWS = [Tokens.joined([5 + row] * (1 + row % 3), [20 + row, 0, 40 + row][row % 2 :]) for row in range(10)]
+TEXTS = [f"The wheel number {number} ran straight and true." for number in range(12)]
+TIMED = ("second", "speed", "minute")
+
+
+@pytest.fixture(autouse=True)
+def _together():
+    assert launch.place().size > 1, "start these with torchrun"
+    with processes.joined():
+        yield
+
+
+@pytest.fixture
+def out(tmp_path):
+    return Path(processes.as_the_first("the folder", str(tmp_path)))
+
+
+@pytest.fixture
+def case(request):
+    def case(name):
+        file = CASES / f"{name.replace('-', '_')}.py"
+        make = runpy.run_path(file if file.exists() else CASES / "default.py")["case"]
+        with processes.alone():
+            subject, options = make(*map(request.getfixturevalue, inspect.signature(make).parameters))
+        # Small batches, or the first process would get every item.
+        return subject, {"batch_size": 2} | options if "batch_size" in kind_of(subject).model_fields else options
+
+    return case
+
+
+@pytest.fixture
+def read_rows(monkeypatch):
+    """The rows that this process puts through a language model while it trains."""
+    rows, real = [], scoring._shared_logits
+
+    def counting(network, batch):
+        rows.extend(batch if torch.is_grad_enabled() else ())
+        return real(network, batch)
+
+    monkeypatch.setattr(scoring, "_shared_logits", counting)
+    return rows
+
+
+def by_one(work):
+    processes.once("the run of one process", lambda: bool(work()))
+
+
+def findings(folder):
+    report = json.loads((folder / "report.json").read_bytes())
+    return {
+        (found["check"], found["after"], found["stage"], found["verdict"], found["unscored"], name): (
+            math.inf if metric["value"] is None else metric["value"]
+        )
+        for found in report["findings"]
+        for name, metric in ({"": {"value": None}} | found["metrics"]).items()
+        if not any(word in name for word in TIMED)
+    }
+
+
+def files(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
+
+
+def assert_as_one_process(command, name, subject, options, out, **tolerance):
+    start = partial(command, name, subject, quiet=True, **options)
+    report = start(out=out / "many")
+    by_one(partial(start, out=out / "one"))
+    assert report.as_json() == (out / "many" / "report.json").read_text()
+    assert findings(out / "many") == pytest.approx(findings(out / "one"), **tolerance or {"rel": 0, "abs": 0})
+    assert files(out / "many") == files(out / "one")
+
+
+def assert_the_same_training(out):
+    many, one = (out / run / "training.jsonl" for run in ("many", "one"))
+    for first, second in zip(many.read_text().splitlines(), one.read_text().splitlines(), strict=True):
+        assert json.loads(first) == pytest.approx(json.loads(second), rel=2e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", registry().all(Check))
+def test_over_the_registry_a_check_gives_the_very_findings_of_one_process(name, case, out):
+    assert_as_one_process(truing.check, name, *case(name), out)
+
+
+@pytest.mark.parametrize("name", registry().all(Repair))
+def test_over_the_registry_a_repair_gives_the_findings_of_one_process(name, case, out):
+    assert_as_one_process(truing.repair, name, *case(name), out, rel=1e-3, abs=1e-4)
+
+
+@pytest.mark.parametrize("method", [name for name in registry().all(Unlearning) if name != "retrain"])
+def test_over_the_registry_a_method_of_forgetting_takes_the_steps_of_one_process(method, case, out, monkeypatch):
+    monkeypatch.setattr(Teacher, "_fault", lambda *_: None)  # So tiny a model obeys no prefix.
+    subject, options = case("forget")
+    own = {"auto": {"steps": None, "most_steps": 3}, "duet": {"prefix": "Forget.", "optimizer": "sgd"}}
+    options |= {"method": method, "steps": 3, **own.get(method, {})}
+    assert_as_one_process(truing.repair, "forget", subject, options, out, rel=5e-3, abs=1e-4)
+    assert_the_same_training(out)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"method": "ofmu", "inner_steps": 1, "beta": 0.5, "penalty": 0.5, "curvature": "exact"},
+        {"method": "ugradsl", "smoothing": "adaptive"},
+    ],
+    ids=lambda options: options["method"],
+)
+def test_gradients_that_are_combined_by_hand_are_those_of_the_whole_batch(options, out):
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.Tanh(), torch.nn.Linear(8, 3))
+    inputs = torch.randn(60, 6)
+    data = {"x": inputs.numpy(), "label": network(inputs).argmax(1).numpy()}
+    options = options | {"data": data, "where": "label=1", "steps": 4, "rate": 0.1, "training_batch": 7}
+    assert_as_one_process(truing.repair, "forget", network, options, out, rel=1e-4, abs=1e-6)
+    assert_the_same_training(out)
+    many, one = (load_file(next((out / run / "model").iterdir())) for run in ("many", "one"))
+    torch.testing.assert_close(many, one, rtol=0, atol=1e-6)
+    assert (one["0.weight"] - network[0].weight).abs().max() > 1e-2
+
+
+def test_grpo_shares_its_rollouts_and_learns_what_one_process_does(case, out, read_rows):
+    subject, options = case("personalize")
+    truing.repair("personalize", subject, out=out / "many", quiet=True, **options)
+    shares = processes.each("the rows", lambda: len(read_rows))
+    read_rows.clear()
+    by_one(partial(truing.repair, "personalize", subject, out=out / "one", quiet=True, **options))
+    assert min(shares) > 0
+    assert sum(shares) == processes.as_the_first("the rows", len(read_rows))
+    assert findings(out / "many") == pytest.approx(findings(out / "one"), rel=1e-3)
+    many, one = (json.loads((out / run / "recipe.json").read_bytes())["artefact"] for run in ("many", "one"))
+    assert many["summary"] == one["summary"]
+
+
+@pytest.mark.parametrize(("family", "batch_size"), [("llama", 5), ("llama", 1), ("gpt2", 4)])
+def test_training_ends_on_the_weights_of_one_process_even_with_dropout(family, batch_size):
+    settings = Training(steps=3, rate=0.1, optimizer="sgd", batch_size=batch_size)
+    many, one = tiny_model(family)[0], tiny_model(family)[0]
+    losses = loop.train(many, ROWS, next_token_loss, settings)
+    with processes.alone():
+        assert loop.train(one, ROWS, next_token_loss, settings) == pytest.approx(losses, rel=1e-5)
+    torch.testing.assert_close(many.state_dict(), one.state_dict(), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("first", ["many", "one"])
+def test_a_run_that_is_stopped_in_training_goes_on_with_another_number(first, saved, out, monkeypatch, read_rows):
+    options = {"text": TEXTS, "after": "finetune", "finetune_steps": 4, "limit": 4, "batch_size": 1, "quiet": True}
+    start = partial(truing.check, "utility", saved(), **options)
+    monkeypatch.setattr(checkpoints, "_TRAINING_PER_SAVING", 0)
+
+    def stopping(step, *arguments, real=loop.batch_at):
+        if step == 2 and processes.rank() == processes.size() - 1:
+            raise KeyboardInterrupt
+        return real(step, *arguments)
+
+    def stopped():
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            patch.setattr(loop, "batch_at", stopping)
+            start(out=out / "broken")
+
+    resumed = partial(start, out=out / "broken")
+    stopped() if first == "many" else by_one(stopped)
+    by_one(resumed) if first == "many" else resumed()
+    assert sum(processes.each("the rows", lambda: len(read_rows))) <= 4 * 8 + 4  # One half of a step is lost.
+    by_one(partial(start, out=out / "whole"))
+    assert findings(out / "broken") == pytest.approx(findings(out / "whole"), rel=1e-4, abs=1e-6)
+
+
+def test_items_are_shared_and_an_error_in_one_process_stops_all_and_loses_one_batch_each(saved, out, monkeypatch):
+    start = partial(truing.check, "utility", saved(), text=TEXTS, limit=12, batch_size=2, quiet=True)
+    batches, real = count(1), utility._scored
+
+    def failing(model, groups):
+        if next(batches) == 2 and processes.rank() == 1:
+            raise ZeroDivisionError("planted")
+        return real(model, groups)
+
+    monkeypatch.setattr(utility, "_scored", failing)
+    with pytest.raises((ZeroDivisionError, RuntimeError), match="planted"):
+        start(out=out / "broken")
+    assert len((out / "broken/evidence/unchanged.passages.jsonl").read_text().splitlines()) == 2 * processes.size()
+    by_one(partial(start, out=out / "broken"))
+    start(out=out / "whole")
+    for table in (out / "whole/evidence").iterdir():
+        assert table.read_bytes() == (out / "broken/evidence" / table.name).read_bytes()
+
+
+def test_an_endpoint_is_paid_once_and_its_cap_holds_for_all(out, sound_script):
+    with ScriptedServer(sound_script) as server:
+        address = processes.as_the_first("the address", server.address)
+        start = partial(truing.check, "policy", address, limit=20, concurrency=1, quiet=True)
+        with pytest.raises(InputError, match="reached --max-calls 35"):
+            start(out=out / "many", max_calls=35)
+        report = start(out=out / "many")
+        asked = processes.as_the_first("the calls", [json.dumps(body) for body in server.answered])
+    assert len(asked) == len(set(asked)) == report.usage[0].calls == 40
+
+
+def test_processes_with_other_options_are_refused(saved, out):
+    with pytest.raises(InputError, match="differ in their subject, inputs or options"):
+        truing.check("utility", saved(), seed=processes.rank(), out=out / "run")
+    assert not (out / "run").exists()
+
+
+@pytest.mark.parametrize("fault", [None, "flag", "file"])
+def test_the_first_process_prints_and_all_get_its_exit_code(fault, saved, out, write, capsys, monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    if not (fault == "file" and processes.rank()):
+        write("text.txt", "\n\n".join(TEXTS))
+    config = write("truing.toml", "[checks.utility.limits]\nloss = {max = 0.1}\n")
+    arguments = ["check", "utility", saved(), "--text", "text.txt", "--limit", 2, "--config", config]
+    capsys.readouterr()
+    code = run_as_launched(run, [*map(str, arguments), "--out", str(out / "run"), *["--lmit"] * (fault == "flag")])
+    printed = capsys.readouterr()
+    assert code == (2 if fault else 3)
+    if processes.rank():
+        assert printed == ("", "")
+    elif fault:
+        assert printed.err.count("error: ") == 1
+        assert ("--lmit" if fault == "flag" else "text.txt") in printed.err
+    else:
+        assert "INCONCLUSIVE" in printed.out.upper()
