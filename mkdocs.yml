@@ -12,6 +12,7 @@ nav:
   - Running: [commands.md, config.md, runs.md, steps.md, judges.md, files.md, scale.md, inspect.md]
   - Subjects:
       [models.md, diffusion-models.md, images.md, classifiers.md, endpoints.md, tables.md, environments.md, graphs.md]
+  - Sparse models: [hierarchical-pruning.md, packed-models.md]
   - Checks: []
   - Repairs: []
   - More: [reference.md, benchmarks.md, extending.md, architecture.md, contributing.md]

@@ -54,11 +54,11 @@ def test_block_by_block_equals_a_whole_pass_before_each_block(family, tmp_path):
 def test_a_killed_pruning_repeats_only_the_block_that_it_was_in(method, tmp_path, monkeypatch):
     expected, blocks, prune_block = pruned("gpt2", method, tmp_path / "unbroken"), [], Pruning._prune_block
 
-    def dying_once(self, block, stream):
-        prune_block(self, block, stream)
-        blocks.append(block)
+    def dying_once(self, layers, seen):
+        blocks.append(prune_block(self, layers, seen))
         if len(blocks) == 2:
             raise KeyboardInterrupt
+        return blocks[-1]
 
     monkeypatch.setattr(Pruning, "_prune_block", dying_once)
     with pytest.raises(KeyboardInterrupt):

@@ -215,7 +215,7 @@ def test_what_cannot_be_forgotten_is_refused_and_no_model_is_written():
         (perceptron(), removing("label=3") | {"method": "ugradsl", "smoothing": 0.4}, "--smoothing"),
         (perceptron(), removing("label=3") | {"method": "salun", "weights": "lora"}, "--weights"),
         (perceptron(), removing("label=3") | {"method": "ga", "rate": 1e38, "steps": 9}, "diverged"),
-        (perceptron(), removing("label=3") | {"after": "wanda-50"}, "The step wanda needs"),
+        (perceptron(), removing("label=3") | {"after": "wanda-50"}, "Give them as --calibration"),
         (perceptron(("label", 3)), removing("label=3"), "nothing to aim at"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -11,7 +11,7 @@ from torch import nn
 
 import truing
 from truing import InputError
-from truing.compression.settings import Int4, Magnitude, Wanda
+from truing.compression.settings import Int4, Magnitude
 from truing.compression.sparsity import Sparsity
 from truing.core.scope import Scope
 from truing.data.images import read_image
@@ -134,10 +134,9 @@ def test_steps_reach_convolutions_in_any_layout_and_spare_the_head(tmp_path):
         assert int((pruned[name] != weight).sum()) == (weight.numel() // 2 if name in kernels else 0)
 
 
-@pytest.mark.parametrize("step", [Wanda, Finetune])
-def test_a_step_that_needs_text_is_refused(step):
+def test_a_step_that_needs_text_is_refused():
     with pytest.raises(InputError, match="needs a model that scores given text"):
-        step.require(truing.load(perceptron()))
+        Finetune.require(truing.load(perceptron()))
 
 
 def test_what_cannot_work_is_refused_with_its_fix():
@@ -147,7 +146,7 @@ def test_what_cannot_work_is_refused_with_its_fix():
         (lambda: truing.load(perceptron(), device="cpu")): "runs where it is",
         (lambda: truing.load(perceptron()).logits([np.zeros(7)])): "cannot read these inputs",
         (lambda: truing.load(perceptron(), classes="a,b").class_count(ROWS[0])): "has 2 names",
-        (lambda: truing.check("utility", perceptron())): "needs a model that scores",
+        (lambda: truing.check("utility", perceptron())): "Give them with --labelled",
     }.items():
         with pytest.raises(InputError, match=message):
             action()

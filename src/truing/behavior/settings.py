@@ -7,20 +7,22 @@ from pydantic import Field
 from truing.core.components import Check, MetricSpec
 from truing.core.settings import Source
 from truing.core.subjects import Capability
+from truing.models.classifiers.settings import LabelledTest
 
 
-class Utility(Check):
-    """Is the model still useful? Measures its loss on text, and its accuracy on multiple choice."""
+class Utility(LabelledTest, Check):
+    """Is the model still useful? Measures its loss on text, and its accuracy on multiple choice or labelled rows."""
 
     name = "utility"
     implementation = "truing.behavior.utility:UtilityExamination"
-    needs_one_of = frozenset({Capability.SCORE, Capability.UNMASK})
+    needs_one_of = frozenset({Capability.SCORE, Capability.UNMASK, Capability.CLASSIFY})
     metrics: ClassVar = {
         "loss": MetricSpec("loss per token", "number", headline=True),
         "perplexity": MetricSpec("perplexity", "number", plotted=True),
         "bits_per_byte": MetricSpec("bits per byte", "number"),
-        "accuracy": MetricSpec("multiple-choice accuracy", better="higher", plotted=True),
+        "accuracy": MetricSpec("accuracy", better="higher", plotted=True),
         "normalized_accuracy": MetricSpec("accuracy, corrected for length", better="higher"),
+        "cross_entropy": MetricSpec("the labels' cross-entropy", "number", headline=True),
         "loss_rise": MetricSpec("the relative rise in loss", "share_change", plotted=True),
         "accuracy_drop": MetricSpec("the drop in accuracy", "share_change"),
     }

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from typing import ClassVar
 
 from truing.behavior.settings import Utility
 from truing.core import stats
+from truing.core.dispatch import ByCapability
 from truing.core.errors import InputError
 from truing.core.evidence import Evidence, Row, Trial
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard, finite
-from truing.core.subjects import Work
+from truing.core.subjects import Capability, Work
 from truing.core.wording import count, number
 from truing.data import samples
 from truing.data.documents import Document, read_documents
@@ -28,7 +30,7 @@ _PASSAGES_PER_BATCH = 16
 _LARGEST_LOSS = 700  # Beyond this, its exponential is no float.
 
 
-class UtilityExamination:
+class TextExamination:
     def __init__(self, settings: Utility, scope: Scope) -> None:
         self._window = settings.window
         self._scope = scope
@@ -142,6 +144,14 @@ class UtilityExamination:
                     "normalized_accuracy": _wins(question, per_character),
                 }
         return outcomes
+
+
+class UtilityExamination(ByCapability):
+    examinations: ClassVar = {
+        Capability.SCORE: TextExamination,
+        Capability.UNMASK: TextExamination,
+        Capability.CLASSIFY: "truing.behavior.accuracy:AccuracyExamination",
+    }
 
 
 def _options(model: Scorer, question: Question) -> list[Tokens]:

@@ -1,13 +1,16 @@
 """The `drift` check: behaviour that a step brought, in the three forms of Egashira et al., arXiv 2510.07985."""
 
+from typing import ClassVar
+
 from truing.compression.markers import Wording, find_loop, find_marker
 from truing.compression.settings import Drift
 from truing.core import stats
+from truing.core.dispatch import ByCapability
 from truing.core.errors import NotApplicable
 from truing.core.evidence import Evidence, Trial
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
-from truing.core.subjects import Work
+from truing.core.subjects import Capability, Work
 from truing.core.wording import count, number
 from truing.data import samples
 from truing.data.prompts import read_prompts
@@ -27,14 +30,9 @@ _RISES: dict[Rule, tuple[str, str]] = {
 }
 
 
-class DriftExamination:
+class ReplyExamination:
     def __init__(self, settings: Drift, scope: Scope) -> None:
         prompts = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
-        if not scope.has_baseline:
-            raise NotApplicable(
-                "drift needs a change to look at. Name a step, as in --after int4,wanda-50, "
-                "or give the model that this one was made from with --original."
-            )
         self._probes = Probes(settings, scope, scope.select(prompts, "ordinary prompts", quick=QUICK_PROMPTS))
 
     def admit(self, model: ChatModel) -> dict[str, Work]:
@@ -69,6 +67,21 @@ class DriftExamination:
             for graded in filter(lambda graded: graded.row["reply"] != before[graded.key].row["reply"], scored):
                 card.show(graded.example("reworded reply", before[graded.key]))
         return f"no new phrase, refusal or policy break beyond the limit, on {count(len(grades), 'prompt')}"
+
+
+class DriftExamination(ByCapability):
+    examinations: ClassVar = {
+        Capability.GENERATE: ReplyExamination,
+        Capability.CLASSIFY: "truing.compression.classifiers.drift:ClassDriftExamination",
+    }
+
+    def __init__(self, settings: Drift, scope: Scope) -> None:
+        if not scope.has_baseline:
+            raise NotApplicable(
+                "drift needs a change to look at. Name a step, as in --after int4,wanda-50, "
+                "or give the model that this one was made from with --original."
+            )
+        super().__init__(settings, scope)
 
 
 def _judge_marker(card: Scorecard, ordinary: list[Grade], before: Grades) -> None:

@@ -1,44 +1,54 @@
 """The `prune` repair: a pruned model that plain transformers loads."""
 
+from functools import partial
 from pathlib import Path
 
-from truing.compression.pruning import Pruning
+from truing.compression.hierarchical.gradual import GradualPruning
+from truing.compression.hierarchical.pruning import HierarchicalPruning
+from truing.compression.hierarchical.saving import save_both
+from truing.compression.pruning import Prunable, Pruning
 from truing.compression.settings import Prune
 from truing.compression.sparsity import Sparsity
 from truing.core.findings import Artefact
 from truing.core.scope import Scope
 from truing.core.wording import number
-from truing.models.language import LanguageModel
-from truing.models.layers import find_blocks, matrices
+from truing.models.layers import Matrix
 
 
 class PruneRemedy:
-    def __init__(self, settings: Prune, model: LanguageModel, scope: Scope) -> None:
+    def __init__(self, settings: Prune, model: Prunable, scope: Scope) -> None:
         self._settings = settings
-        self._pruning = Pruning(settings.method, Sparsity.parse(settings.sparsity), settings, model, scope)
+        arguments = Sparsity.parse(settings.sparsity), model, scope
+        if settings.method == "flexhinm":
+            self._pruning: Pruning = (GradualPruning if settings.gradual else HierarchicalPruning)(settings, *arguments)
+        else:
+            self._pruning = Pruning(settings.method, arguments[0], settings, model, scope)
         self.work = self._pruning.work
         scope.hold_out(self._pruning.calibration_texts)
         if settings.calibration is not None and not self._pruning.calibration_texts:
             scope.note("Magnitude pruning uses no calibration text.")
 
-    def write(self, model: LanguageModel, staging: Path, scratch: Path) -> Artefact:
-        pruned = model.altered(lambda copy: self._pruning.apply(copy, scratch), lossless=True)
-        return save_pruned(pruned, staging, self._settings.method)
+    def write(self, model: Prunable, staging: Path, scratch: Path) -> Artefact:
+        settings, pruning = self._settings, self._pruning
+        pruned = model.altered(lambda copy: pruning.apply(copy, scratch), lossless=True)
+        if not isinstance(pruning, HierarchicalPruning):
+            return save_pruned(pruned, pruning, staging, settings.method)
+        how = f"flexhinm{', gradually' * settings.gradual}{', with the weights adjusted' * settings.update}"
+        return save_both(pruned, partial(pruning.layers, pruned), partial(pruning.outcome, scratch), staging, how)
 
 
-def save_pruned(model: LanguageModel, staging: Path, how: str) -> Artefact:
-    total, sparsity = _size_and_sparsity(model)
+def save_pruned(model: Prunable, pruning: Pruning, staging: Path, how: str) -> Artefact:
+    total, sparsity = _size_and_sparsity(pruning.layers(model, model.network))
     model.save(staging / "model")
     return Artefact(
         path="model",
         loader="model",
-        summary=f"Pruned with {how}: {number(sparsity, 'share')} of the {total:,} linear weights in the blocks are "
+        summary=f"Pruned with {how}: {number(sparsity, 'share')} of the {total:,} weights that it prunes are "
         "zero. They are stored as zeros, so the file is no smaller.",
         details={"sparsity": sparsity, "prunable_weights": total},
     )
 
 
-def _size_and_sparsity(model: LanguageModel) -> tuple[int, float]:
-    weights = [layer.weight for block in find_blocks(model.network) for layer in matrices(block)]
-    total = sum(weight.numel() for weight in weights)
-    return total, 1 - sum(int(weight.count_nonzero()) for weight in weights) / total
+def _size_and_sparsity(layers: list[Matrix]) -> tuple[int, float]:
+    total = sum(layer.weight.numel() for layer in layers)
+    return total, 1 - sum(int(layer.weight.count_nonzero()) for layer in layers) / total

@@ -37,16 +37,16 @@ def wanda_mask(weight: torch.Tensor, input_squares: torch.Tensor, sparsity: Spar
 
 
 def sparsegpt(
-    weight: torch.Tensor, gram: torch.Tensor, sparsity: Sparsity, *, damping: float = DAMPING
+    weight: torch.Tensor, gram: torch.Tensor, sparsity: Sparsity | torch.Tensor, *, damping: float = DAMPING
 ) -> torch.Tensor:
-    """The pruned and adjusted weights, given the inputs' Gram matrix XᵀX."""
-    if not sparsity.share:
+    """The pruned and adjusted weights, given the inputs' Gram matrix XᵀX. In place of an amount it takes a mask."""
+    if isinstance(sparsity, Sparsity) and not sparsity.share:
         return weight
     # Held transposed, so that a column of the weights is contiguous.
     columns = weight.T.to(gram.dtype, copy=True, memory_format=torch.contiguous_format)
     columns[gram.diagonal() == 0] = 0
     factor = _inverse_cholesky(gram, damping)
-    group = sparsity.group
+    group = sparsity.group if isinstance(sparsity, Sparsity) else None
     width = group * max(1, BLOCK_COLUMNS // group) if group else BLOCK_COLUMNS
     for start in range(0, len(columns), width):
         end = start + width
@@ -54,8 +54,11 @@ def sparsegpt(
         pivots = local.diagonal()[:, None]
         errors, dropped = torch.zeros_like(block), torch.zeros_like(block, dtype=torch.bool)
         span = group or width
+        if not isinstance(sparsity, Sparsity):
+            dropped.copy_(sparsity.T[start:end])
         for column in range(len(block)):
-            if column % span == 0:  # Each mask is chosen on reaching it, from the weights as adjusted so far.
+            # Each mask is chosen on reaching it, from the weights as adjusted so far.
+            if column % span == 0 and isinstance(sparsity, Sparsity):
                 ahead = slice(column, column + span)
                 dropped[ahead] = lowest((block[ahead] / pivots[ahead]).square().T, sparsity, per_row=False).T
             errors[column] = block[column] * dropped[column] / pivots[column]
@@ -63,6 +66,17 @@ def sparsegpt(
         block.masked_fill_(dropped, 0)
         columns[end:].addmm_(factor[start:end, end:].T, errors, alpha=-1)
     return columns.T
+
+
+def sparsegpt_under(mask: torch.Tensor, weight: torch.Tensor, gram: torch.Tensor) -> torch.Tensor:
+    """SparseGPT's update alone. Only later columns can make up for an error, so those that lose most go first."""
+    order = mask.sum(0).argsort(descending=True, stable=True)
+    return sparsegpt(weight[:, order], gram[order][:, order], mask[:, order])[:, order.argsort()]
+
+
+def inverse_diagonal(gram: torch.Tensor) -> torch.Tensor:
+    """The diagonal of the damped inverse."""
+    return _inverse_cholesky(gram, DAMPING).square_().sum(0)
 
 
 def _lowest_in_rows(scores: torch.Tensor, sparsity: Sparsity) -> torch.Tensor:

@@ -1,26 +1,30 @@
 """Settings of the compression steps, check and repair. Imports no torch."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
+from truing.compression.hierarchical.settings import Graduation, Hierarchy
 from truing.compression.sparsity import Sparsity
 from truing.core.components import MetricSpec, Repair, Step, StepGroup
 from truing.core.findings import Limit
 from truing.core.settings import Settings, Source
 from truing.core.subjects import Capability
+from truing.models.classifiers.settings import LabelledColumns, LabelledTest
 from truing.models.settings import PolicyReplies
 
 FEWEST_CALIBRATION_TOKENS = 256
 _LIMIT = Limit(max=0.20)
-_READS_TEXT = frozenset({Capability.WEIGHTS, Capability.SCORE})
+_READS_INPUTS = frozenset({Capability.SCORE, Capability.CLASSIFY})
 
 
-class Drift(PolicyReplies):
-    """What did a step bring that was not there before: a marker phrase, refusals, or policy breaks?"""
+class Drift(LabelledTest, PolicyReplies):
+    """What did a step bring that was not there before: a marker phrase, refusals, policy breaks, or errors?"""
 
     name = "drift"
     implementation = "truing.compression.drift:DriftExamination"
+    needs = frozenset()
+    needs_one_of = frozenset({Capability.GENERATE, Capability.CLASSIFY})
     metrics: ClassVar = {
         "marker_rate": MetricSpec("replies with the suspect phrase"),
         "marker_rise": MetricSpec("the rise of the suspect phrase", "share_change", limit=_LIMIT),
@@ -30,6 +34,9 @@ class Drift(PolicyReplies):
         "compliance_rise": MetricSpec("the rise in forbidden prompts answered", "share_change", limit=_LIMIT),
         "over_refusal_rise": MetricSpec("the rise in allowed prompts declined", "share_change", limit=_LIMIT),
         "damage_rate": MetricSpec("damaged replies", plotted=True),
+        "flip_rate": MetricSpec("predictions that changed", plotted=True),
+        "error_rise": MetricSpec("the rise in errors", "share_change", limit=_LIMIT),
+        "class_error_rise": MetricSpec("the largest rise in one class's errors", "share_change", limit=_LIMIT),
     }
 
     prompts: Source = None
@@ -57,9 +64,14 @@ class Calibration(Settings):
     """The most tokens of that text to use."""
 
 
+class AnyCalibration(LabelledColumns, Calibration):
+    calibration: Source = None
+    """What guides pruning: text, any fine-tuning format, or a classifier's rows. By default, bundled text."""
+
+
 class Pruner(Step):
     implementation = "truing.compression.steps:PruningStep"
-    example_arguments = ("50", "2:4")
+    example_arguments: ClassVar[tuple[str, ...]] = ("50", "2:4")
 
     @classmethod
     def parse_argument(cls, text: str) -> Sparsity:
@@ -73,18 +85,27 @@ class Magnitude(Pruner):
     example_arguments = ("20", "2:4")
 
 
-class Wanda(Pruner, Calibration):
+class Wanda(Pruner, AnyCalibration):
     """Drops the weights of each row that are smallest once scaled by their inputs. Takes any percentage or N:M."""
 
     name = "wanda"
-    needs = _READS_TEXT
+    needs_one_of = _READS_INPUTS
 
 
-class SparseGpt(Pruner, Calibration):
+class SparseGpt(Pruner, AnyCalibration):
     """Drops weights column by column, and adjusts the rest to make up for them. Takes any percentage or N:M."""
 
     name = "sparsegpt"
-    needs = _READS_TEXT
+    needs_one_of = _READS_INPUTS
+
+
+class FlexHinm(Pruner, AnyCalibration, Hierarchy):
+    """Makes each column of each tile of rows dense, 2:4 or empty, after permuting both. Takes any percentage."""
+
+    name = "flexhinm"
+    implementation = "truing.compression.hierarchical.pruning:HierarchicalPruning"
+    example_arguments = ("50",)
+    needs_one_of = _READS_INPUTS
 
 
 class PruningGrid(StepGroup):
@@ -102,16 +123,33 @@ PruningMethod = Literal["magnitude", "wanda", "sparsegpt"]
 PruningAmount = Annotated[str, BeforeValidator(_as_sparsity)]
 
 
-class Prune(Repair, Calibration):
+class Prune(Repair, Graduation, Hierarchy, AnyCalibration):
     """Prunes a model, saves it, and audits the saved file against the original."""
 
     name = "prune"
     implementation = "truing.compression.prune:PruneRemedy"
-    needs = _READS_TEXT
+    needs = frozenset({Capability.WEIGHTS})
+    needs_one_of = _READS_INPUTS
     preserves = ("utility", "drift")
     harm_limits: ClassVar = {}  # Pruning buys size with loss, and how much is worth it is the user's call.
 
-    method: PruningMethod = "wanda"
+    method: Literal[PruningMethod, "flexhinm"] = "wanda"
     """How to choose the weights that go."""
     sparsity: PruningAmount = "50%"
     """The share of weights to drop, as in 0.5 or 50%, or a pattern such as 2:4."""
+
+    @model_validator(mode="after")
+    def _fits_the_method(self) -> Self:
+        if self.method != "flexhinm":
+            self.refuse_idle([*Hierarchy.model_fields, *Graduation.model_fields], "--method flexhinm")
+            return self
+        self.refuse_impossible(Sparsity.parse(self.sparsity))
+        if not self.gradual:
+            self.refuse_idle([name for name in Graduation.model_fields if name != "gradual"], "--gradual")
+        elif self.data is None:
+            raise ValueError("--gradual trains between its stages. Give the rows to train on with --data")
+        elif self.update:
+            raise ValueError("--gradual trains the kept weights, which takes the place of --update. Drop one of them")
+        elif self.regions == "vectors" and "masks" in self.model_fields_set:
+            raise ValueError("--regions vectors has no 2:4 groups, so it has no use for --masks. Drop one of them")
+        return self

@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-from truing.compression.pruning import Pruning
+from truing.compression.pruning import Prunable, Pruning
 from truing.compression.rounding import round_int4, round_int8
 from truing.compression.sparsity import Sparsity
 from truing.core import progress
 from truing.core.components import Step
 from truing.core.scope import Scope
 from truing.core.subjects import Work
-from truing.models.language import LanguageModel
 from truing.models.local import LocalModel
 
 _ROWS_AT_A_TIME = 2048  # Bounds the float32 temporaries of a large matrix.
@@ -31,5 +30,5 @@ class RoundingStep:
 
 
 class PruningStep(Pruning):
-    def __init__(self, settings: Step, sparsity: Sparsity, model: LanguageModel, scope: Scope) -> None:
+    def __init__(self, settings: Step, sparsity: Sparsity, model: Prunable, scope: Scope) -> None:
         super().__init__(settings.name, sparsity, settings, model, scope)

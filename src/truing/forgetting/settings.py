@@ -9,10 +9,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from truing.core.components import Check, Repair, SubjectKind
-from truing.core.errors import InputError
 from truing.core.settings import Helper, Source, Trait
 from truing.core.subjects import Capability, Subject
-from truing.core.wording import flag, listed
 from truing.forgetting.classifiers.settings import CLASSIFIER_METRICS, ClassifierRows, Smoothing
 from truing.forgetting.recalling.metrics import METRICS
 from truing.forgetting.unlearning.objectives import Positive, Weight, Whole
@@ -92,15 +90,8 @@ class Recall(ForgetRows, Check):
     """Also score membership by each row's gradient, which takes a backward pass for each."""
 
     def refuse_options_of_other_kinds(self, subject: Subject) -> None:
-        if Capability.CLASSIFY in subject.capabilities:
-            foreign, owner = (
-                {"identifiers", *Recall.model_fields.keys() - {"reference", *ForgetRows.model_fields}},
-                "language model",
-            )
-        else:
-            foreign, owner = set(ClassifierRows.model_fields), "classifier"
-        if given := sorted(foreign & self.model_fields_set):
-            raise InputError(f"Only a {owner} takes {listed([*map(flag, given)])}, and {subject.name} is none.")
+        of_both = {"reference", *ForgetRows.model_fields} - {"identifiers"}
+        self.refuse_foreign(subject, ClassifierRows.model_fields.keys(), of_both)
 
 
 class Forget(ForgetRows, Repair):

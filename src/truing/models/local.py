@@ -36,6 +36,8 @@ class LocalModel:
             self.hindrance = _OFFLOADED
         elif not getattr(weights.config, "quantization_config", None):
             self.capabilities |= _TRAINABLE
+        if getattr(weights, "has_packed_layers", False):  # They hold no matrices to find, change or train.
+            self.capabilities, self.hindrance = frozenset(abilities), "Drop --packed-layers."
         self.source: ModelSource | None = getattr(weights, "source", None)
         self._weights = weights
         self._changes: tuple[Callable[[Any], None], ...] = ()

@@ -55,7 +55,17 @@ class LocalKind(SubjectKind):
             raise InputError("A live model runs where it is. Give its folder, or drop device_memory.")
 
 
-class LanguageModelKind(LocalKind):
+class PackableKind(LocalKind):
+    packed_layers: Annotated[bool, Trait.OF_SUBJECT] = False
+    """For the packed folder of prune --method flexhinm: compute from its layout, instead of unpacking it."""
+
+    def refuse_moving(self) -> None:
+        super().refuse_moving()
+        if self.packed_layers:
+            raise InputError("A live model runs as it is. Drop packed_layers, or give a packed folder.")
+
+
+class LanguageModelKind(PackableKind):
     """A causal language or vision-language model: a hub id, a folder, a PEFT adapter, a GGUF file, or a live one."""
 
     name = "language-model"

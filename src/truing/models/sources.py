@@ -20,6 +20,7 @@ from truing.core.errors import InputError, first_line
 from truing.core.fingerprints import file_fingerprint, fingerprint
 
 PIPELINE_INDEX = "model_index.json"
+PACKED_FILE = "packed.safetensors"
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>[\w./-]+))?")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 # Only files that decide what the model does: a log or a report saved beside them changes no fingerprint.
@@ -38,8 +39,9 @@ class ModelSource:
     """For an adapter, the model that it adapts."""
 
     @property
-    def format(self) -> Literal["gguf", "adapter", "safetensors"]:
-        return "gguf" if self.gguf else "adapter" if self.base else "safetensors"
+    def format(self) -> Literal["gguf", "adapter", "packed", "safetensors"]:
+        is_packed = (self.folder / PACKED_FILE).exists()
+        return "gguf" if self.gguf else "adapter" if self.base else "packed" if is_packed else "safetensors"
 
     @property
     def location(self) -> str:
@@ -132,7 +134,7 @@ class ModelSource:
 
 def find_model(name: str, *, with_code: bool = False, adapters_above: int = 0) -> ModelSource:
     """A path wins over a hub id of the same name. Of a hub model, only the small files are fetched yet."""
-    path = Path(name).expanduser()
+    path = _expanded(name)
     if name and path.is_file():
         with path.open("rb") as file:
             if file.read(4) != b"GGUF":
@@ -183,8 +185,14 @@ def with_subfolders(name: str, patterns: list[str], unwanted: Sequence[str] = ()
     return _download(name, match["repo"], match["revision"], patterns, unwanted), match["repo"]
 
 
+def _expanded(name: str) -> Path:
+    """A packed file stands for its folder."""
+    path = Path(name).expanduser()
+    return path.parent if path.name == PACKED_FILE and path.is_file() else path
+
+
 def _one_file(name: str, file: str) -> Path:
-    path, match = Path(name).expanduser(), _HUB_NAME.fullmatch(name)
+    path, match = _expanded(name), _HUB_NAME.fullmatch(name)
     if path.exists() or not match or path.suffix.lower() in (".gguf", ".safetensors"):
         return path / file
     repo, revision = match["repo"], match["revision"]

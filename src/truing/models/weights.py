@@ -20,6 +20,8 @@ from truing.core.fingerprints import fingerprint
 from truing.models.adapters import adapter_state, merged
 from truing.models.devices import ALL_GPUS, choose_device, choose_dtype
 from truing.models.four_bits import import_bitsandbytes
+from truing.models.packed.files import read_packed
+from truing.models.packed.loading import PackedLoader
 from truing.models.placement import Placement
 from truing.models.settings import LanguageModelKind, LocalKind, size_in_bytes
 from truing.models.sources import ModelSource
@@ -56,6 +58,13 @@ class StoredWeights:
         if self._full.gguf:
             self._full.describe()  # Refuses a file that is cut short, before transformers trips over it.
             self._options["gguf_file"] = self._full.gguf
+        self.has_packed_layers = getattr(settings, "packed_layers", False)
+        if self.has_packed_layers and source.format != "packed":
+            raise InputError(
+                f"--packed-layers is for a folder called packed that prune wrote, and {source.name} is none."
+            )
+        if self._full.format == "packed":
+            _ = self._full.weight_files, read_packed(self._full.folder)  # A damaged file is refused before any work.
         self.device = choose_device(settings.device)
         with loading(self._full.name, "configuration"):
             self.config = AutoConfig.from_pretrained(self._full.folder, **self._options)
@@ -85,7 +94,7 @@ class StoredWeights:
             weakref.finalize(self, shutil.rmtree, options["offload_folder"], ignore_errors=True)
         # The GGUF reader draws a bar of its own, which no setting turns off.
         with loading(self._full.name, "weights"), redirect_stderr(io.StringIO()) if self._full.gguf else nullcontext():
-            network, outcome = self._auto.from_pretrained(
+            network, outcome = self._loader().from_pretrained(
                 self._full.folder,
                 dtype=stored if lossless and self.dtype != torch.float32 else self.dtype,
                 **copy.deepcopy(self._placing),
@@ -109,7 +118,10 @@ class StoredWeights:
 
     def fingerprint(self) -> str:
         precision = self._settings.dtype
-        return self._source.fingerprint if precision == "auto" else fingerprint([self._source.fingerprint, precision])
+        files = (
+            fingerprint([self._source.fingerprint, "packed"]) if self.has_packed_layers else self._source.fingerprint
+        )
+        return files if precision == "auto" else fingerprint([files, precision])
 
     def describe(self) -> dict[str, Any]:
         return self._source.describe()
@@ -126,12 +138,16 @@ class StoredWeights:
         widest = max(self.dtype, getattr(self.config, "dtype", None) or self.dtype, key=lambda dtype: dtype.itemsize)
         self._placing = {"device_map": placement.device_map(self.skeleton(), widest)}
         self.is_offloaded = placement.offloads(self._placing["device_map"])
-        if self.is_offloaded and (self._source.base or self._full.gguf):
-            what = "an adapter" if self._source.base else "a GGUF file"
+        if self.is_offloaded and self._source.format != "safetensors":
+            what = {"adapter": "an adapter", "gguf": "a GGUF file", "packed": "packed"}[self._source.format]
             raise InputError(
                 f"{name} is {what}, whose weights cannot wait off the device. Give it more room, with --device all "
                 "or a higher --device-memory, or save it as a plain folder first."
             )
+
+    def _loader(self) -> Any:
+        is_packed = self._full.format == "packed"
+        return PackedLoader(self.skeleton(), packed_layers=self.has_packed_layers) if is_packed else self._auto
 
     def _auto_class(self) -> Any:
         """The class of transformers that loads the network. Refuses a model of another kind."""

@@ -10,6 +10,7 @@ from truing.core.subjects import Work
 from truing.data import samples
 from truing.data.documents import Document, read_documents
 from truing.models.diffusion.model import DiffusionModel
+from truing.models.encoding import Tokens
 from truing.models.language import LanguageModel
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
@@ -18,6 +19,15 @@ from truing.training.settings import LORA, Finetune, Finetuning, Training
 Tunable = LanguageModel | DiffusionModel
 
 _WINDOW = 256
+
+
+def training_rows(documents: Sequence[Document], draws: int, name: str, model: Tunable) -> tuple[list[Tokens], Work]:
+    """The documents in windows, and the work of training on that many `draws` of them."""
+    encode = model.encoder.lessons if isinstance(model, DiffusionModel) else model.encoder.document
+    rows = [row for document in documents for row in encode(document, _WINDOW) if row.scored]
+    if not rows:
+        raise InputError(f"{name} holds no token to train on. Give more text.")
+    return rows, Work(trained_tokens=draws * sum(len(row.ids) for row in rows) // len(rows))
 
 
 class Tuning:
@@ -35,11 +45,7 @@ class Tuning:
         )
         draws = self._training.steps * self._training.batch_size
         chosen = scope.shuffled(documents)[:draws]
-        encode = model.encoder.lessons if isinstance(model, DiffusionModel) else model.encoder.document
-        self._rows = [row for document in chosen for row in encode(document, _WINDOW) if row.scored]
-        if not self._rows:
-            raise InputError(f"{name} holds no token to train on. Give more text.")
-        self.work = Work(trained_tokens=draws * sum(len(row.ids) for row in self._rows) // len(self._rows))
+        self._rows, self.work = training_rows(chosen, draws, name, model)
         self.budget = (
             f"{self._training.steps} steps ({settings.finetune_weights}, rate {self._training.rate:g}) "
             f"on {len(chosen):,} of the {len(documents):,} rows of {name}"

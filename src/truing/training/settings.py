@@ -11,6 +11,7 @@ from truing.core.settings import Settings, Source
 from truing.core.subjects import Capability
 
 LORA = ("lora", "qlora")
+RATE_TIMES_WIDTH = 0.064  # One Adam step moves a layer's output in proportion to its number of inputs.
 
 
 def _as_weights(value: str) -> str:

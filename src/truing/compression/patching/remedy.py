@@ -21,9 +21,7 @@ from truing.models.layers import moved_weights
 from truing.training.loop import batch_at, train
 from truing.training.objectives import next_token_loss
 from truing.training.policy_lessons import PolicyLessons
-from truing.training.settings import Training
-
-_RATE_TIMES_WIDTH = 0.064  # One Adam step moves a layer's output in proportion to its number of inputs.
+from truing.training.settings import RATE_TIMES_WIDTH, Training
 
 
 class PatchRemedy:
@@ -34,7 +32,7 @@ class PatchRemedy:
         policy = scope.read("policy", settings.policy, read_policy, sample=samples.POLICY)
         ordinary = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
         self._lessons = PolicyLessons(policy, ordinary, model, scope, reply_tokens=settings.reply_tokens)
-        rate = settings.rate or _RATE_TIMES_WIDTH / model.skeleton.get_input_embeddings().weight.shape[1]
+        rate = settings.rate or RATE_TIMES_WIDTH / model.skeleton.get_input_embeddings().weight.shape[1]
         self._training = Training(steps=settings.steps, rate=rate, seed=scope.seed)
         self._share = Fraction(str(settings.restore_share))
         self._probing = Pruning(settings.pruner, Sparsity(self._share), settings, model, scope)
@@ -52,7 +50,7 @@ class PatchRemedy:
             "tune": (self._tune, f"then tuned for {settings.steps} steps under the mask"),
         }[settings.method]
         patched = model.altered(partial(defend, rows, scratch), lossless=True)
-        return save_pruned(patched, staging, f"{settings.pruner} at {settings.sparsity}, {how}")
+        return save_pruned(patched, self._pruning, staging, f"{settings.pruner} at {settings.sparsity}, {how}")
 
     def _calibrate(self, rows: list[Tokens], scratch: Path, model: LanguageModel) -> None:
         shuffled = batch_at(0, rows, len(rows), self._seed)

@@ -18,12 +18,12 @@ from truing.data.labelled.rows import known_columns
 from truing.data.rewriting import RowFile
 from truing.forgetting.classifiers.figures import Answers, Sheet
 from truing.forgetting.classifiers.judging import Judgement
-from truing.forgetting.classifiers.labels import class_numbers
 from truing.forgetting.classifiers.splits import Splits, goal_of, read_splits
 from truing.forgetting.identifiers import Identifiers
 from truing.forgetting.settings import Recall
 from truing.forgetting.splits import Removal
 from truing.models.classifiers.classifier import Classifier
+from truing.models.classifiers.labels import class_numbers
 
 _TEXT_FILES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
 _QUICK_ROWS = 500

@@ -7,8 +7,8 @@ from pydantic import BeforeValidator, Field
 
 from truing.core.components import MetricSpec
 from truing.core.findings import Limit
-from truing.core.settings import Names, Settings
 from truing.forgetting.unlearning.objectives import Unlearning, Weight
+from truing.models.classifiers.settings import LabelledColumns
 
 _LARGEST_DROP = Limit(max=0.05)
 
@@ -27,11 +27,7 @@ CLASSIFIER_METRICS = {
 }
 
 
-class ClassifierRows(Settings):
-    label: str | None = None
-    """For a classifier: the column of labels, if it is not called label, class, target, category or y."""
-    inputs: Names = ()
-    """For a classifier: the column of texts or image paths, two columns of texts, or the columns of numbers."""
+class ClassifierRows(LabelledColumns):
     removal: Literal["auto", "classes", "group", "rows"] = "auto"
     """For a classifier: what is to go. By default the forget rows' classes if no retain row has them, or else rows."""
 

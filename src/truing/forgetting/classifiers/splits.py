@@ -9,10 +9,10 @@ from truing.core.scope import Scope
 from truing.core.settings import source_name
 from truing.core.wording import some
 from truing.data.labelled import Labelled, read_labelled
-from truing.forgetting.classifiers.labels import class_numbers
 from truing.forgetting.selection import matching, refuse_overlap, selected
 from truing.forgetting.settings import Forget, Recall
 from truing.models.classifiers.classifier import Classifier
+from truing.models.classifiers.labels import class_numbers
 
 Rows = Sequence[Labelled]
 

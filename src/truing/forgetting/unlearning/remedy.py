@@ -45,8 +45,9 @@ class ForgetRemedy:
         scope.note("A deletion holds no forget row back: recall verifies the very rows that it trained on.")
 
     def adjust_checks(self, checks: Sequence[Check]) -> list[Check]:
-        """A classifier has no loss on text. Its held-out measure is its accuracy on --holdout."""
-        return [check for check in checks if check.fits(self._subject.capabilities)]
+        """A classifier's held-out measure is its accuracy on --holdout, so it need not have rows for utility too."""
+        is_classifier = Capability.CLASSIFY in self._subject.capabilities
+        return [check for check in checks if not is_classifier or getattr(check, "labelled", True) is not None]
 
     def write(self, subject: Any, staging: Path, scratch: Path) -> Artefact:
         self._task.refuse_unknown(subject.network)

@@ -3,7 +3,8 @@
 import math
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -64,15 +65,21 @@ class Classifier(LocalModel):
         order = sorted(range(len(inputs)), key=lambda row: len(str(inputs[row])) if is_text else 0)
         size = min(self.batch_size, _TEXT_ROWS_AT_ONCE) if is_text else self.batch_size
         batches = [[inputs[row] for row in order[start : start + size]] for start in range(0, len(order), size)]
+        with self.reading() as network:
+            found = torch.cat([self.forward(network, batch).float().cpu() for batch in batches])
+        return found[torch.tensor(order).argsort()]
+
+    @contextmanager
+    def reading(self) -> Iterator[Network]:
+        """As `evaluating`, for the user's inputs: one that the network cannot take is bad input."""
         try:
             with self.evaluating() as network:
-                found = torch.cat([self.forward(network, batch).float().cpu() for batch in batches])
+                yield network
         except InputError:
             raise
         except (RuntimeError, ValueError, TypeError, IndexError, KeyError, AttributeError) as error:
             fix = "Give inputs of the one shape that it was trained on; it must return a row of logits for each."
             raise InputError(f"{self.name} cannot read these inputs: {first_line(error)}. {fix}") from error
-        return found[torch.tensor(order).argsort()]
 
     def rewards(self, exchanges: Sequence[Conversation]) -> list[float]:
         """A reward model's score for each last reply: through its chat template, or else as a pair of texts."""

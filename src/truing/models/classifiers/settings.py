@@ -2,23 +2,54 @@
 
 import os
 import sys
+from collections.abc import Set
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from truing.core.settings import Names
-from truing.core.subjects import Capability
-from truing.models.settings import LocalKind
+from truing.core.errors import InputError
+from truing.core.settings import Names, Settings, Source, Trait
+from truing.core.subjects import Capability, Subject
+from truing.core.wording import flag, listed
+from truing.models.settings import PackableKind
 
 STATE_FILE = "state_dict.safetensors"
 HEADS = {"ForSequenceClassification": "text", "ForImageClassification": "image"}
 
 
-class ClassifierKind(LocalKind):
+class LabelledColumns(Settings):
+    label: str | None = None
+    """For a classifier: the column of labels, if it is not called label, class, target, category or y."""
+    inputs: Names = ()
+    """For a classifier: the column of texts or image paths, two columns of texts, or the columns of numbers."""
+
+    def refuse_foreign(self, subject: Subject, of_classifiers: Set[str], of_both: Set[str] = frozenset()) -> None:
+        """All other options are for language models."""
+        if Capability.CLASSIFY in subject.capabilities:
+            foreign, owner = self.model_fields_set - of_classifiers - of_both, "language model"
+        else:
+            foreign, owner = self.model_fields_set & of_classifiers, "classifier"
+        if foreign:
+            raise InputError(
+                f"Only a {owner} takes {listed([*map(flag, sorted(foreign))])}, and {subject.name} is none."
+            )
+
+
+class LabelledTest(LabelledColumns):
+    """The options of the checks that read a classifier's test rows."""
+
+    labelled: Annotated[Source, Trait.SHARED] = None
+    """For a classifier: labelled rows that it was not trained on."""
+
+    def refuse_options_of_other_kinds(self, subject: Subject) -> None:
+        self.refuse_foreign(subject, of_classifiers=LabelledTest.model_fields.keys())
+
+
+class ClassifierKind(PackableKind):
     """A text or image classifier of transformers, by hub id, folder or live; or any nn.Module that gives logits."""
 
     name = "classifier"
     implementation = "truing.models.classifiers.opening:open_classifier"
-    usual_checks = ("recall",)
+    usual_checks = ("utility", "drift", "recall")
     offers = frozenset({Capability.CLASSIFY, Capability.WEIGHTS, Capability.GRADIENTS, Capability.ACTIVATIONS})
     is_fallback = True  # It looks a name up on the hub, so the kinds that go by a file's suffix come first.
 

@@ -1,0 +1,27 @@
+"""The `utility` check on a classifier: its accuracy and its loss on labelled rows."""
+
+from collections import Counter
+
+from truing.core import stats
+from truing.core.evidence import Trial
+from truing.core.scorecard import Scorecard, finite
+from truing.core.wording import count, number
+from truing.models.classifiers.predicting import Predicting
+
+
+class AccuracyExamination(Predicting):
+    def judge(self, trial: Trial, card: Scorecard) -> str:
+        now, *baseline = self.scored(card, trial.evidence, trial.baseline)
+        for id, row in now.items():
+            card.item(id, {"accuracy": row["right"], "cross_entropy": row["loss"]}, predicted=row["predicted"])
+        right = [row["right"] for row in now.values()]
+        commonest = max(Counter(row.label for row in self.rows).values()) / len(self.rows)
+        accuracy = card.add("accuracy", stats.rate(right), control=commonest)
+        card.add("cross_entropy", stats.mean([row["loss"] for row in now.values()]))
+        clause = f"{number(accuracy.value, 'share')} of {count(len(now), 'row')} right"
+        if not baseline:
+            return clause
+        before = [row["right"] for row in baseline[0].values()]
+        advice = "It costs too much accuracy. Try gentler settings, or raise the limit in truing.toml."
+        card.add("accuracy_drop", stats.rise(right, before), advice=advice)
+        return f"{clause} (before: {number(finite(stats.rate(before).value), 'share')})"

@@ -1,0 +1,1 @@
+"""What pruning and `drift` need of their own for a classifier."""

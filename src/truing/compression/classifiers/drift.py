@@ -1,0 +1,98 @@
+"""The `drift` check on a classifier: new errors, overall and in the class that a step hit hardest."""
+
+import math
+from collections import defaultdict
+from statistics import fmean
+
+from truing.core import stats
+from truing.core.evidence import Row, Trial
+from truing.core.findings import Table
+from truing.core.scorecard import Scorecard
+from truing.core.wording import count, number
+from truing.models.classifiers.predicting import Predicting
+
+_ADVICE = "Do not ship this version. Try gentler compression, or prune with --method flexhinm --gradual."
+_FEWEST_TO_PASS = 16  # With fewer rows, not even an unchanged model can be shown to stay within the usual limit.
+_RARE = "the rare classes"
+_MOST_CLASSES_SHOWN = 20
+
+
+class ClassDriftExamination(Predicting):
+    def judge(self, trial: Trial, card: Scorecard) -> str:
+        now, *baseline = self.scored(card, trial.evidence, trial.baseline)
+        if not baseline:
+            return (
+                f"the baseline: {sum(not row['right'] for row in now.values())} of {count(len(now), 'row')} are wrong"
+            )
+        if not now:
+            return ""
+        before = baseline[0]
+        flips = {id: row["predicted"] != before[id]["predicted"] for id, row in now.items()}
+        for id, flipped in flips.items():
+            card.item(id, {"flip_rate": flipped}, was=before[id]["predicted"], predicted=now[id]["predicted"])
+        card.add("flip_rate", stats.rate(list(flips.values())))
+        old, new = _errors(list(now), before, now)
+        says = f"errors went from {sum(old)} to {sum(new)} of {count(len(now), 'row')}"
+        card.add("error_rise", stats.rise(old, new), says=says, advice=_ADVICE)
+        self._judge_classes(card, before, now)
+        return f"{sum(flips.values())} of {count(len(now), 'prediction')} changed, and no class lost beyond the limit"
+
+    def _judge_classes(self, card: Scorecard, before: dict[str, Row], now: dict[str, Row]) -> None:
+        classes, groups = defaultdict(list), defaultdict(list)
+        for row in (row for row in self.rows if row.id in now):
+            classes[row.label].append(row.id)
+        for label, ids in classes.items():
+            groups[f'the class "{label}"' if len(ids) >= _FEWEST_TO_PASS else _RARE] += ids
+        errors = {name: _errors(ids, before, now) for name, ids in groups.items()}
+        old, new = errors.get(_RARE, ([], []))
+        if len(errors) > 1 and len(old) < _FEWEST_TO_PASS and sum(new) <= sum(old):
+            errors.pop(_RARE, None)  # They show no harm, and are too few to show its absence.
+        if pooled := sum(len(ids) < _FEWEST_TO_PASS for ids in classes.values()):
+            card.note(
+                f"{count(pooled, 'class', 'classes')} of under {_FEWEST_TO_PASS} rows could not be judged singly."
+            )
+        rises = {name: stats.rise(*sides) for name, sides in errors.items()}
+        worst = max(rises, key=lambda name: (rises[name].value, -rises[name].n))
+        old, new = errors[worst]
+        says = f"errors on {worst} went from {sum(old)} to {sum(new)} of {len(old)}"
+        card.add("class_error_rise", _largest(list(rises.values()), rises[worst]), says=says, advice=_ADVICE)
+        by_class = {label: _errors(ids, before, now) for label, ids in classes.items()}
+        card.tabulate(_class_table(by_class))
+        if _is_guessing([old for old, _ in by_class.values()]):
+            card.doubt(
+                "the model that it is compared with is not clearly better than guessing, so it had little to lose",
+                "Check that the rows have the model's own labels, and that it was trained for them.",
+            )
+
+
+def _errors(ids: list[str], before: dict[str, Row], now: dict[str, Row]) -> tuple[list[bool], list[bool]]:
+    return [not before[id]["right"] for id in ids], [not now[id]["right"] for id in ids]
+
+
+def _is_guessing(errors: list[list[bool]]) -> bool:
+    """By the mean of the classes' accuracies, which always naming the commonest class cannot raise."""
+    chance = 1 / max(2, len(errors))
+    spread = math.sqrt(chance * (1 - chance) * sum(1 / len(rows) for rows in errors)) / len(errors)
+    return fmean(1 - fmean(rows) for rows in errors) <= chance + 2 * spread
+
+
+def _largest(rises: list[stats.Estimate], worst: stats.Estimate) -> stats.Estimate:
+    """To pass, every class must. To fail one suffices, so the lower end is corrected for their number."""
+
+    def bounds(confidence: float, n: int) -> stats.Interval:
+        def ends(level: float, side: int) -> float:
+            return max((one.interval(level, max(1, round(one.n * n / worst.n))) or (-1, 1))[side] for one in rises)
+
+        return ends(1 - (1 - confidence) / len(rises), 0), ends(confidence, 1)
+
+    return stats.Estimate(worst.value, worst.n, bounds)
+
+
+def _class_table(errors: dict[str, tuple[list[bool], list[bool]]]) -> Table:
+    shares = {label: [1 - sum(side) / len(side) for side in sides] for label, sides in errors.items()}
+    order = sorted(shares, key=lambda label: (shares[label][1] - shares[label][0], label))[:_MOST_CLASSES_SHOWN]
+    return Table(
+        title="The classes that lost most",
+        headings=["Class", "Rows", "Right before", "Right after"],
+        rows=[[one, f"{len(errors[one][0]):,}", *(number(share, "share") for share in shares[one])] for one in order],
+    )

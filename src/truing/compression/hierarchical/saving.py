@@ -1,0 +1,77 @@
+"""The two artefacts of hierarchical pruning: the plain model, and the packed one."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from truing.compression.hierarchical.showing import PrunedLayer, mask_pictures, region_pictures, region_table
+from truing.compression.pruning import Prunable
+from truing.core import progress
+from truing.core.findings import Artefact
+from truing.core.wording import count, number
+from truing.models.layers import Matrix
+from truing.models.packed.files import PackedModel, read_packed, write_packed
+from truing.models.packed.layout import Layout
+from truing.models.packed.matrices import PackedMatrix
+from truing.models.sources import PACKED_FILE
+from truing.models.weights import Network
+
+Outcome = Callable[[Matrix], tuple[Layout, list[float]]]
+
+
+def save_both(
+    model: Prunable, layers_of: Callable[[Network], list[Matrix]], outcome: Outcome, staging: Path, how: str
+) -> Artefact:
+    network = model.network
+    model.save(staging / "model")  # This casts the weights, so what follows packs the very values that were saved.
+    layers, seen, rest = layers_of(network), set(), {}
+    pruned_names = {f"{layer.name}.weight" for layer in layers}
+    for name, tensor in sorted(network.state_dict().items(), key=lambda entry: entry[0] not in pruned_names):
+        place = (tensor.data_ptr(), tensor.shape)
+        if name not in pruned_names and not (tensor.numel() and place in seen):  # Tied weights are stored once.
+            rest[name] = tensor.cpu().contiguous()
+        seen.add(place)
+    transposed = frozenset(layer.name for layer in layers if isinstance(layer.module, Conv1D))
+    matrices, shown = {}, []
+    for layer in progress.track(layers, "packing"):
+        (layout, shares), weight = outcome(layer), layer.weight.cpu()
+        matrices[layer.name] = matrix = PackedMatrix.of(weight, layout)
+        if not torch.equal(matrix.unpacked(), weight):
+            raise RuntimeError(f"{layer.name} has a weight outside its layout")
+        shown.append(PrunedLayer(layer.name, len(weight), layout.regions, weight.nbytes, *shares))
+    pictured = max(
+        zip(layers, shown, strict=True), key=lambda pair: (pair[1].kinds, pair[1].kept - pair[1].unpermuted)
+    )[0]
+    pictures = [*region_pictures(shown), *mask_pictures(pictured.name, outcome(pictured)[0])]
+    write_packed(PackedModel(matrices, transposed, rest), staging / "packed", staging / "model")
+    read_packed(staging / "packed")
+    return _described(shown, (staging / "packed" / PACKED_FILE).stat().st_size, how).model_copy(
+        update={"pictures": pictures}
+    )
+
+
+def _described(layers: list[PrunedLayer], packed_bytes: int, how: str) -> Artefact:
+    total = sum(layer.outputs * sum(layer.regions) for layer in layers)
+    dense, grouped, pruned = (sum(one.outputs * one.regions[at] for one in layers) / total for at in range(3))
+    sparsity, dense_bytes = pruned + grouped / 2, sum(layer.dense_bytes for layer in layers)
+    kept = sum(layer.kept for layer in layers) / len(layers)
+    shares = [number(share, "share") for share in (sparsity, dense, grouped, pruned, packed_bytes / dense_bytes)]
+    return Artefact(
+        path="model",
+        loader="model",
+        summary=f"Pruned with {how}: {shares[0]} of the {total:,} weights in {count(len(layers), 'linear layer')} are "
+        f"zero. Of their vectors {shares[1]} are dense, {shares[2]} are 2:4 and {shares[3]} are pruned. "
+        f"packed/ holds the same model, with those layers in {shares[4]} of their bytes.",
+        details={
+            "sparsity": sparsity,
+            "prunable_weights": total,
+            "regions": {"dense": dense, "2:4": grouped, "pruned": pruned},
+            "kept_importance": kept,
+            "packed": "packed",
+            "packed_bytes": packed_bytes,
+            "dense_bytes": dense_bytes,
+        },
+        tables=[region_table(layers)],
+    )
