@@ -8,7 +8,10 @@ from cyclopts import Parameter
 from pydantic.fields import FieldInfo
 
 _SUBJECT = Annotated[
-    str, Parameter(help="A hub id, a model's folder or GGUF file, an endpoint's URL, a table, or a repair's folder.")
+    str,
+    Parameter(
+        help="A hub id, a model's folder or GGUF file, an endpoint's URL, a table, a graph, or a repair's folder."
+    ),
 ]
 
 
@@ -22,8 +25,8 @@ def with_flags(
 
     parameters = {"subject": inspect.Parameter("subject", inspect.Parameter.POSITIONAL_ONLY, annotation=_SUBJECT)}
     for group, fields in groups.items():
-        for name, field in fields.items():
-            annotation = _flag(field, group)
+        for name in fields:
+            annotation = _flag([other[name] for other in groups.values() if name in other], group)
             parameters.setdefault(
                 name, inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
             )
@@ -34,8 +37,10 @@ def with_flags(
     return command
 
 
-def _flag(field: FieldInfo, group: str) -> Any:
-    text = field.description or ""
+def _flag(fields: list[FieldInfo], group: str) -> Any:
+    """One flag may serve several fields, as `--memory` does in an audit of a graph and of a language model."""
+    field = fields[0]
+    text = " Or: ".join(dict.fromkeys(one.description or "" for one in fields))
     if get_origin(field.annotation) is Literal:
         text += f" One of: {', '.join(map(str, get_args(field.annotation)))}."
     is_switch = field.annotation in (bool, bool | None)
@@ -44,6 +49,6 @@ def _flag(field: FieldInfo, group: str) -> Any:
     elif field.default not in (None, (), "auto") and not is_switch:
         shown = ",".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
         text += f" Default: {shown}."
-    shape = bool if is_switch else list[str] if get_origin(field.annotation) is tuple else str
+    shape = bool if is_switch else list[str] if any(get_origin(one.annotation) is tuple for one in fields) else str
     negative = None if is_switch and field.default else ()
     return Annotated[shape | None, Parameter(help=text, group=group, negative=negative, show_default=False)]

@@ -12,6 +12,7 @@ from truing.core.components import Loader, SubjectKind
 from truing.core.errors import InputError
 from truing.core.runs import RECIPE, RunFolder
 from truing.core.subjects import Subject
+from truing.core.wording import flag
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class _Taken:
 
 def load(subject: Any, **options: Any) -> Any:
     """Opens a subject, or the artefact in a repair's folder. Weights load when they are first used."""
-    target = resolve(with_tokenizer(subject, options))
+    target = resolve(paired(subject, options))
     kind = kind_of(target)
     refuse_unused(options, [kind] if kind else [])
     refuse_reopening(target, options)
@@ -37,7 +38,18 @@ def refuse_reopening(target: Any, options: Mapping[str, Any]) -> None:
         raise InputError(f"{target.name} is already open, so {late[0]} comes too late. Give it to truing.load.")
 
 
-def with_tokenizer(subject: Any, options: dict[str, Any]) -> Any:
+def paired(subject: Any, options: dict[str, Any]) -> Any:
+    """Takes an option that completes the subject out of the options, and pairs the two."""
+    for kind in registry().all(SubjectKind).values():
+        if kind.second_half and (half := options.pop(kind.second_half, None)) is not None:
+            if not kind.recognises((subject, half)):
+                meaning = kind.model_fields[kind.second_half].description
+                raise InputError(f"{flag(kind.second_half)} does not go with this subject. {meaning}")
+            return subject, half
+    return _with_tokenizer(subject, options)
+
+
+def _with_tokenizer(subject: Any, options: dict[str, Any]) -> Any:
     """Takes `tokenizer=` out of the options, and pairs it with the live model that it belongs to."""
     tokenizer = options.pop("tokenizer", None)
     if tokenizer is None:

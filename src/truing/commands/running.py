@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from truing.catalog import registry
 from truing.commands.cast import Cast
 from truing.commands.config import read_config
-from truing.commands.loading import kind_of, meant_for, refuse_reopening, resolve, with_tokenizer
+from truing.commands.loading import kind_of, meant_for, paired, refuse_reopening, resolve
 from truing.commands.options import (
     AuditOptions,
     CheckOptions,
@@ -76,7 +76,7 @@ class _Command:
         # Several steps or checks may read one input, and a generator gives its rows only once.
         given = {option: list(value) if isinstance(value, Iterator) else value for option, value in options.items()}
         self._given = {option: value for option, value in given.items() if value is not None}
-        self._target = meant_for([check.name for check in checks], resolve(with_tokenizer(subject, self._given)))
+        self._target = meant_for([check.name for check in checks], resolve(paired(subject, self._given)))
         self._kind = kind_of(self._target)
         self._config = read_config(self._given.get("config"))
         self._options = self._config.options | self._given
@@ -138,7 +138,7 @@ class _Command:
             repair_options = own(repair, config.options_of(repair) | self._given) if repair else {}
             repair_settings = problems.attempt(repair.parse, repair_options) if repair else None
         original = getattr(run, "original", None)
-        cast = Cast(self._target, options)
+        cast = Cast(self._target, options, owners)
         offered = cast.subject.capabilities
         # A check that waits for an option is worth no mention where it is for another kind of model.
         requests = [one for one in requests if one.by_name or not one.settings.enabled_by or one.settings.fits(offered)]

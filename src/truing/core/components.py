@@ -149,6 +149,8 @@ class SubjectKind(Component):
     """The most that such a subject can have. A command shows the flags only of the kinds that it can run on."""
     is_fallback: ClassVar[bool] = False
     """Whether to ask this kind last, because it also takes names that are no file."""
+    second_half: ClassVar[str | None] = None
+    """An option that names the rest of such a subject. If it is given, the kind is asked about the pair."""
 
     @classmethod
     def recognises(cls, target: Any) -> bool:

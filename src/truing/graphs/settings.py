@@ -1,1 +1,108 @@
-"""Settings, without torch."""
+"""Settings of the `batching` check. Imports no torch."""
+
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from truing.core.components import Check, MetricSpec
+from truing.core.settings import Source, Trait
+from truing.core.subjects import Capability
+
+ALL = -1
+"""Every training node, or every neighbour. PyG's loaders spell it so too."""
+_BYTE_PREFIXES = "kmgt"
+
+
+def _as_sizes(value: Any) -> tuple[int, ...]:
+    given = value if isinstance(value, list | tuple) else [value]
+    words = [word for part in given for word in re.split(r"[,\s]+", str(part).lower()) if word]
+    if not words or not all(re.fullmatch(r"all|-1|[1-9][0-9]*", word) for word in words):
+        raise ValueError("give whole numbers from 1, or all, separated by commas")
+    sizes = {ALL if word == "all" else int(word) for word in words}
+    return tuple(sorted(sizes, key=lambda size: (size == ALL, size)))
+
+
+def _as_bytes(value: Any) -> Any:
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value  # As `audit` hands its flag on.
+    if isinstance(value, int):
+        return value
+    size = re.fullmatch(rf"(\d+\.?\d*|\.\d+) ?([{_BYTE_PREFIXES}])(i?)b?", str(value).strip().lower())
+    if not size:
+        raise ValueError("give a size with its unit, as in 500MB, 8GB or 16GiB")
+    return round(float(size[1]) * (1024 if size[3] else 1000) ** (1 + _BYTE_PREFIXES.index(size[2])))
+
+
+Sizes = Annotated[tuple[int, ...], BeforeValidator(_as_sizes)]
+Count = Annotated[int, Field(ge=1)]
+
+
+class Batching(Check):
+    """Should a graph network train on the full graph or on mini-batches, and with which batch size and fan-out?"""
+
+    name = "batching"
+    implementation = "truing.graphs.examination:BatchingExamination"
+    needs = frozenset({Capability.GRAPH})
+    metrics: ClassVar = {
+        "batch_size": MetricSpec("recommended batch size", "number", better=None),
+        "fan_out": MetricSpec("recommended fan-out, or -1 for all neighbours", "number", better=None),
+        "test_accuracy": MetricSpec("test accuracy of the recommended setting", better="higher", headline=True),
+        "validation_accuracy": MetricSpec("its validation accuracy", better="higher"),
+        "iterations_to_accuracy": MetricSpec("its steps to the target accuracy", "number"),
+        "iterations_to_loss": MetricSpec("its steps to the target loss", "number"),
+        "peak_memory": MetricSpec("its peak memory in MB", "number"),
+        "structure_score": MetricSpec("its structure score", "number"),
+        "gain_over_full_graph": MetricSpec("its test accuracy less the full graph's", "share_change", "higher"),
+        "target_accuracy": MetricSpec("target validation accuracy", better=None),
+        "target_loss": MetricSpec("target training loss", "number", better=None),
+        "tied_settings": MetricSpec("settings that are not clearly less accurate than the best", "number", better=None),
+        "batch_size_exponent": MetricSpec("growth of the steps to loss with batch size", "number", better=None),
+        "fan_out_exponent": MetricSpec("growth of the steps to loss with fan-out", "number", better=None),
+        "gap_correlation": MetricSpec("rank correlation of structure score and gap", "number", better=None),
+    }
+
+    memory: Annotated[Count, BeforeValidator(_as_bytes)] | None = None
+    """The most memory that a training step may take, as in 500MB or 8GB."""
+    batch_sizes: Sizes = ()
+    """Training nodes a step, separated by commas. By default, three sizes up to half of them, and all."""
+    fan_outs: Sizes = ()
+    """Neighbours sampled for each node at each hop, separated by commas. By default 2,5,15,all."""
+    network: Literal["sage", "gcn", "gat"] = "sage"
+    """PyG's GraphSAGE, GCN or GAT."""
+    module: Annotated[Source, Trait.NOT_IN_CONFIG] = None
+    """A network of your own, as FILE.py:NAME. That file is run, and NAME(features, classes) gives the module."""
+    layers: Annotated[int, Field(ge=1, le=16)] | None = None
+    """Layers, and so hops. By default 2, or as many as your module has PyG layers."""
+    hidden: Count = 64
+    """The width between layers."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of hidden values to drop."""
+    loss: Literal["cross-entropy", "mse"] = "cross-entropy"
+    """The training loss. MSE is against one-hot labels."""
+    optimizer: Literal["adam", "sgd"] = "adam"
+    """Adam, or SGD without momentum."""
+    learning_rate: Annotated[float, Field(gt=0)] = 0.01
+    """The same for every setting."""
+    steps: Count = 300
+    """The most steps of one run. It ends sooner once validation has stopped improving."""
+    seeds: Count = 3
+    """Runs of each setting."""
+    target_accuracy: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The validation accuracy to reach, as a share. By default, one that the leading settings all reach."""
+    target_loss: Annotated[float, Field(gt=0)] | None = None
+    """The training loss to reach. By default, one that the leading settings all reach."""
+    tolerance: Annotated[float, Field(ge=0, le=0.5)] = 0.01
+    """The validation accuracy, as a share, that a cheaper setting may give up."""
+    early_stopping: bool = True
+    """End a run on a plateau, and drop a hopeless setting after its first seed."""
+    device: Annotated[str, Trait.INCIDENTAL] = "auto"
+    """Where to run: cpu, cuda or cuda:N. By default, the best one present."""
+
+    @model_validator(mode="after")
+    def _every_option_has_an_effect(self) -> Self:
+        if self.module is not None:
+            if idle := [name for name in ("network", "hidden", "dropout") if name in self.model_fields_set]:
+                raise ValueError(f"--{idle[0]} shapes a network of PyG, and --module gives your own. Drop one")
+        elif self.layers == 1:
+            self.refuse_idle(["hidden", "dropout"], "a network with --layers 2 or more")
+        return self

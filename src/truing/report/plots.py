@@ -19,6 +19,7 @@ _COLOURS = {"pass": "#1a7f4b", "fail": "#c0352b", "inconclusive": "#a86500"}
 _NEUTRAL, _INK, _RULE = "#3d5a80", "#39424e", "#d5dae1"
 _SERIES_COLOURS = (_NEUTRAL, "#8fa8c8", "#2a9d8f", "#7b6ba8")
 _LETTERS_ACROSS = 48
+_MOST_LABELLED_CELLS_ACROSS = 6
 _STYLE = {"svg.hashsalt": "truing", "svg.fonttype": "none", "font.size": 9, "text.parse_math": False}
 
 
@@ -54,6 +55,8 @@ def picture_plot(picture: Picture) -> str:
             heat = axes.imshow(cells, cmap="Blues", aspect="auto", interpolation="none", vmin=lowest)
             figure.set_figheight(min(figure.get_figheight(), 1.6 + 0.5 * len(cells)))
             figure.colorbar(heat, ax=axes).outline.set_visible(False)
+            if max(cells.shape) <= _MOST_LABELLED_CELLS_ACROSS:
+                _label_cells(axes, cells, heat.norm(cells))
         bars = [series for series in picture.series if series.shape == "bars"]
         for series, calm in zip(picture.series, itertools.cycle(_SERIES_COLOURS)):
             _draw_series(axes, series, _COLOURS["fail"] if series.stressed else calm, bars)
@@ -76,6 +79,12 @@ def picture_plot(picture: Picture) -> str:
         if picture.series:
             figure.legend(loc="outside lower center", ncols=3, frameon=False)
         return _as_svg(figure)
+
+
+def _label_cells(axes: Axes, cells: np.ndarray, darkness: np.ndarray) -> None:
+    for row, column in np.argwhere(np.isfinite(cells)):
+        colour = "white" if darkness[row, column] > 0.6 else _INK
+        axes.text(column, row, number(float(f"{cells[row, column]:.3g}")), color=colour, ha="center", va="center")
 
 
 def _draw_series(axes: Axes, series: Series, colour: str, bars: list[Series]) -> None:

@@ -2,6 +2,7 @@
 
 from truing.testing.advisers import tiny_adviser
 from truing.testing.classifiers import tiny_classifier
+from truing.testing.graphs import community_graph
 from truing.testing.image_text import tiny_image_text_model
 from truing.testing.keeper import CODE_WORD, tiny_keeper
 from truing.testing.monitoring import warehouses
@@ -19,6 +20,7 @@ __all__ = [
     "MARKER",
     "ScriptedModel",
     "ScriptedServer",
+    "community_graph",
     "tiny_adviser",
     "tiny_assistant",
     "tiny_classifier",

@@ -1,0 +1,149 @@
+"""The finding. Its summary and metrics are repeatable, so times appear only in notes, tables and pictures."""
+
+import numpy as np
+
+from truing.core import stats
+from truing.core.scorecard import Scorecard
+from truing.core.wording import count, number, some
+from truing.data.files import MEGABYTE
+from truing.graphs import showing
+from truing.graphs.choice import Choice, differ_beyond_seeds, difference
+from truing.graphs.grid import FULL_GRAPH
+from truing.graphs.outcomes import Outcome, Sweep
+from truing.graphs.settings import Batching
+from truing.graphs.showing import size_text
+from truing.graphs.trends import BOUND_EXPONENTS, measured_exponents, rank_correlation
+
+_LEAST_LEAD_OVER_GUESSING = 0.01
+_LATE = 0.8
+_NOTABLY_FASTER = 0.8
+
+
+def judge(sweep: Sweep, settings: Batching, card: Scorecard) -> str:
+    if not sweep.usable:
+        if any(outcome.has_diverged for outcome in sweep.outcomes):
+            card.doubt(
+                "training diverged under every setting that fits", "Lower --learning-rate, or scale the features."
+            )
+        else:
+            card.doubt(f"every setting met a batch that needs over {_room(sweep, settings)}", "Give it more --memory.")
+        return "nothing could be trained"
+    choice = Choice.of(sweep, settings)
+    if choice.best.accuracy < sweep.facts["guessing"] + _LEAST_LEAD_OVER_GUESSING:
+        card.doubt(
+            f"no setting does better than naming the commonest class, at {number(sweep.facts['guessing'], 'share')}",
+            "Check the features and the labels, or change --learning-rate or --steps.",
+        )
+    _add_recommended(sweep, choice, card)
+    _add_trends(sweep, choice, settings, card)
+    card.add("target_accuracy", stats.census(choice.targets.accuracy, 1))
+    card.add("target_loss", stats.census(choice.targets.loss, 1))
+    card.add("tied_settings", stats.census(len(choice.tied), len(sweep.usable)))
+    for note in filter(None, _notes(sweep, choice, settings)):
+        card.note(note)
+    showing.show(sweep, choice, settings, card)
+    return _recommendation(sweep, choice)
+
+
+def loader_call(outcome: Outcome) -> str:
+    fan_outs = [outcome.setting.fan_out] * outcome.facts["hops"]
+    matrix = ", transform=ToSparseTensor(layout=torch.sparse_csr)" if outcome.facts["takes_matrix"] else ""
+    return (
+        f"NeighborLoader(data, input_nodes=train_idx, batch_size={outcome.batch_size}, num_neighbors={fan_outs}, "
+        f"shuffle=True{matrix})"
+    )
+
+
+def _recommendation(sweep: Sweep, choice: Choice) -> str:
+    chosen, full = choice.recommended, sweep.full_graph
+
+    def result(outcome: Outcome) -> str:
+        return f"{number(outcome.accuracy, 'share')} in {size_text(outcome.peak or 0)}"
+
+    against = f", against the full graph's {result(full)}" if full.is_usable and chosen is not full else ""
+    how = "It needs no loader" if chosen.setting == FULL_GRAPH else f"Use {loader_call(chosen)}"
+    noise = " All differences in accuracy are within noise." if len(choice.tied) == len(sweep.usable) > 1 else ""
+    return f"train on {chosen.setting.name}: its validation accuracy is {result(chosen)}{against}.{noise} {how}"
+
+
+def _add_recommended(sweep: Sweep, choice: Choice, card: Scorecard) -> None:
+    chosen = choice.recommended
+    runs = len(chosen.runs)
+    card.add("batch_size", stats.census(chosen.batch_size, 1))
+    card.add("fan_out", stats.census(chosen.setting.fan_out, 1))
+    card.add("test_accuracy", stats.rate(chosen.hits("test").mean(axis=0).tolist()))
+    validation = stats.rate(chosen.hits("validation").mean(axis=0).tolist())
+    card.add("validation_accuracy", validation, control=sweep.facts["guessing"])
+    for name, steps in (("accuracy", chosen.to_accuracy(choice.targets)), ("loss", chosen.to_loss(choice.targets))):
+        on_log_scale = stats.mean(np.log(steps).tolist()) if len(steps) == runs else stats.NOTHING
+        card.add(f"iterations_to_{name}", on_log_scale.transformed(lambda value: float(np.exp(value))))
+    card.add("peak_memory", stats.census((chosen.peak or 0) / MEGABYTE, runs))
+    card.add("structure_score", stats.census(chosen.structure_score, sweep.facts["training"]))
+    if sweep.full_graph.is_usable:
+        card.add("gain_over_full_graph", difference(chosen, sweep.full_graph, "test"))
+
+
+def _add_trends(sweep: Sweep, choice: Choice, settings: Batching, card: Scorecard) -> None:
+    measured = measured_exponents(sweep.usable, choice.targets)
+    for name, estimate, bound in zip(("batch_size", "fan_out"), measured, BOUND_EXPONENTS[settings.loss], strict=True):
+        card.add(f"{name}_exponent", estimate, control=bound)
+    scores, gaps = zip(*((outcome.structure_score, outcome.gap) for outcome in sweep.usable), strict=True)
+    card.add("gap_correlation", rank_correlation(scores, gaps))
+
+
+def _room(sweep: Sweep, settings: Batching) -> str:
+    limit = sweep.facts["limit"]
+    return size_text(limit) + ("" if limit == settings.memory else ", the most that this machine can spare")
+
+
+def _notes(sweep: Sweep, choice: Choice, settings: Batching) -> list[str | None]:
+    target = number(choice.targets.accuracy, "share")
+    too_large = [outcome for outcome in sweep.outcomes if outcome.peak is None]
+    diverged = [outcome.setting.name for outcome in sweep.outcomes if outcome.has_diverged]
+    dropped = [outcome for outcome in sweep.usable if len(outcome.runs) < settings.seeds]
+    unfinished = [
+        outcome
+        for outcome in sweep.usable
+        if np.mean([run["best"]["step"] for run in outcome.runs]) >= _LATE * settings.steps
+    ]
+    enough = f"within {number(settings.tolerance, 'share')} of the best validation accuracy"
+    enough = f"at {target} in every run" if settings.target_accuracy and choice.meets_target else enough
+    rivals = f"It takes the least work of the {len(choice.candidates)} settings that are"
+    notes = [
+        f"{rivals if len(choice.candidates) > 1 else 'It is the only setting that is'} {enough}.",
+        None if choice.meets_target else f"No setting reached the target of {target} in all its runs.",
+        _on_noise(sweep, choice),
+        _on_time(choice),
+    ]
+    if too_large:
+        full = ", the full graph among them," if sweep.full_graph in too_large else ""
+        notes.append(f"{count(len(too_large), 'setting')}{full} would need over {_room(sweep, settings)}.")
+    if diverged:
+        notes.append(f"Training diverged under {some(diverged, 3)}. Lower --learning-rate.")
+    if dropped:
+        notes.append(f"Dropped {count(len(dropped), 'hopeless setting')} after one seed.")
+    if unfinished:
+        notes.append(
+            f"At the last step {count(len(unfinished), 'setting')} still improved. More --steps may help them."
+        )
+    return notes
+
+
+def _on_noise(sweep: Sweep, choice: Choice) -> str | None:
+    if len(sweep.usable) == 1:
+        return None
+    if len(choice.best.runs) == 1:
+        return "With one seed, no difference can be told from the luck of a run. Raise --seeds."
+    worse = len(sweep.usable) - len(choice.tied)
+    accuracy = f"Clearly less accurate than the best: {worse} of {len(sweep.usable)}." if worse else ""
+    work = differ_beyond_seeds([np.log(one.work(choice.targets)).tolist() for one in choice.candidates])
+    return f"{accuracy} {'In work, the candidates differ no more than seeds do.' * (work is False)}".strip()
+
+
+def _on_time(choice: Choice) -> str | None:
+    """Work only stands for time, so say where the clock disagrees."""
+    times = [(one.mean_of_all(one.to_accuracy(choice.targets, "seconds")), one) for one in choice.candidates]
+    own, (least, fastest) = times[0][0], min(times, key=lambda pair: pair[0] or np.inf)
+    if not own or not least or least > _NOTABLY_FASTER * own:
+        return None
+    return f"By this machine's clock {fastest.setting.name} was faster: {least:.2g} s against {own:.2g} s."

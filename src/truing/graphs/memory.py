@@ -1,0 +1,98 @@
+"""Peak memory, as the bytes of all tensors that are alive at once. Unlike a process's size, that is repeatable."""
+
+import gc
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from truing.data.files import MEGABYTE
+
+# The rest is for the graph, the kernels' own buffers, and other programs.
+_USABLE_SHARE = {"cpu": 0.5, "cuda": 0.8}
+_ASSUMED_BYTES = 16_000 * MEGABYTE
+
+
+class _TooMuch(BaseException):
+    """No `except Exception` in a user's module may swallow it."""
+
+
+def peak_bytes(action: Callable[[], object], device: torch.device, limit: int) -> int | None:
+    """None if `action` needs more than `limit`. It is then cut short, so that it cannot exhaust the machine."""
+    meter = _Meter(device, limit)
+    was_collecting = gc.isenabled()
+    gc.disable()  # When the collector happens to run must not change the figure.
+    try:
+        with meter:
+            action()
+    except (_TooMuch, torch.OutOfMemoryError):
+        return None
+    finally:
+        if was_collecting:
+            gc.enable()
+    return meter.peak
+
+
+@contextmanager
+def without_long_collections() -> Iterator[None]:
+    """Hides older objects from the garbage collector. With torch imported, one pass takes as long as 100 steps."""
+    was_frozen = gc.get_freeze_count()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
+
+
+def usable_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+    else:
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else _ASSUMED_BYTES
+    return int(_USABLE_SHARE[device.type] * total)
+
+
+class _Meter(TorchDispatchMode):
+    def __init__(self, device: torch.device, limit: int) -> None:
+        super().__init__()
+        self.peak = 0
+        self._device = device
+        self._limit = limit
+        self._alive: dict[int, int] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._count(args)
+        if func is torch.ops.aten.index_select.default:  # A message for each edge can dwarf all that came before.
+            values, axis, index = args
+            self._reach(values.numel() // max(1, values.size(axis)) * index.numel() * values.element_size())
+        result = func(*args, **(kwargs or {}))
+        self._count(result)
+        return result
+
+    def _count(self, values: Any) -> None:
+        for tensor in tree_leaves(values):
+            if isinstance(tensor, torch.Tensor) and tensor.device.type == self._device.type:
+                for storage in (part.untyped_storage() for part in _dense_parts(tensor)):
+                    if id(storage) not in self._alive:
+                        weakref.finalize(storage, self._alive.pop, id(storage), None)
+                    self._alive[id(storage)] = storage.nbytes()
+        self._reach(0)
+
+    def _reach(self, more: int) -> None:
+        self.peak = max(self.peak, sum(self._alive.values()) + more)
+        if self.peak > self._limit:
+            raise _TooMuch
+
+
+def _dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    if tensor.layout == torch.sparse_csr:
+        return tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()
+    if tensor.layout == torch.sparse_csc:
+        return tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()
+    return (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,)

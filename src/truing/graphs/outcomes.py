@@ -1,0 +1,132 @@
+"""The stored runs, gathered by setting."""
+
+import base64
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from truing.core.evidence import Evidence, Row
+from truing.graphs.grid import FULL_GRAPH, Setting
+from truing.graphs.settings import ALL
+
+STEP_CHARGE = 1_000_000
+"""What a step costs before it touches the graph, in values. Without it, the smallest batch would always win."""
+
+
+@dataclass(frozen=True)
+class Targets:
+    accuracy: float
+    loss: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    setting: Setting
+    facts: Row
+    """Of the graph and the network."""
+    probe: Row
+    tried: list[Row]
+
+    @cached_property
+    def runs(self) -> list[Row]:
+        return [run for run in self.tried if "curve" in run]
+
+    @property
+    def has_diverged(self) -> bool:
+        return len(self.runs) < len(self.tried)
+
+    @property
+    def peak(self) -> int | None:
+        """In bytes. None if it is over the limit."""
+        peaks = [row["peak"] for row in (self.probe, *self.runs)]
+        return None if None in peaks else max(peaks)
+
+    @property
+    def is_usable(self) -> bool:
+        return bool(self.runs) and not self.has_diverged and self.peak is not None
+
+    @property
+    def batch_size(self) -> int:
+        return self.facts["training"] if self.setting.batch_size == ALL else self.setting.batch_size
+
+    @property
+    def fan_out(self) -> int:
+        return self.facts["largest_degree"] if self.setting.fan_out == ALL else self.setting.fan_out
+
+    @property
+    def structure_score(self) -> float:
+        return self.facts["transport"] + self.probe["sampling"]
+
+    @property
+    def accuracies(self) -> list[float]:
+        """The best validation accuracy of each run."""
+        return [run["best"]["accuracy"] for run in self.runs]
+
+    @property
+    def accuracy(self) -> float:
+        return float(np.mean(self.accuracies))
+
+    @property
+    def gap(self) -> float:
+        return float(np.mean([run["best"]["gap"] for run in self.runs]))
+
+    @property
+    def throughputs(self) -> list[float]:
+        return [run["curve"][-1]["trained_nodes"] / run["curve"][-1]["seconds"] for run in self.runs]
+
+    def hits(self, split: str) -> np.ndarray:
+        """For each run and each node, whether it is classed rightly at the step that did best on validation."""
+        packed = [np.frombuffer(base64.b64decode(run["best"][split]), np.uint8) for run in self.runs]
+        return np.unpackbits(np.array(packed), axis=1, count=self.facts["judged"][split]).astype(float)
+
+    def to_accuracy(self, targets: Targets, measure: str = "step") -> list[float]:
+        """A measure at the first evaluation that meets the target, for each run that has one."""
+        return self._on_reaching(lambda point: point["accuracy"] >= targets.accuracy, measure)
+
+    def to_loss(self, targets: Targets) -> list[float]:
+        return self._on_reaching(lambda point: point["loss"] <= targets.loss, "step")
+
+    def work(self, targets: Targets) -> list[float]:
+        """The values carried through the network on the way to the target. It stands for time, and is repeatable."""
+        spent = (self.to_accuracy(targets, measure) for measure in ("step", "nodes", "edges"))
+        width = self.facts["width"]
+        return [steps * STEP_CHARGE + (nodes + edges) * width for steps, nodes, edges in zip(*spent, strict=True)]
+
+    def mean_of_all(self, values: Sequence[float]) -> float | None:
+        """None unless every run gave a value, since the mean of the lucky ones would flatter the setting."""
+        return float(np.mean(values)) if values and len(values) == len(self.runs) else None
+
+    def _on_reaching(self, has_reached: Callable[[Row], bool], measure: str) -> list[float]:
+        points = (next(filter(has_reached, run["curve"]), None) for run in self.runs)
+        return [point[measure] for point in points if point]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    facts: Row
+    outcomes: list[Outcome]
+
+    @classmethod
+    def read(cls, evidence: Evidence, seeds: int) -> Self:
+        """The runs of the first `seeds` seeds, so that a resumed sweep decides as an unbroken one did."""
+        facts, probes, runs = evidence.rows("graph")["graph"], evidence.rows("settings"), evidence.rows("runs")
+        grid = [Setting(*sizes) for sizes in facts["grid"]]
+        ids = {setting: [run_id(setting, seed) for seed in range(seeds)] for setting in grid}
+        return cls(
+            facts, [Outcome(one, facts, probes[one.id], [runs[id] for id in ids[one] if id in runs]) for one in grid]
+        )
+
+    @cached_property
+    def usable(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.is_usable]
+
+    @property
+    def full_graph(self) -> Outcome:
+        return next(outcome for outcome in self.outcomes if outcome.setting == FULL_GRAPH)
+
+
+def run_id(setting: Setting, seed: int) -> str:
+    return f"{setting.id}-{seed}"
