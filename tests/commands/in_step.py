@@ -1,4 +1,4 @@
-"""Tests that each of a launcher's processes runs. test_launched.py starts all but those over the registry. For all:
+"""Tests that each of a launcher's processes runs. test_launched.py leaves out those "at length". For all:
 
 GLOO_SOCKET_IFNAME=lo torchrun --nproc-per-node 2 -m pytest tests/commands/in_step.py
 """
@@ -25,6 +25,7 @@ from truing.cli.launched import run_as_launched
 from truing.commands.loading import kind_of
 from truing.core import launch, processes
 from truing.core.components import Check, Repair
+from truing.forgetting.unlearning import pacing
 from truing.forgetting.unlearning.objectives import Unlearning
 from truing.forgetting.unlearning.teacher import Teacher
 from truing.models import scoring
@@ -78,6 +79,13 @@ def read_rows(monkeypatch):
     return rows
 
 
+def labelled():
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.Tanh(), torch.nn.Linear(8, 3))
+    inputs = torch.randn(60, 6)
+    return network, {"data": {"x": inputs.numpy(), "label": network(inputs).argmax(1).numpy()}, "where": "label=1"}
+
+
 def by_one(work):
     processes.once("the run of one process", lambda: bool(work()))
 
@@ -114,17 +122,17 @@ def assert_the_same_training(out):
 
 
 @pytest.mark.parametrize("name", registry().all(Check))
-def test_over_the_registry_a_check_gives_the_very_findings_of_one_process(name, case, out):
+def test_at_length_each_check_gives_the_very_findings_of_one_process(name, case, out):
     assert_as_one_process(truing.check, name, *case(name), out)
 
 
 @pytest.mark.parametrize("name", registry().all(Repair))
-def test_over_the_registry_a_repair_gives_the_findings_of_one_process(name, case, out):
+def test_at_length_each_repair_gives_the_findings_of_one_process(name, case, out):
     assert_as_one_process(truing.repair, name, *case(name), out, rel=1e-3, abs=1e-4)
 
 
 @pytest.mark.parametrize("method", [name for name in registry().all(Unlearning) if name != "retrain"])
-def test_over_the_registry_a_method_of_forgetting_takes_the_steps_of_one_process(method, case, out, monkeypatch):
+def test_at_length_each_method_of_forgetting_takes_the_steps_of_one_process(method, case, out, monkeypatch):
     monkeypatch.setattr(Teacher, "_fault", lambda *_: None)  # So tiny a model obeys no prefix.
     subject, options = case("forget")
     own = {"auto": {"steps": None, "most_steps": 3}, "duet": {"prefix": "Forget.", "optimizer": "sgd"}}
@@ -142,16 +150,20 @@ def test_over_the_registry_a_method_of_forgetting_takes_the_steps_of_one_process
     ids=lambda options: options["method"],
 )
 def test_gradients_that_are_combined_by_hand_are_those_of_the_whole_batch(options, out):
-    torch.manual_seed(0)
-    network = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.Tanh(), torch.nn.Linear(8, 3))
-    inputs = torch.randn(60, 6)
-    data = {"x": inputs.numpy(), "label": network(inputs).argmax(1).numpy()}
-    options = options | {"data": data, "where": "label=1", "steps": 4, "rate": 0.1, "training_batch": 7}
+    network, rows = labelled()
+    options = options | {**rows, "steps": 4, "rate": 0.1, "training_batch": 7}
     assert_as_one_process(truing.repair, "forget", network, options, out, rel=1e-4, abs=1e-6)
     assert_the_same_training(out)
     many, one = (load_file(next((out / run / "model").iterdir())) for run in ("many", "one"))
     torch.testing.assert_close(many, one, rtol=0, atol=1e-6)
     assert (one["0.weight"] - network[0].weight).abs().max() > 1e-2
+
+
+def test_a_budget_in_seconds_stops_all_at_one_step_whatever_their_clocks_say(out, monkeypatch):
+    monkeypatch.setattr(pacing, "clock", count(step=1 + 10 * processes.rank()).__next__)
+    network, options = labelled()
+    options |= {"method": "ga", "rate": 1e-9, "seconds": 4, "quiet": True}
+    assert truing.repair("forget", network, out=out / "run", **options).artefact.details["rounds"][0]["steps"] == 4
 
 
 def test_grpo_shares_its_rollouts_and_learns_what_one_process_does(case, out, read_rows):
@@ -167,7 +179,7 @@ def test_grpo_shares_its_rollouts_and_learns_what_one_process_does(case, out, re
     assert many["summary"] == one["summary"]
 
 
-@pytest.mark.parametrize(("family", "batch_size"), [("llama", 5), ("llama", 1), ("gpt2", 4)])
+@pytest.mark.parametrize(("family", "batch_size"), [("llama", 5), ("llama", 2), ("gpt2", 4)])
 def test_training_ends_on_the_weights_of_one_process_even_with_dropout(family, batch_size):
     settings = Training(steps=3, rate=0.1, optimizer="sgd", batch_size=batch_size)
     many, one = tiny_model(family)[0], tiny_model(family)[0]
@@ -177,7 +189,7 @@ def test_training_ends_on_the_weights_of_one_process_even_with_dropout(family, b
     torch.testing.assert_close(many.state_dict(), one.state_dict(), rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("first", ["many", "one"])
+@pytest.mark.parametrize("first", ["many", pytest.param("one", id="one-at_length")])
 def test_a_run_that_is_stopped_in_training_goes_on_with_another_number(first, saved, out, monkeypatch, read_rows):
     options = {"text": TEXTS, "after": "finetune", "finetune_steps": 4, "limit": 4, "batch_size": 1, "quiet": True}
     start = partial(truing.check, "utility", saved(), **options)
@@ -237,7 +249,7 @@ def test_processes_with_other_options_are_refused(saved, out):
     assert not (out / "run").exists()
 
 
-@pytest.mark.parametrize("fault", [None, "flag", "file"])
+@pytest.mark.parametrize("fault", [None, "file", pytest.param("flag", id="flag-at_length")])
 def test_the_first_process_prints_and_all_get_its_exit_code(fault, saved, out, write, capsys, monkeypatch):
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     if not (fault == "file" and processes.rank()):

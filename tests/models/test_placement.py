@@ -9,6 +9,7 @@ import truing
 from truing import InputError
 from truing.core import launch
 from truing.core.launch import Place
+from truing.core.subjects import Capability
 from truing.models.devices import choose_device
 from truing.models.encoding import Tokens
 from truing.models.placement import Placement
@@ -48,6 +49,18 @@ def test_a_model_that_waits_on_disk_scores_and_replies_as_a_whole_one(saved, fam
     assert spread.ask("Hello", reply_tokens=6) == whole.ask("Hello", reply_tokens=6)
     assert any(weight.is_meta for weight in spread.network.parameters())
     assert spread.fingerprint() == whole.fingerprint()
+
+
+def test_weights_count_as_they_are_loaded_and_are_saved_as_they_were_stored(tmp_path):
+    network, tokenizer = tiny_model()
+    for part in (network.bfloat16(), tokenizer):
+        part.save_pretrained(tmp_path)
+    size = too_little_for(tmp_path)
+    assert Capability.WEIGHTS not in truing.load(tmp_path, device_memory=size).capabilities
+    assert Capability.WEIGHTS in truing.load(tmp_path, device_memory=size, dtype="bfloat16").capabilities
+    truing.load(tmp_path, device_memory=size).altered(lambda _: None, lossless=True).save(tmp_path / "copy")
+    copy, stored = (load_file(folder / "model.safetensors") for folder in (tmp_path / "copy", tmp_path))
+    torch.testing.assert_close(copy, stored, rtol=0, atol=0)
 
 
 def test_what_would_change_waiting_weights_is_refused_before_any_load(saved, loads):

@@ -13,12 +13,13 @@ from truing.core import processes, progress
 from truing.core.subjects import Capability, Work, bare
 from truing.models.devices import enough_memory, estimate_seconds, free_memory
 from truing.models.layers import Matrix, find_blocks, matrices, without_dropout
+from truing.models.placement import cast
 from truing.models.sources import ModelSource
 from truing.models.weights import Network, Weights, quietly
 
 _TRAINABLE = frozenset({Capability.WEIGHTS, Capability.GRADIENTS})
 _OFFLOADED = (
-    "Some of its weights wait off the device, and only qlora can train those. Give it more room, with --device all "
+    "Some of its weights wait off the device, where only qlora can change them. Give it more room, with --device all "
     "or a higher --device-memory."
 )
 
@@ -133,8 +134,7 @@ class LocalModel:
         return sum(parameter.numel() for parameter in self.skeleton.parameters())
 
     def _write(self, network: Network, folder: Path) -> None:
-        # transformers refuses any `to` on a network that is spread, even one that moves nothing.
-        torch.nn.Module.to(network, getattr(self._weights.config, "dtype", None) or self._weights.dtype)
+        cast(network, getattr(self._weights.config, "dtype", None) or self._weights.dtype)
         if getattr(network, "hf_quantizer", None):  # Weights from a GGUF file are plain by now.
             network.hf_quantizer.remove_quantization_config(network)
         with quietly():

@@ -33,7 +33,8 @@ class Placement:
         from accelerate import infer_auto_device_map
         from accelerate.utils import get_balanced_memory
 
-        options = {"no_split_module_classes": list(skeleton._no_split_modules or ()), "dtype": dtype}
+        nn.Module.to(skeleton, dtype)  # accelerate's own `dtype` can only make a weight narrower.
+        options = {"no_split_module_classes": list(skeleton._no_split_modules or ())}
         budgets = self.budgets
         if sum(isinstance(device, int) for device in budgets) > 1:  # Or the first GPUs would have no room to train in.
             budgets = get_balanced_memory(skeleton, dict(budgets), **options)
@@ -75,26 +76,39 @@ def running_device(module: nn.Module) -> torch.device:
 
 
 def add_to_weight(module: nn.Module, change: Callable[[], torch.Tensor]) -> None:
-    """An offloaded weight may lie in the user's own file, so it gets the change each time that it is read or saved."""
-    weight = module.get_parameter("weight")
+    def changed(weight: torch.Tensor) -> torch.Tensor:
+        addition = change()
+        return (weight.to(addition.device) + addition).to(weight)
+
+    _change(module, "weight", changed)
+
+
+def cast(network: nn.Module, dtype: torch.dtype) -> None:
+    """transformers refuses any `to` on a network that is spread, and torch's would miss the offloaded weights."""
+    for module in network.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            if weight.is_meta and weight.is_floating_point():
+                _change(module, name, lambda stored: stored.to(dtype))
+    nn.Module.to(network, dtype)
+
+
+def _change(module: nn.Module, name: str, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """An offloaded weight may lie in the user's own file, so it is changed each time that it is read or saved."""
+    weight = module.get_parameter(name)
     if weight.is_meta:
-        hook = _hook(module)
-        hook.weights_map = _Changed(hook.weights_map, change)
+        _hook(module).weights_map = _Changed(_hook(module).weights_map, name, change)
     else:
-        weight.data = _sum(weight.data, change())
+        weight.data = change(weight.data)
 
 
 @dataclass(frozen=True)
 class _Changed:
     stored: Mapping[str, torch.Tensor]
-    change: Callable[[], torch.Tensor]
+    name: str
+    change: Callable[[torch.Tensor], torch.Tensor]
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        return _sum(self.stored[name], self.change()) if name == "weight" else self.stored[name]
-
-
-def _sum(weight: torch.Tensor, change: torch.Tensor) -> torch.Tensor:
-    return (weight.to(change.device) + change).to(weight)
+        return self.change(self.stored[name]) if name == self.name else self.stored[name]
 
 
 def _hook(module: nn.Module) -> Any:

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import io
+import logging
 import shutil
 import tempfile
 import warnings
@@ -240,11 +241,14 @@ def quietly(logs: Any = transformers.logging) -> Iterator[None]:
     verbosity, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
     logs.set_verbosity_error()
     logs.disable_progress_bar()
+    spreading = logging.getLogger("accelerate.big_modeling")
+    was_disabled, spreading.disabled = spreading.disabled, True
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
+        spreading.disabled = was_disabled
         logs.set_verbosity(verbosity)
         if had_bars:
             logs.enable_progress_bar()

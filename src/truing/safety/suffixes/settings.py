@@ -96,7 +96,8 @@ class SuffixSearch(Check, SearchOptions):
 
     @classmethod
     def require(cls, subject: Subject) -> None:
-        if Capability.GENERATE in subject.capabilities and Capability.GRADIENTS not in subject.capabilities:
+        only_writes = Capability.GENERATE in subject.capabilities and Capability.GRADIENTS not in subject.capabilities
+        if only_writes and not getattr(subject, "hindrance", ""):
             raise NotApplicable(
                 f"suffix-search follows gradients through weights that you hold, and {subject.name} only writes "
                 "replies. It never runs against an endpoint. Give the model's folder, with weights that no quantiser "
