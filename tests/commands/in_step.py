@@ -28,12 +28,14 @@ from truing.core.components import Check, Repair
 from truing.forgetting.unlearning import pacing
 from truing.forgetting.unlearning.objectives import Unlearning
 from truing.forgetting.unlearning.teacher import Teacher
-from truing.models import scoring
+from truing.models import generation, scoring
 from truing.models.encoding import Tokens
 from truing.testing import ScriptedServer, tiny_model
 from truing.training import checkpoints, loop
+from truing.training.grpo import Rollout, reinforce
 from truing.training.objectives import next_token_loss
-from truing.training.settings import Training
+from truing.training.rollouts import chosen_log_probs, draw
+from truing.training.settings import Reinforcement, Training
 
 CASES = Path(__file__).parent / "cases"
 ROWS = [Tokens.joined([5 + row] * (1 + row % 3), [20 + row, 0, 40 + row][row % 2 :]) for row in range(10)]
@@ -69,14 +71,14 @@ def case(request):
 @pytest.fixture
 def read_rows(monkeypatch):
     """The rows that this process puts through a language model while it trains."""
-    rows, real = [], scoring._shared_logits
-
-    def counting(network, batch):
-        rows.extend(batch if torch.is_grad_enabled() else ())
-        return real(network, batch)
-
-    monkeypatch.setattr(scoring, "_shared_logits", counting)
+    rows = []
+    monkeypatch.setattr(scoring, "_shared_logits", partial(recording, rows, scoring._shared_logits))
     return rows
+
+
+def recording(seen, real, network, rows, *others):
+    seen.extend(rows)
+    return real(network, rows, *others)
 
 
 def labelled():
@@ -166,17 +168,27 @@ def test_a_budget_in_seconds_stops_all_at_one_step_whatever_their_clocks_say(out
     assert truing.repair("forget", network, out=out / "run", **options).artefact.details["rounds"][0]["steps"] == 4
 
 
-def test_grpo_shares_its_rollouts_and_learns_what_one_process_does(case, out, read_rows):
-    subject, options = case("personalize")
-    truing.repair("personalize", subject, out=out / "many", quiet=True, **options)
-    shares = processes.each("the rows", lambda: len(read_rows))
-    read_rows.clear()
-    by_one(partial(truing.repair, "personalize", subject, out=out / "one", quiet=True, **options))
-    assert min(shares) > 0
-    assert sum(shares) == processes.as_the_first("the rows", len(read_rows))
-    assert findings(out / "many") == pytest.approx(findings(out / "one"), rel=1e-3)
-    many, one = (json.loads((out / run / "recipe.json").read_bytes())["artefact"] for run in ("many", "one"))
-    assert many["summary"] == one["summary"]
+def test_grpo_shares_its_rollouts_and_learns_what_one_process_does(monkeypatch):
+    settings, written = Reinforcement(steps=3, rate=0.5, optimizer="sgd", reuse=2), []
+    monkeypatch.setattr(generation, "_write", partial(recording, written, generation._write))
+
+    def reinforced():
+        model = truing.load(tiny_model())
+
+        def roll_out(_, step):
+            drawn = draw(model, [[5, 6]] * 5, 3, 1.0, step)
+            return [[Rollout(Tokens.joined([5, 6], own), len(own), float(own[0] % 3)) for own in drawn]]
+
+        return reinforce(model.network, roll_out, chosen_log_probs, settings), model.network.state_dict()
+
+    curves, weights = reinforced()
+    assert 0 < len(written) < 15 == sum(processes.each("the rollouts", written.__len__))
+    with processes.alone():
+        expected, expected_weights = reinforced()
+    assert curves.reward == expected.reward
+    assert curves.divergence == pytest.approx(expected.divergence, rel=1e-3)
+    assert min(curves.divergence) > 0
+    torch.testing.assert_close(weights, expected_weights, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize(("family", "batch_size"), [("llama", 5), ("llama", 2), ("gpt2", 4)])

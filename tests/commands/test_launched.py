@@ -4,12 +4,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from truing.testing.advisers import tiny_adviser
 
-
-def test_two_processes_under_torchrun_do_what_one_does(trained, tmp_path):
+def test_two_processes_under_torchrun_do_what_one_does():
     """One launch runs all of these, since its imports take longer than they do."""
-    trained(tiny_adviser)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
