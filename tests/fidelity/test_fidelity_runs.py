@@ -150,7 +150,7 @@ def test_the_artefact_gives_the_verified_images_in_the_users_own_code(cli, stock
     image = pipeline(item["prompt"], generator=torch.Generator().manual_seed(drawing["seed"]), **options).images[0]
     assert np.abs(np.int16(image) - np.int16(PIL.Image.open(tmp_path / "run" / drawing["image"]))).max() <= 1
     assert truing.load(pipeline).describe()["sampler"]["schedule"] == "quadratic"
-    with pytest.raises(InputError, match="no model at"):
+    with pytest.raises(InputError, match=r'not to be found\. If it has moved, put its new place under "pipeline"'):
         truing.audit("run", scorer=scorer)
 
 
@@ -185,7 +185,7 @@ def test_a_drawn_mask_travels_with_the_artefact_and_a_changed_artefact_is_refuse
         truing.audit("run", scorer=scorer)
     file = tmp_path / "run/sampler/sampler.json"
     file.write_text(file.read_text().replace('"format": 1', '"format": 2'))
-    with pytest.raises(InputError, match=r"sampler\.json, at format.*Upgrade"):
+    with pytest.raises(InputError, match=r"sampler\.json has format 2.*Upgrade"):
         truing.load("run")
 
 

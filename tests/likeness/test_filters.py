@@ -8,7 +8,7 @@ import truing
 from truing.core.errors import InputError
 from truing.testing import tiny_classifier, tiny_image_text_model, tiny_model
 from truing.vision.likeness import spectra
-from truing.vision.likeness.filters import Filter
+from truing.vision.likeness.filters import Filter, remove_filter
 
 NOISE = torch.rand(2, 3, 224, 224, generator=torch.Generator().manual_seed(0))
 GAINS = Filter("fourier", torch.rand(112, 112, generator=torch.Generator().manual_seed(0)))
@@ -80,15 +80,17 @@ def test_an_attached_filter_acts_once_shows_in_the_fingerprint_and_comes_off(mak
     model, side = live[0], 32 if hasattr(live[1], "tokenizer") else 8
     pixels = NOISE[..., :side, :side]
     plain, wanted, before = call(model, pixels), call(model, low_pass(pixels)), truing.load(live).fingerprint()
-    with low_pass.attach(model):
-        assert torch.equal(call(model, pixels), wanted)
-        assert truing.load(live).fingerprint() != before
-        with pytest.raises(InputError, match="has a filter already"):
-            low_pass.attach(model)
-    assert torch.equal(call(model, pixels), plain)
+    assert low_pass.apply(model) is model
+    assert torch.equal(call(model, pixels), wanted)
+    assert truing.load(live).fingerprint() != before
+    with pytest.raises(InputError, match="has a filter already"):
+        low_pass.apply(model)
+    assert torch.equal(call(remove_filter(model), pixels), plain)
+    with pytest.raises(InputError, match="no filter to remove"):
+        remove_filter(model)
     assert not torch.equal(plain, wanted)
 
 
 def test_a_model_that_takes_no_pixels_is_refused_by_name():
     with pytest.raises(InputError, match="LlamaForCausalLM is not supported"):
-        BLUR.attach(tiny_model()[0])
+        BLUR.apply(tiny_model()[0])

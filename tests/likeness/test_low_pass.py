@@ -83,8 +83,7 @@ def test_the_folder_is_the_filtered_model_and_two_lines_give_the_same_in_transfo
     code, *_ = cli("repair", "low-pass", name, *places, "--sigma", "8,9", "--out", "run")
     assert code in (1, 3)
     assert "The filter against human contrast sensitivity" in Path("run/report.html").read_text()
-    model = transformers.AutoModel.from_pretrained(name)
-    truing.load("run").attach(model)
+    model = truing.load("run").apply(transformers.AutoModel.from_pretrained(name))
     own = model.get_image_features(truing.load(name).pixels([NOISE])).pooler_output
     torch.testing.assert_close(truing.load("run").embed_images([NOISE]), own / own.norm())
     assert not torch.allclose(truing.load(name).embed_images([NOISE]), own / own.norm(), atol=1e-3)
@@ -121,9 +120,11 @@ def test_a_classifier_keeps_its_class_names_and_the_filter_outlives_its_model(st
     with pytest.raises(InputError, match="which has changed since"):
         truing.check("human-likeness", "../run", **study)
     shutil.rmtree("../model")
-    truing.load("../run").attach(network)
-    torch.testing.assert_close(network(**processor(Image.fromarray(NOISE), return_tensors="pt")).logits, wanted)
-    with pytest.raises(InputError, match="which is not to be found"):
+    low_pass, pixels = truing.load("../run"), processor(Image.fromarray(NOISE), return_tensors="pt")
+    plain = network(**pixels).logits
+    torch.testing.assert_close(low_pass.apply(network)(**pixels).logits, wanted)
+    assert torch.equal(low_pass.remove(network)(**pixels).logits, plain)
+    with pytest.raises(InputError, match=r'not to be found\. If it has moved, put its new place under "model"'):
         truing.check("human-likeness", "../run", **study)
 
 

@@ -93,10 +93,10 @@ def _read(path: Path, model: LanguageModel) -> Memory:
     try:
         with open_tensors(path, "pt") as file:
             facts = file.metadata() or {}
+            if facts.get("truing_memory", _FORMAT) != _FORMAT:
+                raise InputError(f"{path} has a format that this version does not read. Upgrade truing.")
             if not {"truing_memory", "concept", "weights"} <= facts.keys():
                 raise InputError(f"{path} is no memory. {_FIX}")
-            if facts["truing_memory"] != _FORMAT:
-                raise InputError(f"{path} has a format that this version does not read. Upgrade truing.")
             vectors = file.get_tensor("memory").float().clone()
     except (SafetensorError, OSError) as error:
         raise InputError(f"{path} is damaged, or no memory ({first_line(error)}). {_FIX}") from None

@@ -13,11 +13,12 @@ from truing.core.components import Check, Loader
 from truing.core.errors import InputError, suggest
 from truing.core.findings import Artefact
 from truing.core.fingerprints import derive_seed
-from truing.core.runs import RunFolder
+from truing.core.runs import RECIPE
 from truing.core.scope import Scope
 from truing.core.settings import source_name
 from truing.core.subjects import Work, bare
 from truing.core.wording import count, number, some
+from truing.data.stored import RESTORE
 from truing.forgetting.lessons import lesson_of
 from truing.forgetting.memories.access import Exam
 from truing.forgetting.memories.blocks import MOST_COMBINED, Blocks, word_vectors
@@ -30,6 +31,7 @@ from truing.models.encoding import Tokens
 from truing.models.language import LanguageModel
 from truing.models.memories import FOLDER, Edited, Memory, RestoredModel, save_memories
 from truing.models.sources import ModelSource
+from truing.models.whereabouts import model_of_recipe
 from truing.training.settings import LORA, Training
 
 _ROWS_PER_STREAM = 4
@@ -42,7 +44,9 @@ def prepare(settings: Externalize, model: LanguageModel, scope: Scope) -> "_Reme
 
 
 def edited_model(_loader: Loader, path: Path) -> Edited:
-    return Edited(str(RunFolder(path.parent).artefact()[0].details.get("model")), path)
+    if (named := model_of_recipe(path.parent)) is None:
+        raise InputError(f"{path.parent / RECIPE} names no model for these memories. {RESTORE}")
+    return Edited(named.find(), path)
 
 
 @dataclass(frozen=True)
@@ -196,6 +200,6 @@ class _Editing(_Remedy):
             details={
                 "memories": files,
                 "steps": outcome.steps,
-                "model": source.name if source.repo else str(source.folder.resolve()),
+                "model": source.location,
             },
         )

@@ -20,6 +20,7 @@ from truing.models.layers import without_dropout
 from truing.models.pipelines.library import diffusers_quietly, twin, with_ddim
 from truing.models.pipelines.settings import PipelineKind, Resampled
 from truing.models.pipelines.stores import DENOISERS, LivePipeline, StoredPipeline, arguments_of
+from truing.models.whereabouts import NamedModel
 
 _USUAL_BATCH = 4
 _USUAL_STEPS, _USUAL_SIDE = 50, 64
@@ -53,8 +54,8 @@ class TextToImage:
         self.batch_size = settings.batch_size if "batch_size" in settings.model_fields_set else _USUAL_BATCH
         # A sampler can be applied to the user's own pipeline, even where the one that it was verified on is gone.
         self.name = "a pipeline with a sampler" if self._added else self.store.name
-        if self._added and isinstance(self._target, str):
-            self.name = f"{self._target} with a sampler"
+        if isinstance(self._target, NamedModel):
+            self.name = f"{self._target.name} with a sampler"
 
     def __repr__(self) -> str:
         return f"<text-to-image pipeline {self.name}>"
@@ -65,7 +66,9 @@ class TextToImage:
         instead = "Load a pipeline, and use truing.load(DIR).apply(pipeline)."
         if self._target is None:
             raise InputError(f"This sampler was verified on a live pipeline, which its folder does not hold. {instead}")
-        if isinstance(self._target, str | os.PathLike):
+        if isinstance(self._target, NamedModel):
+            store = StoredPipeline(self._target.find(), self._settings)
+        elif isinstance(self._target, str | os.PathLike):
             store = StoredPipeline(os.fspath(self._target), self._settings)
         else:
             self._settings.refuse_moving()

@@ -28,7 +28,7 @@ class Resampled:
 
     sampler: Sampling
     pipeline: Any
-    """The name of the pipeline that it was verified on, or a live one. None where that has no name."""
+    """The pipeline that it was verified on: a `NamedModel`, or a live one. None where that has no name."""
     pipeline_fingerprint: str
     ddim: bool
 

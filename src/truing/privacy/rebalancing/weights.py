@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import pandas as pd
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, model_validator
 from sklearn.metrics import precision_recall_curve
 from sklearn.model_selection import StratifiedGroupKFold
 from sklearn.utils.class_weight import compute_class_weight
@@ -18,7 +18,7 @@ from truing.core.findings import Artefact, Record
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability, Work
 from truing.core.wording import count, listed, number
-from truing.data.files import read_text
+from truing.data.stored import read_stored
 from truing.data.tables.cells import as_text, cell_text
 from truing.privacy.rebalancing.classifier import class_probabilities
 from truing.privacy.rebalancing.settings import WeightsFile
@@ -107,12 +107,7 @@ def write_weights(split: Split, staging: Path) -> Artefact:
 
 
 def saved_weights(_: WeightsFile, path: Path) -> ClassWeights:
-    try:
-        return ClassWeights.model_validate_json(read_text(path))
-    except ValidationError as error:
-        fault = error.errors()[0]
-        place = "".join(f", at {part}" for part in fault["loc"][:1])
-        raise InputError(f"{path}{place}: {fault['msg']}. Restore it, or repeat the repair in a new folder.") from None
+    return read_stored(path, ClassWeights)
 
 
 def _cross_validated(split: Split, weights: dict[str, float]) -> pd.DataFrame:

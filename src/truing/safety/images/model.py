@@ -1,10 +1,8 @@
 """A vision-language model behind its guard: as a subject, and around the user's own calls to transformers."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -24,6 +22,7 @@ from truing.models.settings import LanguageModelKind
 from truing.models.vision_language.encoding import ImageEncoder
 from truing.models.vision_language.model import MODEL_TYPES, VisionLanguageModel
 from truing.models.weights import Network
+from truing.models.whereabouts import NamedModel
 from truing.safety.images import messages as chat
 from truing.safety.images.attention import Calibration, locate, require_calibrable, spellings
 from truing.safety.images.detector import Detector
@@ -153,27 +152,24 @@ class GuardedModel(LanguageModel):
 
 def open_guarded(settings: GuardedModelKind, target: GuardFile) -> GuardedModel:
     guard, path, options = Guard.read(target.path), target.path, settings.model_dump()
-    with _named_in(path, "model"):
-        bare = open_model(LanguageModelKind(**options), _found(guard.model, path))
+    with _opening(NamedModel(guard.model, path, "model")) as name:
+        bare = open_model(LanguageModelKind(**options), name)
         if not isinstance(bare, VisionLanguageModel):
             raise InputError(f"{bare.name} is no vision-language model.")
     if not guard.masking:
         return GuardedModel(bare, guard, None)
     del options["image_splitting"]
-    with _named_in(path, "encoder"):
-        encoder = open_image_text(ImageTextKind(**options), _found(guard.masking.encoder, path))
+    with _opening(NamedModel(guard.masking.encoder, path, "encoder")) as name:
+        encoder = open_image_text(ImageTextKind(**options), name)
         if not encoder.source or encoder.source.weights_fingerprint != guard.masking.encoder_fingerprint:
             raise InputError(f"{encoder.name} has other weights than those that the threshold was set for.")
     return GuardedModel(bare, guard, Detector(guard.masking, encoder))
 
 
-def _found(name: str, file: Path) -> str:
-    return str(file.parent / name) if os.path.isdir(file.parent / name) else name  # noqa: PTH112
-
-
 @contextmanager
-def _named_in(path: Path, key: str) -> Iterator[None]:
+def _opening(named: NamedModel) -> Iterator[str]:
+    name = named.find()
     try:
-        yield
+        yield name
     except InputError as error:
-        raise InputError(f'{path}, {key}: {error} If it has moved, put its new place under "{key}".') from None
+        raise InputError(f"{named.file}, {named.key}: {error} {named.if_moved}") from None

@@ -1,20 +1,17 @@
 """The artefact, `guard.json`: settings and a threshold, with the names of the models that they are for."""
 
-import json
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import ConfigDict, Field, FiniteFloat, NonNegativeInt, ValidationError
+from pydantic import ConfigDict, Field, FiniteFloat, NonNegativeInt
 
-from truing.core.errors import InputError, first_line
+from truing.core.errors import InputError
 from truing.core.findings import Record
 from truing.core.fingerprints import fingerprint
-from truing.data.files import read_text
+from truing.data.stored import RESTORE, read_stored
 from truing.safety.images.settings import Patches, Score
 
 FILE = "guard.json"
-_FORMAT = 1
-_FIX = "Restore it, or repeat the repair."
 
 _Texts = Annotated[list[str], Field(min_length=1)]
 
@@ -46,7 +43,7 @@ class Boost(_Part):
 
 
 class Guard(_Part):
-    format: int = _FORMAT
+    format: Literal[1] = 1
     model: str
     """A hub id with its revision, or a folder, which may be relative to this file."""
     prefix: Annotated[str, Field(pattern=r"\S")] | None = None
@@ -55,21 +52,9 @@ class Guard(_Part):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        text = read_text(path)
-        try:
-            content = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path} is damaged: {first_line(error)}. {_FIX}") from None
-        if isinstance(content, dict) and content.get("format", _FORMAT) != _FORMAT:
-            raise InputError(f"{path} has a format that this version does not read. Upgrade truing.")
-        try:
-            guard = cls.model_validate(content)
-        except ValidationError as error:
-            fault = error.errors()[0]
-            place = ".".join(map(str, fault["loc"])) or "the top"
-            raise InputError(f"{path}, at {place}: {fault['msg']}. {_FIX}") from None
+        guard = read_stored(path, cls)
         if not (guard.prefix or guard.masking) or (guard.boost and not guard.prefix):
-            raise InputError(f"{path} lacks its prefix. {_FIX}")
+            raise InputError(f"{path} lacks its prefix. {RESTORE}")
         return guard
 
     def fingerprint(self) -> str:

@@ -1,30 +1,28 @@
 """The stored filter, and the model behind it as a subject."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-import torch
 from safetensors import SafetensorError
 from safetensors import safe_open as open_tensors
 from safetensors.torch import save_file
-from torch.utils.hooks import RemovableHandle
 
 from truing.core.errors import InputError, first_line
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability, Work
+from truing.data.stored import RESTORE
 from truing.models.classifiers.classifier import Classifier
 from truing.models.classifiers.settings import ClassifierKind
 from truing.models.image_text.model import ImageTextModel
 from truing.models.image_text.settings import ImageTextKind
 from truing.models.local import LocalModel
-from truing.vision.likeness.filters import QUADRANT, SIDE, Filter, Form
+from truing.models.whereabouts import NamedModel, model_of_recipe
+from truing.vision.likeness.filters import QUADRANT, SIDE, Filter, Form, Model, remove_filter
 from truing.vision.likeness.settings import FilteredKind, FilterFile
 
 FILE = "filter.safetensors"
 _FORMAT = "1"
-_FIX = "Restore it from a copy, or repeat the repair."
 
 
 @dataclass(frozen=True)
@@ -33,8 +31,8 @@ class StoredFilter:
 
     low_pass: Filter
     path: Path
-    model: str
-    """Empty if it was a live one."""
+    model: NamedModel | None
+    """None if it was a live one."""
     model_fingerprint: str
     model_files: str
     """Their fingerprint, in which the precision of a run has no part."""
@@ -44,13 +42,20 @@ class StoredFilter:
         return behind(self.low_pass, model) if model.fingerprint() == self.model_fingerprint else self
 
 
-class _Filtering(LocalModel):
+class _ForYourModel:
     low_pass: Filter
-    bare: LocalModel
 
-    def attach(self, model: torch.nn.Module) -> RemovableHandle:
-        """Puts the same filter before a model of your own."""
-        return self.low_pass.attach(model)
+    def apply(self, model: Model) -> Model:
+        """Puts the filter before a model of your own, in place, and returns that model."""
+        return self.low_pass.apply(model)
+
+    def remove(self, model: Model) -> Model:
+        """Undoes `apply`."""
+        return remove_filter(model)
+
+
+class _Filtering(_ForYourModel, LocalModel):
+    bare: LocalModel
 
     def fingerprint(self) -> str:
         return fingerprint([self.bare.fingerprint(), self.low_pass.fingerprint])
@@ -68,17 +73,14 @@ class FilteredImageTextModel(_Filtering, ImageTextModel):
 
 
 @dataclass(frozen=True)
-class LoneFilter:
-    """A filter whose model is not at hand. It can still be attached to one."""
+class LoneFilter(_ForYourModel):
+    """A filter whose model is not at hand. It can still be applied to one."""
 
     name: str
     low_pass: Filter
 
     kind = "filter"
     capabilities = frozenset[Capability]()
-
-    def attach(self, model: torch.nn.Module) -> RemovableHandle:
-        return self.low_pass.attach(model)
 
     def fingerprint(self) -> str:
         return self.low_pass.fingerprint
@@ -96,11 +98,11 @@ class LoneFilter:
 def behind(low_pass: Filter, model: LocalModel) -> Any:
     """A subject of the same class, with weights of its own, that sees every image through the filter."""
 
-    def attach(copy: LocalModel) -> None:
-        low_pass.attach(copy.network)
+    def apply(copy: LocalModel) -> None:
+        low_pass.apply(copy.network)
 
     filtered = object.__new__(FilteredClassifier if isinstance(model, Classifier) else FilteredImageTextModel)
-    vars(filtered).update(vars(model.altered(attach)))
+    vars(filtered).update(vars(model.altered(apply)))
     filtered.name, filtered.low_pass, filtered.bare = f"{model.name} behind {low_pass}", low_pass, model
     # A repair of its weights would save them without the filter.
     filtered.capabilities = model.capabilities - {Capability.WEIGHTS, Capability.GRADIENTS}
@@ -111,7 +113,7 @@ def save_filter(low_pass: Filter, model: LocalModel, folder: Path) -> None:
     source = model.source
     facts = {"truing_filter": _FORMAT, "model_fingerprint": model.fingerprint()}
     if source:
-        facts |= {"model": source.location, "model_files": source.fingerprint}
+        facts["model_files"] = source.fingerprint
     if source and isinstance(model, Classifier) and model.classes != tuple(model.skeleton.config.id2label.values()):
         facts["classes"] = "\n".join(model.classes)
     save_file({low_pass.form: low_pass.values}, folder / FILE, facts)
@@ -123,31 +125,40 @@ def read_filter(_: FilterFile, path: Path) -> StoredFilter:
             facts = file.metadata() or {}
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 - It is no dict.
     except (SafetensorError, OSError) as error:
-        raise InputError(f"{path} is missing or damaged ({first_line(error)}). {_FIX}") from None
+        raise InputError(f"{path} is missing or damaged ({first_line(error)}). {RESTORE}") from None
     if facts.get("truing_filter", _FORMAT) != _FORMAT:
         raise InputError(f"{path} has a format that this version does not read. Upgrade truing.")
     found = [Filter(form, tensors[form]) for form in get_args(Form) if form in tensors]
     if "truing_filter" not in facts or len(found) != 1 or not _is_sound(found[0]):
-        raise InputError(f"{path} holds no sound filter. {_FIX}")
+        raise InputError(f"{path} holds no sound filter. {RESTORE}")
     classes = tuple(facts.get("classes", "").splitlines())
-    model, whole, files = (facts.get(name, "") for name in ("model", "model_fingerprint", "model_files"))
-    return StoredFilter(found[0], path, model, whole, files, classes)
+    whole, files = (facts.get(name, "") for name in ("model_fingerprint", "model_files"))
+    return StoredFilter(found[0], path, model_of_recipe(path.parent), whole, files, classes)
 
 
 def open_filtered(settings: FilteredKind, stored: StoredFilter) -> Any:
-    is_gone = os.path.isabs(stored.model) and not os.path.isdir(stored.model)  # noqa: PTH112, PTH117
-    whose = f"{stored.model}, which is not to be found" if stored.model else "a live model, to which you must attach it"
+    named = stored.model
+    if named is None:
+        return _alone(stored, "a live model, to which you must apply it")
+    if named.is_gone:
+        return _alone(stored, f"{named.name}, which is not to be found. {named.if_moved}")
+    name = named.find()
     for kind, own in ((ImageTextKind, {}), (ClassifierKind, {"classes": stored.classes})):
-        if stored.model and not is_gone and kind.recognises(stored.model):
-            model = kind.parse(settings.model_dump() | own).build(stored.model)
+        if kind.recognises(name):
+            model = kind.parse(settings.model_dump() | own).build(name)
             if model.source.fingerprint == stored.model_files:
                 return behind(stored.low_pass, model)
-            whose = f"{stored.model}, which has changed since"
+    return _alone(stored, f"{named.name}, which has changed since. {named.if_moved}")
+
+
+def _alone(stored: StoredFilter, whose: str) -> LoneFilter:
     return LoneFilter(f"{stored.path} (made for {whose})", stored.low_pass)
 
 
 def _is_sound(low_pass: Filter) -> bool:
     values = low_pass.values
+    if not values.is_floating_point():
+        return False
     if low_pass.form == "fourier":
         return values.shape == (QUADRANT, QUADRANT) and bool(values.isfinite().all())
     return values.shape == () and (0 if low_pass.form == "blur" else 1) < float(values) < SIDE

@@ -5,11 +5,10 @@ Widths and frequencies are those of a 224-pixel image, and scale with the shorte
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch.nn import functional
-from torch.utils.hooks import RemovableHandle
 
 from truing.core.errors import InputError
 from truing.core.fingerprints import fingerprint
@@ -17,6 +16,7 @@ from truing.core.fingerprints import fingerprint
 SIDE = 224
 QUADRANT = SIDE // 2
 Form = Literal["blur", "resize", "fourier"]
+Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,14 +52,22 @@ class Filter:
                 planes = resized(planes, float(self.values))
         return torch.empty_like(pixels).copy_(planes.reshape(pixels.shape))
 
-    def attach(self, model: torch.nn.Module) -> RemovableHandle:
-        """Filters every image that `model` is given from now on, until the handle's `remove` is called."""
-        if not isinstance(model, torch.nn.Module):
-            raise InputError(f"A filter is attached to a torch module, and this is a {type(model).__name__}.")
-        entrance = _entrance(model)
-        if any(isinstance(hook, _Hook) for hook in entrance._forward_pre_hooks.values()):
-            raise InputError("This model has a filter already. Call remove() on the handle that attach gave.")
-        return entrance.register_forward_pre_hook(_Hook(self), with_kwargs=True)
+    def apply(self, model: Model) -> Model:
+        """Returns `model`, which now sees every image through the filter."""
+        if _filter_hooks(model):
+            raise InputError("This model has a filter already. Take it off first, with remove(model).")
+        _entrance(model).register_forward_pre_hook(_Hook(self), with_kwargs=True)
+        return model
+
+
+def remove_filter(model: Model) -> Model:
+    if not (keys := _filter_hooks(model)):
+        raise InputError("This model has no filter to remove. Give the one that apply returned.")
+    # A handle would not reach the hook of a model that has been copied since.
+    entrance = _entrance(model)
+    for key in keys:
+        del entrance._forward_pre_hooks[key], entrance._forward_pre_hooks_with_kwargs[key]
+    return model
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,12 @@ class _Hook:
             return (self.low_pass(arguments[0]), *arguments[1:]), keywords
         name = "pixel_values" if "pixel_values" in keywords else next(iter(keywords))
         return arguments, keywords | {name: self.low_pass(keywords[name])}
+
+
+def _filter_hooks(model: Any) -> list[int]:
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(f"A filter goes before a torch module, and this is a {type(model).__name__}.")
+    return [key for key, hook in _entrance(model)._forward_pre_hooks.items() if isinstance(hook, _Hook)]
 
 
 def _entrance(model: Any) -> torch.nn.Module:

@@ -50,12 +50,14 @@ class LowPassRemedy:
             found = (self._learned if self._settings.method == "learned" else self._chosen)(subject, scratch)
         low_pass, words, details, drawn = found
         save_filter(low_pass, subject, staging)
+        details["model"] = subject.source.location if subject.source else None
         gains = spectra.spectrum(low_pass)
         tuned = f" on {count(len(self._tuning), 'image')} of other objects" if self._tuning else ""
         return Artefact(
             path=FILE,
             loader=FilterFile.name,
-            summary=f"The filter is {words}{tuned}. The weights are unchanged.",
+            summary=f"The filter is {words}{tuned}. The weights are unchanged. "
+            "Use it with truing.load(DIR).apply(model).",
             details={"method": self._settings.method, "csf_distance": spectra.distance_from_people(gains), **details},
             pictures=[pictures.spectrum(gains), *drawn],
             galleries=[pictures.through(low_pass, self._study, self._scope)],
