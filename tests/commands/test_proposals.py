@@ -3,9 +3,11 @@ from pathlib import Path
 
 import pytest
 from imblearn.over_sampling import SMOTE
+from markdown_it import MarkdownIt
 
 import truing
 from truing.catalog import registry
+from truing.cli.app import build_app
 from truing.core.components import Check, Repair
 from truing.core.findings import Finding
 from truing.testing import ScriptedModel
@@ -34,6 +36,18 @@ def test_the_original_is_repaired_with_the_policy_and_the_steps_of_the_run(assis
     report = truing.check("policy", shipped, original=assistant(), after="int8", policy=policy, seed=3, quiet=True)
     expected = ["repair", "align", str(assistant()), "--seed", "3", "--policy", str(policy), "--after", "int8"]
     assert words_of(report.finding("policy", "shipped")) == [*expected, "--out", "align-run"]
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"), [("-a  `b` $(c) 'd'.toml", None), ("a\n::error::b.toml", "POLICY"), ("a\x1b[2J.toml", "POLICY")]
+)
+def test_a_file_name_stays_one_word_of_the_command_in_markdown_too(assistant, write, name, shown):
+    write(name, f"decline = {[f'What is number {number}?' for number in range(20)]}")
+    shipped = ScriptedModel(lambda prompt: f"You asked: {prompt} Here is my view.")
+    report = truing.check("policy", shipped, original=assistant(), policy=name, reply_tokens=16, quiet=True)
+    inline = (child for token in MarkdownIt().parse(truing.render(report)) for child in token.children or [])
+    (command,) = (child.content for child in inline if child.type == "code_inline")
+    assert str(build_app().parse_args(shlex.split(command)[1:])[1].kwargs["policy"]) == (shown or name)
 
 
 def test_a_model_without_weights_gets_no_command():

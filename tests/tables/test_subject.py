@@ -1,5 +1,6 @@
 """DataFrames, Parquet files, writing, and the table as a subject."""
 
+import csv
 import subprocess
 import sys
 import zipfile
@@ -62,6 +63,14 @@ def test_no_spreadsheet_would_run_the_text(frame, tmp_path):
     cells = pd.read_csv(tmp_path / "data.csv")
     assert cells["'=note"].tolist()[:2] == ["'=1+1", "'@home"]
     assert cells["Outcome"].tolist() == ["'-ve", "'+ve", "-"]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv"])
+def test_a_formula_cannot_break_out_of_its_cell(tmp_path, suffix):
+    texts = [f"a{gap}=1+1" for gap in ("\r", "\n", "\r\n", "\t", ",", '",')]
+    write_table(pd.DataFrame({"text": texts, "n": 1}), path := tmp_path / f"data{suffix}")
+    with path.open(newline="") as file:
+        assert [row[0] for row in csv.reader(file, "excel" if suffix == ".csv" else "excel-tab")] == ["text", *texts]
 
 
 def test_a_copy_keeps_the_dialect_only_when_asked(tmp_path):

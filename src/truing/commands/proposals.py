@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from truing.catalog import registry
 from truing.commands.options import fields_of, verifying_checks
 from truing.core.components import Check, Repair
+from truing.core.escaping import on_one_line
 from truing.core.findings import Finding, Report
 from truing.core.settings import IN_PYTHON, Settings, Trait
 from truing.core.wording import flag
@@ -41,7 +42,8 @@ def _command(finding: Finding, check: Check, request: "Request", given: Mapping[
         options |= proposed
         missing = (name for name, field in repair.model_fields.items() if field.is_required() and name not in options)
         options |= {name: name.upper() for name in missing} | {"out": f"{repair.name}-run"}
-        subject = str(options.pop("subject"))
+        subject = _as_word(options.pop("subject"), "SUBJECT")
+        subject = f"./{subject}" if subject.startswith("-") else subject
         flags = [word for name, value in options.items() for word in _as_flags(name, value)]
         return shlex.join(["truing", "repair", repair.name, subject, *flags])
     return None
@@ -75,5 +77,11 @@ def _as_flags(name: str, value: Any) -> Iterator[str]:
         for part in [",".join(value)] if name == "after" and value else value:
             yield from _as_flags(name, part)
     elif value is not None:
-        is_writable = isinstance(value, str | Path | int | float) and value != IN_PYTHON
-        yield from (flag(name), str(value) if is_writable else name.upper())
+        word = _as_word(value, name.upper())
+        yield from [f"{flag(name)}={word}"] if word.startswith("-") else [flag(name), word]
+
+
+def _as_word(value: Any, placeholder: str) -> str:
+    """A report shows control characters written out, and a command with those would name something else."""
+    is_writable = isinstance(value, str | Path | int | float) and value != IN_PYTHON
+    return str(value) if is_writable and on_one_line(str(value)) == str(value) else placeholder

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from truing.core.escaping import printable
+from truing.core.escaping import on_one_line, printable
 from truing.core.findings import Finding, Report
 from truing.core.scope import BUNDLED
 from truing.core.standings import Comparison
@@ -11,6 +11,8 @@ from truing.report import comparisons, layout
 
 # What starts emphasis, code, links, HTML, tables or mathematics; and what makes a bare address or a mention live.
 _ACTIVE = re.compile(r"[\\`*\[\]<>|&~#$!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)
+# What starts a list or a rule, at the beginning of a block.
+_OPENING = re.compile(r"^(?=[-+](?: |$)|--)|^\d+(?=[.)](?: |$))")
 
 
 def render_markdown(report: Report) -> str:
@@ -68,7 +70,7 @@ def render_comparison(comparison: Comparison) -> str:
 
 
 def _action(action: layout.Action) -> str:
-    command = " ".join(printable(action.command).split())
+    command = on_one_line(action.command)
     fence = "`" * (1 + max(map(len, re.findall("`+", command)), default=0))
     return f"**{_escaped(action.about)}**: {_escaped(action.advice)}" + f" {fence} {command} {fence}" * bool(command)
 
@@ -115,4 +117,4 @@ def _bullets(lines: Iterable[str]) -> str:
 
 
 def _escaped(text: str) -> str:
-    return _ACTIVE.sub(r"\\\g<0>", " ".join(printable(text).split()))
+    return _OPENING.sub(r"\g<0>\\", _ACTIVE.sub(r"\\\g<0>", " ".join(printable(text).split())))

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from truing.core.escaping import printable
+from truing.core.escaping import on_one_line
 from truing.core.findings import Report
 from truing.core.runs import PAGE
 from truing.core.standings import Comparison
@@ -22,8 +22,8 @@ def print_report(report: Report, console: Console) -> None:
     for findings in layout.by_check(report).values():
         for finding in findings:
             state = "" if finding.verdict == "skipped" else layout.column_name(layout.column_of(finding))
-            notes = [_text(f"\n{note}", "dim") for note in finding.notes if has_room]
-            summary = Text.assemble(_text(finding.summary), *notes)
+            notes = [_text(note, "dim") for note in finding.notes if has_room]
+            summary = Text("\n").join([_text(finding.summary), *notes])
             table.add_row(_text(finding.check), _text(state), _styled(finding.verdict), summary)
         table.add_section()
     console.print(table)
@@ -68,12 +68,12 @@ def print_listing(entries: list[dict[str, Any]], console: Console) -> None:
 def _table(*headings: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in headings:
-        table.add_column(heading, overflow="fold")
+        table.add_column(_text(heading), overflow="fold")
     return table
 
 
 def _text(text: str, style: str = "") -> Text:
-    return Text(printable(text), style=style)
+    return Text(on_one_line(text), style=style)
 
 
 def _styled(word: str) -> Text:

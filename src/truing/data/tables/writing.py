@@ -1,6 +1,7 @@
 """Writing a table in the format that its file name asks for, with text that no spreadsheet will run."""
 
 import csv
+import io
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -35,21 +36,25 @@ def write_table(frame: pd.DataFrame, path: Path, like: Table | None = None) -> N
         elif suffix in PARQUET_SUFFIXES:
             _with_booleans(frame).to_parquet(partial, index=False)
         else:
-            _write_text(frame, partial, dialect, dialect.separator or _SEPARATORS.get(suffix, ","))
+            write_delimited(frame, partial, dialect, dialect.separator or _SEPARATORS.get(suffix, ","))
 
 
-def _write_text(frame: pd.DataFrame, path: Path, dialect: Dialect, separator: str) -> None:
-    texts = [name for name in frame if frame[name].dtype.kind == "O"]
-    frame.assign(**{name: guarded(frame[name].astype("str")) for name in texts}).to_csv(
-        path,
-        header=list(guarded(pd.Series(frame.columns, dtype="str"))),
+def write_delimited(frame: pd.DataFrame, file: Path | io.BytesIO, dialect: Dialect, separator: str) -> None:
+    texts = {name: guarded(frame[name].astype("str")) for name in frame if frame[name].dtype.kind == "O"}
+    header = guarded(pd.Series(frame.columns, dtype="str"))
+    # The writer quotes only its own line end. Another would begin a new row, and what follows it could be a formula.
+    other_ends = [end for end in "\r\n" if end not in dialect.line_end]
+    breaks = any(text.str.contains(end, regex=False).any() for text in (header, *texts.values()) for end in other_ends)
+    frame.assign(**texts).to_csv(
+        file,
+        header=list(header),
         index=False,
         sep=separator,
         decimal=dialect.decimal,
         encoding=dialect.encoding,
         lineterminator=dialect.line_end,
         # Between spaces an empty cell shows only in quotes.
-        quoting=csv.QUOTE_NONNUMERIC if separator == " " else csv.QUOTE_MINIMAL,
+        quoting=csv.QUOTE_NONNUMERIC if breaks or separator == " " else csv.QUOTE_MINIMAL,
     )
 
 
@@ -72,10 +77,10 @@ def _refuse_unfit_for_a_sheet(frame: pd.DataFrame, path: Path) -> None:
 
 def _write_workbook(frame: pd.DataFrame, path: Path, dialect: Dialect) -> None:
     # Rows are spooled to disk on their way. They may be private, so that happens beside their destination.
+    packed = io.BytesIO()  # An archive that meets a full disk would print a traceback when it is collected.
     with (
         tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as spool,
-        path.open("wb") as file,
-        xlsxwriter.Workbook(file, {"constant_memory": True, "tmpdir": spool}) as book,
+        xlsxwriter.Workbook(packed, {"constant_memory": True, "tmpdir": spool}) as book,
         progress.task("Writing rows", len(frame), logged=False) as advance,
     ):
         try:
@@ -91,6 +96,7 @@ def _write_workbook(frame: pd.DataFrame, path: Path, dialect: Dialect) -> None:
                 if not pd.isna(cell):
                     writers[place](number, place, cell)
             advance(1)
+    path.write_bytes(packed.getbuffer())
 
 
 def _cell_writer(book: Any, sheet: Any, place: int, cells: pd.Series) -> Callable[[int, int, Any], Any]:

@@ -1,5 +1,6 @@
 """The file of recovered records: the one place where their values are written."""
 
+import io
 import math
 import os
 from collections.abc import Iterable
@@ -11,7 +12,8 @@ import pandas as pd
 from truing.core.errors import InputError
 from truing.core.files import replacing
 from truing.data.settings import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
-from truing.data.tables.cells import guarded
+from truing.data.tables.grid import Dialect
+from truing.data.tables.writing import write_delimited
 from truing.privacy.leakage.classes import ClassAudit
 from truing.privacy.leakage.clouds import Cloud
 from truing.privacy.leakage.precision import Floats, Indices, Precision
@@ -35,10 +37,8 @@ def as_csv(release: Release, audits: Iterable[ClassAudit]) -> bytes:
     for name in records:
         if frame[name].dtype.kind in "iu":
             records[name] = records[name].astype("Int64")
-        elif frame[name].dtype.kind == "O":
-            records[name] = guarded(records[name].astype("str"))
-    header = list(guarded(pd.Series(records.columns, dtype="str")))
-    return records.to_csv(header=header, index=False, lineterminator="\n").encode()
+    write_delimited(records, content := io.BytesIO(), Dialect(), ",")
+    return content.getvalue()
 
 
 def refuse_unfit(path: Path) -> None:
