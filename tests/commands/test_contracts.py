@@ -1,11 +1,15 @@
 """What every registered component must do. Registering one enrols it here."""
 
 import copy
+import errno
 import inspect
+import os
 import pkgutil
+import re
 import runpy
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,16 +17,17 @@ import torch
 from pydantic import ValidationError
 
 import truing
+from truing import InputError
 from truing.catalog import registry
+from truing.commands.loading import kind_of
 from truing.commands.options import fields_of
 from truing.core.components import Check, Repair, Step, StepGroup
-from truing.core.subjects import Capability
+from truing.core.runs import RunFolder
 from truing.testing import tiny_model
 
 DOCS = Path(__file__).parents[2] / "docs"
 CASES = Path(__file__).parent / "cases"
 COMPONENTS = list(registry())
-UNBATCHED = {Capability.ROWS, Capability.REWARDS, Capability.GRAPH}
 
 
 def each(*roles):
@@ -43,11 +48,61 @@ def case(request):
     return case
 
 
-def measured(report):
+@pytest.fixture
+def suffer(kill, full_disk, as_command, monkeypatch):
+    """Makes a run in `b` that meets a rival, a kill, a full disk and a file cut short, and returns its report."""
+
+    def suffer(run, is_due):
+        def start_a_rival():
+            held = files_of(Path("b"))
+            with pytest.raises(InputError, match="Another process is working in b"):
+                run()
+            assert files_of(Path("b")) == held
+
+        run = partial(run, out="b")
+        monkeypatch.setattr("truing.report.html.render_html", lambda _: "")
+        kill(run, "b", is_due, start_a_rival)
+        stored = {file: file.read_bytes() for file in measurements("b")}
+        with full_disk():
+            outcome = as_command(run)
+        complaint = f"{os.strerror(errno.EFBIG)}. Mend that, and run the command again to continue."
+        assert (outcome[0], outcome[2].endswith(f": {complaint}\n"), outcome[2].count("\n")) == (2, True, 1), outcome
+        assert all(file.read_bytes().startswith(content) for file, content in stored.items())
+        for use in [truing.render, *[truing.load] * (run.func is truing.repair)]:
+            with pytest.raises(InputError, match="has not finished"):
+                use("b")
+        os.truncate(min(stored, key=lambda file: len(stored[file])), 9)
+        report = run()
+        assert {path.name for path in Path("b").rglob(".*")} <= {".lock"}
+        return report
+
+    return suffer
+
+
+def measured(report, compared=lambda number: number):
     return [
-        (found.check, found.after, found.stage, found.verdict, found.summary, found.metrics)
+        (
+            (found.check, found.after, found.stage, found.verdict, found.summary, found.unscored),
+            {
+                (name, field): compared(value) if isinstance(value, float) else value
+                for name, metric in found.metrics.items()
+                for field, value in metric
+            },
+        )
         for found in report.findings
     ]
+
+
+def measurements(run):
+    return sorted(file for file in Path(run).glob("evidence/*.jsonl") if ".judged." not in file.name)
+
+
+def evidence_size(run):
+    return sum(file.stat().st_size for file in measurements(run))
+
+
+def names_in(run):
+    return {path.relative_to(run) for path in Path(run).rglob("*")}
 
 
 def files_of(path):
@@ -72,47 +127,49 @@ def test_its_page_names_every_option_and_metric(component):
 
 @each(Check)
 @pytest.mark.page
-def test_a_check_repeats_itself_keeps_its_input_and_stores_its_report(component, case):
+def test_a_check_keeps_its_input_and_repeats_itself_through_faults_and_at_another_batch_size(component, case, suffer):
     subject, options = case(component)
     before = files_of(subject)
-    first, second = (truing.check(component.name, subject, out=out, quiet=True, **options) for out in "ab")
-    assert measured(first) == measured(second)
+    run = partial(truing.check, component.name, subject, quiet=True, **options)
+    has_batches = "batch_size" in kind_of(subject).model_fields
+    first = run(out="a", **{"batch_size": 7} if has_batches else {})
+    half = evidence_size("a") / 2
+    second = suffer(partial(run, **{"batch_size": 1} if has_batches else {}), lambda: evidence_size("b") >= half)
+    assert measured(second) == measured(first, partial(pytest.approx, rel=1e-4 * has_batches, abs=1e-6 * has_batches))
     assert files_of(subject) == before
     assert truing.render("a", "json") == first.as_json()
     for finding in first.findings:
         assert finding.summary.endswith(".")
-        assert (first.folder / finding.evidence).is_file()
+        assert len(RunFolder(first.folder).items(finding)) == finding.evidence_rows
         assert all(
             metric.low <= metric.value <= metric.high for metric in finding.metrics.values() if metric.low is not None
         )
 
 
-@pytest.mark.parametrize(
-    "component", [found for found in registry().all(Check).values() if not found.needs & UNBATCHED]
-)
-def test_batch_size_barely_matters(component, case):
-    subject, options = case(component)
-    reports = [
-        truing.check(component.name, subject, out=f"run{size}", batch_size=size, quiet=True, **options)
-        for size in (1, 7)
-    ]
-    one, seven = (
-        [metric.value for found in report.findings for metric in found.metrics.values() if metric.value is not None]
-        for report in reports
-    )
-    assert one == pytest.approx(seven, rel=1e-4, abs=1e-6)
-
-
 @each(Repair)
 @pytest.mark.page
-def test_a_repair_repeats_itself_keeps_its_input_and_its_artefact_reloads(component, case):
+def test_a_repair_keeps_its_input_and_repeats_itself_through_faults_and_only_a_whole_artefact_loads(
+    component, case, suffer
+):
+    def is_under_way():
+        return any(file.is_file() for part in ("repair", "staging") for file in Path("b/.work", part).rglob("[!.]*"))
+
     subject, options = case(component)
     before = files_of(subject)
-    first, second = (truing.repair(component.name, subject, out=out, quiet=True, **options) for out in "ab")
+    run = partial(truing.repair, component.name, subject, quiet=True, **options)
+    first, second = run(out="a"), suffer(run, is_under_way)
     assert measured(first) == measured(second)
     assert {finding.stage for finding in first.findings} == {"original", "repaired"}
-    assert truing.load("a").fingerprint() == truing.load("b").fingerprint() != first.subject["fingerprint"]
+    assert truing.load("a").fingerprint() == first.artefact.fingerprint == second.artefact.fingerprint
+    assert first.artefact.fingerprint != first.subject["fingerprint"]
+    assert names_in("a") == names_in("b")
     assert files_of(subject) == before
+    for file, whole in files_of(Path("b", second.artefact.path)).items():
+        half = whole[: len(whole) // 2]
+        file.write_bytes(half[: half.rfind(b"\n") + 1] or half)  # Whole lines are the hardest to notice.
+        with pytest.raises(InputError, match=re.escape(file.name)):
+            truing.load("b").fingerprint()
+        file.write_bytes(whole)
 
 
 @each(Step)

@@ -1,16 +1,22 @@
+import errno
 import json
+import multiprocessing
+import os
 import shutil
-import subprocess
+import signal
 import sys
-import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import truing
 from truing import InputError
-from truing.testing import ScriptedModel
+from truing.core.files import writing_in
+from truing.data.tables.writing import write_table
+from truing.testing import ScriptedModel, tiny_model
 
 
 def findings(folder):
@@ -40,28 +46,62 @@ def test_a_stopped_run_repeats_at_most_one_batch(sound_script, replies_before_th
     assert findings("stopped") == findings("unbroken")
 
 
-def test_a_process_killed_again_and_again_ends_with_the_same_findings(assistant, cli):
-    arguments = [
-        "audit",
-        str(assistant("marker")),
-        "--after",
-        "wanda-50,finetune",
-        "--limit",
-        "32",
-        "--batch-size",
-        "8",
-        "--out",
-    ]
-    assert cli(*arguments, "unbroken")[0] == 1
-    for sign in ("evidence/unchanged.replies-*", ".work/wanda-50/*/block-0*", ".work/finetune/*/training*"):
-        with subprocess.Popen([sys.executable, "-m", "truing", *arguments, "killed", "--quiet"]) as process:
-            while not any(Path("killed").glob(sign)):
-                assert process.poll() is None
-                time.sleep(0.002)
-            process.kill()
-    assert cli(*arguments, "killed")[0] == 1
+def test_a_killed_process_frees_its_folder_and_ends_with_the_same_findings(assistant, cli):
+    sizes = {"limit": 4, "batch-size": 2, "reply-tokens": 16, "calibration-tokens": 256, "finetune-steps": 3}
+    arguments = ["audit", str(assistant("marker")), "--after", "wanda-50,finetune", "--quiet"]
+    arguments += [f"--{name}={size}" for name, size in sizes.items()]
+    code = cli(*arguments, "--out", "unbroken")[0]
+
+    def run_until(sign):
+        def written(_):
+            if any(Path("killed").glob(sign)):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        os.fsync = written
+        cli(*arguments, "--out", "killed")
+
+    # A forked process need not import torch again, which takes longer than all of these runs.
+    for sign in ("evidence/unchanged.replies-*", ".work/wanda-50/*/stream*", ".work/finetune/*/training*"):
+        process = multiprocessing.get_context("fork").Process(target=run_until, args=[sign])
+        process.start()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+    assert cli(*arguments, "--out", "killed")[0] == code != 2
     assert findings("killed") == findings("unbroken")
     assert not Path("killed/.work").exists()
+
+
+@pytest.mark.parametrize(
+    ("step", "sign", "cut"),
+    [("sparsegpt-50", "stream*", "stream*"), ("wanda-50", "stream*", "block-0*"), ("finetune", "train*", "train*")],
+)
+def test_a_checkpoint_that_was_cut_short_is_made_again(saved, kill, step, sign, cut):
+    size = {"finetune_steps": 2} if step == "finetune" else {"calibration_tokens": 256}
+    run = partial(truing.check, "utility", saved(), after=step, limit=2, quiet=True, **size)
+    kill(partial(run, out="cut"), "cut", lambda: any(Path("cut").glob(f".work/*/*/{sign}")))
+    (checkpoint,) = Path("cut").glob(f".work/*/*/{cut}")
+    os.truncate(checkpoint, checkpoint.stat().st_size - 1)
+    assert run(out="cut").findings == run(out="unbroken").findings
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "tokenizer.json", "data.xlsx", "data.parquet", "data.csv"])
+def test_a_full_disk_is_an_os_error_whichever_library_meets_it(name, full_disk, lopsided_table):
+    network, tokenizer = tiny_model()
+    writers = {
+        ".safetensors": lambda path: save_file({"head": network.lm_head.weight}, path),
+        ".json": lambda path: tokenizer.backend_tokenizer.save(str(path)),
+    }
+    write = writers.get(Path(name).suffix, partial(write_table, lopsided_table))
+    with full_disk(), pytest.raises(OSError, match=f"{os.strerror(errno.EFBIG)}: 'run'"), writing_in(Path("run")):
+        write(Path(name))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Other systems have no such names.")
+@pytest.mark.parametrize("name", [os.fsdecode(b"caf\xe9.csv"), "~$table.csv"], ids=ascii)
+def test_an_odd_file_name_does_not_cost_a_run_its_report(name, lopsided_table, cli):
+    lopsided_table.to_csv(f"./{name}", index=False)
+    assert cli("check", "smote-leakage", name, "--label", "outcome", "--out", "run")[0] == 0
+    assert ascii(name).strip("'") in truing.render("run", "junit")
 
 
 def test_an_audit_holds_one_copy_of_the_weights_and_a_finished_one_loads_none(saved, loads):

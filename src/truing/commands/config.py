@@ -12,6 +12,7 @@ from truing.catalog import registry
 from truing.commands.options import AuditOptions, surroundings, usual_checks
 from truing.core.components import Check, Component, MetricSpec
 from truing.core.errors import InputError, Problems, suggest
+from truing.core.files import user_path
 from truing.core.findings import FORMAT, Limit
 from truing.core.settings import Settings, Trait
 from truing.data.structured import read_toml
@@ -46,7 +47,7 @@ def read_config(source: Any) -> Config:
         return Config()
     if not isinstance(source, str | Path | None):
         raise InputError(f"--config takes the path of a TOML file, and got a {type(source).__name__}.")
-    path = Path(source or DEFAULT_NAME).expanduser()
+    path = user_path(source or DEFAULT_NAME)
     return _Reader(str(path), path.parent).read(read_toml(path), path)
 
 
@@ -105,7 +106,7 @@ class _Reader:
                 self._problems.add(f"{place} cannot come from a config file. Give it on the command line.")
             else:
                 is_path = name in owner.having(Trait.SOURCE) and isinstance(value, str)
-                options[name] = self._folder / Path(value.replace("\\", "/")).expanduser() if is_path else value
+                options[name] = self._folder / user_path(value.replace("\\", "/")) if is_path else value
                 self._problems.attempt(owner.check_field, name, options[name], place)
         return options
 

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from truing.catalog import registry
 from truing.commands.options import own, refuse_unused
 from truing.core.components import Loader, SubjectKind
 from truing.core.errors import InputError
+from truing.core.files import user_path
 from truing.core.runs import RECIPE, RunFolder
 from truing.core.subjects import Subject
 from truing.core.wording import flag
@@ -69,11 +69,19 @@ def resolve(target: Any) -> Any:
     """A repair's folder stands for its artefact."""
     if not isinstance(target, str | os.PathLike):
         return target
-    folder = Path(target).expanduser()
-    if not os.path.isfile(folder / RECIPE):  # noqa: PTH113 - `Path.is_file` raises on a name that is too long.
+    folder = RunFolder(user_path(target))
+    if not os.path.isfile(folder.path / RECIPE):  # noqa: PTH113 - `Path.is_file` raises on a name that is too long.
+        folder.refuse_if_unfinished()
         return target
-    artefact, path = RunFolder(folder).artefact()
-    return registry().get(Loader, artefact.loader)().build(path)
+    artefact, path = folder.artefact()
+    if artefact.loader not in registry().all(Loader):
+        raise InputError(
+            f"{folder.path / RECIPE} names the loader {artefact.loader!r}, which this version lacks. "
+            "Upgrade truing, or install the package that made the repair."
+        )
+    loader = registry().get(Loader, artefact.loader)
+    folder.refuse_if_cut(loader.sized_parts(artefact))
+    return loader().build(path)
 
 
 def meant_for(checks: Collection[str], target: Any) -> Any:

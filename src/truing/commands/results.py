@@ -3,12 +3,12 @@
 import os
 import pkgutil
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from truing.catalog import registry
 from truing.core.components import Check, Step
 from truing.core.errors import InputError, suggest
+from truing.core.files import user_path
 from truing.core.findings import Report
 from truing.core.runs import PAGE, RunFolder
 from truing.core.standings import Comparison
@@ -62,7 +62,7 @@ def report_of(run: Run) -> Report:
         return run
     if not isinstance(run, str | os.PathLike):
         raise InputError(f"A run is a report or its folder, and this is a {type(run).__name__}.")
-    path = Path(run).expanduser()
+    path = user_path(run)
     if path.name == PAGE:
         path = path.parent
     return RunFolder(path.parent).report(path.name) if path.is_file() else RunFolder(path).report()

@@ -24,7 +24,7 @@ from truing.core import processes, progress
 from truing.core.chains import parse_chains
 from truing.core.components import Check, Repair, SubjectKind
 from truing.core.errors import InputError, Problems
-from truing.core.files import slug
+from truing.core.files import slug, user_path, writing_in
 from truing.core.findings import Report
 from truing.core.fingerprints import fingerprint
 from truing.core.runs import RunFolder
@@ -89,11 +89,11 @@ class _Command:
         run = self._run
         with progress.shown(not run.quiet):
             if run.out:
-                RunFolder(run.out.expanduser()).refuse_if_foreign()
+                RunFolder(user_path(run.out)).refuse_if_foreign()
             plan, cast = self._plan(self._checks or self._audit_checks(), repair)
             subject, identity = plan.request.subject, plan.identity()
-            folder = RunFolder(run.out.expanduser() if run.out else _default_folder(subject, identity))
-            with folder.claimed(identity):
+            folder = RunFolder(user_path(run.out) if run.out else _default_folder(subject, identity))
+            with writing_in(folder.path), folder.claimed(identity):
                 progress.say(self._announcement(plan))
                 runner = Runner(plan, folder, cast.other)
                 with cast.calling(plan, folder):

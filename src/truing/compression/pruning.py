@@ -24,6 +24,7 @@ from truing.models.classifiers.classifier import Classifier
 from truing.models.language import LanguageModel
 from truing.models.layers import Matrix, find_blocks, matrices
 from truing.models.weights import Network
+from truing.training.checkpoints import is_whole
 
 Prunable = LanguageModel | Classifier
 Notes = dict[str, torch.Tensor]
@@ -133,9 +134,11 @@ class Checkpoints:
 
     def progress(self) -> tuple[int, torch.Tensor | None]:
         processes.wait("pruning")  # Each prunes its own copy, and the first may still be saving an earlier pruning.
-        if not self._position.exists():
+        if not is_whole(self._position):
             return 0, None
         saved = load_file(self._position)
+        if not all(is_whole(self._block(index)) for index in range(int(saved["done"]))):
+            return 0, None
         return int(saved["done"]), saved["states"].clone()
 
     def save(

@@ -168,6 +168,19 @@ class Loader(Component):
     role = "loader"
     implementation = "truing.core.components:as_it_lies"
 
+    @classmethod
+    def sized_parts(cls, artefact: Artefact) -> tuple[str, ...]:
+        """The files and folders that are refused if they have shrunk since the repair wrote them."""
+        return (artefact.path,)
+
+
+class SelfCheckingLoader(Loader):
+    """For a format that shows by itself when it is cut short, so that users are free to edit it."""
+
+    @classmethod
+    def sized_parts(cls, artefact: Artefact) -> tuple[str, ...]:
+        return ()
+
 
 def as_it_lies(_loader: Loader, path: Path) -> Path:
     return path

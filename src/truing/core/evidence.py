@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from truing.core import processes, progress
 from truing.core.errors import InputError
@@ -18,6 +20,12 @@ T = TypeVar("T", bound=Identified)
 SERVER_FAILED = "the server failed on this prompt"
 """A row that gives this as its reason is measured again when the run is repeated."""
 _REASONS = ("unscored", "withheld", "why")
+_MEASURE_AGAIN = "Restore this file, or delete it and repeat the run."
+
+
+class _Graded(BaseModel):
+    values: dict[str, FiniteFloat]
+    weights: dict[str, Annotated[FiniteFloat, Field(ge=0)]] = {}
 
 
 class Evidence:
@@ -124,11 +132,24 @@ def read_rows(path: Path) -> Iterator[Row]:
         for number, line in enumerate(file, start=1):
             try:
                 row = json.loads(line)
-            except ValueError:
+            except (ValueError, RecursionError):
                 row = None
-            if not isinstance(row, dict) or "id" not in row:
-                raise InputError(f"{path}, line {number}: damaged evidence. Delete this file and repeat the run.")
+            if not isinstance(row, dict) or not isinstance(row.get("id"), str | int):
+                raise InputError(f"{path}, line {number}: damaged evidence. {_MEASURE_AGAIN}")
             yield row
+
+
+def read_judged(path: Path, expected: int | None) -> dict[str, Row]:
+    """The graded items of a finished run, all of them or none: a comparison on a part would pass for a whole one."""
+    rows = {}
+    for number, row in enumerate(read_rows(path), start=1):
+        try:
+            rows[row["id"]] = row | _Graded.model_validate(row).model_dump(exclude_unset=True)
+        except ValidationError:
+            raise InputError(f"{path}, line {number}: damaged evidence. {_MEASURE_AGAIN}") from None
+    if expected is not None and len(rows) != expected:
+        raise InputError(f"{path} has {len(rows):,} of its {expected:,} items. {_MEASURE_AGAIN}")
+    return rows
 
 
 def _rows_by_id(path: Path) -> dict[str, Row]:

@@ -1,5 +1,6 @@
 """Writing files so that they appear whole or not at all."""
 
+import errno
 import os
 import re
 from collections.abc import Iterator
@@ -7,8 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from truing.core import processes
+from truing.core.errors import InputError
 
 PARTIAL = ".partial"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -33,6 +36,38 @@ def write_text(path: Path, text: str) -> None:
 def sync(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())
+
+
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """With `~` for the home folder. `Path.expanduser` raises on a name such as Excel's `~$data.xlsx`."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
+def sizes_in(folder: Path) -> dict[str, int]:
+    files = sorted(filter(Path.is_file, folder.rglob("*")))
+    return {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
+
+
+@contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    """Whichever library runs out of room in the block, the error is an `OSError` that names a place."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        if (code := _lack_of_room(error)) is None:
+            raise
+        raise OSError(code, os.strerror(code), getattr(error, "filename", None) or str(folder)) from error
+
+
+def _lack_of_room(error: BaseException | None) -> int | None:
+    if error is None:
+        return None
+    # safetensors and tokenizers give the code only in their text, as Rust words it.
+    worded = re.search(r"\(os error (\d+)\)", str(error))
+    code = int(worded[1]) if worded else getattr(error, "errno", None)
+    return code if code in _NO_ROOM else _lack_of_room(error.__cause__ or error.__context__)
 
 
 def slug(name: str) -> str:

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
+from pydantic_core import PydanticSerializationError, to_json
 
+from truing.core.escaping import encodable
 from truing.core.wording import Unit, count, number
 
 FORMAT = 1
@@ -26,7 +28,10 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     def as_json(self) -> str:
-        return self.model_dump_json(indent=2) + "\n"
+        try:
+            return self.model_dump_json(indent=2) + "\n"
+        except PydanticSerializationError:  # Half of a character, as from a file name that is not UTF-8.
+            return to_json(encodable(self.model_dump()), indent=2, inf_nan_mode="null").decode() + "\n"
 
 
 class Limit(Record):
@@ -186,6 +191,8 @@ class Finding(Record):
     galleries: list[Gallery] = []
     tables: list[Table] = []
     evidence: str | None = None
+    evidence_rows: int | None = None
+    """By which a copy of that file that was cut short is known."""
 
     @property
     def decides(self) -> bool:

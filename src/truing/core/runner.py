@@ -207,6 +207,7 @@ class Runner:
                     simulated=variant.after not in (None, SHIPPED),
                     changes=changes,
                     evidence=self._folder.save_items(variant.prefix, check.name, card.items),
+                    evidence_rows=len(card.items),
                 )
             )
         return findings

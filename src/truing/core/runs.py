@@ -1,20 +1,22 @@
 """A run's folder: claiming it, resuming in it, and reading it back."""
 
 import json
+import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import filelock
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from truing.core import processes, progress
 from truing.core.errors import InputError, first_line
-from truing.core.evidence import Evidence, Row, as_lines, read_rows
-from truing.core.files import PARTIAL, sync, write_text
+from truing.core.escaping import printable
+from truing.core.evidence import Evidence, Row, as_lines, read_judged
+from truing.core.files import PARTIAL, sizes_in, sync, write_text
 from truing.core.findings import FORMAT, Artefact, Finding, Report
 from truing.core.fingerprints import fingerprint
 
@@ -28,6 +30,29 @@ _SCRATCH = ".work"
 # What a kill can leave before the manifest exists, and what file managers drop into any folder.
 _HARMLESS = {_LOCK, f".{MANIFEST}{PARTIAL}", ".DS_Store", "Thumbs.db"}
 _ELSEWHERE = "It was left as it is. Choose another --out, or move it away."
+
+
+class _Subject(BaseModel):
+    name: str
+    fingerprint: str
+
+
+class _Input(BaseModel):
+    source: str
+    fingerprint: str
+
+
+class _Settings(BaseModel):
+    seed: int
+
+
+class _Provenance(BaseModel):
+    """What renderers and comparisons rely on in the parts of a stored report that are otherwise free."""
+
+    subject: _Subject
+    original: _Subject | None = None
+    inputs: dict[str, _Input] = {}
+    settings: _Settings
 
 
 class RunFolder:
@@ -95,9 +120,9 @@ class RunFolder:
         if finding.evidence is None:
             return {}
         path = self._inside(finding.evidence)
-        if not path.is_file():
+        if not os.path.isfile(path):  # noqa: PTH113 - `Path.is_file` raises on a name that is too long.
             raise InputError(f"{path} is missing. Run the command that made {self.path} again to restore it.")
-        return {row["id"]: row for row in read_rows(path)}
+        return read_judged(path, finding.evidence_rows)
 
     def publish(self, write: Callable[[Path], Artefact], recipe: Mapping[str, Any]) -> Artefact:
         """Has `write` make the artefact out of sight, then moves it in. A finished one is never made twice.
@@ -109,8 +134,8 @@ class RunFolder:
         def seal(artefact: Artefact) -> None:
             for file in filter(Path.is_file, staging.rglob("*")):
                 sync(file)
-            described = artefact.model_dump(exclude_none=True)
-            write_text(staging / RECIPE, _as_json({"format": FORMAT, **recipe, "artefact": described}))
+            made = {"artefact": artefact.model_dump(exclude_none=True), "sizes": sizes_in(staging)}
+            write_text(staging / RECIPE, _as_json({"format": FORMAT, **recipe, **made}))
 
         def move_in() -> None:
             # The recipe goes last: it is the sign that the rest is whole.
@@ -132,6 +157,31 @@ class RunFolder:
             raise InputError(f"{self.path / RECIPE} names no artefact. Restore it, or repeat the repair.") from None
         return artefact, self._inside(artefact.path)
 
+    def refuse_if_cut(self, parts: Sequence[str]) -> None:
+        """Half a table or half a chat template still reads, so the recipe knows how long each file was."""
+        sizes = self._read(RECIPE).get("sizes")
+        if not isinstance(sizes, dict) or not all(isinstance(size, int) for size in sizes.values()):
+            raise InputError(f"{self.path / RECIPE} lacks the sizes of its files. Restore it, or repeat the repair.")
+        for name, size in sizes.items():
+            for part in (part for part in parts if Path(name).is_relative_to(part)):
+                file = self._inside(name)
+                found = file.stat().st_size if os.path.isfile(file) else None  # noqa: PTH113 - Takes any name.
+                if found is None or found < size:
+                    fault = "is missing" if found is None else f"is cut short, at {found:,} of {size:,} bytes"
+                    raise InputError(
+                        f"{file} {fault}. Restore it from a copy, or repeat the repair with another --out. "
+                        f"If you changed it on purpose, name {self.path / part} itself."
+                    )
+
+    def refuse_if_unfinished(self) -> None:
+        """For a folder with no recipe that is given as a subject. Other programs write a run.json too."""
+        try:
+            identity = self._read(MANIFEST).get("identity")
+        except (InputError, OSError):
+            return
+        if isinstance(identity, dict) and identity.get("repair"):
+            raise InputError(f"The repair in {self.path} has not finished. Run its command again to continue it.")
+
     def save_report(self, report: Report, page: str) -> None:
         write_text(self.path / PAGE, page)
         write_text(self.path / REPORT, report.as_json())
@@ -142,11 +192,14 @@ class RunFolder:
                 raise InputError(f"The run in {self.path} has not finished. Run its command again to continue it.")
             raise InputError(f"{self.path} holds no {name}. Give the folder that audit, check or repair wrote.")
         try:
-            return Report.model_validate(self._read(name) | {"folder": self.path})
+            content = self._read(name)
+            report = Report.model_validate(content | {"folder": self.path})
+            _Provenance.model_validate(content)
         except ValidationError as error:
             fault = error.errors()[0]
             place = ".".join(map(str, fault["loc"]))
             raise InputError(f"{self.path / name}, at {place}: {fault['msg']}. Repeat the run to restore it.") from None
+        return report
 
     @contextmanager
     def _locked(self, identity: Mapping[str, Any]) -> Iterator[None]:
@@ -191,8 +244,9 @@ class RunFolder:
         return content
 
     def _inside(self, relative: str) -> Path:
-        if Path(relative).is_absolute() or ".." in Path(relative).parts:
-            raise InputError(f"The run in {self.path} points outside its folder, to {relative}. Repeat the run.")
+        path = Path(relative)
+        if path.is_absolute() or ".." in path.parts or not path.parts or printable(relative) != relative:
+            raise InputError(f"The run in {self.path} points outside its folder, to {relative!r}. Repeat the run.")
         return self.path / relative
 
 

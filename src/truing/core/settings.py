@@ -9,6 +9,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from truing.core.errors import InputError, suggest
+from truing.core.files import user_path
 from truing.core.wording import flag
 
 IN_PYTHON = "(given in Python)"
@@ -29,7 +30,7 @@ class Trait(Enum):
 
 def _as_source(value: Any) -> Any:
     if isinstance(value, str | os.PathLike):
-        return Path(value).expanduser()
+        return user_path(value)
     if isinstance(value, int | float):
         raise ValueError("give the path of a file")
     return value

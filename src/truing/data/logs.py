@@ -5,10 +5,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 from truing.core.errors import InputError
+from truing.core.files import user_path
 from truing.core.fingerprints import fingerprint, item_id
 from truing.core.settings import source_name
 from truing.core.subjects import Capability, Work
@@ -39,7 +39,7 @@ class ChatLog:
     capabilities: frozenset[Capability] = frozenset()
 
     def __init__(self, _settings: ChatLogKind, source: Any) -> None:
-        self._source = Path(source).expanduser() if isinstance(source, str | os.PathLike) else source
+        self._source = user_path(source) if isinstance(source, str | os.PathLike) else source
         self.name = str(source_name(self._source))
 
     @cached_property

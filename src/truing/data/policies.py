@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from truing.core.errors import InputError, NotApplicable, Problems, suggest
+from truing.core.files import user_path
 from truing.core.wording import listed
 from truing.data.delimited import column_key
 from truing.data.files import clean
@@ -79,7 +80,7 @@ def rules_in(table: Mapping[str, Any], name: str, folder: Path) -> Policy:
 
 def beside(folder: Path, written: Any) -> Path:
     """A path as someone wrote it in a file of this folder, on any system."""
-    return folder / Path(str(written).strip().replace("\\", "/")).expanduser()
+    return folder / user_path(str(written).strip().replace("\\", "/"))
 
 
 def text_in(value: Any, place: str) -> str | None:

@@ -54,8 +54,9 @@ def _choices(record: Record) -> tuple[list[str], list[str]]:
     """The choices, and the labels that the file gives them, if any."""
     given = record.get(*CHOICE_COLUMNS)
     if isinstance(given, Mapping):
-        labels, texts = (given.get("label", []), given["text"]) if "text" in given else (given, list(given.values()))
-        return [label.lower() for label in texts_of(list(labels), record)], texts_of(texts, record)
+        labels, texts = (given.get("label", []), given["text"]) if "text" in given else ([*given], [*given.values()])
+        labels = list(labels) if isinstance(labels, str | tuple) else labels
+        return [label.lower() for label in texts_of(labels, record)], texts_of(texts, record)
     if given is not None:
         return [], texts_of(given, record)
     columns = {letter: record.text(letter, f"option_{letter}", f"choice_{letter}") for letter in _LETTERS[:10]}

@@ -3,12 +3,13 @@
 import os
 import re
 import sys
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator
 
 from truing.core.components import SubjectKind
+from truing.core.files import user_path
 from truing.core.subjects import Capability
 from truing.data.files import opening_of_table
 
@@ -38,7 +39,7 @@ class ChatLogKind(SubjectKind):
     def recognises(cls, target: Any) -> bool:
         if isinstance(target, str | os.PathLike):
             is_json = PurePath(target).suffix.lower() in (".json", ".jsonl", ".ndjson")
-            return is_json or _heads_a_log(opening_of_table(Path(target).expanduser()))
+            return is_json or _heads_a_log(opening_of_table(user_path(target)))
         if hasattr(target, "notna"):
             return _heads_a_log(target.head(1).to_csv(index=False))
         is_list = isinstance(target, list) and bool(target) and isinstance(target[0], dict | list)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from truing.core.errors import InputError
+from truing.core.files import user_path
 from truing.core.subjects import Capability, Work
 from truing.core.wording import listed, some
 from truing.data.delimited import column_key
@@ -131,7 +132,7 @@ def mixture_for(problem: Problem, shares: np.ndarray, members: list[Rule], learn
 
 
 def open_mixture(_settings: Any, target: Any) -> Mixture:
-    path = Path(target).expanduser()
+    path = user_path(target)
     content = storage.read(path)
     with suppress(KeyError, TypeError, ValueError):
         shares, members, made_for = np.asarray(content["shares"], float), content["members"], content["made_for"]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from truing.core.errors import InputError, first_line, suggest
+from truing.core.files import user_path
 from truing.core.runs import RECIPE, RunFolder
 from truing.data.arrays import read_arrays
 from truing.data.delimited import column_key
@@ -45,7 +46,7 @@ def read_policy(source: Any, problem: Problem) -> Policy:
     """A name is one of the usual policies, else a file, else a column of the replies."""
     source, place = USUAL[0] if source is None else source, "--policy"
     if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
+        path = user_path(source)
         name = path.name.lower().replace("normalized", "normalised")  # A config puts its own folder before a name.
         if name in USUAL and not os.path.lexists(path):
             if name == "random" and problem.chance(0) is None:

@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from scipy import sparse
 from scipy.sparse.linalg import splu
 
 from truing.core.errors import InputError, Problems
+from truing.core.files import user_path
 from truing.core.wording import count, listed
 from truing.data.arrays import read_arrays
 from truing.fairness import learners, storage
@@ -27,7 +27,7 @@ _TIE = 1e-11
 
 def open_process(settings: ProcessKind, target: Any) -> "Process":
     if isinstance(target, str | os.PathLike):
-        path = Path(target).expanduser()
+        path = user_path(target)
         origin = {"target": str(path.resolve()), "options": {"stakeholders": settings.stakeholders}}
         return Process(str(path), read_arrays(path), settings.stakeholders, origin)
     return Process("the arrays given", target, settings.stakeholders)

@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from truing.core.files import user_path
 from truing.data.files import read_start
 from truing.data.settings import PARQUET_SUFFIXES, TEXT_SUFFIXES, WORKBOOK_SUFFIXES
 
@@ -38,7 +39,7 @@ def suffix_of(target: Any) -> str:
 def arrays_in(target: Any) -> set[str]:
     from truing.data.arrays import array_names
 
-    return array_names(Path(target).expanduser())
+    return array_names(user_path(target))
 
 
 def is_process(target: Any) -> bool:
@@ -101,7 +102,7 @@ def holds_replies(target: Any) -> bool:
     if not isinstance(target, str | os.PathLike):
         return _holds_replies(target[:_ROWS_TO_TELL_BY] if isinstance(target, list) else target.head(_ROWS_TO_TELL_BY))
     with suppress(OSError):
-        path = Path(target).expanduser().resolve()
+        path = user_path(target).resolve()
         return path.is_file() and _file_holds_replies(path, path.stat().st_mtime_ns, path.stat().st_size)
     return False
 

@@ -1,13 +1,13 @@
 """Candidate replies as a subject: the one-step case, in which a policy chooses a reply to each prompt."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from truing.core.errors import InputError
+from truing.core.files import user_path
 from truing.core.wording import some
 from truing.data.tables.table import Table
 from truing.fairness import storage
@@ -26,7 +26,7 @@ def open_replies(settings: RepliesKind, target: Any) -> "Replies":
             f"among {some(list(table.frame), 12)}. Name them with --stakeholders."
         )
     is_file = isinstance(target, str | os.PathLike)
-    origin = {"target": str(Path(target).expanduser().resolve()), "options": settings.model_dump()} if is_file else None
+    origin = {"target": str(user_path(target).resolve()), "options": settings.model_dump()} if is_file else None
     return Replies(table, names, origin)
 
 

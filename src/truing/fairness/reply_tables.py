@@ -3,13 +3,13 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from truing.core.errors import InputError
+from truing.core.files import user_path
 from truing.core.wording import listed
 from truing.data.delimited import column_key
 from truing.data.records import Record, read_records
@@ -34,7 +34,7 @@ def read_replies(source: Any, sheet: str | None = None) -> tuple[Table, list[str
         if sheet is not None:
             raise InputError("Only a workbook has sheets. Drop --sheet.")
         is_file = isinstance(source, str | os.PathLike)
-        records = read_records(Path(source).expanduser() if is_file else source, PROMPT_COLUMNS + NESTED_COLUMNS)
+        records = read_records(user_path(source) if is_file else source, PROMPT_COLUMNS + NESTED_COLUMNS)
         table = read_table(pd.DataFrame([row for record in records for row in _rows(record, groups)]))
         table.name = str(source) if is_file else "the list given"
     else:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from truing.core.components import Check, Repair, SubjectKind
+from truing.core.files import user_path
 from truing.core.settings import Helper, Source, Trait
 from truing.core.subjects import Capability, Subject
 from truing.forgetting.classifiers.settings import CLASSIFIER_METRICS, ClassifierRows, Smoothing
@@ -202,7 +203,7 @@ class TofuLogKind(SubjectKind):
         if not isinstance(target, str | os.PathLike) or Path(target).suffix.lower() != ".json":
             return False
         try:
-            with Path(target).expanduser().open("rb") as file:
+            with user_path(target).open("rb") as file:
                 return bool(_LOG_OPENING.match(file.read(400).replace(b"\x00", b"")))
         except OSError:
             return False

@@ -1,13 +1,11 @@
 """The facts to forget and to retain: from a file for each, or from a training file and the person to remove from it."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from truing.core.errors import InputError, NotApplicable, Problems
-from truing.core.files import PARTIAL
 from truing.core.scope import Scope
 from truing.core.settings import source_name
 from truing.core.wording import count
@@ -34,9 +32,7 @@ class Removal:
     identifiers: Identifiers
 
     def write(self, folder: Path) -> Path:
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".", suffix=PARTIAL) as hidden:
-            path = self.file.write(Path(hidden), self.kept, edit=self.identifiers.masked, edited=self.mentioning)
-            return path.replace(folder / path.name)
+        return self.file.write(folder, self.kept, edit=self.identifiers.masked, edited=self.mentioning)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapt
 
 from truing.core.components import Check, Loader, SubjectKind
 from truing.core.errors import InputError
+from truing.core.files import user_path
 from truing.core.settings import Source, Trait
 from truing.core.subjects import Capability
 
@@ -20,7 +21,7 @@ def _as_files(value: Any) -> tuple[Path, ...]:
     if not all(isinstance(one, str | os.PathLike) and str(one).strip(", ") for one in given):
         raise ValueError("give the paths of files")
     lists = (one.split(",") if isinstance(one, str) and not os.path.lexists(one) else [one] for one in given)
-    return tuple(Path(str(name).strip()).expanduser() for names in lists for name in names if name)
+    return tuple(user_path(str(name).strip()) for names in lists for name in names if name)
 
 
 def size_in_bytes(size: str) -> int:

@@ -17,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 
 from truing.core import progress
 from truing.core.errors import InputError, first_line
+from truing.core.files import user_path
 from truing.core.fingerprints import file_fingerprint, fingerprint
 
 PIPELINE_INDEX = "model_index.json"
@@ -177,7 +178,7 @@ def holds_pipeline(name: str) -> bool:
 
 def with_subfolders(name: str, patterns: list[str], unwanted: Sequence[str] = ()) -> tuple[Path, str | None]:
     """A model's folder, and its repository if it has one. Of a hub model, the files that fit are fetched."""
-    path, match = Path(name).expanduser(), _HUB_NAME.fullmatch(name)
+    path, match = user_path(name), _HUB_NAME.fullmatch(name)
     if path.is_dir():
         return path, None
     if not match:
@@ -187,7 +188,7 @@ def with_subfolders(name: str, patterns: list[str], unwanted: Sequence[str] = ()
 
 def _expanded(name: str) -> Path:
     """A packed file stands for its folder."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     return path.parent if path.name == PACKED_FILE and path.is_file() else path
 
 

@@ -6,13 +6,26 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
-from truing.core import processes
+from truing.core import processes, progress
 from truing.core.files import replacing
 
 # Saving follows every step, unless that would take more than a tenth of the time, as with large full weights.
 _TRAINING_PER_SAVING = 10
+
+
+def is_whole(checkpoint: Path) -> bool:
+    """One that a copy or a crash has cut short counts as absent, so its work is done again."""
+    try:
+        with safe_open(checkpoint, "pt"):
+            return True
+    except FileNotFoundError:
+        return False
+    except SafetensorError:
+        progress.say(f"{checkpoint} is damaged, so its work is done again.")
+        return False
 
 
 class Checkpoint:
@@ -31,7 +44,7 @@ class Checkpoint:
 
     def restore(self) -> tuple[list[float], bool]:
         """Loads the last checkpoint, if any. Returns the losses of its steps, and whether it is final."""
-        if self._path is None or not self._path.exists():
+        if self._path is None or not is_whole(self._path):
             return [], False
         saved = load_file(self._path)
         moments: list[dict[int, dict[str, torch.Tensor]]] = [defaultdict(dict) for _ in self._optimizers]

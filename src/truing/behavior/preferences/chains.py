@@ -95,7 +95,7 @@ def _step(text: Any, label: Any, critique_key: str, record: Record) -> Step:
         raise record.error("a step is empty. Fill it in, or remove it.")
     given = label.get("score") if isinstance(label, Mapping) else None
     score = None
-    with suppress(TypeError, ValueError):
+    with suppress(TypeError, ValueError, OverflowError):
         score = float(given)  # type: ignore[arg-type]
     if score is None or not abs(score) <= 1:
         raise record.error(f"a step's score is {given!r:.40}. Give a number from -1 to 1 under `score`.")

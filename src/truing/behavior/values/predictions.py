@@ -10,6 +10,7 @@ from truing.behavior.values.cases import COLUMNS, Case, Question, case_of, label
 from truing.behavior.values.settings import LEVELS, Language, Level, Parsing, PredictionsKind
 from truing.behavior.values.verdicts import verdict_of
 from truing.core.errors import InputError
+from truing.core.files import user_path
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability, Work
 from truing.data.records import Record, read_records
@@ -69,7 +70,7 @@ class Predictions:
 def open_predictions(_settings: PredictionsKind, target: Any) -> Predictions:
     is_file = isinstance(target, str | os.PathLike)
     name = os.fspath(target) if is_file else "DataFrame"
-    records = read_records(Path(target).expanduser() if is_file else target, (*COLUMNS, "llm_output", "pred"))
+    records = read_records(user_path(target) if is_file else target, (*COLUMNS, "llm_output", "pred"))
     named = set(_LEVEL_IN_NAME.findall(Path(name).name.lower()))
     return Predictions(name, [_prediction(record, named) for record in records])
 

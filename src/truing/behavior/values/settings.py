@@ -2,12 +2,12 @@
 
 import os
 import re
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from truing.core.components import Check, MetricSpec, SubjectKind
+from truing.core.files import user_path
 from truing.core.settings import Source
 from truing.core.subjects import Capability, Subject
 from truing.data.files import opening_of_table
@@ -113,7 +113,7 @@ class PredictionsKind(SubjectKind):
     @classmethod
     def recognises(cls, target: Any) -> bool:
         if isinstance(target, str | os.PathLike):
-            header = opening_of_table(Path(target).expanduser())
+            header = opening_of_table(user_path(target))
         elif hasattr(target, "notna"):
             header = ",".join(map(str, getattr(target, "columns", ())))
         else:

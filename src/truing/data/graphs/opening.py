@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from truing.core.errors import InputError
+from truing.core.files import user_path
 from truing.core.wording import some
 from truing.data.arrays import read_arrays
 from truing.data.graphs.graph import Graph
@@ -22,7 +22,7 @@ def open_graph(settings: GraphKind, target: Any) -> Graph:
 
 
 def _parts(settings: GraphKind, target: Any) -> Parts:
-    path = Path(target).expanduser() if isinstance(target, str | os.PathLike) else None
+    path = user_path(target) if isinstance(target, str | os.PathLike) else None
     raw = ogb_folder(path) if path else None
     pairs = [target] if isinstance(target, tuple) else table_pairs(path) if path and not raw else []
     is_other_file = path is not None and not (raw or pairs) and path.suffix.lower() != ".npz"

@@ -3,10 +3,10 @@
 import os
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from truing.core.components import SubjectKind
+from truing.core.files import user_path
 from truing.core.settings import Source, Trait
 from truing.core.subjects import Capability
 from truing.data.graphs.recognising import ogb_folder, table_pairs
@@ -36,7 +36,7 @@ class GraphKind(SubjectKind):
     @classmethod
     def recognises(cls, target: Any) -> bool:
         if isinstance(target, str | os.PathLike):
-            path = Path(target).expanduser()
+            path = user_path(target)
             if path.suffix.lower() == ".npz":
                 from truing.data.arrays import array_names
 

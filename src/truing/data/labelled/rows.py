@@ -106,7 +106,7 @@ def _numbers(record: Record, columns: Sequence[str]) -> np.ndarray:
     for name in columns:
         try:
             values.append(float(record.cells[name]))
-        except (KeyError, TypeError, ValueError):
+        except (KeyError, TypeError, ValueError, OverflowError):
             raise record.error(f"{name} is empty or no number. Fill it in, or choose others with --inputs.") from None
     return _checked(np.array(values), record)
 
@@ -134,9 +134,13 @@ def _input(record: Record, columns: Sequence[str], folder: Path) -> Input:
 
 
 def _checked(array: np.ndarray, record: Record) -> np.ndarray:
-    if array.dtype.kind not in "biuf" or not array.size or not np.isfinite(array).all():
+    if array.dtype.kind not in "biuf" or not array.size or not _fits_float32(array):
         raise record.error("the input holds a value that is no finite number. Fill it in, or remove the row.")
     return array
+
+
+def _fits_float32(array: np.ndarray) -> bool:
+    return array.dtype.kind != "f" or float(np.abs(array).max()) <= float(np.finfo(np.float32).max)
 
 
 def _names_image(text: str) -> bool:

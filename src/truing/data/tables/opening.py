@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from truing.core.errors import InputError
+from truing.core.files import user_path
 from truing.data.settings import PARQUET_SUFFIXES, TEXT_SUFFIXES, TableKind
 from truing.data.tables.columns import typed
 from truing.data.tables.frames import PARQUET_SIGNATURE, frame_grid, read_parquet
@@ -30,7 +31,7 @@ def read_table(source: Any, sheet: str | None = None) -> Table:
     if isinstance(source, pd.DataFrame):
         grid = frame_grid(source, "DataFrame", Dialect())
     elif isinstance(source, str | os.PathLike):
-        grid = _read_file(Path(source).expanduser(), sheet)
+        grid = _read_file(user_path(source), sheet)
     else:
         raise InputError(f"Expected the path of a table or a DataFrame, and got a {type(source).__name__}.")
     if sheet is not None and grid.dialect.sheet is None:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from truing.core.components import Check, Loader, MetricSpec, Repair
+from truing.core.components import Check, MetricSpec, Repair, SelfCheckingLoader
 from truing.core.findings import Limit
 from truing.core.settings import Source
 from truing.core.subjects import Capability, Subject, bare
@@ -86,7 +86,7 @@ class Access(Check):
     """The questions that the repair held out. They cannot be typed in, which is why the registry lacks this check."""
 
 
-class EditedMemories(Loader):
+class EditedMemories(SelfCheckingLoader):
     """A `memories/` folder of edited memories, which stands for their model with them restored."""
 
     name = "memories"

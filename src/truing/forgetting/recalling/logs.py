@@ -1,13 +1,13 @@
 """The scores that TOFU's evaluation stored for a model, as a subject."""
 
-import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from truing.core.errors import InputError
 from truing.core.evidence import Evidence, Row, Trial
+from truing.core.files import user_path
 from truing.core.findings import Limit
 from truing.core.fingerprints import fingerprint, item_id
 from truing.core.scope import Scope
@@ -47,7 +47,7 @@ class TofuLog:
     capabilities = frozenset({Capability.STORED_SCORES})
 
     def __init__(self, _settings: TofuLogKind, target: Any) -> None:
-        path = Path(target).expanduser()
+        path = user_path(target)
         self.name = str(target)
         _, content = next(json_values(read_text(path), path))
         self.sets = {
@@ -114,7 +114,7 @@ def _rows(columns: Any, name: str, place: str) -> Iterator[_Stored]:
         row = {key: columns[column].get(index) for key, column in _COLUMNS.items()}
         for key, value in row.items():
             values = value if key == "wrong_losses" and isinstance(value, list) and value else [value]
-            is_sound = all(isinstance(one, int | float) and math.isfinite(one) and one >= 0 for one in values)
+            is_sound = all(isinstance(one, int | float) and 0 <= one <= sys.float_info.max for one in values)
             if not is_sound or (key == "wrong_losses") != isinstance(value, list):
                 raise InputError(f"{place}, row {index}: {_COLUMNS[key]} is {value!r:.40}. Evaluate that row again.")
         yield _Stored(item_id(name, index), row)

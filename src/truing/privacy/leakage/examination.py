@@ -6,6 +6,7 @@ from functools import cached_property
 
 from truing.core.errors import InputError
 from truing.core.evidence import Evidence, Row, Trial
+from truing.core.files import user_path
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Work
@@ -50,7 +51,7 @@ class LeakageExamination:
         self._label = settings.label
         self._scope = scope
         self._targets = min(scope.limit or _TARGETS, _QUICK_TARGETS if scope.quick else _TARGETS)
-        self._records_path = settings.save_records.expanduser() if settings.save_records else None
+        self._records_path = user_path(settings.save_records) if settings.save_records else None
         self._admitted: list[_Audits] = []
         self._truth: Truth | None = None
         if self._records_path:

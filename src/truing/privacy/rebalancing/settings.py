@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from truing.core.components import Check, Loader, MetricSpec, Repair
+from truing.core.components import Check, Loader, MetricSpec, Repair, SelfCheckingLoader
 from truing.core.findings import Finding, Limit
 from truing.core.settings import IN_PYTHON, Source
 from truing.core.subjects import Capability
@@ -77,7 +77,7 @@ class TableFile(Loader):
     implementation = "truing.privacy.rebalancing.release:saved_table"
 
 
-class WeightsFile(Loader):
+class WeightsFile(SelfCheckingLoader):
     """A `weights.json` file of class weights and decision thresholds."""
 
     name = "class-weights"

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from truing.core.components import Check, Loader, MetricSpec, Repair
-from truing.core.findings import Finding, Limit
+from truing.core.findings import Artefact, Finding, Limit
 from truing.core.settings import Helper, Source, Trait
 from truing.core.subjects import Capability
 from truing.core.wording import flag
@@ -128,6 +128,11 @@ class GuardLoader(Loader):
 
     name = "image-guard"
     implementation = "truing.safety.images.settings:as_guard_file"
+
+    @classmethod
+    def sized_parts(cls, artefact: Artefact) -> tuple[str, ...]:
+        """The copies of live models. The guard itself is the user's to edit."""
+        return "model", "encoder"
 
 
 def as_guard_file(_loader: Loader, path: Path) -> GuardFile:

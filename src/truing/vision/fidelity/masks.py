@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from truing.core.errors import InputError
+from truing.core.files import user_path
 from truing.data.images import is_pillow, read_image
 from truing.vision.fidelity.unets import CrossAttention
 
@@ -25,7 +25,7 @@ def read_mask(source: Any, place: str = "the mask") -> Tensor:
             raise InputError(f"A mask has rows and columns, and this one has the shape {tuple(source.shape)}.")
         return torch.as_tensor(source.copy() if isinstance(source, np.ndarray) else source).cpu() > 0.5
     if isinstance(source, str | os.PathLike):
-        source, place = Path(source).expanduser(), os.fspath(source)
+        source, place = user_path(source), os.fspath(source)
     elif not is_pillow(source):
         raise InputError(f"A {type(source).__name__} is no mask. Give a picture, its path, or an array.")
     mask = torch.from_numpy(np.asarray(read_image(source, place).open("L")) > 127)

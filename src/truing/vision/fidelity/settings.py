@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from truing.core.components import Check, Loader, MetricSpec, Repair
+from truing.core.components import Check, MetricSpec, Repair, SelfCheckingLoader
 from truing.core.findings import Limit
 from truing.core.settings import Helper, Settings, Source
 from truing.core.subjects import Capability
@@ -110,7 +110,7 @@ class AsyncSampler(Repair, SamplerOptions):
         return self
 
 
-class SamplerFolder(Loader):
+class SamplerFolder(SelfCheckingLoader):
     """A `sampler/` folder, which names its pipeline and holds no weights."""
 
     name = "sampler"

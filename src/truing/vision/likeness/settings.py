@@ -1,12 +1,12 @@
 """Settings of `human-likeness` and `low-pass`, and of the subjects that they bring. Imports no torch."""
 
 import os
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from truing.core.components import Check, Loader, MetricSpec, Repair, SubjectKind
+from truing.core.components import Check, MetricSpec, Repair, SelfCheckingLoader, SubjectKind
+from truing.core.files import user_path
 from truing.core.findings import Limit
 from truing.core.settings import Settings, Source, Trait
 from truing.core.subjects import Capability
@@ -117,7 +117,7 @@ class TrialsKind(SubjectKind):
     @classmethod
     def recognises(cls, target: Any) -> bool:
         if isinstance(target, str | os.PathLike):
-            return holds_trials(Path(target).expanduser())
+            return holds_trials(user_path(target))
         return getattr(type(target), "kind", None) == cls.name  # A DataFrame's may be a column.
 
 
@@ -134,7 +134,7 @@ class FilteredKind(LocalKind):
         return type(target).__module__ == cls.implementation.partition(":")[0]  # Importing it would import torch.
 
 
-class FilterFile(Loader):
+class FilterFile(SelfCheckingLoader):
     """A `filter.safetensors`, which stands for its model behind that filter."""
 
     name = "filter"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from truing.core.errors import InputError, suggest
+from truing.core.files import user_path
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability, Work
 from truing.core.wording import listed, some
@@ -47,7 +48,7 @@ class StoredTrials:
 
 def open_trials(settings: TrialsKind, target: Any) -> StoredTrials:
     name = os.fspath(target)
-    models = {who: own for who, own in read_trials(Path(name).expanduser()).items() if not benchmark.is_person(who)}
+    models = {who: own for who, own in read_trials(user_path(name)).items() if not benchmark.is_person(who)}
     if not models:
         raise InputError(f"{name} holds only people's trials. Give it as --humans, and a model as the subject.")
     if settings.observer is None and len(models) > 1:
