@@ -201,6 +201,7 @@ def test_steps_that_follow_a_bound_give_back_its_exponents(loss, ratios):
 
     found = measured_exponents([outcome(size, fan_out) for size in (4, 32) for fan_out in (2, 5, 9)], Targets(1, 1))
     assert [estimate.value for estimate in found] == pytest.approx(BOUND_EXPONENTS[loss])
+    assert all(np.ptp(estimate.interval()) > 0.05 for estimate in found)
     assert measured_exponents([outcome(4, fan_out) for fan_out in (2, 5, 9)], Targets(1, 1))[0].n == 0
 
 

@@ -12,6 +12,8 @@ from truing.core.evidence import Evidence, Row
 from truing.graphs.grid import FULL_GRAPH, Setting
 from truing.graphs.settings import ALL
 
+EVALUATION_SPACING = 1.15
+"""The most that the steps grow from one evaluation to the next, once that is a whole step."""
 STEP_CHARGE = 1_000_000
 """What a step costs before it touches the graph, in values. Without it, the smallest batch would always win."""
 

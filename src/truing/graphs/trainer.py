@@ -19,12 +19,12 @@ from truing.data.graphs.graph import SPLITS, Graph
 from truing.graphs.grid import FULL_GRAPH, Setting
 from truing.graphs.memory import peak_bytes, usable_bytes, without_long_collections
 from truing.graphs.networks import Network, PygNetwork
+from truing.graphs.outcomes import EVALUATION_SPACING
 from truing.graphs.sampling import Batch, Sampler, whole_graph
 from truing.graphs.settings import ALL, Batching
 from truing.training.loop import Diverged, Procedure, Update, follow
 from truing.training.settings import Training
 
-_EVALUATION_SPACING = 1.15
 _PATIENCE = 30
 _LEAST_GAIN_IN_ACCURACY = 0.002
 _LEAST_FALL_IN_LOSS = 0.01  # As a share of the first loss, since one that nears zero keeps halving.
@@ -237,7 +237,7 @@ class _Run:
         if validation_loss < self._to_beat["loss"]:
             self._last_gain = step
             self._to_beat["loss"] = validation_loss - _LEAST_FALL_IN_LOSS * self._curve[0]["loss"]
-        self._next_evaluation = max(step + 1, int(step * _EVALUATION_SPACING))
+        self._next_evaluation = max(step + 1, int(step * EVALUATION_SPACING))
 
     def _has_settled(self, step: int) -> bool:
         """No gain in the last third of the run, which has seen each training node and met any target for its loss."""

@@ -8,7 +8,7 @@ from scipy import special
 from scipy.stats import spearmanr
 
 from truing.core.stats import NOTHING, Estimate, Interval
-from truing.graphs.outcomes import Outcome, Targets
+from truing.graphs.outcomes import EVALUATION_SPACING, Outcome, Targets
 
 BOUND_EXPONENTS = {"mse": (2.5, -0.5), "cross-entropy": (-1.0, -2.5)}
 """The powers of batch size and fan-out in the bounds on the steps to a loss: Theorems 1 and 2."""
@@ -26,7 +26,9 @@ def measured_exponents(outcomes: Sequence[Outcome], targets: Targets) -> list[Es
     if freedom < 1 or np.linalg.matrix_rank(design) < design.shape[1]:
         return [NOTHING, NOTHING]
     slopes, squares, *_ = np.linalg.lstsq(design, np.log([steps for _, steps in reached]))
-    errors = np.sqrt(squares.sum() / freedom * np.diag(np.linalg.inv(design.T @ design)))
+    # Steps are known only to the next evaluation, so even a perfect fit is as uncertain as that rounding.
+    variance = max(squares.sum() / freedom, math.log(EVALUATION_SPACING) ** 2 / 12)
+    errors = np.sqrt(variance * np.diag(np.linalg.inv(design.T @ design)))
     found = {axis: _slope(slopes[at], errors[at], len(design), freedom) for at, axis in enumerate(varied)}
     return [found.get(axis, NOTHING) for axis in range(2)]
 
