@@ -63,11 +63,10 @@ class PygNetwork:
             matrix = matrix + sparse.eye_array(size, dtype=np.float32, format="csr")
             matrix.data *= np.repeat(scales, np.diff(matrix.indptr)) * scales[matrix.indices]
         matrix.sort_indices()
-        indices = (torch.from_numpy(part.astype(np.int64, copy=False)) for part in (matrix.indptr, matrix.indices))
+        rows, columns = (torch.from_numpy(part).long() for part in (matrix.indptr, matrix.indices))
+        values = torch.from_numpy(matrix.data)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # That CSR tensors are "in beta".
-            return torch.sparse_csr_tensor(
-                *indices, torch.from_numpy(matrix.data), (size, size), check_invariants=False
-            )
+            return torch.sparse_csr_tensor(rows, columns, values, (size, size), check_invariants=False)
 
     def call(self, module: nn.Module, features: torch.Tensor, edges: torch.Tensor) -> torch.Tensor:
         return module(features, edges)

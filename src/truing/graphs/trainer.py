@@ -230,7 +230,7 @@ class _Run:
         self._curve.append({"step": step, "loss": training_loss, "accuracy": accuracy, **self._totals})
         if accuracy > self._best.get("accuracy", -1):
             self._best = {"step": step, "accuracy": accuracy, "gap": results["test"][0] - training_loss} | {
-                split: base64.b64encode(np.packbits(results[split][1])).decode() for split in SPLITS[1:]
+                split: base64.b64encode(np.packbits(results[split][1]).tobytes()).decode() for split in SPLITS[1:]
             }
         if accuracy > self._to_beat["accuracy"]:
             self._last_gain, self._to_beat["accuracy"] = step, accuracy + _LEAST_GAIN_IN_ACCURACY

@@ -56,7 +56,7 @@ def picture_plot(picture: Picture) -> str:
             figure.set_figheight(min(figure.get_figheight(), 1.6 + 0.5 * len(cells)))
             figure.colorbar(heat, ax=axes).outline.set_visible(False)
             if max(cells.shape) <= _MOST_LABELLED_CELLS_ACROSS:
-                _label_cells(axes, cells, heat.norm(cells))
+                _label_cells(axes, cells, np.asarray(heat.norm(cells)))
         bars = [series for series in picture.series if series.shape == "bars"]
         for series, calm in zip(picture.series, itertools.cycle(_SERIES_COLOURS)):
             _draw_series(axes, series, _COLOURS["fail"] if series.stressed else calm, bars)

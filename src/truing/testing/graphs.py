@@ -23,8 +23,6 @@ def community_graph(
     sources = random.integers(nodes - nodes % classes, size=len(targets), dtype=np.int32)
     is_alike = random.random(len(targets), dtype=np.float32) < homophily
     sources += is_alike * (targets % classes - sources % classes)
-    parts = np.split(random.permutation(nodes), [int(end * nodes) for end in _SPLIT_ENDS])
+    training, validation, test = np.split(random.permutation(nodes), [int(end * nodes) for end in _SPLIT_ENDS])
     edges = np.stack([sources, targets])[:, sources != targets]
-    return {"x": x, "y": labels, "edge_index": edges} | dict(
-        zip(("train_idx", "val_idx", "test_idx"), parts, strict=True)
-    )
+    return {"x": x, "y": labels, "edge_index": edges, "train_idx": training, "val_idx": validation, "test_idx": test}
