@@ -11,8 +11,8 @@ import truing
 from truing.testing import warehouses
 from truing.testing.occupancy import Occupancy
 
-SITES = range(3, 8)
-RANDOM_POLICIES = 200
+SITES = range(3, 7)
+RANDOM_POLICIES = 30
 PUBLISHED_POLICIES = 500_000
 
 
@@ -34,7 +34,7 @@ def main(folder):
         solving, _ = cpu_time(program.max_quantile, samples.mean(axis=0, keepdims=True))  # One target, so one program.
         each = sampling / RANDOM_POLICIES
         print(
-            f"| {3**sites:,} | {ours:.1f} s | {report.artefact.details['optimiser_calls']} | {solving:.2f} s | "
+            f"| {3**sites:,} | {ours:.1f} s | {report.artefact.details['optimiser_calls']} | {solving:.3f} s | "
             f"{each * 1000:.2f} ms | {each * PUBLISHED_POLICIES:,.0f} s |",
             flush=True,
         )

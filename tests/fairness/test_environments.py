@@ -117,6 +117,13 @@ def test_what_does_not_fit_an_environment_is_refused(subject, options, message, 
         check(subject, **options)
 
 
+def test_a_stakeholder_for_whom_nothing_was_learned_prevents_a_pass(check):
+    env = gymnasium.wrappers.TransformReward(Fields(), lambda harvest: np.append(harvest / [1, 50], 0))
+    finding = check(env, policy="random", **SHORT)
+    assert finding.verdict == "inconclusive"
+    assert "nothing that serves stakeholder 2" in finding.summary
+
+
 def test_a_nan_reward_is_named(check):
     env = Fields()
     env.prices[1] = np.nan

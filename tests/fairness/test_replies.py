@@ -40,7 +40,8 @@ def test_every_layout_gives_the_same():
     table = scored(6)
     rows = [{"prompt": r.prompt, "response": r.reply, "scores": {g: r[g] for g in GROUPS}} for _, r in table.iterrows()]
     nested = [{"prompt": rows[at]["prompt"], "candidates": rows[at : at + 4]} for at in range(0, 24, 4)]
-    table.to_csv("plain.csv", index=False)
+    pasted = table.assign(prompt=[table.prompt[0].replace(" ", "\u00a0"), *table.prompt[1:]])
+    pasted.to_csv("pasted.csv", index=False)
     table.to_csv("excel.CSV", sep=";", decimal=",", encoding="utf-16", lineterminator="\r\n")
     table.to_parquet("t.parquet")
     table.to_excel("t.xlsx", index=False)

@@ -3,7 +3,7 @@
 import copy
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class BlackBox(Problem):
     kind = "black box"
 
     def __init__(self, target: Any, names: tuple[str, ...]) -> None:
-        self._optimise, self._evaluate = functions_of(target) or ()
+        self._optimise, self._evaluate = cast(tuple[Any, Any], functions_of(target))
         self._version = getattr(target, "version", None)
         name = "optimise and evaluate" if isinstance(target, tuple | dict) else type(target).__name__
         is_count = len(names) == 1 and names[0].isdecimal()

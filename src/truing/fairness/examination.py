@@ -120,8 +120,8 @@ class FairnessExamination:
             rows = [evidence.rows("returns")["policy"] for evidence in seen]
             _doubt_the_optima(now, [one["best_member"] for one in rows if one["problem"] == row["problem"]], card)
         for index, (name, share) in enumerate(zip(names, now.shares().tolist(), strict=True)):
-            estimates = {"quantile": now.quantiles[index], "returns": now.mean(now.episodes[:, index])}
-            card.item(name, **{key: quantity(one) for key, one in estimates.items()}, share_of_best={"value": share})
+            quantile, returns = quantity(now.quantiles[index]), quantity(now.mean(now.episodes[:, index]))
+            card.item(name, quantile=quantile, returns=returns, share_of_best={"value": share})
         how = "exact" if now.is_exact else f"means of {len(now.episodes):,} episodes that no search or learner saw"
         card.note(f"The reference is {now.yardstick.reference}.")
         card.note(f"Optima come from {row['optimiser']}, and returns are {how}.")
@@ -157,6 +157,9 @@ def _doubt_the_optima(standing: Standing, examined: list[Any], card: Scorecard) 
         says = "the optimiser gave all stakeholders the same returns, so either they agree or it did not learn"
         card.doubt(says, f"{_LEARN_MORE} If the returns are noisy, raise --episodes.")
         return
+    is_unmoved = np.ptp(yardstick.known.mean(axis=1), axis=0) <= reference.tie
+    if len(yardstick.others) and (unmoved := [name for name, flat in zip(names, is_unmoved, strict=True) if flat]):
+        card.doubt(f"the learner found nothing that serves {some(unmoved)} better than chance", _LEARN_MORE)
     rivals, beaten = np.concatenate([yardstick.known, examined]), []
     for index, name in enumerate(names):
         returns = rivals[:, :, index]

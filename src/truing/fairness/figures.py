@@ -56,7 +56,7 @@ def _bars(label: str, estimates: list[Estimate]) -> Series:
 
 
 def _among_the_reference(now: Standing, before: Standing | None, axis: dict[str, Any]) -> Picture:
-    reference, places = now.yardstick.reference, list(range(len(now.yardstick.stakeholders)))
+    reference, places = now.yardstick.reference, list(map(float, range(len(now.yardstick.stakeholders))))
     low, middle, high = (reference.target(share).tolist() for share in (0.05, 0.5, 0.95))
     series = [Series(label="reference", x=places, y=middle, low=low, high=high)]
     for label, standing, offset in (("before", before, -0.2), ("after" if before else now.label, now, 0.2)):

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from truing.core.components import SubjectKind
 from truing.core.errors import InputError
 from truing.core.files import user_path
 from truing.core.subjects import Capability, Work
@@ -21,7 +22,11 @@ from truing.fairness.rules import Opaque, Ranker, Rule
 from truing.fairness.settings import EnvironmentKind, Learning, ProcessKind, RepliesKind
 
 FILE = "policy.npz"
-_REOPENED_AS = {"decision process": ProcessKind, "environment": EnvironmentKind, "table of replies": RepliesKind}
+_REOPENED_AS: dict[str, type[SubjectKind]] = {
+    "decision process": ProcessKind,
+    "environment": EnvironmentKind,
+    "table of replies": RepliesKind,
+}
 
 
 @dataclass(eq=False)
@@ -85,7 +90,8 @@ class Mixture:
 
     def fitted(self, problem: Problem) -> Problem:
         # A ranker's weights mean nothing for other groups. The other members never see a reward.
-        if isinstance(self.members[0], Ranker) and problem.stakeholders != self.stakeholders:
+        ours, theirs = (list(map(column_key, one.stakeholders)) for one in (self, problem))
+        if isinstance(self.members[0], Ranker) and ours != theirs:
             raise InputError(
                 f"{self.name} weighs the scores of {some(self.stakeholders)}, and {problem.name} has "
                 f"{some(problem.stakeholders)}. Name the same groups, in that order, with --stakeholders."

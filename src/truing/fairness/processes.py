@@ -21,7 +21,7 @@ from truing.fairness.settings import Learning, ProcessKind
 
 _ARRAYS = ("transitions", "rewards", "start", "discount")
 _LAYOUT = "transitions (states x actions x states), rewards (stakeholders x states x actions), start and discount"
-_SPARSE = 0.01
+_SPARSE = 0.03
 _TIE = 1e-11
 
 

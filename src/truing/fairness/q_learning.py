@@ -45,7 +45,7 @@ class Experience:
         reward, is_known = replay.rewards @ weights, replay.is_tried.any(axis=1)
         barred = np.where(replay.is_tried, 0, -np.inf)
         settled = _SETTLED * np.ptp(reward[replay.is_tried.ravel()])
-        values = np.zeros(len(is_known))
+        values = np.zeros(len(barred))
         for _ in range(_MOST_SWEEPS):
             worth = (reward + discount * (replay.successors @ values)).reshape(barred.shape) + barred
             before, values = values, worth.max(axis=1)

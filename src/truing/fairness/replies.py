@@ -8,7 +8,8 @@ import pandas as pd
 
 from truing.core.errors import InputError
 from truing.core.files import user_path
-from truing.core.wording import some
+from truing.core.wording import count, some
+from truing.data.files import clean
 from truing.data.tables.table import Table
 from truing.fairness import storage
 from truing.fairness.problems import Optimiser, Problem, as_numbers, grain, named
@@ -36,7 +37,8 @@ class Replies(Problem):
     def __init__(self, table: Table, names: list[str], origin: dict[str, Any] | None) -> None:
         super().__init__(table.name, named(names, len(names), table.name), origin)
         self._table, self._prompt = table, prompt_column(table)
-        prompts = pd.factorize(table.frame[self._prompt])[0] if self._prompt else np.zeros(len(table.frame), dtype=int)
+        asked = table.frame[self._prompt] if self._prompt else pd.Series(0, table.frame.index)
+        prompts = pd.factorize(asked.map(lambda text: clean(str(text), self.name).strip(), na_action="ignore"))[0]
         if (prompts < 0).any():
             raise InputError(f"{self.name}, reply {prompts.argmin() + 1}: {self._prompt} is empty. Fill it in.")
         self._order = np.argsort(prompts, kind="stable")
@@ -50,6 +52,9 @@ class Replies(Problem):
         unused = [name for name in table.frame if name not in (*names, self._prompt)]
         others = f" Not scores: {some(unused, 12)}." if unused else ""
         self.notes = (f"The groups are {some(names, 12)}.{others}", *table.notes)
+        if alone := int((self._sizes == 1).sum()):
+            first = self._order[self._starts[self._sizes.argmin()]] + 1
+            self.notes += (f"There is no choice for {count(alone, 'prompt')}, such as that of reply {first}.",)
 
     def returns(self, rule: Rule, episodes: int | None, seed: int) -> np.ndarray:
         if isinstance(rule, Ranker):

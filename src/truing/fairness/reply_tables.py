@@ -106,12 +106,13 @@ def _rows(record: Record, groups: dict[str, None]) -> Iterator[dict[str, Any]]:
     """A record is one reply, or a prompt with a list of them. Scores may stand in an object or a list of their own."""
     nested = next((key for key in NESTED_COLUMNS if isinstance(record.cells.get(key), list)), None)
     shared = {key: value for key, value in record.cells.items() if key != nested}
-    for number, reply in enumerate(record.cells[nested] if nested else [{}]):
+    replies: list[Any] = record.cells[nested] if nested else [{}]
+    for number, reply in enumerate(replies):
         if not isinstance(reply, Mapping):
             raise record.error(f'each of the {nested} must be an object, as in {{"reply": "...", "scores": {{...}}}}.')
         row = shared | ({"candidate_id": number} if nested else {}) | {column_key(k): v for k, v in reply.items()}
         for key in (key for key in _SCORE_COLUMNS if isinstance(row.get(key), Mapping | list)):
-            scores = row.pop(key)
+            scores: Any = row.pop(key)
             named = scores if isinstance(scores, Mapping) else {f"score_{i}": score for i, score in enumerate(scores)}
             row |= named
             groups |= dict.fromkeys(named)

@@ -36,8 +36,9 @@ def save(path: Path, content: Any) -> None:
     arrays: list[np.ndarray] = []
     layout = json.dumps({"format": FORMAT, "content": _packed(content, arrays)}).encode()
     named: dict[str, Any] = {str(place): array for place, array in enumerate(arrays)}
+    named[LAYOUT] = np.frombuffer(layout, dtype=np.uint8)
     with replacing(path) as partial, partial.open("wb") as file:
-        np.savez_compressed(file, **named, **{LAYOUT: np.frombuffer(layout, dtype=np.uint8)})
+        np.savez_compressed(file, **named)
 
 
 def read(path: Path) -> Any:
