@@ -4,7 +4,7 @@ import numpy as np
 
 from truing.core import stats
 from truing.core.scorecard import Scorecard
-from truing.core.wording import count, number, some
+from truing.core.wording import count, number, sentence, some
 from truing.data.files import MEGABYTE
 from truing.graphs import showing
 from truing.graphs.choice import Choice, differ_beyond_seeds, difference
@@ -108,9 +108,10 @@ def _notes(sweep: Sweep, choice: Choice, settings: Batching) -> list[str | None]
     ]
     enough = f"within {number(settings.tolerance, 'share')} of the best validation accuracy"
     enough = f"at {target} in every run" if settings.target_accuracy and choice.meets_target else enough
-    rivals = f"It takes the least work of the {len(choice.candidates)} settings that are"
+    rivals = f"takes the least work of the {len(choice.candidates)} settings that are"
+    standing = rivals if len(choice.candidates) > 1 else "is the only setting that is"
     notes = [
-        f"{rivals if len(choice.candidates) > 1 else 'It is the only setting that is'} {enough}.",
+        sentence([f"{choice.recommended.setting.name} {standing} {enough}"]),
         None if choice.meets_target else f"No setting reached the target of {target} in all its runs.",
         _on_noise(sweep, choice),
         _on_time(choice),
