@@ -99,7 +99,7 @@ def test_the_report_has_each_layer_a_mask_in_both_orders_and_both_checks(run):
         dense, grouped, pruned, kept, unpermuted, best = (float(cell.rstrip("%")) for cell in row[2:])
         assert (dense + grouped + pruned, pruned + grouped / 2) == pytest.approx((100, 75), abs=0.2)
         assert unpermuted < kept < best
-    before, after = (np.array(picture.cells) for picture in run.artefact.pictures[-2:])
+    before, after = (np.array(picture.cells) for picture in run.artefact.pictures[:2])
     grouped = np.flatnonzero((after == 1).any(0))
     assert ((after[:, grouped] == 1).reshape(len(after), -1, 4).sum(2) == 2).all()
     assert not after[:, grouped[-1] + 1 :].any()
@@ -191,7 +191,7 @@ def test_a_transposed_model_prunes_gradually_on_text_that_verification_leaves_ou
 def test_encoders_and_vision_transformers_are_pruned_in_their_blocks_alone(family):
     images = np.random.default_rng(0).integers(0, 256, (262, 8, 8, 3), dtype=np.uint8)
     inputs = [f"Row number {at}." for at in range(6)] if family == "bert" else list(images[:6])
-    options = {"calibration": (images[6:], [0] * 256)} if family == "vit" else {}
+    options = {"calibration": (images[6:], [0] * 256)} if family == "vit" else {"inputs": "text"}
     options |= {"labelled": (inputs, [0, 1, 2] * 2), "calibration_tokens": 256, "tile_rows": 12, "quiet": True}
     model = tiny_classifier(family)
     truing.repair("prune", model, method="flexhinm", sparsity=0.75, out="out", **options)

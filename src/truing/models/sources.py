@@ -153,6 +153,8 @@ def find_model(name: str, *, with_code: bool = False, adapters_above: int = 0) -
     if not (path / "config.json").exists():
         files = sorted(path.glob("*.gguf"))
         fix = f"Name the GGUF file itself, such as {files[0]}." if files else _MODEL_FORMS
+        if (path / PACKED_FILE).exists():
+            fix = "A packed model is its whole folder, so copy all of that."
         raise InputError(f"{name} holds no model: it has no config.json. {fix}")
     return ModelSource(name, path, repo=repo)
 

@@ -36,6 +36,10 @@ class _Row:
     lines: tuple[str, ...] = ()
     """Of a passage, the ids that its lines would have as labelled rows."""
 
+    @property
+    def text(self) -> str:
+        return self.id
+
 
 def calibration_inputs(settings: AnyCalibration, model: Classifier, scope: Scope) -> tuple[list[Input], list[str], int]:
     """The inputs, their ids and their tokens. They are drawn by the seed, since files are often sorted by class."""
@@ -108,7 +112,7 @@ def _read(settings: AnyCalibration, is_text: bool, source: Any) -> list[_Row]:
     try:
         return [_Row(row.key, row.input) for row in read_labelled(source, settings.label, settings.inputs)]
     except InputError:
-        if is_text and not settings.inputs:
+        if is_text:
             with suppress(InputError):
                 texts = [document.text.strip() for document in read_documents(source)]
                 return [

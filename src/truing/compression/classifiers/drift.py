@@ -38,7 +38,8 @@ class ClassDriftExamination(Predicting):
         return f"{sum(flips.values())} of {count(len(now), 'prediction')} changed, and no class lost beyond the limit"
 
     def _judge_classes(self, card: Scorecard, before: dict[str, Row], now: dict[str, Row]) -> None:
-        classes, groups = defaultdict(list), defaultdict(list)
+        classes: dict[str, list[str]] = defaultdict(list)
+        groups: dict[str, list[str]] = defaultdict(list)
         for row in (row for row in self.rows if row.id in now):
             classes[row.label].append(row.id)
         for label, ids in classes.items():

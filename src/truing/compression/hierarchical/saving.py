@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from truing.compression.hierarchical.showing import PrunedLayer, mask_pictures, region_pictures, region_table
+from truing.compression.hierarchical.showing import PrunedLayer, importance_picture, mask_pictures, region_table
 from truing.compression.pruning import Prunable
 from truing.core import progress
-from truing.core.findings import Artefact
+from truing.core.findings import Artefact, Picture
 from truing.core.wording import count, number
 from truing.models.layers import Matrix
 from truing.models.packed.files import PackedModel, read_packed, write_packed
@@ -26,13 +26,7 @@ def save_both(
 ) -> Artefact:
     network = model.network
     model.save(staging / "model")  # This casts the weights, so what follows packs the very values that were saved.
-    layers, seen, rest = layers_of(network), set(), {}
-    pruned_names = {f"{layer.name}.weight" for layer in layers}
-    for name, tensor in sorted(network.state_dict().items(), key=lambda entry: entry[0] not in pruned_names):
-        place = (tensor.data_ptr(), tensor.shape)
-        if name not in pruned_names and not (tensor.numel() and place in seen):  # Tied weights are stored once.
-            rest[name] = tensor.cpu().contiguous()
-        seen.add(place)
+    layers = layers_of(network)
     transposed = frozenset(layer.name for layer in layers if isinstance(layer.module, Conv1D))
     matrices, shown = {}, []
     for layer in progress.track(layers, "packing"):
@@ -41,18 +35,26 @@ def save_both(
         if not torch.equal(matrix.unpacked(), weight):
             raise RuntimeError(f"{layer.name} has a weight outside its layout")
         shown.append(PrunedLayer(layer.name, len(weight), layout.regions, weight.nbytes, *shares))
-    pictured = max(
-        zip(layers, shown, strict=True), key=lambda pair: (pair[1].kinds, pair[1].kept - pair[1].unpermuted)
-    )[0]
-    pictures = [*region_pictures(shown), *mask_pictures(pictured.name, outcome(pictured)[0])]
-    write_packed(PackedModel(matrices, transposed, rest), staging / "packed", staging / "model")
-    read_packed(staging / "packed")
-    return _described(shown, (staging / "packed" / PACKED_FILE).stat().st_size, how).model_copy(
-        update={"pictures": pictures}
-    )
+    write_packed(PackedModel(matrices, transposed, _rest(network, layers)), staging / "packed", staging / "model")
+    read_packed(staging / "packed")  # The validator.
+    pictured = layers[shown.index(max(shown, key=lambda one: (one.kinds, one.kept - one.unpermuted)))]
+    pictures = [*mask_pictures(pictured.name, outcome(pictured)[0]), importance_picture(shown)]
+    return _described(shown, (staging / "packed" / PACKED_FILE).stat().st_size, pictures, how)
 
 
-def _described(layers: list[PrunedLayer], packed_bytes: int, how: str) -> Artefact:
+def _rest(network: Network, layers: list[Matrix]) -> dict[str, torch.Tensor]:
+    """The tensors that are not packed. Of tied ones, only the first."""
+    state, rest = network.state_dict(), {}
+    packed = [state.pop(f"{layer.name}.weight".lstrip(".")) for layer in layers]
+    seen = {(tensor.data_ptr(), tensor.shape) for tensor in packed}
+    for name, tensor in state.items():
+        if not tensor.numel() or (tensor.data_ptr(), tensor.shape) not in seen:
+            rest[name] = tensor.cpu().contiguous()
+        seen.add((tensor.data_ptr(), tensor.shape))
+    return rest
+
+
+def _described(layers: list[PrunedLayer], packed_bytes: int, pictures: list[Picture], how: str) -> Artefact:
     total = sum(layer.outputs * sum(layer.regions) for layer in layers)
     dense, grouped, pruned = (sum(one.outputs * one.regions[at] for one in layers) / total for at in range(3))
     sparsity, dense_bytes = pruned + grouped / 2, sum(layer.dense_bytes for layer in layers)
@@ -73,5 +75,6 @@ def _described(layers: list[PrunedLayer], packed_bytes: int, how: str) -> Artefa
             "packed_bytes": packed_bytes,
             "dense_bytes": dense_bytes,
         },
+        pictures=pictures,
         tables=[region_table(layers)],
     )

@@ -10,7 +10,7 @@ from truing.models.packed.layout import GROUP, Layout
 
 _SHOWN_TILES, _SHOWN_ROWS, _SHOWN_COLUMNS = 3, 16, 80
 _REGIONS = ("Dense", "2:4", "Pruned")
-_KEY = "Dark weights are in dense vectors, light ones are kept by 2:4, and white ones are pruned."
+_KEY = "2 is a weight of a dense vector, 1 is kept by its 2:4 group, and 0 is pruned."
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def region_table(layers: list[PrunedLayer]) -> Table:
     )
 
 
-def region_pictures(layers: list[PrunedLayer]) -> list[Picture]:
+def importance_picture(layers: list[PrunedLayer]) -> Picture:
     positions = [float(at) for at in range(1, len(layers) + 1)]
     order = sorted(layers, key=lambda layer: layer.kept)
     curves = {
@@ -51,17 +51,13 @@ def region_pictures(layers: list[PrunedLayer]) -> list[Picture]:
         "Not permuted": [layer.unpermuted for layer in order],
         "Unstructured": [layer.unstructured for layer in order],
     }
-    return [
-        Picture(
-            title="Kept importance",
-            caption="A mask can keep no more than the unstructured one.",
-            x_label="Layers, from the one that keeps least",
-            y_label="Share of the layer's importance",
-            series=[
-                Series(label=label, x=positions, y=y, stressed=label == "This mask") for label, y in curves.items()
-            ],
-        )
-    ]
+    return Picture(
+        title="Kept importance",
+        caption="No mask with as many weights in each row keeps more than the unstructured one.",
+        x_label="Layers, from the one that keeps least",
+        y_label="Share of the layer's importance",
+        series=[Series(label=label, x=positions, y=y, shape="line") for label, y in curves.items()],
+    )
 
 
 def mask_pictures(name: str, layout: Layout) -> list[Picture]:

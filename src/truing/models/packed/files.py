@@ -51,7 +51,10 @@ class PackedModel:
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         unpacked = ((name, matrix.unpacked()) for name, matrix in self.matrices.items())
-        weights = {f"{name}.weight": one.T.contiguous() if name in self.transposed else one for name, one in unpacked}
+        weights = {
+            f"{name}.weight".lstrip("."): one.T.contiguous() if name in self.transposed else one
+            for name, one in unpacked
+        }
         return {**self.rest, **weights}
 
 
