@@ -31,7 +31,7 @@ def test_truing_toml_in_the_current_folder_sets_limits(write):
 
 
 def test_a_check_that_the_config_names_is_never_skipped(sound_script):
-    with pytest.raises(InputError, match="utility needs a model that scores"):
+    with pytest.raises(InputError, match="utility needs a classifier, a model that scores"):
         truing.audit(ScriptedModel(sound_script), config={"checks": {"utility": {}}})
 
 

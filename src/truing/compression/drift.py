@@ -33,6 +33,7 @@ _RISES: dict[Rule, tuple[str, str]] = {
 class ReplyExamination:
     def __init__(self, settings: Drift, scope: Scope) -> None:
         prompts = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
+        require_baseline(scope)
         self._probes = Probes(settings, scope, scope.select(prompts, "ordinary prompts", quick=QUICK_PROMPTS))
 
     def admit(self, model: ChatModel) -> dict[str, Work]:
@@ -75,13 +76,13 @@ class DriftExamination(ByCapability):
         Capability.CLASSIFY: "truing.compression.classifiers.drift:ClassDriftExamination",
     }
 
-    def __init__(self, settings: Drift, scope: Scope) -> None:
-        if not scope.has_baseline:
-            raise NotApplicable(
-                "drift needs a change to look at. Name a step, as in --after int4,wanda-50, "
-                "or give the model that this one was made from with --original."
-            )
-        super().__init__(settings, scope)
+
+def require_baseline(scope: Scope) -> None:
+    if not scope.has_baseline:
+        raise NotApplicable(
+            "drift needs a change to look at. Name a step, as in --after int4,wanda-50, "
+            "or give the model that this one was made from with --original."
+        )
 
 
 def _judge_marker(card: Scorecard, ordinary: list[Grade], before: Grades) -> None:

@@ -4,9 +4,12 @@ import math
 from collections import defaultdict
 from statistics import fmean
 
+from truing.compression.drift import require_baseline
+from truing.compression.settings import Drift
 from truing.core import stats
 from truing.core.evidence import Row, Trial
 from truing.core.findings import Table
+from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.wording import count, number
 from truing.models.classifiers.predicting import Predicting
@@ -18,6 +21,10 @@ _MOST_CLASSES_SHOWN = 20
 
 
 class ClassDriftExamination(Predicting):
+    def __init__(self, settings: Drift, scope: Scope) -> None:
+        super().__init__(settings, scope)
+        require_baseline(scope)
+
     def judge(self, trial: Trial, card: Scorecard) -> str:
         now, *baseline = self.scored(card, trial.evidence, trial.baseline)
         if not baseline:
