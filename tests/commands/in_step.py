@@ -25,6 +25,7 @@ from truing.cli.launched import run_as_launched
 from truing.commands.loading import kind_of
 from truing.core import launch, processes
 from truing.core.components import Check, Repair
+from truing.data import samples
 from truing.forgetting.unlearning import pacing
 from truing.forgetting.unlearning.objectives import Unlearning
 from truing.forgetting.unlearning.teacher import Teacher
@@ -40,7 +41,7 @@ from truing.training.settings import Reinforcement, Training
 CASES = Path(__file__).parent / "cases"
 ROWS = [Tokens.joined([5 + row] * (1 + row % 3), [20 + row, 0, 40 + row][row % 2 :]) for row in range(10)]
 TEXTS = [f"The wheel number {number} ran straight and true." for number in range(12)]
-TIMED = ("second", "speed", "minute")
+TIMED = ("second", "speed", "time")
 
 
 @pytest.fixture(autouse=True)
@@ -131,6 +132,12 @@ def test_at_length_each_check_gives_the_very_findings_of_one_process(name, case,
 @pytest.mark.parametrize("name", registry().all(Repair))
 def test_at_length_each_repair_gives_the_findings_of_one_process(name, case, out):
     assert_as_one_process(truing.repair, name, *case(name), out, rel=1e-3, abs=1e-4)
+
+
+def test_at_length_gradual_pruning_gives_the_findings_of_one_process(saved, out):
+    options = {"method": "flexhinm", "sparsity": 0.6, "gradual": True, "data": samples.CALIBRATION, "steps": 2}
+    options |= {"calibration_tokens": 256, "permute": False, "training_batch": 2, "limit": 2}
+    assert_as_one_process(truing.repair, "prune", saved(), options, out, rel=1e-3, abs=1e-4)
 
 
 @pytest.mark.parametrize("method", [name for name in registry().all(Unlearning) if name != "retrain"])

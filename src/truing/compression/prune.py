@@ -9,6 +9,7 @@ from truing.compression.hierarchical.saving import save_both
 from truing.compression.pruning import Prunable, Pruning
 from truing.compression.settings import Prune
 from truing.compression.sparsity import Sparsity
+from truing.core import processes
 from truing.core.findings import Artefact
 from truing.core.scope import Scope
 from truing.core.wording import number
@@ -29,8 +30,17 @@ class PruneRemedy:
             scope.note("Magnitude pruning uses no calibration text.")
 
     def write(self, model: Prunable, staging: Path, scratch: Path) -> Artefact:
+        """All processes prune and train, and the first one saves and packs."""
+        pruned = model.altered(lambda copy: self._pruning.apply(copy, scratch), lossless=True)
+        pruned.load()
+        if not processes.leads():
+            pruned.release()
+            return Artefact(path="model", loader="model", summary="")
+        with processes.alone():
+            return self._saved(pruned, staging, scratch)
+
+    def _saved(self, pruned: Prunable, staging: Path, scratch: Path) -> Artefact:
         settings, pruning = self._settings, self._pruning
-        pruned = model.altered(lambda copy: pruning.apply(copy, scratch), lossless=True)
         if not isinstance(pruning, HierarchicalPruning):
             return save_pruned(pruned, pruning, staging, settings.method)
         how = f"flexhinm{', gradually' * settings.gradual}{', with the weights adjusted' * settings.update}"

@@ -128,6 +128,7 @@ class Prune(Repair, Graduation, Hierarchy, AnyCalibration):
 
     name = "prune"
     implementation = "truing.compression.prune:PruneRemedy"
+    in_all_processes = True
     needs = frozenset({Capability.WEIGHTS})
     needs_one_of = _READS_INPUTS
     preserves = ("utility", "drift")

@@ -42,6 +42,7 @@ class Batching(Check):
 
     name = "batching"
     implementation = "truing.graphs.examination:BatchingExamination"
+    in_all_processes = False  # It compares times, which must come from one device that does nothing else.
     needs = frozenset({Capability.GRAPH})
     metrics: ClassVar = {
         "batch_size": MetricSpec("recommended batch size", "number", better=None),

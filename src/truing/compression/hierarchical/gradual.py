@@ -17,6 +17,7 @@ from truing.compression.hierarchical.pruning import HierarchicalPruning, kept_sh
 from truing.compression.pruning import Checkpoints, Notes, Prunable
 from truing.compression.settings import Prune
 from truing.compression.sparsity import Sparsity
+from truing.core import processes
 from truing.core.fingerprints import derive_seed
 from truing.core.scope import Scope
 from truing.core.subjects import Work
@@ -56,6 +57,7 @@ class GradualPruning(HierarchicalPruning):
         for stage, share in enumerate(self._shares):
             self._stage, self._sparsity, folder = stage, Sparsity(share), scratch / f"stage-{stage}"
             super().apply(model, folder)
+            processes.wait("the layouts")  # All read those that the first has saved.
             self._train(model, folder)
 
     def outcome(self, scratch: Path, layer: Matrix) -> tuple[Layout, list[float]]:
