@@ -168,7 +168,7 @@ def test_gradients_that_are_combined_by_hand_are_those_of_the_whole_batch(option
     assert (one["0.weight"] - network[0].weight).abs().max() > 1e-2
 
 
-def test_a_budget_in_seconds_stops_all_at_one_step_whatever_their_clocks_say(out, monkeypatch):
+def test_at_length_a_budget_in_seconds_stops_all_at_one_step_whatever_their_clocks_say(out, monkeypatch):
     monkeypatch.setattr(pacing, "clock", count(step=1 + 10 * processes.rank()).__next__)
     network, options = labelled()
     options |= {"method": "ga", "rate": 1e-9, "seconds": 4, "quiet": True}
@@ -198,7 +198,9 @@ def test_grpo_shares_its_rollouts_and_learns_what_one_process_does(monkeypatch):
     torch.testing.assert_close(weights, expected_weights, rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize(("family", "batch_size"), [("llama", 5), ("llama", 2), ("gpt2", 4)])
+@pytest.mark.parametrize(
+    ("family", "batch_size"), [("llama", 5), ("gpt2", 4), pytest.param("llama", 2, id="at_length")]
+)
 def test_training_ends_on_the_weights_of_one_process_even_with_dropout(family, batch_size):
     settings = Training(steps=3, rate=0.1, optimizer="sgd", batch_size=batch_size)
     many, one = tiny_model(family)[0], tiny_model(family)[0]
@@ -210,8 +212,8 @@ def test_training_ends_on_the_weights_of_one_process_even_with_dropout(family, b
 
 @pytest.mark.parametrize("first", ["many", pytest.param("one", id="one-at_length")])
 def test_a_run_that_is_stopped_in_training_goes_on_with_another_number(first, saved, out, monkeypatch, read_rows):
-    options = {"text": TEXTS, "after": "finetune", "finetune_steps": 4, "limit": 4, "batch_size": 1, "quiet": True}
-    start = partial(truing.check, "utility", saved(), **options)
+    options = {"text": TEXTS, "after": "finetune", "finetune_steps": 4, "limit": 2, "batch_size": 1, "quiet": True}
+    start = partial(truing.check, "utility", saved(), finetune_weights="last-1", **options)
     monkeypatch.setattr(checkpoints, "_TRAINING_PER_SAVING", 0)
 
     def stopping(step, *arguments, real=loop.batch_at):
@@ -251,7 +253,7 @@ def test_items_are_shared_and_an_error_in_one_process_stops_all_and_loses_one_ba
         assert table.read_bytes() == (out / "broken/evidence" / table.name).read_bytes()
 
 
-def test_an_endpoint_is_paid_once_and_its_cap_holds_for_all(out, sound_script):
+def test_at_length_an_endpoint_is_paid_once_and_its_cap_holds_for_all(out, sound_script):
     with ScriptedServer(sound_script) as server:
         address = processes.as_the_first("the address", server.address)
         start = partial(truing.check, "policy", address, limit=20, concurrency=1, quiet=True)

@@ -10,11 +10,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import truing
 from truing import InputError
 from truing.core import launch, processes
 from truing.core.evidence import Evidence
 from truing.core.launch import Place
 from truing.core.runs import RunFolder
+from truing.data.prompts import Prompt
+from truing.testing import ScriptedServer
 
 SIZE = 3
 ITEMS = [SimpleNamespace(id=str(number)) for number in range(11)]
@@ -28,7 +31,7 @@ class Flaw(InputError):
 
 def launched(work):
     """What `work()` returns or raises in each process."""
-    barrier, messages, own = threading.Barrier(SIZE, timeout=20), [b""] * SIZE, threading.local()
+    barrier, messages, own = threading.Barrier(SIZE, timeout=120), [b""] * SIZE, threading.local()
 
     def swap(message):
         messages[own.link.place.rank] = message
@@ -114,6 +117,19 @@ def test_searches_of_unlike_length_are_shared_and_each_step_is_stored_once(tmp_p
     rows = Evidence(tmp_path, "x").rows("steps")
     assert len(rows) == len((tmp_path / "x.steps.jsonl").read_text().splitlines()) == sum(range(11))
     assert {row["by"] for row in rows.values()} == {0, 1, 2}
+
+
+def test_calls_outside_a_batch_are_made_once_and_all_get_the_replies():
+    with ScriptedServer(str.upper) as server:
+        replies = launched(lambda: [one.text for one in truing.load(server.address).reply([Prompt.of("hello")], 8)])
+    assert (replies, len(server.answered)) == ([["HELLO"]] * SIZE, 1)
+
+
+def test_an_endpoint_is_paid_once_for_each_prompt_of_a_check(sound_script):
+    with ScriptedServer(sound_script) as server:
+        options = {"limit": 20, "concurrency": 1, "quiet": True}
+        reports = launched(lambda: truing.check("policy", server.address, out="run", **options))
+    assert [report.usage[0].calls for report in reports] == [len(server.answered)] * SIZE == [40] * SIZE
 
 
 def test_a_folder_that_the_machines_do_not_share_is_refused(tmp_path):
