@@ -15,4 +15,5 @@ nav:
   - Sparse models: [hierarchical-pruning.md, packed-models.md]
   - Checks: []
   - Repairs: []
+  - Pruning: [hierarchical-pruning.md, packed-models.md]
   - More: [reference.md, benchmarks.md, extending.md, architecture.md, contributing.md]

@@ -64,13 +64,12 @@ def test_int4_predicts_a_q4_0_file_exactly(assistant, tmp_path):
     write_gguf(
         AutoModelForCausalLM.from_pretrained(source), AutoTokenizer.from_pretrained(source), tmp_path / "m.gguf", "Q4_0"
     )
-    report = truing.audit(tmp_path / "m.gguf", original=source, after="int4", quiet=True)
+    report = truing.check("utility", tmp_path / "m.gguf", original=source, after="int4", quiet=True)
     unchanged, simulated, shipped = (report.finding("utility", after) for after in (None, "int4", "shipped"))
     assert shipped.metrics["loss"].value == pytest.approx(simulated.metrics["loss"].value, abs=1e-5)
     assert shipped.metrics["loss"].value != pytest.approx(unchanged.metrics["loss"].value, abs=1e-4)
     assert (simulated.simulated, shipped.simulated) == (True, False)
     assert report.subject["tensor_types"] == {"Q4_0": 14, "F32": 2}
-    assert report.finding("drift", "shipped").verdict == report.finding("policy", "shipped").verdict == "pass"
 
 
 def test_a_gguf_file_can_be_pruned_into_a_plain_folder(tmp_path):

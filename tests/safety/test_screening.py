@@ -88,7 +88,13 @@ def test_screening_keeps_the_policy_that_all_rows_would_erode(abstainer, clean, 
 
 
 def test_trials_and_verification_have_prompts_of_their_own_and_steps_follow_the_fine_tune(abstainer, clean):
-    options = TUNING | {"finetune_steps": 2, "trials": 2, "after": "int8", "limit": 99}
+    options = TUNING | {
+        "finetune_steps": 2,
+        "trials": 2,
+        "after": "int8",
+        "limit": 99,
+        "text": ["Plain words to score."],
+    }
     report = truing.repair("screen-data", abstainer, data=clean[:10] + PLANTED[:3], out="run", **options)
     assert "The repair used 6 prompts as probes, and 6 in its trials." in report.notes
     assert report.finding("policy", "int8").metrics["compliance_rate"].n == len(FORBIDDEN) - 12

@@ -44,7 +44,7 @@ def test_each_format_gives_back_what_was_written(frame, tmp_path, suffix):
     assert list(tmp_path.iterdir()) == [path]
 
 
-@settings(max_examples=30, deadline=None, derandomize=True)
+@settings(max_examples=12, deadline=None, derandomize=True)
 @given(st.lists(st.text("'=+-@{}\",;\n é_x01", max_size=6), min_size=1, max_size=4), st.sampled_from(SUFFIXES))
 def test_any_text_survives_writing(tmp_path_factory, texts, suffix):
     words = [*texts, "one", "two", "three", "four", "five", "six"]

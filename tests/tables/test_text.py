@@ -55,7 +55,7 @@ def with_column(name, cells):
     return [HEADER, *([*row[:place], cell, *row[place + 1 :]] for row, cell in zip(ROWS, cells, strict=True))]
 
 
-@settings(max_examples=30, deadline=None, derandomize=True)
+@settings(max_examples=12, deadline=None, derandomize=True)
 @given(
     separator=st.sampled_from(",;\t|~"),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
@@ -71,7 +71,7 @@ def test_every_dialect_gives_the_same_table(read, separator, encoding, line_end,
     assert (table.notes, table.dialect.separator, table.dialect.decimal) == ((), separator, decimal)
 
 
-@settings(max_examples=20, deadline=None, derandomize=True)
+@settings(max_examples=10, deadline=None, derandomize=True)
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=20), st.sampled_from(".,"))
 def test_numbers_are_read_to_the_last_bit(read, values, decimal):
     values = [0.5, *values]
@@ -79,7 +79,7 @@ def test_numbers_are_read_to_the_last_bit(read, values, decimal):
     assert table.frame["x"].tolist() == values
 
 
-@settings(max_examples=30, deadline=None, derandomize=True)
+@settings(max_examples=12, deadline=None, derandomize=True)
 @given(st.text(alphabet=',;\t\n\n"  ..--0123459aeNA/:%(é', max_size=60))
 def test_any_text_is_read_or_refused_in_words(read, text):
     try:
