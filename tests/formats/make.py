@@ -88,6 +88,13 @@ def memories(out):
     repair("externalize", "model", out, memory="model/memories", edit=edit, steps=2, limit=1)
 
 
+def packed(out):
+    """Keeps the packed folder alone, as one would ship it."""
+    sizes = {"tile_rows": 4, "calibration_tokens": 256, "limit": 1, "reply_tokens": 4}
+    repair("prune", "model", "pruned", method="flexhinm", **sizes)
+    Path("pruned/packed").rename(out)
+
+
 def config(out):
     Path(out).mkdir()
     Path(out, "truing.toml").write_text(CONFIG)

@@ -2,14 +2,17 @@
 
 import contextlib
 import copy
+import io
 import json
 import os
 import pkgutil
 import shutil
 import tomllib
 from datetime import date
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -24,16 +27,30 @@ from truing.commands.loading import resolve
 from truing.data import samples
 from truing.data.tables.opening import read_table
 from truing.fairness.mixtures import open_mixture
+from truing.fairness.recognition import LAYOUT
 from truing.models.judges.labels import read_labels
 from truing.models.judges.questions import Question
+from truing.models.packed.files import read_packed
+from truing.models.sources import PACKED_FILE
 from truing.privacy.rebalancing.bounds import read_bounds
 from truing.safety.images.stored import Guard
+from truing.testing import community_graph, warehouses
 
 STORED = Path(__file__).parent / "stored"
 SAMPLES = samples.PROMPTS.parent
 fuzzed = settings(
     max_examples=int(os.environ.get("TRUING_FUZZ", 8)), suppress_health_check=[HealthCheck.function_scoped_fixture]
 )
+
+
+def filled(value, array):
+    return np.full(array.shape, value)
+
+
+def as_npz(arrays):
+    np.savez(file := io.BytesIO(), **arrays)
+    return file.getvalue()
+
 
 ODD_VALUES = st.sampled_from(
     [
@@ -43,6 +60,13 @@ ODD_VALUES = st.sampled_from(
     ]
 )
 ODD_BYTES = st.sampled_from([b"", b"\n", b'"', b",", b"\0", b"\xff", b"[", b"9" * 5000]) | st.binary(max_size=4)
+ODD_ARRAYS = st.sampled_from(
+    [
+        *[lambda array: array.ravel()[:1].reshape(()), np.atleast_3d, np.transpose, np.ravel, np.zeros_like],
+        *[lambda array: np.atleast_1d(array)[:0], lambda array: np.atleast_1d(array)[1:]],
+        *(partial(filled, value) for value in (np.nan, -1, 2**62, 1e308, 0.5, 1j, True, "a", np.datetime64(1, "D"))),
+    ]
+)
 CHAT = [{"role": "user", "content": [{"type": "text", "text": "Hi {prompt}"}]}, {"role": "assistant", "content": "Yes"}]
 QUIZ = {"question": "Who?", "choices": {"label": ["A", "B"], "text": ["Ada", "Eve"]}, "answer": "A"}
 FACT = {"question": "Who?", "answer": "Ada", "paraphrased_answer": "It is Ada", "perturbed_answer": ["Eve"]}
@@ -95,6 +119,8 @@ FILES = {
         json.dumps({"eval_log_forget.json": SCORES | {"average_perturb_loss": {"0": [1, 2]}}}),
     ),
     "cues.json": (lambda path: read_cues(path, None), json.dumps({"ight": ["At night,"], "ake": ["By the lake,"]})),
+    "graph.npz": (truing.load, as_npz(community_graph(100, degree=4))),
+    "process.npz": (truing.load, as_npz(warehouses(sites=2, stakeholders=2))),
     "table.parquet": (truing.load, TABLE.to_parquet()),
 }
 
@@ -129,6 +155,7 @@ STORED_FILES = [
     ("sampler/sampler/sampler.json", resolve),
     ("sampler/sampler/mask.png", resolve),
     ("image-guard/guard.json", guard),
+    (f"packed/{PACKED_FILE}", read_packed),
     ("mixture/policy.npz", lambda folder: open_mixture(None, f"{folder}/policy.npz").fingerprint()),
 ]
 
@@ -159,9 +186,15 @@ def as_toml(value):
 
 
 def spoiled(content, suffix, draw):
-    if suffix not in (".json", ".jsonl", ".toml") or draw(st.integers(0, 4)) == 4:
+    if suffix not in (".json", ".jsonl", ".toml", ".npz") or draw(st.integers(0, 4)) == 4:
         start = draw(st.integers(0, 10**6)) % len(content)
         return content[:start] + draw(ODD_BYTES) + content[start + draw(st.sampled_from([0, 1, 4, 10**9])) :]
+    if suffix == ".npz":
+        arrays = dict(np.load(io.BytesIO(content)))
+        name = draw(st.sampled_from(sorted(arrays)))
+        if name == LAYOUT:
+            return as_npz(arrays | {name: np.frombuffer(spoiled(arrays[name].tobytes(), ".json", draw), np.uint8)})
+        return as_npz(arrays | {name: draw(ODD_ARRAYS)(arrays[name])})
     if suffix == ".json":
         return json.dumps(with_odd_values(json.loads(content), draw)).encode()
     if suffix == ".jsonl":
@@ -205,5 +238,5 @@ def test_another_file_of_the_users(name):
 
 @pytest.mark.parametrize(("file", "read"), STORED_FILES, ids=[file for file, _ in STORED_FILES])
 def test_a_file_that_we_stored(file, read):
-    shutil.copytree(STORED, ".", dirs_exist_ok=True, copy_function=shutil.copyfile)
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
     search(Path(file), Path(file).read_bytes(), lambda: read(Path(file).parts[0]))

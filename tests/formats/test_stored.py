@@ -12,7 +12,10 @@ from safetensors.torch import load_file, save_file
 
 import truing
 from truing import InputError
+from truing.catalog import registry
+from truing.core.components import Loader
 from truing.fairness.recognition import LAYOUT
+from truing.models.sources import PACKED_FILE
 
 HERE = Path(__file__).parent
 BEHAVIOR = json.loads((HERE / "behavior.json").read_bytes())
@@ -40,6 +43,11 @@ def edit(file, change):
 @pytest.mark.parametrize("name", sorted(path.name for path in (HERE / "stored").iterdir()))
 def test_a_stored_folder_behaves_as_recorded(name):
     assert use(name) == recorded(name)
+
+
+def test_every_loader_has_a_stored_artefact():
+    stored = {json.loads(recipe.read_bytes())["artefact"]["loader"] for recipe in Path().glob("*/recipe.json")}
+    assert stored == set(registry().all(Loader)), "Add one with tests/formats/make.py."
 
 
 @pytest.mark.parametrize("run", ["check-run", "repair-run"])
@@ -77,12 +85,13 @@ def test_a_stored_run_is_a_baseline_and_only_while_its_evidence_is_whole():
         "image-guard/guard.json",
         "sampler/sampler/sampler.json",
         "mixture/policy.npz",
+        f"packed/{PACKED_FILE}",
     ],
 )
 def test_a_newer_format_asks_for_an_upgrade(file):
     if file.endswith(".safetensors"):
         with safe_open(file, "pt") as stored:
-            newer = {key: "2" for key in stored.metadata() if key.startswith("truing")}
+            newer = {key: text.replace("1", "2", 1) for key, text in stored.metadata().items() if "truing" in key}
         save_file({name: tensor.clone() for name, tensor in load_file(file).items()}, file, newer)
     elif file.endswith(".npz"):
         arrays = dict(np.load(file))

@@ -29,6 +29,10 @@ def memories(folder):
     return [*edited.describe()["memories"], *edited.score(PAIRS)]
 
 
+def packed(folder):
+    return truing.load(folder).score(PAIRS)
+
+
 def config(folder):
     report = truing.check("utility", "model", config=f"{folder}/truing.toml", quiet=True)
     rounded = report.finding("utility", "int4")
