@@ -62,9 +62,9 @@ def test_a_killed_process_frees_its_folder_and_ends_with_the_same_findings(assis
 
     # A forked process need not import torch again, which takes longer than all of these runs.
     for sign in ("evidence/unchanged.replies-*", ".work/wanda-50/*/stream*", ".work/finetune/*/training*"):
-        process = multiprocessing.get_context("fork").Process(target=run_until, args=[sign])
+        process = multiprocessing.get_context("fork").Process(target=run_until, args=[sign], daemon=True)
         process.start()
-        process.join()
+        process.join(300)
         assert process.exitcode == -signal.SIGKILL
     assert cli(*arguments, "--out", "killed")[0] == code != 2
     assert findings("killed") == findings("unbroken")
