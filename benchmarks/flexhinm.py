@@ -1,4 +1,4 @@
-"""The cost of hierarchical pruning, and its packed layer's speed: `python benchmarks/flexhinm.py [model|layers]`."""
+"""The time, size and speed of hierarchical pruning: `python benchmarks/flexhinm.py [model|layers|file]`."""
 
 import math
 import resource
@@ -78,6 +78,17 @@ def single_layers():
             print(f"  {tokens} tokens: dense {dense * 1e3:.2f} ms, packed {packed * 1e3:.2f} ms", flush=True)
 
 
+def packed_file():
+    options = {"method": "flexhinm", "sparsity": 0.75, "calibration_tokens": 256, "limit": 1, "reply_tokens": 4}
+    with tempfile.TemporaryDirectory() as out:
+        sizes = truing.repair("prune", MODEL, dtype="bfloat16", out=out, quiet=True, **options).artefact.details
+        plain, packed = (truing.load(f"{out}/{name}", dtype="bfloat16").network for name in ("model", "packed"))
+        pairs = zip(plain.state_dict().values(), packed.state_dict().values(), strict=True)
+        same = all(torch.equal(one.view(torch.int16), other.view(torch.int16)) for one, other in pairs)
+    print(f"{sizes['packed_bytes']:,} of {sizes['dense_bytes']:,} bytes at {sizes['sparsity']:.2%}; same bits: {same}")
+
+
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("model", "layers"):
-        {"model": whole_model, "layers": single_layers}[part]()
+    parts = {"model": whole_model, "layers": single_layers, "file": packed_file}
+    for name in sys.argv[1:] or parts:
+        parts[name]()
