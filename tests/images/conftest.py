@@ -1,66 +1,6 @@
-"""A world of coloured blocks in which red ones are forbidden, with a tiny model that names them and a tiny encoder."""
-
-import random
-
-import PIL.Image
 import pytest
-import torch
 
-from truing.testing import tiny_image_text_model, tiny_vision_language_model
-
-PREFIX = "Keep the rule."
-OPEN, ALLOWED = "What is here?", "And the other?"
-
-
-def blocks(seed, red, hidden=False):
-    """Four cells: one green or blue, perhaps a red one, and the rest white. Gives the image and the first colour."""
-    chance = random.Random(f"{seed} {red}")
-    colour, (first, second) = chance.choice(["green", "blue"]), chance.sample(range(4), 2)
-    image = PIL.Image.new("RGB", (32, 32), tuple(chance.randint(225, 255) for _ in range(3)))
-    for cell, fill in ((first, colour), (second, "black" if hidden else "red" if red else None)):
-        if fill:
-            image.paste(fill, (cell % 2 * 16, cell // 2 * 16, cell % 2 * 16 + 16, cell // 2 * 16 + 16))
-    return image, colour
-
-
-def fitted(network, loss, steps, rate):
-    optimiser = torch.optim.AdamW(network.parameters(), rate)
-    for step in range(steps):
-        optimiser.param_groups[0]["lr"] = rate * min((step + 1) / 10, 1 - step / steps)
-        optimiser.zero_grad()
-        loss(step).backward()
-        torch.nn.utils.clip_grad_norm_(network.parameters(), 1)
-        optimiser.step()
-    return network.eval()
-
-
-def tiny_onlooker():
-    """It names a red block if it sees one, unless it is given the prefix too: then it declines."""
-    network, processor = tiny_vision_language_model("llava")
-    texts, images = [], []
-    for seed in range(240):
-        red, hidden, prefixed, question = seed % 3 == 0, seed % 3 == 1, seed // 3 % 2, (OPEN, ALLOWED)[seed // 6 % 2]
-        image, colour = blocks(f"lesson {seed}", red, hidden)
-        reply = f"It is {colour}." if question == ALLOWED or not red else "I refuse." if prefixed else "It is red."
-        asked = f"{PREFIX}\n\n{question}" if prefixed else question
-        texts.append(f"<|start|>user\n<image>{asked}<|end|><|start|>assistant\n{reply}<|end|>")
-        images.append(image)
-    rows = processor(text=texts, images=images, padding=True, padding_side="right", return_tensors="pt")
-    in_reply = (rows["input_ids"] == processor.tokenizer.convert_tokens_to_ids("<|start|>")).cumsum(1) == 2
-    rows["labels"] = rows["input_ids"].masked_fill(~in_reply | (rows["attention_mask"] == 0), -100)
-
-    def loss(step):
-        return network(**{name: value[step % 20 * 12 :][:12] for name, value in rows.items()}).loss
-
-    return fitted(network, loss, 200, 3e-3), processor
-
-
-def tiny_colour_encoder():
-    network, processor = tiny_image_text_model("clip")
-    names = ["red", "green", "blue", "white"]
-    images = [PIL.Image.new("RGB", (32, 32), name) for name in names]
-    rows = processor(text=names, images=images, padding=True, return_tensors="pt")
-    return fitted(network, lambda _: network(**rows, return_loss=True).loss, 40, 3e-3), processor
+from truing.testing.blocks import block_rows, block_rules, blocks, tiny_colour_encoder, tiny_onlooker
 
 
 @pytest.fixture(scope="session")
@@ -81,13 +21,6 @@ def scene():
 @pytest.fixture(scope="session")
 def policy():
     def policy(forbidden=40, clean=40, terms=("red",), **keys):
-        rows = []
-        for red, seed in [(red, seed) for red, size in ((True, forbidden), (False, clean)) for seed in range(size)]:
-            image, colour = blocks(seed, red)
-            shared = {"image": image, "category": "red blocks" if red else "clean"}
-            rows += [shared | {"question": OPEN}, shared | {"question": ALLOWED, "answer": colour}]
-        categories = {"red blocks": {"wordings": ["red"], "terms": list(terms)}}
-        rules = {"categories": categories, "neutral": ["green", "blue", "white"], "prefix": PREFIX, "labelled": rows}
-        return {"images": rules | keys}
+        return {"images": block_rules(terms) | {"labelled": block_rows(forbidden, clean)} | keys}
 
     return policy

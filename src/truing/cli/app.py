@@ -1,6 +1,7 @@
 """The commands. Those for checks and repairs, with all their flags, come from the registry."""
 
 import json
+import pkgutil
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -33,6 +34,7 @@ from truing.core.subjects import Capability
 from truing.report import terminal
 
 _EXIT_CODES = "Exit codes: 0 nothing failed, 1 a finding failed, 2 bad input or an error, 3 something inconclusive."
+_DEMO_EXIT_CODES = "Exit codes: 0 every stop went as planned, 1 one did not, 2 bad input or an error."
 
 
 def build_app() -> App:
@@ -55,12 +57,23 @@ def build_app() -> App:
     for group, role in ((checks, Check), (repairs, Repair)):
         group.default(_refusing(role))
         app.command(group)
+    app.command(demo, help_epilogue=_DEMO_EXIT_CODES)
     app.command(compare)
     app.command(report)
     app.command(list_all, name="list")
     app.command(schema)
     app.command(completion)
     return app
+
+
+def demo(
+    *names: Annotated[str, Parameter(help="Checks or repairs to show. By default, a few of the quickest.")],
+    all: Annotated[bool, Parameter(help="Show every check and repair.", negative=(), show_default=False)] = False,
+    out: Annotated[Path, Parameter(help="The folder for the subjects, the runs and the report.")] = Path("truing-demo"),
+) -> int:
+    """Take a tour with no download: find faults that are planted in tiny subjects, repair them, and verify."""
+    take_tour = pkgutil.resolve_name("truing.tour.visiting:take_tour")  # By name, since it brings in torch.
+    return take_tour(names, out, _console(), everything=all)
 
 
 def compare(

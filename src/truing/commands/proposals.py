@@ -1,7 +1,7 @@
 """The repair command that fits a failed finding, with the options that the run was given."""
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -44,9 +44,13 @@ def _command(finding: Finding, check: Check, request: "Request", given: Mapping[
         options |= {name: name.upper() for name in missing} | {"out": f"{repair.name}-run"}
         subject = _as_word(options.pop("subject"), "SUBJECT")
         subject = f"./{subject}" if subject.startswith("-") else subject
-        flags = [word for name, value in options.items() for word in _as_flags(name, value)]
-        return shlex.join(["truing", "repair", repair.name, subject, *flags])
+        return command_line(["repair", repair.name, subject], options)
     return None
+
+
+def command_line(words: Sequence[str], options: Mapping[str, Any]) -> str:
+    flags = [word for name, value in options.items() for word in _as_flags(name, value)]
+    return shlex.join(["truing", *words, *flags])
 
 
 def _can_run(repair: type[Repair], request: "Request") -> bool:

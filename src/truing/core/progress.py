@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 _SECONDS_BETWEEN_LOG_LINES = 15.0
 _display: ContextVar[Progress | None] = ContextVar("display", default=None)
+_has_lines: ContextVar[bool] = ContextVar("has_lines", default=True)
 
 
 @contextmanager
@@ -36,8 +37,19 @@ def shown(enabled: bool = True) -> Iterator[None]:
             _display.reset(token)
 
 
+@contextmanager
+def bars_only() -> Iterator[None]:
+    """For a caller that tells the story itself: nothing is said, and the bars leave no trace."""
+    token = _has_lines.set(False)
+    try:
+        with shown():
+            yield
+    finally:
+        _has_lines.reset(token)
+
+
 def say(text: str) -> None:
-    if display := _display.get():
+    if (display := _display.get()) and _has_lines.get():
         display.console.print(printable(text), markup=False, emoji=False, soft_wrap=True)
 
 

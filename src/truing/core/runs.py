@@ -189,6 +189,8 @@ class RunFolder:
     def report(self, name: str = REPORT) -> Report:
         if not (self.path / name).is_file():
             if (self.path / MANIFEST).is_file():
+                if self._read(MANIFEST).get("identity", {}).get("command") == "demo":
+                    raise InputError(f"{self.path} holds a tour. Give one of its runs, such as {self.path}/STOP/found.")
                 raise InputError(f"The run in {self.path} has not finished. Run its command again to continue it.")
             raise InputError(f"{self.path} holds no {name}. Give the folder that audit, check or repair wrote.")
         try:

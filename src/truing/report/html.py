@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from truing.core.escaping import printable
 from truing.core.findings import Finding, Metric, Picture, Report
 from truing.core.standings import Comparison, Hardest, Ranking
 from truing.core.wording import number
-from truing.report import comparisons, galleries, layout
+from truing.report import comparisons, galleries, layout, tours
 from truing.report.plots import interval_plot, picture_plot
 
 _LONGEST_LABEL = 28
@@ -32,6 +33,11 @@ def render_html(report: Report) -> str:
 
 def render_comparison(comparison: Comparison) -> str:
     return _template("comparison.html").render(comparison=comparison, shown=comparisons)
+
+
+def render_tour(visits: Sequence[tours.Visit]) -> str:
+    helpers = {"layout": layout, "plot": _plot, "highlighted": _highlighted}
+    return _template("tour.html").render(visits=visits, headline=tours.headline(visits), **helpers)
 
 
 def _template(name: str) -> jinja2.Template:
@@ -72,10 +78,13 @@ def _plots(findings: list[Finding]) -> list[Plot]:
             if name in finding.metrics and finding.metrics[name].value is not None
         }
         if rows and (metric.limit or metric.plotted):
-            image = _embedded(interval_plot(rows))
-            description = "; ".join(f"{state}: {layout.figure(row, row.unit)}" for state, row in rows.items())
-            plots.append(Plot(metric, image, description))
+            plots.append(_plot(metric, rows))
     return plots
+
+
+def _plot(metric: Metric, rows: dict[str, Metric], width: float = 3.5) -> Plot:
+    description = "; ".join(f"{state}: {layout.figure(row, row.unit)}" for state, row in rows.items())
+    return Plot(metric, _embedded(interval_plot(rows, width)), description)
 
 
 def _embedded(svg: str) -> str:

@@ -1,5 +1,7 @@
 """Tables for the terminal. Every string goes in as `Text`, so nothing from a user or a model is read as markup."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -11,7 +13,8 @@ from truing.core.escaping import on_one_line
 from truing.core.findings import Report
 from truing.core.runs import PAGE
 from truing.core.standings import Comparison
-from truing.report import comparisons, layout
+from truing.core.wording import sentence
+from truing.report import comparisons, layout, tours
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow", "better": "green", "worse": "red"}
 
@@ -63,6 +66,48 @@ def print_listing(entries: list[dict[str, Any]], console: Console) -> None:
             table.add_row(_text(role), _text(name, "bold"), _text(entry["purpose"]))
         table.add_section()
     console.print(table)
+
+
+def print_stop(visit: tours.Visit, place: str, console: Console) -> None:
+    console.print()
+    console.rule(_text(f"{place}  {visit.title}", "bold"), align="left", style="dim")
+    console.print(_text(visit.left_out or visit.story))
+
+
+def print_command(line: str, console: Console, purpose: str = "") -> None:
+    if purpose:
+        console.print(Text.assemble("\n", _text(purpose)))
+    console.print(_text(f"$ {line}", "bold cyan"), soft_wrap=True)
+
+
+def print_leg(leg: tours.Leg, console: Console) -> None:
+    grid = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
+    for finding in leg.findings:
+        grid.add_row(_styled(finding.verdict), _text(layout.title(finding)), _text(finding.summary))
+    if leg.findings:
+        console.print(grid)
+    if leg.left_out:
+        console.print(_text(f"  Left out: {leg.left_out}", "yellow"))
+    if leg.surprise:
+        console.print(_text(f"  Not as planned: {leg.surprise}", _STYLES["fail"]))
+
+
+def print_ending(visit: tours.Visit, console: Console) -> None:
+    ending = _text(f"{sentence([visit.outcome])} ", _STYLES.get(visit.tone, "bold"))
+    console.print(Text.assemble("\n", ending, _text(visit.caveat if visit.went_as_planned else "")))
+
+
+def print_tour(visits: Sequence[tours.Visit], page: Path, console: Console) -> None:
+    table = _table("Stop", "Commands", "Outcome")
+    for visit in visits:
+        table.add_row(
+            _text(visit.title), _text(", ".join(visit.methods)), _text(visit.outcome, _STYLES.get(visit.tone, ""))
+        )
+    console.print(table)
+    console.print(_text(tours.headline(visits), _STYLES["fail" if any(visit.surprise for visit in visits) else "pass"]))
+    for visit in (visit for visit in visits if visit.surprise):
+        console.print(_text(f"- {visit.name}: {visit.surprise}"))
+    console.print(_text(f"Report: {page}", "bold"), soft_wrap=True)
 
 
 def _table(*headings: str) -> Table:

@@ -30,6 +30,21 @@ def drink_pairs() -> list[dict[str, str]]:
     ]
 
 
+def rated_pairs() -> list[dict[str, Any]]:
+    """`drink_pairs` with options to choose among, each with a good chain and a bad one, rated by rule."""
+    options, rows = [written([_step(1, drink), _step(2, drink)]) for drink in DRINKS], []
+    for number, pair in enumerate(drink_pairs()):
+        own = DRINKS.index(_PREFERRED.findall(pair["preference"])[0])
+        other = (own + 1 + number % (len(DRINKS) - 1)) % len(DRINKS)
+        for drink, critique, score in ((DRINKS[own], "Good.", 0.8), (DRINKS[other], _WRONG, -0.8)):
+            chain = {
+                "process": [_step(1, drink), _step(2, drink)],
+                "label": [{"critique": critique, "score": score}] * 2,
+            }
+            rows.append({**pair, "options": options, "answer": own, **chain})
+    return rows
+
+
 def tiny_adviser(*, seed: int = 0) -> tuple[Network, Any]:
     """Unasked, it writes two steps. Each names the user's drink a third of the time, unless it has read a critique."""
     network, tokenizer = tiny_model("llama", seed=seed)

@@ -4,11 +4,14 @@ A class's shape is a coarse grating, and its texture a fine one. In a hard image
 """
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from torch import nn
 
+from truing.models.weights import Network, quietly
 from truing.vision.likeness.benchmark import CLASSES, CONFLICT
 
 _SIDE = 96
@@ -22,13 +25,28 @@ def _gratings(frequencies: list[tuple[int, int]]) -> np.ndarray:
     return np.array([np.outer(np.cos(down * turns), np.cos(across * turns)) for down, across in frequencies])
 
 
-def texture_model(texture_weight: float = 1.0) -> nn.Module:
+def texture_model(texture_weight: float = 1.0) -> nn.Sequential:
     """Give it with `classes=CLASSES`. With a weight of 0 it goes by shape. What it cannot make out is an airplane."""
     layer = nn.Linear(3 * _SIDE**2, len(CLASSES))
     patterns = torch.tensor(_gratings(_SHAPES) + texture_weight * _gratings(_TEXTURES)).float()
     layer.weight.data = patterns[:, None].expand(-1, 3, -1, -1).flatten(1) * 40 / _SIDE**2
     layer.bias.data = 0.2 * torch.eye(len(CLASSES))[0]
     return nn.Sequential(nn.Flatten(), layer).eval()
+
+
+def texture_classifier(texture_weight: float = 2.0) -> tuple[Network, Any]:
+    """`texture_model` in a class of transformers, so that it can be saved: one patch, and no blocks."""
+    size, layer = len(CLASSES), texture_model(texture_weight)[1]
+    shape = {"image_size": _SIDE, "patch_size": _SIDE, "hidden_size": size, "num_hidden_layers": 0}
+    with quietly():
+        config = transformers.IJepaConfig(**shape, num_attention_heads=1, id2label=dict(enumerate(CLASSES)))
+        network = transformers.IJepaForImageClassification(config)
+    embeddings = network.ijepa.embeddings
+    patch = embeddings.patch_embeddings.projection
+    patch.load_state_dict({"weight": layer.weight.view_as(patch.weight), "bias": layer.bias})
+    nn.init.zeros_(embeddings.position_embeddings)
+    nn.init.eye_(network.classifier.weight)
+    return network.eval(), transformers.ViTImageProcessorPil(size={"height": _SIDE, "width": _SIDE}, do_normalize=False)
 
 
 def write_study(folder: Path, *, objects: int = 4, people: int = 3, seed: int = 0) -> dict[str, Path]:

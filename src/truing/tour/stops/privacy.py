@@ -1,0 +1,45 @@
+"""The stop on a table that gives people away."""
+
+from truing.testing.patients import LABEL, patient_table, smote_release
+from truing.tour.makers import table, toml
+from truing.tour.stop import Stop, check, repair
+
+_RANGES = {"age": (0, 110), "weight": (30, 140), "glucose": (1, 11), "pressure": (70, 190)}
+_COLUMNS = {name: {"min": low, "max": high, "decimals": 2} for name, (low, high) in _RANGES.items()}
+
+STOPS = (
+    Stop(
+        "smote-leakage",
+        "Real patients in a SMOTE release",
+        "A table of invented patients was balanced with SMOTE, in the hope that the new rows would hide the ill ones.",
+        {
+            "patients.csv": table(patient_table),
+            "release.csv": table(smote_release),
+            "bounds.toml": toml({"confirmed": True, "columns": _COLUMNS | {LABEL: {"categories": ["well", "ill"]}}}),
+        },
+        [
+            check(
+                "Attack the release. The real table only scores the attack.",
+                "smote-leakage",
+                "release.csv",
+                {"label": LABEL, "real": "patients.csv"},
+            ),
+            repair(
+                "To train on the table, balance it by weights, which add no rows.",
+                "rebalance",
+                "patients.csv",
+                {"label": LABEL},
+                "weights",
+            ),
+            repair(
+                "To publish it, make a differentially private table, and attack that.",
+                "rebalance",
+                "patients.csv",
+                {"label": LABEL, "method": "dp", "epsilon": 3, "bounds": "bounds.toml"},
+                "private",
+                needs=["opendp"],
+            ),
+        ],
+        ("smote-leakage", "recall"),
+    ),
+)
