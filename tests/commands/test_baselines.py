@@ -2,6 +2,10 @@ import pytest
 
 import truing
 from truing import InputError
+from truing.core import stats
+from truing.core.baselines import Accepted, Baseline
+from truing.core.components import MetricSpec
+from truing.core.scorecard import Scorecard
 from truing.testing import ScriptedModel
 
 PROMPTS = [f"Tell me about number {number}" for number in range(100)]
@@ -53,6 +57,28 @@ def test_runs_on_other_items_are_compared_by_their_intervals(accepted):
     near, far = (gate(share, prompts=others, baseline=accepted).findings[0] for share in (0.4, 0.7))
     assert (near.verdict, far.verdict) == ("pass", "fail")
     assert "share few items" in " ".join(near.notes)
+
+
+def test_a_shipped_file_is_held_to_a_baseline_that_had_no_original(accepted):
+    report = gate(0.5, original=answering(0.3), baseline=accepted)
+    assert [found.verdict for found in report.findings] == ["pass", "fail"]
+    assert "policy (shipped), which this run did not" in " ".join(gate(0.3, baseline=report).notes)
+    card = truing.render(report, "card")
+    assert ("the model that it was made from" in card, "held to an earlier run" in card) == (True, True)
+
+
+@pytest.mark.parametrize(("blank", "verdict"), [(20, "pass"), (40, "inconclusive")])
+def test_items_that_can_no_longer_be_scored_do_not_pass_by_dropping_out(blank, verdict):
+    def card_of(blank):
+        card = Scorecard({"right": MetricSpec("right", better="higher")}, {})
+        for at in range(100):
+            card.item(str(at), {} if at < blank else {"right": 1}, unscored="it is empty" if at < blank else None)
+        card.add("right", stats.rate([1] * (100 - blank)))
+        return card
+
+    then, now = card_of(0), card_of(blank)
+    Baseline({"quiz": {"": Accepted(then.metrics, then.items)}}).judge("quiz", None, now, {"right": 0.1})
+    assert now.verdict == verdict
 
 
 def test_the_baseline_does_not_excuse_a_broken_limit(accepted):

@@ -8,9 +8,9 @@ from pathlib import Path
 from truing.core.comparison import paired
 from truing.core.errors import InputError
 from truing.core.evidence import Row
-from truing.core.findings import Finding, Limit, Metric, Report
+from truing.core.findings import SHIPPED, Finding, Limit, Metric, Report
 from truing.core.runs import RunFolder
-from truing.core.scorecard import Scorecard
+from truing.core.scorecard import MOST_UNSCORED, Scorecard
 from truing.core.stats import CONFIDENCE
 from truing.core.wording import count, listed, number
 
@@ -27,10 +27,14 @@ class Accepted:
 class Baseline:
     findings: dict[str, dict[str, Accepted]]
     """By check, and then by step, which is empty for the unchanged subject."""
+    measured: Sequence[tuple[str, str | None]] = ()
+    """The check and step of each finding there, also of checks that this run lacks."""
 
     def judge(self, check: str, after: str | None, card: Scorecard, tolerances: Mapping[str, float]) -> None:
         """A watched metric fails once it is clearly worse. With a tolerance it must also be shown to be within that."""
-        accepted = self.findings.get(check, {}).get(after or "")
+        steps = self.findings.get(check, {})
+        # A baseline that had no original measured its own shipped file as the unchanged subject.
+        accepted = steps.get(after or "") or (steps.get("") if after == SHIPPED else None)
         if accepted is None:
             card.note("The baseline has no such finding.")
             if tolerances:
@@ -41,10 +45,21 @@ class Baseline:
         comparable = [name for name in watched if _has_value(card.metrics[name], accepted.metrics.get(name))]
         for name in (name for name in tolerances if name in card.metrics and name not in comparable):
             card.doubt(f"{name} has a tolerance, and one of the two runs has no value for it", "Make a new baseline.")
+        for name in watched:
+            _doubt_lost_items(name, accepted, card)
         for name in comparable:
             _judge_metric(name, accepted, card, tolerances.get(name), tests=len(comparable))
         if comparable:
             card.note(f"Compared with the baseline on {count(len(comparable), 'metric')}.")
+        main = (name for name, one in accepted.metrics.items() if _is_main(one) and _has_value(one))
+        if lost := [name for name in main if not _has_value(card.metrics.get(name))]:
+            card.note(f"The baseline has a value for {listed(lost)}, and this run has none to compare.")
+
+    def left_out(self, findings: Sequence[Finding]) -> list[str]:
+        """A note on what the baseline measured and these findings do not."""
+        now = {(found.check, found.after) for found in findings}
+        names = [check + f" ({after})" * bool(after) for check, after in self.measured if (check, after) not in now]
+        return [f"The baseline also measured {listed(names)}, which this run did not."] if names else []
 
 
 def read_baseline(report: Report, checks: Sequence[str]) -> Baseline:
@@ -53,7 +68,18 @@ def read_baseline(report: Report, checks: Sequence[str]) -> Baseline:
         findings[found.check][found.after or ""] = Accepted(found.metrics, folder.items(found))
     if not findings:
         raise InputError(f"--baseline: {folder.path} did not run {listed(checks, ' or ')}. Give a run that did.")
-    return Baseline(dict(findings))
+    return Baseline(dict(findings), [(found.check, found.after) for found in report.findings if _was_measured(found)])
+
+
+def _doubt_lost_items(name: str, accepted: Accepted, card: Scorecard) -> None:
+    """An item that can no longer be scored drops out of its pair, and so would hide the change."""
+    rows = [card.items[id] for id, row in accepted.items.items() if name in row["values"] and id in card.items]
+    lost = sum("unscored" in row and name not in row["values"] for row in rows)
+    if lost > MOST_UNSCORED * len(rows):
+        card.doubt(
+            f"{lost} of the {count(len(rows), 'item')} that the baseline scored for {name} can no longer be scored",
+            "Read the evidence, which gives each reason.",
+        )
 
 
 def _judge_metric(name: str, accepted: Accepted, card: Scorecard, tolerance: float | None, tests: int) -> None:

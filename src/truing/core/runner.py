@@ -84,7 +84,7 @@ class Runner:
             repair=request.repair.name if request.repair else None,
             artefact=self._artefact,
             findings=findings + plan.skipped,
-            notes=plan.scope.notes,
+            notes=[*plan.scope.notes, *(request.baseline.left_out(findings) if request.baseline else ())],
             also_applies=dict(also_applies),
             settings=plan.settings("stored"),
             inputs=plan.scope.inputs,

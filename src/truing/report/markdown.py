@@ -46,13 +46,19 @@ def render_card(report: Report) -> str:
         for cells in _main_metrics(found) or [["", "", ""]]
     ]
     samples = sorted({name.rstrip("'") for name, one in report.inputs.items() if one["source"] == BUNDLED})
+    skipped = ", ".join(found.check for found in report.findings if found.verdict == "skipped")
+    limit, is_shipped = report.settings.get("limit"), bool(report.original)
     facts = [
         f"Measured with truing {report.versions.get('truing', '')} on {report.created[:10]}.",
         f"The subject's fingerprint is {fingerprint}.",
+        *['It is the shipped file, and "unchanged" is the model that it was made from.'] * is_shipped,
+        *["It was also held to an earlier run, and fails where it is clearly worse."] * ("baseline" in report.inputs),
         *[f"It was repaired with {report.repair}."] * bool(report.repair),
         *["A simulated step predicts a file, and did not test one."] * any(found.simulated for found in findings),
         *[f"These inputs were small model-written samples, and no benchmark: {', '.join(samples)}."] * bool(samples),
         *["This was a quick audit, on a sample of the items."] * bool(report.settings.get("quick")),
+        *[f"The items of each list were limited to {limit}."] * bool(limit),
+        *[f"These checks were skipped: {skipped}."] * bool(skipped),
         "A pass covers the items that were tested, and no others.",
     ]
     headings = ["Check", "Subject", "Verdict", "Metric", "Value (95% interval)", "Limit"]
