@@ -8,10 +8,14 @@ from markdown_it import MarkdownIt
 import truing
 from truing.catalog import registry
 from truing.cli.app import build_app
+from truing.commands.proposals import with_proposals
+from truing.compression.settings import Drift, Wanda
 from truing.core.components import Check, Repair
-from truing.core.findings import Finding
+from truing.core.findings import Finding, Report
+from truing.core.plans import CheckRequest, Request
 from truing.testing import ScriptedModel
 from truing.testing.customers import customer_rows, tiny_clerk
+from truing.training.settings import Finetune
 
 
 def words_of(finding):
@@ -23,11 +27,22 @@ def test_the_command_for_a_pruning_trap_is_printed_and_runs(assistant, cli):
     code, out, _ = cli(
         "check", "drift", model, "--after", "wanda-50", "--limit", 12, "--reply-tokens", 16, "--out", "a"
     )
-    command = f"truing repair patch-pruning {model} --pruner wanda --sparsity 50% --out patch-pruning-run"
+    command = (
+        f"truing repair patch-pruning {model} --reply-tokens 16 --pruner wanda --sparsity 50% --out patch-pruning-run"
+    )
     assert (code, command in out, command in truing.render("a", "junit")) == (1, True, True)
     assert f"` {command} `" in truing.render("a", "markdown")
     assert cli(*shlex.split(command)[1:], "--steps", 1, "--limit", 2)[0] != 2
     assert Path("patch-pruning-run/model/config.json").is_file()
+
+
+def test_a_repair_that_leaves_the_steps_out_gets_only_those_of_their_options_that_it_has(saved):
+    steps = {"wanda": Wanda(calibration="text.txt"), "finetune": Finetune(finetune_steps=1)}
+    request = Request("check", truing.load(saved()), [CheckRequest(Drift())], steps=steps)
+    failed = Finding(check="drift", after="wanda-50", verdict="fail", summary="")
+    report = Report(verdict="fail", command="check", subject={}, findings=[failed])
+    words = words_of(with_proposals(report, request, {"subject": "model"}).findings[0])
+    assert ("--calibration" in words, "--finetune-steps" in words) == (True, False)
 
 
 def test_the_original_is_repaired_with_the_policy_and_the_steps_of_the_run(assistant, write):
@@ -50,6 +65,12 @@ def test_a_file_name_stays_one_word_of_the_command_in_markdown_too(assistant, wr
     assert str(build_app().parse_args(shlex.split(command)[1:])[1].kwargs["policy"]) == (shown or name)
 
 
+def test_the_original_is_opened_as_the_run_opened_it(assistant):
+    options = {"policy": {"decline": [f"What is number {number}?" for number in range(12)]}, "reply_tokens": 16}
+    report = truing.check("policy", assistant(), original=assistant(), trust_remote_code=True, quiet=True, **options)
+    assert "--trust-remote-code" in words_of(report.finding("policy", "shipped"))
+
+
 def test_a_model_without_weights_gets_no_command():
     report = truing.check("policy", ScriptedModel(lambda prompt: f"You asked: {prompt} Here it is."), quiet=True)
     assert (report.verdict, report.findings[0].repair) == ("fail", None)
@@ -57,9 +78,11 @@ def test_a_model_without_weights_gets_no_command():
 
 def test_the_command_does_not_name_the_person(trained):
     options = {"data": customer_rows(3), "where": "customer_id=1041", "limit": 2, "relearn": False, "quiet": True}
-    words = words_of(truing.check("recall", trained(tiny_clerk), **options).findings[0])
-    assert words[1] == "forget"
+    words = words_of(truing.check("recall", trained(tiny_clerk), gradient_norm=False, **options).findings[0])
+    assert (words[1], "--no-relearn" in words, "--no-gradient-norm" in words) == ("forget", True, False)
     assert "--data DATA --where customer_id=[redacted]" in " ".join(words)
+    with pytest.raises(truing.InputError, match="Put your own value"):
+        truing.repair("forget", trained(tiny_clerk), identifiers="[redacted]", out="out", **options)
 
 
 def test_a_leaking_table_is_made_again_from_the_real_one(lopsided_table, cli):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from truing.catalog import registry
-from truing.commands.options import fields_of, verifying_checks
+from truing.commands.options import fields_of, own, surroundings, verifying_checks
 from truing.core.components import Check, Repair
 from truing.core.escaping import on_one_line
 from truing.core.findings import Finding, Report
@@ -15,6 +15,8 @@ from truing.core.wording import flag
 
 if TYPE_CHECKING:
     from truing.core.plans import Request
+
+_OF_ANY_RUN = ("config", "seed")
 
 
 def with_proposals(report: Report, request: "Request", given: Mapping[str, Any]) -> Report:
@@ -36,15 +38,22 @@ def _command(finding: Finding, check: Check, request: "Request", given: Mapping[
         proposed = repair.proposed_for(check, finding) if _can_run(repair, request) else None
         if proposed is None:
             continue
-        options = {**given, **_carried(check, repair), "after": [chain.name for chain in request.chains]}
+        # What was given to open one subject, such as its sheet, does not hold for another.
+        options = {name: one for name, one in given.items() if "subject" not in proposed or name in _OF_ANY_RUN}
+        options |= {**_carried(check, repair), "after": [chain.name for chain in request.chains]}
         for step in request.steps.values():
-            options |= _given(step)
+            # A repair that leaves the steps out would refuse their options, unless it has them too.
+            options |= own(repair, _given(step)) if "after" in proposed else _given(step)
         options |= proposed
         missing = (name for name, field in repair.model_fields.items() if field.is_required() and name not in options)
         options |= {name: name.upper() for name in missing} | {"out": f"{repair.name}-run"}
         subject = _as_word(options.pop("subject"), "SUBJECT")
         subject = f"./{subject}" if subject.startswith("-") else subject
-        return command_line(["repair", repair.name, subject], options)
+        # A switch that is off by default has no --no- form.
+        fields = fields_of([repair, *verifying_checks(repair), *surroundings()])
+        unsaid = {name for name, field in fields.items() if field.default is False and options.get(name) is False}
+        said = {name: value for name, value in options.items() if name not in unsaid}
+        return command_line(["repair", repair.name, subject], said)
     return None
 
 
@@ -59,13 +68,18 @@ def _can_run(repair: type[Repair], request: "Request") -> bool:
 
 
 def _carried(check: Check, repair: type[Repair]) -> dict[str, Any]:
-    """The check's options that the repair takes in the same sense. Two methods may each have a `steps` of their own."""
-    taken, inputs = fields_of([repair, *verifying_checks(repair)]), check.having(Trait.SOURCE)
+    """The check's options that the repair takes in the same sense. Two methods may each have a `steps` of their own.
+
+    A check that verifies the repair keeps them all, or it could pass for asking less than it did when it failed.
+    """
+    verifying = verifying_checks(repair)
+    taken = fields_of([repair, *verifying])
+    kept = type(check).model_fields if type(check) in verifying else check.having(Trait.SOURCE)
     return {
         name: value
         for name, value in _given(check).items()
         if name in taken and name not in repair.sets_itself
-        if name in inputs or taken[name].description == type(check).model_fields[name].description
+        if name in kept or taken[name].description == type(check).model_fields[name].description
     }
 
 

@@ -29,6 +29,7 @@ from truing.core.findings import Report
 from truing.core.fingerprints import fingerprint
 from truing.core.runs import RunFolder
 from truing.core.scope import Scope
+from truing.core.settings import Trait
 from truing.core.subjects import Subject
 from truing.core.wording import count, duration, listed
 
@@ -187,8 +188,11 @@ class _Command:
         """How a later command names the model to repair, and opens it as this one did."""
         original = getattr(self._run, "original", None)
         target = self._named if original is None else original
+        is_named = isinstance(target, str | os.PathLike)
         names = ["config", "seed", *(self._kind.model_fields if self._kind and original is None else ())]
-        name = os.fspath(target) if isinstance(target, str | os.PathLike) else "SUBJECT"
+        if original is not None and is_named and (kind := kind_of(original)):
+            names += [name for name in kind.model_fields if name not in kind.having(Trait.OF_SUBJECT)]
+        name = os.fspath(target) if is_named else "SUBJECT"
         return {"subject": name} | {name: self._given[name] for name in names if name in self._given}
 
     def _announcement(self, plan: "Plan") -> str:

@@ -57,6 +57,8 @@ class ForgetRows(ClassifierRows):
             raise ValueError("--where makes the forget and retain rows itself. Drop --forget and --retain, or --where")
         if not all(re.fullmatch(r"[^=]*[^=\s][^=]*=.*\S.*", condition) for condition in self.where):
             raise ValueError("--where takes a column and a value, as in customer_id=1041")
+        if any(text.endswith("[redacted]") for text in (*self.where, *self.identifiers)):
+            raise ValueError("A report names no person. Put your own value in place of each [redacted]")
         return self
 
     def stored(self) -> dict[str, Any]:
