@@ -96,7 +96,7 @@ def measured() -> Metric:
     """Each of the check's metrics, and `passed`. Several epochs give their mean."""
 
     def compute(scores: list[SampleScore]) -> dict[str, Any]:
-        return dict(scores[0].score.as_dict())
+        return dict(scores[0].score.as_dict()) if scores else {}  # Its display asks before any sample has ended.
 
     return compute
 
