@@ -153,6 +153,10 @@ def test_a_file_that_is_cut_short_or_alone_exits_2_before_any_work(run, cli):
     (folder / "packed.safetensors").write_bytes((folder / "packed.safetensors").read_bytes()[:-9])
     code, _, error = cli("check", "utility", folder, "--out", "out")
     assert (code, "packed.safetensors is damaged" in error, Path("out").exists()) == (2, True, False)
+    (folder / "packed.safetensors").rename(folder / "other")
+    shutil.copy(run.folder / "packed/rest.safetensors", folder)
+    with pytest.raises(InputError, match=r"packed\.safetensors is missing"):
+        truing.load(folder)
 
 
 @pytest.mark.parametrize(

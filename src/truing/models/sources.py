@@ -22,6 +22,7 @@ from truing.core.fingerprints import file_fingerprint, fingerprint
 
 PIPELINE_INDEX = "model_index.json"
 PACKED_FILE = "packed.safetensors"
+REST_FILE = "rest.safetensors"
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>[\w./-]+))?")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 # Only files that decide what the model does: a log or a report saved beside them changes no fingerprint.
@@ -41,7 +42,7 @@ class ModelSource:
 
     @property
     def format(self) -> Literal["gguf", "adapter", "packed", "safetensors"]:
-        is_packed = (self.folder / PACKED_FILE).exists()
+        is_packed = any((self.folder / name).exists() for name in (PACKED_FILE, REST_FILE))
         return "gguf" if self.gguf else "adapter" if self.base else "packed" if is_packed else "safetensors"
 
     @property

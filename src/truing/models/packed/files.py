@@ -15,10 +15,9 @@ from safetensors.torch import load_file, save_file
 
 from truing.core.errors import InputError, first_line
 from truing.models.packed.matrices import PARTS, PackedMatrix
-from truing.models.sources import PACKED_FILE
+from truing.models.sources import PACKED_FILE, REST_FILE
 
 FORMAT = 1
-REST_FILE = "rest.safetensors"
 _HEADER = "truing.packed"
 _AGAIN = "Copy it again, or repeat the pruning."
 
