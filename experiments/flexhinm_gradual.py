@@ -105,7 +105,7 @@ def accuracies(name, seed, sparsities, methods, folder):
         if name != "DistilBERT":
             options |= {"tile_rows": 16, "calibration_tokens": 512} | ({"steps": 30} if METHODS[method] else {})
         elif METHODS[method]:
-            options |= {"steps": 10, "training_batch": 16, "calibration_tokens": 512, "limit": 200}
+            options |= {"steps": 25, "training_batch": 16, "calibration_tokens": 512, "limit": 200}
         out = folder / f"{name}-{seed}-{method}-{sparsity}"
         common = {"method": "flexhinm", "sparsity": sparsity, "labelled": test, "seed": seed, "quiet": True}
         report = truing.repair("prune", model, out=out, **common, **options)
