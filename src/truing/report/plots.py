@@ -65,6 +65,7 @@ def picture_plot(picture: Picture) -> str:
         if picture.x_scale == "log":
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+            axes.xaxis.set_minor_formatter(FuncFormatter(lambda value, _: _between_decades(value, *axes.get_xlim())))
         axes.autoscale_view()
         axes.set(xlabel=printable(picture.x_label), ylabel=printable(picture.y_label))
         if not (picture.x_label or picture.y_label):
@@ -85,6 +86,12 @@ def _label_cells(axes: Axes, cells: np.ndarray, darkness: np.ndarray) -> None:
     for row, column in np.argwhere(np.isfinite(cells)):
         colour = "white" if darkness[row, column] > 0.6 else _INK
         axes.text(column, row, number(float(f"{cells[row, column]:.3g}")), color=colour, ha="center", va="center")
+
+
+def _between_decades(value: float, low: float, high: float) -> str:
+    """A short log axis needs labels of its own at 2 and 5. Matplotlib's are formulas, which are not typeset here."""
+    is_labelled = high < 3 * low or (high < 100 * low and f"{value:e}"[0] in "25")
+    return f"{value:g}" if is_labelled else ""
 
 
 def _draw_series(axes: Axes, series: Series, colour: str, bars: list[Series]) -> None:
