@@ -124,3 +124,8 @@ def test_report_prints_each_format_and_overwrites_nothing(cli, saved, write):
 def test_list_shows_the_registry(cli):
     assert json.loads(cli("list", "--format", "json")[1]) == truing.available()
     assert all(name in cli("list")[1] for name in ("drift", "prune", "sparsegpt-2:4", "language-model"))
+
+
+def test_the_help_of_an_audit_gives_each_meaning_of_a_flag(cli):
+    words = cli("audit", "--help")[1].split()
+    assert {"[policy]", "[image-policy]", "[quantile-fairness]", "MO-Gymnasium"} <= {word.strip("(") for word in words}

@@ -1,5 +1,6 @@
 """The commands. Those for checks and repairs, with all their flags, come from the registry."""
 
+import copy
 import json
 import pkgutil
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter
+from pydantic.fields import FieldInfo
 from rich.console import Console
 
 import truing
@@ -151,7 +153,7 @@ def _running(start: Callable[..., Report], shape: type[Settings], methods: list[
     helpers = helper_fields(registry().all(Check).values() if shape is AuditOptions else methods)
     helping = [kind for kind in known if helpers and Capability.GENERATE in kind.offers]
     groups = {
-        "Method": fields_of(methods) | helpers,
+        "Method": (_with_every_meaning(methods) if shape is AuditOptions else fields_of(methods)) | helpers,
         "Run": fields_of([shape]),
         "Shipping steps": fields_of(steps),
         "Subject": fields_of(kinds),
@@ -160,6 +162,17 @@ def _running(start: Callable[..., Report], shape: type[Settings], methods: list[
         },
     }
     return with_flags(action, groups, getattr(methods[0], "sets_itself", ()))
+
+
+def _with_every_meaning(checks: list[type[Check]]) -> dict[str, FieldInfo]:
+    """The checks of an audit are for different subjects, so one name may mean something else to each."""
+    fields = fields_of(checks)
+    for name, field in fields.items():
+        owners = {check.model_fields[name].description: check for check in checks[::-1] if name in check.model_fields}
+        if len(owners) > 1:
+            fields[name] = copy.copy(field)
+            fields[name].description = " ".join(f"[{check.name}] {text}" for text, check in reversed(owners.items()))
+    return fields
 
 
 def _refusing(role: type[Check] | type[Repair]) -> Callable[..., None]:

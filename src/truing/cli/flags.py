@@ -10,7 +10,8 @@ from pydantic.fields import FieldInfo
 _SUBJECT = Annotated[
     str,
     Parameter(
-        help="A hub id, a model's folder or GGUF file, an endpoint's URL, a table, a graph, or a repair's folder."
+        help="A model (hub id, folder or GGUF file), an endpoint's URL, a table, an environment (MO-Gymnasium id or "
+        ".npz), a graph (.npz, tables of nodes and edges, or OGB folder), or a repair's folder."
     ),
 ]
 
@@ -40,7 +41,8 @@ def with_flags(
 def _flag(fields: list[FieldInfo], group: str) -> Any:
     """One flag may serve several fields, as `--memory` does in an audit of a graph and of a language model."""
     field = fields[0]
-    text = " Or: ".join(dict.fromkeys(one.description or "" for one in fields))
+    text, *others = dict.fromkeys((one.description or "").replace("\n", " ") for one in fields)
+    text = " Or: ".join([text, *(other for other in others if other not in text)])
     if get_origin(field.annotation) is Literal:
         text += f" One of: {', '.join(map(str, get_args(field.annotation)))}."
     is_switch = field.annotation in (bool, bool | None)
