@@ -30,8 +30,11 @@ class Config:
     tolerances: dict[str, dict[str, float]] = field(default_factory=dict)
 
     def options_of(self, owner: type[Component]) -> dict[str, Any]:
-        shared = owner.having(Trait.SHARED)
-        borrowed = {name: value for table in self.checks.values() for name, value in table.items() if name in shared}
+        borrowed: dict[str, Any] = {}
+        for check, table in self.checks.items():
+            # A name that only one of the two shares means something else to the other.
+            shared = owner.having(Trait.SHARED) & registry().get(Check, check).having(Trait.SHARED)
+            borrowed |= {name: value for name, value in table.items() if name in shared}
         return borrowed | self.options | self.checks.get(owner.name, {})
 
 
@@ -103,7 +106,7 @@ class _Reader:
             elif owner is None:
                 self._problems.add(f"{place}: there is no such option. {suggest(name, allowed)}")
             elif name in owner.having(Trait.NOT_IN_CONFIG):
-                self._problems.add(f"{place} cannot come from a config file. Give it on the command line.")
+                self._problems.add(f"{place} cannot come from a config file. {_where_else(name)}")
             else:
                 is_path = name in owner.having(Trait.SOURCE) and isinstance(value, str)
                 options[name] = self._folder / user_path(value.replace("\\", "/")) if is_path else value
@@ -114,6 +117,13 @@ class _Reader:
         if not isinstance(value, dict):
             raise InputError(f"{self._name}, {place} must be a table, headed [{place}].")
         return {str(key).strip().lower().replace("-", "_"): entry for key, entry in value.items()}
+
+
+def _where_else(name: str) -> str:
+    """A check may have a harmless option of the same name."""
+    harmless = (one for one in usual_checks() if name in one.model_fields.keys() - one.having(Trait.NOT_IN_CONFIG))
+    tables = "".join(f" For {check.name}, put it under [checks.{check.name}]." for check in harmless)
+    return f"Give it on the command line.{tables}"
 
 
 def _limit(given: Any, spec: MetricSpec, place: str) -> Limit:
