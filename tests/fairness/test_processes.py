@@ -6,6 +6,9 @@ import pytest
 
 import truing
 from truing import InputError
+from truing.catalog import registry
+from truing.commands.config import read_config
+from truing.core.components import Check
 from truing.fairness import processes, storage
 from truing.testing import warehouses
 
@@ -46,13 +49,23 @@ def test_a_fault_is_named_by_its_position(name, change, message, process):
     assert not Path("run").exists()
 
 
-def test_an_archive_of_something_else_names_both_layouts(cli, process):
-    np.savez("other.npz", weights=np.ones(3))
-    code, _, error = cli("audit", "other.npz")
-    assert code == 2
-    assert all(word in error for word in ("weights", "transitions", "edge_index"))
-    np.savez("half.npz", rewards=process["rewards"])
-    assert "no transitions, start or discount" in cli("audit", "half.npz")[2]
+def test_an_archive_of_something_else_names_both_layouts(process):
+    np.savez("other.npz", features=np.ones(3), edges=np.ones(3))
+    with pytest.raises(InputError, match=r"edges and features.*transitions.*edge_index"):
+        truing.audit("other.npz")
+    np.savez("half.npz", rewards=process["rewards"], x=[0], y=[0])
+    with pytest.raises(InputError, match="no transitions, start or discount"):
+        truing.audit("half.npz")
+
+
+def test_rewards_that_no_policy_changes_cannot_give_a_pass(one_step, check):
+    assert check(one_step([[0, 0], [3, 3]])).verdict == "inconclusive"
+    assert "Every policy gives stakeholder 0 the same" in " ".join(check(one_step([[0, 0], [3, 4]])).notes)
+
+
+def test_a_config_keeps_this_policy_apart_from_a_policy_file():
+    config = read_config({"checks": {"quantile-fairness": {"policy": "random"}}})
+    assert "policy" not in config.options_of(registry().get(Check, "policy"))
 
 
 def test_an_audit_reads_an_archive_as_people_save_it(process, check):
@@ -109,6 +122,7 @@ def test_an_idle_option_of_the_repair_is_refused(options, process, repair):
 
 def test_the_folder_acts_and_is_a_subject(one_step, repair, quantile, check):
     np.savez("p.npz", **one_step([[1, 0], [0, 5]]))
+    assert check("p.npz").repair == "truing repair fair-policy p.npz --out fair-policy-run"
     report = repair("p.npz", out="fair")
     mixture = truing.load("fair")
     episodes = [(mixture.reset(seed), {mixture.act(0) for _ in range(3)})[1] for seed in range(300)]

@@ -31,6 +31,7 @@ def pool_of(actions, hull):
 
 
 @pytest.mark.parametrize("size", [2, 3, 10])
+@pytest.mark.usefixtures("every_sample")
 def test_stakeholders_who_each_want_their_own_action_share_evenly(size, one_step, repair, quantile, returns):
     report = repair(one_step(np.eye(size)))
     assert quantile(report) == pytest.approx(1 - (1 - 1 / size) ** (size - 1), abs=SAMPLING)
@@ -39,6 +40,7 @@ def test_stakeholders_who_each_want_their_own_action_share_evenly(size, one_step
 
 
 @pytest.mark.parametrize("size", [3, 12])
+@pytest.mark.usefixtures("every_sample")
 def test_stakeholders_who_each_dislike_one_action_fall_towards_one_over_e(size):
     hull = reference(actions := 1 - np.eye(size))
     pool = pool_of(actions, hull)
@@ -47,6 +49,7 @@ def test_stakeholders_who_each_dislike_one_action_fall_towards_one_over_e(size):
 
 
 @pytest.mark.parametrize("worth", [0.3, 0.8])
+@pytest.mark.usefixtures("every_sample")
 def test_a_compromise_outside_the_hull_is_taken_if_it_is_good_enough(worth, one_step, repair, quantile):
     report = repair(one_step([[1, 0, worth], [0, 1, worth]]), out="fair")
     assert quantile(report) == pytest.approx(max(0.5, worth), abs=SAMPLING)
@@ -55,12 +58,13 @@ def test_a_compromise_outside_the_hull_is_taken_if_it_is_good_enough(worth, one_
     assert share == pytest.approx(float(worth > 0.5), abs=SAMPLING)
 
 
+@pytest.mark.usefixtures("every_sample")
 def test_two_who_agree_do_not_outvote_one(one_step, repair, quantile, returns):
     report = repair(one_step([[1, 0], [1, 0], [0, 1]]))
     assert returns(report) == pytest.approx([0.5] * 3, abs=SAMPLING)
     assert quantile(report, "original") == 0
     finding = report.finding("quantile-fairness")
-    assert "2 distinct optima, of dimension 1" in finding.notes[0]
+    assert "2 distinct optima, of dimension 1: 100,000 samples" in finding.notes[0]
     outcomes = {row[0]: row[1] for row in finding.tables[0].rows}
     assert outcomes == {"stakeholder 2": "gains", "stakeholder 0": "loses", "stakeholder 1": "loses"}
 
@@ -73,12 +77,14 @@ def test_without_a_conflict_all_get_their_optimum(rewards, one_step, repair, qua
 
 
 @pytest.mark.parametrize("scale", [1e-12, 1e9])
+@pytest.mark.usefixtures("every_sample")
 def test_one_whom_every_optimum_suits_is_not_sacrificed(scale, one_step, repair, quantile, returns):
     report = repair(one_step([[1, 0, 0.9], [0, 1, 0.9], [scale, scale, 0]]))
     assert quantile(report) == pytest.approx(0.5, abs=SAMPLING)
     assert returns(report)[2] == pytest.approx(scale, abs=0)
 
 
+@pytest.mark.usefixtures("every_sample")
 def test_a_huge_penalty_on_a_forbidden_action_hides_nothing(one_step, repair, quantile):
     report = repair(one_step([[2, 0, -1e30], [0, 1, -1e30]]) | {"discount": 0.99})
     assert (quantile(report, "original"), quantile(report)) == pytest.approx((0, 0.5), abs=SAMPLING)
@@ -93,6 +99,7 @@ def test_rescaling_and_shifting_a_reward_changes_nothing(repair, quantile, retur
     assert (returns(second) - shift / 0.01) / scale == pytest.approx(returns(first), rel=1e-4)
 
 
+@pytest.mark.usefixtures("every_sample")
 def test_the_occupancy_program_reaches_the_same_quantile(repair, quantile, check):
     process = warehouses(sites=3, stakeholders=5, seed=2)
     subject, program = truing.load(process), Occupancy(process)
@@ -169,6 +176,7 @@ def test_some_mixture_always_reaches_one_over_e(rewards):
     assert hull.quantiles(pool.mixed(solvers.best_mixture(pool.returns, hull))).min() > 1 / math.e - 0.04
 
 
+@pytest.mark.usefixtures("every_sample")
 def test_noise_does_not_give_a_flat_hull_a_thickness():
     optima = np.array([[1.0, 1, 0], [1, 1, 0], [0, 0, 1]])[:, None] + np.random.default_rng(0).normal(
         0, 0.2, (3, 200, 3)
@@ -178,8 +186,7 @@ def test_noise_does_not_give_a_flat_hull_a_thickness():
     assert hull.quantiles(np.full(3, 0.5)) == pytest.approx([0.5] * 3, abs=0.03)
 
 
-def test_intervals_from_rollouts_cover_the_truth(monkeypatch):
-    monkeypatch.setattr("truing.fairness.reference._RESAMPLES", 200)
+def test_intervals_from_rollouts_cover_the_truth():
     rng, intervals = np.random.default_rng(0), []
     for seed in range(20):
         hull = Reference(np.eye(2)[:, None] + rng.normal(0, 0.5, (2, 60, 2)), seed, samples=4000)

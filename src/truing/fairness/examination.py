@@ -49,7 +49,7 @@ class FairnessExamination:
             self._scope.note(note)
         if isinstance(subject, Mixture):
             if settings.policy is not None and not self._policies and self._admitted > self._scope.has_original:
-                raise InputError(f"{subject.name} is a policy itself. Drop --policy.")
+                raise InputError(f"{subject.name} is a policy itself. Drop --policy, from the config too.")
         else:
             policy = self._policies[problem.fingerprint()] = policies.read_policy(settings.policy, problem)
             source = policy.identity if settings.policy is None else settings.policy
@@ -115,7 +115,9 @@ class FairnessExamination:
         if before:
             advice = "Keep the original policy, or search for longer."
             card.add("quantile_change", now.change_from(before), advice=advice)
-        if not row["exact"]:
+        if row["exact"]:
+            _mention_the_indifferent(now.yardstick, card)
+        else:
             seen = [trial.evidence, *([trial.baseline] if before and trial.baseline else [])]
             rows = [evidence.rows("returns")["policy"] for evidence in seen]
             _doubt_the_optima(now, [one["best_member"] for one in rows if one["problem"] == row["problem"]], card)
@@ -149,6 +151,14 @@ def _landmarks(evidence: Evidence, key: str) -> tuple[np.ndarray, np.ndarray]:
     return optima, others.reshape(-1, *optima.shape[1:])
 
 
+def _mention_the_indifferent(yardstick: Yardstick, card: Scorecard) -> None:
+    """Whoever gets the same from every policy is always at 100%. That is how a broken reward looks."""
+    if len(unmoved := yardstick.unmoved) == len(yardstick.stakeholders):
+        card.doubt("every policy gives each stakeholder the same, so any would pass", "Check the rewards.")
+    elif unmoved:
+        card.note(f"Every policy gives {some(unmoved)} the same. Check that this is meant.")
+
+
 def _doubt_the_optima(standing: Standing, examined: list[Any], card: Scorecard) -> None:
     """Against a hull of poor policies any policy looks fair, so a learner has to show that it found good ones."""
     yardstick = standing.yardstick
@@ -157,8 +167,7 @@ def _doubt_the_optima(standing: Standing, examined: list[Any], card: Scorecard) 
         says = "the optimiser gave all stakeholders the same returns, so either they agree or it did not learn"
         card.doubt(says, f"{_LEARN_MORE} If the returns are noisy, raise --episodes.")
         return
-    is_unmoved = np.ptp(yardstick.known.mean(axis=1), axis=0) <= reference.tie
-    if len(yardstick.others) and (unmoved := [name for name, flat in zip(names, is_unmoved, strict=True) if flat]):
+    if len(yardstick.others) and (unmoved := yardstick.unmoved):
         card.doubt(f"the learner found nothing that serves {some(unmoved)} better than chance", _LEARN_MORE)
     rivals, beaten = np.concatenate([yardstick.known, examined]), []
     for index, name in enumerate(names):

@@ -24,7 +24,6 @@ PROMPT_COLUMNS = ("prompt_id", "question_id", "prompt", "question", "instruction
 REPLY_COLUMNS = ("reply", "response", "candidate", "completion", "answer", "output")
 NESTED_COLUMNS = ("candidates", "replies", "responses", "completions")
 
-_GRAPH_ARRAYS = {"edge_index", "adj_indices", "edges"}
 _ENVIRONMENT_ID = re.compile(r"([\w.-]+/)?[\w.-]+-v\d+")
 _REPLY_WORD = re.compile("|".join(REPLY_COLUMNS + NESTED_COLUMNS).encode(), re.IGNORECASE)
 _PROMPT_OR_SCORE_WORD = re.compile("|".join((*PROMPT_COLUMNS, "score", "reward")).encode(), re.IGNORECASE)
@@ -44,10 +43,8 @@ def arrays_in(target: Any) -> set[str]:
 
 def is_process(target: Any) -> bool:
     """An archive that is nothing else is taken too, so that the error can say what it lacks."""
-    if suffix_of(target) == ".npz":
-        names = arrays_in(target)
-        return bool(names & {"transitions", "rewards"}) or not names & _GRAPH_ARRAYS
-    return isinstance(target, Mapping) and ("transitions" in target or "rewards" in target)
+    is_arrays = isinstance(target, Mapping) and ("transitions" in target or "rewards" in target)
+    return is_arrays or suffix_of(target) == ".npz"
 
 
 def is_environment(target: Any) -> bool:

@@ -21,7 +21,7 @@ class Reference:
     Exact returns are one episode. `grains` are those of the problem.
     """
 
-    def __init__(self, optima: np.ndarray, seed: int, grains: np.ndarray | None = None, samples: int = SAMPLES) -> None:
+    def __init__(self, optima: np.ndarray, seed: int, grains: np.ndarray | None = None, samples: int = 0) -> None:
         self._optima, self._seed = optima, seed
         self.vertices = optima.mean(axis=1)
         self.floor, spread = self.vertices.min(axis=0), np.ptp(self.vertices, axis=0)
@@ -34,7 +34,7 @@ class Reference:
         self.scale = np.where(self.is_content, np.where(fallback > 0, fallback, 1.0), spread)
         self._distinct, points = self._flattened()
         self.rank = points.shape[1]
-        self._draws = hulls.draw(points, samples, np.random.default_rng(seed))
+        self._draws = hulls.draw(points, samples or SAMPLES, np.random.default_rng(seed))
         self._sorted = np.sort((self._draws.shares @ self.vertices[self._distinct]).T)
 
     def __str__(self) -> str:

@@ -50,7 +50,7 @@ class FairPolicyRemedy:
 
     def adjust_checks(self, checks: list[Check]) -> list[Check]:
         if isinstance(self._subject, Mixture) and any(vars(check)["policy"] is not None for check in checks):
-            raise InputError(f"{self._subject.name} is a policy itself. Drop --policy.")
+            raise InputError(f"{self._subject.name} is a policy itself. Drop --policy, from the config too.")
         options = Learning().model_dump() | self._checked_with
         return [check.model_copy(update=options) for check in checks]
 

@@ -28,6 +28,12 @@ class Yardstick:
     def known(self) -> np.ndarray:
         return np.concatenate([self.optima, self.others])
 
+    @property
+    def unmoved(self) -> list[str]:
+        """The stakeholders who get the same from every known policy."""
+        is_flat = np.ptp(self.known.mean(axis=1), axis=0) <= self.reference.tie
+        return [name for name, flat in zip(self.stakeholders, is_flat, strict=True) if flat]
+
     def extremes(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each stakeholder's worst and best return, with these weights on the episodes."""
         means = weights @ self.known

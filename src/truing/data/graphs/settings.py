@@ -40,11 +40,10 @@ class GraphKind(SubjectKind):
             if path.suffix.lower() == ".npz":
                 from truing.data.arrays import array_names
 
-                names = array_names(path)
-                return "edge_index" in names or {"x", "y"} <= names
+                return "edge_index" in array_names(path)
             return bool(ogb_folder(path) or table_pairs(path))
         if isinstance(target, tuple):
-            return len(target) == 2 and all(isinstance(half, str | os.PathLike) or _is_frame(half) for half in target)
+            return len(target) == 2 and all(map(_may_be_a_table, target))
         pyg = sys.modules.get("torch_geometric.data")  # Whoever holds a `Data` has imported it.
         if pyg and isinstance(target, pyg.Data | pyg.HeteroData):
             return True
@@ -55,6 +54,10 @@ class GraphKind(SubjectKind):
     def takes_on_request(cls, target: Any) -> bool:
         """So that the error can say what a file lacks to be a graph."""
         return isinstance(target, str | os.PathLike) or _is_frame(target)
+
+
+def _may_be_a_table(half: Any) -> bool:
+    return user_path(half).suffix.lower() != ".npz" if isinstance(half, str | os.PathLike) else _is_frame(half)
 
 
 def _is_frame(half: Any) -> bool:
