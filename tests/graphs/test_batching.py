@@ -47,10 +47,14 @@ def test_a_starved_fan_out_is_dropped_and_the_cheapest_accurate_setting_is_recom
 def test_the_budget_rules_out_the_better_setting_and_one_that_nothing_fits_is_refused(cli):
     free, rows = sweep(steps=12)
     assert free.summary.startswith("Train on the full graph")
-    tight, limited = sweep(steps=12, memory=rows["allxall"]["peak_bytes"] - 1)
+    tight, limited = sweep(steps=12, out="tight", memory=rows["allxall"]["peak_bytes"] - 1)
     assert (limited["allxall"]["status"], limited["32x2"]["status"]) == ("too large", "recommended")
     assert "NeighborLoader(data, input_nodes=train_idx, batch_size=32, num_neighbors=[2]" in tight.summary
-    assert any("the full graph among them" in note for note in tight.notes)
+    assert any(note.startswith("The full graph would need over") for note in tight.notes)
+    opening = truing.render("tight", "markdown").partition("## batching")[0]
+    assert "Train on batch size 32 with fan-out 2.\n" in opening
+    assert "NeighborLoader" in opening
+    assert "limit" not in opening
 
     np.savez("graph.npz", **GRAPH)
     code, _, error = cli("audit", "graph.npz", "--memory", "2kB", "--out", "run")
@@ -85,9 +89,11 @@ def test_a_tie_is_called_noise_and_is_info():
 
 
 def test_a_network_that_learns_nothing_or_diverges_is_inconclusive():
-    blank = truing.check("batching", GRAPH | {"x": np.zeros(400), "y": np.arange(400) % 9 > 0}, quiet=True, **SHORT)
-    assert blank.exit_code == 3
-    assert "commonest class" in blank.findings[0].summary
+    shuffled = {"y": np.random.default_rng(1).permutation(GRAPH["y"])}
+    for change in ({"x": np.zeros(400), "y": np.arange(400) % 9 > 0}, shuffled):
+        blank = truing.check("batching", GRAPH | change, quiet=True, **SHORT)
+        assert (blank.exit_code, blank.findings[0].recommendation) == (3, None)
+        assert "commonest class" in blank.findings[0].summary
     wild = truing.check("batching", GRAPH, quiet=True, **SHORT | {"learning_rate": 1e30, "loss": "mse"})
     assert wild.exit_code == 3
     assert "diverged" in wild.findings[0].summary
@@ -179,6 +185,7 @@ def test_a_module_comes_from_a_file_whose_content_is_part_of_the_run(write):
         ({"module": torch.nn.Linear}, r"failed on module\(x, edge_index\): TypeError"),
         ({"module": torch.nn.Linear, "layers": None}, "Give --layers"),
         ({"module": GraphSAGE(16, 8, 1, 3)}, "a score for each of the 4 classes"),
+        ({"config": {"memory": "2GB"}}, r"put it under \[checks.batching\]"),
         ({"config": {"checks": {"batching": {"module": "model.py:Net"}}}}, "cannot come from a config file"),
     ],
 )

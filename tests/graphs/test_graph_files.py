@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from torch_geometric.data import Data, HeteroData
 
 import truing
+from truing.commands.loading import kind_of
 from truing.core.errors import InputError
+from truing.data.graphs.recognising import table_pairs
 
 X = np.arange(16).reshape(8, 2) / 4
 Y = np.array([0, 1, 0, 1, 0, 1, -1, 0])
@@ -73,11 +75,13 @@ def test_neighbours_are_the_distinct_other_sources_of_a_node(pairs):
 def test_a_pair_of_tables_is_found_by_its_names_or_named(write):
     write("pets/Pet_Nodes.CSV", "\ufeff" + NODES.to_csv(index=False, sep=";", decimal=",", lineterminator="\r\n"))
     write("pets/pet_edges.tsv", EDGES[["target", "source"]].assign(weight=1).to_csv(index=False, sep="\t"))
-    assert all(map(is_the_graph, ["pets", "pets/Pet_Nodes.CSV", "pets/pet_edges.tsv"]))
+    assert is_the_graph("pets/pet_edges.tsv")
+    pair = [(Path("pets/Pet_Nodes.CSV"), Path("pets/pet_edges.tsv"))]
+    assert table_pairs(Path("pets")) == table_pairs(pair[0][0]) == pair
     NODES.rename(columns={"label": "Kind"}).to_csv("pets.csv")
     EDGES.to_csv("friends.csv", index=False, header=False)
     assert is_the_graph("pets.csv", edges="friends.csv", label="kind")
-    assert truing.load("pets.csv").kind == "table"
+    assert kind_of("pets.csv").name == "table"
     with pytest.raises(InputError, match=r"pets\.csv is no whole graph.*--edges"):
         truing.check("batching", "pets.csv")
     assert len(truing.load(NODES, edges=EDGES, direction="given").sources) == 6
@@ -147,7 +151,6 @@ def test_faults_in_arrays_are_named_by_place(change, message):
 @pytest.mark.parametrize(
     ("nodes", "edges", "message"),
     [
-        (NODES, EDGES.replace("c", "zed"), "in 2 edges, first in row 2 of the data. nodes.csv has no zed"),
         (NODES, EDGES.replace("c", ""), "row 3 of the data: source names no node"),
         (NODES.replace("h", "a"), EDGES, "the column id repeats a"),
         (NODES.replace("val", "vall"), EDGES, "row 3 of the data: split cannot be 'vall'"),
@@ -159,10 +162,17 @@ def test_faults_in_arrays_are_named_by_place(change, message):
     ],
 )
 def test_faults_in_tables_are_named_by_place(nodes, edges, message):
-    nodes.to_csv("nodes.csv", index=False)
-    edges.to_csv("edges.csv", index=False)
     with pytest.raises(InputError, match=message):
+        truing.load(nodes, edges=edges)
+
+
+def test_a_fault_in_a_pair_of_files_names_both():
+    NODES.to_csv("nodes.csv", index=False)
+    EDGES.replace("c", "zed").to_csv("edges.csv", index=False)
+    with pytest.raises(InputError, match=r"edges\.csv.* 2 edges, first in row 2 of the data\. nodes\.csv has no zed"):
         truing.load("nodes.csv")
+    with pytest.raises(InputError, match="--edges does not go with this subject"):
+        truing.load("graph.npz", edges="edges.csv")
 
 
 @pytest.mark.parametrize("option", ["label", "split", "edges"])

@@ -45,6 +45,7 @@ def record(request):
     parts = {
         "verdict": "fail",
         "advice": ["Mend it."],
+        "recommendation": "Choose it.",
         "repair": "truing repair it",
         "notes": ["A note."],
         "examples": [Example(id="a", label="b", prompt="c", before="d", after="e", highlight="e")],

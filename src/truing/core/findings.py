@@ -180,6 +180,8 @@ class Finding(Record):
     verdict: Verdict
     summary: str
     advice: list[str] = []
+    recommendation: str | None = None
+    """The answer of a check that chooses among alternatives. `advice` then says how to follow it."""
     repair: str | None = None
     """For a failure, the command of the repair that fits it."""
     notes: list[str] = []

@@ -41,6 +41,7 @@ class Scorecard:
         self._galleries: list[Gallery] = []
         self._tables: list[Table] = []
         self._notes: list[str] = []
+        self._recommended: _Part | None = None
         self.metrics: dict[str, Metric] = {}
         self.items: dict[str, Row] = {}
 
@@ -103,6 +104,10 @@ class Scorecard:
         """A part that passed without a limit on any metric."""
         self._parts.append(_Part("pass", "", None))
 
+    def recommend(self, says: str, advice: str) -> None:
+        """A choice, and how to follow it. It is dropped if anything fails or is in doubt."""
+        self._recommended = _Part("info", says, advice)
+
     def note(self, text: str) -> None:
         self._notes.append(text)
 
@@ -147,10 +152,13 @@ class Scorecard:
         reasons = Counter(row["unscored"] for row in self.items.values() if "unscored" in row)
         commonest = "".join(f" Most often, {reason}." for reason, _ in reasons.most_common(1))
         advice = [part.advice + commonest * (part.advice == _WHY_UNSCORED) for part in deciding if part.advice]
+        recommended = None if deciding else self._recommended
+        advice += [recommended.advice] if recommended and recommended.advice else []
         return Finding(
             verdict=self.verdict,
             summary=sentence([part.says for part in deciding] or [headline]),
             advice=list(dict.fromkeys(advice)),
+            recommendation=sentence([recommended.says]) if recommended else None,
             notes=also_open + self._notes,
             unscored=reasons.total(),
             metrics=self.metrics,

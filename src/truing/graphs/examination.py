@@ -118,13 +118,12 @@ class BatchingExamination:
 
     def _facts(self, trainer: Trainer, grid: list[Setting]) -> Row:
         graph = trainer.graph
-        commonest = np.bincount(graph.labels[graph.training]).argmax()
         return {
             "grid": [astuple(setting) for setting in grid],
             "training": len(graph.training),
             "judged": dict(zip(SPLITS, map(len, trainer.judged), strict=True)),
             "largest_degree": graph.largest_degree,
-            "guessing": float((graph.labels[trainer.judged[1]] == commonest).mean()),
+            "guessing": float(np.bincount(graph.labels[trainer.judged[1]]).max() / len(trainer.judged[1])),
             "transport": transport_term(graph, np.random.default_rng(self._scope.seed)),
             "hops": trainer.hops,
             "width": self._width(trainer),

@@ -29,10 +29,12 @@ def judge(sweep: Sweep, settings: Batching, card: Scorecard) -> str:
             card.doubt(f"every setting met a batch that needs over {_room(sweep, settings)}", "Give it more --memory.")
         return "nothing could be trained"
     choice = Choice.of(sweep, settings)
-    if choice.best.accuracy < sweep.facts["guessing"] + _LEAST_LEAD_OVER_GUESSING:
+    if _beats_guessing(choice.best, guessing := sweep.facts["guessing"]):
+        card.recommend(f"train on {choice.recommended.setting.name}", f"{_how(choice.recommended)}.")
+    else:
         card.doubt(
-            f"no setting does better than naming the commonest class, at {number(sweep.facts['guessing'], 'share')}",
-            "Check the features and the labels, or change --learning-rate or --steps.",
+            f"no setting does clearly better than naming the commonest class, at {number(guessing, 'share')}",
+            "Check the features and the labels, change --learning-rate or --steps, or give more validation nodes.",
         )
     _add_recommended(sweep, choice, card)
     _add_trends(sweep, choice, settings, card)
@@ -54,6 +56,20 @@ def loader_call(outcome: Outcome) -> str:
     )
 
 
+def _beats_guessing(best: Outcome, guessing: float) -> bool:
+    """The best of many settings and steps leads by luck even on random labels, so its whole interval must."""
+    low, _ = _accuracy(best, "validation").interval() or (0.0, 1.0)
+    return low > guessing and best.accuracy >= guessing + _LEAST_LEAD_OVER_GUESSING
+
+
+def _accuracy(outcome: Outcome, split: str) -> stats.Estimate:
+    return stats.rate(outcome.hits(split).mean(axis=0).tolist())
+
+
+def _how(chosen: Outcome) -> str:
+    return "It needs no loader" if chosen.setting == FULL_GRAPH else f"Use {loader_call(chosen)}"
+
+
 def _recommendation(sweep: Sweep, choice: Choice) -> str:
     chosen, full = choice.recommended, sweep.full_graph
 
@@ -61,9 +77,10 @@ def _recommendation(sweep: Sweep, choice: Choice) -> str:
         return f"{number(outcome.accuracy, 'share')} in {size_text(outcome.peak or 0)}"
 
     against = f", against the full graph's {result(full)}" if full.is_usable and chosen is not full else ""
-    how = "It needs no loader" if chosen.setting == FULL_GRAPH else f"Use {loader_call(chosen)}"
     noise = " All differences in accuracy are within noise." if len(choice.tied) == len(sweep.usable) > 1 else ""
-    return f"train on {chosen.setting.name}: its validation accuracy is {result(chosen)}{against}.{noise} {how}"
+    return (
+        f"train on {chosen.setting.name}: its validation accuracy is {result(chosen)}{against}.{noise} {_how(chosen)}"
+    )
 
 
 def _add_recommended(sweep: Sweep, choice: Choice, card: Scorecard) -> None:
@@ -71,9 +88,8 @@ def _add_recommended(sweep: Sweep, choice: Choice, card: Scorecard) -> None:
     runs = len(chosen.runs)
     card.add("batch_size", stats.census(chosen.batch_size, 1))
     card.add("fan_out", stats.census(chosen.setting.fan_out, 1))
-    card.add("test_accuracy", stats.rate(chosen.hits("test").mean(axis=0).tolist()))
-    validation = stats.rate(chosen.hits("validation").mean(axis=0).tolist())
-    card.add("validation_accuracy", validation, control=sweep.facts["guessing"])
+    card.add("test_accuracy", _accuracy(chosen, "test"))
+    card.add("validation_accuracy", _accuracy(chosen, "validation"), control=sweep.facts["guessing"])
     for name, steps in (("accuracy", chosen.to_accuracy(choice.targets)), ("loss", chosen.to_loss(choice.targets))):
         on_log_scale = stats.mean(np.log(steps).tolist()) if len(steps) == runs else stats.NOTHING
         card.add(f"iterations_to_{name}", on_log_scale.transformed(lambda value: float(np.exp(value))))
@@ -118,7 +134,8 @@ def _notes(sweep: Sweep, choice: Choice, settings: Batching) -> list[str | None]
     ]
     if too_large:
         full = ", the full graph among them," if sweep.full_graph in too_large else ""
-        notes.append(f"{count(len(too_large), 'setting')}{full} would need over {_room(sweep, settings)}.")
+        which = too_large[0].setting.name if len(too_large) == 1 else f"{count(len(too_large), 'setting')}{full}"
+        notes.append(sentence([f"{which} would need over {_room(sweep, settings)}"]))
     if diverged:
         notes.append(f"Training diverged under {some(diverged, 3)}. Lower --learning-rate.")
     if dropped:

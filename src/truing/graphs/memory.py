@@ -16,6 +16,7 @@ from truing.data.files import MEGABYTE
 # The rest is for the graph, the kernels' own buffers, and other programs.
 _USABLE_SHARE = {"cpu": 0.5, "cuda": 0.8}
 _ASSUMED_BYTES = 16_000 * MEGABYTE
+_NEVER = 2**30
 
 
 class _TooMuch(BaseException):
@@ -40,14 +41,13 @@ def peak_bytes(action: Callable[[], object], device: torch.device, limit: int) -
 
 @contextmanager
 def without_long_collections() -> Iterator[None]:
-    """Hides older objects from the garbage collector. With torch imported, one pass takes as long as 100 steps."""
-    was_frozen = gc.get_freeze_count()
-    gc.freeze()
+    """Puts off the garbage collector's full passes. With torch imported, one takes as long as 100 steps."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, _NEVER)
     try:
         yield
     finally:
-        if not was_frozen:
-            gc.unfreeze()
+        gc.set_threshold(young, middle, old)
 
 
 def usable_bytes(device: torch.device) -> int:

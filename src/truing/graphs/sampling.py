@@ -47,7 +47,7 @@ class Sampler:
         for _ in range(hops):
             frontier = found[-1]
             neighbours, counts = self._draw(frontier, fan_out, random)
-            targets.append(np.repeat(np.arange(size - len(frontier), size), counts))
+            targets.append(np.arange(size - len(frontier), size).repeat(counts))
             found.append(self._place(neighbours, size))
             sources.append(self._position.take(neighbours))
             size += len(found[-1])
@@ -68,11 +68,16 @@ class Sampler:
         starts = self._graph.starts.take(nodes)
         degrees = self._graph.starts.take(nodes + 1) - starts
         counts = sampled_degrees(degrees, fan_out)
-        edges = np.repeat(starts - (np.cumsum(counts) - counts), counts)
-        edges += np.arange(len(edges))
-        if len(crowded := np.flatnonzero(degrees > counts)):
-            drawn = starts[crowded, None] + _distinct(degrees[crowded], fan_out, random).T
-            edges[np.repeat(degrees > counts, counts)] = drawn.ravel()
+        (crowded,) = (degrees > counts).nonzero()
+        if 0 < len(crowded) == len(nodes):  # As is usual on a dense graph.
+            edges = (starts + _distinct(degrees, fan_out, random)).T.ravel()
+        else:
+            firsts = counts.cumsum() - counts
+            edges = (starts - firsts).repeat(counts)
+            edges += np.arange(len(edges))
+            if len(crowded):
+                places = firsts.take(crowded) + np.arange(fan_out)[:, None]
+                edges[places] = starts.take(crowded) + _distinct(degrees.take(crowded), fan_out, random)
         return self._graph.sources.take(edges).astype(np.intp), counts
 
     def _place(self, neighbours: np.ndarray, size: int) -> np.ndarray:
@@ -94,5 +99,6 @@ def _distinct(degrees: np.ndarray, amount: int, random: np.random.Generator) -> 
     tops = degrees.astype(np.int32) + np.arange(-amount, 0, dtype=np.int32)[:, None]
     drawn = (random.random(tops.shape) * (tops + 1)).astype(np.int32)
     for turn in range(1, amount):
-        np.copyto(drawn[turn], tops[turn], where=(drawn[:turn] == drawn[turn]).any(axis=0))
+        row = drawn[turn]
+        np.putmask(row, np.logical_or.reduce(drawn[:turn] == row), tops[turn])
     return drawn

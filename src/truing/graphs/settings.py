@@ -63,7 +63,7 @@ class Batching(Check):
     }
 
     memory: Annotated[Count, BeforeValidator(_as_bytes)] | None = None
-    """The most memory that a training step may take, as in 500MB or 8GB."""
+    """For a graph: the most memory that a training step may take, as in 500MB or 8GB."""
     batch_sizes: Sizes = ()
     """Training nodes a step, separated by commas. By default, three sizes up to half of them, and all."""
     fan_outs: Sizes = ()

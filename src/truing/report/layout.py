@@ -55,6 +55,11 @@ def concerns(report: Report) -> list[Finding]:
     return [finding for verdict in ("fail", "inconclusive") for finding in deciding if finding.verdict == verdict]
 
 
+def _recommending(report: Report) -> Finding | None:
+    """Where an original was measured too, the subject's finding is the later one."""
+    return next((finding for finding in reversed(report.findings) if finding.recommendation), None)
+
+
 def headline(report: Report) -> str:
     verdicts = [finding.verdict for finding in report.findings if finding.decides and finding.verdict != "skipped"]
     if not verdicts:
@@ -70,7 +75,8 @@ def headline(report: Report) -> str:
         return f"Nothing failed, but {unsettled} of {total} could not be settled."
     if "pass" in verdicts:
         return f"Nothing failed among {total}."
-    return "Measured, with no limit to judge by."
+    choice = _recommending(report)
+    return choice.recommendation if choice and choice.recommendation else "Measured, with no limit to judge by."
 
 
 def next_steps(report: Report) -> list[Action]:
@@ -86,7 +92,9 @@ def next_steps(report: Report) -> list[Action]:
     actions += [
         Action(f"{found.check} (skipped)", found.summary) for found in report.findings if found.verdict == "skipped"
     ]
-    if report.verdict == "info":
+    if choice := _recommending(report):
+        actions += [Action(choice.check, advice) for advice in choice.advice]
+    elif report.verdict == "info":
         actions.append(Action("no limits", "To turn these measurements into a gate, set limits in truing.toml."))
     if any(finding.simulated for finding in report.findings) and not report.original:
         proof = "These only predict. For proof, audit the real file:"
