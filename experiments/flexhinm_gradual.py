@@ -127,7 +127,7 @@ def main(folder):
     for name, seeds, sparsities, methods in (
         ("Vision transformer", SEEDS, (0.75, 0.9), METHODS),
         ("Text classifier", SEEDS, (0.75, 0.9), METHODS),
-        ("DistilBERT", SEEDS[:1], (0.75,), ["Learned masks"]),
+        ("DistilBERT", SEEDS[:1], (0.75,), ["Greedy masks", "Learned masks"]),
     ):
         runs = [accuracies(name, seed, sparsities, methods, folder) for seed in seeds]
         for sparsity in sparsities:
