@@ -43,7 +43,7 @@ def texture_classifier(texture_weight: float = 2.0) -> tuple[Network, Any]:
         network = transformers.IJepaForImageClassification(config)
     embeddings = network.ijepa.embeddings
     patch = embeddings.patch_embeddings.projection
-    patch.load_state_dict({"weight": layer.weight.view_as(patch.weight), "bias": layer.bias})
+    patch.load_state_dict({"weight": layer.get_parameter("weight").view_as(patch.weight), "bias": layer.bias})
     nn.init.zeros_(embeddings.position_embeddings)
     nn.init.eye_(network.classifier.weight)
     return network.eval(), transformers.ViTImageProcessorPil(size={"height": _SIDE, "width": _SIDE}, do_normalize=False)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from truing.core.evidence import as_lines
@@ -33,6 +34,10 @@ def model(build: Callable[..., Any], *arguments: Any) -> Maker:
 
 def table(build: Callable[[], pd.DataFrame]) -> Maker:
     return lambda path: write_table(build(), path)
+
+
+def arrays(build: Callable[[], Mapping[str, Any]]) -> Maker:
+    return lambda path: np.savez(path, **build())
 
 
 def rows(content: Iterable[dict[str, Any]]) -> Maker:

@@ -113,7 +113,8 @@ def _planned(stop: Stop) -> Visit:
 
 
 def _leg(command: Command, report: Report | None = None) -> Leg:
-    return Leg(command.purpose, command.line, command.options["out"], report, report and command.surprise(report))
+    surprise = command.surprise(report) if report else None
+    return Leg(command.purpose, command.line, command.options["out"], report, surprise)
 
 
 def _missing(modules: Sequence[str], user: str) -> str | None:

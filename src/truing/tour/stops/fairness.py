@@ -1,18 +1,16 @@
 """The stop on a policy that serves some far better than others."""
 
-from pathlib import Path
-from typing import Any
-
 import numpy as np
 
 from truing.testing import warehouses
+from truing.tour.makers import arrays
 from truing.tour.stop import Stop, check, repair
 
 
-def _write_process(path: Path) -> None:
-    arrays: dict[str, Any] = warehouses(sites=5, stakeholders=10)
-    arrays["rewards"][3] *= 1000
-    np.savez(path, **arrays)
+def _lopsided() -> dict[str, np.ndarray]:
+    process = warehouses(sites=5, stakeholders=10)
+    process["rewards"][3] *= 1000
+    return process
 
 
 STOPS = (
@@ -20,7 +18,7 @@ STOPS = (
         "quantile-fairness",
         "A policy that leaves someone out",
         "A policy picks which of five warehouses to watch for ten owners. One's losses are in far smaller units.",
-        {"warehouses.npz": _write_process},
+        {"warehouses.npz": arrays(_lopsided)},
         [
             check("Examine the policy with the most total reward.", "quantile-fairness", "warehouses.npz", {}),
             repair(

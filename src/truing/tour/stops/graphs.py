@@ -1,8 +1,7 @@
 """The stop on how to train a graph network."""
 
-import numpy as np
-
 from truing.testing import community_graph
+from truing.tour.makers import arrays
 from truing.tour.stop import Stop, check
 
 STOPS = (
@@ -10,7 +9,7 @@ STOPS = (
         "batching",
         "A graph network that sees too few neighbours",
         "Here a node's own features say little, and its neighbours' say much. A fan-out of 1 starves training.",
-        {"graph.npz": lambda path: np.savez(path, **community_graph(600))},
+        {"graph.npz": arrays(lambda: community_graph(600))},
         [
             check(
                 "Train at each batch size and fan-out, and choose the cheapest that is accurate.",
