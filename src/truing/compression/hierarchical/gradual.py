@@ -1,5 +1,6 @@
 """Gradual pruning: the sparsity rises in stages, and weights and 2:4 masks are trained after each."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from fractions import Fraction
@@ -29,7 +30,9 @@ from truing.training.settings import RATE_TIMES_WIDTH, Training
 
 STAGES = tuple(Fraction(eighths, 8) for eighths in (4, 5, 6, 7))
 _LEARNING_SHARE = 0.6  # Of a stage's steps. The masks are then hardened, and the weights train on under them.
-_MASK_TRAVEL = 12.0  # How far a log alpha can move in a stage. A greedy choice is overturned at 4.
+# Under Adam, noise alone moves a log alpha by about its rate times the root of the steps. That must stay well short
+# of the 4 that overturns a greedy choice, or a short stage draws its masks by lot.
+_MASK_DRIFT = 0.6
 
 
 class GradualPruning(HierarchicalPruning):
@@ -105,7 +108,7 @@ class GradualPruning(HierarchicalPruning):
         def updates(network: nn.Module, step: int) -> Iterator[Update]:
             yield Update(partial(loss, network, step))
 
-        procedure = Procedure(updates, extra=learned, extra_rate=_MASK_TRAVEL / max(1, learning))
+        procedure = Procedure(updates, extra=learned, extra_rate=_MASK_DRIFT / math.sqrt(max(1, learning)))
         with ExitStack() as attached:
             for one in gates.values():
                 attached.enter_context(one.attached())
