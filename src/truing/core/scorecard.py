@@ -70,7 +70,7 @@ class Scorecard:
         verdict: Verdict = "info"
         beside = f" (judge's precision: {number(finite(precision.value), 'share')})" if precision else ""
         if limit:
-            says = says or f"{spec.label} is {number(finite(estimate.value), spec.unit)}"
+            says = says or f"{spec.label} came to {number(finite(estimate.value), spec.unit)}"
             part = self._judge(estimate, limit, f"{says}{beside} (limit: {limit.text(spec.unit)})", advice, unscored)
             self._parts.append(part)
             verdict = part.verdict

@@ -17,7 +17,7 @@ from truing.models.placement import running_device, weight_of
 
 
 def import_bitsandbytes() -> None:
-    """Before peft or transformers do, if it is installed: on some CPUs its import would fetch a kernel from the hub."""
+    """Before another library does, if it is installed: on some CPUs its import would fetch a kernel from the hub."""
     if "bitsandbytes" in sys.modules or find_spec("bitsandbytes") is None:
         return
     kernels, log = sys.modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")

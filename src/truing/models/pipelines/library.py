@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from truing.core.extras import require
+from truing.models.four_bits import import_bitsandbytes
 from truing.models.weights import quietly
 
 
@@ -12,6 +13,7 @@ from truing.models.weights import quietly
 def diffusers_quietly() -> Iterator[Any]:
     """Yields the library, with its bars and advice kept out of ours."""
     require("diffusers", "A pipeline")
+    import_bitsandbytes()
     with quietly():
         import diffusers
 
