@@ -19,7 +19,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreT
 import truing
 from truing.testing import tiny_classifier
 
-SEEDS = (1, 2, 3)  # The defaults were chosen on seed 101.
+SEEDS = (1, 2, 3)  # The defaults were chosen on seed 101, but for the gates' rate: see the page.
 SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
 DISTILBERT = "distilbert/distilbert-base-uncased"
 CLASSES = [str(number) for number in range(10)]
@@ -127,7 +127,7 @@ def main(folder):
     for name, seeds, sparsities, methods in (
         ("Vision transformer", SEEDS, (0.75, 0.9), METHODS),
         ("Text classifier", SEEDS, (0.75, 0.9), METHODS),
-        ("DistilBERT", SEEDS[:1], (0.75,), ["Greedy masks", "Learned masks"]),
+        ("DistilBERT", SEEDS[:2], (0.75,), ["Greedy masks", "Learned masks"]),
     ):
         runs = [accuracies(name, seed, sparsities, methods, folder) for seed in seeds]
         for sparsity in sparsities:
