@@ -236,7 +236,7 @@ def test_learned_masks_find_the_weights_that_greedy_ones_miss(tmp_path):
     network[0].weight.copy_(torch.tensor([[1.0, 1, 1.3, 1.3]]))
     network[1].weight.copy_(torch.tensor([[-3.0], [3]]))
     inputs = points(0)[0][:, :4]
-    options = {"gradual": True, "data": (inputs, inputs[:, :2].sum(1) > 0), "steps": 50, "rate": 1e-5}
+    options = {"gradual": True, "data": (inputs, inputs[:, :2].sum(1) > 0), "steps": 300, "rate": 1e-5}
     found = [
         applied(truing.load(network), tmp_path / masks, masks=masks, regions="hinm", **options)[1][0].tolist()
         for masks in ("greedy", "learned")
