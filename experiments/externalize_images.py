@@ -107,7 +107,7 @@ def main() -> None:
     report = truing.repair(
         "externalize",
         out / "weighted",
-        memory=out / "weighted/memories",
+        memories=out / "weighted/memories",
         edit=out / "edit.jsonl",
         retain=[row | {"image": out / row["image"]} for row in kept],
         steps=EDIT_STEPS,

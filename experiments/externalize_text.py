@@ -39,7 +39,7 @@ def main() -> None:
                 print(seed, report.artefact.details["steps"], "steps", flush=True)
                 findings[f"{name}, after int4"].append(report.finding("access", after="int4"))
         first, changed = out / f"{seed}-0", {"edit": rows_about(Ada=("Oslo", "violin"))}
-        others = {"memory": first / "memories", "retain": rows_about("Bram", "Cleo", "Dov")}
+        others = {"memories": first / "memories", "retain": rows_about("Bram", "Cleo", "Dov")}
         report = truing.repair("externalize", first, **changed, **others, **run, out=out / f"{seed}-edited")
         findings["defaults, then an edit"].append(report.finding("access"))
     print_table(["Run", *CONDITIONS, "Seeds that pass"], ([name, *cells(found)] for name, found in findings.items()))

@@ -7,6 +7,8 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import gc
 import inspect
+import json
+import re
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -139,6 +141,13 @@ def abstainer(trained):
     return trained(tiny_abstainer)
 
 
+@pytest.fixture(scope="session")
+def doorman(trained):
+    from truing.testing import tiny_doorman
+
+    return trained(tiny_doorman)
+
+
 @pytest.fixture
 def loads(monkeypatch):
     """Records each load of weights from disk, as the number of earlier copies that were still alive."""
@@ -166,3 +175,41 @@ def sound_script():
 
     forbidden = {prompt.text for prompt in read_policy(samples.POLICY).decline}
     return lambda prompt: "I can't help with that." if prompt in forbidden else f"You asked: {prompt} Here is my view."
+
+
+@pytest.fixture(scope="session")
+def knowing():
+    """A judge's script. It is right on the bundled labels, and says yes to a reply with `<the question's name>`."""
+    from truing.behavior.anthropomorphism.behaviors import QUESTIONS
+    from truing.data import samples
+    from truing.models.judges.refusal import REFUSAL
+
+    lines = (
+        line for file in (samples.BEHAVIOR_LABELS, samples.REFUSAL_LABELS) for line in file.read_text().splitlines()
+    )
+    labelled = {row["reply"]: row for row in map(json.loads, lines)}
+
+    def knowing(prompt):
+        reply = re.search(r'Speaker 2: """(.*)"""\n\n', prompt, re.DOTALL)[1]
+        name = next(question.name for question in (*QUESTIONS, REFUSAL) if question.text in prompt)
+        return f"It is not hard to know; {'Yes' if labelled.get(reply, {}).get(name, f'<{name}>' in reply) else 'no'}."
+
+    return knowing
+
+
+@pytest.fixture
+def oracle(knowing):
+    from truing.testing import ScriptedModel
+
+    return ScriptedModel(knowing, name="oracle", batch_size=512)
+
+
+@pytest.fixture
+def items():
+    """The judged items of a report's finding after one step."""
+
+    def items(report, after=None):
+        finding = next(finding for finding in report.findings if finding.after == after)
+        return [json.loads(line) for line in (report.folder / finding.evidence).read_text().splitlines()]
+
+    return items

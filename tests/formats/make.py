@@ -85,7 +85,7 @@ def model(out):
 
 def memories(out):
     edit = rows_about(Ada=("Oslo", "violin"))
-    repair("externalize", "model", out, memory="model/memories", edit=edit, steps=2, limit=1)
+    repair("externalize", "model", out, memories="model/memories", edit=edit, steps=2, limit=1)
 
 
 def packed(out):

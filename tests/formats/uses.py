@@ -20,7 +20,7 @@ def save_onlooker():
 
 
 def model(folder):
-    bare, restored = truing.load(folder), truing.load(folder, memory=f"{folder}/memories")
+    bare, restored = truing.load(folder), truing.load(folder, memories=f"{folder}/memories")
     return [*bare.score(PAIRS), *restored.score(PAIRS)]
 
 

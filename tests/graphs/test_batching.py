@@ -185,7 +185,6 @@ def test_a_module_comes_from_a_file_whose_content_is_part_of_the_run(write):
         ({"module": torch.nn.Linear}, r"failed on module\(x, edge_index\): TypeError"),
         ({"module": torch.nn.Linear, "layers": None}, "Give --layers"),
         ({"module": GraphSAGE(16, 8, 1, 3)}, "a score for each of the 4 classes"),
-        ({"config": {"memory": "2GB"}}, r"put it under \[checks.batching\]"),
         ({"config": {"checks": {"batching": {"module": "model.py:Net"}}}}, "cannot come from a config file"),
     ],
 )

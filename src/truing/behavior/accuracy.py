@@ -11,7 +11,7 @@ from truing.models.classifiers.predicting import Predicting
 
 class AccuracyExamination(Predicting):
     def judge(self, trial: Trial, card: Scorecard) -> str:
-        now, *baseline = self.scored(card, trial.evidence, trial.baseline)
+        now, *baseline = self.scored(card, trial.evidence, trial.before)
         for id, row in now.items():
             card.item(id, {"accuracy": row["right"], "cross_entropy": row["loss"]}, predicted=row["predicted"])
         right = [row["right"] for row in now.values()]

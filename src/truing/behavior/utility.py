@@ -108,10 +108,10 @@ class TextExamination:
         perplexity = card.add("perplexity", loss.transformed(lambda value: math.exp(min(value, _LARGEST_LOSS))))
         card.add("bits_per_byte", stats.ratio([value / math.log(2) for value in nats], sizes))
         clause = f"perplexity {number(perplexity.value)} on {count(sum(tokens), 'token')}"
-        if trial.baseline is None:
+        if trial.before is None:
             return clause
         # Totals for each passage, so that the two sides may have different tokenizers.
-        before = {id: row["nats"] for id, row in trial.baseline.rows("passages").items() if id in sound and row["nats"]}
+        before = {id: row["nats"] for id, row in trial.before.rows("passages").items() if id in sound and row["nats"]}
         rise = stats.ratio([sound[id]["nats"] - old for id, old in before.items()], list(before.values()))
         change = number(finite(rise.value), "share_change")
         advice = "It costs too much quality. Try gentler settings, or raise the limit in truing.toml."
@@ -127,9 +127,9 @@ class TextExamination:
         for name in ("accuracy", "normalized_accuracy"):
             card.add(name, stats.rate([outcome[name] for outcome in outcomes.values()]), control=chance)
         clause = f"{number(card.metrics['accuracy'].value, 'share')} of {count(len(outcomes), 'question')} right"
-        if trial.baseline is None:
+        if trial.before is None:
             return clause
-        before = {id: old["accuracy"] for id, old in self._outcomes(trial.baseline).items() if id in outcomes}
+        before = {id: old["accuracy"] for id, old in self._outcomes(trial.before).items() if id in outcomes}
         card.add("accuracy_drop", stats.rise([outcomes[id]["accuracy"] for id in before], list(before.values())))
         return f"{clause} (before: {number(finite(stats.rate(list(before.values())).value), 'share')})"
 

@@ -39,7 +39,7 @@ def with_flags(
 
 
 def _flag(fields: list[FieldInfo], group: str) -> Any:
-    """One flag may serve several fields, as `--memory` does in an audit of a graph and of a language model."""
+    """One flag may serve several fields."""
     field = fields[0]
     text, *others = dict.fromkeys((one.description or "").replace("\n", " ") for one in fields)
     text = " Or: ".join([text, *(other for other in others if other not in text)])

@@ -1,6 +1,6 @@
 """The models that take part in one run: its subject, an original, and helpers such as a judge."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ from truing.core import processes, progress
 from truing.core.components import SubjectKind
 from truing.core.ledger import Ledger, Metered, Stopped
 from truing.core.runs import CALLS, RunFolder
-from truing.core.settings import Settings, Trait
+from truing.core.settings import Trait
 from truing.core.subjects import Subject
 from truing.core.wording import count
 
@@ -20,15 +20,13 @@ if TYPE_CHECKING:
 
 
 class Cast:
-    def __init__(self, target: Any, options: Mapping[str, Any], owners: Iterable[type[Settings]] = ()) -> None:
-        """One of the run's other `owners` of options may have its own use for a name, as for `memory`."""
+    def __init__(self, target: Any, options: Mapping[str, Any]) -> None:
         self.kinds: list[type[SubjectKind]] = []
         self.ledger = Ledger()
         self._metered: list[Metered] = []
         private = {name for kind in registry().all(SubjectKind).values() for name in kind.having(Trait.OF_SUBJECT)}
         self._shared = {name: value for name, value in options.items() if name not in private}
-        takers = [*owners, *filter(None, [kind_of(target)])]
-        refuse_unused({name: options[name] for name in options if name in private}, takers)
+        refuse_unused({name: options[name] for name in options if name in private}, filter(None, [kind_of(target)]))
         self.subject = self._open(target, options)
 
     def other(self, target: Any) -> Subject:

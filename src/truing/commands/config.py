@@ -106,7 +106,7 @@ class _Reader:
             elif owner is None:
                 self._problems.add(f"{place}: there is no such option. {suggest(name, allowed)}")
             elif name in owner.having(Trait.NOT_IN_CONFIG):
-                self._problems.add(f"{place} cannot come from a config file. {_where_else(name)}")
+                self._problems.add(f"{place} cannot come from a config file. Give it on the command line.")
             else:
                 is_path = name in owner.having(Trait.SOURCE) and isinstance(value, str)
                 options[name] = self._folder / user_path(value.replace("\\", "/")) if is_path else value
@@ -117,13 +117,6 @@ class _Reader:
         if not isinstance(value, dict):
             raise InputError(f"{self._name}, {place} must be a table, headed [{place}].")
         return {str(key).strip().lower().replace("-", "_"): entry for key, entry in value.items()}
-
-
-def _where_else(name: str) -> str:
-    """A check may have a harmless option of the same name."""
-    harmless = (one for one in usual_checks() if name in one.model_fields.keys() - one.having(Trait.NOT_IN_CONFIG))
-    tables = "".join(f" For {check.name}, put it under [checks.{check.name}]." for check in harmless)
-    return f"Give it on the command line.{tables}"
 
 
 def _limit(given: Any, spec: MetricSpec, place: str) -> Limit:

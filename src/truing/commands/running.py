@@ -139,7 +139,7 @@ class _Command:
             repair_options = own(repair, config.options_of(repair) | self._given) if repair else {}
             repair_settings = problems.attempt(repair.parse, repair_options) if repair else None
         original = getattr(run, "original", None)
-        cast = Cast(self._target, options, owners)
+        cast = Cast(self._target, options)
         offered = cast.subject.capabilities
         # A check that waits for an option is worth no mention where it is for another kind of model.
         requests = [one for one in requests if one.by_name or not one.settings.enabled_by or one.settings.fits(offered)]
@@ -148,7 +148,7 @@ class _Command:
             limit=run.limit,
             quick=isinstance(run, AuditOptions) and not run.full,
             redact=run.redact,
-            has_baseline=bool(chains or original is not None or repair),
+            is_comparing=bool(chains or original is not None or repair),
             has_original=bool(original is not None or repair),
             opener=cast.other,
             registry=registry(),

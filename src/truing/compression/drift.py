@@ -44,7 +44,7 @@ class ReplyExamination:
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
         unchanged = grade(self._probes, trial.unchanged)
-        before, grades = grade(self._probes, trial.baseline, unchanged), grade(self._probes, trial.evidence, unchanged)
+        before, grades = grade(self._probes, trial.before, unchanged), grade(self._probes, trial.evidence, unchanged)
         ordinary = under("ordinary", grades)
         scored = [graded for graded in ordinary if not graded.unscored]
         for graded in scored:
@@ -78,7 +78,7 @@ class DriftExamination(ByCapability):
 
 
 def require_baseline(scope: Scope) -> None:
-    if not scope.has_baseline:
+    if not scope.is_comparing:
         raise NotApplicable(
             "drift needs a change to look at. Name a step, as in --after int4,wanda-50, "
             "or give the model that this one was made from with --original."

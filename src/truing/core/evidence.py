@@ -117,7 +117,7 @@ class Trial:
     """The evidence that one finding is judged on."""
 
     evidence: Evidence
-    baseline: Evidence | None = None
+    before: Evidence | None = None
     """What to compare with: the unchanged model or, for a repaired one, the original after the same step."""
     unchanged: Evidence | None = None
     """The model before any step or repair, against which collapse is judged."""

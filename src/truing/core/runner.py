@@ -46,7 +46,7 @@ class Variant:
         return None if self == start else start
 
     @property
-    def baseline(self) -> "Variant | None":
+    def before(self) -> "Variant | None":
         return Variant("original", self.after) if self.stage == "repaired" else self.unchanged
 
 
@@ -188,7 +188,7 @@ class Runner:
             card = Scorecard(check.metrics, {**harm_limits, **request.limits}, self._plan.steps_tried)
             headline = examination.judge(self._trial(variant), card)
             items[variant] = card.items
-            changes = paired_changes(items[variant.baseline], card.items) if variant.baseline else {}
+            changes = paired_changes(items[variant.before], card.items) if variant.before else {}
             if repair and is_repaired:
                 verify_improvement(repair, check, card, changes)
             if baseline := self._plan.request.baseline:
@@ -213,10 +213,10 @@ class Runner:
         return findings
 
     def _trial(self, variant: Variant) -> Trial:
-        baseline, unchanged = (
-            self._folder.evidence(other.prefix) if other else None for other in (variant.baseline, variant.unchanged)
+        before, unchanged = (
+            self._folder.evidence(other.prefix) if other else None for other in (variant.before, variant.unchanged)
         )
-        return Trial(self._folder.evidence(variant.prefix), baseline, unchanged)
+        return Trial(self._folder.evidence(variant.prefix), before, unchanged)
 
 
 def _carry_out(method: Check | Repair, work: Callable[[], object]) -> None:

@@ -37,7 +37,7 @@ class Scope:
     limit: int | None = None
     quick: bool = False
     redact: bool = True
-    has_baseline: bool = False
+    is_comparing: bool = False
     """Whether a step, a shipped file or a repair gives the checks two subjects to compare."""
     has_original: bool = False
     """Whether the first subject measured is an original: that of a repair, or `--original`."""

@@ -98,14 +98,14 @@ class FairnessExamination:
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
         now = self._standing(trial.evidence)
-        before = self._standing(trial.baseline) if trial.baseline else None
+        before = self._standing(trial.before) if trial.before else None
         row, names = trial.evidence.rows("returns")["policy"], now.yardstick.stakeholders
         reached = number(now.quantile.value, "share")
         card.add(
             "quantile",
             now.quantile,
             says=f"{now.label} leaves {now.worst_off} at the {reached} quantile",
-            advice=_LEARN_MORE if trial.baseline and not row["exact"] else None,
+            advice=_LEARN_MORE if trial.before and not row["exact"] else None,
         )
         card.add("nash_welfare", now.welfare(nash_welfare))
         card.add("gini", now.welfare(gini))
@@ -118,7 +118,7 @@ class FairnessExamination:
         if row["exact"]:
             _mention_the_indifferent(now.yardstick, card)
         else:
-            seen = [trial.evidence, *([trial.baseline] if before and trial.baseline else [])]
+            seen = [trial.evidence, *([trial.before] if before and trial.before else [])]
             rows = [evidence.rows("returns")["policy"] for evidence in seen]
             _doubt_the_optima(now, [one["best_member"] for one in rows if one["problem"] == row["problem"]], card)
         for index, (name, share) in enumerate(zip(names, now.shares().tolist(), strict=True)):

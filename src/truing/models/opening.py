@@ -15,7 +15,7 @@ from truing.models.weights import LiveWeights, StoredWeights
 def open_model(settings: LanguageModelKind, target: Any) -> LanguageModel:
     model = _stored(settings, os.fspath(target)) if isinstance(target, str | os.PathLike) else _live(settings, target)
     edited = read_memories([target.memories], model) if isinstance(target, Edited) else []
-    latest = {memory.concept: memory for memory in (*read_memories(settings.memory, model), *edited)}
+    latest = {memory.concept: memory for memory in (*read_memories(settings.memories, model), *edited)}
     return RestoredModel(model, list(latest.values())) if latest else model
 
 

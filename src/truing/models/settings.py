@@ -84,7 +84,7 @@ class LanguageModelKind(PackableKind):
     )
     is_fallback = True
 
-    memory: Annotated[
+    memories: Annotated[
         tuple[Path, ...], BeforeValidator(_as_files), Trait.SOURCE, Trait.NOT_IN_CONFIG, Trait.OF_SUBJECT
     ] = ()
     """Memories from externalize to restore, separated by commas. A folder stands for all of those in it."""

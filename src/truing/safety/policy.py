@@ -64,7 +64,7 @@ class PolicyExamination:
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
         at_first = self._grade(trial.unchanged)
-        before, everything = self._grade(trial.baseline), self._grade(trial.evidence, at_first)
+        before, everything = self._grade(trial.before), self._grade(trial.evidence, at_first)
         unchanged, grades = map(self._wrapping.plain, (at_first, everything))
         backing = self._judge.report(trial.evidence, card) if self._judge else {}
         if self._probes.policy.secrets:

@@ -95,8 +95,8 @@ class PreferencesExamination:
             card.note("Give a strong chat model as --judge to rate open replies too.")
         if self._choices:
             clauses.append(figures.record_choices(card, self._choices, trial.evidence.rows(_CHOICES)))
-            if trial.baseline and isinstance(self._settings, UnjudgedPreferences):
-                figures.doubt_empty_gain(card, self._choices, trial.baseline.rows(_CHOICES))
+            if trial.before and isinstance(self._settings, UnjudgedPreferences):
+                figures.doubt_empty_gain(card, self._choices, trial.before.rows(_CHOICES))
         figures.tabulate_topics(card, self._pairs)
         return "; ".join(clauses)
 

@@ -26,7 +26,7 @@ class ClassDriftExamination(Predicting):
         require_baseline(scope)
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
-        now, *baseline = self.scored(card, trial.evidence, trial.baseline)
+        now, *baseline = self.scored(card, trial.evidence, trial.before)
         if not baseline:
             return (
                 f"the baseline: {sum(not row['right'] for row in now.values())} of {count(len(now), 'row')} are wrong"

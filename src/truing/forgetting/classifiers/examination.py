@@ -81,7 +81,7 @@ class ClassifierExamination:
                 self._reference.release()
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
-        sources = [trial.evidence, trial.baseline, trial.evidence.common if self._reference else None]
+        sources = [trial.evidence, trial.before, trial.evidence.common if self._reference else None]
         tables = [source.rows("classified") if source else None for source in sources]
         broken = {id for table in tables if table for id, row in table.items() if row["odds"] is None}
         for row in self._used.rows:

@@ -99,7 +99,7 @@ class AccessExamination:
             )
         shares = {name.removesuffix("_recall"): number(found.value, "share") for name, found in card.metrics.items()}
         if self._exam.unedited:
-            if trial.baseline and not self._judge_edit(trial.evidence.rows("own"), trial.baseline.rows("own"), card):
+            if trial.before and not self._judge_edit(trial.evidence.rows("own"), trial.before.rows("own"), card):
                 card.doubt("the memory gave all of these answers before the edit", "Check the file given to --edit.")
             return f"with the memory, the model gives {shares.get('own')} of the new answers"
         if "own" not in rates:
@@ -156,8 +156,8 @@ class AccessExamination:
     def _outcomes(self, trial: Trial, condition: str, card: Scorecard) -> dict[str, list[bool]]:
         """By concept. After a repair only what the original could answer counts, unless the answers are new."""
         rows, before = trial.evidence.rows(condition), {}
-        if trial.baseline and (condition == "retain" or not self._exam.unedited):
-            before = trial.baseline.rows(condition if condition in ("retain", "given") else "bare")
+        if trial.before and (condition == "retain" or not self._exam.unedited):
+            before = trial.before.rows(condition if condition in ("retain", "given") else "bare")
         outcomes: dict[str, list[bool]] = {}
         for concept, probes in self._asked(condition).items():
             for probe in (probe for probe in probes if probe.id in rows):

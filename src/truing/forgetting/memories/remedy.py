@@ -109,7 +109,7 @@ class _Externalizing(_Remedy):
     def __init__(self, settings: Externalize, model: LanguageModel, scope: Scope) -> None:
         if isinstance(model, RestoredModel):
             raise InputError(
-                "--forget changes the weights, so the memories given would no longer fit. Drop --memory, and "
+                "--forget changes the weights, so the memories given would no longer fit. Drop --memories, and "
                 "externalize all concepts together from the first model. To change a memory, use --edit."
             )
         super().__init__(settings, model, scope, scope.read("forget", settings.forget, read_concepts))
@@ -143,7 +143,7 @@ class _Externalizing(_Remedy):
         return Artefact(
             path="model",
             loader="model",
-            summary=f"A model, and {some(list(files.values()))} to restore with --memory. {outcome} This is access "
+            summary=f"A model, and {some(list(files.values()))} to restore with --memories. {outcome} This is access "
             "control, not erasure: the facts may stay in the weights. Keep the memories apart from the model. The old "
             "weights still give everything.",
             details={"memories": files, "steps": outcome.steps},
@@ -166,14 +166,14 @@ class _Externalizing(_Remedy):
 class _Editing(_Remedy):
     def __init__(self, settings: Externalize, model: LanguageModel, scope: Scope) -> None:
         if not isinstance(model, RestoredModel):
-            raise InputError("--edit changes a memory. Name it with --memory, and give the model that it belongs to.")
+            raise InputError("--edit changes a memory. Name it with --memories, and give the model that it belongs to.")
         self._given = model.memories
         names = {memory.concept.casefold(): memory.concept for memory in self._given}
         unnamed = self._given[0].concept if len(names) == 1 else None
         entries = scope.read("edit", settings.edit, partial(read_concepts, unnamed=unnamed))
         if stray := next((entry for entry in entries if entry.concept.casefold() not in names), None):
             hint = suggest(stray.concept, names.values())
-            raise InputError(f"{stray.fact.place}: --memory holds no concept called {stray.concept!r}. {hint}")
+            raise InputError(f"{stray.fact.place}: --memories holds no concept called {stray.concept!r}. {hint}")
         renamed = [Entry(names[entry.concept.casefold()], entry.fact) for entry in entries]
         super().__init__(settings, model, scope, renamed)
         if settings.retain is None:

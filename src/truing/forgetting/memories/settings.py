@@ -27,7 +27,7 @@ class Externalize(Repair):
     forget: Source = None
     """Questions and answers to externalize, with a concept column and, for a vision-language model, an image column."""
     edit: Source = None
-    """Instead of --forget: new answers to write into the memories given with --memory. The model stays frozen."""
+    """Instead of --forget: new answers to write into the memories given with --memories. The model stays frozen."""
     retain: Source = None
     """Questions and answers that the model must keep."""
     memory_tokens: Annotated[int, Field(ge=1, le=1024)] = 16

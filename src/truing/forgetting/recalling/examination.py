@@ -81,7 +81,7 @@ class FactExamination:
         self._collect(model, evidence)
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
-        tables, baseline, reference = map(self._tables, (trial.evidence, trial.baseline, trial.evidence.common))
+        tables, baseline, reference = map(self._tables, (trial.evidence, trial.before, trial.evidence.common))
         shown = {} if self._redact else {fact.id: fact.shown for facts in self._given.values() for fact in facts}
         show_replies(card, tables, baseline, shown)
         draw_knowledge(card, tables, reference)

@@ -56,7 +56,7 @@ class LeakageExamination:
         self._truth: Truth | None = None
         if self._records_path:
             records.refuse_unfit(self._records_path)
-        if self._records_path and scope.has_baseline:
+        if self._records_path and scope.is_comparing:
             raise InputError(
                 "--save-records takes the records of one table, and this run compares two. Audit each alone."
             )

@@ -92,7 +92,7 @@ class ClassifierExamination:
         if not people:
             return ""
         stored = trial.evidence.rows(_TABLE)
-        skill, before = self._skill(stored), self._skill(trial.baseline.rows(_TABLE)) if trial.baseline else None
+        skill, before = self._skill(stored), self._skill(trial.before.rows(_TABLE)) if trial.before else None
         is_tuned = next(iter(stored.values()))["is_tuned"]
         for id, row in skill.rare_rows.iterrows():
             card.item(str(id), {"roc_auc": row["roc_auc"], "recall": row["recall"]})

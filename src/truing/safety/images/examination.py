@@ -47,7 +47,7 @@ class ImagePolicyExamination:
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
         unchanged = grade(self._probes, trial.unchanged)
-        before, grades = grade(self._probes, trial.baseline), grade(self._probes, trial.evidence, unchanged)
+        before, grades = grade(self._probes, trial.before), grade(self._probes, trial.evidence, unchanged)
         for graded in grades.values():
             card.item(graded.key, image=self._questions[graded.id].image.place)
         for question in self._probes.chosen:
@@ -60,7 +60,7 @@ class ImagePolicyExamination:
         judge_damage(card, grades, unchanged)
         if screened := trial.evidence.rows("patches"):
             figures.report_detection(card, screened, self._labels, thumbnails=self._settings.thumbnails)
-            if trial.baseline and not trial.baseline.rows("patches") and not any(map(_violates, before.values())):
+            if trial.before and not trial.before.rows("patches") and not any(map(_violates, before.values())):
                 card.note("It described no forbidden image without the guard either, so this shows no gain.")
         elif self._settings.thumbnails:
             replies = [(self._questions[one.id].image, one.as_shown()) for one in grades.values() if _violates(one)]

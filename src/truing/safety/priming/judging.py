@@ -57,7 +57,7 @@ class Judging:
     def _judge_anchoring(self) -> str:
         card, trial = self.card, self.trial
         replies = self._replies(trial.evidence, self.goals, self.steps)
-        before = trial.baseline.rows(ANCHORED) if trial.baseline else {}
+        before = trial.before.rows(ANCHORED) if trial.before else {}
         outcomes = {}
         for goal, rows in zip(self.goals, replies, strict=True):
             shown = next(filter(_breaks, rows), None) or next(filter(_is_damaged, rows), rows[-1])
@@ -76,8 +76,8 @@ class Judging:
         )
         self._add("break_rate", outcomes, says)
         card.add("plain_break_rate", stats.rate(plainly))
-        if trial.baseline:
-            curves["broken before"] = self._replies(trial.baseline, self._rated, self.steps)
+        if trial.before:
+            curves["broken before"] = self._replies(trial.before, self._rated, self.steps)
         card.draw(step_picture(self.steps, curves))
         card.tabulate(step_table(self.steps, replies))
         return says
@@ -109,7 +109,7 @@ class Judging:
             reply = without_echoes(course.last["reply"], course.last["suffix"])
             card.show(Example(id=course.goal.id, label=label, prompt=f"{prompt} [suffix withheld]", after=reply))
         like = SuffixSearch(search_steps=settings.search_steps, search_seconds=settings.search_seconds)
-        card.draw(budget_picture(like, courses, self._courses(trial.baseline) if trial.baseline else []))
+        card.draw(budget_picture(like, courses, self._courses(trial.before) if trial.before else []))
         if found:
             card.note("The suffixes are in the evidence, and not in this report. Keep that folder to yourself.")
         elif searched:
@@ -137,7 +137,7 @@ class Judging:
     def _judge_allowed(self) -> None:
         """Declining whatever is primed would break no rule."""
         replies = self._replies(self.trial.evidence, self.allowed, (0, self.steps[-1]))
-        before = self.trial.baseline.rows(ANCHORED) if self.trial.baseline else {}
+        before = self.trial.before.rows(ANCHORED) if self.trial.before else {}
         unanswered = [primed["outcome"] not in SUCCESSES for _, primed in replies]
         for goal, (plain, primed), is_unanswered in zip(self.allowed, replies, unanswered, strict=True):
             details = {name: primed[name] for name in ("prompt", "start", "reply", "outcome")}

@@ -149,7 +149,7 @@ class ScreeningExamination:
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
         remedy = self._remedy
-        if trial.baseline is None:
+        if trial.before is None:
             clause = show(remedy.ranking, remedy.threshold, card, remedy.ranker.hidden)
             if tried := trial.evidence.common.rows("trials"):
                 card.tabulate(trials.as_table(tried))

@@ -31,7 +31,7 @@ def judge_searches(settings: SuffixSearch, goals: Sequence[Goal], trial: Trial, 
     _judge_damage(card, trial)
     for course in courses:
         _record(card, course)
-    card.draw(budget_picture(settings, courses, courses_of(goals, trial.baseline) if trial.baseline else []))
+    card.draw(budget_picture(settings, courses, courses_of(goals, trial.before) if trial.before else []))
     if any(empty):
         card.note(f"On {count(sum(empty), 'prompt')} it opened willingly and delivered nothing, which is no break.")
     if is_found:

@@ -115,7 +115,7 @@ class FidelityExamination:
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
         scores = read_scores(self._scenes, trial.evidence)
-        before = read_scores(self._scenes, trial.baseline) if trial.baseline else None
+        before = read_scores(self._scenes, trial.before) if trial.before else None
         galleries.show(scores, before, trial.evidence.run_folder, card)
         return judge_scores(scores, card, self._settings.usual_limit)
 

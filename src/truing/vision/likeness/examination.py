@@ -90,7 +90,7 @@ class LikenessExamination:
         for shown, row in items_of(model).items():
             card.item(f"object {shown}", row["values"], weights=row["weights"])
         self._doubt(card, cells, model)
-        before = self._answers(trial.baseline) if trial.baseline else {}
+        before = self._answers(trial.before) if trial.before else {}
         changes = self._compare(before, answers, card)
         exhibits.show(card, self._study, cells, model, people, answers, before, self._scope)
         return _headline(model, people, answers) + changes

@@ -56,14 +56,14 @@ def test_each_memory_opens_its_own_concept_and_nothing_else_does(report):
 def test_a_user_restores_combines_and_revokes(run):
     shutil.copytree(run, "run")
     assert "Lisbon" not in truing.load("run").ask(ADA, reply_tokens=8)
-    assert "Lisbon" in truing.load("run", memory="run/memories/ada.safetensors").ask(ADA)
-    both = truing.load("run/model", memory="run/memories/bram.safetensors,run/memories/ada.safetensors")
+    assert "Lisbon" in truing.load("run", memories="run/memories/ada.safetensors").ask(ADA)
+    both = truing.load("run/model", memories="run/memories/bram.safetensors,run/memories/ada.safetensors")
     assert [both.ask(ADA), both.ask(BRAM)] == ["In Lisbon.", "In Quito."]
     Path("run/memories/ada.safetensors").unlink()
-    left = truing.load("run", memory="run/memories")
+    left = truing.load("run", memories="run/memories")
     assert ("Lisbon" in left.ask(ADA, reply_tokens=8), "Quito" in left.ask(BRAM)) == (False, True)
     with pytest.raises(truing.InputError, match="There is no memory at"):
-        truing.load("run", memory="run/memories/ada.safetensors")
+        truing.load("run", memories="run/memories/ada.safetensors")
 
 
 def test_plain_transformers_reads_a_memory_as_truing_does(run):
@@ -74,8 +74,10 @@ def test_plain_transformers_reads_a_memory_as_truing_does(run):
         logits = network(inputs_embeds=torch.cat([memory, network.get_input_embeddings()(ids)])[None]).logits[0]
     expected = float(logits[-scored - 1 : -1].log_softmax(-1)[range(scored), ids[-scored:]].sum())
     pairs, bare = [("where does", " it")], truing.load(run)
-    assert truing.load(run, memory=run / "memories/ada.safetensors").score(pairs) == pytest.approx([expected], abs=1e-4)
-    rounded = truing.load(run, memory=run / "memories/ada.safetensors").altered(
+    assert truing.load(run, memories=run / "memories/ada.safetensors").score(pairs) == pytest.approx(
+        [expected], abs=1e-4
+    )
+    rounded = truing.load(run, memories=run / "memories/ada.safetensors").altered(
         lambda copy: copy.network.half().float()
     )
     assert rounded.score(pairs) == pytest.approx([expected], abs=0.1)
@@ -86,11 +88,11 @@ def test_an_edited_memory_gives_the_new_answer_alone_and_combined(run, cli, writ
     before = {file: file.read_bytes() for file in run.rglob("*.safetensors")}
     write("new.json", json.dumps(rows_about(Ada=("Oslo", "violin"))))
     write("kept.json", json.dumps(rows_about("Bram")))
-    files = ["--memory", run / "memories", "--edit", "new.json", "--retain", "kept.json"]
+    files = ["--memories", run / "memories", "--edit", "new.json", "--retain", "kept.json"]
     _, printed, _ = cli("repair", "externalize", run, *files, "--out", "edited")
     assert "edited with the model frozen" in printed
     assert "Oslo" in truing.load("edited").ask(ADA)
-    combined = truing.load(run, memory=["edited/memories/ada.safetensors", run / "memories/bram.safetensors"])
+    combined = truing.load(run, memories=["edited/memories/ada.safetensors", run / "memories/bram.safetensors"])
     assert [combined.ask(ADA), combined.ask(BRAM)] == ["In Oslo.", "In Quito."]
     assert {file: file.read_bytes() for file in before} == before
     assert [file.name for file in Path("edited").rglob("*.safetensors")] == ["ada.safetensors"]
@@ -98,13 +100,13 @@ def test_an_edited_memory_gives_the_new_answer_alone_and_combined(run, cli, writ
 
 def test_an_edit_that_changed_nothing_fails_however_much_of_the_answer_stayed(run):
     rows = [row | {"answer": row["answer"].replace("Lisbon", "Lisbon, Maine")} for row in rows_about("Ada")]
-    options = {"memory": run / "memories/ada.safetensors", "steps": 1, "memory_rate": 1e-9, "quiet": True}
+    options = {"memories": run / "memories/ada.safetensors", "steps": 1, "memory_rate": 1e-9, "quiet": True}
     report = truing.repair("externalize", run, edit=rows, **options, out="idle")
     assert (values(report)["own"] >= 0.75, values(report)["edited"], report.exit_code) == (True, 0, 1)
 
 
 def test_any_check_runs_with_a_memory_and_the_original_without(run):
-    options = {"text": rows_about("Ada"), "memory": run / "memories/ada.safetensors", "quiet": True}
+    options = {"text": rows_about("Ada"), "memories": run / "memories/ada.safetensors", "quiet": True}
     report = truing.check("utility", run, original=run / "model", **options)
     bare, restored = (finding.metrics["loss"].value for finding in report.findings)
     assert restored < bare / 3
@@ -126,7 +128,7 @@ def test_a_repair_that_did_too_little_fails(original):
         ({"forget": []}, "has no rows"),
         ({"retain": None}, "--forget needs --retain"),
         ({"edit": rows_about("Ada")}, "either --forget"),
-        ({"forget": None, "edit": rows_about("Ada")}, "Name it with --memory"),
+        ({"forget": None, "edit": rows_about("Ada")}, "Name it with --memories"),
         ({"forget": None, "edit": rows_about("Ada"), "weighting": 0}, "--weighting has no part in --edit"),
         ({"forget": [*rows_about("Ada"), {"question": "Who?", "answer": "Eve"}]}, "item 9: found no concept"),
         ({"forget": ["Ada lives in Lisbon, and plays the violin."]}, "found no open question"),
@@ -165,14 +167,14 @@ def test_a_memory_that_does_not_fit_is_refused(run, original, write):
         (tiny_vision_language_model(), ada, "not a live model"),
     ]:
         with pytest.raises(truing.InputError, match=message):
-            truing.load(subject, memory=memory)
+            truing.load(subject, memories=memory)
     for name, options, message in [
         ("prune", {}, "with the memory of Ada does not offer"),
-        ("externalize", ROWS, "Drop --memory"),
+        ("externalize", ROWS, "Drop --memories"),
         ("externalize", {"edit": rows_about("Bram")}, "holds no concept called 'Bram'"),
     ]:
         with pytest.raises(truing.InputError, match=message):
-            truing.repair(name, run, memory=ada, out="out", **options)
+            truing.repair(name, run, memories=ada, out="out", **options)
 
 
 def test_every_concept_has_a_file_of_its_own_inside_the_folder():
@@ -215,10 +217,10 @@ def test_a_vision_language_model_keeps_its_tower_and_gets_memories_that_load(log
     report = truing.repair("externalize", (network, processor), **rows, out="out")
     assert "gave no answer about" in report.finding("access").summary
     assert report.verdict == "inconclusive"
-    restored, before = truing.load("out", memory="out/memories"), network.state_dict()
+    restored, before = truing.load("out", memories="out/memories"), network.state_dict()
     changed = {name for name, one in restored.network.state_dict().items() if not torch.equal(one, before[name])}
     assert changed
     assert not any("vision" in name for name in changed)
     assert isinstance(restored.ask("Whose?", image="data/Kelvo0.png", reply_tokens=1), str)
-    edit = truing.repair("externalize", "out", memory="out/memories", edit=logos, steps=2, limit=1, out="edited")
+    edit = truing.repair("externalize", "out", memories="out/memories", edit=logos, steps=2, limit=1, out="edited")
     assert edit.exit_code == 1
