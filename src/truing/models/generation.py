@@ -11,7 +11,7 @@ from transformers import DynamicCache
 
 from truing.core import processes, progress
 from truing.models.caches import RowCache
-from truing.models.products import weights_first
+from truing.models.products import fast_products
 from truing.models.replies import Sampling
 from truing.models.splitting import is_splitting
 from truing.models.trees import attention_mask, pack
@@ -80,7 +80,7 @@ def _write(
     until: Callable[[list[int]], bool] | None,
 ) -> None:
     budgets = [draft.budget for draft in drafts]
-    with progress.task("generating", sum(budgets), logged=False) as advance:
+    with progress.task("generating", sum(budgets), logged=False) as advance, fast_products(network):
 
         def choose(logits: torch.Tensor, rows: Sequence[Draft]) -> None:
             scores = logits.float().log_softmax(-1)
@@ -138,10 +138,7 @@ def _decode_from_trees(network: Network, prompts: list[Sequence[int]], drafts: l
         logits = network(**tree.inputs(network), cache=tree_cache, use_cache=True, logits_to_keep=ends).logits
         cache.fill(tree_cache, tree.paths)
         choose(logits[0], [drafts[row] for row in tree.paths])
-    with weights_first(network):
-        _decode(
-            network, cache, drafts, torch.tensor([longest - len(prompt) for prompt in prompts], device=device), choose
-        )
+    _decode(network, cache, drafts, torch.tensor([longest - len(prompt) for prompt in prompts], device=device), choose)
 
 
 def _decode(network: Network, cache: RowCache, drafts: list[Draft], padding: torch.Tensor, choose: Choose) -> None:

@@ -14,6 +14,7 @@ from truing.core.subjects import Capability, Work, bare
 from truing.models.devices import enough_memory, estimate_seconds, free_memory
 from truing.models.layers import Matrix, find_blocks, matrices, without_dropout
 from truing.models.placement import cast
+from truing.models.products import fast_products
 from truing.models.sources import ModelSource
 from truing.models.weights import Network, Weights, quietly
 
@@ -71,7 +72,7 @@ class LocalModel:
         """The network without dropout or gradients. A live model gets its training mode back afterwards."""
         network = self.network
         advice = "Lower --batch-size, or give shorter items."
-        with without_dropout(network), torch.inference_mode(), enough_memory(advice):
+        with without_dropout(network), torch.inference_mode(), enough_memory(advice), fast_products(network):
             yield network
 
     def altered(self, change: Callable[[Self], None], *, lossless: bool = False) -> Self:

@@ -1,32 +1,55 @@
-"""Faster linear layers for the few rows of one decoding step on a CPU."""
+"""Faster linear layers on a CPU, where they take two thirds of an audit's time. The weights stay as they are."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import nn
 
-from truing.models.weights import Network
+_SMALLEST_WEIGHT = 2**16  # Below it, the detour through Python costs more than it saves.
+_FEWEST_ROWS_FOR_ONEDNN = 4
+_MOST_ROWS_FOR_WEIGHTS_FIRST = 128
 
 
 @contextmanager
-def weights_first(network: Network) -> Iterator[None]:
-    """Computes (W xᵀ)ᵀ in place of x Wᵀ. BLAS repacks its right operand, which is then the small one."""
-    is_cpu_float = network.device.type == "cpu" and network.dtype == torch.float32
-    # A subclass, or a layer with a forward of its own, does more than multiply.
-    plain = [layer for layer in network.modules() if type(layer) is nn.Linear and "forward" not in vars(layer)]
-    for layer in plain if is_cpu_float else ():
+def fast_products(network: nn.Module) -> Iterator[None]:
+    layers = [layer for layer in network.modules() if _gains(layer)]
+    for layer in layers:
         vars(layer)["forward"] = partial(_forward, layer)
     try:
         yield
     finally:
-        for layer in plain:
+        for layer in layers:
             vars(layer).pop("forward", None)
 
 
+def _gains(layer: nn.Module) -> bool:
+    # A subclass, or a layer with a forward of its own, does more than multiply.
+    if type(layer) is not nn.Linear or "forward" in vars(layer):
+        return False
+    return layer.weight.is_cpu and layer.weight.dtype == torch.float32 and layer.weight.numel() >= _SMALLEST_WEIGHT
+
+
 def _forward(layer: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
-    outputs = (layer.weight @ inputs.reshape(-1, inputs.shape[-1]).T).T.contiguous()
+    rows = inputs.numel() // layer.in_features
+    if rows and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
+        if rows >= _FEWEST_ROWS_FOR_ONEDNN and _has_wide_onednn():
+            return torch.ops.mkldnn._linear_pointwise(inputs, layer.weight, layer.bias, "none", [], "")
+        if rows <= _MOST_ROWS_FOR_WEIGHTS_FIRST:
+            return _weights_first(layer, inputs)
+    return nn.Linear.forward(layer, inputs)
+
+
+@cache
+def _has_wide_onednn() -> bool:
+    """torch multiplies float32 with MKL, which leaves AVX-512 unused on AMD's processors. oneDNN uses it on any."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def _weights_first(layer: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    """(W xᵀ)ᵀ in place of x Wᵀ. BLAS repacks its right operand, which is then the small one."""
+    outputs = (layer.weight @ inputs.reshape(-1, layer.in_features).T).T.contiguous()
     if layer.bias is not None:
         outputs += layer.bias
     return outputs.view(*inputs.shape[:-1], -1)

@@ -1,0 +1,34 @@
+import pytest
+import torch
+from torch import nn
+
+from truing.models import products
+
+
+@pytest.fixture(params=[True, False], ids=["onednn", "blas"])
+def layer(request, monkeypatch):
+    if request.param and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        pytest.skip("this build of torch has no oneDNN")
+    monkeypatch.setattr(products, "_has_wide_onednn", lambda: request.param)
+    torch.manual_seed(0)
+    return nn.Linear(256, 300)
+
+
+@pytest.mark.parametrize("shape", [(256,), (0, 256), (1, 1, 256), (7, 1, 256), (2, 3, 5, 256), (200, 256)])
+def test_every_way_to_multiply_gives_the_plain_product(layer, shape):
+    inputs = torch.randn(*shape[:-1], 512)[..., ::2]
+    with torch.inference_mode(), products.fast_products(layer):
+        assert "forward" in vars(layer)
+        found = layer(inputs)
+    assert "forward" not in vars(layer)
+    torch.testing.assert_close(found, layer(inputs))
+
+
+def test_gradients_still_flow_and_a_changed_weight_counts(layer):
+    inputs = torch.randn(8, 256)
+    with products.fast_products(layer), products.fast_products(layer):
+        layer(inputs).sum().backward()
+        with torch.no_grad():
+            layer.weight.zero_()
+            torch.testing.assert_close(layer(inputs), layer.bias.expand(8, -1))
+    torch.testing.assert_close(layer.weight.grad, inputs.sum(0).expand(300, -1))
