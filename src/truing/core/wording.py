@@ -11,8 +11,8 @@ def number(value: float | None, unit: Unit = "number", *, signed: bool = False) 
         return "n/a"
     sign = "+" if (signed or unit == "share_change") and value else ""
     if unit == "number":
-        return f"{value:{sign},.0f}" if 1000 <= abs(value) < 1e9 else f"{value:{sign}.4g}"
-    return f"{value * 100:{sign}.1f}".removesuffix(".0") + "%"
+        return f"{value:{sign},.0f}" if 1000 <= abs(value) < 1e9 else f"{value:{sign}z.4g}"
+    return f"{value * 100:{sign if round(value * 100, 1) else ''}z.1f}".removesuffix(".0") + "%"
 
 
 def count(amount: int, noun: str, plural: str | None = None) -> str:
