@@ -8,7 +8,7 @@ import pytest
 import truing
 from truing.catalog import registry
 from truing.core.subjects import Work
-from truing.plugins import Artefact, Repair
+from truing.plugins import Artefact, Repair, SubjectKind
 from truing.testing import ScriptedModel
 from truing.training.finetune import FinetuneStep
 from truing.training.settings import Finetune
@@ -96,3 +96,19 @@ def test_verification_passes_a_repair_that_keeps_its_claim_and_fails_one_that_do
     assert broken.exit_code == 1
     assert says.lower() in broken.finding("utility").summary.lower()
     assert Path("broken/model/config.json").exists()
+
+
+def test_a_plug_ins_kind_of_subject_is_asked_before_ours(write):
+    class Ledgers(SubjectKind):
+        """A CSV file of accounts."""
+
+        name = "ledger"
+        implementation = staticmethod(lambda settings, path: ScriptedModel(str, name="a ledger"))
+
+        @classmethod
+        def recognises(cls, target):
+            return str(target).endswith(".ledger.csv")
+
+    registry().add(Ledgers)
+    assert truing.load(write("a.ledger.csv", "x,y\n1,2\n")).name == "a ledger"
+    assert truing.load(write("a.csv", "x,y\n1,2\n")).kind == "table"

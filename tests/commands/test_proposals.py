@@ -8,6 +8,7 @@ from markdown_it import MarkdownIt
 import truing
 from truing.catalog import registry
 from truing.cli.app import build_app
+from truing.commands.invocation import Invocation
 from truing.commands.proposals import with_proposals
 from truing.compression.settings import Drift, Wanda
 from truing.core.components import Check, Repair
@@ -41,7 +42,7 @@ def test_a_repair_that_leaves_the_steps_out_gets_only_those_of_their_options_tha
     request = Request("check", truing.load(saved()), [CheckRequest(Drift())], steps=steps)
     failed = Finding(check="drift", after="wanda-50", verdict="fail", summary="")
     report = Report(verdict="fail", command="check", subject={}, findings=[failed])
-    words = words_of(with_proposals(report, request, {"subject": "model"}).findings[0])
+    words = words_of(with_proposals(report, request, Invocation("check", saved(), {})).findings[0])
     assert ("--calibration" in words, "--finetune-steps" in words) == (True, False)
 
 

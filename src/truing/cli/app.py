@@ -1,6 +1,5 @@
 """The commands. Those for checks and repairs, with all their flags, come from the registry."""
 
-import copy
 import json
 import pkgutil
 import sys
@@ -10,29 +9,25 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter
-from pydantic.fields import FieldInfo
 from rich.console import Console
 
 import truing
 from truing import commands
 from truing.catalog import registry
-from truing.cli.flags import with_flags
+from truing.cli.flags import flag_groups, with_flags
 from truing.commands.options import (
     AuditOptions,
     CheckOptions,
     RepairOptions,
-    fields_of,
-    helper_fields,
     usual_checks,
     verifying_checks,
 )
 from truing.commands.schemas import config_schema, report_schema
-from truing.core.components import Check, Repair, Step, SubjectKind
+from truing.core.components import Check, Repair
 from truing.core.errors import InputError
 from truing.core.files import write_text
 from truing.core.findings import Report
-from truing.core.settings import Settings, Trait
-from truing.core.subjects import Capability
+from truing.core.settings import Settings
 from truing.report import terminal
 
 _EXIT_CODES = "Exit codes: 0 nothing failed, 1 a finding failed, 2 bad input or an error, 3 something inconclusive."
@@ -139,40 +134,13 @@ def _deliver(text: str, out: Path | None) -> None:
         write_text(out, text)
 
 
-def _running(start: Callable[..., Report], shape: type[Settings], methods: list[Any]) -> Callable[..., int]:
+def _running(start: Callable[..., Report], run_options: type[Settings], methods: list[Any]) -> Callable[..., int]:
     def action(subject: str, **options: Any) -> int:
         finished = start(subject, **options)
         terminal.print_report(finished, _console())
         return finished.exit_code
 
-    deciding = methods if shape is AuditOptions else methods[:1]
-    known = registry().all(SubjectKind).values()
-    kinds = [kind for kind in known if any(one.fits(kind.offers) for one in deciding)]
-    steps = [step for step in registry().all(Step).values() if any(kind.offers >= step.needs for kind in kinds)]
-    # A config can add any check to an audit, but cannot name its helper models.
-    helpers = helper_fields(registry().all(Check).values() if shape is AuditOptions else methods)
-    helping = [kind for kind in known if helpers and Capability.GENERATE in kind.offers]
-    groups = {
-        "Method": (_with_every_meaning(methods) if shape is AuditOptions else fields_of(methods)) | helpers,
-        "Run": fields_of([shape]),
-        "Shipping steps": fields_of(steps),
-        "Subject": fields_of(kinds),
-        "Subject's helpers": {
-            name: field for name, field in fields_of(helping).items() if Trait.OF_SUBJECT not in field.metadata
-        },
-    }
-    return with_flags(action, groups, getattr(methods[0], "sets_itself", ()))
-
-
-def _with_every_meaning(checks: list[type[Check]]) -> dict[str, FieldInfo]:
-    """The checks of an audit are for different subjects, so one name may mean something else to each."""
-    fields = fields_of(checks)
-    for name, field in fields.items():
-        owners = {check.model_fields[name].description: check for check in checks[::-1] if name in check.model_fields}
-        if len(owners) > 1:
-            fields[name] = copy.copy(field)
-            fields[name].description = " ".join(f"[{check.name}] {text}" for text, check in reversed(owners.items()))
-    return fields
+    return with_flags(action, flag_groups(run_options, methods), getattr(methods[0], "sets_itself", ()))
 
 
 def _refusing(role: type[Check] | type[Repair]) -> Callable[..., None]:

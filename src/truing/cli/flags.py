@@ -1,11 +1,18 @@
 """Turns settings into a command's flags. Values stay text here; the settings validate them, as they do for Python."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from cyclopts import Parameter
 from pydantic.fields import FieldInfo
+
+from truing.catalog import registry
+from truing.commands.options import AuditOptions, fields_of, helper_fields
+from truing.core.components import Check, Step, SubjectKind
+from truing.core.settings import Settings, Trait
+from truing.core.subjects import Capability
 
 _SUBJECT = Annotated[
     str,
@@ -14,6 +21,24 @@ _SUBJECT = Annotated[
         ".npz), a graph (.npz, tables of nodes and edges, or OGB folder), or a repair's folder."
     ),
 ]
+
+
+def flag_groups(run_options: type[Settings], methods: list[Any]) -> dict[str, Mapping[str, FieldInfo]]:
+    """The options of a command, under the headings of its help. The first method is the one that the user named."""
+    is_audit = run_options is AuditOptions
+    known = registry().all(SubjectKind).values()
+    kinds = [kind for kind in known if any(one.fits(kind.offers) for one in (methods if is_audit else methods[:1]))]
+    steps = [step for step in registry().all(Step).values() if any(kind.offers >= step.needs for kind in kinds)]
+    # A config can add any check to an audit, but cannot name its helper models.
+    helpers = helper_fields(registry().all(Check).values() if is_audit else methods)
+    of_helpers = fields_of(kind for kind in known if helpers and Capability.GENERATE in kind.offers)
+    return {
+        "Method": (_with_every_meaning(methods) if is_audit else fields_of(methods)) | helpers,
+        "Run": fields_of([run_options]),
+        "Shipping steps": fields_of(steps),
+        "Subject": fields_of(kinds),
+        "Subject's helpers": {name: one for name, one in of_helpers.items() if Trait.OF_SUBJECT not in one.metadata},
+    }
 
 
 def with_flags(
@@ -36,6 +61,17 @@ def with_flags(
     command.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
     command.__annotations__ = {name: parameter.annotation for name, parameter in parameters.items()}
     return command
+
+
+def _with_every_meaning(checks: list[type[Check]]) -> dict[str, FieldInfo]:
+    """The checks of an audit are for different subjects, so one name may mean something else to each."""
+    fields = fields_of(checks)
+    for name, field in fields.items():
+        owners = {check.model_fields[name].description: check for check in checks[::-1] if name in check.model_fields}
+        if len(owners) > 1:
+            fields[name] = copy.copy(field)
+            fields[name].description = " ".join(f"[{check.name}] {text}" for text, check in reversed(owners.items()))
+    return fields
 
 
 def _flag(fields: list[FieldInfo], group: str) -> Any:

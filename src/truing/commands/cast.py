@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from truing.catalog import registry
-from truing.commands.loading import beside, kind_of, open_subject
+from truing.commands.loading import Target
 from truing.commands.options import refuse_unused
 from truing.core import processes, progress
 from truing.core.components import SubjectKind
@@ -20,17 +20,17 @@ if TYPE_CHECKING:
 
 
 class Cast:
-    def __init__(self, target: Any, options: Mapping[str, Any]) -> None:
+    def __init__(self, target: Target, options: Mapping[str, Any]) -> None:
         self.kinds: list[type[SubjectKind]] = []
         self.ledger = Ledger()
         self._metered: list[Metered] = []
         private = {name for kind in registry().all(SubjectKind).values() for name in kind.having(Trait.OF_SUBJECT)}
         self._shared = {name: value for name, value in options.items() if name not in private}
-        refuse_unused({name: options[name] for name in options if name in private}, filter(None, [kind_of(target)]))
+        refuse_unused({name: options[name] for name in options if name in private}, target.kinds)
         self.subject = self._open(target, options)
 
-    def other(self, target: Any) -> Subject:
-        return self._open(beside(self.subject, target), self._shared)
+    def other(self, given: Any) -> Subject:
+        return self._open(Target.beside(self.subject, given), self._shared)
 
     @contextmanager
     def calling(self, plan: "Plan", folder: RunFolder) -> Iterator[None]:
@@ -56,9 +56,9 @@ class Cast:
             for model in self._metered:
                 model.release()
 
-    def _open(self, target: Any, options: Mapping[str, Any]) -> Subject:
-        self.kinds += filter(None, [kind_of(target)])
-        opened = open_subject(target, options)
+    def _open(self, target: Target, options: Mapping[str, Any]) -> Subject:
+        self.kinds += target.kinds
+        opened = target.open(options)
         if isinstance(opened, Metered):
             self._metered.append(opened := opened.joined(self.ledger))
         return opened

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from truing.catalog import registry
 from truing.commands.options import own, refuse_unused
@@ -15,64 +15,59 @@ from truing.core.subjects import Subject
 from truing.core.wording import flag
 
 
-@dataclass(frozen=True)
-class _Taken:
-    """A target whose kind has been settled by the check that the user named."""
-
-    kind: type[SubjectKind]
-    target: Any
-
-
 def load(subject: Any, **options: Any) -> Any:
     """Opens a subject, or the artefact in a repair's folder. Weights load when they are first used."""
-    target = resolve(paired(subject, options))
-    kind = kind_of(target)
-    refuse_unused(options, [kind] if kind else [])
-    refuse_reopening(target, options)
-    return open_subject(target, options)
+    target = Target.taken_from(subject, options)
+    refuse_unused(options, target.kinds)
+    target.refuse_reopening(options)
+    return target.open(options)
 
 
-def refuse_reopening(target: Any, options: Mapping[str, Any]) -> None:
-    kind = kind_of(target)
-    if kind and isinstance(target, Subject) and (late := list(own(kind, options))):
-        raise InputError(f"{target.name} is already open, so {late[0]} comes too late. Give it to truing.load.")
+@dataclass(frozen=True)
+class Target:
+    """Something to open, and the kind that opens it. That is None for an open subject of no registered kind."""
+
+    given: Any
+    kind: type[SubjectKind] | None
+
+    @classmethod
+    def taken_from(cls, subject: Any, options: dict[str, Any], checks: Collection[str] = ()) -> Self:
+        """The subject of a command. An option that is part of it, such as `tokenizer`, is taken out of `options`."""
+        given = resolve(_paired(subject, options))
+        return cls(given, _kind_meant_by(checks, given) or kind_of(given))
+
+    @classmethod
+    def beside(cls, subject: Subject, other: Any) -> Self:
+        """A second model of a run. The subject may supply what it lacks, as a module does for a state dict."""
+        given = resolve(other)
+        if hasattr(given, "completed_by"):  # An artefact that goes with a model, such as a filter.
+            given = given.completed_by(subject)
+        elif hasattr(subject, "completing"):
+            given = subject.completing(given)
+        return cls(given, kind_of(given))
+
+    @property
+    def kinds(self) -> list[type[SubjectKind]]:
+        return [self.kind] if self.kind else []
+
+    def refuse_reopening(self, options: Mapping[str, Any]) -> None:
+        if self.kind and isinstance(self.given, Subject) and (late := list(own(self.kind, options))):
+            raise InputError(f"{self.given.name} is already open, so {late[0]} comes too late. Give it to truing.load.")
+
+    def open(self, options: Mapping[str, Any]) -> Subject:
+        if self.kind is None or isinstance(self.given, Subject):
+            return self.given
+        return self.kind.parse(own(self.kind, options)).build(self.given)
 
 
-def paired(subject: Any, options: dict[str, Any]) -> Any:
-    """Takes an option that completes the subject out of the options, and pairs the two."""
-    for kind in registry().all(SubjectKind).values():
-        if kind.second_half and (half := options.pop(kind.second_half, None)) is not None:
-            if not kind.recognises((subject, half)):
-                meaning = kind.model_fields[kind.second_half].description
-                raise InputError(f"{flag(kind.second_half)} does not go with this subject. {meaning}")
-            return subject, half
-    return _with_tokenizer(subject, options)
-
-
-def _with_tokenizer(subject: Any, options: dict[str, Any]) -> Any:
-    """Takes `tokenizer=` out of the options, and pairs it with the live model that it belongs to."""
-    tokenizer = options.pop("tokenizer", None)
-    if tokenizer is None:
-        return subject
-    if isinstance(subject, str | os.PathLike | tuple):
-        raise InputError("tokenizer= goes with a live model only. A saved model uses the tokenizer saved with it.")
-    if is_bare_model(options.get("original")):
-        options["original"] = (options["original"], tokenizer)
-    return subject, tokenizer
-
-
-def is_bare_model(target: Any) -> bool:
-    return hasattr(target, "get_input_embeddings")
-
-
-def resolve(target: Any) -> Any:
+def resolve(given: Any) -> Any:
     """A repair's folder stands for its artefact."""
-    if not isinstance(target, str | os.PathLike):
-        return target
-    folder = RunFolder(user_path(target))
+    if not isinstance(given, str | os.PathLike):
+        return given
+    folder = RunFolder(user_path(given))
     if not os.path.isfile(folder.path / RECIPE):  # noqa: PTH113 - `Path.is_file` raises on a name that is too long.
         folder.refuse_if_unfinished()
-        return target
+        return given
     artefact, path = folder.artefact()
     if artefact.loader not in registry().all(Loader):
         raise InputError(
@@ -84,37 +79,37 @@ def resolve(target: Any) -> Any:
     return loader().build(path)
 
 
-def meant_for(checks: Collection[str], target: Any) -> Any:
-    """One table can be a chat log, candidate replies or plain rows. A check that is named says which is meant."""
-    for kind in registry().all(SubjectKind).values() if not isinstance(target, Subject) else ():
-        if set(checks) & set(kind.usual_checks) and kind.takes_on_request(target):
-            return _Taken(kind, target)
-    return target
-
-
-def kind_of(target: Any) -> type[SubjectKind] | None:
-    """None for a subject that is already open and of no registered kind."""
-    if isinstance(target, _Taken):
-        return target.kind
-    kinds = sorted(registry().all(SubjectKind).values(), key=lambda kind: kind.is_fallback)
-    kind = next((kind for kind in kinds if kind.recognises(target)), None)
-    if kind is None and not isinstance(target, Subject):
+def kind_of(given: Any) -> type[SubjectKind] | None:
+    """A plug-in's kind is asked before ours, or it could never have a file that ours would take, such as any CSV."""
+    known = registry().all(SubjectKind).values()
+    kinds = sorted(known, key=lambda kind: (kind.is_fallback, kind.__module__.startswith("truing.")))
+    kind = next((kind for kind in kinds if kind.recognises(given)), None)
+    if kind is None and not isinstance(given, Subject):
         forms = " ".join(kind.purpose() for kind in kinds)
-        raise InputError(f"A {type(target).__name__} is no subject that truing knows. It takes: {forms}")
+        raise InputError(f"A {type(given).__name__} is no subject that truing knows. It takes: {forms}")
     return kind
 
 
-def open_subject(target: Any, options: Mapping[str, Any]) -> Subject:
-    kind = kind_of(target)
-    if kind is None or isinstance(target, Subject):
-        return target
-    return kind.parse(own(kind, options)).build(target.target if isinstance(target, _Taken) else target)
+def _kind_meant_by(checks: Collection[str], given: Any) -> type[SubjectKind] | None:
+    """One table can be a chat log, candidate replies or plain rows. A check that is named says which is meant."""
+    if isinstance(given, Subject):
+        return None
+    kinds = (kind for kind in registry().all(SubjectKind).values() if set(checks) & set(kind.usual_checks))
+    return next((kind for kind in kinds if kind.takes_on_request(given)), None)
 
 
-def beside(subject: Subject, target: Any) -> Any:
-    """What to open as a second subject. The first may supply what it lacks, as a module does for a state dict."""
-    target = resolve(target)
-    if completed_by := getattr(target, "completed_by", None):  # An artefact that goes with a model, such as a filter.
-        return completed_by(subject)
-    completing = getattr(subject, "completing", None)
-    return completing(target) if completing else target
+def _paired(subject: Any, options: dict[str, Any]) -> Any:
+    for kind in registry().all(SubjectKind).values():
+        if kind.second_half and (half := options.pop(kind.second_half, None)) is not None:
+            if not kind.recognises((subject, half)):
+                meaning = kind.model_fields[kind.second_half].description
+                raise InputError(f"{flag(kind.second_half)} does not go with this subject. {meaning}")
+            return subject, half
+    # The tokenizer is no option of any kind, since it has no flag.
+    if (tokenizer := options.pop("tokenizer", None)) is None:
+        return subject
+    if isinstance(subject, str | os.PathLike | tuple):
+        raise InputError("tokenizer= goes with a live model only. A saved model uses the tokenizer saved with it.")
+    if hasattr(options.get("original"), "get_input_embeddings"):
+        options["original"] = (options["original"], tokenizer)
+    return subject, tokenizer

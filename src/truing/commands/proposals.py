@@ -1,11 +1,14 @@
 """The repair command that fits a failed finding, with the options that the run was given."""
 
+import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from truing.catalog import registry
+from truing.commands.invocation import Invocation
+from truing.commands.loading import kind_of
 from truing.commands.options import fields_of, own, surroundings, verifying_checks
 from truing.core.components import Check, Repair
 from truing.core.escaping import on_one_line
@@ -19,10 +22,10 @@ if TYPE_CHECKING:
 _OF_ANY_RUN = ("config", "seed")
 
 
-def with_proposals(report: Report, request: "Request", given: Mapping[str, Any]) -> Report:
-    """`given` holds the options that belong to no check or step, such as the device, and under `subject` its name."""
+def with_proposals(report: Report, request: "Request", asked: Invocation) -> Report:
     if request.repair:
         return report
+    given = _of_the_subject(asked)
     checks = {one.settings.name: one.settings for one in request.checks}
     findings = [
         found.model_copy(update={"repair": _command(found, checks[found.check], request, given)})
@@ -31,6 +34,19 @@ def with_proposals(report: Report, request: "Request", given: Mapping[str, Any])
         for found in report.findings
     ]
     return report.model_copy(update={"findings": findings})
+
+
+def _of_the_subject(asked: Invocation) -> dict[str, Any]:
+    """How a later command names the model to repair, which is the original if there is one, and opens it likewise."""
+    named = asked.subject if asked.original is None else asked.original
+    is_path = isinstance(named, str | os.PathLike)
+    names = list(_OF_ANY_RUN)
+    if asked.original is None:
+        names += fields_of(asked.target.kinds)
+    elif is_path and (kind := kind_of(named)):
+        names += [name for name in kind.model_fields if name not in kind.having(Trait.OF_SUBJECT)]
+    options = {name: asked.given[name] for name in names if name in asked.given}
+    return {"subject": os.fspath(named) if is_path else "SUBJECT"} | options
 
 
 def _command(finding: Finding, check: Check, request: "Request", given: Mapping[str, Any]) -> str | None:

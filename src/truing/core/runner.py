@@ -2,7 +2,7 @@
 
 import platform
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -72,7 +72,7 @@ class Runner:
             for note in notes:
                 plan.scope.note(note)
 
-    def report(self, also_applies: Mapping[str, str]) -> Report:
+    def report(self) -> Report:
         """Judges what has been measured. One process does this."""
         plan, request = self._plan, self._plan.request
         findings = [finding for check, exam in plan.examinations for finding in self._judge(check, exam)]
@@ -85,7 +85,6 @@ class Runner:
             artefact=self._artefact,
             findings=findings + plan.skipped,
             notes=[*plan.scope.notes, *(request.baseline.left_out(findings) if request.baseline else ())],
-            also_applies=dict(also_applies),
             settings=plan.settings("stored"),
             inputs=plan.scope.inputs,
             versions=_versions(),
@@ -220,7 +219,7 @@ class Runner:
 
 
 def _carry_out(method: Check | Repair, work: Callable[[], object]) -> None:
-    def done() -> None:
+    def done() -> None:  # Drops the result, which `once` would send to the other processes as JSON.
         work()
 
     if method.in_all_processes:
