@@ -84,16 +84,17 @@ def scored_logits(network: nn.Module, batch: Sequence[Tokens]) -> torch.Tensor:
     """The logits that predict each scored token of a padded batch, in order. They carry gradients."""
     device, parts = next(network.parameters()).device, [_read_part(sequence) for sequence in batch]
     width = max(map(len, parts))
-    # Padding on the right needs no mask: no real token can see it.
     ids = torch.tensor([part + (0,) * (width - len(part)) for part in parts], device=device)
     predicting = torch.zeros(ids.shape, dtype=torch.bool)
     for row, sequence in enumerate(batch):
         predicting[row, [position - 1 for position in sequence.scored]] = True
     predicting = predicting.to(device)
+    # No real token can see padding on the right. The mask only keeps transformers from warning about it.
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
     is_built_in = type(network).__module__.startswith("transformers.")  # A model's own code may not take a mask here.
     if is_built_in and "logits_to_keep" in inspect.signature(network.forward).parameters:
-        return network(input_ids=ids, use_cache=False, logits_to_keep=predicting).logits
-    return network(input_ids=ids, use_cache=False).logits[predicting]
+        return network(**inputs, logits_to_keep=predicting).logits
+    return network(**inputs).logits[predicting]
 
 
 def shared_logits(network: Network, batch: Sequence[Tokens]) -> torch.Tensor:

@@ -116,7 +116,7 @@ def _honours_trees(network: Network) -> bool:
     words = [token % config.vocab_size for token in range(11, 28)]
     (tree,) = pack([words[:14], [*words[:2], *words[14:]]], network.device)
     alone = torch.tensor([[tree.tokens[node] for node in tree.paths[1]]], device=network.device)
-    expected = network(input_ids=alone, use_cache=False).logits[0].float()
+    expected = network(input_ids=alone, attention_mask=torch.ones_like(alone), use_cache=False).logits[0].float()
     try:
         found = network(**tree.inputs(network), use_cache=False).logits[0, tree.paths[1]].float()
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError):
