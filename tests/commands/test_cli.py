@@ -129,3 +129,10 @@ def test_list_shows_the_registry(cli):
 def test_the_help_of_an_audit_gives_each_meaning_of_a_flag(cli):
     words = cli("audit", "--help")[1].split()
     assert {"[policy]", "[image-policy]", "[quantile-fairness]", "MO-Gymnasium"} <= {word.strip("(") for word in words}
+
+
+def test_help_opens_with_the_run_and_has_a_heading_for_each_method(cli):
+    text = cli("audit", "--help")[1]
+    order = ["--after", "The check utility", "--window N", "--policy PATH", "The check batching", "--memory VALUE"]
+    assert sorted(order, key=text.index) == order
+    assert text.index("--device ") > text.index("Opening the subject")

@@ -3,22 +3,26 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any, Literal, get_args, get_origin
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from cyclopts import Parameter
+from cyclopts import Group, Parameter
+from pydantic import BeforeValidator
 from pydantic.fields import FieldInfo
 
 from truing.catalog import registry
 from truing.commands.options import AuditOptions, fields_of, helper_fields
 from truing.core.components import Check, Step, SubjectKind
-from truing.core.settings import Settings, Trait
+from truing.core.settings import Settings, Source, Trait
 from truing.core.subjects import Capability
 
 _SUBJECT = Annotated[
     str,
     Parameter(
+        group=Group("Subject", sort_key=-1),
         help="A model (hub id, folder or GGUF file), an endpoint's URL, a table, an environment (MO-Gymnasium id or "
-        ".npz), a graph (.npz, tables of nodes and edges, or OGB folder), or a repair's folder."
+        ".npz), a graph (.npz, tables of nodes and edges, or OGB folder), or a repair's folder.",
     ),
 ]
 
@@ -32,12 +36,17 @@ def flag_groups(run_options: type[Settings], methods: list[Any]) -> dict[str, Ma
     # A config can add any check to an audit, but cannot name its helper models.
     helpers = helper_fields(registry().all(Check).values() if is_audit else methods)
     of_helpers = fields_of(kind for kind in known if helpers and Capability.GENERATE in kind.offers)
+    of_methods = fields_of(methods)
+    if is_audit:  # Or --device would stand under the one check that has its own.
+        of_kinds = {name for kind in kinds for name in kind.having(Trait.INCIDENTAL)}
+        of_methods = {name: one for name, one in _with_every_meaning(methods).items() if name not in of_kinds}
     return {
-        "Method": (_with_every_meaning(methods) if is_audit else fields_of(methods)) | helpers,
         "Run": fields_of([run_options]),
+        **_by_method(methods, of_methods),
+        "Helpers of other checks": {name: one for name, one in helpers.items() if name not in of_methods},
         "Shipping steps": fields_of(steps),
-        "Subject": fields_of(kinds),
-        "Subject's helpers": {name: one for name, one in of_helpers.items() if Trait.OF_SUBJECT not in one.metadata},
+        "Opening the subject": fields_of(kinds),
+        "Helper models": {name: one for name, one in of_helpers.items() if Trait.OF_SUBJECT not in one.metadata},
     }
 
 
@@ -50,7 +59,8 @@ def with_flags(
         return action(subject, **options)
 
     parameters = {"subject": inspect.Parameter("subject", inspect.Parameter.POSITIONAL_ONLY, annotation=_SUBJECT)}
-    for group, fields in groups.items():
+    for place, (heading, fields) in enumerate(groups.items()):
+        group = Group(heading, sort_key=place)
         for name in fields:
             annotation = _flag([other[name] for other in groups.values() if name in other], group)
             parameters.setdefault(
@@ -61,6 +71,15 @@ def with_flags(
     command.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
     command.__annotations__ = {name: parameter.annotation for name, parameter in parameters.items()}
     return command
+
+
+def _by_method(methods: list[Any], fields: dict[str, FieldInfo]) -> dict[str, Mapping[str, FieldInfo]]:
+    """An option that several methods have stands under the first."""
+    left = dict(fields)
+    return {
+        f"The {method.role} {method.name}": {name: left.pop(name) for name in method.model_fields if name in left}
+        for method in methods
+    }
 
 
 def _with_every_meaning(checks: list[type[Check]]) -> dict[str, FieldInfo]:
@@ -74,7 +93,7 @@ def _with_every_meaning(checks: list[type[Check]]) -> dict[str, FieldInfo]:
     return fields
 
 
-def _flag(fields: list[FieldInfo], group: str) -> Any:
+def _flag(fields: list[FieldInfo], group: Group) -> Any:
     """One flag may serve several fields."""
     field = fields[0]
     text, *others = dict.fromkeys((one.description or "").replace("\n", " ") for one in fields)
@@ -89,4 +108,21 @@ def _flag(fields: list[FieldInfo], group: str) -> Any:
         text += f" Default: {shown}."
     shape = bool if is_switch else list[str] if any(get_origin(one.annotation) is tuple for one in fields) else str
     negative = None if is_switch and field.default else ()
-    return Annotated[shape | None, Parameter(help=text, group=group, negative=negative, show_default=False)]
+    shown_as = Parameter(help=text, group=group, negative=negative, show_default=False, metavar=_metavar(field))
+    return Annotated[shape | None, shown_as]
+
+
+def _metavar(field: FieldInfo) -> str:
+    """Every value arrives as text, so its own type must say what is meant."""
+    if all(mark in field.metadata for mark in get_args(Source)[1:]):
+        return "PATH"
+    types = _plain_types(field.annotation) - {NoneType}
+    return "N" if types == {int} else "X" if types == {float} else "PATH" if types == {Path} else "VALUE"
+
+
+def _plain_types(annotation: Any) -> set[Any]:
+    origin, parts = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        is_converted = any(isinstance(mark, BeforeValidator) for mark in parts)  # As 8GB is to a number of bytes.
+        return {str} if is_converted else _plain_types(parts[0])
+    return set().union(*map(_plain_types, parts)) if origin in (Union, UnionType) else {annotation}

@@ -11,6 +11,7 @@ from truing.catalog import registry
 from truing.core.components import Check, Repair, Step, SubjectKind
 from truing.core.errors import Problems, suggest
 from truing.core.settings import Settings, Source, Trait
+from truing.core.subjects import Capability
 from truing.core.wording import flag
 
 
@@ -60,7 +61,9 @@ def verifying_checks(repair: type[Repair]) -> list[type[Check]]:
 
 
 def usual_checks() -> list[type[Check]]:
-    names = (name for kind in registry().all(SubjectKind).values() for name in kind.usual_checks)
+    """Those of chat models come first."""
+    kinds = sorted(registry().all(SubjectKind).values(), key=lambda kind: Capability.GENERATE not in kind.offers)
+    names = (name for kind in kinds for name in kind.usual_checks)
     return [registry().get(Check, name) for name in dict.fromkeys(names)]
 
 
