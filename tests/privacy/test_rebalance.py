@@ -16,7 +16,7 @@ from truing import InputError
 from truing.cli import run
 from truing.core import runs
 from truing.data.tables import read_table, write_table
-from truing.privacy.rebalancing import release, synthesis, weights
+from truing.privacy.rebalancing import artefact, release, synthesis, weights
 from truing.privacy.rebalancing.classifier import class_probabilities
 from truing.privacy.rebalancing.split import split_table
 
@@ -136,7 +136,7 @@ def test_held_out_rows_and_a_persons_surplus_never_reach_the_synthesiser(tmp_pat
 
 @pytest.mark.parametrize(
     ("owner", "step"),
-    [(release, "write_table"), (runs, "sync"), (release, "read_table"), (runs.RunFolder, "save_report")],
+    [(release, "write_table"), (runs, "sync"), (artefact, "read_table"), (runs.RunFolder, "save_report")],
 )
 def test_a_killed_run_continues_with_the_rows_that_it_drew(tmp_path, monkeypatch, owner, step):
     draws, real_one = [], synthesis.synthesize

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from truing import InputError
 from truing.data.tables import Table, read_table
+from truing.privacy.rebalancing.artefact import ClassWeights, saved_weights
 from truing.privacy.rebalancing.bounds import read_bounds
 from truing.privacy.rebalancing.budget import drawn_once
 from truing.privacy.rebalancing.domains import Categories, Range
@@ -19,7 +20,6 @@ from truing.privacy.rebalancing.settings import WeightsFile
 from truing.privacy.rebalancing.split import split_table
 from truing.privacy.rebalancing.synthesis import synthesize
 from truing.privacy.rebalancing.template import draft_bounds
-from truing.privacy.rebalancing.weights import ClassWeights, saved_weights
 
 SIZE = 4000
 

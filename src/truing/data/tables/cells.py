@@ -42,6 +42,13 @@ def as_text(cells: pd.Series) -> pd.Series:
     return text if is_ascii.all() else text.where(is_ascii, text[~is_ascii].str.normalize("NFC"))
 
 
+def as_numbers(cells: pd.Series) -> pd.Series:
+    """Dates count in days since 1970."""
+    if cells.dtype.kind == "M":
+        return (cells - pd.Timestamp(0)) / pd.Timedelta(days=1)
+    return pd.to_numeric(cells, errors="coerce").astype(float)
+
+
 def is_gap(text: pd.Series) -> pd.Series:
     """Which cells of a column of numbers or dates stand for a missing value."""
     return text.str.lower().isin(_ABSENT_AMONG_NUMBERS)

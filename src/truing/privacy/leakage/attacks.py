@@ -20,7 +20,8 @@ _SHARE_OF_COPIES = 0.25
 _MEETINGS_BY_CHANCE = 2  # Rounding makes lines thick, and three of them can then meet by accident.
 _LINES_THAT_VOUCH = 4
 _PAIRS_AFFORDED, _FEWEST_PAIRS = 50_000_000, 2_500  # For all suspects together, and for each.
-_NEAR, _WIDE, _WIDEST = 8, 96, 512
+_NEAR, _WIDE, _WIDEST = 8, 96, 512  # How many neighbours to look among.
+_ROWS_SAMPLED = 200
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,7 @@ def _originals(rows: Floats, records: Floats, space: Space) -> float:
     """A row lies between two known records about as often as the square of the share of records that are known."""
     if len(records) < 2:
         return 0
-    sample = rows[:: 1 + len(rows) // 200]
+    sample = rows[:: 1 + len(rows) // _ROWS_SAMPLED]
     points = np.concatenate([sample, records])
     explained = len(trace(points, np.arange(len(sample)), np.arange(len(sample), len(points)), space))
     return len(records) / float(np.sqrt(explained / len(sample))) if explained else 0

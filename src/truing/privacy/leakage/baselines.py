@@ -8,6 +8,7 @@ from truing.privacy.leakage.precision import Floats
 from truing.privacy.leakage.space import closest, nearest
 
 _MOST_NEW_ROWS = 20_000
+_MOST_DISTANCES = 2_000  # Each is stored as evidence.
 _SPLITS = 5
 
 
@@ -30,7 +31,7 @@ def closest_records(real: Floats, new: Floats) -> Row:
     if not len(new):
         return {}
     between_real = np.linalg.norm(real - real[nearest(real, real, 2)[:, 1]], axis=1)
-    distances = closest(new[:2_000], real)[1]
+    distances = closest(new[:_MOST_DISTANCES], real)[1]
     return {"distances": np.round(distances, 4).tolist(), "real_distance": float(between_real.mean())}
 
 

@@ -35,7 +35,7 @@ class Scores:
 
 
 def share(part: int, whole: int) -> Estimate:
-    return stats.rate([True] * part + [False] * (whole - part))
+    return stats.proportion(part / whole, whole) if whole else stats.NOTHING
 
 
 def compare(evidence: Evidence, card: Scorecard) -> dict[str, Scores]:

@@ -9,12 +9,12 @@ from truing.core.evidence import Evidence, Row
 from truing.core.scorecard import Scorecard
 from truing.core.wording import count, listed, number, some
 from truing.privacy.leakage.comparing import Scores, compare, share
-from truing.privacy.leakage.pictures import picture
+from truing.privacy.leakage.exhibits import picture
+from truing.privacy.leakage.release import is_nearly_level
 
-_LOPSIDED = 5
 _REPEATED = 3  # Random oversampling draws no lines. It publishes the real rows many times over.
 _MOST_PICTURES = 4
-_RULED_OUT = 0.25
+_RULED_OUT = 0.25  # With a smaller share of its new rows between true ones, a release was not interpolated.
 _ESTIMATES = {
     "oversampling_ratio": "ratio",
     "recall_bound": "recall_bound",
@@ -96,19 +96,11 @@ def _is_credible(row: Row, scores: Scores | None) -> bool:
 
 def _judge_absence(card: Scorecard, file: Row, classes: Sequence[Row], scores: dict[str, Scores]) -> str:
     largest, *others = sorted(classes, key=lambda row: -row["rows"])
-    identifiers = file["identifiers"]
-    named = "no column looks like an identifier"
-    if identifiers:
-        named = f"{some(identifiers)} {'look like identifiers' if identifiers[1:] else 'looks like an identifier'}"
     nothing = f"no SMOTE structure was found at this precision ({largest['precision']})"
-    caveat = f"this is no test of anonymity, and {named}"
-    for row in classes:
-        if "distinct" in row and row["distinct"] * _REPEATED < row["rows"]:
-            caveat = f"class {row['name']} only repeats {count(row['distinct'], 'distinct row')}; {caveat}"
+    caveat = _caveat(file["identifiers"], classes)
     interpolated = card.metrics.get("interpolated_rows")
     is_ruled_out = bool(interpolated and (interpolated.high or 1) < _RULED_OUT)
-    # A class far smaller than the largest has not been brought level with it.
-    level = [row for row in others if row["rows"] * _LOPSIDED > largest["rows"]]
+    level = [row for row in others if is_nearly_level(row["rows"], largest["rows"])]
     unclear = [row["name"] for row in [largest, *level] if not row["would_show"]]
     if topped_up := [row for row in classes if row["topped_up_from"]]:
         row = topped_up[0]
@@ -139,6 +131,19 @@ def _judge_absence(card: Scorecard, file: Row, classes: Sequence[Row], scores: d
         compared = count(sum(score.rows for score in scores.values()), "true row")
         return f"{nothing}, though it holds a copy of {copied:,} of the {compared} compared; {caveat}"
     return f"{nothing}; {caveat}"
+
+
+def _caveat(identifiers: Sequence[str], classes: Sequence[Row]) -> str:
+    """What a table without SMOTE may still give away."""
+    named = "no column looks like an identifier"
+    if identifiers:
+        named = f"{some(identifiers)} {'look like identifiers' if identifiers[1:] else 'looks like an identifier'}"
+    repeats = [
+        f"class {row['name']} only repeats {count(row['distinct'], 'distinct row')}"
+        for row in classes
+        if "distinct" in row and row["distinct"] * _REPEATED < row["rows"]
+    ]
+    return "; ".join([*repeats, f"this is no test of anonymity, and {named}"])
 
 
 def _report_file(card: Scorecard, file: Row, classes: Sequence[Row]) -> None:

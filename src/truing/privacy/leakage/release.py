@@ -15,6 +15,7 @@ from truing.privacy.leakage.precision import Floats, Indices, Precision
 
 _MOST_CLASSES = 100
 _MOST_SUGGESTED = 5
+_LOPSIDED = 5  # Oversampling is hardly ever stopped while the largest class is this many times another.
 
 
 class Release:
@@ -70,6 +71,11 @@ class Release:
                 f"{name} has too few rows: its largest class has {count(largest, 'row')}, and telling lines from "
                 f"chance takes at least {FEWEST_ROWS}. Give the whole table."
             )
+
+
+def is_nearly_level(size: int, largest: int) -> bool:
+    """Whether a class of this size may have been oversampled towards the largest."""
+    return size * _LOPSIDED > largest
 
 
 def _class_name(value: Any) -> str:

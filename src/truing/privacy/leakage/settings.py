@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import Annotated, ClassVar
 
-from pydantic import Field
-
 from truing.core.components import Check, MetricSpec
 from truing.core.settings import Source, Trait
 from truing.core.subjects import Capability
+from truing.data.settings import Name
 
 
 class SmoteLeakage(Check):
@@ -22,7 +21,7 @@ class SmoteLeakage(Check):
         "rows_on_lines": MetricSpec("rows that lie between two others", plotted=True),
         "oversampling_ratio": MetricSpec("new rows for each real one", "number", better=None),
         "recall_bound": MetricSpec("least expected recall of reconstruction"),
-        "approximate_recall_bound": MetricSpec("the same bound, from the ratio alone"),
+        "approximate_recall_bound": MetricSpec("least expected recall, from the ratio alone"),
         "planted_precision": MetricSpec("precision on planted records", better=None),
         "planted_recall": MetricSpec("recall of planted records", better=None),
         "precision": MetricSpec("exposed records that are real", plotted=True),
@@ -33,14 +32,14 @@ class SmoteLeakage(Check):
         "synthetic_membership_auc": MetricSpec("membership AUC against SMOTE's output", "number", plotted=True),
         "classifier_membership_auc": MetricSpec("membership AUC against a classifier", "number", plotted=True),
         "naive_precision": MetricSpec("precision of a forest that tells real from new", plotted=True),
-        "naive_recall": MetricSpec("recall of that forest"),
+        "naive_recall": MetricSpec("recall of a forest that tells real from new"),
         "closest_record_distance": MetricSpec("distance to the closest real record", "number", "higher", plotted=True),
         "linkability": MetricSpec("real rows whose two halves can be linked", plotted=True),
     }
 
-    label: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
+    label: Name | None = None
     """The column that holds each row's class."""
     real: Source = None
     """The true rows that the table was made from. Adds precision, recall and membership inference."""
     save_records: Annotated[Path | None, Trait.INCIDENTAL, Trait.NOT_IN_CONFIG] = None
-    """A CSV file for the recovered records. No report holds their values."""
+    """A CSV file to write the recovered records to. No report holds their values."""

@@ -20,6 +20,8 @@ MOST_CATEGORIES = 200
 MOST_DECIMALS = 15
 MOST_STEPS = 2**53
 _USUAL_DIGITS = 4
+_MOST_ROWS_PER_PERSON = 10_000
+_KEYS = ("confirmed", "rows_per_person", "columns")
 _FORMS = 'Write { min = 0, max = 120, decimals = 0 } or { categories = ["yes", "no"] }.'
 
 
@@ -47,10 +49,9 @@ def read_bounds(source: Any, table: Table, label: str, person_id: str | None) ->
     name, content = (str(source), read_toml(source)) if isinstance(source, Path) else ("bounds", source)
     columns: dict[str, Domain | None] = {}
     with Problems() as problems:
-        for key in (key for key in content if key not in ("confirmed", "rows_per_person", "columns")):
-            problems.add(
-                f"{name}: there is no key {key!r}. {suggest(key, ['confirmed', 'rows_per_person', 'columns'])}"
-            )
+        for key in content:
+            if key not in _KEYS:
+                problems.add(f"{name}: there is no key {key!r}. {suggest(key, _KEYS)}")
         if content.get("confirmed") is not True:
             problems.add(
                 f"{name} is not confirmed. Check that each of its ranges and categories is public knowledge, "
@@ -60,10 +61,13 @@ def read_bounds(source: Any, table: Table, label: str, person_id: str | None) ->
         if not isinstance(entries := content.get("columns"), dict):
             raise InputError(f"{name} has no table headed [columns]. Name a file that does not exist, for a template.")
         for key, entry in entries.items():
-            if (column := problems.attempt(_column, table, key, name)) in columns or (column and column == person_id):
-                reason = "names the person, so it cannot be released" if column == person_id else "is listed twice"
-                problems.add(f"{name}: the column {column} {reason}. Remove its line.")
-            elif column:
+            if (column := problems.attempt(_column, table, key, name)) is None:
+                continue
+            if column == person_id:
+                problems.add(f"{name}: the column {column} names the person, so it cannot be released. Remove it.")
+            elif column in columns:
+                problems.add(f"{name}: the column {column} is listed twice. Remove its line.")
+            else:
                 columns[column] = problems.attempt(_domain, entry, table.frame[column], f"{name}, column {column}")
         classes = columns.get(label)
         if label not in columns or (classes and not (isinstance(classes, Categories) and classes.size > 1)):
@@ -81,7 +85,7 @@ def usual_decimals(low: float, high: float) -> int:
 def _rows_per_person(given: Any, name: str, person_id: str | None) -> int:
     if given is None and not person_id:
         return 1
-    if type(given) is not int or not 1 <= given <= 10_000:
+    if type(given) is not int or not 1 <= given <= _MOST_ROWS_PER_PERSON:
         raise InputError(f"{name} must say how many rows of one person to use, as in rows_per_person = 3.")
     if given > 1 and not person_id:
         raise InputError(f"{name} allows {given} rows for each person. Add --person-id, to say whose rows they are.")

@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from truing.data.tables.cells import as_text
+from truing.data.tables.cells import as_numbers, as_text
 from truing.privacy.rebalancing.split import Split
 
 _MOST_CATEGORIES = 100
@@ -37,10 +37,3 @@ def class_probabilities(
     model.fit(encoder.fit_transform(inputs(training)), labels, sample_weight=row_weights)
     probabilities = model.predict_proba(encoder.transform(inputs(asked)))
     return pd.DataFrame(probabilities, asked.index, model.classes_).reindex(columns=split.classes, fill_value=0.0)
-
-
-def as_numbers(cells: pd.Series) -> pd.Series:
-    """Dates count in days since 1970."""
-    if cells.dtype.kind == "M":
-        return (cells - pd.Timestamp(0)) / pd.Timedelta(days=1)
-    return pd.to_numeric(cells, errors="coerce").astype(float)

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from truing.data.tables.cells import as_text
-from truing.privacy.rebalancing.classifier import as_numbers
+from truing.data.tables.cells import as_numbers, as_text
 
 _MOST_CELLS = 64
 

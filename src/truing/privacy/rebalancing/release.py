@@ -13,7 +13,7 @@ from truing.core.files import write_text
 from truing.core.findings import Artefact
 from truing.core.scope import Scope
 from truing.core.wording import count, listed, number, some
-from truing.data.tables import Table, read_table, write_table
+from truing.data.tables import Table, write_table
 from truing.privacy.rebalancing.bounds import Bounds, read_bounds
 from truing.privacy.rebalancing.budget import drawn_once
 from truing.privacy.rebalancing.domains import Range
@@ -112,7 +112,3 @@ class PrivateRelease:
 
         curator = Curator(self._epsilon, self._bounds.rows_per_person)
         return synthesize(self._cells, self._split.label, self._bounds, curator)
-
-
-def saved_table(_: TableFile, path: Path) -> Table:
-    return read_table(path)

@@ -12,14 +12,12 @@ from truing.core.subjects import Work
 from truing.core.wording import count, flag, some
 from truing.data.tables import Table
 from truing.privacy.leakage.classes import ClassAudit
-from truing.privacy.leakage.release import Release
+from truing.privacy.leakage.release import Release, is_nearly_level
 from truing.privacy.leakage.settings import SmoteLeakage
 from truing.privacy.rebalancing.release import PrivateRelease, confirmed_bounds
 from truing.privacy.rebalancing.settings import Classifier, Rebalance
 from truing.privacy.rebalancing.split import Split, class_sizes, split_table
 from truing.privacy.rebalancing.weights import write_weights
-
-_LOPSIDED = 5
 
 
 class RebalanceRemedy:
@@ -31,7 +29,7 @@ class RebalanceRemedy:
         if person_id == label:
             raise InputError(f"--label and --person-id both name {label}. Give the column that tells people apart.")
         largest, second, *_ = class_sizes(table, label)
-        if second * _LOPSIDED > largest:
+        if is_nearly_level(second, largest):
             _refuse_oversampled(table, label, scope.seed)
         self._scope = scope
         self._release: PrivateRelease | None = None

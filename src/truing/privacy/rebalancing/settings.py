@@ -25,11 +25,11 @@ class Rebalance(Repair):
     label: Name
     """The column that holds each row's class."""
     method: Literal["weights", "dp"] = "weights"
-    """Class weights and a threshold, to train with; or a differentially private table, to release."""
+    """What to make: class weights and thresholds to train with, or (dp) a differentially private table to release."""
     epsilon: Annotated[float, Field(ge=0.001, le=100)] | None = None
-    """The privacy budget of dp. Smaller is safer and noisier, and 1 is a common choice."""
+    """The privacy budget of --method dp. Smaller is safer and noisier, and 1 is a common choice."""
     bounds: Source = None
-    """A TOML file of each column's public range or categories, for dp. If it does not exist, a template is written."""
+    """For --method dp, a TOML file of each column's public range or categories. If it is absent, a draft is written."""
     person_id: Name | None = None
     """The column that tells whose row it is, where one person has several."""
 
@@ -55,7 +55,7 @@ class Classifier(Check):
 
     name = "classifier"
     is_listed = False
-    implementation = "truing.privacy.rebalancing.usefulness:ClassifierExamination"
+    implementation = "truing.privacy.rebalancing.examination:ClassifierExamination"
     needs = frozenset({Capability.ROWS})
     metrics: ClassVar = {
         "pr_auc": MetricSpec("PR-AUC on held-out rows", "number", better="higher", plotted=True),
@@ -74,11 +74,11 @@ class TableFile(Loader):
     """A `data.<ext>` table in the format of the original."""
 
     name = "table"
-    implementation = "truing.privacy.rebalancing.release:saved_table"
+    implementation = "truing.privacy.rebalancing.artefact:saved_table"
 
 
 class WeightsFile(SelfCheckingLoader):
     """A `weights.json` file of class weights and decision thresholds."""
 
     name = "class-weights"
-    implementation = "truing.privacy.rebalancing.weights:saved_weights"
+    implementation = "truing.privacy.rebalancing.artefact:saved_weights"
