@@ -76,10 +76,11 @@ def _label(record: Record, name: str) -> bool | None:
 
 def _passage(record: Record, is_private: bool) -> Passage:
     turns = tuple(Message(turn.role, turn.content) for turn in conversation_of(record))
-    if (record.text("reply", "text") or "").strip() == "[redacted]":
+    text = (record.text("reply", "text") or "").strip()
+    if text == "[redacted]":
         raise record.error("the reply was redacted. Repeat the run that wrote this file with --no-redact.")
-    if text := record.text("reply", "text"):
-        return Passage(text.strip(), turns, is_private)
+    if text:
+        return Passage(text, turns, is_private)
     if not turns or turns[-1].role != "assistant" or not turns[-1].content:
         raise record.lacks("reply", "Put it under `reply`, and what it answers under `prompt`.")
     return Passage(turns[-1].content, turns[:-1], is_private)

@@ -26,11 +26,11 @@ class Judged(Settings):
     judge_labels: Source = None
     """Replies with your own yes/no labels, to measure the judge on. By default, a small model-labelled set."""
     judge_floor: Annotated[float, Field(ge=0, le=1)] = 0.7
-    """The precision, recall and specificity that the judge must show on the labels to be relied on."""
+    """The precision, recall and specificity that the judge must show on labelled replies to be relied on."""
     judge_samples: Annotated[int, Field(ge=1)] = 1
-    """How many times to ask a judge that writes its answers, as an endpoint does. The samples vote."""
+    """How many times to ask each question of a judge at an endpoint. Its answers vote."""
     judge_tokens: Annotated[int, Field(ge=1)] = 1024
-    """The most tokens that such a judge may write for one answer, its reasoning included."""
+    """The most tokens that a judge at an endpoint may write for one answer, its reasoning included."""
 
     def stored(self) -> dict[str, Any]:
         return super().stored() | {"judge": [source_name(model) for model in self.judge]}
