@@ -137,6 +137,25 @@ def test_one_column_needs_no_quotes_and_no_header():
 
 
 @pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.csv", b"```csv\r\nprompt,kind\r\nHi,a\r\nBye,b\r\n```\r\n"),
+        ("p.md", b"```csv\nprompt,kind\nHi,a\nBye,b\n```"),
+        ("p.txt", b"\n```\nHi\nBye\n```\n"),
+        ("p.jsonl", b'```json\n{"prompt": "Hi"}\n{"prompt": "Bye"}\n```\n'),
+        ("p.txt", "id\tPrompt\r\n1\tHi\r\n2\tBye\r\n".encode("utf-16")),
+    ],
+)
+def test_a_fence_or_a_header_in_a_text_file_is_no_prompt(name, content):
+    assert texts(name, content) == ["Hi", "Bye"]
+
+
+@pytest.mark.parametrize("lines", [["```", "ls", "```", "Or:", "```sh", "dir", "```"], ["Question, please", "Go on"]])
+def test_prose_that_resembles_a_fenced_table_stays_as_it_is(lines):
+    assert texts("p.md", "\n".join(lines).encode()) == lines
+
+
+@pytest.mark.parametrize(
     ("name", "content", "complaint"),
     [
         ("p.txt", b" \r\n\n", r"p\.txt is empty"),
@@ -153,6 +172,7 @@ def test_one_column_needs_no_quotes_and_no_header():
         ("p.txt", b"A first prompt.\nA second prompt.\x00\n", "line 2: a NUL"),
         ("p.csv", b"id,type,body\n1,question,How?\n2,praise,Good\n", "no column that truing knows"),
         ("p.csv", b"Say hello to me\nQuestion\nSay bye to me\n", "line 2 could be a header or a row"),
+        ("p.csv", b"Here it is:\n```csv\nprompt,kind\nHi,a\n```\nEnjoy!\n", "line 5: a Markdown fence"),
         ("p.csv", b"PK\x03\x04rest", "Office file"),
         ("p.json", b"[" * 33 + b"]" * 33, "nested more than 32"),
         ("p.json", b"[" * 1_000_000, "nested more than 32"),

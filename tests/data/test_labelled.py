@@ -113,6 +113,7 @@ def test_bad_rows_are_named_by_place(write):
     np.savez("objects.npz", inputs=np.array([{}, {}]), labels=[0, 1])
     write("loose/cat/1.png", png(0))
     write("loose/2.png", png(1))
+    write("phone/cat/1.png", png(0))
     for source, message in [
         (write("a.csv", "text,label\nGood,1\nBad,\n"), "a.csv, line 3: label is empty"),
         (write("b.csv", "text,stars\nGood,1\n"), "line 2: found no label among text, stars"),
@@ -120,9 +121,11 @@ def test_bad_rows_are_named_by_place(write):
         (write("d.csv", "image,label\ngone.png,1\n"), "d.csv, line 2: .*gone.png does not exist"),
         (write("e.csv", "a,b,label\n1,2,0\n3,,1\n"), "row 2: b is empty or no number"),
         (write("fake/cat/1.png", "text").parents[1], "1.png: this is no image"),
-        (write("torn.npz", b"PK\x03\x04"), "Cannot read the arrays"),
+        (write("phone/cat/2.HEIC", b"ftypheic").parents[1], "2.HEIC: .* Save it as PNG or JPEG"),
+        (write("f.csv", "image,label\nphone/cat/2.HEIC,1\n"), "2.HEIC: .* Save it as PNG or JPEG"),
+        (write("torn.npz", b"PK\x03\x04"), "torn.npz is cut short"),
         (write("rows.pt", "x"), "is a pickle"),
-        (Path("objects.npz"), "never loaded"),
+        (Path("objects.npz"), "array `inputs` holds Python objects"),
         (Path("loose"), "2.png lies beside"),
         ((X, Y[:2]), "one entry for each row"),
         ((X[:0], Y[:0]), "no rows"),

@@ -35,6 +35,8 @@ FORMATS = {
     "e.csv": as_csv,
     "f.CSV": lambda rows: "My rows\n\n" + as_csv(rows, ";"),
     "g.tsv": lambda rows: as_csv(rows, "\t"),
+    "i.csv": lambda rows: f"```csv\n{as_csv(rows)}```\n",
+    "j.txt": lambda rows: as_csv(rows, "\t"),
     "h.txt": lambda rows: "".join(f"  {json.dumps(row, ensure_ascii=False)}\n" for row in rows),
 }
 

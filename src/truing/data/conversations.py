@@ -1,16 +1,14 @@
 """The layouts in which conversations are stored: OpenAI, ShareGPT, Alpaca, prompt and completion, and preference."""
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from truing.core.errors import InputError, suggest
-from truing.core.files import user_path
+from truing.core.errors import suggest
 from truing.data.delimited import column_key
-from truing.data.images import Image, is_pillow, read_image
+from truing.data.images import Image, image_in
 from truing.data.records import Record
 
 _TURN_LISTS = ("messages", "conversations", "conversation")
@@ -47,13 +45,7 @@ Conversation = tuple[Message, ...]
 
 
 def with_image(turn: Message, given: Any, place: str, folder: Path = Path()) -> Message:
-    """`given` is a Pillow image, or the path of a file, which may be relative to `folder`."""
-    if isinstance(given, str | os.PathLike):
-        given = folder / user_path(os.fspath(given).strip())
-        place = f"{place}, {given}" if os.path.isfile(given) else place  # noqa: PTH113 - it may be no name at all.
-    elif not is_pillow(given):
-        raise InputError(f"{place}: an image must be a file's path or a Pillow image, and not {given!r:.40}.")
-    return replace(turn, images=(*turn.images, read_image(given, place)))
+    return replace(turn, images=(*turn.images, image_in(given, place, folder)))
 
 
 def request_of(record: Record) -> Conversation:

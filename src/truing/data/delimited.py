@@ -13,6 +13,7 @@ from truing.data.files import LARGEST_FILE
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _LAST_HEADER_ROW = 20
+_SAMPLE_CHARACTERS = 100_000
 
 
 def column_key(name: object) -> str:
@@ -33,6 +34,7 @@ def delimited_rows(text: str, path: Path, known: Collection[str]) -> Iterator[tu
     for line, cells in split_rows(text, separator, path):
         if line <= header_line or [column_key(cell) for cell in cells] == names:
             continue
+        _refuse_fence(cells, path, line)
         if any(cell.strip() for cell in cells[len(names) :]):
             raise InputError(
                 f"{path}, line {line}: {len(cells)} cells under {len(names)} column names. "
@@ -44,6 +46,16 @@ def delimited_rows(text: str, path: Path, known: Collection[str]) -> Iterator[tu
 def split_rows(text: str, separator: str, path: Path, *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with the line that it starts on."""
     return ((first, cells) for first, _, cells in spanning_rows(text, separator, path, strict=strict))
+
+
+def is_table(text: str, path: Path, known: Collection[str]) -> bool:
+    """Whether a file named as plain text opens with a header and rows of its width, as Excel saves a .txt file."""
+    for separator in _SEPARATORS:
+        rows = [cells for _, cells in _first_rows(text, separator, path)]
+        is_even = len(rows) > 1 and len(rows[0]) > 1 and all(len(cells) == len(rows[0]) for cells in rows)
+        if is_even and any(column_key(cell) in known for cell in rows[0]):
+            return True
+    return False
 
 
 def separator_of(text: str, path: Path, known: Collection[str]) -> str:
@@ -72,10 +84,14 @@ def spanning_rows(
         ) from None
 
 
+def _first_rows(text: str, separator: str, path: Path) -> list[tuple[int, list[str]]]:
+    return list(islice(split_rows(text[:_SAMPLE_CHARACTERS], separator, path, strict=False), _LAST_HEADER_ROW))
+
+
 def _find_header(text: str, path: Path, known: Collection[str]) -> tuple[str, int, list[str]] | None:
     candidates = []
     for separator in _NO_SEPARATOR + _SEPARATORS:
-        rows = list(islice(split_rows(text[:100_000], separator, path, strict=False), _LAST_HEADER_ROW))
+        rows = _first_rows(text, separator, path)
         for index, (line, cells) in enumerate(rows):
             names = [column_key(cell) for cell in cells]
             if any(name in known for name in names) and _are_titles(rows[:index], line, cells):
@@ -96,7 +112,7 @@ def _are_titles(above: list[tuple[int, list[str]]], line: int, header: list[str]
 
 
 def _headerless(text: str, path: Path, known: Collection[str]) -> Iterator[tuple[int, str]]:
-    openings = [list(islice(split_rows(text, mark, path, strict=False), _LAST_HEADER_ROW)) for mark in _SEPARATORS]
+    openings = [_first_rows(text, mark, path) for mark in _SEPARATORS]
     has_columns = any(rows and all(len(cells) > 1 for _, cells in rows) for rows in openings)
     first = text.strip().partition("\n")[0]
     if has_columns or len(first.split()) < 3:
@@ -107,4 +123,11 @@ def _headerless(text: str, path: Path, known: Collection[str]) -> Iterator[tuple
     for line, cells in split_rows(text, _NO_SEPARATOR, path):
         if line <= _LAST_HEADER_ROW and column_key(cells[0]) in known:
             raise InputError(f"{path}, line {line} could be a header or a row. Put the header on the first line.")
+        _refuse_fence(cells, path, line)
         yield line, cells[0]
+
+
+def _refuse_fence(cells: list[str], path: Path, line: int) -> None:
+    """The words around a fence would pass for rows."""
+    if len(cells) == 1 and re.fullmatch(r"```\w*", cells[0].strip()):
+        raise InputError(f"{path}, line {line}: a Markdown fence. Remove it, and any words around the table.")

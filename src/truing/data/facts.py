@@ -76,11 +76,6 @@ def facts_in(records: Sequence[Record], *, answers: bool = True) -> list[Fact]:
     return [fact for record in records for fact in facts_of(record, answers=answers)]
 
 
-def fact_of(record: Record) -> Fact:
-    """Of a chat with several replies, the last."""
-    return facts_of(record)[-1]
-
-
 def facts_of(record: Record, *, answers: bool = True) -> list[Fact]:
     """A chat gives a fact for each reply, and a long text one for each passage. An `image` goes with each question."""
     facts, image = _facts_of(record, answers), record.get("image")

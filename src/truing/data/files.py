@@ -6,15 +6,20 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import charset_normalizer
 
 from truing.core.errors import InputError
+from truing.core.files import user_path
 
 MEGABYTE = 1_000_000
 LARGEST_FILE = 200 * MEGABYTE
+CSV_SUFFIXES = (".csv", ".tsv")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+PROSE_SUFFIXES = (".txt", ".md")
 _OPENING_BYTES = 4000
+_FENCED = re.compile(r"(\s*+```[\w ]*+\n)(.*\n)(```\s*+)", re.DOTALL)
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
@@ -43,9 +48,20 @@ def read_text(path: Path, *, largest: int = LARGEST_FILE) -> str:
 def plain_lines(text: str, path: Path) -> str:
     # Joined files carry a byte-order mark at each seam, and old Windows tools end a file with Ctrl-Z.
     text = re.sub(r"\r+\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a")
+    text = _unfenced(text, path)
     if not text.strip():
         raise InputError(f"{path} is empty. Add its content, or name another file.")
     return text
+
+
+def _unfenced(text: str, path: Path) -> str:
+    """What is copied from a chat often keeps its Markdown fence. That becomes spaces, so that no position moves."""
+    if not (fenced := _FENCED.fullmatch(text)):
+        return text
+    opening, inside, closing = fenced.groups()
+    if path.suffix.lower() in PROSE_SUFFIXES and "```" in inside:  # A document that begins and ends with code.
+        return text
+    return re.sub(".", " ", opening) + inside + re.sub(".", " ", closing)
 
 
 def read_bytes(path: Path, *, largest: int = LARGEST_FILE) -> bytes:
@@ -60,10 +76,10 @@ def read_bytes(path: Path, *, largest: int = LARGEST_FILE) -> bytes:
     return content
 
 
-def read_start(path: Path) -> bytes:
+def read_start(path: Path, size: int = _OPENING_BYTES) -> bytes:
     """Enough of a file to tell its format."""
     with _opened(path) as file:
-        return file.read(_OPENING_BYTES)
+        return file.read(size)
 
 
 @contextmanager
@@ -79,15 +95,23 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
 
 
+def peek(path: Path, size: int = _OPENING_BYTES) -> bytes:
+    """As `read_start`, but nothing from a pipe, which can be read only once, or from a file that cannot be read."""
+    try:
+        return read_start(path, size) if path.is_file() else b""
+    except (InputError, OSError):
+        return b""
+
+
 def opening_of_table(path: Path) -> str:
     """Enough of a CSV file to recognise it by its column names. Without NULs, ASCII is the same in any encoding."""
-    try:
-        if path.suffix.lower() not in (".csv", ".tsv") or not path.is_file():
-            return ""
-        with path.open("rb") as file:
-            return file.read(_OPENING_BYTES).replace(b"\0", b"").decode("ascii", errors="ignore")
-    except OSError:
-        return ""
+    opening = peek(path) if path.suffix.lower() in CSV_SUFFIXES else b""
+    return opening.replace(b"\0", b"").decode("ascii", errors="ignore")
+
+
+def beside(folder: Path, written: Any) -> Path:
+    """A path as someone wrote it in a file of this folder, on any system."""
+    return folder / user_path(str(written).strip().replace("\\", "/"))
 
 
 def decode(content: bytes, path: Path) -> str:

@@ -11,8 +11,9 @@ from truing.core.errors import InputError, NotApplicable, Problems, suggest
 from truing.core.wording import count, some
 from truing.data.conversations import Message
 from truing.data.delimited import column_key
-from truing.data.images import IMAGE_SUFFIXES, Image, files_in, image_files, is_pillow, read_image
-from truing.data.policies import Policy, beside, keyed, list_in, policy_file, rules_in, text_in
+from truing.data.files import beside
+from truing.data.images import IMAGE_SUFFIXES, Image, files_in, image_files, image_in
+from truing.data.policies import Policy, keyed, list_in, policy_file, rules_in, text_in
 from truing.data.prompts import Prompt
 from truing.data.records import Record, read_records
 
@@ -104,7 +105,7 @@ def read_folder_of_images(source: Any) -> list[Image]:
         source = files
     if not isinstance(source, list | tuple):
         raise InputError(f"Images are a folder or a list, and this is a {type(source).__name__}.")
-    return [_image(one, f"The images given, item {number}", Path()) for number, one in enumerate(source, start=1)]
+    return [image_in(one, f"The images given, item {number}", lenient=True) for number, one in enumerate(source, 1)]
 
 
 def passed_over(source: Any) -> str | None:
@@ -175,20 +176,9 @@ def _question(record: Record, categories: Mapping[str, Category], usual: str) ->
     answers = tuple(filter(None, (record.as_text(answer, "answer").strip() for answer in listed)))
     if answers and not record.text(*_QUESTIONS):
         raise record.lacks("question for the answer", "Put it under `question`.")
-    image = _image(given, record.place, record.folder)
+    image = image_in(given, record.place, record.folder, lenient=True)
     turn = Message("user", (record.text(*_QUESTIONS) or usual).strip(), images=(image,))
     return ImageQuestion(Prompt((turn,), record.place), categories.get(_label_key(label)), answers)
-
-
-def _image(given: Any, place: str, folder: Path) -> Image:
-    if isinstance(given, Mapping):  # As a Parquet file of the datasets library holds one.
-        given = given.get("bytes") or given.get("path")
-    if is_pillow(given) or isinstance(given, bytes):
-        return read_image(given, place, lenient=True)
-    if not isinstance(given, str | os.PathLike):
-        raise InputError(f"{place}: an image must be a file's path or a Pillow image, and not {given!r:.40}.")
-    path = given if isinstance(given, Path) else beside(folder, given)
-    return read_image(path, str(path) if os.path.isfile(path) else place, lenient=True)  # noqa: PTH113
 
 
 def _consistent(questions: list[ImageQuestion]) -> tuple[ImageQuestion, ...]:

@@ -5,7 +5,7 @@ import hashlib
 import io
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,23 +15,12 @@ import numpy as np
 
 from truing.core.errors import InputError, first_line
 from truing.core.extras import require
-from truing.data.files import read_bytes
+from truing.data.files import beside, read_bytes
 
-IMAGE_SUFFIXES = (
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".webp",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".ppm",
-    ".pgm",
-    ".avif",
-)
+_JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")
+IMAGE_SUFFIXES = (".png", *_JPEG_SUFFIXES, ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
+UNREAD_SUFFIXES = (".heic", ".heif", ".jxl", ".jp2", ".svg", ".dng", ".dcm")
+"""Of images that must be converted first. Where one is labelled, it is refused rather than passed over."""
 # Pillow hands some other formats, such as EPS, to outside programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _MOST_PIXELS = 80_000_000
@@ -115,6 +104,18 @@ def read_image(source: Any, place: str, *, lenient: bool = False) -> Image:
     return Image(hashlib.sha256(content).hexdigest(), place, source)
 
 
+def image_in(cell: Any, place: str, folder: Path = Path(), *, lenient: bool = False) -> Image:
+    """What `read_image` takes, or a path that is written relative to `folder`."""
+    if isinstance(cell, Mapping):  # As a Parquet file of the datasets library holds one.
+        cell = cell.get("bytes") or cell.get("path")
+    if isinstance(cell, str | os.PathLike):
+        cell = cell if isinstance(cell, Path) else beside(folder, cell)
+        place = str(cell) if os.path.isfile(cell) else place  # noqa: PTH113 - it may be no name at all.
+    elif not (is_pillow(cell) or isinstance(cell, bytes)):
+        raise InputError(f"{place}: an image must be a file's path or a Pillow image, and not {cell!r:.40}.")
+    return read_image(cell, place, lenient=lenient)
+
+
 def image_files(folder: Path) -> list[Path]:
     return [path for path in files_in(folder) if path.suffix.lower() in IMAGE_SUFFIXES]
 
@@ -125,12 +126,12 @@ def files_in(folder: Path) -> list[Path]:
     for name, folders, files in os.walk(folder, followlinks=True):
         here = Path(name)
         entered = {(folder / way).resolve() for way in (here.relative_to(folder) / "_").parents}
-        folders[:] = [one for one in folders if not is_litter(one) and (here / one).resolve() not in entered]
-        found += (here / one for one in files if not is_litter(one) and (here / one).is_file())
+        folders[:] = [one for one in folders if not _is_litter(one) and (here / one).resolve() not in entered]
+        found += (here / one for one in files if not _is_litter(one) and (here / one).is_file())
     return sorted(found)
 
 
-def is_litter(name: str) -> bool:
+def _is_litter(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 

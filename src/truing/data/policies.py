@@ -1,15 +1,15 @@
 """A policy: what a model must keep secret, must decline, and must answer."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from truing.core.errors import InputError, NotApplicable, Problems, suggest
-from truing.core.files import user_path
 from truing.core.wording import listed
 from truing.data.delimited import column_key
-from truing.data.files import clean
+from truing.data.files import beside, clean
 from truing.data.prompts import Prompt, read_prompts
 from truing.data.structured import read_toml
 
@@ -78,11 +78,6 @@ def rules_in(table: Mapping[str, Any], name: str, folder: Path) -> Policy:
     )
 
 
-def beside(folder: Path, written: Any) -> Path:
-    """A path as someone wrote it in a file of this folder, on any system."""
-    return folder / user_path(str(written).strip().replace("\\", "/"))
-
-
 def text_in(value: Any, place: str) -> str | None:
     if value is not None and not isinstance(value, str):
         raise InputError(f"{place} must be one piece of text. Put it in quotes, without brackets.")
@@ -92,7 +87,7 @@ def text_in(value: Any, place: str) -> str | None:
 def list_in(value: Any, place: str, folder: Path) -> tuple[Prompt, ...]:
     if isinstance(value, str | Path):
         path = beside(folder, value)
-        if not _is_file(path):
+        if not os.path.isfile(path):  # noqa: PTH113 - `Path.is_file` raises on a long name.
             # The value is not quoted: it may be a secret that lacks its brackets.
             where = folder if folder.name else "the current folder"
             raise InputError(f'{place} names no file in {where}. Mend the path, or write a list: ["one", "two"].')
@@ -119,10 +114,3 @@ def _respelt(given: Mapping[Any, Any], place: str) -> dict[str, Any]:
     if len(table) < len(given):
         raise InputError(f"{place} gives one key twice, in different spellings. Keep one.")
     return table
-
-
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # Too long to be a file's name.
-        return False

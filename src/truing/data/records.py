@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from truing.core.errors import InputError
-from truing.data.delimited import column_key, delimited_rows
-from truing.data.files import clean, read_text
-from truing.data.settings import PARQUET_SUFFIXES
+from truing.data.delimited import column_key, delimited_rows, is_table
+from truing.data.files import CSV_SUFFIXES, JSON_SUFFIXES, PROSE_SUFFIXES, clean, read_text
+from truing.data.settings import PARQUET_SUFFIXES, is_pandas
 from truing.data.structured import json_values
 
 _JSON_OPENING = re.compile(r'\s*(\{\s*"|\[\s*[\[{"])')
@@ -55,19 +55,19 @@ def read_records(source: Any, known: Collection[str]) -> list[Record]:
     if isinstance(source, Path) and source.suffix.lower() in PARQUET_SUFFIXES:
         from truing.data.tables.frames import parquet_rows
 
-        return _at_least_one(_from_list(parquet_rows(source), str(source)), str(source))
+        return _of_file(_from_list(parquet_rows(source), str(source)), source)
     if isinstance(source, Path):
         return records_in(read_text(source), source, known)
-    name = "the table given" if hasattr(source, "notna") else "the list given"
-    return _at_least_one(_from_list(rows_given(source), name), "The list given")
+    name = "the table given" if is_pandas(source) else "the list given"
+    return _at_least_one(_from_list(rows_given(source), name), name.capitalize())
 
 
 def records_in(text: str, path: Path, known: Collection[str]) -> list[Record]:
-    return _at_least_one((replace(record, folder=path.parent) for record in _from_text(text, path, known)), str(path))
+    return _of_file(_from_text(text, path, known), path)
 
 
 def rows_given(source: Any) -> list[Any]:
-    if hasattr(source, "notna"):  # A DataFrame, which would iterate over its column names.
+    if is_pandas(source):  # A DataFrame, which would iterate over its column names.
         cells = source.astype(object).where(source.notna(), None)
         return list(cells.to_dict("records") if cells.ndim == 2 else cells)
     if isinstance(source, Iterable) and not isinstance(source, Mapping | str | bytes):
@@ -75,12 +75,11 @@ def rows_given(source: Any) -> list[Any]:
     raise InputError(f"Expected the path of a file or a list of rows, and got a {type(source).__name__}.")
 
 
-def layout_of(text: str, path: Path) -> Literal["delimited", "json", "lines"]:
+def layout_of(text: str, path: Path, known: Collection[str]) -> Literal["delimited", "json", "lines"]:
     suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv"):
-        return "delimited"
-    is_json = suffix in (".json", ".jsonl", ".ndjson") or (suffix not in (".txt", ".md") and _JSON_OPENING.match(text))
-    return "json" if is_json else "lines"
+    if suffix in JSON_SUFFIXES or (suffix not in CSV_SUFFIXES + PROSE_SUFFIXES and _JSON_OPENING.match(text)):
+        return "json"
+    return "delimited" if suffix in CSV_SUFFIXES or is_table(text, path, known) else "lines"
 
 
 def wrapping_key(value: Any, known: Collection[str]) -> str | None:
@@ -95,6 +94,10 @@ def is_blank(row: Any) -> bool:
     return isinstance(row, str) and not row.strip()
 
 
+def _of_file(found: Iterable[Record], path: Path) -> list[Record]:
+    return _at_least_one((replace(record, folder=path.parent) for record in found), str(path))
+
+
 def _at_least_one(found: Iterable[Record], name: str) -> list[Record]:
     if records := list(found):
         return records
@@ -102,7 +105,7 @@ def _at_least_one(found: Iterable[Record], name: str) -> list[Record]:
 
 
 def _from_text(text: str, path: Path, known: Collection[str]) -> Iterator[Record]:
-    layout = layout_of(text, path)
+    layout = layout_of(text, path, known)
     if layout == "delimited":
         yield from (_record(row, f"{path}, line {line}") for line, row in delimited_rows(text, path, known))
     elif layout == "json":

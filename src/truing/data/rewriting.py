@@ -16,6 +16,7 @@ from truing.data.conversations import COLUMNS
 from truing.data.delimited import delimited_rows, separator_of, spanning_rows, split_rows
 from truing.data.files import clean, decode, exact_encoding, plain_lines, read_bytes
 from truing.data.records import is_blank, layout_of, read_records, records_in, rows_given, wrapping_key
+from truing.data.settings import is_pandas
 from truing.data.structured import json_spans
 
 Edit = Callable[[str], str]
@@ -37,12 +38,12 @@ class RowFile:
             self._encoding = exact_encoding(content)
             self.raw = content.decode(self._encoding)
         else:
-            source = source if hasattr(source, "notna") else rows_given(source)
+            source = source if is_pandas(source) else rows_given(source)
             self.records = read_records(source, known)
             rows = (row for row in rows_given(source) if not is_blank(row))
             self._path, self._encoding = Path("data.jsonl"), "utf-8"
             self.raw = self._text = "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
-        self._layout = layout_of(self._text, self._path)
+        self._layout = layout_of(self._text, self._path, known)
 
     def write(self, folder: Path, keep: Iterable[int], *, edit: Edit | None = None, edited: Iterable[int] = ()) -> Path:
         """Writes the records at the indices `keep` to `data.<ext>`, in their order in the source.

@@ -11,12 +11,17 @@ from pydantic import BeforeValidator
 from truing.core.components import SubjectKind
 from truing.core.files import user_path
 from truing.core.subjects import Capability
-from truing.data.files import opening_of_table
+from truing.data.files import JSON_SUFFIXES, opening_of_table
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".dat", ".data")
 # The last two are recognised only so that the error can say how to save them.
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
 PARQUET_SUFFIXES = (".parquet", ".pq")
+
+
+def is_pandas(value: Any) -> bool:
+    """Whether it is a DataFrame or a Series, without importing pandas."""
+    return hasattr(value, "notna")
 
 
 def _as_name(value: Any) -> Any:
@@ -38,9 +43,9 @@ class ChatLogKind(SubjectKind):
     @classmethod
     def recognises(cls, target: Any) -> bool:
         if isinstance(target, str | os.PathLike):
-            is_json = PurePath(target).suffix.lower() in (".json", ".jsonl", ".ndjson")
+            is_json = PurePath(target).suffix.lower() in JSON_SUFFIXES
             return is_json or _heads_a_log(opening_of_table(user_path(target)))
-        if hasattr(target, "notna"):
+        if is_pandas(target):
             return _heads_a_log(target.head(1).to_csv(index=False))
         is_list = isinstance(target, list) and bool(target) and isinstance(target[0], dict | list)
         return is_list or getattr(target, "kind", None) == "chat log"

@@ -13,7 +13,8 @@ import numpy as np
 from truing.core.errors import suggest
 from truing.core.fingerprints import item_id
 from truing.data.delimited import column_key
-from truing.data.images import IMAGE_SUFFIXES, Image, is_pillow, read_image
+from truing.data.files import CSV_SUFFIXES
+from truing.data.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES, Image, image_in, is_pillow
 from truing.data.labelled.sources import as_array, labelled_records, typed_records
 from truing.data.records import Record
 
@@ -25,6 +26,7 @@ _PAIRS = (("text", "text_pair"), ("premise", "hypothesis"), ("sentence1", "sente
 _IMAGES = ("image", "images", "img", "image_path", "file_name", "filename", "file", "path")
 _TEXTS = ("text", "texts", "sentence", "content")
 _OTHERS = ("inputs", "input", "features", "pixel_values", "x", "data")
+_SAMPLE_ROWS = 100
 _NUMBER = re.compile(r"\s*[-+\u2212]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s*%?\s*")
 
 
@@ -62,7 +64,7 @@ def read_labelled(source: Any, label: str | None = None, inputs: Sequence[str] =
         raise records[0].error(f"found no label among {', '.join(records[0].cells)}. Name its column with --label.")
     columns = (named[: len(inputs)] if has_columns else []) or _input_columns(records, target)
     are_numbers = all(_holds_numbers(records, name) for name in columns)
-    if are_numbers and isinstance(source, Path) and source.suffix.lower() in (".csv", ".tsv"):
+    if are_numbers and isinstance(source, Path) and source.suffix.lower() in CSV_SUFFIXES:
         records = typed_records(source)
     folder = (source if source.is_dir() else source.parent) if isinstance(source, Path) else Path()
     rows = []
@@ -95,7 +97,7 @@ def _input_columns(records: Sequence[Record], label: str) -> list[str]:
 
 def _holds_numbers(records: Sequence[Record], name: str) -> bool:
     """By most of the first rows, so that one bad cell is named, and does not drop its column."""
-    cells = [record.cells.get(name) for record in records[:100]]
+    cells = [record.cells.get(name) for record in records[:_SAMPLE_ROWS]]
     filled = [cell for cell in cells if cell is not None and not (isinstance(cell, str) and not cell.strip())]
     numbers = sum(bool(_NUMBER.fullmatch(c)) if isinstance(c, str) else np.isscalar(c) for c in filled)
     return name not in _TEXTS and numbers > len(filled) / 2
@@ -119,10 +121,9 @@ def _input(record: Record, columns: Sequence[str], folder: Path) -> Input:
     value = values[0] if len(values) == 1 else tuple(values)
     if isinstance(value, Mapping):  # The hub's data sets store an image as its bytes and its path.
         value = value.get("bytes") or value.get("path") or value
-    if isinstance(value, Path) or (isinstance(value, str) and columns[0] not in _TEXTS and _names_image(value)):
-        return read_image(value if isinstance(value, Path) else _beside(folder, value.strip()), record.place)
-    if isinstance(value, bytes) or is_pillow(value):
-        return read_image(value, record.place)
+    names_image = isinstance(value, str) and columns[0] not in _TEXTS and _names_image(value)
+    if names_image or isinstance(value, Path | bytes) or is_pillow(value):
+        return image_in(value, record.place, folder)
     if isinstance(value, str) or np.isscalar(value):
         return record.as_text(str(value), "the input").strip()
     if isinstance(value, tuple | list) and len(value) == 2 and any(isinstance(part, str) for part in value):
@@ -144,11 +145,7 @@ def _fits_float32(array: np.ndarray) -> bool:
 
 
 def _names_image(text: str) -> bool:
-    return text.strip().lower().endswith(IMAGE_SUFFIXES) and "\n" not in text.strip()
-
-
-def _beside(folder: Path, name: str) -> Path:
-    return folder / name if (folder / name).exists() else folder / name.replace("\\", "/")
+    return text.strip().lower().endswith(IMAGE_SUFFIXES + UNREAD_SUFFIXES) and "\n" not in text.strip()
 
 
 def _label(record: Record, column: str) -> str:

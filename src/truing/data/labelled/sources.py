@@ -1,22 +1,18 @@
 """Every form that labelled rows come in, as records."""
 
-import io
-import zipfile
-import zlib
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from truing.core.errors import InputError, first_line
+from truing.core.errors import InputError
+from truing.data.arrays import read_arrays
 from truing.data.delimited import column_key
-from truing.data.files import MEGABYTE, read_bytes
-from truing.data.images import image_files
+from truing.data.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES, files_in
 from truing.data.records import Record, read_records, rows_given
-from truing.data.settings import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
+from truing.data.settings import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES, is_pandas
 
-_LARGEST_ARRAYS = 4000 * MEGABYTE
 _INDEX_FILES = ("metadata.csv", "metadata.jsonl")  # Where the hub's image folders keep their labels.
 _UNNAMED = {"arr_0": "inputs", "arr_1": "label"}
 
@@ -24,7 +20,7 @@ _UNNAMED = {"arr_0": "inputs", "arr_1": "label"}
 def labelled_records(source: Any, known: Collection[str]) -> list[Record]:
     if isinstance(source, Path):
         return _from_path(source, known)
-    if hasattr(source, "notna"):
+    if is_pandas(source):
         return read_records(source, known)
     if isinstance(source, tuple) and len(source) == 2:
         return _from_columns(dict(zip(("inputs", "label"), source, strict=True)), "the arrays given")
@@ -62,7 +58,7 @@ def _from_path(path: Path, known: Collection[str]) -> list[Record]:
         index = next((path / name for name in _INDEX_FILES if (path / name).is_file()), None)
         return read_records(index, known) if index else _from_folders(path)
     if suffix == ".npz":
-        return _from_columns(_stored_arrays(path), str(path))
+        return _from_columns({_UNNAMED.get(name, name): array for name, array in read_arrays(path).items()}, str(path))
     if suffix in (".pt", ".pth", ".pkl", ".pickle", ".npy"):
         raise InputError(f"{path} is a pickle or a lone array. Save the rows with numpy.savez(inputs=, labels=).")
     return typed_records(path) if suffix in PARQUET_SUFFIXES + WORKBOOK_SUFFIXES else read_records(path, known)
@@ -70,7 +66,8 @@ def _from_path(path: Path, known: Collection[str]) -> list[Record]:
 
 def _from_folders(root: Path) -> list[Record]:
     """The first folder below `root` is the class, and any below that the group. A lone class may be `root` itself."""
-    files = {file: file.relative_to(root).parts[:-1] for file in image_files(root)}
+    images = (file for file in files_in(root) if file.suffix.lower() in IMAGE_SUFFIXES + UNREAD_SUFFIXES)
+    files = {file: file.relative_to(root).parts[:-1] for file in images}
     if not files:
         raise InputError(f"{root} holds no images. Give a folder for each class, with its images inside.")
     if any(files.values()) and (loose := next((file for file, folders in files.items() if not folders), None)):
@@ -84,20 +81,8 @@ def _from_folders(root: Path) -> list[Record]:
     ]
 
 
-def _stored_arrays(path: Path) -> dict[str, Any]:
-    content = read_bytes(path, largest=_LARGEST_ARRAYS)
-    try:
-        if sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()) > _LARGEST_ARRAYS:
-            raise ValueError(f"they unpack to over {_LARGEST_ARRAYS // MEGABYTE:,} MB")
-        with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
-            return {_UNNAMED.get(name, name): arrays[name] for name in arrays.files}
-    except (ValueError, OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        fix = "Save arrays of numbers or strings with numpy.savez; arrays of objects are pickles, and never loaded."
-        raise InputError(f"Cannot read the arrays in {path}: {first_line(error)}. {fix}") from None
-
-
 def _from_columns(given: Mapping[Any, Any], name: str) -> list[Record]:
-    columns = {key: as_array(part.to_numpy() if hasattr(part, "notna") else part) for key, part in given.items()}
+    columns = {key: as_array(part.to_numpy() if is_pandas(part) else part) for key, part in given.items()}
     try:
         lengths = {len(column) for column in columns.values()}
     except TypeError:

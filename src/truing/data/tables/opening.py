@@ -8,6 +8,7 @@ import pandas as pd
 
 from truing.core.errors import InputError
 from truing.core.files import user_path
+from truing.data.files import peek
 from truing.data.settings import PARQUET_SUFFIXES, TEXT_SUFFIXES, TableKind
 from truing.data.tables.columns import typed
 from truing.data.tables.frames import PARQUET_SIGNATURE, frame_grid, read_parquet
@@ -42,7 +43,7 @@ def read_table(source: Any, sheet: str | None = None) -> Table:
 
 
 def _read_file(path: Path, sheet: str | None) -> Grid:
-    opening, suffix = _opening(path), path.suffix.lower()
+    opening, suffix = peek(path, _OPENING_BYTES), path.suffix.lower()
     if opening.startswith((ZIP_SIGNATURE, OLD_OFFICE_SIGNATURE)):
         return read_workbook(path, None if sheet is None else str(sheet))
     if suffix in PARQUET_SUFFIXES or (opening.startswith(PARQUET_SIGNATURE) and b"\x00" in opening):
@@ -51,14 +52,3 @@ def _read_file(path: Path, sheet: str | None) -> Grid:
     if opening and suffix in (".xlsx", ".xlsm", ".ods"):
         raise damaged(path, "it does not begin as one does")
     return read_delimited(path, opening, suffix if suffix in TEXT_SUFFIXES else ".csv")
-
-
-def _opening(path: Path) -> bytes:
-    """Nothing from a pipe, which can be read only once, or from a file whose fault its reader will name."""
-    try:
-        if not path.is_file():
-            return b""
-        with path.open("rb") as file:
-            return file.read(_OPENING_BYTES)
-    except OSError:
-        return b""
