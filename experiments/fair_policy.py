@@ -1,4 +1,4 @@
-"""fair-policy against the usual ways to settle between stakeholders, and with learned optimisers.
+"""fair-policy against the usual ways to settle between stakeholders, and with inexact learners.
 
 Usage: python experiments/fair_policy.py warehouses|calls|environments FOLDER
 """
@@ -21,7 +21,7 @@ ENVIRONMENTS = [
     ("resource-gathering-v0", {}, range(1)),
     ("deep-sea-treasure-v0", {}, range(1)),
     ("fruit-tree-v0", {}, range(1)),
-    ("fishwood-v0", {"algorithm": "ppo", "learning_steps": 10_000, "optimiser_calls": 2}, range(1)),
+    ("fishwood-v0", {"algorithm": "ppo", "learning_steps": 10_000, "max_learner_calls": 2}, range(1)),
 ]
 
 
@@ -47,7 +47,7 @@ def warehouse_table(folder):
         process, options = warehouses(seed=seed), {"seed": seed, "quiet": True}
         subject = truing.load(process)
         reports = {"fair-policy": truing.repair("fair-policy", subject, out=folder / f"{seed}-fair", **options)}
-        calls.append(reports["fair-policy"].artefact.details["optimiser_calls"])
+        calls.append(reports["fair-policy"].artefact.details["learner_calls"])
         policies = {"tabular": tabular_policy(process, seed, folder / f"{seed}-tabular.npy")}
         policies |= {name: name for name in ("utilitarian", "normalised-utilitarian", "egalitarian", "random")}
         for name, policy in policies.items():
@@ -60,7 +60,7 @@ def warehouse_table(folder):
         for name, columns in ((name, np.transpose(values)) for name, values in results.items())
     ]
     print_table(["Policy", "Lowest quantile", "Nash welfare", "Gini", "Worst share", "Passes"], rows)
-    print(f"\nOptimiser calls: {calls}")
+    print(f"\nLearner calls: {calls}")
 
 
 def calls_table(folder):
@@ -69,11 +69,11 @@ def calls_table(folder):
     def run(label, name, **options):
         report = truing.repair("fair-policy", subject, out=folder / name, quiet=True, **options)
         quantile = report.finding("quantile-fairness").metrics["quantile"].value
-        return [label, report.artefact.details["optimiser_calls"], quantile, report.artefact.details["members"]]
+        return [label, report.artefact.details["learner_calls"], quantile, report.artefact.details["members"]]
 
-    paper = run("multiplicative-weights", "paper", solver="multiplicative-weights", epsilon=0.05)
+    paper = run("multiplicative-weights", "paper", solver="multiplicative-weights", solver_tolerance=0.05)
     whole = run("column-generation", "whole")
-    cut = (run("column-generation, stopped at that quantile", f"cut-{n}", optimiser_calls=n) for n in range(whole[1]))
+    cut = (run("column-generation, stopped at that quantile", f"cut-{n}", max_learner_calls=n) for n in range(whole[1]))
     rows = [paper, next((row for row in cut if row[2] >= paper[2]), whole), whole]
     headings = ["Solver", "Calls", "Lowest quantile", "Members", "Ratio of calls"]
     print_table(headings, [[name, n, f"{q:.3f}", members, f"{paper[1] / n:.0f}"] for name, n, q, members in rows])
@@ -84,15 +84,15 @@ def environments_table(folder):
         return f"{metric.value:.3f} ({metric.low:.3f} to {metric.high:.3f})"
 
     def row(name, options, seed):
-        optimiser = options.get("algorithm", "q-learning")
-        out = folder / f"{name}-{optimiser}-{seed}"
+        learner = options.get("algorithm", "q-learning")
+        out = folder / f"{name}-{learner}-{seed}"
         report = truing.repair("fair-policy", name, out=out, seed=seed, quiet=True, **options)
         before, after = (report.finding("quantile-fairness", stage=stage) for stage in ("original", "repaired"))
         quantiles = [shown(finding.metrics["quantile"]) for finding in (before, after)]
-        return [name, optimiser, seed, *quantiles, report.artefact.details["optimiser_calls"], after.verdict]
+        return [name, learner, seed, *quantiles, report.artefact.details["learner_calls"], after.verdict]
 
     rows = (row(name, options, seed) for name, options, seeds in ENVIRONMENTS for seed in seeds)
-    print_table(["Environment", "Optimiser", "Seed", "Utilitarian", "Mixture", "Calls", "Verdict"], rows)
+    print_table(["Environment", "Learner", "Seed", "Utilitarian", "Mixture", "Calls", "Verdict"], rows)
 
 
 if __name__ == "__main__":

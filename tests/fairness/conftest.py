@@ -5,22 +5,22 @@ import numpy as np
 import pytest
 
 import truing
-from truing.fairness.reference import SAMPLES
+from truing.fairness.quantiles.reference import SAMPLES
 
 
 @pytest.fixture(autouse=True)
 def _roughly(monkeypatch):
     """Quantiles to about a point. The tests of closed forms ask for `every_sample`."""
-    monkeypatch.setattr("truing.fairness.reference.SAMPLES", 4000)
-    monkeypatch.setattr("truing.fairness.reference._RESAMPLES", 100)
-    monkeypatch.setattr("truing.fairness.standings._RESAMPLES", 100)
-    monkeypatch.setattr("truing.fairness.solvers._RESOLUTION", 2.0**-9)
-    monkeypatch.setattr("truing.fairness.remedy._POINTS_ON_THE_CURVE", 2)
+    monkeypatch.setattr("truing.fairness.quantiles.reference.SAMPLES", 4000)
+    monkeypatch.setattr("truing.fairness.quantiles.reference._RESAMPLES", 100)
+    monkeypatch.setattr("truing.fairness.quantiles.standings._RESAMPLES", 100)
+    monkeypatch.setattr("truing.fairness.quantiles.solvers._RESOLUTION", 2.0**-9)
+    monkeypatch.setattr("truing.fairness.exhibits._POINTS_ON_THE_CURVE", 2)
 
 
 @pytest.fixture
 def every_sample(_roughly, monkeypatch):
-    monkeypatch.setattr("truing.fairness.reference.SAMPLES", SAMPLES)
+    monkeypatch.setattr("truing.fairness.quantiles.reference.SAMPLES", SAMPLES)
 
 
 @pytest.fixture

@@ -55,17 +55,18 @@ def test_noisy_returns_get_an_interval(check):
 @pytest.mark.parametrize(
     ("poor", "message"), [(lambda _: 0, "did not learn"), (lambda w: [3, 3, 2][w.argmax()], "stakeholder 0")]
 )
-def test_an_optimiser_that_does_not_optimise_cannot_give_a_pass(poor, message, check, repair):
+def test_a_learner_that_does_not_optimise_cannot_give_a_pass(poor, message, repair):
     finding = repair((poor, evaluate), stakeholders=3, policy=0).finding("quantile-fairness")
     assert finding.verdict == "inconclusive"
     assert message in finding.summary
+    assert "--learning-steps" not in " ".join(finding.advice)  # A black box refuses that option.
 
 
 @pytest.mark.parametrize(
     ("functions", "options", "message"),
     [
         ((optimise, evaluate), {"stakeholders": None}, "Add stakeholders=3"),
-        ((optimise, evaluate), {"optimiser": "q-learning"}, "your own optimise"),
+        ((optimise, evaluate), {"learner": "q-learning"}, "your own optimise"),
         ((optimise, lambda _: [1, 2]), {}, r"the shape \(2,\)"),
         ((optimise, lambda _: [1, np.nan, 2]), {}, r"evaluate\(policy\)\[1\] is NaN"),
         ((optimise, lambda plan: PLANS[plan] + np.arange(9)[:, None]), {}, "the same episodes each time"),

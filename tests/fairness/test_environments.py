@@ -8,7 +8,8 @@ from gymnasium import spaces
 import truing
 from truing import InputError
 from truing.commands.loading import kind_of
-from truing.fairness import deep, recognition
+from truing.fairness import recognition
+from truing.fairness.learners import deep
 
 
 class Fields(gymnasium.Env, gymnasium.utils.EzPickle):
@@ -68,7 +69,7 @@ def test_a_learned_mixture_passes_on_fresh_rollouts_and_acts_as_verified(repair,
 
 def test_an_environment_by_its_id(cli):
     options = ["--env-options", '{"depth": 5}', "--learning-steps", 1500, "--episodes", 30]
-    assert cli("repair", "fair-policy", "fruit-tree-v0", "--out", "fair", "--optimiser-calls", 6, *options)[0] == 0
+    assert cli("repair", "fair-policy", "fruit-tree-v0", "--out", "fair", "--max-learner-calls", 6, *options)[0] == 0
     verified = truing.render("fair", "json")
     (finding,) = truing.audit("fair", quiet=True).findings
     assert f'"value": {finding.metrics["quantile"].value}' in verified
@@ -100,11 +101,11 @@ def test_an_id_is_not_confused_with_a_hub_id(monkeypatch, tmp_path):
         ("deep-sea-tresure-v0", {}, "Did you mean deep-sea-treasure-v0"),
         ("CartPole-v1", {}, "1 reward a step"),
         ("fruit-tree-v0", {"env_options": {"height": 5}}, "Cannot make fruit-tree-v0"),
-        (Fields(), {"optimiser": "policy-iteration"}, "needs transitions"),
+        (Fields(), {"learner": "policy-iteration"}, "needs transitions"),
         (Fields(), {"algorithm": "sac"}, "cannot learn the discrete actions"),
         (Fields(), {"policy": lambda _: 0}, "chose the action 0"),
         (Fields(), {"policy": [5, 6]}, "cannot act"),
-        (Dial(), {"optimiser": "q-learning"}, "needs discrete"),
+        (Dial(), {"learner": "q-learning"}, "needs discrete"),
     ],
 )
 def test_what_does_not_fit_an_environment_is_refused(subject, options, message, check):
@@ -129,7 +130,7 @@ def test_a_nan_reward_is_named(check):
 @pytest.mark.usefixtures("every_sample")
 def test_stable_baselines3_learns_a_mixture_that_acts_in_a_box(repair):
     state = random.getstate()
-    report = repair(Dial(), out="fair", learning_steps=300, episodes=30, optimiser_calls=0, policy="random")
+    report = repair(Dial(), out="fair", learning_steps=300, episodes=30, max_learner_calls=0, policy="random")
     assert "ppo of stable-baselines3" in report.artefact.summary
     assert report.finding("quantile-fairness").metrics["quantile"].value == pytest.approx(0.5, abs=0.01)
     assert Dial.action_space.contains(truing.load("fair").act(np.zeros(2)))

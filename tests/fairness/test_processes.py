@@ -9,7 +9,8 @@ from truing import InputError
 from truing.catalog import registry
 from truing.commands.config import read_config
 from truing.core.components import Check
-from truing.fairness import processes, storage
+from truing.fairness import archives
+from truing.fairness.problems import processes
 from truing.testing import warehouses
 
 
@@ -102,7 +103,7 @@ def test_a_policy_in_any_form_is_the_same_policy(process, check, write):
         ({"policy": "model.zip"}, "no policy to act with"),
         ({"policy": lambda _, rng=np.random.default_rng(0): rng.integers(3)}, "at random"),  # noqa: B008
         ({"episodes": 50}, "returns are exact"),
-        ({"optimiser": "q-learning"}, "for fair-policy only"),
+        ({"learner": "q-learning"}, "for fair-policy only"),
         ({"limit": 2}, "Drop --limit"),
     ],
 )
@@ -113,7 +114,7 @@ def test_what_does_not_fit_a_process_is_refused(options, message, process, check
 
 @pytest.mark.parametrize(
     "options",
-    [{"epsilon": 0.1}, {"solver": "multiplicative-weights", "optimiser_calls": 3}, {"learning_steps": 500}],
+    [{"solver_tolerance": 0.1}, {"solver": "multiplicative-weights", "max_learner_calls": 3}, {"learning_steps": 500}],
 )
 def test_an_idle_option_of_the_repair_is_refused(options, process, repair):
     with pytest.raises(InputError, match=list(options)[-1].replace("_", "-")):
@@ -147,22 +148,22 @@ def test_the_folder_acts_and_is_a_subject(one_step, repair, quantile, check):
 
 
 def test_a_search_that_is_cut_short_says_so_and_cannot_pass_off_a_loss(one_step, repair):
-    report = repair(one_step([[1, 0, 0.8], [0, 1, 0.8]]), optimiser_calls=0)
-    assert "--optimiser-calls" in report.artefact.summary
+    report = repair(one_step([[1, 0, 0.8], [0, 1, 0.8]]), max_learner_calls=0)
+    assert "--max-learner-calls" in report.artefact.summary
     assert report.finding("quantile-fairness").metrics["quantile_change"].verdict == "fail"
 
 
 def test_q_learning_without_the_tables_comes_near_the_exact_answer(repair, quantile):
     process = warehouses(sites=3, stakeholders=4, seed=2, discount=0.9)
-    learned = repair(process, optimiser="q-learning", learning_steps=20_000)
+    learned = repair(process, learner="q-learning", learning_steps=20_000)
     assert quantile(learned) == pytest.approx(quantile(repair(process)), abs=0.05)
     assert "returns are exact" in learned.finding("quantile-fairness").notes[1]
 
 
 def test_a_damaged_or_newer_mixture_is_refused(monkeypatch):
-    storage.save(Path("odd.npz"), {"shares": np.ones(2)})
+    archives.save(Path("odd.npz"), {"shares": np.ones(2)})
     with pytest.raises(InputError, match="not as fair-policy wrote it"):
         truing.load("odd.npz")
-    monkeypatch.setattr(storage, "FORMAT", 0)
+    monkeypatch.setattr(archives, "FORMAT", 0)
     with pytest.raises(InputError, match="Upgrade truing"):
         truing.load("odd.npz")

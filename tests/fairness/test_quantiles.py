@@ -10,9 +10,9 @@ from hypothesis.extra.numpy import arrays
 from scipy.stats import ks_2samp
 
 import truing
-from truing.fairness import hulls, solvers
-from truing.fairness.reference import Reference, lowest
-from truing.fairness.standings import gini, nash_welfare
+from truing.fairness.quantiles import hulls, solvers
+from truing.fairness.quantiles.reference import Reference, lowest
+from truing.fairness.quantiles.standings import gini, nash_welfare
 from truing.testing import warehouses
 from truing.testing.occupancy import Occupancy
 
@@ -103,8 +103,8 @@ def test_rescaling_and_shifting_a_reward_changes_nothing(repair, quantile, retur
 def test_the_occupancy_program_reaches_the_same_quantile(repair, quantile, check):
     process = warehouses(sites=3, stakeholders=5, seed=2)
     subject, program = truing.load(process), Occupancy(process)
-    optimiser = subject._optimum
-    vertices = np.array([program.returns(np.eye(4)[optimiser(unit).actions]) for unit in np.eye(5)])
+    learner = subject._optimum
+    vertices = np.array([program.returns(np.eye(4)[learner(unit).actions]) for unit in np.eye(5)])
     hull = reference(vertices)
     highest, policy = program.max_quantile(
         np.array([hull.floor + hull.scale * hull.target(k / 1000) for k in range(1, 1001)])
@@ -127,9 +127,9 @@ def test_a_mixture_has_the_returns_of_the_policy_read_off_its_occupancy(repair, 
 
 def test_the_papers_algorithm_comes_near_with_far_more_calls(one_step, repair, quantile):
     process = one_step([[1, 0, 0, 0.7], [0, 1, 0, 0.7], [0, 0, 1, 0]])
-    ours, papers = repair(process), repair(process, solver="multiplicative-weights", epsilon=0.1)
+    ours, papers = repair(process), repair(process, solver="multiplicative-weights", solver_tolerance=0.1)
     assert quantile(ours) - 0.1 < quantile(papers) < quantile(ours) + SAMPLING
-    assert papers.artefact.details["optimiser_calls"] > 20 * ours.artefact.details["optimiser_calls"]
+    assert papers.artefact.details["learner_calls"] > 20 * ours.artefact.details["learner_calls"]
 
 
 @pytest.mark.parametrize(

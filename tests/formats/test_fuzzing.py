@@ -26,7 +26,7 @@ from truing.commands.config import read_config
 from truing.commands.loading import resolve
 from truing.data import samples
 from truing.data.tables.opening import read_table
-from truing.fairness.mixtures import open_mixture
+from truing.fairness.artefact import open_mixture
 from truing.fairness.recognition import LAYOUT
 from truing.models.judges.labels import read_labels
 from truing.models.judges.questions import Question

@@ -5,27 +5,25 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from truing.core.components import SubjectKind
 from truing.core.errors import InputError
-from truing.core.files import user_path
 from truing.core.subjects import Capability, Work
 from truing.core.wording import listed, some
 from truing.data.delimited import column_key
-from truing.fairness import storage
-from truing.fairness.problems import Problem, as_numbers
+from truing.fairness import archives, recognition
+from truing.fairness.problems.problem import Problem
+from truing.fairness.problems.validation import as_numbers
 from truing.fairness.rules import Opaque, Ranker, Rule
 from truing.fairness.settings import EnvironmentKind, Learning, ProcessKind, RepliesKind
 
-FILE = "policy.npz"
 _REOPENED_AS: dict[str, type[SubjectKind]] = {
-    "decision process": ProcessKind,
-    "environment": EnvironmentKind,
-    "table of replies": RepliesKind,
+    recognition.PROCESS: ProcessKind,
+    recognition.ENVIRONMENT: EnvironmentKind,
+    recognition.REPLIES: RepliesKind,
 }
 
 
@@ -38,7 +36,9 @@ class Mixture:
     members: list[Rule] = field(repr=False)
     stakeholders: tuple[str, ...]
     _made_for: dict[str, Any] = field(repr=False)
+    """The `kind`, `origin` and `fingerprint` of its problem, and the options for `learning` that problem's optima."""
     _attached: Problem | None = field(default=None, repr=False)
+    """The problem to act in, where the run has one open."""
 
     capabilities = frozenset({Capability.REWARDS})
 
@@ -49,19 +49,15 @@ class Mixture:
     def reset(self, seed: int | None = None) -> Any:
         """Starts an episode: draws a member, and returns it. For a black box, that is what its optimise returned."""
         self._rng = self._rng if seed is None else np.random.default_rng(seed)
-        self._member = member = self.members[self._rng.choice(len(self.members), p=self.shares)]
+        self._member = member = self._drawn()
         return copy.deepcopy(member.policy) if isinstance(member, Opaque) else member
 
     def act(self, observation: Any) -> Any:
         """The action for this observation or, given the scores of a prompt's replies, the place of the one to send."""
         if isinstance(self.members[0], Ranker):  # Each prompt is an episode.
-            return self.reset().act(self._scores(observation))
-        if self._member is None:
-            self.reset()
-        return (self._member or self.members[0]).act(observation)
-
-    def save(self, path: Path) -> None:
-        storage.save(path, self._content() | {"made_for": self._made_for})
+            return self._drawn().act(self._scores(observation))
+        self._member = self._member or self._drawn()
+        return self._member.act(observation)
 
     @property
     def kind(self) -> str:
@@ -102,7 +98,8 @@ class Mixture:
 
     def fingerprint(self) -> str:
         made_for = self._attached.fingerprint() if self._attached else self._made_for["fingerprint"]
-        return storage.digest([self._content(), made_for])
+        content = {"shares": self.shares, "members": self.members, "stakeholders": self.stakeholders}
+        return archives.digest([content, made_for])
 
     def describe(self) -> dict[str, Any]:
         return {"members": len(self.members), "made_for": self.problem.name, **self.problem.describe()}
@@ -113,13 +110,14 @@ class Mixture:
     def release(self) -> None:
         """There are no weights to free."""
 
-    def _content(self) -> dict[str, Any]:
-        return {"shares": self.shares, "members": self.members, "stakeholders": self.stakeholders}
+    def _drawn(self) -> Rule:
+        return self.members[self._rng.choice(len(self.members), p=self.shares)]
 
     def _scores(self, replies: Any) -> np.ndarray:
         rows = replies.to_dict("records") if hasattr(replies, "to_dict") else replies
         if isinstance(rows, list) and rows and isinstance(rows[0], Mapping):
-            keys, rows = list(map(column_key, self.stakeholders)), [{column_key(k): r[k] for k in r} for r in rows]
+            keys = [column_key(name) for name in self.stakeholders]
+            rows = [{column_key(name): score for name, score in row.items()} for row in rows]
             if missing := [key for key in keys if any(key not in row for row in rows)]:
                 raise InputError(f"A reply has no score for {listed(missing)}. Give one for each group.")
             rows = [[row[key] for key in keys] for row in rows]
@@ -132,27 +130,16 @@ class Mixture:
         return scores
 
 
-def mixture_for(problem: Problem, shares: np.ndarray, members: list[Rule], learning: dict[str, Any]) -> Mixture:
-    facts = {"kind": problem.kind, "origin": problem.origin, "fingerprint": problem.fingerprint(), "learning": learning}
-    return Mixture(FILE, shares, members, problem.stakeholders, facts)
-
-
-def open_mixture(_settings: Any, target: Any) -> Mixture:
-    path = user_path(target)
-    content = storage.read(path)
-    with suppress(KeyError, TypeError, ValueError):
-        shares, members, made_for = np.asarray(content["shares"], float), content["members"], content["made_for"]
-        is_whole = {"kind", "origin", "fingerprint", "learning"} <= set(made_for) and shares.shape == (len(members),)
-        if is_whole and shares.min() > 0 and abs(shares.sum() - 1) < 1e-9 and all(isinstance(m, Rule) for m in members):
-            return Mixture(str(path), shares, members, content["stakeholders"], made_for)
-    raise InputError(f"{path} is not as fair-policy wrote it. Repeat the repair.")
-
-
 def learning_for(subject: Any, settings: Learning) -> Learning:
     """A mixture's reference depends on how the optima are learned, so that stays as it was, unless it is given anew."""
     given = settings.given()
-    inherits = isinstance(subject, Mixture) and not given.keys() & {"optimiser", "algorithm"}
+    inherits = isinstance(subject, Mixture) and not given.keys() & {"learner", "algorithm"}
     return Learning.parse((subject._made_for["learning"] if inherits else {}) | given)
+
+
+def refuse_second_policy(subject: Any, policy: Any) -> None:
+    if isinstance(subject, Mixture) and policy is not None:
+        raise InputError(f"{subject.name} is a policy itself. Drop --policy, from the config too.")
 
 
 def problem_of(subject: Any) -> Problem:

@@ -16,16 +16,19 @@ from truing.data.arrays import read_arrays
 from truing.data.delimited import column_key
 from truing.data.files import read_bytes, read_text
 from truing.data.structured import json_values
-from truing.fairness import solvers, storage
-from truing.fairness.mixtures import Mixture, open_mixture
-from truing.fairness.problems import Optimiser, Problem
-from truing.fairness.recognition import LAYOUT
-from truing.fairness.rules import Rule
+from truing.fairness import archives, recognition
+from truing.fairness.artefact import open_mixture
+from truing.fairness.learners.learner import Learner
+from truing.fairness.mixtures import Mixture
+from truing.fairness.problems.problem import Problem
+from truing.fairness.quantiles import solvers
+from truing.fairness.rules import Evaluable, Rule
+from truing.fairness.settings import MixtureFile
 
 USUAL = ("utilitarian", "normalised-utilitarian", "egalitarian", "random")
 _PROBE_EPISODES = 30
 
-Members = list[tuple[float, Rule]]
+Members = list[tuple[float, Evaluable]]
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,8 @@ class Policy:
 
 
 def saved(mixture: Mixture) -> Policy:
-    return Policy(
-        "the mixture", mixture.fingerprint(), list(zip(mixture.shares.tolist(), mixture.members, strict=True))
-    )
+    members: Members = list(zip(mixture.shares.tolist(), mixture.members, strict=True))
+    return Policy("the mixture", mixture.fingerprint(), members)
 
 
 def read_policy(source: Any, problem: Problem) -> Policy:
@@ -54,42 +56,45 @@ def read_policy(source: Any, problem: Problem) -> Policy:
             return Policy(f"the {name} policy", name)
         if os.path.lexists(path) or path.suffix:
             source, place = _read_file(path), str(path)
-        elif problem.kind == "table of replies":
+        elif problem.kind == recognition.REPLIES:
             source = path.name
-        elif problem.kind != "black box":
+        elif problem.kind != recognition.BLACK_BOX:
             raise InputError(f"--policy {source} is no file, and no policy has that name. {suggest(name, USUAL)}")
     if isinstance(source, Mixture):
         source.fitted(problem)
         return saved(source)
     rule = problem.adopt(source, place)
     try:
-        identity = storage.digest(rule)
-    except storage.Unstorable:  # A function has no content to go by, and is known by its returns.
-        identity = storage.digest(problem.returns(rule, _PROBE_EPISODES, 0))
+        identity = archives.digest(rule)
+    except archives.Unstorable:  # A function has no content to go by, and is known by its returns.
+        identity = archives.digest(problem.returns(rule, _PROBE_EPISODES, 0))
     return Policy("the policy given", identity, [(1.0, rule)])
 
 
 def usual(
     name: str,
     problem: Problem,
-    optimiser: Optimiser,
+    learner: Learner,
     ranges: np.ndarray,
     returns: Callable[[Rule], np.ndarray],
     seed: int,
 ) -> Members:
     """`ranges` holds how far each stakeholder's best return lies above its worst."""
     if name == "random":
-        return [(1.0, rule) for rule in [problem.chance(seed)] if rule]
+        chance = problem.chance(seed)
+        return [(1.0, chance)] if chance else []
     if name != "egalitarian":
         weights = np.ones(len(ranges)) if name == "utilitarian" else 1 / np.where(ranges > 0, ranges, np.inf)
-        return [(1.0, optimiser(weights / weights.sum() if weights.any() else weights))]
+        return [(1.0, learner(weights / weights.sum() if weights.any() else weights))]
 
     def find(weights: np.ndarray) -> tuple[Rule, np.ndarray]:
-        return (rule := optimiser(weights)), returns(rule).mean(axis=0)
+        rule = learner(weights)
+        return rule, returns(rule).mean(axis=0)
 
     size = len(ranges)
+    # One unit for all, since it is the raw returns that are compared.
     unit = np.full(size, ranges[ranges > 0].min(initial=ranges.max()) or 1.0)
-    pool = solvers.Pool(find, np.zeros(size), unit, size + optimiser.usual_calls)
+    pool = solvers.Pool(find, np.zeros(size), unit, size + learner.usual_calls)
     pool.add_optima()
     return [(float(share), rule) for share, rule in zip(solvers.egalitarian(pool), pool.rules, strict=False) if share]
 
@@ -97,13 +102,13 @@ def usual(
 def _read_file(path: Path) -> Any:
     if (path / RECIPE).is_file():
         artefact, file = RunFolder(path).artefact()
-        if artefact.loader != "mixture":
+        if artefact.loader != MixtureFile.name:
             raise InputError(f"--policy {path} holds no policy. Give the folder of a fair-policy repair.")
         path = file
     suffix = path.suffix.lower()
     if suffix == ".npz":
         arrays = read_arrays(path)
-        if LAYOUT in arrays:
+        if recognition.LAYOUT in arrays:
             return open_mixture(None, path)
         if len(arrays) > 1 and "policy" not in arrays:
             raise InputError(f"{path} holds several arrays, and none is called policy. Save it under that name.")

@@ -17,6 +17,8 @@ from truing.core.files import user_path
 from truing.data.files import read_start
 from truing.data.settings import PARQUET_SUFFIXES, TEXT_SUFFIXES, WORKBOOK_SUFFIXES
 
+PROCESS, ENVIRONMENT, BLACK_BOX, REPLIES = "decision process", "environment", "black box", "table of replies"
+"""The `kind` of each problem. A saved mixture holds that of its own."""
 LAYOUT = "truing_mixture"
 """The array by which a saved mixture is known."""
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -114,7 +116,7 @@ def _holds_replies(target: Any) -> bool:
     """Only a table whose opening speaks of replies, and of prompts or scores, is read to find out."""
     with suppress(ValueError, OSError, zipfile.BadZipFile):
         if _REPLY_WORD.search(opening := _opening(target)) and _PROMPT_OR_SCORE_WORD.search(opening):
-            from truing.fairness.reply_tables import looks_like_replies
+            from truing.fairness.problems.reply_tables import looks_like_replies
 
             return looks_like_replies(target)
     return False

@@ -1,5 +1,6 @@
 """Policies as plain arrays, which are saved without pickle and act without the library that learned them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,12 +10,12 @@ import numpy as np
 
 from truing.core.errors import InputError
 
-_TIE = 1e-9
+_TIE = 1e-9  # Weighted scores within this share of one another differ by rounding alone.
 
 
-class Rule:
-    def act(self, observation: Any) -> Any:
-        raise NotImplementedError
+class Rule(ABC):
+    @abstractmethod
+    def act(self, observation: Any) -> Any: ...
 
 
 @dataclass(eq=False)
@@ -128,13 +129,6 @@ class Opaque(Rule):
 
 
 @dataclass(eq=False)
-class Chances(Rule):
-    """A probability for each state and action, or for each reply. It is evaluated exactly, and never acts."""
-
-    probabilities: np.ndarray
-
-
-@dataclass(eq=False)
 class Live(Rule):
     """A function from an observation to an action."""
 
@@ -142,6 +136,16 @@ class Live(Rule):
 
     def act(self, observation: Any) -> Any:
         return self.function(observation)
+
+
+@dataclass(eq=False)
+class Chances:
+    """A probability for each state and action, or for each reply. It is evaluated exactly, and never acts."""
+
+    probabilities: np.ndarray
+
+
+Evaluable = Rule | Chances
 
 
 def flat(observation: Any) -> np.ndarray:

@@ -21,14 +21,15 @@ _REWARDS = frozenset({Capability.REWARDS})
 class Learning(Settings):
     """The options that say how the best policy for some weights is found, and how its returns are measured."""
 
-    optimiser: Annotated[Literal["auto", "policy-iteration", "q-learning", "stable-baselines3"], Trait.SHARED] = "auto"
-    """What finds the best policy for given weights. By default the first of these that the subject allows."""
+    learner: Annotated[Literal["auto", "policy-iteration", "q-learning", "stable-baselines3"], Trait.SHARED] = "auto"
+    """What finds the best policy for a weighted sum of the rewards. auto takes the first that the subject allows."""
     algorithm: Annotated[Literal["ppo", "dqn", "sac"] | None, Trait.SHARED] = None
     """The algorithm of stable-baselines3: ppo (the default), dqn or sac."""
     learning_steps: Annotated[Annotated[int, Field(ge=100)] | None, Trait.SHARED] = None
-    """Steps to learn from: 200,000 in all for q-learning, and 50,000 for each network (10,000 with sac)."""
+    """Steps in the environment to learn from. By default 200,000 in all for q-learning, and 50,000 for each network
+    of stable-baselines3 (10,000 with sac)."""
     episodes: Annotated[Annotated[int, Field(ge=30, le=1_000_000)] | None, Trait.SHARED] = None
-    """Rollouts for each policy, where returns are not exact. By default 500."""
+    """Episodes on which each policy is measured, where returns are not exact. By default 500."""
 
     def given(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in Learning.model_fields}
@@ -36,8 +37,8 @@ class Learning(Settings):
 
     @model_validator(mode="after")
     def _has_a_network_to_train(self) -> Self:
-        if self.algorithm and self.optimiser not in ("auto", "stable-baselines3"):
-            self.refuse_idle(["algorithm"], "--optimiser stable-baselines3")
+        if self.algorithm and self.learner not in ("auto", "stable-baselines3"):
+            self.refuse_idle(["algorithm"], "--learner stable-baselines3")
         return self
 
 
@@ -71,18 +72,21 @@ class FairPolicy(Repair, Learning):
     harm_limits: ClassVar = {QuantileFairness.name: {"quantile_change": Limit(min=-0.02)}}
 
     solver: Literal["column-generation", "multiplicative-weights"] = "column-generation"
-    """A small linear program over the policies found so far, or the paper's algorithm, which takes far more calls."""
-    epsilon: Annotated[float, Field(ge=0.001, le=0.5)] = 0.05
-    """The accuracy of multiplicative-weights. Its calls grow with 1 / epsilon^2."""
-    optimiser_calls: Annotated[int, Field(ge=0)] | None = None
-    """The most calls beyond one for each stakeholder: 5,000 if exact, 12 for stable-baselines3, and otherwise 300."""
+    """How the mixture is found: by a small linear program over the policies found so far, or by the paper's
+    algorithm, which calls the learner far more often."""
+    solver_tolerance: Annotated[float, Field(ge=0.001, le=0.5)] = 0.05
+    """For multiplicative-weights: the paper's epsilon, as a share of each stakeholder's range of returns. Half of it
+    takes over four times the calls to the learner."""
+    max_learner_calls: Annotated[int, Field(ge=0)] | None = None
+    """For column-generation: the most calls to the learner, beyond one for each stakeholder. By default 5,000 if the
+    learner is exact, 12 for stable-baselines3, and otherwise 300."""
 
     @model_validator(mode="after")
     def _uses_every_option(self) -> Self:
         if self.solver == "column-generation":
-            self.refuse_idle(["epsilon"], "--solver multiplicative-weights")
+            self.refuse_idle(["solver_tolerance"], "--solver multiplicative-weights")
         else:
-            self.refuse_idle(["optimiser_calls"], "--solver column-generation")
+            self.refuse_idle(["max_learner_calls"], "--solver column-generation")
         return self
 
 
@@ -112,7 +116,7 @@ class MixtureKind(SubjectKind):
     """A mixture of policies: the folder of a fair-policy repair."""
 
     name = "mixture"
-    implementation = "truing.fairness.mixtures:open_mixture"
+    implementation = "truing.fairness.artefact:open_mixture"
     usual_checks = (QuantileFairness.name,)
     offers = _REWARDS
 
@@ -120,61 +124,61 @@ class MixtureKind(SubjectKind):
     def recognises(cls, target: Any) -> bool:
         if recognition.suffix_of(target) == ".npz":
             return recognition.LAYOUT in recognition.arrays_in(target)
-        return type(target).__module__ == cls.implementation.partition(":")[0]
+        return type(target).__module__ == "truing.fairness.mixtures"  # Importing it would be circular.
 
 
 class ProcessKind(_ProblemKind):
     """A decision process: an .npz archive or a dictionary of transitions, rewards, start and discount."""
 
     name = "decision-process"
-    implementation = "truing.fairness.processes:open_process"
+    implementation = "truing.fairness.problems.processes:open_process"
 
     @classmethod
     def recognises(cls, target: Any) -> bool:
-        return recognition.is_open(target, "decision process") or recognition.is_process(target)
+        return recognition.is_open(target, recognition.PROCESS) or recognition.is_process(target)
 
 
 class EnvironmentKind(_ProblemKind):
     """An MO-Gymnasium environment: its id, or a live one."""
 
     name = "environment"
-    implementation = "truing.fairness.environments:open_environment"
+    implementation = "truing.fairness.problems.environments:open_environment"
 
     discount: Annotated[float, Field(ge=0, lt=1)] = 0.99
-    """What a reward is worth one step later."""
+    """For an environment: what a reward is worth one step later, as a share of its worth now."""
     horizon: Annotated[int, Field(ge=1)] | None = None
-    """The most steps of an episode. By default the environment's own limit, or else 1,000."""
+    """For an environment: the most steps of an episode. By default its own limit, or else 1,000."""
     env_options: Annotated[dict[str, Any] | None, BeforeValidator(_as_options), Trait.NOT_IN_CONFIG] = None
     """A JSON object of arguments for the environment, such as {"depth": 5}."""
 
     @classmethod
     def recognises(cls, target: Any) -> bool:
-        return recognition.is_open(target, "environment") or recognition.is_environment(target)
+        return recognition.is_open(target, recognition.ENVIRONMENT) or recognition.is_environment(target)
 
 
 class BlackBoxKind(_ProblemKind):
     """From Python, your own optimise(weights) and evaluate(policy): a pair, or an object with those methods."""
 
     name = "black-box"
-    implementation = "truing.fairness.black_boxes:open_black_box"
+    implementation = "truing.fairness.problems.black_boxes:open_black_box"
 
     @classmethod
     def recognises(cls, target: Any) -> bool:
-        return recognition.is_open(target, "black box") or recognition.functions_of(target) is not None
+        return recognition.is_open(target, recognition.BLACK_BOX) or recognition.functions_of(target) is not None
 
 
 class RepliesKind(_ProblemKind):
     """Candidate replies to prompts, each scored by several groups: a table, JSON or JSON Lines."""
 
     name = "scored-replies"
-    implementation = "truing.fairness.replies:open_replies"
+    implementation = "truing.fairness.problems.replies:open_replies"
 
     sheet: Name | None = None
     """The sheet of a workbook, by name or by number from 1. Needed only where several hold a table."""
 
     @classmethod
     def recognises(cls, target: Any) -> bool:
-        return recognition.is_open(target, "table of replies") or recognition.holds_replies(target)
+        return recognition.is_open(target, recognition.REPLIES) or recognition.holds_replies(target)
 
     @classmethod
     def takes_on_request(cls, target: Any) -> bool:
@@ -185,4 +189,4 @@ class MixtureFile(Loader):
     """A `policy.npz`, which holds the members of a mixture and their shares."""
 
     name = "mixture"
-    implementation = "truing.fairness.mixtures:open_mixture"
+    implementation = "truing.fairness.artefact:open_mixture"

@@ -88,9 +88,8 @@ def _as_numbers(cells: pd.Series) -> pd.Series:
 def _is_numeric(table: Table, name: str, share: float) -> bool:
     """A stray word must not make a stakeholder vanish. It is named when the column is read."""
     cells = table.frame[name].dropna()
-    return cells.dtype.kind != "M" and pd.to_numeric(cells.astype(str), errors="coerce").notna().sum() > share * len(
-        cells
-    )
+    numbers = pd.to_numeric(cells.astype(str), errors="coerce").notna().sum()
+    return cells.dtype.kind != "M" and numbers > share * len(cells)
 
 
 def _reply_column(table: Table) -> str | None:

@@ -9,36 +9,38 @@ import numpy as np
 
 from truing.core import progress
 from truing.core.errors import InputError
-from truing.fairness import storage
-from truing.fairness.problems import Optimiser, Problem, as_numbers, named
-from truing.fairness.recognition import functions_of
+from truing.fairness import archives, recognition
+from truing.fairness.learners.learner import Learner
+from truing.fairness.problems.problem import Problem, stakeholder_names
+from truing.fairness.problems.validation import as_numbers
 from truing.fairness.rules import Opaque, Rule
 from truing.fairness.settings import EPISODES, BlackBoxKind, Learning
 
-_TRIES = 8
+_TRIES = 8  # Returns that are the same this many times count as exact.
 
 
 def open_black_box(settings: BlackBoxKind, target: Any) -> "BlackBox":
-    names = (
-        settings.stakeholders or BlackBoxKind.parse({"stakeholders": getattr(target, "stakeholders", ())}).stakeholders
-    )
-    if not names:
+    if not settings.stakeholders:
+        settings = BlackBoxKind.parse({"stakeholders": getattr(target, "stakeholders", ())})
+    if not settings.stakeholders:
         raise InputError("optimise and evaluate do not say how many weights they take. Add stakeholders=3, or names.")
-    return BlackBox(target, names)
+    return BlackBox(target, settings.stakeholders)
 
 
 class BlackBox(Problem):
-    kind = "black box"
+    kind = recognition.BLACK_BOX
 
     def __init__(self, target: Any, names: tuple[str, ...]) -> None:
-        self._optimise, self._evaluate = cast(tuple[Any, Any], functions_of(target))
+        self._optimise, self._evaluate = cast(tuple[Any, Any], recognition.functions_of(target))
         self._version = getattr(target, "version", None)
         name = "optimise and evaluate" if isinstance(target, tuple | dict) else type(target).__name__
-        is_count = len(names) == 1 and names[0].isdecimal()
-        super().__init__(name, named((), int(names[0]), name) if is_count else named(names, len(names), name))
-        self._optimiser = Optimiser("your optimise", self._best, 0.0)
+        size = len(names)
+        if size == 1 and names[0].isdecimal():  # As in stakeholders=3.
+            names, size = (), int(names[0])
+        super().__init__(name, stakeholder_names(names, size, name))
+        self._learner = Learner("your optimise", self._best, seconds_per_call=0.0)
 
-    def returns(self, rule: Rule, episodes: int | None, seed: int) -> np.ndarray:
+    def returns(self, rule: Opaque, episodes: int | None, seed: int) -> np.ndarray:
         if episodes is None and self._is_exact:
             return self._evaluated(rule)[:1]
         rows: list[np.ndarray] = []
@@ -57,11 +59,11 @@ class BlackBox(Problem):
     def fingerprint(self) -> str:
         """Functions have no content. Unless their owner gives them a version, they are known by their answers."""
         answers = [tries[0] for tries in self._probes] if self._version is None else str(self._version)
-        return storage.digest([self.stakeholders, answers])
+        return archives.digest([self.stakeholders, answers])
 
-    def _make_optimiser(self, learning: Learning, seed: int) -> Optimiser:
-        self._refuse(learning, ["optimiser", "algorithm", "learning_steps"], "your own optimise does the work")
-        return self._optimiser
+    def _make_learner(self, learning: Learning, seed: int) -> Learner:
+        self._refuse(learning, ["learner", "algorithm", "learning_steps"], "your own optimise does the work")
+        return self._learner
 
     def _best(self, weights: np.ndarray) -> Rule:
         policy = self._optimise(weights.copy())
@@ -71,8 +73,8 @@ class BlackBox(Problem):
             policy = copy.deepcopy(policy)
         return Opaque(policy)
 
-    def _evaluated(self, rule: Rule) -> np.ndarray:
-        returns, size = as_numbers(self._evaluate(vars(rule)["policy"]), "evaluate(policy)"), len(self.stakeholders)
+    def _evaluated(self, rule: Opaque) -> np.ndarray:
+        returns, size = as_numbers(self._evaluate(rule.policy), "evaluate(policy)"), len(self.stakeholders)
         if returns.ndim not in (1, 2) or returns.shape[-1] != size or not returns.size:
             raise InputError(
                 f"evaluate(policy) has the shape {returns.shape}. Return one number for each stakeholder, {(size,)}, "
@@ -85,9 +87,9 @@ class BlackBox(Problem):
         """What `evaluate` says of each optimum, several times over, and of the policy for equal weights."""
         size = len(self.stakeholders)
         weightings = progress.track([*np.eye(size), np.full(size, 1 / size)], "Trying optimise and evaluate")
-        return [self._tried(self._optimiser(weights)) for weights in weightings]
+        return [self._tried(cast(Opaque, self._learner(weights))) for weights in weightings]
 
-    def _tried(self, rule: Rule) -> list[np.ndarray]:
+    def _tried(self, rule: Opaque) -> list[np.ndarray]:
         tries = [self._evaluated(rule)]
         while len(tries) < _TRIES and np.array_equal(tries[0], tries[-1]):
             tries.append(self._evaluated(rule))

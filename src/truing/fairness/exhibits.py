@@ -1,4 +1,4 @@
-"""The pictures and the table that show who gains and who loses."""
+"""What the report shows: who gains and who loses, and how a mixture was found."""
 
 from typing import Any
 
@@ -8,9 +8,14 @@ from truing.core.findings import Picture, Series, Table
 from truing.core.scorecard import Scorecard
 from truing.core.stats import Estimate
 from truing.core.wording import Unit, count, number
-from truing.fairness.standings import Standing
+from truing.fairness.quantiles import solvers
+from truing.fairness.quantiles.reference import Reference
+from truing.fairness.quantiles.standings import Standing
 
 _MOST_NAMED = 24
+_POINTS_ON_THE_CURVE = 12
+_MOST_MEMBERS_SHOWN = 12
+_MOST_COLUMNS = 10
 
 
 def show(now: Standing, before: Standing | None, card: Scorecard) -> None:
@@ -38,6 +43,33 @@ def winners(now: Standing, before: Standing | None) -> str:
     gains, losses = outcomes.count("gains"), outcomes.count("loses")
     start = f", from {number(before.quantile.value, 'share')}"
     return f"{start}: {count(gains, 'gains', 'gain')} and {count(losses, 'loses', 'lose')}"
+
+
+def search_course(pool: solvers.Pool, reference: Reference) -> Picture:
+    optima = int(np.searchsorted(pool.found_at, len(pool.floor), "right"))
+    sizes = np.unique(np.geomspace(optima, len(pool.rules), _POINTS_ON_THE_CURVE).round().astype(int))
+    mixtures = (pool.mixed(solvers.best_mixture(pool.returns[:size], reference)) for size in sizes)
+    reached = [float(reference.quantiles(returns).min()) for returns in mixtures]
+    calls = [max(len(pool.floor), pool.found_at[size - 1]) for size in sizes]
+    return Picture(
+        title="The search",
+        caption="The best mixture of the policies found so far, on the search's own samples and episodes.",
+        x_label="calls to the learner",
+        y_label="lowest quantile",
+        series=[Series(label="best mixture", shape="line", x=[*calls, pool.calls], y=[*reached, reached[-1]])],
+    )
+
+
+def members_table(pool: solvers.Pool, shares: np.ndarray, kept: np.ndarray, names: tuple[str, ...]) -> Table:
+    """`kept` holds the members' places in the pool, from the largest share down."""
+    shown = kept[:_MOST_MEMBERS_SHOWN]
+    returns = (pool.floor + pool.scale * pool.returns)[:, :_MOST_COLUMNS]
+    return Table(
+        title="The largest members" if len(shown) < len(kept) else "The members",
+        caption="Each one's share of the episodes, and its returns. One episode may serve some stakeholders badly.",
+        headings=["Share", *names[:_MOST_COLUMNS]],
+        rows=[[number(shares[index], "share"), *map(number, returns[index])] for index in shown],
+    )
 
 
 def _outcomes(now: Standing, before: Standing) -> list[str]:

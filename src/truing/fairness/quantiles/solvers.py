@@ -8,10 +8,11 @@ import numpy as np
 from scipy import optimize
 
 from truing.core import progress
-from truing.fairness.reference import Reference
+from truing.fairness.quantiles.reference import Reference
 from truing.fairness.rules import Rule
 
-_RESOLUTION = 2.0**-14
+_RESOLUTION = 2.0**-14  # Of the quantile: far finer than the error of sampling the reference.
+# The rest are in normalised returns, where the optima span 0 to 1, or in shares of a mixture.
 _ROUNDING = 1e-12
 _NO_GAIN = 1e-7
 _NO_WELFARE_GAIN = 1e-4
@@ -26,7 +27,7 @@ class Pool:
     """From weights on the rewards to the best policy for them, and its returns."""
     floor: np.ndarray
     scale: np.ndarray
-    most_calls: float = math.inf
+    max_calls: float = math.inf
     calls: int = 0
     rules: list[Rule] = field(default_factory=list)
     found_at: list[int] = field(default_factory=list)
@@ -37,10 +38,10 @@ class Pool:
 
     @property
     def is_spent(self) -> bool:
-        return self.calls >= self.most_calls
+        return self.calls >= self.max_calls
 
     def ask(self, weights: np.ndarray) -> int:
-        """Calls the optimiser with weights on the scaled returns, and gives the place of its answer."""
+        """Calls the learner with weights on the scaled returns, and gives the place of its answer."""
         self.calls += 1
         raw = weights / self.scale
         rule, returns = self.find(raw / raw.sum())
@@ -57,7 +58,7 @@ class Pool:
             self.ask(weights)
 
     def improve(self, weights: np.ndarray, least_gain: float = _NO_GAIN) -> float | None:
-        """The weighted return of the optimiser's answer, if it beats all that the pool had."""
+        """The weighted return of the learner's answer, if it beats all that the pool had."""
         if self.is_spent:
             return None
         best = (self.returns @ weights).max()
@@ -70,7 +71,7 @@ class Pool:
 
 
 def column_generation(pool: Pool, reference: Reference) -> np.ndarray:
-    """Solves for the best mixture of the pool, and asks the optimiser only for what that program's prices call for."""
+    """Solves for the best mixture of the pool, and asks the learner only for what that program's prices call for."""
 
     def is_within_reach(quantile: float) -> bool:
         wanted = reference.target(quantile)
@@ -81,7 +82,7 @@ def column_generation(pool: Pool, reference: Reference) -> np.ndarray:
         return True
 
     _bisect(is_within_reach, _RESOLUTION, "Searching for the highest quantile")
-    # A learner may have fallen short at a quantile that a later policy brought within reach.
+    # An inexact learner may have fallen short at a quantile that a later policy brought within reach.
     shares = best_mixture(pool.returns, reference)
     wanted = np.minimum(reference.target(reference.quantiles(pool.mixed(shares)).min()), shares @ pool.returns)
     while richest := _most_welfare(pool.returns, wanted):

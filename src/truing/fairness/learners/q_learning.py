@@ -4,20 +4,19 @@ import math
 import random
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from truing.core import progress
+from truing.fairness.learners.simulators import Simulator
 from truing.fairness.rules import Lookup, flat
-
-if TYPE_CHECKING:
-    from truing.fairness.learners import Simulator
 
 _CURIOSITY_DISCOUNT = 0.95
 _CURIOSITY_RATE = 0.5
-_SETTLED = 1e-7
+_RANDOM_STEPS = 0.1  # The share of the exploring that passes over curiosity.
+_SETTLED = 1e-7  # As a share of the range of the rewards.
 _MOST_SWEEPS = 100_000
 _STEPS_PER_TICK = 1000
 
@@ -34,7 +33,7 @@ class _Replay:
 
 
 class Experience:
-    def __init__(self, simulator: "Simulator", steps: int, seed: int) -> None:
+    def __init__(self, simulator: Simulator, steps: int, seed: int) -> None:
         self._simulator, self._steps, self._seed = simulator, steps, seed
         self._first = int(simulator.actions.low)
         self._actions = int(simulator.actions.high) - self._first + 1
@@ -73,7 +72,7 @@ class Experience:
 
         def state_of(observation: Any) -> int:
             state = states.setdefault(tuple(flat(observation).tolist()), len(states))
-            if state == len(curiosity):
+            if state == len(curiosity):  # It starts as high as it can be, with a jitter to settle ties.
                 curiosity.append([(1 + 0.01 * rng.random()) / (1 - _CURIOSITY_DISCOUNT) for _ in range(self._actions)])
             return state
 
@@ -81,7 +80,7 @@ class Experience:
         with progress.task("Exploring", self._steps) as advance:
             for step in range(1, self._steps + 1):
                 row = curiosity[state]
-                action = row.index(max(row)) if rng.random() > 0.1 else rng.randrange(self._actions)
+                action = row.index(max(row)) if rng.random() > _RANDOM_STEPS else rng.randrange(self._actions)
                 observation, reward, has_ended, is_cut = simulator.step(self._first + action)
                 pair, successor = state * self._actions + action, -1 if has_ended else state_of(observation)
                 tries[pair] = tries.get(pair, 0) + 1

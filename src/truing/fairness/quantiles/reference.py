@@ -7,12 +7,13 @@ import numpy as np
 from truing.core import stats
 from truing.core.stats import Estimate, Interval
 from truing.core.wording import count
-from truing.fairness import hulls
+from truing.fairness.quantiles import hulls
 
 SAMPLES = 100_000
 _THIN = 1e-6  # Rewards stored as float32 leave a flat hull about a tenth as thick as this.
 _RESAMPLES = 2000
 _SAMPLES_PER_RESAMPLE = 2000
+_STANDARD_ERRORS = 3  # How far a hull's width must stand out from the noise of the episodes.
 
 
 class Reference:
@@ -75,7 +76,7 @@ class Reference:
         left, widths, right = np.linalg.svd(episodes.mean(axis=1), full_matrices=False)
         # Noise gives a flat hull a thickness, and a thin simplex is weighted quite unlike a flat one.
         noise = np.einsum("pk,pen,kn->ek", left, episodes, right, optimize=True).std(axis=0)
-        return distinct, left[:, widths > np.maximum(_THIN, 3 * noise / math.sqrt(episodes.shape[1]))]
+        return distinct, left[:, widths > np.maximum(_THIN, _STANDARD_ERRORS * noise / math.sqrt(episodes.shape[1]))]
 
     def _errors(self, episodes: np.ndarray) -> np.ndarray:
         """A bootstrap over episodes. They share their seeds with the optima's, so the hull is resampled with them."""

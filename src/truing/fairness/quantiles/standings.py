@@ -9,7 +9,7 @@ import numpy as np
 
 from truing.core import stats
 from truing.core.stats import Estimate, Interval
-from truing.fairness.reference import Reference, lowest, resampled
+from truing.fairness.quantiles.reference import Reference, lowest, resampled
 
 _RESAMPLES = 1000
 
@@ -70,9 +70,8 @@ class Standing:
         weights = np.full(len(self.episodes), 1 / len(self.episodes)) if weights is None else weights
         worst, best = self.yardstick.extremes(weights)
         has_a_stake = best - worst > self.yardstick.reference.tie
-        return np.divide(weights @ self.episodes - worst, best - worst, np.ones(len(best)), where=has_a_stake).clip(
-            0, 1
-        )
+        shares = np.divide(weights @ self.episodes - worst, best - worst, np.ones(len(best)), where=has_a_stake)
+        return shares.clip(0, 1)
 
     def welfare(self, measure: Callable[[np.ndarray], float]) -> Estimate:
         value, size = measure(self.shares()), len(self.episodes)

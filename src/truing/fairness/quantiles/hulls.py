@@ -15,6 +15,7 @@ from truing.core import progress
 MOST_SIMPLICES = 300_000
 _WALKERS = 1000
 _WARM_UP = 20
+_STEPS_PER_INDEPENDENT_SAMPLE = 4  # A walker's successive places are alike.
 _FLAT = 1e-9
 
 
@@ -38,7 +39,7 @@ def draw(points: np.ndarray, count: int, rng: np.random.Generator) -> Draws:
         corners, method = rng.choice(simplices, count, p=volumes / volumes.sum()), "simplices chosen by volume"
     else:
         corners, shares = _Billiards(points, rng).sample(count)
-        return Draws(_spread(corners, shares, size), "a billiard walk", count // 4)
+        return Draws(_spread(corners, shares, size), "a billiard walk", count // _STEPS_PER_INDEPENDENT_SAMPLE)
     return Draws(_spread(corners, rng.dirichlet(np.ones(corners.shape[1]), count), size), method, count)
 
 

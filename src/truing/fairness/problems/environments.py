@@ -13,15 +13,17 @@ from truing.core.errors import InputError, first_line, suggest
 from truing.core.extras import require
 from truing.core.fingerprints import derive_seed
 from truing.core.wording import count
-from truing.fairness import learners, storage
-from truing.fairness.learners import Actions, Parts
-from truing.fairness.problems import Optimiser, Problem, as_numbers, named
-from truing.fairness.recognition import environment_ids
+from truing.fairness import archives, recognition
+from truing.fairness.learners.choosing import learner_for
+from truing.fairness.learners.learner import Learner
+from truing.fairness.learners.simulators import Actions, Parts
+from truing.fairness.problems.problem import Problem, stakeholder_names
+from truing.fairness.problems.validation import as_numbers
 from truing.fairness.rules import Live, Lookup, Network, Rule
 from truing.fairness.settings import EPISODES, EnvironmentKind, Learning
 
 _USUAL_HORIZON = 1000
-_PROBE_EPISODES = 8
+_PROBE_EPISODES = 8  # Those of the random policy, by which a live environment is fingerprinted.
 _OWN_CODE = "Give your own optimise and evaluate from Python instead."
 
 
@@ -32,7 +34,7 @@ def open_environment(settings: EnvironmentKind, target: Any) -> "Environment":
         name = target.spec.id if getattr(target, "spec", None) else type(target.unwrapped).__name__
         return Environment(name, _copied(target), settings, None)
     require("mo_gymnasium", f"The environment {target}")
-    if target not in (known := environment_ids()):
+    if target not in (known := recognition.environment_ids()):
         ours = [name for name, is_ours in known.items() if is_ours]
         raise InputError(f"There is no environment called {target!r}. {suggest(target, ours)}")
     import mo_gymnasium
@@ -47,7 +49,7 @@ def open_environment(settings: EnvironmentKind, target: Any) -> "Environment":
 
 
 class Environment(Problem):
-    kind = "environment"
+    kind = recognition.ENVIRONMENT
 
     def __init__(self, name: str, env: Any, settings: EnvironmentKind, origin: dict[str, Any] | None) -> None:
         self._env, self.discount, self._steps = env, settings.discount, 0
@@ -61,7 +63,7 @@ class Environment(Problem):
                 f"{name} gives {count(np.size(reward), 'reward')} a step, not as a vector. It needs one for each "
                 "stakeholder, as MO-Gymnasium's environments give without the LinearReward wrapper."
             )
-        super().__init__(name, named(settings.stakeholders, len(reward), name), origin)
+        super().__init__(name, stakeholder_names(settings.stakeholders, len(reward), name), origin)
 
     def reset(self, seed: int | None = None) -> Any:
         self._steps = 0
@@ -135,12 +137,12 @@ class Environment(Problem):
         """A live environment may have been changed in any way, so it is known by how it behaves too."""
         behaviour = self.origin or self.returns(self.chance(0), _PROBE_EPISODES, 0)
         options = None if self.origin else repr(getattr(getattr(self._env, "spec", None), "kwargs", None))
-        return storage.digest([self.name, options, behaviour, self.discount, self.horizon, self.stakeholders])
+        return archives.digest([self.name, options, behaviour, self.discount, self.horizon, self.stakeholders])
 
-    def _make_optimiser(self, learning: Learning, seed: int) -> Optimiser:
-        if learning.optimiser == "policy-iteration":
-            raise InputError(f"policy-iteration needs transitions, which {self.name} does not give. Drop --optimiser.")
-        return learners.learner(self, learning, seed)
+    def _make_learner(self, learning: Learning, seed: int) -> Learner:
+        if learning.learner == "policy-iteration":
+            raise InputError(f"policy-iteration needs transitions, which {self.name} does not give. Drop --learner.")
+        return learner_for(self, learning, seed)
 
 
 def _predicting(model: Any) -> Any:

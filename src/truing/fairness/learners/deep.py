@@ -1,4 +1,4 @@
-"""Stable-baselines3 as the optimiser. What it learns is copied into plain arrays."""
+"""Stable-baselines3 as the learner. What it learns is copied into plain arrays."""
 
 import random
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from truing.core import progress
-from truing.fairness.learners import Parts, Simulator
+from truing.fairness.learners.simulators import Parts, Simulator
 from truing.fairness.rules import Encoder, Network
 
 _WIDEST_BOUND = 1e6  # Environments write "unbounded" as the largest float.

@@ -1,6 +1,7 @@
 """Candidate replies as a subject: the one-step case, in which a policy chooses a reply to each prompt."""
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ from truing.core.files import user_path
 from truing.core.wording import count, some
 from truing.data.files import clean
 from truing.data.tables.table import Table
-from truing.fairness import storage
-from truing.fairness.problems import Optimiser, Problem, as_numbers, grain, named
-from truing.fairness.reply_tables import numbers_in, prompt_column, read_replies
+from truing.fairness import archives, recognition
+from truing.fairness.learners.learner import Learner
+from truing.fairness.problems.problem import Problem, grain, stakeholder_names
+from truing.fairness.problems.reply_tables import numbers_in, prompt_column, read_replies
+from truing.fairness.problems.validation import SUM_TOLERANCE, as_numbers
 from truing.fairness.rules import Chances, Ranker, Rule
 from truing.fairness.settings import Learning, RepliesKind
 
@@ -32,10 +35,10 @@ def open_replies(settings: RepliesKind, target: Any) -> "Replies":
 
 
 class Replies(Problem):
-    kind = "table of replies"
+    kind = recognition.REPLIES
 
     def __init__(self, table: Table, names: list[str], origin: dict[str, Any] | None) -> None:
-        super().__init__(table.name, named(names, len(names), table.name), origin)
+        super().__init__(table.name, stakeholder_names(names, len(names), table.name), origin)
         self._table, self._prompt = table, prompt_column(table)
         asked = table.frame[self._prompt] if self._prompt else pd.Series(0, table.frame.index)
         prompts = pd.factorize(asked.map(lambda text: clean(str(text), self.name).strip(), na_action="ignore"))[0]
@@ -49,19 +52,14 @@ class Replies(Problem):
         best = np.repeat(np.maximum.reduceat(self._scores, self._starts), self._sizes, axis=0)
         self.grains = np.array(list(map(grain, (best - self._scores).T, np.abs(best).max(axis=0))))
         self._tie_weights = 1 / self.grains
-        unused = [name for name in table.frame if name not in (*names, self._prompt)]
-        others = f" Not scores: {some(unused, 12)}." if unused else ""
-        self.notes = (f"The groups are {some(names, 12)}.{others}", *table.notes)
-        if alone := int((self._sizes == 1).sum()):
-            first = self._order[self._starts[self._sizes.argmin()]] + 1
-            self.notes += (f"There is no choice for {count(alone, 'prompt')}, such as that of reply {first}.",)
+        self.notes = tuple(self._notes())
 
-    def returns(self, rule: Rule, episodes: int | None, seed: int) -> np.ndarray:
+    def returns(self, rule: Ranker | Chances, episodes: int | None, seed: int) -> np.ndarray:
         if isinstance(rule, Ranker):
             return self._scores[rule.choose(self._scores, self._starts)].mean(axis=0, keepdims=True)
-        return (vars(rule)["probabilities"] @ self._scores / len(self._starts))[None]
+        return (rule.probabilities @ self._scores / len(self._starts))[None]
 
-    def adopt(self, policy: Any, place: str) -> Rule:
+    def adopt(self, policy: Any, place: str) -> Chances:
         if isinstance(policy, str):
             if (column := self._table.column(policy)) in self.stakeholders:
                 raise InputError(f"{column} is read as a group's scores too. Name the groups with --stakeholders.")
@@ -73,7 +71,7 @@ class Replies(Problem):
             )
         chances = chances[self._order]
         sums = np.add.reduceat(chances, self._starts)
-        if (faults := (np.abs(sums - 1) > 1e-5) | (np.minimum.reduceat(chances, self._starts) < 0)).any():
+        if (faults := (np.abs(sums - 1) > SUM_TOLERANCE) | (np.minimum.reduceat(chances, self._starts) < 0)).any():
             raise InputError(
                 f"{place} sums to {sums[faults][0]:.6g}, or is negative, over the prompt of reply "
                 f"{self._order[self._starts[faults][0]] + 1}. Give 1 for the chosen reply, or probabilities."
@@ -83,16 +81,24 @@ class Replies(Problem):
     def accepts(self, rule: Rule) -> bool:
         return isinstance(rule, Ranker)
 
-    def chance(self, seed: int) -> Rule:
+    def chance(self, seed: int) -> Chances:
         return Chances(np.repeat(1 / self._sizes, self._sizes))
 
     def fingerprint(self) -> str:
-        return storage.digest([self._scores, self._sizes, self.stakeholders])
+        return archives.digest([self._scores, self._sizes, self.stakeholders])
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"prompts": len(self._sizes), "replies": len(self._scores)}
 
-    def _make_optimiser(self, learning: Learning, seed: int) -> Optimiser:
+    def _notes(self) -> Iterator[str]:
+        unused = [name for name in self._table.frame if name not in (*self.stakeholders, self._prompt)]
+        yield f"The groups are {some(self.stakeholders, 12)}." + (f" Not scores: {some(unused, 12)}." if unused else "")
+        yield from self._table.notes
+        if alone := int((self._sizes == 1).sum()):
+            first = self._order[self._starts[self._sizes.argmin()]] + 1
+            yield f"There is no choice for {count(alone, 'prompt')}, such as that of reply {first}."
+
+    def _make_learner(self, learning: Learning, seed: int) -> Learner:
         self._refuse(learning, list(Learning.model_fields), "the best reply for any weights is read off the table")
         seconds = 0.003 + 1e-8 * self._scores.size
-        return Optimiser("the highest weighted score", lambda w: Ranker(w, self._tie_weights), seconds, True, 5000)
+        return Learner("the highest weighted score", lambda w: Ranker(w, self._tie_weights), seconds, is_exact=True)

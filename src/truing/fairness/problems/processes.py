@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -14,15 +15,19 @@ from truing.core.errors import InputError, Problems
 from truing.core.files import user_path
 from truing.core.wording import count, listed
 from truing.data.arrays import read_arrays
-from truing.fairness import learners, storage
-from truing.fairness.problems import Optimiser, Problem, as_distributions, as_numbers, grain, named, others, position
+from truing.fairness import archives, recognition
+from truing.fairness.learners.choosing import learner_for
+from truing.fairness.learners.learner import Learner
+from truing.fairness.learners.simulators import Actions, Parts
+from truing.fairness.problems.problem import Problem, grain, stakeholder_names
+from truing.fairness.problems.validation import as_distributions, as_numbers, first_position, how_many
 from truing.fairness.rules import ActionTable, Chances, Rule
 from truing.fairness.settings import Learning, ProcessKind
 
 _ARRAYS = ("transitions", "rewards", "start", "discount")
 _LAYOUT = "transitions (states x actions x states), rewards (stakeholders x states x actions), start and discount"
-_SPARSE = 0.03
-_TIE = 1e-11
+_SPARSE = 0.03  # With a smaller share of entries that are not 0, the transitions are solved as a sparse matrix.
+_TIE = 1e-11  # Values within this share of one another differ by rounding alone.
 
 
 def open_process(settings: ProcessKind, target: Any) -> "Process":
@@ -34,7 +39,7 @@ def open_process(settings: ProcessKind, target: Any) -> "Process":
 
 
 class Process(Problem):
-    kind = "decision process"
+    kind = recognition.PROCESS
 
     def __init__(
         self, name: str, arrays: Mapping[str, Any], names: tuple[str, ...] = (), origin: dict[str, Any] | None = None
@@ -42,7 +47,7 @@ class Process(Problem):
         self.transitions, self.rewards, self.start, self.discount = _validated(name, arrays)
         stored = np.atleast_1d(arrays.get("stakeholders", ())).tolist()
         names = names or tuple(one.decode(errors="replace") if isinstance(one, bytes) else str(one) for one in stored)
-        super().__init__(name, named(names, len(self.rewards), name), origin)
+        super().__init__(name, stakeholder_names(names, len(self.rewards), name), origin)
         self.states, self.actions = self.rewards.shape[1:]
         # The work is done on shortfalls from the best reward, so that no rounding or tie depends on anyone's scale.
         self._top = self.rewards.max(axis=(1, 2))
@@ -53,8 +58,8 @@ class Process(Problem):
         self._rows = sparse.csr_array(rows) if np.count_nonzero(rows) < _SPARSE * rows.size else rows
         self._last = np.zeros(self.states, dtype=int)
 
-    def returns(self, rule: Rule, episodes: int | None, seed: int) -> np.ndarray:
-        chances = rule.probabilities if isinstance(rule, Chances) else np.eye(self.actions)[vars(rule)["actions"]]
+    def returns(self, rule: ActionTable | Chances, episodes: int | None, seed: int) -> np.ndarray:
+        chances = rule.probabilities if isinstance(rule, Chances) else np.eye(self.actions)[rule.actions]
         states, actions = np.nonzero(chances)
         choices = (chances[states, actions], (states, states * self.actions + actions))
         moves = sparse.csr_array(choices, shape=(self.states, self.states * self.actions)) @ self._rows
@@ -62,7 +67,7 @@ class Process(Problem):
         unit = np.tensordot(self._unit, visits[:, None] * chances)
         return (self._top / (1 - self.discount) + self._grain * unit)[None]
 
-    def adopt(self, policy: Any, place: str) -> Rule:
+    def adopt(self, policy: Any, place: str) -> ActionTable | Chances:
         if callable(policy):
             first, again = ([np.asarray(policy(state)).tolist() for state in range(self.states)] for _ in range(2))
             if first != again:
@@ -78,16 +83,17 @@ class Process(Problem):
             )
         if (faults := ~np.isin(table, np.arange(self.actions))).any():
             raise InputError(
-                f"{place}{position(faults)} is {table[faults][0]:g}{others(faults)}. "
+                f"{place}{first_position(faults)} is {table[faults][0]:g}{how_many(faults)}. "
                 f"An action is a whole number from 0 to {self.actions - 1}."
             )
         return ActionTable(table.ravel().astype(int))
 
     def accepts(self, rule: Rule) -> bool:
-        is_table = isinstance(rule, ActionTable) and np.shape(rule.actions) == (self.states,)
-        return is_table and bool(np.isin(vars(rule)["actions"], np.arange(self.actions)).all())
+        if not isinstance(rule, ActionTable) or np.shape(rule.actions) != (self.states,):
+            return False
+        return bool(np.isin(rule.actions, np.arange(self.actions)).all())
 
-    def chance(self, seed: int) -> Rule:
+    def chance(self, seed: int) -> Chances:
         return Chances(np.full((self.states, self.actions), 1 / self.actions))
 
     def fingerprint(self) -> str:
@@ -98,17 +104,22 @@ class Process(Problem):
 
     @cached_property
     def _fingerprint(self) -> str:
-        return storage.digest([self.transitions, self.rewards, self.start, self.discount, self.stakeholders])
+        return archives.digest([self.transitions, self.rewards, self.start, self.discount, self.stakeholders])
 
-    def _make_optimiser(self, learning: Learning, seed: int) -> Optimiser:
+    def _make_learner(self, learning: Learning, seed: int) -> Learner:
         self._refuse(learning, ["episodes"], "with transitions given, returns are exact")
-        if learning.optimiser in ("auto", "policy-iteration"):
+        if learning.learner in ("auto", "policy-iteration"):
             self._refuse(learning, ["learning_steps", "algorithm"], "policy iteration solves the tables exactly")
-            return Optimiser("policy-iteration", self._optimum, 0.002 + 2e-10 * self.states**3, True, 5000)
-        learner = learners.learner(_Simulator(self), learning, seed)
-        learn = learner.maximise
-        learner.maximise = lambda weights: ActionTable(np.array(list(map(learn(weights).act, range(self.states)))))
-        return learner
+            return Learner(
+                "policy-iteration", self._optimum, seconds_per_call=0.002 + 2e-10 * self.states**3, is_exact=True
+            )
+        learner = learner_for(_Simulator(self), learning, seed)
+
+        def tabulated(weights: np.ndarray) -> Rule:
+            rule = learner.maximise(weights)
+            return ActionTable(np.array([rule.act(state) for state in range(self.states)]))
+
+        return replace(learner, maximise=tabulated)
 
     def _optimum(self, weights: np.ndarray) -> Rule:
         """Among the best policies, the one that is best for everyone together, so that no one is harmed for nothing."""
@@ -147,8 +158,9 @@ class _Simulator:
 
     def __init__(self, process: Process) -> None:
         self._process, self.name, self.discount = process, process.name, process.discount
-        self.parts = learners.Parts(np.zeros(1), np.array([process.states - 1.0]), np.ones(1, bool), np.ones(1, bool))
-        self.actions = learners.Actions(np.array(0), np.array(process.actions - 1), is_discrete=True)
+        self.parts = Parts(np.zeros(1), np.array([process.states - 1.0]), np.ones(1, bool), np.ones(1, bool))
+        self.actions = Actions(np.array(0), np.array(process.actions - 1), is_discrete=True)
+        # By then the discount has taken 95% of a reward's worth.
         self._horizon = math.ceil(3 / (1 - process.discount)) if process.discount else 1
         self._rng, self._state, self._steps = np.random.default_rng(0), 0, 0
 

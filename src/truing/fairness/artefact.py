@@ -1,0 +1,40 @@
+"""`policy.npz`: the members of a mixture, their shares, and the problem that it was made for."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from truing.core.errors import InputError
+from truing.core.files import user_path
+from truing.fairness import archives
+from truing.fairness.mixtures import Mixture
+from truing.fairness.problems.problem import Problem
+from truing.fairness.rules import Rule
+
+FILE = "policy.npz"
+
+
+def save_mixture(
+    folder: Path, shares: np.ndarray, members: list[Rule], problem: Problem, learning: dict[str, Any]
+) -> None:
+    facts = {"kind": problem.kind, "origin": problem.origin, "fingerprint": problem.fingerprint(), "learning": learning}
+    content = {"shares": shares, "members": members, "stakeholders": problem.stakeholders, "made_for": facts}
+    archives.save(folder / FILE, content)
+
+
+def open_mixture(_settings: Any, target: Any) -> Mixture:
+    path = user_path(target)
+    content = archives.read(path)
+    with suppress(KeyError, TypeError, ValueError):
+        shares, members, made_for = np.asarray(content["shares"], float), content["members"], content["made_for"]
+        if (
+            {"kind", "origin", "fingerprint", "learning"} <= set(made_for)
+            and all(isinstance(member, Rule) for member in members)
+            and shares.shape == (len(members),)
+            and shares.min() > 0
+            and abs(shares.sum() - 1) < 1e-9
+        ):
+            return Mixture(str(path), shares, members, content["stakeholders"], made_for)
+    raise InputError(f"{path} is not as fair-policy wrote it. Repeat the repair.")

@@ -1,0 +1,1 @@
+"""The subjects: choices of policy, with a reward for each stakeholder."""

@@ -1,0 +1,1 @@
+"""The mathematics, on returns alone: the reference, where a policy stands in it, and the fairest mixture."""
