@@ -12,7 +12,7 @@ import torch
 
 import truing
 from truing.testing import tiny_pipeline
-from truing.vision.fidelity.sampler import Sampler
+from truing.vision.fidelity.sampling.sampler import Sampler
 from truing.vision.fidelity.settings import SamplerOptions
 
 ROUNDS, STEPS = 7, 10

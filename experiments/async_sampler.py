@@ -17,7 +17,7 @@ from truing.core import progress, stats
 from truing.core.evidence import Evidence
 from truing.core.fingerprints import derive_seed
 from truing.testing import shapes
-from truing.vision.fidelity.sampler import Sampler
+from truing.vision.fidelity.sampling.sampler import Sampler
 from truing.vision.fidelity.settings import SamplerOptions
 
 SEEDS = 4

@@ -11,9 +11,9 @@ import torch
 from common import data_file, print_table
 
 import truing
-from truing.vision.likeness.filtered import behind
-from truing.vision.likeness.filters import QUADRANT, SIDE, Filter
-from truing.vision.likeness.spectra import sensitivity_filter
+from truing.vision.likeness.filtering.filtered import behind
+from truing.vision.likeness.filtering.filters import QUADRANT, SIDE, Filter
+from truing.vision.likeness.filtering.spectra import sensitivity_filter
 
 MODELS = {"resnet": "microsoft/resnet-50", "siglip": "google/siglip-base-patch16-224"}
 IMAGES_A_SET = {"resnet": 320, "siglip": 96}

@@ -17,7 +17,7 @@ from truing.data.images import as_pillow
 from truing.models import sources
 from truing.models.pipelines.library import twin
 from truing.models.pipelines.pipeline import Drawing, TextToImage
-from truing.models.pipelines.stores import StoredPipeline
+from truing.models.pipelines.weights import StoredPipeline
 from truing.testing import shapes, tiny_image_text_model
 
 PROMPTS = list(shapes.PROMPTS[::2])

@@ -12,13 +12,12 @@ from hypothesis import strategies as st
 from truing import InputError
 from truing.models.pipelines.library import twin
 from truing.testing import tiny_pipeline
-from truing.vision.fidelity.denoising import PixelScheduler
-from truing.vision.fidelity.masks import Given, read_mask
-from truing.vision.fidelity.sampler import Sampler
-from truing.vision.fidelity.schedules import Timeline, advance
+from truing.vision.fidelity.sampling.denoising import PixelScheduler
+from truing.vision.fidelity.sampling.masks import Given, read_mask, words_of
+from truing.vision.fidelity.sampling.sampler import Sampler
+from truing.vision.fidelity.sampling.schedules import Timeline, advance
+from truing.vision.fidelity.sampling.unets import CrossAttention, TimestepMap
 from truing.vision.fidelity.settings import SamplerOptions
-from truing.vision.fidelity.tokens import words_of
-from truing.vision.fidelity.unets import CrossAttention, TimestepMap
 
 PROMPTS = ["red square and blue disc", "a cat"]
 EMPTY, FULL = torch.zeros(1, 1), torch.ones(1, 1)
@@ -306,6 +305,12 @@ def test_the_twin_shares_the_weights_keeps_its_sampler_and_saves_as_a_stock_pipe
 def test_a_call_that_cannot_work_is_refused(stock, options, message):
     with pytest.raises(InputError, match=message):
         sampled(stock("sdxl"))(**{"prompt": "a cat", **options})
+
+
+@pytest.mark.parametrize("sampler", [Sampler(SamplerOptions(mask="everywhere")), Sampler(SamplerOptions(), FULL > 0)])
+def test_objects_are_refused_where_they_would_change_nothing(stock, sampler):
+    with pytest.raises(InputError, match="no use for objects"):
+        sampler.apply(stock())("a cat", objects={"cat": 0.2})
 
 
 def test_what_is_not_supported_is_refused_by_name(stock):

@@ -7,8 +7,8 @@ from scipy import ndimage
 import truing
 from truing.core.errors import InputError
 from truing.testing import tiny_classifier, tiny_image_text_model, tiny_model
-from truing.vision.likeness import spectra
-from truing.vision.likeness.filters import Filter, remove_filter
+from truing.vision.likeness.filtering import spectra
+from truing.vision.likeness.filtering.filters import Filter, remove_filter
 
 NOISE = torch.rand(2, 3, 224, 224, generator=torch.Generator().manual_seed(0))
 GAINS = Filter("fourier", torch.rand(112, 112, generator=torch.Generator().manual_seed(0)))

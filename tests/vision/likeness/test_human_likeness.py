@@ -13,10 +13,10 @@ from truing.data.images import read_image
 from truing.testing import tiny_classifier, tiny_image_text_model
 from truing.testing.gratings import texture_model
 from truing.vision.likeness.benchmark import CLASSES, IMAGENET_OUTPUTS, Stimulus
+from truing.vision.likeness.class_prompts import ClassPrompts
 from truing.vision.likeness.observers import Observer
 from truing.vision.likeness.settings import HumanLikeness
 from truing.vision.likeness.study import Study, evenly
-from truing.vision.likeness.wording import Wording
 
 GATE = "[checks.human-likeness.limits]\nshape_bias = {min = 0.8}\nerror_consistency = {min = 0.3}\n"
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (32, 32, 3), dtype=np.uint8))
@@ -26,8 +26,8 @@ def check(model, **options):
     return truing.check("human-likeness", model, quiet=True, classes=CLASSES, **options).findings[0]
 
 
-def observer(subject, **wording):
-    return Observer(truing.load(subject), Wording(HumanLikeness(**wording), Scope()), read_image(NOISE, "noise"))
+def observer(subject, **prompts):
+    return Observer(truing.load(subject), ClassPrompts(HumanLikeness(**prompts), Scope()), read_image(NOISE, "noise"))
 
 
 def as_a_model(study, write):
@@ -134,7 +134,7 @@ def test_a_wide_image_keeps_its_sides():
 
 def test_zero_shot_follows_the_benchmarks_protocol_given_its_names_and_templates():
     live, names, templates = tiny_image_text_model(), [f"n{n}" for n in range(1000)], ["a {}", "my {}."]
-    zero_shot, model = observer(live, class_names=names, templates=templates), truing.load(live)
+    zero_shot, model = observer(live, imagenet_names=names, templates=templates), truing.load(live)
     texts = model.embed_texts([template.format(name) for name in names for template in templates])
     vectors = torch.nn.functional.normalize(texts.view(1000, 2, -1).mean(1), dim=1)
     chances = (model.logit_scale * model.embed_images([NOISE]) @ vectors.T).softmax(1)[0]
@@ -152,7 +152,7 @@ def test_zero_shot_follows_the_benchmarks_protocol_given_its_names_and_templates
         (lambda: tiny_classifier("vit", CLASSES), {"templates": ["a {}"]}, "are for image-text models"),
         (tiny_image_text_model, {"templates": ["a cat"]}, "item 1: this template has no"),
         (tiny_image_text_model, {"templates": ["very " * 40 + "{}"]}, "32 tokens. Shorten it"),
-        (tiny_image_text_model, {"class_names": ["cat"]}, "--class-names has 1 name"),
+        (tiny_image_text_model, {"imagenet_names": ["cat"]}, "--imagenet-names has 1 name"),
         (tiny_image_text_model, {"images": None}, "--images is required"),
         (tiny_image_text_model, {"humans": None}, "--humans is required.*model-vs-human"),
         (tiny_image_text_model, {"images": "nowhere"}, "nowhere is no folder"),

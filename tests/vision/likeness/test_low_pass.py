@@ -14,8 +14,8 @@ from truing.core.evidence import read_rows
 from truing.core.stats import Estimate
 from truing.testing import tiny_classifier, tiny_image_text_model
 from truing.testing.gratings import texture_model
-from truing.vision.likeness import remedy
 from truing.vision.likeness.benchmark import CLASSES
+from truing.vision.likeness.filtering import remedy
 
 NOISE = np.random.default_rng(0).integers(0, 256, (32, 32, 3), dtype=np.uint8)
 

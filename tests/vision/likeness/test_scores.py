@@ -9,7 +9,7 @@ from sklearn.metrics import cohen_kappa_score
 
 from truing.vision.likeness.benchmark import CLASSES, IMAGENET_OUTPUTS, Stimulus
 from truing.vision.likeness.frontier import best_kappas, frontier, ideal_answers
-from truing.vision.likeness.scores import cells_of, figures_of, human_figures, model_score
+from truing.vision.likeness.scores import all_human_scores, all_model_scores, cells_of, model_score
 from truing.vision.likeness.trials import read_trials
 
 
@@ -74,7 +74,7 @@ def test_more_textures_of_the_same_objects_with_the_same_answers_narrow_no_inter
             for texture in range(textures):
                 stimulus = Stimulus("cue-conflict", "", f"cat{number}-dog{texture}", "cat")
                 answers[stimulus], crowd[stimulus] = said[0], {"subject-1": said[1]}
-        scores = figures_of(cells_of(list(answers), crowd), answers)
+        scores = all_model_scores(cells_of(list(answers), crowd), answers)
         return [np.ptp(scores[name].estimate.interval()) for name in ("error_consistency", "accuracy", "shape_bias")]
 
     assert widths(8) == pytest.approx(widths(1), rel=0.05)
@@ -82,7 +82,7 @@ def test_more_textures_of_the_same_objects_with_the_same_answers_narrow_no_inter
 
 def test_a_few_right_answers_do_not_prove_full_accuracy():
     answers, crowd = observed([1] * 16, [1, 0] * 8)
-    assert figures_of(cells_of(list(answers), crowd), answers)["accuracy"].estimate.interval()[0] < 0.85
+    assert all_model_scores(cells_of(list(answers), crowd), answers)["accuracy"].estimate.interval()[0] < 0.85
 
 
 @settings(max_examples=30)
@@ -107,7 +107,7 @@ def test_the_benchmarks_own_trials_give_its_published_figures(public_data):
             crowd.setdefault(stimulus, {})[person] = answer
     cells = cells_of([stimulus for stimulus in crowd if stimulus.counts], crowd)
     assert (len(cells), sum(len(cell.stimuli) for cell in cells)) == (46, 11_520)
-    scores = [human_figures(cells, crowd), *(figures_of(cells, answers) for answers in models.values())]
+    scores = [all_human_scores(cells, crowd), *(all_model_scores(cells, answers) for answers in models.values())]
     assert [[round(score.estimate.value, 5) for score in own.values()] for own in scores] == [
         [0.43122, 0.80854, 0.00657, 0.72281, round(9236 / (9236 + 398), 5)],
         [0.20834, 0.66494, 0.08716, 0.55882, round(169 / (169 + 620), 5)],

@@ -1,12 +1,21 @@
-"""diffusers, which is an extra."""
+"""Importing diffusers, which is an extra, and looking into its pipelines."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from truing.core.extras import require
 from truing.models.four_bits import import_bitsandbytes
 from truing.models.weights import quietly
+
+
+class Part(NamedTuple):
+    """A pipeline's UNet, scheduler or the like, as far as it is known without loading it."""
+
+    kind: str
+    """The name of its class."""
+    config: dict[str, Any]
 
 
 @contextmanager
@@ -35,3 +44,17 @@ def with_ddim(pipeline: Any) -> Any:
         usual = {name: config.get(name, False) for name in ("clip_sample", "set_alpha_to_one")}
         other.scheduler = diffusers.DDIMScheduler.from_config(config, **usual)
     return other
+
+
+def part_of(pipeline: Any, name: str) -> Part | None:
+    part = getattr(pipeline, name, None)
+    return None if part is None else Part(type(part).__name__, public_config(part.config))
+
+
+def arguments_of(function: Any) -> set[str]:
+    return set(inspect.signature(function).parameters)
+
+
+def public_config(config: Any) -> dict[str, Any]:
+    """Without the library's own notes, such as its version and the path that it was read from."""
+    return {key: value for key, value in sorted(config.items()) if not key.startswith("_")}

@@ -17,16 +17,19 @@ from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability, Work
 from truing.models.devices import enough_memory, estimate_seconds, free_memory
 from truing.models.layers import without_dropout
-from truing.models.pipelines.library import diffusers_quietly, twin, with_ddim
+from truing.models.pipelines.library import Part, arguments_of, diffusers_quietly, twin, with_ddim
 from truing.models.pipelines.settings import PipelineKind, Resampled
-from truing.models.pipelines.stores import DENOISERS, LivePipeline, StoredPipeline, arguments_of
+from truing.models.pipelines.weights import DENOISERS, LivePipeline, StoredPipeline
 from truing.models.whereabouts import NamedModel
 
 _USUAL_BATCH = 4
 _USUAL_STEPS, _USUAL_SIDE = 50, 64
+_PIXELS_PER_CELL = 8  # Along each side of a latent.
 _CELLS_PER_TOKEN = 9  # Most of a denoiser's weights work on a grid that is coarser than its latent.
 # Pipelines that start from an image, or make something else, show it by these arguments.
 _NOT_FROM_TEXT_ALONE = {"strength", "mask_image", "controlnet_conditioning_scale", "num_frames", "audio_length_in_s"}
+_NO_SCHEDULER = Part("no scheduler", {})
+_APPLY_IT = "Load a pipeline, and use truing.load(DIR).apply(pipeline)."
 
 
 @dataclass(frozen=True)
@@ -62,25 +65,15 @@ class TextToImage:
 
     @cached_property
     def store(self) -> StoredPipeline | LivePipeline:
-        store: StoredPipeline | LivePipeline
-        instead = "Load a pipeline, and use truing.load(DIR).apply(pipeline)."
-        if self._target is None:
-            raise InputError(f"This sampler was verified on a live pipeline, which its folder does not hold. {instead}")
-        if isinstance(self._target, NamedModel):
-            store = StoredPipeline(self._target.find(), self._settings)
-        elif isinstance(self._target, str | os.PathLike):
-            store = StoredPipeline(os.fspath(self._target), self._settings)
-        else:
-            self._settings.refuse_moving()
-            store = LivePipeline(self._target)
+        store = self._opened()
         arguments = arguments_of(store.kind.__call__)
         if not {"prompt", "height", "generator"} <= arguments or arguments & _NOT_FROM_TEXT_ALONE:
             raise InputError(f"{store.name} is a {store.kind.__name__}. Give a pipeline that draws from text alone.")
-        scheduler, config = store.part("scheduler") or ("no scheduler", {})
+        scheduler, config = store.part("scheduler") or _NO_SCHEDULER
         if self.ddim and "beta_schedule" not in config:
             raise InputError(f"{store.name} has {scheduler}, whose noise schedule DDIM cannot follow. Drop --ddim.")
         if self._added and store.fingerprint != self._added.pipeline_fingerprint:
-            raise InputError(f"{store.name} has changed since this sampler was verified on it. {instead}")
+            raise InputError(f"{store.name} has changed since this sampler was verified on it. {_APPLY_IT}")
         return store
 
     @property
@@ -101,15 +94,15 @@ class TextToImage:
         can_change = self.ddim and "beta_schedule" in getattr(getattr(pipeline, "scheduler", None), "config", ())
         return self.sampler.apply(with_ddim(pipeline) if can_change else pipeline)
 
-    def scheduler(self) -> tuple[str, dict[str, Any]]:
-        name, config = self.store.part("scheduler") or ("no scheduler", {})
-        return "DDIMScheduler" if self.ddim else name, config
+    def scheduler(self) -> Part:
+        own = self.store.part("scheduler") or _NO_SCHEDULER
+        return Part("DDIMScheduler", own.config) if self.ddim else own
 
     def takes(self, argument: str) -> bool:
         """Whether the argument of a call has any effect. A pipeline takes `eta`, whether or not its scheduler does."""
         if argument == "eta":
             with diffusers_quietly() as diffusers:
-                scheduler = getattr(diffusers, self.scheduler()[0], None)
+                scheduler = getattr(diffusers, self.scheduler().kind, None)
             if scheduler and "eta" not in arguments_of(scheduler.step):
                 return False
         return argument in arguments_of(self.store.kind.__call__)
@@ -122,7 +115,7 @@ class TextToImage:
         options = {**options, "generator": [torch.Generator().manual_seed(seed) for seed in seeds]}
         if "negative_prompt" in options:
             options["negative_prompt"] = [options["negative_prompt"]] * len(prompts)
-        if self.sampler:
+        if self.sampler and self.sampler.finds_objects:
             options["objects"] = list(objects)
         with ExitStack() as held:
             held.enter_context(diffusers_quietly())
@@ -141,9 +134,11 @@ class TextToImage:
         return [_drawing(*parts) for parts in zip(output.images, blocked, traces, strict=True)]
 
     def work(self, images: int, options: Mapping[str, Any]) -> Work:
-        config = next((part[1] for name in DENOISERS if (part := self.store.part(name))), {})
+        config = next((part.config for name in DENOISERS if (part := self.store.part(name))), {})
         side = int(np.mean(config.get("sample_size") or _USUAL_SIDE))
-        rows, columns = (options.get(length, 8 * side) // 8 for length in ("height", "width"))
+        rows, columns = (
+            options.get(length, _PIXELS_PER_CELL * side) // _PIXELS_PER_CELL for length in ("height", "width")
+        )
         calls = 2 * images * options.get("num_inference_steps", _USUAL_STEPS)
         return Work(read_tokens=calls * rows * columns // _CELLS_PER_TOKEN)
 
@@ -160,7 +155,7 @@ class TextToImage:
         store = self.store
         facts = {
             "architecture": store.kind.__name__,
-            "scheduler": self.scheduler()[0],
+            "scheduler": self.scheduler().kind,
             "parameters": store.parameters,
             "device": str(store.device),
             "dtype": str(store.dtype).removeprefix("torch."),
@@ -174,6 +169,15 @@ class TextToImage:
         if self._pipeline is not None:
             self._pipeline = None
             free_memory()
+
+    def _opened(self) -> StoredPipeline | LivePipeline:
+        target = self._target.find() if isinstance(self._target, NamedModel) else self._target
+        if target is None:
+            raise InputError(f"This sampler was verified on a live pipeline, which is not in its folder. {_APPLY_IT}")
+        if isinstance(target, str | os.PathLike):
+            return StoredPipeline(os.fspath(target), self._settings)
+        self._settings.refuse_moving()
+        return LivePipeline(target)
 
 
 def _drawing(image: np.ndarray, is_blocked: bool, trace: Any) -> Drawing:

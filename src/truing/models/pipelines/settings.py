@@ -11,11 +11,12 @@ from truing.models.settings import LocalKind
 class Sampling(Protocol):
     """Another way to sample, which a repair adds to a pipeline."""
 
-    def apply(self, pipeline: Any) -> Any:
-        """A pipeline that shares the weights. It has `sampler` and `without_sampler()`.
+    @property
+    def finds_objects(self) -> bool:
+        """Whether the pipeline's call takes `objects`."""
 
-        Its call also takes `objects`, and leaves a `trace` of each image.
-        """
+    def apply(self, pipeline: Any) -> Any:
+        """A pipeline that shares the weights. It has `sampler`, `without_sampler()` and a `trace` of each image."""
 
     def fingerprint(self) -> str: ...
 

@@ -23,7 +23,7 @@ from truing.data.images import as_pillow, read_image
 from truing.models.image_text.opening import open_encoder
 from truing.models.pipelines.pipeline import Drawing, TextToImage
 from truing.models.weights import quietly
-from truing.vision.fidelity import galleries
+from truing.vision.fidelity import exhibits
 from truing.vision.fidelity.judging import judge_scores, read_scores
 from truing.vision.fidelity.scenes import Scene, read_scenes
 from truing.vision.fidelity.settings import ARGUMENTS, PromptFidelity
@@ -31,6 +31,7 @@ from truing.vision.fidelity.tokens import tokens_of
 
 _QUICK_PROMPTS = 32
 _DECIMALS = 6
+_MEDIAN_OF_NORMAL = 0.6745  # That of the absolute value, in deviations.
 
 
 @dataclass(frozen=True)
@@ -73,10 +74,9 @@ class FidelityExamination:
         with Problems() as problems:
             for option, argument in ARGUMENTS.items():
                 if argument in arguments and not subject.takes(argument):
-                    whose = f"a {subject.store.kind.__name__} with {subject.scheduler()[0]}"
-                    problems.add(
-                        f"{flag(option)} has no effect on {whose}. Drop it{', or add --ddim' * (option == 'eta')}."
-                    )
+                    whose = f"a {subject.store.kind.__name__} with {subject.scheduler().kind}"
+                    fix = "Drop it, or add --ddim" if option == "eta" else "Drop it"
+                    problems.add(f"{flag(option)} has no effect on {whose}. {fix}.")
             if subject.store.part("unet"):  # Other pipelines have a second encoder, which reads on.
                 self._admit_lengths(subject.store.tokenizer, problems)
         scoring = self._scorer.work(images=len(self._shots), texts=len(self._texts), as_helper=True)
@@ -116,7 +116,7 @@ class FidelityExamination:
     def judge(self, trial: Trial, card: Scorecard) -> str:
         scores = read_scores(self._scenes, trial.evidence)
         before = read_scores(self._scenes, trial.before) if trial.before else None
-        galleries.show(scores, before, trial.evidence.run_folder, card)
+        exhibits.show(scores, before, trial.evidence.run_folder, card)
         return judge_scores(scores, card, self._settings.usual_limit)
 
     def _admit_lengths(self, tokenizer: Any, problems: Problems) -> None:
@@ -143,15 +143,16 @@ def _stored(drawing: Drawing, shot: _Shot, folder: Path) -> Row:
     name = f"images/{shot.id}-{hashlib.sha256(file.getvalue()).hexdigest()[:8]}.png"
     with replacing(folder / name) as partial:
         partial.write_bytes(file.getvalue())
-    course = galleries.course_of(drawing.trace) if drawing.trace and shot.is_first else {}
+    course = exhibits.course_of(drawing.trace) if drawing.trace and shot.is_first else {}
     return {"image": name, "grain": _grain(drawing.pixels), **course}
 
 
 def _grain(pixels: np.ndarray) -> float:
     """The deviation of pixel noise, in levels of 255. The filter cancels shading, and the median passes over edges."""
     second = np.array([1.0, -2.0, 1.0])
-    filtered = ndimage.convolve(pixels.astype(np.float32), np.outer(second, second)[..., None])
-    return float(np.median(np.abs(filtered)) / (6 * 0.6745))
+    kernel = np.outer(second, second)
+    filtered = ndimage.convolve(pixels.astype(np.float32), kernel[..., None])
+    return float(np.median(np.abs(filtered)) / (np.linalg.norm(kernel) * _MEDIAN_OF_NORMAL))
 
 
 def _vectors(embeddings: Any) -> Iterator[Row]:

@@ -1,7 +1,7 @@
 """From stored embeddings to scores and a verdict. A prompt is one item, however many images it has."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,7 +15,7 @@ from truing.models.words import stem, words
 from truing.vision.fidelity.scenes import Scene
 
 _SHARE_TO_BEAT = 0.9
-_FEWEST_RIVALS = 9
+_FEWEST_RIVALS = 9  # With nine, an image that is like them beats them all one time in ten.
 _MOST_LISTED = 20
 
 
@@ -42,24 +42,30 @@ def read_scores(scenes: Sequence[Scene], evidence: Evidence) -> list[Scored]:
             scores[drawing["scene"]].faults.append(fault)
         else:
             scores[drawing["scene"]].images.append(drawing)
-    drawn = [one for one in scores.values() if one.images]
+    _score([one for one in scores.values() if one.images], embeddings, texts)
+    return list(scores.values())
+
+
+def _score(drawn: Sequence[Scored], embeddings: Mapping[str, Row], texts: Mapping[str, Row]) -> None:
+    """Fills in each prompt's scores. Its controls are the images of the others."""
     vectors = np.array([embeddings[image["id"]]["vector"] for one in drawn for image in one.images])
     owners = np.repeat(np.arange(len(drawn)), [len(one.images) for one in drawn])
-    asking = defaultdict(list)
+    prompts_with = defaultdict(list)
     for index, one in enumerate(drawn):
         for word in set(words(one.scene.text)):
-            asking[stem(word)].append(index)
+            prompts_with[stem(word)].append(index)
     for index, one in enumerate(drawn):
         own, cosines = owners == index, vectors @ texts[one.scene.text]["vector"]
-        one.prompt, one.control = cosines[own], float(cosines[~own].mean()) if len(drawn) > 1 else None
+        one.prompt = cosines[own]
+        one.control = float(cosines[~own].mean()) if len(drawn) > 1 else None
         for name in one.scene.names:
             cosines = vectors @ texts[name]["vector"]
             one.objects[name] = cosines[own]
+            noun = stem((words(name) or [name])[-1])
             # The same text on other images, since one text may score higher than another on any image at all.
-            rivals = cosines[~own & ~np.isin(owners, asking[stem((words(name) or [name])[-1])])]
+            rivals = cosines[~own & ~np.isin(owners, prompts_with[noun])]
             if len(rivals) >= _FEWEST_RIVALS:
                 one.missing[name] = (cosines[own, None] > rivals).mean(1) < _SHARE_TO_BEAT
-    return list(scores.values())
 
 
 def judge_scores(scores: Sequence[Scored], card: Scorecard, limit: Limit | None) -> str:

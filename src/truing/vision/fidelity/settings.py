@@ -51,11 +51,11 @@ class PromptFidelity(Check):
     eta: Annotated[float, Field(ge=0, le=1)] | None = None
     """How much fresh noise DDIM adds at each step, from 0 to 1. By default, none."""
     negative_prompt: str | None = None
-    """What guidance steers the images away from."""
+    """A text that guidance steers the images away from."""
     height: Side | None = None
-    """The images' height in pixels. It goes with the width. By default, the pipeline's own."""
+    """The images' height in pixels. Give --width too. By default, the pipeline's own."""
     width: Side | None = None
-    """The images' width in pixels."""
+    """The images' width in pixels. Give --height too. By default, the pipeline's own."""
 
     @model_validator(mode="after")
     def _all_take_effect(self) -> Self:
@@ -80,9 +80,11 @@ class SamplerOptions(Settings):
     schedule: Schedule = "quadratic"
     """The curve that the timesteps of the objects follow. The linear one is ordinary sampling."""
     strength: Annotated[float, Field(gt=0, le=1)] = 0.7
-    """How far the objects lag behind the background. Above 0.7, backgrounds tend to stay noisy."""
+    """How far the denoising of the objects lags behind that of the background, up to 1. Above 0.7, backgrounds tend to
+    stay noisy."""
     mask: Literal["dynamic", "fixed", "everywhere", "random"] = "dynamic"
-    """How the objects are found: at each step, or from one ordinary run beforehand. The last two are controls."""
+    """Where denoising is slowed: on the objects, found at each step (dynamic) or by one ordinary run beforehand
+    (fixed); or, as controls, everywhere or at a random place."""
     mask_threshold: Annotated[float, Field(gt=0)] = 1.0
     """A cell belongs to an object if it attends to it at least this many times as much as the average cell."""
 
@@ -91,7 +93,7 @@ class AsyncSampler(Repair, SamplerOptions):
     """Denoises a prompt's objects more slowly than their background, so that they form against a clearer one."""
 
     name = "async-sampler"
-    implementation = "truing.vision.fidelity.remedy:SamplerRemedy"
+    implementation = "truing.vision.fidelity.sampling.remedy:SamplerRemedy"
     needs = frozenset({Capability.DRAW})
     improves = ("prompt-fidelity",)
 
@@ -114,4 +116,4 @@ class SamplerFolder(SelfCheckingLoader):
     """A `sampler/` folder, which names its pipeline and holds no weights."""
 
     name = "sampler"
-    implementation = "truing.vision.fidelity.artefact:read_sampler"
+    implementation = "truing.vision.fidelity.sampling.artefact:read_sampler"

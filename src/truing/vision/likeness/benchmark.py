@@ -68,7 +68,7 @@ class Stimulus(NamedTuple):
 
     @property
     def id(self) -> str:
-        return "/".join(filter(None, self[:3]))
+        return "/".join(filter(None, [self.data_set, self.condition, self.name]))
 
     @property
     def text(self) -> str:

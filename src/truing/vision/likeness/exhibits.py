@@ -13,7 +13,16 @@ from truing.core.wording import number
 from truing.data.images import thumbnail
 from truing.vision.likeness.benchmark import CLASSES, Stimulus
 from truing.vision.likeness.frontier import frontier
-from truing.vision.likeness.scores import Cell, Score, cells_of, cue_counts, human_score, model_score, shape_bias
+from truing.vision.likeness.scores import (
+    Answers,
+    Cell,
+    Score,
+    cells_of,
+    cue_counts,
+    human_score,
+    model_score,
+    shape_bias,
+)
 from truing.vision.likeness.study import Study, by_data_set
 
 _TILES = 12
@@ -21,7 +30,6 @@ _TILE_SIDE = 160
 _COLUMNS = ("error_consistency", "observed_consistency", "accuracy_difference", "accuracy", "shape_bias")
 
 Scores = Mapping[str, Score]
-Answers = Mapping[Stimulus, str]
 Crowd = Mapping[Stimulus, Sequence[str]]
 
 
@@ -42,14 +50,10 @@ def show(
     accuracies, kappas = frontier(cells)
     weights = np.array([cell.weight for cell in cells])
     edge = accuracies @ weights, kappas @ weights
-    points = {"people": people, "model": model}
-    if before and before.keys() == answers.keys():
-        points = {
-            "people": people,
-            "model before": {name: model_score(cells, before, name) for name in ("accuracy", "error_consistency")},
-            "model": model,
-        }
-    card.draw(_against_the_frontier(edge, points))
+    points = {"people": people}
+    if before.keys() == answers.keys():
+        points["model before"] = {name: model_score(cells, before, name) for name in ("accuracy", "error_consistency")}
+    card.draw(_against_the_frontier(edge, points | {"model": model}))
     if len(data_sets := by_data_set(list(answers))) > 1:
         card.draw(_by_data_set({name: cells_of(own, study.people) for name, own in data_sets.items()}, answers))
     if model["shape_bias"].estimate.n and people["shape_bias"].estimate.n:
@@ -153,12 +157,12 @@ def _side_by_side(
 
 
 def _disagreements(study: Study, answers: Answers, before: Answers, scope: Scope) -> Gallery:
-    """With a baseline, images whose answer changed, whether for better or worse."""
+    """Images for which no person gave the model's answer or, with answers `before`, those whose answer changed."""
 
-    def share(stimulus: Stimulus) -> float:
-        return list(study.people[stimulus].values()).count(answers[stimulus]) / len(study.people[stimulus])
-
-    telling = [one for one in answers if (before.get(one, answers[one]) != answers[one] if before else share(one) == 0)]
+    if before:
+        telling = [one for one, answer in answers.items() if before.get(one, answer) != answer]
+    else:
+        telling = [one for one, answer in answers.items() if answer not in study.people[one].values()]
     groups = by_data_set(scope.shuffled([one for one in telling if one.id in study.images])).values()
     turns = sorted(((turn, one) for group in groups for turn, one in enumerate(group)), key=lambda pair: pair[0])
     tiles: list[Tile] = []

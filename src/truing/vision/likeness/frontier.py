@@ -8,6 +8,7 @@ import numpy as np
 from truing.vision.likeness.benchmark import NO_ANSWER, Stimulus
 from truing.vision.likeness.scores import Cell, People, kappa
 
+# What a point of accuracy is worth in kappa: from nothing, at the ceiling, to so much that every answer is right.
 _PRICES = np.concatenate([[0], np.geomspace(1e-2, 1e3, 200)])
 
 
@@ -43,9 +44,8 @@ def ideal_answers(cells: Sequence[Cell], people: People) -> dict[Stimulus, str]:
     for cell in cells:
         hits = set(_easiest(_filled(cell), int(best_kappas(cell).argmax())).tolist())
         for index, stimulus in enumerate(cell.stimuli):
-            errors = Counter(
-                sorted(one for one in people[stimulus].values() if one not in (stimulus.category, NO_ANSWER))
-            )
+            wrong = (one for one in people[stimulus].values() if one not in (stimulus.category, NO_ANSWER))
+            errors = Counter(sorted(wrong))
             answers[stimulus] = stimulus.category if index in hits or not errors else errors.most_common(1)[0][0]
     return answers
 

@@ -17,7 +17,7 @@ from truing.models.classifiers.classifier import Classifier
 from truing.models.image_text.model import ImageTextModel
 from truing.models.weights import Network
 from truing.vision.likeness.benchmark import CLASSES, IMAGENET_CLASSES, IMAGENET_OUTPUTS
-from truing.vision.likeness.wording import Wording
+from truing.vision.likeness.class_prompts import ClassPrompts
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 
@@ -28,14 +28,14 @@ _PROBE_SIDE = 224
 class Observer:
     """The model sees the whole image, where its processor would cut off a border."""
 
-    def __init__(self, model: Any, wording: Wording, example: Image) -> None:
-        self.model, self._wording = model, wording
+    def __init__(self, model: Any, prompts: ClassPrompts, example: Image) -> None:
+        self.model, self._prompts = model, prompts
         if isinstance(model, ImageTextModel):
-            if long := [text for text in wording.prompts if model.text_tokens(text) > model.context]:
+            if long := [text for text in prompts.texts if model.text_tokens(text) > model.context]:
                 raise InputError(f"{long[0]!r:.100} is over {model.name}'s {model.context} tokens. Shorten it.")
-            self._processor, self._members = model.image_processor, wording.members
+            self._processor, self._members = model.image_processor, prompts.members
             return
-        wording.refuse_for(model.name)
+        prompts.refuse_for(model.name)
         if not isinstance(model, Classifier) or model.modality == "text":
             raise NotApplicable(f"{model.name} reads text. Give an ImageNet classifier, or CLIP or SigLIP.")
         self._processor = getattr(model.feed, "processor", None)
@@ -45,7 +45,7 @@ class Observer:
 
     def work(self, images: int) -> Work:
         if isinstance(self.model, ImageTextModel):
-            return self.model.work(images=images, texts=len(self._wording.prompts))
+            return self.model.work(images=images, texts=len(self._prompts.texts))
         return Work(read_tokens=images * self.model.tokens(None))
 
     @property
@@ -101,17 +101,16 @@ class Observer:
         if self.model.modality and pixels.ndim == 4:  # Convolutions are a quarter faster in this order.
             pixels = pixels.contiguous(memory_format=torch.channels_last)
         try:
-            logits = self.model.feed.from_tensor(network, pixels).float()
+            return self.model.feed.from_tensor(network, pixels).float()
         except (RuntimeError, ValueError) as error:
             if "out of memory" in str(error):
                 raise
             fix = "Pass (module, transform), where transform makes a Pillow image the tensor that it takes."
             raise InputError(f"{self.model.name} cannot read these images: {first_line(error)}. {fix}") from error
-        return logits
 
     @cached_property
     def _class_vectors(self) -> torch.Tensor:
-        vectors = self.model.embed_texts(self._wording.prompts).unflatten(0, (len(self._wording.names), -1))
+        vectors = self.model.embed_texts(self._prompts.texts).unflatten(0, (len(self._prompts.names), -1))
         return self.model.logit_scale * torch.nn.functional.normalize(vectors.mean(1), dim=-1)
 
     @cached_property

@@ -12,6 +12,7 @@ from truing.core.comparison import paired
 from truing.core.evidence import Row
 from truing.vision.likeness.benchmark import Stimulus
 
+Answers = Mapping[Stimulus, str]
 People = Mapping[Stimulus, Mapping[str, str]]
 PairMetric = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 """From two observers' accuracies, and the share of images on which both are right or both wrong."""
@@ -67,17 +68,17 @@ def cells_of(stimuli: Sequence[Stimulus], people: People) -> list[Cell]:
     return cells
 
 
-def figures_of(cells: Sequence[Cell], answers: Mapping[Stimulus, str]) -> dict[str, Score]:
+def all_model_scores(cells: Sequence[Cell], answers: Answers) -> dict[str, Score]:
     bias = shape_bias(cue_counts({one: [answers[one]] for cell in cells for one in cell.stimuli}))
     return {name: model_score(cells, answers, name) for name in PAIR_METRICS} | {"shape_bias": bias}
 
 
-def human_figures(cells: Sequence[Cell], people: People) -> dict[str, Score]:
+def all_human_scores(cells: Sequence[Cell], people: People) -> dict[str, Score]:
     bias = shape_bias(cue_counts({one: list(people[one].values()) for cell in cells for one in cell.stimuli}))
     return {name: human_score(cells, name) for name in PAIR_METRICS} | {"shape_bias": bias}
 
 
-def model_score(cells: Sequence[Cell], answers: Mapping[Stimulus, str], name: str) -> Score:
+def model_score(cells: Sequence[Cell], answers: Answers, name: str) -> Score:
     estimates = []
     for cell in cells:
         right = np.array([[answers[stimulus] == stimulus.category for stimulus in cell.stimuli]], dtype=float)

@@ -10,13 +10,12 @@ from truing.core.files import user_path
 from truing.core.findings import Limit
 from truing.core.settings import Settings, Source, Trait
 from truing.core.subjects import Capability
-from truing.core.wording import flag
 from truing.models.settings import LocalKind
 from truing.vision.likeness.trial_files import holds_trials
 
 MOST_ACCURACY_LOST = 0.10
 _SEEING = frozenset({Capability.CLASSIFY, Capability.MATCH})
-_METHOD_OF = {"sigma": "blur", "size": "resize", "steps": "learned", "rate": "learned", "sparsity": "learned"}
+_METHOD_OF = {"sigma": "blur", "size": "resize", "steps": "learned", "rate": "learned", "l1_weight": "learned"}
 
 
 def _as_numbers(value: Any) -> Any:
@@ -28,13 +27,14 @@ class Viewing(Settings):
     """The options that say what is shown, who saw it, and how an image-text model is asked."""
 
     images: Annotated[Source, Trait.SHARED] = None
-    """The stimuli, in a folder for each data set, such as cue-conflict. Stored trials need none."""
+    """The images that people saw, in a folder for each data set, such as cue-conflict. Stored trials need none."""
     humans: Annotated[Source, Trait.SHARED] = None
     """People's trials: the raw-data folder of the model-vs-human benchmark, or a zip or tar archive of it."""
     templates: Annotated[Source, Trait.SHARED] = None
-    """For an image-text model: prompts, one a line, with {} for the class. By default, "a photo of a {}."."""
-    class_names: Annotated[Source, Trait.SHARED] = None
-    """For an image-text model: ImageNet's 1,000 class names, one a line. By default it is asked for the 16 directly."""
+    """For an image-text model: a file of prompts, one a line, with {} for the class. By default, "a photo of a {}."."""
+    imagenet_names: Annotated[Source, Trait.SHARED] = None
+    """For an image-text model: a file of ImageNet's 1,000 class names, one a line. By default the model is asked for
+    the benchmark's 16 classes directly."""
 
 
 class HumanLikeness(Check, Viewing):
@@ -58,7 +58,7 @@ class LowPass(Repair, Viewing):
     """Puts a low-pass filter before a frozen image model, so that it errs more as people do."""
 
     name = "low-pass"
-    implementation = "truing.vision.likeness.remedy:LowPassRemedy"
+    implementation = "truing.vision.likeness.filtering.remedy:LowPassRemedy"
     in_all_processes = True
     needs_one_of = _SEEING
     improves = (HumanLikeness.name,)
@@ -67,23 +67,23 @@ class LowPass(Repair, Viewing):
     }
 
     method: Literal["blur", "resize", "csf", "learned"] = "blur"
-    """A Gaussian blur, shrinking and enlarging, human contrast sensitivity, or a learned Fourier filter."""
+    """The filter: a Gaussian blur, shrinking and enlarging, human contrast sensitivity, or a learned Fourier filter."""
     sigma: Annotated[
         tuple[Annotated[float, Field(gt=0, le=50)], ...], BeforeValidator(_as_numbers), Field(min_length=1)
     ] = (1.0, 1.5, 2.0, 2.5, 3.0, 4.0)
-    """The widths of blur to choose from, in pixels of a 224-pixel image. One width is used as it is."""
+    """For blur: the widths to choose from, in pixels of a 224-pixel image. One width is used as it is."""
     size: Annotated[
         tuple[Annotated[int, Field(ge=2, lt=224)], ...], BeforeValidator(_as_numbers), Field(min_length=1)
     ] = (160, 128, 96, 80, 64, 48)
-    """The sizes to choose from for resize, in pixels. One size is used as it is."""
+    """For resize: the sizes to choose from, in pixels of the shorter side. One size is used as it is."""
     tuning_share: Annotated[float, Field(gt=0, lt=1)] = 0.5
-    """The share of the objects shown on which to choose or learn the filter. It is verified on the others."""
+    """The share of the pictured objects on which the filter is chosen or learned. It is verified on the others."""
     steps: Annotated[int, Field(ge=1)] = 400
-    """The steps for which to learn the filter, with 8 images each."""
+    """For learned: optimiser steps, with 8 images each."""
     rate: Annotated[float, Field(gt=0)] = 0.01
-    """The learned filter's learning rate."""
-    sparsity: Annotated[float, Field(ge=0)] = 5e-5
-    """The weight of the learned filter's L1 norm in the loss."""
+    """For learned: the learning rate of the filter's gains."""
+    l1_weight: Annotated[float, Field(ge=0)] = 5e-5
+    """For learned: the weight of the gains' L1 norm in the loss. A higher one lets less through."""
 
     @property
     def widths(self) -> tuple[float, ...]:
@@ -96,8 +96,8 @@ class LowPass(Repair, Viewing):
     @model_validator(mode="after")
     def _uses_every_option(self) -> Self:
         for name, method in _METHOD_OF.items():
-            if name in self.model_fields_set and method != self.method:
-                raise ValueError(f"{flag(name)} is for --method {method}. Add that, or drop the option")
+            if method != self.method:
+                self.refuse_idle([name], f"--method {method}")
         if "tuning_share" in self.model_fields_set and not self.tunes:
             raise ValueError("--tuning-share has no part where there is nothing to choose or learn. Drop it")
         return self
@@ -125,17 +125,18 @@ class FilteredKind(LocalKind):
     """An image model behind the filter that low-pass wrote: that repair's folder."""
 
     name = "filtered-model"
-    implementation = "truing.vision.likeness.filtered:open_filtered"
+    implementation = "truing.vision.likeness.filtering.artefact:open_filtered"
     usual_checks = (HumanLikeness.name,)
     offers = _SEEING
 
     @classmethod
     def recognises(cls, target: Any) -> bool:
-        return type(target).__module__ == cls.implementation.partition(":")[0]  # Importing it would import torch.
+        # By module, since importing the classes would import torch.
+        return type(target).__module__.startswith("truing.vision.likeness.filtering.")
 
 
 class FilterFile(SelfCheckingLoader):
     """A `filter.safetensors`, which stands for its model behind that filter."""
 
     name = "filter"
-    implementation = "truing.vision.likeness.filtered:read_filter"
+    implementation = "truing.vision.likeness.filtering.artefact:read_filter"

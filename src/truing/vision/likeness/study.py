@@ -67,9 +67,8 @@ class Study:
                 names = listed(sorted({one.data_set for one in fitting}), " or ")
                 raise InputError(f"{file} could be of {names}. Put it in a folder named after its data set.")
             if len(fitting) > 1:
-                told = {
-                    benchmark.condition_of(fitting[0].data_set, part) for part in (*parts, *file.stem.split("_")[3:4])
-                }
+                hints = (*parts, *file.stem.split("_")[3:4])  # The benchmark's own names hold the condition fourth.
+                told = {benchmark.condition_of(fitting[0].data_set, hint) for hint in hints}
                 fitting = [one for one in fitting if one.condition in told]
             if len(fitting) != 1:
                 unseen.append(file.relative_to(folder).as_posix())

@@ -21,14 +21,12 @@ from truing.vision.likeness.trial_files import trial_files
 WHERE_FROM = "Give the raw-data folder of github.com/bethgelab/model-vs-human, or an archive of it."
 _NEEDED = ("subj", "object_response", "category", "imagename")
 
-Answers = dict[Stimulus, str]
-
 
 @dataclass(frozen=True)
 class StoredTrials:
     name: str
     observer: str
-    answers: Answers
+    answers: dict[Stimulus, str]
 
     kind = TrialsKind.name
     capabilities = frozenset({Capability.TRIALS})
@@ -71,9 +69,9 @@ def read_people(source: Any) -> list[tuple[str, list[tuple[Stimulus, str]]]]:
     return people
 
 
-def read_trials(path: Path) -> dict[str, Answers]:
+def read_trials(path: Path) -> dict[str, dict[Stimulus, str]]:
     """By observer. A copy of a trial counts once, and one that contradicts it is refused."""
-    observers: dict[str, Answers] = {}
+    observers: dict[str, dict[Stimulus, str]] = {}
     known: dict[str, Stimulus] = {}
     for file, content in trial_files(path):
         for line, who, stimulus, answer in _trials_in(file, content):

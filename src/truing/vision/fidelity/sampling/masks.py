@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,27 @@ from torch import Tensor, nn
 from truing.core.errors import InputError
 from truing.core.files import user_path
 from truing.data.images import is_pillow, read_image
-from truing.vision.fidelity.unets import CrossAttention
+from truing.vision.fidelity.objects import things_in
+from truing.vision.fidelity.sampling.unets import CrossAttention
+from truing.vision.fidelity.tokens import tokens_of
 
 Words = Sequence[tuple[Sequence[int], float]]
 """For each object of one image, the positions of its tokens and its strength."""
+
+
+def words_of(pipeline: Any, prompt: str, given: Any, strength: float) -> Words:
+    """`given` is None, a name, names, or a strength by name. A picked object beyond the context is left out."""
+    tokenizer = pipeline.tokenizer
+    prompt = pipeline.maybe_convert_prompt(prompt, tokenizer)  # A learnt concept may stand for several tokens.
+    names = None if given is None else [given] if isinstance(given, str) else list(given)
+    strengths = list(given.values()) if isinstance(given, Mapping) else []
+    if not all(isinstance(name, str) for name in names or ()):
+        raise InputError(f"The objects {given!r:.80} are not words. Give a list of them, or a strength for each.")
+    if not all(isinstance(one, int | float) and 0 <= one <= 1 for one in strengths):
+        raise InputError(f"The strengths in {given!r:.80} must lie between 0 and 1.")
+    things = things_in(prompt, names)
+    tokens = tokens_of(tokenizer, prompt, things, required=names is not None)
+    return [(own, float(one)) for own, one in zip(tokens, strengths or [strength] * len(things), strict=True) if own]
 
 
 def read_mask(source: Any, place: str = "the mask") -> Tensor:

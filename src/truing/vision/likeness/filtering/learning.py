@@ -11,14 +11,14 @@ from truing.models.splitting import by_rows
 from truing.training.loop import train
 from truing.training.settings import Training
 from truing.vision.likeness.benchmark import CLASSES, Stimulus
-from truing.vision.likeness.filters import QUADRANT, Filter, blurred
+from truing.vision.likeness.filtering.filters import QUADRANT, Filter, blurred
 from truing.vision.likeness.frontier import ideal_answers
 from truing.vision.likeness.observers import Observer
 from truing.vision.likeness.scores import People, cells_of
 from truing.vision.likeness.settings import LowPass
 
 IMAGES_A_STEP = 8
-_SMOOTHING = 6.0
+_SMOOTHING = 6.0  # The paper's gamma: the sigma, in frequencies, by which the gains are blurred.
 _FIRST_NOISE = 0.01
 
 
@@ -62,7 +62,7 @@ def learn_filter(
         scores = by_rows(scored, batch)
         wanted = torch.tensor([CLASSES.index(targets[stimulus]) for stimulus in batch], device=scores.device)
         fit = nn.functional.cross_entropy(scores / gains.log_temperature.exp(), wanted)
-        return fit + settings.sparsity * gains.raw.abs().sum()
+        return fit + settings.l1_weight * gains.raw.abs().sum()
 
     training = Training(steps=settings.steps, rate=settings.rate, batch_size=IMAGES_A_STEP, seed=seed)
     losses = train(gains, rows, objective, training, checkpoint=checkpoint, label="learning the filter")

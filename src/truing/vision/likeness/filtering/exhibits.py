@@ -8,8 +8,8 @@ import torch
 from truing.core.findings import Gallery, Picture, Series, Tile
 from truing.core.scope import Scope
 from truing.data.images import thumbnail
-from truing.vision.likeness import spectra
-from truing.vision.likeness.filters import QUADRANT, SIDE, Filter, Form
+from truing.vision.likeness.filtering import spectra
+from truing.vision.likeness.filtering.filters import QUADRANT, SIDE, Filter, Form
 from truing.vision.likeness.study import Study, by_data_set
 
 _EXAMPLES = 3

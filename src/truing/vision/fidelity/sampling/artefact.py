@@ -10,10 +10,11 @@ from truing.data.stored import read_stored
 from truing.models.pipelines.pipeline import TextToImage
 from truing.models.pipelines.settings import Resampled
 from truing.models.whereabouts import NamedModel
-from truing.vision.fidelity.masks import read_mask
-from truing.vision.fidelity.sampler import Sampler
+from truing.vision.fidelity.sampling.masks import read_mask
+from truing.vision.fidelity.sampling.sampler import Sampler
 from truing.vision.fidelity.settings import SamplerOptions
 
+FOLDER = "sampler"
 _SETTINGS, _MASK = "sampler.json", "mask.png"
 
 

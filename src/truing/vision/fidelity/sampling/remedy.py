@@ -10,11 +10,11 @@ from truing.core.findings import Artefact
 from truing.core.scope import Scope
 from truing.core.subjects import Work
 from truing.models.pipelines.pipeline import TextToImage
-from truing.vision.fidelity.artefact import write_sampler
-from truing.vision.fidelity.masks import read_mask
-from truing.vision.fidelity.sampler import Sampler
-from truing.vision.fidelity.settings import AsyncSampler, GainInFidelity, SamplerOptions
-from truing.vision.fidelity.support import require_support
+from truing.vision.fidelity.sampling.artefact import FOLDER, write_sampler
+from truing.vision.fidelity.sampling.masks import read_mask
+from truing.vision.fidelity.sampling.sampler import Sampler
+from truing.vision.fidelity.sampling.support import require_support
+from truing.vision.fidelity.settings import AsyncSampler, GainInFidelity, SamplerFolder, SamplerOptions
 
 _FOR_DDIM = "Add --ddim, and the original is sampled with DDIM too."
 _REGIONS = {
@@ -45,10 +45,10 @@ class SamplerRemedy:
         return [GainInFidelity(**dict(check)) for check in checks]
 
     def write(self, subject: TextToImage, staging: Path, scratch: Path) -> Artefact:
-        write_sampler(staging / "sampler", self._sampler, subject)
+        write_sampler(staging / FOLDER, self._sampler, subject)
         facts = self._sampler.describe()
         summary = (
             f"A sampler that denoises {_REGIONS[facts['mask']]} on a {facts['schedule']} schedule of strength "
             f"{facts['strength']:g}. Use it with truing.load(DIR).apply(pipeline)."
         )
-        return Artefact(path="sampler", loader="sampler", summary=summary, details=facts)
+        return Artefact(path=FOLDER, loader=SamplerFolder.name, summary=summary, details=facts)

@@ -1,6 +1,7 @@
 """The `low-pass` repair: choose or learn a filter on some of the objects, and leave the others to verify it on."""
 
 from collections import defaultdict
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,24 @@ from truing.core.scope import Scope
 from truing.core.subjects import Capability, Work
 from truing.core.wording import count, some
 from truing.models.hooks import attached
-from truing.vision.likeness import pictures, spectra
 from truing.vision.likeness.benchmark import Stimulus
-from truing.vision.likeness.filtered import FILE, save_filter
-from truing.vision.likeness.filters import Filter, Form
-from truing.vision.likeness.learning import IMAGES_A_STEP, learn_filter
+from truing.vision.likeness.class_prompts import ClassPrompts
+from truing.vision.likeness.filtering import exhibits, spectra
+from truing.vision.likeness.filtering.artefact import FILE, save_filter
+from truing.vision.likeness.filtering.filters import Filter, Form
+from truing.vision.likeness.filtering.learning import IMAGES_A_STEP, learn_filter
 from truing.vision.likeness.observers import Observer
-from truing.vision.likeness.scores import Score, cells_of, change_in, figures_of
+from truing.vision.likeness.scores import Score, all_model_scores, cells_of, change_in
 from truing.vision.likeness.settings import MOST_ACCURACY_LOST, FilterFile, LowPass
 from truing.vision.likeness.study import STIMULI_FROM, Study, by_data_set, evenly
-from truing.vision.likeness.wording import Wording
 
-_Found = tuple[Filter, str, dict[str, Any], list[Picture]]
+
+@dataclass(frozen=True)
+class _Found:
+    low_pass: Filter
+    description: str
+    details: dict[str, Any] = field(default_factory=dict)
+    pictures: list[Picture] = field(default_factory=list)
 
 
 class LowPassRemedy:
@@ -35,9 +42,9 @@ class LowPassRemedy:
         if settings.method == "learned" and Capability.GRADIENTS not in subject.capabilities:
             raise InputError(f"--method learned needs gradients, and {subject.name} is quantised. Try --method blur.")
         self._settings, self._scope = settings, scope
-        self._study, self._wording = Study(settings, scope), Wording(settings, scope)
+        self._study, self._prompts = Study(settings, scope), ClassPrompts(settings, scope)
         self._tuning = self._set_aside() if settings.tunes else []
-        observer = Observer(subject, self._wording, self._study.example)
+        observer = Observer(subject, self._prompts, self._study.example)
         self.work = observer.work(len(self._tuning) * (1 + len(settings.widths)))
         if settings.method == "learned":
             self.work = Work(trained_tokens=observer.work(settings.steps * IMAGES_A_STEP).read_tokens)
@@ -45,35 +52,34 @@ class LowPassRemedy:
     def write(self, subject: Any, staging: Path, scratch: Path) -> Artefact:
         scratch.mkdir(parents=True, exist_ok=True)
         if self._settings.method == "csf":
-            found: _Found = spectra.sensitivity_filter(), "human contrast sensitivity", {}, []
+            found = _Found(spectra.sensitivity_filter(), "human contrast sensitivity")
+        elif self._settings.method == "learned":
+            found = self._learned(subject, scratch)
         else:
-            found = (self._learned if self._settings.method == "learned" else self._chosen)(subject, scratch)
-        low_pass, words, details, drawn = found
-        save_filter(low_pass, subject, staging)
-        details["model"] = subject.source.location if subject.source else None
-        gains = spectra.spectrum(low_pass)
+            found = self._chosen(subject, scratch)
+        save_filter(found.low_pass, subject, staging)
+        gains = spectra.spectrum(found.low_pass)
+        details = {
+            "method": self._settings.method,
+            "csf_distance": spectra.distance_from_people(gains),
+            **found.details,
+            "model": subject.source.location if subject.source else None,
+        }
         tuned = f" on {count(len(self._tuning), 'image')} of other objects" if self._tuning else ""
         return Artefact(
             path=FILE,
             loader=FilterFile.name,
-            summary=f"The filter is {words}{tuned}. The weights are unchanged. "
+            summary=f"The filter is {found.description}{tuned}. The weights are unchanged. "
             "Use it with truing.load(DIR).apply(model).",
-            details={"method": self._settings.method, "csf_distance": spectra.distance_from_people(gains), **details},
-            pictures=[pictures.spectrum(gains), *drawn],
-            galleries=[pictures.through(low_pass, self._study, self._scope)],
+            details=details,
+            pictures=[exhibits.spectrum(gains), *found.pictures],
+            galleries=[exhibits.through(found.low_pass, self._study, self._scope)],
         )
 
     def _set_aside(self) -> list[Stimulus]:
         """By object, since a filter could learn a shape from one of its textures and be verified on another."""
         study, scope = self._study, self._scope
-        homes: dict[str, tuple[str, ...]] = {}
-        groups = defaultdict(list)
-        for stimulus in study.stimuli:
-            homes.setdefault(stimulus.text, (stimulus.data_set, stimulus.condition, stimulus.category))
-        for name in sorted(homes, key=lambda name: derive_seed(scope.seed, "tuning", name)):
-            groups[homes[name]].append(name)
-        share = self._settings.tuning_share
-        aside = {name for names in groups.values() for name in names[: min(round(share * len(names)), len(names) - 1)]}
+        aside = _objects_aside(study.stimuli, self._settings.tuning_share, scope.seed)
         scope.hold_out(aside)
         own = by_data_set([stimulus for stimulus in study.stimuli if stimulus.text in aside])
         chosen = [one for group in own.values() for one in evenly(scope.shuffled(group), scope.limit or len(group))]
@@ -92,9 +98,9 @@ class LowPassRemedy:
         form: Form = "blur" if self._settings.method == "blur" else "resize"
         filters = {width: Filter.of_width(form, width) for width in self._settings.widths}
         if not self._tuning:
-            (width, only), *_ = filters.items()
-            return only, str(only), {"width": width}, []
-        observer, evidence = Observer(subject, self._wording, self._study.example), Evidence(scratch, "tuning")
+            ((width, only),) = filters.items()
+            return _Found(only, str(only), {"width": width})
+        observer, evidence = Observer(subject, self._prompts, self._study.example), Evidence(scratch, "tuning")
         plain = self._tried(observer, evidence, None)
         tried = {width: self._tried(observer, evidence, low_pass) for width, low_pass in filters.items()}
         changes = {width: change_in("accuracy", plain, scores) for width, scores in tried.items()}
@@ -108,12 +114,8 @@ class LowPassRemedy:
             words = f"{filters[best]}, which cost the least accuracy of {len(filters)}"
         figures = {width: _values(scores) for width, scores in tried.items()}
         tuning = {"none": _values(plain)} | {f"{width:g}": own for width, own in figures.items()}
-        return (
-            filters[best],
-            words,
-            {"width": best, "tuning": tuning},
-            [pictures.sweep(form, tuning["none"], figures, best)],
-        )
+        sweep = exhibits.sweep(form, tuning["none"], figures, best)
+        return _Found(filters[best], words, {"width": best, "tuning": tuning}, [sweep])
 
     def _tried(self, observer: Observer, evidence: Evidence, low_pass: Filter | None) -> dict[str, Score]:
         def answers(batch: list[Stimulus]) -> list[Row]:
@@ -126,13 +128,13 @@ class LowPassRemedy:
         if faults := [row["unscored"] for row in rows.values() if "unscored" in row]:
             raise InputError(f"With {low_pass or 'no filter'}, {faults[0]}. Try --dtype float32.")
         given = {stimulus: rows[stimulus.id]["answer"] for stimulus in self._tuning}
-        return figures_of(cells_of(self._tuning, self._study.people), given)
+        return all_model_scores(cells_of(self._tuning, self._study.people), given)
 
     def _learned(self, subject: Any, scratch: Path) -> _Found:
         frozen = subject.altered(lambda _: None)  # A copy, so that a live model gathers no gradients.
         try:
             low_pass, losses = learn_filter(
-                Observer(frozen, self._wording, self._study.example),
+                Observer(frozen, self._prompts, self._study.example),
                 self._tuning,
                 self._study.people,
                 self._study.images,
@@ -143,7 +145,18 @@ class LowPassRemedy:
         finally:
             frozen.release()
         words = f"a Fourier filter, learned in {count(len(losses), 'step')}"
-        return low_pass, words, {}, [pictures.gains(low_pass), pictures.losses(losses)]
+        return _Found(low_pass, words, pictures=[exhibits.gains(low_pass), exhibits.losses(losses)])
+
+
+def _objects_aside(stimuli: list[Stimulus], share: float, seed: int) -> set[str]:
+    """That share of each class's objects, and never all. An object counts where it is first met."""
+    homes: dict[str, tuple[str, ...]] = {}
+    for stimulus in stimuli:
+        homes.setdefault(stimulus.text, (stimulus.data_set, stimulus.condition, stimulus.category))
+    groups = defaultdict(list)
+    for name in sorted(homes, key=lambda name: derive_seed(seed, "tuning", name)):
+        groups[homes[name]].append(name)
+    return {name for names in groups.values() for name in names[: min(round(share * len(names)), len(names) - 1)]}
 
 
 def _values(scores: dict[str, Score]) -> dict[str, float]:

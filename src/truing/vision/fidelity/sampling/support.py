@@ -1,13 +1,11 @@
 """What asynchronous sampling can run on. Anything else is refused by name, since it would give wrong images quietly."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from truing.core.errors import InputError, Problems
 from truing.core.wording import listed
+from truing.models.pipelines.library import Part
 from truing.models.pipelines.settings import ancestry
-
-Part = tuple[str, Mapping[str, Any]]
 
 _PIPELINES = ("StableDiffusionPipeline", "StableDiffusionXLPipeline")
 _BLOCKS = ("DownBlock2D", "CrossAttnDownBlock2D", "UpBlock2D", "CrossAttnUpBlock2D")
@@ -32,15 +30,15 @@ def require_support(kind: type, unet: Part | None, scheduler: Part | None, *, fo
     if not set(_PIPELINES) & set(ancestry(kind)) or not unet or not scheduler:
         raise InputError(f"async-sampler cannot run a {kind.__name__}. Give a {listed(_PIPELINES, ' or a ')}.")
     with Problems() as problems:
-        if unet[0] != "UNet2DConditionModel":
-            problems.add(f"async-sampler cannot hook a {unet[0]}. Give an uncompiled UNet2DConditionModel.")
-        if scheduler[0] != "DDIMScheduler":
-            problems.add(f"async-sampler steps as DDIM does, and this pipeline has {scheduler[0]}. {for_ddim}")
-        for part, config, allowed in (("UNet", unet[1], _UNET), ("scheduler", scheduler[1], _SCHEDULER)):
+        if unet.kind != "UNet2DConditionModel":
+            problems.add(f"async-sampler cannot hook a {unet.kind}. Give an uncompiled UNet2DConditionModel.")
+        if scheduler.kind != "DDIMScheduler":
+            problems.add(f"async-sampler steps as DDIM does, and this pipeline has {scheduler.kind}. {for_ddim}")
+        for part, config, allowed in (("UNet", unet.config, _UNET), ("scheduler", scheduler.config, _SCHEDULER)):
             for name, values in allowed.items():
                 if (value := config.get(name, values[0])) not in values:
                     wanted = listed([repr(one) for one in values], " or ")
                     problems.add(f"async-sampler cannot run a {part} with {name}={value!r}. It takes {wanted}.")
-        for block in (*unet[1].get("down_block_types", ()), *unet[1].get("up_block_types", ())):
+        for block in (*unet.config.get("down_block_types", ()), *unet.config.get("up_block_types", ())):
             if block not in _BLOCKS:
                 problems.add(f"async-sampler cannot run a UNet with a {block}. It takes those of Stable Diffusion.")

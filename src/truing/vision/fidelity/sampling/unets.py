@@ -68,6 +68,7 @@ class CrossAttention:
         self._layers: list[Any] = [layer for its, layer in found if its == level]
         self._images = images
         self._maps: list[Tensor] = []
+        self._queries = torch.empty(0)
 
     def watched(self) -> AbstractContextManager[None]:
         outputs: dict[nn.Module, OnOutput] = {}
@@ -84,7 +85,7 @@ class CrossAttention:
 
     def _attend(self, layer: Any, keys: Tensor) -> None:
         # The prompt's half of a guided batch comes last, and a fused projection holds the values after the keys.
-        queries: Tensor = self._queries[-self._images :]  # type: ignore[attr-defined]
+        queries = self._queries[-self._images :]
         keys = keys[-self._images :, :, : queries.shape[-1]]
         queries, keys = (one.unflatten(-1, (layer.heads, -1)).transpose(1, 2) for one in (queries, keys))
         self._maps.append(((keys * layer.scale) @ queries.mT).softmax(-2, dtype=torch.float32).mean(1))

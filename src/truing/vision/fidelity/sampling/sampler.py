@@ -12,15 +12,13 @@ from torch import Tensor
 
 from truing.core.errors import InputError
 from truing.core.fingerprints import derive_seed, fingerprint
-from truing.models.pipelines.library import twin
-from truing.models.pipelines.stores import part_of
+from truing.models.pipelines.library import part_of, twin
 from truing.models.weights import tensors_fingerprint
-from truing.vision.fidelity.denoising import PixelScheduler, Regions
-from truing.vision.fidelity.masks import Attended, Displaced, Given, Surveyed, read_mask
+from truing.vision.fidelity.sampling.denoising import PixelScheduler, Regions
+from truing.vision.fidelity.sampling.masks import Attended, Displaced, Given, Surveyed, read_mask, words_of
+from truing.vision.fidelity.sampling.support import require_support
+from truing.vision.fidelity.sampling.unets import CrossAttention, TimestepMap
 from truing.vision.fidelity.settings import SamplerOptions
-from truing.vision.fidelity.support import require_support
-from truing.vision.fidelity.tokens import words_of
-from truing.vision.fidelity.unets import CrossAttention, TimestepMap
 
 _FOR_DDIM = "Set pipeline.scheduler = DDIMScheduler.from_config(pipeline.scheduler.config)."
 _CALLBACKS = ("callback", "callback_on_step_end")
@@ -41,15 +39,18 @@ class Sampler:
     drawn: Tensor | None = None
     """A hand-drawn mask, which takes the place of attention."""
 
+    @property
+    def finds_objects(self) -> bool:
+        return self.drawn is None and self.options.mask != "everywhere"
+
     def apply(self, pipeline: Any) -> Any:
         _require_support(pipeline)
         stock = pipeline.without_sampler() if hasattr(pipeline, "without_sampler") else pipeline
         return twin(stock, _asynchronous(stock.__class__), sampler=self, trace=[])
 
     def fingerprint(self) -> str:
-        return fingerprint(
-            [self.options.identity(), tensors_fingerprint({} if self.drawn is None else {"": self.drawn})]
-        )
+        mask = tensors_fingerprint({} if self.drawn is None else {"": self.drawn})
+        return fingerprint([self.options.identity(), mask])
 
     def describe(self) -> dict[str, Any]:
         return self.options.identity() | ({} if self.drawn is None else {"mask": "drawn"})
@@ -80,20 +81,24 @@ class _Call:
         self._pipeline = pipeline
         self._arguments = arguments
         self._options: SamplerOptions = pipeline.sampler.options
-        prompt, embeddings = arguments.get("prompt"), arguments.get("prompt_embeds")
+        prompt: Any = arguments.get("prompt")
+        embeddings: Any = arguments.get("prompt_embeds")
         self._prompts = [prompt] if isinstance(prompt, str) else prompt
         if self._prompts is None and embeddings is None:
             raise InputError("Give a prompt.")
-        self._count = len(embeddings if self._prompts is None else self._prompts)  # type: ignore[arg-type]
+        self._count = len(embeddings if self._prompts is None else self._prompts)
         self._each = arguments.get("num_images_per_prompt") or 1
         self._attention: CrossAttention | None = None
 
     def regions(self, objects: Any, mask: Any) -> Regions:
-        options, drawn = self._options, self._pipeline.sampler.drawn
+        options, sampler = self._options, self._pipeline.sampler
         if mask is not None and objects is not None:
             raise InputError("A mask takes the place of objects. Give one or the other.")
-        if mask is not None or drawn is not None or options.mask == "everywhere":
-            usual = torch.ones(1, 1) if drawn is None else drawn
+        if objects is not None and not sampler.finds_objects:
+            own = "slows every pixel" if sampler.drawn is None else "has a drawn mask"
+            raise InputError(f"This sampler {own}, and has no use for objects. Drop them.")
+        if mask is not None or not sampler.finds_objects:
+            usual = torch.ones(1, 1) if sampler.drawn is None else sampler.drawn
             masks = [usual if one is None else read_mask(one) for one in self._for_each(mask, "masks", _is_list(mask))]
             return Given(self._repeated([options.strength * one for one in masks]))
         if self._prompts is None:
@@ -130,8 +135,8 @@ class _Call:
         return [row for row in rows for _ in range(self._each)]
 
     def _generators(self) -> list[torch.Generator]:
-        given = self._arguments.get("generator")
-        return list(given) if _is_list(given) else [given] if given else []  # type: ignore[arg-type]
+        given: Any = self._arguments.get("generator")
+        return list(given) if _is_list(given) else [given] if given else []
 
     def _seeds(self) -> list[int]:
         prompts, generators = self._repeated(self._prompts or []), self._generators() or [torch.default_generator]

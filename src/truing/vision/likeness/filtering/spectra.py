@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from truing.vision.likeness.filters import QUADRANT, SIDE, Filter
+from truing.vision.likeness.filtering.filters import QUADRANT, SIDE, Filter
 
 DEGREES = 3
 """Of visual angle, across a stimulus."""

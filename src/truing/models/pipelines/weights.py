@@ -1,6 +1,5 @@
 """Where a pipeline comes from: files on disk, or an object that the user holds. Either tells its parts unloaded."""
 
-import inspect
 import math
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +13,7 @@ from truing.core.errors import InputError
 from truing.core.fingerprints import fingerprint
 from truing.models.adapters import adapter_state
 from truing.models.devices import choose_device, choose_dtype
-from truing.models.pipelines.library import diffusers_quietly
+from truing.models.pipelines.library import Part, diffusers_quietly, part_of, public_config
 from truing.models.settings import LocalKind
 from truing.models.sources import PIPELINE_INDEX, ModelSource, content_hash, read_json, with_subfolders
 from truing.models.weights import loading, state_fingerprint
@@ -30,7 +29,9 @@ class StoredPipeline:
         self._settings = settings
         self._folder, self._repo = with_subfolders(name, _SMALL_FILES + ["*.py"] * settings.trust_remote_code)
         index = read_json(self._folder / PIPELINE_INDEX)
-        kinds = {part: kind[1] for part, kind in _public(index).items() if isinstance(kind, list) and len(kind) == 2}
+        kinds = {
+            part: kind[1] for part, kind in public_config(index).items() if isinstance(kind, list) and len(kind) == 2
+        }
         self._parts = {part: kind for part, kind in kinds.items() if kind}
         self._left_out = dict.fromkeys(kinds.keys() - self._parts.keys())  # Such as SD3's third encoder.
         self.name = name
@@ -42,14 +43,13 @@ class StoredPipeline:
         # Stable Diffusion is run in float16, and the coarser bfloat16 shows in its images. Transformers overflow in it.
         self.dtype = choose_dtype(settings.dtype, self.device, torch.float16 if "unet" in self._parts else None)
 
-    def part(self, name: str) -> tuple[str, dict[str, Any]] | None:
-        """Its class and its configuration."""
+    def part(self, name: str) -> Part | None:
         if name not in self._parts:
             return None
         file = self._folder / name / ("scheduler_config.json" if name == "scheduler" else "config.json")
         if not file.is_file():
             raise InputError(f"{file} is missing. Copy or download the pipeline again.")
-        return self._parts[name], read_json(file)
+        return Part(self._parts[name], read_json(file))
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -81,7 +81,7 @@ class StoredPipeline:
     def fingerprint(self) -> str:
         hashes = {part: _folder_hashes(self._folder / part, self._files.get(part, [])) for part in self._parts}
         index = read_json(self._folder / PIPELINE_INDEX)
-        return fingerprint([hashes, _public(index)])
+        return fingerprint([hashes, public_config(index)])
 
     def describe(self) -> dict[str, Any]:
         return {"format": "safetensors"} | ({"revision": self._folder.name} if self._repo else {})
@@ -124,7 +124,7 @@ class LivePipeline:
         self.name: str = pipeline.name_or_path or self.kind.__name__
         self.device, self.dtype = pipeline._execution_device, pipeline.dtype
 
-    def part(self, name: str) -> tuple[str, dict[str, Any]] | None:
+    def part(self, name: str) -> Part | None:
         return part_of(self._pipeline, name)
 
     @property
@@ -146,21 +146,13 @@ class LivePipeline:
             states = {part: [state_fingerprint(one), adapter_state(one)] for part, one in _modules(pipeline).items()}
         except NotImplementedError:  # Sequential offloading leaves no data in the tensors.
             raise InputError(f"{self.name} has weights that cannot be read. Use enable_model_cpu_offload.") from None
-        configs = [repr(self.part(name)) for name in (*DENOISERS, "vae", "scheduler")]
+        parts = (self.part(name) for name in (*DENOISERS, "vae", "scheduler"))
+        configs = [repr(part and (part.kind, part.config)) for part in parts]
         words = [one.get_vocab() for one in pipeline.components.values() if hasattr(one, "get_vocab")]
         return fingerprint([states, configs, words])
 
     def describe(self) -> dict[str, Any]:
         return {"format": "live"}
-
-
-def part_of(pipeline: Any, name: str) -> tuple[str, dict[str, Any]] | None:
-    part = getattr(pipeline, name, None)
-    return None if part is None else (type(part).__name__, _public(part.config))
-
-
-def arguments_of(function: Any) -> set[str]:
-    return set(inspect.signature(function).parameters)
 
 
 def _class_of(name: Any, pipeline: str) -> Any:
@@ -175,10 +167,6 @@ def _class_of(name: Any, pipeline: str) -> Any:
 
 def _modules(pipeline: Any) -> dict[str, torch.nn.Module]:
     return {name: part for name, part in pipeline.components.items() if isinstance(part, torch.nn.Module)}
-
-
-def _public(config: Any) -> dict[str, Any]:
-    return {key: value for key, value in sorted(config.items()) if not key.startswith("_")}
 
 
 def _weights(folder: Path, variant: str | None) -> list[Path]:

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from truing.vision.fidelity.schedules import Timeline, advance
+from truing.vision.fidelity.sampling.schedules import Timeline, advance
 from truing.vision.fidelity.settings import Schedule
 
 

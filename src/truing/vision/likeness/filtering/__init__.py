@@ -1,0 +1,1 @@
+"""The `low-pass` repair."""
