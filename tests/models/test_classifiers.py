@@ -82,6 +82,18 @@ def test_probabilities_and_a_lone_output_become_logits():
     assert torch.allclose(shares, lone(torch.tensor(np.stack(ROWS)).float()).sigmoid(), atol=1e-6)
 
 
+@pytest.mark.parametrize("sigmoid", [nn.Sigmoid(), torch.sigmoid, nn.functional.sigmoid, lambda z: z.sigmoid()[:, 0]])
+def test_a_module_that_ends_in_a_sigmoid_gives_its_logit_and_a_gate_inside_one_changes_nothing(sigmoid):
+    torch.manual_seed(0)
+    module = nn.Linear(4, 1)
+    plain = truing.load(module).logits(ROWS)
+    assert set(plain.argmax(1).tolist()) == {0, 1}
+    with module.register_forward_hook(lambda _, __, logit: sigmoid(logit)):
+        assert torch.allclose(truing.load(module).logits(ROWS), plain, atol=1e-5)
+    with module.register_forward_hook(lambda _, __, logit: sigmoid(logit) / 2):
+        assert torch.allclose(truing.load(module).logits(ROWS)[:, 1], plain[:, 1].sigmoid() / 2)
+
+
 def test_a_plain_module_reads_images_in_its_own_channels_and_text_through_a_transform():
     grey = nn.Sequential(nn.Conv2d(1, 2, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     assert torch.equal(truing.load(grey).logits(pictures()), truing.load(grey).logits(pictures("L")))

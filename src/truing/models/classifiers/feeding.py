@@ -9,6 +9,7 @@ from torch import nn
 
 from truing.data.images import Image
 from truing.data.labelled import Input
+from truing.models.classifiers import probabilities
 from truing.models.weights import Network, Weights
 
 _LONGEST_STATED_CONTEXT = 1_000_000  # A tokenizer that knows no limit states an absurd one.
@@ -22,6 +23,7 @@ class Feed:
 
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
+        self._ends_in_sigmoid: bool | None = None
 
     def why_not(self, given: Input) -> str | None:
         """What keeps the model from reading such an input, and the fix."""
@@ -39,15 +41,12 @@ class Feed:
         return self.from_tensor(network, torch.stack([self.tensor(network, given) for given in inputs]))
 
     def from_tensor(self, network: Network, batch: torch.Tensor) -> torch.Tensor:
-        output = network(self._placed(batch, network))
-        output = output["logits"] if isinstance(output, dict) else getattr(output, "logits", output)
-        scores = output[0] if isinstance(output, tuple | list) else output
-        scores = scores.reshape(len(batch), -1)
-        # A module that ends in a softmax gives probabilities, whose logarithms are logits.
-        tolerance = max(1e-3, 2 * torch.finfo(scores.dtype).eps) if scores.is_floating_point() else 0
-        if scores.shape[1] > 1 and (scores >= 0).all() and ((scores.float().sum(1) - 1).abs() < tolerance).all():
-            return scores.float().clamp_min(torch.finfo(torch.float32).tiny).log()
-        return scores
+        scores = self._outputs(network, batch)
+        if scores.shape[1] > 1:
+            return probabilities.before_softmax(scores) if probabilities.are_distributions(scores) else scores
+        if self._ends_in_sigmoid is None:
+            self._ends_in_sigmoid = probabilities.ends_in_sigmoid(lambda: self._outputs(network, batch))
+        return probabilities.before_sigmoid(scores) if self._ends_in_sigmoid else scores
 
     def tensor(self, network: Network, given: Input) -> torch.Tensor:
         transform, value = self._weights.tokenizer, torch.tensor(given) if isinstance(given, np.ndarray) else given
@@ -58,6 +57,12 @@ class Feed:
                 return torch.as_tensor(transform(image))
             return torch.tensor(np.atleast_3d(image)).permute(2, 0, 1) / 255
         return torch.as_tensor(value if transform is None else transform(value))
+
+    def _outputs(self, network: Network, batch: torch.Tensor) -> torch.Tensor:
+        output = network(self._placed(batch, network))
+        output = output["logits"] if isinstance(output, dict) else getattr(output, "logits", output)
+        scores = output[0] if isinstance(output, tuple | list) else output
+        return scores.reshape(len(batch), -1)
 
     def _placed(self, batch: torch.Tensor, network: Network) -> torch.Tensor:
         tables = (nn.Embedding, nn.EmbeddingBag)

@@ -10,15 +10,16 @@ from truing.models.classifiers.classifier import Classifier
 
 def class_numbers(rows: Sequence[Labelled], model: Classifier, note: Callable[[str], None]) -> dict[str, int]:
     """Refuses rows that the model cannot read, and labels that it does not have."""
-    for row in {(type(row.input), getattr(row.input, "dtype", None)): row for row in reversed(rows)}.values():
+    # Each of these keeps the first row of its kind, which is the one that an error names.
+    of_each_type = {(type(row.input), getattr(row.input, "dtype", None)): row for row in reversed(rows)}
+    first = {row.label: row for row in reversed(rows)}
+    for row in of_each_type.values():
         if reason := model.feed.why_not(row.input):
             raise row.record.error(f"{reason}.")
     size = model.class_count(rows[0].input)
-    first = {row.label: row for row in reversed(rows)}
-    names = {name.casefold(): at for at, name in enumerate(model.classes)} | {
-        n: at for at, n in enumerate(model.classes)
-    }
-    named = {label: names.get(label, names.get(label.casefold())) for label in first}
+    exact = {name: at for at, name in enumerate(model.classes)}
+    in_any_case = {name.casefold(): at for at, name in enumerate(model.classes)}
+    named = {label: exact.get(label, in_any_case.get(label.casefold())) for label in first}
     if None not in named.values():
         return {label: at for label, at in named.items() if at is not None}
     if not model.classes and len(first) == size and not any(label.lstrip("-").isdecimal() for label in first):

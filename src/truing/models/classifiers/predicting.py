@@ -1,5 +1,6 @@
 """A classifier's predictions on its test rows, which `utility` and `drift` measure once between them."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -49,7 +50,7 @@ class Predicting:
             losses = functional.cross_entropy(logits, own, reduction="none").clamp(max=_LARGEST_LOSS)
             for loss, chosen, right in zip(losses.tolist(), logits.argmax(1).tolist(), own.tolist(), strict=True):
                 found = {"predicted": names.get(chosen, str(chosen)), "right": chosen == right, "loss": loss}
-                yield found if loss == loss else {"loss": None}
+                yield {"loss": None} if math.isnan(loss) else found
 
         evidence.collect(_TABLE, self.rows, predictions, batch_size=model.batch_size, label="classifying")
 
