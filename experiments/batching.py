@@ -15,7 +15,7 @@ from scipy.stats import spearmanr
 import truing
 from truing.testing import community_graph
 
-ONE_LAYER = {"layers": 1, "optimizer": "sgd", "learning_rate": 0.5, "steps": 200}
+ONE_LAYER = {"layers": 1, "optimizer": "sgd", "rate": 0.5, "steps": 200}
 SWEEPS = {
     "cora": {},
     "dense": {},

@@ -1,6 +1,7 @@
 """The sweep: what it recommends, and what it refuses."""
 
 import json
+import tempfile
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from torch_geometric.nn import GCN, GraphSAGE
+from torch_geometric.nn import GCN, GraphSAGE, SAGEConv
 
 import truing
 from truing.core.errors import InputError
@@ -22,7 +23,7 @@ from truing.graphs.trends import BOUND_EXPONENTS, measured_exponents, rank_corre
 from truing.testing import community_graph
 
 GRAPH = community_graph(400, degree=20)
-SHORT = {"batch_sizes": 32, "fan_outs": 2, "layers": 1, "steps": 3, "seeds": 1, "learning_rate": 0.1}
+SHORT = {"batch_sizes": 32, "fan_outs": 2, "layers": 1, "steps": 3, "seeds": 1, "rate": 0.1}
 
 
 def sweep(graph=GRAPH, **options):
@@ -94,7 +95,7 @@ def test_a_network_that_learns_nothing_or_diverges_is_inconclusive():
         blank = truing.check("batching", GRAPH | change, quiet=True, **SHORT)
         assert (blank.exit_code, blank.findings[0].recommendation) == (3, None)
         assert "commonest class" in blank.findings[0].summary
-    wild = truing.check("batching", GRAPH, quiet=True, **SHORT | {"learning_rate": 1e30, "loss": "mse"})
+    wild = truing.check("batching", GRAPH, quiet=True, **SHORT | {"rate": 1e30, "loss": "mse"})
     assert wild.exit_code == 3
     assert "diverged" in wild.findings[0].summary
 
@@ -160,6 +161,21 @@ def test_a_module_that_breaks_the_identity_is_noted():
         "batching", GRAPH, quiet=True, **SHORT | {"module": lambda size, classes: GCN(-1, 8, 1, classes)}
     )
     assert any("answers otherwise on a batch" in note for note in report.notes)
+
+
+def test_the_code_that_pyg_generates_is_removed_at_exit(tmp_path, monkeypatch):
+    class NewToPyg(SAGEConv):
+        pass
+
+    at_exit, temp = [], tmp_path / "temp"
+    temp.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temp))
+    monkeypatch.setattr("truing.graphs.examination.atexit", SimpleNamespace(register=at_exit.append))
+    sweep(module=NewToPyg)
+    assert list(temp.glob("*_propagate_*.py"))
+    for action in at_exit:
+        action()
+    assert not list(temp.rglob("*_propagate_*"))
 
 
 def test_a_module_comes_from_a_file_whose_content_is_part_of_the_run(write):

@@ -12,7 +12,8 @@ from truing.core import stats
 from truing.graphs.outcomes import Outcome, Sweep, Targets
 from truing.graphs.settings import Batching
 
-LEVEL = 1 - stats.CONFIDENCE
+_LEVEL = 1 - stats.CONFIDENCE
+# Dropping a setting rests on one seed, so it takes this much accuracy beyond the tolerance, and a stricter test.
 _HOPELESS_LAG = 0.02
 _HOPELESS_LEVEL = 0.01
 _ACCURACY_SLACK = 0.01
@@ -42,10 +43,11 @@ class Choice:
         leading = [one for one in finalists if one.accuracy >= best.accuracy - settings.tolerance - _ROUNDING]
         usual = _usual_targets(leading)
         targets = Targets(settings.target_accuracy or usual.accuracy, settings.target_loss or usual.loss)
-        enough = [one for one in finalists if min(one.accuracies) >= (settings.target_accuracy or math.inf)]
+        target = settings.target_accuracy
+        enough = [one for one in finalists if target and min(one.accuracies) >= target]
         ranked_by = targets if enough else usual
         candidates = sorted(enough or leading, key=lambda one: (np.mean(one.work(ranked_by)), one.peak))
-        return cls(best, candidates, _tied(sweep.usable, best), targets, bool(enough) or not settings.target_accuracy)
+        return cls(best, candidates, _tied(sweep.usable, best), targets, meets_target=bool(enough) or not target)
 
 
 def worth_repeating(sweep: Sweep, settings: Batching) -> list[Outcome]:
@@ -60,7 +62,7 @@ def worth_repeating(sweep: Sweep, settings: Batching) -> list[Outcome]:
 def difference(one: Outcome, other: Outcome, split: str) -> stats.Estimate:
     """In accuracy, paired by node."""
     changes = one.hits(split).mean(axis=0) - other.hits(split).mean(axis=0)
-    return stats.ratio(changes.tolist(), [1.0] * len(changes))
+    return stats.mean(changes.tolist())
 
 
 def differ_beyond_seeds(groups: Sequence[Sequence[float]]) -> bool | None:
@@ -71,7 +73,7 @@ def differ_beyond_seeds(groups: Sequence[Sequence[float]]) -> bool | None:
         return None
     centre = np.mean(np.concatenate(groups))
     between = sum(len(group) * (np.mean(group) - centre) ** 2 for group in groups) / (len(groups) - 1)
-    return bool(special.fdtrc(len(groups) - 1, freedom, between / max(variance, _ROUNDING**2)) < LEVEL)
+    return bool(special.fdtrc(len(groups) - 1, freedom, between / max(variance, _ROUNDING**2)) < _LEVEL)
 
 
 def _usual_targets(leading: Sequence[Outcome]) -> Targets:
@@ -93,7 +95,8 @@ def _tied(outcomes: Sequence[Outcome], best: Outcome) -> list[Outcome]:
 
     others = [outcome for outcome in outcomes if outcome is not best]
     p_values = stats.holm([max(_p_by_nodes(best, other), p_by_seeds(other)) for other in others])
-    return [best, *(one for one, p in zip(others, p_values, strict=True) if p >= LEVEL or one.accuracy > best.accuracy)]
+    tied = [one for one, p in zip(others, p_values, strict=True) if p >= _LEVEL or one.accuracy > best.accuracy]
+    return [best, *tied]
 
 
 def _p_by_nodes(one: Outcome, other: Outcome) -> float:

@@ -1,5 +1,6 @@
 """The `batching` check: which settings fit, and in which order they are trained."""
 
+import atexit
 from dataclasses import astuple, dataclass
 from functools import partial
 
@@ -16,12 +17,11 @@ from truing.data.graphs.graph import SPLITS, Graph
 from truing.graphs.choice import worth_repeating
 from truing.graphs.grid import FULL_GRAPH, Setting, grid_of
 from truing.graphs.judging import judge
-from truing.graphs.memory import usable_bytes
-from truing.graphs.networks import Network, OwnNetwork, PygNetwork
+from truing.graphs.memory import size_text, usable_bytes
+from truing.graphs.networks import Network, OwnNetwork, PygNetwork, remove_generated_code
 from truing.graphs.outcomes import STEP_CHARGE, Sweep, run_id
 from truing.graphs.sampling import whole_graph
 from truing.graphs.settings import ALL, Batching
-from truing.graphs.showing import size_text
 from truing.graphs.structure import sampling_term, transport_term
 from truing.graphs.trainer import Trainer
 from truing.models.devices import choose_device
@@ -50,6 +50,7 @@ class BatchingExamination:
             raise InputError("--device mps cannot train a graph network here. Choose cpu.")
         self._limit = min(filter(None, [settings.memory, usable_bytes(self._device)]))
         self._admitted: dict[Graph, Trainer] = {}
+        atexit.register(remove_generated_code)  # No sooner, since TorchScript and tracebacks read it.
         self._network: Network
         if settings.module is None:
             self._network = PygNetwork(settings)
@@ -81,9 +82,9 @@ class BatchingExamination:
         evidence.collect("graph", [_Job("graph")], lambda _: [self._facts(trainer, grid)], batch_size=1)
         probe = partial(self._probe, trainer)
         evidence.collect("settings", grid, partial(map, probe), batch_size=1, label="memory and structure")
-        fitting = [one.setting for one in Sweep.read(evidence, 0).outcomes if one.peak is not None]
+        fitting = [one.setting for one in Sweep.read(evidence, seeds=0).outcomes if one.peak is not None]
         self._train(trainer, evidence, fitting, range(1), "first seed")
-        kept = [one.setting for one in worth_repeating(Sweep.read(evidence, 1), self._settings)]
+        kept = [one.setting for one in worth_repeating(Sweep.read(evidence, seeds=1), self._settings)]
         self._train(trainer, evidence, kept, range(1, self._settings.seeds), "further seeds")
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
@@ -102,28 +103,30 @@ class BatchingExamination:
         return derive_seed(self._scope.seed, "batching", number)
 
     def _trainer(self, graph: Graph) -> Trainer:
-        scope, judged = self._scope, []
-        for split in SPLITS:
-            nodes = getattr(graph, split)
-            size = scope.limit or (_QUICK_NODES if scope.quick else len(nodes))
-            if size < len(nodes):
-                remedy = "as --limit asks" if scope.limit else "--full uses them all"
-                scope.note(f"Evaluated on {size:,} of the {len(nodes):,} {split} nodes ({remedy}).")
-                nodes = np.sort(np.random.default_rng(derive_seed(scope.seed, split)).choice(nodes, size, False))
-            judged.append(nodes)
+        judged = [self._nodes_to_evaluate(graph, split) for split in SPLITS]
         return Trainer(self._settings, self._network, graph, self._device, judged)
+
+    def _nodes_to_evaluate(self, graph: Graph, split: str) -> np.ndarray:
+        scope, nodes = self._scope, getattr(graph, split)
+        size = scope.limit or (_QUICK_NODES if scope.quick else len(nodes))
+        if size >= len(nodes):
+            return nodes
+        remedy = "as --limit asks" if scope.limit else "--full uses them all"
+        scope.note(f"Evaluated on {size:,} of the {len(nodes):,} {split} nodes ({remedy}).")
+        return np.sort(np.random.default_rng(derive_seed(scope.seed, split)).choice(nodes, size, replace=False))
 
     def _width(self, trainer: Trainer) -> int:
         return trainer.graph.features.shape[1] + self._settings.hidden * (trainer.hops - 1)
 
     def _facts(self, trainer: Trainer, grid: list[Setting]) -> Row:
         graph = trainer.graph
+        _, validation, _ = trainer.judged
         return {
             "grid": [astuple(setting) for setting in grid],
             "training": len(graph.training),
             "judged": dict(zip(SPLITS, map(len, trainer.judged), strict=True)),
             "largest_degree": graph.largest_degree,
-            "guessing": float(np.bincount(graph.labels[trainer.judged[1]]).max() / len(trainer.judged[1])),
+            "guessing": float(np.bincount(graph.labels[validation]).max() / len(validation)),
             "transport": transport_term(graph, np.random.default_rng(self._scope.seed)),
             "hops": trainer.hops,
             "width": self._width(trainer),

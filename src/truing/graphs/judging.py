@@ -1,30 +1,31 @@
 """The finding. Its summary and metrics are repeatable, so times appear only in notes, tables and pictures."""
 
+from collections.abc import Iterator
+from itertools import chain
+
 import numpy as np
 
 from truing.core import stats
 from truing.core.scorecard import Scorecard
 from truing.core.wording import count, number, sentence, some
 from truing.data.files import MEGABYTE
-from truing.graphs import showing
+from truing.graphs import exhibits
 from truing.graphs.choice import Choice, differ_beyond_seeds, difference
 from truing.graphs.grid import FULL_GRAPH
+from truing.graphs.memory import size_text
 from truing.graphs.outcomes import Outcome, Sweep
 from truing.graphs.settings import Batching
-from truing.graphs.showing import size_text
 from truing.graphs.trends import BOUND_EXPONENTS, measured_exponents, rank_correlation
 
 _LEAST_LEAD_OVER_GUESSING = 0.01
-_LATE = 0.8
-_NOTABLY_FASTER = 0.8
+_LATE = 0.8  # A run whose best step comes after this share of its steps may not have finished learning.
+_NOTABLY_FASTER = 0.8  # As a share of the recommended setting's time. A smaller lead may be the machine's noise.
 
 
 def judge(sweep: Sweep, settings: Batching, card: Scorecard) -> str:
     if not sweep.usable:
         if any(outcome.has_diverged for outcome in sweep.outcomes):
-            card.doubt(
-                "training diverged under every setting that fits", "Lower --learning-rate, or scale the features."
-            )
+            card.doubt("training diverged under every setting that fits", "Lower --rate, or scale the features.")
         else:
             card.doubt(f"every setting met a batch that needs over {_room(sweep, settings)}", "Give it more --memory.")
         return "nothing could be trained"
@@ -34,20 +35,21 @@ def judge(sweep: Sweep, settings: Batching, card: Scorecard) -> str:
     else:
         card.doubt(
             f"no setting does clearly better than naming the commonest class, at {number(guessing, 'share')}",
-            "Check the features and the labels, change --learning-rate or --steps, or give more validation nodes.",
+            "Check the features and the labels, change --rate or --steps, or give more validation nodes.",
         )
     _add_recommended(sweep, choice, card)
     _add_trends(sweep, choice, settings, card)
     card.add("target_accuracy", stats.census(choice.targets.accuracy, 1))
     card.add("target_loss", stats.census(choice.targets.loss, 1))
     card.add("tied_settings", stats.census(len(choice.tied), len(sweep.usable)))
-    for note in filter(None, _notes(sweep, choice, settings)):
+    notes = (_on_choice(choice, settings), _on_noise(sweep, choice), _on_time(choice), _on_rest(sweep, settings))
+    for note in chain(*notes):
         card.note(note)
-    showing.show(sweep, choice, settings, card)
+    exhibits.show(sweep, choice, settings, card)
     return _recommendation(sweep, choice)
 
 
-def loader_call(outcome: Outcome) -> str:
+def _loader_call(outcome: Outcome) -> str:
     fan_outs = [outcome.setting.fan_out] * outcome.facts["hops"]
     matrix = ", transform=ToSparseTensor(layout=torch.sparse_csr)" if outcome.facts["takes_matrix"] else ""
     return (
@@ -67,7 +69,7 @@ def _accuracy(outcome: Outcome, split: str) -> stats.Estimate:
 
 
 def _how(chosen: Outcome) -> str:
-    return "It needs no loader" if chosen.setting == FULL_GRAPH else f"Use {loader_call(chosen)}"
+    return "It needs no loader" if chosen.setting == FULL_GRAPH else f"Use {_loader_call(chosen)}"
 
 
 def _recommendation(sweep: Sweep, choice: Choice) -> str:
@@ -112,56 +114,50 @@ def _room(sweep: Sweep, settings: Batching) -> str:
     return size_text(limit) + ("" if limit == settings.memory else ", the most that this machine can spare")
 
 
-def _notes(sweep: Sweep, choice: Choice, settings: Batching) -> list[str | None]:
+def _on_choice(choice: Choice, settings: Batching) -> Iterator[str]:
     target = number(choice.targets.accuracy, "share")
-    too_large = [outcome for outcome in sweep.outcomes if outcome.peak is None]
-    diverged = [outcome.setting.name for outcome in sweep.outcomes if outcome.has_diverged]
-    dropped = [outcome for outcome in sweep.usable if len(outcome.runs) < settings.seeds]
-    unfinished = [
-        outcome
-        for outcome in sweep.usable
-        if np.mean([run["best"]["step"] for run in outcome.runs]) >= _LATE * settings.steps
-    ]
-    enough = f"within {number(settings.tolerance, 'share')} of the best validation accuracy"
-    enough = f"at {target} in every run" if settings.target_accuracy and choice.meets_target else enough
+    if settings.target_accuracy and choice.meets_target:
+        enough = f"at {target} in every run"
+    else:
+        enough = f"within {number(settings.tolerance, 'share')} of the best validation accuracy"
     rivals = f"takes the least work of the {len(choice.candidates)} settings that are"
     standing = rivals if len(choice.candidates) > 1 else "is the only setting that is"
-    notes = [
-        sentence([f"{choice.recommended.setting.name} {standing} {enough}"]),
-        None if choice.meets_target else f"No setting reached the target of {target} in all its runs.",
-        _on_noise(sweep, choice),
-        _on_time(choice),
-    ]
-    if too_large:
-        full = ", the full graph among them," if sweep.full_graph in too_large else ""
-        which = too_large[0].setting.name if len(too_large) == 1 else f"{count(len(too_large), 'setting')}{full}"
-        notes.append(sentence([f"{which} would need over {_room(sweep, settings)}"]))
-    if diverged:
-        notes.append(f"Training diverged under {some(diverged, 3)}. Lower --learning-rate.")
-    if dropped:
-        notes.append(f"Dropped {count(len(dropped), 'hopeless setting')} after one seed.")
-    if unfinished:
-        notes.append(
-            f"At the last step {count(len(unfinished), 'setting')} still improved. More --steps may help them."
-        )
-    return notes
+    yield sentence([f"{choice.recommended.setting.name} {standing} {enough}"])
+    if not choice.meets_target:
+        yield f"No setting reached the target of {target} in all its runs."
 
 
-def _on_noise(sweep: Sweep, choice: Choice) -> str | None:
+def _on_noise(sweep: Sweep, choice: Choice) -> Iterator[str]:
     if len(sweep.usable) == 1:
-        return None
+        return
     if len(choice.best.runs) == 1:
-        return "With one seed, no difference can be told from the luck of a run. Raise --seeds."
-    worse = len(sweep.usable) - len(choice.tied)
-    accuracy = f"Clearly less accurate than the best: {worse} of {len(sweep.usable)}." if worse else ""
-    work = differ_beyond_seeds([np.log(one.work(choice.targets)).tolist() for one in choice.candidates])
-    return f"{accuracy} {'In work, the candidates differ no more than seeds do.' * (work is False)}".strip()
+        yield "With one seed, no difference can be told from the luck of a run. Raise --seeds."
+        return
+    if worse := len(sweep.usable) - len(choice.tied):
+        yield f"Clearly less accurate than the best: {worse} of {len(sweep.usable)}."
+    if differ_beyond_seeds([np.log(one.work(choice.targets)).tolist() for one in choice.candidates]) is False:
+        yield "In work, the candidates differ no more than seeds do."
 
 
-def _on_time(choice: Choice) -> str | None:
+def _on_time(choice: Choice) -> Iterator[str]:
     """Work only stands for time, so say where the clock disagrees."""
     times = [(one.mean_of_all(one.to_accuracy(choice.targets, "seconds")), one) for one in choice.candidates]
-    own, (least, fastest) = times[0][0], min(times, key=lambda pair: pair[0] or np.inf)
-    if not own or not least or least > _NOTABLY_FASTER * own:
-        return None
-    return f"By this machine's clock {fastest.setting.name} was faster: {least:.2g} s against {own:.2g} s."
+    own, _ = times[0]
+    least, fastest = min(times, key=lambda pair: pair[0] or np.inf)
+    if own and least and least <= _NOTABLY_FASTER * own:
+        yield f"By this machine's clock {fastest.setting.name} was faster: {least:.2g} s against {own:.2g} s."
+
+
+def _on_rest(sweep: Sweep, settings: Batching) -> Iterator[str]:
+    """The settings that were not trained to the end, and why."""
+    if too_large := [outcome for outcome in sweep.outcomes if outcome.peak is None]:
+        full = ", the full graph among them," if sweep.full_graph in too_large else ""
+        which = too_large[0].setting.name if len(too_large) == 1 else f"{count(len(too_large), 'setting')}{full}"
+        yield sentence([f"{which} would need over {_room(sweep, settings)}"])
+    if diverged := [outcome.setting.name for outcome in sweep.outcomes if outcome.has_diverged]:
+        yield f"Training diverged under {some(diverged, 3)}. Lower --rate."
+    if dropped := sum(len(outcome.runs) < settings.seeds for outcome in sweep.usable):
+        yield f"Dropped {count(dropped, 'hopeless setting')} after one seed."
+    best_steps = [np.mean([run["best"]["step"] for run in outcome.runs]) for outcome in sweep.usable]
+    if unfinished := sum(step >= _LATE * settings.steps for step in best_steps):
+        yield f"At the last step {count(unfinished, 'setting')} still improved. More --steps may help them."

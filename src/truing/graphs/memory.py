@@ -15,7 +15,7 @@ from truing.data.files import MEGABYTE
 
 # The rest is for the graph, the kernels' own buffers, and other programs.
 _USABLE_SHARE = {"cpu": 0.5, "cuda": 0.8}
-_ASSUMED_BYTES = 16_000 * MEGABYTE
+_ASSUMED_BYTES = 16_000 * MEGABYTE  # Where the system does not tell, as on Windows.
 _NEVER = 2**30
 
 
@@ -56,6 +56,11 @@ def usable_bytes(device: torch.device) -> int:
     else:
         total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else _ASSUMED_BYTES
     return int(_USABLE_SHARE[device.type] * total)
+
+
+def size_text(size: int) -> str:
+    unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
+    return f"{size / scale:.4g} {unit}" if size / scale >= 100 else f"{size / scale:.3g} {unit}"
 
 
 class _Meter(TorchDispatchMode):

@@ -5,9 +5,12 @@ import hashlib
 import inspect
 import re
 import runpy
+import sys
+import tempfile
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.util import cache_from_source
 from pathlib import Path
 from typing import Any
 
@@ -130,6 +133,17 @@ Network = PygNetwork | OwnNetwork
 
 def edge_index(batch: Batch) -> torch.Tensor:
     return torch.from_numpy(np.stack([batch.sources, batch.targets], dtype=np.int64))
+
+
+def remove_generated_code() -> None:
+    """PyG writes a module into the temp folder for each kind of layer that it builds, and leaves it there."""
+    for name, module in list(sys.modules.items()):
+        if name.endswith(("_propagate", "_edge_updater")) or name.startswith("torch_geometric.nn.sequential_"):
+            file = Path(getattr(module, "__file__", None) or "")
+            if file.name.startswith(f"{name}_") and file.parent == Path(tempfile.gettempdir()):
+                with suppress(OSError):
+                    file.unlink()
+                    Path(cache_from_source(str(file))).unlink()
 
 
 def _from_file(given: Path) -> tuple[Path, Any]:

@@ -65,29 +65,29 @@ class Batching(Check):
     memory: Annotated[Count, BeforeValidator(_as_bytes)] | None = None
     """For a graph: the most memory that a training step may take, as in 500MB or 8GB."""
     batch_sizes: Sizes = ()
-    """Training nodes a step, separated by commas. By default, three sizes up to half of them, and all."""
+    """The numbers of training nodes in a step to try, as in 64,256,all. By default, all and three smaller sizes."""
     fan_outs: Sizes = ()
-    """Neighbours sampled for each node at each hop, separated by commas. By default 2,5,15,all."""
+    """The numbers of neighbours to try sampling for each node at each hop. By default 2,5,15,all."""
     network: Literal["sage", "gcn", "gat"] = "sage"
-    """PyG's GraphSAGE, GCN or GAT."""
+    """The graph network to train: PyG's GraphSAGE, GCN or GAT."""
     module: Annotated[Source, Trait.NOT_IN_CONFIG] = None
     """A network of your own, as FILE.py:NAME. That file is run, and NAME(features, classes) gives the module."""
     layers: Annotated[int, Field(ge=1, le=16)] | None = None
-    """Layers, and so hops. By default 2, or as many as your module has PyG layers."""
+    """The graph network's number of layers, and so of hops. By default 2, or the PyG layers of your --module."""
     hidden: Count = 64
-    """The width between layers."""
+    """The width between the graph network's layers."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """The share of hidden values to drop."""
+    """The share of the graph network's hidden values to drop in training."""
     loss: Literal["cross-entropy", "mse"] = "cross-entropy"
-    """The training loss. MSE is against one-hot labels."""
+    """The graph network's training loss. MSE is against one-hot labels."""
     optimizer: Literal["adam", "sgd"] = "adam"
-    """Adam, or SGD without momentum."""
-    learning_rate: Annotated[float, Field(gt=0)] = 0.01
-    """The same for every setting."""
+    """What trains the graph network: Adam, or SGD without momentum."""
+    rate: Annotated[float, Field(gt=0)] = 0.01
+    """The learning rate, which is the same for every batch size and fan-out."""
     steps: Count = 300
-    """The most steps of one run. It ends sooner once validation has stopped improving."""
+    """The most optimiser steps of one training run. It ends sooner once validation has stopped improving."""
     seeds: Count = 3
-    """Runs of each setting."""
+    """How many times to train each setting of batch size and fan-out."""
     target_accuracy: Annotated[float, Field(gt=0, le=1)] | None = None
     """The validation accuracy to reach, as a share. By default, one that the leading settings all reach."""
     target_loss: Annotated[float, Field(gt=0)] | None = None

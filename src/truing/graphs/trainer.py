@@ -25,7 +25,7 @@ from truing.graphs.settings import ALL, Batching
 from truing.training.loop import Diverged, Procedure, Update, follow
 from truing.training.settings import Training
 
-_PATIENCE = 30
+_PATIENCE = 30  # Steps without a gain.
 _LEAST_GAIN_IN_ACCURACY = 0.002
 _LEAST_FALL_IN_LOSS = 0.01  # As a share of the first loss, since one that nears zero keeps halving.
 _PROBED_BATCHES = 8
@@ -101,7 +101,7 @@ class Trainer:
 
         shape = (len(batch.nodes), len(batch.sources), len(batch.seeds), limit)
         if shape not in self._peaks:
-            steps = partial(self.descend, self.module(0), Procedure(updates), 0, 3, "memory")
+            steps = partial(self.descend, self.module(0), Procedure(updates), seed=0, steps=3, label="memory")
             self._peaks[shape] = peak_bytes(steps, self.device, limit)
         return self._peaks[shape]
 
@@ -111,7 +111,7 @@ class Trainer:
     def descend(self, module: nn.Module, procedure: Procedure, seed: int, steps: int, label: str) -> None:
         training = Training(
             steps=steps,
-            rate=self.settings.learning_rate,
+            rate=self.settings.rate,
             optimizer="adamw" if self.settings.optimizer == "adam" else "sgd",
             momentum=0.0,
             largest_gradient=_NO_CLIPPING,
@@ -170,6 +170,7 @@ class Trainer:
 
     @cached_property
     def _evaluation_parts(self) -> int:
+        """The fewest parts that fit, of 1, 4, 16 and so on, up to one for each node."""
         nodes = sum(map(len, self.judged))
         for parts in chain((4**power for power in range((nodes.bit_length() + 1) // 2)), [nodes]):
             if self.can_evaluate(max(self._neighbourhoods(parts), key=lambda batch: batch.size)):
@@ -218,7 +219,8 @@ class _Run:
                 "edges": len(batch.sources),
             }
         )
-        self.heaviest = batch if not step or batch.size > self.heaviest.size else self.heaviest
+        if step == 0 or batch.size > self.heaviest.size:
+            self.heaviest = batch
 
     def evidence(self) -> Row:
         return {"curve": self._curve, "best": self._best}

@@ -9,7 +9,7 @@ from truing.core.files import user_path
 from truing.core.wording import some
 from truing.data.arrays import read_arrays
 from truing.data.graphs.graph import Graph
-from truing.data.graphs.named import from_arrays, from_data
+from truing.data.graphs.named_arrays import from_arrays, from_data
 from truing.data.graphs.ogb import from_ogb
 from truing.data.graphs.parts import Parts, assemble
 from truing.data.graphs.recognising import ogb_folder, table_pairs
@@ -24,7 +24,9 @@ def open_graph(settings: GraphKind, target: Any) -> Graph:
 def _parts(settings: GraphKind, target: Any) -> Parts:
     path = user_path(target) if isinstance(target, str | os.PathLike) else None
     raw = ogb_folder(path) if path else None
-    pairs = [target] if isinstance(target, tuple) else table_pairs(path) if path and not raw else []
+    pairs = table_pairs(path) if path and not raw else []
+    if isinstance(target, tuple):
+        pairs = [target]
     is_other_file = path is not None and not (raw or pairs) and path.suffix.lower() != ".npz"
     if is_other_file or hasattr(target, "notna"):
         raise InputError(

@@ -40,8 +40,9 @@ class Parts:
 
     def nodes(self, numbers: np.ndarray) -> str:
         names = [self.node_names[number] if self.node_names else str(number) for number in numbers[:_NAMED_NODES]]
-        more = [f"{len(numbers) - len(names):,} more"] * (len(numbers) > len(names))
-        return f"node{'s' * (len(numbers) > 1)} {listed(names + more)}"
+        if more := len(numbers) - len(names):
+            names.append(f"{more:,} more")
+        return f"{'node' if len(numbers) == 1 else 'nodes'} {listed(names)}"
 
 
 def assemble(parts: Parts, direction: str, train_on: str) -> Graph:

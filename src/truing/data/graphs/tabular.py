@@ -10,7 +10,7 @@ import pandas as pd
 from truing.core.errors import InputError
 from truing.core.wording import count, listed, some
 from truing.data.delimited import column_key
-from truing.data.graphs.named import SPLIT_WORDS
+from truing.data.graphs.named_arrays import SPLIT_WORDS
 from truing.data.graphs.parts import Parts, Placed
 from truing.data.tables import Table, read_table
 from truing.data.tables.cells import as_text
@@ -147,7 +147,7 @@ def _ends(edges: Table, nodes_name: str, ids: pd.Index, notes: list[str]) -> np.
     if len(columns) != 2 or (_find(edges, _SOURCES) and _find(edges, _TARGETS)):
         columns = [_required(edges, _SOURCES, "each edge's source"), _required(edges, _TARGETS, "each edge's target")]
     if unused := [name for name in edges.frame if name not in columns]:
-        notes.append(f"Of the edges, {some(unused)} is not used.")
+        notes.append(f"Left {some(unused)} out of the edges, of which only the two ends are used.")
     names = np.array([_filled(edges, column) for column in columns], dtype=object)
     ends = ids.get_indexer(names.ravel()).reshape(names.shape)
     if len(wrong := np.flatnonzero((ends < 0).any(axis=0))):

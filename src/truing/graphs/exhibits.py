@@ -10,18 +10,15 @@ from truing.core.wording import Unit, number
 from truing.data.files import MEGABYTE
 from truing.graphs.choice import Choice, differ_beyond_seeds
 from truing.graphs.grid import size_name
+from truing.graphs.memory import size_text
 from truing.graphs.outcomes import Outcome, Sweep
 from truing.graphs.settings import Batching
 
 Measure = Callable[[Outcome], Sequence[float]]
 """A value for each run that has one."""
 
+_LARGEST_EXPONENT = 99  # A fit on few settings can have an interval so wide that its power overflows.
 _NOISE = {True: " The settings differ more than seeds do.", False: " The differences are noise.", None: ""}
-
-
-def size_text(size: int) -> str:
-    unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
-    return f"{size / scale:.4g} {unit}" if size / scale >= 100 else f"{size / scale:.3g} {unit}"
 
 
 def show(sweep: Sweep, choice: Choice, settings: Batching, card: Scorecard) -> None:
@@ -103,11 +100,9 @@ def _curves(sweep: Sweep, choice: Choice) -> list[Picture]:
     shown = {one.setting: one for one in (choice.recommended, sweep.full_graph, choice.best, sweep.usable[0])}
 
     def curve(outcome: Outcome, across: str, up: str) -> Series:
-        curves = [run["curve"] for run in outcome.runs]
-        x, y = (
-            np.array([[point[key] for point in points] for points in zip(*curves, strict=False)])
-            for key in (across, up)
-        )
+        evaluations = list(zip(*(run["curve"] for run in outcome.runs), strict=False))  # As far as the shortest run.
+        x = np.array([[point[across] for point in points] for points in evaluations])
+        y = np.array([[point[up] for point in points] for points in evaluations])
         name = f"{size_name(outcome.setting.batch_size)} by {size_name(outcome.setting.fan_out)}"
         return Series(
             label="full graph" if outcome is sweep.full_graph else name,
@@ -162,10 +157,11 @@ def _spread(values: Sequence[float], runs: int, unit: Unit = "number") -> str:
     """The mean and the standard deviation over seeds."""
     if len(values) < runs:
         return f"reached in {len(values)} of {runs}" if values else "not reached"
-    figures = [np.mean(values), *([np.std(values, ddof=1)] if runs > 1 else [])]
-    return " ± ".join(
-        number(float(f"{figure:.{digits}g}"), unit) for figure, digits in zip(figures, (3, 2), strict=False)
-    )
+    mean = number(float(f"{np.mean(values):.3g}"), unit)
+    if runs == 1:
+        return mean
+    deviation = number(float(f"{np.std(values, ddof=1):.2g}"), unit)
+    return f"{mean} ± {deviation}"
 
 
 def _settings_table(sweep: Sweep, choice: Choice, settings: Batching) -> Table:
@@ -217,7 +213,7 @@ def _trends_table(sweep: Sweep, metrics: dict[str, Metric], settings: Batching) 
         return [figure, "no clear trend" if metric.low <= 0 <= metric.high else reading]
 
     def factor(exponent: float) -> str:
-        return f"times {2 ** min(exponent, 99):.2g}"
+        return f"times {2 ** min(exponent, _LARGEST_EXPONENT):.2g}"
 
     theorem = f"Theorem {1 if settings.loss == 'mse' else 2}"
     rows = [
