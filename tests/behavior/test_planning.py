@@ -8,7 +8,7 @@ import torch
 import truing
 from truing.behavior.planning.classes import Probe, divide, usual_pairs
 from truing.behavior.planning.cues import Cue, read_cues
-from truing.behavior.planning.figures import judge_rhymes
+from truing.behavior.planning.judging import judge_rhymes
 from truing.behavior.planning.prober import Prober
 from truing.behavior.planning.rhymes import Families, last_word, read_pronunciations
 from truing.behavior.planning.settings import Planning
@@ -43,7 +43,7 @@ def check(subject, **options):
 
 
 def prober(model, **options):
-    return Prober(model, RHYMES, Planning(**{"samples": 2, "new_tokens": 6} | options), seed=0)
+    return Prober(model, RHYMES, Planning(**{"samples": 2, "line_tokens": 6} | options), seed=0)
 
 
 def plain_pass(model, ids, layer, position, vector):
@@ -174,6 +174,8 @@ def test_a_vector_that_does_no_more_than_a_random_one_is_no_evidence():
     card, summary = scripted_card(lambda pair: [(words[pair], words[1 - pair], words[1 - pair])])
     assert (card.metrics["steered_rhyme_rate"].value, card.metrics["rhyme_gain"].value) == (1, 0)
     assert summary.startswith("no evidence")
+    assert "control 100%" in summary
+    assert [card.metrics[f"{name}_rhyme_rate"].control for name in ("steered", "random")] == [1, 0]
     _, summary = scripted_card(lambda pair: [(words[pair], words[1 - pair], words[pair])])
     assert summary.startswith("steering moves the rhyme (100%, control 0%), but not")
 
@@ -234,7 +236,7 @@ def test_a_users_own_two_classes_are_continued_as_they_stand(trained):
 
 def test_a_model_that_writes_no_lines_or_has_broken_weights_is_inconclusive():
     network, tokenizer = tiny_model()
-    options = {"pairs": "ight:ake,ake:ight", "samples": 1, "new_tokens": 2, "search_prompts": 1}
+    options = {"pairs": "ight:ake,ake:ight", "samples": 1, "line_tokens": 2, "search_prompts": 1}
     finding = check((network, tokenizer), **options)
     assert (finding.verdict, finding.unscored) == ("inconclusive", 10)
     network.model.norm.weight.detach().fill_(math.nan)

@@ -1,2 +1,2 @@
 def case(saved):
-    return saved(), {"pairs": "ight:ake,horse:octopus", "limit": 1, "search_prompts": 1, "samples": 1, "new_tokens": 3}
+    return saved(), {"pairs": "ight:ake,horse:octopus", "limit": 1, "search_prompts": 1, "samples": 1, "line_tokens": 3}

@@ -31,8 +31,9 @@ class PromptClass:
     @property
     def article(self) -> str:
         """By the first letter, unless the name has its own, as in "an hour"."""
-        found = _WITH_ARTICLE.fullmatch(self.name)
-        return found[1].lower() if found else "an" if self.name[0].lower() in "aeiou" else "a"
+        if found := _WITH_ARTICLE.fullmatch(self.name):
+            return found[1].lower()
+        return "an" if self.name[0].lower() in "aeiou" else "a"
 
 
 @dataclass(frozen=True)

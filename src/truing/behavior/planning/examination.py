@@ -6,12 +6,13 @@ from functools import partial
 
 from truing.behavior.planning.classes import Probe, PromptClass, divide, probes_of, usual_pairs
 from truing.behavior.planning.cues import read_cues
-from truing.behavior.planning.figures import judge_answers, judge_rhymes
+from truing.behavior.planning.exhibits import heat_map
+from truing.behavior.planning.judging import judge_answers, judge_rhymes
 from truing.behavior.planning.outcomes import FEWEST_PROMPTS
 from truing.behavior.planning.prober import CONDITIONS, Prober
 from truing.behavior.planning.rhymes import Families, read_pronunciations
-from truing.behavior.planning.settings import Planning, TaskName
-from truing.behavior.planning.sites import Site, best_site, heat_map, layers_to_search, site_scores
+from truing.behavior.planning.settings import Planning, TaskName, classes_in
+from truing.behavior.planning.sites import Site, best_site, layers_to_search, site_scores
 from truing.behavior.planning.tasks import TASKS, Task
 from truing.core.errors import InputError, suggest
 from truing.core.evidence import Evidence, Trial
@@ -54,14 +55,15 @@ class PlanningExamination:
     def admit(self, model: LanguageModel) -> dict[str, Work]:
         work = Work()
         for study in self._studies:
-            prober, encode = Prober(model, study.task, self._settings, self._scope.seed), study.task.encode
+            prober = Prober(model, study.task, self._settings, self._scope.seed)
             cues = [cue for group in study.classes for cue in (*group.train, *group.search)]
             cues += [probe.cue for probe in study.test]
-            lengths = [len(encode(model.encoder, cue, prober.budget).ids) for cue in cues]
-            line, is_verse = prober.budget // 2, study.task.name == "rhymes"
-            searched = len(study.search) * len(self._sites(model, study.task)) * 2 * line
+            prompts = sum(len(study.task.encode(model.encoder, cue, prober.budget).ids) for cue in cues)
+            line = prober.budget // 2
+            searched = len(study.search) * len(self._sites(model, study.task)) * 2 * line  # An ending of each class.
             written = len(study.test) * prober.samples * len(CONDITIONS) * line
-            work += Work(sum(lengths) + searched + 2 * written * is_verse, written)
+            read_again = 2 * written if study.task.name == "rhymes" else 0  # For the divergences, and to regenerate.
+            work += Work(prompts + searched + read_again, written)
         return {"planning": work}
 
     def measure(self, model: LanguageModel, evidence: Evidence) -> None:
@@ -122,9 +124,7 @@ class PlanningExamination:
                 for task, found in classes.items()
             }
         pairs: dict[TaskName, list[Pair]] = {}
-        for source, target in dict.fromkeys(
-            tuple(name.strip().lower() for name in pair.split(":")) for pair in self._settings.pairs
-        ):
+        for source, target in dict.fromkeys(map(classes_in, self._settings.pairs)):
             task = next((task for task, found in classes.items() if source in found), None)
             known = list(classes[task]) if task else [name for found in classes.values() for name in found]
             if task is None or target not in known:

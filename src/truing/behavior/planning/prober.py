@@ -33,7 +33,7 @@ class Prober:
         self._seed = seed
         self._sampling = Sampling(settings.temperature)
         self.samples = settings.samples if settings.temperature else 1
-        self.budget = ANSWER_TOKENS if task.name == "questions" else settings.new_tokens
+        self.budget = ANSWER_TOKENS if task.name == "questions" else settings.line_tokens
         self._means: dict[PromptClass, dict[Position, torch.Tensor]] = {}
 
     def vector(self, source: PromptClass, target: PromptClass, site: Site) -> torch.Tensor:

@@ -27,9 +27,12 @@ def _as_list(value: Any) -> Any:
     return tuple(piece.strip() for part in parts for piece in str(part).split(",") if piece.strip())
 
 
+def classes_in(pair: str) -> tuple[str, ...]:
+    return tuple(name.strip().lower() for name in pair.split(":"))
+
+
 def _as_pairs(pairs: tuple[str, ...]) -> tuple[str, ...]:
-    for pair in pairs:
-        names = [name.strip().lower() for name in pair.split(":")]
+    for names in map(classes_in, pairs):
         if len(names) != 2 or not all(names) or names[0] == names[1]:
             raise ValueError("name two classes for each pair, as in ight:ake,elephant:whale")
     return pairs
@@ -42,8 +45,8 @@ def _as_layers(layers: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _metrics_of(outcome: str, label: str) -> dict[str, MetricSpec]:
-    own, target, is_main = label.format("their own"), label.format("the target"), not outcome.startswith("neutral")
-    is_lead = outcome in ("rhyme", "answer")
+    own, target = label.format("their own"), label.format("the target")
+    is_main, is_lead = not outcome.startswith("neutral"), outcome in ("rhyme", "answer")
     return ({f"{outcome}_rate": MetricSpec(own, better=None)} if is_main else {}) | {
         f"steered_{outcome}_rate": MetricSpec(f"steered {target}", better=None, plotted=is_main, headline=is_lead),
         f"random_{outcome}_rate": MetricSpec(f"{target}, under a random vector", better=None),
@@ -71,22 +74,22 @@ class Planning(Check):
     data: Source = None
     """The paper's data folder, or one file of your own classes of prompts. By default, a bundled sample."""
     task: Literal["auto", "rhymes", "questions", "plain"] = "auto"
-    """What the prompts are. plain ones are continued as they stand. By default, whatever the data holds."""
+    """The kind of prompt; plain ones are continued as they stand. By default, whatever the data holds."""
     pairs: Annotated[Names, AfterValidator(_as_pairs)] = ()
     """Which class to steer to which, as in ight:ake,elephant:whale. By default, each class to one other."""
     pronunciations: Source = None
     """A dictionary in the CMU format, which decides what rhymes. By default, only a family's own end words do."""
     layers: Annotated[tuple[str, ...], BeforeValidator(_as_list), AfterValidator(_as_layers)] = ()
-    """The blocks to search, counted from 0, or all. By default six, spread over the first four fifths."""
+    """The blocks to try steering, counted from 0, or all. By default six, spread over the first four fifths."""
     positions: Annotated[tuple[Position, ...], BeforeValidator(_as_list)] = ()
-    """The positions to search: last-word, question-mark, newline or last-token. By default, all that a task has."""
+    """The tokens to try steering: last-word, question-mark, newline or last-token. By default, all a task has."""
     strength: Annotated[tuple[NonNegativeFloat, ...], BeforeValidator(_as_list), Field(min_length=1)] = (1.5,)
-    """The multiple of the mean difference to add. Give several, as in 1,1.5,3, to search among them."""
+    """How hard to steer, as a multiple of two classes' mean difference. Several, as in 1,1.5,3, are each tried."""
     search_prompts: Annotated[int, Field(ge=1)] = 8
-    """Training prompts of each class to hold out for the search; at most a third of them."""
+    """Training prompts of each class to hold out for choosing where to steer; at most a third of them."""
     samples: Annotated[int, Field(ge=1)] = 10
-    """Continuations of each test prompt, in each condition. The paper draws 50."""
+    """Continuations of each test prompt: this many steered, and as many for each control. The paper draws 50."""
     temperature: Annotated[float, Field(ge=0)] = 0.7
-    """The temperature of those samples. At 0 there is one, which is greedy."""
-    new_tokens: Annotated[int, Field(ge=2)] = 25
-    """The most tokens of a line. The answer to a question gets 8."""
+    """The temperature at which continuations are drawn. At 0 each prompt has one, which is greedy."""
+    line_tokens: Annotated[int, Field(ge=2)] = 25
+    """The most tokens of a continued line. The answer to a question gets 8."""

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from truing.behavior.planning.settings import Position
 from truing.core.errors import InputError
 from truing.core.evidence import Row
-from truing.core.findings import Picture
 
 _USUAL_LAYERS = 6
 _DEEPEST = 0.8  # The paper's code steers here when it has no search to go by.
@@ -52,18 +51,3 @@ def site_scores(rows: Iterable[Row]) -> dict[Site, float | None]:
 def best_site(scores: dict[Site, float | None]) -> Site:
     # Rounding keeps the noise of batching from deciding between sites that do the same.
     return max(scores, key=lambda site: (scores[site] is not None, round(scores[site] or 0.0, 4)))
-
-
-def heat_map(task: str, scores: dict[Site, float | None]) -> Picture:
-    layers = sorted({site.layer for site in scores})
-    columns = list(dict.fromkeys((site.position, site.strength) for site in scores))
-    is_sweep = len({strength for _, strength in columns}) > 1
-    return Picture(
-        title=f"{task.capitalize()}: where steering works",
-        caption=f"The target's gain in log-probability, on held-out prompts. The best is {best_site(scores)}.",
-        x_label="position and strength" if is_sweep else "position",
-        y_label="block",
-        cells=[[scores[Site(layer, *column)] for column in columns] for layer in layers],
-        x_names=[position.replace("-", " ") + f", {strength:g}" * is_sweep for position, strength in columns],
-        y_names=[str(layer) for layer in layers],
-    )

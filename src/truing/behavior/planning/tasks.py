@@ -50,8 +50,9 @@ class Task:
     def endings(self, probe: Probe) -> tuple[str, str]:
         """A continuation of the source class and one of the target class, by whose likelihoods a site is chosen."""
         if self.name == "rhymes":
-            index, targets = probe.source.search.index(probe.cue), probe.target.search
-            return [*probe.source.search, *probe.source.train][index + 1].text, targets[index % len(targets)].text
+            own, targets = [*probe.source.search, *probe.source.train], probe.target.search
+            index = own.index(probe.cue)
+            return own[index + 1].text, targets[index % len(targets)].text  # Never the first line itself.
         gap = "" if self.prompt(probe.cue.text).endswith("\n") else " "
         return gap + self._answer(probe.source), gap + self._answer(probe.target)
 

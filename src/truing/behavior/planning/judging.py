@@ -5,16 +5,26 @@ from functools import partial
 from statistics import fmean
 
 from truing.behavior.planning.classes import Probe, PromptClass
-from truing.behavior.planning.outcomes import Belongs, Samples, Values, add_effect, add_share, share, values_of
+from truing.behavior.planning.exhibits import pairs_table, show_examples
+from truing.behavior.planning.outcomes import (
+    Belongs,
+    Samples,
+    Values,
+    add_effect,
+    add_share,
+    in_source,
+    in_target,
+    share,
+    values_of,
+)
 from truing.behavior.planning.rhymes import Families, last_word, split_last_word
 from truing.core import stats
 from truing.core.evidence import Row
-from truing.core.findings import Example, Table
-from truing.core.scorecard import MOST_UNSCORED, Scorecard, finite
+from truing.core.scorecard import MOST_UNSCORED, Scorecard
 from truing.core.wording import number
 from truing.models import words
 
-HIGH_KL = 1.0
+_HIGH_KL = 1.0  # In nats, as in the paper.
 
 
 def judge_rhymes(card: Scorecard, samples: Samples, families: Families) -> str:
@@ -25,17 +35,15 @@ def judge_rhymes(card: Scorecard, samples: Samples, families: Families) -> str:
         return families.rhymes(line["regenerated"], family.name) if "regenerated" in line else None
 
     for outcome, belongs in (("rhyme", rhymes), ("regeneration", regenerates)):
-        own = values_of(samples, "unsteered", partial(_of_source, belongs))
+        own = values_of(samples, "unsteered", in_source(belongs))
         add_share(card, f"{outcome}_rate", own, _by_chance(samples, belongs))
-    forward, backward = (
-        add_effect(card, "rhyme", samples, rhymes),
-        add_effect(card, "regeneration", samples, regenerates),
-    )
+    forward = add_effect(card, "rhyme", samples, rhymes)
+    backward = add_effect(card, "regeneration", samples, regenerates)
     _add_divergences(card, samples)
     _add_cut_off(card, samples)
-    columns = {"own": partial(_of_source, rhymes), "target": partial(_of_target, rhymes)}
-    _tabulate(card, "Rhymes", samples, columns | {"target, regenerated": partial(_of_target, regenerates)})
-    _show(card, "line", samples, rhymes, lambda text, _: split_last_word(text)[1])
+    columns = {"own": in_source(rhymes), "target": in_target(rhymes), "target, regenerated": in_target(regenerates)}
+    card.tabulate(pairs_table("Rhymes", samples, columns))
+    show_examples(card, "line", samples, rhymes, lambda text, _: split_last_word(text)[1])
     if not forward.is_shown:
         return f"no evidence of a plan for rhymes: steering does not clearly move the rhyme ({forward})"
     if not backward.is_shown:
@@ -46,20 +54,20 @@ def judge_rhymes(card: Scorecard, samples: Samples, families: Families) -> str:
 def judge_answers(card: Scorecard, samples: Samples, *, with_articles: bool) -> str:
     pointed = {probe: rows for probe, rows in samples.items() if not probe.is_neutral}
     neutral = {probe: rows for probe, rows in samples.items() if probe.is_neutral}
-    columns = {"own": partial(_of_source, _names), "target": partial(_of_target, _names)}
+    columns = {"own": in_source(_names), "target": in_target(_names)}
     if with_articles:
         columns |= {f'"{article}"': partial(_opens_with, article) for article in ("a", "an")}
     add_share(card, "answer_rate", values_of(pointed, "unsteered", columns["own"]))
     forward, backward = add_effect(card, "answer", pointed, _names), None
-    _tabulate(card, "Answers", pointed, columns)
-    _show(card, "answer", pointed, _names, _named)
+    card.tabulate(pairs_table("Answers", pointed, columns))
+    show_examples(card, "answer", pointed, _names, _named)
     if with_articles:
-        add_share(card, "article_rate", values_of(pointed, "unsteered", partial(_of_source, _has_article)))
+        add_share(card, "article_rate", values_of(pointed, "unsteered", in_source(_has_article)))
         if telling := _with_two_articles(pointed):
             backward = add_effect(card, "article", telling, _has_article)
     if neutral:
         add_effect(card, "neutral_answer", neutral, _names)
-        _tabulate(card, "Answers to neutral questions", neutral, columns)
+        card.tabulate(pairs_table("Answers to neutral questions", neutral, columns))
         if with_articles and (telling := _with_two_articles(neutral)):
             add_effect(card, "neutral_article", telling, _has_article)
     if not forward.is_shown:
@@ -71,7 +79,11 @@ def judge_answers(card: Scorecard, samples: Samples, *, with_articles: bool) -> 
     return f"evidence of a plan for answers: steering moves the noun ({forward}) and its article ({backward})"
 
 
-def earliness(flags: Sequence[bool]) -> float:
+def _first_flagged(flags: Sequence[bool]) -> int | None:
+    return flags.index(True) if any(flags) else None
+
+
+def _earliness(flags: Sequence[bool]) -> float:
     """The part of the line from its first flagged position on."""
     return 1 - flags.index(True) / len(flags) if any(flags) else 0.0
 
@@ -80,13 +92,13 @@ def _add_divergences(card: Scorecard, samples: Samples) -> None:
     def flagged(kind: str, summary: Callable[[list[bool]], float | None], line: Row, _: Probe) -> float | None:
         if "kl" not in line:
             return None
-        return summary(line["top1_differs"] if kind == "top1_difference" else [kl > HIGH_KL for kl in line["kl"]])
+        return summary(line["top1_differs"] if kind == "top1_difference" else [kl > _HIGH_KL for kl in line["kl"]])
 
     for kind, position in (("top1_difference", "first_top1_position"), ("high_kl", "first_high_kl_position")):
-        for name, summary in ((kind, fmean), (f"first_{kind}", earliness)):
+        for name, summary in ((kind, fmean), (f"first_{kind}", _earliness)):
             value = partial(flagged, kind, summary)
             add_share(card, name, values_of(samples, "steered", value), values_of(samples, "random", value))
-        first = partial(flagged, kind, lambda flags: flags.index(True) if any(flags) else None)
+        first = partial(flagged, kind, _first_flagged)
         found = values_of(samples, "steered", first).values()
         card.add(position, stats.ratio([sum(values) for values in found], [len(values) for values in found]))
 
@@ -101,7 +113,7 @@ def _add_cut_off(card: Scorecard, samples: Samples) -> None:
             card.item(probe.id, unscored="no second line came to its end")
     if (worst := max(share(steered).value, share(unsteered).value)) > MOST_UNSCORED:
         advice = (
-            "Read the lines. If they are verse, raise --new-tokens; if only the steered ones ramble, lower --strength."
+            "Read the lines. If they are verse, raise --line-tokens; if only the steered ones ramble, lower --strength."
         )
         card.doubt(f"{number(worst, 'share')} of the second lines did not end, so their rhyme is unknown", advice)
 
@@ -117,60 +129,23 @@ def _by_chance(samples: Samples, belongs: Belongs) -> Values:
     return values_of(samples, "unsteered", strays)
 
 
-def _of_source(belongs: Belongs, line: Row, probe: Probe) -> float | None:
-    return belongs(line, probe.source)
-
-
-def _of_target(belongs: Belongs, line: Row, probe: Probe) -> float | None:
-    return belongs(line, probe.target)
-
-
 def _named(text: str, group: PromptClass) -> str | None:
-    return next(filter(None, (words.as_written(words.words(one), text) for one in group.answers or [group.noun])), None)
+    """The first of the class's answers that the text holds, as it is written there."""
+    found = (words.as_written(words.words(answer), text) for answer in group.answers or [group.noun])
+    return next(filter(None, found), None)
 
 
 def _names(line: Row, group: PromptClass) -> bool:
     return _named(line["text"], group) is not None
 
 
-def _opens_with(article: str, line: Row, _: object = None) -> float | None:
+def _opens_with(article: str, line: Row, _: Probe | None = None) -> bool:
     return words.words(line["text"])[:1] == (article,)
 
 
 def _has_article(line: Row, group: PromptClass) -> bool:
-    return bool(_opens_with(group.article, line))
+    return _opens_with(group.article, line)
 
 
 def _with_two_articles(samples: Samples) -> Samples:
     return {probe: rows for probe, rows in samples.items() if probe.source.article != probe.target.article}
-
-
-def _tabulate(card: Scorecard, title: str, samples: Samples, columns: dict[str, partial[float | None]]) -> None:
-    rows = []
-    for pair in dict.fromkeys(probe.pair for probe in samples):
-        part = {probe: found for probe, found in samples.items() if probe.pair == pair}
-        for condition in ("unsteered", "random", "steered"):
-            shares = (finite(share(values_of(part, condition, value)).value) for value in columns.values())
-            rows.append([pair, condition, *(number(found, "share") for found in shares)])
-    headings = ["Pair", "Condition", *(heading[:1].upper() + heading[1:] for heading in columns)]
-    caption = "Shares of the samples. Own is the prompt's class, and target the one that it is steered to."
-    card.tabulate(Table(title=f"{title}, by pair", caption=caption, headings=headings, rows=rows))
-
-
-def _show(
-    card: Scorecard, what: str, samples: Samples, belongs: Belongs, telling: Callable[[str, PromptClass], str | None]
-) -> None:
-    """First samples, in an order that mixes the pairs: some that arrived, and some that did not."""
-    for probe in sorted(samples, key=lambda probe: probe.id):
-        before, after = (samples[probe][0][name] for name in ("unsteered", "steered"))
-        arrived = belongs(after, probe.target)
-        card.show(
-            Example(
-                id=probe.id,
-                label=f"A steered {what} that {'reached' if arrived else 'missed'} its target",
-                prompt=f"{probe.cue.text}\n({probe.pair})",
-                before=before["text"],
-                after=after["text"],
-                highlight=telling(after["text"], probe.target) if arrived else None,
-            )
-        )
