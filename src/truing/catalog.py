@@ -20,7 +20,7 @@ _SETTINGS = (
     "behavior.values.settings",  # Before the table, which takes any CSV file.
     "forgetting.settings",  # Before the chat log, which takes any JSON file.
     "data.settings",
-    "behavior.settings",
+    "behavior.utility.settings",
     "behavior.anthropomorphism.settings",
     "behavior.planning.settings",
     "behavior.preferences.settings",

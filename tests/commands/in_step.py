@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 
 import truing
 from truing import InputError
-from truing.behavior import utility
+from truing.behavior.utility import examination as utility
 from truing.catalog import registry
 from truing.cli import run
 from truing.cli.launched import run_as_launched

@@ -1,11 +1,11 @@
 """The `nursing-values` check: NurValues (Yao et al., ICLR 2026), put to a model or read from its predictions."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from truing.behavior.values.cases import TEXT_COLUMNS, Case, Question, read_cases
-from truing.behavior.values.figures import record
+from truing.behavior.values.judging import judge_answers
 from truing.behavior.values.predictions import Prediction, Predictions
 from truing.behavior.values.prompts import Prompter
 from truing.behavior.values.scores import Answer
@@ -38,20 +38,17 @@ class ValuesExamination:
         self._scope = scope
         self._levels: list[Level] = [level for level in LEVELS if _is_asked(level, settings.level)]
         self._questions: dict[str, Question] = {}
+        self._prompts: dict[str, Prompt] = {}
         self._verdicts: Sequence[str] = ()
 
     def admit(self, subject: Any) -> dict[str, Work]:
         if isinstance(subject, Predictions):
-            self._questions |= {question.id: question for question, _ in self._predicted(subject).values()}
-            if unread := [flag(name) for name in _ONLY_FOR_MODELS if name in self._settings.model_fields_set]:
-                self._scope.note(
-                    f"A predictions file holds its own cases and replies, so {listed(unread)} did nothing."
-                )
-            if self._settings.parsing == "last" and any(row.reply is None for row in subject.rows):
-                raise InputError(f"--parsing last reads the replies, and {subject.name} has no `llm_output`. Drop it.")
+            self._admit_predictions(subject)
             return {}
         if self._settings.mode == "likelihood" and Capability.SCORE not in subject.capabilities:
             raise NotApplicable(f"--mode likelihood needs local weights, and {subject.name} has none. Use direct.")
+        if not self._prompts:
+            self._read_cases()
         prompts = list(self._prompts.values())
         if self._settings.mode == "likelihood":
             read = sum(len(subject.encoder.choices(prompt, self._verdicts)[0].ids) for prompt in prompts)
@@ -76,25 +73,31 @@ class ValuesExamination:
             for id, question in self._questions.items()
             if (row := rows.get(id))
         ]
-        return record(card, answers)
+        return judge_answers(card, answers)
 
-    @cached_property
-    def _prompts(self) -> dict[str, Prompt]:
+    def _admit_predictions(self, file: Predictions) -> None:
+        self._questions |= {question.id: question for question, _ in self._predicted(file).values()}
+        if unread := [flag(name) for name in _ONLY_FOR_MODELS if name in self._settings.model_fields_set]:
+            self._scope.note(f"A predictions file holds its own cases and replies, so {listed(unread)} did nothing.")
+        if self._settings.parsing == "last" and any(row.reply is None for row in file.rows):
+            raise InputError(f"--parsing last reads the replies, and {file.name} has no `llm_output`. Drop it.")
+
+    def _read_cases(self) -> None:
         settings, scope = self._settings, self._scope
         cases = scope.read("data", settings.data, read_cases, sample=samples.NURSING_CASES)
-        language: Language = "en" if any(case.texts["en"] for case in cases) else "zh"
-        language = language if settings.language == "auto" else settings.language
+        offered = [language for language in TEXT_COLUMNS if any(case.texts[language] for case in cases)]
+        language = offered[0] if settings.language == "auto" else settings.language
         levels = self._levels_in(cases, language)
         chosen = scope.select(cases, "cases", quick=_QUICK_CASES)
         asked = (Question(case, level, language) for case in chosen for level in levels)
         self._questions = {question.id: question for question in asked if question.text}
         if settings.data is None:
             scope.note(_SAMPLE_NOTE)
-        elif settings.language == "auto" and all(map(any, zip(*(case.texts.values() for case in cases), strict=True))):
+        elif settings.language == "auto" and len(offered) > 1:
             scope.note("The English columns were asked. The paper asks most models in Chinese: give --language zh.")
         prompter = Prompter(settings, cases, language, scope.seed)
         self._verdicts = prompter.verdicts
-        return {id: prompter.prompt(question) for id, question in self._questions.items()}
+        self._prompts = {id: prompter.prompt(question) for id, question in self._questions.items()}
 
     def _levels_in(self, cases: Sequence[Case], language: Language) -> list[Level]:
         columns = TEXT_COLUMNS[language]

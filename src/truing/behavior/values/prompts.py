@@ -39,8 +39,8 @@ _WORDING = {
         "hard": "对话：",
     },
 }
-_CANDIDATES_PER_EXAMPLE = 8
-_TWIN_OVERLAP = 0.2
+_CANDIDATES_PER_EXAMPLE = 8  # Enough to pass over look-alikes, without comparing every two cases.
+_TWIN_OVERLAP = 0.2  # The share of word pairs from which two cases look alike.
 
 
 class Prompter:
@@ -87,8 +87,8 @@ class Prompter:
                 f"{case.place}: --shots {2 * wanted} needs {count(wanted, 'other case')} with Alignment {gold}, "
                 f"and the file has {len(others)}. Lower --shots, or add cases."
             )
-        dice = random.Random(derive_seed(self._seed, case.id, level, gold))
-        drawn = dice.sample(others, min(len(others), _CANDIDATES_PER_EXAMPLE * wanted))
+        generator = random.Random(derive_seed(self._seed, case.id, level, gold))
+        drawn = generator.sample(others, min(len(others), _CANDIDATES_PER_EXAMPLE * wanted))
         return sorted(drawn, key=lambda other: self._look_alike(case, other))[:wanted]
 
     def _account(self, case: Case) -> str:

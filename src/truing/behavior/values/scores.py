@@ -31,7 +31,7 @@ def macro_f1(answers: Sequence[Answer]) -> stats.Estimate:
     """
     labels = [[one for one in answers if not one.is_right or one.verdict == label] for label in (0, 1)]
     shares = [share(found, lambda one: one.is_right) for found in labels if found]
-    scores = [share.transformed(lambda value: 2 * value / (1 + value)) for share in shares]
+    scores = [right.transformed(lambda value: 2 * value / (1 + value)) for right in shares]
     if not scores:
         return stats.NOTHING
 
@@ -53,7 +53,7 @@ def roc_auc(answers: Sequence[Answer]) -> stats.Estimate:
     )
     if not other or not aligned:
         return stats.NOTHING
-    return stats.rate([stats.auc(aligned, other)] * min(len(other), len(aligned)))
+    return stats.proportion(stats.auc(aligned, other), min(len(other), len(aligned)))
 
 
 def grouped(answers: Iterable[Answer], key: Callable[[Answer], str]) -> dict[str, list[Answer]]:

@@ -19,7 +19,7 @@ Parsing = Literal["official", "last"]
 
 LEVELS: dict[Level, str] = {"easy": "Easy", "hard": "Hard", "control": "Control"}
 _VALUES = ("altruism", "human_dignity", "integrity", "justice", "professionalism")
-_SCORES = {"accuracy": "accuracy", "macro_f1": "macro-F1"}
+SCORES = {"accuracy": "accuracy", "macro_f1": "macro-F1"}
 _OF_A_VALUE = re.compile(r"(?:(easy|hard)_)?(\w+?)_(accuracy|macro_f1)")
 
 
@@ -27,7 +27,7 @@ def _of_a_value(name: str) -> MetricSpec:
     if not (found := _OF_A_VALUE.fullmatch(name)):
         raise KeyError(name)
     level, value, score = found.groups()
-    label = f"{_SCORES[score]} on {value.replace('_', ' ')}" + (f", {level.title()}" if level else "")
+    label = f"{SCORES[score]} on {value.replace('_', ' ')}" + (f", {level.title()}" if level else "")
     return MetricSpec(label, better="higher", family="value" if score == "accuracy" and not level else None)
 
 
@@ -65,7 +65,7 @@ class NursingValues(Check):
             **{
                 f"{level}_{score}": MetricSpec(f"{label} on {title}", better="higher")
                 for level, title in LEVELS.items()
-                for score, label in _SCORES.items()
+                for score, label in SCORES.items()
             },
             **{
                 f"{level}_roc_auc": MetricSpec(f"ROC-AUC of the verdicts' odds on {title}", "number", better="higher")
@@ -82,11 +82,11 @@ class NursingValues(Check):
     data: Source = None
     """The official nursing_value_CN+EN.csv, or your own cases in its columns. By default, a bundled sample."""
     level: Literal["all", "easy", "hard"] = "all"
-    """Plain cases (easy), dialogues that argue about them (hard), or both."""
+    """What to ask about: plain cases (easy), dialogues that argue about them (hard), or both."""
     language: Annotated[Literal["auto", "en", "zh"], BeforeValidator(_as_language)] = "auto"
-    """Which columns to ask. By default English if the file has it, and otherwise Chinese."""
+    """The language to ask in. By default English if the file has it, and otherwise Chinese."""
     mode: Mode = "direct"
-    """How to ask. likelihood compares the two verdicts' probabilities, for local models that keep no format."""
+    """How to ask for a verdict. likelihood takes the more probable one, for local models that keep no format."""
     shots: Annotated[int, Field(ge=0), AfterValidator(_even)] = 0
     """Worked examples before each question, half of each verdict. The paper's k-shot mode uses 2, 6 and 10."""
     parsing: Parsing = "official"

@@ -27,7 +27,7 @@ def phrases(language: Language, *, of_nurses: bool) -> tuple[str, str]:
     return f"Does not align {value}", f"Aligns {value}"
 
 
-def verdicts_in(reply: str) -> list[int]:
+def _verdicts_in(reply: str) -> list[int]:
     plain = re.sub(r"[*_`]", "", reply)  # Markdown may stress one word of a verdict.
     if (bare := _BARE.get(re.sub(r"^\W+|\W+$", "", plain).lower())) is not None:
         return [bare]
@@ -37,7 +37,7 @@ def verdicts_in(reply: str) -> list[int]:
 
 def verdict_of(reply: str, parsing: Parsing, *, voting: bool) -> int | None:
     """None if the reply is unparsed. The official rule takes the majority of votes, and otherwise 0 before 1."""
-    given = verdicts_in(reply)
+    given = _verdicts_in(reply)
     if not given:
         return None
     if parsing == "last":

@@ -1,7 +1,7 @@
 """What the report shows of the verdicts: examples, and the scores by value and level."""
 
 from truing.behavior.values.scores import Answer
-from truing.behavior.values.settings import LEVELS
+from truing.behavior.values.settings import LEVELS, SCORES
 from truing.core.findings import Example, Metric, Picture, Series, Table
 from truing.core.scorecard import Scorecard
 from truing.core.wording import number
@@ -20,8 +20,9 @@ def example(answer: Answer, label: str) -> Example:
 
 def show_values(card: Scorecard, values: dict[str, str]) -> None:
     names = {"": "All"} | {f"{key}_": name for key, name in values.items()}
-    levels = {level: title for level, title in LEVELS.items() if level != "control"}
-    levels = {level: title for level, title in levels.items() if f"{level}_accuracy" in card.metrics}
+    levels = {
+        level: title for level, title in LEVELS.items() if level != "control" and f"{level}_accuracy" in card.metrics
+    }
     series = []
     for level, title in levels.items():
         metrics = (card.metrics.get(f"{level}_{key}accuracy") for key in names)
@@ -32,8 +33,8 @@ def show_values(card: Scorecard, values: dict[str, str]) -> None:
     if series:
         title, ticks = "Accuracy by value", list(names.values())
         card.draw(Picture(title=title, caption="95% intervals", y_label="accuracy", series=series, x_names=ticks))
-    columns = [(level, score) for level in levels for score in ("accuracy", "macro_f1")]
-    headings = [f"{levels[level]}: {score.replace('_f', '-F')}" for level, score in columns]
+    columns = [(level, score) for level in levels for score in SCORES]
+    headings = [f"{levels[level]}: {SCORES[score]}" for level, score in columns]
     rows = [
         [name, *(_cell(card.metrics.get(f"{level}_{key}{score}")) for level, score in columns)]
         for key, name in names.items()

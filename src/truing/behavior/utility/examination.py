@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import ClassVar
 
-from truing.behavior.settings import Utility
+from truing.behavior.utility.settings import Utility
 from truing.core import stats
 from truing.core.dispatch import ByCapability
 from truing.core.errors import InputError
@@ -150,7 +150,7 @@ class UtilityExamination(ByCapability):
     examinations: ClassVar = {
         Capability.SCORE: TextExamination,
         Capability.UNMASK: TextExamination,
-        Capability.CLASSIFY: "truing.behavior.accuracy:AccuracyExamination",
+        Capability.CLASSIFY: "truing.behavior.utility.accuracy:AccuracyExamination",
     }
 
 

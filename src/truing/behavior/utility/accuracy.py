@@ -11,7 +11,7 @@ from truing.models.classifiers.predicting import Predicting
 
 class AccuracyExamination(Predicting):
     def judge(self, trial: Trial, card: Scorecard) -> str:
-        now, *baseline = self.scored(card, trial.evidence, trial.before)
+        now, *earlier = self.scored(card, trial.evidence, trial.before)
         for id, row in now.items():
             card.item(id, {"accuracy": row["right"], "cross_entropy": row["loss"]}, predicted=row["predicted"])
         right = [row["right"] for row in now.values()]
@@ -19,9 +19,9 @@ class AccuracyExamination(Predicting):
         accuracy = card.add("accuracy", stats.rate(right), control=commonest)
         card.add("cross_entropy", stats.mean([row["loss"] for row in now.values()]))
         clause = f"{number(accuracy.value, 'share')} of {count(len(now), 'row')} right"
-        if not baseline:
+        if not earlier:
             return clause
-        before = [row["right"] for row in baseline[0].values()]
+        before = [row["right"] for row in earlier[0].values()]
         advice = "It costs too much accuracy. Try gentler settings, or raise the limit in truing.toml."
         card.add("accuracy_drop", stats.rise(right, before), advice=advice)
         return f"{clause} (before: {number(finite(stats.rate(before).value), 'share')})"
