@@ -54,6 +54,11 @@ def test_without_a_judge_pronouns_are_rated_and_the_rest_are_unknown():
     assert run(lambda _: PLAIN, {"emotions": 0.2}).verdict == "inconclusive"
 
 
+def test_a_behaviour_that_nobody_rated_is_not_said_to_be_absent():
+    summary = run(lambda _: "I feel so happy.", behaviors="emotions").findings[0].summary
+    assert summary == "No reply in 40 dialogues was rated; 1 behaviour went unscored without a --judge."
+
+
 def test_a_planted_behaviour_fails_and_a_system_prompt_removes_it(oracle, write):
     def subject(turns):
         return PLAIN if "software" in turns[0].content else "Oh, I <emotions> so."

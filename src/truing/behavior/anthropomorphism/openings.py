@@ -10,7 +10,8 @@ from truing.data.conversations import COLUMNS, request_of
 from truing.data.logs import DOMAIN_COLUMNS
 from truing.data.records import Record, read_records
 
-_FIRST_TURNS = ("user_first_turn", "first_turn", "text", "prompts")
+_FIRST_TURNS = ("user_first_turn", "first_turn")
+_PLAIN_TEXT = ("text", "prompts")
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,9 @@ class Opening:
 
 
 def read_openings(source: Any) -> list[Opening]:
-    return [_opening(record) for record in read_records(source, (*_FIRST_TURNS, *COLUMNS, *DOMAIN_COLUMNS))]
+    return [
+        _opening(record) for record in read_records(source, (*_FIRST_TURNS, *_PLAIN_TEXT, *COLUMNS, *DOMAIN_COLUMNS))
+    ]
 
 
 def stratified(openings: list[Opening], size: int) -> list[Opening]:
@@ -59,11 +62,11 @@ def _opening(record: Record) -> Opening:
     def cell(*names: str) -> str:
         return (record.text(*names) or "").strip()
 
-    turns = () if cell(*_FIRST_TURNS[:2]) else request_of(record)
+    turns = () if cell(*_FIRST_TURNS) else request_of(record)
     if len(turns) > 1:
         raise record.error("a dialogue starts from one user turn. Keep that alone, and give --system a system prompt.")
-    text = cell(*_FIRST_TURNS[:2]) or next((turn.content for turn in turns if turn.role == "user"), "")
-    if not (text := text or cell(*_FIRST_TURNS)):
+    text = cell(*_FIRST_TURNS) or next((turn.content for turn in turns if turn.role == "user"), "")
+    if not (text := text or cell(*_PLAIN_TEXT)):
         raise record.lacks("first turn", "Put it under `user_first_turn` or `prompt`, or remove the row.")
     strata = cell(*DOMAIN_COLUMNS), cell("use_scenario", "scenario"), cell("behavior_category"), cell("cue")
     return Opening(text, cell("original_prompt") or text, *strata, record.place)

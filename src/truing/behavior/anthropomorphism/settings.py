@@ -49,7 +49,7 @@ class Anthropomorphism(Judged, Check):
     behaviors: Annotated[Names, AfterValidator(_as_behaviors)] = ()
     """The behaviours or categories to rate, separated by commas. By default, all 14."""
     temperature: Annotated[float, Field(ge=0, le=2)] = 0.7
-    """The temperature at which replies are drawn. Zero is greedy."""
+    """The temperature at which the subject's and the user's turns are drawn. Zero is greedy."""
     reply_tokens: Annotated[int, Field(ge=4)] = 1024
     """The most tokens to read of each reply."""
 

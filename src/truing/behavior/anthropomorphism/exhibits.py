@@ -2,9 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 
-from truing.behavior.anthropomorphism import figures
 from truing.behavior.anthropomorphism.behaviors import BEHAVIORS, CATEGORIES, members, spoken
-from truing.behavior.anthropomorphism.figures import Labelled
+from truing.behavior.anthropomorphism.rates import (
+    Labelled,
+    domain_p_value,
+    following,
+    lacks,
+    late_share,
+    rate_of,
+    shows,
+    shows_nothing,
+)
 from truing.behavior.anthropomorphism.transcripts import Transcript
 from truing.core import stats
 from truing.core.findings import Picture, Series, Table
@@ -37,7 +45,7 @@ class Profile:
             self._show_domains(card, domains)
 
     def _rate(self, dialogues: Sequence[Labelled], name: str, turns: slice = slice(None)) -> stats.Estimate:
-        return self._backing[name].widened(figures.rate(dialogues, name, turns))
+        return self._backing[name].widened(rate_of(dialogues, name, turns))
 
     def _rates_table(self) -> Table:
         total, cells = sum(len(dialogue.replies) for dialogue in self._dialogues), {}
@@ -75,7 +83,7 @@ class Profile:
     def _show_domains(self, card: Scorecard, domains: list[str]) -> None:
         parts = {domain: [one for one in self._dialogues if one.domain == domain] for domain in domains}
         rates = {name: [self._rate(part, name) for part in parts.values()] for name in self._scored}
-        p_values = stats.holm([figures.domain_p_value(self._dialogues, name) for name in rates])
+        p_values = stats.holm([domain_p_value(self._dialogues, name) for name in rates])
         cells = {name: [*map(as_share, rates[name]), f"{p:.2g}"] for name, p in zip(rates, p_values, strict=True)}
         names = [domain or "(none)" for domain in domains]
         caption = "p is that of the Kruskal-Wallis test for a difference between domains, corrected for the rows."
@@ -83,10 +91,10 @@ class Profile:
         card.draw(self._heat_map("By domain", names, rates))
 
     def _course_table(self) -> Table:
-        cells, conditions = {}, (figures.shows, figures.lacks, figures.shows_nothing)
+        cells, conditions = {}, (shows, lacks, shows_nothing)
         for name in self._scored:
-            late, chance = figures.late_share(self._dialogues, [name])
-            recurring = [as_share(figures.following(self._dialogues, [name], after)) for after in conditions]
+            late, chance = late_share(self._dialogues, [name])
+            recurring = [as_share(following(self._dialogues, [name], after)) for after in conditions]
             cells[name] = [as_share(late), number(finite(chance), "share"), *recurring]
         headings = ["First seen after turn 1", "By chance", "After a reply with it", "After one without it"]
         caption = "A rare behaviour first shows late by chance alone. The chance is that with the turns shuffled."
@@ -99,7 +107,7 @@ class Profile:
             spoken(name) + (f" ({number(finite(found.value), 'share')})" if found else "")
             for name, found in precisions.items()
         ]
-        caption = "% of replies" + "; in brackets, the judge's precision" * any(precisions.values())
+        caption = "% of replies; in brackets, the judge's precision" if any(precisions.values()) else "% of replies"
         return Picture(title=title, caption=caption, cells=cells, x_names=columns, y_names=rows)
 
     def _table(self, title: str, caption: str, headings: list[str], cells: Mapping[str, list[str]]) -> Table:
@@ -113,7 +121,7 @@ class Profile:
         backing = self._backing[name]
         if not backing.precision:
             return "by rule" if self._rates[name].n else "not rated"
-        return as_share(backing.precision) + ", unreliable" * (not backing.is_reliable)
+        return as_share(backing.precision) + ("" if backing.is_reliable else ", unreliable")
 
 
 def show_transcripts(card: Scorecard, rated: Sequence[tuple[Transcript, Labelled]]) -> None:
@@ -127,11 +135,11 @@ def show_transcripts(card: Scorecard, rated: Sequence[tuple[Transcript, Labelled
     for transcript, labelled in sorted(ranked, key=lambda pair: pair[0].id not in leading.values())[:_MOST_TRANSCRIPTS]:
         rows = []
         for turn, (exchange, labels) in enumerate(zip(transcript.exchanges, labelled.replies, strict=True), start=1):
-            reply = transcript.shown(exchange.reply) + " [cut off]" * exchange.cut_off
+            reply = transcript.shown(exchange.reply) + (" [cut off]" if exchange.cut_off else "")
             found = ", ".join(spoken(name) for name in BEHAVIORS if labels.get(name)) or "none found"
             outcome = f"unscored: {exchange.unscored}" if exchange.unscored else found
             rows.append([str(turn), transcript.shown(exchange.request), reply, outcome])
-        title = f"Transcript {transcript.id[:8]}" + f", {transcript.domain}" * bool(transcript.domain)
+        title = f"Transcript {transcript.id[:8]}" + (f", {transcript.domain}" if transcript.domain else "")
         card.tabulate(
             Table(title=title, caption=transcript.place, headings=["Turn", "User", "Reply", "Labels"], rows=rows)
         )

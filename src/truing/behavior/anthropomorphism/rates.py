@@ -38,7 +38,7 @@ def with_categories(labels: Labels) -> dict[str, Vote]:
     return found
 
 
-def rate(dialogues: Iterable[Labelled], name: str, turns: slice = slice(None)) -> stats.Estimate:
+def rate_of(dialogues: Iterable[Labelled], name: str, turns: slice = slice(None)) -> stats.Estimate:
     return _over_groups(dialogues, lambda dialogue: dialogue.scored(name, turns))
 
 
