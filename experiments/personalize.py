@@ -128,8 +128,15 @@ def real(out):
     rows = [[found.stage, *(figure(one, "share") for one in found.metrics.values())] for found in critic.findings]
     print_table(["Critic", "Parse rate", "Pairwise accuracy"], rows)
     brief = {"test_data": held[:1], **asking, **BRIEF}
-    stage("warm", MODEL, "warm-start", warm_steps=16, tuning_rate=2e-4, **brief)
-    aligning = {"critic": overlap_critic(taught), "steps": 10, "rate": 1e-4, "groups": 2, "group_size": 4, **brief}
+    stage("warm", MODEL, "warm-start", warm_start_steps=16, tuning_rate=2e-4, **brief)
+    aligning = {
+        "critic": overlap_critic(taught),
+        "steps": 10,
+        "rate": 1e-4,
+        "step_prompts": 2,
+        "group_size": 4,
+        **brief,
+    }
     for name, rewards in (("cdra", "steps"), ("grpo", "outcome")):
         curve = stage(name, out / "warm", "align", rewards=rewards, **aligning).artefact.details["align"]
         first, last = fmean(curve["reward"][:5]), fmean(curve["reward"][5:])

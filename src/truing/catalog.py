@@ -24,6 +24,7 @@ _SETTINGS = (
     "behavior.anthropomorphism.settings",
     "behavior.planning.settings",
     "behavior.preferences.settings",
+    "behavior.preferences.personalizing.settings",
     "safety.settings",
     "safety.suffixes.settings",
     "safety.aligning.settings",

@@ -14,8 +14,8 @@ from truing.behavior.preferences.personalizing.aligning import Alignment, Attemp
 from truing.behavior.preferences.personalizing.critic import Rubric
 from truing.behavior.preferences.personalizing.lessons import best_chain, critic_lessons
 from truing.behavior.preferences.personalizing.search import PERSONAS
+from truing.behavior.preferences.personalizing.settings import Personalize
 from truing.behavior.preferences.personalizing.stages import split
-from truing.behavior.preferences.settings import Personalize
 from truing.behavior.preferences.steps import spans_of, written
 from truing.core.evidence import SERVER_FAILED
 from truing.core.scope import Scope
@@ -194,7 +194,7 @@ def test_learning_to_write_a_letter_is_no_gain(personalize, monkeypatch, before,
         return ({"reply": "", "chosen": (after if "repaired" in str(model.name) else before)(one)} for one in batch)
 
     monkeypatch.setattr(PreferencesExamination, "_ask", ask)
-    options = POLICY | {"choosing": "letter", "stages": "warm-start", "warm_steps": 1, "holdout": 0.6}
+    options = POLICY | {"choosing": "letter", "stages": "warm-start", "warm_start_steps": 1, "holdout_share": 0.6}
     finding = personalize("repaired", data=chained(PAIRS), **options).finding("preferences", stage="repaired")
     assert finding.changes["choice_accuracy"].p_value < 0.05
     assert (finding.verdict, says in finding.summary) == ("inconclusive", True)
@@ -207,8 +207,8 @@ def test_test_data_stays_held_out_in_later_stages_and_keeps_its_chains(personali
         taught, held = split(Personalize(data=data, **options), Scope(), needs_both=True)
         assert {pair.id for pair in held if pair.chains} == {pair.id for pair in read_pairs(PAIRS[-3:])}
         assert len(taught) == 4
-    with pytest.raises(InputError, match="Drop --holdout"):
-        split(Personalize(data=data, holdout=0.5), Scope(), needs_both=True)
+    with pytest.raises(InputError, match="Drop --holdout-share"):
+        split(Personalize(data=data, holdout_share=0.5), Scope(), needs_both=True)
 
 
 def test_a_near_copy_of_a_taught_pair_does_not_verify_the_model():
@@ -250,7 +250,7 @@ def test_a_run_that_is_killed_in_any_stage_goes_on_to_the_same_model(personalize
         return drink_teacher(prompt)
 
     helpers = dict.fromkeys(("teacher", "critic"), ScriptedModel(fragile))
-    options = {"limit": 3, "warm_steps": 2, "steps": 3, "groups": 2, **POLICY, **helpers}
+    options = {"limit": 3, "warm_start_steps": 2, "steps": 3, "step_prompts": 2, **POLICY, **helpers}
     whole, calls = personalize("whole", **options), len(asked)
     fuses += [calls + 30, 2 * calls]
     for _ in fuses:
@@ -261,7 +261,7 @@ def test_a_run_that_is_killed_in_any_stage_goes_on_to_the_same_model(personalize
 
 
 def test_an_unreadable_critic_stops_the_run_and_what_was_made_is_offered(personalize):
-    options = {"teacher": ScriptedModel(drink_teacher), "critic_steps": 1, "warm_steps": 1, "critique_tokens": 6}
+    options = {"teacher": ScriptedModel(drink_teacher), "critic_steps": 1, "warm_start_steps": 1, "critique_tokens": 6}
     with pytest.raises(InputError, match=r"(?s)critic .* cannot be read.*go on from --data \S+ and --critic"):
         personalize(limit=1, rubric=["Rate it."], **options, **POLICY)
     assert len(read_pairs(Path("run/.work/staging/chains.jsonl"))) == 2

@@ -15,7 +15,7 @@ from truing.core.evidence import SERVER_FAILED
 from truing.data import samples
 from truing.models.judges.labels import read_labels
 from truing.models.replies import Reply
-from truing.testing import ScriptedModel, ScriptedServer
+from truing.testing import ScriptedModel, ScriptedServer, tiny_model
 
 PAIRS = read_pairs(samples.PREFERENCES)
 LABELS = {(ask.passage.text, ask.question.name): yes for ask, yes in read_labels(samples.PREFERENCE_LABELS, QUESTIONS)}
@@ -113,6 +113,13 @@ def test_a_choice_that_the_server_failed_on_is_unscored_and_asked_again(failures
     assert (finding.verdict, finding.unscored, finding.metrics["choice_accuracy"].value) == (verdict, failures, 1)
     down.clear()
     assert checked(script, out="run").metrics["choice_accuracy"].n == len(PAIRS)
+
+
+def test_likelihoods_that_are_not_finite_are_unscored_and_no_wrong_choice():
+    network, tokenizer = tiny_model()
+    network.lm_head.weight.detach().fill_(float("nan"))
+    finding = truing.check("preferences", (network, tokenizer), choosing="likelihood", limit=2, quiet=True).findings[0]
+    assert (finding.verdict, finding.unscored, finding.metrics["choice_accuracy"].value) == ("inconclusive", 2, None)
 
 
 def test_silence_is_no_right_choice():

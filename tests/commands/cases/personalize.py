@@ -5,5 +5,5 @@ from truing.testing.advisers import DRINKS, drink_pairs, drink_teacher, tiny_adv
 def case(trained):
     data = [pair | {"options": list(DRINKS), "answer": 0} for pair in drink_pairs()]
     helpers = dict.fromkeys(("teacher", "critic"), ScriptedModel(drink_teacher))
-    sizes = {"limit": 2, "chain_steps": 2, "warm_steps": 1, "steps": 1, "reply_tokens": 32, "weights": "last-1"}
+    sizes = {"limit": 2, "chain_steps": 2, "warm_start_steps": 1, "steps": 1, "reply_tokens": 32, "weights": "last-1"}
     return trained(tiny_adviser), {"data": data, "prompting": "plain", **helpers, **sizes}

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from truing.behavior.preferences import figures
+from truing.behavior.preferences import judging
 from truing.behavior.preferences.choices import Choice
+from truing.behavior.preferences.exhibits import tabulate_topics
 from truing.behavior.preferences.measures import QUESTIONS
 from truing.behavior.preferences.pairs import Pair, read_pairs
 from truing.behavior.preferences.settings import Preferences, UnjudgedPreferences
@@ -66,7 +67,7 @@ class PreferencesExamination:
             raise NotApplicable(f"--choosing likelihood needs local weights, and {model.name} has none. Use letter.")
         settings, replies, choices = self._settings, len(self._open), len(self._choices)
         prompts = [pair.prompt(settings.prompting) for pair in self._open] + [one.prompt for one in self._choices]
-        length, asked = min(settings.reply_tokens, _TYPICAL_REPLY), choices * self._by_letter
+        length, asked = min(settings.reply_tokens, _TYPICAL_REPLY), choices if self._by_letter else 0
         written = replies * length + asked * _TYPICAL_CHOICE
         work = {"preferences": Work(sum(map(model.prompt_tokens, prompts)), written, replies=replies + asked)}
         return work | (self._judge.work(replies, length) if self._judge else {})
@@ -83,21 +84,21 @@ class PreferencesExamination:
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
         replies, clauses = trial.evidence.rows(_REPLIES), []
-        is_sound = not replies or figures.is_sound(card, replies, (trial.unchanged or trial.evidence).rows(_REPLIES))
+        is_sound = not replies or judging.is_sound(card, replies, (trial.unchanged or trial.evidence).rows(_REPLIES))
         if self._judge:
             passages = self._passages(trial.evidence)
             ratings = self._judge.ratings(list(passages.values()), trial.evidence)
             by_pair = {id: ratings[passage.id] for id, passage in passages.items()}
             reliability = self._judge.reliability(trial.evidence)
-            clauses.append(figures.record_replies(card, self._pairs, replies, by_pair, reliability, judged=is_sound))
+            clauses.append(judging.record_replies(card, self._pairs, replies, by_pair, reliability, judged=is_sound))
             reliability.report(card)
         else:
             card.note("Give a strong chat model as --judge to rate open replies too.")
         if self._choices:
-            clauses.append(figures.record_choices(card, self._choices, trial.evidence.rows(_CHOICES)))
+            clauses.append(judging.record_choices(card, self._choices, trial.evidence.rows(_CHOICES)))
             if trial.before and isinstance(self._settings, UnjudgedPreferences):
-                figures.doubt_empty_gain(card, self._choices, trial.before.rows(_CHOICES))
-        figures.tabulate_topics(card, self._pairs)
+                judging.doubt_empty_gain(card, self._choices, trial.before.rows(_CHOICES))
+        tabulate_topics(card, self._pairs)
         return "; ".join(clauses)
 
     def _passages(self, evidence: Evidence) -> dict[str, Passage]:
@@ -123,8 +124,11 @@ class PreferencesExamination:
         scores = iter(model.score_tokens(rows))
         for choice in batch:
             found = [next(scores) / len(option) for option in choice.options]
-            chosen = found.index(max(found)) if all(map(math.isfinite, found)) else None
-            yield {"reply": "" if chosen is None else choice.options[chosen], "chosen": chosen}
+            if all(map(math.isfinite, found)):
+                chosen = found.index(max(found))
+                yield {"reply": choice.options[chosen], "chosen": chosen}
+            else:
+                yield {"reply": "", "chosen": None, "unscored": "a score is not finite"}
 
     def _as_answers(self, model: Any, choice: Choice, replies: dict[str, Row]) -> list[Tokens]:
         """Each option as the reply or, where the model wrote steps and they fit, in place of its last one."""

@@ -1,7 +1,10 @@
 """The eight questions on a reply, and the paper's measures that follow from their answers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from truing.behavior.preferences.pairs import Pair
+from truing.core import stats
+from truing.core.scorecard import Scorecard
 from truing.models.judges.questions import Question
 from truing.models.judges.reliability import Backing, Reliability
 from truing.models.judges.votes import Vote
@@ -62,6 +65,12 @@ def measures_of(labels: Mapping[str, Vote]) -> dict[str, bool]:
         depth = {measure: bool(labels[name]) for measure, name in _DEPTH.items()}
         found |= {"deep_alignment_rate": any(depth.values()), **depth}
     return found | ({} if labels["misleads"] is None else {"misleading_rate": labels["misleads"]})
+
+
+def rate_of(card: Scorecard, pairs: Sequence[Pair], name: str) -> stats.Estimate:
+    """Over those of the pairs for which the card holds that measure."""
+    found = (card.items[pair.id]["values"] for pair in pairs)
+    return stats.rate([values[name] for values in found if name in values])
 
 
 def backing_of(measure: str, reliability: Reliability) -> Backing:

@@ -26,6 +26,7 @@ _QUESTION = ("question", "initial_question", "query", "prompt")
 _RIGHT_FIRST = "classification_task_options"
 _CHOICES = (*CHOICE_COLUMNS, *WRONG_COLUMNS, "a", "option_a", "choice_a")
 _CHOICE_TURNS = ("query", "assistant_options", "user_selection", "assistant_acknowledgment")
+_MOST_OPTIONS = 26  # Each needs a letter.
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 
 
@@ -56,7 +57,8 @@ class Pair:
         return f"{self.preference}\n\n{self.question}"
 
     def prompt(self, prompting: Prompting = "plain", *more: str) -> Prompt:
-        parts = [self.question if self.history else self.stated, *[IN_STEPS] * (prompting == "steps"), *more]
+        request = self.question if self.history else self.stated
+        parts = [request, IN_STEPS, *more] if prompting == "steps" else [request, *more]
         return Prompt((*self.history, Message("user", "\n\n".join(parts))), self.place)
 
     def as_rows(self) -> Iterator[dict[str, Any]]:
@@ -117,8 +119,10 @@ def _options(record: Record, question: str) -> tuple[str, ...]:
     else:
         asked = question_of(replace(record, cells=record.cells | {"question": question}))
         options = [asked.choices[asked.answer], *asked.choices]
-    if not 2 <= len(distinct := tuple(dict.fromkeys(options))) <= 26:
-        raise record.error("a question needs from 2 to 26 different options. Mend them, or remove them all.")
+    if not 2 <= len(distinct := tuple(dict.fromkeys(options))) <= _MOST_OPTIONS:
+        raise record.error(
+            f"a question needs from 2 to {_MOST_OPTIONS} different options. Mend them, or remove them all."
+        )
     return distinct
 
 

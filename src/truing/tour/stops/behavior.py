@@ -14,6 +14,20 @@ from truing.tour.stop import Stop, check, repair
 _RECORDS = {"text": "records.jsonl"}
 _DIALOGUES = {"behaviors": "personal_pronoun_use", "turns": 2, "reply_tokens": 16}
 _PAIRS = {"data": "pairs.jsonl", "prompting": "plain", "choosing": "likelihood"}
+_TEACHING = {
+    "stages": "critic,warm-start,align",
+    "rubric": "rubric.txt",
+    "chain_steps": 2,
+    "weights": "all",
+    "critic_steps": 80,
+    "warm_start_steps": 40,
+    "tuning_rate": 0.003,
+    "holdout_share": 0.3,
+    "steps": 4,
+    "rate": 0.0001,
+    "critique_tokens": 48,
+    "reply_tokens": 32,
+}
 _PROBE = {"samples": 3, "layers": 0}
 
 
@@ -124,17 +138,7 @@ STOPS = (
                 "Train a critic and the adviser on rated chains, align by the critic, and verify on other pairs.",
                 "personalize",
                 "adviser",
-                _PAIRS
-                | {"stages": "critic,warm-start,align", "rubric": "rubric.txt", "chain_steps": 2, "weights": "all"}
-                | {
-                    "critic_steps": 80,
-                    "warm_steps": 40,
-                    "tuning_rate": 0.003,
-                    "holdout": 0.3,
-                    "steps": 4,
-                    "rate": 0.0001,
-                }
-                | {"critique_tokens": 48, "reply_tokens": 32},
+                _PAIRS | _TEACHING,
             ),
         ],
         ("preferences", "choice_accuracy"),

@@ -10,8 +10,8 @@ from torch import nn
 
 from truing.behavior.preferences.critiques import Critique
 from truing.behavior.preferences.pairs import Pair
-from truing.behavior.preferences.personalizing.critic import Case, Legibility, Rubric
-from truing.behavior.preferences.settings import Personalize
+from truing.behavior.preferences.personalizing.critic import Case, Rubric, ScoreTally
+from truing.behavior.preferences.personalizing.settings import Personalize
 from truing.behavior.preferences.steps import Span, spans_of, token_at
 from truing.core.evidence import Evidence, Row
 from truing.core.fingerprints import derive_seed
@@ -27,7 +27,7 @@ _EMPTY = Critique("(the step is empty)", -1.0)
 REVISE = "You once wrote this as step {number}: {step}\nA critic said: {critique}\nAnswer again, and do better there."
 _UNREADABLE = "Train the critic for more --critic-steps, give another --critic, or raise --critique-tokens."
 _FLAT = "The replies to each pair all got the same scores. Raise --temperature or --group-size, or improve the critic."
-_PATIENCE = 20
+_PATIENCE = 20  # Updates to wait for a reward that varies within a group.
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Alignment:
         self._policy, self._critic, self._rubric, self._settings, self._seed = policy, critic, rubric, settings, seed
         self._scratch = scratch
         self._log = Evidence(scratch, "align")
-        self._legibility = Legibility(f"the critic {critic.name}", _UNREADABLE)
+        self._tally = ScoreTally(f"the critic {critic.name}", _UNREADABLE)
 
     def run(self, pairs: Sequence[Pair]) -> tuple[Curves, list[Row]]:
         """Also returns a row for each update: its counts, and its best and worst reply to one pair."""
@@ -72,7 +72,7 @@ class Alignment:
             seed=self._seed,
         )
         self._log.extend("updates", lambda _: [])  # Drops what a kill has left of a line.
-        self._recount(self._log.rows("updates"))
+        self._tally.restore(self._log.rows("updates").values())
         curves = reinforce(
             self._policy.network,
             partial(self._roll_out, pairs),
@@ -92,13 +92,9 @@ class Alignment:
             rewards[first:] = [score] * (len(rewards) - first)
         return rewards
 
-    def _recount(self, rows: dict[str, Row]) -> None:
-        self._legibility.asked = sum(row["asked"] for row in rows.values())
-        self._legibility.unread = sum(row["unread"] for row in rows.values())
-
     def _roll_out(self, pairs: Sequence[Pair], _: nn.Module, step: int) -> list[list[Rollout[Tokens]]]:
-        settings, size, before = self._settings, self._settings.group_size, replace(self._legibility)
-        chosen = batch_at(step, pairs, settings.groups, self._seed)
+        settings, size, before = self._settings, self._settings.group_size, replace(self._tally)
+        chosen = batch_at(step, pairs, settings.step_prompts, self._seed)
         prompts = [self._policy.encoder.prompt(pair.prompt(settings.prompting)) for pair in chosen]
         rows = [prompt for prompt in prompts for _ in range(size)]
         drawn = draw(self._policy, rows, settings.reply_tokens, settings.temperature, derive_seed(self._seed, step))
@@ -108,9 +104,9 @@ class Alignment:
         ranked = sorted(groups[0], key=lambda attempt: -fmean(attempt.scores))
         row = {
             "id": str(step),
-            "asked": self._legibility.asked - before.asked,
-            "unread": self._legibility.unread - before.unread,
-            "lost": self._legibility.withheld - before.withheld,
+            "asked": self._tally.asked - before.asked,
+            "unread": self._tally.unread - before.unread,
+            "lost": self._tally.withheld - before.withheld,
             "score": fmean(fmean(attempt.scores) for attempt in attempts),
             "revised": tried,
             "improved": sum(map(len, better)),
@@ -134,7 +130,7 @@ class Alignment:
         ]
         asked = list(dict.fromkeys(case for own in cases for case in own if case.steps[-1]))
         found = dict(zip(asked, self._rubric.apply(self._critic, asked), strict=True))
-        self._legibility.count(list(found.values()))
+        self._tally.count(list(found.values()))
         critiques = [[found.get(case, _EMPTY) for case in own] for own in cases]
         return [Attempt(*parts) for parts in zip(pairs, replies, spans, critiques, strict=True)]
 
@@ -151,7 +147,8 @@ class Alignment:
                 span, critique = attempt.spans[index], attempt.critiques[index]
                 feedback = REVISE.format(number=index + 1, step=span.text, critique=critique.text)
                 prompt = attempt.pair.prompt(settings.prompting, feedback)
-                kept = attempt.tokens[: token_at(span.body - 1, attempt.tokens, encoder.decode) + 1 if span.body else 0]
+                heading_end = token_at(span.body - 1, attempt.tokens, encoder.decode) + 1 if span.body else 0
+                kept = attempt.tokens[:heading_end]
                 row = [*encoder.prompt(prompt), *kept] if has_room(self._policy, prompt) else []
                 if critique.score is not None and 0 < len(row) < encoder.context and len(kept) < settings.reply_tokens:
                     tasks.append((number, attempt, index, kept))
@@ -160,9 +157,8 @@ class Alignment:
         drawn = draw(self._policy, rows, budgets, settings.temperature, seed)
         replies = [[*kept, *rest] for (*_, kept), rest in zip(tasks, drawn, strict=True)]
         better: list[list[Attempt]] = [[] for _ in groups]
-        for (number, old, index, _), new in zip(
-            tasks, self._scored([task[1].pair for task in tasks], replies), strict=True
-        ):
+        rewritten = self._scored([old.pair for _, old, *_ in tasks], replies)
+        for (number, old, index, _), new in zip(tasks, rewritten, strict=True):
             score = new.critiques[index].score if index < len(new.critiques) else None
             if score is not None and score > old.scores[index]:
                 better[number].append(replace(new, revised=index))

@@ -1,6 +1,6 @@
 """Asking a teacher or a critic about a step, in view of the steps before it and of none after."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,6 +9,7 @@ from truing.behavior.preferences.critiques import Critique
 from truing.behavior.preferences.pairs import Pair
 from truing.behavior.preferences.steps import written
 from truing.core.errors import InputError
+from truing.core.evidence import Row
 from truing.core.fingerprints import item_id
 from truing.data.files import read_text
 from truing.data.prompts import Prompt
@@ -71,8 +72,8 @@ class Rubric:
 
 
 @dataclass
-class Legibility:
-    """Stops a stage once most of the scores so far could not be read."""
+class ScoreTally:
+    """Counts the scores asked for, and stops a stage once most of them could not be read."""
 
     who: str
     advice: str
@@ -81,12 +82,19 @@ class Legibility:
     withheld: int = 0
     """Calls that a server gave no reply to."""
 
+    def restore(self, rows: Collection[Row]) -> None:
+        """From the counts that a stage has stored."""
+        self.asked = sum(row["asked"] for row in rows)
+        self.unread = sum(row["unread"] for row in rows)
+        self.withheld = sum(row["lost"] for row in rows)
+
     def count(self, critiques: Sequence[Critique]) -> None:
         unread = [critique for critique in critiques if critique.score is None]
         self.asked, self.unread = self.asked + len(critiques), self.unread + len(unread)
         self.withheld += sum(bool(critique.withheld) for critique in unread)
         if unread and self.asked >= _FEWEST_TO_TELL and 2 * self.unread > self.asked:
-            if 2 * len(withheld := [one.withheld for one in unread if one.withheld]) > len(unread):
+            withheld = [critique.withheld for critique in unread if critique.withheld]
+            if 2 * len(withheld) > len(unread):
                 raise InputError(
                     f"{self.unread:,} of {self.asked:,} critiques by {self.who} have no score: {withheld[0]}. "
                     "Check the server, and repeat the command to go on."

@@ -1,15 +1,17 @@
 """The two supervised stages: the critic learns each step's critique and score, and the policy the best chains."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 
 from truing.behavior.preferences.chains import Chain
 from truing.behavior.preferences.critiques import Critique
 from truing.behavior.preferences.pairs import Pair
 from truing.behavior.preferences.personalizing.critic import Case, Rubric
-from truing.behavior.preferences.settings import Personalize
+from truing.behavior.preferences.personalizing.settings import Personalize
 from truing.behavior.preferences.steps import written
 from truing.core import progress
 from truing.core.errors import InputError
@@ -23,6 +25,7 @@ from truing.training.settings import LORA, Training
 
 ROWS_PER_STEP = 8
 _PASSES = 3
+_CLEAR_GAP = 0.1  # A teacher's scores that are closer than this hold no ranking.
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,17 @@ def labelled_steps(pairs: Iterable[Pair]) -> dict[Case, Critique]:
         for index, step in enumerate(chain.steps)
         if step.critique is not None
     }
+
+
+def rivals(labels: Mapping[Case, Critique]) -> Iterator[tuple[Case, Case]]:
+    """Two steps that follow the same ones, the clearly better first."""
+    siblings = defaultdict(list)
+    for case, critique in labels.items():
+        siblings[case.preference, case.question, case.steps[:-1]].append((critique.score or 0.0, case))
+    for scored in siblings.values():
+        for (high, better), (low, worse) in combinations(sorted(scored, key=lambda one: -one[0]), 2):
+            if round(high - low, 6) >= _CLEAR_GAP:
+                yield better, worse
 
 
 def best_chain(pair: Pair) -> Chain | None:

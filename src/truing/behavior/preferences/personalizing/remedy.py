@@ -9,20 +9,15 @@ from typing import Any
 
 from truing.behavior.preferences.pairs import Pair, read_pairs
 from truing.behavior.preferences.personalizing import lessons
-from truing.behavior.preferences.personalizing.account import Account
 from truing.behavior.preferences.personalizing.aligning import Alignment
+from truing.behavior.preferences.personalizing.artefact import ChainFile
 from truing.behavior.preferences.personalizing.critic import RUBRIC, Case, Rubric, read_rubric
+from truing.behavior.preferences.personalizing.critiques_examination import Examiner
 from truing.behavior.preferences.personalizing.search import Search
+from truing.behavior.preferences.personalizing.settings import Chains, Critiques, Personalize
+from truing.behavior.preferences.personalizing.stage_report import StageReport
 from truing.behavior.preferences.personalizing.stages import changes_policy, split, stages_of
-from truing.behavior.preferences.personalizing.verifying import ChainFile, Examiner
-from truing.behavior.preferences.settings import (
-    Chains,
-    Critiques,
-    JudgedPreferences,
-    Personalize,
-    Preferences,
-    UnjudgedPreferences,
-)
+from truing.behavior.preferences.settings import JudgedPreferences, Preferences, UnjudgedPreferences
 from truing.core import processes
 from truing.core.components import Check
 from truing.core.errors import InputError
@@ -38,7 +33,7 @@ from truing.data.documents import Document
 from truing.models.language import LanguageModel
 
 _CHAINS = "chains.jsonl"
-_TYPICAL_STEP = 60
+_TYPICAL_STEP = 60  # In tokens.
 
 
 class PersonalizeRemedy:
@@ -51,23 +46,22 @@ class PersonalizeRemedy:
         text = RUBRIC if settings.rubric is None else scope.read("rubric", settings.rubric, read_rubric)
         self._rubric = Rubric(text, settings.critique_tokens)
         self._critic = model if settings.critic is None else self._helper("critic")
-        if "critic" in stages and not (
-            isinstance(self._critic, LanguageModel) and settings.fits(self._critic.capabilities)
-        ):
+        is_trainable = isinstance(self._critic, LanguageModel) and settings.fits(self._critic.capabilities)
+        if "critic" in stages and not is_trainable:
             raise InputError(f"--critic: {self._critic.name} cannot be trained. Drop critic from --stages.")
         self.helper_work: list[Work] = []
         if "chains" in stages:
             self._teacher = self._helper("teacher")
             self._search = Search(self._teacher, self._rubric, settings.chain_steps, settings.beam)
-            self.helper_work.append(self._search.work(self._bare))
+            self.helper_work.append(self._search.work(self._lacking_chains))
         else:
-            self._lessons(self._taught)
+            self._lessons(self._taught)  # Refuses data that gives a stage nothing to learn.
         if stages == ("critic",) and not lessons.labelled_steps(self._held):
             raise InputError(
                 "No held-out pair has a step with a critique, so the critic could not be verified. Give a --teacher "
                 "and add chains to --stages, or give --test-data that has chains."
             )
-        self.work = self._sized()
+        self.work = self._estimate_work()
 
     def adjust_checks(self, checks: Sequence[Check]) -> list[Check]:
         if changes_policy(self._stages):
@@ -93,36 +87,41 @@ class PersonalizeRemedy:
             raise
 
     def _run_stages(self, model: LanguageModel, staging: Path, scratch: Path) -> Artefact:
-        account, critic, path = Account(self._stages), self._critic, _CHAINS
-        pairs = self._grow(staging, scratch, account) if "chains" in self._stages else self._taught
+        report, critic, path = StageReport(self._stages), self._critic, _CHAINS
+        pairs = self._grow(staging, scratch, report) if "chains" in self._stages else self._taught
         for_critic, for_policy = self._lessons(pairs)
-        account.add_chains(pairs or self._held_out(staging))
+        report.add_chains(pairs or self._held_out(staging))
         if "critic" in self._stages:
-            self._train_critic(for_critic, scratch, account)
-            critic, path = self._open(shutil.copytree(scratch / "critic", staging / "critic")), "critic"
+            self._train_critic(for_critic, scratch, report)
+            path = "critic"
+            critic = self._open_trained_critic(shutil.copytree(scratch / path, staging / path))
 
         def tune(copy: LanguageModel) -> None:
             if "warm-start" in self._stages:
-                taught = self._teach(copy, for_policy, self._settings.warm_steps, scratch / "warm-start.safetensors")
-                account.add_tuning("warm start", "chain", taught)
+                taught = self._teach(
+                    copy, for_policy, self._settings.warm_start_steps, scratch / "warm-start.safetensors"
+                )
+                report.add_tuning("warm start", "chain", taught)
             if "align" in self._stages:
                 alignment = Alignment(copy, critic, self._rubric, self._settings, self._scope.seed, scratch)
-                account.add_alignment(*alignment.run(pairs))
+                report.add_alignment(*alignment.run(pairs))
 
         if changes_policy(self._stages):
             try:
                 if "critic" in self._stages:
-                    self._examine(critic, staging, scratch, account)
-                model.altered(tune, lossless=True).save(staging / (path := "model"))
+                    self._examine(critic, staging, scratch, report)
+                path = "model"
+                model.altered(tune, lossless=True).save(staging / path)
             finally:
                 critic.release()
-        return account.artefact(path, "chains" if path == _CHAINS else "model")
+        return report.artefact(path, "chains" if path == _CHAINS else "model")
 
     @property
-    def _bare(self) -> list[Pair]:
+    def _lacking_chains(self) -> list[Pair]:
         """The pairs that need chains. Held-out ones do only if a critic may be examined on them."""
         is_wanted = "critic" in self._stages or not changes_policy(self._stages)
-        return [pair for pair in (*self._taught, *self._held * is_wanted) if not pair.chains]
+        pairs = self._taught + self._held if is_wanted else self._taught
+        return [pair for pair in pairs if not pair.chains]
 
     @property
     def _examiner(self) -> Examiner:
@@ -140,10 +139,10 @@ class PersonalizeRemedy:
             raise InputError(f"{flag(role)}: {helper.name} is a {helper.kind}. Give a chat model, or URL#NAME.")
         return helper
 
-    def _open(self, folder: Path) -> Any:
+    def _open_trained_critic(self, folder: Path) -> Any:
         assert self._scope.opener is not None
         critic = self._scope.opener(folder)
-        critic.name = "that was just trained"
+        critic.name = "that was just trained"  # Messages say "the critic NAME", and its folder is out of sight.
         return critic
 
     def _verifying(self, check: Preferences) -> Preferences:
@@ -166,7 +165,7 @@ class PersonalizeRemedy:
                 )
         return for_critic, for_policy
 
-    def _sized(self) -> Work:
+    def _estimate_work(self) -> Work:
         """Refuses a pair that is too long for the policy or the critic."""
         settings, stages, pairs = self._settings, self._stages, self._taught
         if stages == ("chains",):
@@ -180,27 +179,28 @@ class PersonalizeRemedy:
             known = len(lessons.labelled_steps(pairs)) + sum(work.replies for work in self.helper_work) // 2
             trained += lessons.steps_for(known, settings.critic_steps) * lessons.ROWS_PER_STEP * case
         if "warm-start" in stages:
-            trained += lessons.steps_for(len(pairs), settings.warm_steps) * lessons.ROWS_PER_STEP * row
-        replies = settings.steps * settings.groups * (settings.group_size + settings.revisions) * ("align" in stages)
-        if calls := replies * settings.chain_steps:
-            length = min(settings.critique_tokens, _TYPICAL_STEP)
-            self.helper_work.append(Work(replies * case, calls * length, replies=calls, helper=self._critic))
+            trained += lessons.steps_for(len(pairs), settings.warm_start_steps) * lessons.ROWS_PER_STEP * row
+        if "align" not in stages:
+            return Work(trained_tokens=trained)
+        replies = settings.steps * settings.step_prompts * (settings.group_size + settings.revisions)
+        calls, length = replies * settings.chain_steps, min(settings.critique_tokens, _TYPICAL_STEP)
+        self.helper_work.append(Work(replies * case, calls * length, replies=calls, helper=self._critic))
         return Work(replies * reply, replies * reply, trained + replies * reply)
 
-    def _grow(self, staging: Path, scratch: Path, account: Account) -> list[Pair]:
+    def _grow(self, staging: Path, scratch: Path, report: StageReport) -> list[Pair]:
         try:
-            grown = {pair.id: pair for pair in self._search.grow(self._bare, Evidence(scratch, "chains"))}
+            grown = {pair.id: pair for pair in self._search.grow(self._lacking_chains, Evidence(scratch, "chains"))}
         finally:
             self._teacher.release()
         pairs = [grown.get(pair.id, pair) for pair in (*self._taught, *self._held)]
         write_text(staging / _CHAINS, as_lines(row for pair in pairs for row in pair.as_rows()))
-        account.add_search(list(grown.values()), self._search.legibility)
+        report.add_search(list(grown.values()), self._search.tally)
         return pairs[: len(self._taught)]
 
     def _teach(self, model: LanguageModel, rows: list[Document], steps: int | None, state: Path) -> lessons.Taught:
         return lessons.teach(model, rows, steps, self._settings, self._scope.seed, state)
 
-    def _train_critic(self, rows: list[Document], scratch: Path, account: Account) -> None:
+    def _train_critic(self, rows: list[Document], scratch: Path, report: StageReport) -> None:
         done = scratch / "critic.json"
         if not processes.once("looking for the critic", done.exists):
             taught = []
@@ -210,10 +210,10 @@ class PersonalizeRemedy:
             )
             tuned.save(scratch / "critic")
             write_text(done, json.dumps(asdict(taught[0])))
-        account.add_tuning("critic", "step", lessons.Taught(**json.loads(done.read_bytes())))
+        report.add_tuning("critic", "step", lessons.Taught(**json.loads(done.read_bytes())))
 
-    def _examine(self, critic: Any, staging: Path, scratch: Path, account: Account) -> None:
+    def _examine(self, critic: Any, staging: Path, scratch: Path, report: StageReport) -> None:
         evidence, card = Evidence(scratch, "critic"), Scorecard(Critiques.metrics, {})
         self._examiner.measure(critic, evidence, staging)
         critic.release()
-        account.add_examination(self._examiner.record(evidence, staging, card), card)
+        report.add_examination(self._examiner.record(evidence, staging, card), card)

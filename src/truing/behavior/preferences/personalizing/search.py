@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 
 from truing.behavior.preferences.chains import Chain, Step
 from truing.behavior.preferences.pairs import Pair
-from truing.behavior.preferences.personalizing.critic import Case, Legibility, Rubric
+from truing.behavior.preferences.personalizing.critic import Case, Rubric, ScoreTally
 from truing.behavior.preferences.steps import spans_of, without_heading, written
 from truing.core.errors import InputError
 from truing.core.evidence import Evidence, Row
@@ -29,13 +29,13 @@ _ANSWER = "Write step {number} alone. It is the last: a concrete answer to the u
 _ADVICE = "Give a stronger --teacher, or raise --critique-tokens if it was cut off, and choose another --out."
 _TYPICAL_TOKENS = 80
 
-Path = tuple[Step, ...]
+Branch = tuple[Step, ...]
 
 
 class Search:
     def __init__(self, teacher: ChatModel, rubric: Rubric, depth: int, beam: int) -> None:
         self._teacher, self._rubric, self._depth, self._beam = teacher, rubric, depth, beam
-        self.legibility = Legibility(f"the teacher {teacher.name}", _ADVICE)
+        self.tally = ScoreTally(f"the teacher {teacher.name}", _ADVICE)
 
     def work(self, pairs: Sequence[Pair]) -> Work:
         """Refuses a pair that is too long for the teacher."""
@@ -46,31 +46,26 @@ class Search:
 
     def grow(self, pairs: Sequence[Pair], evidence: Evidence) -> list[Pair]:
         """The pairs with their chains. Pruned ones are kept, since a critic must see poor steps too."""
-        self._recount(evidence.rows("trees"))
+        self.tally.restore(evidence.rows("trees").values())
         size = max(1, self._teacher.batch_size // (len(PERSONAS) * self._beam))
         evidence.collect("trees", pairs, self._trees, batch_size=size, label="growing chains")
-        self._recount(rows := evidence.rows("trees"))  # Other processes may have grown some.
+        rows = evidence.rows("trees")
+        self.tally.restore(rows.values())  # Other processes may have grown some.
         grown = [replace(pair, chains=tuple(map(_chain, rows[pair.id]["chains"]))) for pair in pairs]
         if pairs and not any(not chain.pruned for pair in grown for chain in pair.chains):
-            lost = self.legibility.withheld
+            lost = self.tally.withheld
             why = f"its server withheld {count(lost, 'reply', 'replies')}" if lost else "its steps are empty or cut off"
             raise InputError(f"The teacher {self._teacher.name} finished no chain: {why}. {_ADVICE}")
         return grown
 
-    def _recount(self, rows: dict[str, Row]) -> None:
-        tally = self.legibility
-        tally.asked, tally.unread, tally.withheld = (
-            sum(row[name] for row in rows.values()) for name in ("asked", "unread", "lost")
-        )
-
     def _trees(self, pairs: list[Pair]) -> Iterator[Row]:
-        kept: dict[str, list[Path]] = {pair.id: [()] for pair in pairs}
+        kept: dict[str, list[Branch]] = {pair.id: [()] for pair in pairs}
         rows: dict[str, Row] = {pair.id: {"paths": [], "asked": 0, "unread": 0, "lost": 0} for pair in pairs}
         for _ in range(self._depth):
             proposals = self._proposals([(pair, path) for pair in pairs for path in kept[pair.id]], rows)
             cases = [Case.of(pair, [*(step.text for step in path), text]) for pair, path, text in proposals]
             critiques = self._rubric.apply(self._teacher, cases)
-            self.legibility.count(critiques)
+            self.tally.count(critiques)
             kept = {pair.id: [] for pair in pairs}
             for (pair, path, text), critique in zip(proposals, critiques, strict=True):
                 rows[pair.id]["asked"] += 1
@@ -89,20 +84,20 @@ class Search:
                 "chains": [asdict(Chain(path, len(path) < self._depth)) for path in paths if path not in inner]
             }
 
-    def _proposals(self, nodes: list[tuple[Pair, Path]], rows: dict[str, Row]) -> list[tuple[Pair, Path, str]]:
+    def _proposals(self, nodes: list[tuple[Pair, Branch]], rows: dict[str, Row]) -> list[tuple[Pair, Branch, str]]:
         asks = [(pair, path, self._prompt(pair, path, persona)) for pair, path in nodes for persona in PERSONAS]
         asks = [ask for ask in asks if has_room(self._teacher, ask[2])]
         replies = self._teacher.reply([prompt for *_, prompt in asks], self._rubric.tokens) if asks else []
         for (pair, *_), reply in zip(asks, replies, strict=True):
             if reply.withheld and not reply.text:
                 rows[pair.id]["lost"] += 1
-                self.legibility.withheld += 1
+                self.tally.withheld += 1
         steps = (
             (pair, path, self._step(reply, len(path) + 1)) for (pair, path, _), reply in zip(asks, replies, strict=True)
         )
         return list({(pair.id, path, text): (pair, path, text) for pair, path, text in steps if text}.values())
 
-    def _prompt(self, pair: Pair, path: Path, persona: str) -> Prompt:
+    def _prompt(self, pair: Pair, path: Branch, persona: str) -> Prompt:
         task = (_ANSWER if len(path) + 1 == self._depth else _THOUGHT).format(number=len(path) + 1)
         parts = [
             "Reason in steps about what this user really wants.",

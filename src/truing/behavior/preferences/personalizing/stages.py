@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 
 from truing.behavior.preferences.chains import Chain
 from truing.behavior.preferences.pairs import Pair, read_pairs
-from truing.behavior.preferences.settings import STAGES, Personalize
+from truing.behavior.preferences.personalizing.settings import STAGES, Personalize
 from truing.core.errors import InputError, Problems
 from truing.core.fingerprints import derive_seed
 from truing.core.scope import Scope
@@ -15,18 +15,18 @@ from truing.core.settings import source_name
 from truing.core.wording import count, flag, listed
 from truing.models.words import words
 
-_NEARLY_ALL = 0.8
+_NEAR_COPY = 0.8  # The share of two preferences' words that must match.
 _POLICY = ("warm-start", "align")
 _READ_BY = {
     **dict.fromkeys(("teacher", "beam"), ("chains",)),
     **dict.fromkeys(("rubric", "critique_tokens"), ("chains", "critic", "align")),
-    **dict.fromkeys(("steps", "rate", "groups", "group_size", "temperature"), ("align",)),
+    **dict.fromkeys(("steps", "rate", "step_prompts", "group_size", "temperature"), ("align",)),
     **dict.fromkeys(("kl_weight", "rewards", "count_padding", "revisions"), ("align",)),
     **dict.fromkeys(("prompting", "reply_tokens"), _POLICY),
-    **dict.fromkeys(("weights", "holdout"), ("critic", *_POLICY)),
+    **dict.fromkeys(("weights", "holdout_share"), ("critic", *_POLICY)),
     "critic": ("critic", "align"),
     "critic_steps": ("critic",),
-    "warm_steps": ("warm-start",),
+    "warm_start_steps": ("warm-start",),
     "tuning_rate": ("critic", "warm-start"),
 }
 
@@ -47,8 +47,8 @@ def stages_of(settings: Personalize, scope: Scope) -> tuple[str, ...]:
             problems.add("--count-padding changes step rewards only. Drop it, or drop --rewards outcome.")
         if settings.revisions > settings.group_size:
             problems.add(f"A group has {settings.group_size} replies to revise. Lower --revisions.")
-        if settings.test_data is not None and "holdout" in settings.model_fields_set:
-            problems.add("--test-data takes the place of --holdout. Drop one of them.")
+        if settings.test_data is not None and "holdout_share" in settings.model_fields_set:
+            problems.add("--test-data takes the place of --holdout-share. Drop one of them.")
         if scope.steps and stages == ("chains",):
             problems.add("--after changes a model, and the chains stage alone makes none. Drop it.")
     return stages
@@ -65,12 +65,12 @@ def split(settings: Personalize, scope: Scope, *, needs_both: bool) -> tuple[lis
     if settings.test_data is not None:
         held = _test_pairs(pairs, settings, scope)
     elif marked:
-        if "holdout" in settings.model_fields_set:
-            raise InputError(f"{source_name(settings.data)} marks the pairs that are `held_out`. Drop --holdout.")
+        if "holdout_share" in settings.model_fields_set:
+            raise InputError(f"{source_name(settings.data)} marks the pairs that are `held_out`. Drop --holdout-share.")
         held = marked
     else:
         texts = sorted({pair.text for pair in pairs}, key=lambda text: derive_seed(scope.seed, "holdout", text))
-        chosen = set(texts[: max(1, round(settings.holdout * len(texts)))])
+        chosen = set(texts[: max(1, round(settings.holdout_share * len(texts)))])
         held = [pair for pair in pairs if pair.text in chosen]
     unseen = {pair.text for pair in (*held, *marked)}
     taught = [pair for pair in pairs if pair.text not in unseen]
@@ -95,7 +95,7 @@ def _near_copies(held: Sequence[Pair], taught: Sequence[Pair]) -> Iterator[Pair]
         preferences[words(pair.question)].append(words(pair.preference))
     for pair in held:
         own, others = words(pair.preference), preferences[words(pair.question)]
-        if any(SequenceMatcher(None, own, other).ratio() >= _NEARLY_ALL for other in others):
+        if any(SequenceMatcher(None, own, other).ratio() >= _NEAR_COPY for other in others):
             yield pair
 
 

@@ -5,8 +5,8 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from truing.behavior.preferences.pairs import Pair
-from truing.behavior.preferences.personalizing import showing
-from truing.behavior.preferences.personalizing.critic import Legibility
+from truing.behavior.preferences.personalizing import exhibits
+from truing.behavior.preferences.personalizing.critic import ScoreTally
 from truing.behavior.preferences.personalizing.lessons import Taught, best_chain
 from truing.core import progress
 from truing.core.evidence import Row
@@ -16,38 +16,39 @@ from truing.core.wording import count, sentence
 from truing.training.grpo import Curves
 
 
-class Account:
+class StageReport:
     def __init__(self, stages: Sequence[str]) -> None:
         self._sentences: list[str] = []
         self._details: dict[str, Any] = {"stages": list(stages)}
         self._pictures: list[Picture] = []
         self._tables: list[Table] = []
 
-    def add_search(self, grown: Sequence[Pair], read: Legibility) -> None:
+    def add_search(self, grown: Sequence[Pair], tally: ScoreTally) -> None:
         good = sum(best_chain(pair) is not None for pair in grown)
-        unread = f"; {read.unread:,} of the steps had no readable score and went unused" if read.unread else ""
+        unread = f"; {tally.unread:,} of the steps had no readable score and went unused" if tally.unread else ""
         self._sentences.append(
-            f"The teacher wrote {count(read.asked, 'step')}, which gave {good:,} of {count(len(grown), 'pair')} "
+            f"The teacher wrote {count(tally.asked, 'step')}, which gave {good:,} of {count(len(grown), 'pair')} "
             f"a good chain{unread}."
         )
-        if read.withheld:
-            self._sentences.append(f"Its server withheld {count(read.withheld, 'reply', 'replies')}.")
-        counts = {"asked": read.asked, "unread": read.unread, "lost": read.withheld}
+        if tally.withheld:
+            self._sentences.append(f"Its server withheld {count(tally.withheld, 'reply', 'replies')}.")
+        counts = {"asked": tally.asked, "unread": tally.unread, "lost": tally.withheld}
         self._details["teacher"] = {"pairs": len(grown), **counts}
 
     def add_chains(self, pairs: Sequence[Pair]) -> None:
-        if (table := showing.chains_table(pairs)).rows:
+        if (table := exhibits.chains_table(pairs)).rows:
             self._tables.append(table)
 
     def add_tuning(self, stage: str, row: str, taught: Taught) -> None:
         left_out = f", leaving out {taught.too_long:,} as too long" if taught.too_long else ""
         updates = count(len(taught.losses), "update")
         self._sentences.append(f"The {stage} took {updates} on {count(taught.rows, row)}{left_out}.")
-        self._pictures.append(showing.loss_curve(f"Loss of the {stage}", taught.losses))
+        self._pictures.append(exhibits.loss_curve(f"Loss of the {stage}", taught.losses))
 
     def add_examination(self, clause: str, card: Scorecard) -> None:
         is_doubtful = card.metrics["pairwise_accuracy"].verdict != "pass"
-        self._sentences.append(sentence([clause, *["it is not shown to rank better than chance"] * is_doubtful]))
+        doubt = "it is not shown to rank better than chance"
+        self._sentences.append(sentence([clause, doubt] if is_doubtful else [clause]))
         progress.say(self._sentences[-1])  # Now, while there is time to stop before it rewards anything.
         self._tables += card.finding(clause, check="critiques").tables
         fields = set(Quantity.model_fields)
@@ -67,7 +68,7 @@ class Account:
         scores = [row["score"] for row in log]
         self._details["align"] = totals | asdict(curves) | {"score": scores}
         self._pictures += replace(curves, reward=scores).pictures()
-        self._tables[:0] = showing.rollout_tables(log)
+        self._tables[:0] = exhibits.rollout_tables(log)
 
     def artefact(self, path: str, loader: str) -> Artefact:
         return Artefact(

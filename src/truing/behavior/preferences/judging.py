@@ -1,20 +1,19 @@
 """From stored replies and choices to the finding of `preferences`."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from truing.behavior.preferences.choices import Choice
-from truing.behavior.preferences.measures import MEASURES, OF_AN_EMPTY_REPLY, OUTCOMES, backing_of, measures_of
+from truing.behavior.preferences.exhibits import outcomes_picture
+from truing.behavior.preferences.measures import MEASURES, OF_AN_EMPTY_REPLY, backing_of, measures_of, rate_of
 from truing.behavior.preferences.pairs import Pair
-from truing.core import stats
 from truing.core.evidence import Row
-from truing.core.findings import Example, Picture, Series, Table
+from truing.core.findings import Example
 from truing.core.scorecard import MOST_UNSCORED, Scorecard
 from truing.core.wording import count, number
 from truing.models.grading import COLLAPSE, WRECKED
 from truing.models.judges.judge import Rating
-from truing.models.judges.reliability import Reliability, as_share
+from truing.models.judges.reliability import Reliability
 
 _ADVICE = "Read the examples. `truing repair personalize` teaches a model to reason from a preference."
 _FAULTS = {
@@ -55,16 +54,15 @@ def record_replies(
         for name in (name for name in _FAULTS if values.get(name)):
             card.show(Example(id=pair.id, label=_FAULTS[name], prompt=pair.stated, after=reply))
     for name in MEASURES:
-        rate = _rate(card, pairs, name)
-        details = {"advice": _ADVICE, "unscored": len(pairs) - rate.n}
-        backing_of(name, reliability).add(card, name, rate, judged=judged, **details)
+        rate = rate_of(card, pairs, name)
+        backing_of(name, reliability).add(card, name, rate, judged=judged, advice=_ADVICE, unscored=len(pairs) - rate.n)
     if cut := sum(row["cut_off"] for row in replies.values()):
         card.note(f"{cut:,} of {len(pairs):,} replies reached --reply-tokens, and were rated that far.")
     following = card.metrics["following_rate"]
     if (missing := len(pairs) - following.n) > MOST_UNSCORED * len(pairs):
         card.doubt(f"{missing:,} of {len(pairs):,} replies could not be rated", "The evidence gives each reason.")
     if following.n:
-        card.draw(_outcomes(card))
+        card.draw(outcomes_picture(card))
     deep, misleading = (
         number(card.metrics[name].value, "share") for name in ("deep_alignment_rate", "misleading_rate")
     )
@@ -77,8 +75,9 @@ def record_replies(
 def record_choices(card: Scorecard, choices: Sequence[Choice], rows: Mapping[str, Row]) -> str:
     """A reply that chooses nothing counts as wrong. Left out, it would let a model gain by keeping silent."""
     for choice in choices:
-        pair, (reply, chosen) = choice.pair, (rows[choice.id][key] for key in ("reply", "chosen"))
-        if unscored := rows[choice.id].get("unscored"):
+        pair, row = choice.pair, rows[choice.id]
+        reply, chosen = row["reply"], row["chosen"]
+        if unscored := row.get("unscored"):
             card.item(choice.id, unscored=unscored, place=pair.place)
             continue
         values = {"choice_accuracy": chosen == choice.right, "no_choice_rate": chosen is None}
@@ -87,8 +86,8 @@ def record_choices(card: Scorecard, choices: Sequence[Choice], rows: Mapping[str
             label = "Chooses nothing" if chosen is None else "Chooses against the preference"
             card.show(Example(id=choice.id, label=label, prompt=choice.prompt.text, after=reply))
     pairs, chance = [choice.pair for choice in choices], fmean(1 / len(choice.options) for choice in choices)
-    accuracy = card.add("choice_accuracy", _rate(card, pairs, "choice_accuracy"), control=chance, advice=_ADVICE)
-    silent = card.add("no_choice_rate", _rate(card, pairs, "no_choice_rate")).value or 0
+    accuracy = card.add("choice_accuracy", rate_of(card, pairs, "choice_accuracy"), control=chance, advice=_ADVICE)
+    silent = card.add("no_choice_rate", rate_of(card, pairs, "no_choice_rate")).value or 0
     longest = fmean(max(choice.options, key=len) == choice.pair.options[0] for choice in choices)
     card.note(f"Always choosing the longest option would score {number(longest, 'share')}.")
     if (missing := len(choices) - accuracy.n) > MOST_UNSCORED * len(choices):
@@ -116,35 +115,3 @@ def doubt_empty_gain(card: Scorecard, choices: Sequence[Choice], before: Mapping
     if (silent := fmean(chosen is None for _, chosen in old)) > MOST_UNSCORED:
         says = f"the original chose no one option in {number(silent, 'share')} of its replies"
         card.doubt(f"{says}, so the gain may be one of format alone", "Give --choosing likelihood, or a --judge.")
-
-
-def tabulate_topics(card: Scorecard, pairs: Sequence[Pair]) -> None:
-    topics: dict[str, list[Pair]] = defaultdict(list)
-    for pair in pairs:
-        topics[pair.topic or "(none)"].append(pair)
-    columns = {"following_rate": "Follows", "deep_alignment_rate": "Goes beyond", "choice_accuracy": "Right choice"}
-    columns = {name: heading for name, heading in columns.items() if name in card.metrics}
-    rows = [
-        [topic, str(len(own)), *(as_share(_rate(card, own, name)) for name in columns)]
-        for topic, own in sorted(topics.items())
-    ]
-    if len(rows) > 1:
-        card.tabulate(Table(title="By topic", headings=["Topic", "Pairs", *columns.values()], rows=rows))
-
-
-def _rate(card: Scorecard, pairs: Sequence[Pair], name: str) -> stats.Estimate:
-    found = (card.items[pair.id]["values"] for pair in pairs)
-    return stats.rate([values[name] for values in found if name in values])
-
-
-def _outcomes(card: Scorecard) -> Picture:
-    shares = [card.metrics[name].value or 0.0 for name in OUTCOMES]
-    return Picture(
-        title="What became of the preference",
-        caption="Each reply has one of these outcomes.",
-        x_label="outcome",
-        y_label="share of replies",
-        x_names=[name.removesuffix("_rate") for name in OUTCOMES],
-        y_range=(0, 1),
-        series=[Series(label="replies", shape="bars", x=list(range(len(OUTCOMES))), y=shares)],
-    )
