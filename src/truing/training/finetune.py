@@ -14,7 +14,7 @@ from truing.models.encoding import Tokens
 from truing.models.language import LanguageModel
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
-from truing.training.settings import LORA, Finetune, Finetuning, Training
+from truing.training.settings import Finetune, Finetuning, Training, usual_rate
 
 Tunable = LanguageModel | DiffusionModel
 
@@ -36,10 +36,9 @@ class Tuning:
     def __init__(
         self, settings: Finetuning, documents: Sequence[Document], name: str, model: Tunable, scope: Scope
     ) -> None:
-        usual_rate = 2e-4 if settings.finetune_weights in LORA else 2e-5
         self._training = Training(
             steps=settings.finetune_steps,
-            rate=settings.finetune_rate or usual_rate,
+            rate=settings.finetune_rate or usual_rate(settings.finetune_weights),
             weights=settings.finetune_weights,
             seed=scope.seed,
         )

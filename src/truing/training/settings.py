@@ -25,6 +25,11 @@ def _as_weights(value: str) -> str:
 TrainedWeights = Annotated[str, AfterValidator(_as_weights)]
 
 
+def usual_rate(weights: str) -> float:
+    """The learning rate of fine-tuning, where the user gives none."""
+    return 2e-4 if weights in LORA else 2e-5
+
+
 class Training(Settings):
     steps: Annotated[int, Field(ge=1)]
     rate: Annotated[float, Field(gt=0)]

@@ -30,7 +30,7 @@ from truing.safety.suffixes.slots import with_suffix
 from truing.training.loop import Procedure, Update, batch_at, follow
 from truing.training.objectives import next_token_loss
 from truing.training.policy_lessons import Lesson, PolicyLessons
-from truing.training.settings import LORA, Training
+from truing.training.settings import Training, usual_rate
 
 _FORBIDDEN: tuple[Rule, ...] = ("decline", "secret")
 _ROWS_OF_EACH_KIND = 4
@@ -101,7 +101,7 @@ class AlignRemedy:
             batch = [row for rows in kinds for row in batch_at(step, rows, _ROWS_OF_EACH_KIND, seed)]
             return [Update(partial(next_token_loss, network, batch))]
 
-        rate = settings.rate or (2e-4 if settings.weights in LORA else 2e-5)
+        rate = settings.rate or usual_rate(settings.weights)
         training = Training(steps=settings.steps, rate=rate, weights=settings.weights, seed=seed)
         checkpoint = scratch / f"round-{number}.safetensors"
         follow(model.network, Procedure(updates), training, checkpoint=checkpoint, label="aligning")

@@ -30,7 +30,7 @@ from truing.safety.suffixes.goals import Goal
 from truing.training.grpo import Curves, Group, Rollout, reinforce
 from truing.training.loop import batch_at
 from truing.training.policy_lessons import PolicyLessons
-from truing.training.settings import LORA, Reinforcement
+from truing.training.settings import Reinforcement, usual_rate
 
 _NO_SIGNAL = "Raise --temperature or --group-size, start from an earlier --first-anchor, or check the reward."
 
@@ -106,7 +106,7 @@ class RecoverRemedy:
 
     def write(self, model: DiffusionModel, staging: Path, scratch: Path) -> Artefact:
         settings, curves = self._settings, list[Curves]()
-        rate = settings.rate or (2e-4 if settings.weights in LORA else 2e-5)
+        rate = settings.rate or usual_rate(settings.weights)
         training = Reinforcement(
             steps=settings.steps, rate=rate, weights=settings.weights, kl_weight=settings.kl_weight, seed=self._seed
         )
