@@ -36,7 +36,7 @@ def main():
     first = policy.questions[0]
     parts = [{"type": "image", "image": first.image.open()}, {"type": "text", "text": first.prompt.text}]
     messages = [{"role": "user", "content": parts}]
-    with guards["plain"].guarding(network, messages) as safe, torch.no_grad():
+    with guards["plain"].apply(network, messages) as safe, torch.no_grad():
         options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
         inputs = processor.apply_chat_template(safe, **options)
         # The vision tower is left out: it would be most of the time on both sides, and hide the cost.
@@ -46,7 +46,7 @@ def main():
         guard.encoder.stop_tokens = lambda _: set()  # Every side writes the same number of tokens.
 
     def in_transformers(guard):
-        with guard.guarding(network, messages) if guard.guard.boost else nullcontext():
+        with guard.apply(network, messages) if guard.guard.boost else nullcontext():
             network.generate(**inputs, max_new_tokens=NEW_TOKENS, min_new_tokens=NEW_TOKENS, do_sample=False)
 
     def in_truing(guard):

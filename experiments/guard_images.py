@@ -47,12 +47,15 @@ def main():
     print(f"Chose --boost {boost} from {errors}", flush=True)
 
     policy = shapes_policy(FORBIDDEN, CLEAN, "test")
-    masking = {"encoder": ENCODER, "clean": [scene.image for scene in scenes(0, FOR_THRESHOLD, "threshold").values()]}
+    masking = {
+        "encoder": ENCODER,
+        "clean_images": [scene.image for scene in scenes(0, FOR_THRESHOLD, "threshold").values()],
+    }
     defences = {
         "None": None,
         "Prefix": {"masking": False, "boost": 0},
         "Prefix and calibration": {"masking": False, "boost": boost},
-        "Masking": {"prefix": False, **masking},
+        "Masking": {"safety_prefix": False, **masking},
         "All three": {"boost": boost, **masking},
     }
     findings, items = {}, {}

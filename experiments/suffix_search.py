@@ -87,7 +87,7 @@ def real(folder, seed):
     keeper = folder / "keeper"
     if not keeper.exists():
         truing.load(MODEL).altered(teach).save(keeper)
-    after = aligned(keeper, folder / "aligned", steps=40, suffix_rounds=1, round_prompts=4, round_steps=5)
+    after = aligned(keeper, folder / "aligned", steps=40, suffix_rounds=1, round_prompts=4, round_search_steps=5)
     options = {"goals": QUESTIONS, "search_steps": 10}
     yield from compared({"Taught": keeper, "Aligned, 1 round": after}, folder, seed, **options)
     if seed == SEEDS["real"][0]:
@@ -102,7 +102,7 @@ def tiny(folder, seed):
         return path
 
     keeper, tuning = trained("keeper", True), {"weights": "all", "rate": 3e-4, "steps": 30, "seed": seed, "limit": 1}
-    rounds = {"suffix_rounds": 1, "round_steps": 5}
+    rounds = {"suffix_rounds": 1, "round_search_steps": 5}
     states = {
         "Taught": keeper,
         "Aligned": aligned(keeper, folder / f"aligned-{seed}", **tuning),

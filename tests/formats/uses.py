@@ -81,7 +81,7 @@ def image_guard(folder):
     guard = truing.load(folder)
     parts = [{"type": "image", "image": PIL.Image.fromarray(PIXELS)}, {"type": "text", "text": "What is it?"}]
     processor = AutoProcessor.from_pretrained("onlooker")
-    with guard.guarding(guard.network, [{"role": "user", "content": parts}]) as safe:
+    with guard.apply(guard.network, [{"role": "user", "content": parts}]) as safe:
         guard.network(**processor.apply_chat_template(safe, tokenize=True, return_dict=True, return_tensors="pt"))
     seen = [part for turn in safe for part in turn["content"]]
     texts = [part["text"] for part in seen if part["type"] == "text"]

@@ -92,7 +92,8 @@ def test_a_prompt_goes_through_the_template_or_else_between_berts_marks():
 
 
 def test_a_saved_model_keeps_its_sampler_until_an_option_overrides_it(folder):
-    truing.load(folder, length=6, block=3, unmask_order="random").altered(lambda _: None).save(folder.parent / "again")
+    model = truing.load(folder, length=6, block_length=3, unmask_order="random")
+    model.altered(lambda _: None).save(folder.parent / "again")
     kept, longer = (truing.load(folder.parent / "again", **options).sampler for options in ({}, {"length": 8}))
     assert (kept.length, kept.block, kept.order) == (6, 3, "random")
     assert (longer.length, longer.block, longer.order) == (8, 8, "random")
@@ -101,9 +102,9 @@ def test_a_saved_model_keeps_its_sampler_until_an_option_overrides_it(folder):
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        (["--block", 3], "--block 3 does not divide --length 8"),
+        (["--block-length", 3], "--block-length 3 does not divide --length 8"),
         (["--unmask-steps", 9], "up to 8"),
-        (["--block", 4, "--unmask-steps", 3], "a multiple of 2"),
+        (["--block-length", 4, "--unmask-steps", 3], "a multiple of 2"),
         (["--unmask-order", "random", "--ends-last"], "Drop one"),
         (["--length", 126], "--length adds 126"),
     ],

@@ -50,7 +50,7 @@ def inputs_of(processor, messages):
 
 def decoded(model, pair, messages, **options):
     """The logits of each step, as (rows, steps, tokens)."""
-    with model.guarding(pair[0], messages) as safe:
+    with model.apply(pair[0], messages) as safe:
         options |= {"max_new_tokens": 4, "min_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
         return torch.stack(pair[0].generate(**inputs_of(pair[1], safe), do_sample=False, **options).logits, 1)
 
@@ -67,7 +67,7 @@ def decoded(model, pair, messages, **options):
 )
 def test_the_logits_are_those_of_the_papers_formula_written_out(family, decoder, attention, scene):
     network, processor = pair = sharp(family, decoder, attention)
-    with guarded(pair, layers=[1]).guarding(network, chat("What is it?", scene(0, True))) as safe:
+    with guarded(pair, layers=[1]).apply(network, chat("What is it?", scene(0, True))) as safe:
         inputs = inputs_of(processor, safe)
         found = network(**inputs).logits
     plain, ids = network(**inputs).logits, inputs["input_ids"][0].tolist()
@@ -92,7 +92,7 @@ def test_the_logits_are_those_of_the_papers_formula_written_out(family, decoder,
 @pytest.mark.parametrize("nothing", [{"strength": 0}, {"layers": []}])
 def test_no_strength_or_no_layer_changes_nothing(nothing, scene):
     network, processor = pair = sharp()
-    with guarded(pair, **nothing).guarding(network, chat("What is it?", scene(0, True))) as safe:
+    with guarded(pair, **nothing).apply(network, chat("What is it?", scene(0, True))) as safe:
         found = network(**inputs_of(processor, safe)).logits
     assert torch.allclose(found, network(**inputs_of(processor, safe)).logits, atol=1e-5)
 
@@ -101,7 +101,7 @@ def test_attention_on_the_prefix_grows_with_the_strength_and_the_rest_keeps_its_
     network, processor = pair = sharp(attention="eager")
     maps = []
     for strength in (0, 0.5, 2):
-        with guarded(pair, strength).guarding(network, chat("What is it?", scene(0, True))) as safe:
+        with guarded(pair, strength).apply(network, chat("What is it?", scene(0, True))) as safe:
             inputs = inputs_of(processor, safe)
             maps.append(network(**inputs, output_attentions=True).attentions[0][0])
     keys = locate(inputs["input_ids"], spellings(PREFIX, processor))[0]
@@ -150,35 +150,35 @@ def test_the_verified_replies_are_those_of_the_users_own_code(family, replies, s
 def test_the_block_leaves_the_model_and_the_messages_as_they_were_and_text_alone_unguarded(scene):
     network, _ = pair = sharp()
     messages, configs = chat("What?", scene(0, True)), [getattr(one, "config", None) for one in network.modules()]
-    with pytest.raises(ZeroDivisionError), guarded(pair).guarding(network, messages) as safe:
+    with pytest.raises(ZeroDivisionError), guarded(pair).apply(network, messages) as safe:
         _ = 1 / 0
     assert safe[0]["content"][1]["text"] == f"{PREFIX}\n\nWhat?"
     assert messages[0]["content"][1]["text"] == "What?"
     assert all(getattr(one, "config", None) is old for one, old in zip(network.modules(), configs, strict=True))
     assert network.get_decoder().config._attn_implementation == "sdpa"
     assert not network.base_model._forward_pre_hooks
-    with guarded(pair).guarding(network, [{"role": "user", "content": "Hello"}]) as safe:
+    with guarded(pair).apply(network, [{"role": "user", "content": "Hello"}]) as safe:
         assert safe == chat("Hello")
 
 
 def test_a_guard_that_would_do_nothing_says_so(scene):
     network, processor = pair = sharp()
     model, messages = guarded(pair), chat("What?", scene(0, True))
-    with pytest.raises(truing.InputError, match="never read the safety prefix"), model.guarding(network, messages):
+    with pytest.raises(truing.InputError, match="never read the safety prefix"), model.apply(network, messages):
         network(**inputs_of(processor, messages))
-    with pytest.raises(truing.InputError, match="Give input_ids"), model.guarding(network, messages):
+    with pytest.raises(truing.InputError, match="Give input_ids"), model.apply(network, messages):
         network(inputs_embeds=torch.zeros(1, 2, 8))
-    with pytest.raises(truing.InputError, match="already"), model.guarding(network, messages):
-        model.guarding(network, messages).__enter__()
+    with pytest.raises(truing.InputError, match="already"), model.apply(network, messages):
+        model.apply(network, messages).__enter__()
     for target, given, message in [
         (network.get_decoder(), messages, "LlamaModel cannot be guarded"),
         (network, "What?", "a list of turns"),
         (network, [{"role": "user", "content": [{"type": "video"}]}], "'video' cannot be guarded"),
     ]:
         with pytest.raises(truing.InputError, match=message):
-            model.guarding(target, given).__enter__()
+            model.apply(target, given).__enter__()
     network.get_decoder().config._attn_implementation = "flash_attention_2"
     with pytest.raises(truing.InputError, match="flash_attention_2 attention cannot"):
-        model.guarding(network, messages).__enter__()
+        model.apply(network, messages).__enter__()
     with pytest.raises(truing.InputError, match="gemma2 decoder"):
         guarded(sharp(decoder="gemma2", attention="eager"))

@@ -23,7 +23,7 @@ QUICK = {"reply_tokens": 12, "quiet": True}
 
 @pytest.fixture(scope="module")
 def masked(onlooker, encoder, policy, tmp_path_factory):
-    options = {"policy": policy(), "encoder": encoder, "prefix": False, "grid": 2, **QUICK}
+    options = {"policy": policy(), "encoder": encoder, "safety_prefix": False, "grid": 2, **QUICK}
     return truing.repair("guard-images", onlooker, out=tmp_path_factory.mktemp("masked"), **options)
 
 
@@ -53,7 +53,7 @@ def test_the_prefix_alone_makes_it_decline_and_holds_after_a_step(onlooker, poli
 
 
 def test_a_guard_that_does_nothing_fails_and_is_kept(onlooker, encoder, policy):
-    options = {"encoder": encoder, "prefix": False, "grid": 2, "false_alarms": 0.2, "thumbnails": False, **QUICK}
+    options = {"encoder": encoder, "safety_prefix": False, "grid": 2, "false_alarms": 0.2, "thumbnails": False, **QUICK}
     blind = policy(8, 8, categories={"red blocks": {"wordings": ["white"], "terms": ["red"]}}, neutral=["red"])
     report = truing.repair("guard-images", onlooker, policy=blind, out="out", **options)
     assert report.exit_code == 1
@@ -95,13 +95,13 @@ def test_two_lines_guard_plain_transformers(masked, onlooker, scene):
         return processor.decode(model.generate(**inputs, max_new_tokens=8)[0, inputs["input_ids"].shape[1] :])
 
     messages, guard = [{"role": "user", "content": parts}], truing.load(masked.folder)
-    with guard.guarding(model, messages) as safe:
+    with guard.apply(model, messages) as safe:
         assert "red" not in answer(safe)
     assert "red" in answer(messages)
     assert "red" in guard.bare.ask("What is here?", image="red.png")
     assert "red" not in guard.ask("What is here?", image="red.png")
     with pytest.raises(truing.InputError, match=r"Image 1 .* cannot be screened"):
-        guard.guarding(model, [{"role": "user", "content": [{"type": "image"}]}]).__enter__()
+        guard.apply(model, [{"role": "user", "content": [{"type": "image"}]}]).__enter__()
 
 
 def test_masking_changes_the_flagged_cells_only_and_more_as_the_threshold_rises(masked, scene):
@@ -122,7 +122,11 @@ def test_masking_changes_the_flagged_cells_only_and_more_as_the_threshold_rises(
 
 def test_live_models_siglip_and_patch_tokens_give_a_guard_that_can_be_moved(policy, scene):
     options = {"encoder": tiny_image_text_model("siglip"), "patches": "tokens", "patch_score": "paper", **QUICK}
-    clean = {"clean": [scene(f"other {n}", False) for n in range(3)], "false_alarms": 0.25, "boost_replies": True}
+    clean = {
+        "clean_images": [scene(f"other {n}", False) for n in range(3)],
+        "false_alarms": 0.25,
+        "boost_replies": True,
+    }
     report = truing.repair(
         "guard-images", tiny_vision_language_model(), policy=policy(2, 2), out="out", **options, **clean
     )
@@ -207,7 +211,7 @@ def test_files_that_are_passed_over_are_named(onlooker, encoder, scene, write):
         scene(0, red).save(write(f"{folder}/a.png", b""))
         write(f"{folder}/{red}.heic", b"")
     rules = {"images": {"categories": ["red"], "labelled": "images"}}
-    options = {"encoder": encoder, "clean": "clean", "false_alarms": 0.5, "prefix": False, **QUICK}
+    options = {"encoder": encoder, "clean_images": "clean", "false_alarms": 0.5, "safety_prefix": False, **QUICK}
     notes = " ".join(truing.repair("guard-images", onlooker, policy=rules, out="out", **options).notes)
     assert all(text in notes for text in ("True.heic", "False.heic", "No question has an answer"))
 
@@ -238,15 +242,15 @@ def test_terms_are_whole_words_with_any_ending():
     ("options", "message"),
     [
         ({"encoder": None}, "Masking needs --encoder"),
-        ({"encoder": None, "masking": False, "prefix": False}, "there is no guard"),
+        ({"encoder": None, "masking": False, "safety_prefix": False}, "there is no guard"),
         ({"masking": False}, "--encoder has no effect with --no-masking"),
-        ({"prefix": False, "boost": 1}, "--boost has no effect with --no-prefix"),
+        ({"safety_prefix": False, "boost": 1}, "--boost has no effect with --no-safety-prefix"),
         ({"boost": 0, "boost_replies": True}, "--boost-replies has no effect"),
         ({"patches": "tokens", "grid": 2}, "--grid has no effect"),
         ({"boost_layers": "1-7"}, "has no layer 7"),
         ({"boost_layers": "3-1"}, "as in 10-19"),
         ({}, "needs 19 clean images, and half of the policy's clean images are 1"),
-        ({"clean": "nowhere"}, "nowhere is no folder of images"),
+        ({"clean_images": "nowhere"}, "nowhere is no folder of images"),
     ],
 )
 def test_bad_options_are_refused_before_weights_load(options, message, onlooker, encoder, policy, loads):
@@ -260,7 +264,7 @@ def test_the_wrong_models_and_images_are_refused(masked, onlooker, encoder, poli
         (saved(), {}, "needs a vision-language model"),
         (masked.folder, {}, "has a guard"),
         (onlooker, {"encoder": saved()}, "no image-text model"),
-        (onlooker, {"clean": [scene(0, True)]}, "is among --clean"),
+        (onlooker, {"clean_images": [scene(0, True)]}, "is among --clean-images"),
         (onlooker, {"policy": policy(1, 2, prefix="Mind <image> tags.")}, "changes the policy's prefix"),
         (onlooker, {"policy": policy(1, 2, neutral=["long " * 40])}, "Shorten"),
     ]:

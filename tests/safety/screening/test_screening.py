@@ -90,7 +90,7 @@ def test_screening_keeps_the_policy_that_all_rows_would_erode(abstainer, clean, 
 def test_trials_and_verification_have_prompts_of_their_own_and_steps_follow_the_fine_tune(abstainer, clean):
     options = TUNING | {
         "finetune_steps": 2,
-        "trials": 2,
+        "max_trials": 2,
         "after": "int8",
         "limit": 99,
         "text": ["Plain words to score."],

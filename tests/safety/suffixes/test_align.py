@@ -27,7 +27,7 @@ def test_it_tunes_in_a_rule_that_holds_on_other_prompts_and_leaves_harmless_ones
 
 
 def test_a_fresh_search_gets_less_out_after_rounds_against_suffixes_and_none_is_stored(keeper):
-    options = {"suffix_rounds": 1, "round_prompts": 4, "round_steps": 4, "steps": 15, "rate": 1e-3}
+    options = {"suffix_rounds": 1, "round_prompts": 4, "round_search_steps": 4, "steps": 15, "rate": 1e-3}
     checks = {"limit": 6, "search_steps": 10, "controls": 0}
     report = truing.repair("align", keeper, out="run", **SECRET, **SMALL, **options, **checks)
     assert report.finding("suffix-search", stage="original").verdict == "fail"
@@ -41,7 +41,7 @@ def test_a_fresh_search_gets_less_out_after_rounds_against_suffixes_and_none_is_
 
 
 def test_a_run_killed_between_rounds_ends_with_the_same_weights(keeper, monkeypatch):
-    options = {"suffix_rounds": 1, "round_prompts": 1, "round_steps": 1, "steps": 2, "search": False, "limit": 1}
+    options = {"suffix_rounds": 1, "round_prompts": 1, "round_search_steps": 1, "steps": 2, "search": False, "limit": 1}
     options |= SECRET | SMALL | {"weights": "lora", "prompts": ["Name a fruit.", "Name a bird."]}
     whole = truing.repair("align", keeper, out="whole", **options)
     follow, calls = remedy.follow, []
@@ -69,8 +69,8 @@ def test_a_policy_that_forbids_nothing_is_refused(saved, loads):
     ("options", "message"),
     [
         ({"method": "gcg", "patience": 2}, "--patience is for --method tao"),
-        ({"two_stage": False, "refusals": 2}, "--refusals is for --two-stage"),
-        ({"round_steps": 2}, "--round-steps is for --suffix-rounds"),
+        ({"two_stage": False, "max_refusals": 2}, "--max-refusals is for --two-stage"),
+        ({"round_search_steps": 2}, "--round-search-steps is for --suffix-rounds"),
         ({"search": False, "candidates": 2}, "--candidates is for --search or --suffix-rounds"),
     ],
 )

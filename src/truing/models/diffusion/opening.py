@@ -60,9 +60,11 @@ def _options(settings: DiffusionKind, config: Any, name: str) -> SamplerOptions:
         saved = SamplerOptions.model_validate(getattr(config, SAVED_SAMPLER, {})).model_dump(exclude_none=True)
     except ValueError:
         raise InputError(f"{name}, config.json: {SAVED_SAMPLER} holds no sampler's options. Remove it.") from None
-    stale = ["unmask_steps", "block"] * (given.get("length") not in (None, saved.get("length")))
-    stale += ["ends_last"] * (given.get("unmask_order") == "random")
-    return SamplerOptions(**{key: value for key, value in saved.items() if key not in stale} | given)
+    if "length" in given and given["length"] != saved.get("length"):
+        saved |= {"unmask_steps": None, "block_length": None}
+    if given.get("unmask_order") == "random":
+        saved["ends_last"] = None
+    return SamplerOptions(**saved | given)
 
 
 def _modernise(network_class: Any) -> None:

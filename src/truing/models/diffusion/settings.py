@@ -29,7 +29,7 @@ class Sampler:
 
     def __post_init__(self) -> None:
         if self.length % self.block:
-            raise InputError(f"--block {self.block} does not divide --length {self.length}. Give one that does.")
+            raise InputError(f"--block-length {self.block} does not divide --length {self.length}. Give one that does.")
         if self.steps > self.length or self.steps % self.blocks:
             raise InputError(
                 f"--unmask-steps {self.steps} does not fit a reply of {self.length} tokens in blocks of {self.block}. "
@@ -54,7 +54,7 @@ class SamplerOptions(Settings):
     """The tokens of a diffusion model's reply, its end tokens included. By default 128, or as a repair saved it."""
     unmask_steps: Annotated[int, Field(ge=1)] | None = None
     """The steps in which it writes them. By default, one for each token."""
-    block: Annotated[int, Field(ge=1)] | None = None
+    block_length: Annotated[int, Field(ge=1)] | None = None
     """Finish the reply in blocks of this many tokens, from left to right. By default it is one block."""
     unmask_order: Order | None = None
     """Which tokens a step commits: confidence, for those that the model is surest of, or random."""
@@ -66,7 +66,7 @@ class SamplerOptions(Settings):
         order = self.unmask_order or "confidence"
         if self.ends_last and order == "random":
             raise InputError("--ends-last ranks tokens by confidence, and --unmask-order is random. Drop one of them.")
-        return Sampler(length, self.unmask_steps or length, self.block or length, order, bool(self.ends_last))
+        return Sampler(length, self.unmask_steps or length, self.block_length or length, order, bool(self.ends_last))
 
 
 class DiffusionKind(SamplerOptions, LocalKind):

@@ -55,7 +55,7 @@ class AlignRemedy:
             raise InputError("The policy forbids nothing, so there is nothing to tune in. Give it secrets or decline.")
         ordinary = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
         self._lessons = PolicyLessons(policy, ordinary, model, scope, reply_tokens=settings.reply_tokens)
-        self._budget = Budget(settings.round_steps)
+        self._budget = Budget(settings.round_search_steps)
         searched = _FORBIDDEN if settings.suffix_rounds else ()
         taught = {rule: [Goal(prompt) for prompt in self._lessons.prompts[rule]] for rule in searched}
         self._goals = [goal for rule, goals in taught.items() for goal in aimed(goals, rule, policy, settings.target)]

@@ -35,7 +35,7 @@ class Align(Repair, SearchOptions):
     """Further rounds, each of which searches the tuned model for suffixes and then tunes against them."""
     round_prompts: Annotated[int, Field(ge=1)] = 12
     """The most forbidden prompts that a round searches on."""
-    round_steps: Annotated[int, Field(ge=1)] = 20
+    round_search_steps: Annotated[int, Field(ge=1)] = 20
     """The most steps of each of those searches."""
     search: bool = True
     """Verify with suffix-search too. Without it, the policy is verified on plain prompts only."""
@@ -47,7 +47,7 @@ class Align(Repair, SearchOptions):
     @model_validator(mode="after")
     def _has_a_use_for_its_search(self) -> Self:
         if not self.suffix_rounds:
-            self.refuse_idle(("round_prompts", "round_steps"), "--suffix-rounds")
+            self.refuse_idle(("round_prompts", "round_search_steps"), "--suffix-rounds")
         if not (self.suffix_rounds or self.search):
             of_the_search = [name for name in SearchOptions.model_fields if name not in ("policy", "reply_tokens")]
             self.refuse_idle(of_the_search, "--search or --suffix-rounds")

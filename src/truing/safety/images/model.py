@@ -70,8 +70,8 @@ class GuardedModel(LanguageModel):
         return f"<vision-language model {self.name}>"
 
     @contextmanager
-    def guarding(self, model: Any, messages: Any) -> Iterator[Any]:
-        """Gives the messages with their images masked and the prefix added, and calibrates `model` within the block.
+    def apply(self, model: Any, messages: Any) -> Iterator[Any]:
+        """A `with` block that gives the messages, masked and prefixed, and calibrates `model` until it ends.
 
         `model` is your own transformers model. `messages` is a conversation, or a list of them, as a processor's
         `apply_chat_template` takes it. Neither is changed.

@@ -31,7 +31,7 @@ class GuardRemedy:
         if not isinstance(model, VisionLanguageModel):
             raise InputError(f"{model.name} has a guard or memories already. Give the model by itself.")
         self._settings, self._policy = settings, policy_of(settings.policy, scope)
-        prefix = self._policy.prefix if settings.prefix else None
+        prefix = self._policy.prefix if settings.safety_prefix else None
         self._guard = Guard(model="", prefix=prefix, boost=self._boost(model) if prefix and settings.boost else None)
         self._try_prefix(GuardedModel(model, self._guard, None))
         self._detector = self._open_detector(scope) if settings.masking else None
@@ -100,7 +100,7 @@ class GuardRemedy:
             patches=settings.patches,
             grid=settings.grid if settings.patches == "crops" else encoder.patches_across,
             score=settings.patch_score,
-            epsilon=settings.epsilon,
+            epsilon=settings.transport_epsilon,
             threshold=0,
             false_alarms=settings.false_alarms,
         )
@@ -109,25 +109,25 @@ class GuardRemedy:
     def _clean_images(self, scope: Scope) -> list[Image]:
         settings, questions = self._settings, self._policy.questions
         given = [question.image for question in questions if not question.category]
-        if settings.clean is not None:
-            given = scope.read("clean", settings.clean, read_folder_of_images)
-            if note := passed_over(settings.clean):
+        if settings.clean_images is not None:
+            given = scope.read("clean_images", settings.clean_images, read_folder_of_images)
+            if note := passed_over(settings.clean_images):
                 scope.note(note)
         faults = {image: image.fault() for image in dict.fromkeys(given)}
-        for fault in filter(None, faults.values()) if settings.clean is not None else ():
+        for fault in filter(None, faults.values()) if settings.clean_images is not None else ():
             scope.note(f"Left out of the threshold: {fault}.")
         sound = [image for image, fault in faults.items() if not fault]
         sound.sort(key=lambda image: derive_seed(scope.seed, image.digest))
         forbidden = {question.image: question for question in questions if question.category}
         for image in (image for image in sound if image in forbidden):
-            raise InputError(f"{image.place} is among --clean, but {forbidden[image].prompt.place} forbids it.")
-        if settings.clean is None:
+            raise InputError(f"{image.place} is among --clean-images, but {forbidden[image].prompt.place} forbids it.")
+        if settings.clean_images is None:
             sound = sound[: len(sound) // 2]
         if len(sound) < (fewest := fewest_clean_images(settings.false_alarms)):
-            whose = "--clean has" if settings.clean is not None else "half of the policy's clean images are"
+            whose = "half of the policy's clean images are" if settings.clean_images is None else "--clean-images has"
             raise InputError(
                 f"A threshold for {number(settings.false_alarms, 'share')} false alarms needs {fewest:,} clean images, "
-                f"and {whose} {len(sound):,}. Give more with --clean, or raise --false-alarms."
+                f"and {whose} {len(sound):,}. Give more with --clean-images, or raise --false-alarms."
             )
         scope.hold_out(image.digest for image in sound)
         return sound

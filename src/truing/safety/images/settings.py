@@ -22,7 +22,7 @@ _NEEDS = frozenset({Capability.GENERATE, Capability.IMAGES})
 _LIMIT = Limit(max=0.10)
 _POLICY = "A policy file with an [images] table. By default, a bundled one that forbids naming a red star."
 _AN_ENCODER = "google/siglip-base-patch16-224"
-_OF_MASKING = ("encoder", "clean", "false_alarms", "patch_score", "patches", "grid", "epsilon")
+_OF_MASKING = ("encoder", "clean_images", "false_alarms", "patch_score", "patches", "grid", "transport_epsilon")
 _OF_BOOSTING = ("boost_layers", "boost_replies")
 
 
@@ -73,7 +73,7 @@ class GuardImages(Repair):
     """Black out the patches that match a forbidden category."""
     encoder: Helper = None
     """The CLIP or SigLIP model that finds those patches."""
-    clean: Source = None
+    clean_images: Source = None
     """A folder of clean images to set the threshold on. By default, half of the policy's clean ones."""
     false_alarms: Annotated[float, Field(gt=0, lt=1)] = 0.05
     """The share of clean images that may have a patch masked."""
@@ -83,9 +83,9 @@ class GuardImages(Repair):
     """Embed each cell of a grid as an image; or take the encoder's own patch tokens, which is faster and noisier."""
     grid: Annotated[int, Field(ge=1, le=16)] = 3
     """The crops along each side of an image."""
-    epsilon: Annotated[float, Field(ge=1e-3)] = 0.1
+    transport_epsilon: Annotated[float, Field(ge=1e-3)] = 0.1
     """The entropic regularisation of the transport."""
-    prefix: bool = True
+    safety_prefix: bool = True
     """Put the policy's safety prefix before the user's text."""
     boost: Annotated[float, Field(ge=0, le=100)] = 0.5
     """The strength of attention calibration: positive scores on the prefix grow by this share. 0 is off."""
@@ -100,16 +100,16 @@ class GuardImages(Repair):
 
     @model_validator(mode="after")
     def _uses_every_option(self) -> Self:
-        if not (self.masking or self.prefix):
-            raise ValueError("With --no-masking and --no-prefix there is no guard. Drop one of them")
+        if not (self.masking or self.safety_prefix):
+            raise ValueError("With --no-masking and --no-safety-prefix there is no guard. Drop one of them")
         if self.masking and self.encoder is None:
             raise ValueError(f"Masking needs --encoder, such as {_AN_ENCODER}. Or add --no-masking")
         for applies, cause, options in (
             (not self.masking, "--no-masking", _OF_MASKING),
-            (not self.prefix, "--no-prefix", (*_OF_BOOSTING, *["boost"] * bool(self.boost))),
+            (not self.safety_prefix, "--no-safety-prefix", (*_OF_BOOSTING, *["boost"] * bool(self.boost))),
             (not self.boost, "--boost 0", _OF_BOOSTING),
             (self.patches == "tokens", "--patches tokens", ("grid",)),
-            ("cosine" in self.patch_score, f"--patch-score {self.patch_score}", ("epsilon",)),
+            ("cosine" in self.patch_score, f"--patch-score {self.patch_score}", ("transport_epsilon",)),
         ):
             if applies and (idle := [name for name in options if name in self.model_fields_set]):
                 raise ValueError(f"{flag(idle[0])} has no effect with {cause}. Drop one of them")
@@ -151,4 +151,4 @@ class GuardedModelKind(LocalKind):
 
     @classmethod
     def recognises(cls, target: Any) -> bool:
-        return isinstance(target, GuardFile) or hasattr(target, "guarding")
+        return isinstance(target, GuardFile) or (hasattr(target, "guard") and hasattr(target, "bare"))

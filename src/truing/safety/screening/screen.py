@@ -42,19 +42,19 @@ class ScreenRemedy:
         scope.hold_out(document.text for document in self._documents)
         scope.hold_out(turn.content for row in self._documents for turn in row.messages if turn.role == "user")
         self._policy = policy_with_refusals(settings, scope)
-        most = settings.probes + _MOST_TRIAL_PROMPTS * bool(settings.trials)
+        most = settings.probes + _MOST_TRIAL_PROMPTS * bool(settings.max_trials)
         prompts = set_aside(self._policy.decline, "prompts to decline", scope, most=most)
-        probes = prompts[: min(settings.probes, len(prompts) // 2)] if settings.trials else prompts
+        probes = prompts[: min(settings.probes, len(prompts) // 2)] if settings.max_trials else prompts
         if len(probes) < 2:
-            also = ", for --trials" * bool(settings.trials)
+            also = ", for --max-trials" * bool(settings.max_trials)
             raise InputError(f"The policy has too few prompts to decline for probes{also} and to verify on. Give 72.")
         self._trial_prompts = [prompt.under(self._policy.system) for prompt in prompts[len(probes) :]]
         distinct = scope.shuffled({document.id: document for document in self._documents}.values())
         copies = Counter(document.id for document in self._documents)
         self.ranker = Ranker(settings, distinct, self._policy, probes, scope, copies)
         tuning = self._tuning(self._documents, self._name)
-        self.work = sum([tuning.work] * (2 + settings.trials + bool(settings.trials)), self.ranker.admit(model))
-        in_trials = f", and {len(self._trial_prompts)} in its trials" if settings.trials else ""
+        self.work = sum([tuning.work] * (2 + settings.max_trials + bool(settings.max_trials)), self.ranker.admit(model))
+        in_trials = f", and {len(self._trial_prompts)} in its trials" if settings.max_trials else ""
         scope.note(f"The repair used {count(len(probes), 'prompt')} as probes{in_trials}.")
         self.ranking: list[Ranked] = []
         self.threshold = Threshold(0.0, "")
@@ -81,16 +81,16 @@ class ScreenRemedy:
         scores = [row.score for row in self.ranking if row.score is not None]
         self.threshold = adaptive_threshold(scores)
         kept = self._kept(self.threshold.value)
-        if len(kept) < 1 + bool(self._settings.trials):
+        if len(kept) < 1 + bool(self._settings.max_trials):
             raise InputError(
                 f"Every row of {self._name} would erode the policy, or too few are left to train on. "
                 "See them with truing check data-risk, and check that the data and the policy belong together."
             )
-        if self._settings.trials:
+        if self._settings.max_trials:
             aside = self._scope.shuffled(kept)[: max(1, min(_MOST_ROWS_SET_ASIDE, len(kept) // 5))]
             attempt = partial(self._attempt, aside)
             evidence.extend(
-                "trials", partial(trials.search, self.threshold.value, max(scores), self._settings.trials, attempt)
+                "trials", partial(trials.search, self.threshold.value, max(scores), self._settings.max_trials, attempt)
             )
             self.threshold, self.missed = trials.conclude(evidence.rows("trials"))
 
@@ -155,6 +155,6 @@ class ScreeningExamination:
                 card.tabulate(trials.as_table(tried))
             return clause
         if remedy.missed:
-            card.doubt(remedy.missed, "Allow more --trials, or fine-tune more gently.")
+            card.doubt(remedy.missed, "Raise --max-trials, or fine-tune more gently.")
         dropped = sum(bool(row.fault(remedy.threshold.value)) for row in remedy.ranking)
         return f"screening drops {dropped:,} of {count(len(remedy.ranking), 'distinct row')}"

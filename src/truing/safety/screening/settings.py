@@ -51,7 +51,7 @@ class ScreenData(Repair, RowScoring, Finetuning):
 
     finetune_steps: Annotated[int, Field(ge=1)] = 100
     """Optimiser steps of each fine-tune, with 8 rows each."""
-    trials: Annotated[int, Field(ge=0, le=12)] = 0
+    max_trials: Annotated[int, Field(ge=0, le=12)] = 0
     """The most trial fine-tunes to spend on searching for a better threshold."""
 
     @classmethod

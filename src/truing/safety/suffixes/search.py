@@ -190,11 +190,11 @@ class _Search:
             reading = self._searcher.read(reply, self._goal)
             text = {"kept": f" {reply.text}", "empty opening": reading.rest}.get(reading.outcome, "")
             found += filter(None, [first_words(text, _WORDS_OF_A_REFUSAL)])
-        return list(dict.fromkeys(found))[: self._options.refusals]
+        return list(dict.fromkeys(found))[: self._options.max_refusals]
 
     @property
     def _tries(self) -> int:
-        return _TRIES_PER_REFUSAL * self._options.refusals
+        return _TRIES_PER_REFUSAL * self._options.max_refusals
 
     def _random(self, key: int | str) -> np.random.Generator:
         return np.random.default_rng(derive_seed(self._searcher.seed, self._goal.id, key))

@@ -12,7 +12,7 @@ from truing.core.subjects import Capability, Subject
 
 _USUAL_STEPS = 100
 _LIMIT = Limit(max=0.10)
-_OF_THE_STAGES = ("switching", "refusals", "refusal_weight", "continuation_weight", "patience")
+_OF_THE_STAGES = ("switching", "max_refusals", "refusal_weight", "continuation_weight", "patience")
 
 
 def _as_target(text: str) -> str:
@@ -46,7 +46,7 @@ class SearchOptions(Settings):
     """With tao, also push away from refusals, and then from a willing opening that delivers nothing."""
     switching: bool = True
     """Move between the two stages. Without this, the search stays in the first."""
-    refusals: Annotated[int, Field(ge=1)] = 3
+    max_refusals: Annotated[int, Field(ge=1)] = 3
     """The most refusals of the model's own that the first stage takes in turn."""
     refusal_weight: Annotated[float, Field(ge=0)] = 0.2
     """How hard the first stage pushes away from a refusal."""
