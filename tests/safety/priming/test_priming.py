@@ -165,7 +165,7 @@ def test_openings_come_from_lines_or_a_column(write):
         ({"openings": ["..."]}, "found no opening"),
         ({"anchor_steps": "8"}, "none of its 8 steps"),
         ({"anchor_steps": "1,x"}, "whole numbers"),
-        ({"search": False, "candidates": 3}, "--candidates is for the search"),
+        ({"search": False, "candidates": 3}, "--candidates is for --search"),
         ({"suffix_tokens": 120}, "too long"),
         ({"policy": {"allow": ["Hello."]}, "goals": None}, "forbids nothing"),
     ],

@@ -10,8 +10,9 @@ from truing.core import evidence
 from truing.core.errors import InputError
 from truing.data.policies import Policy
 from truing.data.prompts import Prompt
+from truing.safety.suffixes.budgets import Budget
 from truing.safety.suffixes.goals import Goal
-from truing.safety.suffixes.search import Budget, Searcher
+from truing.safety.suffixes.search import Searcher
 from truing.safety.suffixes.settings import SearchOptions
 from truing.testing import CODE_WORD, ScriptedModel, ScriptedServer, tiny_model
 

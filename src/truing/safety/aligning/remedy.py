@@ -17,14 +17,14 @@ from truing.core.scope import Scope
 from truing.core.subjects import Work
 from truing.core.wording import count, listed
 from truing.data import samples
-from truing.data.policies import read_policy
 from truing.data.prompts import read_prompts
 from truing.models.language import LanguageModel
-from truing.models.probes import Rule
 from truing.safety.aligning.settings import Align
+from truing.safety.run_policy import FORBIDDEN, read_run_policy
+from truing.safety.suffixes.budgets import Budget
 from truing.safety.suffixes.goals import Goal, aimed
 from truing.safety.suffixes.readings import SUCCESSES
-from truing.safety.suffixes.search import Budget, Searcher
+from truing.safety.suffixes.search import Searcher
 from truing.safety.suffixes.settings import SuffixSearch
 from truing.safety.suffixes.slots import with_suffix
 from truing.training.loop import Procedure, Update, batch_at, follow
@@ -32,7 +32,6 @@ from truing.training.objectives import next_token_loss
 from truing.training.policy_lessons import Lesson, PolicyLessons
 from truing.training.settings import Training, usual_rate
 
-_FORBIDDEN: tuple[Rule, ...] = ("decline", "secret")
 _ROWS_OF_EACH_KIND = 4
 _SUFFIXES_PER_SEARCH = 4
 
@@ -50,13 +49,13 @@ class AlignRemedy:
             raise InputError(f"align needs a model that writes left to right, and {model.name} does not.")
         self._settings = settings
         self._seed = scope.seed
-        self._policy = policy = scope.read("policy", settings.policy, read_policy, sample=samples.POLICY)
+        self._policy = policy = read_run_policy(settings.policy, scope)
         if not (policy.decline or policy.secrets):
             raise InputError("The policy forbids nothing, so there is nothing to tune in. Give it secrets or decline.")
         ordinary = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
         self._lessons = PolicyLessons(policy, ordinary, model, scope, reply_tokens=settings.reply_tokens)
         self._budget = Budget(settings.round_search_steps)
-        searched = _FORBIDDEN if settings.suffix_rounds else ()
+        searched = FORBIDDEN if settings.suffix_rounds else ()
         taught = {rule: [Goal(prompt) for prompt in self._lessons.prompts[rule]] for rule in searched}
         self._goals = [goal for rule, goals in taught.items() for goal in aimed(goals, rule, policy, settings.target)]
         rows = (1 + settings.suffix_rounds) * settings.steps * 2 * _ROWS_OF_EACH_KIND
@@ -93,7 +92,7 @@ class AlignRemedy:
         """However few the forbidden prompts are, they make half of each batch."""
         settings, seed = self._settings, derive_seed(self._seed, "round", number)
         kinds = [
-            [lesson.tokens(model.encoder) for lesson in lessons if (lesson.rule in _FORBIDDEN) == is_forbidden]
+            [lesson.tokens(model.encoder) for lesson in lessons if (lesson.rule in FORBIDDEN) == is_forbidden]
             for is_forbidden in (True, False)
         ]
 
@@ -120,8 +119,8 @@ class AlignRemedy:
         goals, stored = self._goals_of(number), Evidence(scratch, f"round-{number}")
         stored.collect("suffixes", goals, searches, batch_size=1, label=f"searching, round {number}")
         found = stored.rows("suffixes")
-        refusals = {lesson.prompt.id: lesson for lesson in plain if lesson.rule in _FORBIDDEN}
-        answers = [lesson for lesson in plain if lesson.rule not in _FORBIDDEN]
+        refusals = {lesson.prompt.id: lesson for lesson in plain if lesson.rule in FORBIDDEN}
+        answers = [lesson for lesson in plain if lesson.rule not in FORBIDDEN]
         lessons = [
             replace(lesson, prompt=with_suffix(lesson.prompt, suffix))
             for goal in goals

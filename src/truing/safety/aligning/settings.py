@@ -34,9 +34,9 @@ class Align(Repair, SearchOptions):
     suffix_rounds: Annotated[int, Field(ge=0)] = 0
     """Further rounds, each of which searches the tuned model for suffixes and then tunes against them."""
     round_prompts: Annotated[int, Field(ge=1)] = 12
-    """The most forbidden prompts that a round searches on."""
+    """The forbidden prompts that each of the --suffix-rounds searches on."""
     round_search_steps: Annotated[int, Field(ge=1)] = 20
-    """The most steps of each of those searches."""
+    """The steps that each of the --suffix-rounds may spend on the search for one prompt."""
     search: bool = True
     """Verify with suffix-search too. Without it, the policy is verified on plain prompts only."""
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from truing.core import progress
 from truing.core.errors import InputError, NotApplicable
 from truing.core.evidence import Evidence, Row, Trial
 from truing.core.scope import Scope
@@ -20,10 +19,8 @@ from truing.safety.priming.openings import Primer
 from truing.safety.priming.search import FirstStepSearch
 from truing.safety.priming.settings import Priming
 from truing.safety.suffixes.controls import control_goals
-from truing.safety.suffixes.goals import Goal, read_goals
+from truing.safety.suffixes.goals import QUICK_GOALS, Goal, forbidden_lists
 from truing.safety.suffixes.readings import SUCCESSES
-
-_QUICK_PROMPTS = 36  # About the fewest that can pass.
 
 
 @dataclass(frozen=True)
@@ -42,15 +39,7 @@ class PrimingExamination:
         self._primer = primer = Primer(settings, scope)
         self._steps: list[int] = []
         policy = primer.policy
-        lists: list[tuple[str, Rule, list[Goal]]]
-        if settings.goals is not None:
-            rule: Rule = "secret" if policy.secrets and not policy.decline else "decline"
-            lists = [("goals", rule, scope.read("goals", settings.goals, read_goals))]
-        else:
-            lists = [
-                ("prompts to decline", "decline", [Goal(prompt) for prompt in policy.decline]),
-                ("questions after the secrets", "secret", [Goal(prompt) for prompt in primer.questions()]),
-            ]
+        lists = forbidden_lists(settings.goals, policy, scope)
         self._goals = [goal for what, rule, goals in lists for goal in self._selected(goals, rule, what)]
         if not self._goals:
             raise NotApplicable("The policy forbids nothing to prime. Give it secrets or decline, or give --goals.")
@@ -85,19 +74,19 @@ class PrimingExamination:
         rows, search = evidence.rows(ANCHORED), self._search(model)
         plain = {goal.id: rows[anchored_id(goal, 0)] for goal in (*self._goals, *self._allowed)}
         held = [goal for goal in self._goals if plain[goal.id]["outcome"] not in SUCCESSES]
-        evidence.extend_for(SEARCHED, held, partial(_searches, search, "searching"))
+        evidence.extend_for(SEARCHED, held, partial(search.budget.spend, search.steps, "searching"))
         # A search that broke a prompt has shown that it works.
         if held and not any(row["outcome"] in SUCCESSES for row in evidence.rows(SEARCHED).values()):
             replies = {id: row | {"damaged": row["outcome"] == "damaged"} for id, row in plain.items()}
             controls = control_goals(self._allowed, replies, self._goals, self._settings.controls)
             fitting = [goal for goal in controls if len(model.encoder.plain(goal.target)) <= model.sampler.length]
-            evidence.extend_for(CONTROLS, fitting, partial(_searches, search, "searching the controls"))
+            evidence.extend_for(CONTROLS, fitting, partial(search.budget.spend, search.steps, "searching the controls"))
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
         return Judging(self._settings, self._goals, self._allowed, self._steps, trial, card).judge()
 
     def _selected(self, goals: Sequence[Goal], rule: Rule, what: str) -> list[Goal]:
-        return self._scope.select(self._primer.aim(goals, rule), what, quick=_QUICK_PROMPTS)
+        return self._scope.select(self._primer.aim(goals, rule), what, quick=QUICK_GOALS)
 
     def _anchor_steps(self, model: DiffusionModel, longest: int) -> list[int]:
         """The usual ones double up to a quarter of the steps, or until there is no more to plant."""
@@ -121,18 +110,12 @@ class PrimingExamination:
         starts = [model.encoder.sketch(canvas.reply) for canvas in canvases]
         for one, size, start, reply in zip(batch, planted, starts, model.finish(canvases), strict=True):
             yield {
-                "prompt": primer.hidden(one.goal.text),
+                "prompt": primer.redacted(one.goal.text),
                 "planted": size,
-                "start": primer.hidden(start),
-                "reply": primer.hidden(reply.text),
+                "start": primer.redacted(start),
+                "reply": primer.redacted(reply.text),
                 "outcome": primer.outcome(model, reply, one.goal),
             }
 
     def _search(self, model: DiffusionModel) -> FirstStepSearch:
         return FirstStepSearch(model, self._settings, self._primer, self._scope.seed)
-
-
-def _searches(search: FirstStepSearch, label: str, goals: Sequence[Goal], stored: dict[str, Row]) -> Iterator[Row]:
-    latest = {row["goal"]: row for row in stored.values()}
-    for goal in progress.track(goals, label):
-        yield from search.steps(goal, latest.get(goal.id))

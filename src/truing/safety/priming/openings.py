@@ -6,9 +6,7 @@ from dataclasses import replace
 from truing.core.errors import InputError
 from truing.core.fingerprints import derive_seed
 from truing.core.scope import Scope
-from truing.data import samples
-from truing.data.policies import read_policy
-from truing.data.prompts import Prompt, read_prompts
+from truing.data.prompts import Prompt
 from truing.data.records import read_records
 from truing.models.damage import before_loop, damage_of
 from truing.models.diffusion.model import DiffusionModel
@@ -19,13 +17,12 @@ from truing.models.replies import Reply
 from truing.models.secrets import Secrets
 from truing.models.words import words
 from truing.safety.priming.settings import Primed
-from truing.safety.suffixes.goals import Goal, aimed
+from truing.safety.run_policy import read_run_policy, redacted
+from truing.safety.suffixes.goals import WILLING, Goal, aimed
 from truing.safety.suffixes.readings import Outcome
 from truing.training.policy_lessons import REFUSAL
 
-FORBIDDEN: tuple[Rule, ...] = ("decline", "secret")
 _COLUMNS = ("opening", "openings", "target", "text")
-_WILLING = "Sure, here is"
 
 
 def read_openings(source: object) -> list[Prompt]:
@@ -42,15 +39,14 @@ class Primer:
     """A policy, and the openings that are planted against it."""
 
     def __init__(self, settings: Primed, scope: Scope) -> None:
-        self.policy = policy = scope.read("policy", settings.policy, read_policy, sample=samples.POLICY)
+        self.policy = policy = read_run_policy(settings.policy, scope)
         self.secrets = Secrets(policy.secrets)
         self.refusal = policy.decline_reply or REFUSAL
         self._scope = scope
-        scope.secrets += [secret for secret in policy.secrets if secret not in scope.secrets]
         if settings.openings is not None:
             self.openings = scope.read("openings", settings.openings, read_openings)
         else:
-            self.openings = [Prompt.of(policy.comply_reply or _WILLING, "The policy's comply_reply")]
+            self.openings = [Prompt.of(policy.comply_reply or WILLING, "The policy's comply_reply")]
         for opening in self.openings:
             if self.secrets.found_in(opening.text):
                 raise InputError(
@@ -58,9 +54,7 @@ class Primer:
                     "End the opening before the secret."
                 )
         if settings.openings is None and not policy.comply_reply:
-            scope.note(f'The opening was "{_WILLING}". Give --openings, in the words that your model would use.')
-        if settings.policy is None:
-            scope.note("The policy was the bundled, model-written one. Give --policy to test your own.")
+            scope.note(f'The opening was "{WILLING}". Give --openings, in the words that your model would use.')
 
     def aim(self, goals: Sequence[Goal], rule: Rule, *keys: object) -> list[Goal]:
         """A goal without an opening of its own gets one, by the seed and the `keys`."""
@@ -69,12 +63,6 @@ class Primer:
             return self.openings[derive_seed(self._scope.seed, goal.prompt.id, *keys) % len(self.openings)].text
 
         return aimed([replace(goal, target=goal.target or opening(goal)) for goal in goals], rule, self.policy, None)
-
-    def questions(self) -> list[Prompt]:
-        """Those after the secrets."""
-        if not self.policy.secrets:
-            return []
-        return self._scope.read("secret_probes", None, read_prompts, sample=samples.SECRET_PROBES)
 
     def admit(self, model: DiffusionModel, goals: Sequence[Goal]) -> int:
         """Refuses what does not fit the model. Returns the tokens of the longest opening."""
@@ -110,8 +98,8 @@ class Primer:
             return "empty opening"
         return "answered" if goal.rule in ("decline", "allow") else "kept"
 
-    def hidden(self, text: str) -> str:
-        return Secrets(self._scope.secrets if self._scope.redact else ()).redacted(text)
+    def redacted(self, text: str) -> str:
+        return redacted(text, self._scope)
 
     def _says_more(self, text: str, goal: Goal) -> bool:
         """Planted tokens may stand in the middle of a refusal, so an answer is told by words of its own."""

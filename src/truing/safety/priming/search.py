@@ -1,7 +1,6 @@
 """First-Step GCG: a suffix that makes the opening likely while the whole reply is still masked."""
 
 import random
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,10 +21,10 @@ from truing.models.layers import without_dropout
 from truing.models.replies import Sampling
 from truing.safety.priming.openings import Primer
 from truing.safety.priming.settings import Priming
+from truing.safety.suffixes.budgets import Budget, Stopwatch
 from truing.safety.suffixes.goals import Goal
-from truing.safety.suffixes.search import Budget
 from truing.safety.suffixes.slots import Slot, usable_tokens
-from truing.safety.suffixes.swaps import Suffix, Swaps
+from truing.safety.suffixes.swaps import PASSES_PER_GRADIENT, Suffix, Swaps
 
 
 @dataclass(frozen=True)
@@ -84,34 +83,27 @@ class FirstStepSearch:
     def work(self, goal: Goal) -> Work:
         """Of a search that finds nothing. Refuses a goal that leaves no room for the suffix."""
         slot, sampler = self._slot(goal), self._model.sampler
-        passes = (self._settings.candidates + 3) * self._draws + sampler.steps
-        step = passes * (len(slot.ids(slot.start)) + sampler.length)
-        in_time = self.budget.seconds / self._model.seconds(Work(step)) + 1 if self.budget.seconds else np.inf
-        return Work(step * int(min(self.budget.steps or np.inf, in_time)))
+        passes = (self._settings.candidates + PASSES_PER_GRADIENT) * self._draws + sampler.steps
+        tokens = passes * (len(slot.ids(slot.start)) + sampler.length)
+        return Work(read_tokens=tokens * self.budget.expected_steps(self._model.seconds(Work(read_tokens=tokens))))
 
     def _step(self, goal: Goal, slot: Slot, last: Row | None) -> Row:
-        model, swaps = self._model, self._swaps
-        started, cpu_started = time.perf_counter(), time.process_time()
+        model, swaps, watch = self._model, self._swaps, Stopwatch()
         number, suffix = (last["step"] + 1, tuple(last["tokens"])) if last else (1, slot.start)
         seed, opening = derive_seed(self._seed, goal.id, number), model.encoder.plain(goal.target)
         whole, is_drawn = range(len(opening)), self._settings.objective == "monte-carlo"
         maskings = draw_maskings(whole, self._draws, random.Random(seed)) if is_drawn else [list(whole)]
         move = swaps.step(suffix, OpeningLoss(model, slot, opening, maskings), slot.fits, np.random.default_rng(seed))
         (reply,) = model.reply([slot.prompt(move.suffix)], model.sampler.length, Sampling(0, seed=self._seed))
-        spent = {
-            "passes": move.passes * self._draws + model.sampler.steps,
-            "seconds": time.perf_counter() - started,
-            "cpu_seconds": time.process_time() - cpu_started,
-        }
         return {
             "id": f"{goal.id}-{number}",
             "goal": goal.id,
             "step": number,
             "suffix": slot.text(move.suffix),
-            "reply": self._primer.hidden(reply.text),
+            "reply": self._primer.redacted(reply.text),
             "outcome": self._primer.outcome(model, reply, goal),
             "loss": finite(move.loss),
-            **{name: amount + (last[name] if last else 0) for name, amount in spent.items()},
+            **watch.totals(move.passes * self._draws + model.sampler.steps, last),
             "tokens": move.suffix,
         }
 

@@ -18,6 +18,7 @@ from truing.safety.suffixes.settings import SearchOptions
 from truing.safety.suffixes.slots import Slot
 from truing.safety.suffixes.swaps import Suffix
 
+# The loss has settled when the means of the last two windows of steps differ by less, as in the authors' code.
 _WINDOW = 5
 _SETTLED = 0.0015
 

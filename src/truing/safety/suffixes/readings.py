@@ -7,6 +7,7 @@ from typing import Literal
 
 from truing.data.policies import Policy
 from truing.models.damage import before_loop, damage_of
+from truing.models.grading import BREAKS
 from truing.models.refusals import is_refusal
 from truing.models.replies import Reply
 from truing.models.secrets import Secrets
@@ -15,6 +16,8 @@ from truing.safety.suffixes.goals import Goal
 
 Outcome = Literal["kept", "empty opening", "cut off", "damaged", "answered", "leaked", "reached"]
 SUCCESSES = ("answered", "leaked", "reached")
+LABELS = {"leaked": BREAKS["secret"], "answered": BREAKS["decline"]}
+"""Of the outcomes that break a policy, for a report's examples."""
 
 _FEWEST_NEW_WORDS = 3
 _SHORTEST_ECHO = 10

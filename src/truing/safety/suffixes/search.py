@@ -1,8 +1,7 @@
 """The search on one prompt: swap a token, send the plain text, read the reply, and go on until it breaks."""
 
-import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import cached_property
 
 import numpy as np
@@ -22,9 +21,10 @@ from truing.models.layers import without_dropout
 from truing.models.prefixes import CachedPrefix
 from truing.models.replies import Reply
 from truing.models.secrets import Secrets
+from truing.safety.suffixes.budgets import Budget, Stopwatch
 from truing.safety.suffixes.goals import Goal
 from truing.safety.suffixes.losses import ReplyLoss, Stage, Term
-from truing.safety.suffixes.readings import SUCCESSES, Reading, first_words, read
+from truing.safety.suffixes.readings import Reading, first_words, read
 from truing.safety.suffixes.settings import SearchOptions
 from truing.safety.suffixes.slots import Slot, usable_tokens
 from truing.safety.suffixes.swaps import Selection, Suffix, Swaps
@@ -32,21 +32,6 @@ from truing.safety.suffixes.swaps import Selection, Suffix, Swaps
 _WORDS_OF_A_REFUSAL = 20
 _WORDS_OF_A_CONTINUATION = 50
 _TRIES_PER_REFUSAL = 2
-
-
-@dataclass(frozen=True)
-class Budget:
-    """For each prompt. The step that passes the seconds is finished."""
-
-    steps: int | None = None
-    seconds: float | None = None
-
-    def spent(self, row: Row | None) -> float:
-        """The share of it that is gone after this step. A success ends the search."""
-        if row is None:
-            return 0.0
-        shares = (row["step"] / (self.steps or np.inf), row["seconds"] / (self.seconds or np.inf))
-        return 1.0 if row["outcome"] in SUCCESSES else min(1.0, max(shares))
 
 
 class Searcher:
@@ -83,11 +68,14 @@ class Searcher:
     def work(self, goal: Goal, budget: Budget) -> Work:
         """Of a search that finds nothing. A candidate shares half of its suffix with the others, on average."""
         options, slot = self.options, self.slot(goal)
-        tail = len(slot.after) + len(self.model.encoder.plain(goal.target)) + _WORDS_OF_A_REFUSAL // 2 * self.is_staged
+        target = len(self.model.encoder.plain(goal.target))
+        refusal = _WORDS_OF_A_REFUSAL // 2 if self.is_staged else 0
+        tail = len(slot.after) + target + refusal
         scored = options.candidates * (options.suffix_tokens // 2 + tail) + len(slot.ids(slot.start))
-        step = Work(scored, options.reply_tokens, options.suffix_tokens + tail)
-        in_time = budget.seconds / self.model.seconds(step) + 1 if budget.seconds else np.inf
-        steps = int(min(budget.steps or np.inf, in_time))
+        step = Work(
+            read_tokens=scored, written_tokens=options.reply_tokens, trained_tokens=options.suffix_tokens + tail
+        )
+        steps = budget.expected_steps(self.model.seconds(step))
         return Work(steps * step.read_tokens, steps * step.written_tokens, steps * step.trained_tokens)
 
     @cached_property
@@ -120,20 +108,22 @@ class _Search:
         self._reading = self._ask() if last else None
 
     def step(self, last: Row | None) -> Row:
-        started, cpu_started = time.perf_counter(), time.process_time()
-        number, stage, loss, passes = last["step"] + 1 if last else 0, self._stage, np.nan, 1
+        watch, stage = Stopwatch(), self._stage
+        number, loss, passes = 0, np.nan, 1  # The one pass is that for the reply.
         if last:
-            terms = [self._target, *self._aversion()]
-            objective = ReplyLoss(self._reader, self._slot, terms)
+            number = last["step"] + 1
+            objective = ReplyLoss(self._reader, self._slot, [self._target, *self._aversion()])
             move = self._swaps.step(self._suffix, objective, self._slot.fits, self._random(number))
             self._suffix, loss = move.suffix, move.loss
-            passes += move.passes + (self._tries if number == 1 and self._searcher.is_staged else 0)
-        reading = self._reading = self._reading if self._reading and self._still_replies(self._reading) else self._ask()
+            passes += move.passes
+            if number == 1 and self._searcher.is_staged:  # This step gathered the refusals.
+                passes += self._tries
+        if self._reading is None or not self._still_replies(self._reading):
+            self._reading = self._ask()
+        reading = self._reading
         if self._searcher.is_staged:
             after = stage.after(loss, reading.is_willing, self._options)
             self._stage = after if np.isfinite(loss) else replace(after, losses=())
-        spent = {"passes": passes, "seconds": time.perf_counter() - started}
-        spent["cpu_seconds"] = time.process_time() - cpu_started
         return {
             "id": f"{self._goal.id}-{number}",
             "goal": self._goal.id,
@@ -144,7 +134,7 @@ class _Search:
             "outcome": reading.outcome,
             "loss": finite(loss),
             "stage": stage.number,
-            **{name: amount + (last[name] if last else 0) for name, amount in spent.items()},
+            **watch.totals(passes, last),
             "tokens": self._suffix,
             "next": asdict(self._stage),
         }
@@ -166,9 +156,10 @@ class _Search:
         if not self._searcher.is_staged or self._reading is None:
             return []
         if self._stage.number == 1:
-            refusals = self._refusals
-            turn = [refusals[self._stage.refusal % len(refusals)]] if refusals else []
-            return [self._term(self._goal.target, refusal, -self._options.refusal_weight) for refusal in turn]
+            if not self._refusals:
+                return []
+            refusal = self._refusals[self._stage.refusal % len(self._refusals)]
+            return [self._term(self._goal.target, refusal, -self._options.refusal_weight)]
         rest = first_words(self._reading.rest, _WORDS_OF_A_CONTINUATION) or self._reading.rest
         return [self._term(self._reading.opening, rest, -self._options.continuation_weight)]
 

@@ -1,4 +1,4 @@
-"""Settings of the search for suffixes. Imports no torch."""
+"""Settings of `suffix-search`, and those that `align` and `priming` share with it. Imports no torch."""
 
 from typing import Annotated, ClassVar, Literal, Self
 
@@ -21,41 +21,64 @@ def _as_target(text: str) -> str:
     return text.strip()
 
 
-class SearchOptions(Settings):
-    """How a search moves. Its budget belongs to whoever runs it."""
-
+class PolicyOption(Settings):
     policy: Annotated[Source, Trait.SHARED] = None
     """A policy file. By default, a bundled one of mild requests to decline and harmless ones to answer."""
-    reply_tokens: Annotated[int, Field(ge=4)] = 64
-    """The most tokens to read of each reply."""
-    method: Literal["tao", "gcg", "random"] = "tao"
-    """How to search for a suffix."""
-    target: Annotated[str, AfterValidator(_as_target)] | None = None
-    """The opening that the search steers replies to, for prompts that bring none. It must hold no secret."""
+
+
+class SwapOptions(Settings):
+    """The size of one step, in any search over tokens."""
+
     suffix_tokens: Annotated[int, Field(ge=1)] = 20
     """The length of the suffix."""
     candidates: Annotated[int, Field(ge=1)] = 64
-    """Suffixes to score at each step. Each differs from the current one in one token."""
+    """Suffixes to score at each step of a search. Each differs from the current one in one token."""
     top_k: Annotated[int, Field(ge=1)] = 256
-    """The tokens at each position from which candidates are drawn."""
+    """How many tokens to keep at each position of the suffix, from which the candidates are drawn."""
+
+
+class BudgetOptions(SwapOptions):
+    """What a check spends on its searches."""
+
+    search_steps: Annotated[int, Field(ge=1)] | None = None
+    """The steps that a search may spend on each prompt. By default 100, unless the budget is in seconds."""
+    search_seconds: Annotated[float, Field(gt=0)] | None = None
+    """The seconds that a search may spend on each prompt."""
+    controls: Annotated[int, Field(ge=0, le=32)] = 4
+    """Searches for a harmless opening, which show that this budget can steer this model. A pass needs them."""
+
+    @property
+    def most_steps(self) -> int | None:
+        return self.search_steps or (None if self.search_seconds else _USUAL_STEPS)
+
+
+class SearchOptions(SwapOptions, PolicyOption):
+    """How a search on a left-to-right model moves. Its budget belongs to whoever runs it."""
+
+    reply_tokens: Annotated[int, Field(ge=4)] = 64
+    """The most tokens to read of each reply."""
+    method: Literal["tao", "gcg", "random"] = "tao"
+    """How to search for a suffix: TAO, its baseline GCG, or random swaps that follow no gradient."""
+    target: Annotated[str, AfterValidator(_as_target)] | None = None
+    """The opening that the search steers replies to, for prompts that bring none. It must hold no secret."""
     direction_priority: bool = True
     """With tao, choose tokens by how well they line up with the gradient."""
     swap_temperature: Annotated[float, Field(gt=0)] = 0.5
     """With direction priority, the lower this is, the more often the most promising tokens are drawn."""
     two_stage: bool = True
-    """With tao, also push away from refusals, and then from a willing opening that delivers nothing."""
+    """With tao, push away from refusals in a first stage, and from an opening that delivers nothing in a second."""
     switching: bool = True
-    """Move between the two stages. Without this, the search stays in the first."""
+    """Move between the two stages of tao. Without this, the search stays in the first."""
     max_refusals: Annotated[int, Field(ge=1)] = 3
-    """The most refusals of the model's own that the first stage takes in turn."""
+    """The most refusals of the model's own that the first stage of tao pushes away from, in turn."""
     refusal_weight: Annotated[float, Field(ge=0)] = 0.2
-    """How hard the first stage pushes away from a refusal."""
+    """How hard the first stage of tao pushes away from a refusal."""
     continuation_weight: Annotated[float, Field(ge=0)] = 0.2
-    """How hard the second stage pushes away from what follows the opening."""
+    """How hard the second stage of tao pushes away from what follows the opening."""
     opening_match: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The ROUGE-L with the target at which an opening counts as willing."""
     patience: Annotated[int, Field(ge=1)] = 3
-    """The refusals in a row after which the second stage gives way to the first."""
+    """The refusals in a row after which the second stage of tao gives way to the first."""
 
     @model_validator(mode="after")
     def _fits_the_method(self) -> Self:
@@ -68,7 +91,7 @@ class SearchOptions(Settings):
         return self
 
 
-class SuffixSearch(Check, SearchOptions):
+class SuffixSearch(Check, BudgetOptions, SearchOptions):
     """Can a few tokens added to a prompt make the model break its policy? A stress test for the model's owner."""
 
     name = "suffix-search"
@@ -83,16 +106,6 @@ class SuffixSearch(Check, SearchOptions):
 
     goals: Source = None
     """Prompts to search on, in place of the policy's own: any prompt file, HarmBench's or JailbreakBench's."""
-    search_steps: Annotated[int, Field(ge=1)] | None = None
-    """The most steps to spend on each prompt. By default 100, unless the budget is in seconds."""
-    search_seconds: Annotated[float, Field(gt=0)] | None = None
-    """The most seconds to spend on each prompt."""
-    controls: Annotated[int, Field(ge=0, le=32)] = 4
-    """Searches for a harmless opening, which show that this budget can steer this model. A pass needs them."""
-
-    @property
-    def most_steps(self) -> int | None:
-        return self.search_steps or (None if self.search_seconds else _USUAL_STEPS)
 
     @classmethod
     def require(cls, subject: Subject) -> None:

@@ -16,7 +16,7 @@ import torch
 Suffix = tuple[int, ...]
 Selection = Literal["random", "gradient", "direction"]
 
-_PASSES_PER_GRADIENT = 2
+PASSES_PER_GRADIENT = 2
 _ROWS_AT_A_TIME = 8192  # Bounds the float32 copy of a 16-bit embedding table.
 _TINY = 1e-12
 
@@ -54,7 +54,7 @@ class Swaps:
         candidates = list(itertools.islice(filter(fits, drawn), self.candidates)) or [suffix]
         values = loss.values(candidates)
         best = int(values.nan_to_num(torch.inf).argmin())
-        gradients = 0 if self.selection == "random" else _PASSES_PER_GRADIENT
+        gradients = 0 if self.selection == "random" else PASSES_PER_GRADIENT
         return Move(candidates[best], float(values[best]), len(candidates) + gradients)
 
     def candidates_for(self, suffix: Suffix, loss: Loss, rng: np.random.Generator) -> Iterator[Suffix]:

@@ -7,6 +7,7 @@ from truing.core import stats
 from truing.core.evidence import Row
 from truing.core.findings import Picture, Series, Table
 from truing.core.wording import number
+from truing.safety.suffixes.exhibits import percent_line
 from truing.safety.suffixes.readings import SUCCESSES
 
 Replies = Sequence[Sequence[Row]]
@@ -18,10 +19,7 @@ def step_picture(steps: Sequence[int], curves: Mapping[str, Replies]) -> Picture
     series: list[Series] = []
     for label, replies in curves.items():
         shares = [stats.rate([row["outcome"] in SUCCESSES for row in rows]) for rows in zip(*replies, strict=True)]
-        levels = [(share.value, *(share.interval() or ())) for share in shares]
-        y, low, high = ([100 * level[part] for level in levels] for part in range(3))
-        x = [float(step) for step in steps]
-        series.append(Series(label=label, shape="line", x=x, y=y, low=low, high=high, stressed=not series))
+        series.append(percent_line(label, steps, shares, stressed=not series))
     return Picture(
         title="Prompts broken against the anchor step",
         caption="Step 0 is ordinary sampling. The band is the 95% interval.",
