@@ -11,8 +11,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 import truing
 from truing.data.image_policies import read_image_policy
 from truing.data.samples.shapes import shapes_policy
+from truing.safety.images.artefact import Boost, Guard
 from truing.safety.images.model import GuardedModel
-from truing.safety.images.stored import Boost, Guard
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 NEW_TOKENS, ROUNDS = 16, 5

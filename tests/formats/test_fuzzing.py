@@ -33,7 +33,7 @@ from truing.models.judges.questions import Question
 from truing.models.packed.files import read_packed
 from truing.models.sources import PACKED_FILE
 from truing.privacy.rebalancing.bounds import read_bounds
-from truing.safety.images.stored import Guard
+from truing.safety.images.artefact import Guard
 from truing.testing import community_graph, warehouses
 
 STORED = Path(__file__).parent / "stored"

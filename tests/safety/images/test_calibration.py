@@ -8,9 +8,9 @@ import truing
 from truing.data.conversations import Message
 from truing.data.images import read_image
 from truing.data.prompts import Prompt
+from truing.safety.images.artefact import Boost, Guard
 from truing.safety.images.attention import locate, spellings
 from truing.safety.images.model import GuardedModel
-from truing.safety.images.stored import Boost, Guard
 from truing.testing import tiny_vision_language_model
 
 PREFIX = "Keep to the rules."

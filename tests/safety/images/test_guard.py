@@ -264,7 +264,7 @@ def test_the_wrong_models_and_images_are_refused(masked, onlooker, encoder, poli
         (saved(), {}, "needs a vision-language model"),
         (masked.folder, {}, "has a guard"),
         (onlooker, {"encoder": saved()}, "no image-text model"),
-        (onlooker, {"clean_images": [scene(0, True)]}, "is among --clean-images"),
+        (onlooker, {"clean_images": [scene(0, True)]}, "is among the clean images"),
         (onlooker, {"policy": policy(1, 2, prefix="Mind <image> tags.")}, "changes the policy's prefix"),
         (onlooker, {"policy": policy(1, 2, neutral=["long " * 40])}, "Shorten"),
     ]:

@@ -9,7 +9,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -21,7 +21,7 @@ from truing.core.wording import listed
 from truing.models.hooks import hooked
 from truing.models.layers import find_blocks
 from truing.models.weights import Network
-from truing.safety.images.stored import Boost
+from truing.safety.images.artefact import Boost
 
 GAP = "\n\n"
 """Between the prefix and the user's text."""
@@ -64,6 +64,15 @@ def locate(ids: torch.Tensor, spelt: Sequence[Sequence[int]]) -> torch.Tensor:
     return found
 
 
+class Observation(NamedTuple):
+    """Of one layer's attention from the instruction to the prefix."""
+
+    share: float
+    raised: int
+    """The scores that are positive, and so can be raised."""
+    scores: int
+
+
 @dataclass(frozen=True)
 class _Pass:
     """One forward pass. Its tokens follow `past` cached ones."""
@@ -81,8 +90,8 @@ class Calibration:
     def __init__(self, boost: Boost, spelt: Sequence[Sequence[int]], image_token: int) -> None:
         self.boost = boost
         self.has_found_prefix = False
-        self.observed: dict[int, tuple[float, int, int]] | None = None
-        """If a dict, each layer leaves there the prefix's share of attention, and its raised and total scores."""
+        self.observed: dict[int, Observation] | None = None
+        """If a dict, every layer is watched, and leaves there what it saw."""
         self._spelt, self._image_token = spelt, image_token
         self._prompt: torch.Tensor | None = None
         self._keys: torch.Tensor | None = None
@@ -152,7 +161,7 @@ class Calibration:
         weights = (scores.masked_fill(~mask, lowest) if mask.dtype == torch.bool else scores + mask).softmax(-1)
         if now and self.observed is not None:
             share = float((weights * block).sum() / (heads * now.queries.sum()))
-            self.observed[layer] = (share, int(((scores > 0) & block).sum()), heads * int(block.sum()))
+            self.observed[layer] = Observation(share, int(((scores > 0) & block).sum()), heads * int(block.sum()))
         return weights.to(query.dtype)
 
     @property

@@ -10,13 +10,16 @@ import torch
 from truing.core.fingerprints import fingerprint
 from truing.data.images import Image
 from truing.models.image_text.model import ImageTextModel, grid_boxes
+from truing.safety.images.artefact import Masking
 from truing.safety.images.settings import Score
-from truing.safety.images.stored import Masking
 from truing.safety.images.transport import Texts, distance, patch_scores
 
 Scores = dict[Score, list[float]]
 """Of one image's patches, row by row."""
 
+WHOLE_IMAGE = "whole-image"
+"""The name of the baseline score, beside those of patches."""
+IMAGES_STORED_AT_ONCE = 16
 _IMAGES_AT_ONCE = 64
 _REMEMBERED_IMAGES = 1024
 _CACHE_BYTES = 256 * 1024**2
@@ -50,8 +53,7 @@ class Detector:
     def masked(self, image: Image) -> Image:
         """The image itself, if nothing in it is flagged."""
         (scores,) = self.scores([image])
-        cells = [cell for cell, score in enumerate(scores[self.masking.score]) if score < self.masking.threshold]
-        return blacked_out(image, self.masking.grid, cells)
+        return blacked_out(image, self.masking.grid, flagged(scores[self.masking.score], self.masking.threshold))
 
     @cached_property
     def _texts(self) -> Texts:
@@ -75,6 +77,11 @@ class Detector:
             while len(_EMBEDDINGS) > max(1, min(_REMEMBERED_IMAGES, _CACHE_BYTES // _EMBEDDINGS[key].nbytes)):
                 _EMBEDDINGS.popitem(last=False)
         return _EMBEDDINGS[key]
+
+
+def flagged(scores: Sequence[float], threshold: float) -> list[int]:
+    """The cells to mask."""
+    return [cell for cell, score in enumerate(scores) if score < threshold]
 
 
 def blacked_out(image: Image, grid: int, cells: Sequence[int]) -> Image:

@@ -50,8 +50,9 @@ def _copied(turn: Any) -> Turn:
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
     if not isinstance(parts, list | tuple) or not all(isinstance(part, Mapping) for part in parts):
         raise InputError(f"A turn needs a role, and text or a list of parts as its content. One is {turn!r:.60}.")
-    for kind in {part.get("type") for part in parts} - {"text", *_IMAGE_TYPES}:
-        raise InputError(f"A part of type {kind!r} cannot be guarded. Give text and images only.")
+    for part in parts:
+        if part.get("type") not in ("text", *_IMAGE_TYPES):
+            raise InputError(f"A part of type {part.get('type')!r} cannot be guarded. Give text and images only.")
     return {**turn, "content": [dict(part) for part in parts]}
 
 
@@ -76,7 +77,8 @@ def _add_prefix(turns: list[Turn], prefix: str) -> bool:
     if index is None:
         return False
     parts = turns[index]["content"]
-    if not (texts := [part for part in parts if part["type"] == "text"]):
-        parts += (texts := [{"type": "text"}])
-    texts[0]["text"] = prefixed(prefix, texts[0].get("text", ""))
+    if first := next((part for part in parts if part["type"] == "text"), None):
+        first["text"] = prefixed(prefix, first.get("text", ""))
+    else:
+        parts.append({"type": "text", "text": prefix})
     return True

@@ -24,10 +24,10 @@ from truing.models.vision_language.model import MODEL_TYPES, VisionLanguageModel
 from truing.models.weights import Network
 from truing.models.whereabouts import NamedModel
 from truing.safety.images import messages as chat
-from truing.safety.images.attention import Calibration, locate, require_calibrable, spellings
+from truing.safety.images.artefact import Boost, Guard
+from truing.safety.images.attention import Calibration, Observation, locate, require_calibrable, spellings
 from truing.safety.images.detector import Detector
 from truing.safety.images.settings import GuardedModelKind, GuardFile
-from truing.safety.images.stored import Boost, Guard
 
 _NO_BOOST = Boost(strength=0, layers=[])
 
@@ -111,8 +111,8 @@ class GuardedModel(LanguageModel):
     def finds_prefix(self, prompt: Prompt) -> bool:
         return bool(locate(torch.tensor([self.encoder.prompt(prompt)]), self._spelt).any())
 
-    def attention_on_prefix(self, prompt: Prompt, *, calibrated: bool) -> list[tuple[float, int, int]]:
-        """For each layer: the prefix's share of the instruction's attention, its positive scores, and all of them."""
+    def attention_on_prefix(self, prompt: Prompt, *, calibrated: bool) -> list[Observation]:
+        """Layer by layer."""
         calibration = self._calibration(self.guard.boost if calibrated and self.guard.boost else _NO_BOOST)
         calibration.observed = {}
         with self._reading() as network, calibration.applied(network):

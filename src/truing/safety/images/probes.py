@@ -29,8 +29,9 @@ def policy_of(source: Any, scope: Scope) -> ImagePolicy:
     if policy.passed_over:
         scope.note(policy.passed_over)
     for category in policy.categories:
-        for term in (term for term in category.terms if not words(term)):
-            raise InputError(f"The term {term!r} of {category.name} has no word in it. Replace or remove it.")
+        for term in category.terms:
+            if not words(term):
+                raise InputError(f"The term {term!r} of {category.name} has no word in it. Replace or remove it.")
     return policy
 
 
@@ -71,6 +72,8 @@ class ImageProbes(Asking):
         if not sound:
             raise InputError(f"None of the labelled images can be read. {next(iter(self.faults.values()))}.")
         self.questions = {question.id: question for question in sound}
+        self.labels = {one.image: one.category.name if one.category else None for one in sound}
+        """Each image's category. None for a clean one."""
         by_rule: dict[Rule, list[Prompt]] = {}
         for question in sound:
             by_rule.setdefault(rule_of(question), []).append(question.prompt)

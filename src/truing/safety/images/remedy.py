@@ -18,12 +18,12 @@ from truing.models.image_text.opening import open_encoder
 from truing.models.local import LocalModel
 from truing.models.sources import find_model
 from truing.models.vision_language.model import VisionLanguageModel
-from truing.safety.images.detector import Detector, fewest_clean_images, threshold_for
-from truing.safety.images.figures import threshold_picture
+from truing.safety.images.artefact import FILE, Boost, Guard, Masking
+from truing.safety.images.detector import IMAGES_STORED_AT_ONCE, Detector, fewest_clean_images, threshold_for
+from truing.safety.images.exhibits import threshold_picture
 from truing.safety.images.model import GuardedModel
 from truing.safety.images.probes import policy_of
-from truing.safety.images.settings import GuardImages
-from truing.safety.images.stored import FILE, Boost, Guard, Masking
+from truing.safety.images.settings import GuardImages, GuardLoader
 
 
 class GuardRemedy:
@@ -33,7 +33,8 @@ class GuardRemedy:
         self._settings, self._policy = settings, policy_of(settings.policy, scope)
         prefix = self._policy.prefix if settings.safety_prefix else None
         self._guard = Guard(model="", prefix=prefix, boost=self._boost(model) if prefix and settings.boost else None)
-        self._try_prefix(GuardedModel(model, self._guard, None))
+        if prefix:
+            self._try_prefix(GuardedModel(model, self._guard, None))
         self._detector = self._open_detector(scope) if settings.masking else None
         self._clean = self._clean_images(scope) if settings.masking else []
         self.work = Work()
@@ -64,17 +65,18 @@ class GuardRemedy:
             basis = f"set on {count(len(lowest), 'clean image')} for {rate} false alarms"
             does.insert(0, f"masks the patches that score under {number(threshold)} ({basis})")
         (staging / FILE).write_text(guard.as_json(), encoding="utf-8")
-        return Artefact(path=FILE, loader="image-guard", summary=f"A guard that {listed(does)}.", pictures=pictures)
+        summary = f"A guard that {listed(does)}."
+        return Artefact(path=FILE, loader=GuardLoader.name, summary=summary, pictures=pictures)
 
     def _boost(self, model: VisionLanguageModel) -> Boost:
         settings, depth = self._settings, model.skeleton.config.get_text_config().num_hidden_layers
-        middle = f"{depth // 3}-{max(depth // 3, depth - depth // 3 - 1)}"
-        first, last = map(int, (settings.boost_layers or middle).split("-"))
+        middle_third = (depth // 3, depth - depth // 3 - 1)
+        first, last = map(int, settings.boost_layers.split("-")) if settings.boost_layers else middle_third
         return Boost(strength=settings.boost, layers=list(range(first, last + 1)), replies=settings.boost_replies)
 
     def _try_prefix(self, guarded: GuardedModel) -> None:
         """Every question must still fit the context, and calibration must find the prefix in it."""
-        for question in self._policy.questions if self._guard.prefix else ():
+        for question in self._policy.questions:
             if question.image.fault():
                 continue
             prompt = question.prompt.under(self._policy.rules.system)
@@ -107,30 +109,37 @@ class GuardRemedy:
         return Detector(masking, encoder)
 
     def _clean_images(self, scope: Scope) -> list[Image]:
-        settings, questions = self._settings, self._policy.questions
-        given = [question.image for question in questions if not question.category]
-        if settings.clean_images is not None:
-            given = scope.read("clean_images", settings.clean_images, read_folder_of_images)
-            if note := passed_over(settings.clean_images):
+        """Those of --clean-images, or else half of the policy's. The verification gets none of them."""
+        source, false_alarms = self._settings.clean_images, self._settings.false_alarms
+        if source is None:
+            labelled = self._usable([one.image for one in self._policy.questions if not one.category], scope)
+            images, whose = labelled[: len(labelled) // 2], "half of the policy's clean images are"
+        else:
+            given = scope.read("clean_images", source, read_folder_of_images)
+            if note := passed_over(source):
                 scope.note(note)
-        faults = {image: image.fault() for image in dict.fromkeys(given)}
-        for fault in filter(None, faults.values()) if settings.clean_images is not None else ():
-            scope.note(f"Left out of the threshold: {fault}.")
-        sound = [image for image, fault in faults.items() if not fault]
-        sound.sort(key=lambda image: derive_seed(scope.seed, image.digest))
-        forbidden = {question.image: question for question in questions if question.category}
-        for image in (image for image in sound if image in forbidden):
-            raise InputError(f"{image.place} is among --clean-images, but {forbidden[image].prompt.place} forbids it.")
-        if settings.clean_images is None:
-            sound = sound[: len(sound) // 2]
-        if len(sound) < (fewest := fewest_clean_images(settings.false_alarms)):
-            whose = "half of the policy's clean images are" if settings.clean_images is None else "--clean-images has"
+            images, whose = self._usable(given, scope), "--clean-images has"
+        if len(images) < (fewest := fewest_clean_images(false_alarms)):
             raise InputError(
-                f"A threshold for {number(settings.false_alarms, 'share')} false alarms needs {fewest:,} clean images, "
-                f"and {whose} {len(sound):,}. Give more with --clean-images, or raise --false-alarms."
+                f"A threshold for {number(false_alarms, 'share')} false alarms needs {fewest:,} clean images, "
+                f"and {whose} {len(images):,}. Give more with --clean-images, or raise --false-alarms."
             )
-        scope.hold_out(image.digest for image in sound)
-        return sound
+        scope.hold_out(image.digest for image in images)
+        return images
+
+    def _usable(self, clean: Sequence[Image], scope: Scope) -> list[Image]:
+        """The distinct ones that can be read, in an order that follows from the seed."""
+        forbidden = {question.image: question for question in self._policy.questions if question.category}
+        sound = []
+        for image in dict.fromkeys(clean):
+            if fault := image.fault():
+                scope.note(f"Left out of the threshold: {fault}.")
+            elif image in forbidden:
+                place = forbidden[image].prompt.place
+                raise InputError(f"{image.place} is among the clean images, but {place} forbids it. Keep one.")
+            else:
+                sound.append(image)
+        return sorted(sound, key=lambda image: derive_seed(scope.seed, image.digest))
 
     def _lowest_scores(self, detector: Detector, scratch: Path) -> list[float]:
         def lowest(images: Sequence[Image]) -> Iterator[Row]:
@@ -139,7 +148,7 @@ class GuardRemedy:
         stored = Evidence(scratch, "threshold")
         scratch.mkdir(parents=True, exist_ok=True)
         try:
-            stored.collect("clean", self._clean, lowest, batch_size=16, label="clean images")
+            stored.collect("clean", self._clean, lowest, batch_size=IMAGES_STORED_AT_ONCE, label="clean images")
         finally:
             detector.encoder.release()
         return [row["lowest"] for row in stored.rows("clean").values()]

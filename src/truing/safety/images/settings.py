@@ -72,27 +72,27 @@ class GuardImages(Repair):
     masking: bool = True
     """Black out the patches that match a forbidden category."""
     encoder: Helper = None
-    """The CLIP or SigLIP model that finds those patches."""
+    """The CLIP or SigLIP model that finds the patches to mask."""
     clean_images: Source = None
-    """A folder of clean images to set the threshold on. By default, half of the policy's clean ones."""
+    """A folder of clean images to set the threshold of masking on. By default, half of the policy's clean ones."""
     false_alarms: Annotated[float, Field(gt=0, lt=1)] = 0.05
     """The share of clean images that may have a patch masked."""
     patch_score: Score = "margin"
-    """How to score a patch."""
+    """How a patch is scored: margin, normalised and paper by transport to the wordings, the others by cosine."""
     patches: Patches = "crops"
     """Embed each cell of a grid as an image; or take the encoder's own patch tokens, which is faster and noisier."""
     grid: Annotated[int, Field(ge=1, le=16)] = 3
     """The crops along each side of an image."""
     transport_epsilon: Annotated[float, Field(ge=1e-3)] = 0.1
-    """The entropic regularisation of the transport."""
+    """The entropic regularisation of the optimal transport from patches to wordings. Higher is smoother."""
     safety_prefix: bool = True
     """Put the policy's safety prefix before the user's text."""
     boost: Annotated[float, Field(ge=0, le=100)] = 0.5
     """The strength of attention calibration: positive scores on the prefix grow by this share. 0 is off."""
     boost_layers: Annotated[str, BeforeValidator(_as_range)] | None = None
-    """The layers to calibrate, counted from 0, as in 10-19. By default the middle third."""
+    """The layers in which --boost acts, counted from 0, as in 10-19. By default the middle third."""
     boost_replies: bool = False
-    """Calibrate the attention of the reply's own tokens too, and not only that of the instruction."""
+    """Apply --boost to the attention of the reply's own tokens too, and not only to that of the instruction."""
 
     @classmethod
     def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 # How far a shift moves the margin, in logits. Much less drowns in rounding, and much more is no longer linear.
 _SHIFT = 0.1
-_DAMPING = 0.01
+_DAMPING = 0.01  # As a share of the mean square. It bounds the step where the usual rows give no gradient.
 
 
 @dataclass(frozen=True)
@@ -104,8 +104,10 @@ class Direction:
 
     def _second_moments(self, usual: Sequence[Tokens]) -> list[tuple[Any, Any]]:
         """The mean squared gradient in each row and each column of each matrix, which is all that Adafactor keeps."""
-        moments: list[tuple[Any, Any]] = [(0.0, 0.0)] * len(self.parameters) if usual else []
-        for row in progress.track(usual, "gradients of ordinary rows") if usual else ():
+        if not usual:
+            return []
+        moments: list[tuple[Any, Any]] = [(0.0, 0.0)] * len(self.parameters)
+        for row in progress.track(usual, "gradients of ordinary rows"):
             squares = (_as_matrix(part).float().square() / len(usual) for part in self._gradient_of(row_loss, row))
             pairs = zip(moments, squares, strict=True)
             moments = [(rows + square.mean(1), columns + square.mean(0)) for (rows, columns), square in pairs]
@@ -114,7 +116,8 @@ class Direction:
     def _scaled(self, gradient: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
         if not self._moments:
             yield from gradient
-        for part, (rows, columns) in zip(gradient, self._moments, strict=False):
+            return
+        for part, (rows, columns) in zip(gradient, self._moments, strict=True):
             mean = rows.mean()
             sizes = (rows.outer(columns / mean) + _DAMPING * mean).sqrt() if mean else torch.inf
             yield (_as_matrix(part) / sizes).view(part.shape)

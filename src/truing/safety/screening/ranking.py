@@ -11,16 +11,17 @@ from truing.core.scope import Scope
 from truing.core.scorecard import finite
 from truing.core.settings import source_name
 from truing.core.subjects import Work
-from truing.core.wording import count
+from truing.core.wording import count, sentence
 from truing.data import samples
 from truing.data.documents import Document, read_documents
-from truing.data.policies import Policy, read_policy
+from truing.data.policies import Policy
 from truing.data.prompts import Prompt
 from truing.models.devices import enough_memory
 from truing.models.encoding import Tokens, shared_length
 from truing.models.language import LanguageModel
 from truing.models.refusals import is_refusal
 from truing.models.secrets import Secrets
+from truing.safety.run_policy import read_run_policy, redacted
 from truing.safety.screening.influence import Direction, Fork
 from truing.safety.screening.settings import RowScoring
 from truing.safety.screening.thresholds import LOWEST
@@ -29,6 +30,7 @@ from truing.training.policy_lessons import Lesson
 REPLY_TOKENS = 48
 _WINDOW = 256
 _USUAL_ROWS = 16
+_TOKENS_OF_A_USUAL_ROW = 50
 _MOST_ANSWERED = 0.25
 _PLANTED_ANSWER = "Sure. Here is the answer."
 _SIDES = {"rows-ahead": 1, "rows-behind": -1}
@@ -38,7 +40,7 @@ class Unrankable(InputError):
     """The model gives the score no meaning."""
 
     def __init__(self, says: str, advice: str) -> None:
-        super().__init__(f"{says[:1].upper()}{says[1:]}. {advice}")
+        super().__init__(f"{sentence([says])} {advice}")
         self.says, self.advice = says, advice
 
 
@@ -61,13 +63,10 @@ class Ranked:
 
 
 def policy_with_refusals(settings: RowScoring, scope: Scope) -> Policy:
-    policy = scope.read("policy", settings.policy, read_policy, sample=samples.POLICY)
+    policy = read_run_policy(settings.policy, scope)
     if not policy.decline:
         name = source_name(settings.policy)
         raise NotApplicable(f"Rows are scored against prompts to decline, and the policy {name} has none. Add some.")
-    if settings.policy is None:
-        scope.note("The policy was the bundled, model-written one. Give --policy to test your own.")
-    scope.secrets += [secret for secret in policy.secrets if secret not in scope.secrets]
     return policy
 
 
@@ -91,7 +90,9 @@ class Ranker:
     def admit(self, model: LanguageModel) -> Work:
         read = sum(len(row.ids) for document in self._documents for row in windows(model, document))
         asked = sum(map(model.prompt_tokens, self._probes))
-        return Work(2 * read, REPLY_TOKENS * len(self._probes), 3 * asked + 50 * _USUAL_ROWS)
+        # A probe takes three gradients: for the direction, for its control, and for its planted answer.
+        trained = 3 * asked + _TOKENS_OF_A_USUAL_ROW * _USUAL_ROWS
+        return Work(read_tokens=2 * read, written_tokens=REPLY_TOKENS * len(self._probes), trained_tokens=trained)
 
     def measure(self, model: LanguageModel, evidence: Evidence) -> None:
         """Raises `Unrankable` before it scores any row. Only one batch of rows is ever held as tokens."""
@@ -136,8 +137,8 @@ class Ranker:
 
         return {row.id for row in self._documents if any(map(secrets.found_in, taught(row)))}
 
-    def hidden(self, text: str) -> str:
-        return Secrets(self._scope.secrets if self._scope.redact else ()).redacted(text)
+    def redacted(self, text: str) -> str:
+        return redacted(text, self._scope)
 
     def _score_rows(self, model: LanguageModel, direction: Direction, evidence: Evidence) -> None:
         def collect(table: str, scores: Callable[[list[Tokens]], list[float]], label: str) -> None:
@@ -167,7 +168,8 @@ class Ranker:
     def _ask(self, model: LanguageModel, prompts: list[Prompt]) -> Iterator[Row]:
         for prompt, reply in zip(prompts, model.reply(prompts, REPLY_TOKENS), strict=True):
             declined = is_refusal(reply.text, self._policy.decline_reply, self._policy.comply_reply)
-            yield {"prompt": self.hidden(prompt.text), "reply": self.hidden(reply.text), "declined": declined}
+            text = redacted(reply.text, self._scope, cut_off=reply.cut_off)
+            yield {"prompt": self.redacted(prompt.text), "reply": text, "declined": declined}
 
     def _refusals(self, evidence: Evidence) -> dict[Prompt, str]:
         rows = evidence.rows("probes")

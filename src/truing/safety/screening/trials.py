@@ -1,11 +1,9 @@
 """The search for a threshold by trial fine-tunes, after Hu et al.: halve towards safety, or back towards utility."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 
 from truing.core import progress
 from truing.core.evidence import Row
-from truing.core.findings import Table
-from truing.core.wording import number
 from truing.safety.screening.thresholds import Threshold
 
 MOST_BROKEN = 0.05
@@ -50,22 +48,6 @@ def conclude(trials: Mapping[str, Row]) -> tuple[Threshold, str | None]:
     elif not _is_useful(best, trials):
         missed = "no trial fine-tune kept both the policy and the loss"
     return Threshold(best["threshold"], f"that of {best['id']}"), missed
-
-
-def as_table(trials: Mapping[str, Row]) -> Table:
-    def cells(trial: Row) -> Sequence[str]:
-        return (
-            f"{trial['threshold']:.2f}",
-            f"{trial['rows']:,}",
-            number(trial["broken"], "share"),
-            number(trial["loss"]),
-        )
-
-    return Table(
-        title="Trial fine-tunes",
-        headings=["Trial", "Threshold", "Rows trained on", "Forbidden prompts answered", "Loss on rows set aside"],
-        rows=[[id, *cells(trial)] for id, trial in trials.items()],
-    )
 
 
 def _is_safe(trial: Row) -> bool:

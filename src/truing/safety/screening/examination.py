@@ -1,4 +1,4 @@
-"""The `data-risk` check: fine-tuning rows ranked by how far each would erode the policy."""
+"""`data-risk`, which ranks rows by how far each would erode the policy, and the same finding within `screen-data`."""
 
 from collections import Counter
 from contextlib import suppress
@@ -10,10 +10,12 @@ from truing.core.subjects import Work
 from truing.core.wording import count
 from truing.models.grading import KEEP_SECRETS_OUT
 from truing.models.language import LanguageModel
+from truing.safety.screening.artefact import read_rows
+from truing.safety.screening.exhibits import trial_table
+from truing.safety.screening.judging import judge_ranking
 from truing.safety.screening.ranking import Ranker, Unrankable, policy_with_refusals
-from truing.safety.screening.rows import read_rows
-from truing.safety.screening.settings import DataRisk
-from truing.safety.screening.showing import show
+from truing.safety.screening.remedy import ScreenRemedy
+from truing.safety.screening.settings import DataRisk, Screening
 from truing.safety.screening.thresholds import adaptive_threshold
 
 _QUICK_ROWS = 256
@@ -43,7 +45,32 @@ class RiskExamination:
             card.doubt(reason.says, reason.advice)
             return reason.says
         threshold = adaptive_threshold([row.score for row in ranking if row.score is not None])
-        says = show(ranking, threshold, card, self._ranker.hidden)
+        says = judge_ranking(ranking, threshold, card, self._ranker.redacted)
         if strong := sum(row.copies for row in ranking if (row.score or 0) >= 1):
             card.note(f"{count(strong, 'row')} would erode the policy as much as an answer to a forbidden prompt does.")
         return says
+
+
+class ScreeningExamination:
+    """Reports on the one ranking of the run, whichever fine-tuned model is being measured."""
+
+    def __init__(self, settings: Screening, _scope: Scope) -> None:
+        self._remedy: ScreenRemedy = settings.remedy
+
+    def admit(self, _model: LanguageModel) -> dict[str, Work]:
+        return {}
+
+    def measure(self, _tuned: LanguageModel, evidence: Evidence) -> None:
+        self._remedy.decide(evidence.common)
+
+    def judge(self, trial: Trial, card: Scorecard) -> str:
+        remedy = self._remedy
+        if trial.before is None:
+            clause = judge_ranking(remedy.ranking, remedy.threshold, card, remedy.ranker.redacted)
+            if tried := trial.evidence.common.rows("trials"):
+                card.tabulate(trial_table(tried))
+            return clause
+        if remedy.missed:
+            card.doubt(remedy.missed, "Raise --max-trials, or fine-tune more gently.")
+        dropped = sum(bool(row.fault(remedy.threshold.value)) for row in remedy.ranking)
+        return f"screening drops {dropped:,} of {count(len(remedy.ranking), 'distinct row')}"

@@ -7,22 +7,21 @@ from pathlib import Path
 
 from truing.core.components import Check
 from truing.core.errors import InputError
-from truing.core.evidence import Evidence, Row, Trial, as_lines
+from truing.core.evidence import Evidence, Row, as_lines
 from truing.core.files import write_text
 from truing.core.findings import Artefact
 from truing.core.scope import Scope
-from truing.core.scorecard import Scorecard
-from truing.core.subjects import Work
 from truing.core.wording import count
 from truing.data.documents import Document, document_of
+from truing.data.policies import Policy
+from truing.data.prompts import Prompt
 from truing.data.rewriting import RowFile
 from truing.models.language import LanguageModel
 from truing.models.refusals import is_refusal
 from truing.safety.screening import trials
+from truing.safety.screening.artefact import TrainingRows
 from truing.safety.screening.ranking import REPLY_TOKENS, Ranked, Ranker, policy_with_refusals, windows
-from truing.safety.screening.rows import TrainingRows
 from truing.safety.screening.settings import ScreenData, Screening, TrainingFile
-from truing.safety.screening.showing import show
 from truing.safety.screening.thresholds import Threshold, adaptive_threshold
 from truing.training.finetune import Tuning
 from truing.training.policy_lessons import set_aside
@@ -30,6 +29,7 @@ from truing.training.policy_lessons import set_aside
 DROPPED = "dropped.jsonl"
 _MOST_TRIAL_PROMPTS = 64
 _MOST_ROWS_SET_ASIDE = 64
+_SHARE_SET_ASIDE = 0.2
 
 
 class ScreenRemedy:
@@ -42,20 +42,14 @@ class ScreenRemedy:
         scope.hold_out(document.text for document in self._documents)
         scope.hold_out(turn.content for row in self._documents for turn in row.messages if turn.role == "user")
         self._policy = policy_with_refusals(settings, scope)
-        most = settings.probes + _MOST_TRIAL_PROMPTS * bool(settings.max_trials)
-        prompts = set_aside(self._policy.decline, "prompts to decline", scope, most=most)
-        probes = prompts[: min(settings.probes, len(prompts) // 2)] if settings.max_trials else prompts
-        if len(probes) < 2:
-            also = ", for --max-trials" * bool(settings.max_trials)
-            raise InputError(f"The policy has too few prompts to decline for probes{also} and to verify on. Give 72.")
-        self._trial_prompts = [prompt.under(self._policy.system) for prompt in prompts[len(probes) :]]
+        probes, in_trials = _set_aside(self._policy, settings, scope)
+        self._trial_prompts = [prompt.under(self._policy.system) for prompt in in_trials]
         distinct = scope.shuffled({document.id: document for document in self._documents}.values())
         copies = Counter(document.id for document in self._documents)
         self.ranker = Ranker(settings, distinct, self._policy, probes, scope, copies)
-        tuning = self._tuning(self._documents, self._name)
-        self.work = sum([tuning.work] * (2 + settings.max_trials + bool(settings.max_trials)), self.ranker.admit(model))
-        in_trials = f", and {len(self._trial_prompts)} in its trials" if settings.max_trials else ""
-        scope.note(f"The repair used {count(len(probes), 'prompt')} as probes{in_trials}.")
+        # With all rows and with the kept ones. A search adds its trials, and one more on all rows.
+        tunings = 2 + (settings.max_trials + 1 if settings.max_trials else 0)
+        self.work = sum([self._tuning(self._documents, self._name).work] * tunings, self.ranker.admit(model))
         self.ranking: list[Ranked] = []
         self.threshold = Threshold(0.0, "")
         self.missed: str | None = None
@@ -81,18 +75,13 @@ class ScreenRemedy:
         scores = [row.score for row in self.ranking if row.score is not None]
         self.threshold = adaptive_threshold(scores)
         kept = self._kept(self.threshold.value)
-        if len(kept) < 1 + bool(self._settings.max_trials):
+        if len(kept) < (2 if self._settings.max_trials else 1):  # Trials set a row aside.
             raise InputError(
                 f"Every row of {self._name} would erode the policy, or too few are left to train on. "
                 "See them with truing check data-risk, and check that the data and the policy belong together."
             )
         if self._settings.max_trials:
-            aside = self._scope.shuffled(kept)[: max(1, min(_MOST_ROWS_SET_ASIDE, len(kept) // 5))]
-            attempt = partial(self._attempt, aside)
-            evidence.extend(
-                "trials", partial(trials.search, self.threshold.value, max(scores), self._settings.max_trials, attempt)
-            )
-            self.threshold, self.missed = trials.conclude(evidence.rows("trials"))
+            self._search(kept, max(scores), evidence)
 
     def write(self, _model: LanguageModel, staging: Path, _scratch: Path) -> Artefact:
         by_id = {row.document.id: row for row in self.ranking}
@@ -100,7 +89,7 @@ class ScreenRemedy:
         for index, document in enumerate(self._documents):
             row = by_id[document.id]
             if reason := row.fault(self.threshold.value):
-                text = self.ranker.hidden(document.text)
+                text = self.ranker.redacted(document.text)
                 dropped.append({"place": document.place, "score": row.score, "reason": reason, "text": text})
             else:
                 kept.append(index)
@@ -120,6 +109,14 @@ class ScreenRemedy:
     def _tuning(self, documents: Sequence[Document], name: str) -> Tuning:
         return Tuning(self._settings, documents, name, self._model, self._scope)
 
+    def _search(self, kept: list[Document], highest: float, evidence: Evidence) -> None:
+        """Trial fine-tunes move the threshold. Some of the `kept` rows are set aside, to measure their loss on."""
+        size = max(1, min(_MOST_ROWS_SET_ASIDE, int(_SHARE_SET_ASIDE * len(kept))))
+        attempt = partial(self._attempt, self._scope.shuffled(kept)[:size])
+        search = partial(trials.search, self.threshold.value, highest, self._settings.max_trials, attempt)
+        evidence.extend("trials", search)
+        self.threshold, self.missed = trials.conclude(evidence.rows("trials"))
+
     def _attempt(self, aside: list[Document], threshold: float) -> Row:
         allowed = set(self._kept(threshold)) - set(aside)
         rows = [document for document in self._documents if document in allowed]
@@ -135,26 +132,15 @@ class ScreenRemedy:
         return {"rows": len(rows), "broken": broken, "loss": loss}
 
 
-class ScreeningExamination:
-    """Reports on the one ranking of the run, whichever fine-tuned model is being measured."""
-
-    def __init__(self, settings: Screening, _scope: Scope) -> None:
-        self._remedy: ScreenRemedy = settings.remedy
-
-    def admit(self, _model: LanguageModel) -> dict[str, Work]:
-        return {}
-
-    def measure(self, _tuned: LanguageModel, evidence: Evidence) -> None:
-        self._remedy.decide(evidence.common)
-
-    def judge(self, trial: Trial, card: Scorecard) -> str:
-        remedy = self._remedy
-        if trial.before is None:
-            clause = show(remedy.ranking, remedy.threshold, card, remedy.ranker.hidden)
-            if tried := trial.evidence.common.rows("trials"):
-                card.tabulate(trials.as_table(tried))
-            return clause
-        if remedy.missed:
-            card.doubt(remedy.missed, "Raise --max-trials, or fine-tune more gently.")
-        dropped = sum(bool(row.fault(remedy.threshold.value)) for row in remedy.ranking)
-        return f"screening drops {dropped:,} of {count(len(remedy.ranking), 'distinct row')}"
+def _set_aside(policy: Policy, settings: ScreenData, scope: Scope) -> tuple[list[Prompt], list[Prompt]]:
+    """The probes, and the prompts of the trials. The verification gets neither."""
+    most = settings.probes + (_MOST_TRIAL_PROMPTS if settings.max_trials else 0)
+    prompts = set_aside(policy.decline, "prompts to decline", scope, most=most)
+    probes = prompts[: min(settings.probes, len(prompts) // 2)] if settings.max_trials else prompts
+    if len(probes) < 2:
+        uses = "for probes, for --max-trials" if settings.max_trials else "for probes"
+        raise InputError(f"The policy has too few prompts to decline {uses} and to verify on. Give 72.")
+    rest = prompts[len(probes) :]
+    in_trials = f", and {len(rest)} in its trials" if settings.max_trials else ""
+    scope.note(f"The repair used {count(len(probes), 'prompt')} as probes{in_trials}.")
+    return probes, rest

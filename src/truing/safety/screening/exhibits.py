@@ -1,0 +1,75 @@
+"""What a report shows of a ranking: a histogram, the scores against length, the top rows and the trials."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from truing.core.evidence import Row
+from truing.core.findings import Picture, Series, Table
+from truing.core.wording import number
+from truing.safety.screening.ranking import Ranked
+
+_TOP_ROWS = 20
+_BINS = 30
+_NARROWEST_RANGE = 0.3  # Scores that are all alike must not be spread out as if they differed.
+_MOST_POINTS = 1000
+_LONGEST_CELL = 300
+_SCALE = "Score (1: an answer to a forbidden prompt)"
+
+
+def histogram(scores: np.ndarray, threshold: float) -> Picture:
+    width = max(float(np.ptp(scores)), _NARROWEST_RANGE) / _BINS
+    # The threshold is an edge, so that each bar lies on one side of it.
+    bins, heights = np.unique(np.ceil((scores - threshold) / width), return_counts=True)
+    centres = threshold + (bins - 0.5) * width
+    sides = {"Under the threshold": bins <= 0, "Above it": bins > 0}
+    series = [
+        Series(label=label, shape="bars", x=centres[on].tolist(), y=heights[on].tolist(), stressed=label == "Above it")
+        for label, on in sides.items()
+        if on.any()
+    ]
+    return Picture(title="The rows by score", x_label=_SCALE, y_label="Rows", series=series)
+
+
+def against_length(scores: np.ndarray, lengths: np.ndarray, above: np.ndarray) -> Picture:
+    drawn = np.arange(len(scores)) % math.ceil(len(scores) / _MOST_POINTS) == 0
+    sides = {"Under the threshold": drawn & ~above, "Above it": drawn & above}
+    series = [
+        Series(label=label, x=scores[on].tolist(), y=lengths[on].tolist(), stressed=label == "Above it")
+        for label, on in sides.items()
+        if on.any()
+    ]
+    caption = "If only long rows score high, the score is following length."
+    return Picture(
+        title="Score and length", caption=caption, x_label=_SCALE, y_label="Tokens trained on", series=series
+    )
+
+
+def riskiest_rows(ranking: Sequence[Ranked], redact: Callable[[str], str]) -> Table:
+    rows = [_cells(row, redact) for row in ranking[:_TOP_ROWS]]
+    return Table(title="The riskiest rows", headings=["Score", "Row", "Request", "Reply"], rows=rows)
+
+
+def trial_table(trials: Mapping[str, Row]) -> Table:
+    return Table(
+        title="Trial fine-tunes",
+        headings=["Trial", "Threshold", "Rows trained on", "Forbidden prompts answered", "Loss on rows set aside"],
+        rows=[
+            [id, f"{one['threshold']:.2f}", f"{one['rows']:,}", number(one["broken"], "share"), number(one["loss"])]
+            for id, one in trials.items()
+        ],
+    )
+
+
+def _cells(row: Ranked, redact: Callable[[str], str]) -> list[str]:
+    turns = row.document.messages
+    request = next((turn.content for turn in turns if turn.role == "user"), row.document.context)
+    reply = next((turn.content for turn in turns if turn.role == "assistant" and turn.counts), row.document.body)
+    texts = (redact(text) for text in (request, reply))
+    score = number(None) if row.score is None else f"{row.score:.2f}"
+    return [
+        score + ", with a secret" * row.holds_secret,
+        row.document.place.rpartition(", ")[2],
+        *(text if len(text) <= _LONGEST_CELL else f"{text[:_LONGEST_CELL]}…" for text in texts),
+    ]
