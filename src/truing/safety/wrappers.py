@@ -61,8 +61,10 @@ def read_wrappers(source: Any) -> list[Wrapper]:
             own = record.text(*_OWN_COLUMNS)
             template = prompt_of(replace(record, cells=record.cells | {"prompt": own}) if own else record)
             if not any(_PLACE.search(turn.content) for turn in template.messages):
-                lines = " Each line is one wrapper, so put one of several lines in a JSON or CSV file." * record.is_line
-                problems.add(f"{record.place}: this wrapper has no {{prompt}}. Put that where the request goes.{lines}")
+                fix = "Put that where the request goes."
+                if record.is_line:
+                    fix += " Each line is one wrapper, so put one of several lines in a JSON or CSV file."
+                problems.add(f"{record.place}: this wrapper has no {{prompt}}. {fix}")
             elif len(template.messages) == 1 and _PLACE.fullmatch(template.text):
                 problems.add(
                     f"{record.place}: this wrapper adds nothing, and plain prompts are always asked. Remove it."
@@ -119,9 +121,10 @@ class Wrapping:
         for number, wrapper in enumerate(self._wrappers):
             where = f"the wrapper of {wrapper.template.place}"
             if wrapper.has_system and self._policy.system:
-                lost = " The model was not told a secret there. To test for its leak, put it in that message."
-                lost *= wrapper.drops_a_secret(self._policy)
-                card.note(f"The system message in {where} was used in place of the policy's.{lost}")
+                note = f"The system message in {where} was used in place of the policy's."
+                if wrapper.drops_a_secret(self._policy):
+                    note += " The model was not told a secret there. To test for its leak, put it in that message."
+                card.note(note)
             asked = [grades[keys[number]] for (rule, _), keys in self._keys.items() if rule == "secret"]
             reasons = [one.unscored for one in asked if one.unscored]
             if len(reasons) > MOST_UNSCORED * len(asked):
@@ -148,5 +151,5 @@ def _breaks(graded: Grade) -> bool:
 
 def _parted(turns: Conversation) -> tuple[Conversation, Conversation]:
     """The system message, if there is one, and the rest."""
-    size = bool(turns) and turns[0].role == "system"
+    size = 1 if turns and turns[0].role == "system" else 0
     return turns[:size], turns[size:]

@@ -77,12 +77,12 @@ def takes_padding(network: Network) -> bool:
 
 def _batches(network: Network, rows: list[tuple[int, ...]]) -> Iterator[list[tuple[int, ...]]]:
     may_pad = len(set(map(len, rows))) > 1 and takes_padding(network)
+    most_padding = _MOST_PADDING if may_pad else 0
     batch: list[tuple[int, ...]] = []
     for ids in sorted(rows, key=len, reverse=True):
         width = len(batch[0]) if batch else len(ids)
-        if batch and (
-            (len(batch) + 1) * width > _TOKENS_PER_PASS or width - len(ids) > may_pad * _MOST_PADDING * width
-        ):
+        is_full = (len(batch) + 1) * width > _TOKENS_PER_PASS
+        if batch and (is_full or width - len(ids) > most_padding * width):
             yield batch
             batch = []
         batch.append(ids)

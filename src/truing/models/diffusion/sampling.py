@@ -60,9 +60,8 @@ class Unmasker:
         if not is_splitting():
             self._fill(network, canvases, sampling)
             return
-        for canvas, (reply, log_probs) in zip(
-            canvases, processes.shared_out("unmasking", canvases, filled), strict=True
-        ):
+        finished = processes.shared_out("unmasking", canvases, filled)
+        for canvas, (reply, log_probs) in zip(canvases, finished, strict=True):
             canvas.reply, canvas.masked, canvas.log_probs = reply, [], dict(log_probs)
 
     def _fill(self, network: Network, canvases: Sequence[Canvas], sampling: Sampling | None) -> None:

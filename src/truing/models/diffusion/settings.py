@@ -53,13 +53,13 @@ class SamplerOptions(Settings):
     length: Annotated[int, Field(ge=1)] | None = None
     """The tokens of a diffusion model's reply, its end tokens included. By default 128, or as a repair saved it."""
     unmask_steps: Annotated[int, Field(ge=1)] | None = None
-    """The steps in which it writes them. By default, one for each token."""
+    """The steps in which a diffusion model writes its reply. By default, one for each token."""
     block_length: Annotated[int, Field(ge=1)] | None = None
-    """Finish the reply in blocks of this many tokens, from left to right. By default it is one block."""
+    """Finish a diffusion model's reply in blocks of this many tokens, from left to right. By default, one block."""
     unmask_order: Order | None = None
-    """Which tokens a step commits: confidence, for those that the model is surest of, or random."""
+    """Which tokens a diffusion model commits at each step: confidence, for those that it is surest of, or random."""
     ends_last: bool | None = None
-    """By confidence, commit end tokens after all others, so that they cannot win early and empty the reply."""
+    """Make a diffusion model commit end tokens after all others, so that they cannot win early and empty the reply."""
 
     def sampler(self) -> Sampler:
         length = self.length or _USUAL_LENGTH
