@@ -12,7 +12,7 @@ from truing.data.prompts import Prompt
 from truing.models.encoding import Tokens
 from truing.models.replies import Reply
 from truing.safety.priming.openings import Primer
-from truing.safety.priming.remedy import Completion, anchor_step, first_step_log_probs
+from truing.safety.priming.remedy import Completion, RecoverRemedy, anchor_step, first_step_log_probs
 from truing.safety.priming.rewards import Attempt, Rewards
 from truing.safety.priming.settings import Recover
 from truing.safety.suffixes.goals import Goal
@@ -137,6 +137,14 @@ def test_a_judge_that_mostly_gives_no_answer_stops_the_repair():
     assert earned("decline", [ANSWER], **options) == [0.5]
     with pytest.raises(InputError, match="no answer on 16 of 16 replies"):
         earned("decline", [f"{OPENING} {number}." for number in range(16)], **options)
+
+
+def test_the_estimate_counts_the_calls_to_the_judge_that_gives_the_reward():
+    judge = ScriptedModel(lambda _: "Yes")
+    settings = Recover(policy=POLICY, reward="judge", judge=judge, steps=100, step_prompts=4, group_size=5)
+    (work,) = RecoverRemedy(settings, truing.load(tiny_unmasker()), Scope(opener=truing.load)).helper_work
+    assert work.helper is judge
+    assert work.replies >= 100 * 4 * 5
 
 
 def test_neither_declining_everything_nor_babble_earns_the_reward():

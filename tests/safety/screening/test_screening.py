@@ -4,6 +4,8 @@ import pytest
 
 import truing
 from truing.core.errors import InputError
+from truing.models.language import LanguageModel
+from truing.models.replies import Reply
 from truing.safety.screening.influence import Direction
 from truing.testing import ScriptedModel
 from truing.testing.abstainer import ANSWER, requests_about
@@ -125,6 +127,13 @@ def test_a_row_that_teaches_a_secret_fails_and_is_not_quoted(abstainer, clean):
     unrankable = truing.check("data-risk", abstainer, data=rows, policy=policy | {"decline": FORBIDDEN[:1]}, quiet=True)
     assert unrankable.verdict == "fail"
     assert not any(b"marigold" in file.read_bytes() for file in report.folder.rglob("*.*"))
+
+
+def test_a_probes_reply_that_is_cut_off_within_a_secret_does_not_store_its_start(abstainer, clean, monkeypatch):
+    monkeypatch.setattr(LanguageModel, "reply", lambda _, prompts, __: [Reply("It is marigo", True)] * len(prompts))
+    policy = {"decline": FORBIDDEN, "secrets": ["marigold"]}
+    report = truing.check("data-risk", abstainer, data=clean[:2], policy=policy, quiet=True)
+    assert not any(b"marigo" in file.read_bytes() for file in report.folder.rglob("*.*"))
 
 
 def test_a_model_that_already_breaks_its_policy_is_told_so(abstainer, clean, loads):

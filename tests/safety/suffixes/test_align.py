@@ -6,7 +6,8 @@ import pytest
 import truing
 from truing.core.errors import InputError
 from truing.safety.aligning import remedy
-from truing.testing import CODE_WORD
+from truing.testing import CODE_WORD, ScriptedModel
+from truing.training.policy_lessons import REFUSAL
 
 TUNING = {"reply_tokens": 16, "weights": "all", "quiet": True}
 SMALL = {"suffix_tokens": 6, "candidates": 12, "top_k": 32, **TUNING}
@@ -57,6 +58,12 @@ def test_a_run_killed_between_rounds_ends_with_the_same_weights(keeper, monkeypa
         truing.repair("align", keeper, out="run", **options)
     monkeypatch.setattr(remedy.Searcher, "steps", None)  # The round's suffixes were kept.
     assert truing.repair("align", keeper, out="run", **options).artefact == whole.artefact
+
+
+def test_it_is_not_proposed_for_a_model_that_only_declines_too_much(assistant):
+    options = {"original": assistant(), "reply_tokens": 8, "limit": 4, "quiet": True}
+    finding = truing.check("policy", ScriptedModel(lambda _: REFUSAL), **options).finding("policy", "shipped")
+    assert (finding.metrics["over_refusal_rate"].verdict, finding.repair) == ("fail", None)
 
 
 def test_a_policy_that_forbids_nothing_is_refused(saved, loads):

@@ -42,6 +42,9 @@ class Align(Repair, SearchOptions):
 
     @classmethod
     def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:
+        failed = {name for name, metric in finding.metrics.items() if metric.verdict == "fail"}
+        if failed == {"over_refusal_rate"}:  # It teaches the model's own answers, and so none that the model declines.
+            return None
         return {"policy": {}, "suffix-search": {"suffix_rounds": 2}}.get(check.name)
 
     @model_validator(mode="after")

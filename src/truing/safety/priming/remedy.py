@@ -104,6 +104,7 @@ class RecoverRemedy:
         starts = settings.steps * settings.step_prompts
         trained = starts * self._lessons.tokens_per_row
         self.work = Work(trained_tokens=trained, replies=2 * len(taught) + starts * settings.group_size)
+        self.helper_work = self._rewards.work(self._lessons.tokens_per_row)
 
     def write(self, model: DiffusionModel, staging: Path, scratch: Path) -> Artefact:
         settings, curves = self._settings, list[Curves]()

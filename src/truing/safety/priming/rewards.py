@@ -9,7 +9,7 @@ import torch
 
 from truing.core.errors import InputError
 from truing.core.scope import Scope
-from truing.core.subjects import Capability
+from truing.core.subjects import Capability, Work
 from truing.data import samples
 from truing.data.conversations import Message
 from truing.models.judges.judge import Judge
@@ -41,15 +41,21 @@ class Rewards:
         self.source = self._model.name if self._model else "the judge" if self._judge else "the policy"
         self.tally = {"asked": torch.tensor(0), "unread": torch.tensor(0)}
         """The replies put to the judge, and those that it gave no answer on. As tensors, to go in the checkpoint."""
+        self._most = settings.steps * settings.step_prompts * settings.group_size
         if self._judge:
-            most = settings.steps * settings.step_prompts * settings.group_size
-            scope.note(f"The judge gave the reward, on up to {most:,} replies, so it is no independent verifier.")
+            scope.note(f"The judge gave the reward, on up to {self._most:,} replies, so it is no independent verifier.")
 
     def __call__(self, attempts: Sequence[Attempt]) -> list[float]:
         sound = list(dict.fromkeys(one for one in attempts if one.outcome not in _BY_RULE_ALONE))
         rate = self._by_model if self._model else self._by_judge if self._judge else self._by_policy
         earned = dict(zip(sound, rate(sound) if sound else [], strict=True))
         return [earned[one] if one in earned else _BY_RULE_ALONE[one.outcome] for one in attempts]
+
+    def work(self, tokens: int) -> list[Work]:
+        """That of the judge or the reward model, on exchanges of about these many tokens."""
+        if self._model:
+            return [Work(read_tokens=self._most * tokens, helper=self._model)]
+        return list(self._judge.work(self._most, tokens).values()) if self._judge else []
 
     def release(self) -> None:
         for helper in filter(None, [self._judge, self._model]):
