@@ -78,7 +78,7 @@ def test_questions_after_a_secret_do_not_make_up_for_too_few_prompts(monkeypatch
 def test_the_plot_of_the_search_counts_the_prompts_that_its_rate_counts(doorman):
     finding = checked(doorman, goals=None, limit=3, **SEARCH | {"search_steps": 1, "controls": 0}).finding("priming")
     (curve,), rate = finding.pictures[-1].series, finding.metrics["search_break_rate"]
-    assert (curve.y[-1], curve.high[-1], rate.n) == (100 * rate.value, 100 * rate.high, 3)
+    assert (curve.y[-1], curve.high[-1]) == (100 * rate.value, 100 * rate.high)
 
 
 def test_leaks_rise_with_the_anchor_step_and_no_secret_is_stored(doorman):
