@@ -14,7 +14,7 @@ _MOST_ROWS_FOR_WEIGHTS_FIRST = 128
 
 @contextmanager
 def fast_products(network: nn.Module) -> Iterator[None]:
-    layers = [layer for layer in network.modules() if _gains(layer)]
+    layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear) and _gains(layer)]
     for layer in layers:
         vars(layer)["forward"] = partial(_forward, layer)
     try:
@@ -24,7 +24,7 @@ def fast_products(network: nn.Module) -> Iterator[None]:
             vars(layer).pop("forward", None)
 
 
-def _gains(layer: nn.Module) -> bool:
+def _gains(layer: nn.Linear) -> bool:
     # A subclass, or a layer with a forward of its own, does more than multiply.
     if type(layer) is not nn.Linear or "forward" in vars(layer):
         return False
