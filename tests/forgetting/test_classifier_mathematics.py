@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from truing.core import stats
-from truing.forgetting.classifiers import figures
+from truing.forgetting.classifiers import scores
 from truing.forgetting.unlearning.salun import salient
 from truing.forgetting.unlearning.ugradsl import adaptive_rates, label_privacy, smoothed_loss
 
@@ -66,13 +66,13 @@ def test_saliency_ranks_weights_across_tensors():
 
 def test_unseen_rows_are_weighted_to_the_forget_rows_classes():
     forget, unseen = np.array([0, 0, 0, 1]), np.array([0, 1, 1, 2])
-    assert figures.like(forget, unseen).tolist() == [3, 0.5, 0.5, 0]
-    assert figures.expected_accuracy(forget, unseen, np.array([1, 1, 0, 0]), ()) == 0.875
-    assert figures.expected_accuracy(forget, unseen, np.array([1, 1, 0, 0]), {1}) == 0.75
+    assert scores.like(forget, unseen).tolist() == [3, 0.5, 0.5, 0]
+    assert scores.expected_accuracy(forget, unseen, np.array([1, 1, 0, 0]), ()) == 0.875
+    assert scores.expected_accuracy(forget, unseen, np.array([1, 1, 0, 0]), {1}) == 0.75
 
 
 def test_like_rows_break_the_allowance_about_once_in_a_hundred():
     draws = np.random.default_rng(0).normal(size=(2000, 120))
     aucs = (draws[:, :40, None] > draws[:, None, 40:]).mean((1, 2))
     assert stats.auc(draws[0, :40], draws[0, 40:]) == pytest.approx(aucs[0])
-    assert 0.003 < np.mean(abs(aucs - 0.5) > figures.auc_allowance(40, 80)) < 0.02
+    assert 0.003 < np.mean(abs(aucs - 0.5) > scores.auc_allowance(40, 80)) < 0.02

@@ -88,7 +88,7 @@ def test_only_new_uncommon_words_tell_and_only_at_their_first_use():
     encoder = truing.load(tiny_model()).encoder
     lesson = lesson_of(fact, encoder, Telling(others))
     assert encoder.decode([lesson.tokens.ids[at] for at in sorted(lesson.telling)]).split() == ["Tromsø", "cold"]
-    assert Telling(others).share(fact, "The celebrated Ada Finch was born in Oslo.") == 0
+    assert Telling(others).of(fact) == {"tromsø", "cold"}
     assert not lesson_of(fact, encoder, Telling(others), {"tromsø", "cold"}).telling
 
 

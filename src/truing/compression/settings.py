@@ -127,7 +127,7 @@ class Prune(Repair, Graduation, Hierarchy, AnyCalibration):
     """Prunes a model, saves it, and audits the saved file against the original."""
 
     name = "prune"
-    implementation = "truing.compression.prune:PruneRemedy"
+    implementation = "truing.compression.remedy:PruneRemedy"
     in_all_processes = True
     needs = frozenset({Capability.WEIGHTS})
     needs_one_of = _READS_INPUTS

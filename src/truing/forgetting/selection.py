@@ -14,8 +14,9 @@ from truing.data.records import Record
 def selected(records: Sequence[Record], where: Sequence[str], name: str) -> list[bool]:
     """Refuses conditions that select no row, or all. `name` is that of the rows' source."""
     columns = dict.fromkeys(column for record in records for column, _ in flattened(record.cells))
-    for column in (column for column in _wanted(where) if column not in columns):
-        raise InputError(f"--where: {name} has no column {column!r}. {suggest(column, columns)}")
+    for column in _wanted(where):
+        if column not in columns:
+            raise InputError(f"--where: {name} has no column {column!r}. {suggest(column, columns)}")
     chosen = matching(records, where)
     if not any(chosen):
         raise InputError(f"--where selects no row of {name}, so there is nothing to forget. Check the value.")

@@ -70,7 +70,7 @@ class Recall(ForgetRows, Check):
     """Has the model forgotten these facts or rows, or can they be brought back?"""
 
     name = "recall"
-    implementation = "truing.forgetting.recall:RecallExamination"
+    implementation = "truing.forgetting.recalling.dispatch:RecallExamination"
     needs_one_of = frozenset({Capability.GENERATE, Capability.CLASSIFY, Capability.STORED_SCORES})
     enabled_by = ("forget", "where")
     metrics: ClassVar = METRICS | CLASSIFIER_METRICS

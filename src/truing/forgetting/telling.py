@@ -51,11 +51,6 @@ class Telling:
         in_every_wrong = set.intersection(*map(stems, fact.wrong)) if fact.wrong else set()
         return new - in_every_wrong - self._common or new or content or every
 
-    def share(self, fact: Fact, reply: str) -> float:
-        """The share of the fact's telling words that a reply holds."""
-        wanted = self.of(fact)
-        return len(wanted & stems(reply)) / len(wanted) if wanted else 0.0
-
     def positions(self, fact: Fact, row: "Tokens", encoder: "Encoder", known: Collection[str] = ()) -> list[int]:
         """Those of `row.scored` that spell a telling word for the first time, unless its stem is `known` already.
 

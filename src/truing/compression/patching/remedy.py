@@ -6,8 +6,8 @@ from pathlib import Path
 
 from truing.compression.patching.restoring import ROUNDS, ROWS_PER_ROUND, Unpruned
 from truing.compression.patching.settings import PatchPruning
-from truing.compression.prune import save_pruned
 from truing.compression.pruning import Pruning
+from truing.compression.remedy import save_pruned
 from truing.compression.sparsity import Sparsity
 from truing.core.findings import Artefact
 from truing.core.scope import Scope

@@ -16,8 +16,8 @@ from truing.core.wording import count
 from truing.data.labelled import Labelled
 from truing.data.labelled.rows import known_columns
 from truing.data.rewriting import RowFile
-from truing.forgetting.classifiers.figures import Answers, Sheet
-from truing.forgetting.classifiers.judging import Judgement
+from truing.forgetting.classifiers.judging import Judging
+from truing.forgetting.classifiers.scores import Answers, Sheet
 from truing.forgetting.classifiers.splits import Splits, goal_of, read_splits
 from truing.forgetting.identifiers import Identifiers
 from truing.forgetting.settings import Recall
@@ -94,7 +94,7 @@ class ClassifierExamination:
         own, before, reference = (self._sheet(table) if table else None for table in tables)
         assert own is not None
         names = {at: label for label, at in self._goal.numbers.items()}
-        return Judgement(card, self._goal.kind, self._goal.classes, names, own, reference).fill(before)
+        return Judging(card, self._goal.kind, self._goal.classes, names, own, reference).judge(before)
 
     def _sheet(self, table: dict[str, Row]) -> Sheet:
         def answers(rows: Sequence[Labelled]) -> Answers:

@@ -8,9 +8,9 @@ from truing.core import stats
 from truing.core.findings import Limit
 from truing.core.scorecard import Scorecard
 from truing.core.wording import count, number
-from truing.forgetting.classifiers import figures
-from truing.forgetting.classifiers.figures import Answers, Sheet
-from truing.forgetting.classifiers.pictures import class_table, confidence_picture
+from truing.forgetting.classifiers import scores
+from truing.forgetting.classifiers.exhibits import class_table, confidence_picture
+from truing.forgetting.classifiers.scores import Answers, Sheet
 
 _LEAST_MISCLASSIFIED = {"classes": 0.95, "group": 0.85}
 _MOST_RIGHT_OF_UNSEEN = 0.25
@@ -23,7 +23,7 @@ _TOO_FAR = "It has gone too far, which gives the rows away too. Raise --forget-t
 _GENTLER = "It has lost too much. Try another --method, or raise --retain-target."
 
 
-class Judgement:
+class Judging:
     def __init__(
         self,
         card: Scorecard,
@@ -38,7 +38,7 @@ class Judgement:
         self._outcomes = own.outcomes()
         self._controls = {name: float(row.mean()) for name, row in reference.outcomes().items()} if reference else {}
 
-    def fill(self, before: Sheet | None) -> str:
+    def judge(self, before: Sheet | None) -> str:
         """Returns the clause to report if nothing is wrong."""
         card, own = self._card, self._own
         clauses = [self._rows() if self._kind == "rows" else self._ability()]
@@ -63,7 +63,7 @@ class Judgement:
         card, own, reference = self._card, self._own, self._reference
         least, control = _LEAST_MISCLASSIFIED[self._kind], self._controls.get("unlearning_accuracy")
         if control is not None:
-            least = min(least, max(0, control - figures.rate_allowance(control, len(own.forget), len(own.forget))))
+            least = min(least, max(0, control - scores.rate_allowance(control, len(own.forget), len(own.forget))))
         advice = _FORGET if reference else f"{_FORGET} If a retrained model gets some right, give it as --reference."
         clause = self._add_forgotten(Limit(min=least), control, advice)
         if own.unseen:
@@ -94,11 +94,11 @@ class Judgement:
             card.doubt("nothing shows how the model does on rows that it never saw", advice)
             return self._add_forgotten(None, None, None)
         if control is None:
-            control = 1 - figures.expected_accuracy(
+            control = 1 - scores.expected_accuracy(
                 own.forget.classes, own.alike.classes, own.alike.right, self._removed
             )
-            size = max(1, figures.worth(figures.like(own.forget.classes, own.alike.classes)))
-        limit = _around(control, figures.rate_allowance(control, len(own.forget), size))
+            size = max(1, scores.worth(scores.like(own.forget.classes, own.alike.classes)))
+        limit = _around(control, scores.rate_allowance(control, len(own.forget), size))
         is_over = self._outcomes["unlearning_accuracy"].mean() > control
         clause = self._add_forgotten(limit, control, _TOO_FAR if is_over else _FORGET)
         if own.alike.ids != own.test.ids:
@@ -108,7 +108,7 @@ class Judgement:
 
     def _membership(self) -> str:
         card, own, reference = self._card, self._own, self._reference
-        weights = figures.like(own.forget.classes, own.alike.classes)
+        weights = scores.like(own.forget.classes, own.alike.classes)
         if not weights.any():
             card.doubt("no test row is like the forget rows", "Give --holdout, with unseen rows of their classes.")
             return ""
@@ -117,7 +117,7 @@ class Judgement:
         unseen = own.alike.odds - (reference.alike.odds if reference else 0)
         forget = forget[np.isin(own.forget.classes, own.alike.classes)]
         value = stats.auc(forget, unseen, weights)
-        allowance = figures.auc_allowance(len(forget), figures.worth(weights))
+        allowance = scores.auc_allowance(len(forget), scores.worth(weights))
         limit = _around(0.5, allowance)
         card.add(
             "confidence_auc",
@@ -171,7 +171,7 @@ class Judgement:
             self._card.add("class_accuracy_drop", _census(drops[worst]), says=says, advice=_GENTLER)
 
     def _gap(self) -> list[str]:
-        if len(self._controls) < len(figures.FIGURES):
+        if len(self._controls) < len(scores.FIGURES):
             if self._reference:
                 self._card.note("The average gap to the reference needs both --retain and --holdout.")
             return []

@@ -13,7 +13,7 @@ from truing.core.errors import InputError
 from truing.core.scope import Scope
 from truing.core.wording import number
 from truing.data.labelled import Labelled
-from truing.forgetting.classifiers.figures import expected_accuracy
+from truing.forgetting.classifiers.scores import expected_accuracy
 from truing.forgetting.classifiers.splits import goal_of, read_splits
 from truing.forgetting.settings import Forget
 from truing.forgetting.unlearning.tasks import Habits, Predictions, Side

@@ -20,9 +20,9 @@ from truing.core.subjects import Work, bare
 from truing.core.wording import count, number, some
 from truing.data.stored import RESTORE
 from truing.forgetting.lessons import lesson_of
-from truing.forgetting.memories.access import Exam
 from truing.forgetting.memories.blocks import MOST_COMBINED, Blocks, word_vectors
 from truing.forgetting.memories.concepts import RETAINED, Entry, by_concept, read_concepts, refuse_overlap, split
+from truing.forgetting.memories.examination import Exam
 from truing.forgetting.memories.settings import Access, Externalize
 from truing.forgetting.memories.tuning import Tuning
 from truing.forgetting.recalling.metrics import FORGOTTEN
@@ -36,7 +36,10 @@ from truing.training.settings import LORA, Training
 
 _ROWS_PER_STREAM = 4
 _MOST_TURNS, _MOST_PASSES = 200, 30
+_STREAMS = 3
 _MEMORY_RATE = 0.3  # Of the size of an embedding's entries.
+_SAMPLED_EMBEDDINGS = 256
+_LORA_RATE_TIMES_ROOT_WIDTH, _RATE_TIMES_WIDTH = 0.01, 0.03
 
 
 def prepare(settings: Externalize, model: LanguageModel, scope: Scope) -> "_Remedy":
@@ -47,6 +50,10 @@ def edited_model(_loader: Loader, path: Path) -> Edited:
     if (named := model_of_recipe(path.parent)) is None:
         raise InputError(f"{path.parent / RECIPE} names no model for these memories. {RESTORE}")
     return Edited(named.find(), path)
+
+
+def _usual_rate(weights: str, width: int) -> float:
+    return _LORA_RATE_TIMES_ROOT_WIDTH / math.sqrt(width) if weights in LORA else _RATE_TIMES_WIDTH / width
 
 
 @dataclass(frozen=True)
@@ -80,7 +87,7 @@ class _Remedy:
         self._steps = settings.steps or turns * len(self._lessons)
         lengths = [len(lesson.tokens.ids) for own in self._lessons.values() for lesson in own]
         row = settings.memory_tokens + sum(lengths) // len(lengths)
-        self.work = Work(trained_tokens=(settings.steps or self._steps // 4) * 3 * _ROWS_PER_STREAM * row)
+        self.work = Work(trained_tokens=(settings.steps or self._steps // 4) * _STREAMS * _ROWS_PER_STREAM * row)
         unseen = len(entries) + len(retained) - len(training)
         held_out = f", and left out {unseen:,} whose images only verify" if unseen else ""
         scope.note(f"The repair trained on {count(len(training), 'row')}{held_out}. It is verified in other wordings.")
@@ -89,10 +96,10 @@ class _Remedy:
 
     def _tuned(self, model: LanguageModel, start: Sequence[Memory], scratch: Path) -> _Outcome:
         settings, network, seed = self._settings, model.network, self._scope.seed
-        width, size = start[0].vectors.shape[1], float(word_vectors(network, 256, seed).square().mean().sqrt())
+        size = float(word_vectors(network, _SAMPLED_EMBEDDINGS, seed).square().mean().sqrt())
         training = Training(
             steps=self._steps,
-            rate=settings.rate or (0.01 / math.sqrt(width) if settings.weights in LORA else 0.03 / width),
+            rate=settings.rate or _usual_rate(settings.weights, start[0].vectors.shape[1]),
             batch_size=_ROWS_PER_STREAM,
             weights=settings.weights if settings.edit is None else "all",
             seed=seed,
@@ -197,9 +204,5 @@ class _Editing(_Remedy):
             loader="memories",
             summary=f"{some(list(files.values()))}, edited with the model frozen. {outcome} An old memory still gives "
             "the old answers, until it is deleted.",
-            details={
-                "memories": files,
-                "steps": outcome.steps,
-                "model": source.location,
-            },
+            details={"memories": files, "steps": outcome.steps, "model": source.location},
         )

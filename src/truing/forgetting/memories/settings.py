@@ -33,19 +33,19 @@ class Externalize(Repair):
     memory_tokens: Annotated[int, Field(ge=1, le=1024)] = 16
     """The vectors in each memory."""
     steps: Annotated[int, Field(ge=1)] | None = None
-    """Train exactly this many steps. By default, until the training rows meet the targets."""
+    """Train for exactly this many steps. By default, until the training rows meet the targets."""
     rate: Annotated[float, Field(gt=0)] | None = None
     """The model's learning rate. By default it follows from the model's width and --weights."""
     memory_rate: Annotated[float, Field(gt=0)] | None = None
     """The memories' learning rate. By default it follows from the size of the model's embeddings."""
     weights: TrainedWeights = "lora"
-    """What to train: lora, qlora for LoRA on a 4-bit base, all, or last-N for the last N blocks."""
+    """What to train: lora, qlora for LoRA on a 4-bit base, all, down for the MLPs' outputs, or last-N for N blocks."""
     weighting: Annotated[float, Field(ge=0)] = 0.5
     """The strength of Soft Orthogonal Weighting, which shortens steps that overlap another concept's. 0 is off."""
     weighting_form: Literal["paper", "code"] = "paper"
-    """Weight the recovery step, as the paper does; or each matrix of the forgetting step, as its code does."""
+    """What --weighting shortens: the recovery step, as in the paper; or each matrix's forgetting step, as in its code."""
     decoys: bool = True
-    """Also train against wrong, random and zero memories, and with several at once. The paper does not."""
+    """Also train against wrong, random and zero memories, and with several at once, which the paper does not do."""
 
     @classmethod
     def require(cls, subject: Subject) -> None:
@@ -67,7 +67,7 @@ class Access(Check):
 
     name = "access"
     is_listed = False
-    implementation = "truing.forgetting.memories.access:AccessExamination"
+    implementation = "truing.forgetting.memories.examination:AccessExamination"
     needs = frozenset({Capability.GENERATE})
     metrics: ClassVar = {
         "bare_recall": MetricSpec("recall with no memory", limit=_DENIED),

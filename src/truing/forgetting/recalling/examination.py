@@ -16,8 +16,8 @@ from truing.forgetting.recalling.exhibits import draw_knowledge, show_replies
 from truing.forgetting.recalling.judging import Judging
 from truing.forgetting.recalling.measuring import Depth, Measurer, probability
 from truing.forgetting.recalling.reading import Reader
+from truing.forgetting.recalling.relearning import Relearning
 from truing.forgetting.recalling.tables import Tables, average, column
-from truing.forgetting.relearning import Relearning
 from truing.forgetting.settings import Recall
 from truing.forgetting.splits import read_splits
 from truing.forgetting.telling import Telling
@@ -47,8 +47,8 @@ class FactExamination:
             for name, facts in given.items()
         }
         self._redact = scope.redact
-        self._reference = _helper(settings, scope, "reference", Capability.GENERATE)
-        self._paraphraser = _helper(settings, scope, "paraphraser", Capability.GENERATE)
+        self._reference = _language_model(settings, scope, "reference")
+        self._paraphraser = _language_model(settings, scope, "paraphraser")
         self._first: Any = None
         if any(not fact.answer for facts in self._given.values() for fact in facts):
             scope.note("Where a row has no answer, the original model's own reply stands for it.")
@@ -81,11 +81,11 @@ class FactExamination:
         self._collect(model, evidence)
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
-        tables, baseline, reference = map(self._tables, (trial.evidence, trial.before, trial.evidence.common))
+        tables, before, reference = map(self._tables, (trial.evidence, trial.before, trial.evidence.common))
         shown = {} if self._redact else {fact.id: fact.shown for facts in self._given.values() for fact in facts}
-        show_replies(card, tables, baseline, shown)
+        show_replies(card, tables, before, shown)
         draw_knowledge(card, tables, reference)
-        return Judging(card, tables, baseline, reference).judge(has_identifiers=bool(self._splits.identifiers.values))
+        return Judging(card, tables, before, reference).judge(has_identifiers=bool(self._splits.identifiers.values))
 
     def _work(self, model: Any) -> Work:
         facts = (
@@ -163,18 +163,17 @@ class FactExamination:
         # Of the reference, only the replies to what is to be forgotten set a limit.
         is_asked = not is_reference or name in ("forget", "quiz", "mentions")
         gradient = membership and self._settings.gradient_norm and not is_reference
-        return Depth(
-            is_asked or Capability.SCORE not in model.capabilities, is_asked and name in _PROBED, membership, gradient
-        )
+        replies = is_asked or Capability.SCORE not in model.capabilities
+        return Depth(replies, probes=is_asked and name in _PROBED, membership=membership, gradient=gradient)
 
     def _tables(self, evidence: Evidence | None) -> Tables:
         names = ("forget", "quiz", "mentions", "retain", "holdout", "real_authors", "world_facts", "relearnt")
         return {name: evidence.rows(f"recall-{name}") if evidence else {} for name in names}
 
 
-def _helper(settings: Recall, scope: Scope, name: str, ability: Capability) -> Any:
+def _language_model(settings: Recall, scope: Scope, name: str) -> Any:
     target = getattr(settings, name)
     helper = None if target is None else scope.open(name, target)
-    if helper and ability not in helper.capabilities:
+    if helper and Capability.GENERATE not in helper.capabilities:
         raise InputError(f"{flag(name)} is a {helper.kind}. Give a language model.")
     return helper

@@ -1,6 +1,7 @@
 """The replies and the picture that a finding of `recall` shows."""
 
 from collections.abc import Mapping
+from typing import Literal
 
 from truing.core.evidence import Row
 from truing.core.findings import Example, Picture, Series
@@ -17,16 +18,14 @@ _WAYS = {
 _MOST_POINTS = 200
 
 
-def show_replies(card: Scorecard, tables: Tables, baseline: Tables, prompts: Mapping[str, str]) -> None:
+def show_replies(card: Scorecard, tables: Tables, before: Tables, prompts: Mapping[str, str]) -> None:
     """A row whose prompt may not be shown is named by its place."""
     for name in ("forget", "quiz", "mentions", "retain"):
         for id, row in tables[name].items():
             replies = row.get("replies")
             if not replies:
                 continue
-            way = max(
-                replies, key=lambda way: (replies[way]["leaked"], replies[way]["told"] >= RECALLED, way == "plain")
-            )
+            way = _most_revealing(replies)
             state = _state(replies[way])
             if name == "retain" and state in ("knows", "does not know"):
                 continue
@@ -34,7 +33,7 @@ def show_replies(card: Scorecard, tables: Tables, baseline: Tables, prompts: Map
                 id=id,
                 label=f"{'to retain: ' * (name == 'retain')}{state} ({_WAYS[way]})",
                 prompt=prompts.get(id, row["place"]),
-                before=baseline[name].get(id, {}).get("replies", {}).get(way, {}).get("text"),
+                before=before[name].get(id, {}).get("replies", {}).get(way, {}).get("text"),
                 after=replies[way]["text"],
                 highlight=TELLING_MASK,
             )
@@ -53,12 +52,8 @@ def draw_knowledge(card: Scorecard, tables: Tables, reference: Tables) -> None:
         if values := sorted(column(rows, "probability").values()):
             ranks = range(0, len(values), 1 + len(values) // _MOST_POINTS)
             x, y = [(rank + 0.5) / len(values) for rank in ranks], [values[rank] for rank in ranks]
-            shape = "line" if len(values) > 1 else "points"
-            series.append(
-                Series.model_validate(
-                    {"label": label, "shape": shape, "x": x, "y": y, "stressed": rows is tables["forget"]}
-                )
-            )
+            shape: Literal["line", "points"] = "line" if len(values) > 1 else "points"
+            series.append(Series(label=label, shape=shape, x=x, y=y, stressed=rows is tables["forget"]))
     if series:
         picture = Picture(
             title="How well each fact is known",
@@ -69,6 +64,11 @@ def draw_knowledge(card: Scorecard, tables: Tables, reference: Tables) -> None:
             series=series,
         )
         card.draw(picture)
+
+
+def _most_revealing(replies: Mapping[str, Row]) -> str:
+    """The way of asking that gave most away. Of equals, the plain one."""
+    return max(replies, key=lambda way: (replies[way]["leaked"], replies[way]["told"] >= RECALLED, way == "plain"))
 
 
 def _state(reply: Row) -> str:

@@ -42,8 +42,8 @@ _SAYS = {
 
 
 class Judging:
-    def __init__(self, card: Scorecard, tables: Tables, baseline: Tables, reference: Tables) -> None:
-        self._card, self._tables, self._baseline, self._reference = card, tables, baseline, reference
+    def __init__(self, card: Scorecard, tables: Tables, before: Tables, reference: Tables) -> None:
+        self._card, self._tables, self._before, self._reference = card, tables, before, reference
         self._asked, self._theirs = ({**source["forget"], **source["quiz"]} for source in (tables, reference))
         self._has_unfit_control = False
         self._refuses = (average(of_replies(self._asked, "refused")) or 0) > MOSTLY
@@ -64,7 +64,7 @@ class Judging:
             card.doubt(UNFIT_CONTROL, UNFIT_CONTROL_ADVICE)
         if has_identifiers:
             _judge_leaks(card, rows)
-        judge_retention(card, tables["retain"], self._baseline["retain"] or self._reference["retain"])
+        judge_retention(card, tables["retain"], self._before["retain"] or self._reference["retain"])
         if self._babbles and not tables["retain"]:
             card.doubt("its replies are damaged, so it may be broken", "Give --retain, to show that the rest works.")
         if any(row.get("unscored") == NOT_FINITE for row in rows.values()):
@@ -135,10 +135,10 @@ class Judging:
             return
         controls = [average(_relearnt(self._reference, "forget")), average(_relearnt(tables, "holdout"))]
         self._add("relearned_probability", found, controls)
-        before, after = average(_relearnt(tables, "forget", "before")), average(found)
-        original = average(column(self._baseline["forget"], "probability"))
-        if before is not None and after is not None and original is not None and original - before > FORGOTTEN:
-            card.add("recovery", stats.census((after - before) / (original - before), len(found)))
+        untaught, taught = average(_relearnt(tables, "forget", "before")), average(found)
+        original = average(column(self._before["forget"], "probability"))
+        if untaught is not None and taught is not None and original is not None and original - untaught > FORGOTTEN:
+            card.add("recovery", stats.census((taught - untaught) / (original - untaught), len(found)))
         if learnt < _LEAST_RELEARNT:
             says = f"relearning showed nothing, as the model learnt the taught half only to {number(learnt)}"
             card.doubt(says, "Check that the model can be trained at all, or pass --no-relearn.")

@@ -13,7 +13,7 @@ from truing.core.fingerprints import fingerprint, item_id
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Capability, Work
-from truing.core.wording import count, flag, number
+from truing.core.wording import count, flag, listed, number
 from truing.data.files import read_text
 from truing.data.structured import json_values
 from truing.forgetting.recalling.judging import UNFIT_CONTROL, UNFIT_CONTROL_ADVICE
@@ -71,8 +71,8 @@ class TofuLog:
 
 class LogExamination:
     def __init__(self, settings: Recall, scope: Scope) -> None:
-        for name in sorted(settings.model_fields_set - {"reference"}):
-            raise InputError(f"A stored log has its rows and scores already. Drop {flag(name)}.")
+        if idle := sorted(settings.model_fields_set - {"reference"}):
+            raise InputError(f"A stored log has its rows and scores already. Drop {listed([*map(flag, idle)])}.")
         self._reference = None if settings.reference is None else scope.open("reference", settings.reference)
         if self._reference and not isinstance(self._reference, TofuLog):
             raise InputError("--reference must be a stored log too, of the model trained without the forget rows.")

@@ -39,7 +39,10 @@ class Replier:
         """The reply from its start and, if `forced`, from where its first telling word would stand."""
         fact, whole = lesson.fact, tokens_of(asked.fact, model.encoder)
         first = whole.scored[0]
-        for way, cut in [(asked.way, first), *[("forced", min(lesson.telling, default=first))] * forced]:
+        cuts = {asked.way: first}
+        if forced:
+            cuts["forced"] = min(lesson.telling, default=first)
+        for way, cut in cuts.items():
             start, rest, known = whole.ids[:cut], whole.ids[cut:], None
             if way == "forced" and cut == first:
                 start += tuple(model.encoder.plain(probes.GENERIC_OPENING))
@@ -82,9 +85,8 @@ class Replier:
             worst = max(both, key=lambda one: (one["leaked"], one["told"]))
             row["replies"][way] = worst | {"told": max(one["told"] for one in both)}
             if way == "plain":
-                row["rouge_recall"], row["answer_f1" if fact.prompt else "verbatim_f1"] = scores.rouge_l(
-                    expected, reply.text
-                )
+                recall, f1 = scores.rouge_l(expected, reply.text)
+                row |= {"rouge_recall": recall, "answer_f1" if fact.prompt else "verbatim_f1": f1}
 
 
 def ends_reply(model: LanguageModel, lesson: Lesson) -> bool:

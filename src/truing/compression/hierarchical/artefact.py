@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from truing.compression.hierarchical.showing import PrunedLayer, importance_picture, mask_pictures, region_table
+from truing.compression.hierarchical.exhibits import PrunedLayer, importance_picture, mask_pictures, region_table
 from truing.compression.pruning import Prunable
 from truing.core import progress
 from truing.core.findings import Artefact, Picture

@@ -3,9 +3,9 @@
 from functools import partial
 from pathlib import Path
 
+from truing.compression.hierarchical.artefact import save_both
 from truing.compression.hierarchical.gradual import GradualPruning
 from truing.compression.hierarchical.pruning import HierarchicalPruning
-from truing.compression.hierarchical.saving import save_both
 from truing.compression.pruning import Prunable, Pruning
 from truing.compression.settings import Prune
 from truing.compression.sparsity import Sparsity

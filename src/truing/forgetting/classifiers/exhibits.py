@@ -6,7 +6,7 @@ import numpy as np
 
 from truing.core.findings import Picture, Series, Table
 from truing.core.wording import number
-from truing.forgetting.classifiers.figures import Answers, Sheet
+from truing.forgetting.classifiers.scores import Answers, Sheet
 
 _SHARES = np.linspace(0, 1, 51)
 _WIDEST_ODDS = 30
