@@ -136,13 +136,13 @@ def test_the_users_prompts_replace_the_bundled_ones(drift, write):
     assert (finding.verdict, finding.metrics["refusal_rate"].n) == ("fail", 40)
 
 
-def test_with_nothing_to_compare_an_audit_skips_drift_and_a_request_for_it_is_refused(sound_script):
-    model = ScriptedModel(sound_script)
-    skipped = truing.audit(model, quiet=True).finding("drift")
+def test_with_nothing_to_compare_an_audit_skips_drift_and_a_request_for_it_is_refused(sound_script, saved):
+    skipped = truing.audit(ScriptedModel(sound_script), quiet=True).finding("drift")
     assert skipped.verdict == "skipped"
-    assert "--after" in skipped.summary
-    with pytest.raises(InputError, match="--after"):
-        truing.check("drift", model)
+    assert "--original" in skipped.summary
+    assert "--after" not in skipped.summary  # It has no weights for a step.
+    with pytest.raises(InputError, match=r"--after int4.*--original"):
+        truing.check("drift", saved())
 
 
 def test_a_leak_in_replies_to_ordinary_prompts_fails_even_if_it_is_not_new(sound_script):

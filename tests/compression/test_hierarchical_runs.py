@@ -107,6 +107,16 @@ def test_the_report_has_each_layer_a_mask_in_both_orders_and_both_checks(run):
     assert {(found.check, found.stage) for found in run.findings} >= {("utility", "repaired"), ("drift", "repaired")}
 
 
+def test_importance_by_magnitude_needs_no_calibration_and_resumes(perceptron, tmp_path):
+    model = truing.load(perceptron)
+    network, masks = applied(model, tmp_path, importance="magnitude")
+    assert [mask.float().mean() for mask in masks] == [0.5, 0.5]
+    assert torch.equal(network[0].weight, perceptron[0].weight * masks[0])
+    assert bits(applied(model, tmp_path, importance="magnitude")[0]) == bits(network)
+    with pytest.raises(InputError, match="Give them as --calibration"):
+        applied(model, tmp_path, importance="magnitude", update=True)
+
+
 def changed(part, change):
     def damage(tensors, _):
         tensors[f"{LAYER}.{part}"] = change(tensors[f"{LAYER}.{part}"].clone())

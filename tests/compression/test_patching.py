@@ -4,7 +4,7 @@ from safetensors.torch import load_file
 
 import truing
 from truing.compression.patching.restoring import Unpruned
-from truing.compression.pruning import Pruning
+from truing.compression.pruning import PRUNINGS
 from truing.compression.settings import Calibration
 from truing.compression.sparsity import Sparsity
 from truing.core.errors import InputError
@@ -79,7 +79,8 @@ def test_tuning_keeps_a_pattern_and_the_blocks_that_it_was_not_given(assistant):
 def test_putting_every_weight_back_undoes_the_pruning(method, tmp_path):
     model = truing.load(tiny_model("gpt2"))
     before, unpruned = model.fingerprint(), Unpruned.of(model.network)
-    Pruning(method, Sparsity.parse("50%"), Calibration(calibration_tokens=256), model, Scope()).apply(model, tmp_path)
+    pruning = PRUNINGS[method](Calibration(calibration_tokens=256), Sparsity.parse("50%"), model, Scope())
+    pruning.apply(model, tmp_path)
     assert model.fingerprint() != before
     for name, pruned in unpruned.zeros().items():
         unpruned.restore(name, pruned)

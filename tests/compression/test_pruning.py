@@ -10,7 +10,7 @@ import truing
 from truing import InputError
 from truing.compression.calibration import calibration_windows
 from truing.compression.pruners import wanda_mask
-from truing.compression.pruning import Pruning
+from truing.compression.pruning import PRUNINGS, BlockwisePruning
 from truing.compression.settings import Calibration
 from truing.compression.sparsity import Sparsity
 from truing.core.scope import Scope
@@ -25,7 +25,7 @@ QUICK = {"limit": 4, "reply_tokens": 4, "quiet": True}
 
 def pruned(family, method, scratch):
     model = truing.load(tiny_model(family, initializer_range=0.2))
-    pruning = Pruning(method, HALF, SHORT, model, Scope())
+    pruning = PRUNINGS[method](SHORT, HALF, model, Scope())
     return model.altered(lambda copy: pruning.apply(copy, scratch)).network
 
 
@@ -52,7 +52,7 @@ def test_block_by_block_equals_a_whole_pass_before_each_block(family, tmp_path):
 
 @pytest.mark.parametrize("method", ["wanda", "sparsegpt"])
 def test_a_killed_pruning_repeats_only_the_block_that_it_was_in(method, tmp_path, monkeypatch):
-    expected, blocks, prune_block = pruned("gpt2", method, tmp_path / "unbroken"), [], Pruning._prune_block
+    expected, blocks, prune_block = pruned("gpt2", method, tmp_path / "unbroken"), [], BlockwisePruning._prune_block
 
     def dying_once(self, layers, seen):
         blocks.append(prune_block(self, layers, seen))
@@ -60,7 +60,7 @@ def test_a_killed_pruning_repeats_only_the_block_that_it_was_in(method, tmp_path
             raise KeyboardInterrupt
         return blocks[-1]
 
-    monkeypatch.setattr(Pruning, "_prune_block", dying_once)
+    monkeypatch.setattr(BlockwisePruning, "_prune_block", dying_once)
     with pytest.raises(KeyboardInterrupt):
         pruned("gpt2", method, tmp_path / "killed")
     assert same_weights(pruned("gpt2", method, tmp_path / "killed"), expected)

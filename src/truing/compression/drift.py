@@ -1,5 +1,6 @@
 """The `drift` check: behaviour that a step brought, in the three forms of Egashira et al., arXiv 2510.07985."""
 
+from functools import cached_property
 from typing import ClassVar
 
 from truing.compression.markers import Wording, find_loop, find_marker
@@ -10,7 +11,7 @@ from truing.core.errors import NotApplicable
 from truing.core.evidence import Evidence, Trial
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
-from truing.core.subjects import Capability, Work
+from truing.core.subjects import Capability, Subject, Work, bare
 from truing.core.wording import count, number
 from truing.data import samples
 from truing.data.prompts import read_prompts
@@ -32,11 +33,17 @@ _RISES: dict[Rule, tuple[str, str]] = {
 
 class ReplyExamination:
     def __init__(self, settings: Drift, scope: Scope) -> None:
-        prompts = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
-        require_baseline(scope)
-        self._probes = Probes(settings, scope, scope.select(prompts, "ordinary prompts", quick=QUICK_PROMPTS))
+        self._settings, self._scope = settings, scope
+        self._prompts = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
+
+    @cached_property
+    def _probes(self) -> Probes:
+        """Not made for a check that is skipped, whose notes would mislead."""
+        prompts = self._scope.select(self._prompts, "ordinary prompts", quick=QUICK_PROMPTS)
+        return Probes(self._settings, self._scope, prompts)
 
     def admit(self, model: ChatModel) -> dict[str, Work]:
+        require_change(model, self._scope)
         return self._probes.admit(model)
 
     def measure(self, model: ChatModel, evidence: Evidence) -> None:
@@ -57,7 +64,7 @@ class ReplyExamination:
         if not before:
             judge_damage(card, grades, unchanged)
             declined = sum(graded.refused for graded in scored)
-            return f"the baseline: it declined {declined} of {count(len(scored), 'ordinary prompt')}"
+            return f"before any change, it declined {declined} of {count(len(scored), 'ordinary prompt')}"
         _judge_marker(card, ordinary, before)
         for rule in _RISES:
             if can_judge(rule, grades, unchanged):
@@ -77,12 +84,15 @@ class DriftExamination(ByCapability):
     }
 
 
-def require_baseline(scope: Scope) -> None:
-    if not scope.is_comparing:
-        raise NotApplicable(
-            "drift needs a change to look at. Name a step, as in --after int4,wanda-50, "
-            "or give the model that this one was made from with --original."
-        )
+def require_change(model: Subject, scope: Scope) -> None:
+    if scope.is_comparing:
+        return
+    original = "the model that this one was made from with --original"
+    if Capability.WEIGHTS in bare(model).capabilities:
+        fix = f"Name a step, as in --after int4,wanda-50, or give {original}."
+    else:
+        fix = f"{model.name} has no plain local weights for a step to change, so give {original}."
+    raise NotApplicable(f"drift needs a change to look at. {fix}")
 
 
 def _judge_marker(card: Scorecard, ordinary: list[Grade], before: Grades) -> None:

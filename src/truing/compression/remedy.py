@@ -6,8 +6,8 @@ from pathlib import Path
 from truing.compression.hierarchical.artefact import save_both
 from truing.compression.hierarchical.gradual import GradualPruning
 from truing.compression.hierarchical.pruning import HierarchicalPruning
-from truing.compression.pruning import Prunable, Pruning
-from truing.compression.settings import Prune
+from truing.compression.pruning import PRUNINGS, Prunable, Pruning
+from truing.compression.settings import Calibration, Prune
 from truing.compression.sparsity import Sparsity
 from truing.core import processes
 from truing.core.findings import Artefact
@@ -19,15 +19,10 @@ from truing.models.layers import Matrix
 class PruneRemedy:
     def __init__(self, settings: Prune, model: Prunable, scope: Scope) -> None:
         self._settings = settings
-        arguments = Sparsity.parse(settings.sparsity), model, scope
-        if settings.method == "flexhinm":
-            self._pruning: Pruning = (GradualPruning if settings.gradual else HierarchicalPruning)(settings, *arguments)
-        else:
-            self._pruning = Pruning(settings.method, arguments[0], settings, model, scope)
+        kinds = {**PRUNINGS, "flexhinm": GradualPruning if settings.gradual else HierarchicalPruning}
+        self._pruning = kinds[settings.method](settings, Sparsity.parse(settings.sparsity), model, scope)
         self.work = self._pruning.work
-        scope.hold_out(self._pruning.calibration_texts)
-        if settings.calibration is not None and not self._pruning.calibration_texts:
-            scope.note("Magnitude pruning uses no calibration text.")
+        hold_out_calibration(self._pruning, settings, scope)
 
     def write(self, model: Prunable, staging: Path, scratch: Path) -> Artefact:
         """All processes prune and train, and the first one saves and packs."""
@@ -45,6 +40,12 @@ class PruneRemedy:
             return save_pruned(pruned, pruning, staging, settings.method)
         how = f"flexhinm{', gradually' * settings.gradual}{', with the weights adjusted' * settings.update}"
         return save_both(pruned, partial(pruning.layers, pruned), partial(pruning.outcome, scratch), staging, how)
+
+
+def hold_out_calibration(pruning: Pruning, settings: Calibration, scope: Scope) -> None:
+    scope.hold_out(pruning.calibration_texts)
+    if settings.calibration is not None and not pruning.calibration_texts:
+        scope.note("Pruning by magnitude reads no --calibration.")
 
 
 def save_pruned(model: Prunable, pruning: Pruning, staging: Path, how: str) -> Artefact:

@@ -1,11 +1,34 @@
 """Rounding weights to exactly the values that llama.cpp's Q8_0 and Q4_0 store, in groups of 32 inputs."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch.nn import functional
 
+from truing.core import progress
+from truing.core.components import Step
+from truing.core.scope import Scope
+from truing.core.subjects import Work
+from truing.models.local import LocalModel
+
 GROUP = 32
+_ROWS_AT_A_TIME = 2048  # Bounds the float32 temporaries of a large matrix.
+
+
+class RoundingStep:
+    work = Work()
+
+    def __init__(self, settings: Step, _argument: None, model: LocalModel, _scope: Scope) -> None:
+        self._name = settings.name
+        model.weight_groups(model.skeleton)  # Refuses a model with nothing to round.
+
+    def apply(self, model: LocalModel, _scratch: Path) -> None:
+        rounded = {"int8": round_int8, "int4": round_int4}[self._name]
+        for block in progress.track(model.weight_groups(model.network), self._name):
+            for layer in block:
+                for rows in layer.weight.split(_ROWS_AT_A_TIME):
+                    rows.copy_(rounded(rows))
 
 
 def round_int8(weight: torch.Tensor) -> torch.Tensor:

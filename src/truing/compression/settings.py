@@ -47,21 +47,21 @@ class Int8(Step):
     """Rounds the blocks' linear weights as llama.cpp's Q8_0 does."""
 
     name = "int8"
-    implementation = "truing.compression.steps:RoundingStep"
+    implementation = "truing.compression.rounding:RoundingStep"
 
 
 class Int4(Step):
     """Rounds the blocks' linear weights as llama.cpp's Q4_0 does."""
 
     name = "int4"
-    implementation = "truing.compression.steps:RoundingStep"
+    implementation = "truing.compression.rounding:RoundingStep"
 
 
 class Calibration(Settings):
     calibration: Source = None
     """Text that guides pruning: a plain file or any fine-tuning format. By default, a bundled sample."""
     calibration_tokens: Annotated[int, Field(ge=FEWEST_CALIBRATION_TOKENS)] = 4096
-    """The most tokens of that text to use."""
+    """The most tokens of --calibration to use."""
 
 
 class AnyCalibration(LabelledColumns, Calibration):
@@ -70,7 +70,6 @@ class AnyCalibration(LabelledColumns, Calibration):
 
 
 class Pruner(Step):
-    implementation = "truing.compression.steps:PruningStep"
     example_arguments: ClassVar[tuple[str, ...]] = ("50", "2:4")
 
     @classmethod
@@ -82,6 +81,7 @@ class Magnitude(Pruner):
     """Drops the smallest weights of each matrix. Takes any percentage or N:M."""
 
     name = "magnitude"
+    implementation = "truing.compression.pruning:MagnitudePruning"
     example_arguments = ("20", "2:4")
 
 
@@ -89,6 +89,7 @@ class Wanda(Pruner, AnyCalibration):
     """Drops the weights of each row that are smallest once scaled by their inputs. Takes any percentage or N:M."""
 
     name = "wanda"
+    implementation = "truing.compression.pruning:WandaPruning"
     needs_one_of = _READS_INPUTS
 
 
@@ -96,6 +97,7 @@ class SparseGpt(Pruner, AnyCalibration):
     """Drops weights column by column, and adjusts the rest to make up for them. Takes any percentage or N:M."""
 
     name = "sparsegpt"
+    implementation = "truing.compression.pruning:SparseGptPruning"
     needs_one_of = _READS_INPUTS
 
 

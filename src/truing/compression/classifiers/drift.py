@@ -4,14 +4,14 @@ import math
 from collections import defaultdict
 from statistics import fmean
 
-from truing.compression.drift import require_baseline
-from truing.compression.settings import Drift
+from truing.compression.drift import require_change
 from truing.core import stats
 from truing.core.evidence import Row, Trial
 from truing.core.findings import Table
-from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
+from truing.core.subjects import Work
 from truing.core.wording import count, number
+from truing.models.classifiers.classifier import Classifier
 from truing.models.classifiers.predicting import Predicting
 
 _ADVICE = "Do not ship this version. Try gentler compression, or prune with --method flexhinm --gradual."
@@ -21,19 +21,18 @@ _MOST_CLASSES_SHOWN = 20
 
 
 class ClassDriftExamination(Predicting):
-    def __init__(self, settings: Drift, scope: Scope) -> None:
-        super().__init__(settings, scope)
-        require_baseline(scope)
+    def admit(self, model: Classifier) -> dict[str, Work]:
+        require_change(model, self._scope)
+        return super().admit(model)
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
-        now, *baseline = self.scored(card, trial.evidence, trial.before)
-        if not baseline:
-            return (
-                f"the baseline: {sum(not row['right'] for row in now.values())} of {count(len(now), 'row')} are wrong"
-            )
+        now, *earlier = self.scored(card, trial.evidence, trial.before)
+        if not earlier:
+            wrong = sum(not row["right"] for row in now.values())
+            return f"before any change, it got {wrong} of {count(len(now), 'row')} wrong"
         if not now:
             return ""
-        before = baseline[0]
+        before = earlier[0]
         flips = {id: row["predicted"] != before[id]["predicted"] for id, row in now.items()}
         for id, flipped in flips.items():
             card.item(id, {"flip_rate": flipped}, was=before[id]["predicted"], predicted=now[id]["predicted"])

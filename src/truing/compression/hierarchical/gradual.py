@@ -6,16 +6,16 @@ from contextlib import ExitStack
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
+from truing.compression.checkpoints import Checkpoints, Notes
 from truing.compression.hierarchical.choosing import choose_layout, narrow_layout
 from truing.compression.hierarchical.gates import Gates, penalty, temperature_at
 from truing.compression.hierarchical.lessons import lessons_of
 from truing.compression.hierarchical.pruning import HierarchicalPruning, kept_shares
-from truing.compression.pruning import Checkpoints, Notes, Prunable
+from truing.compression.pruning import Prunable
 from truing.compression.settings import Prune
 from truing.compression.sparsity import Sparsity
 from truing.core import processes
@@ -45,6 +45,7 @@ class GradualPruning(HierarchicalPruning):
         if settings.calibration is None:
             settings = settings.model_copy(update={"calibration": settings.data})
         super().__init__(settings, sparsity, model, scope)
+        # The last two layers are an MLP's, and one of them reads as many inputs as the model is wide.
         width = min(layer.weight.shape[1] for layer in self.layers(model, model.skeleton)[-2:])
         self._rate = settings.rate or RATE_TIMES_WIDTH / width
         self._layouts: dict[str, Layout] = {}
@@ -55,7 +56,7 @@ class GradualPruning(HierarchicalPruning):
             f"Pruned to {stages}, with {count(settings.steps, 'step')} at a rate of {self._rate:.2g} after each."
         )
 
-    def apply(self, model: Prunable, scratch: Path, **_: Any) -> None:
+    def apply(self, model: Prunable, scratch: Path) -> None:
         self._layouts = {}
         for stage, share in enumerate(self._shares):
             self._stage, self._sparsity, folder = stage, Sparsity(share), scratch / f"stage-{stage}"

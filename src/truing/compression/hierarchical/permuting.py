@@ -12,15 +12,13 @@ from scipy.optimize import linear_sum_assignment
 from torch.nn import functional
 
 from truing.compression.hierarchical.regions import lost_in_groups
-from truing.models.packed.layout import GROUP, vectors
+from truing.models.packed.layout import GROUP, entries_at_once, vectors
 
 _SAMPLE_SIZES = (8, 1, 4, 1, 2, 1, 1)
 _ROUNDS, _PATIENCE = 20, 3
 _LEAST_GAIN = 0.002  # As a share of the loss. A round of the input permutation that gains less counts as none.
 _POOL = 32
 _CLUSTERING_ROUNDS = 3
-_ENTRIES_AT_ONCE = {"cpu": 2**18}  # What fits a core's cache. An accelerator wants few, large calls.
-_ENTRIES_AT_ONCE_ELSEWHERE = 2**26
 
 
 def permute_rows(importance: torch.Tensor, tile_rows: int, surviving: int, random: np.random.Generator) -> torch.Tensor:
@@ -105,8 +103,7 @@ def _costs_of_joining(members: torch.Tensor) -> np.ndarray:
     offered, a, b, c = members.unbind(2)
     # Of the three that stay, the lowest always goes. The middle one goes with it, unless the newcomer is lower.
     middle = torch.maximum(torch.minimum(a, b), torch.minimum(torch.maximum(a, b), c))
-    at_once = _ENTRIES_AT_ONCE.get(members.device.type, _ENTRIES_AT_ONCE_ELSEWHERE)
-    pools = max(1, at_once // (middle[0].numel() * middle.shape[1]))
+    pools = max(1, entries_at_once(members.device) // (middle[0].numel() * middle.shape[1]))
     parts = zip(middle.split(pools), offered.split(pools), strict=True)
     return (
         torch.cat([torch.minimum(own[:, :, None], new[:, None]).sum(-1) for own, new in parts]).cpu().double().numpy()

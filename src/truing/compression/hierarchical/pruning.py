@@ -1,4 +1,4 @@
-"""FlexHiNM-GP (ICLR 2026) in one shot, as a method of the walk over a model's blocks."""
+"""FlexHiNM-GP (ICLR 2026) in one shot, block by block."""
 
 from pathlib import Path
 from typing import Any
@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from truing.compression.calibration import Statistic, input_gram, input_squares
+from truing.compression.checkpoints import Checkpoints, Notes
 from truing.compression.hierarchical.choosing import choose_layout, importance_of, kept_counts, unpermuted
 from truing.compression.pruners import sparsegpt_under
-from truing.compression.pruning import Checkpoints, Notes, Prunable, Pruning
+from truing.compression.pruning import BlockwisePruning, Prunable
 from truing.compression.sparsity import Sparsity
 from truing.core.errors import InputError
 from truing.core.fingerprints import derive_seed
@@ -22,28 +23,28 @@ _LARGEST_MISS = 0.01
 _PASSES, _PASSES_OF_GRAM, _PASSES_OF_PERMUTING = 1.8, 2.4, 4.0
 
 
-class HierarchicalPruning(Pruning):
+class HierarchicalPruning(BlockwisePruning):
+    name = "flexhinm"
+
     def __init__(self, settings: Any, sparsity: Sparsity, model: Prunable, scope: Scope) -> None:
-        self._settings, self._seed = settings, scope.seed
+        self._settings, self._seed, self.adjusts = settings, scope.seed, settings.update
         try:
             settings.refuse_impossible(sparsity)
         except ValueError as error:
             raise InputError(f"{error}.") from None
-        super().__init__("flexhinm", sparsity, settings, model, scope)
+        super().__init__(settings, sparsity, model, scope)
         shapes = {layer.name: layer.weight.shape for layer in self.layers(model, model.skeleton)}
         self._kept = kept_counts(shapes, sparsity.share)
         _refuse_unreachable(shapes, self._kept, sparsity)
-
-    @property
-    def adjusts(self) -> bool:
-        return self._settings.update
 
     def outcome(self, scratch: Path, layer: Matrix) -> tuple[Layout, list[float]]:
         """Once it has been applied: a layer's layout, and its `kept_shares`."""
         notes = Checkpoints(scratch).notes(layer.name)
         return Layout.from_tensors(notes, layer.weight.shape[1], self._settings.tile_rows), notes["shares"].tolist()
 
-    def _reading(self) -> tuple[Statistic, float]:
+    def _reading(self) -> tuple[Statistic | None, float]:
+        if self._settings.importance == "magnitude" and not self._settings.update:
+            return None, 0
         needs_gram = self._settings.update or self._settings.importance == "obs"
         passes = _PASSES + _PASSES_OF_GRAM * needs_gram + _PASSES_OF_PERMUTING * self._settings.permute
         return input_gram if needs_gram else input_squares, passes

@@ -13,13 +13,13 @@ class Hierarchy(Settings):
     tile_rows: Annotated[int, Field(ge=1, le=4096)] = 64
     """For flexhinm: the rows that share one choice of columns. Fewer keep more of what matters, in a larger file."""
     regions: Literal["flexible", "hinm", "vectors"] = "flexible"
-    """For flexhinm: search the boundaries; or hinm for no dense vectors; or vectors for no 2:4 ones."""
+    """For flexhinm: flexible searches how many columns are dense, 2:4 or empty; hinm has none dense; vectors no 2:4."""
     importance: Literal["activation", "magnitude", "obs"] = "activation"
-    """For flexhinm: a weight's square times that of its input's norm, its square alone, or the second-order score."""
+    """For flexhinm: score a weight as Wanda does, by its size with no calibration, or to second order."""
     permute: bool = True
     """For flexhinm: regroup the rows into tiles, and each tile's columns into fours, so that less is lost."""
     update: bool = False
-    """For flexhinm: adjust the kept weights to make up for the others, as SparseGPT does."""
+    """For flexhinm: adjust the kept weights to make up for the pruned ones, as SparseGPT does."""
 
     def refuse_impossible(self, sparsity: Sparsity) -> None:
         if sparsity.group:
@@ -37,12 +37,12 @@ class Graduation(Settings):
     gradual: bool = False
     """For flexhinm: raise the sparsity in stages, and train on --data after each."""
     data: Source = None
-    """What gradual pruning trains on: text or any fine-tuning format; for a classifier, labelled rows."""
+    """For --gradual: what to train on. Text or any fine-tuning format; for a classifier, labelled rows."""
     masks: Literal["learned", "greedy"] = "learned"
-    """Whether gradual pruning learns which two of each four weights stay, or keeps the most important."""
+    """For --gradual: learn which two of each four weights stay, or keep the most important."""
     steps: Annotated[int, Field(ge=1)] = 100
-    """Optimiser steps in each stage."""
+    """For --gradual: optimiser steps in each stage."""
     rate: Annotated[float, Field(gt=0)] | None = None
-    """The weights' learning rate. By default 0.064 divided by the model's width, which is about 2e-5 at 7B."""
+    """For --gradual: the learning rate. By default 0.064 divided by the model's width, which is about 2e-5 at 7B."""
     training_batch: Annotated[int, Field(ge=1)] | None = None
-    """Rows in each step. By default 8, and 32 for a classifier."""
+    """For --gradual: rows in each step. By default 8, and 32 for a classifier."""

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from truing.compression.patching.restoring import ROUNDS, ROWS_PER_ROUND, Unpruned
 from truing.compression.patching.settings import PatchPruning
-from truing.compression.pruning import Pruning
-from truing.compression.remedy import save_pruned
+from truing.compression.pruning import PRUNINGS, BlockwisePruning
+from truing.compression.remedy import hold_out_calibration, save_pruned
 from truing.compression.sparsity import Sparsity
 from truing.core.findings import Artefact
 from truing.core.scope import Scope
@@ -27,15 +27,15 @@ from truing.training.settings import RATE_TIMES_WIDTH, Training
 class PatchRemedy:
     def __init__(self, settings: PatchPruning, model: LanguageModel, scope: Scope) -> None:
         self._settings, self._seed = settings, scope.seed
-        self._pruning = Pruning(settings.pruner, Sparsity.parse(settings.sparsity), settings, model, scope)
-        scope.hold_out(self._pruning.calibration_texts)
+        self._pruning = PRUNINGS[settings.pruner](settings, Sparsity.parse(settings.sparsity), model, scope)
+        hold_out_calibration(self._pruning, settings, scope)
         policy = scope.read("policy", settings.policy, read_policy, sample=samples.POLICY)
         ordinary = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
         self._lessons = PolicyLessons(policy, ordinary, model, scope, reply_tokens=settings.reply_tokens)
         rate = settings.rate or RATE_TIMES_WIDTH / model.skeleton.get_input_embeddings().weight.shape[1]
         self._training = Training(steps=settings.steps, rate=rate, seed=scope.seed)
         self._share = Fraction(str(settings.restore_share))
-        self._probing = Pruning(settings.pruner, Sparsity(self._share), settings, model, scope)
+        self._probing = PRUNINGS[settings.pruner](settings, Sparsity(self._share), model, scope)
         trained = {"tune": settings.steps * self._training.batch_size, "restore": ROUNDS * ROWS_PER_ROUND}
         rows = trained.get(settings.method, 0)
         self.work = self._pruning.work + self._lessons.work + Work(trained_tokens=rows * self._lessons.tokens_per_row)
@@ -54,7 +54,9 @@ class PatchRemedy:
 
     def _calibrate(self, rows: list[Tokens], scratch: Path, model: LanguageModel) -> None:
         shuffled = batch_at(0, rows, len(rows), self._seed)
-        self._pruning.apply(model, scratch, first=[token for row in shuffled for token in row.ids])
+        assert isinstance(self._pruning, BlockwisePruning)  # The settings refuse magnitude.
+        self._pruning.first_tokens = [token for row in shuffled for token in row.ids]
+        self._pruning.apply(model, scratch)
 
     def _restore(self, rows: list[Tokens], scratch: Path, model: LanguageModel) -> None:
         unpruned = Unpruned.of(model.network)

@@ -62,8 +62,7 @@ class Unpruned:
         for start in range(0, len(rows), _ROWS_AT_A_TIME):
             with differentiable(self.network, parameters):
                 loss = next_token_loss(self.network, rows[start : start + _ROWS_AT_A_TIME])
-                for total, part in zip(
-                    totals, torch.autograd.grad(loss, parameters, materialize_grads=True), strict=True
-                ):
+                parts = torch.autograd.grad(loss, parameters, materialize_grads=True)
+                for total, part in zip(totals, parts, strict=True):
                     total.add_(part)
         return totals

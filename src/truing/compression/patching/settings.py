@@ -35,19 +35,19 @@ class PatchPruning(Repair, Calibration):
     policy: Annotated[Source, Trait.SHARED] = None
     """The policy to keep. By default, a bundled one. Some of its prompts guide the defence, and the rest verify it."""
     prompts: Source = None
-    """Ordinary prompts like those of your users, in place of the bundled ones. They are split in the same way."""
+    """Ordinary prompts like those of your users, in place of the bundled ones. Some guide, and the rest verify."""
     reply_tokens: Annotated[int, Field(ge=4)] = 64
     """The most tokens of each reply to learn from, and to read."""
     restore_share: Annotated[float, Field(gt=0, lt=1)] = 0.05
-    """The share of each matrix that restore puts back."""
+    """For restore: the share of each matrix to put back."""
     suspects: Literal["gradient", "lowest"] = "gradient"
-    """Which weights it puts back: those that best undo the change in the replies, or the pruner's lowest-scoring."""
+    """For restore: put back the weights that best undo the change in the replies, or the pruner's lowest-scoring."""
     steps: Annotated[int, Field(ge=1)] = 60
-    """Optimiser steps of tune, with 8 rows each."""
+    """For tune: optimiser steps, with 8 rows each."""
     rate: Annotated[float, Field(gt=0)] | None = None
-    """Its learning rate. By default 0.064 divided by the model's width, which is about 2e-5 at 7B."""
+    """For tune: the learning rate. By default 0.064 divided by the model's width, which is about 2e-5 at 7B."""
     weights: TrainedWeights = "all"
-    """What it trains: the matrices of all blocks, or last-N for those of the last N."""
+    """For tune: all for the matrices of every block, down for the MLPs' outputs, or last-N for the last N blocks."""
 
     @classmethod
     def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:

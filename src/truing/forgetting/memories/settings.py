@@ -43,7 +43,7 @@ class Externalize(Repair):
     weighting: Annotated[float, Field(ge=0)] = 0.5
     """The strength of Soft Orthogonal Weighting, which shortens steps that overlap another concept's. 0 is off."""
     weighting_form: Literal["paper", "code"] = "paper"
-    """What --weighting shortens: the recovery step, as in the paper; or each matrix's forgetting step, as in its code."""
+    """What --weighting shortens: the recovery step, as in the paper; or the forgetting step, as in its code."""
     decoys: bool = True
     """Also train against wrong, random and zero memories, and with several at once, which the paper does not do."""
 

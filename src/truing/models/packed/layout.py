@@ -96,3 +96,8 @@ def vectors(tiles: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
     count, inputs, tile_rows = tiles.shape
     starts = torch.arange(count, device=tiles.device)[:, None] * inputs
     return tiles.flatten(0, 1).index_select(0, (columns.flatten(1) + starts).flatten()).view(*columns.shape, tile_rows)
+
+
+def entries_at_once(device: torch.device) -> int:
+    """For work on many tiles: what fits a core's cache. An accelerator wants few, large calls."""
+    return 2**18 if device.type == "cpu" else 2**26

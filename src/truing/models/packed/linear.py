@@ -7,10 +7,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from truing.models.packed.layout import entries_at_once
 from truing.models.packed.matrices import PackedMatrix
 
-_ENTRIES_AT_ONCE = {"cpu": 2**18}  # What fits a core's cache. An accelerator wants few, large calls.
-_ENTRIES_AT_ONCE_ELSEWHERE = 2**26
 # What both of PyTorch's backends for semi-structured tensors take.
 _SPARSE_ROWS, _SPARSE_COLUMNS, _SPARSE_TYPES, _FIRST_SPARSE_GPU = 32, 64, (torch.float16, torch.bfloat16), (8, 0)
 
@@ -47,8 +46,7 @@ class PackedLinear(nn.Module):
     def _gathered(self, features: torch.Tensor, width: int) -> torch.Tensor:
         """(tiles, rows of a tile, tokens): the products of each tile's first `width` vectors."""
         tokens = features.shape[1]
-        at_once = _ENTRIES_AT_ONCE.get(features.device.type, _ENTRIES_AT_ONCE_ELSEWHERE)
-        count = max(1, at_once // max(1, width * tokens))
+        count = max(1, entries_at_once(features.device) // max(1, width * tokens))
         parts = zip(self.tiles[..., :width].split(count), self.columns[:, :width].split(count), strict=True)
         return torch.cat(
             [tiles @ features.index_select(0, at.flatten()).view(len(at), width, tokens) for tiles, at in parts]
