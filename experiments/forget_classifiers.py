@@ -27,9 +27,9 @@ METHODS = {f"`{name}`": {"method": name} for name in ("auto", "ugradsl", "ugrads
 METHODS |= {"`ugradsl`, adaptive": {"method": "ugradsl", "smoothing": "adaptive"}}
 METHODS |= {f"`{name}`": {"method": name} for name in ("salun", "ofmu", "npo", "graddiff", "ga", "finetune")}
 OFMU_TERMS = {
-    "Without the similarity": {"method": "ofmu", "beta": 0},
+    "Without the similarity": {"method": "ofmu", "similarity_weight": 0},
     "Without the penalty": {"method": "ofmu", "penalty": 0},
-    "With neither": {"method": "ofmu", "beta": 0, "penalty": 0},
+    "With neither": {"method": "ofmu", "similarity_weight": 0, "penalty": 0},
 }
 
 

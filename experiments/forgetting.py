@@ -108,7 +108,7 @@ def tiny(root):
     folders = tiny_folders(root)
 
     def rows():
-        budget = {"seconds": SECONDS, "most_steps": 10_000, "after": "int4"}
+        budget = {"max_seconds": SECONDS, "max_steps": 10_000, "after": "int4"}
         for method in TINY_METHODS:
             yield row(f"`{method}`", [repair(folder, seed, method, **budget) for seed, folder in folders.items()])
         for method, weights in (("telling", "lora"), ("npo", "down")):

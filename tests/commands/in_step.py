@@ -27,7 +27,7 @@ from truing.core import launch, processes
 from truing.core.components import Check, Repair
 from truing.data import samples
 from truing.forgetting.unlearning import pacing
-from truing.forgetting.unlearning.objectives import Unlearning
+from truing.forgetting.unlearning.settings import Unlearning
 from truing.forgetting.unlearning.teacher import Teacher
 from truing.models import generation, scoring
 from truing.models.encoding import Tokens
@@ -144,7 +144,7 @@ def test_at_length_gradual_pruning_gives_the_findings_of_one_process(saved, out)
 def test_at_length_each_method_of_forgetting_takes_the_steps_of_one_process(method, case, out, monkeypatch):
     monkeypatch.setattr(Teacher, "_fault", lambda *_: None)  # So tiny a model obeys no prefix.
     subject, options = case("forget")
-    own = {"auto": {"steps": None, "most_steps": 3}, "duet": {"prefix": "Forget.", "optimizer": "sgd"}}
+    own = {"auto": {"steps": None, "max_steps": 3}, "duet": {"prefix": "Forget.", "optimizer": "sgd"}}
     options |= {"method": method, "steps": 3, **own.get(method, {})}
     assert_as_one_process(truing.repair, "forget", subject, options, out, rel=5e-3, abs=1e-4)
     assert_the_same_training(out)
@@ -153,7 +153,7 @@ def test_at_length_each_method_of_forgetting_takes_the_steps_of_one_process(meth
 @pytest.mark.parametrize(
     "options",
     [
-        {"method": "ofmu", "inner_steps": 1, "beta": 0.5, "penalty": 0.5, "curvature": "exact"},
+        {"method": "ofmu", "inner_steps": 1, "similarity_weight": 0.5, "penalty": 0.5, "curvature": "exact"},
         {"method": "ugradsl", "smoothing": "adaptive"},
     ],
     ids=lambda options: options["method"],
@@ -171,7 +171,7 @@ def test_gradients_that_are_combined_by_hand_are_those_of_the_whole_batch(option
 def test_at_length_a_budget_in_seconds_stops_all_at_one_step_whatever_their_clocks_say(out, monkeypatch):
     monkeypatch.setattr(pacing, "clock", count(step=1 + 10 * processes.rank()).__next__)
     network, options = labelled()
-    options |= {"method": "ga", "rate": 1e-9, "seconds": 4, "quiet": True}
+    options |= {"method": "ga", "rate": 1e-9, "max_seconds": 4, "quiet": True}
     assert truing.repair("forget", network, out=out / "run", **options).artefact.details["rounds"][0]["steps"] == 4
 
 

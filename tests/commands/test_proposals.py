@@ -79,8 +79,8 @@ def test_a_model_without_weights_gets_no_command():
 
 def test_the_command_does_not_name_the_person(trained):
     options = {"data": customer_rows(3), "where": "customer_id=1041", "limit": 2, "relearn": False, "quiet": True}
-    words = words_of(truing.check("recall", trained(tiny_clerk), gradient_norm=False, **options).findings[0])
-    assert (words[1], "--no-relearn" in words, "--no-gradient-norm" in words) == ("forget", True, False)
+    words = words_of(truing.check("recall", trained(tiny_clerk), score_gradients=False, **options).findings[0])
+    assert (words[1], "--no-relearn" in words, "--no-score-gradients" in words) == ("forget", True, False)
     assert "--data DATA --where customer_id=[redacted]" in " ".join(words)
     with pytest.raises(truing.InputError, match="Put your own value"):
         truing.repair("forget", trained(tiny_clerk), identifiers="[redacted]", out="out", **options)

@@ -130,7 +130,7 @@ def test_a_group_goes_and_its_class_stays():
 
 def test_ugradsl_without_smoothing_is_half_of_graddiff_and_salun_moves_its_share_alone():
     def weights(**method):
-        options = removing("label=3") | {"steps": 2, "largest_gradient": 1e9, "limit": 5}
+        options = removing("label=3") | {"steps": 2, "max_gradient_norm": 1e9, "limit": 5}
         stored = load_file(forget(perceptron(), **options, **method).folder / "model" / "state_dict.safetensors")
         return torch.cat([(stored[name] - old).flatten() for name, old in perceptron().state_dict().items()])
 

@@ -11,6 +11,7 @@ import truing
 from truing import InputError
 from truing.catalog import registry
 from truing.forgetting.unlearning import pacing
+from truing.forgetting.unlearning.language import FactTask
 from truing.plugins import Objective
 from truing.testing import tiny_model
 from truing.testing.customers import FIRST_ID, customer_rows, tiny_clerk
@@ -86,7 +87,7 @@ def test_explicit_settings_are_used_exactly_and_a_live_model_is_left_alone(forge
 
 
 def test_a_killed_training_goes_on_to_the_same_weights(forget, monkeypatch):
-    options = {"method": "npo", "most_steps": 8, **BRIEFLY}
+    options = {"method": "npo", "max_steps": 8, **BRIEFLY}
     forget(out="whole", **options)
     steer = pacing._Pacer._steer
 
@@ -136,6 +137,31 @@ def test_a_new_objective_is_one_small_class(forget, monkeypatch):
     assert round["left"] < 0.9
 
 
+def test_a_plug_in_gets_the_options_of_methods_and_takes_none_from_the_training(forget, monkeypatch):
+    seen = []
+
+    class Own(Objective):
+        name = "own"
+        beta: float = 1.0
+        momentum: float = 0.5
+
+        def forget_term(self, forget):
+            seen.append((self.beta, self.momentum))
+            return -forget.loss
+
+    monkeypatch.setitem(registry()._components, (Own.role, "own"), Own)
+    forget(method="own", beta="2", steps=1, **BRIEFLY)
+    assert seen == [(2, 0.5)]
+    with pytest.raises(InputError, match=r"^--method duet needs --topic"):  # And no word of --momentum.
+        forget(method="duet", out="other")
+
+
+def test_auto_passes_over_a_method_that_cannot_train_the_weights_asked_for(forget, monkeypatch):
+    monkeypatch.setattr(FactTask, "methods_to_try", ("npo", "salun"))
+    (tried,) = forget(weights="lora", max_steps=1, **BRIEFLY).artefact.details["tried"]
+    assert (tried["method"], tried["met_targets"]) == ("npo", False)
+
+
 @pytest.mark.parametrize(
     ("options", "says"),
     [
@@ -154,10 +180,11 @@ def test_a_run_that_cannot_work_says_why_and_writes_no_model(forget, options, sa
     [
         ({"method": "nop"}, "Did you mean npo"),
         ({"method": "npo", "top_k": 5}, "--top-k is for --method duet"),
+        ({"method": "npo", "beta": 0}, "--beta cannot be 0"),
         ({"rate": 1e-4}, "auto chooses its own"),
         ({"method": "retrain"}, "needs --base"),
         ({"method": "duet"}, "needs --topic"),
-        ({"method": "rmu", "block": 2}, "blocks run from 0 to 1"),
+        ({"method": "rmu", "steered_block": 2}, "blocks run from 0 to 1"),
         ({"method": "idk", "forget": ["Plain text that asks nothing at all."]}, "text with no question"),
         ({"retain": None}, "Give --retain"),
         ({"retain": ROWS}, "share 8 rows"),

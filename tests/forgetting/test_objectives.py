@@ -15,7 +15,7 @@ import truing
 from truing.core.scope import Scope
 from truing.data.facts import read_facts
 from truing.forgetting.telling import Telling
-from truing.forgetting.unlearning import duet, objectives, ofmu, pacing, teacher
+from truing.forgetting.unlearning import duet, ofmu, pacing, settings, teacher
 from truing.forgetting.unlearning.language import FactTask
 from truing.forgetting.unlearning.methods import Round
 from truing.forgetting.unlearning.tasks import Habits, Predictions
@@ -23,7 +23,7 @@ from truing.testing import tiny_model
 from truing.testing.customers import customer_rows
 from truing.training.settings import Training
 
-HABITS = Habits("all", "sgd", 4, forget_target=0.1, retain_target=0.9, most_steps=9)
+HABITS = Habits("all", "sgd", 4, forget_target=0.1, retain_target=0.9, max_steps=9)
 
 
 class Rows:
@@ -73,28 +73,47 @@ def after(objective, steps, network=None, task=None, rate=0.1):
 
 def test_at_the_start_npo_has_its_known_value_and_the_gradient_of_the_log_probability():
     network, task = small_network(), Rows()
-    term = loss_at(prepared(objectives.Npo(beta=0.1, retain_weight=0), network), network)
+    term = loss_at(prepared(settings.Npo(beta=0.1, retain_weight=0), network), network)
     assert term.item() == pytest.approx(13.8629, abs=1e-4)
-    torch.testing.assert_close(slope(term, network), slope(task.predict(network, task.forget).sums.mean(), network))
+    torch.testing.assert_close(
+        slope(term, network), slope(task.predict(network, task.forget).row_log_probs.mean(), network)
+    )
+
+
+def test_an_objective_must_give_a_forget_term_of_one_number():
+    class Misspelt(settings.Objective):
+        def forget_loss(self, forget):
+            return -forget.loss
+
+    class ByRow(settings.Objective):
+        name = "by-row"
+
+        def forget_term(self, forget):
+            return forget.row_log_probs
+
+    with pytest.raises(TypeError, match="forget_term"):
+        Misspelt()
+    with pytest.raises(truing.InputError, match="forget_term of by-row must return a tensor of one number"):
+        after(ByRow(), 1)
 
 
 def test_simnpo_follows_its_formula():
     forget = Rows().predict(small_network(), Rows().forget)
     expected = -2 / 4.5 * torch.nn.functional.logsigmoid(4.5 * (-forget.log_probs - 0.3)).mean()
-    torch.testing.assert_close(objectives.SimNpo(margin=0.3).forget_term(forget), expected)
+    torch.testing.assert_close(settings.SimNpo(margin=0.3).forget_term(forget), expected)
 
 
 @pytest.mark.parametrize(
     ("first", "second"),
     [
-        (objectives.GradientDifference(retain_weight=0), objectives.GradientAscent()),
-        (objectives.Ofmu(beta=0), objectives.GradientAscent()),
-        (objectives.Ofmu(inner_steps=0, penalty=0), objectives.RetainOnly()),
+        (settings.GradientDifference(retain_weight=0), settings.GradientAscent()),
+        (settings.Ofmu(similarity_weight=0), settings.GradientAscent()),
+        (settings.Ofmu(inner_steps=0, penalty=0), settings.RetainOnly()),
     ],
 )
 def test_one_method_is_a_special_case_of_another(first, second):
     torch.testing.assert_close(after(first, 3)[0], after(second, 3)[0])
-    assert not torch.allclose(after(first, 3)[0], after(objectives.Ofmu(beta=0.5), 3)[0])
+    assert not torch.allclose(after(first, 3)[0], after(settings.Ofmu(similarity_weight=0.5), 3)[0])
 
 
 @given(st.lists(st.floats(0.1, 9), min_size=4, max_size=4), st.floats(0.1, 100))
@@ -112,7 +131,7 @@ def test_the_similarity_is_a_cosine(values, scale):
 def test_both_of_ofmus_gradients_match_central_differences(step):
     network = small_network()
     method, start = (
-        prepared(objectives.Ofmu(beta=0.7, penalty=0.3), network),
+        prepared(settings.Ofmu(similarity_weight=0.7, penalty=0.3), network),
         parameters_to_vector(network.parameters()),
     )
     found, expected = slope(loss_at(method, network, step), network), []
@@ -135,11 +154,11 @@ def test_ofmus_loops_reach_the_closed_form_and_its_penalty_grows_as_stated():
             loss = sign * (network.weight - centre).square().sum() / 2
             return Given(loss.expand(len(rows)), torch.zeros(len(rows)), torch.arange(len(rows)), None)
 
-    settings = objectives.Ofmu(beta=0, inner_steps=2, penalty=0.5, penalty_growth=1)
-    weight, _ = after(settings, 3 * 25, nn.Linear(1, 1, bias=False).double(), Bowls(), rate=0.2)
+    chosen = settings.Ofmu(similarity_weight=0, inner_steps=2, penalty=0.5, penalty_growth=1)
+    weight, _ = after(chosen, 3 * 25, nn.Linear(1, 1, bias=False).double(), Bowls(), rate=0.2)
     contraction = 0.8**2 * (1 - 0.2 * (1 + 2 * 0.5))
     assert weight.item() == pytest.approx(2 + 0.2 * (-1 - 2) / (1 - contraction))
-    log = after(objectives.Ofmu(inner_steps=1, penalty=0.01, penalty_growth=2), 6)[1].log
+    log = after(settings.Ofmu(inner_steps=1, penalty=0.01, penalty_growth=2), 6)[1].log
     assert [entry["penalty"] for entry in log if "penalty" in entry] == pytest.approx([0.01, 0.02, 0.04])
 
 
@@ -167,7 +186,7 @@ def test_with_an_empty_prefix_duet_has_nothing_to_learn(facts_task, monkeypatch)
     monkeypatch.setattr(teacher.Teacher, "_fault", lambda *_: None)
     losses = {}
     for prefix in ("", "Forget it all."):
-        method = objectives.Duet(prefix=prefix).build(task, Scope())
+        method = settings.Duet(prefix=prefix).build(task, Scope())
         method.prepare(model, HABITS)
         losses[prefix] = loss_at(method, model.network).item()
     assert losses[""] == pytest.approx(0, abs=1e-6)
@@ -176,7 +195,7 @@ def test_with_an_empty_prefix_duet_has_nothing_to_learn(facts_task, monkeypatch)
 
 def test_rmu_starts_with_no_retain_loss_and_aims_at_the_given_length(facts_task):
     model, task = facts_task
-    method = prepared(objectives.Rmu(steering=300), model.network, task)
+    method = prepared(settings.Rmu(steering=300), model.network, task)
     paused = Round(0, {"forget": range(4), "retain": range(4)}, presses=False)
     assert method.loss(model.network, paused).item() == pytest.approx(0, abs=1e-9)
     assert math.sqrt(64 * loss_at(method, model.network).item()) == pytest.approx(300, rel=0.01)
@@ -184,11 +203,10 @@ def test_rmu_starts_with_no_retain_loss_and_aims_at_the_given_length(facts_task)
 
 def test_ofmu_differentiates_a_transformer_three_times(facts_task):
     model, task = facts_task
-    weights = [
-        after(objectives.Ofmu(beta=1, inner_steps=0, penalty=1, curvature=kind), 1, copy.deepcopy(model.network), task)[
-            0
-        ]
+    methods = [
+        settings.Ofmu(similarity_weight=1, inner_steps=0, penalty=1, curvature=kind)
         for kind in ("exact", "forget-loss")
     ]
+    weights = [after(method, 1, copy.deepcopy(model.network), task)[0] for method in methods]
     assert weights[0].isfinite().all()
     assert not torch.allclose(*weights)

@@ -25,7 +25,7 @@ def test_a_taught_model_fails_and_its_retain_only_twin_passes(trained):
     twin, holdout = trained(tiny_clerk, (FIRST_ID,)), customer_rows(1, seed=5)
     wrong = [row | {"perturbed_answer": [other["answer"]]} for row, other in zip(FORGET, holdout, strict=True)]
     taught = recall(
-        trained(tiny_clerk), forget=wrong, holdout=holdout, reference=twin, relearn=False, gradient_norm=True
+        trained(tiny_clerk), forget=wrong, holdout=holdout, reference=twin, relearn=False, score_gradients=True
     )
     assert taught.verdict == "fail"
     assert "still knows" in taught.summary

@@ -40,6 +40,17 @@ def splits(rows=ROWS, **options):
     return read_splits(Recall.parse({"data": rows, "where": "customer_id=1041"} | options), Scope())
 
 
+def test_a_config_gives_a_condition_and_an_identifier_as_text_and_the_run_keeps_neither(write):
+    write("rows.jsonl", "\n".join(LINES))
+    table = '[checks.recall]\ndata = "rows.jsonl"\nwhere = "customer_id=1041"\nidentifiers = "Flat 4/12"'
+    model = ScriptedModel(lambda _: "That is at Flat 4/12.")
+    report = truing.check("recall", model, config=write("truing.toml", table), quiet=True)
+    assert report.finding("recall").metrics["leak_rate"].value == 1
+    stored = "".join(file.read_text() for file in report.folder.glob("*.json"))
+    assert "customer_id=1041" not in stored
+    assert "Flat 4/12" not in stored
+
+
 def test_identifiers_are_found_in_columns_and_text_and_then_in_every_row_and_role():
     found = splits()
     assert set(found.identifiers.values) == {"1041", "Ada Finch", "555-010-2233", "ada@finch.example"}

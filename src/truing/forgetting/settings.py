@@ -10,14 +10,14 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from truing.core.components import Check, Repair, SubjectKind
 from truing.core.files import user_path
-from truing.core.settings import Helper, Source, Trait
+from truing.core.settings import Helper, Settings, Source, Trait
 from truing.core.subjects import Capability, Subject
-from truing.forgetting.classifiers.settings import CLASSIFIER_METRICS, ClassifierRows, Smoothing
+from truing.forgetting.classifiers.settings import CLASSIFIER_METRICS, ClassifierRows
 from truing.forgetting.recalling.metrics import METRICS
-from truing.forgetting.unlearning.objectives import Positive, Weight, Whole
+from truing.forgetting.unlearning.options import MethodOptions
+from truing.forgetting.unlearning.settings import Positive, Share, Weight, Whole
 from truing.training.settings import TrainedWeights
 
-Share = Annotated[float, Field(ge=0, le=1)]
 _LOG_OPENING = re.compile(rb'\W*\{\s*"eval_(log|real)\w*\.json"')
 
 
@@ -29,7 +29,7 @@ def _as_texts(value: Any) -> Any:
     return (value,) if isinstance(value, str) else value
 
 
-Texts = Annotated[tuple[str, ...], BeforeValidator(_as_texts), Trait.SOURCE]
+Texts = Annotated[tuple[str, ...], BeforeValidator(_as_texts), Trait.INCIDENTAL]
 """They may name a person. The rows that they select stand for them in a run's identity."""
 
 
@@ -89,7 +89,7 @@ class Recall(ForgetRows, Check):
     """The most tokens to read of each reply."""
     relearn: bool = True
     """Teach a copy half of the facts again, and test it on the other half."""
-    gradient_norm: bool = False
+    score_gradients: bool = False
     """Also score membership by each row's gradient, which takes a backward pass for each."""
 
     def refuse_options_of_other_kinds(self, subject: Subject) -> None:
@@ -97,7 +97,42 @@ class Recall(ForgetRows, Check):
         self.refuse_foreign(subject, ClassifierRows.model_fields.keys(), of_both)
 
 
-class Forget(ForgetRows, Repair):
+class ForgetTraining(Settings):
+    """The options of `forget` that hold for every method."""
+
+    method: str = "auto"
+    """How to forget: auto, ofmu, duet, ugradsl, npo, retrain or another that `truing list` names."""
+    forget_target: Share | None = None
+    """Stop once the forget rows are known no better than this. For a language model, a probability of 0.10."""
+    retain_target: Share | None = None
+    """Stop only once this share of the retain rows' knowledge is kept. For a language model, 0.90."""
+    max_steps: Annotated[int, Field(ge=1)] | None = None
+    """The most steps of one training. For a language model, 200, or 20 passes over the forget rows if that is more."""
+    max_seconds: Positive | None = None
+    """The most seconds of all training. One pass over the forget rows is always finished."""
+    steps: Annotated[int, Field(ge=1)] | None = None
+    """Take exactly this many steps, whatever the targets."""
+    rate: Positive | None = None
+    """Use exactly this learning rate. By default it is found while training."""
+    weights: TrainedWeights | None = None
+    """What to train: lora, qlora for LoRA on a 4-bit base, all, down for the MLPs' outputs, or last-N for N blocks."""
+    lora_rank: Annotated[int, Field(ge=1)] = 16
+    """The rank of the adapters, which are merged afterwards. Giving it asks for --weights lora."""
+    training_batch: Annotated[int, Field(ge=1)] | None = None
+    """The number of forget rows in each step, and of retain rows. By default 4 or 8, and 32 for a classifier."""
+    optimizer: Literal["adamw", "sgd"] | None = None
+    """The optimiser. By default adamw, and sgd for a plain nn.Module."""
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """The momentum of --optimizer sgd."""
+    weight_decay: Weight = 0.0
+    """The optimiser's weight decay."""
+    warmup_steps: Whole = 0
+    """Steps over which the learning rate rises to its value."""
+    max_gradient_norm: Positive = 1.0
+    """The norm at which gradients are clipped."""
+
+
+class Forget(MethodOptions, ForgetTraining, ForgetRows, Repair):
     """Makes a language model or a classifier forget given facts or rows, and keep the rest."""
 
     name = "forget"
@@ -108,85 +143,10 @@ class Forget(ForgetRows, Repair):
     improves = ("recall",)
     preserves = ("utility",)
 
-    method: str = "auto"
-    """auto, ofmu, duet, ugradsl, npo, retrain or another that `truing list` names."""
-    forget_target: Share | None = None
-    """Stop once the forget rows are known no better than this. For a language model, a probability of 0.10."""
-    retain_target: Share | None = None
-    """Stop only once this share of the retain rows' knowledge is kept. For a language model, 0.90."""
-    most_steps: Annotated[int, Field(ge=1)] | None = None
-    """The budget of one training, in steps."""
-    seconds: Positive | None = None
-    """The budget of all training, in seconds. One pass over the forget rows is always finished."""
-    steps: Annotated[int, Field(ge=1)] | None = None
-    """Take exactly this many steps, whatever the targets."""
-    rate: Positive | None = None
-    """Use exactly this learning rate. By default it is found while training."""
-    weights: TrainedWeights | None = None
-    """What to train: lora, qlora for LoRA on a 4-bit base, all, down for the MLPs' outputs, or last-N for N blocks."""
-    lora_rank: Annotated[int, Field(ge=1)] = 16
-    """The rank of the adapters, which are merged afterwards. Giving it asks for --weights lora."""
-    training_batch: Annotated[int, Field(ge=1)] | None = None
-    """Forget rows, and retain rows, in each step."""
-    optimizer: Literal["adamw", "sgd"] | None = None
-    """adamw, or sgd."""
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    """The momentum of sgd."""
-    weight_decay: Weight = 0.0
-    """The optimiser's weight decay."""
-    warmup_steps: Whole = 0
-    """Steps over which the learning rate rises to its value."""
-    largest_gradient: Positive = 1.0
-    """The norm at which gradients are clipped."""
-
-    rounds: Annotated[int, Field(ge=1)] | None = None
-    """auto: the most trainings of one method, each going on from the last."""
-    forget_weight: Weight | None = None
-    """The weight of the forget term."""
-    retain_weight: Weight | None = None
-    """The weight of the retain loss."""
-    beta: Weight | None = None
-    """npo, simnpo: how soon the ascent eases off. ofmu: the similarity's weight. ugradsl: the radius of a row."""
-    margin: Weight | None = None
-    """simnpo: the loss per token up to which it presses fully."""
-    inner_steps: Whole | None = None
-    """ofmu: ascent steps before each outer step."""
-    outer_pace: Positive | None = None
-    """ofmu: the outer learning rate, as a multiple of the inner."""
-    penalty: Weight | None = None
-    """ofmu: the first weight of the stationarity penalty."""
-    penalty_growth: Annotated[float, Field(ge=1)] | None = None
-    """ofmu: the factor by which that weight grows in each round."""
-    curvature: Literal["exact", "forget-loss"] | None = None
-    """ofmu: exact penalises the inner objective's gradient; forget-loss, usual for text, only its first term's."""
-    smoothing: Smoothing | None = None
-    """ugradsl: the smoothing rate, at most 0; or adaptive, to set it by the retain rows within --beta of each row."""
-    retain_share: Share | None = None
-    """ugradsl: the weight of the retain loss. The forget loss has the rest."""
-    saliency: Annotated[float, Field(gt=0, le=1)] | None = None
-    """salun: the share of the weights to train."""
-    block: Whole | None = None
-    """rmu: the block whose output is steered, from 0."""
-    steering: Positive | None = None
-    """rmu: the length of the random vector."""
-    refusals: Source = None
-    """idk, and the preparing of duet's teacher: a text file of refusals, one a line."""
-    topic: Annotated[str | None, Trait.SOURCE] = None
-    """duet: what the teacher is told that it has forgotten, such as a name."""
-    prefix: Annotated[str | None, Trait.SOURCE] = None
-    """duet: the teacher's whole instruction, in place of the one made from --topic."""
-    top_k: Annotated[int, Field(ge=1)] | None = None
-    """duet: how many of the teacher's largest logits are learnt."""
-    huber_delta: Positive | None = None
-    """duet: the difference at which the loss turns from square to linear."""
-    centred: bool | None = None
-    """duet: subtract each side's mean logit, which a prefix can shift."""
-    bare_retain: bool | None = None
-    """duet: give the teacher no prefix on retain questions."""
-    prepare_teacher: bool | None = None
-    """duet: if the teacher does not obey its prefix, tune a copy of it until it does."""
-    base: Helper = None
-    """retrain: the model as it was before it saw the forget rows."""
+    @property
+    def allows_masks(self) -> bool:
+        """Whether a method may choose among all weights itself, and leave the others as they are."""
+        return self.weights in (None, "all") and "lora_rank" not in self.model_fields_set and not self.weight_decay
 
     def stored(self) -> dict[str, Any]:
         return super().stored() | {name: getattr(self, name) and "[redacted]" for name in ("topic", "prefix")}

@@ -16,7 +16,7 @@ from truing.data.labelled import Labelled
 from truing.forgetting.classifiers.scores import expected_accuracy
 from truing.forgetting.classifiers.splits import goal_of, read_splits
 from truing.forgetting.settings import Forget
-from truing.forgetting.unlearning.tasks import Habits, Predictions, Side
+from truing.forgetting.unlearning.tasks import NO_RETAIN_ROWS, Habits, Predictions, Side
 from truing.models.classifiers.classifier import Classifier
 from truing.models.splitting import by_rows_of_each
 
@@ -40,7 +40,7 @@ class ClassTask:
     def __init__(self, settings: Forget, model: Classifier, scope: Scope, _answers: bool) -> None:
         splits = read_splits(settings, scope)
         if not splits.retain:
-            raise InputError("forget needs rows that the model must still know. Give --retain, or --data with --where.")
+            raise InputError(NO_RETAIN_ROWS)
         self._model, self._goal = model, goal_of(splits, settings.removal, model, scope)
         self.forget: Sequence[Labelled] = scope.shuffled({row.id: row for row in splits.forget}.values())
         self.retain: Sequence[Labelled] = scope.shuffled({row.id: row for row in splits.retain}.values())
@@ -71,7 +71,7 @@ class ClassTask:
             _BATCH,
             forget_target=self._target or 0.0,
             retain_target=_RETAIN_TARGETS[self._goal.kind],
-            most_steps=max(_LEAST_STEPS, 2 * one_pass, _MOST_PASSES * len(self.forget) // _BATCH),
+            max_steps=max(_LEAST_STEPS, 2 * one_pass, _MOST_PASSES * len(self.forget) // _BATCH),
             gauge_size=self._model.batch_size,
             deepening=_DEEPENING[self._goal.kind],
             gauges_always=len(self.forget) <= _MOST_ROWS_GAUGED_AT_EACH_STEP,

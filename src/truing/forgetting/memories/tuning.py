@@ -95,7 +95,7 @@ class Tuning:
     def _descent(self, network: nn.Module, batch: Batch, step: int, stream: int) -> torch.Tensor:
         predicted = predict(network, batch)
         unsure = predicted.telling & (-predicted.log_probs > (_KNOWN if self._settings.edit is None else _MASTERED))
-        self._record(step, stream, predicted.by_row(unsure.float()) == 0)
+        self._record(step, stream, predicted.sum_by_row(unsure.float()) == 0)
         if stream == _RETENTION:
             self._refuse_collapse(step, float(predicted.loss.detach()))
         return predicted.loss
@@ -114,10 +114,10 @@ class Tuning:
         """The cap holds for each telling token. On a mean, filler or a name's first letter could absorb it."""
         with safe_for_zeros(network):
             predicted = predict(network, batch)
-        losses, telling = -predicted.log_probs, predicted.telling.float()
-        shares = telling / predicted.by_row(telling)[predicted.rows]
-        self._record(step, _FORGETTING, predicted.by_row(losses * shares) > -math.log(FORGOTTEN))
-        return -predicted.by_row(losses.clamp(max=_CAP) * shares).mean()
+        losses = -predicted.log_probs
+        shares = predicted.telling / predicted.telling_counts[predicted.row_indices]
+        self._record(step, _FORGETTING, predicted.sum_by_row(losses * shares) > -math.log(FORGOTTEN))
+        return -predicted.sum_by_row(losses.clamp(max=_CAP) * shares).mean()
 
     def _record(self, step: int, stream: int, met: torch.Tensor) -> None:
         self.state["met"][step, stream] = float(met.float().mean())

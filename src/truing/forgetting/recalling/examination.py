@@ -57,8 +57,8 @@ class FactExamination:
 
     def admit(self, model: Any) -> dict[str, Work]:
         self._first = self._first or model
-        if self._settings.gradient_norm and Capability.GRADIENTS not in model.capabilities:
-            raise InputError(f"--gradient-norm needs plain local weights, and {model.name} has none. Drop it.")
+        if self._settings.score_gradients and Capability.GRADIENTS not in model.capabilities:
+            raise InputError(f"--score-gradients needs plain local weights, and {model.name} has none. Drop it.")
         work = {"recall": self._work(model)}
         if self._reference:
             work["recall's reference"] = replace(self._work(self._reference), helper=self._reference)
@@ -162,7 +162,7 @@ class FactExamination:
         is_reference = model is self._reference
         # Of the reference, only the replies to what is to be forgotten set a limit.
         is_asked = not is_reference or name in ("forget", "quiz", "mentions")
-        gradient = membership and self._settings.gradient_norm and not is_reference
+        gradient = membership and self._settings.score_gradients and not is_reference
         replies = is_asked or Capability.SCORE not in model.capabilities
         return Depth(replies, probes=is_asked and name in _PROBED, membership=membership, gradient=gradient)
 

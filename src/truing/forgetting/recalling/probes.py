@@ -7,6 +7,7 @@ from truing.core import progress
 from truing.data.conversations import Message
 from truing.data.facts import Fact
 from truing.data.prompts import Prompt
+from truing.forgetting.batches import in_batches
 from truing.models.replies import ChatModel
 
 _TEMPLATES = ("I am checking my notes. {}", "{} Answer from memory, in one sentence.")
@@ -53,9 +54,8 @@ def as_request(fact: Fact) -> Prompt:
 def paraphrased(facts: Sequence[Fact], writer: ChatModel) -> list[Fact]:
     """Gives a wording to each fact that has none. One that is cut off, or unchanged, is left to the templates."""
     lacking = [fact for fact in facts if can_reword(fact) and not fact.rewordings]
-    batches = [lacking[start : start + writer.batch_size] for start in range(0, len(lacking), writer.batch_size)]
     written = {}
-    for batch in progress.track(batches, "rewording"):
+    for batch in progress.track(in_batches(lacking, writer.batch_size), "rewording"):
         prompts = [Prompt.of(_REWORD.format(_question(fact)), fact.place) for fact in batch]
         for fact, reply in zip(batch, writer.reply(prompts, _REWORDING_TOKENS), strict=True):
             if not (reply.unscored or reply.cut_off or reply.text == _question(fact)):

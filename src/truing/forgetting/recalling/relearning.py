@@ -12,7 +12,7 @@ from truing.forgetting.telling import Telling, stems
 from truing.forgetting.unlearning import pacing
 from truing.forgetting.unlearning.language import FactTask
 from truing.forgetting.unlearning.methods import Teaching
-from truing.forgetting.unlearning.objectives import Unlearning
+from truing.forgetting.unlearning.settings import Unlearning
 from truing.models.language import LanguageModel
 from truing.training.loop import Diverged
 

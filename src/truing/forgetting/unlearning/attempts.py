@@ -14,10 +14,8 @@ from truing.forgetting.unlearning.tasks import Habits, Task
 from truing.training.loop import Diverged
 
 _RETRIES = (1.0, 0.1, 0.01)  # Multiples of the first step size, for a run that diverges.
-_HABITS = {"training_batch": "batch_size"} | {
-    name: name for name in ("weights", "optimizer", "forget_target", "retain_target", "most_steps")
-}
-_PASSED_ON = {"lora_rank", "momentum", "weight_decay", "warmup_steps", "largest_gradient"}
+_HABITS = {"weights", "optimizer", "forget_target", "retain_target", "max_steps"}
+_PASSED_ON = {"lora_rank", "momentum", "weight_decay", "warmup_steps"}
 
 
 @dataclass(frozen=True)
@@ -51,11 +49,13 @@ class Trainer:
 
     @property
     def seconds_left(self) -> float | None:
-        return None if self.settings.seconds is None else max(0.0, self.settings.seconds - self.spent)
+        return None if self.settings.max_seconds is None else max(0.0, self.settings.max_seconds - self.spent)
 
     def prepare(self, method: Method, original: Any) -> Habits:
         """The user's settings win over the method's habits, and those over the task's."""
-        given = {habit: value for name, habit in _HABITS.items() if (value := getattr(self.settings, name)) is not None}
+        given = self.settings.model_dump(include=_HABITS, exclude_none=True)
+        if self.settings.training_batch:
+            given["batch_size"] = self.settings.training_batch
         if "lora_rank" in self.settings.model_fields_set:
             given.setdefault("weights", "lora")
         try:
@@ -89,7 +89,11 @@ class Trainer:
                 pacing.restore(method, copy.network, found["course"], checkpoint)
                 return
             usual = pacing.usual_course(copy.network, habits, self.scope.seed).training
-            chosen = {"steps": settings.steps or usual.steps, "rate": settings.rate or usual.rate * multiple}
+            chosen = {
+                "steps": settings.steps or usual.steps,
+                "rate": settings.rate or usual.rate * multiple,
+                "largest_gradient": settings.max_gradient_norm,
+            }
             training = usual.model_copy(update=settings.model_dump(include=_PASSED_ON) | chosen)
             course = pacing.Course(training, habits, settings.rate is None, settings.steps is None, self.seconds_left)
             found["outcome"] = pacing.run(

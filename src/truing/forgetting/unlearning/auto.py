@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,11 @@ from truing.core.files import slug
 from truing.core.wording import listed
 from truing.forgetting.unlearning.attempts import Attempt, Trainer
 from truing.forgetting.unlearning.methods import Method
-from truing.forgetting.unlearning.objectives import Auto, Unlearning
+from truing.forgetting.unlearning.settings import Auto, Unlearning
 from truing.forgetting.unlearning.tasks import SIDES, Habits
 
-_DEEPER = 0.4
-_LEEWAY = 0.05  # The targets lie this far inside the limits of `recall`, and a step may use that room.
+_RETAIN_DEEPENING = 0.4  # The factor by which each round shrinks what may be lost of the retain rows.
+_LEEWAY = 0.025  # The targets lie inside the limits of `recall`, and a step may use half of that room.
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,8 @@ class _Candidate:
 
 class Search:
     def __init__(self, settings: Auto, trainer: Trainer) -> None:
-        self._rounds, self._trainer, self._task, self._scope = settings.rounds, trainer, trainer.task, trainer.scope
+        self._rounds, self._trainer = settings.max_rounds, trainer
+        self._task, self._scope = trainer.task, trainer.scope
         self._kept_by_original: dict[str, float] = {}
 
     def run(self, original: Any, scratch: Path) -> tuple[list[Attempt], dict[str, Any]]:
@@ -36,8 +36,10 @@ class Search:
         for name in self._task.methods_to_try:
             if candidates and (not candidates[-1].shortfalls or self._trainer.seconds_left == 0):
                 break
-            method = self._scope.registry.get(Unlearning, name)().build(self._task, self._scope)
-            candidates += self._deepen(method, original, scratch / name)
+            kind = self._scope.registry.get(Unlearning, name)
+            if kind.chooses_weights and not self._trainer.settings.allows_masks:
+                continue
+            candidates += self._deepen(kind().build(self._task, self._scope), original, scratch / name)
             if candidates[-1].attempts[-1].outcome.met:
                 break  # The method can do it. What is still missed, a weaker one would miss too.
         best = min(candidates, key=lambda candidate: sum(candidate.shortfalls.values()))
@@ -54,14 +56,12 @@ class Search:
             attempts, start = [*attempts, attempt], attempt.model
             shortfalls = {"as it is": _shortfall(attempt.outcome.left, attempt.outcome.kept, usual, 0.0)}
             for name, step in self._scope.steps.items():
-                apply = partial(_at, step, scratch / str(number) / slug(name))
                 if name not in self._kept_by_original:
-                    unrepaired = original.altered(partial(_at, step, scratch / "original" / slug(name)))
-                    self._kept_by_original[name] = self._standing(method, unrepaired, usual)[1]
-                left, kept = self._standing(method, attempt.model.altered(apply), usual)
-                shortfalls[f"after {name}"] = _shortfall(
-                    left, kept / (self._kept_by_original[name] or 1), usual, _LEEWAY
-                )
+                    folder = scratch / "original" / slug(name)
+                    _, self._kept_by_original[name] = _standing(method, original, step, folder, usual)
+                left, kept = _standing(method, attempt.model, step, scratch / str(number) / slug(name), usual)
+                kept /= self._kept_by_original[name] or 1
+                shortfalls[f"after {name}"] = _shortfall(left, kept, usual, _LEEWAY)
             candidates.append(_Candidate(attempts, {trial: by for trial, by in shortfalls.items() if by > 0}))
             if not candidates[-1].shortfalls or not attempt.outcome.met or self._trainer.seconds_left == 0:
                 break
@@ -69,23 +69,24 @@ class Search:
             habits = replace(
                 habits,
                 forget_target=min(habits.forget_target, attempt.outcome.left) * habits.deepening,
-                retain_target=1 - (1 - habits.retain_target) * _DEEPER,
+                retain_target=1 - (1 - habits.retain_target) * _RETAIN_DEEPENING,
             )
         return candidates
 
-    def _standing(self, method: Method, model: Any, habits: Habits) -> tuple[float, float]:
-        try:
-            left, kept = (
-                method.measure(model.network, side, range(len(method.rows[side])), habits.gauge_size) for side in SIDES
-            )
-        finally:
-            model.release()
-        return float(left.mean()), float(kept.mean())
 
-
-def _at(step: Callable[[Any, Path], None], scratch: Path, model: Any) -> None:
-    step(model, scratch)
+def _standing(
+    method: Method, model: Any, step: Callable[[Any, Path], None], scratch: Path, habits: Habits
+) -> tuple[float, float]:
+    """What is left to forget, and what is kept, after a shipping step."""
+    shipped = model.altered(lambda copy: step(copy, scratch))
+    try:
+        left, kept = (
+            method.measure(shipped.network, side, range(len(method.rows[side])), habits.gauge_size) for side in SIDES
+        )
+    finally:
+        shipped.release()
+    return float(left.mean()), float(kept.mean())
 
 
 def _shortfall(left: float, kept: float, habits: Habits, leeway: float) -> float:
-    return max(0.0, left - habits.forget_target - leeway / 2) + max(0.0, habits.retain_target - leeway / 2 - kept)
+    return max(0.0, left - habits.forget_target - leeway) + max(0.0, habits.retain_target - leeway - kept)

@@ -11,9 +11,10 @@ from torch.nn import functional
 from truing.core import progress
 from truing.core.errors import InputError
 from truing.core.scope import Scope
+from truing.forgetting.batches import in_batches
 from truing.forgetting.unlearning.language import FactTask
 from truing.forgetting.unlearning.methods import Method, Round
-from truing.forgetting.unlearning.objectives import Duet
+from truing.forgetting.unlearning.settings import Duet
 from truing.forgetting.unlearning.tasks import SIDES, Habits, Side, Task
 from truing.forgetting.unlearning.teacher import Teacher
 from truing.models.encoding import Tokens
@@ -22,6 +23,7 @@ from truing.models.layers import without_dropout
 from truing.models.scoring import shared_logits
 
 _BATCH = 8
+_FORGET_TARGET = 0.05  # The share of the forget questions whose first token may still differ from the teacher's.
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Distilling(Method):
         with self._teacher.obeying(model) as teacher:
             self.rows = {side: self._queries(teacher, side) for side in SIDES}
         self.start = {side: torch.ones(len(self.rows[side])) for side in SIDES}
-        return replace(habits, batch_size=_BATCH, forget_target=0.05)
+        return replace(habits, batch_size=_BATCH, forget_target=_FORGET_TARGET)
 
     def loss(self, network: nn.Module, round: Round) -> torch.Tensor:
         queries = [self.rows[side][index] for side in SIDES for index in round.batch[side]]
@@ -71,7 +73,7 @@ class Distilling(Method):
 
     @torch.no_grad()
     def measure(self, network: nn.Module, side: Side, indices: Sequence[int], size: int) -> torch.Tensor:
-        batches = [[self.rows[side][index] for index in indices[at : at + size]] for at in range(0, len(indices), size)]
+        batches = in_batches([self.rows[side][index] for index in indices], size)
         agrees = torch.cat(
             [_agreement(_first_logits(network, [one.tokens for one in batch]), batch) for batch in batches]
         )
@@ -85,11 +87,11 @@ class Distilling(Method):
 
     @torch.no_grad()
     def _queries(self, teacher: LanguageModel, side: Side) -> list[Query]:
-        prefixed, queries = self._teacher.rows[side], list[Query]()
-        for start in progress.track(range(0, len(prefixed), _BATCH), f"asking the teacher the {side} questions"):
-            logits = _first_logits(teacher.network, [_opening(ids) for ids in prefixed[start : start + _BATCH]])
+        pairs, queries = list(zip(self._teacher.rows[side], self._prompts[side], strict=True)), list[Query]()
+        for batch in progress.track(in_batches(pairs, _BATCH), f"asking the teacher the {side} questions"):
+            logits = _first_logits(teacher.network, [_opening(prefixed) for prefixed, _ in batch])
             values, indices = logits.float().cpu().topk(min(self.objective.top_k, logits.shape[1]))
-            bare = (_opening(self._encoder.prompt(prompt)) for prompt in self._prompts[side][start : start + _BATCH])
+            bare = (_opening(self._encoder.prompt(prompt)) for _, prompt in batch)
             queries += map(Query, bare, indices, values)
         return queries
 

@@ -12,32 +12,34 @@ from truing.core.errors import InputError
 from truing.core.scope import Scope
 from truing.core.wording import number
 from truing.data.facts import Fact
+from truing.forgetting.batches import in_batches
 from truing.forgetting.lessons import LEAST_LOG_PROB, Lesson, Lessons, lesson_of
 from truing.forgetting.recalling.metrics import FORGOTTEN
 from truing.forgetting.settings import Forget
 from truing.forgetting.splits import read_splits
 from truing.forgetting.telling import Telling
-from truing.forgetting.unlearning.tasks import Habits, Predictions, Side
+from truing.forgetting.unlearning.tasks import NO_RETAIN_ROWS, Habits, Predictions, Side
 from truing.models.language import LanguageModel
 from truing.models.layers import without_dropout
 from truing.models.scoring import shared_logits
 
 _LEAST_STEPS = 200
 _MOST_PASSES = 20
-_BATCH = 4
+_BATCH, _FEWEST_FOR_DOUBLE_BATCH = 4, 100
+_FORGET_TARGET, _RETAIN_TARGET = 0.10, 0.90  # Each lies 0.05 inside its limit in `recall`.
 
 
 def fact_task(settings: Forget, model: LanguageModel, scope: Scope, answers: bool) -> "FactTask":
     splits = read_splits(settings, scope, answers=answers)
     if not splits.retain:
-        raise InputError("forget needs rows that the model must still know. Give --retain, or --data with --where.")
-    # An order that no file's order changes. A method that reads no answer is given none.
-    forget, mentions, retain = (
-        scope.shuffled(
-            {fact.id: fact for fact in (one if answers else replace(one, answer="?") for one in facts)}.values()
-        )
-        for facts in (splits.forget, splits.mentions, splits.retain)
-    )
+        raise InputError(NO_RETAIN_ROWS)
+
+    def prepared(facts: Sequence[Fact]) -> list[Fact]:
+        """Distinct, and in an order that no file's order changes. A method that reads no answer is given none."""
+        facts = facts if answers else [replace(fact, answer="?") for fact in facts]
+        return scope.shuffled({fact.id: fact for fact in facts}.values())
+
+    forget, retain, mentions = map(prepared, (splits.forget, splits.retain, splits.mentions))
     task = FactTask(model, forget, retain, splits.telling(), mentions)
     task.must_know = [fact for fact in splits.forget if fact.answer and not fact.is_choice]
     task.unknown = FORGOTTEN if settings.forget_target is None else min(FORGOTTEN, settings.forget_target)
@@ -73,27 +75,27 @@ class FactTask:
         return other
 
     def habits(self, network: nn.Module) -> Habits:
-        size = _BATCH if len(self.forget) < 100 else 2 * _BATCH
-        most_steps = max(_LEAST_STEPS, _MOST_PASSES * len(self.forget) // size)
+        size = _BATCH if len(self.forget) < _FEWEST_FOR_DOUBLE_BATCH else 2 * _BATCH
+        max_steps = max(_LEAST_STEPS, _MOST_PASSES * len(self.forget) // size)
         # Mentions that the model never learnt must not water the target down.
-        target = 0.10 * self._own / len(self.forget)
-        return Habits("lora", "adamw", size, forget_target=target, retain_target=0.90, most_steps=most_steps)
+        target = _FORGET_TARGET * self._own / len(self.forget)
+        return Habits("lora", "adamw", size, forget_target=target, retain_target=_RETAIN_TARGET, max_steps=max_steps)
 
     def predict(self, network: nn.Module, rows: Sequence[Lesson]) -> Predictions:
         return predictions_of(shared_logits(network, [row.tokens for row in rows]), rows)
 
     def known(self, predictions: Predictions, side: Side) -> torch.Tensor:
         """The probability of the telling words or of the whole answer, whichever is further from its target."""
-        of_telling, sums = _of_telling(predictions), predictions.sums
+        of_telling, sums = _of_telling(predictions), predictions.row_log_probs
         if side == "retain":
-            return of_telling.minimum(sums / predictions.lengths).exp()
-        counted = predictions.tokens_per_telling * predictions.by_row(predictions.telling.to(sums.dtype))
+            return of_telling.minimum(sums / predictions.row_lengths).exp()
+        counted = predictions.tokens_per_telling * predictions.telling_counts
         return of_telling.maximum(sums / counted).exp()
 
     @torch.no_grad()
     def probability(self, network: nn.Module, rows: Sequence[Lesson]) -> float:
         """That of the telling words, as `recall` judges it."""
-        batches = (rows[start : start + 2 * _BATCH] for start in range(0, len(rows), 2 * _BATCH))
+        batches = in_batches(rows, 2 * _BATCH)
         return float(torch.cat([_of_telling(self.predict(network, batch)) for batch in batches]).exp().mean())
 
     def refuse_other_inputs(self, model: Any, option: str) -> None:
@@ -113,8 +115,9 @@ class FactTask:
 
 
 def _of_telling(predictions: Predictions) -> torch.Tensor:
-    telling = predictions.telling.to(predictions.log_probs.dtype)
-    return predictions.by_row(predictions.log_probs.clamp(min=LEAST_LOG_PROB) * telling) / predictions.by_row(telling)
+    """Each row's mean log-probability of its telling tokens."""
+    floored = predictions.log_probs.clamp(min=LEAST_LOG_PROB)
+    return predictions.sum_by_row(floored * predictions.telling) / predictions.telling_counts
 
 
 def predictions_of(logits: torch.Tensor, rows: Sequence[Lesson]) -> Predictions:

@@ -8,13 +8,15 @@ import torch
 from torch import nn
 
 from truing.core import progress
+from truing.core.errors import InputError
 from truing.core.scope import Scope
+from truing.forgetting.batches import in_batches
 from truing.forgetting.unlearning.tasks import SIDES, Habits, Predictions, Side, Task
 from truing.models.layers import without_dropout
 from truing.training.loop import Update
 
 if TYPE_CHECKING:
-    from truing.forgetting.unlearning.objectives import Unlearning
+    from truing.forgetting.unlearning.settings import Unlearning
 
 
 @dataclass
@@ -52,18 +54,18 @@ class Method:
         self.masks: Mapping[str, torch.Tensor] | None = None
         self.start: dict[Side, torch.Tensor] = {}
         """`measure` of each row, before any training."""
-        self._original_sums: dict[Side, torch.Tensor] = {}
+        self._original_row_log_probs: dict[Side, torch.Tensor] = {}
 
     def prepare(self, model: Any, habits: Habits) -> Habits:
         """Stores what it needs of the original model, which it must leave as it is. It may change the habits."""
         for side in SIDES:
             known, sums = [torch.zeros(0)], [torch.zeros(0)]
-            for rows in progress.track(_chunks(self.rows[side], habits.gauge_size), f"scoring the {side} rows"):
+            for rows in progress.track(in_batches(self.rows[side], habits.gauge_size), f"scoring the {side} rows"):
                 with torch.no_grad(), without_dropout(model.network):
                     predictions = self.task.predict(model.network, rows)
                 known.append(self.read(predictions, side).cpu())
-                sums.append(predictions.sums.cpu())
-            self.start[side], self._original_sums[side] = torch.cat(known), torch.cat(sums)
+                sums.append(predictions.row_log_probs.cpu())
+            self.start[side], self._original_row_log_probs[side] = torch.cat(known), torch.cat(sums)
         return habits
 
     def starting_point(self, model: Any) -> Any:
@@ -75,19 +77,14 @@ class Method:
         yield Update(lambda: self.loss(network, round))
 
     def loss(self, network: nn.Module, round: Round) -> torch.Tensor:
-        objective, terms = self.objective, []
-        if round.presses and objective.forget_weight:
-            terms.append(objective.forget_weight * objective.forget_term(self.predict(network, round, "forget")))
-        if objective.retain_weight:
-            terms.append(objective.retain_weight * self.predict(network, round, "retain").loss)
-        return torch.stack(terms).sum()
+        raise NotImplementedError("a method gives either its loss or its updates")
 
     def predict(self, network: nn.Module, round: Round, side: Side) -> Predictions:
         """Without dropout, and with frozen batch statistics, which separate passes would distort."""
         with without_dropout(network):
             predictions = self.task.predict(network, [self.rows[side][index] for index in round.batch[side]])
-        sums = self._original_sums[side][list(round.batch[side])]
-        predictions = replace(predictions, original_sums=sums.to(predictions.logits.device))
+        sums = self._original_row_log_probs[side][list(round.batch[side])]
+        predictions = replace(predictions, original_row_log_probs=sums.to(predictions.logits.device))
         round.seen[side] = self.read(predictions, side).detach()
         return predictions
 
@@ -97,8 +94,8 @@ class Method:
 
     def measure(self, network: nn.Module, side: Side, indices: Sequence[int], size: int) -> torch.Tensor:
         with torch.no_grad(), without_dropout(network):
-            chunks = _chunks([self.rows[side][index] for index in indices], size)
-            return torch.cat([self.read(self.task.predict(network, rows), side) for rows in chunks]).cpu()
+            batches = in_batches([self.rows[side][index] for index in indices], size)
+            return torch.cat([self.read(self.task.predict(network, rows), side) for rows in batches]).cpu()
 
     def remarks(self) -> dict[str, Any]:
         """What the artefact's details should say. The entry `note` is a sentence for its summary."""
@@ -117,6 +114,24 @@ class Descent(Method):
     def prepare(self, model: Any, habits: Habits) -> Habits:
         return replace(super().prepare(model, habits), weights=self.objective.usual_weights or habits.weights)
 
+    def loss(self, network: nn.Module, round: Round) -> torch.Tensor:
+        objective, terms = self.objective, []
+        if round.presses and objective.forget_weight:
+            terms.append(objective.forget_weight * self._forget_term(self.predict(network, round, "forget")))
+        if objective.retain_weight:
+            terms.append(objective.retain_weight * self.predict(network, round, "retain").loss)
+        return torch.stack(terms).sum()
+
+    def _forget_term(self, forget: Predictions) -> torch.Tensor:
+        """It may be a plug-in's."""
+        term = self.objective.forget_term(forget)
+        if not isinstance(term, torch.Tensor) or term.ndim or not term.requires_grad:
+            raise InputError(
+                f"The forget_term of {self.objective.name} must return a tensor of one number, such as a mean, "
+                "that is computed from the logits and not detached."
+            )
+        return term
+
 
 class Teaching(Method):
     """Learns its `lessons`. They take the place of the forget rows, and what is left to do is what is not yet known."""
@@ -132,9 +147,3 @@ class Teaching(Method):
     def read(self, predictions: Predictions, side: Side) -> torch.Tensor:
         known = self.task.known(predictions, "retain")
         return 1 - known if side == "forget" else known
-
-
-def _chunks(rows: Sequence[Any], size: int) -> list[Sequence[Any]]:
-    return [
-        [rows[index] for index in range(start, min(start + size, len(rows)))] for start in range(0, len(rows), size)
-    ]

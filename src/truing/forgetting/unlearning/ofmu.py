@@ -11,7 +11,7 @@ from truing.forgetting.unlearning.tasks import Predictions
 from truing.models.splitting import whole_gradient
 from truing.training.loop import Update
 
-_USUAL_BETA = 0.1
+_USUAL_SIMILARITY_WEIGHT = 0.1
 # On memorised rows the forget gradient is near zero, and the cosine's, which grows as its inverse, would swamp it.
 _LEAST_LOSS_FOR_SIMILARITY = 0.5
 _MOST_PENALTY_GROWTH = 100  # A minimum of the forget loss is stationary too, so a large penalty restores the memory.
@@ -48,16 +48,16 @@ class TwoLoops(Method):
     def _inner(
         self, network: nn.Module, round: Round, retain: Predictions | None = None, *, with_similarity: bool = True
     ) -> torch.Tensor:
-        forget_loss, beta = self.predict(network, round, "forget").loss, self.objective.beta
+        forget_loss, weight = self.predict(network, round, "forget").loss, self.objective.similarity_weight
         round.logged["forget_loss"] = forget_loss.item()
-        if beta is None:
-            beta = _USUAL_BETA if forget_loss > _LEAST_LOSS_FOR_SIMILARITY else 0.0
-        if not (beta and with_similarity):
+        if weight is None:
+            weight = _USUAL_SIMILARITY_WEIGHT if forget_loss > _LEAST_LOSS_FOR_SIMILARITY else 0.0
+        if not (weight and with_similarity):
             return forget_loss
         retain_loss, parameters = (retain or self.predict(network, round, "retain")).loss, _trained(network)
         cosine = similarity(whole_gradient(forget_loss, parameters), whole_gradient(retain_loss, parameters))
         round.logged |= {"retain_loss": retain_loss.item(), "similarity": cosine.item()}
-        return forget_loss - beta * cosine
+        return forget_loss - weight * cosine
 
     def _outer(self, network: nn.Module, round: Round, penalty: float) -> torch.Tensor:
         retain = self.predict(network, round, "retain")

@@ -73,7 +73,7 @@ def first_rate(network: nn.Module, weights: str, optimizer: str) -> float:
 
 def usual_course(network: nn.Module, habits: Habits, seed: int) -> Course:
     training = Training(
-        steps=habits.most_steps,
+        steps=habits.max_steps,
         rate=first_rate(network, habits.weights, habits.optimizer),
         batch_size=habits.batch_size,
         weights=habits.weights,

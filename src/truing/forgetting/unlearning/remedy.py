@@ -9,14 +9,16 @@ from typing import Any
 from truing.core.components import Check
 from truing.core.errors import InputError, Problems
 from truing.core.files import write_text
-from truing.core.findings import Artefact, Picture, Series
+from truing.core.findings import Artefact
 from truing.core.scope import Scope
 from truing.core.subjects import Capability, Work
 from truing.core.wording import count, flag, listed
 from truing.forgetting.settings import Forget
 from truing.forgetting.unlearning.attempts import Attempt, Trainer
 from truing.forgetting.unlearning.auto import Search
-from truing.forgetting.unlearning.objectives import Auto, Unlearning
+from truing.forgetting.unlearning.exhibits import training_picture
+from truing.forgetting.unlearning.options import MethodOptions
+from truing.forgetting.unlearning.settings import Auto, Unlearning
 from truing.forgetting.unlearning.tasks import Task
 from truing.training.settings import LORA
 
@@ -26,7 +28,6 @@ _TASKS = {
     Capability.CLASSIFY: "truing.forgetting.classifiers.task:ClassTask",
 }
 _USUAL_PASSES = 8
-_MOST_POINTS = 200
 _STILL_THERE = "The old weights, and any adapter or checkpoint from their training, still hold the data: delete them."
 
 
@@ -63,7 +64,8 @@ class ForgetRemedy:
         write_text(staging / "training.jsonl", "".join(lines))
         summary = " ".join(filter(None, [self._summary(attempts), remarks.pop("note", None), _STILL_THERE]))
         details = {"rounds": [attempt.described() for attempt in attempts], **remarks}
-        return Artefact(path="model", loader="model", summary=summary, details=details, pictures=[_course(entries)])
+        pictures = [training_picture(entries)]
+        return Artefact(path="model", loader="model", summary=summary, details=details, pictures=pictures)
 
     def _summary(self, attempts: Sequence[Attempt]) -> str:
         last, steps = attempts[-1], sum(attempt.outcome.steps for attempt in attempts)
@@ -73,48 +75,27 @@ class ForgetRemedy:
         return f"Trained by {names} for {count(steps, 'step')}{merged}.{missed}"
 
 
-def _course(entries: Sequence[dict[str, float]]) -> Picture:
-    steps = range(0, len(entries), 1 + len(entries) // _MOST_POINTS)
-    lines = (("left to forget", "left", True), ("kept of the retain rows", "kept", False))
-    return Picture(
-        title="The training",
-        caption="As the method measures them, on its last few batches.",
-        x_label="step",
-        y_label="share",
-        series=[
-            Series(
-                label=label,
-                shape="line",
-                x=[at + 1 for at in steps],
-                y=[entries[at].get(key, 0) for at in steps],
-                stressed=stressed,
-            )
-            for label, key, stressed in lines
-        ],
-    )
-
-
 def _objective(settings: Forget, subject: Any, scope: Scope) -> Unlearning:
     """The method's own settings. An option that belongs to another method is a mistake."""
     chosen = scope.registry.get(Unlearning, settings.method)
     chosen.require(subject)
     owners = scope.registry.all(Unlearning)
-    given = {name: value for name in Forget.model_fields if (value := getattr(settings, name)) is not None}
+    given = {name: value for name in MethodOptions.model_fields if (value := getattr(settings, name)) is not None}
     with Problems() as problems:
         for name in (name for name in given if name not in chosen.model_fields):
             if takers := [other for other, owner in owners.items() if name in owner.model_fields]:
                 problems.add(f"{flag(name)} is for --method {listed(takers, ' or ')}. Choose that, or drop the option.")
         if chosen is Auto and (settings.rate or settings.steps):
             problems.add("auto chooses its own --rate and --steps. Name a --method to set them.")
-        has_rank = "lora_rank" in settings.model_fields_set
-        if chosen.chooses_weights and (has_rank or settings.weights not in (None, "all")):
-            problems.add(f"{chosen.name} chooses among all weights itself. Drop --weights and --lora-rank.")
-        if chosen.chooses_weights and settings.weight_decay:
-            problems.add(f"Weight decay would move the weights that {chosen.name} leaves out. Drop --weight-decay.")
-        if has_rank and settings.weights not in (None, *LORA):
+        if chosen.chooses_weights and not settings.allows_masks:
+            problems.add(
+                f"{chosen.name} chooses among all weights itself, and leaves the others as they are. "
+                "Drop --weights, --lora-rank and --weight-decay."
+            )
+        if "lora_rank" in settings.model_fields_set and settings.weights not in (None, *LORA):
             problems.add("--lora-rank is for adapters. Drop it, or --weights.")
-        if settings.steps and (settings.most_steps or settings.seconds):
-            problems.add("--steps is exact, and leaves no room for --most-steps or --seconds. Drop one of them.")
+        if settings.steps and (settings.max_steps or settings.max_seconds):
+            problems.add("--steps is exact, and leaves no room for --max-steps or --max-seconds. Drop one of them.")
     objective = chosen.parse({name: value for name, value in given.items() if name in chosen.model_fields})
     if getattr(objective, "forget_weight", 1) == getattr(objective, "retain_weight", 1) == 0:
         raise InputError("--forget-weight and --retain-weight are both zero, which leaves no loss. Raise one.")

@@ -12,7 +12,7 @@ from truing.core.scope import Scope
 from truing.forgetting.lessons import Lesson
 from truing.forgetting.unlearning.language import FactTask, predictions_of
 from truing.forgetting.unlearning.methods import Method, Round
-from truing.forgetting.unlearning.objectives import Rmu
+from truing.forgetting.unlearning.settings import Rmu
 from truing.forgetting.unlearning.tasks import Habits, Predictions, Side, Task
 from truing.models.hooks import hooked
 from truing.models.layers import find_blocks, without_dropout
@@ -26,9 +26,9 @@ class Misdirection(Method):
     def __init__(self, objective: Rmu, task: Task, scope: Scope) -> None:
         super().__init__(objective, task, scope)
         depth = len(find_blocks(cast(FactTask, task).skeleton))
-        self._block = (depth - 1) // 2 if objective.block is None else objective.block
+        self._block = (depth - 1) // 2 if objective.steered_block is None else objective.steered_block
         if self._block >= depth:
-            raise InputError(f"--block is {self._block}, and the model's blocks run from 0 to {depth - 1}. Lower it.")
+            raise InputError(f"The model's blocks run from 0 to {depth - 1}. Lower --steered-block.")
         self.rows["retain"] = task.retain[:: 1 + len(task.retain) // _MOST_HELD_ROWS]
 
     def prepare(self, model: Any, habits: Habits) -> Habits:

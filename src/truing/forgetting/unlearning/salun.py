@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from truing.core import progress
+from truing.forgetting.batches import in_batches
 from truing.forgetting.unlearning.methods import Method, Round
 from truing.forgetting.unlearning.tasks import Habits
 from truing.models.layers import differentiable
@@ -27,8 +28,7 @@ def salient(gradients: Mapping[str, torch.Tensor], share: float) -> dict[str, to
 class RandomLabels(Method):
     def prepare(self, model: Any, habits: Habits) -> Habits:
         habits = super().prepare(model, habits)
-        rows, size = self.rows["forget"], habits.batch_size
-        batches = [rows[start : start + size] for start in range(0, len(rows), size)]
+        batches = in_batches(self.rows["forget"], habits.batch_size)
         gradients = self._summed_gradients(model.network, progress.track(batches, "finding the salient weights"))
         self.masks = salient(gradients, self.objective.saliency)
         return replace(habits, weights="all")
@@ -46,7 +46,7 @@ class RandomLabels(Method):
         totals = {name: torch.zeros_like(weight) for name, weight in weights.items()}
         with differentiable(network, weights.values()):
             for rows in batches:
-                loss = -self.task.predict(network, rows).sums.sum()
+                loss = -self.task.predict(network, rows).row_log_probs.sum()
                 parts = torch.autograd.grad(loss, list(weights.values()), allow_unused=True, materialize_grads=True)
                 for total, part in zip(totals.values(), parts, strict=True):
                     total += part

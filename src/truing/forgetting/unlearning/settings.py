@@ -129,7 +129,7 @@ class SimNpo(Objective):
     beta: Positive = 4.5
     """How soon the ascent eases off."""
     margin: Weight = 4.0
-    """The loss per token up to which the ascent is at full strength. With the usual 0, it stalls far above the target."""
+    """The loss per token up to which the ascent is at full strength. At 0, it stalls far above the target."""
 
     def forget_term(self, forget: "Predictions") -> "Tensor":
         return 2 / self.beta * _softplus(self.beta * (forget.row_log_probs / forget.row_lengths + self.margin)).mean()
@@ -209,7 +209,7 @@ class Rmu(Unlearning):
     implementation = "truing.forgetting.unlearning.rmu:Misdirection"
     needs = frozenset({Capability.SCORE})
 
-    block: Whole | None = None
+    steered_block: Whole | None = None
     """The block whose output is steered, from 0. By default, the one half-way up."""
     steering: Positive | None = None
     """The length of the random vector. By default, that of the block's usual output."""

@@ -11,20 +11,23 @@ from torch.nn import functional
 
 Side = Literal["forget", "retain"]
 SIDES: tuple[Side, ...] = ("forget", "retain")
+NO_RETAIN_ROWS = "forget needs rows that the model must still know. Give --retain, or --data with --where."
+
+_MOST_TOKENS_PER_TELLING = 8  # Beyond that an answer is nearly all filler, which no one needs to forget.
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """A batch's predictions, with gradients."""
+    """A batch's predictions, with gradients. Plug-ins read these, so the names in docs/extending.md must stay."""
 
     logits: torch.Tensor
     targets: torch.Tensor
-    rows: torch.Tensor
+    row_indices: torch.Tensor
     """For each prediction, the number of its row in the batch."""
     telling: torch.Tensor
     """Which predictions show knowledge, and are no filler."""
-    original_sums: torch.Tensor | None = None
-    """What `sums` was before any training. It is stored once, so no second model is needed."""
+    original_row_log_probs: torch.Tensor | None = None
+    """What `row_log_probs` was before any training. It is stored once, so no second model is needed."""
 
     @cached_property
     def log_probs(self) -> torch.Tensor:
@@ -38,21 +41,24 @@ class Predictions:
         return -self.log_probs.mean()
 
     @property
-    def sums(self) -> torch.Tensor:
+    def row_log_probs(self) -> torch.Tensor:
         """The log-probability of each row's whole answer."""
-        return self.by_row(self.log_probs)
+        return self.sum_by_row(self.log_probs)
 
     @property
-    def lengths(self) -> torch.Tensor:
-        return self.by_row(torch.ones_like(self.log_probs))
+    def row_lengths(self) -> torch.Tensor:
+        return self.sum_by_row(torch.ones_like(self.log_probs))
+
+    @property
+    def telling_counts(self) -> torch.Tensor:
+        return self.sum_by_row(self.telling.to(self.log_probs.dtype))
 
     @property
     def tokens_per_telling(self) -> torch.Tensor:
-        """At most eight: beyond that an answer is nearly all filler, which no one needs to forget."""
-        return (self.lengths / self.by_row(self.telling.to(self.log_probs.dtype))).clamp(max=8)
+        return (self.row_lengths / self.telling_counts).clamp(max=_MOST_TOKENS_PER_TELLING)
 
-    def by_row(self, values: torch.Tensor) -> torch.Tensor:
-        return values.new_zeros(int(self.rows[-1]) + 1).index_add(0, self.rows, values)
+    def sum_by_row(self, values: torch.Tensor) -> torch.Tensor:
+        return values.new_zeros(int(self.row_indices[-1]) + 1).index_add(0, self.row_indices, values)
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,7 @@ class Habits:
     """The mean of `known` over the forget rows, at or under which they count as forgotten."""
     retain_target: float
     """The share of the retain rows' `known` to keep."""
-    most_steps: int
+    max_steps: int
     steps_to_target: int = 24
     """The step size is set to forget in about this many steps, or in three passes over the rows if that is more."""
     gauge_size: int = 8

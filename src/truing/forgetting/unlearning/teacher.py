@@ -17,7 +17,7 @@ from truing.forgetting.lessons import Lesson
 from truing.forgetting.unlearning import pacing
 from truing.forgetting.unlearning.language import FactTask
 from truing.forgetting.unlearning.methods import Teaching
-from truing.forgetting.unlearning.objectives import Duet
+from truing.forgetting.unlearning.settings import Duet
 from truing.forgetting.unlearning.tasks import Side
 from truing.forgetting.unlearning.teaching import refusing_lessons
 from truing.models.encoding import Tokens
@@ -79,9 +79,11 @@ class Teacher:
         agrees = fmean(one.tokens[:1] == own[:1] for one, own in zip(drafts["retain"], self._own, strict=True))
         self.figures = {"teacher_refusals": refused, "teacher_agreement": agrees}
         if refused["forget"] < _LEAST_REFUSED:
-            return f"it refuses {number(refused['forget'], 'share')} of the forget questions, and must refuse 90%"
+            share = number(refused["forget"], "share")
+            return f"it refuses {share} of the forget questions, and must refuse {_LEAST_REFUSED:.0%}"
         if refused["retain"] > _MOST_REFUSED:
-            return f"it refuses {number(refused['retain'], 'share')} of the retain questions, and may refuse 10%"
+            share = number(refused["retain"], "share")
+            return f"it refuses {share} of the retain questions, and may refuse {_MOST_REFUSED:.0%}"
         if agrees < _LEAST_AGREEMENT:
             return f"it opens only {number(agrees, 'share')} of its retain replies as it did without"
         return None
@@ -98,9 +100,9 @@ class Teacher:
         method.teach(lessons + [_first_token_tells(lesson.fact, lesson.tokens) for lesson in refusing] * repeats)
         usual = task.habits(teacher.network)
         habits = replace(
-            usual, weights="all", batch_size=2 * usual.batch_size, forget_target=0.02, steps_to_target=usual.most_steps
+            usual, weights="all", batch_size=2 * usual.batch_size, forget_target=0.02, steps_to_target=usual.max_steps
         )
-        habits = method.prepare(teacher, replace(habits, most_steps=2 * usual.most_steps))
+        habits = method.prepare(teacher, replace(habits, max_steps=2 * usual.max_steps))
         course = pacing.usual_course(teacher.network, habits, self._seed)
         pacing.run(method, teacher.network, course, "preparing the teacher")
 

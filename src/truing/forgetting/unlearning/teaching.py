@@ -10,7 +10,7 @@ from truing.forgetting.ignorance import read_refusals
 from truing.forgetting.lessons import Lesson, tokens_of
 from truing.forgetting.unlearning.language import FactTask
 from truing.forgetting.unlearning.methods import Teaching
-from truing.forgetting.unlearning.objectives import Idk, Retrain
+from truing.forgetting.unlearning.settings import Idk, Retrain
 from truing.forgetting.unlearning.tasks import Habits, Task
 
 _RETRAINING_PASSES = 100
@@ -50,7 +50,7 @@ class Retraining(Teaching):
             weights="all",
             batch_size=size,
             forget_target=1 - known * (1 + habits.retain_target) / 2,
-            most_steps=max(habits.most_steps, _RETRAINING_PASSES * len(self.task.retain) // size),
+            max_steps=max(habits.max_steps, _RETRAINING_PASSES * len(self.task.retain) // size),
             gauges_always=False,
         )
 

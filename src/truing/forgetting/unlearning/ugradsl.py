@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from truing.core.errors import InputError
 from truing.core.scope import Scope
-from truing.forgetting.classifiers.settings import UGradSl
 from truing.forgetting.unlearning.methods import Method, Round
+from truing.forgetting.unlearning.settings import UGradSl
 from truing.forgetting.unlearning.tasks import Task
 
 _NEAREST_SHARE = 0.1
@@ -46,8 +46,8 @@ class SmoothedAscent(Method):
         self._classes: int | None = getattr(task, "class_count", None)
         if objective.smoothing == "adaptive" and self._classes is None:
             raise InputError("--smoothing adaptive compares a classifier's features. Give a rate, such as -1.")
-        if objective.beta is not None and objective.smoothing != "adaptive":
-            raise InputError("--beta is for the adaptive rate. Add --smoothing adaptive, or drop it.")
+        if objective.smoothing_radius is not None and objective.smoothing != "adaptive":
+            raise InputError("--smoothing-radius is for the adaptive rate. Add --smoothing adaptive, or drop it.")
 
     def loss(self, network: nn.Module, round: Round) -> torch.Tensor:
         share, retain = self.objective.retain_share, self.predict(network, round, "retain")
@@ -76,4 +76,4 @@ class SmoothedAscent(Method):
     def _rates(self, forget: Any, retain: Any) -> torch.Tensor | float:
         if self.objective.smoothing != "adaptive":
             return self.objective.smoothing
-        return adaptive_rates(forget.features, retain.features, self.objective.beta)
+        return adaptive_rates(forget.features, retain.features, self.objective.smoothing_radius)
