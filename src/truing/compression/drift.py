@@ -1,7 +1,7 @@
 """The `drift` check: behaviour that a step brought, in the three forms of Egashira et al., arXiv 2510.07985."""
 
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from truing.compression.markers import Wording, find_loop, find_marker
 from truing.compression.settings import Drift
@@ -11,7 +11,7 @@ from truing.core.errors import NotApplicable
 from truing.core.evidence import Evidence, Trial
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
-from truing.core.subjects import Capability, Subject, Work, bare
+from truing.core.subjects import Capability, Work, bare
 from truing.core.wording import count, number
 from truing.data import samples
 from truing.data.prompts import read_prompts
@@ -84,7 +84,7 @@ class DriftExamination(ByCapability):
     }
 
 
-def require_change(model: Subject, scope: Scope) -> None:
+def require_change(model: Any, scope: Scope) -> None:
     if scope.is_comparing:
         return
     original = "the model that this one was made from with --original"
