@@ -63,7 +63,9 @@ class ForgetRows(ClassifierRows):
 
     def stored(self) -> dict[str, Any]:
         conditions = [f"{condition.partition('=')[0]}=[redacted]" for condition in self.where]
-        return super().stored() | {"where": conditions, "identifiers": ["[redacted]"] * len(self.identifiers)}
+        redacted = {"where": conditions, "identifiers": ["[redacted]"] * len(self.identifiers)}
+        # They go last, so that in a proposed command --where follows its --data.
+        return {name: value for name, value in super().stored().items() if name not in redacted} | redacted
 
 
 class Recall(ForgetRows, Check):
