@@ -169,7 +169,9 @@ def test_a_template_comes_first_and_must_be_confirmed(tmp_path, capsys):
     bounds.write_text(bounds.read_text().replace("\nconfirmed = false", "\nconfirmed = true"))
     assert run([*command, "--bounds", str(bounds)]) == 0
     assert (out / "data.tsv").read_text().startswith("ward\tOutcome\n")
-    assert "equal the drafts" in capsys.readouterr().out
+    assert (
+        "Those of ward still equal the drafts" in json.loads((out / "report.json").read_text())["artefact"]["summary"]
+    )
 
 
 def test_weights_find_more_rare_rows_and_are_marked_for_training(tmp_path):

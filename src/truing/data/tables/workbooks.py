@@ -87,7 +87,7 @@ class _Workbook:
         if len(tables) != 1:
             raise InputError(
                 f"{self._path} has {count(len(tables), 'sheet')} that could be the table: {', '.join(tables)}. "
-                "Name one with --sheet."
+                "Name one with --sheet or, if this file is not the subject, save that sheet by itself."
             )
         return tables[0]
 

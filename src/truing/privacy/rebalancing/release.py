@@ -30,24 +30,22 @@ def confirmed_bounds(source: Any, table: Table, label: str, person_id: str | Non
             "--method dp needs the public range or categories of each column. Add --bounds bounds.toml: "
             "if there is no such file, a template is written there for you to check and confirm."
         )
-    draft = draft_bounds(table, label, person_id)
     if isinstance(source, Path) and not source.exists():
-        write_text(source, draft)
+        write_text(source, draft_bounds(table, label, person_id))
         raise InputError(
             f"{source} did not exist, so a template was written there, and no budget was spent. Replace its drafts "
             "with bounds that are public knowledge, set confirmed = true, and run the command again."
         )
-    bounds = scope.read("bounds", source, lambda given: read_bounds(given, table, label, person_id))
+    return scope.read("bounds", source, lambda given: read_bounds(given, table, label, person_id))
+
+
+def _left_as_drafted(bounds: Bounds, table: Table, label: str, person_id: str | None) -> list[str]:
+    draft = tomllib.loads(draft_bounds(table, label, person_id)) | {"confirmed": True}
     try:
-        drafted = read_bounds(tomllib.loads(draft) | {"confirmed": True}, table, label, person_id).columns
-    except InputError:
-        drafted = {}
-    if unedited := [name for name, domain in bounds.columns.items() if drafted.get(name) == domain and name != label]:
-        scope.note(
-            f"The bounds of {some(unedited)} equal the drafts that are read off the real rows. "
-            "The release reveals its bounds, so the guarantee holds only if these are public knowledge."
-        )
-    return bounds
+        drafted = read_bounds(draft, table, label, person_id).columns
+    except InputError:  # No column could be drafted.
+        return []
+    return [name for name, domain in bounds.columns.items() if drafted.get(name) == domain and name != label]
 
 
 class PrivateRelease:
@@ -56,6 +54,7 @@ class PrivateRelease:
         self._bounds = bounds
         self._epsilon = epsilon
         self._unit = "person" if person_id else "row"
+        self._drafted = _left_as_drafted(bounds, split.table, split.label, person_id)
         # The rows are in the order of their hashes, so which of a person's are kept depends on that person alone.
         rows = split.training.groupby("person").head(bounds.rows_per_person)
         self._cells = split.cells(rows)[list(bounds.columns)]
@@ -68,14 +67,15 @@ class PrivateRelease:
         table, name = self._split.table, f"data{self._split.table.dialect.suffix}"
         rows = drawn_once(self._draw, scratch)
         write_table(rows, staging / name, like=table)
+        caution = f" Those of {some(self._drafted)} still equal the drafts, which were read off the real rows."
         return Artefact(
             path=name,
             loader=TableFile.name,
             summary=f"Only {name} may be released: everything else in this folder, this report included, was computed "
             f"from the real rows without noise. The table has {count(len(rows), 'synthetic row')} in classes of "
             f"equal size, and is differentially private with epsilon {number(self._epsilon)} for each "
-            f"{self._unit}, provided that the bounds are public. Every further release from these people, in another "
-            "folder, adds its epsilon to this one.",
+            f"{self._unit}, provided that the bounds are public.{caution if self._drafted else ''} Every further "
+            "release from these people, in another folder, adds its epsilon to this one.",
             details={
                 "releasable": True,
                 "epsilon": self._epsilon,
