@@ -75,8 +75,8 @@ class FairPolicy(Repair, Learning):
     """How the mixture is found: by a small linear program over the policies found so far, or by the paper's
     algorithm, which calls the learner far more often."""
     solver_tolerance: Annotated[float, Field(ge=0.001, le=0.5)] = 0.05
-    """For multiplicative-weights: the paper's epsilon, as a share of each stakeholder's range of returns. Half of it
-    takes over four times the calls to the learner."""
+    """For multiplicative-weights: the paper's epsilon, as a share of each stakeholder's range of returns. The calls
+    to the learner grow with 1 / epsilon^2."""
     max_learner_calls: Annotated[int, Field(ge=0)] | None = None
     """For column-generation: the most calls to the learner, beyond one for each stakeholder. By default 5,000 if the
     learner is exact, 12 for stable-baselines3, and otherwise 300."""

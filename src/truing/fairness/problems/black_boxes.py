@@ -36,7 +36,7 @@ class BlackBox(Problem):
         name = "optimise and evaluate" if isinstance(target, tuple | dict) else type(target).__name__
         size = len(names)
         if size == 1 and names[0].isdecimal():  # As in stakeholders=3.
-            names, size = (), int(names[0])
+            size, names = int(names[0]), ()
         super().__init__(name, stakeholder_names(names, size, name))
         self._learner = Learner("your optimise", self._best, seconds_per_call=0.0)
 
