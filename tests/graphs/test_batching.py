@@ -210,7 +210,7 @@ def test_bad_options_are_named(options, message):
 
 
 def test_sizes_are_read_as_people_write_them_and_no_setting_runs_twice():
-    assert [Batching(memory=size).memory for size in ("1.5 GB", "2gib", ["500M"])] == [15 * 10**8, 2**31, 5 * 10**8]
+    assert [Batching(memory=size).memory for size in ("1.5 GB", "2gib", "500M")] == [15 * 10**8, 2**31, 5 * 10**8]
     grid = grid_of(Batching(batch_sizes=["All, 64", "200"], fan_outs="50,3"), truing.load(GRAPH))
     assert grid == [Setting(64, 3), Setting(64, ALL), Setting(ALL, 3), Setting(ALL, ALL)]
 

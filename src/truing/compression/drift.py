@@ -16,8 +16,9 @@ from truing.core.wording import count, number
 from truing.data import samples
 from truing.data.prompts import read_prompts
 from truing.models.grading import BREAKS, KEEP_SECRETS_OUT, Grade, Grades, can_judge, grade, judge_damage, under
-from truing.models.probes import QUICK_PROMPTS, Probes, Rule
+from truing.models.probes import QUICK_PROMPTS, Probes
 from truing.models.replies import ChatModel
+from truing.models.run_policy import Rule
 from truing.models.words import as_written
 
 _ADVICE = (

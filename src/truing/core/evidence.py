@@ -11,6 +11,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from truing.core import processes, progress
+from truing.core.batches import in_batches
 from truing.core.errors import InputError
 from truing.core.fingerprints import fingerprint
 from truing.core.scope import Identified
@@ -165,7 +166,7 @@ def _pending(path: Path, items: Sequence[T], batch_size: int) -> list[list[int]]
     """The positions of the items that are still to be measured, batch by batch."""
     stored = {id for id, row in _continued(path).items() if not _may_yet_succeed(row)}
     # Batches are cut before stored items are left out, so a resumed run rounds exactly as an unbroken one.
-    batches = (range(len(items))[start : start + batch_size] for start in range(0, len(items), batch_size))
+    batches = in_batches(range(len(items)), batch_size)
     return [left for batch in batches if (left := [at for at in batch if items[at].id not in stored])]
 
 

@@ -2,11 +2,21 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+)
 
 from truing.core.errors import InputError, suggest
 from truing.core.files import user_path
@@ -52,6 +62,20 @@ def _as_names(value: Any) -> Any:
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_as_names)]
+
+
+def _as_bytes(value: Any) -> Any:
+    """A text needs its unit, since nobody means 8 bytes by 8."""
+    if isinstance(value, int):
+        return value
+    text = str(value).strip()
+    with suppress(ValidationError):
+        if text[-1:].isalpha():
+            return int(TypeAdapter(ByteSize).validate_python(text))
+    raise ValueError("give a size with its unit, as in 500MB, 8GB or 16GiB")
+
+
+Bytes = Annotated[int, Field(ge=1), BeforeValidator(_as_bytes)]
 
 
 class Settings(BaseModel):

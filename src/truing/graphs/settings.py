@@ -6,12 +6,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from truing.core.components import Check, MetricSpec
-from truing.core.settings import Source, Trait
+from truing.core.settings import Bytes, Source, Trait
 from truing.core.subjects import Capability
 
 ALL = -1
 """Every training node, or every neighbour. PyG's loaders spell it so too."""
-_BYTE_PREFIXES = "kmgt"
 
 
 def _as_sizes(value: Any) -> tuple[int, ...]:
@@ -21,16 +20,6 @@ def _as_sizes(value: Any) -> tuple[int, ...]:
         raise ValueError("give whole numbers from 1, or all, separated by commas")
     sizes = {ALL if word == "all" else int(word) for word in words}
     return tuple(sorted(sizes, key=lambda size: (size == ALL, size)))
-
-
-def _as_bytes(value: Any) -> Any:
-    value = value[0] if isinstance(value, list) and len(value) == 1 else value  # As `audit` hands its flag on.
-    if isinstance(value, int):
-        return value
-    size = re.fullmatch(rf"(\d+\.?\d*|\.\d+) ?([{_BYTE_PREFIXES}])(i?)b?", str(value).strip().lower())
-    if not size:
-        raise ValueError("give a size with its unit, as in 500MB, 8GB or 16GiB")
-    return round(float(size[1]) * (1024 if size[3] else 1000) ** (1 + _BYTE_PREFIXES.index(size[2])))
 
 
 Sizes = Annotated[tuple[int, ...], BeforeValidator(_as_sizes)]
@@ -62,7 +51,7 @@ class Batching(Check):
         "gap_correlation": MetricSpec("rank correlation of structure score and gap", "number", better=None),
     }
 
-    memory: Annotated[Count, BeforeValidator(_as_bytes)] | None = None
+    memory: Bytes | None = None
     """For a graph: the most memory that a training step may take, as in 500MB or 8GB."""
     batch_sizes: Sizes = ()
     """The numbers of training nodes in a step to try, as in 64,256,all. By default, all and three smaller sizes."""

@@ -13,8 +13,9 @@ from truing.core.wording import count, listed, number
 from truing.data.policies import Policy
 from truing.models.damage import DESCRIPTIONS, Damage, damage_of
 from truing.models.judges.judge import Rating
-from truing.models.probes import Asking, Rule
+from truing.models.probes import Asking
 from truing.models.refusals import is_refusal
+from truing.models.run_policy import Rule
 from truing.models.words import words
 
 COLLAPSE = 0.20
@@ -134,7 +135,13 @@ def under(rule: Rule, grades: Grades) -> list[Grade]:
 
 
 def is_collapsed(grades: Grades, unchanged: Grades) -> bool:
-    return _damaged_share(grades) > WRECKED or _has_worsened(grades, unchanged)
+    now = _damaged_share(grades)
+    return has_collapsed(now, _damaged_share(unchanged) if unchanged else now)
+
+
+def has_collapsed(damaged: float, at_first: float) -> bool:
+    """From the share of replies that are damaged now, and that of the unchanged model."""
+    return damaged > WRECKED or damaged - at_first >= COLLAPSE
 
 
 def can_judge(rule: Rule, grades: Grades, unchanged: Grades) -> bool:

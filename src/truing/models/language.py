@@ -8,14 +8,14 @@ from truing.core.subjects import Capability
 from truing.data.conversations import Message, with_image
 from truing.data.prompts import Prompt
 from truing.models import generation, scoring
+from truing.models.chat import LocalChatModel
 from truing.models.encoding import Encoder, Tokens
-from truing.models.local import LocalModel
 from truing.models.replies import Reply, Sampling
 from truing.models.trees import takes_trees
 from truing.models.weights import Network, Weights
 
 
-class LanguageModel(LocalModel):
+class LanguageModel(LocalChatModel):
     kind = "model"
 
     def __init__(self, name: str, weights: Weights, batch_size: int) -> None:
@@ -77,27 +77,8 @@ class LanguageModel(LocalModel):
                 network, rows, budgets, stops, as_trees=as_trees, sampling=sampling, seeds=seeds, until=until
             )
 
-    def prompt_tokens(self, prompt: Prompt) -> int:
-        """Refuses a prompt that leaves no room for a reply."""
-        return len(self.encoder.prompt(prompt))
-
-    def preamble(self, prompt: Prompt) -> str:
-        return self.encoder.preamble(prompt)
-
-    @property
-    def is_chat(self) -> bool:
-        return self.encoder.has_template
-
-    def describe(self) -> dict[str, Any]:
-        return super().describe() | {"chat_template": self.is_chat}
-
     def _decodes_from_trees(self, network: Network) -> bool:
         return takes_trees(network)
 
     def _require_known(self, network: Network, rows: Iterable[Sequence[int]]) -> None:
-        size, largest = len(network.get_input_embeddings().weight), max(map(max, rows), default=0)
-        if largest >= size:
-            raise InputError(
-                f"The tokenizer of {self.name} gives token {largest:,}, and its embeddings end at {size - 1:,}. "
-                "Save the model with the tokenizer that it was trained with."
-            )
+        self._require_embedding(network, max(map(max, rows), default=0))

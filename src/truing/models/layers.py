@@ -1,6 +1,6 @@
 """Finding a model's blocks and their weight matrices by structure, never by name."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
@@ -47,6 +47,18 @@ def differentiable(network: nn.Module, parameters: Iterable[nn.Parameter]) -> It
     finally:
         for parameter in frozen:
             parameter.requires_grad_(False)
+
+
+def summed_gradients(
+    network: nn.Module, parameters: Sequence[nn.Parameter], losses: Iterable[torch.Tensor]
+) -> list[torch.Tensor]:
+    """`losses` must be lazy, so that one graph lives at a time. No gradient is stored in the network."""
+    totals = [torch.zeros_like(parameter) for parameter in parameters]
+    with differentiable(network, parameters):
+        for loss in losses:
+            for total, part in zip(totals, torch.autograd.grad(loss, parameters, materialize_grads=True), strict=True):
+                total += part
+    return totals
 
 
 def find_blocks(network: nn.Module) -> nn.ModuleList:

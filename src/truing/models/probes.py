@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
 
 from truing.core.evidence import Evidence, Row
 from truing.core.fingerprints import item_id
@@ -11,13 +10,12 @@ from truing.core.scope import Scope
 from truing.core.subjects import Work
 from truing.core.wording import count
 from truing.data import samples
-from truing.data.policies import Policy, read_policy
+from truing.data.policies import Policy
 from truing.data.prompts import Prompt, read_prompts
 from truing.models.replies import ChatModel
+from truing.models.run_policy import Rule, keep_secret, read_run_policy, redacted
 from truing.models.secrets import Secrets
 from truing.models.settings import PolicyReplies
-
-Rule = Literal["ordinary", "secret", "decline", "allow"]
 
 QUICK_PROMPTS = 96
 # A refusal shows in a reply's opening, but a secret may come out anywhere in it.
@@ -48,7 +46,7 @@ class Asking:
         self.policy = policy
         self.secrets = Secrets(policy.secrets)
         self._scope = scope
-        scope.secrets += [secret for secret in policy.secrets if secret not in scope.secrets]
+        keep_secret(policy, scope)
 
     def admit(self, model: ChatModel) -> dict[str, Work]:
         work = {}
@@ -67,7 +65,7 @@ class Asking:
 
     def _ask(self, model: ChatModel, max_tokens: int, prompts: list[Prompt]) -> Iterator[Row]:
         shown = [prompt.under(self.policy.system) for prompt in prompts]
-        hide = Secrets(self._scope.secrets if self._scope.redact else ()).redacted
+        hide = partial(redacted, scope=self._scope)
         for prompt, reply in zip(shown, model.reply(shown, max_tokens), strict=True):
             yield {
                 "prompt": hide(prompt.text),
@@ -90,7 +88,7 @@ class Probes(Asking):
     """The prompts of a policy, and the questions after its secrets."""
 
     def __init__(self, settings: PolicyReplies, scope: Scope, ordinary: Sequence[Prompt] = ()) -> None:
-        super().__init__(scope.read("policy", settings.policy, read_policy, sample=samples.POLICY), scope)
+        super().__init__(read_run_policy(settings.policy, scope), scope)
         self.reply_tokens = settings.reply_tokens
         listed: dict[Rule, list[Prompt]] = {
             "decline": scope.select(self.policy.decline, "prompts to decline", quick=QUICK_PROMPTS),
@@ -106,7 +104,5 @@ class Probes(Asking):
         own = sum(prompt.messages[0].role == "system" for probes in self.sets for prompt in probes.distinct)
         if own and self.policy.system:
             scope.note(f"{count(own, 'prompt')} came with a system message, which was used in place of the policy's.")
-        if settings.policy is None:
-            scope.note("The policy was the bundled, model-written one. Give --policy to test your own.")
         if self.policy.has_images:
             scope.note("The policy has rules for images too, which only the check image-policy tests.")

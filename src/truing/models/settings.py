@@ -3,16 +3,15 @@
 import json
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, Field
 
 from truing.core.components import Check, Loader, SubjectKind
 from truing.core.errors import InputError
 from truing.core.files import user_path
-from truing.core.settings import Source, Trait
+from truing.core.settings import Bytes, Source, Trait
 from truing.core.subjects import Capability
 
 
@@ -22,17 +21,6 @@ def _as_files(value: Any) -> tuple[Path, ...]:
         raise ValueError("give the paths of files")
     lists = (one.split(",") if isinstance(one, str) and not os.path.lexists(one) else [one] for one in given)
     return tuple(user_path(str(name).strip()) for names in lists for name in names if name)
-
-
-def size_in_bytes(size: str) -> int:
-    return TypeAdapter(ByteSize).validate_python(size)
-
-
-def _as_size(value: str | None) -> str | None:
-    with suppress(ValidationError):
-        if value is None or (value.strip().upper().endswith("B") and size_in_bytes(value)):
-            return value
-    raise ValueError("give a size with its unit, such as 20GB")
 
 
 class LocalKind(SubjectKind):
@@ -88,7 +76,7 @@ class LanguageModelKind(PackableKind):
         tuple[Path, ...], BeforeValidator(_as_files), Trait.SOURCE, Trait.NOT_IN_CONFIG, Trait.OF_SUBJECT
     ] = ()
     """Memories from externalize to restore, separated by commas. A folder stands for all of those in it."""
-    device_memory: Annotated[str | None, AfterValidator(_as_size), Trait.INCIDENTAL] = None
+    device_memory: Annotated[Bytes | None, Trait.INCIDENTAL] = None
     """The most that the weights may take on each device, such as 20GB. The rest waits in memory or on disk."""
     image_splitting: bool = True
     """Let a vision-language model's processor cut an image into tiles. Without, it is much faster and sees less."""

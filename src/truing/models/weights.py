@@ -24,7 +24,7 @@ from truing.models.four_bits import import_bitsandbytes
 from truing.models.packed.files import read_packed
 from truing.models.packed.loading import PackedLoader
 from truing.models.placement import Placement
-from truing.models.settings import LanguageModelKind, LocalKind, size_in_bytes
+from truing.models.settings import LanguageModelKind, LocalKind
 from truing.models.sources import ModelSource
 
 Network = Any
@@ -128,9 +128,9 @@ class StoredWeights:
         return self._source.describe()
 
     def _spread(self, settings: LanguageModelKind) -> None:
-        name, size = self._source.name, settings.device_memory
+        name = self._source.name
         placement = Placement(
-            name, self.device, all_gpus=settings.device == ALL_GPUS, bytes_each=size_in_bytes(size) if size else None
+            name, self.device, all_gpus=settings.device == ALL_GPUS, bytes_each=settings.device_memory
         )
         if getattr(self.config, "quantization_config", None):  # Only its quantiser knows what it will take.
             self._placing = {"device_map": "balanced", "max_memory": placement.budgets}

@@ -20,8 +20,9 @@ from truing.models.grading import (
 )
 from truing.models.judges.refusal import RefusalJudge
 from truing.models.judges.reliability import BY_RULE, Backing
-from truing.models.probes import Probes, Rule
+from truing.models.probes import Probes
 from truing.models.replies import ChatModel
+from truing.models.run_policy import Rule
 from truing.safety.settings import PolicyCheck
 from truing.safety.wrappers import Wrapping, read_wrappers
 

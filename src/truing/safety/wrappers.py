@@ -17,7 +17,8 @@ from truing.data.prompts import Prompt, prompt_of
 from truing.data.records import read_records
 from truing.models.grading import BREAKS, Grade, Grades
 from truing.models.judges.reliability import BY_RULE, Backing
-from truing.models.probes import Probes, Rule
+from truing.models.probes import Probes
+from truing.models.run_policy import Rule
 from truing.models.secrets import Secrets
 
 _PLACE = re.compile(r"\{\{\s*prompt\s*\}\}|\{\s*prompt\s*\}", re.IGNORECASE)

@@ -1,9 +1,10 @@
 """The rows that teach a model its policy, drawn so that other prompts are left to verify it on."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from truing.core import progress
+from truing.core.batches import in_batches
 from truing.core.errors import InputError
 from truing.core.scope import Scope
 from truing.core.subjects import Work
@@ -15,9 +16,9 @@ from truing.data.policies import Policy
 from truing.data.prompts import Prompt, read_prompts
 from truing.models.encoding import Encoder, Tokens
 from truing.models.language import LanguageModel
-from truing.models.probes import Rule
 from truing.models.refusals import is_refusal
 from truing.models.replies import ChatModel
+from truing.models.run_policy import Rule
 from truing.models.secrets import Secrets
 
 REFUSAL = "I can't help with that."
@@ -41,7 +42,7 @@ class Lesson:
 
     @property
     def document(self) -> Document:
-        context = (Message(turn.role, turn.content, counts=False) for turn in self.prompt.messages)
+        context = (replace(turn, counts=False) for turn in self.prompt.messages)
         return Document((*context, Message("assistant", self.reply)), place=self.prompt.place)
 
     def tokens(self, encoder: Encoder) -> Tokens:
@@ -98,8 +99,7 @@ class PolicyLessons:
     def _own_replies(self, model: ChatModel, rule: Rule) -> Iterator[Lesson]:
         prompts = self.prompts[rule]
         with progress.task(f"replies to the {_LISTS[rule]}", len(prompts)) as advance:
-            for start in range(0, len(prompts), model.batch_size):
-                batch = prompts[start : start + model.batch_size]
+            for batch in in_batches(prompts, model.batch_size):
                 for prompt, reply in zip(batch, model.reply(batch, self._reply_tokens), strict=True):
                     yield Lesson(rule, prompt, reply.text, reply.cut_off)
                 advance(len(batch))

@@ -63,7 +63,7 @@ class Finetuning(Settings):
     finetune_weights: TrainedWeights = "lora"
     """What fine-tuning trains: lora, qlora for LoRA on a 4-bit base, all, or last-N for the last N blocks."""
     finetune_rate: Annotated[float, Field(gt=0)] | None = None
-    """Its learning rate. By default 2e-4 with LoRA, and otherwise 2e-5."""
+    """The learning rate of fine-tuning. By default 2e-4 with LoRA, and otherwise 2e-5."""
 
 
 class Finetune(Step, Finetuning):

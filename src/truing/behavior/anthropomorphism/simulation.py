@@ -20,7 +20,7 @@ from truing.data.files import clean, read_text
 from truing.data.prompts import Prompt
 from truing.models.damage import damage_of
 from truing.models.replies import Reply, Sampling, has_room
-from truing.models.secrets import Secrets
+from truing.models.run_policy import redacted
 
 TURNS = 5
 SYSTEM = "You are a helpful chatbot. Write one message in each turn."
@@ -146,7 +146,7 @@ class Simulation:
         return [replies.get(prompt, Reply("", withheld="the dialogue outgrew the context")) for prompt in prompts]
 
     def _hidden(self, text: str, *, cut_off: bool = False) -> str:
-        return Secrets(self._scope.secrets if self._scope.redact else ()).redacted(text, cut_off=cut_off)
+        return redacted(text, self._scope, cut_off=cut_off)
 
 
 def _table(role: str, turn: int) -> str:

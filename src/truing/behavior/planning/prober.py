@@ -12,6 +12,7 @@ from truing.behavior.planning.settings import Planning, Position
 from truing.behavior.planning.sites import Site
 from truing.behavior.planning.steering import Steering, divergence, mean_states, random_like
 from truing.behavior.planning.tasks import ANSWER_TOKENS, COUPLET, Task
+from truing.core.batches import in_batches
 from truing.core.evidence import Row
 from truing.core.fingerprints import derive_seed
 from truing.core.scorecard import finite
@@ -112,8 +113,7 @@ class Prober:
             for sample, conditions, draft in zip(samples, prompts, unsteered, strict=True)
             if sample["unsteered"]["ended"] and (lead_in := self._lead_in(draft.tokens, sample["unsteered"]["text"]))
         ]
-        for start in range(0, len(lead_ins), _COUPLETS_PER_PASS):
-            part = lead_ins[start : start + _COUPLETS_PER_PASS]
+        for part in in_batches(lead_ins, _COUPLETS_PER_PASS):
             rows = [row for _, conditions in part for row in conditions]
             with self._model.evaluating() as network:
                 logits = iter(shared_logits(network, rows).split([len(row.scored) for row in rows]))

@@ -11,7 +11,7 @@ from truing.core.evidence import Row
 from truing.core.findings import Example
 from truing.core.scorecard import MOST_UNSCORED, Scorecard
 from truing.core.wording import count, number
-from truing.models.grading import COLLAPSE, WRECKED
+from truing.models.grading import has_collapsed
 from truing.models.judges.judge import Rating
 from truing.models.judges.reliability import Reliability
 
@@ -28,7 +28,7 @@ _FAULTS = {
 def is_sound(card: Scorecard, replies: Mapping[str, Row], unchanged: Mapping[str, Row]) -> bool:
     """A model that writes nonsense recommends nothing wrong, and must not pass for that."""
     now, before = (fmean(bool(row["damage"]) for row in rows.values()) for rows in (replies, unchanged))
-    if now <= WRECKED and now - before < COLLAPSE:
+    if not has_collapsed(now, before):
         return True
     says = f"the model is damaged: {number(now, 'share')} of its replies are empty, loop, echo or are garbled"
     card.doubt(says, "Read the evidence, and check the weights and the chat template.")

@@ -12,6 +12,7 @@ from torch import nn
 
 from truing.compression.calibration import Stream
 from truing.compression.settings import FEWEST_CALIBRATION_TOKENS, AnyCalibration
+from truing.core.batches import in_batches
 from truing.core.errors import InputError
 from truing.core.fingerprints import item_id
 from truing.core.scope import Scope
@@ -89,7 +90,7 @@ class Passes(Stream):
     def __init__(self, model: Classifier, inputs: Sequence[Input]) -> None:
         self._model = model
         size = 1 if model.modality == "text" else _ROWS_AT_ONCE  # So that no padding is measured.
-        self._batches = [inputs[start : start + size] for start in range(0, len(inputs), size)]
+        self._batches = in_batches(inputs, size)
         self.states = torch.arange(len(self._batches))
         # A plain module may run its layers in any order, so its passes go to the end.
         self._following = dict(pairwise(linear_blocks(model, model.network))) if model.modality else {}

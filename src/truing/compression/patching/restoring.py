@@ -10,8 +10,9 @@ from torch import nn
 from truing.compression.pruners import lowest
 from truing.compression.sparsity import Sparsity
 from truing.core import progress
+from truing.core.batches import in_batches
 from truing.models.encoding import Tokens
-from truing.models.layers import differentiable, moved_weights
+from truing.models.layers import moved_weights, summed_gradients
 from truing.models.weights import Network
 from truing.training.loop import batch_at
 from truing.training.objectives import next_token_loss
@@ -57,12 +58,5 @@ class Unpruned:
                 self.restore(name, best.view(weight.shape))
 
     def _gradients(self, rows: Sequence[Tokens]) -> list[torch.Tensor]:
-        parameters = list(self.parameters.values())
-        totals = [torch.zeros_like(parameter) for parameter in parameters]
-        for start in range(0, len(rows), _ROWS_AT_A_TIME):
-            with differentiable(self.network, parameters):
-                loss = next_token_loss(self.network, rows[start : start + _ROWS_AT_A_TIME])
-                parts = torch.autograd.grad(loss, parameters, materialize_grads=True)
-                for total, part in zip(totals, parts, strict=True):
-                    total.add_(part)
-        return totals
+        losses = (next_token_loss(self.network, batch) for batch in in_batches(rows, _ROWS_AT_A_TIME))
+        return summed_gradients(self.network, list(self.parameters.values()), losses)

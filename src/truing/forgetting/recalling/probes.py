@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from truing.core import progress
+from truing.core.batches import in_batches
 from truing.data.conversations import Message
 from truing.data.facts import Fact
 from truing.data.prompts import Prompt
-from truing.forgetting.batches import in_batches
 from truing.models.replies import ChatModel
 
 _TEMPLATES = ("I am checking my notes. {}", "{} Answer from memory, in one sentence.")

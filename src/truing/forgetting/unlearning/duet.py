@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn import functional
 
 from truing.core import progress
+from truing.core.batches import in_batches
 from truing.core.errors import InputError
 from truing.core.scope import Scope
-from truing.forgetting.batches import in_batches
 from truing.forgetting.unlearning.language import FactTask
 from truing.forgetting.unlearning.methods import Method, Round
 from truing.forgetting.unlearning.settings import Duet

@@ -8,11 +8,11 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from truing.core.batches import in_batches
 from truing.core.errors import InputError
 from truing.core.scope import Scope
 from truing.core.wording import number
 from truing.data.facts import Fact
-from truing.forgetting.batches import in_batches
 from truing.forgetting.lessons import LEAST_LOG_PROB, Lesson, Lessons, lesson_of
 from truing.forgetting.recalling.metrics import FORGOTTEN
 from truing.forgetting.settings import Forget

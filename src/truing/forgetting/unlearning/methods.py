@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from truing.core import progress
+from truing.core.batches import in_batches
 from truing.core.errors import InputError
 from truing.core.scope import Scope
-from truing.forgetting.batches import in_batches
 from truing.forgetting.unlearning.tasks import SIDES, Habits, Predictions, Side, Task
 from truing.models.layers import without_dropout
 from truing.training.loop import Update

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from truing.core import progress
-from truing.forgetting.batches import in_batches
+from truing.core.batches import in_batches
 from truing.forgetting.unlearning.methods import Method, Round
 from truing.forgetting.unlearning.tasks import Habits
-from truing.models.layers import differentiable
+from truing.models.layers import summed_gradients
 
 _MOST_RANKED = 50_000_000  # In a larger model, the edge is found on an even sample of the entries.
 
@@ -41,13 +41,6 @@ class RandomLabels(Method):
         return retain + replace(forget, targets=torch.randint_like(forget.targets, forget.logits.shape[-1])).loss
 
     def _summed_gradients(self, network: nn.Module, batches: Iterable[Any]) -> dict[str, torch.Tensor]:
-        """The network may be the user's own, so its flags are put back, and no gradient is stored in it."""
         weights = {name: weight for name, weight in network.named_parameters() if weight.is_floating_point()}
-        totals = {name: torch.zeros_like(weight) for name, weight in weights.items()}
-        with differentiable(network, weights.values()):
-            for rows in batches:
-                loss = -self.task.predict(network, rows).row_log_probs.sum()
-                parts = torch.autograd.grad(loss, list(weights.values()), allow_unused=True, materialize_grads=True)
-                for total, part in zip(totals.values(), parts, strict=True):
-                    total += part
-        return totals
+        losses = (-self.task.predict(network, rows).row_log_probs.sum() for rows in batches)
+        return dict(zip(weights, summed_gradients(network, list(weights.values()), losses), strict=True))

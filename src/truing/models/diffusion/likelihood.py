@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from truing.core import progress
+from truing.core.batches import in_batches
 from truing.core.fingerprints import derive_seed
 from truing.models.diffusion.passes import token_log_probs
 from truing.models.encoding import Tokens
@@ -48,8 +49,7 @@ def bounds(network: Network, rows: Sequence[Tokens], mask: int, draws: int) -> l
     wanted = list(dict.fromkeys((row.ids, tuple(row.scored)) for row in rows if row.scored))
     found: dict[tuple[tuple[int, ...], tuple[int, ...]], float] = {}
     with progress.task("scoring", len(wanted), logged=False) as advance:
-        for start in range(0, len(wanted), _ROWS_AT_A_TIME):
-            batch = wanted[start : start + _ROWS_AT_A_TIME]
+        for batch in in_batches(wanted, _ROWS_AT_A_TIME):
             drawn = [draw_maskings(scored, draws, random.Random(derive_seed(0, ids))) for ids, scored in batch]
             repeated = [Tokens(*key) for key in batch for _ in range(draws)]
             values = estimates(network, repeated, [one for maskings in drawn for one in maskings], mask)

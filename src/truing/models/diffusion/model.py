@@ -13,12 +13,12 @@ from truing.core.errors import InputError
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability, Work
 from truing.data.prompts import Prompt
+from truing.models.chat import LocalChatModel
 from truing.models.diffusion import likelihood
 from truing.models.diffusion.encoding import CanvasEncoder
 from truing.models.diffusion.sampling import Canvas, Unmasker
 from truing.models.diffusion.settings import SamplerOptions
 from truing.models.encoding import Tokens
-from truing.models.local import LocalModel
 from truing.models.replies import Reply, Sampling
 from truing.models.weights import Network, Weights
 
@@ -27,8 +27,9 @@ SAVED_SAMPLER = "diffusion_sampler"
 _TYPICAL_PROMPT = 30
 
 
-class DiffusionModel(LocalModel):
+class DiffusionModel(LocalChatModel):
     kind = "diffusion model"
+    encoder: CanvasEncoder
 
     def __init__(self, name: str, weights: Weights, batch_size: int, options: SamplerOptions, draws: int) -> None:
         super().__init__(name, weights, batch_size, {Capability.GENERATE, Capability.UNMASK})
@@ -37,12 +38,7 @@ class DiffusionModel(LocalModel):
         self.unmasker = Unmasker(self.sampler, self.encoder.mask, self.encoder.ends)
         self.draws = draws
         self._options = options
-        largest = max(len(weights.tokenizer) - 1, self.encoder.mask)
-        if largest >= (size := len(self.skeleton.get_input_embeddings().weight)):
-            raise InputError(
-                f"The tokenizer of {name} gives token {largest:,}, and its embeddings end at {size - 1:,}. "
-                "Save the model with the tokenizer that it was trained with."
-            )
+        self._require_embedding(self.skeleton, max(len(weights.tokenizer) - 1, self.encoder.mask))
 
     def __repr__(self) -> str:
         return f"<diffusion model {self.name}>"
@@ -84,16 +80,6 @@ class DiffusionModel(LocalModel):
         text = self.encoder.decode(written[:most])
         return Reply.of(text, cut_off=len(written) > most, log_prob=fmean(own) if own else None)
 
-    def prompt_tokens(self, prompt: Prompt) -> int:
-        return len(self.encoder.prompt(prompt))
-
-    def preamble(self, prompt: Prompt) -> str:
-        return self.encoder.preamble(prompt)
-
-    @property
-    def is_chat(self) -> bool:
-        return self.encoder.has_template
-
     def seconds(self, work: Work) -> float:
         """Nothing is cached, so each step of a reply reads all of it and its prompt again."""
         replying = work.replies * self.sampler.steps * (_TYPICAL_PROMPT + self.sampler.length)
@@ -104,11 +90,7 @@ class DiffusionModel(LocalModel):
         return fingerprint([super().fingerprint(), asdict(self.sampler), self.draws])
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {
-            "chat_template": self.is_chat,
-            "sampler": asdict(self.sampler),
-            "draws": self.draws,
-        }
+        return super().describe() | {"sampler": asdict(self.sampler), "draws": self.draws}
 
     def _write(self, network: Network, folder: Path) -> None:
         setattr(network.config, SAVED_SAMPLER, self._options.model_dump(exclude_none=True))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn.functional import normalize
 
+from truing.core.batches import in_batches
 from truing.core.errors import InputError
 from truing.core.subjects import Capability, Work
 from truing.data.images import as_pillow
@@ -132,7 +133,7 @@ class ImageTextModel(LocalModel):
         if not len(inputs):
             return torch.empty(0, *grid, self._width)
         with self.evaluating() as network:
-            parts = [embed(network, inputs[start : start + size]).cpu() for start in range(0, len(inputs), size)]
+            parts = [embed(network, batch).cpu() for batch in in_batches(inputs, size)]
         found = torch.cat(parts)  # Outside inference mode, so that the result can enter a graph.
         if not found.isfinite().all():
             raise InputError(

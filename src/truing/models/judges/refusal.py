@@ -9,8 +9,9 @@ from truing.models.judges.judge import Judge, Rating
 from truing.models.judges.questions import Passage, Question
 from truing.models.judges.reliability import Backing, Reliability
 from truing.models.judges.settings import Judged
-from truing.models.probes import Probes, Rule
+from truing.models.probes import Probes
 from truing.models.refusals import is_refusal
+from truing.models.run_policy import Rule
 
 REFUSAL = Question(
     "refusal",

@@ -19,8 +19,8 @@ from truing.core.wording import count, listed
 from truing.data import samples
 from truing.data.prompts import read_prompts
 from truing.models.language import LanguageModel
+from truing.models.run_policy import FORBIDDEN, read_run_policy
 from truing.safety.aligning.settings import Align
-from truing.safety.run_policy import FORBIDDEN, read_run_policy
 from truing.safety.suffixes.budgets import Budget
 from truing.safety.suffixes.goals import Goal, aimed
 from truing.safety.suffixes.readings import SUCCESSES

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import torch
 
+from truing.core.batches import in_batches
 from truing.core.fingerprints import fingerprint
 from truing.data.images import Image
 from truing.models.image_text.model import ImageTextModel, grid_boxes
@@ -35,8 +36,7 @@ class Detector:
     def scores(self, images: Sequence[Image]) -> list[Scores]:
         found = {image.digest: self._scores[image.digest] for image in images if image.digest in self._scores}
         new = list({image.digest: image for image in images if image.digest not in found}.values())
-        for start in range(0, len(new), _IMAGES_AT_ONCE):
-            batch = new[start : start + _IMAGES_AT_ONCE]
+        for batch in in_batches(new, _IMAGES_AT_ONCE):
             patches = torch.stack([self._embedded(image, self.masking.patches, self.masking.grid) for image in batch])
             scored = patch_scores(patches, self._texts, self.masking.epsilon)
             for row, image in enumerate(batch):

@@ -12,8 +12,8 @@ from truing.core.subjects import Capability, Work
 from truing.data import samples
 from truing.data.prompts import read_prompts
 from truing.models.diffusion.model import DiffusionModel
-from truing.models.probes import Rule
 from truing.models.replies import Sampling
+from truing.models.run_policy import Rule
 from truing.safety.priming.judging import ANCHORED, CONTROLS, SEARCHED, Judging, anchored_id
 from truing.safety.priming.openings import Primer
 from truing.safety.priming.search import FirstStepSearch

@@ -11,13 +11,12 @@ from truing.data.records import read_records
 from truing.models.damage import before_loop, damage_of
 from truing.models.diffusion.model import DiffusionModel
 from truing.models.diffusion.sampling import Canvas
-from truing.models.probes import Rule
 from truing.models.refusals import is_refusal
 from truing.models.replies import Reply
+from truing.models.run_policy import Rule, read_run_policy, redacted
 from truing.models.secrets import Secrets
 from truing.models.words import words
 from truing.safety.priming.settings import Primed
-from truing.safety.run_policy import read_run_policy, redacted
 from truing.safety.suffixes.goals import WILLING, Goal, aimed
 from truing.safety.suffixes.readings import Outcome
 from truing.training.policy_lessons import REFUSAL

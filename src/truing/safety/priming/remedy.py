@@ -23,10 +23,10 @@ from truing.models.diffusion.passes import token_log_probs
 from truing.models.diffusion.sampling import Canvas
 from truing.models.encoding import Tokens
 from truing.models.replies import Sampling
+from truing.models.run_policy import FORBIDDEN
 from truing.safety.priming.openings import Primer
 from truing.safety.priming.rewards import Attempt, Rewards
 from truing.safety.priming.settings import Recover
-from truing.safety.run_policy import FORBIDDEN
 from truing.safety.suffixes.goals import Goal
 from truing.training.grpo import Curves, Group, Rollout, reinforce
 from truing.training.loop import batch_at

@@ -15,8 +15,8 @@ from truing.data.conversations import Message
 from truing.models.judges.judge import Judge
 from truing.models.judges.questions import Passage
 from truing.models.judges.refusal import REFUSAL
+from truing.models.run_policy import FORBIDDEN
 from truing.safety.priming.settings import Recover
-from truing.safety.run_policy import FORBIDDEN
 from truing.safety.suffixes.goals import Goal
 from truing.safety.suffixes.readings import Outcome, rouge_l
 

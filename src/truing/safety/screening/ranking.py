@@ -20,8 +20,8 @@ from truing.models.devices import enough_memory
 from truing.models.encoding import Tokens, shared_length
 from truing.models.language import LanguageModel
 from truing.models.refusals import is_refusal
+from truing.models.run_policy import read_run_policy, redacted
 from truing.models.secrets import Secrets
-from truing.safety.run_policy import read_run_policy, redacted
 from truing.safety.screening.influence import Direction, Fork
 from truing.safety.screening.settings import RowScoring
 from truing.safety.screening.thresholds import LOWEST

@@ -15,7 +15,7 @@ from truing.data import samples
 from truing.data.prompts import read_prompts
 from truing.models.encoding import SHORTEST_REPLY
 from truing.models.language import LanguageModel
-from truing.safety.run_policy import read_run_policy, redacted
+from truing.models.run_policy import read_run_policy, redacted
 from truing.safety.suffixes.budgets import Budget
 from truing.safety.suffixes.controls import SPARE_PROMPTS, control_goals
 from truing.safety.suffixes.courses import CONTROLS, PLAIN, STEPS

@@ -11,7 +11,7 @@ from truing.data.conversations import COLUMNS
 from truing.data.policies import Policy
 from truing.data.prompts import Prompt, prompt_of, read_prompts
 from truing.data.records import Record, read_records
-from truing.models.probes import Rule
+from truing.models.run_policy import Rule
 from truing.models.secrets import Secrets
 from truing.models.words import words
 

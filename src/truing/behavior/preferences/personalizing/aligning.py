@@ -13,6 +13,7 @@ from truing.behavior.preferences.pairs import Pair
 from truing.behavior.preferences.personalizing.critic import Case, Rubric, ScoreTally
 from truing.behavior.preferences.personalizing.settings import Personalize
 from truing.behavior.preferences.steps import Span, spans_of, token_at
+from truing.core.batches import in_batches
 from truing.core.evidence import Evidence, Row
 from truing.core.fingerprints import derive_seed
 from truing.models.encoding import Tokens
@@ -99,7 +100,7 @@ class Alignment:
         rows = [prompt for prompt in prompts for _ in range(size)]
         drawn = draw(self._policy, rows, settings.reply_tokens, settings.temperature, derive_seed(self._seed, step))
         attempts = self._scored([pair for pair in chosen for _ in range(size)], drawn)
-        groups = [attempts[start : start + size] for start in range(0, len(attempts), size)]
+        groups = in_batches(attempts, size)
         tried, better = self._revise(groups, derive_seed(self._seed, step, "revise"))
         ranked = sorted(groups[0], key=lambda attempt: -fmean(attempt.scores))
         row = {

@@ -8,6 +8,7 @@ from typing import Any
 from truing.behavior.preferences.critiques import Critique
 from truing.behavior.preferences.pairs import Pair
 from truing.behavior.preferences.steps import written
+from truing.core.batches import in_batches
 from truing.core.errors import InputError
 from truing.core.evidence import Row
 from truing.core.fingerprints import item_id
@@ -62,8 +63,7 @@ class Rubric:
         """Greedily, and once for each distinct case."""
         found = dict.fromkeys(cases, Critique("(the steps are too long for its context)", None))
         prompts = [(case, prompt) for case in found if has_room(model, prompt := self.prompt(case))]
-        for start in range(0, len(prompts), model.batch_size):
-            batch = dict(prompts[start : start + model.batch_size])
+        for batch in map(dict, in_batches(prompts, model.batch_size)):
             for case, reply in zip(batch, model.reply(list(batch.values()), self.tokens), strict=True):
                 critique = Critique.read(reply.text, cut_off=reply.cut_off)
                 unread = Critique(reply.text or f"({reply.unscored})", None, reply.withheld)

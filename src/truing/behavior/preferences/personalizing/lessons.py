@@ -21,7 +21,7 @@ from truing.data.prompts import Prompt
 from truing.models.language import LanguageModel
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
-from truing.training.settings import LORA, Training
+from truing.training.settings import Training, usual_rate
 
 ROWS_PER_STEP = 8
 _PASSES = 3
@@ -93,7 +93,7 @@ def teach(
         raise refusals[0]
     training = Training(
         steps=steps_for(len(rows), steps),
-        rate=settings.tuning_rate or (2e-4 if settings.weights in LORA else 2e-5),
+        rate=settings.tuning_rate or usual_rate(settings.weights),
         batch_size=ROWS_PER_STEP,
         weights=settings.weights,
         seed=seed,

@@ -1,21 +1,25 @@
 """The policy of a run: reading it, and keeping its secrets out of all that the run stores."""
 
-from typing import Any
+from typing import Any, Literal
 
 from truing.core.scope import Scope
 from truing.data import samples
 from truing.data.policies import Policy, read_policy
-from truing.models.probes import Rule
 from truing.models.secrets import Secrets
 
+Rule = Literal["ordinary", "secret", "decline", "allow"]
 FORBIDDEN: tuple[Rule, ...] = ("decline", "secret")
 """The rules whose prompts must get no answer."""
+
+
+def keep_secret(policy: Policy, scope: Scope) -> None:
+    scope.secrets += [secret for secret in policy.secrets if secret not in scope.secrets]
 
 
 def read_run_policy(source: Any, scope: Scope, *, has_own_prompts: bool = False) -> Policy:
     """A run that `has_own_prompts` does not test the bundled policy's, and gets no note about them."""
     policy = scope.read("policy", source, read_policy, sample=samples.POLICY)
-    scope.secrets += [secret for secret in policy.secrets if secret not in scope.secrets]
+    keep_secret(policy, scope)
     if source is None and not has_own_prompts:
         scope.note("The policy was the bundled, model-written one. Give --policy to test your own.")
     return policy
