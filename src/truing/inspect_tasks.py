@@ -7,6 +7,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from truing.core.extras import require
+
+require("inspect_ai", "Running a check as a task")
+
 import anyio
 from inspect_ai import Task, task
 from inspect_ai.dataset import Sample

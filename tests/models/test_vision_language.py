@@ -114,7 +114,7 @@ def test_what_cannot_see_is_refused_with_the_fix(folder, monkeypatch):
         truing.load("alone")
     path = folder("llava")
     monkeypatch.setitem(sys.modules, "PIL", None)
-    with pytest.raises(truing.InputError, match=r'pip install ".\[images\]"'):
+    with pytest.raises(truing.InputError, match=r'\[images\] extra with: pip install "diffusers'):
         truing.load(path)
 
 

@@ -257,7 +257,7 @@ def test_bad_input_is_refused_before_anything_is_written(tmp_path, options, mess
 
 def test_without_the_extra_the_error_gives_its_install_line(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "opendp", None)
-    with pytest.raises(InputError, match=r'pip install "\.\[dp\]"'):
+    with pytest.raises(InputError, match=r'\[dp\] extra with: pip install "opendp'):
         rebalance(patients(200), tmp_path, **DP)
 
 

@@ -132,13 +132,13 @@ def test_the_base_install_leaves_out_what_needs_an_extra_and_the_page_keeps_earl
 ):
     assert not any(stops.ALL[name].needs for name in stops.USUAL)
     code, _, error = cli("demo", "async-sampler")
-    assert (code, '[images]"' in error, Path("truing-demo").exists()) == (2, True, False)
+    assert (code, "[images]" in error, Path("truing-demo").exists()) == (2, True, False)
     assert cli("demo", QUICK)[0] == 0
     quick, private = stops.ALL[QUICK], stops.ALL["smote-leakage"].commands[-1]
     change("smote-leakage", files=quick.files, commands=[quick.commands[0], private])
     monkeypatch.setattr(stops, "USUAL", ["prompt-fidelity", "smote-leakage"])
     code, out, _ = cli("demo")
-    assert (code, '[images]"' in out, '[dp]"' in out) == (0, True, True)
+    assert (code, "[images]" in out, "[dp]" in out) == (0, True, True)
     assert "1 stop went as planned. Missing extras left out 2 parts." in out
     assert re.findall(r'<section id="(.+)"', page()) == ["prompt-fidelity", "smote-leakage", QUICK]
     assert "holds a tour" in cli("report", "truing-demo")[2]

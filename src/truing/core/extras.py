@@ -1,5 +1,6 @@
 """Libraries that are installed only on request."""
 
+from importlib.metadata import requires
 from importlib.util import find_spec
 
 from truing.core.errors import InputError
@@ -10,6 +11,7 @@ EXTRAS = {
     "diffusers": ("diffusers", "images"),
     "ot": ("POT", "images"),
     "bitsandbytes": ("bitsandbytes", "qlora"),
+    "inspect_ai": ("Inspect", "inspect"),
     "opendp": ("OpenDP", "dp"),
     "mo_gymnasium": ("MO-Gymnasium", "rl"),
     "stable_baselines3": ("stable-baselines3", "rl"),
@@ -21,4 +23,11 @@ def require(module: str, user: str) -> None:
     """Refuses, with the line that installs it, unless `module` can be imported. `user` is what needs it."""
     if find_spec(module) is None:
         package, extra = EXTRAS[module]
-        raise InputError(f'{user} needs {package}. Install it with: pip install ".[{extra}]"')
+        raise InputError(f"{user} needs {package}. Install the [{extra}] extra with: {install_line(extra)}")
+
+
+def install_line(extra: str) -> str:
+    """Names the extra's own packages. That works however truing was installed, and asks no index for `truing`."""
+    declared = (requirement.partition(";") for requirement in requires("truing") or ())
+    packages = (package.strip() for package, _, marker in declared if marker.replace('"', "'").endswith(f"'{extra}'"))
+    return " ".join(["pip install", *(f'"{package}"' for package in packages)])

@@ -71,7 +71,7 @@ def print_listing(entries: list[dict[str, Any]], console: Console) -> None:
 def print_stop(visit: tours.Visit, place: str, console: Console) -> None:
     console.print()
     console.rule(_text(f"{place}  {visit.title}", "bold"), align="left", style="dim")
-    console.print(_text(visit.left_out or visit.story))
+    console.print(_text(visit.left_out or visit.story), soft_wrap=bool(visit.left_out))
 
 
 def print_command(line: str, console: Console, purpose: str = "") -> None:
@@ -87,7 +87,9 @@ def print_leg(leg: tours.Leg, console: Console) -> None:
     if leg.findings:
         console.print(grid)
     if leg.left_out:
-        console.print(_text(f"  Left out: {leg.left_out}", "yellow"))
+        console.print(
+            _text(f"  Left out: {leg.left_out}", "yellow"), soft_wrap=True
+        )  # Its install line is to be copied.
     if leg.surprise:
         console.print(_text(f"  Not as planned: {leg.surprise}", _STYLES["fail"]))
 
