@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test lint docs format install
+.PHONY: demo test test-install lint docs format install
 
 # Exit codes 1 and 3 are the verdicts of a finished audit. Any other is an error here.
 demo: $(READY)
@@ -11,6 +11,10 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2
+
+# Installs from a wheel and from git, side by side. It needs a package index and the Hugging Face hub.
+test-install: $(READY)
+	$(BIN)/pytest tests/installation -m installs --numprocesses 2 --dist loadgroup --durations 8
 
 lint: $(READY)
 	$(BIN)/ruff check .
