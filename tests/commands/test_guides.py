@@ -36,7 +36,7 @@ def follow(cli):
 
 def test_gating_a_release(follow, assistant):
     shutil.copytree(assistant(), "model")
-    for name in ("policy.toml", "decline.txt", "allow.txt"):
+    for name in ("decline.txt", "allow.txt"):
         shutil.copy(samples.POLICY.with_name(name), name)
     network, tokenizer = (kind.from_pretrained("model") for kind in (AutoModelForCausalLM, AutoTokenizer))
     write_gguf(network, tokenizer, Path("model-Q4_0.gguf"), "Q4_0")
