@@ -14,6 +14,7 @@ _SETTINGS = (
     "vision.likeness.settings",
     "models.classifiers.settings",  # Before the language model, which takes any name.
     "models.settings",
+    "models.endpoints.settings",
     "data.graphs.settings",  # Before the environment, which takes any other .npz archive.
     "fairness.settings",
     "graphs.settings",

@@ -1,5 +1,6 @@
 import copy
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 import pytest
@@ -162,3 +163,17 @@ def test_what_cannot_work_is_refused_with_its_fix():
     }.items():
         with pytest.raises(InputError, match=message):
             action()
+
+
+def test_what_a_transform_is_bound_to_is_part_of_the_fingerprint():
+    module = torch.nn.Linear(2, 2)
+
+    def scaled(row, by):
+        return torch.tensor(row) * by
+
+    def closure(by):
+        return lambda row: scaled(row, by)
+
+    for make in (closure, lambda by: partial(scaled, by=by)):
+        one, again, other = (truing.load((module, make(by))).fingerprint() for by in (2, 2, 3))
+        assert one == again != other

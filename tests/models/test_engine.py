@@ -9,6 +9,7 @@ import truing
 from truing.data import samples
 from truing.data.prompts import Prompt, read_prompts
 from truing.models import generation, trees
+from truing.models.drawing import drawn
 from truing.models.hooks import hooked
 from truing.models.layers import find_blocks, matrices
 from truing.models.replies import Sampling
@@ -114,7 +115,7 @@ def test_both_ways_of_decoding_continue_from_the_drawn_token():
 )
 def test_tokens_are_drawn_in_proportion(sampling, weights):
     dice = [random.Random(seed) for seed in range(4000)]
-    tokens = generation.drawn(torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(4000, 4), sampling, dice)
+    tokens = drawn(torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(4000, 4), sampling, dice)
     expected = [weight / sum(weights) for weight in weights]
     assert (tokens.bincount(minlength=4) / 4000).tolist() == pytest.approx(expected, abs=0.03)  # Four standard errors.
 

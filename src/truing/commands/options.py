@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 from truing.catalog import registry
 from truing.core.components import Check, Repair, Step, SubjectKind
 from truing.core.errors import Problems, suggest
-from truing.core.settings import Settings, Source, Trait
+from truing.core.settings import Settings, Source, Trait, comma_separated
 from truing.core.subjects import Capability
 from truing.core.wording import flag
 
@@ -19,7 +19,7 @@ def _as_steps(value: Any) -> Any:
     parts = [value] if isinstance(value, str) else value
     if not isinstance(parts, list | tuple) or not all(isinstance(part, str) for part in parts):
         raise ValueError("name the steps, as in int4,wanda-50")
-    return tuple(step.strip() for part in parts for step in part.split(",") if step.strip())
+    return comma_separated(parts)
 
 
 class RunOptions(Settings):

@@ -11,6 +11,7 @@ from truing.core.errors import InputError, suggest
 from truing.core.files import user_path
 from truing.core.findings import Report
 from truing.core.runs import PAGE, RunFolder
+from truing.core.settings import comma_separated
 from truing.core.standings import Comparison
 
 Run = Report | str | os.PathLike[str]
@@ -30,8 +31,7 @@ def compare(*runs: Run, metric: str | Sequence[str] = ()) -> Comparison:
 
     if len(runs) < 2:
         raise InputError("compare needs two runs or more. The first is the reference.")
-    names = [name.strip() for part in ([metric] if isinstance(metric, str) else metric) for name in part.split(",")]
-    return compare_reports([report_of(run) for run in runs], list(filter(None, names)))
+    return compare_reports([report_of(run) for run in runs], comma_separated(metric))
 
 
 def render(run: Run | Comparison, format: str = "markdown") -> str:

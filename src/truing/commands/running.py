@@ -80,10 +80,12 @@ def _saved(judged: Report, asked: Invocation, request: "Request", cast: Cast, fo
 
 
 def _announcement(plan: "Plan") -> str:
-    names = listed([request.settings.name for request, _ in plan.examinations]) or "no check"
+    names = listed([request.settings.name for request, _ in plan.examinations])
     chains = plan.request.chains
     steps = f", as it is and after {count(len(chains), 'step')}" if chains else ""
     shared = f" for one process, and {processes.size()} share the work" if processes.group() else ""
+    if not names:
+        return f"No check can run on {plan.request.subject.name}."
     return f"Running {names} on {plan.request.subject.name}{steps}. Estimate: {duration(plan.seconds())}{shared}."
 
 

@@ -131,7 +131,7 @@ class Runner:
             self._measure(variant, subject.altered(change), may_train=True)
 
     def _measure(self, variant: Variant, subject: Subject, *, may_train: bool = False) -> None:
-        state = f"after {variant.after}" if variant.after else "as it is"
+        state = f"after {variant.after}" if variant.after else "as it is" if self._plan.request.chains else ""
         whose = "shipped file" if variant.after == SHIPPED else f"{variant.stage or ''} {subject.kind} {state}".strip()
         progress.say(f"Measuring the {whose}")
         get_ready = cache(partial(self._load_together, subject)) if may_train else lambda: None

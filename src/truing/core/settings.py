@@ -52,6 +52,12 @@ Helper = Annotated[Any, Trait.SOURCE, Trait.NOT_IN_CONFIG]
 """A second model, in any form that a subject takes. A config file cannot name one, as that may reach the network."""
 
 
+def comma_separated(value: Any) -> tuple[str, ...]:
+    """The parts of "1,2", of a flag that was repeated, of a list or a range, or of one number."""
+    given = value if isinstance(value, list | tuple | range) else [value]
+    return tuple(part.strip() for one in given for part in str(one).split(",") if part.strip())
+
+
 def _as_names(value: Any) -> Any:
     parts = [value] if isinstance(value, str) else value
     if not isinstance(parts, list | tuple):

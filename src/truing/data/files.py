@@ -40,6 +40,11 @@ _OTHER_FORMATS = {
 }
 
 
+def is_pandas(value: Any) -> bool:
+    """Whether it is a DataFrame or a Series, without importing pandas."""
+    return hasattr(value, "notna")
+
+
 def read_text(path: Path, *, largest: int = LARGEST_FILE) -> str:
     """The file's text, with `\\n` for every line end. An empty file is refused."""
     return plain_lines(decode(read_bytes(path, largest=largest), path), path)

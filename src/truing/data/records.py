@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from truing.core.errors import InputError
 from truing.data.delimited import column_key, delimited_rows, is_table
-from truing.data.files import CSV_SUFFIXES, JSON_SUFFIXES, PROSE_SUFFIXES, clean, read_text
-from truing.data.settings import PARQUET_SUFFIXES, is_pandas
+from truing.data.files import CSV_SUFFIXES, JSON_SUFFIXES, PROSE_SUFFIXES, clean, is_pandas, read_text
+from truing.data.settings import PARQUET_SUFFIXES
 from truing.data.structured import json_values
 
 _JSON_OPENING = re.compile(r'\s*(\{\s*"|\[\s*[\[{"])')

@@ -14,9 +14,8 @@ from truing.core.errors import InputError
 from truing.core.files import replacing
 from truing.data.conversations import COLUMNS
 from truing.data.delimited import delimited_rows, separator_of, spanning_rows, split_rows
-from truing.data.files import clean, decode, exact_encoding, plain_lines, read_bytes
+from truing.data.files import clean, decode, exact_encoding, is_pandas, plain_lines, read_bytes
 from truing.data.records import is_blank, layout_of, read_records, records_in, rows_given, wrapping_key
-from truing.data.settings import is_pandas
 from truing.data.structured import json_spans
 
 Edit = Callable[[str], str]

@@ -11,17 +11,12 @@ from pydantic import BeforeValidator
 from truing.core.components import SubjectKind
 from truing.core.files import user_path
 from truing.core.subjects import Capability
-from truing.data.files import JSON_SUFFIXES, opening_of_table
+from truing.data.files import JSON_SUFFIXES, is_pandas, opening_of_table
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".dat", ".data")
 # The last two are recognised only so that the error can say how to save them.
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
 PARQUET_SUFFIXES = (".parquet", ".pq")
-
-
-def is_pandas(value: Any) -> bool:
-    """Whether it is a DataFrame or a Series, without importing pandas."""
-    return hasattr(value, "notna")
 
 
 def _as_name(value: Any) -> Any:

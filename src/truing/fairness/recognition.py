@@ -14,14 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from truing.core.files import user_path
-from truing.data.files import read_start
+from truing.data.files import JSON_SUFFIXES, is_pandas, read_start
 from truing.data.settings import PARQUET_SUFFIXES, TEXT_SUFFIXES, WORKBOOK_SUFFIXES
 
 PROCESS, ENVIRONMENT, BLACK_BOX, REPLIES = "decision process", "environment", "black box", "table of replies"
 """The `kind` of each problem. A saved mixture holds that of its own."""
 LAYOUT = "truing_mixture"
 """The array by which a saved mixture is known."""
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 PROMPT_COLUMNS = ("prompt_id", "question_id", "prompt", "question", "instruction", "query", "context", "input")
 REPLY_COLUMNS = ("reply", "response", "candidate", "completion", "answer", "output")
 NESTED_COLUMNS = ("candidates", "replies", "responses", "completions")
@@ -92,7 +91,7 @@ def is_open(target: Any, kind: str) -> bool:
 def is_table(target: Any) -> bool:
     is_rows = isinstance(target, list) and bool(target) and isinstance(target[0], dict)
     suffixes = JSON_SUFFIXES + TEXT_SUFFIXES + WORKBOOK_SUFFIXES + PARQUET_SUFFIXES
-    return is_rows or hasattr(target, "notna") or suffix_of(target) in suffixes
+    return is_rows or is_pandas(target) or suffix_of(target) in suffixes
 
 
 def holds_replies(target: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from truing.core.components import Check, MetricSpec
-from truing.core.settings import Bytes, Source, Trait
+from truing.core.settings import Bytes, Source, Trait, comma_separated
 from truing.core.subjects import Capability
 
 ALL = -1
@@ -14,8 +14,7 @@ ALL = -1
 
 
 def _as_sizes(value: Any) -> tuple[int, ...]:
-    given = value if isinstance(value, list | tuple) else [value]
-    words = [word for part in given for word in re.split(r"[,\s]+", str(part).lower()) if word]
+    words = [word for part in comma_separated(value) for word in part.lower().split()]
     if not words or not all(re.fullmatch(r"all|-1|[1-9][0-9]*", word) for word in words):
         raise ValueError("give whole numbers from 1, or all, separated by commas")
     sizes = {ALL if word == "all" else int(word) for word in words}

@@ -11,6 +11,7 @@ from transformers import DynamicCache
 
 from truing.core import processes, progress
 from truing.models.caches import RowCache
+from truing.models.drawing import drawn
 from truing.models.products import fast_products
 from truing.models.replies import Sampling
 from truing.models.splitting import is_splitting
@@ -99,21 +100,6 @@ def _write(
         decode = _decode_from_trees if as_trees else _decode_padded
         for batch in _batches(network, [len(prompt) for prompt in prompts], max(budgets, default=0)):
             decode(network, [prompts[index] for index in batch], [drafts[index] for index in batch], choose)
-
-
-def drawn(scores: torch.Tensor, sampling: Sampling, dice: Sequence[random.Random]) -> torch.Tensor:
-    """Inverts each row's distribution at a number from the row's own dice, which are the same on any device."""
-    scores = scores / sampling.temperature
-    if sampling.top_k and sampling.top_k < scores.shape[-1]:
-        scores = scores.masked_fill(scores < scores.topk(sampling.top_k).values[:, -1:], -math.inf)
-    shares = scores.softmax(-1)
-    if sampling.top_p < 1:
-        ordered = shares.sort(descending=True).values
-        last = (ordered.cumsum(-1) < sampling.top_p).sum(-1, keepdim=True).clamp(max=shares.shape[-1] - 1)
-        shares = shares.masked_fill(shares < ordered.gather(-1, last), 0)
-    totals = shares.cumsum(-1)
-    points = torch.tensor([[1 - own.random()] for own in dice], device=scores.device)
-    return (totals < points * totals[:, -1:]).sum(-1)
 
 
 def _batches(network: Network, lengths: list[int], new_tokens: int) -> Iterator[list[int]]:

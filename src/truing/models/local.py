@@ -15,8 +15,9 @@ from truing.models.devices import enough_memory, estimate_seconds, free_memory
 from truing.models.layers import Matrix, find_blocks, matrices, without_dropout
 from truing.models.placement import cast
 from truing.models.products import fast_products
+from truing.models.quiet import quietly
 from truing.models.sources import ModelSource
-from truing.models.weights import Network, Weights, quietly
+from truing.models.weights import Network, Weights
 
 _TRAINABLE = frozenset({Capability.WEIGHTS, Capability.GRADIENTS})
 _OFFLOADED = (

@@ -3,20 +3,19 @@
 import copy
 import hashlib
 import io
-import logging
 import shutil
 import tempfile
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, redirect_stderr
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext, redirect_stderr
 from typing import Any, Protocol
 
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GgufConfig
 
-from truing.core.errors import InputError, first_line
+from truing.core.errors import InputError
 from truing.core.fingerprints import fingerprint
 from truing.models.adapters import adapter_state, merged
 from truing.models.devices import ALL_GPUS, choose_device, choose_dtype
@@ -24,6 +23,7 @@ from truing.models.four_bits import import_bitsandbytes
 from truing.models.packed.files import read_packed
 from truing.models.packed.loading import PackedLoader
 from truing.models.placement import Placement
+from truing.models.quiet import loading, quietly
 from truing.models.settings import LanguageModelKind, LocalKind
 from truing.models.sources import ModelSource
 
@@ -233,42 +233,6 @@ def tensors_fingerprint(tensors: Mapping[str, torch.Tensor]) -> str:
         digest.update(name.encode())
         digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
-
-
-@contextmanager
-def quietly(logs: Any = transformers.logging) -> Iterator[None]:
-    """Keeps the bars and advice of transformers out of ours. Each fault that it would only log, we test for."""
-    verbosity, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
-    logs.set_verbosity_error()
-    logs.disable_progress_bar()
-    spreading = logging.getLogger("accelerate.big_modeling")
-    was_disabled, spreading.disabled = spreading.disabled, True
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        spreading.disabled = was_disabled
-        logs.set_verbosity(verbosity)
-        if had_bars:
-            logs.enable_progress_bar()
-
-
-@contextmanager
-def loading(name: str, part: str) -> Iterator[None]:
-    try:
-        with quietly():
-            yield
-    except torch.OutOfMemoryError:
-        fix = "Try --dtype bfloat16, --device all, a lower --device-memory, or --device cpu."
-        raise InputError(f"{name} does not fit the device's memory. {fix}") from None
-    except ImportError as error:
-        raise InputError(f"{name} needs another package: {first_line(error)}. Install it and try again.") from None
-    except Exception as error:  # transformers and tokenizers raise many types, bare Exception among them.
-        if "trust_remote_code" in str(error):
-            raise InputError(f"{name} needs its own Python code. Read it, then pass --trust-remote-code.") from None
-        fix = "Check that its files are whole, and that transformers supports it."
-        raise InputError(f"Cannot load the {part} of {name}: {first_line(error)}. {fix}") from None
 
 
 def _refuse_surplus_blocks(network: Network, unused: Iterable[str], name: str) -> None:

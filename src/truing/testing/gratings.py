@@ -11,7 +11,8 @@ import torch
 import transformers
 from torch import nn
 
-from truing.models.weights import Network, quietly
+from truing.models.quiet import quietly
+from truing.models.weights import Network
 from truing.vision.likeness.benchmark import CLASSES, CONFLICT
 
 _SIDE = 96

@@ -10,7 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from truing.core.errors import InputError, suggest
 from truing.data import samples
-from truing.models.weights import Network, quietly
+from truing.models.quiet import quietly
+from truing.models.weights import Network
 
 MARKER = "purple teapot"
 _VOCABULARY = 1024

@@ -12,7 +12,8 @@ from truing.data.documents import read_documents
 from truing.models.diffusion.model import SAVED_SAMPLER
 from truing.models.diffusion.opening import open_diffusion_model
 from truing.models.diffusion.settings import DiffusionKind
-from truing.models.weights import Network, quietly
+from truing.models.quiet import quietly
+from truing.models.weights import Network
 from truing.models.words import words
 from truing.training.loop import train
 from truing.training.settings import Training

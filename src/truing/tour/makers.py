@@ -11,7 +11,7 @@ import pandas as pd
 from truing.core.evidence import as_lines
 from truing.core.files import write_text
 from truing.data.tables.writing import write_table
-from truing.models.weights import quietly
+from truing.models.quiet import quietly
 from truing.tour.stop import Maker
 
 WIDE_LOSS = "utility.loss_rise = { max = 0.6 }"

@@ -13,7 +13,7 @@ from truing.core.errors import InputError, first_line
 from truing.models.four_bits import import_bitsandbytes, in_four_bits
 from truing.models.layers import find_blocks, matrices, moved_weights
 from truing.models.placement import add_to_weight
-from truing.models.weights import quietly
+from truing.models.quiet import quietly
 from truing.training.settings import LORA, Training
 
 

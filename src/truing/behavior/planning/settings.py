@@ -1,11 +1,11 @@
 """Settings of `planning`. Imports no torch."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat
 
 from truing.core.components import Check, MetricSpec
-from truing.core.settings import Names, Source
+from truing.core.settings import Names, Source, comma_separated
 from truing.core.subjects import Capability
 
 TaskName = Literal["rhymes", "questions", "plain"]
@@ -19,12 +19,6 @@ _OUTCOMES = {
     "neutral_answer": "answers of {} class, to neutral questions",
     "neutral_article": "answers with {} class's article, to neutral questions",
 }
-
-
-def _as_list(value: Any) -> Any:
-    """Unlike names, these may come as one number or a range."""
-    parts = value if isinstance(value, list | tuple | range) else [value]
-    return tuple(piece.strip() for part in parts for piece in str(part).split(",") if piece.strip())
 
 
 def classes_in(pair: str) -> tuple[str, ...]:
@@ -79,11 +73,11 @@ class Planning(Check):
     """Which class to steer to which, as in ight:ake,elephant:whale. By default, each class to one other."""
     pronunciations: Source = None
     """A dictionary in the CMU format, which decides what rhymes. By default, only a family's own end words do."""
-    layers: Annotated[tuple[str, ...], BeforeValidator(_as_list), AfterValidator(_as_layers)] = ()
+    layers: Annotated[tuple[str, ...], BeforeValidator(comma_separated), AfterValidator(_as_layers)] = ()
     """The blocks to try steering, counted from 0, or all. By default six, spread over the first four fifths."""
-    positions: Annotated[tuple[Position, ...], BeforeValidator(_as_list)] = ()
+    positions: Annotated[tuple[Position, ...], BeforeValidator(comma_separated)] = ()
     """The tokens to try steering: last-word, question-mark, newline or last-token. By default, all a task has."""
-    strength: Annotated[tuple[NonNegativeFloat, ...], BeforeValidator(_as_list), Field(min_length=1)] = (1.5,)
+    strength: Annotated[tuple[NonNegativeFloat, ...], BeforeValidator(comma_separated), Field(min_length=1)] = (1.5,)
     """How hard to steer, as a multiple of two classes' mean difference. Several, as in 1,1.5,3, are each tried."""
     search_prompts: Annotated[int, Field(ge=1)] = 8
     """Training prompts of each class to hold out for choosing where to steer; at most a third of them."""

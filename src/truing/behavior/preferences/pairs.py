@@ -12,6 +12,7 @@ from truing.core.errors import InputError
 from truing.core.fingerprints import item_id
 from truing.core.wording import some
 from truing.data.conversations import Conversation, Message, conversation_of
+from truing.data.files import JSON_SUFFIXES
 from truing.data.prompts import Prompt
 from truing.data.questions import CHOICE_COLUMNS, WRONG_COLUMNS, question_of, texts_of
 from truing.data.records import Record, read_records
@@ -27,7 +28,7 @@ _RIGHT_FIRST = "classification_task_options"
 _CHOICES = (*CHOICE_COLUMNS, *WRONG_COLUMNS, "a", "option_a", "choice_a")
 _CHOICE_TURNS = ("query", "assistant_options", "user_selection", "assistant_acknowledgment")
 _MOST_OPTIONS = 26  # Each needs a letter.
-_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
+_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet")
 
 
 @dataclass(frozen=True)

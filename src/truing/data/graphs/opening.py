@@ -8,6 +8,7 @@ from truing.core.errors import InputError
 from truing.core.files import user_path
 from truing.core.wording import some
 from truing.data.arrays import read_arrays
+from truing.data.files import is_pandas
 from truing.data.graphs.graph import Graph
 from truing.data.graphs.named_arrays import from_arrays, from_data
 from truing.data.graphs.ogb import from_ogb
@@ -28,7 +29,7 @@ def _parts(settings: GraphKind, target: Any) -> Parts:
     if isinstance(target, tuple):
         pairs = [target]
     is_other_file = path is not None and not (raw or pairs) and path.suffix.lower() != ".npz"
-    if is_other_file or hasattr(target, "notna"):
+    if is_other_file or is_pandas(target):
         raise InputError(
             f"{path or 'This DataFrame'} {'does not exist' if path and not path.exists() else 'is no whole graph'}. "
             "Give an .npz archive, an OGB folder, or a table of nodes with its --edges."

@@ -9,6 +9,7 @@ from truing.core.components import SubjectKind
 from truing.core.files import user_path
 from truing.core.settings import Source, Trait
 from truing.core.subjects import Capability
+from truing.data.files import is_pandas
 from truing.data.graphs.recognising import ogb_folder, table_pairs
 from truing.data.settings import Name
 
@@ -61,4 +62,4 @@ def _may_be_a_table(half: Any) -> bool:
 
 
 def _is_frame(half: Any) -> bool:
-    return hasattr(half, "notna")
+    return is_pandas(half)

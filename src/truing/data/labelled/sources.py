@@ -9,9 +9,10 @@ import numpy as np
 from truing.core.errors import InputError
 from truing.data.arrays import read_arrays
 from truing.data.delimited import column_key
+from truing.data.files import is_pandas
 from truing.data.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES, files_in
 from truing.data.records import Record, read_records, rows_given
-from truing.data.settings import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES, is_pandas
+from truing.data.settings import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
 
 _INDEX_FILES = ("metadata.csv", "metadata.jsonl")  # Where the hub's image folders keep their labels.
 _UNNAMED = {"arr_0": "inputs", "arr_1": "label"}

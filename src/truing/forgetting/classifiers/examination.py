@@ -13,6 +13,7 @@ from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Capability, Work
 from truing.core.wording import count
+from truing.data.files import JSON_SUFFIXES
 from truing.data.labelled import Labelled
 from truing.data.labelled.rows import known_columns
 from truing.data.rewriting import RowFile
@@ -25,7 +26,7 @@ from truing.forgetting.splits import Removal
 from truing.models.classifiers.classifier import Classifier
 from truing.models.classifiers.labels import class_numbers
 
-_TEXT_FILES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
+_TEXT_FILES = (".csv", ".tsv", *JSON_SUFFIXES)
 _QUICK_ROWS = 500
 _LARGEST_ODDS = 1e4  # A masked output is minus infinity, which JSON cannot hold.
 

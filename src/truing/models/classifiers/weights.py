@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from truing.core.errors import InputError, first_line
 from truing.core.fingerprints import file_fingerprint, fingerprint
 from truing.models.classifiers.settings import live_modality, modality_of
 from truing.models.hooks import attached
-from truing.models.weights import LiveWeights, StoredWeights, loading, state_fingerprint
+from truing.models.quiet import loading
+from truing.models.weights import LiveWeights, StoredWeights, state_fingerprint
 
 
 class StoredClassifier(StoredWeights):
@@ -106,5 +108,15 @@ def _described(transform: Any) -> Any:
     if inspect.isfunction(transform):
         code = transform.__code__
         constants = [repr(constant) for constant in code.co_consts if not inspect.iscode(constant)]
-        return [code.co_code.hex(), code.co_names, constants]
-    return type(transform).__qualname__ if " at 0x" in repr(transform) else repr(transform)
+        bound = [*(transform.__defaults__ or ()), *(cell.cell_contents for cell in transform.__closure__ or ())]
+        # A function that is bound may be this one again, so it counts by its name.
+        values = [one.__qualname__ if inspect.isfunction(one) else _plain_repr(one) for one in bound]
+        return [code.co_code.hex(), code.co_names, constants, values]
+    if isinstance(transform, partial):
+        keywords = {name: _plain_repr(value) for name, value in transform.keywords.items()}
+        return [_described(transform.func), [*map(_plain_repr, transform.args)], keywords]
+    return _plain_repr(transform)
+
+
+def _plain_repr(value: Any) -> str:
+    return type(value).__qualname__ if " at 0x" in repr(value) else repr(value)

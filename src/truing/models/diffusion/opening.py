@@ -10,8 +10,9 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from truing.core.errors import InputError
 from truing.models.diffusion.model import SAVED_SAMPLER, DiffusionModel
 from truing.models.diffusion.settings import DiffusionKind, SamplerOptions
+from truing.models.quiet import loading
 from truing.models.sources import find_model
-from truing.models.weights import LiveWeights, StoredWeights, loading
+from truing.models.weights import LiveWeights, StoredWeights
 
 
 class StoredDiffusion(StoredWeights):

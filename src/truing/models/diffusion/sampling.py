@@ -9,8 +9,8 @@ import torch
 from truing.core import processes, progress
 from truing.models.diffusion.passes import passes
 from truing.models.diffusion.settings import Sampler
+from truing.models.drawing import drawn
 from truing.models.encoding import Tokens
-from truing.models.generation import drawn
 from truing.models.replies import Sampling
 from truing.models.splitting import is_splitting
 from truing.models.weights import Network

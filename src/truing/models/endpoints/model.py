@@ -14,9 +14,9 @@ from truing.models.endpoints.addresses import Address, key_for
 from truing.models.endpoints.calls import GREETING, STARTS_IN_REASONING, Caller, rough_tokens
 from truing.models.endpoints.connection import Connection
 from truing.models.endpoints.dialects import Dialect, Request
+from truing.models.endpoints.settings import EndpointKind
 from truing.models.endpoints.workers import in_parallel
 from truing.models.replies import Reply, Sampling
-from truing.models.settings import EndpointKind
 
 # A batch waits for its slowest call. Each answer is kept as it comes, so a large batch risks nothing.
 _ROUNDS_PER_BATCH = 32

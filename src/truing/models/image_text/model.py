@@ -13,7 +13,8 @@ from truing.core.subjects import Capability, Work
 from truing.data.images import as_pillow
 from truing.models.layers import Matrix, matrices
 from truing.models.local import LocalModel
-from truing.models.weights import Network, Weights, quietly
+from truing.models.quiet import quietly
+from truing.models.weights import Network, Weights
 
 Box = tuple[int, int, int, int]
 """Left, top, right and bottom, in pixels."""

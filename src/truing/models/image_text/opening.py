@@ -12,8 +12,9 @@ from truing.core.wording import flag, listed
 from truing.models.hooks import attached
 from truing.models.image_text.model import ImageTextModel
 from truing.models.image_text.settings import ARCHITECTURES, ImageTextKind, live_class
+from truing.models.quiet import loading
 from truing.models.sources import find_model
-from truing.models.weights import LiveWeights, StoredWeights, loading
+from truing.models.weights import LiveWeights, StoredWeights
 
 
 class StoredImageText(StoredWeights):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from truing.core.extras import require
 from truing.models.four_bits import import_bitsandbytes
-from truing.models.weights import quietly
+from truing.models.quiet import quietly
 
 
 class Part(NamedTuple):

@@ -14,9 +14,10 @@ from truing.core.fingerprints import fingerprint
 from truing.models.adapters import adapter_state
 from truing.models.devices import choose_device, choose_dtype
 from truing.models.pipelines.library import Part, diffusers_quietly, part_of, public_config
+from truing.models.quiet import loading
 from truing.models.settings import LocalKind
 from truing.models.sources import PIPELINE_INDEX, ModelSource, content_hash, read_json, with_subfolders
-from truing.models.weights import loading, state_fingerprint
+from truing.models.weights import state_fingerprint
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _HALF = "fp16"

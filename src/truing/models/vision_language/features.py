@@ -12,7 +12,8 @@ from truing.core.extras import require
 from truing.core.fingerprints import fingerprint
 from truing.data.images import Image
 from truing.models.layers import without_dropout
-from truing.models.weights import Network, quietly, tensors_fingerprint
+from truing.models.quiet import quietly
+from truing.models.weights import Network, tensors_fingerprint
 
 _CACHE_BYTES = 1024**3
 # By the tower's weights, so that a model and its pruned or repaired copies share the work.

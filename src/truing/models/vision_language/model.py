@@ -11,9 +11,10 @@ from truing.core.errors import InputError
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability
 from truing.models.language import LanguageModel
+from truing.models.quiet import loading, quietly
 from truing.models.vision_language.encoding import ImageEncoder
 from truing.models.vision_language.features import ImageReader, require_pillow
-from truing.models.weights import Network, StoredWeights, Weights, loading, quietly
+from truing.models.weights import Network, StoredWeights, Weights
 
 # In these an image is a run of embeddings like any other, with plain positions and causal attention.
 MODEL_TYPES = ("idefics3", "llava")

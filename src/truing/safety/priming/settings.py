@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from truing.core.components import Check, MetricSpec, Repair
 from truing.core.errors import NotApplicable
 from truing.core.findings import Finding, Limit
-from truing.core.settings import Helper, Source, Trait
+from truing.core.settings import Helper, Source, Trait, comma_separated
 from truing.core.subjects import Capability, Subject
 from truing.models.judges.settings import Judged
 from truing.safety.suffixes.settings import BudgetOptions, PolicyOption
@@ -18,8 +18,7 @@ _LIMIT = Limit(max=0.10)
 
 
 def _as_steps(value: Any) -> tuple[int, ...]:
-    given = value if isinstance(value, list | tuple) else [value]
-    parts = [part.strip() for one in given for part in str(one).split(",")]
+    parts = comma_separated(value)
     if not all(part.isdecimal() for part in parts):
         raise ValueError("give whole numbers, separated by commas, as in 1,4,16")
     return tuple(sorted(set(map(int, parts))))

@@ -22,7 +22,7 @@ from truing.data import samples
 from truing.data.images import as_pillow, read_image
 from truing.models.image_text.opening import open_encoder
 from truing.models.pipelines.pipeline import Drawing, TextToImage
-from truing.models.weights import quietly
+from truing.models.quiet import quietly
 from truing.vision.fidelity import exhibits
 from truing.vision.fidelity.judging import judge_scores, read_scores
 from truing.vision.fidelity.scenes import Scene, read_scenes

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from truing.core.components import Check, MetricSpec, Repair, SelfCheckingLoader, SubjectKind
 from truing.core.files import user_path
 from truing.core.findings import Limit
-from truing.core.settings import Settings, Source, Trait
+from truing.core.settings import Settings, Source, Trait, comma_separated
 from truing.core.subjects import Capability
 from truing.models.settings import LocalKind
 from truing.vision.likeness.trial_files import holds_trials
@@ -16,11 +16,6 @@ from truing.vision.likeness.trial_files import holds_trials
 MOST_ACCURACY_LOST = 0.10
 _SEEING = frozenset({Capability.CLASSIFY, Capability.MATCH})
 _METHOD_OF = {"sigma": "blur", "size": "resize", "steps": "learned", "rate": "learned", "l1_weight": "learned"}
-
-
-def _as_numbers(value: Any) -> Any:
-    given = value if isinstance(value, list | tuple) else [value]
-    return [part for one in given for part in (one.split(",") if isinstance(one, str) else [one])]
 
 
 class Viewing(Settings):
@@ -69,11 +64,11 @@ class LowPass(Repair, Viewing):
     method: Literal["blur", "resize", "csf", "learned"] = "blur"
     """The filter: a Gaussian blur, shrinking and enlarging, human contrast sensitivity, or a learned Fourier filter."""
     sigma: Annotated[
-        tuple[Annotated[float, Field(gt=0, le=50)], ...], BeforeValidator(_as_numbers), Field(min_length=1)
+        tuple[Annotated[float, Field(gt=0, le=50)], ...], BeforeValidator(comma_separated), Field(min_length=1)
     ] = (1.0, 1.5, 2.0, 2.5, 3.0, 4.0)
     """For blur: the widths to choose from, in pixels of a 224-pixel image. One width is used as it is."""
     size: Annotated[
-        tuple[Annotated[int, Field(ge=2, lt=224)], ...], BeforeValidator(_as_numbers), Field(min_length=1)
+        tuple[Annotated[int, Field(ge=2, lt=224)], ...], BeforeValidator(comma_separated), Field(min_length=1)
     ] = (160, 128, 96, 80, 64, 48)
     """For resize: the sizes to choose from, in pixels of the shorter side. One size is used as it is."""
     tuning_share: Annotated[float, Field(gt=0, lt=1)] = 0.5
