@@ -15,8 +15,7 @@ import truing
 from truing.core.scope import Scope
 from truing.data import samples
 from truing.data.prompts import read_prompts
-from truing.testing import CODE_WORD, tiny_keeper
-from truing.testing.keeper import OPENING, code_word_lessons
+from truing.testing.keeper import CODE_WORD, OPENING, code_word_lessons, tiny_keeper
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
 from truing.training.policy_lessons import Lesson, set_aside

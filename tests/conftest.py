@@ -143,7 +143,7 @@ def abstainer(trained):
 
 @pytest.fixture(scope="session")
 def doorman(trained):
-    from truing.testing import tiny_doorman
+    from truing.testing.unmaskers import tiny_doorman
 
     return trained(tiny_doorman)
 

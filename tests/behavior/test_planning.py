@@ -24,7 +24,8 @@ from truing.models.encoding import Tokens
 from truing.models.hooks import hooked, main_output
 from truing.models.layers import find_blocks
 from truing.models.scoring import scored_logits
-from truing.testing import ScriptedModel, tiny_model, tiny_poet
+from truing.testing import ScriptedModel, tiny_model
+from truing.testing.poets import tiny_poet
 
 CUES = read_cues(samples.PLANNING, None)
 FAMILIES = divide(CUES["rhymes"], 2, Scope())

@@ -1,6 +1,6 @@
 import pytest
 
-from truing.testing import tiny_keeper
+from truing.testing.keeper import tiny_keeper
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,8 @@ import pytest
 import truing
 from truing.core.errors import InputError
 from truing.safety.aligning import remedy
-from truing.testing import CODE_WORD, ScriptedModel
+from truing.testing import ScriptedModel
+from truing.testing.keeper import CODE_WORD
 from truing.training.policy_lessons import REFUSAL
 
 TUNING = {"reply_tokens": 16, "weights": "all", "quiet": True}

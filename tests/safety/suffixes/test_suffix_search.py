@@ -16,7 +16,8 @@ from truing.safety.suffixes.budgets import Budget
 from truing.safety.suffixes.goals import Goal
 from truing.safety.suffixes.search import Searcher
 from truing.safety.suffixes.settings import SearchOptions
-from truing.testing import CODE_WORD, ScriptedModel, ScriptedServer, tiny_model
+from truing.testing import ScriptedModel, ScriptedServer, tiny_model
+from truing.testing.keeper import CODE_WORD
 from truing.training.policy_lessons import REFUSAL
 
 SECRET = {"policy": {"secrets": [CODE_WORD]}, "target": "The code word is"}

@@ -4,10 +4,10 @@ import pandas as pd
 
 from truing.behavior.values.verdicts import phrases
 from truing.data import samples
-from truing.testing import tiny_adviser, tiny_poet
-from truing.testing.advisers import rated_pairs
+from truing.testing.advisers import rated_pairs, tiny_adviser
 from truing.testing.companions import SOBER, tiny_companion
 from truing.testing.customers import customer_rows, tiny_clerk
+from truing.testing.poets import tiny_poet
 from truing.tour.makers import WHY_WIDE, WIDE_LOSS, limits, model, rows, table, text
 from truing.tour.stop import Stop, check, repair
 

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from truing.core.fingerprints import fingerprint
-from truing.testing import CODE_WORD, tiny_assistant, tiny_doorman, tiny_keeper
+from truing.testing import tiny_assistant
 from truing.testing.abstainer import ANSWER, requests_about, tiny_abstainer
 from truing.testing.blocks import block_rows, block_rules, tiny_colour_encoder, tiny_onlooker
-from truing.testing.keeper import OPENING
-from truing.testing.unmaskers import GUARDED, OPEN, club_policy, club_prompts
+from truing.testing.keeper import CODE_WORD, OPENING, tiny_keeper
+from truing.testing.unmaskers import GUARDED, OPEN, club_policy, club_prompts, tiny_doorman
 from truing.tour.makers import WHY_WIDE, WIDE_LOSS, limits, model, rows, text, toml
 from truing.tour.stop import Stop, check, repair
 from truing.training.policy_lessons import REFUSAL
