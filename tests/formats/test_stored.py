@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import truing
 from truing import InputError
 from truing.catalog import registry
-from truing.core.components import Loader
+from truing.core.components import Check, Loader
 from truing.fairness.recognition import LAYOUT
 from truing.models.sources import PACKED_FILE
 
@@ -60,6 +60,17 @@ def test_no_field_of_a_stored_report_is_lost_and_it_renders_in_every_format(run)
     stored = json.loads(Path(run, "report.json").read_bytes())
     assert holds(json.loads(truing.render(run, "json")), stored)
     assert all(stored["findings"][-1]["check"] in truing.render(run, form) for form in ("markdown", "card", "junit"))
+
+
+def test_a_stored_run_continues_without_measuring_again_although_its_check_has_a_new_option(loads, monkeypatch):
+    class Later(registry().get(Check, "utility")):
+        novelty: int = 3
+
+    monkeypatch.setitem(registry()._components, ("check", "utility"), Later)
+    stored = json.loads(Path("check-run/report.json").read_bytes())
+    report = truing.check("utility", "model", config="config/truing.toml", out="check-run", quiet=True)
+    assert report.settings["checks"]["utility"]["novelty"] == 3
+    assert ([found.verdict for found in report.findings], loads) == ([one["verdict"] for one in stored["findings"]], [])
 
 
 def test_a_stored_run_is_a_baseline_and_only_while_its_evidence_is_whole():

@@ -114,8 +114,10 @@ class Settings(BaseModel):
         if idle := [name for name in names if name in self.model_fields_set]:
             raise ValueError(f"{flag(idle[0])} is for {needed}. Add that, or drop the option")
 
-    def identity(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude=self.having(Trait.INCIDENTAL) | self.having(Trait.SOURCE))
+    def identity(self, *, with_defaults: bool = False) -> dict[str, Any]:
+        """Defaults are left out, so that a stored run still continues in a release that has more options."""
+        left_out = self.having(Trait.INCIDENTAL) | self.having(Trait.SOURCE)
+        return self.model_dump(mode="json", exclude=left_out, exclude_defaults=not with_defaults)
 
     def stored(self) -> dict[str, Any]:
         """The settings as JSON. Inputs appear by name, never by content, which may be private."""
