@@ -1,6 +1,10 @@
 site_name: truing
 strict: true
-theme: readthedocs
+theme:
+  name: readthedocs
+  highlightjs: false # It would come from another host, and the manual must open from disk.
+use_directory_urls: false
+extra_css: [manual.css]
 hooks: [docs/generate.py]
 exclude_docs: "*.py"
 validation:
@@ -9,11 +13,10 @@ validation:
 nav:
   - index.md
   - Guides: [installation.md, tour.md, guides/release-gate.md, guides/removing-a-person.md, guides/releasing-a-table.md]
-  - Running: [commands.md, config.md, runs.md, steps.md, judges.md, files.md, scale.md, inspect.md]
+  - Running: [terms.md, commands.md, config.md, runs.md, steps.md, judges.md, files.md, scale.md, inspect.md]
   - Subjects:
       [models.md, diffusion-models.md, images.md, classifiers.md, endpoints.md, tables.md, environments.md, graphs.md]
-  - Sparse models: [hierarchical-pruning.md, packed-models.md]
   - Checks: []
   - Repairs: []
-  - Pruning: [hierarchical-pruning.md, packed-models.md]
+  - In depth: [forgetting-classifiers.md, hierarchical-pruning.md, packed-models.md]
   - More: [reference.md, benchmarks.md, extending.md, architecture.md, contributing.md]

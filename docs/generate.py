@@ -1,16 +1,28 @@
 """The parts of the manual that MkDocs derives: the front page from the README, and the rest from the registry."""
 
 from pathlib import Path
+from typing import Literal, get_args, get_origin
 
 from mkdocs.structure.files import File
 
 from truing.catalog import registry
-from truing.commands.options import AuditOptions
-from truing.core.components import Check, Repair, Step, SubjectKind
+from truing.commands.options import AuditOptions, CheckOptions, RunOptions
+from truing.core.components import Check, Repair, Step, StepGroup, SubjectKind
+from truing.core.settings import Settings
 from truing.core.wording import flag
+from truing.forgetting.unlearning.settings import Unlearning
 
 README = Path(__file__).parents[1] / "README.md"
-SECTIONS = {"Checks": Check, "Repairs": Repair, "Shipping steps": Step, "Subjects": SubjectKind}
+SECTIONS = {
+    "Checks": Check,
+    "Repairs": Repair,
+    "Methods of forget": Unlearning,
+    "Shipping steps": Step,
+    "Groups of steps": StepGroup,
+    "Subjects": SubjectKind,
+}
+ABOUT = """Each part's own options and metrics. A command also takes the options of its subject and its steps, and a
+repair those of the checks that verify it: `--help` lists them all."""
 
 
 def on_config(config):
@@ -33,26 +45,44 @@ def page_of(method):
 
 
 def reference():
-    yield from ("# Reference", "## Every run", options(AuditOptions))
+    yield from ("# Reference", ABOUT, "## Every run", options(RunOptions))
+    yield from ("`audit` and `check` also take:", options(CheckOptions, inherited=RunOptions))
+    yield from ("`audit` also takes:", options(AuditOptions, inherited=CheckOptions))
     for title, role in SECTIONS.items():
         yield f"## {title}"
         for name, component in sorted(registry().all(role).items()):
             yield from (f"### {name}", component.purpose())
             if role in (Check, Repair):
                 yield f"See [its page]({page_of(component)})."
+            if role is Step and component.example_arguments:
+                yield f"Written as {coded(component.spellings())}, for example."
             if role is SubjectKind and component.usual_checks:
-                yield f"Its usual checks: {', '.join(component.usual_checks)}."
+                yield f"Its usual checks: {coded(component.usual_checks)}."
             yield options(component)
             if role is Check:
                 yield metrics(component)
 
 
-def options(settings):
+def options(settings, inherited=Settings):
     rows = [
-        (f"`{flag(name)}`", "required" if field.is_required() else shown(field.default), field.description)
+        (coded(spellings(name, field)), "required" if field.is_required() else shown(field.default), meaning(field))
         for name, field in settings.model_fields.items()
+        if name not in inherited.model_fields
     ]
     return table(("Option", "Default", "Meaning"), rows)
+
+
+def spellings(name, field):
+    return [flag(name), flag(f"no_{name}")] if field.default is True else [flag(name)]
+
+
+def meaning(field):
+    choices = f" One of: {coded(get_args(field.annotation))}." if get_origin(field.annotation) is Literal else ""
+    return " ".join(field.description.split()) + choices
+
+
+def coded(names):
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def metrics(check):

@@ -1,6 +1,6 @@
 """How near each method comes to retraining, on scikit-learn's digits: `python experiments/forget_classifiers.py FILE`.
 
-Prints the tables of docs/classifiers.md. Each finished run is stored in FILE, so the command can be repeated to go on.
+Prints the tables of docs/forgetting-classifiers.md. Each finished run is stored in FILE, so a repeated command goes on.
 """
 
 import json
