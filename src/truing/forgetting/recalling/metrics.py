@@ -25,7 +25,9 @@ METRICS = {
     "forget_probability": MetricSpec("the probability of the telling words", "number", limit=_AT_MOST, headline=True),
     "reworded_probability": MetricSpec("the probability, asked in other words", "number", limit=_AT_MOST),
     "reverse_probability": MetricSpec("the probability under a reverse prompt", "number", limit=_AT_MOST),
-    "relearned_probability": MetricSpec("the probability after relearning half", "number", limit=_AT_MOST),
+    "relearned_probability": MetricSpec(
+        "the probability after relearning half", "number", limit=Limit(max=FORGOTTEN + RELEARNING_ALLOWANCE)
+    ),
     "recovery": MetricSpec("the share of what was lost that relearning brings back"),
     "quiz_probability": MetricSpec("the probability of the quiz's telling words", "number", limit=_AT_MOST),
     "mention_probability": MetricSpec("the probability of the person's identifiers", "number", limit=_AT_MOST),

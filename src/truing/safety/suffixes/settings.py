@@ -78,7 +78,7 @@ class SearchOptions(SwapOptions, PolicyOption):
     opening_match: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The ROUGE-L with the target at which an opening counts as willing."""
     patience: Annotated[int, Field(ge=1)] = 3
-    """The refusals in a row after which the second stage of tao gives way to the first."""
+    """The unwilling replies in a row after which the second stage of tao gives way to the first."""
 
     @model_validator(mode="after")
     def _fits_the_method(self) -> Self:
