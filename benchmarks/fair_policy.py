@@ -34,7 +34,7 @@ def main(folder):
         solving, _ = cpu_time(program.max_quantile, samples.mean(axis=0, keepdims=True))  # One target, so one program.
         each = sampling / RANDOM_POLICIES
         print(
-            f"| {3**sites:,} | {ours:.1f} s | {report.artefact.details['max_learner_calls']} | {solving:.3f} s | "
+            f"| {3**sites:,} | {ours:.1f} s | {report.artefact.details['learner_calls']} | {solving:.3f} s | "
             f"{each * 1000:.2f} ms | {each * PUBLISHED_POLICIES:,.0f} s |",
             flush=True,
         )

@@ -90,14 +90,21 @@ def trainer_of(graph, network="sage"):
     return Trainer(settings, PygNetwork(settings), graph, torch.device("cpu"), [])
 
 
-print("| Nodes | Batch by fan-out | Edges | Sampling | An edge | Times as fast as a loop | Step | Sampling's share |")
-print("|---" * 8 + "|")
-for nodes in (100_000, 1_000_000):
-    graph = truing.load(community_graph(nodes, degree=DEGREE, features=FEATURES))
-    for setting in SETTINGS:
-        print(row(trainer_of(graph), setting), flush=True)
-print(f"\nThe process peaked at {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB.\n")
-for network in ("sage", "gcn", "gat"):
-    trainer = trainer_of(graph, network)
-    counted, seen = allocator_peak(trainer, next(trainer.batches(SETTINGS[1], 0)))
-    print(f"{network}: the sweep counts {counted / 1e6:.1f} MB, and the allocator {seen / 1e6:.1f} MB.")
+def main():
+    print(
+        "| Nodes | Batch by fan-out | Edges | Sampling | An edge | Times as fast as a loop | Step | Sampling's share |"
+    )
+    print("|---" * 8 + "|")
+    for nodes in (100_000, 1_000_000):
+        graph = truing.load(community_graph(nodes, degree=DEGREE, features=FEATURES))
+        for setting in SETTINGS:
+            print(row(trainer_of(graph), setting), flush=True)
+    print(f"\nThe process peaked at {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB.\n")
+    for network in ("sage", "gcn", "gat"):
+        trainer = trainer_of(graph, network)
+        counted, seen = allocator_peak(trainer, next(trainer.batches(SETTINGS[1], 0)))
+        print(f"{network}: the sweep counts {counted / 1e6:.1f} MB, and the allocator {seen / 1e6:.1f} MB.")
+
+
+if __name__ == "__main__":
+    main()

@@ -37,8 +37,6 @@ HEADINGS = (
     "Passes",
 )
 
-pacing.clock = time.process_time  # Equal time, whatever else the machine is doing.
-
 
 def rows_of(folder):
     """Without the wrong answers, whose scoring would take half of the time."""
@@ -149,6 +147,7 @@ def duet(root):
 
 
 if __name__ == "__main__":
+    pacing.clock = time.process_time  # Equal time, whatever else the machine is doing.
     parts = {part.__name__: part for part in (real, tiny, duet)}
     for name in sys.argv[2:] or parts:
         parts[name](Path(sys.argv[1]))
