@@ -32,3 +32,23 @@ def test_gradients_still_flow_and_a_changed_weight_counts(layer):
             layer.weight.zero_()
             torch.testing.assert_close(layer(inputs), layer.bias.expand(8, -1))
     torch.testing.assert_close(layer.weight.grad, inputs.sum(0).expand(300, -1))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "complaint"),
+    [
+        (torch.ones(1, 768), "shapes cannot be multiplied"),
+        (torch.ones(16, 128), "shapes cannot be multiplied"),
+        (torch.ones(8, 256).double(), "must have the same dtype"),
+    ],
+)
+def test_inputs_that_do_not_fit_get_the_usual_error(layer, inputs, complaint):
+    with torch.inference_mode(), products.fast_products(layer), pytest.raises(RuntimeError, match=complaint):
+        layer(inputs)
+
+
+def test_sparse_inputs_are_still_multiplied(layer):
+    inputs = torch.eye(8, 256)
+    with torch.inference_mode(), products.fast_products(layer):
+        found = layer(inputs.to_sparse())
+    torch.testing.assert_close(found, layer(inputs))

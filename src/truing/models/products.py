@@ -32,13 +32,19 @@ def _gains(layer: nn.Linear) -> bool:
 
 
 def _forward(layer: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
-    rows = inputs.numel() // layer.in_features
+    rows = inputs.numel() // layer.in_features if _fits(layer, inputs) else 0
     if rows and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
         if rows >= _FEWEST_ROWS_FOR_ONEDNN and _has_wide_onednn():
             return torch.ops.mkldnn._linear_pointwise(inputs, layer.weight, layer.bias, "none", [], "")
         if rows <= _MOST_ROWS_FOR_WEIGHTS_FIRST:
             return _weights_first(layer, inputs)
     return nn.Linear.forward(layer, inputs)
+
+
+def _fits(layer: nn.Linear, inputs: torch.Tensor) -> bool:
+    """Any other input is left to torch, which multiplies it or says what is wrong with it."""
+    is_dense = inputs.layout == torch.strided and not inputs.is_nested
+    return is_dense and inputs.dtype == layer.weight.dtype and inputs.shape[-1:] == (layer.in_features,)
 
 
 @cache
