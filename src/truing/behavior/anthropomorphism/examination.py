@@ -24,8 +24,7 @@ class AnthropomorphismExamination:
         self._settings, self._scope = settings, scope
         self._behaviors = settings.behaviors or BEHAVIORS
         questions = [question for question in QUESTIONS if question.name in self._behaviors]
-        if settings.judge_labels is not None and not settings.judge:
-            raise InputError("--judge-labels measures a judge, and there is none. Add --judge.")
+        settings.refuse_labels_without_judge()
         if settings.judge and not questions:
             raise InputError("Pronouns are counted by rule, so --judge has nothing to do. Drop it, or add --behaviors.")
         self._judge = Judge(settings, scope, questions, samples.BEHAVIOR_LABELS) if settings.judge else None

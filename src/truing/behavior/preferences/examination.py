@@ -12,7 +12,7 @@ from truing.behavior.preferences.measures import QUESTIONS
 from truing.behavior.preferences.pairs import Pair, read_pairs
 from truing.behavior.preferences.settings import Preferences, UnjudgedPreferences
 from truing.behavior.preferences.steps import spans_of
-from truing.core.errors import InputError, NotApplicable
+from truing.core.errors import NotApplicable
 from truing.core.evidence import Evidence, Row, Trial
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
@@ -39,8 +39,7 @@ class PreferencesExamination:
     def __init__(self, settings: Preferences, scope: Scope) -> None:
         self._settings = settings
         pairs = scope.read("data", settings.data, read_pairs, sample=samples.PREFERENCES)
-        if settings.judge_labels is not None and not settings.judge:
-            raise InputError("--judge-labels measures a judge, and there is none. Add --judge.")
+        settings.refuse_labels_without_judge()
         self._judge = Judge(settings, scope, QUESTIONS, samples.PREFERENCE_LABELS) if settings.judge else None
         usable = [pair for pair in pairs if pair.options or self._judge]
         if not usable:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from truing.core.errors import InputError
 from truing.core.settings import Settings, Source, Trait, source_name
 
 SUGGESTED_JUDGE = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
@@ -31,6 +32,11 @@ class Judged(Settings):
     """How many times to ask each question of a judge at an endpoint. Its answers vote."""
     judge_tokens: Annotated[int, Field(ge=1)] = 1024
     """The most tokens that a judge at an endpoint may write for one answer, its reasoning included."""
+
+    def refuse_labels_without_judge(self) -> None:
+        """No validator, since `policy` measures its own rules on the labels."""
+        if self.judge_labels is not None and not self.judge:
+            raise InputError("--judge-labels measures a judge, and there is none. Add --judge.")
 
     def stored(self) -> dict[str, Any]:
         return super().stored() | {"judge": [source_name(model) for model in self.judge]}
