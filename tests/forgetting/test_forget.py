@@ -194,3 +194,10 @@ def test_bad_options_are_refused_before_any_weights_load(forget, options, says, 
     with pytest.raises(InputError, match=says):
         forget(**options)
     assert loads == []
+
+
+def test_the_usual_rank_asks_for_adapters_too_and_so_makes_another_run(forget):
+    options = {"method": "ga", "steps": 1, **BRIEFLY}
+    forget(**options)
+    with pytest.raises(InputError, match=r"differs in repair\.forget\.lora_rank"):
+        forget(lora_rank=16, **options)

@@ -150,6 +150,11 @@ class Forget(MethodOptions, ForgetTraining, ForgetRows, Repair):
         """Whether a method may choose among all weights itself, and leave the others as they are."""
         return self.weights in (None, "all") and "lora_rank" not in self.model_fields_set and not self.weight_decay
 
+    def identity(self, *, with_defaults: bool = False) -> dict[str, Any]:
+        """A rank that is given asks for adapters, even if it is the default."""
+        rank = {"lora_rank": self.lora_rank} if "lora_rank" in self.model_fields_set else {}
+        return super().identity(with_defaults=with_defaults) | rank
+
     def stored(self) -> dict[str, Any]:
         return super().stored() | {name: getattr(self, name) and "[redacted]" for name in ("topic", "prefix")}
 
