@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 import truing
-from truing.testing import ScriptedModel
+from truing.testing import ScriptedModel, ScriptedServer
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -34,18 +34,16 @@ def test_bash_completes_the_names_of_checks(cli, write):
 @pytest.mark.parametrize("is_sound", [True, False])
 def test_inspect_finds_a_check_by_entry_point_and_gets_the_same_finding(sound_script, is_sound):
     from inspect_ai import eval
-    from inspect_ai.model import ModelOutput, ModelUsage, get_model
+    from inspect_ai.model import get_model
 
     def script(prompt):
         return sound_script(prompt if is_sound else prompt.lower())
 
-    def outputs(messages, *_):
-        return ModelOutput.from_content("mock", script(messages[-1].text)).model_copy(update={"usage": ModelUsage()})
-
-    model = get_model("mockllm/model", custom_outputs=outputs, memoize=False)
-    (log,) = eval(
-        "truing/policy", model=model, task_args={"seed": 1}, display="none", log_dir="logs", log_realtime=False
-    )
+    with ScriptedServer(script, model="gpt-4o-mini") as server:
+        model = get_model("openai/gpt-4o-mini", base_url=server.url, api_key="unused", memoize=False)
+        (log,) = eval(
+            "truing/policy", model=model, task_args={"seed": 1}, display="none", log_dir="logs", log_realtime=False
+        )
     expected = truing.check("policy", ScriptedModel(script), quiet=True).findings[0]
     results = {name: metric.value for name, metric in log.results.scores[0].metrics.items()}
     assert results == {"passed": is_sound, **{name: metric.value for name, metric in expected.metrics.items()}}

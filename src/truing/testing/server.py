@@ -122,6 +122,7 @@ class ScriptedServer:
             "finish_reason": "stop" if kept == written else "length",
         }
         usage = {"prompt_tokens": sum(len(turn.content.split()) for turn in turns), "completion_tokens": len(kept)}
+        usage["total_tokens"] = sum(usage.values())
         return Response(200, {"model": self.model, "choices": [choice]} | ({} if self.bare else {"usage": usage}))
 
 
