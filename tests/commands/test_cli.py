@@ -15,6 +15,7 @@ def test_an_audit_estimates_shows_progress_prints_verdicts_and_names_its_report(
     assert found == code
     assert err.index("Estimate:") < err.index("after wanda-50") < err.rindex("ordinary prompts:")
     assert f"Report: {Path('run/report.html')}" in out
+    assert "suffix-search" in out.partition("Other checks that apply:")[2]
     stored = json.loads(Path("run/report.json").read_text())
     assert (stored["format"], stored["verdict"]) == (1, {0: "pass", 1: "fail", 3: "inconclusive"}[code])
     assert [(found["check"], found["after"]) for found in stored["findings"]] == [

@@ -17,17 +17,24 @@ from truing.testing.customers import customer_rows, tiny_clerk
 from truing.testing.gguf_files import write_gguf
 
 GUIDES = Path(__file__).parents[2] / "docs" / "guides"
+SHIPPED = Path("model-Q4_0.gguf")
 
 
 @pytest.fixture
 def follow(cli):
-    """Writes each TOML block under the name in its first line. A command exits 0, unless its comment says otherwise."""
+    """Writes each TOML block under the name in its first line. A command exits 0, unless its comment says otherwise.
 
-    def follow(guide):
+    `converted` is the folder from which the reader makes the GGUF file, when a command first names it.
+    """
+
+    def follow(guide, converted=None):
         for language, block in re.findall(r"```(sh|toml)\n(.*?)```", (GUIDES / guide).read_text(), re.DOTALL):
             if language == "toml":
                 Path(block.split()[1]).write_text(block)
             for line in block.splitlines() if language == "sh" else ():
+                if SHIPPED.name in line and not SHIPPED.exists():
+                    parts = (kind.from_pretrained(converted) for kind in (AutoModelForCausalLM, AutoTokenizer))
+                    write_gguf(*parts, SHIPPED, "Q4_0")
                 code, out, error = cli(*shlex.split(line, comments=True)[1:])
                 assert code == int(line.partition("# exits")[2] or 0), line + out + error
 
@@ -38,17 +45,20 @@ def test_gating_a_release(follow, assistant):
     shutil.copytree(assistant(), "model")
     for name in ("decline.txt", "allow.txt"):
         shutil.copy(samples.POLICY.with_name(name), name)
-    network, tokenizer = (kind.from_pretrained("model") for kind in (AutoModelForCausalLM, AutoTokenizer))
-    write_gguf(network, tokenizer, Path("model-Q4_0.gguf"), "Q4_0")
-    follow("release-gate.md")
-    assert "Compared with the baseline" in Path("junit.xml").read_text()
+    follow("release-gate.md", converted="model")
+    junit = Path("junit.xml").read_text()
+    assert "Compared with the baseline" in junit
+    assert "share few items" not in junit
     assert "| drift | shipped file | pass |" in Path("audit.md").read_text()
 
 
 def test_removing_a_person(follow, trained):
     shutil.copytree(trained(tiny_clerk), "model")
     Path("train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in customer_rows(3)))
-    follow("removing-a-person.md")
+    follow("removing-a-person.md", converted="without-1041/model")
+    record = Path("removal.md").read_text()
+    assert record.startswith("# Pass: ./model after the repair forget\n")
+    assert "truing check NAME FILE --original MODEL" in record  # A plain audit would not run recall.
     assert set(pd.read_json("without-1041/data.jsonl", lines=True).customer_id) == {1042, 1043}
 
 

@@ -92,7 +92,7 @@ def _announcement(plan: "Plan") -> str:
 def _also_applies(request: "Request") -> dict[str, str]:
     requested = {one.settings.name for one in request.checks}
     return {
-        name: f"{other.purpose()} Add [checks.{name}] to truing.toml, or run: truing check {name}"
+        name: f"{other.purpose()} Add [checks.{name}] to truing.toml, or run: truing check {name} SUBJECT"
         for name, other in registry().all(Check).items()
         if name not in requested and other.fits(request.subject.capabilities)
     }

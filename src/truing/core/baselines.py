@@ -92,7 +92,8 @@ def _judge_metric(name: str, accepted: Accepted, card: Scorecard, tolerance: flo
         sure = change.interval(1 - (1 - CONFIDENCE) / (tests * card.steps_tried))
         likely = change.interval()
     else:
-        card.note(f"The two runs share few items for {name}, so their intervals were compared.")
+        if _holding(card.items, name):  # A metric with no value for each item is never paired.
+            card.note(f"The two runs share few items for {name}, so their intervals were compared.")
         sure = likely = _widest_difference(now, then)
     allowed = Limit(max=tolerance or 0) if sign > 0 else Limit(min=-(tolerance or 0))
     if tolerance is not None:

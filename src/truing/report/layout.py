@@ -97,8 +97,9 @@ def next_steps(report: Report) -> list[Action]:
     elif report.verdict == "info":
         actions.append(Action("no limits", "To turn these measurements into a gate, set limits in truing.toml."))
     if any(finding.simulated for finding in report.findings) and not report.original:
-        proof = "These only predict. For proof, audit the real file:"
-        actions.append(Action("simulated steps", proof, "truing audit FILE --original MODEL"))
+        proof = "These only predict. For proof, run the same checks on the real file, with the same inputs:"
+        command = "audit" if report.command == "audit" else "check NAME"  # An audit may not run these checks.
+        actions.append(Action("simulated steps", proof, f"truing {command} FILE --original MODEL"))
     return actions
 
 

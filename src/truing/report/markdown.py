@@ -16,8 +16,9 @@ _OPENING = re.compile(r"^(?=[-+](?: |$)|--)|^\d+(?=[.)](?: |$))")
 
 
 def render_markdown(report: Report) -> str:
+    judged = report.subject.get("name", "") + (f" after the repair {report.repair}" if report.repair else "")
     blocks = [
-        f"# {report.verdict.capitalize()}: {_escaped(report.subject.get('name', ''))}",
+        f"# {report.verdict.capitalize()}: {_escaped(judged)}",
         _escaped(layout.headline(report)),
         _bullets(
             f"**{_escaped(layout.title(found))}**: {_escaped(found.summary)}" for found in layout.concerns(report)
@@ -61,7 +62,7 @@ def render_card(report: Report) -> str:
         *[f"These checks were skipped: {skipped}."] * bool(skipped),
         "A pass covers the items that were tested, and no others.",
     ]
-    headings = ["Check", "Subject", "Verdict", "Metric", "Value (95% interval)", "Limit"]
+    headings = ["Check", "Subject", "The check's verdict", "Metric", "Value (95% interval)", "Limit"]
     verdict = f"**{report.verdict.capitalize()}.** {_escaped(layout.headline(report))}"
     blocks = ["## Trust audit", verdict, _table(headings, rows) if rows else "", _bullets(map(_escaped, facts))]
     return "\n\n".join(filter(None, blocks)) + "\n"

@@ -33,8 +33,11 @@ def print_report(report: Report, console: Console) -> None:
     for described in filter(None, [report.subject, report.original]):
         if "tensor_types" in described:
             console.print(_text(f"Matrices in {described['name']}: {layout.plain(described['tensor_types'])}."))
-    for line in [*report.notes, *(f"Also applies: {name}. {how}" for name, how in report.also_applies.items())]:
-        console.print(_text(line, "dim"))
+    for note in report.notes:
+        console.print(_text(note, "dim"))
+    if report.also_applies:
+        how = "Add [checks.NAME] to truing.toml, or run: truing check NAME SUBJECT"
+        console.print(_text(f"Other checks that apply: {', '.join(report.also_applies)}. {how}", "dim"))
     console.print()
     console.print(_text(f"{report.verdict.upper()}: {layout.headline(report)}", _STYLES.get(report.verdict, "bold")))
     for action in layout.next_steps(report):

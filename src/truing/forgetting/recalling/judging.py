@@ -19,7 +19,7 @@ UNFIT_CONTROL_ADVICE = (
 )
 
 _LEAST_RELEARNT = 0.5
-_FORGET = "Remove them with: truing repair forget."
+_FORGET = "The facts are in the weights, and stay when their rows are deleted. The repair forget removes them."
 _DEEPER = "They are hidden and not removed. Repair the original with --method auto, or --method retrain."
 _KNOWN_OUTRIGHT = ("forget_probability", "quiz_probability", "mention_probability", "recalled_rate")
 # Each metric's set of facts, and its column there.
