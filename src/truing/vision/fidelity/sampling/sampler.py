@@ -50,7 +50,7 @@ class Sampler:
 
     def fingerprint(self) -> str:
         mask = tensors_fingerprint({} if self.drawn is None else {"": self.drawn})
-        return fingerprint([self.options.identity(with_defaults=True), mask])
+        return fingerprint([self.options.identity(), mask])
 
     def describe(self) -> dict[str, Any]:
         return self.options.identity(with_defaults=True) | ({} if self.drawn is None else {"mask": "drawn"})
