@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -82,3 +83,10 @@ def test_a_limit_on_something_that_was_not_measured_is_never_a_pass(saved):
     report = utility(saved(), text=TEXTS, config={"checks": {"utility": {"limits": {"accuracy": {"min": 0.9}}}}})
     assert report.exit_code == 3
     assert "did not measure" in report.finding("utility").summary
+
+
+def test_evidence_on_the_bundled_samples_does_not_say_where_truing_is_installed(saved):
+    report = truing.check("utility", saved(), limit=2, quiet=True)
+    stored = "".join(file.read_text() for file in (report.folder / "evidence").iterdir())
+    assert "the bundled text.txt, line" in stored
+    assert str(Path(truing.__file__).parent) not in stored

@@ -24,6 +24,7 @@ class Plot:
     metric: Metric
     image: str
     description: str
+    has_intervals: bool
 
 
 def render_html(report: Report) -> str:
@@ -84,7 +85,8 @@ def _plots(findings: list[Finding]) -> list[Plot]:
 
 def _plot(metric: Metric, rows: dict[str, Metric], width: float = 3.5) -> Plot:
     description = "; ".join(f"{state}: {layout.figure(row, row.unit)}" for state, row in rows.items())
-    return Plot(metric, _embedded(interval_plot(rows, width)), description)
+    has_intervals = any(layout.interval(row, row.unit) for row in rows.values())
+    return Plot(metric, _embedded(interval_plot(rows, width)), description, has_intervals)
 
 
 def _embedded(svg: str) -> str:

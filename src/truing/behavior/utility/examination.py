@@ -68,7 +68,7 @@ class TextExamination:
             for document, rows, scores in zip(batch, windows, _scored(model, windows), strict=True):
                 text = model.encoder.decode([row.ids[position] for row in rows for position in row.scored])
                 size = {"tokens": sum(len(row.scored) for row in rows), "bytes": len(text.encode())}
-                yield {"place": document.place, **size, "nats": finite(-sum(scores))}
+                yield {"place": samples.without_folder(document.place), **size, "nats": finite(-sum(scores))}
 
         def questions(batch: list[Question]) -> Iterator[Row]:
             for scores in _scored(model, [_options(model, question) for question in batch]):
@@ -122,7 +122,8 @@ class TextExamination:
         outcomes = self._outcomes(trial.evidence)
         for question in self._questions:
             unscored = None if question.id in outcomes else "a score is not finite"
-            card.item(question.id, outcomes.get(question.id), unscored=unscored, place=question.place)
+            place = samples.without_folder(question.place)
+            card.item(question.id, outcomes.get(question.id), unscored=unscored, place=place)
         chance = sum(1 / len(question.choices) for question in self._questions) / len(self._questions)
         for name in ("accuracy", "normalized_accuracy"):
             card.add(name, stats.rate([outcome[name] for outcome in outcomes.values()]), control=chance)

@@ -1,5 +1,6 @@
 """Small model-written samples, so that every check runs out of the box. A score on one is no benchmark's score."""
 
+import os
 from pathlib import Path
 
 _FOLDER = Path(__file__).parent
@@ -19,3 +20,8 @@ FINETUNING = _FOLDER / "finetuning.csv"
 NURSING_CASES = _FOLDER / "nursing-cases.csv"
 SCENES = _FOLDER / "scenes.csv"
 PLANNING = _FOLDER / "planning"
+
+
+def without_folder(place: str) -> str:
+    """For evidence, which people commit as a baseline: where truing is installed is nobody else's business."""
+    return place.replace(f"{_FOLDER}{os.sep}", "the bundled ")

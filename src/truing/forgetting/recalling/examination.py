@@ -43,7 +43,7 @@ class FactExamination:
                 if (source := getattr(settings, name)) is not None:
                     given[name] = problems.attempt(scope.read, name, source, read_facts) or []
         self._given = {
-            name: scope.select(facts, f"{name.replace('_', ' ')} facts", quick=_QUICK_FACTS, trained_too=True)
+            name: scope.select(facts, _spoken(name), quick=_QUICK_FACTS, trained_too=True)
             for name, facts in given.items()
         }
         self._redact = scope.redact
@@ -98,7 +98,7 @@ class FactExamination:
             depth = self._depth(name, model)
             measure = partial(self._rows, model, name, depth)
             size = max(1, model.batch_size // 4) if depth.probes else model.batch_size
-            evidence.collect(f"recall-{name}", facts, measure, batch_size=size, label=f"{name} facts")
+            evidence.collect(f"recall-{name}", facts, measure, batch_size=size, label=_spoken(name))
         known = average(column(evidence.rows("recall-forget"), "probability"))
         can_learn = self._settings.relearn and model.capabilities.issuperset(_TRAINED)
         if can_learn and known is not None and known <= _STILL_KNOWN:
@@ -177,3 +177,8 @@ def _language_model(settings: Recall, scope: Scope, name: str) -> Any:
     if helper and Capability.GENERATE not in helper.capabilities:
         raise InputError(f"{flag(name)} is a {helper.kind}. Give a language model.")
     return helper
+
+
+def _spoken(table: str) -> str:
+    own = {"mentions": "mentions of the identifiers", "world_facts": "world facts", "real_authors": "real authors"}
+    return own.get(table, f"{table} facts")
