@@ -37,7 +37,7 @@ def audit(*, is_plain, **options):
         for part, (owner, name) in PARTS.items():
             patches.enter_context(mock.patch.object(owner, name, counted(getattr(owner, name), part, seconds)))
         if is_plain:
-            patches.enter_context(mock.patch.object(products, "_gains", lambda _: False))
+            patches.enter_context(mock.patch.object(products, "_gains", return_value=False))
         whole, report = timed(lambda: truing.audit(MODEL, out=folder, quiet=True, **options))
         files = sorted((report.folder / "evidence").glob("*.replies-*"))
         replies = [json.loads(line)["reply"] for file in files for line in file.read_text().splitlines()]
