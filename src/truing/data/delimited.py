@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -41,6 +41,20 @@ def delimited_rows(text: str, path: Path, known: Collection[str]) -> Iterator[tu
                 f"Put double quotes around text that contains {separator!r}."
             )
         yield line, dict(zip(names, cells, strict=False))
+
+
+def sheet_rows(
+    rows: Iterable[tuple[int, Sequence[str]]], path: Path, known: Collection[str]
+) -> Iterator[tuple[int, dict[str, str] | str]]:
+    """As `delimited_rows`, for a sheet's numbered rows. They are read as the CSV file that it would be saved as."""
+    lines: list[str] = []
+    numbers, previous = {}, 0
+    for number, cells in rows:
+        lines += [""] * (number - previous - 1)  # A blank row sets a title apart.
+        numbers[len(lines) + 1], previous = number, number
+        quoted = ",".join('"' + cell.replace('"', '""') + '"' for cell in cells)
+        lines += re.split(r"\r*\n|\r", quoted)
+    return ((numbers[line], row) for line, row in delimited_rows("\n".join(lines), path, known))
 
 
 def split_rows(text: str, separator: str, path: Path, *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:

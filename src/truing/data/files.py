@@ -18,6 +18,9 @@ LARGEST_FILE = 200 * MEGABYTE
 CSV_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 PROSE_SUFFIXES = (".txt", ".md")
+ZIP_SIGNATURE = b"PK\x03\x04"
+OLD_OFFICE_SIGNATURE = b"\xd0\xcf\x11\xe0"
+OFFICE_SIGNATURES = (ZIP_SIGNATURE, OLD_OFFICE_SIGNATURE)
 _OPENING_BYTES = 4000
 _FENCED = re.compile(r"(\s*+```[\w ]*+\n)(.*\n)(```\s*+)", re.DOTALL)
 
@@ -30,8 +33,8 @@ _MARKS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
 _OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip archive or an Office file",
-    b"\xd0\xcf\x11\xe0": "an Office file",
+    ZIP_SIGNATURE: "a zip archive or an Office file",
+    OLD_OFFICE_SIGNATURE: "an Office file",
     b"\x1f\x8b": "a gzip archive",
     b"PAR1": "a Parquet file",
     b"%PDF-": "a PDF",

@@ -7,9 +7,18 @@ from pathlib import Path
 from typing import Any, Literal
 
 from truing.core.errors import InputError
-from truing.data.delimited import column_key, delimited_rows, is_table
-from truing.data.files import CSV_SUFFIXES, JSON_SUFFIXES, PROSE_SUFFIXES, clean, is_pandas, read_text
-from truing.data.settings import PARQUET_SUFFIXES
+from truing.data.delimited import column_key, delimited_rows, is_table, sheet_rows
+from truing.data.files import (
+    CSV_SUFFIXES,
+    JSON_SUFFIXES,
+    OFFICE_SIGNATURES,
+    PROSE_SUFFIXES,
+    clean,
+    is_pandas,
+    peek,
+    read_text,
+)
+from truing.data.settings import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
 from truing.data.structured import json_values
 
 _JSON_OPENING = re.compile(r'\s*(\{\s*"|\[\s*[\[{"])')
@@ -56,6 +65,8 @@ def read_records(source: Any, known: Collection[str]) -> list[Record]:
         from truing.data.tables.frames import parquet_rows
 
         return _of_file(_from_list(parquet_rows(source), str(source)), source)
+    if isinstance(source, Path) and _is_workbook(source):
+        return _of_file(_from_workbook(source, known), source)
     if isinstance(source, Path):
         return records_in(read_text(source), source, known)
     name = "the table given" if is_pandas(source) else "the list given"
@@ -102,6 +113,19 @@ def _at_least_one(found: Iterable[Record], name: str) -> list[Record]:
     if records := list(found):
         return records
     raise InputError(f"{name} has no rows. Add some, or name another file.")
+
+
+def _is_workbook(path: Path) -> bool:
+    """Many systems export plain text under the name .xls."""
+    return path.suffix.lower() in WORKBOOK_SUFFIXES and peek(path).startswith(OFFICE_SIGNATURES)
+
+
+def _from_workbook(path: Path, known: Collection[str]) -> Iterator[Record]:
+    from truing.data.tables.cells import cell_text
+    from truing.data.tables.workbooks import read_only_sheet
+
+    rows = ((number, list(map(cell_text, cells))) for number, *cells in read_only_sheet(path).cells.itertuples())
+    return (_record(row, f"{path}, row {number}") for number, row in sheet_rows(rows, path, known))
 
 
 def _from_text(text: str, path: Path, known: Collection[str]) -> Iterator[Record]:

@@ -10,6 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from truing import InputError
+from truing.data.prompts import read_prompts
+from truing.data.records import read_records
 from truing.data.tables import limits, read_table
 
 ROWS = [["Age", "Dose", "Outcome"], [34, 0.5, "ill"], [51, 1.234, "well"], [47, 2.25, "well"]]
@@ -159,3 +161,44 @@ def test_a_small_file_that_unpacks_to_a_vast_one_is_refused(path, monkeypatch):
         read_table(path)
     with pytest.raises(InputError, match="unpacks to 3 MB"):
         read_table(workbook(path, {"Data": [["x" * 30_000]] * 101}))
+
+
+def test_prompts_in_a_workbook_are_those_of_its_csv_file_and_are_placed_by_row(path):
+    texts = ['Say "hello", twice.', "Two\nlines; one cell", 1984]
+    rows = [["Support prompts"], [], ["No.", "Prompt"], *enumerate(texts, start=1)]
+    prompts = read_prompts(workbook(path, {"Empty": [], "Prompts": rows}, corner=(1, 2)))
+    assert prompts == read_prompts([str(text) for text in texts])
+    assert [prompt.place for prompt in prompts] == [f"{path}, row {number}" for number in (5, 6, 7)]
+
+
+def test_a_lone_column_of_prompts_needs_no_header(path):
+    texts = ["Where is my parcel, please?", "How do I pay; by card?"]
+    assert read_prompts(workbook(path, {"Sheet1": [[text] for text in texts]})) == read_prompts(texts)
+
+
+@settings(max_examples=25)
+@given(st.lists(st.text('ab é,;|"\t\n', max_size=8).map(lambda text: f"x{text}y"), min_size=1, max_size=4))
+def test_a_cell_of_text_comes_back_as_it_was_typed(tmp_path_factory, texts):
+    path = tmp_path_factory.mktemp("typed") / "book.xlsx"
+    records = read_records(workbook(path, {"Rows": [["text", "no"], *([text, 1] for text in texts)]}), ["text"])
+    assert [record.text("text") for record in records] == texts
+
+
+@pytest.mark.parametrize(
+    ("sheets", "message"),
+    [
+        ({"Old": [["prompt"], ["Why?"]], "New": [["prompt"], ["How?"]]}, "on the sheets Old and New. Save one"),
+        ({"Sheet1": []}, "is empty"),
+        ({"Sheet1": [["prompt"]]}, "has no rows"),
+        ({"Sheet1": [["id", "prompt"], [1, "Why?"], [2, ""]]}, "row 3: found no prompt"),
+    ],
+)
+def test_a_workbook_of_prompts_is_refused_where_rows_would_be_lost(path, sheets, message):
+    with pytest.raises(InputError, match=message):
+        read_prompts(workbook(path, sheets))
+
+
+def test_a_prompt_that_is_a_formula_with_no_result_is_refused(path):
+    workbook(path, {"Sheet1": [["prompt"], ["Why?"], ['="Why " & "not?"']]})
+    with pytest.raises(InputError, match="no result for 1 formula"):
+        read_prompts(rewritten(path, SHEET, lambda xml: xml.replace(b"<v>0</v>", b"")))

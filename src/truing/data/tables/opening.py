@@ -8,7 +8,7 @@ import pandas as pd
 
 from truing.core.errors import InputError
 from truing.core.files import user_path
-from truing.data.files import peek
+from truing.data.files import OFFICE_SIGNATURES, peek
 from truing.data.settings import PARQUET_SUFFIXES, TEXT_SUFFIXES, TableKind
 from truing.data.tables.columns import typed
 from truing.data.tables.frames import PARQUET_SIGNATURE, frame_grid, read_parquet
@@ -16,7 +16,7 @@ from truing.data.tables.grid import Dialect, Grid
 from truing.data.tables.layout import find_table
 from truing.data.tables.table import Table
 from truing.data.tables.text import read_delimited
-from truing.data.tables.workbooks import OLD_OFFICE_SIGNATURE, ZIP_SIGNATURE, damaged, read_workbook
+from truing.data.tables.workbooks import damaged, read_workbook
 
 _OPENING_BYTES = 100_000
 
@@ -44,7 +44,7 @@ def read_table(source: Any, sheet: str | None = None) -> Table:
 
 def _read_file(path: Path, sheet: str | None) -> Grid:
     opening, suffix = peek(path, _OPENING_BYTES), path.suffix.lower()
-    if opening.startswith((ZIP_SIGNATURE, OLD_OFFICE_SIGNATURE)):
+    if opening.startswith(OFFICE_SIGNATURES):
         return read_workbook(path, None if sheet is None else str(sheet))
     if suffix in PARQUET_SUFFIXES or (opening.startswith(PARQUET_SIGNATURE) and b"\x00" in opening):
         return read_parquet(path)

@@ -17,15 +17,13 @@ from truing.core import progress
 from truing.core.errors import InputError, first_line, suggest
 from truing.core.wording import count, some
 from truing.data.delimited import column_key
-from truing.data.files import read_bytes
+from truing.data.files import OLD_OFFICE_SIGNATURE, ZIP_SIGNATURE, read_bytes
 from truing.data.tables.cells import as_text
 from truing.data.tables.grid import Dialect, Grid
 from truing.data.tables.limits import refuse_large_unpacked, refuse_many_cells
 from truing.data.tables.numbers import Numerals
 from truing.data.tables.packages import Survey, stowaways, survey_sheet
 
-ZIP_SIGNATURE = b"PK\x03\x04"
-OLD_OFFICE_SIGNATURE = b"\xd0\xcf\x11\xe0"
 _ENCRYPTED = "EncryptedPackage".encode("utf-16-le")
 _DAMAGE = (CalamineError, zipfile.BadZipFile, zlib.error, ElementTree.ParseError)
 _DAMAGE_SEEN_LATE = (AttributeError, EOFError, LookupError, OSError, OverflowError, RuntimeError, ValueError)
@@ -36,6 +34,12 @@ def read_workbook(path: Path, sheet: str | None) -> Grid:
     with _naming_damage(path), progress.task(f"Reading {path.name}", 1, logged=False):
         book = _Workbook(path)
         return book.grid(book.only_table() if sheet is None else book.named(sheet))
+
+
+def read_only_sheet(path: Path) -> Grid:
+    """For prompts and other text, where no option names a sheet and no row may be lost in silence."""
+    with _naming_damage(path):
+        return _Workbook(path).only_sheet()
 
 
 def damaged(path: Path, reason: str) -> InputError:
@@ -81,15 +85,27 @@ class _Workbook:
         """The one visible sheet with rows of numbers. A cover page or a list of definitions has none."""
         if len(self._visible) == 1:
             return self._visible[0]
-        shares = {name: _share_with_numbers(self._load(name)[0]) for name in self._visible}
-        filled = [name for name, share in shares.items() if share is not None]
-        tables = [name for name in filled if (shares[name] or 0) >= 0.5] or filled or self._names[:1]
+        shares = self._filled()
+        tables = [name for name, share in shares.items() if share >= 0.5] or list(shares) or self._names[:1]
         if len(tables) != 1:
             raise InputError(
                 f"{self._path} has {count(len(tables), 'sheet')} that could be the table: {', '.join(tables)}. "
                 "Name one with --sheet or, if this file is not the subject, save that sheet by itself."
             )
         return tables[0]
+
+    def only_sheet(self) -> Grid:
+        filled = list(self._filled())
+        if not filled:
+            raise InputError(f"{self._path} is empty. Add its content, or name another file.")
+        if len(filled) > 1:
+            raise InputError(f"{self._path} has rows on the sheets {some(filled)}. Save one of them by itself.")
+        if uncomputed := self._load(filled[0])[1].uncomputed:
+            raise InputError(
+                f"{self._path} holds no result for {count(uncomputed, 'formula')}. "
+                "Open it in a spreadsheet program and save it, to have them worked out."
+            )
+        return self.grid(filled[0])
 
     def grid(self, name: str) -> Grid:
         sheet, survey = self._load(name)
@@ -114,6 +130,11 @@ class _Workbook:
                 "Open it in a spreadsheet program and save it, to have them worked out."
             )
         return grid
+
+    def _filled(self) -> dict[str, float]:
+        """The visible sheets that hold anything, each with its share of rows that have a number."""
+        shares = {name: _share_with_numbers(self._load(name)[0]) for name in self._visible}
+        return {name: share for name, share in shares.items() if share is not None}
 
     def _open_package(self, content: bytes) -> zipfile.ZipFile:
         archive = zipfile.ZipFile(io.BytesIO(content))
