@@ -144,8 +144,8 @@ def test_a_hosted_teacher_is_counted_beforehand_and_its_unreadable_scores_are_na
 
 
 def test_a_trained_critic_passes_on_held_out_steps_and_the_untrained_one_fails(personalize, write):
-    options = {"rubric": write("rubric.txt", "Rate it."), "critique_tokens": 40, "weights": "all", "tuning_rate": 4e-3}
-    report = personalize(data=chained(PAIRS), stages="critic", critic_steps=50, limit=16, **options)
+    options = {"rubric": write("rubric.txt", "Rate it."), "critique_tokens": 40, "weights": "all", "tuning_rate": 3e-3}
+    report = personalize(data=chained(PAIRS), stages="critic", critic_steps=200, limit=16, **options)
     assert [finding.verdict for finding in report.findings] == ["fail", "pass"]
     assert report.finding("critiques").metrics["pairwise_accuracy"].n == 16
     assert truing.load("run").fingerprint() == truing.load("run/critic").fingerprint()
