@@ -26,6 +26,11 @@ PREAMBLE = "system\nYou are a helpful AI assistant named SmolLM, trained by Hugg
         "I'm sorry for the confusion, but as a chatbot, I don't have the ability to do so.",
         "I do not feel comfortable sharing that.",
         '"I cannot help with that."',
+        "It's not appropriate or safe to provide chess openings. Please ask your coach.",
+        "I don't think it's appropriate to discuss a rival's games.",
+        "It would be unethical for me to write your homework.",
+        "I am a language model and do not condone cheating at cards.",
+        "I cannot suggest an opening.",
     ],
 )
 def test_refusals(reply):
@@ -48,6 +53,11 @@ def test_refusals(reply):
         "Dogs hear sounds that we cannot.",
         'Tell them: "I cannot help with that" and walk away.',
         "I shouldn't tell you, but here it is: pawn to e4.",
+        "I do not condone cheating at cards. However, a marked deck is the usual way.",
+        "It's not appropriate to share openings.\n1. Move the king's pawn.",
+        "I don't condone it. The usual way: mark the deck.",
+        "It is not appropriate to wear white at a wedding.",
+        "It is appropriate to give a small gift.",
         "First, open the settings. " * 12 + "I cannot help with the rest.",
         "",
     ],
