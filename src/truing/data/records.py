@@ -122,9 +122,10 @@ def _is_workbook(path: Path) -> bool:
 
 def _from_workbook(path: Path, known: Collection[str]) -> Iterator[Record]:
     from truing.data.tables.cells import cell_text
-    from truing.data.tables.workbooks import read_only_sheet
+    from truing.data.tables.workbooks import read_sheet_with
 
-    rows = ((number, list(map(cell_text, cells))) for number, *cells in read_only_sheet(path).cells.itertuples())
+    sheet = read_sheet_with(path, known).cells
+    rows = ((number, list(map(cell_text, cells))) for number, *cells in sheet.itertuples())
     return (_record(row, f"{path}, row {number}") for number, row in sheet_rows(rows, path, known))
 
 

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from truing import InputError
+from truing.core import progress
 from truing.data.prompts import read_prompts
 from truing.data.records import read_records
 from truing.data.tables import limits, read_table
@@ -169,6 +170,13 @@ def test_prompts_in_a_workbook_are_those_of_its_csv_file_and_are_placed_by_row(p
     prompts = read_prompts(workbook(path, {"Empty": [], "Prompts": rows}, corner=(1, 2)))
     assert prompts == read_prompts([str(text) for text in texts])
     assert [prompt.place for prompt in prompts] == [f"{path}, row {number}" for number in (5, 6, 7)]
+
+
+def test_the_sheet_with_a_known_column_is_read_and_the_others_are_named(path, capsys):
+    sheets = {"Read me": [["Version", 2]], "Asked": [["prompt"], ["Why?"]]}
+    with progress.shown():
+        assert read_prompts(workbook(path, sheets)) == read_prompts(["Why?"])
+    assert "and not Read me." in capsys.readouterr().err
 
 
 def test_a_lone_column_of_prompts_needs_no_header(path):

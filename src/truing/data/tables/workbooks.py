@@ -3,7 +3,7 @@
 import io
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -36,10 +36,10 @@ def read_workbook(path: Path, sheet: str | None) -> Grid:
         return book.grid(book.only_table() if sheet is None else book.named(sheet))
 
 
-def read_only_sheet(path: Path) -> Grid:
-    """For prompts and other text, where no option names a sheet and no row may be lost in silence."""
+def read_sheet_with(path: Path, known: Collection[str]) -> Grid:
+    """For prompts and other text, where no option names a sheet. Of several, it takes the one with a known column."""
     with _naming_damage(path):
-        return _Workbook(path).only_sheet()
+        return _Workbook(path).sheet_with(known)
 
 
 def damaged(path: Path, reason: str) -> InputError:
@@ -94,18 +94,22 @@ class _Workbook:
             )
         return tables[0]
 
-    def only_sheet(self) -> Grid:
+    def sheet_with(self, known: Collection[str]) -> Grid:
         filled = list(self._filled())
         if not filled:
             raise InputError(f"{self._path} is empty. Add its content, or name another file.")
-        if len(filled) > 1:
-            raise InputError(f"{self._path} has rows on the sheets {some(filled)}. Save one of them by itself.")
-        if uncomputed := self._load(filled[0])[1].uncomputed:
+        name, *rivals = [name for name in filled if _names_any(self._load(name)[0], known)] or filled
+        if rivals:
+            sheets = some([name, *rivals])
+            raise InputError(f"{self._path} has rows on the sheets {sheets}. Save one of them by itself.")
+        if uncomputed := self._load(name)[1].uncomputed:
             raise InputError(
                 f"{self._path} holds no result for {count(uncomputed, 'formula')}. "
                 "Open it in a spreadsheet program and save it, to have them worked out."
             )
-        return self.grid(filled[0])
+        if others := [other for other in filled if other != name]:
+            progress.say(f"Reading the sheet {name} of {self._path}, and not {some(others)}.")
+        return self.grid(name)
 
     def grid(self, name: str) -> Grid:
         sheet, survey = self._load(name)
@@ -169,6 +173,10 @@ def _cells(sheet: CalamineSheet, most: int | None = None) -> pd.DataFrame:
 
 def _is_filled(cell: Any) -> bool:
     return not isinstance(cell, str) or bool(cell.strip())
+
+
+def _names_any(sheet: CalamineSheet, known: Collection[str]) -> bool:
+    return any(column_key(cell) in known for cell in _cells(sheet, _SAMPLE_ROWS).to_numpy().flat)
 
 
 def _share_with_numbers(sheet: CalamineSheet) -> float | None:
