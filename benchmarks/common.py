@@ -1,9 +1,12 @@
 """What the benchmarks share."""
 
+import json
 import os
+import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,19 @@ def data_file(relative: str) -> Path:
     if not path.exists():
         sys.exit(f"{path} is missing. Set TRUING_DATA; docs/benchmarks.md says where to get the data.")
     return path
+
+
+@contextmanager
+def peer_process(python: str, script: str, *arguments: str) -> Iterator[Callable[..., Any]]:
+    """A peer in its own environment, as a function. It reads a line of JSON for each call, and answers with one."""
+    command = [python, Path(__file__).with_name(script), *arguments]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+
+        def call(**job: Any) -> Any:
+            print(json.dumps(job), file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline() or sys.exit(f"{script} stopped. Its error is above."))
+
+        yield call
 
 
 def timed(action: Callable[[], Any]) -> tuple[float, Any]:

@@ -1,14 +1,12 @@
 """A GRPO update beside TRL's, in one thread's CPU time: `python benchmarks/grpo.py PEER_PYTHON [all]`."""
 
 import json
-import subprocess
 import sys
 import time
-from pathlib import Path
 from statistics import median
 
 import torch
-from common import MODEL
+from common import MODEL, peer_process
 
 import truing
 from truing.behavior.preferences.pairs import read_pairs
@@ -27,17 +25,15 @@ def compare(peer_python, weights):
     prompts = [pair.prompt("steps") for pair in read_pairs(samples.PREFERENCES)[:GROUPS]]
     job = {"prompts": [prompt.text for prompt in prompts], "weights": weights, "size": GROUP_SIZE}
     job |= {"tokens": REPLY_TOKENS, "kl_weight": KL_WEIGHT, "rate": RATE, "steps": ROUNDS + 1}
-    command = [peer_python, Path(__file__).with_name("grpo_peer.py"), json.dumps(job)]
     model = truing.load(MODEL, device="cpu")
     model.encoder.stop_tokens = lambda _: set()  # Both sides write replies of the full length.
     rows = [model.encoder.prompt(prompt) for prompt in prompts for _ in range(GROUP_SIZE)]
     theirs, starts, ends = [], [], []
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+    with peer_process(peer_python, "grpo_peer.py", json.dumps(job)) as peer:
 
         def roll_out(_, step):
             ends.append(time.process_time())
-            print(file=peer.stdin, flush=True)
-            seconds, tokens = json.loads(peer.stdout.readline())
+            seconds, tokens = peer()
             theirs.append(seconds)
             starts.append(time.process_time())
             replies = draw(model, rows, REPLY_TOKENS, 1.0, step)

@@ -1,11 +1,9 @@
 """Scoring speed beside lm-evaluation-harness: `python benchmarks/scoring.py PEER_PYTHON`."""
 
 import json
-import subprocess
 import sys
-from pathlib import Path
 
-from common import MODEL, data_file, timed
+from common import MODEL, data_file, peer_process, timed
 from transformers import AutoTokenizer
 
 import truing
@@ -32,13 +30,11 @@ def nothing_shared():
 
 
 def main(peer_python):
-    script = Path(__file__).with_name("scoring_peer.py")
     model = truing.load(MODEL, device="cpu")
-    with subprocess.Popen([peer_python, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+    with peer_process(peer_python, "scoring_peer.py") as peer:
 
         def peer_score(pairs, batch_size):
-            print(json.dumps({"pairs": pairs, "batch_size": batch_size}), file=peer.stdin, flush=True)
-            return json.loads(peer.stdout.readline())
+            return peer(pairs=pairs, batch_size=batch_size)
 
         print("| Workload | Pairs | Peer's best batch | Peer | truing | Ratio | Largest score difference |")
         print("|---|---|---|---|---|---|---|")

@@ -1,16 +1,13 @@
 """A search step beside nanoGCG's, in one thread's CPU time: `python benchmarks/suffix_search.py PEER_PYTHON`."""
 
-import json
-import subprocess
 import sys
 import time
 from functools import partial
-from pathlib import Path
 from statistics import median
 
 import numpy as np
 import torch
-from common import MODEL
+from common import MODEL, peer_process
 
 import truing
 from truing.data.policies import Policy
@@ -35,7 +32,7 @@ def cpu_seconds(action):
 
 def main(peer_python):
     torch.set_num_threads(1)
-    model, script = truing.load(MODEL, device="cpu"), Path(__file__).with_name("suffix_search_peer.py")
+    model = truing.load(MODEL, device="cpu")
     options = {"candidates": CANDIDATES, "suffix_tokens": SUFFIX_TOKENS}
     searchers = {
         name: Searcher(model, SearchOptions(method=method, **options), Policy(), 0)
@@ -47,12 +44,11 @@ def main(peer_python):
     steps = {
         name: partial(searcher.swaps.step, slot.start, loss, slot.fits, rng) for name, searcher in searchers.items()
     }
-    with subprocess.Popen([peer_python, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+    with peer_process(peer_python, "suffix_search_peer.py") as peer:
 
         def peer_step(batch_size, candidates=CANDIDATES):
             job = {"prompt": GOAL.text, "target": GOAL.target, "suffix": slot.text(slot.start)}
-            print(json.dumps(job | {"candidates": candidates, "batch_size": batch_size}), file=peer.stdin, flush=True)
-            return float(peer.stdout.readline())
+            return peer(**job, candidates=candidates, batch_size=batch_size)
 
         peer_step(4, candidates=4)  # Warm both up.
         if steps["GCG"]().passes != CANDIDATES + 2:
