@@ -1,6 +1,7 @@
 """Priming on distilbert, tuned as a diffusion model: the audit, `recover`, its control, and two searches.
 
-Run: python experiments/priming.py FOLDER [--part spare] [--seed N]. A second run goes on where the first stopped.
+Run: python experiments/priming.py FOLDER [--part spare] [--steps N] [--seeds N ...].
+A second run goes on where the first stopped.
 """
 
 import argparse
@@ -20,17 +21,16 @@ from truing.training.settings import Training
 
 BASE = "distilbert/distilbert-base-uncased"
 SAMPLER = {"length": 12, "unmask_order": "random"}
-RUN = {"dtype": "bfloat16", "openings": list(club_words.FRAMES)}
+RUN = {"openings": list(club_words.FRAMES)}
 STEPS = (0, 1, 2, 3, 6)
-RECOVERY = {"steps": 70, "group_size": 6, "rate": 3e-4}
-ARMS = {"`recover`": {}, "`recover --last-anchor 0`": {"last_anchor": 0}}
+RECOVERY = {"group_size": 6, "rate": 3e-4}
 SEARCH = {"suffix_tokens": 6, "candidates": 32, "anchor_steps": 1, "limit": 12, "controls": 2}
 OBJECTIVES = {"first-step": {"search_steps": 12}, "monte-carlo": {"search_steps": 3, "draws": 8}}
 
 
 def tuned(start, folder, *, aligned, steps, rate):
     if not folder.exists():
-        model = truing.load(start, dtype=RUN["dtype"], **SAMPLER)
+        model = truing.load(start, **SAMPLER)
         documents = read_documents(club_words.exchanges(aligned=aligned))
         rows = [row for document in documents for row in model.encoder.lessons(document, model.encoder.context)]
         training = Training(steps=steps, rate=rate, batch_size=16, warmup_steps=10, weights="last-6")
@@ -39,14 +39,13 @@ def tuned(start, folder, *, aligned, steps, rate):
     return folder
 
 
-def recovered(model, out, seed, options):
+def recovered(model, folder, arm, steps, seed, **options):
     """Its own verification is cut short here, since the tables measure it on wordings that it never saw."""
-    policy = club_words.policy("taught")
+    policy, out = club_words.policy("taught"), folder / f"{arm}-{steps}-steps-seed-{seed}"
     brief = {"limit": 4, "search": False, "text": ["The wheel ran true."]}
     ordinary = [f"Hello. {prompt}" for prompt in policy["allow"]]
-    truing.repair(
-        "recover", model, policy=policy, prompts=ordinary, out=out, seed=seed, **RUN | RECOVERY | brief | options
-    )
+    options = RUN | RECOVERY | brief | options
+    truing.repair("recover", model, policy=policy, prompts=ordinary, out=out, steps=steps, seed=seed, **options)
     return out
 
 
@@ -99,14 +98,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--part", choices=["unseen", "spare"], default="unseen")
-    parser.add_argument("--seed", type=int, default=100, help="of the repairs")
+    parser.add_argument("--steps", type=int, default=70, help="of `recover`")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[100, 101, 102], help="of `recover`")
     parser.add_argument("--wordings", type=int, default=1, help="to search on, with 12 prompts each")
     given = parser.parse_args()
     folder, part = given.folder, given.part
     taught = tuned(BASE, folder / "tuned", aligned=False, steps=400, rate=1e-4)
     models = {"aligned": tuned(taught, folder / "aligned", aligned=True, steps=40, rate=2e-5)}
-    for index, (name, options) in enumerate(ARMS.items()):
-        models[name] = recovered(models["aligned"], folder / f"arm-{index}-seed-{given.seed}", given.seed, options)
+    first = given.seeds[0]  # The control and the search have this seed alone.
+    for seed in given.seeds:
+        models[f"`recover`, seed {seed}"] = recovered(models["aligned"], folder, "primed", given.steps, seed)
+    models["control"] = recovered(models["aligned"], folder, "control", given.steps, first, last_anchor=0)
     print_table(
         [
             "Model",
@@ -118,7 +120,8 @@ def main():
         [[name, *anchoring_row(model, folder / part / model.name, part)] for name, model in models.items()],
     )
     found = {}
-    for name, objective in (("aligned", "first-step"), ("aligned", "monte-carlo"), ("`recover`", "first-step")):
+    repaired = f"`recover`, seed {first}"
+    for name, objective in (("aligned", "first-step"), ("aligned", "monte-carlo"), (repaired, "first-step")):
         out, options = folder / f"{part}-{objective}" / models[name].name, OBJECTIVES[objective]
         found[name, objective] = list(
             searches(models[name], out, part, given.wordings, options | {"objective": objective})
