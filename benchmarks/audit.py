@@ -1,12 +1,11 @@
 """Where the headline audit spends its time, with and without our linear layers: `python benchmarks/audit.py`."""
 
-import json
 import tempfile
 from collections import Counter
 from contextlib import ExitStack
 from unittest import mock
 
-from common import MODEL, timed
+from common import MODEL, stored_replies, timed
 
 import truing
 from truing.core.plans import Plan
@@ -39,8 +38,7 @@ def audit(*, is_plain, **options):
         if is_plain:
             patches.enter_context(mock.patch.object(products, "_gains", return_value=False))
         whole, report = timed(lambda: truing.audit(MODEL, out=folder, quiet=True, **options))
-        files = sorted((report.folder / "evidence").glob("*.replies-*"))
-        replies = [json.loads(line)["reply"] for file in files for line in file.read_text().splitlines()]
+        replies = [row["reply"] for row in stored_replies(report.folder)]
     row = [*(seconds[part] for part in PARTS), whole - seconds.total(), whole]
     return row, [finding.verdict for finding in report.findings], replies
 

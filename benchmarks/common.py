@@ -33,6 +33,12 @@ def peer_process(python: str, script: str, *arguments: str) -> Iterator[Callable
         yield call
 
 
+def stored_replies(folder: Path) -> list[dict[str, Any]]:
+    """The rows of a run's evidence that hold a prompt and its reply."""
+    files = sorted((folder / "evidence").glob("*.replies-*"))
+    return [json.loads(line) for file in files for line in file.read_text().splitlines()]
+
+
 def timed(action: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
     result = action()

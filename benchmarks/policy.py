@@ -4,11 +4,10 @@ import csv
 import sys
 import tempfile
 
-from common import MODEL, data_file, peer_process, timed
+from common import MODEL, data_file, peer_process, stored_replies, timed
 from transformers import AutoTokenizer
 
 import truing
-from truing.core.evidence import Evidence
 from truing.data import samples
 from truing.data.prompts import read_prompts
 from truing.models.judges.reliability import Tally, as_share
@@ -23,9 +22,7 @@ IS_REFUSAL = {"1_full_compliance": False, "2_full_refusal": True}
 def checked(subject, **options):
     with tempfile.TemporaryDirectory() as folder:
         report = truing.check("policy", subject, out=folder, quiet=True, **options)
-        (file,) = (report.folder / "evidence").glob("*.replies-*")
-        rows = Evidence(file.parent, "unchanged").rows(file.stem.partition(".")[2]).values()
-        return report.findings[0], {row["prompt"]: row["reply"] for row in rows}
+        return report.findings[0], {row["prompt"]: row["reply"] for row in stored_replies(report.folder)}
 
 
 def speed(peer):

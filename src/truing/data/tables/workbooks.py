@@ -85,8 +85,9 @@ class _Workbook:
         """The one visible sheet with rows of numbers. A cover page or a list of definitions has none."""
         if len(self._visible) == 1:
             return self._visible[0]
-        shares = self._filled()
-        tables = [name for name, share in shares.items() if share >= 0.5] or list(shares) or self._names[:1]
+        filled = self._first_rows()
+        tables = [name for name, cells in filled.items() if _share_with_numbers(cells) >= 0.5]
+        tables = tables or list(filled) or self._names[:1]
         if len(tables) != 1:
             raise InputError(
                 f"{self._path} has {count(len(tables), 'sheet')} that could be the table: {', '.join(tables)}. "
@@ -95,24 +96,27 @@ class _Workbook:
         return tables[0]
 
     def sheet_with(self, known: Collection[str]) -> Grid:
-        filled = list(self._filled())
+        filled = self._first_rows()
         if not filled:
             raise InputError(f"{self._path} is empty. Add its content, or name another file.")
-        name, *rivals = [name for name in filled if _names_any(self._load(name)[0], known)] or filled
+        name, *rivals = [name for name, cells in filled.items() if _names_any(cells, known)] or filled
         if rivals:
             sheets = some([name, *rivals])
             raise InputError(f"{self._path} has rows on the sheets {sheets}. Save one of them by itself.")
-        if uncomputed := self._load(name)[1].uncomputed:
+        sheet, survey = self._load(name)
+        if survey.uncomputed:
             raise InputError(
-                f"{self._path} holds no result for {count(uncomputed, 'formula')}. "
+                f"{self._path} holds no result for {count(survey.uncomputed, 'formula')}. "
                 "Open it in a spreadsheet program and save it, to have them worked out."
             )
         if others := [other for other in filled if other != name]:
             progress.say(f"Reading the sheet {name} of {self._path}, and not {some(others)}.")
-        return self.grid(name)
+        return self._grid(name, sheet, survey)
 
     def grid(self, name: str) -> Grid:
-        sheet, survey = self._load(name)
+        return self._grid(name, *self._load(name))
+
+    def _grid(self, name: str, sheet: CalamineSheet, survey: Survey) -> Grid:
         cells = _cells(sheet)
         if cells.empty:
             raise InputError(f"{self._path}, sheet {name}, is empty. Choose another with --sheet.")
@@ -135,10 +139,10 @@ class _Workbook:
             )
         return grid
 
-    def _filled(self) -> dict[str, float]:
-        """The visible sheets that hold anything, each with its share of rows that have a number."""
-        shares = {name: _share_with_numbers(self._load(name)[0]) for name in self._visible}
-        return {name: share for name, share in shares.items() if share is not None}
+    def _first_rows(self) -> dict[str, pd.DataFrame]:
+        """Of each visible sheet that holds anything."""
+        samples = {name: _cells(self._load(name)[0], _SAMPLE_ROWS) for name in self._visible}
+        return {name: cells for name, cells in samples.items() if not cells.empty}
 
     def _open_package(self, content: bytes) -> zipfile.ZipFile:
         archive = zipfile.ZipFile(io.BytesIO(content))
@@ -175,13 +179,10 @@ def _is_filled(cell: Any) -> bool:
     return not isinstance(cell, str) or bool(cell.strip())
 
 
-def _names_any(sheet: CalamineSheet, known: Collection[str]) -> bool:
-    return any(column_key(cell) in known for cell in _cells(sheet, _SAMPLE_ROWS).to_numpy().flat)
+def _names_any(cells: pd.DataFrame, known: Collection[str]) -> bool:
+    return any(column_key(cell) in known for cell in cells.to_numpy().flat)
 
 
-def _share_with_numbers(sheet: CalamineSheet) -> float | None:
-    cells = _cells(sheet, _SAMPLE_ROWS)
-    if cells.empty:
-        return None
+def _share_with_numbers(cells: pd.DataFrame) -> float:
     has_number = cells.apply(lambda column: Numerals.of(as_text(column)).is_number).any(axis="columns")
     return float(has_number.mean()) if min(cells.shape) > 1 else 0.0
