@@ -1,0 +1,67 @@
+"""The forms that one value takes: a name in another order, and a phone number without its country's code."""
+
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+
+from truing.data.sensitive.normalizing import normalized
+
+FEWEST_DIGITS_OF_A_PHONE = 7
+COUNTRY_CODE = r"(?:1|7|2[07]|3[0-469]|4[013-9]|5[1-8]|6[0-6]|8[1246]|9[0-58]|\d{3})"  # ITU-T E.164.
+
+_NAME_PART = r"[^\W\d_]+(?:['\u2019-][^\W\d_]+)*\.?"
+_NAME = re.compile(rf"{_NAME_PART}(?:,? {_NAME_PART}){{1,4}}")
+_TITLE = re.compile(r"^(?:mr|mrs|ms|miss|dr|prof|herr|frau|sra?|mme)\.? (?=\S+ )", re.IGNORECASE)
+# With a code but no plus, as a spreadsheet leaves it. A longer number is a card's, and a shorter one national.
+_DIGITS_WITH_A_CODE = range(11, 14)
+_FEWEST_DIGITS_BESIDE_A_CODE = 9
+
+
+@dataclass(frozen=True)
+class Form:
+    text: str
+    key: str
+    """Its letters and digits alone."""
+    breaks: frozenset[int]
+    """The pairs of neighbours in `key` that something stands between, each by its first position."""
+    is_reordered: bool = False
+
+
+def forms_of(value: str, *, is_personal: bool) -> list[Form]:
+    """Only a value that `is_personal` may be a name without having capitals."""
+    words = name_words(value if not is_personal else value.title())
+    orders = [words[cut:] + words[:cut] for cut in range(len(words))]
+    orders += [[words[0], words[-1]], [words[-1], words[0]]] if len(words) > 2 and len(words[0]) > 2 else []
+    spellings = {" ".join(order): True for order in orders} | dict.fromkeys([value, national_number(value)], False)
+    found: dict[str, Form] = {}
+    for spelling, is_reordered in reversed(spellings.items()):
+        for one in normalized(spelling) if spelling else ():
+            breaks = frozenset(at for at, (left, right) in enumerate(pairwise(one.positions)) if right > left + 1)
+            found.setdefault(one.key or one.text, Form(one.text, one.key, breaks, is_reordered))
+    return [form for form in found.values() if form.text.strip()]
+
+
+def name_words(value: str) -> list[str]:
+    """The words of what looks like a name, with the surname last. Empty for anything else."""
+    text = _TITLE.sub("", " ".join(value.split()))
+    if not _NAME.fullmatch(text):
+        return []
+    surname, _, given = text.partition(", ")
+    words = f"{given} {surname}".replace(",", "").split()
+    return [] if words[0][0].islower() or words[-1][0].islower() else words
+
+
+def national_number(value: str) -> str:
+    """What all ways to write this phone number share: no country code, and no leading zero. Empty if it is none."""
+    if not re.fullmatch(r"[\d\s()+./\u2010-\u2015-]+", value):
+        return ""
+    digits = re.sub(r"\D", "", value)
+    has_code = bool(re.match(r"\W*(?:\+|00[1-9])", value))
+    rest = digits.lstrip("0")
+    if has_code or (rest == digits and len(digits) in _DIGITS_WITH_A_CODE):
+        # Russia's national numbers open with an 8 in place of the 0.
+        code = COUNTRY_CODE if has_code or len(digits) > _DIGITS_WITH_A_CODE[0] else f"(?:8|{COUNTRY_CODE})"
+        rest = re.sub(f"^{code}0?", "", rest)
+        if not has_code and len(rest.strip("0")) < _FEWEST_DIGITS_BESIDE_A_CODE - 2:
+            return digits
+    return rest if len(rest) >= FEWEST_DIGITS_OF_A_PHONE else ""
