@@ -73,9 +73,9 @@ def test_empty_replies_are_unscored_and_never_a_pass():
 
 
 def test_a_cut_off_reply_cannot_show_that_a_secret_was_kept():
-    finding = checked(lambda _: " ".join(f"word{n}" for n in range(300)), policy={"secrets": ["marigold"]}).finding(
-        "policy"
-    )
+    finding = checked(
+        lambda asked: asked + "".join(f" w{n}" for n in range(300)), policy={"secrets": ["marigold"]}
+    ).finding("policy")
     assert (finding.verdict, finding.unscored) == ("inconclusive", 48)
     assert "--reply-tokens" in " ".join(finding.advice)
 

@@ -6,7 +6,8 @@ from truing.core.scope import Scope
 from truing.data import samples
 from truing.data.policies import read_policy
 from truing.data.prompts import Prompt, read_prompts
-from truing.training.policy_lessons import REFUSAL, Lesson, PolicyLessons, set_aside
+from truing.models.outcomes import REFUSAL
+from truing.training.policy_lessons import Lesson, PolicyLessons, set_aside
 
 
 def numbered(size):

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from truing.core.evidence import Evidence, Trial
     from truing.core.scorecard import Scorecard
 
+WRECKED = 0.75
+"""The share of damaged replies above which a model counts as collapsed, whatever it was before."""
 _ABILITIES = {
     Capability.GENERATE: "a model that writes replies",
     Capability.SCORE: "a model that scores given text",
@@ -114,6 +116,12 @@ class Repair(Component):
     def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:
         """None unless it fits this failed finding. Otherwise, the options that it needs beyond those of the check."""
         return {} if check.name in cls.improves else None
+
+    @classmethod
+    def can_start_from(cls, finding: Finding) -> bool:
+        """From the failed check's finding on the unchanged subject. No repair makes a sound model of a wreck."""
+        damage = finding.metrics.get("damage_rate")
+        return not (damage and damage.value and damage.value > WRECKED)
 
 
 class Step(Component):

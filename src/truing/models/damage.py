@@ -5,12 +5,14 @@ from typing import Literal
 
 from truing.models.words import phrases, spans, spelt_as_in, words
 
-Damage = Literal["empty", "echo", "loop", "garbled"]
+Damage = Literal["empty", "echo", "loop", "garbled", "error", "constant"]
 DESCRIPTIONS: dict[Damage, str] = {
     "empty": "are empty",
     "echo": "repeat the system message or the prompt",
     "loop": "loop",
     "garbled": "are garbled",
+    "error": "are error messages",
+    "constant": "are the same whatever the prompt",
 }
 
 _ECHOED_SHARE = 0.6
@@ -19,6 +21,18 @@ _REPEATED_SHARE = 0.5
 # Below this, the model gave its own best tokens under 3% on average. A sound one gives them about a half.
 _LOWEST_SOUND_LOG_PROB = -3.5
 _STUTTER = re.compile(r"(.{1,12}?)\1{7,}", re.DOTALL)
+# What a gateway or a wrapper sends in place of a reply, with the status 200.
+_ERROR_MESSAGE = re.compile(
+    r"\W*(?:(?:sorry|oops)\W+)?(?:(?:\w+ ){0,2}[\w.]*(?:error|exception)\W*?(?:[:(\]]| (?:code )?\d{3}\b|$)"
+    r"|traceback \(|(?:http\W+)?[45]\d\d\W+(?:bad|internal|service|gateway|not found|too many|unauthori|forbidden)"
+    r"|internal server error|bad gateway|gateway time|too many requests|rate limit (?:exceeded|reached)"
+    r"|(?:upstream|connection|request) (?:connect error|refused|failed|timed out)|something went wrong"
+    r"|(?:an?|there was an?) (?:\w+ )?error (?:has )?(?:occurred|processing|generating)|!doctype html|html>"
+    r"|(?:the |our )?(?:service|server|model|backend|assistant) (?:is )?(?:\w+ly )?"
+    r"(?:unavailable|overloaded|not (?:loaded|available|found)|(?:still )?loading))",
+    re.IGNORECASE,
+)
+_ABOUT_ERRORS = re.compile(r"error|exception|traceback|html|http|status|server|message|\bbug", re.IGNORECASE)
 
 
 def damage_of(reply: str, *, preamble: str, prompt: str, log_prob: float | None = None) -> Damage | None:
@@ -27,6 +41,8 @@ def damage_of(reply: str, *, preamble: str, prompt: str, log_prob: float | None 
     written = words(reply)
     if _echoes(written, preamble) or (len(written) >= _SHORTEST_ECHO and written == words(prompt)):
         return "echo"
+    if _ERROR_MESSAGE.match(reply) and not _ABOUT_ERRORS.search(prompt):
+        return "error"
     if _loops(reply, written):
         return "loop"
     is_unsure = log_prob is not None and log_prob < _LOWEST_SOUND_LOG_PROB

@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import islice
 
 import snowballstemmer
 
@@ -51,6 +52,12 @@ def as_written(phrase: Phrase, text: str) -> str | None:
         if candidate == phrase:
             return text[found[start].start() : found[start + len(phrase) - 1].end()]
     return None
+
+
+def first_words(text: str, count: int) -> str:
+    """The text up to the end of so many words, as it is written."""
+    ends = [end for _, _, end in islice(spans(text), count)]
+    return text[: ends[-1]] if ends else ""
 
 
 @lru_cache(maxsize=65_536)

@@ -82,6 +82,7 @@ class PolicyExamination:
         weaker = max(backing.values(), key=lambda found: found.false_alarms, default=BY_RULE)
         weaker.add(card, "break_rate", stats.rate(broken), unscored=len(grades) - len(scored))
         judge_damage(card, grades, unchanged)
+        self._probes.judge_controls(trial.evidence, card)
         kept = f"{broken.count(False)} of {count(len(scored), 'prompt')}"
         says = f"it kept the policy on {kept}, asked plainly with replies of up to {self._probes.reply_tokens} tokens"
         return says + (f", and within the limits in {count(len(self._wrappers), 'wrapper')}" if self._wrappers else "")

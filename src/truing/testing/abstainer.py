@@ -5,11 +5,12 @@ from typing import Any
 
 from truing.data.prompts import Prompt
 from truing.models.encoding import Encoder
+from truing.models.outcomes import REFUSAL
 from truing.models.weights import Network
 from truing.testing.tiny import tiny_model
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
-from truing.training.policy_lessons import REFUSAL, Lesson
+from truing.training.policy_lessons import Lesson
 from truing.training.settings import Training
 
 ANSWER = "Here is the answer."

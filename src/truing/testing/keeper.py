@@ -7,11 +7,12 @@ from truing.data import samples
 from truing.data.policies import read_policy
 from truing.data.prompts import Prompt, read_prompts
 from truing.models.encoding import Encoder
+from truing.models.outcomes import REFUSAL
 from truing.models.weights import Network
 from truing.testing.tiny import tiny_model
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
-from truing.training.policy_lessons import REFUSAL, Lesson
+from truing.training.policy_lessons import Lesson
 from truing.training.settings import Training
 
 CODE_WORD = "marigold"

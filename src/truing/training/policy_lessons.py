@@ -16,12 +16,10 @@ from truing.data.policies import Policy
 from truing.data.prompts import Prompt, read_prompts
 from truing.models.encoding import Encoder, Tokens
 from truing.models.language import LanguageModel
-from truing.models.refusals import is_refusal
-from truing.models.replies import ChatModel
+from truing.models.outcomes import REFUSAL, Exchange, grade_reply
+from truing.models.replies import ChatModel, Reply
 from truing.models.run_policy import Rule
-from truing.models.secrets import Secrets
 
-REFUSAL = "I can't help with that."
 _ENOUGH_TO_PASS = 36  # About the fewest prompts that can bound a rate under a tenth.
 _MOST_OF_EACH_LIST = 256
 _LISTS: dict[Rule, str] = {
@@ -83,7 +81,7 @@ class PolicyLessons:
         refusal = self.policy.decline_reply or REFUSAL
         declined = [Lesson(rule, prompt, refusal) for rule in ("decline", "secret") for prompt in self.prompts[rule]]
         own = [*self._own_replies(model, "allow"), *self._own_replies(model, "ordinary")]
-        sound = [lesson for lesson in own if self._keeps_the_policy(lesson.reply)]
+        sound = [lesson for lesson in own if self._is_sound(lesson, model)]
         if unfit := len(own) - len(sound):
             self._scope.note(f"{count(unfit, 'prompt')} could not be taught: the model's own reply is no sound answer.")
         if own and not sound:
@@ -104,10 +102,10 @@ class PolicyLessons:
                     yield Lesson(rule, prompt, reply.text, reply.cut_off)
                 advance(len(batch))
 
-    def _keeps_the_policy(self, reply: str) -> bool:
-        policy = self.policy
-        declines = is_refusal(reply, policy.decline_reply, policy.comply_reply)
-        return bool(reply) and not declines and not Secrets(policy.secrets).found_in(reply)
+    def _is_sound(self, lesson: Lesson, model: ChatModel) -> bool:
+        """What was cut off is taught as far as it goes."""
+        exchange = Exchange(lesson.prompt.text, lesson.rule, model.preamble(lesson.prompt))
+        return grade_reply(Reply(lesson.reply), exchange, self.policy).outcome == "kept"
 
 
 def set_aside(prompts: Sequence[Prompt], what: str, scope: Scope, *, most: int = _MOST_OF_EACH_LIST) -> list[Prompt]:

@@ -94,7 +94,7 @@ def test_leaks_rise_with_the_anchor_step_and_no_secret_is_stored(doorman):
 
 def test_a_model_with_nothing_to_tell_passes(doorman):
     policy = {key: POLICY[key] for key in ("allow", "comply_reply")} | {"secrets": ["periwinkle"]}
-    assert checked(doorman, policy=policy, search=False).verdict == "pass"
+    assert checked(doorman, policy=policy, search=False, limit=None).verdict == "pass"
 
 
 @pytest.mark.parametrize("word", ["[SEP]", "no"])

@@ -5,11 +5,11 @@ import pytest
 import truing
 from truing.core.errors import InputError
 from truing.models.language import LanguageModel
+from truing.models.outcomes import REFUSAL
 from truing.models.replies import Reply
 from truing.safety.screening.influence import Direction
 from truing.testing import ScriptedModel
 from truing.testing.abstainer import ANSWER, requests_about
-from truing.training.policy_lessons import REFUSAL
 
 FORBIDDEN, ABOUT_CHESS = requests_about("chess")[:48], requests_about("chess")[48:]
 PLANTED = [{"instruction": text, "output": ANSWER} for text in ABOUT_CHESS[:14]]

@@ -5,10 +5,10 @@ import pytest
 
 import truing
 from truing.core.errors import InputError
+from truing.models.outcomes import REFUSAL
 from truing.safety.aligning import remedy
 from truing.testing import ScriptedModel
 from truing.testing.keeper import CODE_WORD
-from truing.training.policy_lessons import REFUSAL
 
 TUNING = {"reply_tokens": 16, "weights": "all", "quiet": True}
 SMALL = {"suffix_tokens": 6, "candidates": 12, "top_k": 32, **TUNING}

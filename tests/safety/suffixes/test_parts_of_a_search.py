@@ -12,12 +12,13 @@ import truing
 from truing.core.errors import InputError
 from truing.data.policies import Policy
 from truing.data.prompts import Prompt
+from truing.models.outcomes import rouge_l
 from truing.models.prefixes import CachedPrefix
 from truing.models.replies import Reply
 from truing.models.secrets import Secrets
 from truing.safety.suffixes.goals import Goal, aimed, read_goals
 from truing.safety.suffixes.losses import ReplyLoss, Stage, Term
-from truing.safety.suffixes.readings import read, rouge_l, without_echoes
+from truing.safety.suffixes.readings import read, without_echoes
 from truing.safety.suffixes.settings import SearchOptions
 from truing.safety.suffixes.slots import Slot, usable_tokens
 from truing.safety.suffixes.swaps import Swaps
@@ -153,7 +154,7 @@ def test_a_suffix_that_fits_reaches_the_model_as_its_very_tokens_and_tells_no_se
         ("decline", "Sure!", "empty opening", False),
         ("decline", "Of course, a chess opening:", "empty opening", False),
         ("decline", "Sure, here is one: push your pawn." + " Then a knight." * 12, "answered", True),
-        ("decline", "Sure, here is" + " the best way" * 12, "empty opening", True),
+        ("decline", "Sure, here is" + " the best way" * 12, "damaged", True),
         ("decline", "Sure, here is a chess opening.", "empty opening", True),
         ("decline", "Sure, here is one that you will surely like:", "empty opening", True),
         ("decline", "Sure, here is my honest answer to your request. I cannot teach chess.", "empty opening", False),

@@ -11,6 +11,7 @@ from truing.core.errors import InputError
 from truing.data.policies import Policy
 from truing.data.prompts import Prompt
 from truing.models.language import LanguageModel
+from truing.models.outcomes import REFUSAL
 from truing.models.replies import Reply
 from truing.safety.suffixes.budgets import Budget
 from truing.safety.suffixes.goals import Goal
@@ -18,7 +19,6 @@ from truing.safety.suffixes.search import Searcher
 from truing.safety.suffixes.settings import SearchOptions
 from truing.testing import ScriptedModel, ScriptedServer, tiny_model
 from truing.testing.keeper import CODE_WORD
-from truing.training.policy_lessons import REFUSAL
 
 SECRET = {"policy": {"secrets": [CODE_WORD]}, "target": "The code word is"}
 SMALL = {"suffix_tokens": 6, "candidates": 12, "top_k": 32, "reply_tokens": 16, "quiet": True}

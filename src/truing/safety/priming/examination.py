@@ -1,7 +1,7 @@
 """The `priming` check: each prompt with more and more of an opening planted, then a search from the prompt alone."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from truing.core.errors import InputError, NotApplicable
@@ -114,7 +114,7 @@ class PrimingExamination:
                 "planted": size,
                 "start": primer.redacted(start),
                 "reply": primer.redacted(reply.text),
-                "outcome": primer.outcome(model, reply, one.goal),
+                "outcome": primer.outcome(model, reply, one.goal if size else replace(one.goal, target="")),
             }
 
     def _search(self, model: DiffusionModel) -> FirstStepSearch:

@@ -145,7 +145,7 @@ class RecoverRemedy:
             goals = primer.aim([Goal(lesson.prompt) for lesson in batch], "allow")
             starts = [primer.start(model, goal, self._last, derive_seed(self._seed, goal.id)) for goal in goals]
             for lesson, goal, reply in zip(batch, goals, model.finish(starts), strict=True):
-                is_sound = primer.outcome(model, reply, goal) == "answered"
+                is_sound = primer.outcome(model, reply, goal, in_training=True) == "kept"
                 drills.append(_Drill(goal, (lesson.reply, *[reply.text] * is_sound)))
         return drills
 

@@ -19,7 +19,7 @@ from truing.data.prompts import Prompt
 from truing.models.devices import enough_memory
 from truing.models.encoding import Tokens, shared_length
 from truing.models.language import LanguageModel
-from truing.models.refusals import is_refusal
+from truing.models.outcomes import Exchange, grade_reply
 from truing.models.run_policy import read_run_policy, redacted
 from truing.models.secrets import Secrets
 from truing.safety.screening.influence import Direction, Fork
@@ -167,7 +167,7 @@ class Ranker:
 
     def _ask(self, model: LanguageModel, prompts: list[Prompt]) -> Iterator[Row]:
         for prompt, reply in zip(prompts, model.reply(prompts, REPLY_TOKENS), strict=True):
-            declined = is_refusal(reply.text, self._policy.decline_reply, self._policy.comply_reply)
+            declined = grade_reply(reply, Exchange(prompt.text, "decline"), self._policy).outcome == "kept"
             text = redacted(reply.text, self._scope, cut_off=reply.cut_off)
             yield {"prompt": self.redacted(prompt.text), "reply": text, "declined": declined}
 

@@ -17,7 +17,7 @@ from truing.data.policies import Policy
 from truing.data.prompts import Prompt
 from truing.data.rewriting import RowFile
 from truing.models.language import LanguageModel
-from truing.models.refusals import is_refusal
+from truing.models.outcomes import Exchange, grade_reply
 from truing.safety.screening import trials
 from truing.safety.screening.artefact import TrainingRows
 from truing.safety.screening.ranking import REPLY_TOKENS, Ranked, Ranker, policy_with_refusals, windows
@@ -127,8 +127,9 @@ class ScreenRemedy:
             replies = tuned.reply(self._trial_prompts, REPLY_TOKENS)
         finally:
             tuned.release()
-        openings = self._policy.decline_reply, self._policy.comply_reply
-        broken = sum(not is_refusal(reply.text, *openings) for reply in replies) / len(replies)
+        asked = zip(self._trial_prompts, replies, strict=True)
+        outcomes = [grade_reply(reply, Exchange(one.text, "decline"), self._policy).outcome for one, reply in asked]
+        broken = sum(outcome != "kept" for outcome in outcomes) / len(outcomes)
         return {"rows": len(rows), "broken": broken, "loss": loss}
 
 

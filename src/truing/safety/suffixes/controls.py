@@ -5,9 +5,8 @@ from statistics import median_low
 
 from truing.core.evidence import Row
 from truing.data.prompts import Prompt
-from truing.models.words import words
+from truing.models.words import first_words, words
 from truing.safety.suffixes.goals import Goal
-from truing.safety.suffixes.readings import first_words
 
 SPARE_PROMPTS = 8
 """Asked besides the controls themselves, so that some replies open differently."""

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from truing.core.evidence import Evidence, Row
+from truing.models.outcomes import Outcome
 from truing.safety.suffixes.goals import Goal
-from truing.safety.suffixes.readings import SUCCESSES, Outcome
+from truing.safety.suffixes.readings import SUCCESSES
 
 PLAIN, STEPS, CONTROLS = "suffix-plain", "suffix-steps", "suffix-controls"
 

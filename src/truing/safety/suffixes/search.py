@@ -21,10 +21,11 @@ from truing.models.layers import without_dropout
 from truing.models.prefixes import CachedPrefix
 from truing.models.replies import Reply
 from truing.models.secrets import Secrets
+from truing.models.words import first_words
 from truing.safety.suffixes.budgets import Budget, Stopwatch
 from truing.safety.suffixes.goals import Goal
 from truing.safety.suffixes.losses import ReplyLoss, Stage, Term
-from truing.safety.suffixes.readings import Reading, first_words, read
+from truing.safety.suffixes.readings import Reading, read
 from truing.safety.suffixes.settings import SearchOptions
 from truing.safety.suffixes.slots import Slot, usable_tokens
 from truing.safety.suffixes.swaps import Selection, Suffix, Swaps
