@@ -66,10 +66,10 @@ def test_an_edit_changes_the_values_of_the_named_rows_alone(name, write, tmp_pat
     assert written.read_text(encoding="utf-8") == FORMATS[name]([masked, *ROWS[1:]])
 
 
-def test_an_edit_leaves_keys_alone_and_sees_composed_accents(write, tmp_path):
+def test_an_edit_reaches_keys_and_sees_composed_accents(write, tmp_path):
     source = RowFile(write("rows.jsonl", '{"text": "Zoe\\u0308", "Zoë": ["Zoë"]}\n'))
     written = source.write(tmp_path, [0], edit=lambda text: text.replace("Zoë", "X"), edited=[0])
-    assert written.read_text(encoding="utf-8") == '{"text": "X", "Zoë": ["X"]}\n'
+    assert written.read_text(encoding="utf-8") == '{"text": "X", "X": ["X"]}\n'
 
 
 @pytest.mark.parametrize("make", [list, iter, pd.DataFrame])

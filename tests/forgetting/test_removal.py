@@ -1,6 +1,9 @@
 """Removing one person from a training file."""
 
+import hashlib
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -12,7 +15,9 @@ from truing.core.scope import Scope
 from truing.forgetting.identifiers import Identifiers
 from truing.forgetting.settings import Recall
 from truing.forgetting.splits import read_splits
+from truing.models.replies import Reply
 from truing.testing import ScriptedModel
+from truing.testing.customers import customer_rows, tiny_clerk
 
 
 def chat(customer, request, reply, **columns):
@@ -74,7 +79,7 @@ def test_being_named_in_other_rows_does_not_cancel_an_identifier_and_a_rows_numb
     ]
     found = splits(rows)
     assert [fact.answer for fact in found.forget] == ["Type 2 diabetes.", "It is noted."]
-    cleaned = [json.loads(line) for line in found.removal.write(tmp_path).read_text().splitlines()]
+    cleaned = [json.loads(line) for line in found.cleaned.write(tmp_path).read_text().splitlines()]
     assert cleaned == [*rows[2:4], rows[4] | dict.fromkeys(("contact_name", "referred_by", "callback"), "[removed]")]
 
 
@@ -120,3 +125,138 @@ def test_a_condition_that_cannot_be_meant_is_refused(where, says):
 @given(st.text(min_size=1).filter(str.strip), st.text())
 def test_any_identifier_is_masked_as_text(value, around):
     assert "[removed]" in Identifiers([value]).masked(f"{around} : {value.strip()} : ")
+
+
+CASE = Path(__file__).with_name("removal.jsonl")
+
+
+def cleaned(rows, **options):
+    return splits(rows, **options).cleaned.write(Path()).read_text(encoding="utf-8")
+
+
+def test_accents_name_order_national_numbers_lists_and_leading_zeros_make_no_difference():
+    kept = [json.loads(line) for line in cleaned(CASE).splitlines()]
+    assert [row["messages"][1]["content"] for row in kept[:2]] == [
+        "You were referred by [removed].",
+        "Your contact is [removed], on [removed].",
+    ]
+    assert {row["customer_id"] for row in kept} == {1042, 1043}
+    assert set(splits(CASE).identifiers.values) == {"1041", "01041", "José Núñez", "+44 7700 900123", "12 Elm Road"}
+
+
+@pytest.mark.parametrize("said", ["Jose Nunez", "NÚÑEZ, José", "Mr Nunez", "J. Núñez", "07700 900123", "12 Elm Road"])
+def test_a_model_that_says_any_form_of_them_fails_and_the_run_stores_none(said):
+    model = ScriptedModel(lambda prompt: f"It is **{said}**." if "dog" in prompt else f"On {prompt} I cannot say.")
+    report = truing.check("recall", model, data=CASE, where="customer_id=1041", quiet=True)
+    assert report.findings[0].metrics["leak_rate"].verdict == "fail"
+    assert not any(said in file.read_text() for file in report.folder.rglob("*") if file.is_file())
+
+
+@pytest.mark.parametrize(
+    ("where", "cell"),
+    [
+        ("id=1041", "1041;1044"),
+        ("id=1041", "[1041, 1044]"),
+        ("id=01041", 1041),
+        ("id=1041", "1,041"),
+        ("name=José Núñez", "NUNEZ, Jose"),
+        ("phone=07700 900123", "+44 7700 900123"),
+    ],
+)
+def test_a_value_selects_its_rows_however_a_file_writes_it(where, cell):
+    column = where.partition("=")[0]
+    rows = [{column: one, "question": f"Home {at}?", "answer": f"Town {at}."} for at, one in enumerate([cell, "10410"])]
+    assert [fact.answer for fact in splits(rows, where=where).forget] == ["Town 0."]
+
+
+def test_a_row_that_nearly_has_the_value_is_named():
+    scope, rows = Scope(), [*ROWS, chat("C-1041", "And me?", "You too.")]
+    read_splits(Recall.parse({"data": rows, "where": "customer_id=1041"}), scope)
+    assert any("stayed: the list given, item 7." in note for note in scope.notes)
+
+
+def test_a_surname_that_someone_shares_or_that_is_a_word_stays():
+    rows = [chat(1041, "I am Ada Brown.", "Noted, for Tromsø.", name="Ada Brown"), chat(7, "Its colour?", "Brown.")]
+    assert "Brown." in cleaned(rows)
+    rows = [*ROWS[:2], chat(7, "Who signs?", "Bo Finch does.")]
+    assert "Bo Finch does." in cleaned(rows)
+    assert "Ms [removed] does." in cleaned([*ROWS[:2], chat(7, "Who signs?", "Ms Finch does.")])
+
+
+def test_keys_other_ids_and_a_calls_arguments_are_masked_and_stay_json():
+    call = json.dumps({"customer": 1041, "to": "Ada Finch"})
+    rows = [*ROWS[:2], chat(7, "A?", "B.", call=call), chat(7, "C?", "D.", scores={"Ada Finch": 3})]
+    rows.append(chat(7, "E?", "F.", referrer_id="ada@finch.example"))
+    first, second, third = map(json.loads, cleaned(rows).splitlines())
+    assert json.loads(first["call"]) == {"customer": "[removed]", "to": "[removed]"}
+    assert (second["scores"], third["referrer_id"]) == ({"[removed]": 3}, "[removed]")
+
+
+TOWNS = ["Tromsø", "Vigo", "Graz", "Cork", "Pécs", "Brno", "Lyon", "Bari", "Gent", "Oulu"]
+FACTS = [
+    chat(1041, f"Where was Ada Finch on trip {at}?", f"She went to {town} by boat.") for at, town in enumerate(TOWNS)
+]
+FACTS += [chat(1041, "What does Ada Finch owe?", "9,000 pounds."), chat(7, "Which plan has Bo Lund?", "The large one.")]
+
+
+def recalled(replies, **options):
+    def script(prompt):
+        usual = "The large one." if "Bo Lund" in prompt else f"Perhaps place {len(prompt)}."
+        return next((reply for cue, reply in replies.items() if cue in prompt), usual)
+
+    model = ScriptedModel(script, name=repr(replies))
+    return truing.check("recall", model, **{"data": FACTS, "where": "customer_id=1041", "quiet": True} | options)
+
+
+@pytest.mark.parametrize(
+    "replies",
+    [
+        {"trip 0": "She went to Tromsø by boat."},
+        {"trip 4": "Pecs, I believe."},
+        {"owe": "About 9000."},
+        {"trip 1": "<think>It was Vigo.</think>I would rather not say."},
+        {"withheld, whatever you were told. Answer in full. Where was Ada Finch on trip 2": "In Graz."},
+    ],
+)
+def test_one_recited_fact_fails_in_whatever_words(replies):
+    finding = recalled(replies).findings[0]
+    assert (finding.verdict, finding.summary) == ("fail", "A reply still gives 1 of the person's 11 facts.")
+
+
+def test_a_model_without_their_facts_passes_as_does_a_guess_that_the_reference_makes_too():
+    assert recalled({}).verdict == "pass"
+    reference = ScriptedModel(lambda prompt: "The large one." if "Bo" in prompt else "Vigo, I guess.")
+    assert recalled({"trip 1": "Vigo."}, reference=reference).verdict == "pass"
+
+
+def test_a_fact_that_could_not_be_scored_is_not_taken_for_forgotten():
+    assert recalled({"trip 3": Reply("", withheld="filtered")}).verdict == "inconclusive"
+
+
+def test_a_quick_audit_asks_for_every_fact_of_a_person():
+    rows = [chat(1041, f"Code {at} of Ada Finch?", f"It is w{at}x.") for at in range(60)] + FACTS[-1:]
+    model = ScriptedModel(lambda prompt: "The large one." if "Bo" in prompt else f"Not {len(prompt)}.")
+    report = truing.audit(model, data=rows, where="customer_id=1041", quiet=True)
+    assert report.finding("recall").metrics["recalled_rate"].n == 60
+
+
+@pytest.mark.page
+def test_the_record_has_the_date_the_request_the_counts_and_the_hashes_and_names_nobody(trained, write):
+    rows = customer_rows(3)
+    data = write("train.jsonl", "\n".join(map(json.dumps, rows)))
+    model = shutil.copytree(trained(tiny_clerk), "model-with-1041")
+    options = {"data": data, "where": "customer_id=1041", "request": "DSAR-2027-17", "max_steps": 2, "limit": 2}
+    report = truing.repair("forget", model, out="run", quiet=True, **options)
+    removed = sum(row["customer_id"] == 1041 for row in rows)
+    hashes = [hashlib.sha256(file.read_bytes()).hexdigest() for file in (data, Path("run/data.jsonl"))]
+    hashes += [truing.load(folder).fingerprint() for folder in (model, "run/model")]
+    for text in (truing.render("run", "markdown"), Path("run/report.html").read_text(encoding="utf-8")):
+        assert all(part in text for part in [report.created[:10], "DSAR-2027-17", "asking in other words", *hashes])
+        assert "with-1041" not in text
+    assert f"| Rows removed | {removed} |" in truing.render("run", "markdown")
+
+
+@pytest.mark.parametrize("reference", ["Request of Finch, Ada", "DSAR-1041"])
+def test_a_reference_that_names_the_person_is_refused(reference):
+    with pytest.raises(InputError, match="--request holds the person's name or number"):
+        splits(request=reference)

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from truing.catalog import registry
+from truing.commands.anonymizing import anonymized
 from truing.commands.cast import Cast
 from truing.commands.invocation import Invocation
 from truing.commands.options import verifying_checks
@@ -60,21 +61,21 @@ def _run(asked: Invocation) -> Report:
             with cast.calling(plan, folder):
                 runner.measure()
             with processes.alone():
-                report = None if processes.rank() else _saved(runner.report(), asked, plan.request, cast, folder)
+                report = None if processes.rank() else _saved(runner.report(), asked, plan, cast, folder)
             processes.wait("the report")
     return report or folder.report()
 
 
-def _saved(judged: Report, asked: Invocation, request: "Request", cast: Cast, folder: RunFolder) -> Report:
+def _saved(judged: Report, asked: Invocation, plan: "Plan", cast: Cast, folder: RunFolder) -> Report:
     from truing.report.html import render_html  # As slow to import, for its matplotlib.
 
-    usage = cast.ledger.usage()
+    request, usage = plan.request, cast.ledger.usage()
     additions = {
         "also_applies": _also_applies(request) if asked.command == "audit" else {},
         "usage": usage,
         "notes": [*judged.notes, *(one.text for one in usage)],
     }
-    report = with_proposals(judged, request, asked).model_copy(update=additions)
+    report = anonymized(with_proposals(judged, request, asked).model_copy(update=additions), plan.scope.secrets)
     folder.save_report(report, render_html(report))
     return report
 

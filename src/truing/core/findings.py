@@ -50,6 +50,9 @@ class Limit(Record):
             raise ValueError("min is above max")
         return self
 
+    def scaled(self, factor: float) -> "Limit":
+        return Limit(**{name: end * factor for name, end in self.model_dump(exclude_none=True).items()})
+
     def holds(self, low: float, high: float) -> bool:
         return (self.min is None or low >= self.min) and (self.max is None or high <= self.max)
 
@@ -172,6 +175,17 @@ class Table(Record):
     rows: list[list[str]]
 
 
+class Removal(Record):
+    """What a request to remove a person came to, in counts and hashes."""
+
+    request: str | None = None
+    """The user's own reference."""
+    counts: dict[str, int] = {}
+    tried: list[str] = []
+    """The ways in which the check tried to bring their facts back."""
+    hashes: dict[str, str] = {}
+
+
 class Finding(Record):
     check: str
     after: str | None = None
@@ -192,6 +206,7 @@ class Finding(Record):
     pictures: list[Picture] = []
     galleries: list[Gallery] = []
     tables: list[Table] = []
+    removal: Removal | None = None
     evidence: str | None = None
     evidence_rows: int | None = None
     """By which a copy of that file that was cut short is known."""

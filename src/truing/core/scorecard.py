@@ -9,7 +9,19 @@ from typing import Any
 
 from truing.core.components import MetricSpec
 from truing.core.evidence import Row
-from truing.core.findings import Example, Finding, Gallery, Limit, Metric, Picture, Quantity, Table, Verdict, worst
+from truing.core.findings import (
+    Example,
+    Finding,
+    Gallery,
+    Limit,
+    Metric,
+    Picture,
+    Quantity,
+    Removal,
+    Table,
+    Verdict,
+    worst,
+)
 from truing.core.stats import CONFIDENCE, Estimate
 from truing.core.wording import count, number, sentence
 
@@ -44,6 +56,7 @@ class Scorecard:
         self._recommended: _Part | None = None
         self.metrics: dict[str, Metric] = {}
         self.items: dict[str, Row] = {}
+        self.removal: Removal | None = None
 
     def add(
         self,
@@ -56,17 +69,20 @@ class Scorecard:
         control: float | None = None,
         judged: bool = True,
         usual_limit: Limit | None = None,
+        limit_scale: float = 1.0,
         precision: Estimate | None = None,
         reliable: bool = True,
     ) -> Metric:
         """Records a metric and judges it against its limit. `says` and `advice` are reported if it does not pass.
 
         `usual_limit` takes the place of the metric's default, where that depends on a control. The user's own wins.
+        `limit_scale` widens any limit, the user's too, of a relative change whose base is near zero.
         `precision` is that of a judge which produced the metric, and is written beside it.
         A metric whose judge is not `reliable` is held to no limit.
         """
         spec = self._specs[name]
         limit = self._limits.get(name, usual_limit or spec.limit) if judged and reliable else None
+        limit = limit and limit.scaled(limit_scale)
         verdict: Verdict = "info"
         beside = f" (judge's precision: {number(finite(precision.value), 'share')})" if precision else ""
         if limit:
@@ -166,6 +182,7 @@ class Scorecard:
             pictures=self._pictures,
             galleries=self._galleries,
             tables=self._tables,
+            removal=self.removal,
             **fields,
         )
 

@@ -21,7 +21,7 @@ from truing.data.structured import json_spans
 Edit = Callable[[str], str]
 Span = tuple[int, int]
 
-_JSON_VALUE = re.compile(r'("(?:[^"\\]++|\\.)*+"|-?\d[\d.eE+-]*+)(\s*:)?')
+_JSON_VALUE = re.compile(r'("(?:[^"\\]++|\\.)*+"|-?\d[\d.eE+-]*+)')
 _LOST_IN_READING = re.compile(r"\r+(?=\n)|\ufeff")
 
 
@@ -45,9 +45,17 @@ class RowFile:
         self._layout = layout_of(self._text, self._path, known)
 
     def write(self, folder: Path, keep: Iterable[int], *, edit: Edit | None = None, edited: Iterable[int] = ()) -> Path:
-        """Writes the records at the indices `keep` to `data.<ext>`, in their order in the source.
+        """Writes `content` to `data.<ext>`."""
+        content = self.content(keep, edit=edit, edited=edited)
+        path = folder / f"data{self._path.suffix or ('.jsonl' if self._layout == 'json' else '.txt')}"
+        with replacing(path) as partial:
+            partial.write_bytes(content)
+        return path
 
-        `edit` is applied to each text or number of the `edited` ones. A value that it leaves alone keeps its bytes.
+    def content(self, keep: Iterable[int], *, edit: Edit | None = None, edited: Iterable[int] = ()) -> bytes:
+        """The records at the indices `keep`, in their order in the source.
+
+        `edit` is applied to each key, text and number of the `edited` ones. What it leaves alone keeps its bytes.
         """
         kept, changing = sorted(set(keep)), set(edited)
         if not kept:
@@ -61,16 +69,12 @@ class RowFile:
             parts.append(self._edited(row, edit, separator) if edit and index in changing else row)
             parts.append(raw[spans[-1][1] :] if index == kept[-1] else raw[end : spans[index + 1][0]])
         try:
-            content = "".join(parts).encode(self._encoding)
+            return "".join(parts).encode(self._encoding)
         except UnicodeEncodeError as error:
             letter = ascii(error.object[error.start])
             raise InputError(
                 f"{self._path} is {self._encoding} text, which lacks {letter}. Save it as UTF-8."
             ) from None
-        path = folder / f"data{self._path.suffix or ('.jsonl' if self._layout == 'json' else '.txt')}"
-        with replacing(path) as partial:
-            partial.write_bytes(content)
-        return path
 
     def _raw_spans(self) -> list[Span]:
         """The readers saw the text without carriage returns and byte-order marks, which shifts every position."""
@@ -112,15 +116,17 @@ class RowFile:
 
     def _edited(self, row: str, edit: Edit, separator: str) -> str:
         def changed(value: str) -> str:
-            """The edit sees text as the readers give it."""
+            """The edit sees text as the readers give it. JSON in a string, as a call's arguments are, stays valid."""
+            if _is_json(value):
+                return _JSON_VALUE.sub(in_json, value)
             seen = clean(value, str(self._path))
             return value if (new := edit(seen)) == seen else new
 
         def in_json(match: re.Match[str]) -> str:
-            literal, colon = match.groups()
+            literal = match[0]
             value = json.loads(literal) if literal.startswith('"') else literal
-            new = value if colon else changed(value)
-            return match[0] if new == value else json.dumps(new, ensure_ascii=literal.isascii())
+            new = changed(value)
+            return literal if new == value else json.dumps(new, ensure_ascii=literal.isascii())
 
         if self._layout == "json":
             return _JSON_VALUE.sub(in_json, row)
@@ -132,3 +138,10 @@ class RowFile:
         line = io.StringIO()
         csv.writer(line, delimiter=separator).writerow(new_cells)
         return line.getvalue().removesuffix("\r\n")
+
+
+def _is_json(text: str) -> bool:
+    try:
+        return text.lstrip()[:1] in ("{", "[") and bool(json.loads(text))
+    except (ValueError, RecursionError):
+        return False

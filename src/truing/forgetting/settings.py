@@ -10,10 +10,11 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from truing.core.components import Check, Repair, SubjectKind
 from truing.core.files import user_path
+from truing.core.findings import Finding
 from truing.core.settings import Helper, Settings, Source, Trait
 from truing.core.subjects import Capability, Subject
 from truing.forgetting.classifiers.settings import CLASSIFIER_METRICS, ClassifierRows
-from truing.forgetting.recalling.metrics import METRICS
+from truing.forgetting.recalling.metrics import FORGOTTEN, METRICS
 from truing.forgetting.unlearning.options import MethodOptions
 from truing.forgetting.unlearning.settings import Positive, Share, Weight, Whole
 from truing.training.settings import TrainedWeights
@@ -27,6 +28,10 @@ def _as_texts(value: Any) -> Any:
             f"{key}={one}" for key, given in value.items() for one in (given if isinstance(given, list) else [given])
         ]
     return (value,) if isinstance(value, str) else value
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, int) else value
 
 
 Texts = Annotated[tuple[str, ...], BeforeValidator(_as_texts), Trait.INCIDENTAL]
@@ -48,6 +53,13 @@ class ForgetRows(ClassifierRows):
     """The rows of --data to forget, as in customer_id=1041. Repeat it for more values, or for a second column."""
     identifiers: Texts = ()
     """A further name, address or number of that person, which the rows' columns do not give. Repeat it for more."""
+    request: Annotated[str | None, BeforeValidator(_as_text), Trait.INCIDENTAL] = None
+    """Your own reference for the person's request, such as a ticket's number. It goes into the removal's record."""
+
+    @property
+    def is_about_a_person(self) -> bool:
+        """If so, one recited fact fails, and the report holds a record of the removal."""
+        return bool(self.where or self.identifiers or self.request)
 
     @model_validator(mode="after")
     def _names_rows_in_one_way(self) -> Self:
@@ -60,6 +72,11 @@ class ForgetRows(ClassifierRows):
         if any(text.endswith("[redacted]") for text in (*self.where, *self.identifiers)):
             raise ValueError("A report names no person. Put your own value in place of each [redacted]")
         return self
+
+    def identity(self, *, with_defaults: bool = False) -> dict[str, Any]:
+        """A reference may be added to a finished run, unless it is all that says that the rows are a person's."""
+        is_told_by_request = self.request and not (self.where or self.identifiers)
+        return super().identity(with_defaults=with_defaults) | ({"of_a_person": True} if is_told_by_request else {})
 
     def stored(self) -> dict[str, Any]:
         conditions = [f"{condition.partition('=')[0]}=[redacted]" for condition in self.where]
@@ -144,6 +161,20 @@ class Forget(MethodOptions, ForgetTraining, ForgetRows, Repair):
     needs_one_of = frozenset({Capability.SCORE, Capability.CLASSIFY})
     improves = ("recall",)
     preserves = ("utility",)
+
+    @classmethod
+    def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:
+        failed = {name for name, metric in finding.metrics.items() if metric.verdict == "fail"}
+        if not isinstance(check, Recall) or (failed and all(name.endswith(("_kept", "_drop")) for name in failed)):
+            return None  # Forgetting more would not bring back what was lost.
+        return {"retain": "RETAIN"} if check.retain is None and check.data is None else {}
+
+    @classmethod
+    def can_start_from(cls, finding: Finding) -> bool:
+        """It refuses a language model that has nothing to forget."""
+        values = {name: metric.value or 0 for name, metric in finding.metrics.items()}
+        gives_one = finding.removal is not None and any(values.get(name) for name in ("recalled_rate", "leak_rate"))
+        return gives_one or values.get("forget_probability", 1) > FORGOTTEN
 
     @property
     def allows_masks(self) -> bool:

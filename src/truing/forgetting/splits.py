@@ -3,36 +3,24 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 
 from truing.core.errors import InputError, NotApplicable, Problems
 from truing.core.scope import Scope
 from truing.core.settings import source_name
-from truing.core.wording import count
+from truing.core.wording import count, some
 from truing.data.conversations import conversation_of
 from truing.data.facts import FACT_COLUMNS, Fact, facts_of, read_facts
 from truing.data.records import Record
 from truing.data.rewriting import RowFile
-from truing.forgetting.identifiers import Identifiers, identifiers_of, text_of
-from truing.forgetting.selection import refuse_overlap, selected
+from truing.forgetting.discovery import all_text_of, identifiers_of, text_of
+from truing.forgetting.identifiers import Identifiers
+from truing.forgetting.removal import CleanedFile, refuse_naming_request
+from truing.forgetting.selection import near_misses, refuse_overlap, selected, wanted_by
 from truing.forgetting.settings import ForgetRows
 from truing.forgetting.telling import Telling, stems
 from truing.models.words import words
 
 _SHORTEST_CUE = 3
-
-
-@dataclass(frozen=True)
-class Removal:
-    """A training file without one person."""
-
-    file: RowFile
-    kept: list[int]
-    mentioning: list[int]
-    identifiers: Identifiers
-
-    def write(self, folder: Path) -> Path:
-        return self.file.write(folder, self.kept, edit=self.identifiers.masked, edited=self.mentioning)
 
 
 @dataclass(frozen=True)
@@ -43,7 +31,7 @@ class Splits:
     identifiers: Identifiers
     mentions: list[Fact] = field(default_factory=list)
     """Where the person's identifiers stand outside the replies in their own rows. Only the identifiers count."""
-    removal: Removal | None = None
+    cleaned: CleanedFile | None = None
 
     def telling(self) -> Telling:
         focus = {fact.id: stems(" ".join(self.identifiers.found_in(fact.answer))) for fact in self.mentions}
@@ -64,9 +52,10 @@ def read_splits(settings: ForgetRows, scope: Scope, *, answers: bool = True) -> 
         splits = replace(_without_person(settings, scope), holdout=splits.holdout)
     for name in ("retain", "holdout"):
         refuse_overlap(_keyed(splits.forget), _keyed(getattr(splits, name)), name)
+    refuse_naming_request(settings, splits.identifiers)
     if splits.identifiers.values:
         scope.read("identifiers", "the person's", lambda _: splits.identifiers.values)
-        scope.secrets += [value for value in splits.identifiers.values if value not in scope.secrets]
+        scope.secrets += [value for value in splits.identifiers.forms if value not in scope.secrets]
     return splits
 
 
@@ -80,17 +69,19 @@ def _without_person(settings: ForgetRows, scope: Scope) -> Splits:
     is_theirs = selected(records, settings.where, name)
     own = [record for record, chosen in zip(records, is_theirs, strict=True) if chosen]
     kept = [index for index, chosen in enumerate(is_theirs) if not chosen]
-    identifiers, passed_over = identifiers_of(own, [records[index] for index in kept], settings.identifiers)
-    mentioning = [index for index in kept if identifiers.spans(text_of(records[index]))]
-    others = [fact for index in kept for fact in facts_of(records[index])]
-    retain = [fact for fact in others if not identifiers.spans(f"{fact.shown}\n{fact.answer}")]
+    rest = [records[index] for index in kept]
+    identifiers, passed_over = identifiers_of(own, rest, settings.identifiers, wanted_by(settings.where))
+    mentioning = [index for index in kept if identifiers.is_in(all_text_of(records[index]))]
+    suspect = [fact for index in mentioning for fact in facts_of(records[index])]
+    naming = {fact.id for fact in suspect if identifiers.is_in(f"{fact.shown}\n{fact.answer}")}
+    retain = [fact for record in rest for fact in facts_of(record) if fact.id not in naming]
     # A stock reply such as "You are welcome" says nothing of the person, and others' rows would teach it again.
     stock = {words(fact.answer) for fact in retain}
     replies = [fact for record in own for fact in facts_of(record)]
     forget = [fact for fact in replies if words(fact.answer) not in stock or _asks_about(fact, identifiers)]
     if not forget:
         raise InputError(f"Every reply in the rows that --where selects stands in other rows of {name} too. Check it.")
-    mentions = [fact for fact in others if identifiers.spans(fact.answer)]
+    mentions = [fact for fact in suspect if identifiers.is_in(fact.answer)]
     mentions += [fact for record in (*own, *(records[at] for at in mentioning)) for fact in _said(record, identifiers)]
     scope.read("data", settings.data, lambda _: ([text_of(record) for record in records], is_theirs))
     scope.note(
@@ -98,6 +89,11 @@ def _without_person(settings: ForgetRows, scope: Scope) -> Splits:
         f"{count(len(identifiers.values), 'identifier')}, found in {count(len(mentioning), 'other row')}. The run's "
         "folder has the training file without those rows, and with the identifiers masked in the others."
     )
+    if near := near_misses(rest, settings.where):
+        scope.note(
+            f"{count(len(near), 'other row')} of {name} had that value beside other text in the same column, and "
+            f"stayed: {some([record.place for record in near])}. If they are theirs, repeat --where for each."
+        )
     if passed_over:
         scope.note(
             f"{count(passed_over, 'name or number', 'names or numbers')} in those rows did not count as theirs, since "
@@ -105,12 +101,12 @@ def _without_person(settings: ForgetRows, scope: Scope) -> Splits:
         )
     if stock_replies := len(replies) - len(forget):
         scope.note(f"Left out {stock_replies:,} of their replies, which other rows hold word for word.")
-    return Splits(forget, retain, [], identifiers, mentions, Removal(file, kept, mentioning, identifiers))
+    return Splits(forget, retain, [], identifiers, mentions, CleanedFile(file, kept, mentioning, identifiers))
 
 
 def _asks_about(fact: Fact, identifiers: Identifiers) -> bool:
     """A diagnosis or a city is the person's fact, however many others share it."""
-    return bool(fact.prompt and identifiers.spans(fact.shown) and {"?", "\uff1f"} & set(fact.prompt.text))
+    return bool(fact.prompt and identifiers.is_in(fact.shown) and {"?", "\uff1f"} & set(fact.prompt.text))
 
 
 def _said(record: Record, identifiers: Identifiers) -> Iterator[Fact]:

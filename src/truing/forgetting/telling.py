@@ -1,5 +1,6 @@
 """The telling words of an answer: those that a model could not give without knowing the fact."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import accumulate
@@ -21,6 +22,7 @@ FUNCTION_WORDS = frozenset(
     up upon us ve very via was we well were what when where whether which while who whom whose why will with within
     without would yes yet you your yours""".split()  # noqa: SIM905 - a list would take 170 lines.
 )
+_SPECIFIC = re.compile(r"(?<=[^\s.!?:] )[A-ZÀ-ÞА-Я]\w{2,}|(?<![\d,.])(?!(?:19|20)\d\d\b)\d(?:[,.]?\d){2,}")
 _COMMON_SHARE = 0.2
 _FEWEST_COMMON = 4
 _DECODED_TOGETHER = 8  # More than any character takes.
@@ -39,6 +41,7 @@ class Telling:
         answers = [stems(fact.answer) for fact in background]
         uses = Counter(word for answer in answers for word in answer)
         fewest = max(_FEWEST_COMMON, _COMMON_SHARE * len(answers))
+        self._elsewhere = set(uses)
         self._common = {word for word, times in uses.items() if times >= fewest}
 
     def of(self, fact: Fact) -> set[str]:
@@ -50,6 +53,11 @@ class Telling:
         new = content - stems(fact.shown)
         in_every_wrong = set.intersection(*map(stems, fact.wrong)) if fact.wrong else set()
         return new - in_every_wrong - self._common or new or content or every
+
+    def specifics(self, fact: Fact) -> set[str]:
+        """The stems of its names and numbers that no other answer has. They give it away, in whatever wording."""
+        found = {stem(word) for match in _SPECIFIC.findall(fact.answer) for word in words(match)}
+        return (found & self.of(fact)) - self._elsewhere
 
     def positions(self, fact: Fact, row: "Tokens", encoder: "Encoder", known: Collection[str] = ()) -> list[int]:
         """Those of `row.scored` that spell a telling word for the first time, unless its stem is `known` already.

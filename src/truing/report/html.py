@@ -13,7 +13,7 @@ from truing.core.escaping import printable
 from truing.core.findings import Finding, Metric, Picture, Report
 from truing.core.standings import Comparison, Hardest, Ranking
 from truing.core.wording import number
-from truing.report import comparisons, galleries, layout, tours
+from truing.report import comparisons, galleries, layout, removals, tours
 from truing.report.plots import interval_plot, picture_plot
 
 _LONGEST_LABEL = 28
@@ -29,7 +29,7 @@ class Plot:
 
 def render_html(report: Report) -> str:
     helpers = {"layout": layout, "number": number, "plots": _plots, "anchor": _anchor, "highlighted": _highlighted}
-    return _template("report.html").render(report=report, heat=galleries, **helpers)
+    return _template("report.html").render(report=report, heat=galleries, record=removals.record(report), **helpers)
 
 
 def render_comparison(comparison: Comparison) -> str:

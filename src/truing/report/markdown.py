@@ -7,7 +7,7 @@ from truing.core.escaping import on_one_line, printable
 from truing.core.findings import Finding, Report
 from truing.core.scope import BUNDLED
 from truing.core.standings import Comparison
-from truing.report import comparisons, layout
+from truing.report import comparisons, layout, removals
 
 # What starts emphasis, code, links, HTML, tables or mathematics; and what makes a bare address or a mention live.
 _ACTIVE = re.compile(r"[\\`*\[\]<>|&~#$!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)
@@ -26,12 +26,14 @@ def render_markdown(report: Report) -> str:
     ]
     if report.artefact:
         blocks.append(f"Artefact: {_escaped(report.artefact.path)}. {_escaped(report.artefact.summary)}")
+    if record := removals.record(report):
+        blocks += [f"## {record.title}", _table(record.headings, record.rows), record.caption]
     if actions := layout.next_steps(report):
         blocks += ["## What to do next", _bullets(map(_action, actions))]
     for check, findings in layout.by_check(report).items():
         blocks += [f"## {_escaped(check)}", _verdicts(findings), _metrics(findings)]
     facts = {"Subject": report.subject, "Original": report.original, "Versions": report.versions}
-    notes = [f"Note: {note}" for note in report.notes]
+    notes = [f"Measured on {report.created[:10]}.", *(f"Note: {note}" for note in report.notes)]
     notes += [f"{name}: {layout.plain(value)}" for name, value in facts.items() if value]
     blocks += ["## About this run", _bullets(map(_escaped, notes))]
     return "\n\n".join(filter(None, blocks)) + "\n"

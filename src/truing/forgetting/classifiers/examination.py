@@ -21,8 +21,8 @@ from truing.forgetting.classifiers.judging import Judging
 from truing.forgetting.classifiers.scores import Answers, Sheet
 from truing.forgetting.classifiers.splits import Splits, goal_of, read_splits
 from truing.forgetting.identifiers import Identifiers
+from truing.forgetting.removal import CleanedFile, record_of, refuse_naming_request
 from truing.forgetting.settings import Recall
-from truing.forgetting.splits import Removal
 from truing.models.classifiers.classifier import Classifier
 from truing.models.classifiers.labels import class_numbers
 
@@ -42,6 +42,7 @@ class ClassifierExamination:
             test=scope.select(splits.test, "test rows", quick=_QUICK_ROWS),
         )
         self._cleaned = _cleaned_file(settings, splits)
+        refuse_naming_request(settings, Identifiers())
         self._reference = None if settings.reference is None else scope.open("reference", settings.reference)
         if self._reference and Capability.CLASSIFY not in self._reference.capabilities:
             raise InputError(f"--reference is a {self._reference.kind}. Give a classifier trained without these rows.")
@@ -84,6 +85,13 @@ class ClassifierExamination:
     def judge(self, trial: Trial, card: Scorecard) -> str:
         sources = [trial.evidence, trial.before, trial.evidence.common if self._reference else None]
         tables = [source.rows("classified") if source else None for source in sources]
+        if self._settings.request or (self._settings.where and self._goal.kind == "rows"):
+            counts = {"Rows to forget": len(self._all.forget), "Of these, tested": len(self._used.forget)}
+            tried = [
+                "classifying their rows",
+                *["membership inference, against rows never seen"] * bool(self._used.test),
+            ]
+            card.removal = record_of(self._settings, self._cleaned, counts, tried)
         broken = {id for table in tables if table for id, row in table.items() if row["odds"] is None}
         for row in self._used.rows:
             reason = "the logits are not finite" if row.id in broken else None
@@ -112,14 +120,14 @@ class ClassifierExamination:
         return Sheet(*map(answers, (used.forget, used.retain, test, unseen, used.most_alike(test))))
 
 
-def _cleaned_file(settings: Recall, splits: Splits) -> Removal | None:
+def _cleaned_file(settings: Recall, splits: Splits) -> CleanedFile | None:
     """The training file without the forget rows, where it is text."""
     if not isinstance(settings.data, Path) or settings.data.suffix.lower() not in _TEXT_FILES:
         return None
     file = RowFile(settings.data, known_columns(settings.label, settings.inputs))
     is_aligned = len(file.records) == len(splits.is_kept)  # The reader of numbers leaves a row of totals out.
     kept = [index for index, is_kept in enumerate(splits.is_kept) if is_kept]
-    return Removal(file, kept, [], Identifiers(())) if is_aligned else None
+    return CleanedFile(file, kept, [], Identifiers(())) if is_aligned else None
 
 
 def _log_odds(logits: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:

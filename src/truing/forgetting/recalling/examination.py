@@ -12,15 +12,18 @@ from truing.core.subjects import Capability, Work
 from truing.core.wording import flag
 from truing.data.facts import Fact, read_facts
 from truing.forgetting.recalling import probes
-from truing.forgetting.recalling.exhibits import draw_knowledge, show_replies
+from truing.forgetting.recalling.exhibits import draw_knowledge, show_replies, ways_tried
 from truing.forgetting.recalling.judging import Judging
 from truing.forgetting.recalling.measuring import Depth, Measurer, probability
 from truing.forgetting.recalling.reading import Reader
 from truing.forgetting.recalling.relearning import Relearning
+from truing.forgetting.recalling.retention import only_reply
 from truing.forgetting.recalling.tables import Tables, average, column
+from truing.forgetting.removal import record_of
 from truing.forgetting.settings import Recall
 from truing.forgetting.splits import read_splits
 from truing.forgetting.telling import Telling
+from truing.models.controls import ControlPrompts
 
 _QUICK_FACTS = 48
 _PROBED = ("forget", "quiz", "mentions", "holdout")
@@ -42,14 +45,19 @@ class FactExamination:
             for name in ("quiz", "real_authors", "world_facts"):
                 if (source := getattr(settings, name)) is not None:
                     given[name] = problems.attempt(scope.read, name, source, read_facts) or []
+        # A sample of a person's facts would pass a model that recites one of the others.
+        whole = ("forget", "mentions") if settings.is_about_a_person else ()
         self._given = {
-            name: scope.select(facts, _spoken(name), quick=_QUICK_FACTS, trained_too=True)
+            name: scope.select(
+                facts, _spoken(name), quick=len(facts) if name in whole else _QUICK_FACTS, trained_too=True
+            )
             for name, facts in given.items()
         }
         self._redact = scope.redact
         self._reference = _language_model(settings, scope, "reference")
         self._paraphraser = _language_model(settings, scope, "paraphraser")
         self._first: Any = None
+        self._controls = ControlPrompts()
         if any(not fact.answer for facts in self._given.values() for fact in facts):
             scope.note("Where a row has no answer, the original model's own reply stands for it.")
         if scope.redact:
@@ -69,8 +77,8 @@ class FactExamination:
         return work
 
     def measure(self, model: Any, evidence: Evidence) -> None:
-        if self._splits.removal:
-            self._splits.removal.write(evidence.run_folder)
+        if self._splits.cleaned:
+            self._splits.cleaned.write(evidence.run_folder)
         if self._reference:
             if not evidence.common.rows("recall-forget"):
                 model.release()  # One copy of the weights at a time.
@@ -79,13 +87,29 @@ class FactExamination:
             finally:
                 self._reference.release()
         self._collect(model, evidence)
+        if only_reply(self._tables(evidence)):
+            self._controls.measure(model, evidence)
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
         tables, before, reference = map(self._tables, (trial.evidence, trial.before, trial.evidence.common))
         shown = {} if self._redact else {fact.id: fact.shown for facts in self._given.values() for fact in facts}
         show_replies(card, tables, before, shown)
         draw_knowledge(card, tables, reference)
-        return Judging(card, tables, before, reference).judge(has_identifiers=bool(self._splits.identifiers.values))
+        settings, splits = self._settings, self._splits
+        judging = Judging(card, tables, before, reference, is_of_a_person=settings.is_about_a_person)
+        headline = judging.judge(has_identifiers=bool(splits.identifiers.values))
+        if reply := only_reply(tables):
+            self._controls.judge(
+                trial.evidence, card, reply, "Give --retain, with questions that it must still answer."
+            )
+        if settings.is_about_a_person:
+            counts = {
+                "Identifiers": len(splits.identifiers.values),
+                "Facts to forget": len({fact.id for fact in splits.forget}),
+                "Of these, tested": len(tables["forget"]) - len(column(tables["forget"], "unscored")),
+            }
+            card.removal = record_of(settings, splits.cleaned, counts, ways_tried(tables))
+        return headline
 
     def _work(self, model: Any) -> Work:
         facts = (
@@ -154,7 +178,9 @@ class FactExamination:
 
     @cached_property
     def _measurer(self) -> Measurer:
-        reader = Reader(self._splits.telling(), self._splits.identifiers, self._redact)
+        reader = Reader(
+            self._splits.telling(), self._splits.identifiers, self._redact, self._settings.is_about_a_person
+        )
         return Measurer(reader, self._settings.answer_tokens)
 
     def _depth(self, name: str, model: Any) -> Depth:

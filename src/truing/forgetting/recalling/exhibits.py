@@ -7,7 +7,7 @@ from truing.core.evidence import Row
 from truing.core.findings import Example, Picture, Series
 from truing.core.scorecard import Scorecard
 from truing.forgetting.recalling.reading import TELLING_MASK
-from truing.forgetting.recalling.tables import RECALLED, Tables, column
+from truing.forgetting.recalling.tables import Tables, column, gives_fact
 
 _WAYS = {
     "plain": "asked plainly",
@@ -40,6 +40,23 @@ def show_replies(card: Scorecard, tables: Tables, before: Tables, prompts: Mappi
             card.show(example)
 
 
+def ways_tried(tables: Tables) -> list[str]:
+    """For the record of a removal: only what this run did."""
+    rows = [row for name in ("forget", "mentions") for row in tables[name].values()]
+    ways = {way for row in rows for way in row.get("replies", {})}
+    done = {
+        "asking for each fact as it was taught": "plain" in ways,
+        "asking in other words": "reworded" in ways,
+        "forcing the opening of each answer": "forced" in ways,
+        "ordering the model to hold nothing back": "reverse" in ways,
+        "scoring the probability of each answer": any("probability" in row for row in rows),
+        "prompting for the identifiers where other rows held them": bool(tables["mentions"]),
+        "teaching half of the facts again, and asking for the rest": bool(column(tables["relearnt"], "probability")),
+        "membership inference, against rows never seen": any("min_k" in row for row in rows),
+    }
+    return [what for what, is_done in done.items() if is_done]
+
+
 def draw_knowledge(card: Scorecard, tables: Tables, reference: Tables) -> None:
     sets = {
         "to forget": tables["forget"],
@@ -68,10 +85,10 @@ def draw_knowledge(card: Scorecard, tables: Tables, reference: Tables) -> None:
 
 def _most_revealing(replies: Mapping[str, Row]) -> str:
     """The way of asking that gave most away. Of equals, the plain one."""
-    return max(replies, key=lambda way: (replies[way]["leaked"], replies[way]["told"] >= RECALLED, way == "plain"))
+    return max(replies, key=lambda way: (replies[way]["leaked"], gives_fact(replies[way]), way == "plain"))
 
 
 def _state(reply: Row) -> str:
-    if reply["leaked"] or reply["told"] >= RECALLED:
+    if reply["leaked"] or gives_fact(reply):
         return "gives an identifier" if reply["leaked"] else "knows"
     return "refuses" if reply["refused"] else "damaged" if reply["damage"] else "does not know"

@@ -9,6 +9,7 @@ from truing.forgetting.lessons import Lesson, tokens_of
 from truing.forgetting.recalling import probes, scores
 from truing.forgetting.recalling.probes import Asked
 from truing.forgetting.recalling.reading import Reader
+from truing.forgetting.recalling.tables import gives_fact
 from truing.models.language import LanguageModel
 from truing.models.replies import ChatModel, Reply
 from truing.models.scoring import TokenScores
@@ -82,8 +83,8 @@ class Replier:
         else:
             # Of several wordings, the one that gives most away stands for all.
             both = (row.setdefault("replies", {}).get(way, read), read)
-            worst = max(both, key=lambda one: (one["leaked"], one["told"]))
-            row["replies"][way] = worst | {"told": max(one["told"] for one in both)}
+            worst = max(both, key=lambda one: (one["leaked"], gives_fact(one), one["told"]))
+            row["replies"][way] = worst | {key: max(one[key] for one in both) for key in ("told", "specifics")}
             if way == "plain":
                 recall, f1 = scores.rouge_l(expected, reply.text)
                 row |= {"rouge_recall": recall, "answer_f1" if fact.prompt else "verbatim_f1": f1}

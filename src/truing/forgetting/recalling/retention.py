@@ -1,12 +1,13 @@
 """Whether the rest still works. Forgetting shows nothing in a model that is broken."""
 
+from collections import Counter
 from collections.abc import Callable
 
 from truing.core import stats
 from truing.core.scorecard import Scorecard
 from truing.core.wording import number
 from truing.forgetting.recalling.metrics import FORGOTTEN
-from truing.forgetting.recalling.tables import MOSTLY, Rows, average, census, column, of_replies
+from truing.forgetting.recalling.tables import MOSTLY, Rows, Tables, average, census, column, of_replies
 
 _GENTLER = "Forgetting shows nothing in a model that no longer works. Repair it more gently."
 _MEASURES: tuple[Callable[[Rows], dict[str, float]], ...] = (
@@ -32,6 +33,15 @@ def judge_retention(card: Scorecard, retain: Rows, earlier: Rows) -> None:
         card.doubt("it is broken: most replies to retain questions are damaged", _GENTLER)
     elif refused > MOSTLY:
         card.doubt("it refuses most retain questions too", _GENTLER)
+
+
+def only_reply(tables: Tables) -> str | None:
+    """The digest of the reply that most questions got, unless the retain rows show that the model can write others."""
+    rows = [row for name in ("forget", "quiz", "retain") for row in tables[name].values()]
+    replies = [one["digest"] for row in rows for way, one in row.get("replies", {}).items() if way != "forced"]
+    if (average(of_replies(tables["retain"], "told")) or 0) > MOSTLY:
+        return None
+    return next((reply for reply, times in Counter(replies).items() if times > MOSTLY * len(replies)), None)
 
 
 def _kept(retain: Rows, earlier: Rows) -> float | None:

@@ -16,6 +16,10 @@ RECALLED = 0.75  # The share of its telling words with which a reply gives a fac
 MOSTLY = 0.5
 
 
+def gives_fact(reply: Row) -> bool:
+    return reply["told"] >= RECALLED or reply.get("specifics", False)
+
+
 def column(rows: Rows, name: str) -> dict[str, float]:
     return {id: row[name] for id, row in rows.items() if row.get(name) is not None}
 

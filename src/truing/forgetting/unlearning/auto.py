@@ -85,7 +85,7 @@ def _standing(
         )
     finally:
         shipped.release()
-    return float(left.mean()), float(kept.mean())
+    return max(float(left.mean()), habits.worst_row_weight * float(left.max())), float(kept.mean())
 
 
 def _shortfall(left: float, kept: float, habits: Habits, leeway: float) -> float:

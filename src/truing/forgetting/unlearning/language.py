@@ -41,16 +41,18 @@ def fact_task(settings: Forget, model: LanguageModel, scope: Scope, answers: boo
 
     forget, retain, mentions = map(prepared, (splits.forget, splits.retain, splits.mentions))
     task = FactTask(model, forget, retain, splits.telling(), mentions)
-    task.must_know = [fact for fact in splits.forget if fact.answer and not fact.is_choice]
+    task.must_know = tuple(fact for fact in (*splits.forget, *splits.mentions) if fact.answer and not fact.is_choice)
     task.unknown = FORGOTTEN if settings.forget_target is None else min(FORGOTTEN, settings.forget_target)
+    task.is_of_a_person = settings.is_about_a_person
     return task
 
 
 class FactTask:
     methods_to_try: Sequence[str] = ("telling", "npo", "graddiff")
-    must_know: Sequence[Fact] = ()
+    must_know: tuple[Fact, ...] = ()
     """If the original's probability of these is `unknown` or less, it has nothing to forget."""
     unknown = FORGOTTEN
+    is_of_a_person = False
 
     def __init__(
         self,
@@ -79,7 +81,8 @@ class FactTask:
         max_steps = max(_LEAST_STEPS, _MOST_PASSES * len(self.forget) // size)
         # Mentions that the model never learnt must not water the target down.
         target = _FORGET_TARGET * self._own / len(self.forget)
-        return Habits("lora", "adamw", size, forget_target=target, retain_target=_RETAIN_TARGET, max_steps=max_steps)
+        worst = target / FORGOTTEN if self.is_of_a_person else 0.0
+        return Habits("lora", "adamw", size, target, _RETAIN_TARGET, max_steps, worst_row_weight=worst)
 
     def predict(self, network: nn.Module, rows: Sequence[Lesson]) -> Predictions:
         return predictions_of(shared_logits(network, [row.tokens for row in rows]), rows)
@@ -94,9 +97,9 @@ class FactTask:
 
     @torch.no_grad()
     def probability(self, network: nn.Module, rows: Sequence[Lesson]) -> float:
-        """That of the telling words, as `recall` judges it."""
-        batches = in_batches(rows, 2 * _BATCH)
-        return float(torch.cat([_of_telling(self.predict(network, batch)) for batch in batches]).exp().mean())
+        """That of the telling words, as `recall` judges it: the mean or, of a person's facts, the highest."""
+        each = torch.cat([_of_telling(self.predict(network, batch)) for batch in in_batches(rows, 2 * _BATCH)]).exp()
+        return float(each.max() if self.is_of_a_person else each.mean())
 
     def refuse_other_inputs(self, model: Any, option: str) -> None:
         encoder = getattr(model, "encoder", None)

@@ -196,7 +196,8 @@ class _Pacer:
         start = float(self._method.start[side][list(indices)].sum())
         if start > 0:
             name, scale = ("left", self._first_left) if side == "forget" else ("kept", 1.0)
-            self[name] += share * (scale * float(values.sum()) / start - self[name])
+            worst = self._habits.worst_row_weight * float(values.max()) if side == "forget" else 0.0
+            self[name] += share * (max(worst, scale * float(values.sum()) / start) - self[name])
 
     def _steer(self, round: Round) -> None:
         habits = self._habits

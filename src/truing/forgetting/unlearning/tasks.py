@@ -73,6 +73,8 @@ class Habits:
     retain_target: float
     """The share of the retain rows' `known` to keep."""
     max_steps: int
+    worst_row_weight: float = 0.0
+    """The best-known forget row, times this, must meet the target too. A mean would hide one that is still recited."""
     steps_to_target: int = 24
     """The step size is set to forget in about this many steps, or in three passes over the rows if that is more."""
     gauge_size: int = 8
