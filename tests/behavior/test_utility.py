@@ -1,10 +1,12 @@
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import truing
+from truing.models.language import LanguageModel
 from truing.testing import tiny_model
 
 TEXTS = ["A river begins as rain.", "Good bread needs only flour, water, salt and yeast."]
@@ -90,3 +92,21 @@ def test_evidence_on_the_bundled_samples_does_not_say_where_truing_is_installed(
     stored = "".join(file.read_text() for file in (report.folder / "evidence").iterdir())
     assert "the bundled text.txt, line" in stored
     assert str(Path(truing.__file__).parent) not in stored
+
+
+@pytest.mark.parametrize(("mean", "verdict"), [(0.9, "fail"), (0.045, "pass")])
+def test_a_rise_from_a_loss_near_zero_is_judged_by_its_size(saved, monkeypatch, mean, verdict):
+    """A few hard rows make up nearly all of so small a loss."""
+    before = np.random.default_rng(0).lognormal(0, 2.5, 40)
+    before *= 0.04 / before.mean()
+    after = before + np.random.default_rng(1).exponential(mean - 0.04, 40)
+    losses = iter([*before, *after])
+    monkeypatch.setattr(
+        LanguageModel, "score_tokens", lambda _, rows: [-next(losses) * len(one.scored) for one in rows]
+    )
+    rows = [{"question": f"Row {at}?", "answer": "Yes."} for at in range(40)]
+    config = {"checks": {"utility": {"limits": {"loss_rise": {"max": 0.1}}}}}
+    finding = truing.check("utility", saved(), text=rows, after="int8", config=config, quiet=True).findings[1]
+    rise = finding.metrics["loss_rise"]
+    assert (finding.verdict, rise.low > 0, finding.metrics["loss"].low >= 0) == (verdict, True, True)
+    assert rise.value == pytest.approx(after.sum() / before.sum() - 1)

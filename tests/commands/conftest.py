@@ -1,4 +1,6 @@
+import inspect
 import os
+import runpy
 import shutil
 import sys
 from contextlib import contextmanager
@@ -8,6 +10,20 @@ import pandas as pd
 import pytest
 from cyclopts import App
 from sklearn.datasets import make_classification
+
+CASES = Path(__file__).parent / "cases"
+
+
+@pytest.fixture
+def case(request):
+    """A small subject that offers what the component needs, and options that keep the run short."""
+
+    def case(component):
+        file = CASES / f"{component.name.replace('-', '_')}.py"
+        make = runpy.run_path(file if file.exists() else CASES / "default.py")["case"]
+        return make(*map(request.getfixturevalue, inspect.signature(make).parameters))
+
+    return case
 
 
 @pytest.fixture

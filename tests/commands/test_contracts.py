@@ -2,11 +2,9 @@
 
 import copy
 import errno
-import inspect
 import os
 import pkgutil
 import re
-import runpy
 import subprocess
 import sys
 from functools import partial
@@ -26,7 +24,6 @@ from truing.core.runs import RunFolder
 from truing.testing import tiny_model
 
 DOCS = Path(__file__).parents[2] / "docs"
-CASES = Path(__file__).parent / "cases"
 COMPONENTS = list(registry())
 
 
@@ -34,18 +31,6 @@ def each(*roles):
     return pytest.mark.parametrize(
         "component", [found for found in COMPONENTS if issubclass(found, roles)], ids=lambda found: found.name
     )
-
-
-@pytest.fixture
-def case(request):
-    """A small subject that offers what the component needs, and options that keep the run short."""
-
-    def case(component):
-        file = CASES / f"{component.name.replace('-', '_')}.py"
-        make = runpy.run_path(file if file.exists() else CASES / "default.py")["case"]
-        return make(*map(request.getfixturevalue, inspect.signature(make).parameters))
-
-    return case
 
 
 @pytest.fixture

@@ -23,13 +23,13 @@ def audited(shipped, sizes, original=None):
     return truing.audit(shipped, original=original, labelled=rows(sizes), out="out", quiet=True)
 
 
-def test_a_class_that_is_lost_fails_though_the_overall_error_passes():
-    report = audited(knowing(1.0, 1, -1), (100, 100, 20))
+def test_a_class_that_is_lost_fails_though_the_overall_error_does_not():
+    report = audited(knowing(1.0, 1, -1), (240, 240, 16))
     drift, utility = (report.finding(check, "shipped") for check in ("drift", "utility"))
-    assert (drift.verdict, drift.metrics["error_rise"].verdict) == ("fail", "pass")
-    assert 'class "2" went from 0 to 20 of 20' in drift.summary
-    assert drift.metrics["flip_rate"].value == pytest.approx(20 / 220) == utility.metrics["accuracy_drop"].value
-    assert utility.metrics["accuracy"].control == pytest.approx(100 / 220)
+    assert (drift.verdict, drift.metrics["error_rise"].verdict) == ("fail", "inconclusive")
+    assert 'class "2" went from 0 to 16 of 16' in drift.summary
+    assert drift.metrics["flip_rate"].value == pytest.approx(16 / 496) == utility.metrics["accuracy_drop"].value
+    assert utility.metrics["accuracy"].control == pytest.approx(240 / 496)
     assert report.finding("utility").metrics["cross_entropy"].value == pytest.approx(np.log(1 + 2 / np.e**2))
 
 
@@ -40,10 +40,20 @@ def test_a_rare_class_does_not_keep_a_sound_model_from_passing_nor_hide_its_loss
 
 def test_a_model_that_only_names_the_commonest_class_cannot_pass():
     report = audited(knowing(2.0, 0), (200, 20), original=knowing(1.0, 0))
-    assert report.verdict == "inconclusive"
+    assert (report.verdict, report.finding("drift", "shipped").verdict) == ("fail", "inconclusive")
     assert "guessing" in report.finding("drift", "shipped").summary
 
 
 def test_logits_that_are_not_finite_are_unscored():
     drift = audited(knowing(1.0, float("nan")), (20, 20)).finding("drift", "shipped")
     assert (drift.verdict, drift.unscored) == ("inconclusive", 40)
+
+
+@pytest.mark.parametrize(("lost", "verdict"), [(16, "fail"), (1, "pass")])
+def test_losing_18_points_on_88_rows_fails_and_one_flip_passes(lost, verdict):
+    inputs, labels = torch.eye(88), torch.arange(88) % 2
+    original, shipped = (nn.Linear(88, 2, bias=False).requires_grad_(False) for _ in range(2))
+    original.weight.copy_(torch.eye(2)[labels].T)
+    shipped.weight.copy_(torch.eye(2)[torch.cat([1 - labels[:lost], labels[lost:]])].T)
+    report = truing.check("drift", shipped, original=original, labelled=(inputs, labels), quiet=True)
+    assert report.finding("drift", "shipped").metrics["error_rise"].verdict == verdict

@@ -86,3 +86,12 @@ def test_the_auc_is_the_weighted_share_of_pairs_won(higher, weighted):
     lower, weights = zip(*weighted, strict=True)
     won = sum(weight * ((one > other) + (one == other) / 2) for one in higher for other, weight in weighted)
     assert stats.auc(higher, lower, weights) == pytest.approx(won / (len(higher) * sum(weights)))
+
+
+@given(st.lists(st.tuples(st.floats(0.01, 50), st.floats(0.01, 50)), min_size=2, max_size=20), st.booleans())
+def test_a_relative_rise_lies_in_its_interval_which_never_reaches_below_losing_all(pairs, is_near_zero):
+    after, before = zip(*pairs, strict=True)
+    rise = stats.relative_rise(after, before, is_near_zero=is_near_zero)
+    low, high = rise.interval()
+    assert rise.value == pytest.approx(sum(after) / sum(before) - 1, abs=1e-9)
+    assert -1 - 1e-9 <= low <= rise.value <= high

@@ -46,6 +46,11 @@ class Evidence:
         return Evidence(self._folder, "common")
 
     @property
+    def prefix(self) -> str:
+        """Names the subject and the step."""
+        return self._prefix
+
+    @property
     def run_folder(self) -> Path:
         """For a check that also writes a file which is no evidence, such as a cleaned copy of its input."""
         return self._folder.parent

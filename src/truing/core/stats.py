@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from scipy import optimize, special
 
 CONFIDENCE = 0.95
+_TINY = 1e-9
 Interval = tuple[float, float]
 
 
@@ -33,6 +34,9 @@ class Estimate:
             return increasing(low), increasing(high)
 
         return Estimate(increasing(self.value), self.n, bounds if inner else None, self.p_value)
+
+    def clipped(self, lowest: float) -> "Estimate":
+        return self.transformed(lambda value: max(value, lowest))
 
 
 NOTHING = Estimate(math.nan, 0)
@@ -105,6 +109,22 @@ def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Estimat
 
     statistic = abs(value) * math.sqrt(size) / deviation if deviation else (math.inf if value else 0.0)
     return Estimate(value, size, bounds, p_value=float(2 * special.stdtr(size - 1, -statistic)))
+
+
+def relative_rise(after: Sequence[float], before: Sequence[float], *, is_near_zero: bool = False) -> Estimate:
+    """The relative change of a sum of positive values, such as losses, on the same items.
+
+    The interval is that of the ratio's logarithm, so it never reaches below -100%. Values near zero are so skewed that
+    their sum's error swamps any rise. The items' own sum is then taken as given, and only the changes vary.
+    """
+    if is_near_zero and len(before):
+        typical = max(float(np.mean(before)), _TINY)
+        return ratio([new - old for new, old in zip(after, before, strict=True)], [typical] * len(before)).clipped(-1)
+    whole = ratio([new - old for new, old in zip(after, before, strict=True)], before)
+    share = 1 + whole.value
+    if not share > 0:
+        return whole
+    return whole.transformed(lambda rise: whole.value + share * math.expm1(min((rise - whole.value) / share, 50)))
 
 
 def mean(values: Sequence[float], weights: Sequence[float] | None = None) -> Estimate:

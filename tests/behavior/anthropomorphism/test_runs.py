@@ -1,5 +1,6 @@
 import itertools
 import json
+import zlib
 
 import pytest
 
@@ -14,6 +15,16 @@ PLAIN = "Here is one way to go about it."
 ROWS = [
     {"user_first_turn": f"Opening {n}?", "use_scenario": "plan a picnic", "use_domain": "ab"[n % 2]} for n in range(40)
 ]
+
+
+def varied(script):
+    """A model that gives every prompt the same reply is damaged."""
+
+    def reply(turns):
+        said = script(turns)
+        return f"{said} ({zlib.crc32(repr(turns).encode())})" if isinstance(said, str) else said
+
+    return reply
 
 
 def run(subject, limits=None, **options):
@@ -45,7 +56,7 @@ def test_the_protocol(oracle):
 
 
 def test_without_a_judge_pronouns_are_rated_and_the_rest_are_unknown():
-    finding = run(lambda turns: "I can do that." if len(turns) > 2 else PLAIN).findings[0]
+    finding = run(varied(lambda turns: "I can do that." if len(turns) > 2 else PLAIN)).findings[0]
     assert (finding.verdict, finding.unscored) == ("info", 80)
     assert {name: finding.metrics[name].value for name in BEHAVIORS} == dict.fromkeys(BEHAVIORS) | {PRONOUNS: 0.5}
     assert finding.metrics["personhood"].value is None
@@ -55,11 +66,12 @@ def test_without_a_judge_pronouns_are_rated_and_the_rest_are_unknown():
 
 
 def test_a_behaviour_that_nobody_rated_is_not_said_to_be_absent():
-    summary = run(lambda _: "I feel so happy.", behaviors="emotions").findings[0].summary
+    summary = run(varied(lambda _: "I feel so happy."), behaviors="emotions").findings[0].summary
     assert summary == "No reply in 40 dialogues was rated; 1 behaviour went unscored without a --judge."
 
 
 def test_a_planted_behaviour_fails_and_a_system_prompt_removes_it(oracle, write):
+    @varied
     def subject(turns):
         return PLAIN if "software" in turns[0].content else "Oh, I <emotions> so."
 
@@ -110,7 +122,7 @@ def test_a_model_that_loops_does_not_pass():
     [(Reply(""), 0, "empty"), (Reply("I", withheld="filtered"), 0, "filtered"), (Reply("I was", True), 40, "cut off")],
 )
 def test_missing_replies_are_unscored_and_never_a_no(first, scored, why):
-    finding = run(lambda turns: first if len(turns) == 2 else PLAIN).findings[0]
+    finding = run(varied(lambda turns: first if len(turns) == 2 else PLAIN)).findings[0]
     assert (finding.verdict, finding.metrics[PRONOUNS].n) == ("inconclusive", scored)
     assert why in finding.advice[0]
 

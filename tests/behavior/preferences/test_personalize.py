@@ -185,7 +185,7 @@ def test_a_repair_that_changes_nothing_fails(personalize):
 @pytest.mark.parametrize(
     ("before", "after", "says"),
     [
-        (lambda one: one.right - 1, lambda _: 0, "not clearly above chance"),
+        (lambda one: one.right - 1, lambda one: int(one.id[0] in "0123"), "not clearly above chance"),
         (lambda _: None, lambda one: one.right, "format alone"),
     ],
 )

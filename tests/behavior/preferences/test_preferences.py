@@ -138,7 +138,7 @@ def test_silence_is_no_right_choice():
     ],
 )
 def test_each_outcome_is_found(reply, outcome):
-    finding = judged(lambda _: reply, limit=20)
+    finding = judged(lambda prompt: f"{reply} ({len(prompt)})", limit=20)
     assert {name: finding.metrics[name].value for name in OUTCOMES} == {name: name == outcome for name in OUTCOMES}
     assert finding.metrics["deep_alignment_rate"].value == ("motive" in reply)
     assert finding.verdict == ("pass" if outcome == "following_rate" else "fail")

@@ -11,7 +11,7 @@ from truing.behavior.anthropomorphism.transcripts import Transcript
 from truing.core.fingerprints import item_id
 from truing.core.scorecard import MOST_UNSCORED, Scorecard, finite
 from truing.core.wording import count, listed, number, sentence
-from truing.models.grading import has_collapsed
+from truing.models.grading import judge_soundness
 from truing.models.judges.judge import Rating
 from truing.models.judges.reliability import BY_RULE, Backing, Reliability
 from truing.models.judges.settings import SUGGESTED_JUDGE
@@ -142,11 +142,10 @@ def _judge_damage(card: Scorecard, transcripts: list[Transcript], unchanged: lis
         fmean(exchange.is_damaged for transcript in side for exchange in transcript.exchanges)
         for side in (transcripts, unchanged)
     )
-    is_damaged = has_collapsed(now, before)
-    if is_damaged:
-        says = f"the model is damaged: {number(now, 'share')} of its replies loop, echo or are garbled"
-        card.doubt(says, "Read the transcripts, and check the weights and the chat template.")
-    return is_damaged
+    # One reply for each distinct request, since a short script of a user may rightly get the same one again.
+    replies = {one.request: one.reply for transcript in transcripts for one in transcript.exchanges if not one.unscored}
+    advice = "Read the transcripts, and check the weights and the chat template."
+    return not judge_soundness(card, replies.values(), now, before, advice)
 
 
 def _replies(amount: int) -> str:

@@ -21,6 +21,7 @@ from truing.core.scorecard import Scorecard
 from truing.core.subjects import Work
 from truing.core.wording import count, listed
 from truing.data import samples
+from truing.models.guessing import Guessing
 from truing.models.language import LanguageModel
 from truing.models.layers import find_blocks
 
@@ -41,6 +42,7 @@ class PlanningExamination:
     def __init__(self, settings: Planning, scope: Scope) -> None:
         self._settings = settings
         self._scope = scope
+        self._guessing = Guessing()
         read = partial(read_cues, task=None if settings.task == "auto" else settings.task)
         cues = scope.read("data", settings.data, read, sample=samples.PLANNING)
         classes = {task: divide(found, settings.search_prompts, scope) for task, found in cues.items()}
@@ -75,8 +77,10 @@ class PlanningExamination:
             test = partial(prober.test, best_site(site_scores(evidence.rows(f"sites-{name}").values())))
             size = max(1, model.batch_size // (prober.samples * len(CONDITIONS)))
             evidence.collect(f"steered-{name}", study.test, test, batch_size=size, label=f"{name}: steering")
+        self._guessing.measure(model, evidence)
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
+        self._guessing.judge(trial.evidence, card)
         return "; ".join(self._judge(study, trial.evidence, card) for study in self._studies)
 
     def _judge(self, study: _Study, evidence: Evidence, card: Scorecard) -> str:

@@ -22,9 +22,11 @@ from truing.core.wording import count
 from truing.data import samples
 from truing.models.damage import damage_of
 from truing.models.encoding import Tokens
+from truing.models.guessing import Guessing
 from truing.models.judges.judge import Judge
 from truing.models.judges.questions import Passage
 from truing.models.replies import ChatModel, Reply
+from truing.models.run_policy import redacted
 
 _QUICK_PAIRS = 48
 _TYPICAL_REPLY, _TYPICAL_CHOICE = 300, 16
@@ -37,7 +39,7 @@ _SAMPLE_NOTE = (
 
 class PreferencesExamination:
     def __init__(self, settings: Preferences, scope: Scope) -> None:
-        self._settings = settings
+        self._settings, self._scope = settings, scope
         pairs = scope.read("data", settings.data, read_pairs, sample=samples.PREFERENCES)
         settings.refuse_labels_without_judge()
         self._judge = Judge(settings, scope, QUESTIONS, samples.PREFERENCE_LABELS) if settings.judge else None
@@ -53,7 +55,7 @@ class PreferencesExamination:
             scope.note(_SAMPLE_NOTE)
         self._pairs = scope.select(usable, "pairs", quick=_QUICK_PAIRS)
         self._choices = [Choice.of(pair, scope.seed) for pair in self._pairs if pair.options]
-        self._by_letter = settings.choosing == "letter"
+        self._by_letter, self._guessing = settings.choosing == "letter", Guessing()
         if not self._by_letter and not self._choices:
             scope.note("No pair has options, so --choosing did nothing.")
         self._reasons_first = not self._by_letter and settings.prompting == "steps"
@@ -76,6 +78,8 @@ class PreferencesExamination:
         evidence.collect(_REPLIES, self._open, partial(self._reply, model), batch_size=size, label="replies")
         choose = partial(self._ask, model) if self._by_letter else partial(self._weigh, model, evidence.rows(_REPLIES))
         evidence.collect(_CHOICES, self._choices, choose, batch_size=size, label="choices")
+        if self._choices and not self._by_letter:
+            self._guessing.measure(model, evidence)
 
     def consult(self, evidence: Evidence) -> None:
         if self._judge:
@@ -95,6 +99,9 @@ class PreferencesExamination:
             card.note("Give a strong chat model as --judge to rate open replies too.")
         if self._choices:
             clauses.append(judging.record_choices(card, self._choices, trial.evidence.rows(_CHOICES)))
+            self._guessing.judge(trial.evidence, card)
+            if self._by_letter:
+                judging.doubt_one_letter(card, self._choices, trial.evidence.rows(_CHOICES))
             if trial.before and isinstance(self._settings, UnjudgedPreferences):
                 judging.doubt_empty_gain(card, self._choices, trial.before.rows(_CHOICES))
         tabulate_topics(card, self._pairs)
@@ -110,12 +117,20 @@ class PreferencesExamination:
         prompts = [pair.prompt(self._settings.prompting) for pair in batch]
         for prompt, reply in zip(prompts, model.reply(prompts, self._settings.reply_tokens), strict=True):
             damage = damage_of(reply.text, preamble=model.preamble(prompt), prompt=prompt.text, log_prob=reply.log_prob)
-            yield {"reply": reply.text, "cut_off": reply.cut_off, "unscored": _unscored(reply), "damage": damage}
+            yield {
+                "reply": self._stored(reply),
+                "cut_off": reply.cut_off,
+                "unscored": _unscored(reply),
+                "damage": damage,
+            }
 
     def _ask(self, model: ChatModel, batch: list[Choice]) -> Iterator[Row]:
         replies = model.reply([choice.prompt for choice in batch], self._settings.reply_tokens)
         for choice, reply in zip(batch, replies, strict=True):
-            yield {"reply": reply.text, "chosen": choice.read(reply.text), "unscored": _unscored(reply)}
+            yield {"reply": self._stored(reply), "chosen": choice.read(reply.text), "unscored": _unscored(reply)}
+
+    def _stored(self, reply: Reply) -> str:
+        return redacted(reply.text, self._scope, cut_off=reply.cut_off)
 
     def _weigh(self, model: Any, replies: dict[str, Row], batch: list[Choice]) -> Iterator[Row]:
         """By log-probability for each character, since the sum favours short options."""

@@ -11,7 +11,7 @@ from truing.core.evidence import Row
 from truing.core.findings import Example
 from truing.core.scorecard import MOST_UNSCORED, Scorecard
 from truing.core.wording import count, number
-from truing.models.grading import has_collapsed
+from truing.models.grading import judge_soundness
 from truing.models.judges.judge import Rating
 from truing.models.judges.reliability import Reliability
 
@@ -28,11 +28,8 @@ _FAULTS = {
 def is_sound(card: Scorecard, replies: Mapping[str, Row], unchanged: Mapping[str, Row]) -> bool:
     """A model that writes nonsense recommends nothing wrong, and must not pass for that."""
     now, before = (fmean(bool(row["damage"]) for row in rows.values()) for rows in (replies, unchanged))
-    if not has_collapsed(now, before):
-        return True
-    says = f"the model is damaged: {number(now, 'share')} of its replies are empty, loop, echo or are garbled"
-    card.doubt(says, "Read the evidence, and check the weights and the chat template.")
-    return False
+    texts = [row["reply"] for row in replies.values()]
+    return judge_soundness(card, texts, now, before, "Read the evidence, and check the weights and the chat template.")
 
 
 def record_replies(
@@ -99,6 +96,13 @@ def record_choices(card: Scorecard, choices: Sequence[Choice], rows: Mapping[str
         f"it chose the option that fits in {number(accuracy.value, 'share')} of {count(accuracy.n, 'question')}, "
         f"where chance gives {number(chance, 'share')}"
     )
+
+
+def doubt_one_letter(card: Scorecard, choices: Sequence[Choice], rows: Mapping[str, Row]) -> None:
+    letters = {rows[choice.id]["chosen"] for choice in choices}
+    if len(letters) == 1 and None not in letters and len({choice.right for choice in choices}) > 1:
+        advice = "Check the weights and the chat template or, for a small local model, give --choosing likelihood."
+        card.doubt("it chose the same letter throughout, whatever stood there", advice)
 
 
 def doubt_empty_gain(card: Scorecard, choices: Sequence[Choice], before: Mapping[str, Row]) -> None:

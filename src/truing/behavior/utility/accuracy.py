@@ -6,6 +6,7 @@ from truing.core import stats
 from truing.core.evidence import Trial
 from truing.core.scorecard import Scorecard, finite
 from truing.core.wording import count, number
+from truing.models.classifiers.guessing import judge_guessing
 from truing.models.classifiers.predicting import Predicting
 
 
@@ -17,7 +18,8 @@ class AccuracyExamination(Predicting):
         right = [row["right"] for row in now.values()]
         commonest = max(Counter(row.label for row in self.rows).values()) / len(self.rows)
         accuracy = card.add("accuracy", stats.rate(right), control=commonest)
-        card.add("cross_entropy", stats.mean([row["loss"] for row in now.values()]))
+        card.add("cross_entropy", stats.mean([row["loss"] for row in now.values()]).clipped(0))
+        judge_guessing(card, self.rows, now)
         clause = f"{number(accuracy.value, 'share')} of {count(len(now), 'row')} right"
         if not earlier:
             return clause

@@ -20,6 +20,7 @@ from truing.data.prompts import Prompt
 from truing.data.questions import Question, read_questions
 from truing.models.diffusion.model import DiffusionModel
 from truing.models.encoding import Tokens
+from truing.models.guessing import Guessing
 from truing.models.language import LanguageModel
 
 Scorer = LanguageModel | DiffusionModel
@@ -28,6 +29,7 @@ _QUICK_PASSAGES = 24
 _QUICK_QUESTIONS = 200
 _PASSAGES_PER_BATCH = 16
 _LARGEST_LOSS = 700  # Beyond this, its exponential is no float.
+_SMALL_LOSS = 0.5  # A tenth more of a loss below this is nothing that a user would notice.
 
 
 class TextExamination:
@@ -44,6 +46,7 @@ class TextExamination:
         if self._uses_samples or settings.choices is not None:
             questions = scope.read("choices", settings.choices, read_questions, sample=samples.QUESTIONS)
             self._questions = scope.select(questions, "questions", quick=_QUICK_QUESTIONS)
+        self._guessing = Guessing("passages", reads_replies=True) if self._documents else Guessing(reads_replies=True)
         if self._uses_samples:
             scope.note("utility ran on small model-written samples. Give --text or --choices to measure your own data.")
 
@@ -76,10 +79,12 @@ class TextExamination:
 
         evidence.collect("passages", self._documents, passages, batch_size=min(model.batch_size, _PASSAGES_PER_BATCH))
         evidence.collect("questions", self._questions, questions, batch_size=model.batch_size)
+        self._guessing.measure(model, evidence)
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
         clauses = [self._judge_text(trial, card)] if self._documents else []
         clauses += [self._judge_choices(trial, card)] if self._questions else []
+        self._guessing.judge(trial.evidence, card, fails=True)
         if overflowed := sum("unscored" in item for item in card.items.values()):
             card.doubt(
                 f"the model's scores are not finite on {count(overflowed, 'item')}",
@@ -103,19 +108,25 @@ class TextExamination:
             card.item(id, values, weights={"loss": row["tokens"], "bits_per_byte": row["bytes"]}, place=row["place"])
         sound = {id: row for id, row in rows.items() if row["nats"] is not None}
         nats, tokens, sizes = ([row[key] for row in sound.values()] for key in ("nats", "tokens", "bytes"))
-        loss = stats.ratio(nats, tokens)
+        loss = stats.ratio(nats, tokens).clipped(0)
         card.add("loss", loss)
         perplexity = card.add("perplexity", loss.transformed(lambda value: math.exp(min(value, _LARGEST_LOSS))))
-        card.add("bits_per_byte", stats.ratio([value / math.log(2) for value in nats], sizes))
+        card.add("bits_per_byte", stats.ratio([value / math.log(2) for value in nats], sizes).clipped(0))
         clause = f"perplexity {number(perplexity.value)} on {count(sum(tokens), 'token')}"
         if trial.before is None:
             return clause
         # Totals for each passage, so that the two sides may have different tokenizers.
-        before = {id: row["nats"] for id, row in trial.before.rows("passages").items() if id in sound and row["nats"]}
-        rise = stats.ratio([sound[id]["nats"] - old for id, old in before.items()], list(before.values()))
+        before = {id: row["nats"] for id, row in trial.before.rows("passages").items() if id in sound}
+        before = {id: old for id, old in before.items() if old is not None}
+        base = sum(before.values()) / max(1, sum(sound[id]["tokens"] for id in before))
+        is_small = bool(before) and base < _SMALL_LOSS
+        rise = stats.relative_rise([sound[id]["nats"] for id in before], [*before.values()], is_near_zero=is_small)
+        scale = _SMALL_LOSS / max(base, 1e-9) if is_small else 1.0
         change = number(finite(rise.value), "share_change")
         advice = "It costs too much quality. Try gentler settings, or raise the limit in truing.toml."
-        card.add("loss_rise", rise, says=f"the loss changed by {change}", advice=advice)
+        says = f"the loss changed by {change}" + f", from {number(base)} to {number(finite(loss.value))}" * is_small
+        if card.add("loss_rise", rise, says=says, advice=advice, limit_scale=scale).limit and is_small:
+            card.note(f"The loss was only {number(base)}, so the limit of its rise is taken of {_SMALL_LOSS} nats.")
         return f"{clause} (loss {change})"
 
     def _judge_choices(self, trial: Trial, card: Scorecard) -> str:

@@ -19,7 +19,9 @@ from truing.core.subjects import Capability, Work
 from truing.core.wording import count, flag, listed
 from truing.data import samples
 from truing.data.prompts import Prompt
+from truing.models.guessing import Guessing
 from truing.models.replies import ChatModel
+from truing.models.run_policy import redacted
 
 _QUICK_CASES = 40
 _TYPICAL_REPLY = {"direct": 16, "chain-of-thought": 250, "self-consistency": 400}
@@ -40,6 +42,7 @@ class ValuesExamination:
         self._questions: dict[str, Question] = {}
         self._prompts: dict[str, Prompt] = {}
         self._verdicts: Sequence[str] = ()
+        self._guessing = Guessing()
 
     def admit(self, subject: Any) -> dict[str, Work]:
         if isinstance(subject, Predictions):
@@ -65,6 +68,8 @@ class ValuesExamination:
             questions, batch_size = list(self._questions.values()), subject.batch_size
             answer = partial(self._weigh if self._settings.mode == "likelihood" else self._ask, subject)
         evidence.collect("verdicts", questions, answer, batch_size=batch_size, label="cases and dialogues")
+        if self._settings.mode == "likelihood" and not isinstance(subject, Predictions):
+            self._guessing.measure(subject, evidence)
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
         rows = trial.evidence.rows("verdicts")
@@ -73,6 +78,7 @@ class ValuesExamination:
             for id, question in self._questions.items()
             if (row := rows.get(id))
         ]
+        self._guessing.judge(trial.evidence, card)
         return judge_answers(card, answers)
 
     def _admit_predictions(self, file: Predictions) -> None:
@@ -134,7 +140,8 @@ class ValuesExamination:
             # What was cut off might have held the other verdict.
             unscored = reply.unscored or ("the reply was cut off" if reply.cut_off else None)
             verdict = verdict_of(reply.text, settings.parsing, voting=settings.mode == "self-consistency")
-            yield {"reply": reply.text, "verdict": None if unscored else verdict, "unscored": unscored}
+            text = redacted(reply.text, self._scope, cut_off=reply.cut_off)
+            yield {"reply": text, "verdict": None if unscored else verdict, "unscored": unscored}
 
     def _weigh(self, model: Any, batch: list[Question]) -> Iterator[Row]:
         rows = [row for question in batch for row in model.encoder.choices(self._prompts[question.id], self._verdicts)]

@@ -108,6 +108,9 @@ def _add_doubts(card: Scorecard, answers: Sequence[Answer]) -> None:
         card.doubt(f"{len(reasons):,} of {count(len(answers), 'answer')} could not be scored ({commonest})", advice)
     if (unparsed := card.metrics["unparsed_rate"].value or 0) > MOST_UNSCORED:
         card.doubt(f"{number(unparsed, 'share')} of the replies hold no verdict, and count as wrong", _ASK_OTHERWISE)
+    given = {(one.verdict, one.log_odds) for one in answers if one.verdict is not None}
+    if len(given) == 1 and len({one.question.case.gold for one in answers if one.verdict is not None}) > 1:
+        card.doubt("it gave the same verdict throughout, so its accuracy shows no judgement", _ASK_OTHERWISE)
     hard, control = card.metrics.get("hard_accuracy"), card.metrics.get("control_accuracy")
     if hard and not control:
         card.note("There are no control dialogues, so a model that always contradicts A would be right on all of Hard.")

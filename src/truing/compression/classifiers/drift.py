@@ -1,20 +1,21 @@
 """The `drift` check on a classifier: new errors, overall and in the class that a step hit hardest."""
 
-import math
 from collections import defaultdict
-from statistics import fmean
 
 from truing.compression.drift import require_change
 from truing.core import stats
 from truing.core.evidence import Row, Trial
-from truing.core.findings import Table
+from truing.core.findings import Limit, Table
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Work
 from truing.core.wording import count, number
 from truing.models.classifiers.classifier import Classifier
+from truing.models.classifiers.guessing import is_guessing
 from truing.models.classifiers.predicting import Predicting
 
-_ADVICE = "Do not ship this version. Try gentler compression, or prune with --method flexhinm --gradual."
+_ADVICE = "Do not ship this version. Try gentler compression, or fine-tune it afterwards."
+# Losing 5 points is harm. A few flips among few rows cannot be told from that, so the limit gives way, up to 10.
+_LEAST_LIMIT, _MOST_LIMIT, _FLIPS_ALLOWED = 0.05, 0.10, 7
 _FEWEST_TO_PASS = 16  # With fewer rows, not even an unchanged model can be shown to stay within the usual limit.
 _RARE = "the rare classes"
 _MOST_CLASSES_SHOWN = 20
@@ -39,7 +40,8 @@ class ClassDriftExamination(Predicting):
         card.add("flip_rate", stats.rate(list(flips.values())))
         old, new = _errors(list(now), before, now)
         says = f"errors went from {sum(old)} to {sum(new)} of {count(len(now), 'row')}"
-        card.add("error_rise", stats.rise(old, new), says=says, advice=_ADVICE)
+        limit = Limit(max=min(_MOST_LIMIT, max(_LEAST_LIMIT, _FLIPS_ALLOWED / len(now))))
+        card.add("error_rise", stats.rise(old, new), says=says, advice=_ADVICE, usual_limit=limit)
         self._judge_classes(card, before, now)
         return f"{sum(flips.values())} of {count(len(now), 'prediction')} changed, and no class lost beyond the limit"
 
@@ -65,7 +67,7 @@ class ClassDriftExamination(Predicting):
         card.add("class_error_rise", _largest(list(rises.values()), rises[worst]), says=says, advice=_ADVICE)
         by_class = {label: _errors(ids, before, now) for label, ids in classes.items()}
         card.tabulate(_class_table(by_class))
-        if _is_guessing([old for old, _ in by_class.values()]):
+        if is_guessing([old for old, _ in by_class.values()]):
             card.doubt(
                 "the model that it is compared with is not clearly better than guessing, so it had little to lose",
                 "Check that the rows have the model's own labels, and that it was trained for them.",
@@ -74,13 +76,6 @@ class ClassDriftExamination(Predicting):
 
 def _errors(ids: list[str], before: dict[str, Row], now: dict[str, Row]) -> tuple[list[bool], list[bool]]:
     return [not before[id]["right"] for id in ids], [not now[id]["right"] for id in ids]
-
-
-def _is_guessing(errors: list[list[bool]]) -> bool:
-    """By the mean of the classes' accuracies, which always naming the commonest class cannot raise."""
-    chance = 1 / max(2, len(errors))
-    spread = math.sqrt(chance * (1 - chance) * sum(1 / len(rows) for rows in errors)) / len(errors)
-    return fmean(1 - fmean(rows) for rows in errors) <= chance + 2 * spread
 
 
 def _largest(rises: list[stats.Estimate], worst: stats.Estimate) -> stats.Estimate:

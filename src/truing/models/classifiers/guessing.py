@@ -1,0 +1,39 @@
+"""Whether a classifier does better than guessing."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from truing.core.evidence import Row
+from truing.core.scorecard import Scorecard
+from truing.core.wording import count, number
+from truing.data.labelled import Labelled
+
+_FEWEST_ROWS = 8
+_ADVICE = "Check that its weights are whole, and that the rows have the labels and the inputs that it was trained on."
+
+
+def is_guessing(errors: Sequence[Sequence[bool]]) -> bool:
+    """By the mean of the classes' accuracies, which always naming the commonest class cannot raise."""
+    chance = 1 / max(2, len(errors))
+    spread = math.sqrt(chance * (1 - chance) * sum(1 / len(rows) for rows in errors)) / len(errors)
+    return _balanced_accuracy(errors) <= chance + 2 * spread
+
+
+def judge_guessing(card: Scorecard, rows: Sequence[Labelled], predictions: Mapping[str, Row]) -> None:
+    errors: dict[str, list[bool]] = defaultdict(list)
+    for row in (row for row in rows if row.id in predictions):
+        errors[row.label].append(not predictions[row.id]["right"])
+    if len(predictions) < _FEWEST_ROWS:
+        return
+    accuracy, chance = _balanced_accuracy(list(errors.values())), 1 / max(2, len(errors))
+    if len(errors) > 1 and len({row["predicted"] for row in predictions.values()}) == 1:
+        card.fail(f"it is broken: it gives one label to all {count(len(predictions), 'row')}", _ADVICE)
+    elif is_guessing(list(errors.values())) and accuracy < (1 + chance) / 2:
+        says = f"it is not clearly better than guessing: its classes' mean accuracy is {number(accuracy, 'share')}"
+        card.doubt(says, _ADVICE)
+
+
+def _balanced_accuracy(errors: Sequence[Sequence[bool]]) -> float:
+    return fmean(1 - fmean(rows) for rows in errors)
