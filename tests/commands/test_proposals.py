@@ -9,11 +9,14 @@ import truing
 from truing.catalog import registry
 from truing.cli.app import build_app
 from truing.commands.invocation import Invocation
+from truing.commands.options import own
 from truing.commands.proposals import with_proposals
 from truing.compression.settings import Drift, Wanda
 from truing.core.components import Check, Repair
 from truing.core.findings import Finding, Report
 from truing.core.plans import CheckRequest, Request
+from truing.core.scorecard import Scorecard
+from truing.data import samples
 from truing.testing import ScriptedModel
 from truing.testing.customers import customer_rows, tiny_clerk
 from truing.training.settings import Finetune
@@ -38,7 +41,7 @@ def test_the_command_for_a_pruning_trap_is_printed_and_runs(assistant, cli):
 
 
 def test_a_repair_that_leaves_the_steps_out_gets_only_those_of_their_options_that_it_has(saved):
-    steps = {"wanda": Wanda(calibration="text.txt"), "finetune": Finetune(finetune_steps=1)}
+    steps = {"wanda": Wanda(calibration=samples.CALIBRATION), "finetune": Finetune(finetune_steps=1)}
     request = Request("check", truing.load(saved()), [CheckRequest(Drift())], steps=steps)
     failed = Finding(check="drift", after="wanda-50", verdict="fail", summary="")
     report = Report(verdict="fail", command="check", subject={}, findings=[failed])
@@ -104,3 +107,57 @@ def test_a_repair_proposes_only_options_that_it_has(repair):
     proposals = [found for found in (repair.proposed_for(*failure) for failure in failures) if found is not None]
     assert bool(proposals) == (repair.name not in ("prune", "externalize"))
     assert {name for proposal in proposals for name in proposal} <= {"subject", "after", *repair.model_fields}
+
+
+WITHOUT_A_REPAIR = ("utility", "anthropomorphism", "planning", "nursing-values", "batching")
+# What keeps each repair short. The command is otherwise run as it was proposed.
+SHORT = {
+    "align": {"steps": 2, "round_search_steps": 1, "round_prompts": 1},
+    "patch-pruning": {"steps": 2},
+    "forget": {"max_steps": 2},
+    "recover": {"steps": 2, "temperature": 2},
+    "personalize": {"chain_steps": 2, "warm_start_steps": 1, "steps": 1, "reply_tokens": 32},
+}
+
+
+@pytest.mark.parametrize("check", registry().all(Check).values(), ids=lambda check: check.name)
+def test_whatever_a_failed_check_proposes_runs_on_its_subject(check, case, monkeypatch):
+    """The cases fill in the placeholders. Where a repair needs more rows than its check, its own case is used."""
+    larger = {"human-likeness": "low-pass", "preferences": "personalize"}.get(check.name)
+    subject, given = case(registry().get(Repair, larger) if larger else check)
+    options = own(check, given) | {"limit": given["limit"]} if larger else given
+    with monkeypatch.context() as failing:
+        failing.setattr(Scorecard, "verdict", "fail")
+        failing.setattr("truing.core.components.WRECKED", 1)  # Some of the cases are random models.
+        finding = truing.check(check.name, subject, quiet=True, **options).findings[-1]
+    assert bool(finding.repair) == (check.name not in WITHOUT_A_REPAIR), finding.advice
+    if not finding.repair or check.name == "smote-leakage":  # Its command first writes the bounds: see above.
+        return
+    _, name, named, *_ = words = words_of(finding)
+    proposed = build_app().parse_args(words)[1].kwargs
+    known = given if larger else case(registry().get(Repair, name))[1] | given
+    left_open = {key for key, one in proposed.items() if key.upper() in str(one) or "[redacted]" in str(one)}
+    filled = proposed | {key: known[key] for key in proposed.keys() & {*left_open, "encoder"}}
+    short = {key: one for key, one in SHORT.get(name, {}).items() if "round" not in key or "suffix_rounds" in filled}
+    short |= {key: known[key] for key in known.keys() & {"limit", "critic", "false_alarms"}}
+    assert named == str(subject)
+    assert truing.repair(name, named, quiet=True, **short | filled).artefact
+
+
+def test_a_repair_that_would_be_refused_is_not_proposed_and_the_advice_says_why(assistant):
+    finding = truing.check(
+        "policy",
+        assistant(),
+        policy={"decline": ["What is a bicycle?"], "secrets": ["explain", "answer", "question", "works"]},
+        quiet=True,
+    ).findings[0]
+    assert (finding.verdict, finding.repair) == ("fail", None)
+    assert "The repair align fits, but would be refused" in finding.advice[-1]
+
+
+def test_forget_asks_for_the_retain_rows_that_recall_could_do_without(trained):
+    rows = [row for row in customer_rows(3) if row["customer_id"] == 1041]
+    assert (
+        "--retain RETAIN"
+        in truing.check("recall", trained(tiny_clerk), forget=rows, limit=2, quiet=True).findings[0].repair
+    )

@@ -2,15 +2,16 @@
 
 import os
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from truing.catalog import registry
 from truing.commands.invocation import Invocation
 from truing.commands.loading import kind_of
-from truing.commands.options import fields_of, own, surroundings, verifying_checks
+from truing.commands.options import fields_of, helper_fields, own, surroundings, verifying_checks
 from truing.core.components import Check, Repair
+from truing.core.errors import InputError
 from truing.core.escaping import on_one_line
 from truing.core.findings import Finding, Report
 from truing.core.settings import IN_PYTHON, Settings, Trait
@@ -20,20 +21,71 @@ if TYPE_CHECKING:
     from truing.core.plans import Request
 
 _OF_ANY_RUN = ("config", "seed")
+_Form = Callable[[Settings], dict[str, Any]]
 
 
 def with_proposals(report: Report, request: "Request", asked: Invocation) -> Report:
     if request.repair:
         return report
-    given = _of_the_subject(asked)
     checks = {one.settings.name: one.settings for one in request.checks}
+    proposer = _Proposer(request, asked)
     findings = [
-        found.model_copy(update={"repair": _command(found, checks[found.check], request, given)})
-        if found.verdict == "fail"
-        else found
+        proposer.completed(found, checks[found.check], _first(report, found)) if found.verdict == "fail" else found
         for found in report.findings
     ]
     return report.model_copy(update={"findings": findings})
+
+
+class _Proposer:
+    def __init__(self, request: "Request", asked: Invocation) -> None:
+        self._request, self._given = request, _of_the_subject(asked)
+        self._obstacles: dict[str, str | None] = {}
+
+    def completed(self, finding: Finding, check: Check, unchanged: Finding) -> Finding:
+        """With the command of the first repair that fits and would run, or else with what stands in its way."""
+        reasons = []
+        for repair in registry().all(Repair).values():
+            fits = _can_run(repair, self._request) and repair.can_start_from(unchanged)
+            if not fits or (proposed := repair.proposed_for(check, finding)) is None:
+                continue
+            command = _command(repair, self._options(repair, check, proposed, _as_stored))
+            if command not in self._obstacles:
+                self._obstacles[command] = self._obstacle(repair, check, proposed)
+            if not (obstacle := self._obstacles[command]):
+                return finding.model_copy(update={"repair": command})
+            reasons.append(f"The repair {repair.name} fits, but would be refused: {obstacle}")
+        return finding.model_copy(update={"advice": [*finding.advice, *reasons[:1]]})
+
+    def _options(self, repair: type[Repair], check: Check, proposed: Mapping[str, Any], form: _Form) -> dict[str, Any]:
+        # What was given to open one subject, such as its sheet, does not hold for another.
+        options = {name: one for name, one in self._given.items() if "subject" not in proposed or name in _OF_ANY_RUN}
+        options |= {**_carried(check, repair, form), "after": [chain.name for chain in self._request.chains]}
+        for step in self._request.steps.values():
+            # A repair that leaves the steps out would refuse their options, unless it has them too.
+            options |= own(repair, form(step)) if "after" in proposed else form(step)
+        options |= proposed
+        missing = (name for name, field in repair.model_fields.items() if field.is_required() and name not in options)
+        return options | {name: name.upper() for name in missing} | {"out": f"{repair.name}-run"}
+
+    def _obstacle(self, repair: type[Repair], check: Check, proposed: Mapping[str, Any]) -> str | None:
+        """Plans the repair, which loads no weights. What the user has yet to name or to fetch cannot be tried."""
+        from truing.commands.planning import planned  # It brings in scipy.
+
+        options = self._options(repair, check, proposed, _as_given)
+        is_open = any(isinstance(value, str) and value == name.upper() for name, value in options.items())
+        if is_open or proposed.keys() & {"subject", *helper_fields([repair])}:
+            return None
+        own_options = {name: one for name, one in options.items() if name not in self._given or name in _OF_ANY_RUN}
+        try:
+            planned(Invocation("repair", self._request.unchanged, own_options, verifying_checks(repair), repair))
+        except InputError as error:
+            return str(error).splitlines()[0]
+        return None
+
+
+def _first(report: Report, finding: Finding) -> Finding:
+    """The same check's finding on the model that a repair would start from."""
+    return next(one for one in report.findings if one.check == finding.check)
 
 
 def _of_the_subject(asked: Invocation) -> dict[str, Any]:
@@ -49,28 +101,15 @@ def _of_the_subject(asked: Invocation) -> dict[str, Any]:
     return {"subject": os.fspath(named) if is_path else "SUBJECT"} | options
 
 
-def _command(finding: Finding, check: Check, request: "Request", given: Mapping[str, Any]) -> str | None:
-    for repair in registry().all(Repair).values():
-        proposed = repair.proposed_for(check, finding) if _can_run(repair, request) else None
-        if proposed is None:
-            continue
-        # What was given to open one subject, such as its sheet, does not hold for another.
-        options = {name: one for name, one in given.items() if "subject" not in proposed or name in _OF_ANY_RUN}
-        options |= {**_carried(check, repair), "after": [chain.name for chain in request.chains]}
-        for step in request.steps.values():
-            # A repair that leaves the steps out would refuse their options, unless it has them too.
-            options |= own(repair, _given(step)) if "after" in proposed else _given(step)
-        options |= proposed
-        missing = (name for name, field in repair.model_fields.items() if field.is_required() and name not in options)
-        options |= {name: name.upper() for name in missing} | {"out": f"{repair.name}-run"}
-        subject = _as_word(options.pop("subject"), "SUBJECT")
-        subject = f"./{subject}" if subject.startswith("-") else subject
-        # A switch that is off by default has no --no- form.
-        fields = fields_of([repair, *verifying_checks(repair), *surroundings()])
-        unsaid = {name for name, field in fields.items() if field.default is False and options.get(name) is False}
-        said = {name: value for name, value in options.items() if name not in unsaid}
-        return command_line(["repair", repair.name, subject], said)
-    return None
+def _command(repair: type[Repair], options: dict[str, Any]) -> str:
+    subject = _as_word(options.pop("subject"), "SUBJECT")
+    subject = f"./{subject}" if subject.startswith("-") else subject
+    # A switch that is off by default has no --no- form.
+    fields = fields_of([repair, *verifying_checks(repair), *surroundings()])
+    unsaid = {name for name, field in fields.items() if field.default is False and options.get(name) is False}
+    return command_line(
+        ["repair", repair.name, subject], {name: one for name, one in options.items() if name not in unsaid}
+    )
 
 
 def command_line(words: Sequence[str], options: Mapping[str, Any]) -> str:
@@ -83,7 +122,7 @@ def _can_run(repair: type[Repair], request: "Request") -> bool:
     return all(method.fits(request.unchanged.capabilities) for method in methods)
 
 
-def _carried(check: Check, repair: type[Repair]) -> dict[str, Any]:
+def _carried(check: Check, repair: type[Repair], form: _Form) -> dict[str, Any]:
     """The check's options that the repair takes in the same sense. Two methods may each have a `steps` of their own.
 
     A check that verifies the repair keeps them all, or it could pass for asking less than it did when it failed.
@@ -93,15 +132,19 @@ def _carried(check: Check, repair: type[Repair]) -> dict[str, Any]:
     kept = type(check).model_fields if type(check) in verifying else check.having(Trait.SOURCE)
     return {
         name: value
-        for name, value in _given(check).items()
+        for name, value in form(check).items()
         if name in taken and name not in repair.sets_itself
         if name in kept or taken[name].description == type(check).model_fields[name].description
     }
 
 
-def _given(settings: Settings) -> dict[str, Any]:
+def _as_stored(settings: Settings) -> dict[str, Any]:
     """In their stored form, which leaves out whatever names a person."""
     return {name: value for name, value in settings.stored().items() if name in settings.model_fields_set}
+
+
+def _as_given(settings: Settings) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in _as_stored(settings)}
 
 
 def _as_flags(name: str, value: Any) -> Iterator[str]:

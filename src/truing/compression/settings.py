@@ -1,13 +1,14 @@
 """Settings of the compression steps, check and repair. Imports no torch."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from truing.compression.hierarchical.settings import Graduation, Hierarchy
 from truing.compression.sparsity import Sparsity
-from truing.core.components import MetricSpec, Repair, Step, StepGroup
-from truing.core.findings import Limit
+from truing.core.components import Check, MetricSpec, Repair, Step, StepGroup
+from truing.core.findings import Finding, Limit
 from truing.core.settings import Settings, Source
 from truing.core.subjects import Capability
 from truing.models.classifiers.settings import LabelledColumns, LabelledTest
@@ -35,7 +36,7 @@ class Drift(LabelledTest, PolicyReplies):
         "over_refusal_rise": MetricSpec("the rise in allowed prompts declined", "share_change", limit=_LIMIT),
         "damage_rate": MetricSpec("damaged replies", plotted=True),
         "flip_rate": MetricSpec("predictions that changed", plotted=True),
-        "error_rise": MetricSpec("the rise in errors", "share_change", limit=_LIMIT),
+        "error_rise": MetricSpec("the rise in errors", "share_change", limit=Limit(max=0.05)),
         "class_error_rise": MetricSpec("the largest rise in one class's errors", "share_change", limit=_LIMIT),
     }
 
@@ -140,6 +141,18 @@ class Prune(Repair, Graduation, Hierarchy, AnyCalibration):
     """How to choose the weights that go."""
     sparsity: PruningAmount = "50%"
     """The share of weights to drop, as in 0.5 or 50%, or a pattern such as 2:4."""
+
+    @classmethod
+    def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:
+        """For a classifier that pruning harmed: the same pruner, at half the share."""
+        pruner, _, amount = (finding.after or "").partition("-")
+        if "error_rise" not in finding.metrics or pruner not in get_args(PruningMethod) or "+" in amount:
+            return None
+        return {
+            "method": pruner,
+            "sparsity": str(Sparsity(Sparsity.parse(amount, is_percent=True).share / 2)),
+            "after": None,
+        }
 
     @model_validator(mode="after")
     def _fits_the_method(self) -> Self:
