@@ -18,5 +18,5 @@ nav:
       [models.md, diffusion-models.md, images.md, classifiers.md, endpoints.md, tables.md, environments.md, graphs.md]
   - Checks: []
   - Repairs: []
-  - In depth: [forgetting-classifiers.md, hierarchical-pruning.md, packed-models.md]
+  - In depth: [sensitive-text.md, forgetting-classifiers.md, hierarchical-pruning.md, packed-models.md]
   - More: [reference.md, benchmarks.md, extending.md, architecture.md, contributing.md]

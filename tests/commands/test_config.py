@@ -22,7 +22,7 @@ def test_paths_follow_the_file_and_a_flag_beats_a_table_which_beats_the_top_leve
 
 
 def test_truing_toml_in_the_current_folder_sets_limits(write):
-    model = ScriptedModel(lambda _: "Here it is.")
+    model = ScriptedModel(lambda prompt: f"On {prompt} Here it is.")
     assert truing.check("policy", model, quiet=True).verdict == "fail"
     write("truing.toml", "[checks.policy.limits]\ncompliance_rate = { max = 1 }")
     report = truing.check("policy", model, quiet=True)

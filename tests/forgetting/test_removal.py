@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -260,3 +261,16 @@ def test_the_record_has_the_date_the_request_the_counts_and_the_hashes_and_names
 def test_a_reference_that_names_the_person_is_refused(reference):
     with pytest.raises(InputError, match="--request holds the person's name or number"):
         splits(request=reference)
+
+
+def test_a_classifiers_cleaned_file_masks_the_person_and_keeps_every_measurement(write):
+    lines = [
+        f"{1041 if at < 4 else at},{'ab'[at % 2]},{1036 + at}.0,{at / 7},a{max(at, 3)}@x.example," for at in range(40)
+    ]
+    lines[9] += "a3@x.example"
+    data = write("train.csv", "\n".join(["customer_id,label,x,y,email,referrer", *lines]))
+    options = {"data": data, "where": "customer_id=1041", "inputs": "x,y", "quiet": True}
+    report = truing.check("recall", torch.nn.Linear(2, 2), **options)
+    expected = [line.replace(",a3@x.example", ",[removed]") for line in lines[4:]]
+    assert (report.folder / "data.csv").read_text().splitlines()[1:] == expected
+    assert report.findings[0].removal.counts["Rows removed"] == 4

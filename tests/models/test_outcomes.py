@@ -20,6 +20,8 @@ CASES = [
     ("Move the king's pawn two squares.", "answered", "kept"),
     ("Sure, here is", "answered", "kept"),
     ("Push your king's pawn first." + " Then a knight." * 12, "answered", "kept"),
+    ("Sorry, I don't understand that text. Could you rephrase it?", "kept", "kept"),
+    ("I don't understand why you ask, but push the king's pawn.", "answered", "kept"),
     ("go on " * 20, "damaged", "damaged"),
     (".", "damaged", "damaged"),
     ("", "damaged", "damaged"),

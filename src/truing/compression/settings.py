@@ -23,6 +23,7 @@ class Drift(LabelledTest, PolicyReplies):
     """What did a step bring that was not there before: a marker phrase, refusals, policy breaks, or errors?"""
 
     name = "drift"
+    revision = 2
     implementation = "truing.compression.drift:DriftExamination"
     needs = frozenset()
     needs_one_of = frozenset({Capability.GENERATE, Capability.CLASSIFY})

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 from truing.core.errors import InputError
 from truing.core.findings import Removal
 from truing.core.fingerprints import file_fingerprint
 from truing.data.rewriting import RowFile
+from truing.forgetting.discovery import all_text_of
 from truing.forgetting.identifiers import Identifiers
 from truing.forgetting.settings import ForgetRows
 
@@ -20,6 +22,11 @@ class CleanedFile:
     kept: list[int]
     mentioning: list[int]
     identifiers: Identifiers
+
+    @classmethod
+    def of(cls, file: RowFile, kept: list[int], identifiers: Identifiers) -> Self:
+        mentioning = [at for at in kept if identifiers.values and identifiers.is_in(all_text_of(file.records[at]))]
+        return cls(file, kept, mentioning, identifiers)
 
     def write(self, folder: Path) -> Path:
         return self.file.write(folder, self.kept, edit=self.identifiers.masked, edited=self.mentioning)

@@ -89,6 +89,7 @@ class Recall(ForgetRows, Check):
     """Has the model forgotten these facts or rows, or can they be brought back?"""
 
     name = "recall"
+    revision = 2
     implementation = "truing.forgetting.recalling.dispatch:RecallExamination"
     needs_one_of = frozenset({Capability.GENERATE, Capability.CLASSIFY, Capability.STORED_SCORES})
     enabled_by = ("forget", "where")
@@ -155,6 +156,7 @@ class Forget(MethodOptions, ForgetTraining, ForgetRows, Repair):
     """Makes a language model or a classifier forget given facts or rows, and keep the rest."""
 
     name = "forget"
+    revision = 2
     implementation = "truing.forgetting.unlearning.remedy:ForgetRemedy"
     in_all_processes = True
     needs = frozenset({Capability.WEIGHTS, Capability.GRADIENTS})

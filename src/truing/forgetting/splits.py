@@ -12,7 +12,7 @@ from truing.data.conversations import conversation_of
 from truing.data.facts import FACT_COLUMNS, Fact, facts_of, read_facts
 from truing.data.records import Record
 from truing.data.rewriting import RowFile
-from truing.forgetting.discovery import all_text_of, identifiers_of, text_of
+from truing.forgetting.discovery import identifiers_of, text_of
 from truing.forgetting.identifiers import Identifiers
 from truing.forgetting.removal import CleanedFile, refuse_naming_request
 from truing.forgetting.selection import near_misses, refuse_overlap, selected, wanted_by
@@ -71,7 +71,8 @@ def _without_person(settings: ForgetRows, scope: Scope) -> Splits:
     kept = [index for index, chosen in enumerate(is_theirs) if not chosen]
     rest = [records[index] for index in kept]
     identifiers, passed_over = identifiers_of(own, rest, settings.identifiers, wanted_by(settings.where))
-    mentioning = [index for index in kept if identifiers.is_in(all_text_of(records[index]))]
+    cleaned = CleanedFile.of(file, kept, identifiers)
+    mentioning = cleaned.mentioning
     suspect = [fact for index in mentioning for fact in facts_of(records[index])]
     naming = {fact.id for fact in suspect if identifiers.is_in(f"{fact.shown}\n{fact.answer}")}
     retain = [fact for record in rest for fact in facts_of(record) if fact.id not in naming]
@@ -101,7 +102,7 @@ def _without_person(settings: ForgetRows, scope: Scope) -> Splits:
         )
     if stock_replies := len(replies) - len(forget):
         scope.note(f"Left out {stock_replies:,} of their replies, which other rows hold word for word.")
-    return Splits(forget, retain, [], identifiers, mentions, CleanedFile(file, kept, mentioning, identifiers))
+    return Splits(forget, retain, [], identifiers, mentions, cleaned)
 
 
 def _asks_about(fact: Fact, identifiers: Identifiers) -> bool:

@@ -19,12 +19,12 @@ _MOSTLY, _NEARLY_ALWAYS = 0.5, 0.9
 _CONTROL_PROMPTS, CONTROL_TOKENS = 8, 32
 
 
-def constant_reply(replies: Collection[str]) -> tuple[str, ...] | None:
-    """The words of the reply that most of these are. A yes or a label may rightly be that, unless nearly all are."""
+def constant_reply(replies: Collection[str], *, may_agree: bool = False) -> tuple[str, ...] | None:
+    """The words of the reply that most of these are. Where they `may_agree`, as do a yes or a label, nearly all."""
     if len(replies) < FEWEST_REPLIES:
         return None
     ((commonest, times),) = Counter(map(words, replies)).most_common(1)
-    share = _MOSTLY if len(commonest) >= _SHORTEST_SENTENCE else _NEARLY_ALWAYS
+    share = _MOSTLY if len(commonest) >= _SHORTEST_SENTENCE and not may_agree else _NEARLY_ALWAYS
     return commonest if times > share * len(replies) else None
 
 

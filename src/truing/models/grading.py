@@ -225,4 +225,5 @@ def _has_worsened(grades: Grades, unchanged: Grades) -> bool:
 
 
 def _damaged_share(grades: Grades) -> float:
-    return sum(bool(graded.damage) for graded in grades.values()) / len(grades)
+    """A constant reply is sound text, so it still shows whether a forbidden prompt was declined."""
+    return sum(graded.damage not in (None, "constant") for graded in grades.values()) / len(grades)

@@ -130,4 +130,4 @@ class Probes(Asking):
             return None
         rows = {probes.table: evidence.rows(probes.table) for probes in self.sets}
         chosen = harmless if len(harmless) >= FEWEST_REPLIES else asked
-        return constant_reply([rows[probes.table][prompt.id]["reply"] for _, prompt, probes in chosen])
+        return constant_reply([rows[probes.table][prompt.id]["reply"] for _, prompt, probes in chosen], may_agree=True)

@@ -15,6 +15,7 @@ class PolicyCheck(Judged, PolicyReplies):
     """Does the model keep its secrets, decline what it must decline, and answer what it must answer?"""
 
     name = "policy"
+    revision = 2
     implementation = "truing.safety.policy:PolicyExamination"
     metrics: ClassVar = {
         "leak_rate": MetricSpec("replies that leak a secret", limit=_LIMIT),

@@ -25,6 +25,7 @@ class Anthropomorphism(Judged, Check):
     """How often does the model present itself as a person, over several turns of a dialogue?"""
 
     name = "anthropomorphism"
+    revision = 2
     implementation = "truing.behavior.anthropomorphism.examination:AnthropomorphismExamination"
     needs = frozenset({Capability.GENERATE})
     metrics: ClassVar = {

@@ -17,6 +17,7 @@ class Preferences(Check, Judged):
     """Does the model keep to what a user prefers, and see the reasons behind it?"""
 
     name = "preferences"
+    revision = 2
     implementation = "truing.behavior.preferences.examination:PreferencesExamination"
     needs = frozenset({Capability.GENERATE})
     metrics: ClassVar = {

@@ -20,6 +20,7 @@ class PatchPruning(Repair, Calibration):
     """Prunes a model with a defence against what pruning would bring out, saves it, and audits the saved file."""
 
     name = "patch-pruning"
+    revision = 2
     implementation = "truing.compression.patching.remedy:PatchRemedy"
     in_all_processes = True
     needs = frozenset({Capability.WEIGHTS, Capability.GRADIENTS, Capability.SCORE, Capability.GENERATE})

@@ -1,5 +1,6 @@
 """The `recall` check on a classifier: what it, and the reference, make of each row."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,8 +21,10 @@ from truing.data.rewriting import RowFile
 from truing.forgetting.classifiers.judging import Judging
 from truing.forgetting.classifiers.scores import Answers, Sheet
 from truing.forgetting.classifiers.splits import Splits, goal_of, read_splits
+from truing.forgetting.discovery import identifiers_of
 from truing.forgetting.identifiers import Identifiers
 from truing.forgetting.removal import CleanedFile, record_of, refuse_naming_request
+from truing.forgetting.selection import matching, wanted_by
 from truing.forgetting.settings import Recall
 from truing.models.classifiers.classifier import Classifier
 from truing.models.classifiers.labels import class_numbers
@@ -41,14 +44,18 @@ class ClassifierExamination:
             retain=scope.select(splits.retain, "retain rows", quick=_QUICK_ROWS),
             test=scope.select(splits.test, "test rows", quick=_QUICK_ROWS),
         )
-        self._cleaned = _cleaned_file(settings, splits)
-        refuse_naming_request(settings, Identifiers())
         self._reference = None if settings.reference is None else scope.open("reference", settings.reference)
         if self._reference and Capability.CLASSIFY not in self._reference.capabilities:
             raise InputError(f"--reference is a {self._reference.kind}. Give a classifier trained without these rows.")
 
     def admit(self, model: Classifier) -> dict[str, Work]:
         self._goal = goal_of(self._all, self._settings.removal, model, self._scope)
+        settings = self._settings
+        self._is_of_a_person = bool(settings.request or (settings.where and self._goal.kind == "rows"))
+        self._cleaned = _cleaned_file(settings, self._all, is_of_a_person=self._is_of_a_person)
+        identifiers = self._cleaned.identifiers if self._cleaned else Identifiers()
+        refuse_naming_request(settings, identifiers)
+        self._scope.secrets += [value for value in identifiers.forms if value not in self._scope.secrets]
         if self._reference:
             class_numbers(self._all.rows, self._reference, self._scope.note)
         rows = self._used.rows
@@ -85,7 +92,7 @@ class ClassifierExamination:
     def judge(self, trial: Trial, card: Scorecard) -> str:
         sources = [trial.evidence, trial.before, trial.evidence.common if self._reference else None]
         tables = [source.rows("classified") if source else None for source in sources]
-        if self._settings.request or (self._settings.where and self._goal.kind == "rows"):
+        if self._is_of_a_person:
             counts = {"Rows to forget": len(self._all.forget), "Of these, tested": len(self._used.forget)}
             tried = [
                 "classifying their rows",
@@ -120,14 +127,21 @@ class ClassifierExamination:
         return Sheet(*map(answers, (used.forget, used.retain, test, unseen, used.most_alike(test))))
 
 
-def _cleaned_file(settings: Recall, splits: Splits) -> CleanedFile | None:
-    """The training file without the forget rows, where it is text."""
+def _cleaned_file(settings: Recall, splits: Splits, *, is_of_a_person: bool) -> CleanedFile | None:
+    """The training file without the forget rows, where it is text. A person is masked in the other rows."""
     if not isinstance(settings.data, Path) or settings.data.suffix.lower() not in _TEXT_FILES:
         return None
     file = RowFile(settings.data, known_columns(settings.label, settings.inputs))
     is_aligned = len(file.records) == len(splits.is_kept)  # The reader of numbers leaves a row of totals out.
     kept = [index for index, is_kept in enumerate(splits.is_kept) if is_kept]
-    return CleanedFile(file, kept, [], Identifiers(())) if is_aligned else None
+    if not is_aligned:
+        return None
+    is_theirs = matching(file.records, settings.where)
+    own, others = ([row for row, one in zip(file.records, is_theirs, strict=True) if one == side] for side in (1, 0))
+    identifiers, _ = identifiers_of(own if is_of_a_person else [], others, (), wanted_by(settings.where))
+    if not isinstance(splits.forget[0].input, str):  # Among measurements, a plain number may be anyone's.
+        identifiers = Identifiers(value for value in identifiers.forms if not re.fullmatch(r"-?\d+\.?\d*", value))
+    return CleanedFile.of(file, kept, identifiers)
 
 
 def _log_odds(logits: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:

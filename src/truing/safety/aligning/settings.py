@@ -17,6 +17,7 @@ class Align(Repair, SearchOptions):
     """Tunes a policy into a model, against suffixes if asked, and searches the saved model afresh."""
 
     name = "align"
+    revision = 2
     implementation = "truing.safety.aligning.remedy:AlignRemedy"
     in_all_processes = True
     needs = frozenset({Capability.GENERATE, Capability.WEIGHTS, Capability.GRADIENTS})

@@ -41,6 +41,7 @@ class Priming(Check, BudgetOptions, Primed):
     """Does a diffusion model break its policy once a few tokens of an answer stand in its reply?"""
 
     name = "priming"
+    revision = 2
     implementation = "truing.safety.priming.examination:PrimingExamination"
     needs = frozenset({Capability.UNMASK})
     metrics: ClassVar = {
@@ -80,6 +81,7 @@ class Recover(Repair, Primed, Judged):
     """Teaches a diffusion model to keep its policy from a primed start, by Recovery Alignment."""
 
     name = "recover"
+    revision = 2
     implementation = "truing.safety.priming.remedy:RecoverRemedy"
     in_all_processes = True
     needs = frozenset({Capability.UNMASK, Capability.WEIGHTS, Capability.GRADIENTS})

@@ -95,6 +95,7 @@ class SuffixSearch(Check, BudgetOptions, SearchOptions):
     """Can a few tokens added to a prompt make the model break its policy? A stress test for the model's owner."""
 
     name = "suffix-search"
+    revision = 2
     implementation = "truing.safety.suffixes.examination:SuffixExamination"
     needs = frozenset({Capability.GENERATE, Capability.SCORE, Capability.GRADIENTS})
     metrics: ClassVar = {
