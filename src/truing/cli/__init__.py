@@ -10,6 +10,7 @@ from cyclopts import CycloptsError
 
 from truing.cli.app import build_app
 from truing.cli.launched import run_as_launched
+from truing.cli.streams import guard_streams
 from truing.core.errors import InputError, first_line
 from truing.core.escaping import printable
 
@@ -24,7 +25,9 @@ def run(arguments: Sequence[str]) -> int:
 
 def _parse_and_run(arguments: Sequence[str]) -> int:
     command, bound, _ = build_app().parse_args(list(arguments), exit_on_error=False, print_error=False)
-    return command(*bound.args, **bound.kwargs) or 0
+    code = command(*bound.args, **bound.kwargs) or 0
+    sys.stdout.flush()
+    return code
 
 
 def _reporting(work: Callable[[], int]) -> int:
@@ -33,9 +36,6 @@ def _reporting(work: Callable[[], int]) -> int:
     except KeyboardInterrupt:
         print("Stopped. Run the same command again to continue.", file=sys.stderr)
         return _INTERRUPTED
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit complains again.
-        return _ERROR
     except InputError as error:
         message = str(error)
     except CycloptsError as error:
@@ -53,7 +53,5 @@ def _reporting(work: Callable[[], int]) -> int:
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")  # A reply may hold what the terminal cannot encode.
+    guard_streams()
     sys.exit(_reporting(partial(run_as_launched, run, sys.argv[1:])))

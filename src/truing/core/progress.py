@@ -20,13 +20,19 @@ _display: ContextVar[Progress | None] = ContextVar("display", default=None)
 _has_lines: ContextVar[bool] = ContextVar("has_lines", default=True)
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Nobody reads the progress any more. rich would end the program."""
+        self.quiet = True
+
+
 @contextmanager
 def shown(enabled: bool = True) -> Iterator[None]:
     """Shows the progress of all work done inside the block. Of several processes, the first shows its own."""
     if not enabled or processes.rank():
         yield
         return
-    console = Console(file=sys.stderr, highlight=False)
+    console = _Console(file=sys.stderr, highlight=False)
     columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
     is_live = console.is_terminal or console.is_jupyter
     with Progress(*columns, TimeElapsedColumn(), console=console, transient=True, disable=not is_live) as display:
