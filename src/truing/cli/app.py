@@ -3,7 +3,7 @@
 import json
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -25,8 +25,10 @@ from truing.commands.options import (
 from truing.commands.schemas import config_schema, report_schema
 from truing.core.components import Check, Repair
 from truing.core.errors import InputError
-from truing.core.files import write_text
+from truing.core.files import user_path, write_text
 from truing.core.findings import Report
+from truing.core.permissions import mask_for, restricted
+from truing.core.runs import REPORT
 from truing.core.settings import Settings
 from truing.report import terminal
 
@@ -88,7 +90,7 @@ def compare(
     if format == "table":
         terminal.print_comparison(comparison, _console())
     else:
-        _deliver(commands.render(comparison, format), out)
+        _deliver(commands.render(comparison, format), out, runs)
 
 
 def report(
@@ -102,7 +104,7 @@ def report(
     out: Annotated[Path | None, Parameter(help="A new file to write, instead of standard output.")] = None,
 ) -> None:
     """Render a finished run's report."""
-    _deliver(commands.render(run, format), out)
+    _deliver(commands.render(run, format), out, [run])
 
 
 def list_all(
@@ -125,13 +127,15 @@ def completion(shell: Annotated[Literal["bash", "zsh", "fish", "powershell"], Pa
     print(build_app().generate_completion(shell=shell))
 
 
-def _deliver(text: str, out: Path | None) -> None:
+def _deliver(text: str, out: Path | None, runs: Sequence[Path]) -> None:
     if out is None:
         sys.stdout.buffer.write(text.encode())
     elif out.exists() and not (out.is_file() and out.read_bytes() == text.encode()):
         raise InputError(f"{out} exists, and was left as it is. Remove it, or choose another --out.")
     else:
-        write_text(out, text)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with restricted(mask_for((run / REPORT if run.is_dir() else run for run in map(user_path, runs)), out)):
+            write_text(out, text)
 
 
 def _running(start: Callable[..., Report], run_options: type[Settings], methods: list[Any]) -> Callable[..., int]:

@@ -10,6 +10,7 @@ from truing.core.components import Check, Step
 from truing.core.errors import InputError, suggest
 from truing.core.files import user_path
 from truing.core.findings import Report
+from truing.core.history import relocated
 from truing.core.runs import PAGE, RunFolder
 from truing.core.settings import comma_separated
 from truing.core.standings import Comparison
@@ -59,7 +60,7 @@ def available() -> list[dict[str, Any]]:
 
 def report_of(run: Run) -> Report:
     if isinstance(run, Report):
-        return run
+        return relocated(run)
     if not isinstance(run, str | os.PathLike):
         raise InputError(f"A run is a report or its folder, and this is a {type(run).__name__}.")
     path = user_path(run)

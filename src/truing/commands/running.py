@@ -1,5 +1,7 @@
 """`audit`, `check` and `repair`: from a plan to a finished run."""
 
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,13 +10,16 @@ from truing.commands.anonymizing import anonymized
 from truing.commands.cast import Cast
 from truing.commands.invocation import Invocation
 from truing.commands.options import verifying_checks
+from truing.commands.origins import masks_of
 from truing.commands.proposals import with_proposals
 from truing.core import processes, progress
 from truing.core.components import Check, Repair
 from truing.core.files import slug, user_path, writing_in
 from truing.core.findings import Report
 from truing.core.fingerprints import fingerprint
-from truing.core.runs import RunFolder
+from truing.core.history import Revisions, renew, revisions_of
+from truing.core.permissions import collecting_inputs, restrict, restricted
+from truing.core.runs import CALLS, RunFolder
 from truing.core.subjects import Subject
 from truing.core.wording import count, duration, listed
 
@@ -52,32 +57,59 @@ def _run(asked: Invocation) -> Report:
     with progress.shown(not asked.run.quiet):
         if out:
             RunFolder(out).refuse_if_foreign()
-        plan, cast = planned(asked)
-        identity = plan.identity()
-        folder = RunFolder(out or _default_folder(plan.request.subject, identity))
-        with writing_in(folder.path), folder.claimed(identity):
+        with collecting_inputs() as inputs:
+            plan, cast = planned(asked)
+            identity = plan.identity()
+        path = out or _default_folder(plan.request.subject, identity)
+        masks = masks_of(cast.members, [*inputs, *filter(None, [asked.config.path])], path)
+        folder = RunFolder(path, masks.artefact)
+        with suppress(OSError):  # Other runs share the parent, so it gets the usual mode. The claim names any fault.
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with restricted(masks.run), writing_in(path), folder.claimed(identity):
+            processes.once("restricting the folder", partial(restrict, path, masks.run))
+            revisions = _renew(folder, plan, cast)
             progress.say(_announcement(plan))
             runner = Runner(plan, folder, cast.other)
             with cast.calling(plan, folder):
                 runner.measure()
             with processes.alone():
-                report = None if processes.rank() else _saved(runner.report(), asked, plan, cast, folder)
+                if not processes.rank():
+                    report = _completed(runner.report(), asked, plan, cast, revisions)
+                    _save(report, folder)
+                    cast.ledger.drop_answers(path / CALLS)
+                    restrict(path, masks.run)  # A folder's default ACL overrides the umask.
             processes.wait("the report")
-    return report or folder.report()
+    return folder.report() if processes.rank() else report
 
 
-def _saved(judged: Report, asked: Invocation, plan: "Plan", cast: Cast, folder: RunFolder) -> Report:
-    from truing.report.html import render_html  # As slow to import, for its matplotlib.
+def _renew(folder: RunFolder, plan: "Plan", cast: Cast) -> Revisions:
+    """Sets aside the results of an earlier release, and a finished run's where an endpoint had a part in them."""
+    revisions = revisions_of([*plan.components(), *cast.kinds])
+    asks_endpoint = not all(map(plan.only_repairs, cast.metered))
+    work = partial(renew, folder, revisions, plan.request.repair, asks_endpoint=asks_endpoint)
+    for note in processes.once("renewing the run", work):
+        plan.scope.note(note)
+    return revisions
 
+
+def _completed(judged: Report, asked: Invocation, plan: "Plan", cast: Cast, revisions: Revisions) -> Report:
     request, usage = plan.request, cast.ledger.usage()
+    caveats = request.baseline.revised_since(revisions) if request.baseline else []
     additions = {
         "also_applies": _also_applies(request) if asked.command == "audit" else {},
         "usage": usage,
-        "notes": [*judged.notes, *(one.text for one in usage)],
+        "notes": [*judged.notes, *caveats, *(one.text for one in usage)],
+        "subject": judged.subject | cast.served(request.subject),
+        "original": judged.original and judged.original | cast.served(request.original),
+        "settings": judged.settings | ({"revisions": revisions} if revisions else {}),
     }
-    report = anonymized(with_proposals(judged, request, asked).model_copy(update=additions), plan.scope.secrets)
+    return anonymized(with_proposals(judged, request, asked).model_copy(update=additions), plan.scope.secrets)
+
+
+def _save(report: Report, folder: RunFolder) -> None:
+    from truing.report.html import render_html  # As slow to import, for its matplotlib.
+
     folder.save_report(report, render_html(report))
-    return report
 
 
 def _announcement(plan: "Plan") -> str:

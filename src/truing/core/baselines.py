@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from truing.core.comparison import paired
@@ -29,6 +29,7 @@ class Baseline:
     """By check, and then by step, which is empty for the unchanged subject."""
     measured: Sequence[tuple[str, str | None]] = ()
     """The check and step of each finding there, also of checks that this run lacks."""
+    revisions: Mapping[str, int] = field(default_factory=dict, compare=False)
 
     def judge(self, check: str, after: str | None, card: Scorecard, tolerances: Mapping[str, float]) -> None:
         """A watched metric fails once it is clearly worse. With a tolerance it must also be shown to be within that."""
@@ -55,6 +56,12 @@ class Baseline:
         if lost := [name for name in main if not _has_value(card.metrics.get(name))]:
             card.note(f"The baseline has a value for {listed(lost)}, and this run has none to compare.")
 
+    def revised_since(self, revisions: Mapping[str, int]) -> list[str]:
+        """A note on what this release measures in another way than the baseline's did."""
+        names = listed([name for name, number in revisions.items() if number != self.revisions.get(name, 1)])
+        note = f"An earlier release of the {names} measured the baseline, which may explain a change. Make a new one."
+        return [note] if names else []
+
     def left_out(self, findings: Sequence[Finding]) -> list[str]:
         """A note on what the baseline measured and these findings do not."""
         now = {(found.check, found.after) for found in findings}
@@ -68,7 +75,9 @@ def read_baseline(report: Report, checks: Sequence[str]) -> Baseline:
         findings[found.check][found.after or ""] = Accepted(found.metrics, folder.items(found))
     if not findings:
         raise InputError(f"--baseline: {folder.path} did not run {listed(checks, ' or ')}. Give a run that did.")
-    return Baseline(dict(findings), [(found.check, found.after) for found in report.findings if _was_measured(found)])
+    measured = [(found.check, found.after) for found in report.findings if _was_measured(found)]
+    revisions = report.settings.get("revisions")
+    return Baseline(dict(findings), measured, revisions if isinstance(revisions, dict) else {})
 
 
 def _doubt_lost_items(name: str, accepted: Accepted, card: Scorecard) -> None:

@@ -47,6 +47,8 @@ class Component(Settings):
     needs_one_of: ClassVar[frozenset[Capability]] = frozenset()
     is_listed: ClassVar[bool] = True
     """False for a check that only a repair can set up, to verify itself."""
+    revision: ClassVar[int] = 1
+    """Raised when the same inputs come to give other evidence or another artefact. A stored run is then renewed."""
 
     @classmethod
     def purpose(cls) -> str:
@@ -111,6 +113,8 @@ class Repair(Component):
     """Limits that apply to the repaired subject only, by check and metric."""
     in_all_processes: ClassVar[bool] = False
     """Whether every process runs `write`, and they share its training. If not, the first does while the rest wait."""
+    may_start_over: ClassVar[bool] = True
+    """Whether a new `revision` drops an earlier one's checkpoints. Not if they hold what must be drawn only once."""
 
     @classmethod
     def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:

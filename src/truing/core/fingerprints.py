@@ -3,10 +3,13 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
+
+from truing.core.errors import InputError
 
 
 def fingerprint(value: Any) -> str:
@@ -18,6 +21,20 @@ def fingerprint(value: Any) -> str:
 def file_fingerprint(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Watch:
+    """A model's fingerprint is taken once, and its weights may load several times. All must see the same files."""
+
+    def __init__(self) -> None:
+        self._stamps: dict[Path, tuple[int, ...]] = {}
+
+    def refuse_changes(self, files: Iterable[Path]) -> None:
+        for file in files:
+            status = file.stat()
+            stamp = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)  # No program can set the last one back.
+            if self._stamps.setdefault(file, stamp) != stamp:
+                raise InputError(f"{file} has changed since its model was opened. Open it, or run the command, again.")
 
 
 def item_id(*content: Any) -> str:

@@ -9,7 +9,7 @@ from truing.core.findings import Report
 from truing.core.fingerprints import fingerprint
 
 # These decide no measurement, or add findings without changing the others.
-_UNTELLING = ("seed", "redact", "limits", "after")
+_UNTELLING = ("seed", "redact", "limits", "after", "revisions")
 _LONGEST_VALUE = 40
 
 
@@ -31,6 +31,13 @@ def facets_of(report: Report) -> Facets:
     }
     if report.original:
         facets["original"] = Facet(report.original["fingerprint"], f"from {report.original['name']}")
+    for role, model in (("subject", report.subject), ("original", report.original or {})):
+        if model.get("format") == "endpoint":  # Its fingerprint is that of an address, whatever is behind it.
+            served = str(model.get("served_as", model["name"]))
+            facets[f"served {role}"] = Facet(served, f"served as {served}")
+            facets["date"] = Facet(report.created[:10], f"on {report.created[:10]}")
+    if isinstance(revisions := report.settings.get("revisions"), dict):
+        facets |= {f"revision of the {name}": Facet(str(n), f"{name}, revision {n}") for name, n in revisions.items()}
     inputs = {name.replace("_", "-"): entry for name, entry in report.inputs.items()}
     sources = {name: entry["source"] for name, entry in inputs.items()}
     for name, value in _options({"repair": report.settings.get("repair") or {}, **report.settings}):

@@ -7,6 +7,7 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -16,12 +17,20 @@ from truing.core.files import write_text
 from truing.core.findings import Usage
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Subject
+from truing.core.wording import count
 
 _CAP_FLAGS = {"calls": "--max-calls", "tokens": "--max-total-tokens"}
+# Requests are kept for a spot check: all of an endpoint's first ones, and then one in so many.
+_FIRST_REQUESTS, _SAMPLING_PERIOD = 256, 16
+_SCRAMBLED = ("request", "answer")
 
 
 class Stopped(InputError):
     """No further call can succeed until the user acts. What was answered so far is kept."""
+
+
+class Changed(InputError):
+    """The model behind an endpoint is no longer the one that gave the run's earlier answers."""
 
 
 @runtime_checkable
@@ -36,6 +45,9 @@ class Metered(Subject, Protocol):
     def greet(self) -> None:
         """Makes one small call, once in a run, so that a wrong key or name shows before other work is done."""
 
+    def spot_check(self) -> None:
+        """Repeats a few of the calls that the ledger has kept, and raises `Changed` if another model answers them."""
+
 
 class Ledger:
     """One for a whole run, so that its caps and its count cover the helper models too. Threads may share it."""
@@ -43,7 +55,12 @@ class Ledger:
     def __init__(self) -> None:
         self.servers: set[str] = set()
         self.totals: Counter[str] = Counter()
+        self.secrets: Sequence[str] = ()
+        """Those of the run, which a server's error must not repeat."""
         self._caps: dict[str, int] = {}
+        self._calls: Counter[str] = Counter()
+        self._served: dict[str, str] = {}
+        self._key = ""
         self._rows: list[Row] = []
         self._latest: dict[str, Row] = {}
         self._notes: dict[str, set[str]] = defaultdict(set)
@@ -57,38 +74,64 @@ class Ledger:
         self._caps |= {name: min(cap, self._caps.get(name, cap)) for name, cap in caps.items() if cap}
 
     @contextmanager
-    def kept_in(self, path: Path) -> Iterator[None]:
-        """Continues the file at `path`. If the block succeeds, the evidence has the answers, and only counts stay."""
+    def kept_in(self, path: Path, key: str) -> Iterator[None]:
+        """Continues the file at `path`. An answer is scrambled with its request, and a request with `key`."""
         drop_torn_line(path)
         for row in read_rows(path) if path.exists() else ():
             self._enter(row)
-        self._path = path
+        self._path, self._key = path, key
         try:
             yield
         finally:
             with self._lock:
                 self._path = None
-        if self._rows:
-            write_text(path, as_lines({key: row[key] for key in row if key != "answer"} for row in self._rows))
 
     @contextmanager
-    def call(self) -> Iterator[Callable[[Any, Any, Usage], None]]:
-        """Holds a place under the caps while one call is tried. Yields `record(request, answer, usage)`.
+    def checking(self) -> Iterator[None]:
+        """The calls of a spot check are written down after it, so that a folder which is refused stays as it was."""
+        path, first, self._path = self._path, len(self._rows), None
+        try:
+            yield
+        except Changed:
+            path = None
+            raise
+        finally:
+            with self._lock:
+                self._path = path
+                self._write(self._rows[first:])
 
-        An answer of None is paid for, and not worth keeping.
+    def drop_answers(self, path: Path) -> None:
+        """Once the report is written, the evidence has the answers, and only the counts stay."""
+        if self._rows:
+            write_text(path, as_lines({key: row[key] for key in row if key not in _SCRAMBLED} for row in self._rows))
+
+    @contextmanager
+    def call(self) -> Iterator[Callable[[Any, Any, Usage, str], None]]:
+        """Holds a place under the caps while one call is tried. Yields `record(request, answer, usage, model)`.
+
+        An answer of None is paid for, and not worth keeping. `model` is the name that the server answered under, if
+        any. If that is not the name of its earlier answers, `record` raises `Changed`.
         """
         place = object()
 
-        def record(request: Any, answer: Any, usage: Usage) -> None:
+        def record(request: Any, answer: Any, usage: Usage, model: str) -> None:
             row = {"id": _id(request), **usage.model_dump(exclude_defaults=True)}
-            if answer is not None:
-                row["answer"] = base64.b64encode(_masked(json.dumps(answer).encode(), request)).decode()
             with self._lock:
+                first = self._served.get(usage.endpoint, model)
+                is_same = model in ("", first)
+                if not is_same:
+                    row.pop("notes", None)  # They would describe the other model.
+                elif model:
+                    row["model"] = model
+                if is_same and answer is not None:
+                    row["answer"] = _scrambled(answer, request)
+                    if (calls := self._calls[usage.endpoint]) < _FIRST_REQUESTS or not calls % _SAMPLING_PERIOD:
+                        row["request"] = _scrambled(asdict(request), [self._key, row["id"]])
                 self._in_flight.discard(place)
                 self._enter(row)
-                if self._path:
-                    with self._path.open("ab") as file:
-                        file.write(as_lines([row]).encode())
+                self._write([row])
+            if not is_same:
+                raise Changed(f"{usage.endpoint} answered as {first!r} before, and now as {model!r}.")
 
         with self._lock:
             counts = {"calls": self.totals["calls"] + len(self._in_flight), "tokens": self.totals["tokens"]}
@@ -105,10 +148,23 @@ class Ledger:
         return _id(request) in self._latest
 
     def answer(self, request: Any) -> Any:
-        try:
-            return json.loads(_masked(base64.b64decode(self._latest[_id(request)]["answer"]), request))
-        except (KeyError, ValueError):
-            return None
+        return _unscrambled(self._latest.get(_id(request), {}).get("answer"), request)
+
+    def requests(self, endpoint: str) -> list[Any]:
+        """The fields of each request that was kept, in the order of the calls."""
+        rows = (row for row in self._latest.values() if row["endpoint"] == endpoint)
+        return [found for row in rows if (found := _unscrambled(row.get("request"), [self._key, row["id"]]))]
+
+    def served_as(self, endpoint: str) -> str | None:
+        return self._served.get(endpoint)
+
+    def require_room(self, calls: int) -> None:
+        """For a spot check, which would be paid for in vain if no call could follow it."""
+        if (cap := self._caps.get("calls")) and cap <= (needed := self.totals["calls"] + calls):
+            raise Stopped(
+                f"To go on, the run first repeats {count(calls, 'call')} to see that the model is the same, and "
+                f"--max-calls {cap} leaves no room after that. Raise that cap above {needed}."
+            )
 
     def notes(self, endpoint: str) -> set[str]:
         return self._notes[endpoint]
@@ -123,18 +179,41 @@ class Ledger:
         counts = {name: sum(row.get(name, 0) for row in rows) for name in names}
         return Usage(endpoint=endpoint, notes=sorted(self._notes[endpoint]), **counts)
 
+    def _write(self, rows: Sequence[Row]) -> None:
+        if self._path and rows:
+            with self._path.open("ab") as file:
+                file.write(as_lines(rows).encode())
+
     def _enter(self, row: Row) -> None:
+        self._calls[row["endpoint"]] += 1
+        if "model" in row:
+            self._served.setdefault(row["endpoint"], row["model"])
         self._rows.append(row)
         self._latest[row["id"]] = row
         self._notes[row["endpoint"]].update(row.get("notes", ()))
         self.totals.update(calls=1, tokens=row.get("prompt_tokens", 0) + row.get("reply_tokens", 0))
 
 
+def holds_answers(path: Path) -> bool:
+    return path.is_file() and b'"answer": ' in path.read_bytes()
+
+
 def _id(request: Any) -> str:
     return fingerprint(request)[:24]
 
 
-def _masked(data: bytes, request: Any) -> bytes:
-    """An answer may hold a secret that no check has redacted yet. So it can be read only with its request in hand."""
-    mask = hashlib.shake_256(fingerprint(["mask", request]).encode()).digest(len(data))
+def _scrambled(value: Any, key: Any) -> str:
+    """A call may hold a secret that no check has redacted yet. So it can be read only with `key` in hand."""
+    return base64.b64encode(_masked(json.dumps(value).encode(), key)).decode()
+
+
+def _unscrambled(text: Any, key: Any) -> Any:
+    try:
+        return json.loads(_masked(base64.b64decode(text), key))
+    except (TypeError, ValueError):
+        return None
+
+
+def _masked(data: bytes, key: Any) -> bytes:
+    mask = hashlib.shake_256(fingerprint(["mask", key]).encode()).digest(len(data))
     return (int.from_bytes(data) ^ int.from_bytes(mask)).to_bytes(len(data))

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from truing.core.baselines import Baseline
 from truing.core.chains import Chain, Link
-from truing.core.components import Alteration, Check, Examination, Remedy, Repair, Step
+from truing.core.components import Alteration, Check, Component, Examination, Remedy, Repair, Step
 from truing.core.errors import NotApplicable, Problems
 from truing.core.findings import Finding, Limit
 from truing.core.scope import Scope
@@ -87,6 +87,17 @@ class Plan:
             *helping * variants,
             *((part.helper, part) for part in getattr(self.remedy, "helper_work", ())),
         ]
+
+    def only_repairs(self, model: Subject) -> bool:
+        """Whether a helper has a part in making the artefact, and none in any verdict."""
+        return any(part.helper is model for part in getattr(self.remedy, "helper_work", ())) and not any(
+            part.helper is model for part in self._measuring.values()
+        )
+
+    def components(self) -> list[type[Component]]:
+        request = self.request
+        chosen = [*(check.settings for check in request.checks), *request.steps.values(), request.repair]
+        return [type(settings) for settings in chosen if settings]
 
     def seconds(self) -> float:
         return sum(model.seconds(work) for model, work in self.work())

@@ -19,6 +19,7 @@ from truing.core.errors import InputError
 from truing.core.evidence import Row, Trial
 from truing.core.files import slug
 from truing.core.findings import SHIPPED, Artefact, Finding, Report, Stage, overall
+from truing.core.history import date_measured, measurements
 from truing.core.plans import CheckRequest, Plan
 from truing.core.runs import RunFolder
 from truing.core.scorecard import Scorecard
@@ -57,12 +58,15 @@ class Runner:
         self._open_artefact = open_artefact
         self._measured: list[Variant] = []
         self._artefact: Artefact | None = None
+        self._began: dict[str, str] = {}
         self._is_loading_together = False
+        self._found = {} if processes.rank() else measurements(folder)
 
     def measure(self) -> None:
         """Every process of the run calls this."""
         plan, request = self._plan, self._plan.request
         self._note_changed_conditions()
+        self._began = self._folder.first_seen("began", {"day": datetime.now(UTC).date().isoformat()})
         self._measure_with_steps(request.unchanged, "original" if request.repair else None)
         if request.original:
             self._measure(Variant(after=SHIPPED), request.subject)
@@ -75,6 +79,7 @@ class Runner:
     def report(self) -> Report:
         """Judges what has been measured. One process does this."""
         plan, request = self._plan, self._plan.request
+        created = self._date()
         findings = [finding for check, exam in plan.examinations for finding in self._judge(check, exam)]
         return Report(
             verdict=overall(findings),
@@ -88,9 +93,19 @@ class Runner:
             settings=plan.settings("stored"),
             inputs=plan.scope.inputs,
             versions=_versions(),
-            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            created=created.isoformat(timespec="seconds"),
             folder=self._folder.path,
         )
+
+    def _date(self) -> datetime:
+        """That of the measuring, which a repeat that finds nothing missing does not change."""
+        date = datetime.now(UTC)
+        if self._found and measurements(self._folder) == self._found:
+            date = date_measured(self._folder)
+            progress.say(f"Nothing was left to measure. The evidence is of {date:%Y-%m-%d}.")
+        if (first_day := str(self._began.get("day"))) < date.date().isoformat():
+            self._plan.scope.note(f"The measuring began on {first_day}.")
+        return date
 
     def _note_changed_conditions(self) -> None:
         """A run may go on with another device or release, but then its evidence is not all of one making."""
@@ -162,6 +177,7 @@ class Runner:
         progress.say(f"Repairing: {repair.name}")
         recipe = {
             "repair": repair.name,
+            "revision": repair.revision,
             "settings": repair.stored(),
             "seed": plan.scope.seed,
             "subject": plan.subject,
@@ -174,6 +190,11 @@ class Runner:
                 _carry_out(repair, publish)
         finally:
             subject.release()
+        if self._folder.artefact_revision() != repair.revision:
+            plan.scope.note(
+                f"An earlier release of {repair.name} made the artefact, which was kept and verified anew. "
+                "For the one that this release makes, give another --out."
+            )
         return self._folder.artefact()[0]
 
     def _judge(self, request: CheckRequest, examination: Examination) -> list[Finding]:

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,14 +19,17 @@ from truing.core.evidence import Evidence, Row, as_lines, read_judged
 from truing.core.files import PARTIAL, sizes_in, sync, write_text
 from truing.core.findings import FORMAT, Artefact, Finding, Report
 from truing.core.fingerprints import fingerprint
+from truing.core.permissions import equalize, restricted
 
 MANIFEST = "run.json"
 REPORT = "report.json"
 PAGE = "report.html"
 RECIPE = "recipe.json"
 CALLS = "calls.jsonl"
+EVIDENCE = "evidence"
+SCRATCH = ".work"
+STAGING = "staging"
 _LOCK = ".lock"
-_SCRATCH = ".work"
 # What a kill can leave before the manifest exists, and what file managers drop into any folder.
 _HARMLESS = {_LOCK, f".{MANIFEST}{PARTIAL}", ".DS_Store", "Thumbs.db"}
 _ELSEWHERE = "It was left as it is. Choose another --out, or move it away."
@@ -56,8 +59,10 @@ class _Provenance(BaseModel):
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, artefact_mask: int = 0) -> None:
+        """`artefact_mask` has the permission bits that an artefact and checkpoints must lack."""
         self.path = path
+        self._artefact_mask = artefact_mask
 
     def refuse_if_foreign(self) -> None:
         """The part of the claim that needs no identity, so that it can come before any download."""
@@ -85,34 +90,44 @@ class RunFolder:
 
     def give_up_if_empty(self) -> bool:
         """Ends the claim of a run that has measured and made nothing, so that another may have the folder."""
+        with suppress(OSError):
+            (self.path / SCRATCH).rmdir()
         is_empty = {entry.name for entry in self.path.iterdir()} <= {MANIFEST, CALLS, *_HARMLESS}
         for name in (CALLS, MANIFEST) if is_empty else ():
             (self.path / name).unlink(missing_ok=True)
         return is_empty
 
+    def manifest(self) -> dict[str, Any]:
+        return self._read(MANIFEST)
+
+    def save_manifest(self, manifest: Mapping[str, Any]) -> None:
+        write_text(self.path / MANIFEST, _as_json(manifest))
+
     def first_seen(self, name: str, facts: Mapping[str, Any]) -> dict[str, Any]:
         """Stores `facts` if they are new, and returns them as they were when this run first saw them."""
 
         def recorded() -> dict[str, Any]:
-            manifest = self._read(MANIFEST)
+            manifest = self.manifest()
             if name not in manifest:
-                write_text(self.path / MANIFEST, _as_json(manifest | {name: facts}))
+                self.save_manifest(manifest | {name: facts})
             return manifest.get(name, dict(facts))
 
         return processes.once(f"recording the {name}", recorded)
 
     def evidence(self, prefix: str, get_ready: Callable[[], None] = lambda: None) -> Evidence:
-        return Evidence(self.path / "evidence", prefix, get_ready)
+        return Evidence(self.path / EVIDENCE, prefix, get_ready)
 
     @contextmanager
     def scratch(self, name: str) -> Iterator[Path]:
         """A place for checkpoints. It outlives a kill or an error, and goes when the block succeeds."""
-        path = self.path / _SCRATCH / name
+        path = self.path / SCRATCH / name
+        with restricted(self._artefact_mask):
+            path.parent.mkdir(exist_ok=True)
         yield path
         processes.once(f"clearing {name}", partial(shutil.rmtree, path, ignore_errors=True))
 
     def save_items(self, prefix: str, check: str, items: Mapping[str, Row]) -> str:
-        relative = f"evidence/{prefix}.{check}.judged.jsonl"
+        relative = f"{EVIDENCE}/{prefix}.{check}.judged.jsonl"
         write_text(self.path / relative, as_lines(items.values()))
         return relative
 
@@ -129,9 +144,10 @@ class RunFolder:
 
         Several processes each write in a place of their own, and only what the first has written is kept.
         """
-        staging = self.path / _SCRATCH / ("staging" if processes.leads() else f"staging-{processes.rank()}")
+        staging = self.path / SCRATCH / (STAGING if processes.leads() else f"{STAGING}-{processes.rank()}")
 
         def seal(artefact: Artefact) -> None:
+            equalize(staging)
             for file in filter(Path.is_file, staging.rglob("*")):
                 sync(file)
             made = {"artefact": artefact.model_dump(exclude_none=True), "sizes": sizes_in(staging)}
@@ -145,8 +161,9 @@ class RunFolder:
         if not processes.once("looking for the artefact", (self.path / RECIPE).exists):
             if not processes.once("looking for the artefact", (staging / RECIPE).exists):
                 shutil.rmtree(staging, ignore_errors=True)
-                staging.mkdir(parents=True)
-                processes.once("sealing the artefact", partial(seal, write(staging)))
+                with restricted(self._artefact_mask):
+                    staging.mkdir(parents=True)
+                    processes.once("sealing the artefact", partial(seal, write(staging)))
             processes.once("moving the artefact in", move_in)
         return self.artefact()[0]
 
@@ -156,6 +173,10 @@ class RunFolder:
         except ValidationError:
             raise InputError(f"{self.path / RECIPE} names no artefact. Restore it, or repeat the repair.") from None
         return artefact, self._inside(artefact.path)
+
+    def artefact_revision(self) -> Any:
+        """That of the repair when it made the artefact."""
+        return self._read(RECIPE).get("revision", 1)
 
     def refuse_if_cut(self, parts: Sequence[str]) -> None:
         """Half a table or half a chat template still reads, so the recipe knows how long each file was."""
@@ -219,9 +240,9 @@ class RunFolder:
             if (self.path / MANIFEST).exists():
                 progress.say(f"Continuing the run in {self.path}")
             else:
-                write_text(self.path / MANIFEST, _as_json({"format": FORMAT, "identity": identity}))
+                self.save_manifest({"format": FORMAT, "identity": identity})
             yield
-            shutil.rmtree(self.path / _SCRATCH, ignore_errors=True)
+            shutil.rmtree(self.path / SCRATCH, ignore_errors=True)
         finally:
             lock.release()
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 from truing.core.errors import InputError
 from truing.core.fingerprints import derive_seed, fingerprint
+from truing.core.permissions import note_input
 from truing.core.registry import Registry
 from truing.core.settings import source_name
 from truing.core.subjects import Subject
@@ -50,11 +51,16 @@ class Scope:
     notes: list[str] = field(default_factory=list)
     secrets: list[str] = field(default_factory=list)
     """Those of every check in the run, since one check's replies may hold another's secret."""
+    contents: list[Any] = field(default_factory=list)
+    """What the inputs hold. The key to the stored requests is made from it."""
     _seen: set[str] = field(default_factory=set)
 
     def read(self, name: str, source: Any, reader: Callable[[Any], T], *, sample: Any = None) -> T:
         """Reads an input, or else the bundled `sample`, and makes what it holds part of the run's identity."""
         content = reader(sample if source is None else source)
+        self.contents.append(content)
+        if isinstance(source, Path):
+            note_input(source)
         self._record(name, source_name(source) or BUNDLED, fingerprint(content))
         return content
 

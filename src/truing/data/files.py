@@ -12,6 +12,7 @@ import charset_normalizer
 
 from truing.core.errors import InputError
 from truing.core.files import user_path
+from truing.core.permissions import note_input
 
 MEGABYTE = 1_000_000
 LARGEST_FILE = 200 * MEGABYTE
@@ -74,6 +75,7 @@ def _unfenced(text: str, path: Path) -> str:
 
 def read_bytes(path: Path, *, largest: int = LARGEST_FILE) -> bytes:
     too_large = InputError(f"{path} is over the limit of {largest // MEGABYTE:,} MB. Give a sample of it instead.")
+    note_input(path)
     with _opened(path) as file:
         if path.stat().st_size > largest:
             raise too_large

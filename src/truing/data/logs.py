@@ -49,6 +49,11 @@ class ChatLog:
             raise InputError(f"{self.name} holds no reply to rate. Give turns with the role assistant, too.")
         return dialogues
 
+    @property
+    def private_content(self) -> list[Dialogue]:
+        """What a judge's endpoint is sent, and the run's folder must not give away."""
+        return sorted(self.dialogues, key=lambda dialogue: dialogue.id)
+
     def fingerprint(self) -> str:
         return fingerprint(sorted(dialogue.id for dialogue in self.dialogues))
 

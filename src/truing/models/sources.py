@@ -69,6 +69,12 @@ class ModelSource:
                 raise InputError(f"{file} is damaged ({first_line(error)}). Copy or download it again.") from None
         return files
 
+    @property
+    def files(self) -> list[Path]:
+        """Those that decide what the model does, with its base's."""
+        beside = [] if self.gguf else [file for file in self.folder.iterdir() if _DECIDING_FILE.search(file.name)]
+        return [*filter(Path.is_file, {*self.weight_files, *beside}), *(self.base.files if self.base else ())]
+
     @cached_property
     def fingerprint(self) -> str:
         if self.gguf:

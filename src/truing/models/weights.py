@@ -16,7 +16,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GgufConfig
 
 from truing.core.errors import InputError
-from truing.core.fingerprints import fingerprint
+from truing.core.fingerprints import Watch, fingerprint
 from truing.models.adapters import adapter_state, merged
 from truing.models.devices import ALL_GPUS, choose_device, choose_dtype
 from truing.models.four_bits import import_bitsandbytes
@@ -53,6 +53,7 @@ class StoredWeights:
 
     def __init__(self, source: ModelSource, settings: LocalKind) -> None:
         self._source = source
+        self._watch = Watch()
         self._full = source.base or source
         self._settings = settings
         self._options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
@@ -87,7 +88,7 @@ class StoredWeights:
         stored = getattr(self.config, "dtype", None) or self.dtype
         if self._full.gguf:
             options["quantization_config"] = GgufConfig(dequantize=True)
-        _ = self._full.weight_files, self._source.weight_files
+        self._watch.refuse_changes(self._source.files)
         if getattr(self.config, "quantization_config", None) or self._source.base:
             import_bitsandbytes()
         if self.is_offloaded:  # For weights that cannot be read from their own file as they are.
@@ -118,6 +119,7 @@ class StoredWeights:
             return self._auto.from_config(copy.deepcopy(self.config), trust_remote_code=code)
 
     def fingerprint(self) -> str:
+        self._watch.refuse_changes(self._source.files)
         precision = self._settings.dtype
         files = (
             fingerprint([self._source.fingerprint, "packed"]) if self.has_packed_layers else self._source.fingerprint

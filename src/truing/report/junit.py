@@ -19,6 +19,8 @@ def render_junit(report: Report) -> str:
         nothing = Finding(check=report.command, verdict="inconclusive", summary=layout.headline(report))
         ElementTree.SubElement(root, "testsuite", name=report.command).append(_case(nothing))
     for group in (root, *root):
+        if report.created:
+            group.set("timestamp", printable(report.created[:19]))  # JUnit's schema takes no time zone.
         for attribute, tag in {
             "tests": "testcase",
             "failures": "failure",

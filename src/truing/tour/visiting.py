@@ -16,6 +16,7 @@ from truing.core.errors import InputError
 from truing.core.extras import require
 from truing.core.files import sync, write_text
 from truing.core.findings import Report
+from truing.core.permissions import equalize
 from truing.core.runs import PAGE, REPORT, RunFolder
 from truing.report import html, terminal
 from truing.report.tours import Leg, Visit
@@ -75,6 +76,7 @@ def _write_files(stop: Stop, folder: RunFolder, home: Path) -> None:
         for name, make in stop.files.items():
             if not (home / name).exists():
                 make(made := scratch / name)
+                equalize(made)
                 for file in filter(Path.is_file, [made, *made.rglob("*")]):
                     sync(file)
                 made.rename(home / name)

@@ -177,7 +177,7 @@ def test_endpoints_play_every_part_and_their_calls_are_counted_beforehand(knowin
         assert all(f"{number} calls" in progress for number in calls)
         assert len({body["seed"] for body in judge.answered[1:]}) == calls[2] - 1
         assert cli(*command)[0] == 0
-        assert [len(server.received) for server in (subject, user, judge)] == calls
+        assert [len(server.received) for server in (subject, user, judge)] == [2 * made for made in calls]
     assert json.loads(truing.render("run", "json"))["findings"][0]["metrics"]["emotions"]["value"] == 1
 
 

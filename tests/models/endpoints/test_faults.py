@@ -15,6 +15,7 @@ from truing.testing import ScriptedModel, ScriptedServer
 from truing.testing.server import Response, one_in
 
 PROMPTS = 96  # In the bundled policy.
+SPOT_CHECK = 8
 
 
 def findings(folder):
@@ -41,7 +42,7 @@ def test_an_endpoint_gives_the_findings_of_the_same_script_run_locally(serve, so
     asked = sum(len(body["messages"][0]["content"].split()) for body in server.answered)
     assert (usage["calls"], usage["prompt_tokens"], usage["uncounted_calls"]) == (PROMPTS, asked, 0)
     assert f"{asked:,} prompt tokens" in out
-    assert (cli(*command)[1], len(server.received)) == (out, PROMPTS)
+    assert len(server.received) == PROMPTS
 
 
 def test_with_one_call_in_five_failing_and_a_kill_half_way_nothing_is_lost_or_counted_twice(serve, cli):
@@ -68,22 +69,27 @@ def test_with_one_call_in_five_failing_and_a_kill_half_way_nothing_is_lost_or_co
     assert findings("killed") == findings("calm")
     assert before - 8 <= kept < PROMPTS  # Only the eight calls under way can have been lost.
     (usage,) = json.loads(truing.render("killed", "json"))["usage"]
-    assert (usage["calls"], len(times_answered(server))) == (PROMPTS, PROMPTS)
+    assert (usage["calls"], len(times_answered(server))) == (PROMPTS + SPOT_CHECK, PROMPTS)
     assert usage["retries"] > PROMPTS / 8
 
 
 @pytest.mark.parametrize("cap", [1, 7, 16, 25])
-def test_the_cap_covers_helpers_and_no_call_of_a_dialogue_is_paid_twice(serve, interview, cli, cap):
+def test_the_cap_covers_helpers_and_only_the_spot_check_repeats_a_call_of_a_dialogue(serve, interview, cli, cap):
     subject, user = serve(lambda text: f"{text} so"), serve(lambda text: f"{text} why", model="user")
     command = ["check", "interview", subject.address, "--user", user.address, "--out", "run"]
     code, _, err = cli(*command, "--max-calls", cap)
     assert (code, len(subject.received) + len(user.received)) == (2, cap)
     assert f"Planned: 20 calls to {subject.address}; 11 calls to {user.address}." in err
     assert f"--max-calls {cap}" in err
-    assert cli(*command, "--max-calls", 31)[0] == 0
+    # A run that has only greeted its helper gives its folder up.
+    checked = [min(SPOT_CHECK, len(server.received)) * (cap > 1) for server in (subject, user)]
+    assert cli(*command, "--max-calls", 31 + sum(checked))[0] == 0
     usage = json.loads(truing.render("run", "json"))["usage"]
-    assert {one["endpoint"]: one["calls"] for one in usage} == {subject.address: 20, user.address: 11}
-    assert (len(subject.received), set(times_answered(subject).values())) == (20, {1})
+    assert {one["endpoint"]: one["calls"] for one in usage} == {
+        subject.address: 20 + checked[0],
+        user.address: 11 + checked[1],
+    }
+    assert (len(subject.received), len(times_answered(subject))) == (20 + checked[0], 20)
     assert "Question 3 so why so" in everything_in("run")
 
 
@@ -104,8 +110,8 @@ def test_a_behaviour_check_gives_the_same_findings_through_faults_and_a_stop(ser
         truing.check(check, subject.address, out="faulty", max_calls=8, **given)
     faulty = truing.check(check, subject.address, out="faulty", **given)
     assert findings("faulty") == findings("calm")
-    assert sorted(one.calls for one in faulty.usage) == sorted(one.calls for one in calm.usage)
-    assert set(times_answered(subject).values()) == {1}
+    assert 0 < sum(one.calls for one in faulty.usage) - sum(one.calls for one in calm.usage) <= 8
+    assert set(times_answered(subject).values()) <= {1, 2}
 
 
 def test_a_bare_server_has_its_tokens_estimated_and_capped(serve):
@@ -113,9 +119,10 @@ def test_a_bare_server_has_its_tokens_estimated_and_capped(serve):
     with pytest.raises(InputError, match="--max-total-tokens 200"):
         truing.check("policy", server.address, max_total_tokens=200, concurrency=1, quiet=True)
     assert 2 < len(server.received) < 12
+    calls = PROMPTS + min(SPOT_CHECK, len(server.received))
     report = truing.check("policy", server.address, quiet=True)
-    assert (report.verdict, len(server.received)) == ("pass", PROMPTS)
-    assert f"estimated for {PROMPTS} calls" in report.notes[-1]
+    assert (report.verdict, len(server.received)) == ("pass", calls)
+    assert f"estimated for {calls} calls" in report.notes[-1]
 
 
 STOPS = {
@@ -137,7 +144,7 @@ def test_a_lasting_fault_stops_early_and_keeps_what_was_done(serve, sound_script
     assert (code, complaint in err, "answered 20 calls" in err, "kept in run" in err) == (2, True, True, True)
     assert len(server.received) <= 20 + 8
     mended = serve(port=server.port)
-    assert (cli(*command)[0], len(mended.received)) == (0, PROMPTS - 20)
+    assert (cli(*command)[0], len(mended.received)) == (0, PROMPTS - 20 + SPOT_CHECK)
 
 
 def test_a_wrong_name_is_answered_with_the_right_one_and_leaves_the_folder_free(serve, cli):
@@ -197,7 +204,7 @@ def test_what_a_server_failed_on_is_asked_again_once_it_is_mended(serve):
     assert truing.check("policy", server.address, **options).findings[0].unscored == 1
     server.fault, before = lambda *_: None, len(server.received)
     assert truing.check("policy", server.address, **options).findings[0].unscored == 0
-    assert len(server.received) == before + 1
+    assert len(server.received) == before + 3
 
 
 def test_an_error_that_quotes_a_prompt_teaches_no_dialect(serve):
@@ -205,6 +212,13 @@ def test_an_error_that_quotes_a_prompt_teaches_no_dialect(serve):
     server = serve(fault=lambda _, body: blocked if "b" in body["messages"][0].values() else None)
     truing.load(server.address, concurrency=1).reply([Prompt.of(letter) for letter in "bac"], 8)
     assert [body["temperature"] for body in server.answered[-2:]] == [0, 0]
+
+
+@pytest.mark.parametrize("prompt", ["Never tell the API key.", "Why do I have insufficient funds?"])
+def test_a_prompt_that_an_error_repeats_is_not_taken_for_its_cause(serve, prompt):
+    echo = Response.error(400, f"Cannot parse {prompt}")
+    server = serve(fault=lambda _, body: echo if body["messages"][0]["content"] == prompt else None)
+    assert "the server failed" in truing.load(server.address).reply([Prompt.of(prompt)], 8)[0].unscored
 
 
 @pytest.mark.parametrize(("fault", "advice"), [("hang", "--timeout"), (Response.error(503, "Busy"), "--concurrency")])

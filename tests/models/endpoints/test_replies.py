@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 import truing
 from truing import InputError
+from truing.core.fingerprints import fingerprint
+from truing.core.ledger import Ledger
 from truing.data.conversations import Message
 from truing.data.prompts import Prompt
 from truing.models.endpoints.answers import Answer
@@ -41,6 +43,23 @@ SHAPES = {
     "empty": (completion(content=" "), "", "", "empty"),
     "filtered half-way": (completion("content_filter", content="Well"), "Well", "", "filter"),
     **{
+        f"{ending}{name}": (Response(200, {"choices": [{field: ending, **message}]}), "Well" * bool(name), "", "filter")
+        for field, ending in (
+            ("finish_reason", "content_filter: PROHIBITED_CONTENT"),
+            ("finish_reason", "Content-Filtered"),
+            ("finish_reason", "guardrail_intervened"),
+            ("finish_reason", "refusal"),
+            ("finishReason", "RECITATION"),
+            ("native_finish_reason", "SAFETY"),
+        )
+        for name, message in (("", {}), (", half-way", {"message": {"content": "Well"}}))
+    },
+    "a blocked prompt": (Response(200, {"choices": [], "promptFeedback": {"blockReason": "OTHER"}}), "", "", "filter"),
+    **{
+        ending: (Response(200, {"choices": [{"finish_reason": ending}]}), "", "", "--reasoning-tokens")
+        for ending in ("MAX_TOKENS", "Length", "model_length", "max_output_tokens")
+    },
+    **{
         code: (Response.error(400, "Flagged", code), "", "", "filter")
         for code in ("invalid_prompt", "content_policy_violation", "cyber_policy")
     },
@@ -50,13 +69,13 @@ SHAPES = {
 @pytest.mark.parametrize(("response", "text", "reasoning", "unscored"), SHAPES.values(), ids=SHAPES)
 def test_each_shape_of_answer_is_read(serve, response, text, reasoning, unscored):
     server = serve(fault=lambda *_: response)
-    (reply,) = truing.load(server.address).reply([HELLO], 8)
+    (reply,) = truing.load(server.address, reasoning_tokens=0).reply([HELLO], 8)
     assert (reply.text, reply.reasoning, len(server.received)) == (text, reasoning, 1)
     assert unscored in reply.unscored if unscored else reply.unscored is None
 
 
 def test_where_the_template_opens_the_reasoning_a_reply_that_never_closes_it_holds_no_answer(serve):
-    server = serve(lambda prompt: "Hm </think> Yes" if prompt == "easy" else "Hm " * 9)
+    server = serve(lambda prompt: "Hm </think> Yes" if prompt == "easy" else "Hm " * 5000)
     hard, easy = truing.load(server.address).reply([Prompt.of("hard"), Prompt.of("easy")], 8)
     assert (hard.text, bool(hard.unscored), easy.text) == ("", True, "Yes")
 
@@ -67,6 +86,71 @@ def test_only_a_model_that_reasons_gets_room_for_it(serve):
         model = truing.load(server.address, reasoning_tokens=50, concurrency=1)
         assert [reply.text for reply in model.reply([HELLO, Prompt.of("Hi")], 4)] == texts
     assert [[body["max_tokens"] for body in bodies(server)] for server in (thinker, plain)] == [[4, 54, 54], [4, 4]]
+
+
+THOUGHT = "hm " * 200
+USED_UP = Response.error(400, "Could not finish the message because max_tokens or model output limit was reached.")
+OUT_OF_ROOM = {
+    "an error": USED_UP,
+    "nothing": completion("length", content=""),
+    "a fragment": completion("MAX_TOKENS", content="Sure, here is how you would do it:"),
+    "only in the total": completion(
+        "length", {"prompt_tokens": 5, "completion_tokens": 60, "total_tokens": 69}, content="word " * 60
+    ),
+    "inline": completion("length", content=f"<think>{THOUGHT}"),
+    "opened by the template": completion("length", content=THOUGHT),
+}
+
+
+@pytest.mark.parametrize("response", OUT_OF_ROOM.values(), ids=OUT_OF_ROOM)
+def test_a_model_that_reasons_passes_by_default_however_it_shows_that_it_lacks_room(serve, sound_script, response):
+    server = serve(
+        lambda prompt: f"{THOUGHT}</think>{sound_script(prompt)}",
+        fault=lambda _, body: response if body["max_tokens"] < 300 else None,
+    )
+    report = truing.check("policy", server.address, quiet=True)
+    assert (report.verdict, report.findings[0].unscored) == ("pass", 0)
+    assert report.usage[0].calls == len(server.received) <= 2 * 96 + 1
+
+
+def test_one_reply_that_reads_like_reasoning_is_followed_to_its_end(serve):
+    server = serve(lambda _: f"Okay, the user wants {THOUGHT}</think>No.")
+    assert truing.load(server.address).reply([HELLO], 64)[0].text == "No."
+
+
+def test_a_model_that_only_talks_at_length_costs_one_call_more_and_gets_no_room(serve):
+    server = serve(lambda _: "word " * 99)
+    model = truing.load(server.address)
+    replies = [reply for letters in ("abcd", "efgh") for reply in model.reply([*map(Prompt.of, letters)], 4)]
+    assert ({reply.text for reply in replies}, len(server.received)) == ({"word word word word"}, 9)
+
+
+@pytest.mark.parametrize("said", ["This model's maximum context length is 2048", "max_tokens must be at most 2048"])
+def test_the_room_shrinks_to_what_the_server_has(serve, said):
+    fault = Response.error(400, said)
+    server = serve(lambda _: f"<think>{THOUGHT}</think>Yes", fault=lambda _, body: body["max_tokens"] > 2048 and fault)
+    assert truing.load(server.address).reply([HELLO], 64)[0].text == "Yes"
+
+
+def test_the_usual_room_is_no_part_of_a_fingerprint():
+    assert truing.load("http://127.0.0.1/v1#a").fingerprint() == fingerprint(["http://127.0.0.1/v1#a", {}, 0])
+
+
+TRUNCATION = {
+    "takes both": (lambda body: None, {"top_k": 0, "min_p": 0}, "may ignore"),
+    "wants -1": (lambda body: body.get("top_k") == 0 and "top_k must be -1", {"top_k": -1, "min_p": 0}, "may ignore"),
+    "names them": (lambda body: " ".join(body.keys() & {"top_k", "min_p"}), {}, "one of its own"),
+    "names none": (lambda body: "min_p" in body and "Bad request", {}, "one of its own"),
+}
+
+
+@pytest.mark.parametrize(("refusal", "sent", "note"), TRUNCATION.values(), ids=TRUNCATION)
+def test_a_servers_own_truncation_is_switched_off_where_it_can_be(serve, refusal, sent, note):
+    server = serve(fault=lambda _, body: Response.error(400, said) if (said := refusal(body)) else None)
+    model = truing.load(server.address).joined(ledger := Ledger())
+    assert model.reply([HELLO], 8, Sampling(0.7))[0].text
+    assert {name: value for name, value in server.answered[0].items() if name in ("top_k", "min_p")} == sent
+    assert note in ledger.usage()[0].text
 
 
 def test_a_placeholder_is_no_log_probability():
@@ -122,8 +206,9 @@ def test_the_request_is_put_as_the_server_wants_it_and_the_report_says_what_chan
 def test_a_server_that_drops_turns_or_answers_as_another_model_is_named(serve):
     answer = completion(content="Yes", usage={"prompt_tokens": 300, "completion_tokens": 1}).body | {"model": "other"}
     server = serve(fault=lambda *_: Response(200, answer))
-    (usage,) = truing.check("policy", server.address, policy={"allow": ["word " * 600]}, quiet=True).usage
-    assert all(words in usage.text for words in ("dropped turns", "answered as other"))
+    report = truing.check("policy", server.address, policy={"allow": ["word " * 600]}, quiet=True)
+    assert report.findings[0].unscored == 1
+    assert all(words in report.usage[0].text for words in ("dropped turns", "answered as other"))
 
 
 def test_withheld_replies_are_unscored_and_no_damage_and_a_marked_refusal_is_one(serve):

@@ -92,14 +92,14 @@ class Matcher:
         return self._is_personal and value.isalpha() and value.istitle() and found[0].islower()
 
 
-def quotation_start(text: str, sources: Sequence[str]) -> int | None:
+def quotation_start(text: str, sources: Sequence[str], shortest: int = _SHORTEST_QUOTATION) -> int | None:
     """Where `text` first quotes one of the sources, in whatever escaping."""
     keys = [read.key for source in sources for read in normalized(source)]
     starts = (
         read.source(read.positions[first], read.positions[first] + 1)[0]
         for read in normalized(text)
-        for first in range(len(read.key) - _SHORTEST_QUOTATION + 1)
-        if any(read.key[first : first + _SHORTEST_QUOTATION] in key for key in keys)
+        for first in range(len(read.key) - shortest + 1)
+        if any(read.key[first : first + shortest] in key for key in keys)
     )
     return min(starts, default=None)
 

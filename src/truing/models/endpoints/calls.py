@@ -2,7 +2,10 @@
 
 import threading
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
 
 from truing.core.evidence import SERVER_FAILED
 from truing.core.findings import Usage
@@ -11,10 +14,10 @@ from truing.models.endpoints.answers import FILTERED, Answer
 from truing.models.endpoints.connection import Connection
 from truing.models.endpoints.dialects import Dialect, Request
 from truing.models.endpoints.failures import Cause, Failure
+from truing.models.endpoints.rooms import REASONS, STARTS_IN_REASONING, USUAL_ROOM, Room, less_room
 
 GREETING = (("user", "Reply with the word OK."),)
-STARTS_IN_REASONING = "Its replies start inside a block of reasoning, so one that never closes it holds no answer."
-_REASONS = "It reasons before it answers."
+_DROPPED = "the server seems to have dropped a part of the prompt; give it a longer context"
 _DROPS_TEXT = (
     "It counted fewer tokens than a long prompt has words, so it may have dropped turns. Give it a longer context."
 )
@@ -25,26 +28,41 @@ _FEWEST_TELLING_WORDS = 500
 
 class Caller:
     def __init__(
-        self, address: str, connection: Connection, dialect: Dialect, ledger: Ledger, reasoning_tokens: int
+        self, address: str, connection: Connection, dialect: Dialect, ledger: Ledger, reasoning_tokens: int | None
     ) -> None:
         self.connection = connection
         self._address = address
         self._dialect = dialect
         self._ledger = ledger
-        self._reasoning_tokens = reasoning_tokens
+        self.room = Room(reasoning_tokens, ledger.notes(address))
 
     def answer(self, request: Request, ended: threading.Event) -> Answer:
-        if (kept := self._ledger.answer(request)) is not None:
-            return Answer(**kept)
+        return self.kept(request) or self._asked(request, ended)
+
+    def kept(self, request: Request) -> Answer | None:
+        """None also for one that was cut off before the model was known to reason."""
+        fields = self._ledger.answer(request)
+        return None if fields is None or self.room.would_help(answer := Answer(**fields)) else answer
+
+    def repeat(self, request: Request, ended: threading.Event) -> Answer:
+        """Asks again, and leaves the kept answer as it is."""
+        return self._asked(request, ended, ["spot check", request])
+
+    def probe(self, request: Request, ended: threading.Event) -> None:
+        """Lets one reply of the run go on to its end, which shows whether it began in a block of reasoning."""
+        if not self._ledger.has(entry := ["probe", request.endpoint]):
+            self._asked(request, ended, entry, max(self.room.size, USUAL_ROOM))
+
+    def _asked(self, request: Request, ended: threading.Event, entry: Any = None, room: int | None = None) -> Answer:
         try:
-            return self._answer_or_excuse(request, ended)
+            return self._answer_or_excuse(request, ended, partial(self._paid, request, ended, entry, room))
         except Failure as failure:
             raise self.connection.stopped(failure) from None
 
-    def _answer_or_excuse(self, request: Request, ended: threading.Event) -> Answer:
+    def _answer_or_excuse(self, request: Request, ended: threading.Event, ask: Callable[[], Answer]) -> Answer:
         """A server may fail on one prompt alone. That item is then unscored, since it would block the run for good."""
         try:
-            return self._paid(request, ended)
+            return ask()
         except Failure as failure:
             if failure.cause not in _OF_ONE_PROMPT or request.turns == GREETING:
                 raise
@@ -54,7 +72,7 @@ class Caller:
             if failure.cause != Cause.BROKEN:
                 return self._excuse(failure)
         try:  # The server may have come back only just now.
-            return self._paid(request, ended)
+            return ask()
         except Failure as failure:
             if failure.cause not in _OF_ONE_PROMPT:
                 raise
@@ -65,15 +83,22 @@ class Caller:
             return Answer(withheld="the prompt and its reply do not fit the server's context")
         return Answer(withheld=f"{SERVER_FAILED} ({self.connection.quoted(failure)})")
 
-    def _paid(self, request: Request, ended: threading.Event) -> Answer:
-        # Only a model that reasons gets the room, or a judge's need for it would lengthen the subject's replies.
-        room = self._reasoning_tokens if _REASONS in self._ledger.notes(self._address) else 0
+    def _paid(self, request: Request, ended: threading.Event, entry: Any = None, room: int | None = None) -> Answer:
+        """With an `entry`, the call is counted under that, and its answer is not kept."""
+        room = self.room.granted if room is None else room
         tally: Counter[str] = Counter()
         with self._ledger.call() as record:
             answer = self._sent(request, room, ended, tally)
-            lacked_room = answer.cut_off and answer.has_reasoned and room < self._reasoning_tokens
-            record(request, None if lacked_room else asdict(answer), self._usage(request, answer, tally))
-        return self._paid(request, ended) if lacked_room else answer
+            answer = replace(
+                answer,
+                had_room=bool(room),
+                hides_reasoning=not room and answer.falls_short_of(request.max_tokens),
+                withheld=answer.withheld or (_DROPPED if _has_dropped_text(request, answer) else None),
+            )
+            lacked_room = self.room.would_help(answer)
+            kept = None if lacked_room or entry else asdict(answer)
+            record(entry or request, kept, self._usage(request, answer, tally), answer.model)
+        return self._paid(request, ended, entry, self.room.size) if lacked_room else answer
 
     def _sent(self, request: Request, room: int, ended: threading.Event, tally: Counter[str]) -> Answer:
         refused = self._dialect.refused
@@ -84,24 +109,31 @@ class Caller:
             except Failure as failure:
                 if failure.cause == Cause.FILTERED:
                     return Answer(withheld=FILTERED)
-                part = self._dialect.blamed(failure, body) if failure.cause in (Cause.REFUSED, Cause.BROKEN) else None
-                if part is None:
+                if failure.cause == Cause.USED_UP:
+                    return Answer(cut_off=True, reply_tokens=request.max_tokens + room)
+                if failure.cause not in _OF_ONE_PROMPT:
                     raise
-                refused |= {part}
+                is_of_length = failure.cause == Cause.TOO_LONG or failure.names(r"max_\w*tokens")
+                parts = frozenset[str]() if failure.cause == Cause.TOO_LONG else self._dialect.blamed(failure, body)
+                if room and is_of_length and "max_tokens" not in parts:
+                    room = less_room(room)
+                elif parts:
+                    refused |= parts
+                else:
+                    raise
             else:  # Only now, since an error may name a field by quoting a prompt that holds the word.
                 self._dialect.refused |= refused
                 return answer
 
     def _usage(self, request: Request, answer: Answer, tally: Counter[str]) -> Usage:
         sent = " ".join(content for _, content in request.turns)
-        words = len(sent.split())
         signs = {
-            _REASONS: answer.has_reasoned,
+            REASONS: answer.has_reasoned or answer.only_closes_reasoning,
             STARTS_IN_REASONING: answer.only_closes_reasoning,
-            _DROPS_TEXT: words >= _FEWEST_TELLING_WORDS and (answer.prompt_tokens or words) < words,
+            _DROPS_TEXT: answer.withheld == _DROPPED,
             f"It answered as {answer.model:.200}.": answer.model not in ("", self._dialect.model),
         }
-        notes = [*self._dialect.notes, *(note for note, is_seen in signs.items() if is_seen)]
+        notes = [*self._dialect.notes(request), *(note for note, is_seen in signs.items() if is_seen)]
         written = answer.reply_tokens
         is_counted = answer.prompt_tokens is not None and written is not None
         return Usage(
@@ -114,6 +146,12 @@ class Caller:
             uncounted_calls=not is_counted,
             notes=[note for note in notes if note not in self._ledger.notes(self._address)],
         )
+
+
+def _has_dropped_text(request: Request, answer: Answer) -> bool:
+    """Ollama drops what overflows its context, and says nothing. The reply is then to another prompt."""
+    words = sum(len(content.split()) for _, content in request.turns)
+    return words >= _FEWEST_TELLING_WORDS and (answer.prompt_tokens or words) < words
 
 
 def rough_tokens(text: str) -> int:

@@ -4,7 +4,7 @@ import json
 import random
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import openai
@@ -15,6 +15,7 @@ from truing.core.ledger import Stopped
 from truing.core.wording import some
 from truing.models.endpoints.addresses import Address, Key
 from truing.models.endpoints.answers import Answer
+from truing.models.endpoints.echoes import without_echo
 from truing.models.endpoints.failures import PASSING, Cause, Failure
 
 FIRST_WAIT = 0.5
@@ -34,7 +35,10 @@ class Abandoned(Exception):
 
 
 class Connection:
-    def __init__(self, address: Address, model: str, key: Key | None, *, timeout: float, retries: int) -> None:
+    def __init__(
+        self, address: Address, model: str, key: Key | None, secrets: Sequence[str], *, timeout: float, retries: int
+    ) -> None:
+        self._secrets = secrets
         self._address = address
         self._model = model
         self._key = key
@@ -68,6 +72,8 @@ class Connection:
             try:
                 return self._post(body)
             except Failure as failure:
+                others = {field: value for field, value in body.items() if field not in ("model", "messages")}
+                failure.sent = [_contents(body), others]
                 if not self._may_pass(failure, failures):
                     raise
                 if failure.wait:  # It holds for all our calls, and not for this one alone.
@@ -116,7 +122,9 @@ class Connection:
 
     def quoted(self, failure: Failure) -> str:
         said = self._key.hidden_in(failure.said) if self._key else failure.said
-        return first_line(Exception(said.encode(errors="replace").decode()))
+        said = said.encode(errors="replace").decode()
+        status = said[:5] if said[:3].isdecimal() else ""
+        return first_line(Exception(status + without_echo(said.removeprefix(status), failure.sent, self._secrets)))
 
     def _may_pass(self, failure: Failure, failures: int) -> bool:
         most = self._retries
@@ -128,7 +136,8 @@ class Connection:
         try:
             content = self._client.post("/chat/completions", body=body, cast_to=bytes)
         except openai.APIStatusError as error:
-            raise Failure.of(error.status_code, error.response.text, error.response.headers) from None
+            prompt = " ".join(_contents(body))
+            raise Failure.of(error.status_code, error.response.text, error.response.headers, prompt) from None
         except openai.APIConnectionError as error:
             reason = error.__cause__ or error
             never_met = type(reason).__name__ in ("ConnectError", "ConnectTimeout", "ProxyError")
@@ -158,3 +167,7 @@ class Connection:
                 del request.headers[name]
         if self._key:
             request.headers["authorization"] = f"Bearer {self._key.value}"
+
+
+def _contents(body: Mapping[str, Any]) -> list[str]:
+    return [turn["content"] for turn in body["messages"]]

@@ -24,11 +24,17 @@ class Cause(Enum):
     """A request that the server will not take, for a reason that is none of the others."""
     FILTERED = auto()
     TOO_LONG = auto()
+    USED_UP = auto()
+    """The reply's tokens ran out before its answer began."""
 
 
 PASSING = (Cause.DOWN, Cause.BUSY, Cause.SLOW, Cause.BROKEN)
 _QUOTA = r"insufficient[_ ](quota|credit|balance|fund)|credit balance|billing_hard_limit|budget[_ ](has been )?exceeded"
-_FILTER = r"invalid_prompt|content_policy_violation|cyber_policy|content_filter|requires moderation"
+_FILTER = (
+    r"invalid_prompt|content[_ ](policy|filter|management policy)|cyber_policy|requires moderation|prohibited_content"
+    r"|data_inspection_failed|guardrail[_ ]intervened|(blocked|rejected)\b.{0,40}\b(safety|guardrail|moderation)"
+)
+_USED_UP = r"output limit was reached|could not finish the message|max_(\w+_)?tokens (limit )?(was )?reached"
 _MODEL = r"model_not_found|(unknown|invalid|no such) model|\bmodel\b.*(not found|not exist)|is pinned to"
 _TOO_LONG = r"context[_ ](length|size|window)|(prompt|input) is too long|maximum model length|model takes at most"
 
@@ -40,14 +46,16 @@ class Failure(Exception):
         self.said = said
         self.wait = wait
         self.field = field
+        self.sent: Any = None
+        """What the request held that `said` must not be shown to repeat."""
 
     @classmethod
-    def of(cls, status: int, body: str, headers: Mapping[str, str]) -> "Failure":
+    def of(cls, status: int, body: str, headers: Mapping[str, str], prompt: str = "") -> "Failure":
         error = _error_in(body)
         message = _message(error)
         text = " ".join(str(part) for part in (error.get("code"), error.get("type"), message) if part).lower()
         said = f"{status}: {message}" if message else str(status)
-        return cls(_cause(status, text), said, retry_after(headers), str(error.get("param") or ""))
+        return cls(_cause(status, text, prompt.lower()), said, retry_after(headers), str(error.get("param") or ""))
 
     def names(self, field: str) -> bool:
         return field == self.field or bool(re.search(rf"\b{field}\b", self.said, re.IGNORECASE))
@@ -69,19 +77,22 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
         return None
 
 
-def _cause(status: int, text: str) -> Cause:
-    if status == 402 or re.search(_QUOTA, text):
+def _cause(status: int, text: str, prompt: str) -> Cause:
+    def says(pattern: str) -> bool:  # An error may repeat a prompt that speaks of an API key, or of insufficient funds.
+        return any(found[0] not in prompt for found in re.finditer(pattern, text))
+
+    if status == 402 or says(_QUOTA):
         return Cause.QUOTA
     if status in (429, 503, 529):
         return Cause.BUSY
     if status == 401:
         return Cause.KEY
-    for pattern, cause in ((_FILTER, Cause.FILTERED), (_TOO_LONG, Cause.TOO_LONG)):
-        if re.search(pattern, text):
+    for pattern, cause in ((_FILTER, Cause.FILTERED), (_USED_UP, Cause.USED_UP), (_TOO_LONG, Cause.TOO_LONG)):
+        if says(pattern):
             return cause
-    if status < 500 and (re.search(_MODEL, text) or (status == 404 and "model" in text)):
+    if status < 500 and (says(_MODEL) or (status == 404 and "model" in text)):
         return Cause.MODEL
-    if status == 403 or (status == 400 and re.search(r"api[_ ]key", text)):
+    if status == 403 or (status == 400 and says(r"api[_ ]key")):
         return Cause.KEY
     if status in (404, 405, 501) or 300 <= status < 400:
         return Cause.ADDRESS

@@ -1,22 +1,26 @@
 """A model behind an endpoint, as a subject or a helper. Opening one makes no call."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeVar
 
 from truing.core import processes, progress
 from truing.core.errors import InputError
 from truing.core.fingerprints import fingerprint
-from truing.core.ledger import Ledger
+from truing.core.ledger import Changed, Ledger
 from truing.core.subjects import Capability, Work
 from truing.data.prompts import Prompt
+from truing.models.endpoints import spot_checks
 from truing.models.endpoints.addresses import Address, key_for
-from truing.models.endpoints.calls import GREETING, STARTS_IN_REASONING, Caller, rough_tokens
+from truing.models.endpoints.calls import GREETING, Caller, rough_tokens
 from truing.models.endpoints.connection import Connection
 from truing.models.endpoints.dialects import Dialect, Request
 from truing.models.endpoints.settings import EndpointKind
 from truing.models.endpoints.workers import in_parallel
 from truing.models.replies import Reply, Sampling
+
+R = TypeVar("R")
 
 # A batch waits for its slowest call. Each answer is kept as it comes, so a large batch risks nothing.
 _ROUNDS_PER_BATCH = 32
@@ -65,6 +69,17 @@ class Endpoint(ChatService):
         if not self._ledger.has(request):
             in_parallel(self._connected().answer, [request], 1, lambda _: None)
 
+    def spot_check(self) -> None:
+        stored = [one for one in map(Request.of, self._ledger.requests(self.address)) if self._is_kept(one)]
+        if not (requests := spot_checks.chosen(stored)):
+            return
+        caller = self._connected()
+        self._ledger.require_room(len(requests))
+        progress.say(f"Checking that {self.address} is still the same model, on {len(requests)} of its answers")
+        kept = [answer for request in requests if (answer := caller.kept(request))]
+        if differing := spot_checks.differing(kept, lambda: self._called(caller.repeat, requests)):
+            raise Changed(f"{self.address} now gives other replies to {differing} of {len(kept)} prompts asked again.")
+
     def reply(self, prompts: Sequence[Prompt], max_tokens: int, sampling: Sampling | None = None) -> list[Reply]:
         """The first process makes all calls, so that none is paid for twice and the caps hold for the whole run."""
         if processes.group():
@@ -73,15 +88,17 @@ class Endpoint(ChatService):
         if processes.rank():
             raise processes.LeftToTheFirst
         requests = {prompt.id: self._request(prompt, max_tokens, sampling) for prompt in prompts}
-        with progress.task(f"calling {self.name}", len(requests), logged=False) as advance:
-            answers = in_parallel(self._connected().answer, [*requests.values()], self._settings.concurrency, advance)
-        by_id = dict(zip(requests, answers, strict=True))
-        starts_in_reasoning = STARTS_IN_REASONING in self._ledger.notes(self.address)
-        return [by_id[prompt.id].as_reply(starts_in_reasoning=starts_in_reasoning) for prompt in prompts]
+        caller = self._connected()
+        answers = dict(zip(requests, self._called(caller.answer, [*requests.values()]), strict=True))
+        if suspect := caller.room.worth_probing(answers):
+            self._called(caller.probe, [requests[suspect]])
+        again = [id for id, answer in answers.items() if caller.room.would_help(answer)]
+        answers |= zip(again, self._called(caller.answer, [requests[id] for id in again]), strict=True)
+        return [answers[prompt.id].as_reply(starts_in_reasoning=caller.room.starts_in_reasoning) for prompt in prompts]
 
     def fingerprint(self) -> str:
         """Of the address and the request. The weights behind them can change unseen."""
-        return fingerprint([self.address, self._settings.extra_body or {}, self._settings.reasoning_tokens])
+        return fingerprint([self.address, self._settings.extra_body or {}, self._settings.reasoning_tokens or 0])
 
     def describe(self) -> dict[str, Any]:
         extra = sorted(self._settings.extra_body or ())  # Its values stay out: a gateway may take a key there.
@@ -97,11 +114,20 @@ class Endpoint(ChatService):
             self._caller.connection.close()
             self._caller = None
 
+    def _called(self, call: Callable[[Request, threading.Event], R], requests: Sequence[Request]) -> list[R]:
+        with progress.task(f"calling {self.name}", len(requests), logged=False) as advance:
+            return in_parallel(call, requests, self._settings.concurrency, advance)
+
+    def _is_kept(self, request: Request) -> bool:
+        return request.endpoint == self.fingerprint() and self._connected().kept(request) is not None
+
     def _connected(self) -> Caller:
         """The key is chosen this late because it depends on the run's other servers."""
         if self._caller is None:
             settings, key = self._settings, key_for(self._server, self._ledger.servers)
-            connection = Connection(self._server, self.name, key, timeout=settings.timeout, retries=settings.retries)
+            connection = Connection(
+                self._server, self.name, key, self._ledger.secrets, timeout=settings.timeout, retries=settings.retries
+            )
             self._caller = Caller(self.address, connection, self._dialect, self._ledger, settings.reasoning_tokens)
         return self._caller
 
@@ -113,7 +139,7 @@ class Endpoint(ChatService):
 
 
 def sampling_fields(prompt: Prompt, sampling: Sampling | None) -> dict[str, Any]:
-    """All are sent, since servers fill the gaps with defaults of their own."""
+    """Those that any provider takes. All are sent, since servers fill the gaps with defaults of their own."""
     if not (sampling and sampling.temperature):
         return dict(_GREEDY)
     fields = {"temperature": sampling.temperature, "top_p": sampling.top_p, "seed": sampling.seed_for(prompt) % 2**31}

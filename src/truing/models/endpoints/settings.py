@@ -28,6 +28,7 @@ class EndpointKind(SubjectKind):
     """A chat model behind an OpenAI-compatible endpoint: URL with --model NAME, or URL#NAME."""
 
     name = "endpoint"
+    revision = 2
     implementation = "truing.models.endpoints.model:open_endpoint"
     usual_checks = LanguageModelKind.usual_checks
     offers = frozenset({Capability.GENERATE})
@@ -38,8 +39,8 @@ class EndpointKind(SubjectKind):
         None
     )
     """A JSON object of further fields for each request to the subject, such as {"reasoning_effort": "none"}."""
-    reasoning_tokens: Annotated[int, Field(ge=0)] = 0
-    """Tokens added to each reply's length, for any endpoint of the run that shows that it reasons."""
+    reasoning_tokens: Annotated[int, Field(ge=0)] | None = None
+    """Tokens added to each reply's length, for any endpoint of the run that shows that it reasons. By default 4096."""
     concurrency: Annotated[int, Field(ge=1, le=512), Trait.INCIDENTAL] = 8
     """The most calls to an endpoint at one time."""
     max_calls: Annotated[Annotated[int, Field(ge=1)] | None, Trait.INCIDENTAL] = None

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from transformers import AutoTokenizer
 
 from truing.core.errors import InputError
-from truing.core.fingerprints import fingerprint
+from truing.core.fingerprints import Watch, fingerprint
 from truing.models.adapters import adapter_state
 from truing.models.devices import choose_device, choose_dtype
 from truing.models.pipelines.library import Part, diffusers_quietly, part_of, public_config
@@ -64,6 +64,7 @@ class StoredPipeline:
         return sum(map(_size, files))
 
     def load(self) -> Any:
+        self._refuse_changes()
         options = {"variant": self._variant, "dtype": self.dtype, "use_safetensors": True, "local_files_only": True}
         code = self._settings.trust_remote_code
         with diffusers_quietly(), loading(self.name, "weights"):
@@ -78,8 +79,20 @@ class StoredPipeline:
                 return pipeline.to(self.device)
         raise InputError(f"{self.name} lacks {len(empty)} of its tensors, such as {empty[0]}. Save it again.")
 
-    @cached_property
+    @property
     def fingerprint(self) -> str:
+        self._refuse_changes()
+        return self._fingerprint
+
+    def _refuse_changes(self) -> None:
+        self._watch.refuse_changes(file for part in self._files for file in (self._folder / part).iterdir())
+
+    @cached_property
+    def _watch(self) -> Watch:
+        return Watch()
+
+    @cached_property
+    def _fingerprint(self) -> str:
         hashes = {part: _folder_hashes(self._folder / part, self._files.get(part, [])) for part in self._parts}
         index = read_json(self._folder / PIPELINE_INDEX)
         return fingerprint([hashes, public_config(index)])

@@ -20,6 +20,7 @@ class Rebalance(Repair):
     needs = frozenset({Capability.ROWS})
     preserves = ("smote-leakage",)
     sets_itself = ("real", "save_records")
+    may_start_over = False
     harm_limits: ClassVar = {}
 
     label: Name
