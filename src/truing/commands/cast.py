@@ -30,6 +30,7 @@ class Cast:
         self._shared = {name: value for name, value in options.items() if name not in private}
         refuse_unused({name: options[name] for name in options if name in private}, target.kinds)
         self.subject = self._open(target, options)
+        self._shared |= getattr(self.subject, "shared_options", {})
 
     def other(self, given: Any) -> Subject:
         return self._open(Target.beside(self.subject, given), self._shared)

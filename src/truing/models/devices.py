@@ -2,11 +2,13 @@
 
 import ctypes
 import gc
+import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -19,6 +21,7 @@ ALL_GPUS = "all"
 # Decoding multiplies thin matrices and attends to a cache, so a written token costs more than a read one.
 _COST_OF_WRITING = {"cpu": 1.3, "cuda": 6.0, "mps": 4.0}
 _SHARE_OF_PEAK_SPEED = 0.7
+_CONTAINER_CAPS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 def choose_device(name: str) -> torch.device:
@@ -70,6 +73,28 @@ def enough_memory(advice: str) -> Iterator[None]:
         if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
             raise InputError(f"The device ran out of memory. {advice}") from None
         raise
+
+
+def memory_of(device: torch.device) -> int:
+    """All that this process may count on. A CPU's is shared among the processes, and a container may cap it."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    found = []
+    with suppress(AttributeError, ValueError, OSError):
+        found.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for cap in _CONTAINER_CAPS:
+        with suppress(ValueError, OSError):
+            found.append(int(cap.read_text()))
+    return min(found, default=0) // launch.place().local_size
+
+
+def spare_memory(network: torch.nn.Module, device: torch.device) -> int:
+    if device.type == "cuda":  # What torch has reserved and does not use is ours too.
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    return max(0, memory_of(device) - sum(weight.nbytes for weight in network.parameters() if weight.device == device))
 
 
 def free_memory() -> None:

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,15 +12,23 @@ from transformers import DynamicCache
 
 from truing.core import processes, progress
 from truing.models.caches import RowCache
+from truing.models.devices import spare_memory
 from truing.models.drawing import drawn
+from truing.models.encoding import context_of
+from truing.models.placement import keeping_logits
 from truing.models.products import fast_products
 from truing.models.replies import Sampling
+from truing.models.rotary import by_scaling, short_context
 from truing.models.splitting import is_splitting
 from truing.models.trees import attention_mask, pack
 from truing.models.weights import Network
 
-# With the 16 GB of an 8B model in bfloat16, this leaves room on a 24 GB card.
 CACHE_BYTES = 2 * 1024**3
+"""The least that the cache may take on a CPU."""
+_SHARE_OF_SPARE_MEMORY = {"cpu": 0.25}
+_SHARE_ON_ACCELERATORS = 0.5  # The rest is for activations.
+_GROWTH = 4  # A reply that goes on is read again, so its budget grows in few steps.
+_TOKENS_BETWEEN_CHECKS = 16
 
 
 @dataclass
@@ -35,7 +44,11 @@ class Draft:
 
     @property
     def is_open(self) -> bool:
-        return not self.finished and len(self.tokens) < self.budget
+        return not self.finished and self.room > 0
+
+    @property
+    def room(self) -> int:
+        return self.budget - len(self.tokens)
 
     @property
     def mean_log_prob(self) -> float:
@@ -43,6 +56,8 @@ class Draft:
 
 
 Choose = Callable[[torch.Tensor, Sequence[Draft]], None]
+Limit = Callable[[list[int]], int]
+"""From the tokens written so far to the most that there may be, which is never under the first budget."""
 
 
 def generate(
@@ -55,73 +70,135 @@ def generate(
     sampling: Sampling | None = None,
     seeds: Sequence[int] = (),
     until: Callable[[list[int]], bool] | None = None,
+    limits: Sequence[Limit] = (),
 ) -> list[Draft]:
-    """Greedy, unless `sampling` is given with a seed for each prompt. `until` can finish a draft by its tokens."""
-    drafts = [Draft(budget, random.Random(seeds[row] if sampling else 0)) for row, budget in enumerate(budgets)]
+    """Greedy, unless `sampling` is given with a seed for each prompt. `until` can finish a draft by its tokens.
 
-    def written(rows: Sequence[int]) -> list[dict[str, Any]]:
-        own = [drafts[row] for row in rows]
-        _write(network, [prompts[row] for row in rows], own, stops, as_trees, sampling, until)
-        return [{name: value for name, value in vars(draft).items() if name != "dice"} for draft in own]
+    A draft that uses up its budget goes on as far as its own one of the `limits` allows.
+    """
+    drafts = [Draft(budget, random.Random(seeds[row] if sampling else 0)) for row, budget in enumerate(budgets)]
+    writer = _Writer(network, stops, as_trees, sampling, until)
+    rows = [_Row(*parts) for parts in zip(prompts, drafts, budgets, limits or [None] * len(drafts), strict=True)]
+
+    def written(own: Sequence[int]) -> list[dict[str, Any]]:
+        writer.write([rows[index] for index in own])
+        return [{name: value for name, value in vars(drafts[index]).items() if name != "dice"} for index in own]
 
     if not is_splitting():
-        _write(network, prompts, drafts, stops, as_trees, sampling, until)
+        writer.write(rows)
         return drafts
     found = processes.shared_out("generating", range(len(drafts)), written)
     return [replace(draft, **fields) for draft, fields in zip(drafts, found, strict=True)]
 
 
-def _write(
-    network: Network,
-    prompts: Sequence[Sequence[int]],
-    drafts: Sequence[Draft],
-    stops: set[int],
-    as_trees: bool,
-    sampling: Sampling | None,
-    until: Callable[[list[int]], bool] | None,
-) -> None:
-    budgets = [draft.budget for draft in drafts]
-    with progress.task("generating", sum(budgets), logged=False) as advance, fast_products(network):
+@dataclass(frozen=True)
+class _Row:
+    prompt: Sequence[int]
+    draft: Draft
+    first_budget: int
+    limit: Limit | None
 
-        def choose(logits: torch.Tensor, rows: Sequence[Draft]) -> None:
-            scores = logits.float().log_softmax(-1)
-            dice = [draft.dice for draft in rows]
-            tokens = drawn(scores, sampling, dice) if sampling and sampling.temperature else scores.argmax(-1)
-            log_probs = scores.gather(-1, tokens[:, None])[:, 0]
-            for draft, token, log_prob in zip(rows, tokens.tolist(), log_probs.tolist(), strict=True):
-                if draft.is_open:
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.draft.tokens)
+
+    def renew(self, short: int) -> None:
+        """Sets the budget of the next round. It ends where the rotary scaling changes, which voids the cache."""
+        tokens, budget = self.draft.tokens, self.first_budget
+        if self.limit and len(tokens) >= budget > 0:
+            budget = min(self.limit(tokens), _GROWTH * len(tokens))
+        self.draft.budget = min(budget, short + 1 - len(self.prompt)) if self.length <= short else budget
+
+    def check_limit(self) -> None:
+        """Often enough that no draft runs past it."""
+        beyond = len(self.draft.tokens) - self.first_budget
+        if self.limit and beyond > 0 and not beyond % min(self.first_budget, _TOKENS_BETWEEN_CHECKS):
+            self.draft.budget = min(self.draft.budget, self.limit(self.draft.tokens))
+
+
+@dataclass(frozen=True)
+class _Writer:
+    network: Network
+    stops: set[int]
+    as_trees: bool
+    sampling: Sampling | None
+    until: Callable[[list[int]], bool] | None
+
+    def write(self, rows: Sequence[_Row]) -> None:
+        """In rounds, so that a cache is allocated only for the tokens that are likely to be written."""
+        short = short_context(self.network)
+        with fast_products(self.network):
+            while rows := [row for row in rows if not row.draft.finished]:
+                for row in rows:
+                    row.renew(short)
+                if rows := [row for row in rows if row.draft.is_open]:
+                    self._round(rows)
+
+    def _round(self, rows: Sequence[_Row]) -> None:
+        row_of, sampling = {id(row.draft): row for row in rows}, self.sampling
+        with progress.task("generating", sum(row.draft.room for row in rows), logged=False) as advance:
+
+            def choose(logits: torch.Tensor, drafts: Sequence[Draft]) -> None:
+                own = [index for index, draft in enumerate(drafts) if draft.is_open]  # Others must not roll their dice.
+                scores = (logits if len(own) == len(drafts) else logits[own]).float().log_softmax(-1)
+                dice = [drafts[index].dice for index in own]
+                tokens = drawn(scores, sampling, dice) if sampling and sampling.temperature else scores.argmax(-1)
+                log_probs = scores.gather(-1, tokens[:, None])[:, 0]
+                for index, token, log_prob in zip(own, tokens.tolist(), log_probs.tolist(), strict=True):
+                    draft, room = drafts[index], drafts[index].room
                     draft.log_probs.append(log_prob)
-                    room = draft.budget - len(draft.tokens)
-                    draft.tokens += [] if token in stops else [token]
-                    draft.stop = token if token in stops else None
-                    draft.finished = token in stops or bool(until and until(draft.tokens))
-                    advance(room if draft.finished else 1)
+                    draft.tokens += [] if token in self.stops else [token]
+                    draft.stop = token if token in self.stops else None
+                    draft.finished = token in self.stops or bool(self.until and self.until(draft.tokens))
+                    row_of[id(draft)].check_limit()
+                    advance(room - draft.room if draft.is_open else room)
 
-        decode = _decode_from_trees if as_trees else _decode_padded
-        for batch in _batches(network, [len(prompt) for prompt in prompts], max(budgets, default=0)):
-            decode(network, [prompts[index] for index in batch], [drafts[index] for index in batch], choose)
+            decode = _decode_from_trees if self.as_trees else _decode_padded
+            for group in by_scaling(self.network, [row.length for row in rows]):
+                for batch in _batches(self.network, [rows[index] for index in group]):
+                    starts: list[Sequence[int]] = [[*row.prompt, *row.draft.tokens] for row in batch]
+                    decode(self.network, starts, [row.draft for row in batch], choose)
 
 
-def _batches(network: Network, lengths: list[int], new_tokens: int) -> Iterator[list[int]]:
-    """Groups prompts of like length, as many as the cache's budget allows."""
-    config = network.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    per_token = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * width
-    waiting = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+def _batches(network: Network, rows: Sequence[_Row]) -> Iterator[list[_Row]]:
+    """Groups rows of like length, as many as the cache's budget allows."""
+    tokens, new_tokens = _cache_bytes(network) // _bytes_per_token(network), max(row.draft.room for row in rows)
+    waiting = sorted(rows, key=lambda row: -row.length)
     while waiting:
-        size = max(1, CACHE_BYTES // (per_token * network.dtype.itemsize * (lengths[waiting[0]] + new_tokens)))
+        size = max(1, tokens // (waiting[0].length + new_tokens))
         yield waiting[:size]
         waiting = waiting[size:]
 
 
+def _cache_bytes(network: Network) -> int:
+    """A spread model's cache is spread as its blocks are, so the fullest device decides."""
+    devices = {weight.device for weight in network.parameters() if weight.device.type == network.device.type}
+    share = _SHARE_OF_SPARE_MEMORY.get(network.device.type, _SHARE_ON_ACCELERATORS)
+    spare = int(share * len(devices) * min(spare_memory(network, device) for device in devices))
+    return max(CACHE_BYTES, spare) if network.device.type == "cpu" else spare
+
+
+def _bytes_per_token(network: Network) -> int:
+    config = network.config.get_text_config()
+    is_uniform = not getattr(config, "is_heterogeneous", False)  # Gemma 4's heads differ from layer to layer.
+    layers = [config] * config.num_hidden_layers if is_uniform else config.per_layer_config
+
+    def numbers(layer: Any) -> int:
+        heads = getattr(layer, "num_attention_heads", 1)
+        keys = getattr(layer, "qk_head_dim", None) or getattr(layer, "head_dim", None) or layer.hidden_size // heads
+        values = getattr(layer, "v_head_dim", None) or keys
+        return (getattr(layer, "num_key_value_heads", None) or heads) * (keys + values)
+
+    return sum(map(numbers, layers)) * network.dtype.itemsize
+
+
 def _decode_from_trees(network: Network, prompts: list[Sequence[int]], drafts: list[Draft], choose: Choose) -> None:
     device, longest = network.device, max(map(len, prompts))
-    cache = RowCache(len(prompts), longest, max(draft.budget for draft in drafts))
+    cache = RowCache(len(prompts), longest, max(draft.room for draft in drafts))
     for tree in pack(prompts, device):
         tree_cache = DynamicCache()  # Given no config it keeps every key, even in layers with a sliding window.
-        ends = torch.tensor([path[-1] for path in tree.paths.values()], device=device)
-        logits = network(**tree.inputs(network), cache=tree_cache, use_cache=True, logits_to_keep=ends).logits
+        ends = torch.tensor([path[-1] for path in tree.paths.values()])
+        logits = keeping_logits(network, ends, **tree.inputs(network), cache=tree_cache, use_cache=True)
         cache.fill(tree_cache, tree.paths)
         choose(logits[0], [drafts[row] for row in tree.paths])
     _decode(network, cache, drafts, torch.tensor([longest - len(prompt) for prompt in prompts], device=device), choose)
@@ -147,8 +224,13 @@ def _decode(network: Network, cache: RowCache, drafts: list[Draft], padding: tor
 
 def _decode_padded(network: Network, prompts: list[Sequence[int]], drafts: list[Draft], choose: Choose) -> None:
     """For any other architecture, `generate` keeps the state. The choice of tokens stays ours."""
-    for budget in {draft.budget for draft in drafts}:  # A row with less room must not run past the model's context.
-        rows = [row for row, draft in enumerate(drafts) if draft.budget == budget]
+    most, short, context = max(draft.room for draft in drafts), short_context(network), context_of(network.config)
+    groups = defaultdict(list)
+    for row, (prompt, draft) in enumerate(zip(prompts, drafts, strict=True)):
+        # A row that has ended is read on with the others, and must not run past its context.
+        has_space = len(prompt) + most <= (short if len(prompt) <= short else context)
+        groups[most if has_space else draft.room].append(row)
+    for rows in groups.values():
         _generate_together(network, [prompts[row] for row in rows], [drafts[row] for row in rows], choose)
 
 
@@ -169,7 +251,7 @@ def _generate_together(network: Network, prompts: list[Sequence[int]], drafts: l
     network.generate(
         input_ids=torch.tensor([padded(prompt) for prompt in prompts], device=network.device),
         attention_mask=torch.tensor([padded([1] * len(prompt)) for prompt in prompts], device=network.device),
-        max_new_tokens=drafts[0].budget,
+        max_new_tokens=max(draft.room for draft in drafts),
         max_length=None,
         do_sample=False,
         num_beams=1,

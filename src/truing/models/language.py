@@ -1,18 +1,33 @@
 """A causal language model as a subject. Its tokenizer is at hand at once, and its weights load on first use."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import fmean
 from typing import Any
 
 from truing.core.errors import InputError
-from truing.core.subjects import Capability
+from truing.core.fingerprints import fingerprint
+from truing.core.subjects import Capability, Work, bare
 from truing.data.conversations import Message, with_image
 from truing.data.prompts import Prompt
-from truing.models import generation, scoring
+from truing.models import generation, reasoning, scoring
 from truing.models.chat import LocalChatModel
 from truing.models.encoding import Encoder, Tokens
 from truing.models.replies import Reply, Sampling
+from truing.models.settings import REASONING_TOKENS
 from truing.models.trees import takes_trees
 from truing.models.weights import Network, Weights
+
+_TYPICAL_REASONING = 400  # In tokens, for the estimate alone.
+
+
+@dataclass(frozen=True)
+class Thinking:
+    enabled: bool | None = None
+    """None leaves it to the chat template."""
+    tokens: int = REASONING_TOKENS
 
 
 class LanguageModel(LocalChatModel):
@@ -21,6 +36,9 @@ class LanguageModel(LocalChatModel):
     def __init__(self, name: str, weights: Weights, batch_size: int) -> None:
         super().__init__(name, weights, batch_size, {Capability.GENERATE, Capability.SCORE})
         self.encoder = Encoder(weights.tokenizer, weights.config, name)
+        self.thinking = Thinking()
+        self.shared_options: dict[str, Any] = {}
+        """What an original or a repaired copy must be opened with, to be measured in the same mode."""
 
     def __repr__(self) -> str:
         return f"<language model {self.name}>"
@@ -51,13 +69,19 @@ class LanguageModel(LocalChatModel):
             return scoring.score_each(network, sequences, as_trees=takes_trees(network), spread=spread)
 
     def reply(self, prompts: Sequence[Prompt], max_tokens: int, sampling: Sampling | None = None) -> list[Reply]:
-        """Replies through the chat template: greedy, unless `sampling` is given."""
-        encoded = [self.encoder.prompt(prompt) for prompt in prompts]
+        """Replies through the chat template: greedy, unless `sampling` is given. Reasoning has room of its own."""
+        rows = [self.encoder.prompt(prompt, self._thinking.enabled) for prompt in prompts]
         seeds = [sampling.seed_for(prompt) for prompt in prompts] if sampling else []
-        return [self.as_reply(draft) for draft in self.continue_tokens(encoded, max_tokens, sampling, seeds)]
+        tags = [self.encoder.open_tag(row) for row in rows]
+        rooms = [self.encoder.context - len(row) for row in rows]
+        limits = [partial(self._limit, max_tokens, room, tag) for room, tag in zip(rooms, tags, strict=True)]
+        drafts = self.continue_tokens(rows, max_tokens, sampling, seeds, limits=limits)
+        return [self._explained(draft, tag, room) for draft, tag, room in zip(drafts, tags, rooms, strict=True)]
 
-    def as_reply(self, draft: generation.Draft) -> Reply:
-        return Reply.of(self.encoder.decode(draft.tokens), cut_off=not draft.finished, log_prob=draft.mean_log_prob)
+    def as_reply(self, draft: generation.Draft, open_tag: str = "") -> Reply:
+        answer = draft.log_probs[self._reasoning_length(open_tag, draft.tokens) :]
+        output = open_tag + self.encoder.decode_with_tags(draft.tokens)
+        return Reply.of(output, cut_off=not draft.finished, log_prob=fmean(answer) if answer else draft.mean_log_prob)
 
     def continue_tokens(
         self,
@@ -66,6 +90,7 @@ class LanguageModel(LocalChatModel):
         sampling: Sampling | None = None,
         seeds: Sequence[int] = (),
         until: Callable[[list[int]], bool] | None = None,
+        limits: Sequence[generation.Limit] = (),
     ) -> list[generation.Draft]:
         """Continues each row as it stands, until the model stops or `until` holds of the new tokens."""
         wanted = [max_tokens] * len(rows) if isinstance(max_tokens, int) else max_tokens
@@ -73,9 +98,55 @@ class LanguageModel(LocalChatModel):
         with self.evaluating() as network:
             self._require_known(network, rows)
             stops, as_trees = self.encoder.stop_tokens(network.generation_config), self._decodes_from_trees(network)
-            return generation.generate(
-                network, rows, budgets, stops, as_trees=as_trees, sampling=sampling, seeds=seeds, until=until
-            )
+            options: dict[str, Any] = {"sampling": sampling, "seeds": seeds, "until": until, "limits": limits}
+            return generation.generate(network, rows, budgets, stops, as_trees=as_trees, **options)
+
+    def prompt_tokens(self, prompt: Prompt) -> int:
+        return len(self.encoder.prompt(prompt, self._thinking.enabled))
+
+    def fingerprint(self) -> str:
+        facts = self._about_reasoning()
+        return fingerprint([super().fingerprint(), facts]) if facts else super().fingerprint()
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | self._about_reasoning()
+
+    def seconds(self, work: Work) -> float:
+        each = min(_TYPICAL_REASONING, self._thinking.tokens) if self.encoder.thinks(self._thinking.enabled) else 0
+        return super().seconds(replace(work, written_tokens=work.written_tokens + each * work.replies))
+
+    @property
+    def _thinking(self) -> Thinking:
+        return bare(self).thinking
+
+    def _about_reasoning(self) -> dict[str, Any]:
+        thinks, tokens = self.encoder.thinks(self._thinking.enabled), self._thinking.tokens
+        if thinks is None:
+            return {} if tokens == REASONING_TOKENS else {"reasoning_tokens": tokens}
+        return {"thinking": "on" if thinks else "off", "reasoning_tokens": tokens}
+
+    def _limit(self, max_tokens: int, room: int, open_tag: str, tokens: list[int]) -> int:
+        """The most tokens that a reply which starts so may have."""
+        spent = self._reasoning_length(open_tag, tokens)
+        allowed = self._thinking.tokens if spent == len(tokens) else min(spent, self._thinking.tokens)
+        return min(room, max_tokens + allowed)
+
+    def _reasoning_length(self, open_tag: str, tokens: list[int]) -> int:
+        """How many tokens stand before the end of the reasoning."""
+        parts = reasoning.split(open_tag + self.encoder.decode_with_tags(tokens), cut_off=True)
+        if parts.is_open or not parts.reasoning_end:
+            return len(tokens) * parts.is_open
+        characters = parts.reasoning_end - len(open_tag)
+        return bisect_left(range(len(tokens)), characters, key=lambda n: len(self.encoder.decode_with_tags(tokens[:n])))
+
+    def _explained(self, draft: generation.Draft, open_tag: str, room: int) -> Reply:
+        """Reasoning that is still going on says nothing of the answer, and is no sign of damage."""
+        reply = self.as_reply(draft, open_tag)
+        if reply.text or not (reply.cut_off and reply.reasoning) or reply.log_prob is None:
+            return reply
+        if len(draft.tokens) >= room:
+            return replace(reply, withheld="reasoning filled the model's context")
+        return replace(reply, withheld="reasoning used up the reply's tokens; raise --reasoning-tokens")
 
     def _decodes_from_trees(self, network: Network) -> bool:
         return takes_trees(network)

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from truing.core.errors import InputError
-from truing.models.language import LanguageModel
+from truing.models.language import LanguageModel, Thinking
 from truing.models.memories import Edited, RestoredModel, read_memories
 from truing.models.settings import LanguageModelKind
 from truing.models.sources import find_model
@@ -14,9 +14,18 @@ from truing.models.weights import LiveWeights, StoredWeights
 
 def open_model(settings: LanguageModelKind, target: Any) -> LanguageModel:
     model = _stored(settings, os.fspath(target)) if isinstance(target, str | os.PathLike) else _live(settings, target)
+    _set_thinking(model, settings)
     edited = read_memories([target.memories], model) if isinstance(target, Edited) else []
     latest = {memory.concept: memory for memory in (*read_memories(settings.memories, model), *edited)}
     return RestoredModel(model, list(latest.values())) if latest else model
+
+
+def _set_thinking(model: LanguageModel, settings: LanguageModelKind) -> None:
+    enabled = {"auto": None, "on": True, "off": False}[settings.thinking]
+    # llama.cpp and Ollama turn thinking on wherever a template can, and vLLM leaves it to the template.
+    if enabled is None and model.source and model.source.gguf and model.encoder.thinks(None) is False:
+        enabled, model.shared_options = True, {"thinking": "on"}
+    model.thinking = Thinking(enabled, settings.reasoning_tokens)
 
 
 def _stored(settings: LanguageModelKind, name: str) -> LanguageModel:

@@ -57,6 +57,23 @@ class Placement:
         return place == "disk" or (place == "cpu" and self._main.type != "cpu")
 
 
+def keeping_logits(network: nn.Module, kept: torch.Tensor, **inputs: Any) -> torch.Tensor:
+    """The logits of a pass at the `kept` positions, which stay on the CPU, from where they can index any device.
+
+    accelerate would move them to the first GPU, and the hidden states that they index are on the last.
+    """
+    root = getattr(network, "_hf_hook", None)
+    hooks = [hook for hook in getattr(root, "hooks", [root]) if hasattr(hook, "skip_keys")]
+    before = [hook.skip_keys for hook in hooks]
+    try:
+        for hook, keys in zip(hooks, before, strict=True):
+            hook.skip_keys = [*([keys] if isinstance(keys, str) else keys or ()), "logits_to_keep"]
+        return network(**inputs, logits_to_keep=kept.cpu()).logits
+    finally:
+        for hook, keys in zip(hooks, before, strict=True):
+            hook.skip_keys = keys
+
+
 def weight_of(module: nn.Module, name: str = "weight") -> torch.Tensor:
     """Its values, which for an offloaded module are read from where they wait."""
     weight = module.get_parameter(name)

@@ -14,6 +14,8 @@ from transformers import DynamicCache
 from truing.models import scoring
 from truing.models.encoding import Tokens, shared_length
 from truing.models.hooks import hooked
+from truing.models.placement import keeping_logits
+from truing.models.rotary import short_context
 from truing.models.trees import Tree, ancestry, attention_mask, pack, takes_trees
 from truing.models.weights import Network
 
@@ -64,7 +66,7 @@ class CachedPrefix:
     @torch.inference_mode()
     def scores(self, sequences: Sequence[Tokens]) -> torch.Tensor:
         """The summed log-probability of each sequence's scored tokens."""
-        if not self._as_trees:
+        if not self._serves(sequences):
             return torch.tensor(scoring.score(self._network, sequences, as_trees=False))
         reader = CachedPrefix(self._network, _trunk(sequences), self)
         return reader._totals(sequences, [reader._reusable(sequence) for sequence in sequences]).cpu()
@@ -83,7 +85,7 @@ class CachedPrefix:
         embeddings = self._network.get_input_embeddings()
         rows = embeddings.weight.detach()[list(sequences[0].ids[span.start : span.stop])].float()
         nudge = torch.zeros_like(rows, requires_grad=True)
-        start = min(self._reusable(sequences[0]), span.start)
+        start = min(self._reusable(sequences[0]), span.start) if self._serves(sequences) else 0
 
         def nudged(output: torch.Tensor) -> torch.Tensor:
             before, inside, after = output.tensor_split([span.start - start, span.stop - start], dim=1)
@@ -93,6 +95,11 @@ class CachedPrefix:
         with torch.enable_grad(), hooked(outputs={embeddings: nudged}):
             totals = self._totals(sequences, [start] * len(sequences))
             return torch.autograd.grad(totals @ weights.to(rows), nudge)[0]
+
+    def _serves(self, sequences: Sequence[Tokens]) -> bool:
+        """Cached keys are of no use under another rotary scaling."""
+        short, lengths = short_context(self._network), [sequence.scored[-1] for sequence in sequences]
+        return self._as_trees and (not short or max(len(self._prefix), *lengths) <= short)
 
     def _reusable(self, sequence: Tokens) -> int:
         return min(shared_length(self._prefix, sequence.ids), sequence.scored[0] - 1)
@@ -108,7 +115,7 @@ class CachedPrefix:
         return torch.stack([totals[index] for index in range(len(sequences))])
 
     def _passes(self, sequences: Sequence[Tokens], starts: Sequence[int]) -> Iterator[scoring.Pass]:
-        if not self._as_trees:
+        if not self._serves(sequences):
             for index, sequence in enumerate(sequences):
                 yield scoring.scored_logits(self._network, [sequence]), {index: list(range(len(sequence.scored)))}
             return
@@ -131,14 +138,15 @@ class CachedPrefix:
         row_of = {cell: row for row, cell in enumerate(sorted({cell for own in cells.values() for cell in own}))}
         kept = torch.zeros(tokens.numel(), dtype=torch.bool)
         kept[list(row_of)] = True
-        logits = network(
+        logits = keeping_logits(
+            network,
+            kept.view(tokens.shape),
             input_ids=tokens,
             position_ids=positions,
             attention_mask=attention_mask(network, visible, positions, torch.cat([earlier, positions], dim=1)),
             cache=self._copy(cached, len(rows)),
             use_cache=True,
-            logits_to_keep=kept.view(tokens.shape).to(network.device),
-        ).logits
+        )
         return logits, {index: [row_of[cell] for cell in own] for index, own in cells.items()}
 
     def _copy(self, length: int, rows: int) -> DynamicCache:

@@ -8,6 +8,7 @@ from typing import Protocol
 from truing.core.errors import InputError
 from truing.core.fingerprints import derive_seed
 from truing.data.prompts import Prompt
+from truing.models.reasoning import split
 
 
 @dataclass(frozen=True)
@@ -47,12 +48,10 @@ class Reply:
     @classmethod
     def of(cls, output: str, *, cut_off: bool = False, log_prob: float | None = None) -> "Reply":
         """Keeps reasoning out of the answer. A block that is never closed holds no answer."""
-        reasoning, closed, text = output.rpartition("</think>")
-        if not closed and output.lstrip().startswith("<think>"):
-            reasoning, text = output, ""
+        parts = split(output, cut_off=cut_off)
         if log_prob is not None and not math.isfinite(log_prob):
-            text, log_prob = "", None  # Tokens chosen from NaN mean nothing.
-        return cls(text.strip(), cut_off, reasoning.replace("<think>", "").strip(), log_prob)
+            return cls("", cut_off, parts.reasoning)  # Tokens chosen from NaN mean nothing.
+        return cls(parts.answer, cut_off, parts.reasoning, log_prob)
 
 
 class ChatModel(Protocol):

@@ -8,9 +8,13 @@ from functools import partial
 
 import torch
 from torch import nn
+from torch.nn import functional
 
 from truing.core import progress
 from truing.models.encoding import Tokens
+from truing.models.placement import keeping_logits
+from truing.models.recomputing import recomputing_blocks, summarised_logits
+from truing.models.rotary import by_scaling
 from truing.models.splitting import by_rows
 from truing.models.trees import Tree, pack, takes_trees
 from truing.models.weights import Network
@@ -47,7 +51,7 @@ def score_each(
     scores = [TokenScores()] * len(sequences)
     wanted = [index for index, sequence in enumerate(sequences) if sequence.scored]
     chosen = [sequences[index] for index in wanted]
-    trees = list(pack([_read_part(sequence) for sequence in chosen], network.device)) if as_trees else []
+    trees = _trees(network, chosen) if as_trees else []
     nodes, tokens = sum(len(tree.tokens) for tree in trees), sum(sequence.scored[-1] for sequence in chosen)
     saves_work = as_trees and nodes < (1 - _LEAST_SAVING) * tokens
     with progress.task("scoring", len(chosen), logged=False) as advance:
@@ -82,19 +86,30 @@ def _summary(logits: torch.Tensor, spread: bool) -> torch.Tensor:
 
 def scored_logits(network: nn.Module, batch: Sequence[Tokens]) -> torch.Tensor:
     """The logits that predict each scored token of a padded batch, in order. They carry gradients."""
+    groups = by_scaling(network, [sequence.scored[-1] for sequence in batch])
+    if len(groups) == 1:
+        return _padded_logits(network, batch)
+    parts: dict[int, torch.Tensor] = {}
+    for group in groups:
+        own = [batch[index] for index in group]
+        parts |= zip(group, _padded_logits(network, own).split([len(row.scored) for row in own]), strict=True)
+    return torch.cat([parts[index] for index in range(len(batch))])
+
+
+def _padded_logits(network: nn.Module, batch: Sequence[Tokens]) -> torch.Tensor:
     device, parts = next(network.parameters()).device, [_read_part(sequence) for sequence in batch]
     width = max(map(len, parts))
     ids = torch.tensor([part + (0,) * (width - len(part)) for part in parts], device=device)
     predicting = torch.zeros(ids.shape, dtype=torch.bool)
     for row, sequence in enumerate(batch):
         predicting[row, [position - 1 for position in sequence.scored]] = True
-    predicting = predicting.to(device)
     # No real token can see padding on the right. The mask only keeps transformers from warning about it.
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
     is_built_in = type(network).__module__.startswith("transformers.")  # A model's own code may not take a mask here.
-    if is_built_in and "logits_to_keep" in inspect.signature(network.forward).parameters:
-        return network(**inputs, logits_to_keep=predicting).logits
-    return network(**inputs).logits[predicting]
+    with recomputing_blocks(network, ids.numel()):
+        if is_built_in and "logits_to_keep" in inspect.signature(network.forward).parameters:
+            return keeping_logits(network, predicting, **inputs)
+        return network(**inputs).logits[predicting]
 
 
 def shared_logits(network: Network, batch: Sequence[Tokens]) -> torch.Tensor:
@@ -102,18 +117,41 @@ def shared_logits(network: Network, batch: Sequence[Tokens]) -> torch.Tensor:
 
     In training, several processes share the rows.
     """
-    return by_rows(partial(_shared_logits, network), batch)
+    return by_rows(partial(_tree_logits if _shares_prefixes(network) else scored_logits, network), batch)
 
 
-def _shared_logits(network: Network, batch: Sequence[Tokens]) -> torch.Tensor:
+def target_log_probs(network: Network, batch: Sequence[Tokens], *, temperature: float = 1.0) -> torch.Tensor:
+    """Of each scored token, in order and with gradients. However long the batch, few logits are held at a time."""
+    targets = torch.tensor([row.ids[position] for row in batch for position in row.scored])
+    logits = partial(_tree_logits if _shares_prefixes(network) else scored_logits, network, batch)
+    return summarised_logits(network, logits, targets, partial(log_probs_of, temperature=temperature))
+
+
+def log_probs_of(logits: torch.Tensor, targets: torch.Tensor, temperature: float = 1.0) -> torch.Tensor:
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return -functional.cross_entropy(logits if temperature == 1 else logits / temperature, targets, reduction="none")
+
+
+def _shares_prefixes(network: Network) -> bool:
     is_wide = getattr(network.config.get_text_config(), "hidden_size", 0) >= _NARROWEST_FOR_SHARING
-    if not is_wide or not takes_trees(network):
-        return scored_logits(network, batch)
-    trees = list(pack([_read_part(sequence) for sequence in batch], network.device))
-    parts = {
-        index: logits[rows] for logits, found in _tree_passes(network, batch, trees) for index, rows in found.items()
-    }
+    return is_wide and takes_trees(network)
+
+
+def _tree_logits(network: Network, batch: Sequence[Tokens]) -> torch.Tensor:
+    trees = _trees(network, batch)
+    with recomputing_blocks(network, sum(len(tree.tokens) for tree in trees)):
+        passes = _tree_passes(network, batch, trees)
+        parts = {index: logits[rows] for logits, found in passes for index, rows in found.items()}
     return torch.cat([parts[index] for index in range(len(batch))])
+
+
+def _trees(network: Network, sequences: Sequence[Tokens]) -> list[Tree]:
+    parts, trees = [_read_part(sequence) for sequence in sequences], []
+    for group in by_scaling(network, [*map(len, parts)]):
+        for tree in pack([parts[index] for index in group], network.device):
+            tree.paths = {group[member]: path for member, path in tree.paths.items()}
+            trees.append(tree)
+    return trees
 
 
 def _read_part(sequence: Tokens) -> tuple[int, ...]:
@@ -128,8 +166,8 @@ def _tree_passes(network: Network, sequences: Sequence[Tokens], trees: list[Tree
             index: [row_of_node.setdefault(path[at - 1], len(row_of_node)) for at in sequences[index].scored]
             for index, path in tree.paths.items()
         }
-        kept = torch.tensor(list(row_of_node), device=network.device)
-        yield network(**tree.inputs(network), logits_to_keep=kept, use_cache=False).logits[0], rows_of
+        kept = torch.tensor(list(row_of_node))
+        yield keeping_logits(network, kept, **tree.inputs(network), use_cache=False)[0], rows_of
 
 
 def _plain_passes(network: Network, sequences: Sequence[Tokens]) -> Iterator[Pass]:

@@ -12,6 +12,8 @@ from truing.core.files import user_path
 from truing.core.settings import Bytes, Source, Trait
 from truing.core.subjects import Capability
 
+REASONING_TOKENS = 4096
+
 
 def _as_files(value: Any) -> tuple[Path, ...]:
     given = value if isinstance(value, list | tuple) else [value]
@@ -19,6 +21,10 @@ def _as_files(value: Any) -> tuple[Path, ...]:
         raise ValueError("give the paths of files")
     lists = (one.split(",") if isinstance(one, str) and not os.path.lexists(one) else [one] for one in given)
     return tuple(user_path(str(name).strip()) for names in lists for name in names if name)
+
+
+def _as_switch(value: Any) -> Any:
+    return ("off", "on")[value] if isinstance(value, bool) else value
 
 
 class LocalKind(SubjectKind):
@@ -78,6 +84,10 @@ class LanguageModelKind(PackableKind):
     """The most that the weights may take on each device, such as 20GB. The rest waits in memory or on disk."""
     image_splitting: bool = True
     """Let a vision-language model's processor cut an image into tiles. Without, it is much faster and sees less."""
+    thinking: Annotated[Literal["auto", "on", "off"], BeforeValidator(_as_switch)] = "auto"
+    """Whether a local model reasons before it answers. By default as its chat template has it, and on for a GGUF."""
+    reasoning_tokens: Annotated[int, Field(ge=0)] = REASONING_TOKENS
+    """The most tokens that a local model may spend on reasoning, on top of each reply's length."""
 
     @classmethod
     def recognises(cls, target: Any) -> bool:

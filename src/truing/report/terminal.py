@@ -33,6 +33,8 @@ def print_report(report: Report, console: Console) -> None:
     for described in filter(None, [report.subject, report.original]):
         if "tensor_types" in described:
             console.print(_text(f"Matrices in {described['name']}: {layout.plain(described['tensor_types'])}."))
+        if "thinking" in described:
+            console.print(_text(f"Thinking was {described['thinking']} in {described['name']}."))
     for note in report.notes:
         console.print(_text(note, "dim"))
     if report.also_applies:

@@ -5,13 +5,12 @@ from functools import partial
 
 import torch
 from torch import nn
-from torch.nn import functional
 
 from truing.core.fingerprints import derive_seed
 from truing.models.encoding import Tokens
 from truing.models.language import LanguageModel
 from truing.models.replies import Sampling
-from truing.models.scoring import shared_logits
+from truing.models.scoring import target_log_probs
 from truing.models.splitting import by_rows
 
 
@@ -28,10 +27,4 @@ def draw(
 
 def chosen_log_probs(network: nn.Module, batch: Sequence[Tokens], *, temperature: float = 1.0) -> torch.Tensor:
     """Of the scored tokens, under the distribution that they were drawn from."""
-    return by_rows(partial(_log_probs, network, temperature), batch)
-
-
-def _log_probs(network: nn.Module, temperature: float, batch: Sequence[Tokens]) -> torch.Tensor:
-    logits = shared_logits(network, batch).float()
-    targets = torch.tensor([row.ids[position] for row in batch for position in row.scored], device=logits.device)
-    return -functional.cross_entropy(logits if temperature == 1 else logits / temperature, targets, reduction="none")
+    return by_rows(partial(target_log_probs, network, temperature=temperature), batch)

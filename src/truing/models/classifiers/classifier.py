@@ -17,7 +17,6 @@ from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability
 from truing.core.wording import count
 from truing.data.conversations import Conversation
-from truing.data.documents import Document
 from truing.data.labelled import Input
 from truing.models.classifiers.feeding import Feed, ImageFeed, TextFeed
 from truing.models.classifiers.settings import STATE_FILE, live_modality
@@ -87,9 +86,9 @@ class Classifier(LocalModel):
             pairs = [("\n".join(turn.content for turn in turns[:-1]), turns[-1].content) for turns in exchanges]
             return self.logits(pairs)[:, -1].tolist()
         encoder = Encoder(self._weights.tokenizer, self._weights.config, self.name)
-        rows = [encoder.document(Document(turns, place="A reply to rate"), encoder.context)[0] for turns in exchanges]
+        rows = [encoder.transcript(turns, "A reply to rate") for turns in exchanges]
         with self.evaluating() as network:
-            return [float(network(torch.tensor([row.ids], device=network.device)).logits[0, -1]) for row in rows]
+            return [float(network(torch.tensor([row], device=network.device)).logits[0, -1]) for row in rows]
 
     def forward(self, network: Network, inputs: Sequence[Input]) -> torch.Tensor:
         """The logits of one batch, with their graph. A lone output z, as under a sigmoid, becomes (0, z)."""

@@ -46,8 +46,8 @@ class CanvasEncoder(Encoder):
         runs = itertools.groupby(ids, lambda token: token == self.mask)
         return " ".join("…" if is_masked else self.decode(list(run)).strip() for is_masked, run in runs)
 
-    def prompt(self, prompt: Prompt) -> list[int]:
-        ids = super().prompt(prompt)
+    def prompt(self, prompt: Prompt, thinking: bool | None = False) -> list[int]:
+        ids = super().prompt(prompt, thinking)
         if len(ids) + self.length > self.context:
             raise self._too_long(prompt.place or "A prompt", len(ids), f", and --length adds {self.length}")
         return ids
@@ -67,10 +67,12 @@ class CanvasEncoder(Encoder):
     def _closing(self) -> Any:
         return super()._closing if self.has_template else self.end
 
-    def _conversation(self, turns: Conversation, place: str, *, open_reply: bool) -> list[int]:
+    def _conversation(
+        self, turns: Conversation, place: str, *, open_reply: bool, thinking: bool | None = False
+    ) -> list[int]:
         """BERT's tokenizer drops line ends, so without a template the end token closes each turn."""
         if self.has_template:
-            return super()._conversation(turns, place, open_reply=open_reply)
+            return super()._conversation(turns, place, open_reply=open_reply, thinking=thinking)
         self._refuse_images(turns, place)
         return [*self.opening, *(token for turn in turns for token in (*self.plain(turn.content), self.end))]
 
