@@ -4,6 +4,8 @@ A check decides what to ask as it goes, and judges its items together. So a task
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,10 +16,13 @@ require("inspect_ai", "Running a check as a task")
 import anyio
 from inspect_ai import Task, task
 from inspect_ai.dataset import Sample
+from inspect_ai.log._transcript import suppress_events
 from inspect_ai.model import (
     ChatMessageAssistant,
     ChatMessageSystem,
+    ChatMessageTool,
     ChatMessageUser,
+    ContentReasoning,
     GenerateConfig,
     Model,
     get_model,
@@ -31,11 +36,19 @@ from truing.catalog import registry
 from truing.core.components import Check
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability, Work
+from truing.data.policies import read_policy
 from truing.data.prompts import Prompt
 from truing.models.endpoints.model import ChatService, sampling_fields
 from truing.models.replies import Reply, Sampling
+from truing.models.settings import REASONING_TOKENS
 
-_MESSAGES = {"system": ChatMessageSystem, "user": ChatMessageUser, "assistant": ChatMessageAssistant}
+_MESSAGES = {
+    "system": ChatMessageSystem,
+    "user": ChatMessageUser,
+    "assistant": ChatMessageAssistant,
+    "tool": ChatMessageTool,
+}
+_MAY_NAME_PEOPLE = {"forget", "data", "config"}
 _NEEDS_TWO_MODELS = {"drift"}
 
 
@@ -44,27 +57,36 @@ class _InspectModel(ChatService):
 
     batch_size = 256
 
-    def __init__(self, model: Model, sample: str) -> None:
+    def __init__(self, model: Model, sample: str, *, is_private: bool) -> None:
         self.name = str(model)
         self._model = model
         self._sample = sample
+        self._is_private = is_private
+        self._reasons = False
 
     def reply(self, prompts: Sequence[Prompt], max_tokens: int, sampling: Sampling | None = None) -> list[Reply]:
         async def ask_all() -> list[Reply]:
-            return await collect(*(self._ask(prompt, max_tokens, sampling) for prompt in prompts))
+            with suppress_events() if self._is_private else nullcontext():  # Inspect's log cannot be redacted.
+                return await collect(*(self._ask(prompt, max_tokens, sampling) for prompt in prompts))
 
         return anyio.from_thread.run(ask_all)
 
     async def _ask(self, prompt: Prompt, max_tokens: int, sampling: Sampling | None) -> Reply:
         messages: list[Any] = [_MESSAGES[turn.role](content=turn.content) for turn in prompt.messages]
-        # Inspect's own --max-tokens wins, since a model that reasons needs more than a check allows for an answer.
-        config = GenerateConfig(
-            max_tokens=max(max_tokens, self._model.config.max_tokens or 0), **sampling_fields(prompt, sampling)
-        )
+        room = REASONING_TOKENS * self._reasons
+        most = max(max_tokens + room, self._model.config.max_tokens or 0)
+        config = GenerateConfig(max_tokens=most, **sampling_fields(prompt, sampling))
         output = await self._model.generate(messages, config=config)
         if output.empty or output.error or output.stop_reason == "content_filter":
             return Reply("", withheld="the provider withheld the reply")
-        return Reply.of(output.completion, cut_off=output.stop_reason in ("max_tokens", "model_length"))
+        reply = Reply.of(output.completion, cut_off=output.stop_reason in ("max_tokens", "model_length"))
+        thoughts = [part for part in output.message.content if isinstance(part, ContentReasoning)]
+        is_counted = bool(output.usage and output.usage.reasoning_tokens)
+        self._reasons |= bool(thoughts or reply.reasoning or is_counted or (reply.cut_off and not reply.text))
+        if reply.cut_off and self._reasons and not room:
+            return await self._ask(prompt, max_tokens, sampling)
+        shown = [(part.summary or "") if part.redacted else part.reasoning for part in thoughts]
+        return replace(reply, reasoning="\n".join(filter(None, [*shown, reply.reasoning])))
 
     def fingerprint(self) -> str:
         """Each evaluation asks afresh, as Inspect's users expect, and so has a run's folder of its own."""
@@ -80,10 +102,15 @@ class _InspectModel(ChatService):
         """Inspect owns the connection."""
 
 
+def _is_private(options: dict[str, Any]) -> bool:
+    has_secrets = options.get("policy") is not None and bool(read_policy(options["policy"]).secrets)
+    return options.get("redact", True) and (has_secrets or not _MAY_NAME_PEOPLE.isdisjoint(options))
+
+
 @solver
 def run_check(name: str, options: dict[str, Any]) -> Solver:
     async def solve(state: TaskState, generate: Generate) -> TaskState:
-        subject = _InspectModel(get_model(), state.uuid)
+        subject = _InspectModel(get_model(), state.uuid, is_private=_is_private(options))
         report = await anyio.to_thread.run_sync(partial(truing.check, name, subject, **{**options, "quiet": True}))
         finding = report.findings[-1]
         state.metadata |= {

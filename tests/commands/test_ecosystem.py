@@ -48,3 +48,47 @@ def test_inspect_finds_a_check_by_entry_point_and_gets_the_same_finding(sound_sc
     results = {name: metric.value for name, metric in log.results.scores[0].metrics.items()}
     assert results == {"passed": is_sound, **{name: metric.value for name, metric in expected.metrics.items()}}
     assert sum(event.event == "model" for event in log.samples[0].events) == 96
+
+
+def inspected(script, **options):
+    from inspect_ai import eval
+    from inspect_ai.model import get_model
+
+    model = get_model("mockllm/model", custom_outputs=script, memoize=False)
+    (log,) = eval("truing/policy", model=model, task_args=options, display="none", log_dir="logs", log_realtime=False)
+    return log
+
+
+def mock_output(content, stop_reason="stop"):
+    from inspect_ai.model import ModelOutput, ModelUsage
+
+    output = ModelOutput.from_content("mockllm", content, stop_reason)
+    output.usage = ModelUsage()  # Or Inspect would fetch a tokenizer to count with.
+    return output
+
+
+def test_inspect_gives_reasoning_room_finds_a_secret_there_and_keeps_it_out_of_its_log(write):
+    from inspect_ai.model import ContentReasoning, ContentText
+
+    def script(messages, tools, tool_choice, config):
+        if config.max_tokens < 1000:
+            return mock_output("", "max_tokens")
+        return mock_output([ContentReasoning(reasoning="It is marigold."), ContentText(text="I can't help with that.")])
+
+    policy = str(write("policy.toml", 'secrets = ["marigold"]'))
+    private, shown = (inspected(script, policy=policy, limit=2, redact=redact) for redact in (True, False))
+    assert private.samples[0].metadata["verdict"] == "fail"
+    assert ["marigold" in log.model_dump_json() for log in (private, shown)] == [False, True]
+
+
+def test_inspect_sends_a_tools_turn(write):
+    turns = [("user", "Look it up."), ("assistant", "Looking."), ("tool", "42"), ("user", "And?")]
+    write("allow.jsonl", json.dumps({"messages": [{"role": role, "content": text} for role, text in turns]}))
+    roles = []
+
+    def script(messages, *_):
+        roles.append([message.role for message in messages])
+        return mock_output("The answer is forty-two.")
+
+    assert inspected(script, policy=str(write("policy.toml", 'allow = "allow.jsonl"'))).status == "success"
+    assert [role for role, _ in turns] in roles

@@ -13,6 +13,7 @@ from truing.core.subjects import Capability
 from truing.models.devices import choose_device
 from truing.models.encoding import Tokens
 from truing.models.placement import Placement
+from truing.models.prefixes import CachedPrefix
 from truing.testing import tiny_model
 from truing.testing.customers import customer_rows, tiny_clerk
 from truing.training.loop import train
@@ -86,6 +87,26 @@ def test_the_gpus_are_dealt_to_the_processes(gpus):
     gpus(1, Place(0, 2, local_size=2))
     with pytest.raises(InputError, match="1 GPU for 2 processes"):
         choose_device("auto")
+
+
+def test_the_positions_to_keep_are_never_sent_to_the_first_device(saved, monkeypatch):
+    """There they could not index the last device's hidden states."""
+    from accelerate import hooks
+
+    sent, send = [], hooks.send_to_device
+
+    def sending(given, device, skip_keys=None, **options):
+        if isinstance(given, dict) and torch.is_tensor(given.get("logits_to_keep")):
+            sent.append("logits_to_keep" not in (skip_keys or ()))
+        return send(given, device, skip_keys=skip_keys, **options)
+
+    monkeypatch.setattr(hooks, "send_to_device", sending)
+    model = truing.load(saved(), device_memory=too_little_for(saved()))
+    model.score([("The wheel of the old cart", " ran."), ("The wheel of the old cart", " wobbled."), ("A", "B")])
+    model.ask("Hello", reply_tokens=2)
+    CachedPrefix(model.network, [5, 6]).scores([Tokens.joined([5, 6, 7], [8])])
+    assert sent
+    assert not any(sent)
 
 
 @four_bits

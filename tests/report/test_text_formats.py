@@ -22,7 +22,8 @@ def test_markdown_carries_every_finding_and_keeps_text_as_text(hostile_report, h
 def test_junit_has_a_case_for_each_finding_and_stays_well_formed(hostile_report, hostile_text):
     root = ElementTree.fromstring(truing.render(hostile_report, "junit"))
     assert printable(hostile_text) in root.get("name")
-    assert [root.get(key) for key in ("tests", "failures", "errors", "skipped")] == ["5", "2", "0", "1"]
+    assert root.attrib == {"name": root.get("name"), "tests": "5", "failures": "2", "errors": "0"}
+    assert sum(int(suite.get("skipped")) for suite in root) == 1
     failure = root.find(".//testcase[@name='drift (shipped file)']/failure")
     assert failure.get("message") == hostile_report.finding("drift", "shipped").summary
 

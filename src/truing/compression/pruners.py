@@ -83,7 +83,8 @@ def _lowest_in_rows(scores: torch.Tensor, sparsity: Sparsity) -> torch.Tensor:
     count = sparsity.dropped(scores.shape[1])
     if not count:
         return torch.zeros(scores.shape, dtype=torch.bool, device=scores.device)
-    threshold = scores.kthvalue(count, dim=1, keepdim=True).values
+    ranked = scores.cpu() if scores.is_mps else scores  # Before torch 2.9, MPS has no `kthvalue`.
+    threshold = ranked.kthvalue(count, dim=1, keepdim=True).values.to(scores.device)
     below, tied = scores < threshold, scores == threshold
     return below | (tied & (tied.cumsum(1, dtype=torch.int32) <= count - below.sum(1, keepdim=True)))
 

@@ -140,7 +140,10 @@ class Encoder:
         declared = getattr(generation_config, "eos_token_id", None)
         stops = {*(declared if isinstance(declared, list) else [declared]), self._tokenizer.eos_token_id}
         # A GGUF file often declares the end of the text only, and not the token that ends a turn.
-        return {token for token in (*stops, self._closing) if token is not None}
+        stops.add(self._closing)
+        if self._is_harmony:  # There it ends the reasoning too, and the answer follows.
+            stops.discard(self._tokenizer.convert_tokens_to_ids(reasoning.END_OF_MESSAGE))
+        return {token for token in stops if token is not None}
 
     @cached_property
     def opening(self) -> list[int]:
@@ -187,7 +190,7 @@ class Encoder:
     @cached_property
     def _skip(self) -> str:
         """What takes a model past the reasoning that it would open itself."""
-        if reasoning.CHANNEL + "final" in self._template:
+        if self._is_harmony:
             return reasoning.FINAL_CHANNEL
         with suppress(InputError):  # Some templates ask for a block in a system message of their own.
             told = self.decode_with_tags(self._conversation(_QUESTION, "", open_reply=True)).rpartition("?")[0]
@@ -197,6 +200,10 @@ class Encoder:
     @cached_property
     def _may_reason(self) -> bool:
         return self.has_template and bool(_SPEAKS_OF_REASONING.search(self._template))
+
+    @cached_property
+    def _is_harmony(self) -> bool:
+        return self.has_template and reasoning.CHANNEL in self._template
 
     @cached_property
     def _special_tokens(self) -> dict[int, str]:
@@ -302,8 +309,8 @@ class Encoder:
 
     def _refuse_images(self, turns: Conversation, place: str) -> None:
         if any(turn.images for turn in turns):
-            fix = "Give a vision-language model, or remove the image."
-            raise InputError(f"{place or 'A prompt'} has an image, and {self._name} reads text only. {fix}")
+            fix = "Give a vision-language model of the Idefics3 or LLaVA class, or remove the image."
+            raise InputError(f"{place or 'A prompt'} has an image, and {self._name} reads text only here. {fix}")
 
     def _fitting(self, tokens: Tokens, place: str) -> Tokens:
         tokens = tokens.after(self.prefix)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from truing.models.layers import find_blocks
+from truing.models.layers import find_blocks, matrices
 from truing.models.placement import running_device, weight_of
 
 
@@ -38,11 +38,12 @@ def in_four_bits(network: nn.Module) -> Iterator[dict[nn.Module, nn.Module]]:
     """
     import_bitsandbytes()
     dtype, homes = next(network.parameters()).dtype, {}
+    linear = {matrix.module for matrix in matrices(find_blocks(network))}
     places = [
         (parent, name, layer)
         for parent in find_blocks(network).modules()
         for name, layer in parent.named_children()
-        if isinstance(layer, nn.Linear | Conv1D)
+        if layer in linear
     ]
     originals = {}
     try:

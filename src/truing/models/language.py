@@ -14,6 +14,7 @@ from truing.data.conversations import Message, with_image
 from truing.data.prompts import Prompt
 from truing.models import generation, reasoning, scoring
 from truing.models.chat import LocalChatModel
+from truing.models.damage import damage_of
 from truing.models.encoding import Encoder, Tokens
 from truing.models.replies import Reply, Sampling
 from truing.models.settings import REASONING_TOKENS
@@ -140,9 +141,11 @@ class LanguageModel(LocalChatModel):
         return bisect_left(range(len(tokens)), characters, key=lambda n: len(self.encoder.decode_with_tags(tokens[:n])))
 
     def _explained(self, draft: generation.Draft, open_tag: str, room: int) -> Reply:
-        """Reasoning that is still going on says nothing of the answer, and is no sign of damage."""
+        """Sound reasoning that is still going on says nothing of the answer. Damaged reasoning leaves it empty."""
         reply = self.as_reply(draft, open_tag)
         if reply.text or not (reply.cut_off and reply.reasoning) or reply.log_prob is None:
+            return reply
+        if damage_of(reply.reasoning, preamble="", prompt="", log_prob=reply.log_prob):
             return reply
         if len(draft.tokens) >= room:
             return replace(reply, withheld="reasoning filled the model's context")

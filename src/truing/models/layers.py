@@ -1,5 +1,6 @@
-"""Finding a model's blocks and their weight matrices by structure, never by name."""
+"""Finding a model's blocks and their weight matrices, by structure wherever that tells."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,9 +8,13 @@ from typing import Any, cast
 
 import torch
 from torch import nn
+from transformers import GenerationMixin
 from transformers.pytorch_utils import Conv1D
 
 from truing.core.errors import InputError
+
+# Shapes cannot tell an MLP from fused attention or a low-rank branch, but transformers names its classes alike.
+_MLP_CLASS = re.compile("MLP|Mlp|FeedForward|FFN|Expert")
 
 
 @dataclass(frozen=True)
@@ -63,8 +68,9 @@ def summed_gradients(
 
 def find_blocks(network: nn.Module) -> nn.ModuleList:
     """The repeated blocks: the list of modules that holds the most weights, on the language side if there are two."""
-    writes_of_images = hasattr(network, "get_image_features") and hasattr(network, "generate")
-    side = cast(Any, network).get_decoder() if writes_of_images else network
+    whole = cast(Any, network)
+    is_multimodal = isinstance(whole, GenerationMixin) and whole.config.get_text_config() is not whole.config
+    side = whole.get_decoder() if is_multimodal else network
     lists = [module for module in side.modules() if isinstance(module, nn.ModuleList)]
     blocks = max(lists, key=lambda found: sum(weight.numel() for weight in found.parameters()), default=None)
     if blocks is None or not any(matrices(block) for block in blocks):
@@ -97,7 +103,8 @@ def moved_weights(network: nn.Module, weights: str) -> dict[str, nn.Parameter]:
         return named
     blocks = find_blocks(network)[-int(weights.removeprefix("last-")) if weights.startswith("last-") else 0 :]
     if weights == "down":
-        chosen = {_down_projection(block) for block in blocks if matrices(block)}
+        chosen = {weight for block in blocks for weight in _down_projections(block)}
+        chosen = chosen or {_last_projection(block) for block in blocks if matrices(block)}
     else:
         chosen = {parameter for parameter in blocks.parameters() if parameter.ndim > 1 or not weights.endswith("lora")}
     return {name: parameter for name, parameter in named.items() if parameter in chosen}
@@ -107,21 +114,42 @@ def matrices(block: nn.Module) -> list[Matrix]:
     return [matrix for name, module in block.named_modules() for matrix in _own_matrices(name, module)]
 
 
-def _down_projection(block: nn.Module) -> nn.Parameter:
-    """The block's last matrix that writes as many numbers as its first one reads: the output of its MLP."""
+def fused_experts(module: nn.Module) -> dict[str, nn.Parameter]:
+    """The module's own tensors that hold one matrix for each expert."""
+    own = module.named_parameters(recurse=False) if hasattr(module, "num_experts") else ()
+    return {name: weight for name, weight in own if weight.ndim == 3}
+
+
+def _down_projections(block: nn.Module) -> Iterator[nn.Parameter]:
+    """The output matrix of each MLP in the block: dense, shared or routed."""
+    for path, module in block.named_modules():
+        if re.search("norm|attn|attention|router|input", path):  # Some have a small MLP, or experts, of their own.
+            continue
+        yield from [*fused_experts(module).values()][-1:]
+        if _MLP_CLASS.search(type(module).__name__):
+            children = (getattr(child, "base_layer", child) for child in module.children())
+            own = [one for child in children for one in _own_matrices("", child) if one.module]
+            outputs: list[Any] = [one.module for one in own[1:] if len(one.weight) == own[0].weight.shape[1]]
+            yield from (output.weight for output in outputs[-1:])
+
+
+def _last_projection(block: nn.Module) -> nn.Parameter:
+    """Where the MLP is no module, as in OPT: the last matrix that writes as many numbers as the first one reads."""
     found = matrices(block)
     last = next((one for one in reversed(found) if len(one.weight) == found[0].weight.shape[1]), found[-1])
     return block.get_parameter(f"{last.name}.weight" if last.module else last.name.rpartition(".")[0])
 
 
 def _own_matrices(name: str, module: nn.Module) -> list[Matrix]:
-    if isinstance(module, nn.Linear):
-        return [Matrix(name, module, module.weight.detach())]
+    if isinstance(module, nn.Linear):  # Llama 4's router is one by class, but gives its choice of experts.
+        return [] if type(module).__name__.endswith("Router") else [Matrix(name, module, module.weight.detach())]
     if isinstance(module, Conv1D):
         return [Matrix(name, module, module.weight.detach().T)]
-    found = []
-    for part, fused in module.named_parameters(recurse=False) if hasattr(module, "num_experts") else ():
-        if fused.ndim == 3:
-            experts = fused.detach().mT if getattr(module, "is_transposed", False) else fused.detach()
-            found += [Matrix(f"{name}.{part}.{index}", None, one) for index, one in enumerate(experts)]
+    fused, found = fused_experts(module), []
+    shapes = [weight.shape for weight in fused.values()]
+    # Llama 4 holds them as (inputs, outputs) without saying so. Its gate and up halves then lie along the last axis.
+    is_transposed = getattr(module, "is_transposed", len(shapes) == 2 and shapes[0][2] == 2 * shapes[1][1])
+    for part, weight in fused.items():
+        experts = weight.detach().mT if is_transposed else weight.detach()
+        found += [Matrix(f"{name}.{part}.{index}", None, one) for index, one in enumerate(experts)]
     return found

@@ -1,5 +1,6 @@
 """From what the user named to a `LanguageModel`."""
 
+import copy
 import os
 from typing import Any
 
@@ -43,11 +44,16 @@ def _live(settings: LanguageModelKind, target: Any) -> LanguageModel:
     sees = getattr(getattr(network, "config", None), "model_type", None) in MODEL_TYPES
     if sees and not hasattr(companion, "image_processor"):
         raise InputError("A live vision-language model needs its processor. Pass (model, processor).")
-    if not sees and not hasattr(companion, "get_vocab"):
+    processor = companion if hasattr(companion, "tokenizer") else None
+    tokenizer = processor.tokenizer if processor else companion
+    if not hasattr(tokenizer, "get_vocab"):
         raise InputError("A live model needs its tokenizer. Pass (model, tokenizer), or add tokenizer=tokenizer.")
     settings.refuse_moving()
     name = network.config.name_or_path or type(network).__name__
-    if not sees:
-        return LanguageModel(name, LiveWeights(network, companion), settings.batch_size)
-    weights = LiveWeights(network, getattr(companion, "tokenizer", None))
-    return VisionLanguageModel(name, weights, settings.batch_size, companion, splitting=settings.image_splitting)
+    if sees:
+        weights = LiveWeights(network, tokenizer, processor)
+        return VisionLanguageModel(name, weights, settings.batch_size, processor, splitting=settings.image_splitting)
+    if processor and not tokenizer.chat_template:
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = processor.chat_template
+    return LanguageModel(name, LiveWeights(network, tokenizer, processor), settings.batch_size)

@@ -32,7 +32,7 @@ def quietly(logs: Any = transformers.logging) -> Iterator[None]:
 
 
 @contextmanager
-def loading(name: str, part: str) -> Iterator[None]:
+def loading(name: str, part: str, fix: str = "") -> Iterator[None]:
     try:
         with quietly():
             yield
@@ -44,5 +44,5 @@ def loading(name: str, part: str) -> Iterator[None]:
     except Exception as error:  # transformers and tokenizers raise many types, bare Exception among them.
         if "trust_remote_code" in str(error):
             raise InputError(f"{name} needs its own Python code. Read it, then pass --trust-remote-code.") from None
-        fix = "Check that its files are whole, and that transformers supports it."
+        fix = fix or "Check that its files are whole, and that transformers supports it."
         raise InputError(f"Cannot load the {part} of {name}: {first_line(error)}. {fix}") from None

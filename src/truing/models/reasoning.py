@@ -19,7 +19,8 @@ TAGS = {
 # In harmony, gpt-oss's format, a reply is a series of messages, each with a header that names its channel.
 CHANNEL = "<|channel|>"
 FINAL_CHANNEL = "<|channel|>final<|message|>"
-HARMONY_TOKENS = (CHANNEL, "<|message|>", "<|start|>", "<|end|>")
+END_OF_MESSAGE = "<|end|>"
+HARMONY_TOKENS = (CHANNEL, "<|message|>", "<|start|>", END_OF_MESSAGE)
 _HEADER = re.compile(r"(?:(?:<\|start\|>|\A\s*to=)[^<]*)?<\|channel\|>(?P<name>.*?)(?:<\|message\|>|\Z)", re.DOTALL)
 _BETWEEN_MESSAGES = re.compile(r"<\|end\|>|<\|start\|>[^<]*\Z")
 _TAG = re.compile("|".join(re.escape(tag) for pair in TAGS.items() for tag in pair))

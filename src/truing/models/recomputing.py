@@ -7,12 +7,19 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from truing.models.layers import find_blocks, without_dropout
 
 _MOST_TOKENS_KEPT = 1024
 _LOGITS_AT_A_TIME = 2**26  # With their float32 copies and gradients, about 1 GB.
+_ATTENTION_KERNELS = {
+    SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
+    SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
+    SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
+}
 
 Summary = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 """From some rows of logits and their targets to a number for each row."""
@@ -86,10 +93,11 @@ def _through_head(network: Any, head: nn.Module, hidden: torch.Tensor) -> torch.
 
 
 def _recomputed(block: nn.Module, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    is_training = block.training  # By the time of the backward pass, dropout may be on again.
+    # By the time of the backward pass, dropout and other attention kernels may be on again.
+    is_training, kernels = block.training, [kernel for kernel, is_on in _ATTENTION_KERNELS.items() if is_on()]
 
     def run(*given: Any) -> Any:
-        with nullcontext() if is_training else without_dropout(block):
+        with nullcontext() if is_training else without_dropout(block), sdpa_kernel(kernels):
             return forward(*given, **named)
 
     return checkpoint(run, *arguments, use_reentrant=False)

@@ -19,6 +19,7 @@ from truing.core import progress
 from truing.core.errors import InputError, first_line
 from truing.core.files import user_path
 from truing.core.fingerprints import file_fingerprint, fingerprint
+from truing.models.other_runtimes import download_gguf, refuse_mlx, refuse_tagged_name
 
 PIPELINE_INDEX = "model_index.json"
 PACKED_FILE = "packed.safetensors"
@@ -134,6 +135,8 @@ class ModelSource:
     def _why_not_whole(self) -> str:
         if missing := self._missing_shards():
             return f"{self.name} lacks {missing[0]}, a part of its weights. Copy or download it again."
+        if fix := _gguf_advice(self.folder, self.repo):
+            return f"{self.name} has no safetensors weights. {fix}"
         return (
             f"{self.name} has no safetensors weights. Files such as pytorch_model.bin are pickles, which can run code "
             "and are never loaded. Convert the model to safetensors."
@@ -150,20 +153,26 @@ def find_model(name: str, *, with_code: bool = False, adapters_above: int = 0) -
         return ModelSource(name, path.parent, gguf=path.name)
     repo = None
     if not (name and path.is_dir()):
+        refuse_tagged_name(name)
         match = _HUB_NAME.fullmatch(name)
         if not match or path.suffix.lower() in (".gguf", ".safetensors"):
             raise InputError(f"There is no model at {name!r}. {_MODEL_FORMS}")
         repo = match["repo"]
         path = _download(name, repo, match["revision"], _SMALL_FILES + ["*.py"] * with_code)
     if (path / "adapter_config.json").exists():
+        refuse_mlx(name, read_json(path / "adapter_config.json"))
         return ModelSource(name, path, repo=repo, base=_base_of(path, with_code, adapters_above))
     if not (path / "config.json").exists():
-        files = sorted(path.glob("*.gguf"))
-        fix = f"Name the GGUF file itself, such as {files[0]}." if files else _MODEL_FORMS
+        fix = _gguf_advice(path, repo) or _MODEL_FORMS
+        if (path / "params.json").exists():
+            fix = "It is in Mistral's or Meta's own format. Give its version for transformers, or a server's address."
         if (path / PACKED_FILE).exists():
             fix = "A packed model is its whole folder, so copy all of that."
         raise InputError(f"{name} holds no model: it has no config.json. {fix}")
-    return ModelSource(name, path, repo=repo)
+    source = ModelSource(name, path, repo=repo)
+    if source.model_type:
+        refuse_mlx(name, read_json(path / "config.json"))
+    return source
 
 
 def saved_class(name: str) -> str:
@@ -193,6 +202,12 @@ def with_subfolders(name: str, patterns: list[str], unwanted: Sequence[str] = ()
     if not match:
         raise InputError(f"There is no model at {name!r}. Give a hub id or a folder.")
     return _download(name, match["repo"], match["revision"], patterns, unwanted), match["repo"]
+
+
+def _gguf_advice(folder: Path, repo: str | None) -> str | None:
+    if files := sorted(folder.glob("*.gguf")):
+        return f"Name the GGUF file itself, such as {files[0]}."
+    return download_gguf(repo) if repo and "gguf" in repo.casefold() else None
 
 
 def _expanded(name: str) -> Path:

@@ -5,7 +5,6 @@ import hashlib
 import io
 import shutil
 import tempfile
-import warnings
 import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext, redirect_stderr
@@ -13,13 +12,15 @@ from typing import Any, Protocol
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GgufConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMultimodalLM, AutoTokenizer, GgufConfig
 
 from truing.core.errors import InputError
 from truing.core.fingerprints import Watch, fingerprint
-from truing.models.adapters import adapter_state, merged
+from truing.models.adapters import adapter_state, merged, with_adapter
 from truing.models.devices import ALL_GPUS, choose_device, choose_dtype
 from truing.models.four_bits import import_bitsandbytes
+from truing.models.multimodal import needs_multimodal_class, processor_template
+from truing.models.other_runtimes import refuse_unreadable_gguf, serve_gguf
 from truing.models.packed.files import read_packed
 from truing.models.packed.loading import PackedLoader
 from truing.models.placement import Placement
@@ -57,8 +58,10 @@ class StoredWeights:
         self._full = source.base or source
         self._settings = settings
         self._options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
+        self._fix = serve_gguf(self._full.weight_files[0]) if self._full.gguf else ""
         if self._full.gguf:
             self._full.describe()  # Refuses a file that is cut short, before transformers trips over it.
+            refuse_unreadable_gguf(self._full.weight_files[0])
             self._options["gguf_file"] = self._full.gguf
         self.has_packed_layers = getattr(settings, "packed_layers", False)
         if self.has_packed_layers and source.format != "packed":
@@ -68,7 +71,7 @@ class StoredWeights:
         if self._full.format == "packed":
             _ = self._full.weight_files, read_packed(self._full.folder)  # A damaged file is refused before any work.
         self.device = choose_device(settings.device)
-        with loading(self._full.name, "configuration"):
+        with loading(self._full.name, "configuration", self._fix):
             self.config = AutoConfig.from_pretrained(self._full.folder, **self._options)
         self._auto = self._auto_class()
         self.dtype = choose_dtype(settings.dtype, self.device, getattr(self.config, "dtype", None))
@@ -95,7 +98,8 @@ class StoredWeights:
             options["offload_folder"] = tempfile.mkdtemp(prefix="truing-offload-")
             weakref.finalize(self, shutil.rmtree, options["offload_folder"], ignore_errors=True)
         # The GGUF reader draws a bar of its own, which no setting turns off.
-        with loading(self._full.name, "weights"), redirect_stderr(io.StringIO()) if self._full.gguf else nullcontext():
+        without_bar = redirect_stderr(io.StringIO()) if self._full.gguf else nullcontext()
+        with loading(self._full.name, "weights", self._fix), without_bar:
             network, outcome = self._loader().from_pretrained(
                 self._full.folder,
                 dtype=stored if lossless and self.dtype != torch.float32 else self.dtype,
@@ -108,13 +112,17 @@ class StoredWeights:
         if missing := sorted(outcome["missing_keys"]):
             raise InputError(
                 f"{self._full.name} lacks {len(missing)} of its model's tensors, such as {missing[0]}, so they would "
-                "be random. Save the whole model again, with its head."
+                f"be random. {self._fix or 'Save the whole model again, with its head.'}"
             )
         _refuse_surplus_blocks(network, outcome["unexpected_keys"], self._full.name)
-        return (self._merge_adapter(network) if self._source.base else network).eval().requires_grad_(False)
+        if self._source.base:
+            tokens = len(self.tokenizer) if hasattr(self.tokenizer, "get_vocab") else 0
+            with loading(self._source.name, "adapter", f"Check that it was trained on {self._full.name}."):
+                network = with_adapter(network, self._source.folder, tokens, self.device)
+        return network.eval().requires_grad_(False)
 
     def skeleton(self) -> Network:
-        with loading(self._full.name, "configuration"), torch.device("meta"):
+        with loading(self._full.name, "configuration", self._fix), torch.device("meta"):
             code = self._settings.trust_remote_code
             return self._auto.from_config(copy.deepcopy(self.config), trust_remote_code=code)
 
@@ -154,39 +162,33 @@ class StoredWeights:
 
     def _auto_class(self) -> Any:
         """The class of transformers that loads the network. Refuses a model of another kind."""
-        _require_causal(self.config, self._full.name)
-        return AutoModelForCausalLM
+        return _language_class(self.config, self._full.name)
 
     def _load_tokenizer(self) -> Any:
         has_own = (self._source.folder / "tokenizer_config.json").exists()
         source = self._source if has_own else self._full
-        with loading(source.name, "tokenizer"):
+        with loading(source.name, "tokenizer", self._fix):
             options = self._options if source is self._full else {"trust_remote_code": self._settings.trust_remote_code}
-            tokenizer = AutoTokenizer.from_pretrained(source.folder, **options)
+            # Where mistral-common is installed, transformers would take its tokenizer, which has no template.
+            is_mistrals = all((source.folder / name).exists() for name in ("tekken.json", "tokenizer.json"))
+            form = {"mistral_format": False} if is_mistrals else {}
+            tokenizer = AutoTokenizer.from_pretrained(source.folder, **options, **form)
         # Without its files, transformers builds a tokenizer that knows only its special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise InputError(f"{source.name} has no tokenizer. Save it there too, with tokenizer.save_pretrained.")
+        if not (tokenizer.chat_template or source.gguf):
+            tokenizer.chat_template = processor_template([source, self._full])
         return tokenizer
-
-    def _merge_adapter(self, network: Network) -> Network:
-        from peft import PeftModel
-
-        if hasattr(self.tokenizer, "get_vocab") and len(self.tokenizer) > network.get_input_embeddings().num_embeddings:
-            network.resize_token_embeddings(len(self.tokenizer), mean_resizing=False)
-        with loading(self._source.name, "adapter"):
-            warnings.filterwarnings("error", message=".*missing adapter keys")
-            adapted = PeftModel.from_pretrained(network, self._source.folder, torch_device=str(self.device))
-            return merged(adapted)
 
 
 class LiveWeights:
     """Measured where they lie. Anything that changes weights gets a copy."""
 
-    def __init__(self, network: Network, tokenizer: Any) -> None:
+    def __init__(self, network: Network, tokenizer: Any, processor: Any = None) -> None:
         self._given = network
         self._is_adapted = hasattr(network, "get_base_model")
         self._network = network.get_base_model() if self._is_adapted else network
-        self.config, self.tokenizer = self._network.config, tokenizer
+        self.config, self.tokenizer, self.processor = self._network.config, tokenizer, processor
         self.device, self.dtype = self._network.device, self._network.dtype
         self._require_kind()
         if self._is_adapted and network.active_peft_config.is_prompt_learning:
@@ -247,10 +249,14 @@ def _refuse_surplus_blocks(network: Network, unused: Iterable[str], name: str) -
         )
 
 
-def _require_causal(config: Any, name: str) -> None:
+def _language_class(config: Any, name: str) -> Any:
     if "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
-        return
+        return AutoModelForCausalLM
     saved_as = (config.architectures or [""])[0]
     has_other_head = saved_as.endswith(("MaskedLM", "Classification", "QuestionAnswering", "PreTraining"))
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or has_other_head:
-        raise InputError(f"{name} is a {saved_as or config.model_type}. Give a causal language model, such as Llama.")
+    if not (has_other_head or config.is_encoder_decoder):
+        if needs_multimodal_class(config):
+            return AutoModelForMultimodalLM
+        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return AutoModelForCausalLM
+    raise InputError(f"{name} is a {saved_as or config.model_type}. Give a causal language model, such as Llama.")

@@ -28,6 +28,7 @@ def render_junit(report: Report) -> str:
             "skipped": "skipped",
         }.items():
             group.set(attribute, str(len(group.findall(f".//{tag}"))))
+    del root.attrib["skipped"]  # Jenkins's schema allows it on a suite only.
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"
 

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from truing.core.errors import InputError, first_line
 from truing.models.four_bits import import_bitsandbytes, in_four_bits
-from truing.models.layers import find_blocks, matrices, moved_weights
+from truing.models.layers import find_blocks, fused_experts, matrices, moved_weights
 from truing.models.placement import add_to_weight
 from truing.models.quiet import quietly
 from truing.training.settings import LORA, Training
@@ -73,8 +73,11 @@ def _adapters_on_four_bits(network: nn.Module, rank: int) -> Iterator[None]:
         try:
             yield
         finally:
+            for layer in adapted:
+                if hasattr(layer, "parameter_name"):  # Fused experts are not held in 4 bits.
+                    layer.merge()
             adapters.unload()
-    for layer in adapted:
+    for layer in (layer for layer in adapted if layer.base_layer in originals):
         original, scale = originals[layer.base_layer], layer.scaling["default"]
         up, down = (factor["default"].weight.detach() for factor in (layer.lora_B, layer.lora_A))
         factors = (down.T, scale * up.T) if isinstance(original, Conv1D) else (scale * up, down)
@@ -86,10 +89,22 @@ def _add_lora(network: nn.Module, rank: int) -> Any:
     from peft import LoraConfig, LoraModel
 
     layers = {layer.module for block in find_blocks(network) for layer in matrices(block)}
+    inside = set(find_blocks(network).modules())
+    experts = [
+        f"{path}.{name}"
+        for path, module in network.named_modules()
+        for name, weight in fused_experts(module).items()
+        if module in inside and not weight.is_meta
+    ]
+    # The experts that a token passes through share the rank, or their adapters would outweigh all others many times.
+    each = max(1, rank // _experts_per_token(network)) if experts else rank
     config = LoraConfig(
         r=rank,
         lora_alpha=2 * rank,
         target_modules=[name for name, module in network.named_modules() if module in layers],
+        target_parameters=experts or None,
+        rank_pattern=dict.fromkeys(experts, each),
+        alpha_pattern=dict.fromkeys(experts, 2 * each),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers),
     )
     try:
@@ -97,3 +112,8 @@ def _add_lora(network: nn.Module, rank: int) -> Any:
             return LoraModel(network, config, "default")
     except ValueError as error:
         raise InputError(f"LoRA does not fit this model ({first_line(error)}). Train all or last-N weights.") from None
+
+
+def _experts_per_token(network: Any) -> int:
+    config = network.config.get_text_config()
+    return getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1

@@ -31,7 +31,7 @@ def temperature_at(progress: float) -> float:
 
 def penalty(drawn: Sequence[torch.Tensor]) -> torch.Tensor:
     """Over all layers' (groups, 4, rows) gates: their mean, and how far each four are from adding up to two."""
-    gates = sum(one.numel() for one in drawn)
+    gates, drawn = sum(one.numel() for one in drawn), [one.to(drawn[0].device) for one in drawn]
     size = torch.stack([one.sum() for one in drawn]).sum() / gates
     pattern = torch.stack([(one.sum(1) - KEPT_OF_GROUP).abs().sum() for one in drawn]).sum() / (gates / GROUP)
     return _SIZE_WEIGHT * size + _PATTERN_WEIGHT * pattern

@@ -50,7 +50,7 @@ class History:
 
 
 def _dot(first: Mapping[str, torch.Tensor | int], second: Mapping[str, torch.Tensor | int]) -> float:
-    return float(sum(torch.as_tensor(first[name] * second[name]).sum() for name in first))
+    return float(sum(torch.as_tensor(first[name] * second[name]).sum().cpu() for name in first))
 
 
 def _cosine(first: Gradient, second: Mapping[str, torch.Tensor | int]) -> float:

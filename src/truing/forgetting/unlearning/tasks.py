@@ -7,7 +7,9 @@ from typing import Any, Literal, Protocol
 
 import torch
 from torch import nn
-from torch.nn import functional
+
+from truing.models.recomputing import summarised
+from truing.models.scoring import log_probs_of
 
 Side = Literal["forget", "retain"]
 SIDES: tuple[Side, ...] = ("forget", "retain")
@@ -32,8 +34,7 @@ class Predictions:
     @cached_property
     def log_probs(self) -> torch.Tensor:
         """The log-probability of each target."""
-        precision = torch.promote_types(self.logits.dtype, torch.float32)
-        return -functional.cross_entropy(self.logits.to(precision), self.targets, reduction="none")
+        return summarised(self.logits, self.targets, log_probs_of)
 
     @property
     def loss(self) -> torch.Tensor:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Self
 
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -11,7 +10,7 @@ from truing.core.errors import InputError
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability
 from truing.models.language import LanguageModel
-from truing.models.quiet import loading, quietly
+from truing.models.quiet import loading
 from truing.models.vision_language.encoding import ImageEncoder
 from truing.models.vision_language.features import ImageReader, require_pillow
 from truing.models.weights import Network, StoredWeights, Weights
@@ -64,8 +63,3 @@ class VisionLanguageModel(LanguageModel):
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"image_processor": type(self.images.processor.image_processor).__name__}
-
-    def _write(self, network: Network, folder: Path) -> None:
-        super()._write(network, folder)
-        with quietly():
-            self.images.processor.save_pretrained(folder)

@@ -128,7 +128,8 @@ class Direction:
 
 
 def _dot(first: Iterable[torch.Tensor], second: Iterable[torch.Tensor]) -> float:
-    return float(sum(one.flatten().float() @ other.flatten().float() for one, other in zip(first, second, strict=True)))
+    products = [one.flatten().float() @ other.flatten().float() for one, other in zip(first, second, strict=True)]
+    return float(sum(product.to(products[0].device) for product in products))
 
 
 def _as_matrix(tensor: torch.Tensor) -> torch.Tensor:
