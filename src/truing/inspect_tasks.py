@@ -34,6 +34,7 @@ from inspect_ai.util import collect
 import truing
 from truing.catalog import registry
 from truing.core.components import Check
+from truing.core.files import user_path
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability, Work
 from truing.data.policies import read_policy
@@ -103,7 +104,8 @@ class _InspectModel(ChatService):
 
 
 def _is_private(options: dict[str, Any]) -> bool:
-    has_secrets = options.get("policy") is not None and bool(read_policy(options["policy"]).secrets)
+    policy = options.get("policy")
+    has_secrets = bool(policy and read_policy(user_path(policy) if isinstance(policy, str) else policy).secrets)
     return options.get("redact", True) and (has_secrets or not _MAY_NAME_PEOPLE.isdisjoint(options))
 
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, BitsAnd
 
 import truing
 from truing import InputError
-from truing.models.four_bits import import_bitsandbytes
+from truing.models.four_bits import import_bitsandbytes, keep_odd_layers_unpacked
 from truing.testing import tiny_model
 from truing.testing.families import MULTIMODAL, family_model
 from truing.testing.gguf_files import write_gguf
@@ -78,6 +78,14 @@ def test_an_adapter_of_either_class_fits_a_multimodal_base_and_is_saved_whole(fa
     assert all(Path("merged", name).exists() for name in PROCESSOR)
 
 
+def test_what_a_checkpoint_in_16_bits_keeps_in_32_is_saved_in_32():
+    network, tokenizer = family_model("qwen3.5")
+    decay = network.bfloat16().get_decoder().layers[0].linear_attn.A_log
+    decay.data = torch.tensor([0.1234567, 1.7654321])
+    truing.load(save("base", network, tokenizer)).altered(lambda _: None, lossless=True).save(Path("copy"))
+    torch.testing.assert_close(*(load_file(f"{name}/model.safetensors") for name in ("copy", "base")), rtol=0, atol=0)
+
+
 def test_a_template_that_only_the_processor_has_is_used():
     folder = with_processor("mistral3")
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": family_model("mistral3")[1].chat_template}))
@@ -95,6 +103,7 @@ def test_an_adapter_on_a_quantised_base_keeps_its_effect(bits, family):
     quantised = auto.from_pretrained(save("plain", network), quantization_config=BitsAndBytesConfig(**{bits: True}))
     base = save("base", quantised, tokenizer)
     live = adapted(auto.from_pretrained(base), lora_alpha=0.3)
+    keep_odd_layers_unpacked(live)
     expected, unadapted = torch.tensor(truing.load((live, tokenizer)).score(PAIRS)), truing.load(base).score(PAIRS)
     found = torch.tensor(truing.load(save("adapter", live)).score(PAIRS))
     assert (found - expected).norm() < 0.02 * (expected - torch.tensor(unadapted)).norm()
@@ -138,13 +147,10 @@ def header_only(path, architecture, **keys):
     for key, value in keys.items():
         {int: writer.add_uint16, str: writer.add_string, float: writer.add_float32}[type(value)](key, value)
     writer.add_tensor("token_embd.weight", torch.zeros(4, 32).numpy())
-    for write in (
-        writer.write_header_to_file,
-        writer.write_kv_data_to_file,
-        writer.write_tensors_to_file,
-        writer.close,
-    ):
-        write()
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
     return path
 
 

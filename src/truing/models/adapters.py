@@ -17,7 +17,7 @@ Shapes = Mapping[str, list[int]]
 
 
 def with_adapter(network: Any, folder: Path, tokens: int, device: torch.device) -> Any:
-    """The network with the adapter that is saved in `folder`, whose tokenizer has this many `tokens`."""
+    """The network with the adapter that is saved in `folder`, with room for this many `tokens`, if it added any."""
     from peft import PeftModel
 
     with safe_open(folder / "adapter_model.safetensors", "pt") as file:
@@ -72,12 +72,12 @@ def _untie(config: Any) -> None:
 
 def _resize(network: Any, shapes: Shapes, tokens: int) -> None:
     """To the table that the adapter was trained with. That may be padded, or cut down to the tokenizer."""
-    table = network.get_input_embeddings() if tokens else None
+    table = network.get_input_embeddings() if "text" in network.input_modalities else None
     if not isinstance(table, nn.Embedding):
         return
     ends = (table, network.get_output_embeddings())
     names = "|".join(path.rpartition(".")[2] for path, module in network.named_modules() if module in ends)
-    by_rows = re.compile(rf"(^|\.)({names})\.((base_layer|modules_to_save|lora_B)\.)?weight$")
+    by_rows = re.compile(rf"(^|\.)({names})\.(((token_adapter\.)?base_layer|modules_to_save|lora_B)\.)?weight$")
     by_columns = re.compile(rf"(^|\.)({names})\.lora_embedding_A$")
     stored = [shape[0] for key, shape in shapes.items() if by_rows.search(key)]
     stored += [shape[1] for key, shape in shapes.items() if by_columns.search(key)]

@@ -15,6 +15,8 @@ from transformers.pytorch_utils import Conv1D
 from truing.models.layers import find_blocks, matrices
 from truing.models.placement import running_device, weight_of
 
+_ROWS_PER_PACK = 32
+
 
 def import_bitsandbytes() -> None:
     """Before another library does, if it is installed: on some CPUs its import would fetch a kernel from the hub."""
@@ -28,6 +30,13 @@ def import_bitsandbytes() -> None:
         log.disabled = False
         del sys.modules["kernels"]
         sys.modules.update({"kernels": kernels} if kernels else {})
+
+
+def keep_odd_layers_unpacked(network: nn.Module) -> None:
+    """On some CPUs bitsandbytes repacks each 4-bit layer at its first pass, and fails on one with few outputs."""
+    layers: list[Any] = [layer for layer in network.modules() if hasattr(layer, "support_avx512bf16_for_cpu")]
+    for layer in layers:
+        layer.support_avx512bf16_for_cpu &= not layer.out_features % _ROWS_PER_PACK
 
 
 @contextmanager

@@ -13,10 +13,8 @@ from truing.core import processes, progress
 from truing.core.subjects import Capability, Work, bare
 from truing.models.devices import enough_memory, estimate_seconds, free_memory
 from truing.models.layers import Matrix, find_blocks, matrices, without_dropout
-from truing.models.multimodal import copy_processor, skipped_tensors
-from truing.models.placement import cast
 from truing.models.products import fast_products
-from truing.models.quiet import quietly
+from truing.models.saving import write_model
 from truing.models.sources import ModelSource
 from truing.models.weights import Network, Weights
 
@@ -137,14 +135,4 @@ class LocalModel:
         return sum(parameter.numel() for parameter in self.skeleton.parameters())
 
     def _write(self, network: Network, folder: Path) -> None:
-        cast(network, getattr(self._weights.config, "dtype", None) or self._weights.dtype)
-        if getattr(network, "hf_quantizer", None):  # Weights from a GGUF file are plain by now.
-            network.hf_quantizer.remove_quantization_config(network)
-        skipped = skipped_tensors(self.source, network) if self.source else {}
-        with quietly():
-            network.save_pretrained(folder, state_dict=network.state_dict() | skipped if skipped else None)
-            for part in (self._weights.tokenizer, getattr(self._weights, "processor", None)):
-                if part is not None:
-                    part.save_pretrained(folder)
-        if self.source and not hasattr(self._weights, "processor"):
-            copy_processor(self.source, folder)
+        write_model(network, self._weights, self.source, folder)

@@ -20,9 +20,7 @@ def serve_gguf(path: Path) -> str:
 
 
 def download_gguf(repo: str, quantisation: str = "Q4_K_M") -> str:
-    return (
-        f"Fetch the file with `hf download {repo} --include '*{quantisation}*.gguf' --local-dir .` and give its path."
-    )
+    return f"Fetch it with `hf download {repo} --include '*{quantisation}*.gguf' --local-dir .` and give its path."
 
 
 def refuse_tagged_name(name: str) -> None:

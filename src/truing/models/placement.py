@@ -1,6 +1,6 @@
 """Spreading a network over several GPUs, with what does not fit waiting in memory or on disk, through accelerate."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,13 +100,15 @@ def add_to_weight(module: nn.Module, change: Callable[[], torch.Tensor]) -> None
     _change(module, "weight", changed)
 
 
-def cast(network: nn.Module, dtype: torch.dtype) -> None:
+def cast(network: nn.Module, dtype: torch.dtype, *, but: Collection[str] = ()) -> None:
     """transformers refuses any `to` on a network that is spread, and torch's would miss the offloaded weights."""
-    for module in network.modules():
-        for name, weight in module.named_parameters(recurse=False):
-            if weight.is_meta and weight.is_floating_point():
+    for path, module in network.named_modules():
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            if not tensor.is_floating_point() or f"{path}.{name}" in but:
+                continue
+            if tensor.is_meta and isinstance(tensor, nn.Parameter):
                 _change(module, name, lambda stored: stored.to(dtype))
-    nn.Module.to(network, dtype)
+            tensor.data = tensor.data.to(dtype)
 
 
 def _change(module: nn.Module, name: str, change: Callable[[torch.Tensor], torch.Tensor]) -> None:

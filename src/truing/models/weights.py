@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterable, Mapping
-from contextlib import nullcontext, redirect_stderr
+from contextlib import nullcontext, redirect_stderr, suppress
 from typing import Any, Protocol
 
 import torch
@@ -18,7 +18,7 @@ from truing.core.errors import InputError
 from truing.core.fingerprints import Watch, fingerprint
 from truing.models.adapters import adapter_state, merged, with_adapter
 from truing.models.devices import ALL_GPUS, choose_device, choose_dtype
-from truing.models.four_bits import import_bitsandbytes
+from truing.models.four_bits import import_bitsandbytes, keep_odd_layers_unpacked
 from truing.models.multimodal import needs_multimodal_class, processor_template
 from truing.models.other_runtimes import refuse_unreadable_gguf, serve_gguf
 from truing.models.packed.files import read_packed
@@ -115,10 +115,10 @@ class StoredWeights:
                 f"be random. {self._fix or 'Save the whole model again, with its head.'}"
             )
         _refuse_surplus_blocks(network, outcome["unexpected_keys"], self._full.name)
+        keep_odd_layers_unpacked(network)
         if self._source.base:
-            tokens = len(self.tokenizer) if hasattr(self.tokenizer, "get_vocab") else 0
             with loading(self._source.name, "adapter", f"Check that it was trained on {self._full.name}."):
-                network = with_adapter(network, self._source.folder, tokens, self.device)
+                network = with_adapter(network, self._source.folder, self._tokens_with_added(), self.device)
         return network.eval().requires_grad_(False)
 
     def skeleton(self) -> Network:
@@ -155,6 +155,15 @@ class StoredWeights:
                 f"{name} is {what}, whose weights cannot wait off the device. Give it more room, with --device all "
                 "or a higher --device-memory, or save it as a plain folder first."
             )
+
+    def _tokens_with_added(self) -> int:
+        """The size of an adapter's tokenizer, if it is larger than its base's, which may itself exceed the embeddings."""
+        if not hasattr(self.tokenizer, "get_vocab") or not (self._source.folder / "tokenizer_config.json").exists():
+            return 0
+        with suppress(OSError, ValueError):
+            if len(self.tokenizer) <= len(AutoTokenizer.from_pretrained(self._full.folder, **self._options)):
+                return 0
+        return len(self.tokenizer)
 
     def _loader(self) -> Any:
         is_packed = self._full.format == "packed"

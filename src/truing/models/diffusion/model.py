@@ -38,7 +38,8 @@ class DiffusionModel(LocalChatModel):
         self.unmasker = Unmasker(self.sampler, self.encoder.mask, self.encoder.ends)
         self.draws = draws
         self._options = options
-        self._require_embedding(self.skeleton, max(len(weights.tokenizer) - 1, self.encoder.mask))
+        if not (self.source and self.source.base):  # An adapter may bring larger embeddings.
+            self._require_embedding(self.skeleton, max(len(weights.tokenizer) - 1, self.encoder.mask))
 
     def __repr__(self) -> str:
         return f"<diffusion model {self.name}>"
