@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from truing.models.layers import find_blocks, matrices
 from truing.models.placement import running_device, weight_of
 
-_ROWS_PER_PACK = 32
+_PACK = 64
 
 
 def import_bitsandbytes() -> None:
@@ -33,10 +33,10 @@ def import_bitsandbytes() -> None:
 
 
 def keep_odd_layers_unpacked(network: nn.Module) -> None:
-    """On some CPUs bitsandbytes repacks each 4-bit layer at its first pass, and fails on one with few outputs."""
+    """On some CPUs bitsandbytes repacks each 4-bit layer at its first pass, and fails on one of an odd size."""
     layers: list[Any] = [layer for layer in network.modules() if hasattr(layer, "support_avx512bf16_for_cpu")]
     for layer in layers:
-        layer.support_avx512bf16_for_cpu &= not layer.out_features % _ROWS_PER_PACK
+        layer.support_avx512bf16_for_cpu &= not (layer.out_features % _PACK or layer.in_features % _PACK)
 
 
 @contextmanager

@@ -78,7 +78,8 @@ def generate(
     """
     drafts = [Draft(budget, random.Random(seeds[row] if sampling else 0)) for row, budget in enumerate(budgets)]
     writer = _Writer(network, stops, as_trees, sampling, until)
-    rows = [_Row(*parts) for parts in zip(prompts, drafts, budgets, limits or [None] * len(drafts), strict=True)]
+    each: Sequence[Limit | None] = [*limits] or [None] * len(drafts)
+    rows = [_Row(*parts) for parts in zip(prompts, drafts, budgets, each, strict=True)]
 
     def written(own: Sequence[int]) -> list[dict[str, Any]]:
         writer.write([rows[index] for index in own])

@@ -157,7 +157,7 @@ class StoredWeights:
             )
 
     def _tokens_with_added(self) -> int:
-        """The size of an adapter's tokenizer, if it is larger than its base's, which may itself exceed the embeddings."""
+        """The size of an adapter's tokenizer, if larger than its base's, which may itself exceed the embeddings."""
         if not hasattr(self.tokenizer, "get_vocab") or not (self._source.folder / "tokenizer_config.json").exists():
             return 0
         with suppress(OSError, ValueError):
