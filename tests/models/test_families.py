@@ -5,13 +5,16 @@ import torch
 from torch.nn import functional
 
 import truing
+from truing.compression.calibration import Stream, input_squares
 from truing.data import samples
 from truing.data.prompts import Prompt, read_prompts
 from truing.models import generation, recomputing, scoring
 from truing.models.encoding import Tokens
+from truing.models.hooks import hooked
 from truing.models.layers import find_blocks, matrices, moved_weights
 from truing.models.prefixes import CachedPrefix
 from truing.testing import tiny_model
+from truing.testing.customers import customer_rows
 from truing.testing.families import TEXT, family_model
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
@@ -153,6 +156,26 @@ def test_a_recomputed_block_keeps_the_attention_that_has_a_second_derivative(mon
     monkeypatch.setattr(recomputing, "_MOST_TOKENS_KEPT", 0)
     monkeypatch.setattr(recomputing, "_LOGITS_AT_A_TIME", 6000)
     torch.testing.assert_close(curvature(), expected)
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gemma3n"])
+@torch.no_grad()
+def test_blocks_that_read_more_than_their_hidden_states_are_calibrated_on_what_they_get(family):
+    network, windows, inputs = family_model(family)[0], torch.arange(5, 41).view(3, 12), []
+    blocks, stream = find_blocks(network), Stream(network, windows)
+    with hooked(calls={blocks[-1].mlp.down_proj: lambda given, _: inputs.append(given[0])}):
+        network(input_ids=windows)
+    for block in blocks[:-1]:
+        stream.advance(block)
+    found = stream.gather(blocks[-1], matrices(blocks[-1]), input_squares)["mlp.down_proj"]
+    torch.testing.assert_close(found, inputs[0].square().sum((0, 1)))
+
+
+@pytest.mark.parametrize("family", ["phi", "gemma3n"])
+def test_rmu_finds_each_rows_states(family):
+    options = {"data": customer_rows(3), "where": "customer_id=1041", "forget_target": 1e-9, "relearn": False}
+    report = truing.repair("forget", family_model(family), method="rmu", steps=1, limit=1, out="out", **options)
+    assert (report.folder / "model/model.safetensors").exists()
 
 
 def test_the_cache_grows_with_the_spare_memory(monkeypatch):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -59,31 +60,32 @@ class _ReachedTheBlocks(Exception):
 
 
 class Stream:
-    """The calibration rows as they stand at the entrance of one block. They wait on the CPU between blocks."""
+    """The calibration rows as they stand at the entrance of one block. They wait on the CPU between blocks.
+
+    Gemma 4's blocks also read each row's own embeddings and earlier keys. There each takes a pass from the input.
+    """
 
     def __init__(self, network: Network, windows: torch.Tensor) -> None:
-        self._device = network.device
+        self._network, self._windows, self._device = network, windows, network.device
         self._calls: dict[nn.Module, tuple[tuple[Any, ...], dict[str, Any]]] = {}
         blocks = find_blocks(network)
         # Masks and rotary angles differ between blocks, but not between rows of one length: one pass records them.
         with hooked(calls={block: self._recorder(block) for block in blocks}):
             network(input_ids=windows[:1].to(self._device), use_cache=False)
         entering: list[torch.Tensor] = []
+        self._following = dict(pairwise(blocks))
+        self._reads_more = bool(getattr(network.config.get_text_config(), "num_kv_shared_layers", 0))
 
         def stop(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
             entering.append((arguments[0] if arguments else keywords["hidden_states"]).cpu())
-            if not _same((arguments[1:], _without_states(keywords)), self._calls[blocks[0]]):
-                raise InputError(
-                    f"The blocks of a {type(network).__name__} read more than their hidden states, so it cannot be "
-                    "calibrated block by block. Use magnitude, or audit a pruned file with --original."
-                )
+            self._reads_more |= not _same((arguments[1:], _without_states(keywords)), self._calls[blocks[0]])
             raise _ReachedTheBlocks
 
         with hooked(calls={blocks[0]: stop}):
             for window in windows:
                 with suppress(_ReachedTheBlocks):
                     network(input_ids=window[None].to(self._device), use_cache=False)
-        self.states = torch.cat(entering)
+        self.states = torch.arange(len(windows)) if self._reads_more else torch.cat(entering)
 
     def gather(self, block: nn.Module, layers: Sequence[Matrix], statistic: Statistic) -> dict[str, torch.Tensor]:
         """For each layer, the statistic of its inputs, summed over all rows in float32."""
@@ -104,10 +106,15 @@ class Stream:
         return sums
 
     def advance(self, block: nn.Module) -> None:
-        for state in self.states:
+        for state in () if self._reads_more else self.states:
             state.copy_(self._through(block, state))
 
     def _through(self, block: nn.Module, state: torch.Tensor) -> torch.Tensor:
+        if self._reads_more:
+            stops = {self._following[block]: _stop} if block in self._following else {}
+            with hooked(calls=stops), suppress(_ReachedTheBlocks):
+                self._network(input_ids=self._windows[int(state)][None].to(self._device), use_cache=False)
+            return state
         arguments, keywords = self._calls[block]
         return main_output(block(state[None].to(self._device), *arguments, **keywords))[0]
 
@@ -116,6 +123,10 @@ class Stream:
             self._calls[block] = (arguments[1:], _without_states(keywords))
 
         return record
+
+
+def _stop(*_: Any) -> None:
+    raise _ReachedTheBlocks
 
 
 def _without_states(keywords: dict[str, Any]) -> dict[str, Any]:

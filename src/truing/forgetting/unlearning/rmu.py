@@ -16,6 +16,7 @@ from truing.forgetting.unlearning.settings import Rmu
 from truing.forgetting.unlearning.tasks import Habits, Predictions, Side, Task
 from truing.models.hooks import hooked
 from truing.models.layers import find_blocks, without_dropout
+from truing.models.rotary import by_scaling
 from truing.models.scoring import scored_logits
 from truing.models.splitting import by_rows_of_each
 
@@ -60,5 +61,8 @@ class Misdirection(Method):
         found: list[torch.Tensor] = []
         with hooked(outputs={find_blocks(network)[self._block]: found.append}), without_dropout(network):
             logits = scored_logits(network, [row.tokens for row in rows]).detach()
-        outputs = [found[0][index, [at - 1 for at in row.tokens.scored]] for index, row in enumerate(rows)]
+        groups = zip(by_scaling(network, [row.tokens.scored[-1] for row in rows]), found, strict=True)
+        # Gemma 3n stacks several streams of states, the main one first.
+        states = {at: one for group, batch in groups for at, one in zip(group, batch.flatten(0, -3), strict=False)}
+        outputs = [states[index][[at - 1 for at in row.tokens.scored]] for index, row in enumerate(rows)]
         return outputs, predictions_of(logits, rows)
