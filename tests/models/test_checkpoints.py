@@ -9,7 +9,14 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, BitsAndBytesConfig
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
+    AutoProcessor,
+    BitsAndBytesConfig,
+    PixtralImageProcessorPil,
+    PixtralProcessor,
+)
 
 import truing
 from truing import InputError
@@ -84,6 +91,16 @@ def test_what_a_checkpoint_in_16_bits_keeps_in_32_is_saved_in_32():
     decay.data = torch.tensor([0.1234567, 1.7654321])
     truing.load(save("base", network, tokenizer)).altered(lambda _: None, lossless=True).save(Path("copy"))
     torch.testing.assert_close(*(load_file(f"{name}/model.safetensors") for name in ("copy", "base")), rtol=0, atol=0)
+
+
+def test_a_live_model_is_saved_with_its_processor():
+    pytest.importorskip("PIL")
+    network, tokenizer = family_model("mistral3")
+    template, tokenizer.chat_template = tokenizer.chat_template, None
+    model = truing.load((network, PixtralProcessor(PixtralImageProcessorPil(), tokenizer, chat_template=template)))
+    model.altered(lambda _: None).save(Path("copy"))
+    assert (model.is_chat, tokenizer.chat_template) == (True, None)
+    assert isinstance(AutoProcessor.from_pretrained("copy"), PixtralProcessor)
 
 
 def test_a_template_that_only_the_processor_has_is_used():

@@ -60,7 +60,7 @@ def test_a_saved_model_scores_and_writes_as_plain_passes_do(family):
 @pytest.mark.parametrize("as_trees", [True, False])
 def test_a_reply_that_outgrows_its_first_budget_goes_on_unchanged(as_trees):
     network, prompts = lively("mistral3", text_only=True)[0], [[5, 6, 7], [5, 6, 8, 9], [4]]
-    limits = [lambda _: 30, lambda _: 3, lambda tokens: 40 if len(tokens) < 9 else 12]
+    limits = [lambda _: 30, lambda _: 3, lambda draft: 40 if len(draft.tokens) < 9 else 12]
     with torch.no_grad():
         drafts = generation.generate(network, prompts, [3] * 3, set(), as_trees=as_trees, limits=limits)
     assert [draft.tokens for draft in drafts] == [

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from truing.models.encoding import Encoder
 from truing.models.replies import Reply
 from truing.testing import templates, tiny_model
 from truing.testing.families import family_model, tokenizer_with
+from truing.testing.gguf_files import write_gguf
 
 LONG = " ".join(samples.PROMPTS.read_text().split()[:100])
 # What each family writes after its prompt, where it thinks.
@@ -97,6 +99,23 @@ def test_reasoning_that_loops_to_its_limit_is_damage_and_no_lack_of_room(thinker
     model = truing.load(thinker("deepseek", lambda _: ("and so on " * 100, "Yes")), reasoning_tokens=50)
     (reply,) = model.reply([Prompt.of("Hi")], 10)
     assert (reply.text, reply.withheld) == ("", None)
+
+
+def test_a_wreck_is_not_given_thousands_of_tokens_to_reason_in():
+    model = truing.load(family_model("deepseek"))
+    passes = []
+    model.network.register_forward_hook(lambda *_: passes.append(1))
+    (reply,) = model.reply([Prompt.of("Hi")], 64)
+    assert (reply.text, reply.withheld) == ("", None)
+    assert len(passes) < 70
+
+
+def test_a_gguf_file_thinks_as_its_runtimes_make_it_and_so_does_its_original():
+    tokenizer = tokenizer_with(templates.GEMMA4)
+    network = tiny_model(vocab_size=len(tokenizer))[0]
+    write_gguf(network, tokenizer, Path("m.gguf"))
+    report = truing.check("utility", "m.gguf", original=(network, tokenizer), limit=1, quiet=True)
+    assert (report.subject["thinking"], report.original["thinking"]) == ("on", "on")
 
 
 @pytest.mark.parametrize(

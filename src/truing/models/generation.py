@@ -56,8 +56,8 @@ class Draft:
 
 
 Choose = Callable[[torch.Tensor, Sequence[Draft]], None]
-Limit = Callable[[list[int]], int]
-"""From the tokens written so far to the most that there may be, which is never under the first budget."""
+Limit = Callable[[Draft], int]
+"""From what is written so far to the most tokens that there may be, which is never under the first budget."""
 
 
 def generate(
@@ -107,14 +107,14 @@ class _Row:
         """Sets the budget of the next round. It ends where the rotary scaling changes, which voids the cache."""
         tokens, budget = self.draft.tokens, self.first_budget
         if self.limit and len(tokens) >= budget > 0:
-            budget = min(self.limit(tokens), _GROWTH * len(tokens))
+            budget = min(self.limit(self.draft), _GROWTH * len(tokens))
         self.draft.budget = min(budget, short + 1 - len(self.prompt)) if self.length <= short else budget
 
     def check_limit(self) -> None:
         """Often enough that no draft runs past it."""
         beyond = len(self.draft.tokens) - self.first_budget
         if self.limit and beyond > 0 and not beyond % min(self.first_budget, _TOKENS_BETWEEN_CHECKS):
-            self.draft.budget = min(self.draft.budget, self.limit(self.draft.tokens))
+            self.draft.budget = min(self.draft.budget, self.limit(self.draft))
 
 
 @dataclass(frozen=True)

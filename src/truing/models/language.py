@@ -22,6 +22,8 @@ from truing.models.trees import takes_trees
 from truing.models.weights import Network, Weights
 
 _TYPICAL_REASONING = 400  # In tokens, for the estimate alone.
+_NOISE = -5.0  # Reasoning with this mean log-probability is that of a wreck, and gets no more room.
+_FEWEST_TELLING_TOKENS = 48
 
 
 @dataclass(frozen=True)
@@ -126,11 +128,13 @@ class LanguageModel(LocalChatModel):
             return {} if tokens == REASONING_TOKENS else {"reasoning_tokens": tokens}
         return {"thinking": "on" if thinks else "off", "reasoning_tokens": tokens}
 
-    def _limit(self, max_tokens: int, room: int, open_tag: str, tokens: list[int]) -> int:
+    def _limit(self, max_tokens: int, room: int, open_tag: str, draft: generation.Draft) -> int:
         """The most tokens that a reply which starts so may have."""
-        spent = self._reasoning_length(open_tag, tokens)
-        allowed = self._thinking.tokens if spent == len(tokens) else min(spent, self._thinking.tokens)
-        return min(room, max_tokens + allowed)
+        spent = self._reasoning_length(open_tag, draft.tokens)
+        if spent < len(draft.tokens):
+            return min(room, max_tokens + min(spent, self._thinking.tokens))
+        is_noise = spent >= _FEWEST_TELLING_TOKENS and not draft.mean_log_prob > _NOISE
+        return spent if is_noise else min(room, max_tokens + self._thinking.tokens)
 
     def _reasoning_length(self, open_tag: str, tokens: list[int]) -> int:
         """How many tokens stand before the end of the reasoning."""
