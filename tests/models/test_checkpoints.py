@@ -14,8 +14,8 @@ from transformers import (
     AutoModelForMultimodalLM,
     AutoProcessor,
     BitsAndBytesConfig,
-    PixtralImageProcessorPil,
-    PixtralProcessor,
+    CLIPImageProcessorPil,
+    LlavaProcessor,
 )
 
 import truing
@@ -97,10 +97,10 @@ def test_a_live_model_is_saved_with_its_processor():
     pytest.importorskip("PIL")
     network, tokenizer = family_model("mistral3")
     template, tokenizer.chat_template = tokenizer.chat_template, None
-    model = truing.load((network, PixtralProcessor(PixtralImageProcessorPil(), tokenizer, chat_template=template)))
+    model = truing.load((network, LlavaProcessor(CLIPImageProcessorPil(), tokenizer, chat_template=template)))
     model.altered(lambda _: None).save(Path("copy"))
     assert (model.is_chat, tokenizer.chat_template) == (True, None)
-    assert isinstance(AutoProcessor.from_pretrained("copy"), PixtralProcessor)
+    assert isinstance(AutoProcessor.from_pretrained("copy"), LlavaProcessor)
 
 
 def test_a_template_that_only_the_processor_has_is_used():
