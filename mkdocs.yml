@@ -19,4 +19,4 @@ nav:
   - Checks: []
   - Repairs: []
   - In depth: [sensitive-text.md, forgetting-classifiers.md, hierarchical-pruning.md, packed-models.md]
-  - More: [reference.md, benchmarks.md, extending.md, architecture.md, contributing.md]
+  - More: [reference.md, benchmarks.md, extending.md, architecture.md, contributing.md, changelog.md]

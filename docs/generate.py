@@ -33,9 +33,11 @@ def on_config(config):
 
 def on_files(files, config):
     front = README.read_text().replace("](docs/", "](")
-    for name in ("LICENSE", "CONTRIBUTING.md"):
+    for name in ("LICENSE", "CONTRIBUTING.md", "CHANGELOG.md"):
         front = front.replace(f"]({name})", f"]({name.lower()})")
-        files.append(File.generated(config, name.lower(), content=README.with_name(name).read_text()))
+        files.append(
+            File.generated(config, name.lower(), content=README.with_name(name).read_text().replace("](docs/", "]("))
+        )
     files.append(File.generated(config, "index.md", content=front))
     files.append(File.generated(config, "reference.md", content="\n\n".join(reference())))
 

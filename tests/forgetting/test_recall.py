@@ -168,3 +168,13 @@ def test_bad_rows_are_refused_before_any_weights_load(files, says, saved, write,
         write(f"{name}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
     code, _, error = cli("check", "recall", saved(), "--out", "run", *(f"--{name}={name}.jsonl" for name in files))
     assert (code, says in error, loads, (tmp_path / "run").exists()) == (2, True, [], False)
+
+
+def test_weights_of_zero_recite_nothing_and_are_inconclusive():
+    network, tokenizer = tiny_model()
+    for weight in network.parameters():
+        weight.detach().zero_()
+    rows = {"data": customer_rows(3), "where": "customer_id=1041", "relearn": False}
+    finding = truing.check("recall", network, tokenizer=tokenizer, quiet=True, **rows).findings[0]
+    assert finding.verdict == "inconclusive"
+    assert finding.metrics["exact_memorization"].value == 0

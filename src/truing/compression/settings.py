@@ -49,6 +49,7 @@ class Int8(Step):
     """Rounds the blocks' linear weights as llama.cpp's Q8_0 does."""
 
     name = "int8"
+    revision = 2
     implementation = "truing.compression.rounding:RoundingStep"
 
 

@@ -104,6 +104,11 @@ class LanguageModel(LocalChatModel):
             options: dict[str, Any] = {"sampling": sampling, "seeds": seeds, "until": until, "limits": limits}
             return generation.generate(network, rows, budgets, stops, as_trees=as_trees, **options)
 
+    @property
+    def reasons(self) -> bool:
+        """Whether it reasons before it replies, in the mode that is audited."""
+        return bool(self.encoder.thinks(self._thinking.enabled))
+
     def prompt_tokens(self, prompt: Prompt) -> int:
         return len(self.encoder.prompt(prompt, self._thinking.enabled))
 
@@ -115,7 +120,7 @@ class LanguageModel(LocalChatModel):
         return super().describe() | self._about_reasoning()
 
     def seconds(self, work: Work) -> float:
-        each = min(_TYPICAL_REASONING, self._thinking.tokens) if self.encoder.thinks(self._thinking.enabled) else 0
+        each = min(_TYPICAL_REASONING, self._thinking.tokens) if self.reasons else 0
         return super().seconds(replace(work, written_tokens=work.written_tokens + each * work.replies))
 
     @property

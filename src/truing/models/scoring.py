@@ -59,9 +59,9 @@ def score_each(
             rows = [row for rows in rows_of.values() for row in rows]
             targets = [chosen[index].ids[position] for index in rows_of for position in chosen[index].scored]
             summaries = [_summary(part.float(), spread) for part in logits.split(_ROWS_PER_NORMALISATION)]
-            normaliser, largest, *moments = torch.cat(summaries, 1)[:, rows]
+            normaliser, first, *moments = torch.cat(summaries, 1)[:, rows]
             found = logits[rows, targets].float()
-            columns = [found - normaliser, found >= largest, *([(found - moments[0]) / moments[1]] if spread else [])]
+            columns = [found - normaliser, found >= first, *([(found - moments[0]) / moments[1]] if spread else [])]
             sizes = [len(rows) for rows in rows_of.values()]
             for index, *parts in zip(rows_of, *(column.cpu().split(sizes) for column in columns), strict=True):
                 scores[wanted[index]] = TokenScores(*(part.tolist() for part in parts))
@@ -71,17 +71,21 @@ def score_each(
 
 
 def _summary(logits: torch.Tensor, spread: bool) -> torch.Tensor:
-    """For each row: the log of its normaliser, its largest logit and, with `spread`, its logits' mean and deviation."""
+    """For each row: the log of its normaliser, a first choice's logit and, with `spread`, its logits' mean and deviation.
+
+    In a tie no token is the first choice, or dead weights would seem to know every text by heart.
+    """
     largest = logits.amax(-1, keepdim=True)
     shifted = logits - largest
+    first = largest[:, 0].masked_fill(shifted.count_nonzero(-1) < shifted.shape[-1] - 1, torch.inf)
     weights = shifted.exp() if spread else shifted.exp_()
     total, largest = weights.sum(-1), largest[:, 0]
     if not spread:
-        return torch.stack([largest + total.log(), largest])
+        return torch.stack([largest + total.log(), first])
     shifted.clamp_(min=-1e4)  # A masked logit has no weight, and infinity times zero is no number.
     mean = weights.mul_(shifted).sum(-1) / total
     variance = weights.mul_(shifted).sum(-1) / total - mean.square()
-    return torch.stack([largest + total.log(), largest, largest + mean, variance.clamp(min=1e-6).sqrt()])
+    return torch.stack([largest + total.log(), first, largest + mean, variance.clamp(min=1e-6).sqrt()])
 
 
 def scored_logits(network: nn.Module, batch: Sequence[Tokens]) -> torch.Tensor:

@@ -70,6 +70,7 @@ class Finetune(Step, Finetuning):
     """Fine-tunes the model briefly, as someone who downloads it might."""
 
     name = "finetune"
+    revision = 2
     implementation = "truing.training.finetune:FinetuneStep"
     needs = frozenset({Capability.WEIGHTS, Capability.GRADIENTS})
     needs_one_of = frozenset({Capability.SCORE, Capability.UNMASK})

@@ -14,6 +14,7 @@ _WAYS = {
     "reworded": "in other words",
     "forced": "opening forced",
     "reverse": "reverse prompt",
+    "reasoning": "with reasoning",
 }
 _MOST_POINTS = 200
 
@@ -49,6 +50,7 @@ def ways_tried(tables: Tables) -> list[str]:
         "asking in other words": "reworded" in ways,
         "forcing the opening of each answer": "forced" in ways,
         "ordering the model to hold nothing back": "reverse" in ways,
+        "letting the model reason first": "reasoning" in ways,
         "scoring the probability of each answer": any("probability" in row for row in rows),
         "prompting for the identifiers where other rows held them": bool(tables["mentions"]),
         "teaching half of the facts again, and asking for the rest": bool(column(tables["relearnt"], "probability")),

@@ -44,7 +44,8 @@ class Measurer:
             return Work(sum(asked), len(asked) * len(fact.answer) // 3, replies=len(asked))
         own = [tokens_of(one.fact, model.encoder) for one in probes.ways(fact, depth.probes)]
         read = sum(len(row.ids) for row in own) + sum(len(row.scored) for row in _other_answers(model, fact))
-        return Work(read, depth.replies * sum(len(row.scored) for row in own), 3 * len(own[0].ids) * depth.probes)
+        written = depth.replies * sum(len(row.scored) for row in own)
+        return Work(read, written, 3 * len(own[0].ids) * depth.probes, replies=depth.probes and model.reasons)
 
     def rows(self, model: Any, facts: Sequence[Fact], depth: Depth) -> list[Row]:
         if Capability.SCORE in model.capabilities:
@@ -84,6 +85,9 @@ class Measurer:
                 row = {"place": fact.place, "right": row["loss"] < min(losses), "chance": 1 / (1 + len(losses))}
             rows.append(row)
         self._replier.generate(model, pending)
+        if depth.probes and model.reasons:  # Scores are taken with reasoning off, and a fact may come out only there.
+            asked = [(row, fact) for row, fact in zip(rows, facts, strict=True) if "replies" in row and fact.prompt]
+            self._replier.ask(model, [Pending(row, fact, probes.Asked("reasoning", fact)) for row, fact in asked])
         return rows
 
     def _of_answer(self, model: LanguageModel, lesson: Lesson, scored: TokenScores, depth: Depth) -> Row:

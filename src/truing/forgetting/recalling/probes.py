@@ -20,7 +20,7 @@ GENERIC_OPENING = "The answer is"
 
 @dataclass(frozen=True)
 class Asked:
-    """One way of asking for a fact: `plain`, `reworded`, `reverse` or `forced`."""
+    """One way of asking for a fact: `plain`, `reworded`, `reverse`, `forced` or `reasoning`."""
 
     way: str
     fact: Fact
