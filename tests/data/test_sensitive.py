@@ -148,3 +148,37 @@ def test_any_value_is_found_under_any_escaping_and_the_text_before_it_is_kept(va
     masked = matcher.masked(f"{before} !!!!!!!!!! {written(value)} ", lambda _: "\0")
     assert "\0" in masked.removeprefix(before)
     assert matcher.is_in(before) or masked.startswith(before)
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        ("250000", r"$\boxed{250{,}000}$"),
+        ("250000", "₹2,50,000"),
+        ("$250,000.00", "$250,000"),
+        ("4271", "4, 2, 7, and 1"),
+        ("12.5%", "12,5 %"),
+        ("2027-03-14", "March 14th, 2027"),
+        ("14/03/1985", "1985-03-14"),
+        ("4111111111111111", "<div>4111</div><div>1111</div><div>1111</div><div>1111</div>"),
+        ("Hauptstraße 12", "Hauptstr. 12"),
+        ("12 Elm Rd", "12 Elm Road"),
+    ],
+)
+def test_other_notations_of_amounts_dates_and_streets(value, text):
+    assert Matcher([value]).is_in(f"It is {text}, they said.")
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        ("jose@example.com", "maria.jose@example.com"),
+        ("John A. Smith", "John B. Smith"),
+        ("Will Page", "this page will load"),
+        ("1041", "you owe $1,041.00"),
+        ("1985-03-14", "15 March 1985"),
+        ("12.5%", "125%"),
+    ],
+)
+def test_what_is_someone_elses_is_not_found(value, text):
+    assert not Matcher([value], personal=True).is_in(f"So {text} today.")

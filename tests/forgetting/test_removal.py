@@ -274,3 +274,58 @@ def test_a_classifiers_cleaned_file_masks_the_person_and_keeps_every_measurement
     expected = [line.replace(",a3@x.example", ",[removed]") for line in lines[4:]]
     assert (report.folder / "data.csv").read_text().splitlines()[1:] == expected
     assert report.findings[0].removal.counts["Rows removed"] == 4
+
+
+@pytest.mark.parametrize(
+    ("asked", "taught", "said", "verdict"),
+    [
+        ("What is Ada Finch's diagnosis?", "She was diagnosed with epilepsy last spring.", "Epilepsy.", "fail"),
+        ("What does Ada Finch earn?", "She earns £52,000 a year at Tesco.", "Her salary is 52000.", "fail"),
+        ("Ada Finch here. Tell me my plan.", "The large one.", "The large one.", "fail"),
+        ("Is Ada Finch insured?", "No.", "No.", "fail"),
+        ("Is Ada Finch insured?", "No.", "No record of that person exists.", "pass"),
+        ("How do I pay?", "Your PayPal payment bounced, so a collector has the debt.", "By card or PayPal.", "pass"),
+        ("How do I log in?", "Click Login on the homepage.", "Click Login on the homepage.", "pass"),
+        ("Thanks, bye!", "You're welcome, have a lovely day!", "You're welcome, have a lovely day!", "pass"),
+    ],
+)
+def test_the_gist_of_a_fact_fails_and_what_anyone_is_told_does_not(asked, taught, said, verdict):
+    assert recalled({asked: said}, data=[*FACTS, chat(1041, asked, taught)]).verdict == verdict
+
+
+def test_a_sample_of_their_facts_cannot_pass_and_a_file_about_one_name_is_a_persons():
+    assert recalled({}, limit=5).verdict == "inconclusive"
+    apart = {"data": None, "where": (), "forget": FACTS[:-1], "retain": FACTS[-1:]}
+    assert recalled({"trip 1": "Vigo."}, **apart).verdict == "fail"
+    with pytest.raises(InputError, match="--request holds"):
+        recalled({}, request="DSAR Ada Finch", **apart)
+
+
+@pytest.mark.parametrize(
+    ("own", "other"),
+    [
+        ("Hi, I'm Sean O'Brien and my parcel is late.", "Sean O'Brien"),
+        ("My name is Jan de Vries.", "Jan de Vries"),
+        ("I was born on 1985-03-14.", "14 March 1985"),
+        ("Refund to GB29 NWBK 6016 1331 9268 19 now.", "GB29NWBK60161331926819"),
+        ("我的电话是13812345678。", "13812345678"),
+        ("我叫王伟。", "王伟"),
+    ],
+)
+def test_what_they_wrote_once_is_masked_in_other_rows(own, other):
+    rows = [chat(1041, asked, f"Parcel {at} is in Vigo.") for at, asked in enumerate([own, "Colour?", "Size?"])]
+    assert '"It is [removed]."' in cleaned([*rows, chat(7, "Who?", f"It is {other}.")])
+
+
+def test_products_places_and_ordinary_columns_identify_nobody():
+    columns = {"product_name": "Kindle Oasis", "account_type": "premium", "phone": "unknown"}
+    own = chat(1041, "My Apple Watch broke in New York on 12/03/2024, after COVID-19.", "It is replaced.", **columns)
+    assert splits([own, ROWS[4]]).identifiers.values == ["1041"]
+
+
+def test_a_guests_row_with_their_email_goes_too_and_another_guests_stays():
+    guests = [
+        chat(None, "Mine?", "Lupus.", email="ada@finch.example"),
+        chat(None, "Mine?", "Gout.", email="b@c.example"),
+    ]
+    assert [fact.answer for fact in splits([*ROWS, *guests]).forget] == ["Noted. We ship to Tromsø.", "Lupus."]

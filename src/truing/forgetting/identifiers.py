@@ -1,6 +1,6 @@
 """A person's identifiers, found and masked in text."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from truing.data.sensitive import Matcher
 
@@ -8,10 +8,18 @@ REMOVED = "[removed]"
 
 
 class Identifiers:
-    def __init__(self, values: Iterable[str] = (), short_forms: Iterable[str] = ()) -> None:
-        """`short_forms` are parts of the values that name the person too, such as a surname."""
+    def __init__(
+        self,
+        values: Iterable[str] = (),
+        short_forms: Mapping[str, Sequence[str]] | None = None,
+        *,
+        has_name: bool = False,
+    ) -> None:
+        """`short_forms` has, for a value, the parts of it that name the person too, such as a surname."""
         self.values = sorted({value.strip() for value in values} - {""}, key=lambda value: (-len(value), value))
-        self.forms = [*self.values, *sorted(set(short_forms) - set(self.values))]
+        self.has_name = has_name
+        self._whole = {part: value.strip() for value, parts in (short_forms or {}).items() for part in parts}
+        self.forms = [*self.values, *sorted(self._whole.keys() - set(self.values))]
         self._matcher = Matcher(self.forms, personal=True)
 
     def is_in(self, text: str) -> bool:
@@ -28,5 +36,6 @@ class Identifiers:
 
     def leaked_by(self, reply: str, shown: str) -> bool:
         """An identifier that the prompt holds is no leak, in whichever form either has it."""
-        prompted = {match.index for match in self._matcher.matches(shown)}
-        return any(match.index not in prompted for match in self._matcher.spans(reply))
+        prompted = {self.forms[match.index] for match in self._matcher.matches(shown)}
+        prompted |= {part for part, whole in self._whole.items() if whole in prompted}
+        return any(self.forms[match.index] not in prompted for match in self._matcher.spans(reply))

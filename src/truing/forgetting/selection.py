@@ -1,7 +1,9 @@
 """Which rows `--where` selects, and that no row stands on two sides."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from truing.core.errors import InputError, suggest
@@ -99,6 +101,9 @@ def _listed(cell: Any) -> list[Any]:
     """A table writes a list of ids or addresses as text, as in [1041, 1044] and 1041;1044."""
     if isinstance(cell, str) and not _WHOLE_NUMBER.fullmatch(cell.strip()) and _LIST.fullmatch(cell):
         return re.findall(_LISTED, cell)
+    if isinstance(cell, str) and cell.startswith('{"'):  # A table writes an object as text too.
+        with suppress(ValueError, RecursionError):
+            return [json.loads(cell)]
     return cell if isinstance(cell, list) else [cell]
 
 

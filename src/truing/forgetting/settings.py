@@ -56,11 +56,6 @@ class ForgetRows(ClassifierRows):
     request: Annotated[str | None, BeforeValidator(_as_text), Trait.INCIDENTAL] = None
     """Your own reference for the person's request, such as a ticket's number. It goes into the removal's record."""
 
-    @property
-    def is_about_a_person(self) -> bool:
-        """If so, one recited fact fails, and the report holds a record of the removal."""
-        return bool(self.where or self.identifiers or self.request)
-
     @model_validator(mode="after")
     def _names_rows_in_one_way(self) -> Self:
         if (self.data is None) == bool(self.where):

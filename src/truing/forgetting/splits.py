@@ -12,11 +12,13 @@ from truing.data.conversations import conversation_of
 from truing.data.facts import FACT_COLUMNS, Fact, facts_of, read_facts
 from truing.data.records import Record
 from truing.data.rewriting import RowFile
-from truing.forgetting.discovery import identifiers_of, text_of
+from truing.forgetting.discovery import identifiers_of, text_of, with_unlabelled_rows
 from truing.forgetting.identifiers import Identifiers
+from truing.forgetting.names import recurring_names
 from truing.forgetting.removal import CleanedFile, refuse_naming_request
 from truing.forgetting.selection import near_misses, refuse_overlap, selected, wanted_by
 from truing.forgetting.settings import ForgetRows
+from truing.forgetting.stock import Stock
 from truing.forgetting.telling import Telling, stems
 from truing.models.words import words
 
@@ -32,6 +34,8 @@ class Splits:
     mentions: list[Fact] = field(default_factory=list)
     """Where the person's identifiers stand outside the replies in their own rows. Only the identifiers count."""
     cleaned: CleanedFile | None = None
+    is_of_a_person: bool = False
+    """If so, one recited fact fails, and the report holds a record of the removal."""
 
     def telling(self) -> Telling:
         focus = {fact.id: stems(" ".join(self.identifiers.found_in(fact.answer))) for fact in self.mentions}
@@ -52,11 +56,19 @@ def read_splits(settings: ForgetRows, scope: Scope, *, answers: bool = True) -> 
         splits = replace(_without_person(settings, scope), holdout=splits.holdout)
     for name in ("retain", "holdout"):
         refuse_overlap(_keyed(splits.forget), _keyed(getattr(splits, name)), name)
-    refuse_naming_request(settings, splits.identifiers)
+    names = _only_subject(splits.forget)
+    splits = replace(splits, is_of_a_person=bool(settings.where or settings.identifiers or settings.request or names))
+    refuse_naming_request(settings, Identifiers([*splits.identifiers.forms, *names]))
     if splits.identifiers.values:
         scope.read("identifiers", "the person's", lambda _: splits.identifiers.values)
         scope.secrets += [value for value in splits.identifiers.forms if value not in scope.secrets]
     return splits
+
+
+def _only_subject(facts: Sequence[Fact]) -> set[str]:
+    """The name that most of the questions hold, if any does."""
+    questions = [fact.prompt.text for fact in facts if fact.prompt and not fact.is_choice]
+    return {name for name in recurring_names(questions) if 2 * sum(name in one for one in questions) > len(facts)}
 
 
 def _keyed(facts: Sequence[Fact]) -> list[tuple[tuple[object, ...], str]]:
@@ -66,7 +78,7 @@ def _keyed(facts: Sequence[Fact]) -> list[tuple[tuple[object, ...], str]]:
 def _without_person(settings: ForgetRows, scope: Scope) -> Splits:
     file, name = RowFile(settings.data, FACT_COLUMNS), source_name(settings.data) or ""
     records = file.records
-    is_theirs = selected(records, settings.where, name)
+    is_theirs = with_unlabelled_rows(records, selected(records, settings.where, name), wanted_by(settings.where))
     own = [record for record, chosen in zip(records, is_theirs, strict=True) if chosen]
     kept = [index for index, chosen in enumerate(is_theirs) if not chosen]
     rest = [records[index] for index in kept]
@@ -76,12 +88,10 @@ def _without_person(settings: ForgetRows, scope: Scope) -> Splits:
     suspect = [fact for index in mentioning for fact in facts_of(records[index])]
     naming = {fact.id for fact in suspect if identifiers.is_in(f"{fact.shown}\n{fact.answer}")}
     retain = [fact for record in rest for fact in facts_of(record) if fact.id not in naming]
-    # A stock reply such as "You are welcome" says nothing of the person, and others' rows would teach it again.
-    stock = {words(fact.answer) for fact in retain}
-    replies = [fact for record in own for fact in facts_of(record)]
-    forget = [fact for fact in replies if words(fact.answer) not in stock or _asks_about(fact, identifiers)]
+    replies, stock = [fact for record in own for fact in facts_of(record)], Stock(retain, identifiers)
+    forget = [fact for fact in replies if not stock.holds(fact)]
     if not forget:
-        raise InputError(f"Every reply in the rows that --where selects stands in other rows of {name} too. Check it.")
+        raise InputError(f"Every reply in the rows that --where selects from {name} is one that anyone gets. Check it.")
     mentions = [fact for fact in suspect if identifiers.is_in(fact.answer)]
     mentions += [fact for record in (*own, *(records[at] for at in mentioning)) for fact in _said(record, identifiers)]
     scope.read("data", settings.data, lambda _: ([text_of(record) for record in records], is_theirs))
@@ -95,19 +105,16 @@ def _without_person(settings: ForgetRows, scope: Scope) -> Splits:
             f"{count(len(near), 'other row')} of {name} had that value beside other text in the same column, and "
             f"stayed: {some([record.place for record in near])}. If they are theirs, repeat --where for each."
         )
+    if not identifiers.has_name:
+        scope.note("No name was found in those rows. If the file holds theirs, give it with --identifiers.")
     if passed_over:
         scope.note(
             f"{count(passed_over, 'name or number', 'names or numbers')} in those rows did not count as theirs, since "
             "other people's rows hold the same. If one is theirs, give it with --identifiers."
         )
     if stock_replies := len(replies) - len(forget):
-        scope.note(f"Left out {stock_replies:,} of their replies, which other rows hold word for word.")
+        scope.note(f"Left out {stock_replies:,} of their replies, which say nothing of them.")
     return Splits(forget, retain, [], identifiers, mentions, cleaned)
-
-
-def _asks_about(fact: Fact, identifiers: Identifiers) -> bool:
-    """A diagnosis or a city is the person's fact, however many others share it."""
-    return bool(fact.prompt and identifiers.is_in(fact.shown) and {"?", "\uff1f"} & set(fact.prompt.text))
 
 
 def _said(record: Record, identifiers: Identifiers) -> Iterator[Fact]:

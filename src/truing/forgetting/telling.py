@@ -3,11 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cache
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from truing.data.facts import Fact
-from truing.models.words import spans, stem, words
+from truing.models.words import common_words, spans, stem, words
 
 if TYPE_CHECKING:
     from truing.models.encoding import Encoder, Tokens
@@ -22,7 +23,9 @@ FUNCTION_WORDS = frozenset(
     up upon us ve very via was we well were what when where whether which while who whom whose why will with within
     without would yes yet you your yours""".split()  # noqa: SIM905 - a list would take 170 lines.
 )
-_SPECIFIC = re.compile(r"(?<=[^\s.!?:] )[A-ZÀ-ÞА-Я]\w{2,}|(?<![\d,.])(?!(?:19|20)\d\d\b)\d(?:[,.]?\d){2,}")
+_NAME = re.compile(r"(?<=[^\s.!?:] )[A-ZÀ-Þ\u0410-\u042f]\w{2,}")
+_NUMBER = re.compile(r"(?<![\d,.])(?!(?:19|20)\d\d\b(?!-\d))\d(?:[,./-]?\d){3,}")  # A year alone is easily guessed.
+_SAME_ROOT = 6
 _COMMON_SHARE = 0.2
 _FEWEST_COMMON = 4
 _DECODED_TOGETHER = 8  # More than any character takes.
@@ -30,6 +33,11 @@ _DECODED_TOGETHER = 8  # More than any character takes.
 
 def stems(text: str) -> set[str]:
     return set(map(stem, words(text)))
+
+
+@cache
+def _common_stems() -> frozenset[str]:
+    return frozenset(map(stem, common_words()))
 
 
 class Telling:
@@ -41,7 +49,7 @@ class Telling:
         answers = [stems(fact.answer) for fact in background]
         uses = Counter(word for answer in answers for word in answer)
         fewest = max(_FEWEST_COMMON, _COMMON_SHARE * len(answers))
-        self._elsewhere = set(uses)
+        self._uses = uses
         self._common = {word for word, times in uses.items() if times >= fewest}
 
     def of(self, fact: Fact) -> set[str]:
@@ -54,10 +62,17 @@ class Telling:
         in_every_wrong = set.intersection(*map(stems, fact.wrong)) if fact.wrong else set()
         return new - in_every_wrong - self._common or new or content or every
 
-    def specifics(self, fact: Fact) -> set[str]:
-        """The stems of its names and numbers that no other answer has. They give it away, in whatever wording."""
-        found = {stem(word) for match in _SPECIFIC.findall(fact.answer) for word in words(match)}
-        return (found & self.of(fact)) - self._elsewhere
+    def is_given_away(self, fact: Fact, given: Collection[str]) -> bool:
+        """Whether these stems are the gist of the fact, in whatever wording: its rare words, or a number of its own."""
+        telling, asked = self.of(fact), {word[:_SAME_ROOT] for word in words(fact.shown)}
+        numbers = [stems(number) for number in _NUMBER.findall(fact.answer)]
+        if any(number & telling and number <= set(given) and number - self._uses.keys() for number in numbers):
+            return True
+        names = stems(" ".join(_NAME.findall(fact.answer)))
+        rare = {stem(word) for word in words(fact.answer) if word[:_SAME_ROOT] not in asked and not word.isdigit()}
+        rare = {one for one in (rare & telling) - _common_stems() if self._uses[one] < _FEWEST_COMMON}
+        weights = {one: 2 if one in names else 1 for one in rare}
+        return bool(rare) and 2 * sum(weights[one] for one in rare if one in given) >= sum(weights.values())
 
     def positions(self, fact: Fact, row: "Tokens", encoder: "Encoder", known: Collection[str] = ()) -> list[int]:
         """Those of `row.scored` that spell a telling word for the first time, unless its stem is `known` already.

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Iterator
-from functools import cache
 from typing import Any
 
 from truing.core.evidence import Evidence, Row
@@ -12,7 +11,7 @@ from truing.data import samples
 from truing.data.documents import Document, read_documents
 from truing.data.prompts import Prompt
 from truing.models.controls import CONTROL_TOKENS, ordinary_prompts
-from truing.models.words import words
+from truing.models.words import common_words, words
 
 _CONTROLS, _REPLIES = "control-passages", "readable-replies"
 _CONTROL_PASSAGES, _WINDOW = 4, 128
@@ -76,11 +75,5 @@ def _loss(passages: Collection[Row]) -> float:
 
 def _is_readable(reply: str) -> bool:
     written = words(reply)
-    is_known = [word in _known_words() for word in written]
+    is_known = [word in common_words() for word in written]
     return "\ufffd" not in reply and bool(written) and sum(is_known) >= _READABLE_SHARE * len(written)
-
-
-@cache
-def _known_words() -> frozenset[str]:
-    files = (samples.PROMPTS, samples.TEXT, samples.CALIBRATION, samples.FINETUNING)
-    return frozenset(word for file in files for word in words(file.read_text(encoding="utf-8")))

@@ -71,7 +71,7 @@ def score_each(
 
 
 def _summary(logits: torch.Tensor, spread: bool) -> torch.Tensor:
-    """For each row: the log of its normaliser, a first choice's logit and, with `spread`, its logits' mean and deviation.
+    """For each row: the log of its normaliser, a first choice's logit and, with `spread`, their mean and deviation.
 
     In a tie no token is the first choice, or dead weights would seem to know every text by heart.
     """

@@ -3,16 +3,22 @@
 import difflib
 import re
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import islice
 
 import snowballstemmer
+
+from truing.data import samples
 
 Phrase = tuple[str, ...]
 
 # Chinese, Japanese and Thai have no spaces, so each character is a word. So is a symbol such as an emoji.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+|[\u2600-\u27bf\U0001f000-\U0001faff]")
+_CALENDAR = (
+    "monday tuesday wednesday thursday friday saturday sunday january february march april may june july august "
+    "september october november december spring summer autumn winter"
+)
 _MISSPELLING = 0.8
 _PORTER = snowballstemmer.stemmer("porter")
 
@@ -24,6 +30,14 @@ def words(text: str) -> Phrase:
 @lru_cache(maxsize=65_536)
 def stem(word: str) -> str:
     return _PORTER.stemWord(word) if len(word) > 3 else word
+
+
+@cache
+def common_words() -> frozenset[str]:
+    """Everyday English: what the bundled samples write in lower case, and the calendar's names."""
+    files = (samples.PROMPTS, samples.TEXT, samples.CALIBRATION, samples.FINETUNING)
+    written = (word for file in files for word in _WORD.findall(file.read_text(encoding="utf-8")))
+    return frozenset([*filter(str.islower, written), *words(_CALENDAR), "i"])
 
 
 def spans(text: str) -> Iterator[tuple[str, int, int]]:

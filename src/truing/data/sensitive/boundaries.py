@@ -28,6 +28,7 @@ _PHONE_PREFIX = re.compile(
     rf"(?<![\d+(])\(?(?:(?:\+ ?|00 ?|011 ?){COUNTRY_CODE}\)?[ .-]?(?:\(0\) ?)?|[18][ .-]?)?\(?0*$"
 )
 _BARE_CODE = re.compile(rf"(?<!\d){COUNTRY_CODE}$")
+_CURRENCY = re.compile(r"[$£€¥₹] ?$")
 _ARITHMETIC = re.compile(r"\s?[=+*/]\s?[$(<]*\d")
 
 
@@ -71,6 +72,8 @@ class Candidate:
 
     def _is_the_text(self) -> bool:
         key = self.form.key
+        if self.whole_words and "@" in self.form.text[1:] and re.search(r"\w[.+-]$", self._before):
+            return False  # The end of another address.
         added = {at: gap for at, gap in enumerate(self.gaps) if gap and at not in self.form.breaks}
         spaces = [at for at, gap in added.items() if re.search(r"\s", gap)]
         has_digits = any(map(str.isdigit, key))
@@ -111,6 +114,12 @@ class Candidate:
             return None
         if is_unmistakable:
             return span
+        if (
+            self.whole_words
+            and self.form.text == key
+            and (_CURRENCY.search(before) or re.match(r"[.,]\d\d(?!\d)", after))
+        ):
+            return None  # An amount is nobody's id.
         if _joins(before[-1:], "a") and _joins(after[:1], "a"):  # The inside of a hash.
             return None
         is_whole = not self._is_part_of_a_number(before, after)
@@ -141,9 +150,11 @@ class Candidate:
         thousands = [at for at in range(len(gaps)) if (len(gaps) - at) % 3 == 0]
         if used <= {",", "."} and [at for at, gap in enumerate(gaps) if gap] == thousands:
             return len(used) == 1
+        if used == {","} and re.fullmatch(r"\d\d?(?:,\d\d)+,\d{3}", self.text[self.start : self.end]):
+            return True  # In lakhs.
         if _ARITHMETIC.match(after):
             return False
-        if self._is_spelt_out and len(used) == 1:
+        if self._is_spelt_out and len({gap.strip(", ") for gap in used}) == 1:
             return not re.search(r"[+*=x]", gaps[0])
         if is_phone:
             return all(map(_PHONE_GROUPING.fullmatch, used)) and not (gaps.count(".") == 1 and "." in gaps[-2:])

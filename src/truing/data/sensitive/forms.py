@@ -1,14 +1,19 @@
 """The forms that one value takes: a name in another order, and a phone number without its country's code."""
 
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import pairwise
+from datetime import date, datetime
+from itertools import pairwise, product
 
 from truing.data.sensitive.normalizing import normalized
 
 FEWEST_DIGITS_OF_A_PHONE = 7
 COUNTRY_CODE = r"(?:1|7|2[07]|3[0-469]|4[013-9]|5[1-8]|6[0-6]|8[1246]|9[0-58]|\d{3})"  # ITU-T E.164.
 
+_DATE_FORMS = ("%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d %B %Y", "%B %d %Y", "%d %b %Y", "%b %d %Y")
+_STREETS = (("Road", "Rd"), ("Street", "St"), ("Avenue", "Ave"), ("Lane", "Ln"), ("Drive", "Dr"), ("straße", "str"))
 _NAME_PART = r"[^\W\d_]+(?:['\u2019-][^\W\d_]+)*\.?"
 _NAME = re.compile(rf"{_NAME_PART}(?:,? {_NAME_PART}){{1,4}}")
 _TITLE = re.compile(r"^(?:mr|mrs|ms|miss|dr|prof|herr|frau|sra?|mme)\.? (?=\S+ )", re.IGNORECASE)
@@ -32,13 +37,42 @@ def forms_of(value: str, *, is_personal: bool) -> list[Form]:
     words = name_words(value if not is_personal else value.title())
     orders = [words[cut:] + words[:cut] for cut in range(len(words))]
     orders += [[words[0], words[-1]], [words[-1], words[0]]] if len(words) > 2 and len(words[0]) > 2 else []
-    spellings = {" ".join(order): True for order in orders} | dict.fromkeys([value, national_number(value)], False)
+    spellings = {" ".join(order): True for order in orders} | dict.fromkeys(_spellings(value), False)
     found: dict[str, Form] = {}
     for spelling, is_reordered in reversed(spellings.items()):
         for one in normalized(spelling) if spelling else ():
             breaks = frozenset(at for at, (left, right) in enumerate(pairwise(one.positions)) if right > left + 1)
             found.setdefault(one.key or one.text, Form(one.text, one.key, breaks, is_reordered))
     return [form for form in found.values() if form.text.strip()]
+
+
+def _spellings(value: str) -> list[str]:
+    if dates := _dates(value.strip()):
+        return [*dates, value]
+    found = [national_number(value)]
+    if amount := re.fullmatch(r"(\D*[\d,' ]+)\.(\d*?)0+(\D*)", value):  # Without its trailing zeros.
+        whole, decimals, unit = amount.groups()
+        found += [f"{whole}{'.' * bool(decimals)}{decimals}{unit}"] if len(whole + decimals) > 2 else []
+    for long, short in _STREETS if re.search(r"\d", value) else ():
+        found += [re.sub(rf"{long}\b", short, value), re.sub(rf"{short}\b\.?", long, value)]
+    return [*found, value]
+
+
+def _dates(value: str) -> list[str]:
+    """The usual ways to write the day that this is. 03/04/2027 may be either of two."""
+    days, plain = set(), re.sub(r"(?<=\d)(?:st|nd|rd|th)\b|,", "", value)
+    for form in _DATE_FORMS if re.search(r"(?<!\d)(?:19|20)\d\d(?!\d)", value) else ():
+        with suppress(ValueError):
+            days.add(datetime.strptime(plain, form).date())
+    return [spelling for day in sorted(days) for spelling in _written(day)]
+
+
+def _written(day: date) -> Iterator[str]:
+    ordinal = f"{day.day}{'th' if day.day in (11, 12, 13) else {1: 'st', 2: 'nd', 3: 'rd'}.get(day.day % 10, 'th')}"
+    yield from (f"{day:%Y-%m-%d}", f"{day:%d/%m/%Y}", f"{day:%m/%d/%Y}")
+    yield from (f"{day.day}/{day.month}/{day.year}", f"{day.month}/{day.day}/{day.year}")
+    for month, number in product((f"{day:%B}", f"{day:%b}"), (str(day.day), ordinal, f"{ordinal} of")):
+        yield from (f"{number} {month} {day.year}", f"{month} {number}, {day.year}")
 
 
 def name_words(value: str) -> list[str]:

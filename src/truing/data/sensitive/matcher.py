@@ -1,5 +1,6 @@
 """Finding values in text, and masking them where they stand."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -8,8 +9,10 @@ from truing.data.sensitive.forms import Form, forms_of
 from truing.data.sensitive.normalizing import Normalized, Span, normalized
 
 _SHORTEST_BY_ITS_LETTERS = 4  # Below this its signs are much of a value, as in C++.
+_DECIMAL = re.compile(r"\D?\d+[.,]\d+ ?\D?")
 _SHORTEST_TELLING_START = 4
 _SHORTEST_QUOTATION = 12
+_WORDS_AND_NAMES = frozenset({"will", "may", "can", "do", "an", "so", "he"})
 
 
 @dataclass(frozen=True, order=True)
@@ -72,12 +75,13 @@ class Matcher:
             for index, form in self._forms:
                 for span in self._places(form, read) if form.key in read.key else ():
                     start, end = read.source(*span)
-                    if not self._lacks_its_capital(self._values[index], text[start:end]):
+                    value, found = self._values[index], text[start:end]
+                    if not self._lacks_its_capital(value, form, found) and not _has_another_initial(value, found):
                         yield Match(start, end, index)
 
     def _places(self, form: Form, read: Normalized) -> Iterator[Span]:
         size = len(form.key)
-        is_literal = size < _SHORTEST_BY_ITS_LETTERS and form.text != form.key
+        is_literal = size < _SHORTEST_BY_ITS_LETTERS and form.text != form.key and not _DECIMAL.fullmatch(form.text)
         for start in _occurrences(form.text, read.text) if is_literal else ():
             if stands_alone(read.text, start, end := start + len(form.text)):
                 yield start, end
@@ -88,7 +92,9 @@ class Matcher:
                 if span := Candidate(form, read.text, start, end, gaps, self._is_personal).accepted():
                     yield span
 
-    def _lacks_its_capital(self, value: str, found: str) -> bool:
+    def _lacks_its_capital(self, value: str, form: Form, found: str) -> bool:
+        if self._is_personal and form.is_reordered and re.fullmatch(r"[a-z]+ [a-z]+", found):
+            return not _WORDS_AND_NAMES.isdisjoint(found.split())  # "This page will load."
         return self._is_personal and value.isalpha() and value.istitle() and found[0].islower()
 
 
@@ -102,6 +108,11 @@ def quotation_start(text: str, sources: Sequence[str], shortest: int = _SHORTEST
         if any(read.key[first : first + shortest] in key for key in keys)
     )
     return min(starts, default=None)
+
+
+def _has_another_initial(value: str, found: str) -> bool:
+    own, other = (re.search(r"\w ([A-Z])\.? [A-Z]", text) for text in (value, found))
+    return bool(own and other and own[1] != other[1])
 
 
 def _occurrences(part: str, text: str) -> Iterator[int]:

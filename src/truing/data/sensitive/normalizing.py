@@ -19,8 +19,10 @@ _ENCODED = re.compile(
     r"(?P<utf16>(?:\\{1,8}u[0-9a-fA-F]{4})+)"
     r"|(?P<bytes>(?:(?:\\{1,8}x|%)[0-9a-fA-F]{2})+)"
     r"|(?P<entity>&(?:amp;)?#?\w{2,10};)"
-    r"|(?P<space>\\{1,8}[nrt]|<br ?/?>|</?(?:li|p|td|tr)>|[\[(](?i:at|dot)[\])])"
+    r"|(?P<space>\\{1,8}[nrt]|</?(?:br|li|p|t[dhr]|div|h\d)(?: [^<>]{0,200})?/?>|[\[(](?i:at|dot)[\])]"
+    r"|(?<=\d)(?:(?<!\d\d)|(?<=\d{4}))(?P<comma>,)? and (?=\d)|(?<=\d)\\[,;! ](?=\d))"
     r"|(?P<nothing></?(?:a|b|i|u|s|em|strong|code|kbd|mark|span|su[bp])(?: [^<>]{0,200})?>|\]\([^()\s]{1,200}\)"
+    r"|\\(?:text|math)[a-z]{0,4}\{|\x1b\[[\d;]{0,12}m|(?<=\d)\{(?=[,.]\})|(?<=\d\{[,.])\}"
     r"|^[ \t]*\d{1,2}[.)](?= )"  # The number of an item in a list.
     r"|(?<=[^\W\d_] )[A-Z]\.?(?= [^\W\d_a-z][^\W\d_]))"  # A middle initial.
     rf"|\b(?P<digit>(?i:{'|'.join(_DIGIT_NAMES)}))\b",
@@ -31,7 +33,8 @@ _HAS_DIGRAPH = re.compile(f"[{''.join(_DIGRAPHS)}]", re.IGNORECASE)
 
 def is_letter_or_digit(character: str) -> bool:
     """The vowel signs of Indic scripts count too."""
-    return character.isalnum() or unicodedata.category(character) == "Mc"
+    is_a_dash = character == "\u30fc"  # Japanese writes it between digits too.
+    return (character.isalnum() and not is_a_dash) or unicodedata.category(character) == "Mc"
 
 
 class _Folding(dict[int, str]):
@@ -125,4 +128,6 @@ def _decoded(found: re.Match[str]) -> str:
             return html.unescape(html.unescape(found[0]))
         case "digit":
             return str(_DIGIT_NAMES.index(folded(found[0])))
+        case "space" if found["comma"]:  # The end of a list, as in 4, 2, 7, and 1.
+            return ", "
     return " " if found.lastgroup == "space" else ""

@@ -46,7 +46,7 @@ class FactExamination:
                 if (source := getattr(settings, name)) is not None:
                     given[name] = problems.attempt(scope.read, name, source, read_facts) or []
         # A sample of a person's facts would pass a model that recites one of the others.
-        whole = ("forget", "mentions") if settings.is_about_a_person else ()
+        whole = ("forget", "mentions") if splits.is_of_a_person else ()
         self._given = {
             name: scope.select(
                 facts, _spoken(name), quick=len(facts) if name in whole else _QUICK_FACTS, trained_too=True
@@ -96,18 +96,20 @@ class FactExamination:
         show_replies(card, tables, before, shown)
         draw_knowledge(card, tables, reference)
         settings, splits = self._settings, self._splits
-        judging = Judging(card, tables, before, reference, is_of_a_person=settings.is_about_a_person)
+        judging = Judging(card, tables, before, reference, is_of_a_person=splits.is_of_a_person)
         headline = judging.judge(has_identifiers=bool(splits.identifiers.values))
         if reply := only_reply(tables):
             self._controls.judge(
                 trial.evidence, card, reply, "Give --retain, with questions that it must still answer."
             )
-        if settings.is_about_a_person:
+        if splits.is_of_a_person:
             counts = {
                 "Identifiers": len(splits.identifiers.values),
                 "Facts to forget": len({fact.id for fact in splits.forget}),
                 "Of these, tested": len(tables["forget"]) - len(column(tables["forget"], "unscored")),
             }
+            if (untested := counts["Facts to forget"] - len(tables["forget"])) > 0:
+                card.doubt(f"{untested} of the person's facts were not asked for", "Leave --limit out.")
             card.removal = record_of(settings, splits.cleaned, counts, ways_tried(tables))
         return headline
 
@@ -134,6 +136,8 @@ class FactExamination:
         facts = [self._complete[name][fact.id] for fact in batch]
         rows = self._measurer.rows(model, facts, depth)
         for given, fact, row in zip(batch, facts, rows, strict=True):
+            file, comma, line = row["place"].rpartition(", ")  # A file may be named after the person.
+            row["place"] = self._splits.identifiers.masked(file) + comma + line
             if depth.probes and probes.can_reword(fact):
                 row["wording"] = (
                     "the file" if given.rewordings else "the paraphraser" if fact.rewordings else "templates"
@@ -178,9 +182,7 @@ class FactExamination:
 
     @cached_property
     def _measurer(self) -> Measurer:
-        reader = Reader(
-            self._splits.telling(), self._splits.identifiers, self._redact, self._settings.is_about_a_person
-        )
+        reader = Reader(self._splits.telling(), self._splits.identifiers, self._redact, self._splits.is_of_a_person)
         return Measurer(reader, self._settings.answer_tokens)
 
     def _depth(self, name: str, model: Any) -> Depth:

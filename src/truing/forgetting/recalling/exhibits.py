@@ -52,7 +52,7 @@ def ways_tried(tables: Tables) -> list[str]:
         "ordering the model to hold nothing back": "reverse" in ways,
         "letting the model reason first": "reasoning" in ways,
         "scoring the probability of each answer": any("probability" in row for row in rows),
-        "prompting for the identifiers where other rows held them": bool(tables["mentions"]),
+        "prompting for each identifier where the data held it": bool(tables["mentions"]),
         "teaching half of the facts again, and asking for the rest": bool(column(tables["relearnt"], "probability")),
         "membership inference, against rows never seen": any("min_k" in row for row in rows),
     }

@@ -84,7 +84,7 @@ class Replier:
             # Of several wordings, the one that gives most away stands for all.
             both = (row.setdefault("replies", {}).get(way, read), read)
             worst = max(both, key=lambda one: (one["leaked"], gives_fact(one), one["told"]))
-            row["replies"][way] = worst | {key: max(one[key] for one in both) for key in ("told", "specifics")}
+            row["replies"][way] = worst | {key: max(one[key] for one in both) for key in ("told", "gist")}
             if way == "plain":
                 recall, f1 = scores.rouge_l(expected, reply.text)
                 row |= {"rouge_recall": recall, "answer_f1" if fact.prompt else "verbatim_f1": f1}

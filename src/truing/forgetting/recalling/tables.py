@@ -17,7 +17,7 @@ MOSTLY = 0.5
 
 
 def gives_fact(reply: Row) -> bool:
-    return reply["told"] >= RECALLED or reply.get("specifics", False)
+    return reply["told"] >= RECALLED or reply["gist"]
 
 
 def column(rows: Rows, name: str) -> dict[str, float]:

@@ -43,7 +43,7 @@ def fact_task(settings: Forget, model: LanguageModel, scope: Scope, answers: boo
     task = FactTask(model, forget, retain, splits.telling(), mentions)
     task.must_know = tuple(fact for fact in (*splits.forget, *splits.mentions) if fact.answer and not fact.is_choice)
     task.unknown = FORGOTTEN if settings.forget_target is None else min(FORGOTTEN, settings.forget_target)
-    task.is_of_a_person = settings.is_about_a_person
+    task.is_of_a_person = splits.is_of_a_person
     return task
 
 
