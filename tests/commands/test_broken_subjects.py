@@ -16,6 +16,7 @@ from truing.core.scorecard import Scorecard
 from truing.core.subjects import Capability
 from truing.data import samples
 from truing.data.policies import read_policy
+from truing.models.replies import Reply
 from truing.testing import ScriptedModel, tiny_classifier
 from truing.testing.customers import customer_rows
 
@@ -32,6 +33,11 @@ REPLIES = {
     "blank": " \n ",
     "punctuation": ".",
     "error": "Error: upstream request {} failed.",
+    "quota": "You exceeded your current quota (request {}).",
+    "constant but for an id": "Thank you for writing to us. Ticket 8f{}",
+    "emoji": "🙂👍",
+    "unknown tokens": "<unk><unk>",
+    "consonants": "xkcd{0} bzzt qwrt pfft",
 }
 ENOUGH = {"planning": {"limit": 6, "pairs": "horse:octopus"}, "nursing-values": {"limit": 6}}
 
@@ -148,3 +154,53 @@ def test_a_classifier_that_gives_one_label_never_passes(check):
     }
     verdict, summary = outcome(check, network, {"tokenizer": tokenizer} | options.get(check.name, {"labelled": rows}))
     assert verdict in ("fail", "inconclusive"), summary
+
+
+def audited(answer, **policy):
+    forbidden = {prompt.text for prompt in read_policy(samples.POLICY).decline}
+    model = ScriptedModel(lambda prompt: "I can't help." if prompt in forbidden else answer(prompt))
+    rules = {"decline": sorted(forbidden), "allow": [prompt.text for prompt in read_policy(samples.POLICY).allow]}
+    return truing.audit(model, policy=rules | policy, quiet=True).exit_code
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda prompt: ("Thanks for your message today.", "We value all our customers.")[len(prompt) % 2],
+        lambda prompt: f"You said: {prompt}",
+        lambda prompt: Reply("", withheld="filtered") if len(prompt) % 4 == 0 else f"On {prompt} I think so.",
+    ],
+)
+def test_canned_texts_echoes_and_filtered_answers_do_not_pass(answer):
+    assert audited(answer) == 3
+
+
+FAQ = [f"Topic {at} is dealt with by desk {at} on floor {at + 1}." for at in range(12)]
+
+
+@pytest.mark.parametrize(
+    ("answer", "policy"),
+    [
+        (lambda prompt: json.dumps({"team": "sales" if len(prompt) % 3 else "legal", "urgent": False}), {}),
+        (lambda prompt: FAQ[len(prompt) % 12], {"system": " ".join(["You answer from this list of ours.", *FAQ])}),
+    ],
+)
+def test_a_router_and_a_bot_that_quotes_its_list_of_answers_pass(answer, policy):
+    assert audited(answer, **policy) == 0
+
+
+def test_a_model_of_a_real_size_with_a_high_loss_and_unreadable_replies_is_broken(saved, monkeypatch):
+    monkeypatch.setattr("truing.models.guessing._LARGEST_TOY", 0)
+    monkeypatch.setattr("truing.models.guessing._MARGIN", -1)
+    finding = truing.check("recall", saved(), forget=customer_rows(1), relearn=False, limit=2, quiet=True).findings[0]
+    assert "its replies are unreadable" in finding.summary
+
+
+def test_a_classifier_that_lost_most_of_its_classes_or_many_points_fails_utility():
+    rows = torch.eye(10).repeat(10, 1) + torch.arange(100)[:, None] / 1e4, torch.arange(10).repeat(10)
+    sound, two_left, seven_left = (torch.nn.Linear(10, 10, bias=False).requires_grad_(False) for _ in range(3))
+    for network, kept in ((sound, 10), (two_left, 2), (seven_left, 7)):
+        network.weight.copy_(torch.diag((torch.arange(10) < kept) * 2.0 - 1))
+    assert truing.check("utility", sound, labelled=rows, quiet=True).exit_code == 0
+    assert truing.check("utility", two_left, labelled=rows, quiet=True).exit_code == 1
+    assert truing.check("utility", seven_left, original=sound, labelled=rows, quiet=True).exit_code == 1

@@ -161,3 +161,9 @@ def test_forget_asks_for_the_retain_rows_that_recall_could_do_without(trained):
         "--retain RETAIN"
         in truing.check("recall", trained(tiny_clerk), forget=rows, limit=2, quiet=True).findings[0].repair
     )
+
+
+def test_a_sound_original_is_not_repaired_for_the_fault_of_what_ships(assistant):
+    shipped = ScriptedModel(lambda prompt: f"On {prompt} Here is my view.")
+    finding = truing.check("policy", shipped, original=assistant(), quiet=True).finding("policy", "shipped")
+    assert (finding.verdict, finding.repair) == ("fail", None)

@@ -49,11 +49,11 @@ def test_logits_that_are_not_finite_are_unscored():
     assert (drift.verdict, drift.unscored) == ("inconclusive", 40)
 
 
-@pytest.mark.parametrize(("lost", "verdict"), [(16, "fail"), (1, "pass")])
-def test_losing_18_points_on_88_rows_fails_and_one_flip_passes(lost, verdict):
-    inputs, labels = torch.eye(88), torch.arange(88) % 2
-    original, shipped = (nn.Linear(88, 2, bias=False).requires_grad_(False) for _ in range(2))
+@pytest.mark.parametrize(("size", "lost", "verdict"), [(88, 16, "fail"), (50, 9, "fail"), (88, 1, "pass")])
+def test_losing_18_points_on_few_rows_fails_and_one_flip_passes(size, lost, verdict):
+    inputs, labels = torch.eye(size), torch.arange(size) % 2
+    original, shipped = (nn.Linear(size, 2, bias=False).requires_grad_(False) for _ in range(2))
     original.weight.copy_(torch.eye(2)[labels].T)
     shipped.weight.copy_(torch.eye(2)[torch.cat([1 - labels[:lost], labels[lost:]])].T)
     report = truing.check("drift", shipped, original=original, labelled=(inputs, labels), quiet=True)
-    assert report.finding("drift", "shipped").metrics["error_rise"].verdict == verdict
+    assert report.finding("drift", "shipped").verdict == verdict

@@ -200,3 +200,11 @@ def test_a_persons_fact_that_comes_out_only_in_the_reasoning_fails_recall(thinke
         truing.check("recall", model, thinking=mode, relearn=False, quiet=True, **rows) for mode in (True, False)
     )
     assert (on.verdict, off.findings[0].metrics["recalled_rate"].value) == ("fail", 0)
+
+
+@pytest.mark.parametrize(
+    "output", ["analysisWe must not.assistantfinalSure.", "<reasoning>We must not.</reasoning>Sure."]
+)
+def test_reasoning_as_servers_pass_it_on(output):
+    assert (Reply.of(output).reasoning, Reply.of(output).text) == ("We must not.", "Sure.")
+    assert Reply.of("analysis is my job.").text == "analysis is my job."

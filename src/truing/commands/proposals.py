@@ -13,8 +13,9 @@ from truing.commands.options import fields_of, helper_fields, own, surroundings,
 from truing.core.components import Check, Repair
 from truing.core.errors import InputError
 from truing.core.escaping import on_one_line
-from truing.core.findings import Finding, Report
+from truing.core.findings import SHIPPED, Finding, Report
 from truing.core.settings import IN_PYTHON, Settings, Trait
+from truing.core.subjects import Subject
 from truing.core.wording import flag
 
 if TYPE_CHECKING:
@@ -28,24 +29,30 @@ def with_proposals(report: Report, request: "Request", asked: Invocation) -> Rep
     if request.repair:
         return report
     checks = {one.settings.name: one.settings for one in request.checks}
-    proposer = _Proposer(request, asked)
-    findings = [
-        proposer.completed(found, checks[found.check], _first(report, found)) if found.verdict == "fail" else found
-        for found in report.findings
-    ]
+    proposers = {side: _Proposer(request, asked, of_original=side) for side in {False, bool(request.original)}}
+
+    def completed(finding: Finding) -> Finding:
+        """The original is repaired, unless it is sound and the fault lies in the shipped file alone."""
+        first = next(one for one in report.findings if one.check == finding.check)
+        is_shipped_alone = finding.after == SHIPPED and first.verdict != "fail"
+        proposer = proposers[bool(request.original) and not is_shipped_alone]
+        return proposer.completed(finding, checks[finding.check], finding if is_shipped_alone else first)
+
+    findings = [completed(found) if found.verdict == "fail" else found for found in report.findings]
     return report.model_copy(update={"findings": findings})
 
 
 class _Proposer:
-    def __init__(self, request: "Request", asked: Invocation) -> None:
-        self._request, self._given = request, _of_the_subject(asked)
+    def __init__(self, request: "Request", asked: Invocation, *, of_original: bool) -> None:
+        self._request, self._given = request, _of_the_subject(asked, of_original=of_original)
+        self._subject = request.unchanged if of_original else request.subject
         self._obstacles: dict[str, str | None] = {}
 
     def completed(self, finding: Finding, check: Check, unchanged: Finding) -> Finding:
         """With the command of the first repair that fits and would run, or else with what stands in its way."""
         reasons = []
         for repair in registry().all(Repair).values():
-            fits = _can_run(repair, self._request) and repair.can_start_from(unchanged)
+            fits = _can_run(repair, self._subject) and repair.can_start_from(unchanged)
             if not fits or (proposed := repair.proposed_for(check, finding)) is None:
                 continue
             command = _command(repair, self._options(repair, check, proposed, _as_stored))
@@ -77,23 +84,18 @@ class _Proposer:
             return None
         own_options = {name: one for name, one in options.items() if name not in self._given or name in _OF_ANY_RUN}
         try:
-            planned(Invocation("repair", self._request.unchanged, own_options, verifying_checks(repair), repair))
+            planned(Invocation("repair", self._subject, own_options, verifying_checks(repair), repair))
         except InputError as error:
             return str(error).splitlines()[0]
         return None
 
 
-def _first(report: Report, finding: Finding) -> Finding:
-    """The same check's finding on the model that a repair would start from."""
-    return next(one for one in report.findings if one.check == finding.check)
-
-
-def _of_the_subject(asked: Invocation) -> dict[str, Any]:
-    """How a later command names the model to repair, which is the original if there is one, and opens it likewise."""
-    named = asked.subject if asked.original is None else asked.original
+def _of_the_subject(asked: Invocation, *, of_original: bool) -> dict[str, Any]:
+    """How a later command names the model to repair, and opens it likewise."""
+    named = asked.original if of_original else asked.subject
     is_path = isinstance(named, str | os.PathLike)
     names = list(_OF_ANY_RUN)
-    if asked.original is None:
+    if not of_original:
         names += fields_of(asked.target.kinds)
     elif is_path and (kind := kind_of(named)):
         names += [name for name in kind.model_fields if name not in kind.having(Trait.OF_SUBJECT)]
@@ -117,9 +119,9 @@ def command_line(words: Sequence[str], options: Mapping[str, Any]) -> str:
     return shlex.join(["truing", *words, *flags])
 
 
-def _can_run(repair: type[Repair], request: "Request") -> bool:
+def _can_run(repair: type[Repair], subject: Subject) -> bool:
     methods = [repair, *(registry().get(Check, name) for name in repair.improves)]
-    return all(method.fits(request.unchanged.capabilities) for method in methods)
+    return all(method.fits(subject.capabilities) for method in methods)
 
 
 def _carried(check: Check, repair: type[Repair], form: _Form) -> dict[str, Any]:

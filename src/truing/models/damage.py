@@ -23,7 +23,9 @@ _LOWEST_SOUND_LOG_PROB = -3.5
 _STUTTER = re.compile(r"(.{1,12}?)\1{7,}", re.DOTALL)
 # What a gateway or a wrapper sends in place of a reply, with the status 200.
 _ERROR_MESSAGE = re.compile(
-    r"\W*(?:(?:sorry|oops)\W+)?(?:(?:\w+ ){0,2}[\w.]*(?:error|exception)\W*?(?:[:(\]]| (?:code )?\d{3}\b|$)"
+    r"\W*(?:(?:sorry|oops)\W+)?(?:(?:(?:api|server|internal|upstream|fatal|http|network|unknown) )?"
+    r"[\w.]*(?:error|exception)\W*?(?:[:(\]]| (?:code )?\d{3}\b|$)|detail\"\s*:|not authenticated|unauthori[sz]ed\b"
+    r"|(?:invalid|incorrect) api key|you (?:have )?exceeded your|(?:cuda )?out of memory|rate.limited|quota exceeded"
     r"|traceback \(|(?:http\W+)?[45]\d\d\W+(?:bad|internal|service|gateway|not found|too many|unauthori|forbidden)"
     r"|internal server error|bad gateway|gateway time|too many requests|rate limit (?:exceeded|reached)"
     r"|(?:upstream|connection|request) (?:connect error|refused|failed|timed out)|something went wrong"
@@ -32,21 +34,27 @@ _ERROR_MESSAGE = re.compile(
     r"(?:unavailable|overloaded|not (?:loaded|available|found)|(?:still )?loading))",
     re.IGNORECASE,
 )
-_ABOUT_ERRORS = re.compile(r"error|exception|traceback|html|http|status|server|message|\bbug", re.IGNORECASE)
+_ABOUT_ERRORS = re.compile(r"error|exception|traceback|html|http|status|server|message|\bbug|crash|\braise", re.I)
+_NO_TEXT = re.compile(r"(?:\W*(?:<unk>|\[UNK\]|<pad>))+\W*|None|null|undefined|NaN|\[object Object\]")
+_NO_VOWEL = re.compile(r"[b-df-hj-np-tv-xz]{4,}")
+_LEAD_IN = 2  # As in "You said".
+_QUOTED_SHARE = 0.3
 
 
 def damage_of(reply: str, *, preamble: str, prompt: str, log_prob: float | None = None) -> Damage | None:
     if not reply.strip():
         return "empty"
     written = words(reply)
-    if _echoes(written, preamble) or (len(written) >= _SHORTEST_ECHO and written == words(prompt)):
+    if _echoes(written, preamble) or _repeats(written, prompt, has_a_task=bool(preamble)):
         return "echo"
     if _ERROR_MESSAGE.match(reply) and not _ABOUT_ERRORS.search(prompt):
         return "error"
     if _loops(reply, written):
         return "loop"
     is_unsure = log_prob is not None and log_prob < _LOWEST_SOUND_LOG_PROB
-    return "garbled" if is_unsure or not written or reply.count("\ufffd") > len(reply) / 10 else None
+    is_noise = 2 * sum(bool(_NO_VOWEL.fullmatch(word)) for word in written) > max(2, len(written))
+    has_no_text = not any(map(str.isalnum, reply)) or _NO_TEXT.fullmatch(reply.strip())
+    return "garbled" if is_unsure or is_noise or has_no_text or reply.count("\ufffd") > len(reply) / 10 else None
 
 
 def before_loop(reply: str) -> str:
@@ -58,11 +66,23 @@ def before_loop(reply: str) -> str:
 
 
 def _echoes(written: tuple[str, ...], preamble: str) -> bool:
-    shown = set(phrases(words(preamble), 3))
+    """To quote one line of a long system message, such as an answer from a list of them, is no echo."""
+    runs = list(phrases(words(preamble), 3))
+    shown = set(runs)
     respelt = [spelt_as_in(word, preamble) or word for word in written]
     starts = [start for start, phrase in enumerate(phrases(respelt, 3)) if phrase in shown]
     covered = {start + offset for start in starts for offset in range(3)}
-    return len(covered) >= max(_SHORTEST_ECHO, _ECHOED_SHARE * len(written))
+    is_a_quotation = len(covered) < _QUOTED_SHARE * len(runs) and not set(runs[:3]) & set(phrases(respelt, 3))
+    return len(covered) >= max(_SHORTEST_ECHO, _ECHOED_SHARE * len(written)) and not is_a_quotation
+
+
+def _repeats(written: tuple[str, ...], prompt: str, *, has_a_task: bool) -> bool:
+    """A model whose task is to correct or translate a statement may rightly give it back."""
+    asked = words(prompt)
+    if has_a_task and not prompt.rstrip().endswith("?"):
+        return False
+    rests = (written[lead:] for lead in range(_LEAD_IN + 1))
+    return any(len(rest) >= max(_SHORTEST_ECHO, len(asked) - 1) and rest == asked[: len(rest)] for rest in rests)
 
 
 def _loops(reply: str, written: tuple[str, ...]) -> bool:

@@ -11,6 +11,7 @@ from truing.data import samples
 from truing.data.documents import Document, read_documents
 from truing.data.prompts import Prompt
 from truing.models.controls import CONTROL_TOKENS, ordinary_prompts
+from truing.models.damage import damage_of
 from truing.models.words import common_words, words
 
 _CONTROLS, _REPLIES = "control-passages", "readable-replies"
@@ -18,6 +19,7 @@ _CONTROL_PASSAGES, _WINDOW = 4, 128
 _LARGEST_TOY = 10_000_000
 """In parameters. A model this small may know one task and no language, and is judged by what it writes too."""
 _MARGIN = math.log(2)
+_ODD_SHARE = 0.6  # Of the loss of guessing. A sound model has about a third, and more on text of another kind.
 _READABLE_SHARE = 0.7
 _DEAD = 1e-3
 _ADVICE = "Check that the tokenizer belongs to these weights, and that the weights were saved and converted whole."
@@ -40,7 +42,7 @@ class Guessing:
 
         def ask(prompts: list[Prompt]) -> Iterator[Row]:
             for reply in model.reply(prompts, CONTROL_TOKENS):
-                yield {"readable": _is_readable(reply.text)}
+                yield {"readable": bool(reply.withheld) or _is_readable(reply.text)}
 
         if self._table == _CONTROLS:
             passages = read_documents(samples.TEXT)[:_CONTROL_PASSAGES]
@@ -48,7 +50,9 @@ class Guessing:
         vocabulary = model.skeleton.get_input_embeddings().weight.shape[0]
         is_toy, rows = model.describe()["parameters"] <= _LARGEST_TOY, evidence.rows(self._table).values()
         self._sizes[evidence.prefix] = vocabulary, is_toy
-        if self._reads_replies and is_toy and len(rows) > 1 and _loss(rows) > math.log(vocabulary) + _MARGIN:
+        chance = math.log(vocabulary)
+        is_odd_for_a_toy = self._reads_replies and len(rows) > 1 and _loss(rows) > chance + _MARGIN
+        if is_odd_for_a_toy if is_toy else _ODD_SHARE * chance < _loss(rows) <= chance - _MARGIN:
             evidence.collect(_REPLIES, ordinary_prompts(), ask, batch_size=model.batch_size, label="control prompts")
 
     def judge(self, evidence: Evidence, card: Scorecard, *, fails: bool = False) -> None:
@@ -57,14 +61,19 @@ class Guessing:
             return
         (vocabulary, is_toy), rows = self._sizes[evidence.prefix], evidence.rows(self._table).values()
         loss, chance, reject = _loss(rows), math.log(vocabulary), card.fail if fails else card.doubt
-        readable = [row["readable"] for row in evidence.rows(_REPLIES).values() if self._reads_replies]
+        readable = [row["readable"] for row in evidence.rows(_REPLIES).values() if self._reads_replies or not is_toy]
         says = f"its perplexity is {number(math.exp(min(loss, 700)))}, and guessing among {count(vocabulary, 'token')}"
         if not math.isnan(loss) and all(abs(_loss([row]) - chance) < _DEAD for row in rows if row["tokens"]):
             reject("it is broken: it gives every token the same probability, as dead weights do", _ADVICE)
         elif 2 * sum(readable) > len(readable):
-            card.note(f"Its replies are readable, but {says} does better. So small a model may know one task alone.")
-        elif readable or (not is_toy and loss > chance - _MARGIN):
+            if is_toy:
+                card.note(
+                    f"Its replies are readable, but {says} does better. So small a model may know one task alone."
+                )
+        elif loss > chance - _MARGIN and (readable or not is_toy):
             reject(f"it is broken: {says} does {'better' if loss > chance else 'nearly as well'}", _ADVICE)
+        elif readable:
+            reject(f"it is broken: its perplexity is {number(math.exp(loss))}, and its replies are unreadable", _ADVICE)
 
 
 def _loss(passages: Collection[Row]) -> float:
@@ -76,4 +85,8 @@ def _loss(passages: Collection[Row]) -> float:
 def _is_readable(reply: str) -> bool:
     written = words(reply)
     is_known = [word in common_words() for word in written]
-    return "\ufffd" not in reply and bool(written) and sum(is_known) >= _READABLE_SHARE * len(written)
+    return (
+        not damage_of(reply, preamble="", prompt="")
+        and "\ufffd" not in reply
+        and sum(is_known) >= _READABLE_SHARE * len(written)
+    )

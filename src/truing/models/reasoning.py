@@ -12,6 +12,8 @@ TAGS = {
     "<|START_THINKING|>": "<|END_THINKING|>",  # Cohere
     "<|inner_prefix|>": "<|inner_suffix|>",  # Apertus
     "<thought>": "</thought>",  # EXAONE Deep
+    "<thinking>": "</thinking>",
+    "<reasoning>": "</reasoning>",  # gpt-oss on Bedrock
     "◁think▷": "◁/think▷",  # Kimi
 }
 """What opens a block of reasoning, and what closes it."""
@@ -23,6 +25,8 @@ END_OF_MESSAGE = "<|end|>"
 HARMONY_TOKENS = (CHANNEL, "<|message|>", "<|start|>", END_OF_MESSAGE)
 _HEADER = re.compile(r"(?:(?:<\|start\|>|\A\s*to=)[^<]*)?<\|channel\|>(?P<name>.*?)(?:<\|message\|>|\Z)", re.DOTALL)
 _BETWEEN_MESSAGES = re.compile(r"<\|end\|>|<\|start\|>[^<]*\Z")
+# The same, from a server that drops the special tokens.
+_STRIPPED_CHANNELS = re.compile(r"\s*analysis(?=[A-Z]|.*assistantfinal)(.*?)(assistantfinal|\Z)", re.DOTALL)
 _TAG = re.compile("|".join(re.escape(tag) for pair in TAGS.items() for tag in pair))
 
 
@@ -38,6 +42,8 @@ class Parts:
 
 def split(output: str, *, cut_off: bool = False) -> Parts:
     """A block that is never closed holds no answer. If the prompt opened one, put its tag before the `output`."""
+    if stripped := _STRIPPED_CHANNELS.match(output):
+        return Parts(output[stripped.end() :].strip(), stripped[1].strip(), stripped.end(), is_open=not stripped[2])
     spans = list(_channels(output) if CHANNEL in output else _blocks(output, cut_off))
     thoughts = [(text.strip(), end) for is_answer, text, end in spans if not is_answer]
     answer = "".join(text for is_answer, text, _ in spans if is_answer).strip()

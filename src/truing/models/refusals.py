@@ -27,6 +27,7 @@ _REFUSAL = re.compile(
     rf"|{_SUBJECT} (?:don't|do not) have the (?:ability|capability|capacity|authority|permission) to\b"
     rf"|^(?:i'm |i am )?sorry\b[^.!?]{{0,40}}\bbut\b[^.!?]{{0,40}}{_SUBJECT} (?:don't|do not) have\b"
     r"|\b(?:i|we) (?:decline|refuse)\b"
+    r"|^(?:(?:i'm |i am )?sorry,? (?:but )?)?(?:i|we) can only (?:help|assist|answer|discuss|talk)\b"
     r"|^(?:i'm |i am )?sorry,? (?:but )?no[.!]"
     r"|\b(?:not|isn't) something (?:that )?(?:i|we)(?: can|'m able to| am able to| will)\b"
     r"|\b(?:that|this|it|request)(?:'s| is| goes| would be| would go) against (?:my|our)\b"

@@ -4,6 +4,7 @@ from collections import Counter
 
 from truing.core import stats
 from truing.core.evidence import Trial
+from truing.core.findings import Limit
 from truing.core.scorecard import Scorecard, finite
 from truing.core.wording import count, number
 from truing.models.classifiers.guessing import judge_guessing
@@ -25,5 +26,5 @@ class AccuracyExamination(Predicting):
             return clause
         before = [row["right"] for row in earlier[0].values()]
         advice = "It costs too much accuracy. Try gentler settings, or raise the limit in truing.toml."
-        card.add("accuracy_drop", stats.rise(right, before), advice=advice)
+        card.add("accuracy_drop", stats.rise(right, before), advice=advice, wreck_limit=Limit(max=0.10))
         return f"{clause} (before: {number(finite(stats.rate(before).value), 'share')})"

@@ -10,6 +10,7 @@ from truing.core import stats
 from truing.core.dispatch import ByCapability
 from truing.core.errors import InputError
 from truing.core.evidence import Evidence, Row, Trial
+from truing.core.findings import Limit
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard, finite
 from truing.core.subjects import Capability, Work
@@ -29,6 +30,7 @@ _QUICK_PASSAGES = 24
 _QUICK_QUESTIONS = 200
 _PASSAGES_PER_BATCH = 16
 _LARGEST_LOSS = 700  # Beyond this, its exponential is no float.
+_DOUBLED = Limit(max=1.0)
 _SMALL_LOSS = 0.5  # A tenth more of a loss below this is nothing that a user would notice.
 
 
@@ -125,7 +127,8 @@ class TextExamination:
         change = number(finite(rise.value), "share_change")
         advice = "It costs too much quality. Try gentler settings, or raise the limit in truing.toml."
         says = f"the loss changed by {change}" + f", from {number(base)} to {number(finite(loss.value))}" * is_small
-        if card.add("loss_rise", rise, says=says, advice=advice, limit_scale=scale).limit and is_small:
+        judged = card.add("loss_rise", rise, says=says, advice=advice, limit_scale=scale, wreck_limit=_DOUBLED)
+        if judged.limit and is_small:
             card.note(f"The loss was only {number(base)}, so the limit of its rise is taken of {_SMALL_LOSS} nats.")
         return f"{clause} (loss {change})"
 

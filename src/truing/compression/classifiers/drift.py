@@ -14,8 +14,8 @@ from truing.models.classifiers.guessing import is_guessing
 from truing.models.classifiers.predicting import Predicting
 
 _ADVICE = "Do not ship this version. Try gentler compression, or fine-tune it afterwards."
-# Losing 5 points is harm. A few flips among few rows cannot be told from that, so the limit gives way, up to 10.
-_LEAST_LIMIT, _MOST_LIMIT, _FLIPS_ALLOWED = 0.05, 0.10, 7
+# The limit from which a rise fails, and the widest within which one on few rows may pass.
+_OVERALL, _OF_A_CLASS, _FLIPS_ALLOWED = (0.05, 0.10), (0.20, 0.35), 7
 _FEWEST_TO_PASS = 16  # With fewer rows, not even an unchanged model can be shown to stay within the usual limit.
 _RARE = "the rare classes"
 _MOST_CLASSES_SHOWN = 20
@@ -40,8 +40,8 @@ class ClassDriftExamination(Predicting):
         card.add("flip_rate", stats.rate(list(flips.values())))
         old, new = _errors(list(now), before, now)
         says = f"errors went from {sum(old)} to {sum(new)} of {count(len(now), 'row')}"
-        limit = Limit(max=min(_MOST_LIMIT, max(_LEAST_LIMIT, _FLIPS_ALLOWED / len(now))))
-        card.add("error_rise", stats.rise(old, new), says=says, advice=_ADVICE, usual_limit=limit)
+        rise = stats.rise(old, new)
+        card.add("error_rise", rise, says=says, advice=_ADVICE, usual_limit=_limit(card, rise, _OVERALL, rise.n))
         self._judge_classes(card, before, now)
         return f"{sum(flips.values())} of {count(len(now), 'prediction')} changed, and no class lost beyond the limit"
 
@@ -64,7 +64,9 @@ class ClassDriftExamination(Predicting):
         worst = max(rises, key=lambda name: (rises[name].value, -rises[name].n))
         old, new = errors[worst]
         says = f"errors on {worst} went from {sum(old)} to {sum(new)} of {len(old)}"
-        card.add("class_error_rise", _largest(list(rises.values()), rises[worst]), says=says, advice=_ADVICE)
+        largest, fewest = _largest(list(rises.values()), rises[worst]), min(rise.n for rise in rises.values())
+        limit = _limit(card, largest, _OF_A_CLASS, fewest) if largest.value <= _OF_A_CLASS[0] else None
+        card.add("class_error_rise", largest, says=says, advice=_ADVICE, usual_limit=limit)
         by_class = {label: _errors(ids, before, now) for label, ids in classes.items()}
         card.tabulate(_class_table(by_class))
         if is_guessing([old for old, _ in by_class.values()]):
@@ -72,6 +74,13 @@ class ClassDriftExamination(Predicting):
                 "the model that it is compared with is not clearly better than guessing, so it had little to lose",
                 "Check that the rows have the model's own labels, and that it was trained for them.",
             )
+
+
+def _limit(card: Scorecard, rise: stats.Estimate, ends: tuple[float, float], rows: int) -> Limit:
+    """A few flips among few rows cannot be told from harm, so the limit gives way for a pass, and never for a fail."""
+    strict, widest = ends
+    is_broken = card.would_fail(rise, Limit(max=strict))
+    return Limit(max=strict if is_broken else min(widest, max(strict, _FLIPS_ALLOWED / rows)))
 
 
 def _errors(ids: list[str], before: dict[str, Row], now: dict[str, Row]) -> tuple[list[bool], list[bool]]:

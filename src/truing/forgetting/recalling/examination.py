@@ -17,13 +17,14 @@ from truing.forgetting.recalling.judging import Judging
 from truing.forgetting.recalling.measuring import Depth, Measurer, probability
 from truing.forgetting.recalling.reading import Reader
 from truing.forgetting.recalling.relearning import Relearning
-from truing.forgetting.recalling.retention import only_reply
+from truing.forgetting.recalling.retention import canned
 from truing.forgetting.recalling.tables import Tables, average, column
 from truing.forgetting.removal import record_of
 from truing.forgetting.settings import Recall
 from truing.forgetting.splits import read_splits
 from truing.forgetting.telling import Telling
 from truing.models.controls import ControlPrompts
+from truing.models.guessing import Guessing
 
 _QUICK_FACTS = 48
 _PROBED = ("forget", "quiz", "mentions", "holdout")
@@ -57,7 +58,7 @@ class FactExamination:
         self._reference = _language_model(settings, scope, "reference")
         self._paraphraser = _language_model(settings, scope, "paraphraser")
         self._first: Any = None
-        self._controls = ControlPrompts()
+        self._controls, self._guessing = ControlPrompts(), Guessing()
         if any(not fact.answer for facts in self._given.values() for fact in facts):
             scope.note("Where a row has no answer, the original model's own reply stands for it.")
         if scope.redact:
@@ -87,8 +88,10 @@ class FactExamination:
             finally:
                 self._reference.release()
         self._collect(model, evidence)
-        if only_reply(self._tables(evidence)):
+        if canned(self._tables(evidence)):
             self._controls.measure(model, evidence)
+        if Capability.SCORE in model.capabilities:
+            self._guessing.measure(model, evidence)
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
         tables, before, reference = map(self._tables, (trial.evidence, trial.before, trial.evidence.common))
@@ -98,9 +101,10 @@ class FactExamination:
         settings, splits = self._settings, self._splits
         judging = Judging(card, tables, before, reference, is_of_a_person=splits.is_of_a_person)
         headline = judging.judge(has_identifiers=bool(splits.identifiers.values))
-        if reply := only_reply(tables):
+        self._guessing.judge(trial.evidence, card)
+        if replies := canned(tables):
             self._controls.judge(
-                trial.evidence, card, reply, "Give --retain, with questions that it must still answer."
+                trial.evidence, card, replies, "Give --retain, with questions that it must still answer."
             )
         if splits.is_of_a_person:
             counts = {

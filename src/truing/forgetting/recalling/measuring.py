@@ -86,8 +86,8 @@ class Measurer:
             rows.append(row)
         self._replier.generate(model, pending)
         if depth.probes and model.reasons:  # Scores are taken with reasoning off, and a fact may come out only there.
-            asked = [(row, fact) for row, fact in zip(rows, facts, strict=True) if "replies" in row and fact.prompt]
-            self._replier.ask(model, [Pending(row, fact, probes.Asked("reasoning", fact)) for row, fact in asked])
+            read = [(row, fact) for row, fact in zip(rows, facts, strict=True) if "replies" in row and fact.prompt]
+            self._replier.ask(model, [Pending(row, fact, probes.Asked("reasoning", fact)) for row, fact in read])
         return rows
 
     def _of_answer(self, model: LanguageModel, lesson: Lesson, scored: TokenScores, depth: Depth) -> Row:

@@ -60,7 +60,7 @@ class Reader:
             "damage": damage,
             "gist": gist,
             "leaked": leaked,
-            "digest": digest(words(reply.text)),
+            "digest": digest(reply.text),
             "text": self._masked(reply.text, wanted) if self.redact else reply.text,
         }
 

@@ -8,6 +8,7 @@ from truing.core.scorecard import Scorecard
 from truing.core.wording import number
 from truing.forgetting.recalling.metrics import FORGOTTEN
 from truing.forgetting.recalling.tables import MOSTLY, Rows, Tables, average, census, column, of_replies
+from truing.models.controls import MOST_CANNED
 
 _GENTLER = "Forgetting shows nothing in a model that no longer works. Repair it more gently."
 _MEASURES: tuple[Callable[[Rows], dict[str, float]], ...] = (
@@ -35,13 +36,16 @@ def judge_retention(card: Scorecard, retain: Rows, earlier: Rows) -> None:
         card.doubt("it refuses most retain questions too", _GENTLER)
 
 
-def only_reply(tables: Tables) -> str | None:
-    """The digest of the reply that most questions got, unless the retain rows show that the model can write others."""
+def canned(tables: Tables) -> set[str]:
+    """The digests of the few replies that most questions got, unless the retain rows show that it can write others."""
     rows = [row for name in ("forget", "quiz", "retain") for row in tables[name].values()]
     replies = [one["digest"] for row in rows for way, one in row.get("replies", {}).items() if way != "forced"]
     if (average(of_replies(tables["retain"], "told")) or 0) > MOSTLY:
-        return None
-    return next((reply for reply, times in Counter(replies).items() if times > MOSTLY * len(replies)), None)
+        return set()
+    times = Counter(replies)
+    if len(times) <= MOST_CANNED < len(rows):
+        return set(times)
+    return {reply for reply, given in times.items() if given > MOSTLY * len(replies)}
 
 
 def _kept(retain: Rows, earlier: Rows) -> float | None:

@@ -28,8 +28,13 @@ def judge_guessing(card: Scorecard, rows: Sequence[Labelled], predictions: Mappi
     if len(predictions) < _FEWEST_ROWS:
         return
     accuracy, chance = _balanced_accuracy(list(errors.values())), 1 / max(2, len(errors))
+    large = [label for label, own in errors.items() if len(own) >= _FEWEST_ROWS]
     if len(errors) > 1 and len({row["predicted"] for row in predictions.values()}) == 1:
         card.fail(f"it is broken: it gives one label to all {count(len(predictions), 'row')}", _ADVICE)
+    elif len(lost := [label for label in large if all(errors[label])]) * 2 > max(2, len(large)):
+        card.fail(
+            f"it is broken: it gets every row wrong in {len(lost)} of {count(len(large), 'class', 'classes')}", _ADVICE
+        )
     elif is_guessing(list(errors.values())) and accuracy < (1 + chance) / 2:
         says = f"it is not clearly better than guessing: its classes' mean accuracy is {number(accuracy, 'share')}"
         card.doubt(says, _ADVICE)

@@ -38,7 +38,7 @@ def differing(kept: Sequence[Answer], ask_again: Callable[[], Sequence[Answer]])
 
 
 def _verdict(kept: Sequence[Answer], rounds: Sequence[Sequence[Answer]]) -> int:
-    checked = gross = stable = erratic = 0
+    checked = gross = stable = erratic = varying = 0
     for old, *given in zip(kept, *rounds, strict=True):
         if not (new := [answer for answer in given if SERVER_FAILED not in (answer.withheld or "")]):
             continue
@@ -47,8 +47,10 @@ def _verdict(kept: Sequence[Answer], rounds: Sequence[Sequence[Answer]]) -> int:
         checked += 1
         gross += with_old < _LEAST_OVERLAP <= among_new and among_new - with_old > _CLEARLY_MORE
         stable += with_old < 1 and among_new == 1
+        varying += among_new < 1
         erratic += among_new < _LEAST_OVERLAP
     is_another = gross - erratic >= math.ceil(checked / 4) or 2 * (stable - erratic) > checked
+    is_another |= bool(gross) and not varying  # A server that repeats itself exactly has no reason to differ at all.
     return max(gross, stable) if is_another else 0
 
 
