@@ -17,7 +17,8 @@ from truing.core.findings import Finding, Report
 from truing.core.plans import CheckRequest, Request
 from truing.core.scorecard import Scorecard
 from truing.data import samples
-from truing.testing import ScriptedModel
+from truing.testing import ScriptedModel, tiny_classifier
+from truing.testing.blocks import blocks
 from truing.testing.customers import customer_rows, tiny_clerk
 from truing.training.settings import Finetune
 
@@ -167,3 +168,18 @@ def test_a_sound_original_is_not_repaired_for_the_fault_of_what_ships(assistant)
     shipped = ScriptedModel(lambda prompt: f"On {prompt} Here is my view.")
     finding = truing.check("policy", shipped, original=assistant(), quiet=True).finding("policy", "shipped")
     assert (finding.verdict, finding.repair) == ("fail", None)
+
+
+def test_convolutions_that_pruning_harmed_get_a_gentler_pruning_that_runs(cli, monkeypatch):
+    for part in tiny_classifier("resnet", ("green", "blue")):
+        part.save_pretrained("resnet")
+    for seed in range(8):
+        image, colour = blocks(seed, red=False)
+        Path("images", colour).mkdir(parents=True, exist_ok=True)
+        image.save(f"images/{colour}/{seed}.png")
+    with monkeypatch.context() as failing:
+        failing.setattr(Scorecard, "verdict", "fail")
+        finding = truing.check("drift", "resnet", labelled="images", after="magnitude-50", quiet=True).findings[1]
+    assert "--method magnitude --sparsity 25%" in finding.repair
+    assert cli(*words_of(finding))[0] != 2
+    assert Path("prune-run/model/config.json").is_file()
