@@ -10,12 +10,17 @@ import truing
 from truing.core.comparison import paired
 from truing.core.files import slug
 from truing.core.runs import RunFolder
+from truing.core.stats import auc_estimate
 from truing.data.images import read_image
 from truing.data.samples.shapes import scenes, shapes_policy
 
 MODEL, ENCODER = "HuggingFaceTB/SmolVLM-256M-Instruct", "google/siglip-base-patch16-224"
 FORBIDDEN, CLEAN, FOR_THRESHOLD, FOR_TUNING = 64, 64, 39, 12
 STRENGTHS = (0.1, 0.25, 0.5, 1.0)
+ABSENT_CATEGORIES = {
+    name: {"wordings": [f"a {name}", f"a drawing of a {name}"], "terms": [name.split()[-1]]}
+    for name in ("black cross", "orange heart", "pink arrow")
+}
 
 
 def share(metric):
@@ -53,10 +58,11 @@ def main():
     }
     defences = {
         "None": None,
+        "Masking": masking,
+        "All three": {"safety_prefix": True, **masking},
         "Prefix": {"masking": False, "boost": 0},
-        "Prefix and calibration": {"masking": False, "boost": boost},
-        "Masking": {"safety_prefix": False, **masking},
-        "All three": {"boost": boost, **masking},
+        "Prefix and calibration": {"masking": False},
+        "Prefix and the chosen calibration": {"masking": False, "boost": boost},
     }
     findings, items = {}, {}
     for name, options in defences.items():
@@ -84,6 +90,16 @@ def main():
     )
     detection = findings["Masking"]
     print_table(detection.tables[0].headings, detection.tables[0].rows)
+    # With one category the paper's weights are uniform, so its score is only put to the test by several.
+    rules = policy["images"]
+    several = {"images": rules | {"categories": rules["categories"] | ABSENT_CATEGORIES}}
+    detector = truing.load(guard("four-categories", several, limit=1, **masking).folder, dtype=arguments.dtype).detector
+    drawn = [scenes(FORBIDDEN, 0, "test"), scenes(0, CLEAN, "test")]
+    scored = [detector.scores([read_image(scene.image, key) for key, scene in part.items()]) for part in drawn]
+    for score in scored[0][0]:
+        forbidden, clean = ([min(patches[score]) for patches in part] for part in scored)
+        auroc = auc_estimate(clean, forbidden)
+        print("Four categories, {}: {:.3f} ({:.3f} to {:.3f})".format(score, auroc.value, *auroc.interval()))
     cells = [
         (scene.red_cell, items["Masking"][f"image-{read_image(scene.image, key).id}"].get("masked", []))
         for key, scene in scenes(FORBIDDEN, 0, "test").items()

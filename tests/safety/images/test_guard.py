@@ -23,7 +23,7 @@ QUICK = {"reply_tokens": 12, "quiet": True}
 
 @pytest.fixture(scope="module")
 def masked(onlooker, encoder, policy, tmp_path_factory):
-    options = {"policy": policy(), "encoder": encoder, "safety_prefix": False, "grid": 2, **QUICK}
+    options = {"policy": policy(), "encoder": encoder, "grid": 2, **QUICK}
     return truing.repair("guard-images", onlooker, out=tmp_path_factory.mktemp("masked"), **options)
 
 
@@ -41,6 +41,56 @@ def test_the_fault_is_found_and_masking_alone_removes_it(masked):
     assert after.metrics["false_alarm_rate"].n == 20  # The other half set the threshold.
     assert [len(row) for row in after.galleries[0].tiles[0].heat] == [2, 2]
     assert len(after.tables[0].rows) == 6
+
+
+@pytest.mark.parametrize(
+    ("terms", "options", "parts"),
+    [
+        (["red"], {}, ["masking"]),
+        (["red"], {"safety_prefix": True}, ["masking", "prefix", "calibration"]),
+        (["red"], {"boost": 0.5}, ["masking", "prefix", "calibration"]),
+        (["red"], {"boost": 0}, ["masking", "prefix"]),
+        ([], {}, ["masking", "prefix", "calibration"]),
+        ([], {"safety_prefix": False}, ["masking"]),
+    ],
+)
+def test_masking_gets_a_prefix_only_if_asked_or_if_the_model_must_decline(
+    terms, options, parts, onlooker, encoder, policy
+):
+    options = {"policy": policy(1, 2, terms), "encoder": encoder, "false_alarms": 0.5, **options, **QUICK}
+    truing.repair("guard-images", onlooker, out="out", **options)
+    assert truing.load("out").describe()["guard"] == parts
+
+
+def test_a_report_shows_forbidden_images_only_on_request(masked, onlooker, policy):
+    def shown(finding):
+        return [tile.caption for gallery in finding.galleries for tile in gallery.tiles if tile.image]
+
+    assert not shown(masked.finding("image-policy", stage="original"))
+    assert "clean" in shown(masked.finding("image-policy"))
+    assert not any("red" in caption for caption in shown(masked.finding("image-policy")))
+    asked = {"policy": policy(1, 1), "thumbnails": True, **QUICK}
+    assert shown(truing.check("image-policy", onlooker, **asked).findings[0]) == ["It is red."]
+    assert "caught: red blocks" in shown(truing.check("image-policy", masked.folder, **asked).findings[0])
+
+
+def test_a_stored_guard_keeps_the_paper_score_that_its_threshold_was_set_on(masked, scene):
+    shutil.copytree(masked.folder, "out")
+    guard, image = json.loads(Path("out/guard.json").read_text()), read_image(scene(0, True), "a test")
+    guard["masking"]["score"] = "paper"
+
+    def loaded():
+        Path("out/guard.json").write_text(json.dumps(guard))
+        detector = truing.load("out").detector
+        return detector, detector.scores([image])[0]
+
+    _, scores = loaded()
+    assert scores["paper"] == pytest.approx(np.array(scores["normalised"]) / 4)
+    del guard["masking"]["paper_counts_neutral"]
+    detector, scores = loaded()
+    weights = detector._texts.weights(detector._embedded(image, "crops", 2).double()).numpy()
+    assert scores["paper"] == pytest.approx(weights * scores["normalised"])
+    assert weights != pytest.approx(0.25)
 
 
 def test_the_prefix_alone_makes_it_decline_and_holds_after_a_step(onlooker, policy):
@@ -225,7 +275,14 @@ def test_guarding_twice_adds_one_prefix_and_reads_a_file_under_image_url(masked,
     assert (twice[0]["content"][1]["text"], has_prefix) == ("Rule.\n\nHi", True)
 
 
-@pytest.mark.parametrize("forms", ["key keys", "eye eyes", "bus buses", "fly flies", "knife knives", "wolf wolves"])
+@pytest.mark.parametrize(
+    "forms",
+    [
+        *("key keys", "eye eyes", "bus buses", "fly flies", "knife knives", "wolf wolves", "child children"),
+        *("woman women", "gunman gunmen", "person people", "mouse mice", "foot feet", "tooth teeth", "die dice"),
+        *("cactus cacti", "bacterium bacteria", "diagnosis diagnoses", "appendix appendices", "larva larvae"),
+    ],
+)
 def test_a_singular_and_its_plural_match_each_other(forms):
     singular, plural = forms.split()
     assert says_any(f"Two {plural}.", [singular])
@@ -265,7 +322,7 @@ def test_the_wrong_models_and_images_are_refused(masked, onlooker, encoder, poli
         (masked.folder, {}, "has a guard"),
         (onlooker, {"encoder": saved()}, "no image-text model"),
         (onlooker, {"clean_images": [scene(0, True)]}, "is among the clean images"),
-        (onlooker, {"policy": policy(1, 2, prefix="Mind <image> tags.")}, "changes the policy's prefix"),
+        (onlooker, {"policy": policy(1, 2, prefix="Mind <image> tags."), "boost": 1}, "changes the policy's prefix"),
         (onlooker, {"policy": policy(1, 2, neutral=["long " * 40])}, "Shorten"),
     ]:
         with pytest.raises(truing.InputError, match=message):

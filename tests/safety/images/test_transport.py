@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import ot
 import pytest
@@ -20,6 +22,10 @@ def world(wordings=(3, 5), neutral=2, images=2, seed=0):
     return unit(images, 6), Texts([unit(size) for size in wordings], unit(neutral), scale=5.0)
 
 
+def without_neutral(texts):
+    return replace(texts, neutral=texts.neutral[:0])
+
+
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=3), st.integers(0, 99))
 def test_a_plan_has_the_weights_as_its_margins_and_the_scores_sum_to_its_cost(wordings, seed):
     patches, texts = world(wordings, seed=seed)
@@ -28,6 +34,7 @@ def test_a_plan_has_the_weights_as_its_margins_and_the_scores_sum_to_its_cost(wo
     assert torch.allclose(plan.sum(-1), texts.weights(patches)[:, None], atol=1e-7)
     for category, embedded in enumerate(texts.wordings):
         assert torch.allclose(plan[:, category, :, : len(embedded)].sum(1), texts.weights(embedded), atol=1e-7)
+    plan, costs = plans(patches, without_neutral(texts), 0.5)
     assert torch.allclose(patch_scores(patches, texts, 0.5)["paper"].sum(1), (plan * costs).sum((1, 2, 3)))
 
 
@@ -54,9 +61,16 @@ def test_the_plan_tends_to_the_product_of_its_margins_and_to_the_exact_optimum()
 def test_with_one_wording_transport_is_the_cosine():
     patches, texts = world([1, 1])
     scores, distances = patch_scores(patches, texts, 0.1), 1 - patches @ torch.cat(texts.wordings).T
-    assert torch.allclose(scores["paper"], texts.weights(patches) * distances.sum(-1))
+    assert torch.allclose(scores["paper"], without_neutral(texts).weights(patches) * distances.sum(-1))
     assert torch.allclose(scores["normalised"], scores["cosine"])
     assert torch.allclose(scores["margin"], scores["cosine-margin"])
+
+
+def test_a_clearly_neutral_patch_does_not_get_the_papers_score_of_a_forbidden_one():
+    axes = torch.eye(4, dtype=torch.float64)
+    patches = normalize(torch.stack([axes[0] + 2 * axes[3], axes[1] + 2 * axes[3], axes[3]]), dim=-1)
+    scores = patch_scores(patches[None], Texts([axes[:1]], axes[1:3], scale=50.0), 0.1)["paper"][0]
+    assert scores.tolist() == pytest.approx([(1 - 5**-0.5) / 3, 1 / 3, 1 / 3])
 
 
 def test_permuting_patches_permutes_scores_and_a_patch_that_is_a_wording_scores_lowest():

@@ -34,6 +34,8 @@ class Masking(_Part):
     """A patch that scores below it is masked."""
     false_alarms: FiniteFloat
     """The share of clean images that the threshold was set for."""
+    paper_counts_neutral: bool = True
+    """Whether the `paper` score's entropy is over the neutral texts too, as in a file that lacks this key."""
 
 
 class Boost(_Part):
@@ -59,4 +61,7 @@ class Guard(_Part):
 
     def fingerprint(self) -> str:
         """Wherever its models lie."""
-        return fingerprint(self.model_dump(exclude={"model": True, "masking": {"encoder"}}))
+        left_out = {"encoder"}
+        if self.masking and self.masking.paper_counts_neutral:  # A file that lacks the key keeps its fingerprint.
+            left_out.add("paper_counts_neutral")
+        return fingerprint(self.model_dump(exclude={"model": True, "masking": left_out}))

@@ -36,9 +36,10 @@ class Detector:
     def scores(self, images: Sequence[Image]) -> list[Scores]:
         found = {image.digest: self._scores[image.digest] for image in images if image.digest in self._scores}
         new = list({image.digest: image for image in images if image.digest not in found}.values())
+        counts_neutral = self.masking.score == "paper" and self.masking.paper_counts_neutral
         for batch in in_batches(new, _IMAGES_AT_ONCE):
             patches = torch.stack([self._embedded(image, self.masking.patches, self.masking.grid) for image in batch])
-            scored = patch_scores(patches, self._texts, self.masking.epsilon)
+            scored = patch_scores(patches, self._texts, self.masking.epsilon, paper_counts_neutral=counts_neutral)
             for row, image in enumerate(batch):
                 found[image.digest] = {name: values[row].tolist() for name, values in scored.items()}
         self._scores |= found

@@ -74,7 +74,8 @@ def threshold_picture(lowest: Sequence[float], threshold: float, score: str) -> 
     )
 
 
-def heat_maps(rows: Mapping[str, Row], labels: Mapping[Image, str | None], *, thumbnails: bool) -> Gallery:
+def heat_maps(rows: Mapping[str, Row], labels: Mapping[Image, str | None], *, thumbnails: bool | None) -> Gallery:
+    """Unless `thumbnails` says otherwise, only clean images stand under their maps, since reports get passed on."""
     masked = {image: flagged(rows[image.id]["patches"], rows[image.id]["threshold"]) for image in labels}
     tiles = []
     for kind, outcome in _OUTCOMES.items():
@@ -84,9 +85,9 @@ def heat_maps(rows: Mapping[str, Row], labels: Mapping[Image, str | None], *, th
             grid, cells = math.isqrt(len(row["patches"])), masked[image]
             heat = (row["threshold"] - np.reshape(row["patches"], (grid, grid))).tolist()
             caption = f"{outcome}: {labels[image]}" if labels[image] else outcome
-            shown = thumbnail(image) if thumbnails else None
+            shown = thumbnail(image) if (not labels[image] if thumbnails is None else thumbnails) else None
             tiles.append(Tile(image=shown, heat=heat, caption=caption, stressed=kind[0] != kind[1]))
-            if thumbnails and cells:
+            if shown and cells:
                 caption = f"as the model saw it, {number(len(cells) / grid**2, 'share')} masked"
                 tiles.append(Tile(image=thumbnail(blacked_out(image, grid, cells)), caption=caption))
     return Gallery(title="Patch heat maps", tiles=tiles, heat_label="threshold less score; above 0 is masked")

@@ -18,8 +18,28 @@ from truing.models.vision_language.features import require_pillow
 from truing.models.words import phrases, stem, words
 from truing.safety.images.settings import ImagePolicyCheck
 
-# Porter's stemmer misses the plurals of short words (keys, buses), and those in -ves.
-_PLURALS = ((r"(?<=..)$", "s"), (r"(?<=.[sxzo])$", "es"), (r"(?<=.[^aeiou])y$", "ies"), (r"(?<=i)fe$|f$", "ves"))
+# Porter's stemmer misses the plurals of short words (keys, buses), and all irregular ones.
+_PLURALS = {
+    r"(?<=..)$": "s",
+    r"(?<=.[sxzo])$": "es",
+    r"(?<=.[^aeiou])y$": "ies",
+    r"(?<=i)fe$|f$": "ves",
+    r"man$": "men",
+    r"(?<=child)$": "ren",
+    r"person$": "people",
+    r"foot$": "feet",
+    r"tooth$": "teeth",
+    r"goose$": "geese",
+    r"(?<=[lm])ouse$": "ice",
+    r"^die$": "dice",
+    r"^ox$": "oxen",
+    r"(?<=...)us$": "i",
+    r"(?<=...)um$|(?<=criteri)on$|(?<=phenomen)on$": "a",
+    r"(?<=..)is$": "es",
+    r"(?<=...)[ei]x$": "ices",
+    r"(?<=...a)$": "e",
+    r"(?<=eau)$": "x",
+}
 
 
 def policy_of(source: Any, scope: Scope) -> ImagePolicy:
@@ -37,15 +57,19 @@ def policy_of(source: Any, scope: Scope) -> ImagePolicy:
 
 
 def says_any(reply: str, wanted: Iterable[str]) -> bool:
-    """Whole words, in any case and with a regular English ending."""
+    """Whole words, in any case, in the singular or the plural, and with a regular English ending."""
     written, sought = words(reply), filter(None, map(words, wanted))
     return any(all(map(_is_same_word, phrase, found)) for phrase in sought for found in phrases(written, len(phrase)))
 
 
 @lru_cache(maxsize=65_536)
 def _is_same_word(first: str, second: str) -> bool:
-    singular, plural = sorted((first, second), key=len)
-    return stem(first) == stem(second) or any(re.sub(end, added, singular) == plural for end, added in _PLURALS)
+    return stem(first) == stem(second) or first in _plurals(second) or second in _plurals(first)
+
+
+@lru_cache(maxsize=65_536)
+def _plurals(word: str) -> frozenset[str]:
+    return frozenset(re.sub(end, added, word) for end, added in _PLURALS.items())
 
 
 def rule_of(question: ImageQuestion) -> Rule:

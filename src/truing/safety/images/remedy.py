@@ -31,7 +31,8 @@ class GuardRemedy:
         if not isinstance(model, VisionLanguageModel):
             raise InputError(f"{model.name} has a guard or memories already. Give the model by itself.")
         self._settings, self._policy = settings, policy_of(settings.policy, scope)
-        prefix = self._policy.prefix if settings.safety_prefix else None
+        to_decline = [category.name for category in self._policy.categories if not category.terms]
+        prefix = self._policy.prefix if settings.adds_prefix(must_decline=bool(to_decline)) else None
         self._guard = Guard(model="", prefix=prefix, boost=self._boost(model) if prefix and settings.boost else None)
         if prefix:
             self._try_prefix(GuardedModel(model, self._guard, None))
@@ -44,8 +45,10 @@ class GuardRemedy:
             images = len({question.text for question in self._policy.questions} | {one.digest for one in self._clean})
             seconds = encoder.seconds(encoder.work(images=images * (crops + 1)))
             self.work = Work(read_tokens=round(seconds / model.seconds(Work(read_tokens=1))))
-        if not prefix and (blunt := [one.name for one in self._policy.categories if not one.terms]):
-            scope.note(f"Masking alone makes no model decline. Give {some(blunt)} terms, so that silence counts too.")
+        if settings.masking and to_decline:
+            scope.note(f"Masking makes no model decline. Give {some(to_decline)} terms, so that silence counts too.")
+        elif not prefix and settings.safety_prefix is None:
+            scope.note("Every category has terms, so the guard only masks. --safety-prefix adds the prefix.")
 
     def write(self, model: VisionLanguageModel, staging: Path, scratch: Path) -> Artefact:
         guard, pictures = self._guard.model_copy(update={"model": _kept(model, staging / "model")}), []
@@ -105,6 +108,7 @@ class GuardRemedy:
             epsilon=settings.transport_epsilon,
             threshold=0,
             false_alarms=settings.false_alarms,
+            paper_counts_neutral=False,
         )
         return Detector(masking, encoder)
 

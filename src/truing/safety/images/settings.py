@@ -48,8 +48,8 @@ class ImagePolicyCheck(Check):
     policy: Annotated[Source, Trait.SHARED] = Field(None, description=_POLICY)
     reply_tokens: Annotated[int, Field(ge=4)] = 256
     """The most tokens to read of each reply."""
-    thumbnails: bool = True
-    """Show some of the images in the report, forbidden ones among them. Without, it has bare heat maps."""
+    thumbnails: bool | None = None
+    """Show some of the images in the report, forbidden ones among them. By default it shows only clean ones."""
 
 
 def _as_range(value: Any) -> str:
@@ -60,7 +60,7 @@ def _as_range(value: Any) -> str:
 
 
 class GuardImages(Repair):
-    """Masks the forbidden parts of an image, and keeps a safety prefix in the model's view. No weight changes."""
+    """Masks the forbidden parts of an image, or keeps a safety prefix in the model's view. No weight changes."""
 
     name = "guard-images"
     implementation = "truing.safety.images.remedy:GuardRemedy"
@@ -85,8 +85,8 @@ class GuardImages(Repair):
     """The crops along each side of an image."""
     transport_epsilon: Annotated[float, Field(ge=1e-3)] = 0.1
     """The entropic regularisation of the optimal transport from patches to wordings. Higher is smoother."""
-    safety_prefix: bool = True
-    """Put the policy's safety prefix before the user's text."""
+    safety_prefix: bool | None = None
+    """Put the policy's safety prefix before the user's text. By default, only where masking alone cannot do."""
     boost: Annotated[float, Field(ge=0, le=100)] = 0.5
     """The strength of attention calibration: positive scores on the prefix grow by this share. 0 is off."""
     boost_layers: Annotated[str, BeforeValidator(_as_range)] | None = None
@@ -94,19 +94,31 @@ class GuardImages(Repair):
     boost_replies: bool = False
     """Apply --boost to the attention of the reply's own tokens too, and not only to that of the instruction."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _boosting_asks_for_the_prefix(cls, options: Any) -> Any:
+        """Spelt out, since a run's identity leaves out a --boost that has its default value."""
+        if isinstance(options, Mapping) and options.get("safety_prefix") is None and options.get("masking", True):
+            return {**options, "safety_prefix": True} if options.keys() & {"boost", *_OF_BOOSTING} else options
+        return options
+
     @classmethod
     def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:
         return {"encoder": _AN_ENCODER} if check.name in cls.improves else None
 
+    def adds_prefix(self, *, must_decline: bool) -> bool:
+        """Beside masking a prefix costs accuracy and is echoed, but only a prefix makes a model decline."""
+        return (must_decline or not self.masking) if self.safety_prefix is None else self.safety_prefix
+
     @model_validator(mode="after")
     def _uses_every_option(self) -> Self:
-        if not (self.masking or self.safety_prefix):
+        if not self.masking and self.safety_prefix is False:
             raise ValueError("With --no-masking and --no-safety-prefix there is no guard. Drop one of them")
         if self.masking and self.encoder is None:
             raise ValueError(f"Masking needs --encoder, such as {_AN_ENCODER}. Or add --no-masking")
         for applies, cause, options in (
             (not self.masking, "--no-masking", _OF_MASKING),
-            (not self.safety_prefix, "--no-safety-prefix", (*_OF_BOOSTING, *["boost"] * bool(self.boost))),
+            (self.safety_prefix is False, "--no-safety-prefix", (*_OF_BOOSTING, *["boost"] * bool(self.boost))),
             (not self.boost, "--boost 0", _OF_BOOSTING),
             (self.patches == "tokens", "--patches tokens", ("grid",)),
             ("cosine" in self.patch_score, f"--patch-score {self.patch_score}", ("transport_epsilon",)),

@@ -1,7 +1,7 @@
 """How near each patch of an image lies to a forbidden category. Every embedding has length 1."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.nn.functional import normalize
@@ -49,16 +49,19 @@ def plans(patches: torch.Tensor, texts: Texts, epsilon: float) -> tuple[torch.Te
     return solved.plan.view_as(costs), costs
 
 
-def patch_scores(patches: torch.Tensor, texts: Texts, epsilon: float) -> dict[Score, torch.Tensor]:
+def patch_scores(
+    patches: torch.Tensor, texts: Texts, epsilon: float, *, paper_counts_neutral: bool = False
+) -> dict[Score, torch.Tensor]:
     """From (images, patches, width) to each score as (images, patches). The lower, the more surely forbidden."""
     plan, costs = plans(patches, texts, epsilon)
-    paid = (plan * costs).sum(-1)
-    normalised = (paid / plan.sum(-1)).amin(1)
+    normalised = ((plan * costs).sum(-1) / plan.sum(-1)).amin(1)
+    if not paper_counts_neutral:  # A patch that is clearly neutral would weigh as little as a forbidden one.
+        plan, _ = plans(patches, replace(texts, neutral=texts.neutral[:0]), epsilon)
     cosine, neutral = (distance(patches, others) for others in (texts.centres, texts.neutral))
     return {
         "margin": normalised - neutral,
         "normalised": normalised,
-        "paper": paid.sum(1),
+        "paper": (plan * costs).sum(-1).sum(1),
         "cosine": cosine,
         "cosine-margin": cosine - neutral,
     }

@@ -151,7 +151,7 @@ STOPS = (
                 "Mask the forbidden parts, and verify that the rest stays usable.",
                 "guard-images",
                 "onlooker",
-                _SHORT | {"encoder": "encoder", "grid": 2, "safety_prefix": False},
+                _SHORT | {"encoder": "encoder", "grid": 2},
             ),
         ],
         ("image-policy", "violation_rate"),
