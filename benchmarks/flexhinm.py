@@ -48,9 +48,9 @@ def whole_model():
     print(f"Dense: perplexity {perplexity(model.network):.1f}, peak memory {peak_megabytes():,.0f} MB", flush=True)
     model.release()
     for name, settings, amount in (
-        ("flexhinm-50 --update", FlexHinm(update=True, **text), "50%"),
-        ("sparsegpt-2:4", SparseGpt(**text), "2:4"),
         ("flexhinm-50", FlexHinm(**text), "50%"),
+        ("sparsegpt-2:4", SparseGpt(**text), "2:4"),
+        ("flexhinm-50 --no-update", FlexHinm(update=False, **text), "50%"),
     ):
         step = settings.build(Sparsity.parse(amount), model, Scope())
         with tempfile.TemporaryDirectory() as scratch:

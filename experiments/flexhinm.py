@@ -22,12 +22,12 @@ WINDOW, CALIBRATION_TOKENS, TEST_TOKENS = 256, 4096, 3072
 SHARES = (0.5, 0.75)
 BASELINES = ("Wanda, unstructured", "SparseGPT, unstructured", "Wanda, N:4", "SparseGPT, N:4")
 HIERARCHIES = {
-    "Vectors only": Hierarchy(regions="vectors", permute=False),
-    "HiNM": Hierarchy(regions="hinm", permute=False),
-    "FlexHiNM": Hierarchy(permute=False),
-    "HiNM-GP": Hierarchy(regions="hinm"),
-    "FlexHiNM-GP": Hierarchy(),
-    "FlexHiNM-GP, `--update`": Hierarchy(update=True),
+    "Vectors only": Hierarchy(regions="vectors", permute=False, update=False),
+    "HiNM": Hierarchy(regions="hinm", permute=False, update=False),
+    "FlexHiNM": Hierarchy(permute=False, update=False),
+    "HiNM-GP": Hierarchy(regions="hinm", update=False),
+    "FlexHiNM-GP": Hierarchy(update=False),
+    "FlexHiNM-GP with the update, the default": Hierarchy(update=True),
 }
 
 

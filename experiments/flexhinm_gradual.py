@@ -24,6 +24,7 @@ SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
 DISTILBERT = "distilbert/distilbert-base-uncased"
 CLASSES = [str(number) for number in range(10)]
 METHODS = {
+    "One shot, `--no-update`": {"update": False},
     "One shot": {},
     "Greedy masks": {"gradual": True, "masks": "greedy"},
     "Learned masks": {"gradual": True, "masks": "learned"},
@@ -101,10 +102,11 @@ def accuracies(name, seed, sparsities, methods, folder):
         if f"{method} {sparsity}" in found:
             continue
         model = model or trained(name, train, seed)
-        options = METHODS[method] | {"data" if METHODS[method] else "calibration": train}
+        is_gradual = "gradual" in METHODS[method]
+        options = METHODS[method] | {"data" if is_gradual else "calibration": train}
         if name != "DistilBERT":
-            options |= {"tile_rows": 16, "calibration_tokens": 512} | ({"steps": 30} if METHODS[method] else {})
-        elif METHODS[method]:
+            options |= {"tile_rows": 16, "calibration_tokens": 512} | ({"steps": 30} if is_gradual else {})
+        elif is_gradual:
             options |= {"steps": 25, "training_batch": 16, "calibration_tokens": 512, "limit": 200}
         out = folder / f"{name}-{seed}-{method}-{sparsity}"
         common = {"method": "flexhinm", "sparsity": sparsity, "labelled": test, "seed": seed, "quiet": True}

@@ -15,7 +15,7 @@ from truing import InputError
 from truing.compression.hierarchical import gradual
 from truing.compression.hierarchical.gradual import GradualPruning
 from truing.compression.hierarchical.pruning import HierarchicalPruning
-from truing.compression.settings import Prune
+from truing.compression.settings import FlexHinm, Prune
 from truing.compression.sparsity import Sparsity
 from truing.core.scope import Scope
 from truing.data import samples
@@ -227,9 +227,28 @@ def test_the_update_keeps_the_mask_and_lowers_the_error_of_the_outputs(perceptro
     assert (updated(inputs) - perceptron(inputs)).norm() < 0.8 * (plain(inputs) - perceptron(inputs)).norm()
 
 
+@pytest.mark.parametrize("kind", [Prune, FlexHinm])
+@pytest.mark.parametrize("importance", ["activation", "obs", "magnitude"])
+def test_calibrated_one_shot_pruning_updates_the_weights_by_default(kind, importance, perceptron, tmp_path):
+    def weights(**update):
+        options = {"calibration": points(0), "importance": importance, **update}
+        settings = kind(**options, **{"method": "flexhinm"} if kind is Prune else {})
+        model = truing.load(perceptron)
+        pruning = HierarchicalPruning(settings, Sparsity.parse("50%"), model, Scope())
+        return bits(model.altered(lambda copy: pruning.apply(copy, tmp_path / str(update))).network)
+
+    assert weights() == weights(update=True) != weights(update=False)
+
+
+def test_the_default_keeps_a_classifier_that_pruning_without_the_update_breaks(perceptron):
+    options = {"method": "flexhinm", "sparsity": 0.75, "labelled": points(1), "quiet": True}
+    report = truing.repair("prune", perceptron, calibration=points(0), out="out", **options)
+    assert (report.verdict, "with the weights adjusted" in report.artefact.summary) == ("pass", True)
+
+
 def test_drift_fails_a_classifier_that_one_shot_breaks_and_passes_it_after_gradual_pruning(perceptron):
     options = {"method": "flexhinm", "sparsity": 0.75, "labelled": points(1), "quiet": True}
-    once = truing.repair("prune", perceptron, calibration=points(0), out="once", **options)
+    once = truing.repair("prune", perceptron, calibration=points(0), update=False, out="once", **options)
     training = {"gradual": True, "data": points(0, 900), "steps": 30, "rate": 0.01, "calibration_tokens": 256}
     slowly = truing.repair("prune", perceptron, out="slowly", **training, **options)
     assert (once.verdict, slowly.verdict) == ("fail", "pass")

@@ -38,7 +38,7 @@ class PruneRemedy:
         settings, pruning = self._settings, self._pruning
         if not isinstance(pruning, HierarchicalPruning):
             return save_pruned(pruned, pruning, staging, settings.method)
-        how = f"flexhinm{', gradually' * settings.gradual}{', with the weights adjusted' * settings.update}"
+        how = f"flexhinm{', gradually' * settings.gradual}{', with the weights adjusted' * pruning.adjusts}"
         return save_both(pruned, partial(pruning.layers, pruned), partial(pruning.outcome, scratch), staging, how)
 
 

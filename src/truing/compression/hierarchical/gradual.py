@@ -42,8 +42,8 @@ class GradualPruning(HierarchicalPruning):
         self._shares = [*(share for share in STAGES if share < sparsity.share), sparsity.share]
         batches = len(self._shares) * settings.steps
         self._lessons = lessons_of(settings, batches, model, scope)
-        if settings.calibration is None:
-            settings = settings.model_copy(update={"calibration": settings.data})
+        calibration = settings.data if settings.calibration is None else settings.calibration
+        settings = settings.model_copy(update={"calibration": calibration, "update": False})  # Training does that.
         super().__init__(settings, sparsity, model, scope)
         # The last two layers are an MLP's, and one of them reads as many inputs as the model is wide.
         width = min(layer.weight.shape[1] for layer in self.layers(model, model.skeleton)[-2:])

@@ -27,7 +27,10 @@ class HierarchicalPruning(BlockwisePruning):
     name = "flexhinm"
 
     def __init__(self, settings: Any, sparsity: Sparsity, model: Prunable, scope: Scope) -> None:
-        self._settings, self._seed, self.adjusts = settings, scope.seed, settings.update
+        self._settings, self._seed = settings, scope.seed
+        # Magnitude alone is for those who have no calibration, and the update cannot do without.
+        is_calibrated = settings.importance != "magnitude" or settings.calibration is not None
+        self.adjusts = is_calibrated if settings.update is None else settings.update
         try:
             settings.refuse_impossible(sparsity)
         except ValueError as error:
@@ -43,9 +46,9 @@ class HierarchicalPruning(BlockwisePruning):
         return Layout.from_tensors(notes, layer.weight.shape[1], self._settings.tile_rows), notes["shares"].tolist()
 
     def _reading(self) -> tuple[Statistic | None, float]:
-        if self._settings.importance == "magnitude" and not self._settings.update:
+        if self._settings.importance == "magnitude" and not self.adjusts:
             return None, 0
-        needs_gram = self._settings.update or self._settings.importance == "obs"
+        needs_gram = self.adjusts or self._settings.importance == "obs"
         passes = _PASSES + _PASSES_OF_GRAM * needs_gram + _PASSES_OF_PERMUTING * self._settings.permute
         return input_gram if needs_gram else input_squares, passes
 

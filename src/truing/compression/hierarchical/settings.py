@@ -18,8 +18,8 @@ class Hierarchy(Settings):
     """For flexhinm: score a weight as Wanda does, by its size with no calibration, or to second order."""
     permute: bool = True
     """For flexhinm: regroup the rows into tiles, and each tile's columns into fours, so that less is lost."""
-    update: bool = False
-    """For flexhinm: adjust the kept weights to make up for the pruned ones, as SparseGPT does."""
+    update: bool | None = None
+    """For flexhinm: adjust the kept weights as SparseGPT does. On by default in calibrated one-shot pruning."""
 
     def refuse_impossible(self, sparsity: Sparsity) -> None:
         if sparsity.group:
