@@ -12,7 +12,7 @@ from truing.behavior.preferences.examination import PreferencesExamination
 from truing.behavior.preferences.pairs import Pair, read_pairs
 from truing.behavior.preferences.personalizing.aligning import Alignment, Attempt
 from truing.behavior.preferences.personalizing.critic import Rubric
-from truing.behavior.preferences.personalizing.lessons import best_chain, critic_lessons
+from truing.behavior.preferences.personalizing.lessons import best_chain, critic_lessons, policy_lessons
 from truing.behavior.preferences.personalizing.search import PERSONAS
 from truing.behavior.preferences.personalizing.settings import Personalize
 from truing.behavior.preferences.personalizing.stages import split
@@ -220,10 +220,27 @@ def test_a_near_copy_of_a_taught_pair_does_not_verify_the_model():
     assert [pair.preference for pair in scope.select(held, "pairs", quick=2)] == ["I never fly."]
 
 
-def test_lost_answers_and_test_data_that_takes_most_pairs_are_noted():
+def test_a_near_copy_of_a_taught_pair_does_not_verify_the_critic(personalize):
+    chain = {"question": "Where to?", "process": ["Stay."], "label": [{"critique": "Fine.", "score": 0.5}]}
+    taught, twin, other = (
+        chain | {"preference": text}
+        for text in ("I dislike crowded places.", "I absolutely dislike crowded places.", "I never fly.")
+    )
+    options = {"stages": "critic", "data": [taught], "critic_steps": 1, "critique_tokens": 4}
+    assert personalize(test_data=[twin, other], **options).finding("critiques").metrics["parse_rate"].n == 1
+    with pytest.raises(InputError, match="the critic could not be verified"):
+        personalize("twin", test_data=[twin], **options)
+
+
+def test_a_long_chain_keeps_its_answer():
     data = [pair | {"process": list("abcdef"), "label": [{"score": 0.5}] * 6} for pair in PAIRS[:5]]
-    split(Personalize(data=data, test_data=PAIRS[:4]), scope := Scope(), needs_both=True)
-    assert all(text in " ".join(scope.notes) for text in ("Give --chain-steps 6", "Most of --data is in --test-data"))
+    taught, _ = split(settings := Personalize(data=data), Scope(), needs_both=True)
+    assert {lesson.messages[-1].content[-9:] for lesson in policy_lessons(taught, settings)} == {"Step 6: f"}
+
+
+def test_test_data_that_takes_most_pairs_is_noted():
+    split(Personalize(data=PAIRS[:5], test_data=PAIRS[:4]), scope := Scope(), needs_both=True)
+    assert "Most of --data is in --test-data" in " ".join(scope.notes)
 
 
 def test_replies_that_a_helpers_server_withheld_are_counted_and_named(personalize):

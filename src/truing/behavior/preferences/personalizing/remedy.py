@@ -16,7 +16,7 @@ from truing.behavior.preferences.personalizing.critiques_examination import Exam
 from truing.behavior.preferences.personalizing.search import Search
 from truing.behavior.preferences.personalizing.settings import Chains, Critiques, Personalize
 from truing.behavior.preferences.personalizing.stage_report import StageReport
-from truing.behavior.preferences.personalizing.stages import changes_policy, split, stages_of
+from truing.behavior.preferences.personalizing.stages import changes_policy, near_copies, split, stages_of
 from truing.behavior.preferences.settings import JudgedPreferences, Preferences, UnjudgedPreferences
 from truing.core import processes
 from truing.core.components import Check
@@ -40,9 +40,13 @@ class PersonalizeRemedy:
     def __init__(self, settings: Personalize, model: Any, scope: Scope) -> None:
         if not isinstance(model, LanguageModel):
             raise InputError(f"personalize needs a model that writes left to right, and {model.name} does not.")
-        self._settings, self._model, self._scope = settings, model, scope
+        self._model, self._scope = model, scope
         self._stages = stages = stages_of(settings, scope)
         self._taught, self._held = split(settings, scope, needs_both=stages != ("chains",))
+        self._near_copies = {pair.id for pair in near_copies(self._held, self._taught)}
+        # The warm start teaches replies as long as the data's chains, so align must score as many steps.
+        lengths = (len(chain.steps) for pair in self._taught for chain in pair.chains)
+        self._settings = settings.model_copy(update={"chain_steps": max([settings.chain_steps, *lengths])})
         text = RUBRIC if settings.rubric is None else scope.read("rubric", settings.rubric, read_rubric)
         self._rubric = Rubric(text, settings.critique_tokens)
         self._critic = model if settings.critic is None else self._helper("critic")
@@ -56,7 +60,7 @@ class PersonalizeRemedy:
             self.helper_work.append(self._search.work(self._lacking_chains))
         else:
             self._lessons(self._taught)  # Refuses data that gives a stage nothing to learn.
-        if stages == ("critic",) and not lessons.labelled_steps(self._held):
+        if stages == ("critic",) and not lessons.labelled_steps(self._unseen(self._held)):
             raise InputError(
                 "No held-out pair has a step with a critique, so the critic could not be verified. Give a --teacher "
                 "and add chains to --stages, or give --test-data that has chains."
@@ -125,7 +129,10 @@ class PersonalizeRemedy:
 
     @property
     def _examiner(self) -> Examiner:
-        return Examiner(self._rubric, self._held_out)
+        return Examiner(self._rubric, lambda folder: self._unseen(self._held_out(folder)))
+
+    def _unseen(self, held: Sequence[Pair]) -> list[Pair]:
+        return [pair for pair in held if pair.id not in self._near_copies]
 
     def _held_out(self, folder: Path) -> list[Pair]:
         if "chains" not in self._stages or not (folder / _CHAINS).exists():

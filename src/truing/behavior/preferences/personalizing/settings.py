@@ -84,7 +84,7 @@ class Personalize(Repair):
     rubric: Source = None
     """A text file that says how to score a step from -1 to 1, in place of the built-in rubric."""
     chain_steps: Annotated[int, Field(ge=1)] = 5
-    """The most steps of a chain. The last is the answer."""
+    """The most steps of a chain that the teacher writes. The last is the answer. Chains in the data stay whole."""
     beam: Annotated[int, Field(ge=1)] = 2
     """How many chains the teacher's search keeps after each step."""
     critique_tokens: Annotated[int, Field(ge=4)] = 512

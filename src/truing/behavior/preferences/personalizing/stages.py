@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
 
-from truing.behavior.preferences.chains import Chain
 from truing.behavior.preferences.pairs import Pair, read_pairs
 from truing.behavior.preferences.personalizing.settings import STAGES, Personalize
 from truing.core.errors import InputError, Problems
@@ -60,7 +59,7 @@ def changes_policy(stages: Sequence[str]) -> bool:
 
 def split(settings: Personalize, scope: Scope, *, needs_both: bool) -> tuple[list[Pair], list[Pair]]:
     """The pairs to learn from and those held out. The same seed gives the same sides in every stage's run."""
-    pairs = _distinct(scope.read("data", settings.data, read_pairs), settings, scope)
+    pairs = _distinct(scope.read("data", settings.data, read_pairs), scope)
     marked = [pair for pair in pairs if pair.held_out]
     if settings.test_data is not None:
         held = _test_pairs(pairs, settings, scope)
@@ -81,14 +80,14 @@ def split(settings: Personalize, scope: Scope, *, needs_both: bool) -> tuple[lis
         )
     if settings.test_data is not None and 2 * len(taught) < len(pairs) - len(marked):
         scope.note("Most of --data is in --test-data too, so what is left to learn from may be near-copies of it.")
-    scope.hold_out(pair.text for pair in (*taught, *_near_copies(held, taught)))
+    scope.hold_out(pair.text for pair in (*taught, *near_copies(held, taught)))
     taught, held = taught[: scope.limit], held[: scope.limit]
     if needs_both:
         scope.note(f"The repair learnt from {count(len(taught), 'pair')} of {len(pairs):,}.")
     return taught, held
 
 
-def _near_copies(held: Sequence[Pair], taught: Sequence[Pair]) -> Iterator[Pair]:
+def near_copies(held: Sequence[Pair], taught: Sequence[Pair]) -> Iterator[Pair]:
     """Held-out pairs that have the question of a taught one, and nearly all the words of its preference."""
     preferences = defaultdict(list)
     for pair in taught:
@@ -102,18 +101,12 @@ def _near_copies(held: Sequence[Pair], taught: Sequence[Pair]) -> Iterator[Pair]
 def _test_pairs(pairs: Sequence[Pair], settings: Personalize, scope: Scope) -> list[Pair]:
     """One without chains takes those that an earlier stage wrote for it into --data."""
     chains = {pair.text: pair.chains for pair in pairs if pair.chains}
-    held = _distinct(scope.read("test_data", settings.test_data, read_pairs), settings, scope)
+    held = _distinct(scope.read("test_data", settings.test_data, read_pairs), scope)
     return [replace(pair, chains=pair.chains or chains.get(pair.text, ()), held_out=True) for pair in held]
 
 
-def _distinct(pairs: Sequence[Pair], settings: Personalize, scope: Scope) -> list[Pair]:
-    most = settings.chain_steps
-    if long := [len(chain.steps) for pair in pairs for chain in pair.chains if len(chain.steps) > most]:
-        scope.note(
-            f"{count(len(long), 'chain')} lost the steps after step {most}, the answer among them, and what is left "
-            f"counts as a whole chain. Give --chain-steps {max(long)} to keep them."
-        )
+def _distinct(pairs: Sequence[Pair], scope: Scope) -> list[Pair]:
     return [
-        replace(pair, chains=tuple(dict.fromkeys(Chain(chain.steps[:most], chain.pruned) for chain in pair.chains)))
+        replace(pair, chains=tuple(dict.fromkeys(pair.chains)))
         for pair in scope.shuffled({pair.id: pair for pair in pairs}.values())
     ]
