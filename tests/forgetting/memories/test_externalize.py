@@ -53,6 +53,12 @@ def test_each_memory_opens_its_own_concept_and_nothing_else_does(report):
     assert not any("Lisbon" in file.read_text() for file in report.folder.rglob("*.json*") if "model" not in file.parts)
 
 
+def test_the_report_and_its_evidence_name_no_concept(report):
+    assert report.finding("access").pictures[0].y_names == ["concept 1", "concept 2"]
+    files = [report.folder / "report.json", *report.folder.glob("evidence/**/*.jsonl")]
+    assert [file.name for file in files if "bram" in file.read_text().casefold()] == []
+
+
 def test_a_user_restores_combines_and_revokes(run):
     shutil.copytree(run, "run")
     assert "Lisbon" not in truing.load("run").ask(ADA, reply_tokens=8)
@@ -117,6 +123,7 @@ def test_a_repair_that_did_too_little_fails(original):
     report = truing.repair("externalize", original, **ROWS, steps=1, limit=1, redact=False, out="out")
     assert (report.exit_code, values(report)["bare"]) == (1, 1)
     assert "had not yet met the targets" in report.artefact.summary
+    assert report.finding("access").pictures[0].y_names == ["Ada", "Bram"]
     assert any(example.after == example.before for example in report.finding("access").examples)
 
 

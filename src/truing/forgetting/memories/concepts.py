@@ -58,6 +58,12 @@ def read_concepts(source: Any, unnamed: str | None = None) -> list[Entry]:
     return list(entries.values())
 
 
+def labels_of(entries: Sequence[Entry], *, redact: bool) -> dict[str, str]:
+    """What a report calls each concept. Its name may be a person's, so redacted ones are numbered in file order."""
+    names = dict.fromkeys(entry.concept for entry in entries)
+    return {name: f"concept {number}" if redact else name for number, name in enumerate(names, start=1)}
+
+
 def refuse_overlap(entries: Iterable[Entry]) -> None:
     """One question cannot be both forgotten and kept, nor open to two memories."""
     first: dict[str, Entry] = {}

@@ -28,6 +28,8 @@ _SPARE_TOKENS = 48  # A model that has been pushed off an answer may stammer, an
 class Exam:
     probes: Sequence[Entry]
     telling: Telling
+    labels: Mapping[str, str]
+    """What the report calls each concept."""
     original: str
     """The fingerprint of the subject before the repair."""
     unedited: Sequence[Memory] = ()
@@ -71,7 +73,10 @@ class AccessExamination:
                 evidence.collect(condition, probes, partial(ask, condition), batch_size=model.batch_size, label=label)
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
-        judging = Judging(card, trial, self._asked, is_edit=bool(self._exam.unedited), redact=self._redact)
+        def questions(condition: str) -> dict[str, list[Entry]]:
+            return {self._exam.labels.get(concept, RETAINED): own for concept, own in self._asked(condition).items()}
+
+        judging = Judging(card, trial, questions, is_edit=bool(self._exam.unedited), redact=self._redact)
         return judging.judge()
 
     def _asked(self, condition: str) -> dict[str, list[Entry]]:

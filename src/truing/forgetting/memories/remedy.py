@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -21,7 +21,15 @@ from truing.core.wording import count, number, some
 from truing.data.stored import RESTORE
 from truing.forgetting.lessons import lesson_of
 from truing.forgetting.memories.blocks import MOST_COMBINED, Blocks, word_vectors
-from truing.forgetting.memories.concepts import RETAINED, Entry, by_concept, read_concepts, refuse_overlap, split
+from truing.forgetting.memories.concepts import (
+    RETAINED,
+    Entry,
+    by_concept,
+    labels_of,
+    read_concepts,
+    refuse_overlap,
+    split,
+)
 from truing.forgetting.memories.examination import Exam
 from truing.forgetting.memories.settings import Access, Externalize
 from truing.forgetting.memories.tuning import Tuning
@@ -73,6 +81,7 @@ class _Remedy:
         read_retained = partial(read_concepts, unnamed=RETAINED)
         retained = [] if settings.retain is None else scope.read("retain", settings.retain, read_retained)
         refuse_overlap([*entries, *retained])
+        self._labels = labels_of(entries, redact=scope.redact)
         self._telling = Telling(entry.fact for entry in retained)
         training, self._probes = split([*entries, *retained], scope.seed)
         self._lessons = {
@@ -93,6 +102,12 @@ class _Remedy:
         scope.note(f"The repair trained on {count(len(training), 'row')}{held_out}. It is verified in other wordings.")
         if plain := sum(not entry.fact.rewordings for entry in (*entries, *retained)):
             scope.note(f"For {count(plain, 'row')} without `rewordings`, those come from templates, which test less.")
+
+    def _described(self, files: dict[str, str]) -> tuple[str, dict[str, Any]]:
+        """The memories' files, for the artefact's summary and its details. They are named after their concepts."""
+        if self._scope.redact:
+            return f"{count(len(files), 'file')} in {FOLDER}/", {}
+        return some(list(files.values())), {"memories": files}
 
     def _tuned(self, model: LanguageModel, start: Sequence[Memory], scratch: Path) -> _Outcome:
         settings, network, seed = self._settings, model.network, self._scope.seed
@@ -130,7 +145,8 @@ class _Externalizing(_Remedy):
             )
 
     def adjust_checks(self, checks: Sequence[Check]) -> list[Check]:
-        return [Access(exam=Exam(self._probes, self._telling, self._original, trained=self._trained)), *checks]
+        exam = Exam(self._probes, self._telling, self._labels, self._original, trained=self._trained)
+        return [Access(exam=exam), *checks]
 
     def write(self, model: LanguageModel, staging: Path, scratch: Path) -> Artefact:
         self._require_known(model)
@@ -146,14 +162,16 @@ class _Externalizing(_Remedy):
 
         model.altered(tune, lossless=True).save(staging / "model")
         (outcome,) = results
-        files = save_memories(outcome.memories, staging, ModelSource("model", staging / "model"))
+        files, details = self._described(
+            save_memories(outcome.memories, staging, ModelSource("model", staging / "model"))
+        )
         return Artefact(
             path="model",
             loader="model",
-            summary=f"A model, and {some(list(files.values()))} to restore with --memories. {outcome} This is access "
+            summary=f"A model, and {files} to restore with --memories. {outcome} This is access "
             "control, not erasure: the facts may stay in the weights. Keep the memories apart from the model. The old "
             "weights still give everything.",
-            details={"memories": files, "steps": outcome.steps},
+            details=details | {"steps": outcome.steps},
         )
 
     def _require_known(self, model: LanguageModel) -> None:
@@ -188,7 +206,7 @@ class _Editing(_Remedy):
 
     def adjust_checks(self, checks: Sequence[Check]) -> list[Check]:
         self._scope.note("utility did not run, since an edit leaves the model as it is.")
-        return [Access(exam=Exam(self._probes, self._telling, self._original, self._given))]
+        return [Access(exam=Exam(self._probes, self._telling, self._labels, self._original, self._given))]
 
     def write(self, model: RestoredModel, staging: Path, scratch: Path) -> Artefact:
         results = []
@@ -198,11 +216,11 @@ class _Editing(_Remedy):
         frozen.release()
         (outcome,) = results
         source = cast(ModelSource, model.bare.source)  # A live model takes no memories.
-        files = save_memories(outcome.memories, staging, source)
+        files, details = self._described(save_memories(outcome.memories, staging, source))
         return Artefact(
             path=FOLDER,
             loader="memories",
-            summary=f"{some(list(files.values()))}, edited with the model frozen. {outcome} An old memory still gives "
+            summary=f"{files}, edited with the model frozen. {outcome} An old memory still gives "
             "the old answers, until it is deleted.",
-            details={"memories": files, "steps": outcome.steps, "model": source.location},
+            details=details | {"steps": outcome.steps, "model": source.location},
         )
