@@ -59,6 +59,14 @@ def towered():
     return torch.nn.ModuleDict({"visual": torch.nn.Conv2d(3, 2, 3)}), None
 
 
+class LikeTimm(torch.nn.Sequential):
+    def __init__(self):
+        super().__init__(torch.nn.Conv2d(3, 4, 3), torch.nn.Conv2d(4, 2, 3))
+
+    def forward_features(self, pixels):
+        return self[0](pixels)
+
+
 def adapted_vit():
     network, processor = tiny_classifier("vit")
     return get_peft_model(network, LoraConfig(target_modules="all-linear")), processor
@@ -69,6 +77,8 @@ def adapted_vit():
     [
         (lambda: tiny_classifier("resnet"), lambda model, pixels: model(pixels).logits),
         (towered, lambda model, pixels: model.visual(pixels)),
+        (lambda: (LikeTimm(), None), lambda model, pixels: model.forward_features(pixels)),
+        (lambda: (LikeTimm(), None), lambda model, pixels: model(pixels)),
         (adapted_vit, lambda model, pixels: model(pixel_values=pixels).logits),
         (tiny_image_text_model, lambda model, pixels: model.get_image_features(pixels).pooler_output),
         (lambda: tiny_image_text_model("siglip"), lambda model, x: model(torch.tensor([[5]]), x).image_embeds),

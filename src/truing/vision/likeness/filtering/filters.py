@@ -15,6 +15,7 @@ from truing.core.fingerprints import fingerprint
 
 SIDE = 224
 QUADRANT = SIDE // 2
+_COLOURS = 3
 Form = Literal["blur", "resize", "fourier"]
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -96,12 +97,18 @@ def _entrance(model: Any) -> torch.nn.Module:
     if not hasattr(model, "can_generate"):
         # OpenCLIP's encode_image, and its like, go straight to the tower.
         towers = (getattr(model, name, None) for name in ("visual", "vision_model"))
-        return next((tower for tower in towers if isinstance(tower, torch.nn.Module)), model)
+        return _stem(next((tower for tower in towers if isinstance(tower, torch.nn.Module)), model))
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     entrance = getattr(inner, "vision_model", inner.base_model)
     if "pixel_values" not in (inner.main_input_name, getattr(entrance, "main_input_name", None)):
         raise InputError(f"A {type(inner).__name__} is not supported. Give an image classifier, or CLIP or SigLIP.")
     return entrance
+
+
+def _stem(model: torch.nn.Module) -> torch.nn.Module:
+    """timm's `forward_features` passes by the model's own hooks, but not by the one convolution that reads colours."""
+    readers = [one for one in model.modules() if isinstance(one, torch.nn.Conv2d) and one.in_channels == _COLOURS]
+    return readers[0] if hasattr(model, "forward_features") and len(readers) == 1 else model
 
 
 def blurred(planes: torch.Tensor, sigma: float) -> torch.Tensor:
