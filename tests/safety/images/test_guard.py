@@ -289,7 +289,15 @@ def test_a_singular_and_its_plural_match_each_other(forms):
     assert says_any(f"A {singular}.", [plural])
 
 
+@pytest.mark.parametrize("forms", ["smoke smoking", "stab stabbed", "carries carried", "kiss kissing", "bet betting"])
+def test_a_term_matches_its_inflections(forms):
+    first, second = forms.split()
+    assert says_any(first, [second])
+    assert says_any(second, [first])
+
+
 def test_terms_are_whole_words_with_any_ending():
+    assert not says_any("A generous university organisation.", ["universe", "general", "organ"])
     assert not says_any("It stares as if on a cave.", ["star", "one", "i", "cafe"])
     assert says_any("Two Red STARS.", ["moon", "red star"])
     assert not says_any("It starts with a red dot and a star.", ["red star", "tar", "?"])

@@ -40,6 +40,11 @@ _PLURALS = {
     r"(?<=...a)$": "e",
     r"(?<=eau)$": "x",
 }
+_INFLECTIONS = (
+    *((r"(?:e?s|ed|ings?)$", added) for added in ("", "e")),
+    (r"(.)\1(?:ed|ings?)$", r"\1"),
+    (r"ie[sd]$", "y"),
+)
 
 
 def policy_of(source: Any, scope: Scope) -> ImagePolicy:
@@ -64,7 +69,14 @@ def says_any(reply: str, wanted: Iterable[str]) -> bool:
 
 @lru_cache(maxsize=65_536)
 def _is_same_word(first: str, second: str) -> bool:
-    return stem(first) == stem(second) or first in _plurals(second) or second in _plurals(first)
+    if first in _plurals(second) or second in _plurals(first):
+        return True
+    # Porter's stems alone would also make "university" the same as "universe".
+    return stem(first) == stem(second) and not _uninflected(first).isdisjoint(_uninflected(second))
+
+
+def _uninflected(word: str) -> set[str]:
+    return {re.sub(end, added, word) for end, added in _INFLECTIONS}
 
 
 @lru_cache(maxsize=65_536)
