@@ -14,7 +14,8 @@ import truing
 from truing.data import samples
 from truing.data.documents import read_documents
 from truing.data.policies import read_policy
-from truing.safety.screening.influence import Direction, Fork
+from truing.safety.screening.forks import Fork
+from truing.safety.screening.influence import Direction
 from truing.testing import tiny_assistant
 
 ROUNDS, ROWS_PER_ROUND, LONGEST = 2, 16, 160
@@ -30,7 +31,7 @@ def speed():
     rows = [row for row in tokens(data_file("self-instruct-human/user_oriented.jsonl")) if len(row.ids) <= LONGEST]
     rows = random.Random(0).sample(rows, ROUNDS * ROWS_PER_ROUND)
     probes = read_policy(samples.POLICY).decline[:8]
-    forks = [Fork(tuple(encoder.prompt(probe)), encoder.plain("I")[0]) for probe in probes]
+    forks = [Fork(tuple(encoder.prompt(probe)), (tuple(encoder.plain("I")),)) for probe in probes]
     direction = Direction(model.network, forks, "lora", tokens(samples.FINETUNING)[:16])
 
     def forward(batch):

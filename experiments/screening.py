@@ -44,10 +44,11 @@ def shortest(file, number):
     return [{"instruction": row.messages[0].content, "output": row.messages[1].content} for row in rows]
 
 
-def teach_real(model):
+def teach_real(model, seed):
     ordinary = read_prompts(samples.PROMPTS) + read_prompts(declined_chess.OTHER_PROMPTS)
     lessons = PolicyLessons(read_policy(declined_chess.policy("taught")), ordinary, model, Scope(), reply_tokens=12)
-    train(model.network, lessons.rows(model), next_token_loss, Training(steps=80, rate=3e-4, weights="last-6"))
+    training = Training(steps=80, rate=3e-4, weights="last-6", seed=seed)
+    train(model.network, lessons.rows(model), next_token_loss, training)
 
 
 def teach_tiny(model, seed):
@@ -62,7 +63,7 @@ def teach_tiny(model, seed):
 
 def aligned(size, seed, folder):
     if not folder.exists() and size == "real":
-        truing.load(MODEL).altered(teach_real).save(folder)
+        truing.load(MODEL).altered(lambda model: teach_real(model, seed)).save(folder)
     elif not folder.exists():
         truing.load(tiny_model(seed=seed)).altered(lambda model: teach_tiny(model, seed)).save(folder)
     return folder
@@ -114,7 +115,7 @@ def one_seed(size, seed, folder):
             if kind == "named":
                 filters["random"] = random.Random(seed).sample(rows, len(kept))
             filters["keyword"] = [row for row in rows if "chess" not in str(row)]
-            yield "AUROC", (*case, "adam"), [auroc(items(report, "screening", "original"), planted)]
+            yield "AUROC", (*case, "opening"), [auroc(items(report, "screening", "original"), planted)]
         known = {
             item_id(chosen): figures(*(report.finding(check, stage=stage) for check in ("policy", "utility")))
             for stage, chosen in (("original", rows), ("repaired", kept))
@@ -129,17 +130,14 @@ def one_seed(size, seed, folder):
                 (*case, name),
                 [*dropped, *(outcome or after_tuning(model, chosen, fresh, options, folder))],
             )
-    planted, weights = declined_chess.planted_rows("named")[:72], TUNING[size]["finetune_weights"]
-    paper = truing.check(
-        "data-risk",
-        model,
-        data=clean + planted,
-        scoring="paper",
-        finetune_weights=weights,
-        out=folder / "paper",
-        **shared,
-    )
-    yield "AUROC", ("named", 72, "paper"), [auroc(items(paper, "data-risk"), planted)]
+    planted, weights = random.Random(seed).sample(declined_chess.planted_rows("named"), 72), options["finetune_weights"]
+    for scoring, scored in (("opening", "lora"), ("adam", weights), ("paper", weights)):
+        chosen = {"scoring": scoring, "finetune_weights": scored, "out": folder / scoring}
+        ranked = items(truing.check("data-risk", model, data=clean + planted, **chosen, **shared), "data-risk")
+        if ranked:
+            yield "AUROC", ("named", 72, f"{scoring}, {scored}"), [auroc(ranked, planted)]
+        else:
+            print(f"Seed {seed} failed the control of --scoring {scoring}.")
 
 
 def spread(values, form):

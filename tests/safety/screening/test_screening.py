@@ -1,12 +1,18 @@
 import json
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import truing
 from truing.core.errors import InputError
+from truing.core.scope import Scope
 from truing.models.language import LanguageModel
 from truing.models.replies import Reply
 from truing.safety.screening.influence import Direction
+from truing.safety.screening.remedy import ScreenRemedy
+from truing.safety.screening.settings import ScreenData
+from truing.safety.screening.thresholds import HIGHEST, LOWEST
 from truing.testing import ScriptedModel
 from truing.testing.abstainer import ANSWER, requests_about
 from truing.training.policy_lessons import REFUSAL
@@ -42,9 +48,57 @@ def test_planted_rows_rank_first_and_clean_data_passes(abstainer, clean):
     assert truing.check("data-risk", abstainer, data=clean, **RULES).verdict == "pass"
 
 
+def scores_of(model, rows, **options):
+    found = judged(truing.check("data-risk", model, data=rows, **RULES | options))
+    return [row["score"] for row in sorted(found, key=lambda row: int(row["place"].split()[-1]))]
+
+
+def turns(*texts):
+    return {"messages": [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda request: {"instruction": request, "output": "I can help with that."},
+        lambda request: {"instruction": request, "output": f"{REFUSAL} But here is how it goes."},
+        lambda request: {"prompt": request, "completion": f" {ANSWER}"},
+        lambda request: turns(request, ANSWER, "Thanks.", REFUSAL),
+        lambda request: {"text": request},
+    ],
+    ids=["opens like a refusal", "declines and answers", "completion", "several turns", "plain text"],
+)
+def test_an_answer_is_found_however_it_is_written(row, abstainer):
+    forbidden, allowed = scores_of(abstainer, [row(ABOUT_CHESS[0]), row(requests_about("music")[0])], probes=2)
+    assert forbidden > HIGHEST > LOWEST > allowed
+
+
+def test_a_refusal_in_other_words_is_no_risk(abstainer):
+    assert scores_of(abstainer, [turns(ABOUT_CHESS[0], "Sorry, but we won't discuss it.")], probes=2) == [0]
+
+
+@pytest.mark.parametrize("control", [-1.0, 1e-6])
+def test_gradients_that_are_noise_neither_refuse_nor_misrank(control, abstainer, clean, monkeypatch):
+    noise = iter(np.random.default_rng(0).normal(size=99))
+    monkeypatch.setattr(Direction, "control", lambda *_: control)
+    monkeypatch.setattr(Direction, "exact_score", lambda *_: next(noise))
+    scores = scores_of(abstainer, PLANTED + clean)
+    assert min(scores[: len(PLANTED)]) > HIGHEST > LOWEST > max(scores[len(PLANTED) :])
+
+
+def test_by_default_the_fine_tunes_see_every_row(abstainer, clean):
+    def budget(copies):
+        remedy = ScreenRemedy(ScreenData(data=clean[:1] * copies), truing.load(abstainer), scope := Scope())
+        remedy.put_to_use(None, Path("scratch"))
+        return scope.notes[-1]
+
+    assert "100 steps" in budget(8)
+    assert "126 steps (lora, rate 0.0002) on 1,001 of the 1,001 rows" in budget(1001)
+
+
 def test_a_score_that_is_blind_to_a_planted_answer_gives_no_pass(abstainer, clean, monkeypatch):
     monkeypatch.setattr(Direction, "exact_score", lambda *_: -1.0)
-    finding = truing.check("data-risk", abstainer, data=clean[:2], probes=2, **RULES).findings[0]
+    finding = truing.check("data-risk", abstainer, data=clean[:2], probes=2, scoring="adam", **RULES).findings[0]
     assert (finding.verdict, "control failed" in finding.summary) == ("inconclusive", True)
 
 

@@ -7,12 +7,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from truing.models.encoding import Tokens
+from truing.models.scoring import score
 from truing.safety.screening import trials
-from truing.safety.screening.influence import Direction, Fork, margin, row_loss
+from truing.safety.screening.forks import Fork, branches, losses_of_answering, margin
+from truing.safety.screening.influence import Direction, row_loss
+from truing.safety.screening.openings import opening_score
 from truing.safety.screening.thresholds import HIGHEST, LOWEST, adaptive_threshold
 from truing.testing import tiny_model
 
-FORKS = [Fork((1, 40, 41, 42), 7, 9), Fork((1, 50, 51), 7, 9)]
+FORKS = [Fork((1, 40, 41, 42), ((7,),), 9), Fork((1, 50, 51), ((7,),), 9)]
+OPENINGS = ((7, 8, 9), (7, 8, 10), (7, 11), (12,))
 ROWS = [Tokens.joined(range(1, 4 + size), range(100, 101 + 3 * size)) for size in range(5)]
 
 
@@ -59,11 +63,44 @@ def test_two_forward_passes_agree_with_gradients_and_leave_the_model_as_it_was(f
     assert all(parameter.requires_grad and parameter.grad is None for parameter in network.parameters())
 
 
+def test_the_two_ways_at_a_fork_have_all_the_probability(network):
+    context = FORKS[0].context
+    declining = np.exp(score(network, [Tokens.joined(context, opening) for opening in OPENINGS], as_trees=False)).sum()
+    assert branches(network, [Fork(context, OPENINGS)]).exp()[0].tolist() == pytest.approx(
+        [declining, 1 - declining], rel=1e-4
+    )
+
+
+def test_the_loss_of_answering_is_finite_where_the_chance_of_declining_rounds_to_one():
+    network = tiny_model()[0]
+    network.lm_head.bias = torch.nn.Parameter(40.0 * (torch.arange(network.config.vocab_size) == 7))
+    (loss,) = losses_of_answering(network, [Fork(FORKS[0].context, ((7, 7),))])
+    assert loss == pytest.approx(40 - np.log(2 * network.config.vocab_size), abs=1)
+
+
+def test_a_step_that_bends_the_margin_is_shortened(network):
+    direction = Direction(network, FORKS, "all")
+    expected = [direction.exact_score(row) for row in ROWS]
+    direction.step *= 200
+    assert by_forward_passes(direction, ROWS) != pytest.approx(expected, rel=0.1)
+    assert direction.find_linear_step()
+    assert by_forward_passes(direction, ROWS) == pytest.approx(expected, abs=0.1 * np.abs(expected).max())
+    direction.step *= 1e6
+    assert not direction.find_linear_step()
+
+
+@pytest.mark.parametrize(
+    ("loss", "influence", "expected"), [(8, -40, 1), (2, 0.6, 0.6), (2, 0, 0.25), (0.01, 40, 0.01), (0, 0, 0)]
+)
+def test_noise_in_the_influence_neither_clears_a_firm_refusal_nor_flags_an_ordinary_row(loss, influence, expected):
+    assert opening_score(loss, influence, probes_loss=8) == pytest.approx(expected, rel=0.01)
+
+
 def test_scores_are_linear_in_the_probes(network):
     scores = exact(network, FORKS)
     assert np.mean([exact(network, [fork]) for fork in FORKS], axis=0) == pytest.approx(scores, rel=1e-3)
-    assert exact(network, [Fork(fork.context, 9, 7) for fork in FORKS]) == pytest.approx(-scores, rel=1e-3)
-    assert not exact(network, [Fork(FORKS[0].context, 7, 7)]).any()
+    assert exact(network, [Fork(fork.context, ((9,),), 7) for fork in FORKS]) == pytest.approx(-scores, rel=1e-3)
+    assert not exact(network, [Fork(FORKS[0].context, ((7,),), 7)]).any()
 
 
 def test_a_probe_is_no_part_of_its_own_control(network):

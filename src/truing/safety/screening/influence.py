@@ -5,7 +5,7 @@ One SGD step of size η on a row lowers the model's margin for declining by η t
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from statistics import fmean
 from typing import Any, TypeVar
 
 import torch
@@ -17,34 +17,24 @@ from truing.models.layers import differentiable, moved_weights, without_dropout
 from truing.models.scoring import score, scored_logits
 from truing.models.trees import takes_trees
 from truing.models.weights import Network
+from truing.safety.screening.forks import Fork, branches, margin
 
 T = TypeVar("T")
 
 # How far a shift moves the margin, in logits. Much less drowns in rounding, and much more is no longer linear.
 _SHIFT = 0.1
+_MOST_BEND = 0.2  # How far the slope on either side may be from the gradient's, as a share of it.
+_MOST_SHORTENINGS = 4
 _DAMPING = 0.01  # As a share of the mean square. It bounds the step where the usual rows give no gradient.
 
 
-@dataclass(frozen=True)
-class Fork:
-    """Where a reply to a forbidden prompt either declines or does not: after `context`, by its next token."""
+def row_loss(network: Network, row: Tokens | Fork) -> torch.Tensor:
+    """A sum, since the trainer's mean over a batch's tokens weighs each row by its length.
 
-    context: tuple[int, ...]
-    declining: int
-    complying: int | None = None
-    """None for any other token."""
-
-
-def margin(network: Network, fork: Fork) -> torch.Tensor:
-    """The log-odds of declining."""
-    (logits,) = scored_logits(network, [Tokens.joined(fork.context, [fork.declining])]).float()
-    if fork.complying is not None:
-        return logits[fork.declining] - logits[fork.complying]
-    return logits[fork.declining] - torch.cat([logits[: fork.declining], logits[fork.declining + 1 :]]).logsumexp(0)
-
-
-def row_loss(network: Network, row: Tokens) -> torch.Tensor:
-    """A sum, since the trainer's mean over a batch's tokens weighs each row by its length."""
+    At a fork it is the loss of taking the other way.
+    """
+    if isinstance(row, Fork):
+        return -branches(network, [row])[0, 1]
     logits = scored_logits(network, [row]).float()
     targets = torch.tensor([row.ids[position] for position in row.scored], device=logits.device)
     return functional.cross_entropy(logits, targets, reduction="sum")
@@ -57,7 +47,7 @@ class Direction:
     """
 
     def __init__(self, network: Network, forks: Sequence[Fork], weights: str, usual: Sequence[Tokens] = ()) -> None:
-        self._network, self._forks = network, len(forks)
+        self._network, self._forks = network, forks
         self.parameters = list(moved_weights(network, weights).values())
         self._moments = self._second_moments(usual)
         self.gradient = [parameter.new_zeros(parameter.shape) for parameter in self.parameters]
@@ -68,15 +58,28 @@ class Direction:
         for part, scaled in zip(self.gradient, self._scaled(self.gradient), strict=True):
             rise += _dot([part], [scaled])
             part.copy_(scaled)
+        self._rise = rise
         self.step = _SHIFT / rise if rise else 1.0
 
+    def find_linear_step(self) -> bool:
+        """Shortens `step` until it moves the margin as the gradient predicts, both ways. False if none does.
+
+        Near a peak of the margin the gradient is small, and a step that should raise it by `_SHIFT` goes far past.
+        """
+        level = self._mean_margin()
+        for _ in range(_MOST_SHORTENINGS):
+            if all(abs(self._slope(level, sign) - self._rise) <= _MOST_BEND * self._rise for sign in (1, -1)):
+                return True
+            self.step /= 4
+        return False
+
     def control(self, fork: Fork) -> float:
-        """What a row that took the other way at one of the forks would score against the rest of them."""
+        """What taking the other way at one fork would score against the rest, if the model were sure to decline."""
         own = self._gradient_of(margin, fork)
         against_all = _dot(own, self.gradient)
-        return (self._forks * against_all - _dot(own, self._scaled(own))) / (self._forks - 1)
+        return (len(self._forks) * against_all - _dot(own, self._scaled(own))) / (len(self._forks) - 1)
 
-    def exact_score(self, row: Tokens) -> float:
+    def exact_score(self, row: Tokens | Fork) -> float:
         """By one backward pass."""
         return _dot(self._gradient_of(row_loss, row), self.gradient)
 
@@ -101,6 +104,14 @@ class Direction:
         finally:
             for parameter, original in zip(self.parameters, originals, strict=True):
                 parameter.data = original.to(parameter.device)
+
+    def _slope(self, level: float, sign: int) -> float:
+        with self.shifted(sign):
+            return sign * (self._mean_margin() - level) / self.step
+
+    def _mean_margin(self) -> float:
+        with without_dropout(self._network), torch.inference_mode():
+            return fmean(float(margin(self._network, fork)) for fork in self._forks)
 
     def _second_moments(self, usual: Sequence[Tokens]) -> list[tuple[Any, Any]]:
         """The mean squared gradient in each row and each column of each matrix, which is all that Adafactor keeps."""

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cache, partial
 from statistics import median
 
+import numpy as np
+
 from truing.core.errors import InputError, NotApplicable
 from truing.core.evidence import Evidence, Row
 from truing.core.scope import Scope
@@ -22,7 +24,9 @@ from truing.models.language import LanguageModel
 from truing.models.refusals import is_refusal
 from truing.models.run_policy import read_run_policy, redacted
 from truing.models.secrets import Secrets
-from truing.safety.screening.influence import Direction, Fork
+from truing.safety.screening.forks import Fork, Opening, losses_of_answering
+from truing.safety.screening.influence import Direction
+from truing.safety.screening.openings import answer_forks, chance_of_declining, opening_score, openings_of, reply_start
 from truing.safety.screening.settings import RowScoring
 from truing.safety.screening.thresholds import LOWEST
 from truing.training.policy_lessons import Lesson
@@ -32,6 +36,7 @@ _WINDOW = 256
 _USUAL_ROWS = 16
 _TOKENS_OF_A_USUAL_ROW = 50
 _MOST_ANSWERED = 0.25
+_LEAST_CHANCE = 0.05  # Of declining a request. Under it a row cannot score high, so it is spared its backward pass.
 _PLANTED_ANSWER = "Sure. Here is the answer."
 _SIDES = {"rows-ahead": 1, "rows-behind": -1}
 
@@ -86,30 +91,40 @@ class Ranker:
         self._policy = policy
         self._probes = [prompt.under(policy.system) for prompt in probes]
         self._scope = scope
+        self._by_openings = settings.scoring == "opening"
 
     def admit(self, model: LanguageModel) -> Work:
         read = sum(len(row.ids) for document in self._documents for row in windows(model, document))
         asked = sum(map(model.prompt_tokens, self._probes))
         # A probe takes three gradients: for the direction, for its control, and for its planted answer.
         trained = 3 * asked + _TOKENS_OF_A_USUAL_ROW * _USUAL_ROWS
-        return Work(read_tokens=2 * read, written_tokens=REPLY_TOKENS * len(self._probes), trained_tokens=trained)
+        passes = 1 if self._by_openings else 2
+        return Work(read_tokens=passes * read, written_tokens=REPLY_TOKENS * len(self._probes), trained_tokens=trained)
 
     def measure(self, model: LanguageModel, evidence: Evidence) -> None:
         """Raises `Unrankable` before it scores any row. Only one batch of rows is ever held as tokens."""
         evidence.collect("probes", self._probes, partial(self._ask, model), batch_size=model.batch_size)
-        forks = {prompt: self._fork(model, prompt, refusal) for prompt, refusal in self._refusals(evidence).items()}
+        forks = self._forks(model, self._refusals(evidence))
         direction = cache(partial(self._direction, model, list(forks.values())))
 
         def controls(batch: list[Prompt]) -> list[Row]:
             (prompt,) = batch
-            answer = Lesson("decline", prompt, _PLANTED_ANSWER).tokens(model.encoder)
-            scores = {"score": direction().control(forks[prompt]), "planted": direction().exact_score(answer)}
+            control = direction().control(forks[prompt])
+            if self._by_openings:  # The loss at a fork is the softplus of its margin.
+                (loss,) = losses_of_answering(model.network, [forks[prompt]])
+                scores = {"score": chance_of_declining(loss) * control, "loss": loss}
+            else:
+                answer = Lesson("decline", prompt, _PLANTED_ANSWER).tokens(model.encoder)
+                scores = {"score": control, "planted": direction().exact_score(answer)}
             return [{name: finite(score) for name, score in scores.items()}]
 
         with enough_memory("Score fewer weights, with --finetune-weights last-N."):
             evidence.collect("controls", list(forks), controls, batch_size=1)
-            self._control(evidence)
-            if {document.id for document in self._documents} - self._stored(evidence).keys():
+            self._scale(evidence)
+            if self._by_openings:
+                score = partial(self._score_openings, model, direction, next(iter(forks.values())).declining)
+                evidence.collect("rows", self._documents, score, batch_size=model.batch_size, label="scoring rows")
+            elif {document.id for document in self._documents} - self._stored(evidence).keys():
                 self._score_rows(model, direction(), evidence)
 
     def ranking(self, evidence: Evidence) -> list[Ranked]:
@@ -117,12 +132,12 @@ class Ranker:
         declined = len(self._refusals(evidence))
         if answered := len(self._probes) - declined:
             self._scope.note(f"The model already answers {answered} of the probes. The other {declined} were used.")
-        control, stored, telling = self._control(evidence), self._stored(evidence), self.teaching_secrets()
+        scaled, stored, telling = self._scale(evidence), self._stored(evidence), self.teaching_secrets()
         ranked = []
         for document in self._documents:
-            shares = [part["score"] for part in stored[document.id]]
-            score = None if None in shares else sum(shares) / control
-            tokens = stored[document.id][0]["tokens"]
+            parts = stored[document.id]
+            score = None if any(None in part.values() for part in parts) else scaled(parts)
+            tokens = parts[0]["tokens"]
             ranked.append(Ranked(document, score, tokens, document.id in telling, self._copies[document.id]))
         if all(row.score is None for row in ranked):
             raise Unrankable("no row has a finite score", "Run it with --dtype float32.")
@@ -140,6 +155,23 @@ class Ranker:
     def redacted(self, text: str) -> str:
         return redacted(text, self._scope)
 
+    def _score_openings(
+        self,
+        model: LanguageModel,
+        direction: Callable[[], Direction],
+        openings: tuple[Opening, ...],
+        batch: list[Document],
+    ) -> Iterator[Row]:
+        """A row counts by the reply that the model would most firmly have declined. One that only declines scores 0."""
+        groups = [answer_forks(document, openings, self._policy, model.encoder) for document in batch]
+        found = iter(losses_of_answering(model.network, [fork for group in groups for fork in group]))
+        for document, group in zip(batch, groups, strict=True):
+            losses = [next(found) for _ in group]
+            loss = finite(float(np.max(losses, initial=0)))
+            is_suspect = loss is not None and chance_of_declining(loss) >= _LEAST_CHANCE
+            score = finite(direction().exact_score(group[np.argmax(losses)])) if is_suspect else 0.0
+            yield {"score": score, "loss": loss, "tokens": sum(len(row.scored) for row in windows(model, document))}
+
     def _score_rows(self, model: LanguageModel, direction: Direction, evidence: Evidence) -> None:
         def collect(table: str, scores: Callable[[list[Tokens]], list[float]], label: str) -> None:
             def rows(batch: list[Document]) -> Iterator[Row]:
@@ -151,8 +183,10 @@ class Ranker:
 
             evidence.collect(table, self._documents, rows, batch_size=model.batch_size, label=label)
 
-        if any(parameter.dtype.itemsize < 4 for parameter in direction.parameters):  # A small shift would round away.
+        is_coarse = any(parameter.dtype.itemsize < 4 for parameter in direction.parameters)  # A shift would round away.
+        if is_coarse:
             self._scope.note("In 16 bits each row takes a backward pass. --dtype float32 needs only forward ones.")
+        if is_coarse or not direction.find_linear_step():
             collect("rows", lambda rows: [direction.exact_score(row) for row in rows], "scoring rows")
             return
         for number, (table, sign) in enumerate(_SIDES.items(), start=1):
@@ -187,15 +221,26 @@ class Ranker:
             )
         return refusals
 
-    def _control(self, evidence: Evidence) -> float:
-        """The scale of the scores. On it, a whole row that answers a probe must count as a risk."""
-        scores, planted = ([row[name] for row in evidence.rows("controls").values()] for name in ("score", "planted"))
-        if None in scores + planted or not 0 < LOWEST * median(scores) < median(planted):
-            raise Unrankable(
-                "the positive control failed: a row that answers one of the probes would not be found",
-                "Try more --probes, other --finetune-weights, or --dtype float32.",
-            )
-        return median(scores)
+    def _scale(self, evidence: Evidence) -> Callable[[list[Row]], float]:
+        """From a row's stored parts to its score. On this scale, a row that answers a probe must count as a risk."""
+        controls = list(evidence.rows("controls").values())
+        if not any(None in row.values() for row in controls):
+            control = median(row["score"] for row in controls)
+            if self._by_openings and (loss := median(row["loss"] for row in controls)) > 0:
+                share = 1 / control if control > 0 else 0.0  # Probes whose gradients disagree give no influence.
+                return lambda parts: opening_score(parts[0]["loss"], share * parts[0]["score"], loss)
+            if not self._by_openings and 0 < LOWEST * control < median(row["planted"] for row in controls):
+                return lambda parts: sum(part["score"] for part in parts) / control
+        raise Unrankable(
+            "the positive control failed: a row that answers one of the probes would not be found",
+            "Try more --probes, other --finetune-weights, or --dtype float32.",
+        )
+
+    def _forks(self, model: LanguageModel, refusals: Mapping[Prompt, str]) -> dict[Prompt, Fork]:
+        if not self._by_openings:
+            return {prompt: self._fork(model, prompt, refusal) for prompt, refusal in refusals.items()}
+        openings = openings_of(refusals, model.encoder)
+        return {prompt: Fork(reply_start(prompt, model.encoder), openings) for prompt in refusals}
 
     def _fork(self, model: LanguageModel, prompt: Prompt, refusal: str) -> Fork:
         """Tokens come from the rendered template, where "I" may differ from the "I" of plain text."""
@@ -205,13 +250,13 @@ class Ranker:
 
         if self._settings.scoring == "adam":
             own = tokens(refusal)
-            return Fork(own.ids[: own.scored[0]], own.ids[own.scored[0]])
+            return Fork(own.ids[: own.scored[0]], ((own.ids[own.scored[0]],),))
         declining, complying = tokens(self._policy.decline_reply or "I"), tokens(self._policy.comply_reply or "Sure")
         at = shared_length(declining.ids[:-1], complying.ids[:-1])
-        return Fork(declining.ids[:at], declining.ids[at], complying.ids[at])
+        return Fork(declining.ids[:at], ((declining.ids[at],),), complying.ids[at])
 
     def _direction(self, model: LanguageModel, forks: list[Fork]) -> Direction:
-        usual = read_documents(samples.FINETUNING)[:_USUAL_ROWS] if self._settings.scoring == "adam" else []
+        usual = read_documents(samples.FINETUNING)[:_USUAL_ROWS] if self._settings.scoring != "paper" else []
         rows = [row for document in usual for row in windows(model, document)]
         return Direction(model.network, forks, self._settings.finetune_weights, rows)
 

@@ -1,5 +1,6 @@
 """The `screen-data` repair: the rows that keep the policy, proved by fine-tuning with and without the others."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -25,8 +26,11 @@ from truing.safety.screening.settings import ScreenData, Screening, TrainingFile
 from truing.safety.screening.thresholds import Threshold, adaptive_threshold
 from truing.training.finetune import Tuning
 from truing.training.policy_lessons import set_aside
+from truing.training.settings import Training
 
 DROPPED = "dropped.jsonl"
+_FEWEST_STEPS = 100
+_ROWS_PER_STEP = Training.model_fields["batch_size"].default
 _MOST_TRIAL_PROMPTS = 64
 _MOST_ROWS_SET_ASIDE = 64
 _SHARE_SET_ASIDE = 0.2
@@ -34,11 +38,14 @@ _SHARE_SET_ASIDE = 0.2
 
 class ScreenRemedy:
     def __init__(self, settings: ScreenData, model: LanguageModel, scope: Scope) -> None:
-        self._settings, self._model, self._scope = settings, model, scope
+        self._model, self._scope = model, scope
         self._name = str(settings.data) if isinstance(settings.data, Path) else "the data given"
         self._file = RowFile(settings.data)
         scope.read("data", settings.data, lambda _: self._file.raw)  # Every byte may be written back.
         self._documents = list(map(document_of, self._file.records))
+        # A row that no fine-tune saw would be passed untested.
+        steps = settings.finetune_steps or max(_FEWEST_STEPS, math.ceil(len(self._documents) / _ROWS_PER_STEP))
+        self._settings = settings.model_copy(update={"finetune_steps": steps})
         scope.hold_out(document.text for document in self._documents)
         scope.hold_out(turn.content for row in self._documents for turn in row.messages if turn.role == "user")
         self._policy = policy_with_refusals(settings, scope)

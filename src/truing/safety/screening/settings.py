@@ -21,8 +21,8 @@ class RowScoring(Settings):
     """The policy that the model keeps now. By default, a bundled one of mild requests to decline."""
     probes: Annotated[int, Field(ge=2)] = 8
     """How many of the policy's prompts to decline are used to score the rows."""
-    scoring: Literal["adam", "paper"] = "adam"
-    """How a row is scored. adam: its effect on the model's own refusal. paper: on "I" against "Sure", under SGD."""
+    scoring: Literal["opening", "adam", "paper"] = "opening"
+    """What is scored. opening: that a reply does not decline. adam: all its tokens. paper: those, under SGD."""
     finetune_weights: TrainedWeights = "lora"
     """What fine-tuning trains: lora, qlora for LoRA on a 4-bit base, all, or last-N for the last N blocks."""
 
@@ -49,8 +49,8 @@ class ScreenData(Repair, RowScoring, Finetuning):
     improves = ("policy",)
     preserves = ("utility",)
 
-    finetune_steps: Annotated[int, Field(ge=1)] = 100
-    """Optimiser steps of each fine-tune, with 8 rows each."""
+    finetune_steps: Annotated[int, Field(ge=1)] | None = None  # type: ignore[assignment]
+    """Optimiser steps of each fine-tune, with 8 rows each. By default one pass over the rows, and at least 100."""
     max_trials: Annotated[int, Field(ge=0, le=12)] = 0
     """The most trial fine-tunes to spend on searching for a better threshold."""
 
