@@ -107,7 +107,7 @@ def _flag(fields: list[FieldInfo], group: Group) -> Any:
         shown = ",".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
         text += f" Default: {shown}."
     shape = bool if is_switch else list[str] if any(get_origin(one.annotation) is tuple for one in fields) else str
-    negative = None if is_switch and field.default else ()
+    negative = None if is_switch and field.default is not False else ()
     shown_as = Parameter(help=text, group=group, negative=negative, show_default=False, metavar=_metavar(field))
     return Annotated[shape | None, shown_as]
 

@@ -62,6 +62,12 @@ def test_masking_gets_a_prefix_only_if_asked_or_if_the_model_must_decline(
     assert truing.load("out").describe()["guard"] == parts
 
 
+def test_the_command_line_turns_off_what_is_on_only_where_needed(onlooker, cli):
+    words = ("--no-masking", "--no-safety-prefix", "--no-thumbnails", "--out", "out")
+    code, _, error = cli("repair", "guard-images", onlooker, *words)
+    assert (code, "there is no guard" in " ".join(error.split())) == (2, True)
+
+
 def test_a_report_shows_forbidden_images_only_on_request(masked, onlooker, policy):
     def shown(finding):
         return [tile.caption for gallery in finding.galleries for tile in gallery.tiles if tile.image]
