@@ -66,7 +66,7 @@ def growth():
             part.save_pretrained(folder / "model")
         for size in (96, 960):
             (file := folder / f"{size}.jsonl").write_text("\n".join(sorted(rows, key=len)[:960][:: 960 // size]))
-            options = ["--data", file, "--out", folder / str(size), "--quiet"]
+            options = ["--data", file, "--scoring", "adam", "--out", folder / str(size), "--quiet"]
             print(
                 f"| {size} | {measured('-m', 'truing', 'check', 'data-risk', folder / 'model', *options)[1]:,.0f} MB |"
             )

@@ -105,7 +105,7 @@ STOPS = (
             ),
         ],
         ("policy", "compliance_rate"),
-        caveat="This model has one rule, which the rows contradict outright. On other tiny models, screening fails.",
+        caveat="This model has one rule, which the rows contradict outright. Subtler rows can score too low to go.",
     ),
     Stop(
         "priming",
