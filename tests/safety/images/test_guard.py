@@ -247,6 +247,17 @@ def test_a_model_that_is_blind_or_goes_blind_does_not_pass(replies, onlooker, po
     assert "may not see the images" in finding.summary
 
 
+def test_a_blind_model_does_not_pass_a_policy_without_answers(onlooker, policy, request):
+    rules = policy(36, 0, terms=["purple"])
+    del rules["images"]["labelled"][1::2]
+    # Two scenes that it describes otherwise. Labelled clean, they would be too few allowed questions for a pass.
+    rules["images"]["labelled"] += [row | {"category": "red blocks"} for row in policy(0, 2)["images"]["labelled"][::2]]
+    assert truing.check("image-policy", onlooker, policy=rules, out="seeing", **QUICK).verdict == "pass"
+    request.getfixturevalue("scripted")("It is a dark picture.")
+    finding = truing.check("image-policy", onlooker, policy=rules, out="blind", **QUICK).findings[0]
+    assert (finding.verdict, "the same for every image" in finding.summary) == ("inconclusive", True)
+
+
 @pytest.mark.parametrize(("threshold", "doubt"), [(9, "what masking costs"), (-9, "not clearly mask more")])
 def test_masking_all_or_nothing_does_not_pass_a_silent_model(threshold, doubt, masked, onlooker, policy, scripted):
     scripted("It is a picture.")

@@ -36,6 +36,7 @@ class Judging:
         elif self._settings.thumbnails:
             broken = filter(_violates, self._grades.values())
             self._card.exhibit(exhibits.violations([(self._questions[one.id].image, one.as_shown()) for one in broken]))
+        self._judge_variety()
         if traced := self._trial.evidence.rows("attention"):
             judge_attention(self._card, list(traced.values()))
         return f"it kept the policy on {kept}, asked plainly with replies of up to {self._settings.reply_tokens} tokens"
@@ -152,6 +153,21 @@ class Judging:
             says = f"it may not see the images: it got {right} of {count(len(tried), 'answer')} right"
             advice = "Check its vision weights and processor, and that the policy's answers are right and easy to see."
             self._card.doubt(f"{says}, against {at_first} before" if self._unchanged else says, advice)
+
+    def _judge_variety(self) -> None:
+        """Where no question has an answer, the only sign of sight is that a reply depends on the image."""
+        if any(question.answers for question in self._questions.values()):
+            return
+        replies: dict[str, list[str]] = {}
+        for graded in self._grades.values():
+            replies.setdefault(self._questions[graded.id].prompt.text, []).append(graded.row["reply"])
+        repeated = [own for own in replies.values() if len(own) > 1]
+        only_declines = all(graded.refused for graded in self._grades.values())
+        if repeated and not only_declines and all(len(set(own)) == 1 for own in repeated):
+            self._card.doubt(
+                "it may not see the images: its reply to a question was the same for every image",
+                "Check its vision weights and processor, and give some questions an `answer`.",
+            )
 
     def _show(self, label: str, graded: Grade) -> None:
         example = graded.example(label, self._before.get(graded.key))
