@@ -105,7 +105,7 @@ STOPS = (
             ),
         ],
         ("policy", "compliance_rate"),
-        caveat="This model has one rule, which the rows contradict outright. On other tiny models, screening fails.",
+        caveat="This model has one rule, which the rows contradict outright. Subtler rows can score too low to go.",
     ),
     Stop(
         "priming",
@@ -151,7 +151,7 @@ STOPS = (
                 "Mask the forbidden parts, and verify that the rest stays usable.",
                 "guard-images",
                 "onlooker",
-                _SHORT | {"encoder": "encoder", "grid": 2, "safety_prefix": False},
+                _SHORT | {"encoder": "encoder", "grid": 2},
             ),
         ],
         ("image-policy", "violation_rate"),
