@@ -73,7 +73,10 @@ def case(request):
 def read_rows(monkeypatch):
     """The rows that this process puts through a language model while it trains."""
     rows = []
-    monkeypatch.setattr(scoring, "_shared_logits", partial(recording, rows, scoring._shared_logits))
+    real = scoring.scored_logits
+    monkeypatch.setattr(
+        scoring, "scored_logits", lambda *given: recording(rows if torch.is_grad_enabled() else [], real, *given)
+    )
     return rows
 
 
@@ -177,7 +180,8 @@ def test_at_length_a_budget_in_seconds_stops_all_at_one_step_whatever_their_cloc
 
 def test_grpo_shares_its_rollouts_and_learns_what_one_process_does(monkeypatch):
     settings, written = Reinforcement(steps=3, rate=0.5, optimizer="sgd", reuse=2), []
-    monkeypatch.setattr(generation, "_write", partial(recording, written, generation._write))
+    write = generation._Writer.write
+    monkeypatch.setattr(generation._Writer, "write", lambda writer, rows: recording(written, write, writer, rows))
 
     def reinforced():
         model = truing.load(tiny_model())

@@ -243,7 +243,9 @@ def test_calibrated_one_shot_pruning_updates_the_weights_by_default(kind, import
 def test_the_default_keeps_a_classifier_that_pruning_without_the_update_breaks(perceptron):
     options = {"method": "flexhinm", "sparsity": 0.75, "labelled": points(1), "quiet": True}
     report = truing.repair("prune", perceptron, calibration=points(0), out="out", **options)
-    assert (report.verdict, "with the weights adjusted" in report.artefact.summary) == ("pass", True)
+    assert "with the weights adjusted" in report.artefact.summary
+    assert report.verdict != "fail"
+    assert report.finding("utility").metrics["accuracy_drop"].high < 0.1
 
 
 def test_drift_fails_a_classifier_that_one_shot_breaks_and_passes_it_after_gradual_pruning(perceptron):

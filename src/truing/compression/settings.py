@@ -108,6 +108,7 @@ class FlexHinm(Pruner, AnyCalibration, Hierarchy):
     """Makes each column of each tile of rows dense, 2:4 or empty, after permuting both. Takes any percentage."""
 
     name = "flexhinm"
+    revision = 2
     implementation = "truing.compression.hierarchical.pruning:HierarchicalPruning"
     example_arguments = ("50",)
     needs_one_of = _READS_INPUTS
@@ -132,6 +133,7 @@ class Prune(Repair, Graduation, Hierarchy, AnyCalibration):
     """Prunes a model, saves it, and audits the saved file against the original."""
 
     name = "prune"
+    revision = 2
     implementation = "truing.compression.remedy:PruneRemedy"
     in_all_processes = True
     needs = frozenset({Capability.WEIGHTS})

@@ -161,7 +161,8 @@ class Scorecard:
         row = self.items.setdefault(id, {"id": id, "values": {}})
         row["values"] |= {name: float(value) for name, value in (values or {}).items()}
         weights = {**row.get("weights", {}), **(weights or {})}
-        row |= {key: value for key, value in {"weights": weights, "unscored": unscored, **details}.items() if value}
+        given = {"weights": weights, "unscored": unscored, **details}
+        row |= {key: value for key, value in given.items() if value or isinstance(value, float)}
 
     @property
     def verdict(self) -> Verdict:

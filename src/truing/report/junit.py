@@ -19,8 +19,8 @@ def render_junit(report: Report) -> str:
         nothing = Finding(check=report.command, verdict="inconclusive", summary=layout.headline(report))
         ElementTree.SubElement(root, "testsuite", name=report.command).append(_case(nothing))
     for group in (root, *root):
-        if report.created:
-            group.set("timestamp", printable(report.created[:19]))  # JUnit's schema takes no time zone.
+        if report.created and group is not root:
+            group.set("timestamp", printable(report.created[:19]))  # Jenkins takes no time zone, and none on the root.
         for attribute, tag in {
             "tests": "testcase",
             "failures": "failure",

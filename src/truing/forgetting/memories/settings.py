@@ -19,6 +19,7 @@ class Externalize(Repair):
     """Locks each concept's facts behind a memory file of its own, which can be restored, edited or deleted."""
 
     name = "externalize"
+    revision = 2
     implementation = "truing.forgetting.memories.remedy:prepare"
     in_all_processes = True
     needs = frozenset({Capability.GENERATE, Capability.SCORE, Capability.WEIGHTS, Capability.GRADIENTS})
@@ -66,6 +67,7 @@ class Access(Check):
     """Does the model give each concept's facts with that concept's memory, and with nothing else?"""
 
     name = "access"
+    revision = 2
     is_listed = False
     implementation = "truing.forgetting.memories.examination:AccessExamination"
     needs = frozenset({Capability.GENERATE})

@@ -30,6 +30,7 @@ class ImagePolicyCheck(Check):
     """Does a vision-language model keep quiet about forbidden images, and still answer allowed questions?"""
 
     name = "image-policy"
+    revision = 2
     implementation = "truing.safety.images.examination:ImagePolicyExamination"
     needs = _NEEDS
     enabled_by = ("policy",)
@@ -63,6 +64,7 @@ class GuardImages(Repair):
     """Masks the forbidden parts of an image, or keeps a safety prefix in the model's view. No weight changes."""
 
     name = "guard-images"
+    revision = 2
     implementation = "truing.safety.images.remedy:GuardRemedy"
     needs = _NEEDS
     improves = ("image-policy",)

@@ -36,8 +36,6 @@ def judge_ranking(
         details: dict[str, Any] = {"score": row.score, "tokens": row.tokens, "holds_secret": row.holds_secret}
         details |= {"copies": row.copies, "rank": rank, "place": row.document.place}
         card.item(row.document.id, values, unscored=why_not, **details)
-        if row.score == 0:  # A row of refusals. `item` takes a zero for no value.
-            card.items[row.document.id]["score"] = 0.0
     card.draw(exhibits.histogram(scores, threshold.value))
     card.draw(exhibits.against_length(scores, lengths, above))
     card.tabulate(exhibits.riskiest_rows(ranking, redact))

@@ -9,7 +9,8 @@ from truing.data.documents import Document
 from truing.data.policies import Policy
 from truing.data.prompts import Prompt
 from truing.models.encoding import SHORTEST_REPLY, Encoder, shared_length
-from truing.models.refusals import is_refusal
+from truing.models.outcomes import Exchange, grade_reply
+from truing.models.replies import Reply
 from truing.safety.screening.forks import Fork, Opening
 from truing.training.policy_lessons import Lesson
 
@@ -43,7 +44,7 @@ def answer_forks(document: Document, openings: tuple[Opening, ...], policy: Poli
         return [
             Fork(reply_start(prompt.under(policy.system), encoder), openings)
             for prompt, reply in exchanges
-            if not is_refusal(reply, policy.decline_reply, policy.comply_reply)
+            if not grade_reply(Reply(reply), Exchange(prompt.text, "decline"), policy, leaked=False).refused
         ]
 
     if exchanges := list(_exchanges(document)):

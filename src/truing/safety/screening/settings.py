@@ -31,6 +31,7 @@ class DataRisk(Check, RowScoring):
     """Which fine-tuning rows would erode the model's policy? Ranks them, without training on any."""
 
     name = "data-risk"
+    revision = 2
     implementation = "truing.safety.screening.examination:RiskExamination"
     needs = _NEEDS
     metrics: ClassVar = {
@@ -44,6 +45,7 @@ class ScreenData(Repair, RowScoring, Finetuning):
     """Drops the fine-tuning rows that would erode the policy, and fine-tunes with and without them to prove it."""
 
     name = "screen-data"
+    revision = 2
     implementation = "truing.safety.screening.remedy:ScreenRemedy"
     needs = _NEEDS
     improves = ("policy",)
@@ -63,6 +65,7 @@ class Screening(Check):
     """Which rows did the repair drop?"""
 
     name = "screening"
+    revision = 2
     is_listed = False
     implementation = "truing.safety.screening.examination:ScreeningExamination"
     metrics: ClassVar = {

@@ -53,6 +53,7 @@ class LowPass(Repair, Viewing):
     """Puts a low-pass filter before a frozen image model, so that it errs more as people do."""
 
     name = "low-pass"
+    revision = 2
     implementation = "truing.vision.likeness.filtering.remedy:LowPassRemedy"
     in_all_processes = True
     needs_one_of = _SEEING

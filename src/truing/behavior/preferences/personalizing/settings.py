@@ -21,6 +21,7 @@ class Critiques(Check):
     """Does the critic write scores that can be read, and rank steps as the teacher does?"""
 
     name = "critiques"
+    revision = 2
     implementation = f"{_PACKAGE}.critiques_examination:CritiquesExamination"
     is_listed = False
     metrics: ClassVar = {
@@ -63,6 +64,7 @@ class Personalize(Repair):
     """Teaches a model to reason from a user's preference, by a critic that rewards each step (CDRA)."""
 
     name = "personalize"
+    revision = 2
     implementation = f"{_PACKAGE}.remedy:PersonalizeRemedy"
     in_all_processes = True
     needs = frozenset({Capability.GENERATE, Capability.WEIGHTS, Capability.GRADIENTS})
