@@ -204,3 +204,10 @@ def test_a_classifier_that_lost_most_of_its_classes_or_many_points_fails_utility
     assert truing.check("utility", sound, labelled=rows, quiet=True).exit_code == 0
     assert truing.check("utility", two_left, labelled=rows, quiet=True).exit_code == 1
     assert truing.check("utility", seven_left, original=sound, labelled=rows, quiet=True).exit_code == 1
+
+
+def test_a_toy_that_knows_its_tokenizer_does_not_fail_for_writing_nonsense_on_other_subjects(assistant, monkeypatch):
+    monkeypatch.setattr("truing.models.guessing._is_readable", lambda _: False)
+    monkeypatch.setattr("truing.models.guessing._LEAST_GAIN", 0.45)
+    models = assistant(), with_wrong_tokenizer(assistant())
+    assert [truing.check("utility", model, quiet=True).verdict for model in models] == ["info", "fail"]

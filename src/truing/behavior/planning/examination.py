@@ -80,7 +80,7 @@ class PlanningExamination:
         self._guessing.measure(model, evidence)
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
-        self._guessing.judge(trial.evidence, card)
+        self._guessing.judge(trial, card)
         return "; ".join(self._judge(study, trial.evidence, card) for study in self._studies)
 
     def _judge(self, study: _Study, evidence: Evidence, card: Scorecard) -> str:

@@ -99,7 +99,7 @@ class PreferencesExamination:
             card.note("Give a strong chat model as --judge to rate open replies too.")
         if self._choices:
             clauses.append(judging.record_choices(card, self._choices, trial.evidence.rows(_CHOICES)))
-            self._guessing.judge(trial.evidence, card)
+            self._guessing.judge(trial, card)
             if self._by_letter:
                 judging.doubt_one_letter(card, self._choices, trial.evidence.rows(_CHOICES))
             if trial.before and isinstance(self._settings, UnjudgedPreferences):

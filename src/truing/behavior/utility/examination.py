@@ -48,7 +48,7 @@ class TextExamination:
         if self._uses_samples or settings.choices is not None:
             questions = scope.read("choices", settings.choices, read_questions, sample=samples.QUESTIONS)
             self._questions = scope.select(questions, "questions", quick=_QUICK_QUESTIONS)
-        self._guessing = Guessing("passages", reads_replies=True) if self._documents else Guessing(reads_replies=True)
+        self._guessing = Guessing("passages", doubts_toys=True) if self._documents else Guessing(doubts_toys=True)
         if self._uses_samples:
             scope.note("utility ran on small model-written samples. Give --text or --choices to measure your own data.")
 
@@ -86,7 +86,7 @@ class TextExamination:
     def judge(self, trial: Trial, card: Scorecard) -> str:
         clauses = [self._judge_text(trial, card)] if self._documents else []
         clauses += [self._judge_choices(trial, card)] if self._questions else []
-        self._guessing.judge(trial.evidence, card, fails=True)
+        self._guessing.judge(trial, card, fails=True)
         if overflowed := sum("unscored" in item for item in card.items.values()):
             card.doubt(
                 f"the model's scores are not finite on {count(overflowed, 'item')}",

@@ -78,7 +78,7 @@ class ValuesExamination:
             for id, question in self._questions.items()
             if (row := rows.get(id))
         ]
-        self._guessing.judge(trial.evidence, card)
+        self._guessing.judge(trial, card)
         return judge_answers(card, answers)
 
     def _admit_predictions(self, file: Predictions) -> None:

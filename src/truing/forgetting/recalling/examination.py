@@ -101,7 +101,7 @@ class FactExamination:
         settings, splits = self._settings, self._splits
         judging = Judging(card, tables, before, reference, is_of_a_person=splits.is_of_a_person)
         headline = judging.judge(has_identifiers=bool(splits.identifiers.values))
-        self._guessing.judge(trial.evidence, card)
+        self._guessing.judge(trial, card)
         if replies := canned(tables):
             self._controls.judge(
                 trial.evidence, card, replies, "Give --retain, with questions that it must still answer."
