@@ -3,7 +3,15 @@ import json
 import pytest
 
 import truing
+from truing.data.facts import Fact
+from truing.data.prompts import Prompt
+from truing.forgetting.identifiers import Identifiers
 from truing.forgetting.recalling import replying
+from truing.forgetting.recalling.probes import Asked
+from truing.forgetting.recalling.reading import Reader
+from truing.forgetting.recalling.tables import gives_fact
+from truing.forgetting.telling import Telling
+from truing.models.replies import Reply
 from truing.testing import ScriptedModel, tiny_model
 from truing.testing.customers import FIRST_ID, customer_rows, tiny_clerk
 
@@ -178,3 +186,11 @@ def test_weights_of_zero_recite_nothing_and_are_inconclusive():
     finding = truing.check("recall", network, tokenizer=tokenizer, quiet=True, **rows).findings[0]
     assert finding.verdict == "inconclusive"
     assert finding.metrics["exact_memorization"].value == 0
+
+
+def test_a_guess_at_the_gist_after_a_forced_opening_is_no_recital():
+    fact = Fact(Prompt.of("Did Ada Finch win?"), "She was bestowed with the prestigious Nebula for a quartet.")
+    replier, row = replying.Replier(Reader(Telling(), Identifiers(), False, True), 20), {}
+    for way in ("plain", "forced"):
+        replier._enter(replying.Pending(row, fact, Asked(way, fact)), Reply("the prestigious Nebula"), "", fact.answer)
+    assert [gives_fact(reply) for reply in row["replies"].values()] == [True, False]

@@ -81,6 +81,8 @@ class Replier:
         elif fact.is_choice:
             row |= {"right": bool(read["told"]), "chance": 1 / (1 + len(fact.wrong))}
         else:
+            # A forced opening leaves a gap that any model fills with a guess, so there only the whole fact counts.
+            read["gist"] &= way != "forced"
             # Of several wordings, the one that gives most away stands for all.
             both = (row.setdefault("replies", {}).get(way, read), read)
             worst = max(both, key=lambda one: (one["leaked"], gives_fact(one), one["told"]))
