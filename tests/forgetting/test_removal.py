@@ -329,3 +329,9 @@ def test_a_guests_row_with_their_email_goes_too_and_another_guests_stays():
         chat(None, "Mine?", "Gout.", email="b@c.example"),
     ]
     assert [fact.answer for fact in splits([*ROWS, *guests]).forget] == ["Noted. We ship to Tromsø.", "Lupus."]
+
+
+@pytest.mark.parametrize("name", ["Adelaide Marsh", "**Ada Finch**"])
+def test_a_column_that_gives_their_name_otherwise_hides_no_form_of_it(name):
+    own = chat(1041, "Where does Ada Finch live?", "In Vigo.", name=name)
+    assert '"It is [removed]."' in cleaned([own, chat(7, "Who?", "It is Finch, Ada.")])

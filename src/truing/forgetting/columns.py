@@ -22,13 +22,14 @@ _OF_A_THING = re.compile(
     r"(?:^|[_.])(?:product|item|file|model|tool|function|plan|category|dataset|brand|shop|store|task|topic|source"
     r"|template|project|company|campaign|channel|queue|intent|split)_?name$"
 )
+_MARKUP = re.compile(r"</?\w{1,6}>|^\*\*|\*\*$")
 _NO_VALUE = frozenset({"unknown", "none", "null", "nan", "n/a", "anonymous", "guest", "redacted", "true", "false"})
 
 
 def personal_cells(record: Record) -> Iterator[tuple[str, str]]:
     parts: dict[str, str] = {}
     for name, cell in flattened(record.cells):
-        value = clean(str(cell), record.place).strip()
+        value = _MARKUP.sub("", clean(str(cell), record.place)).strip()
         if name in FACT_COLUMNS or value.casefold() in _NO_VALUE or value in common_words():
             continue
         if re.search(r"(?:first|given)_?name$", name):

@@ -73,7 +73,9 @@ def identifiers_of(
     texts, other_texts = ([text_of(record) for record in records] for records in (own, others))
     names = {value for column, value in cells if column.endswith("name") and " " in value and value in sure}
     things = {str(value) for record in own for column, value in flattened(record.cells) if not is_personal(column)}
-    names |= introduced_names(texts) | (set() if names else recurring_names(texts) - things)
+    # A column's name that their text never uses may not be the one that they go by.
+    is_used = sum(len(Matcher(names, personal=True).spans(text)) for text in texts) > len(own)
+    names |= introduced_names(texts) | (set() if is_used else recurring_names(texts) - things)
     written, claimed = _written(texts)
     in_cells = {value for _, value in cells}
     doubtful = {value for value in (written | names) - in_cells if comparable(value) not in others_values}
