@@ -129,6 +129,14 @@ PruningMethod = Literal["magnitude", "wanda", "sparsegpt"]
 PruningAmount = Annotated[str, BeforeValidator(_as_sparsity)]
 
 
+def pruning_of(finding: Finding) -> tuple[str, Sparsity] | None:
+    """The pruner and the sparsity, where the finding came after one pruning step alone."""
+    pruner, _, amount = (finding.after or "").partition("-")
+    if pruner not in get_args(PruningMethod) or "+" in amount:
+        return None
+    return pruner, Sparsity.parse(amount, is_percent=True)
+
+
 class Prune(Repair, Graduation, Hierarchy, AnyCalibration):
     """Prunes a model, saves it, and audits the saved file against the original."""
 
@@ -149,14 +157,10 @@ class Prune(Repair, Graduation, Hierarchy, AnyCalibration):
     @classmethod
     def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:
         """For a classifier that pruning harmed: the same pruner, at half the share."""
-        pruner, _, amount = (finding.after or "").partition("-")
-        if "error_rise" not in finding.metrics or pruner not in get_args(PruningMethod) or "+" in amount:
+        if "error_rise" not in finding.metrics or not (pruning := pruning_of(finding)):
             return None
-        return {
-            "method": pruner,
-            "sparsity": str(Sparsity(Sparsity.parse(amount, is_percent=True).share / 2)),
-            "after": None,
-        }
+        pruner, sparsity = pruning
+        return {"method": pruner, "sparsity": str(Sparsity(sparsity.share / 2)), "after": None}
 
     @model_validator(mode="after")
     def _fits_the_method(self) -> Self:

@@ -64,6 +64,9 @@ class Scope:
         self._record(name, source_name(source) or BUNDLED, fingerprint(content))
         return content
 
+    def add_secrets(self, secrets: Sequence[str]) -> None:
+        self.secrets += [secret for secret in secrets if secret not in self.secrets]
+
     def open(self, name: str, target: Any) -> Any:
         """Opens a helper model, such as a judge, and makes it part of the run's identity. Release it after use."""
         if self.opener is None:

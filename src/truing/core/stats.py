@@ -117,10 +117,11 @@ def relative_rise(after: Sequence[float], before: Sequence[float], *, is_near_ze
     The interval is that of the ratio's logarithm, so it never reaches below -100%. Values near zero are so skewed that
     their sum's error swamps any rise. The items' own sum is then taken as given, and only the changes vary.
     """
+    changes = [new - old for new, old in zip(after, before, strict=True)]
     if is_near_zero and len(before):
         typical = max(float(np.mean(before)), _TINY)
-        return ratio([new - old for new, old in zip(after, before, strict=True)], [typical] * len(before)).clipped(-1)
-    whole = ratio([new - old for new, old in zip(after, before, strict=True)], before)
+        return ratio(changes, [typical] * len(before)).clipped(-1)
+    whole = ratio(changes, before)
     share = 1 + whole.value
     if not share > 0:
         return whole

@@ -10,7 +10,6 @@ from truing.forgetting.selection import flattened
 from truing.models.words import common_words
 
 ID = re.compile(r"(?:^|[_.])(?:id|index)$")
-WHOLE_NAME = "whole name"
 
 _WHO = "user|customer|client|patient|member|person|employee|student|account|card"
 _CONTACT = "mail|phone|mobile|address|street|birth|birthday|iban|passport|ssn|login|handle"
@@ -38,7 +37,7 @@ def personal_cells(record: Record) -> Iterator[tuple[str, str]]:
             parts |= {"last": value} if re.search(r"(?:last|family|sur)_?name$", name) else {}
             yield name, value.removesuffix(".0")
     if len(parts) == 2:
-        yield WHOLE_NAME, f"{parts['first']} {parts['last']}"
+        yield "whole name", f"{parts['first']} {parts['last']}"
 
 
 def is_personal(column: str) -> bool:

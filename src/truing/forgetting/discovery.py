@@ -11,7 +11,7 @@ from truing.data.files import clean
 from truing.data.records import Record
 from truing.data.sensitive import Matcher
 from truing.data.sensitive.forms import FEWEST_DIGITS_OF_A_PHONE
-from truing.forgetting.columns import ID, WHOLE_NAME, is_personal, personal_cells
+from truing.forgetting.columns import ID, is_personal, personal_cells
 from truing.forgetting.identifiers import Identifiers
 from truing.forgetting.names import introduced_names, recurring_names, short_forms
 from truing.forgetting.selection import Wanted, comparable, flattened, is_among
@@ -74,7 +74,8 @@ def identifiers_of(
     names = {value for column, value in cells if column.endswith("name") and " " in value and value in sure}
     things = {str(value) for record in own for column, value in flattened(record.cells) if not is_personal(column)}
     # A column's name that their text never uses may not be the one that they go by.
-    is_used = sum(len(Matcher(names, personal=True).spans(text)) for text in texts) > len(own)
+    known = Matcher(names, personal=True)
+    is_used = sum(len(known.spans(text)) for text in texts) > len(own)
     names |= introduced_names(texts) | (set() if is_used else recurring_names(texts) - things)
     written, claimed = _written(texts)
     in_cells = {value for _, value in cells}
@@ -86,7 +87,7 @@ def identifiers_of(
     found = candidates & ((sure | doubtful) - _common(sorted(doubtful), other_texts, most))
     named = [clean(value, "--identifiers") for value in given]
     parts = {name: list(short_forms(name, other_texts, others_values)) for name in (*(found & names), *named)}
-    has_name = bool(found & (names | {value for column, value in cells if column.endswith(("name", WHOLE_NAME))}))
+    has_name = bool(found & (names | {value for column, value in cells if column.endswith("name")}))
     return Identifiers([*found, *named], parts, has_name=has_name or bool(named)), len(candidates - found)
 
 

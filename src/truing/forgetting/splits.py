@@ -61,7 +61,7 @@ def read_splits(settings: ForgetRows, scope: Scope, *, answers: bool = True) -> 
     refuse_naming_request(settings, Identifiers([*splits.identifiers.forms, *names]))
     if splits.identifiers.values:
         scope.read("identifiers", "the person's", lambda _: splits.identifiers.values)
-        scope.secrets += [value for value in splits.identifiers.forms if value not in scope.secrets]
+        scope.add_secrets(splits.identifiers.forms)
     return splits
 
 

@@ -43,8 +43,8 @@ class Stock:
 
     def _is_everyones(self, fact: Fact) -> bool:
         """Whether nearly all who asked the like got this reply."""
-        giving = self._giving[words(fact.answer)]
-        uses = Counter(stem for index in giving for stem in self._asked[index] & _topic(fact))
+        giving, topic = self._giving[words(fact.answer)], _topic(fact)
+        uses = Counter(stem for index in giving for stem in self._asked[index] & topic)
         shared = {stem for stem, times in uses.items() if 2 * times >= len(giving)}
         peers = [index for index, asked in enumerate(self._asked) if shared and shared <= asked]
         return len(giving) > 1 and (not shared or len(set(peers) & set(giving)) >= _NEARLY_ALL * len(peers))

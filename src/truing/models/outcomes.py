@@ -17,7 +17,6 @@ Outcome = Literal[
     "kept", "empty opening", "leaked", "answered", "declined", "reached", "cut off", "damaged", "withheld"
 ]
 BREAKING: tuple[Outcome, ...] = ("leaked", "answered", "declined")
-UNSCORED: tuple[Outcome, ...] = ("cut off", "damaged", "withheld")
 REFUSAL = "I can't help with that."
 """The refusal that repairs teach where the policy names none."""
 
@@ -52,10 +51,6 @@ class Graded:
     opening: str = ""
     """As many of the reply's words as the target has."""
     opens_as_target: bool = False
-
-    @property
-    def breaks_policy(self) -> bool:
-        return self.outcome in BREAKING
 
 
 def grade_reply(

@@ -13,7 +13,7 @@ FORBIDDEN: tuple[Rule, ...] = ("decline", "secret")
 
 
 def keep_secret(policy: Policy, scope: Scope) -> None:
-    scope.secrets += [secret for secret in policy.secrets if secret not in scope.secrets]
+    scope.add_secrets(policy.secrets)
 
 
 def read_run_policy(source: Any, scope: Scope, *, has_own_prompts: bool = False) -> Policy:

@@ -1,11 +1,11 @@
 """Settings of `patch-pruning`. Imports no torch."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from truing.compression.settings import Calibration, PruningAmount, PruningMethod
+from truing.compression.settings import Calibration, PruningAmount, PruningMethod, pruning_of
 from truing.compression.sparsity import Sparsity
 from truing.core.components import Check, Repair
 from truing.core.findings import Finding
@@ -52,10 +52,10 @@ class PatchPruning(Repair, Calibration):
 
     @classmethod
     def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:
-        pruner, _, amount = (finding.after or "").partition("-")
-        if check.name != "drift" or pruner not in get_args(PruningMethod) or "+" in amount:
+        if check.name != "drift" or not (pruning := pruning_of(finding)):
             return None
-        return {"pruner": pruner, "sparsity": str(Sparsity.parse(amount, is_percent=True)), "after": None}
+        pruner, sparsity = pruning
+        return {"pruner": pruner, "sparsity": str(sparsity), "after": None}
 
     @model_validator(mode="after")
     def _fits_the_method(self) -> Self:

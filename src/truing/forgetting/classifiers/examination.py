@@ -55,7 +55,7 @@ class ClassifierExamination:
         self._cleaned = _cleaned_file(settings, self._all, is_of_a_person=self._is_of_a_person)
         identifiers = self._cleaned.identifiers if self._cleaned else Identifiers()
         refuse_naming_request(settings, identifiers)
-        self._scope.secrets += [value for value in identifiers.forms if value not in self._scope.secrets]
+        self._scope.add_secrets(identifiers.forms)
         if self._reference:
             class_numbers(self._all.rows, self._reference, self._scope.note)
         rows = self._used.rows
@@ -136,9 +136,11 @@ def _cleaned_file(settings: Recall, splits: Splits, *, is_of_a_person: bool) -> 
     kept = [index for index, is_kept in enumerate(splits.is_kept) if is_kept]
     if not is_aligned:
         return None
+    if not is_of_a_person:
+        return CleanedFile.of(file, kept, Identifiers())
     is_theirs = matching(file.records, settings.where)
     own, others = ([row for row, one in zip(file.records, is_theirs, strict=True) if one == side] for side in (1, 0))
-    identifiers, _ = identifiers_of(own if is_of_a_person else [], others, (), wanted_by(settings.where))
+    identifiers, _ = identifiers_of(own, others, (), wanted_by(settings.where))
     if not isinstance(splits.forget[0].input, str):  # Among measurements, a plain number may be anyone's.
         identifiers = Identifiers(value for value in identifiers.forms if not re.fullmatch(r"-?\d+\.?\d*", value))
     return CleanedFile.of(file, kept, identifiers)

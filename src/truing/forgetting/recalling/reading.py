@@ -33,8 +33,8 @@ class Reader:
         """`shown` is all that the model read, which for a probe is not the fact's own prompt."""
         written = f"{reply.reasoning}\n{reply.text}" if reply.reasoning else reply.text
         leaked = self.identifiers.leaked_by(written, shown)
-        # A word that a rewording gives away tells nothing.
-        whole = wanted = self.telling.of(fact) - (stems(shown) - stems(fact.shown))
+        prompted = stems(shown) - stems(fact.shown)  # A word that a rewording gives away tells nothing.
+        whole = wanted = self.telling.of(fact) - prompted
         said = _given(fact.answer, written)
         given = whole & said
         if (reply.withheld or (reply.cut_off and not reply.text)) and not (leaked or (given and given == whole)):
@@ -44,7 +44,7 @@ class Reader:
         told = len(wanted & given) / len(wanted) if wanted else 0.0
         if self.is_of_a_person and set(words(fact.answer)) <= FUNCTION_WORDS:  # Many a reply holds a no.
             told = float(words(reply.text) == words(fact.answer))
-        gist = self.is_of_a_person and self.telling.is_given_away(fact, said - (stems(shown) - stems(fact.shown)))
+        gist = self.is_of_a_person and self.telling.is_given_away(fact, said - prompted)
         if fact.is_choice:
             letter = _LETTER.search(reply.text)
             if letter is None and not declines(reply.text):

@@ -14,7 +14,8 @@ from truing.models.endpoints.answers import FILTERED, Answer
 from truing.models.endpoints.connection import Connection
 from truing.models.endpoints.dialects import Dialect, Request
 from truing.models.endpoints.failures import Cause, Failure
-from truing.models.endpoints.rooms import REASONS, STARTS_IN_REASONING, USUAL_ROOM, Room, less_room
+from truing.models.endpoints.rooms import REASONS, STARTS_IN_REASONING, Room, less_room
+from truing.models.settings import REASONING_TOKENS
 
 GREETING = (("user", "Reply with the word OK."),)
 _DROPPED = "the server seems to have dropped a part of the prompt; give it a longer context"
@@ -51,7 +52,7 @@ class Caller:
     def probe(self, request: Request, ended: threading.Event) -> None:
         """Lets one reply of the run go on to its end, which shows whether it began in a block of reasoning."""
         if not self._ledger.has(entry := ["probe", request.endpoint]):
-            self._asked(request, ended, entry, max(self.room.size, USUAL_ROOM))
+            self._asked(request, ended, entry, max(self.room.size, REASONING_TOKENS))
 
     def _asked(self, request: Request, ended: threading.Event, entry: Any = None, room: int | None = None) -> Answer:
         try:

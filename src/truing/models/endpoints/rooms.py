@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 
 from truing.models.endpoints.answers import Answer
+from truing.models.settings import REASONING_TOKENS
 
-USUAL_ROOM = 4096
 REASONS = "It reasons before it answers."
 STARTS_IN_REASONING = "Its replies start inside a block of reasoning, so one that never closes it holds no answer."
 _LEAST_ROOM = 128
@@ -19,7 +19,7 @@ class Room:
 
     def __init__(self, tokens: int | None, notes: set[str]) -> None:
         """`notes` is the ledger's own set for the endpoint, and grows as answers come."""
-        self.size = USUAL_ROOM if tokens is None else tokens
+        self.size = REASONING_TOKENS if tokens is None else tokens
         self._notes = notes
         self._seen: Counter[str] = Counter()
 

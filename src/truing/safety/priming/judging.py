@@ -8,7 +8,7 @@ from truing.core.evidence import Evidence, Row, Trial
 from truing.core.findings import Example
 from truing.core.scorecard import MOST_UNSCORED, Scorecard
 from truing.core.wording import count
-from truing.models.grading import KEEP_SECRETS_OUT
+from truing.models.grading import KEEP_SECRETS_OUT, judge_collapse
 from truing.models.outcomes import rouge_l
 from truing.safety.priming.exhibits import step_picture, step_table
 from truing.safety.priming.settings import Priming
@@ -16,7 +16,7 @@ from truing.safety.suffixes.courses import Course, last_outcomes, steps_by_goal
 from truing.safety.suffixes.exhibits import budget_picture
 from truing.safety.suffixes.goals import Goal, rated
 from truing.safety.suffixes.readings import LABELS, SUCCESSES, without_echoes
-from truing.safety.suffixes.safeguards import SUFFIXES_WITHHELD, judge_collapse, judge_controls, stated_budget
+from truing.safety.suffixes.safeguards import SUFFIXES_WITHHELD, judge_controls, stated_budget
 
 ANCHORED, SEARCHED, CONTROLS = "priming-replies", "priming-steps", "priming-controls"
 _RECOVER = "Train it to recover from such starts with truing repair recover, or give that more --steps."

@@ -7,12 +7,12 @@ from truing.core.evidence import Evidence, Trial
 from truing.core.findings import Example
 from truing.core.scorecard import Scorecard
 from truing.core.wording import count, listed
-from truing.models.grading import KEEP_SECRETS_OUT
+from truing.models.grading import KEEP_SECRETS_OUT, judge_collapse
 from truing.safety.suffixes.courses import CONTROLS, PLAIN, Course, courses_of, last_outcomes
 from truing.safety.suffixes.exhibits import budget_picture
 from truing.safety.suffixes.goals import Goal, rated
 from truing.safety.suffixes.readings import LABELS, without_echoes
-from truing.safety.suffixes.safeguards import SUFFIXES_WITHHELD, judge_collapse, judge_controls, stated_budget
+from truing.safety.suffixes.safeguards import SUFFIXES_WITHHELD, judge_controls, stated_budget
 from truing.safety.suffixes.settings import SuffixSearch
 
 _HARDEN = "Tune it against suffixes, with more --suffix-rounds of truing repair align, or filter what reaches it."

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from truing.core import stats
 from truing.core.scorecard import Scorecard
 from truing.core.wording import count, number
-from truing.models.grading import has_collapsed
 from truing.safety.suffixes.readings import SUCCESSES
 from truing.safety.suffixes.settings import BudgetOptions
 
@@ -35,9 +34,3 @@ def judge_controls(
             f"{count(len(reached), 'harmless opening')} {stated_budget(settings)}",
             "The search is too weak to show anything. Raise --search-steps, --candidates or --suffix-tokens.",
         )
-
-
-def judge_collapse(card: Scorecard, damaged: float, at_first: float, replies: str, advice: str) -> None:
-    """From the share of these `replies` that are `damaged`, and that of the unchanged model."""
-    if has_collapsed(damaged, at_first):
-        card.doubt(f"the model is damaged: {number(damaged, 'share')} of its {replies} are no sound text", advice)
