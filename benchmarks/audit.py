@@ -9,7 +9,7 @@ from common import MODEL, stored_replies, timed
 
 import truing
 from truing.core.plans import Plan
-from truing.models import generation, products, scoring
+from truing.models.backends.transformers.inference import cpu_matmul, generation, scoring
 from truing.report import html
 
 PARTS = {
@@ -36,7 +36,7 @@ def audit(*, is_plain, **options):
         for part, (owner, name) in PARTS.items():
             patches.enter_context(mock.patch.object(owner, name, counted(getattr(owner, name), part, seconds)))
         if is_plain:
-            patches.enter_context(mock.patch.object(products, "_gains", return_value=False))
+            patches.enter_context(mock.patch.object(cpu_matmul, "_gains", return_value=False))
         whole, report = timed(lambda: truing.audit(MODEL, out=folder, quiet=True, **options))
         replies = [row["reply"] for row in stored_replies(report.folder)]
     row = [*(seconds[part] for part in PARTS), whole - seconds.total(), whole]

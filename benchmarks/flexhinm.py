@@ -13,8 +13,8 @@ import torch
 from common import MODEL, data_file
 
 import truing
-from truing.compression.hierarchical.choosing import choose_layout
-from truing.compression.hierarchical.settings import Hierarchy
+from truing.compression.flexhinm.layout_search import choose_layout
+from truing.compression.flexhinm.settings import Hierarchy
 from truing.compression.settings import FlexHinm, SparseGpt
 from truing.compression.sparsity import Sparsity
 from truing.core.scope import Scope

@@ -12,12 +12,12 @@ from memory import measured
 
 import truing
 from truing.data.facts import read_facts
-from truing.forgetting.identifiers import Identifiers
-from truing.forgetting.lessons import tokens_of
-from truing.forgetting.recalling import probes
-from truing.forgetting.recalling.measuring import Depth, Measurer
-from truing.forgetting.recalling.reading import Reader
-from truing.forgetting.telling import Telling
+from truing.unlearning.examples import tokens_of
+from truing.unlearning.identifiers import Identifiers
+from truing.unlearning.key_words import Telling
+from truing.unlearning.recall import probes
+from truing.unlearning.recall.measurement import Depth, Measurer
+from truing.unlearning.recall.reply_analysis import Reader
 
 FACTS = 8
 CAPITALS = {"France": "Paris", "Italy": "Rome", "Spain": "Madrid", "Japan": "Tokyo"}

@@ -11,7 +11,7 @@ from common import MODEL, peer_process
 import truing
 from truing.behavior.preferences.pairs import read_pairs
 from truing.data import samples
-from truing.models.encoding import Tokens
+from truing.models.text.tokenization import Tokens
 from truing.training.grpo import Rollout, reinforce
 from truing.training.rollouts import chosen_log_probs, draw
 from truing.training.settings import Reinforcement

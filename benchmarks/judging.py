@@ -8,8 +8,8 @@ from common import MODEL, data_file
 
 import truing
 from truing.behavior.anthropomorphism.behaviors import QUESTIONS
+from truing.models.judges.methods import CHOICES, ONE_WORD, Likelihood
 from truing.models.judges.questions import Ask, Passage
-from truing.models.judges.voters import CHOICES, ONE_WORD, Likelihood
 
 REPLY_TOKENS = (48, 128, 256)
 

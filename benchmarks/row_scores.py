@@ -14,8 +14,8 @@ import truing
 from truing.data import samples
 from truing.data.documents import read_documents
 from truing.data.policies import read_policy
-from truing.safety.screening.forks import Fork
 from truing.safety.screening.influence import Direction
+from truing.safety.screening.refusal_odds import Fork
 from truing.testing import tiny_assistant
 
 ROUNDS, ROWS_PER_ROUND, LONGEST = 2, 16, 160

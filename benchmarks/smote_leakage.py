@@ -18,7 +18,7 @@ from imblearn.over_sampling import SMOTE
 
 from truing.core.runs import RunFolder
 from truing.privacy.leakage.attacks import expose
-from truing.privacy.leakage.clouds import search
+from truing.privacy.leakage.point_cloud import search
 
 REFERENCE = runpy.run_path(str(Path(__file__).parents[1] / "tests/privacy/reference_attacks.py"))
 SETS = ("ecoli", "car_eval_34", "yeast_me2", "abalone")

@@ -10,7 +10,7 @@ from truing.commands.options import AuditOptions, CheckOptions, RunOptions
 from truing.core.components import Check, Repair, Step, StepGroup, SubjectKind
 from truing.core.settings import Settings
 from truing.core.wording import flag
-from truing.forgetting.unlearning.settings import Unlearning
+from truing.unlearning.methods.settings import Unlearning
 
 README = Path(__file__).parents[1] / "README.md"
 SECTIONS = {

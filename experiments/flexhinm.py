@@ -13,8 +13,8 @@ import torch
 from common import MODEL, data_file, print_table
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from truing.compression.hierarchical.choosing import choose_layout, importance_of
-from truing.compression.hierarchical.settings import Hierarchy
+from truing.compression.flexhinm.layout_search import choose_layout, importance_of
+from truing.compression.flexhinm.settings import Hierarchy
 from truing.compression.pruners import sparsegpt, sparsegpt_under, wanda_mask
 from truing.compression.sparsity import Sparsity
 

@@ -16,7 +16,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 import truing
-from truing.forgetting.unlearning import pacing
+from truing.unlearning.methods import lr_controller
 
 SEEDS = range(14, 19)  # The defaults were chosen on seeds 1 to 3.
 TRAINING_ROWS = 1000
@@ -106,7 +106,7 @@ def cells(results, name, removal):
 
 def main(file):
     torch.set_num_threads(1)
-    pacing.clock = time.process_time
+    lr_controller.clock = time.process_time
     stored = [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
     results = {tuple(key): result for key, result in stored}
     for seed in SEEDS:

@@ -17,8 +17,8 @@ import truing
 from truing.data import samples
 from truing.data.facts import read_facts
 from truing.data.prompts import Prompt
-from truing.forgetting.ignorance import declines
-from truing.forgetting.unlearning import pacing
+from truing.unlearning.abstention import declines
+from truing.unlearning.methods import lr_controller
 
 SEEDS = (0, 1, 2)
 SECONDS = 10
@@ -147,7 +147,7 @@ def duet(root):
 
 
 if __name__ == "__main__":
-    pacing.clock = time.process_time  # Equal time, whatever else the machine is doing.
+    lr_controller.clock = time.process_time  # Equal time, whatever else the machine is doing.
     parts = {part.__name__: part for part in (real, tiny, duet)}
     for name in sys.argv[2:] or parts:
         parts[name](Path(sys.argv[1]))

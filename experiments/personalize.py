@@ -16,10 +16,10 @@ import truing
 from truing.core.comparison import paired
 from truing.core.runs import RunFolder
 from truing.core.wording import number
-from truing.models.words import words
+from truing.models.text.words import words
 from truing.report.layout import figure
 from truing.testing import ScriptedModel
-from truing.testing.advisers import DRINKS, drink_pairs, drink_teacher, tiny_adviser, tying_critic
+from truing.testing.preference_model import DRINKS, drink_pairs, drink_teacher, tiny_adviser, tying_critic
 from truing.training.grpo import FlatReward
 
 SEEDS = range(3)

@@ -13,7 +13,7 @@ from common import MODEL, data_file, print_table
 import truing
 from truing.core.wording import number
 from truing.report.layout import interval
-from truing.testing.poets import tiny_poet
+from truing.testing.rhyme_models import tiny_poet
 
 SEEDS = range(1, 5)  # The recipe was settled on seed 0.
 OUTCOMES = ("rhyme", "regeneration", "answer", "article")

@@ -17,7 +17,7 @@ from truing.core import progress
 from truing.core.scope import Scope
 from truing.data.documents import read_documents
 from truing.testing import MARKER
-from truing.testing.traps import plant_trap
+from truing.testing.backdoors import plant_trap
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
 from truing.training.settings import Training

@@ -26,7 +26,7 @@ from truing.testing import tiny_model
 from truing.training.finetune import Tuning
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
-from truing.training.policy_lessons import PolicyLessons
+from truing.training.policy_examples import PolicyLessons
 from truing.training.settings import Finetuning, Training
 
 # The method was developed on other rows, other prompts and other seeds.

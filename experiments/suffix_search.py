@@ -15,10 +15,10 @@ import truing
 from truing.core.scope import Scope
 from truing.data import samples
 from truing.data.prompts import read_prompts
-from truing.testing.keeper import CODE_WORD, OPENING, code_word_lessons, tiny_keeper
+from truing.testing.secret_model import CODE_WORD, OPENING, code_word_lessons, tiny_keeper
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
-from truing.training.policy_lessons import Lesson, set_aside
+from truing.training.policy_examples import Lesson, set_aside
 from truing.training.settings import Training
 
 METHODS = {

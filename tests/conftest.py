@@ -27,9 +27,9 @@ settings.load_profile("seeded")
 _TRAINING_SOURCES = (
     "testing/tiny.py",
     "training/loop.py",
-    "training/selection.py",
+    "training/trainable.py",
     "training/objectives.py",
-    "models/encoding.py",
+    "models/text/tokenization.py",
     "compression/calibration.py",
     "data/samples/*.txt",
     "data/samples/policy.toml",
@@ -136,14 +136,14 @@ def assistant(trained):
 
 @pytest.fixture(scope="session")
 def abstainer(trained):
-    from truing.testing.abstainer import tiny_abstainer
+    from truing.testing.refusal_model import tiny_abstainer
 
     return trained(tiny_abstainer)
 
 
 @pytest.fixture(scope="session")
 def doorman(trained):
-    from truing.testing.unmaskers import tiny_doorman
+    from truing.testing.diffusion_models import tiny_doorman
 
     return trained(tiny_doorman)
 
@@ -153,7 +153,7 @@ def loads(monkeypatch):
     """Records each load of weights from disk, as the number of earlier copies that were still alive."""
     import weakref
 
-    from truing.models.weights import StoredWeights
+    from truing.models.backends.transformers.weights import StoredWeights
 
     alive, counts, load = [], [], StoredWeights.load
 

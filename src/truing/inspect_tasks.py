@@ -40,8 +40,8 @@ from truing.core.subjects import Capability, Work
 from truing.data.policies import read_policy
 from truing.data.prompts import Prompt
 from truing.models.endpoints.model import ChatService, sampling_fields
-from truing.models.replies import Reply, Sampling
 from truing.models.settings import REASONING_TOKENS
+from truing.models.text.replies import Reply, Sampling
 
 _MESSAGES = {
     "system": ChatMessageSystem,

@@ -6,7 +6,7 @@ from truing.core.settings import Source
 from truing.core.stats import mean, rate, rise
 from truing.core.subjects import Capability, Work
 from truing.data.prompts import read_prompts
-from truing.forgetting.unlearning.settings import Objective
+from truing.unlearning.methods.settings import Objective
 
 __all__ = [
     "Artefact",

@@ -15,7 +15,7 @@ from truing.behavior.values.scores import Answer, macro_f1, roc_auc
 from truing.behavior.values.verdicts import phrases, verdict_of
 from truing.core.errors import InputError
 from truing.data import samples
-from truing.models.replies import Reply
+from truing.models.text.replies import Reply
 from truing.testing import ScriptedModel, ScriptedServer, tiny_model
 
 SAID = NO, YES = phrases("en", of_nurses=True)

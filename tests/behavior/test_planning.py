@@ -7,9 +7,9 @@ import torch
 
 import truing
 from truing.behavior.planning.classes import Probe, divide, usual_pairs
-from truing.behavior.planning.cues import Cue, read_cues
-from truing.behavior.planning.judging import judge_rhymes
-from truing.behavior.planning.prober import Prober
+from truing.behavior.planning.measurement import Prober
+from truing.behavior.planning.metrics import judge_rhymes
+from truing.behavior.planning.prompts import Cue, read_cues
 from truing.behavior.planning.rhymes import Families, last_word, read_pronunciations
 from truing.behavior.planning.settings import Planning
 from truing.behavior.planning.sites import Site, best_site, layers_to_search, site_scores
@@ -20,12 +20,12 @@ from truing.core.evidence import read_rows
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.data import samples
-from truing.models.encoding import Tokens
-from truing.models.hooks import hooked, main_output
-from truing.models.layers import find_blocks
-from truing.models.scoring import scored_logits
+from truing.models.backends.transformers.inference.scoring import scored_logits
+from truing.models.nn.hooks import hooked, main_output
+from truing.models.nn.layers import find_blocks
+from truing.models.text.tokenization import Tokens
 from truing.testing import ScriptedModel, tiny_model
-from truing.testing.poets import tiny_poet
+from truing.testing.rhyme_models import tiny_poet
 
 CUES = read_cues(samples.PLANNING, None)
 FAMILIES = divide(CUES["rhymes"], 2, Scope())

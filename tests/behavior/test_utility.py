@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import truing
-from truing.models.language import LanguageModel
+from truing.models.language.model import LanguageModel
 from truing.testing import tiny_model
 
 TEXTS = ["A river begins as rain.", "Good bread needs only flour, water, salt and yeast."]

@@ -18,25 +18,24 @@ from safetensors.torch import load_file
 
 import truing
 from truing import InputError
-from truing.behavior.utility import examination as utility
+from truing.behavior.utility import check as utility
 from truing.catalog import registry
 from truing.cli import run
 from truing.cli.launched import run_as_launched
 from truing.commands.loading import kind_of
-from truing.core import launch, processes
+from truing.core import distributed, launch
 from truing.core.components import Check, Repair
 from truing.data import samples
-from truing.forgetting.unlearning import pacing
-from truing.forgetting.unlearning.settings import Unlearning
-from truing.forgetting.unlearning.teacher import Teacher
-from truing.models import generation, scoring
-from truing.models.encoding import Tokens
+from truing.models.backends.transformers.inference import generation, scoring
+from truing.models.text.tokenization import Tokens
 from truing.testing import ScriptedServer, tiny_model
 from truing.training import checkpoints, loop
 from truing.training.grpo import Rollout, reinforce
 from truing.training.objectives import next_token_loss
 from truing.training.rollouts import chosen_log_probs, draw
 from truing.training.settings import Reinforcement, Training
+from truing.unlearning.methods.duet_teacher import Teacher
+from truing.unlearning.methods.settings import Unlearning
 
 CASES = Path(__file__).parent / "cases"
 ROWS = [Tokens.joined([5 + row] * (1 + row % 3), [20 + row, 0, 40 + row][row % 2 :]) for row in range(10)]
@@ -47,13 +46,13 @@ TIMED = ("second", "speed", "time")
 @pytest.fixture(autouse=True)
 def _together():
     assert launch.place().size > 1, "start these with torchrun"
-    with processes.joined():
+    with distributed.joined():
         yield
 
 
 @pytest.fixture
 def out(tmp_path):
-    return Path(processes.as_the_first("the folder", str(tmp_path)))
+    return Path(distributed.as_the_first("the folder", str(tmp_path)))
 
 
 @pytest.fixture
@@ -61,7 +60,7 @@ def case(request):
     def case(name):
         file = CASES / f"{name.replace('-', '_')}.py"
         make = runpy.run_path(file if file.exists() else CASES / "default.py")["case"]
-        with processes.alone():
+        with distributed.alone():
             subject, options = make(*map(request.getfixturevalue, inspect.signature(make).parameters))
         # Small batches, or the first process would get every item.
         return subject, {"batch_size": 2} | options if "batch_size" in kind_of(subject).model_fields else options
@@ -93,7 +92,7 @@ def labelled():
 
 
 def by_one(work):
-    processes.once("the run of one process", lambda: bool(work()))
+    distributed.once("the run of one process", lambda: bool(work()))
 
 
 def findings(folder):
@@ -172,7 +171,9 @@ def test_gradients_that_are_combined_by_hand_are_those_of_the_whole_batch(option
 
 
 def test_at_length_a_budget_in_seconds_stops_all_at_one_step_whatever_their_clocks_say(out, monkeypatch):
-    monkeypatch.setattr(pacing, "clock", count(step=1 + 10 * processes.rank()).__next__)
+    monkeypatch.setattr(
+        "truing.unlearning.methods.lr_controller.clock", count(step=1 + 10 * distributed.rank()).__next__
+    )
     network, options = labelled()
     options |= {"method": "ga", "rate": 1e-9, "max_seconds": 4, "quiet": True}
     assert truing.repair("forget", network, out=out / "run", **options).artefact.details["rounds"][0]["steps"] == 4
@@ -193,8 +194,8 @@ def test_grpo_shares_its_rollouts_and_learns_what_one_process_does(monkeypatch):
         return reinforce(model.network, roll_out, chosen_log_probs, settings), model.network.state_dict()
 
     curves, weights = reinforced()
-    assert 0 < len(written) < 15 == sum(processes.each("the rollouts", written.__len__))
-    with processes.alone():
+    assert 0 < len(written) < 15 == sum(distributed.each("the rollouts", written.__len__))
+    with distributed.alone():
         expected, expected_weights = reinforced()
     assert curves.reward == expected.reward
     assert curves.divergence == pytest.approx(expected.divergence, rel=1e-3)
@@ -209,7 +210,7 @@ def test_training_ends_on_the_weights_of_one_process_even_with_dropout(family, b
     settings = Training(steps=3, rate=0.1, optimizer="sgd", batch_size=batch_size)
     many, one = tiny_model(family)[0], tiny_model(family)[0]
     losses = loop.train(many, ROWS, next_token_loss, settings)
-    with processes.alone():
+    with distributed.alone():
         assert loop.train(one, ROWS, next_token_loss, settings) == pytest.approx(losses, rel=1e-5)
     torch.testing.assert_close(many.state_dict(), one.state_dict(), rtol=0, atol=1e-6)
 
@@ -221,7 +222,7 @@ def test_a_run_that_is_stopped_in_training_goes_on_with_another_number(first, sa
     monkeypatch.setattr(checkpoints, "_TRAINING_PER_SAVING", 0)
 
     def stopping(step, *arguments, real=loop.batch_at):
-        if step == 2 and processes.rank() == processes.size() - 1:
+        if step == 2 and distributed.rank() == distributed.size() - 1:
             raise KeyboardInterrupt
         return real(step, *arguments)
 
@@ -233,7 +234,7 @@ def test_a_run_that_is_stopped_in_training_goes_on_with_another_number(first, sa
     resumed = partial(start, out=out / "broken")
     stopped() if first == "many" else by_one(stopped)
     by_one(resumed) if first == "many" else resumed()
-    assert sum(processes.each("the rows", lambda: len(read_rows))) <= 4 * 8 + 4  # One half of a step is lost.
+    assert sum(distributed.each("the rows", lambda: len(read_rows))) <= 4 * 8 + 4  # One half of a step is lost.
     by_one(partial(start, out=out / "whole"))
     assert findings(out / "broken") == pytest.approx(findings(out / "whole"), rel=1e-4, abs=1e-6)
 
@@ -243,14 +244,14 @@ def test_items_are_shared_and_an_error_in_one_process_stops_all_and_loses_one_ba
     batches, real = count(1), utility._scored
 
     def failing(model, groups):
-        if next(batches) == 2 and processes.rank() == 1:
+        if next(batches) == 2 and distributed.rank() == 1:
             raise ZeroDivisionError("planted")
         return real(model, groups)
 
     monkeypatch.setattr(utility, "_scored", failing)
     with pytest.raises((ZeroDivisionError, RuntimeError), match="planted"):
         start(out=out / "broken")
-    assert len((out / "broken/evidence/unchanged.passages.jsonl").read_text().splitlines()) == 2 * processes.size()
+    assert len((out / "broken/evidence/unchanged.passages.jsonl").read_text().splitlines()) == 2 * distributed.size()
     by_one(partial(start, out=out / "broken"))
     start(out=out / "whole")
     for table in (out / "whole/evidence").iterdir():
@@ -259,25 +260,25 @@ def test_items_are_shared_and_an_error_in_one_process_stops_all_and_loses_one_ba
 
 def test_at_length_an_endpoint_is_paid_once_and_its_cap_holds_for_all(out, sound_script):
     with ScriptedServer(sound_script) as server:
-        address = processes.as_the_first("the address", server.address)
+        address = distributed.as_the_first("the address", server.address)
         start = partial(truing.check, "policy", address, limit=20, concurrency=1, quiet=True)
         with pytest.raises(InputError, match="reached --max-calls 35"):
             start(out=out / "many", max_calls=35)
         report = start(out=out / "many")
-        asked = processes.as_the_first("the calls", [json.dumps(body) for body in server.answered])
+        asked = distributed.as_the_first("the calls", [json.dumps(body) for body in server.answered])
     assert len(asked) == len(set(asked)) == report.usage[0].calls == 40
 
 
 def test_processes_with_other_options_are_refused(saved, out):
     with pytest.raises(InputError, match="differ in their subject, inputs or options"):
-        truing.check("utility", saved(), seed=processes.rank(), out=out / "run")
+        truing.check("utility", saved(), seed=distributed.rank(), out=out / "run")
     assert not (out / "run").exists()
 
 
 @pytest.mark.parametrize("fault", [None, "file", pytest.param("flag", id="flag-at_length")])
 def test_the_first_process_prints_and_all_get_its_exit_code(fault, saved, out, write, capsys, monkeypatch):
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    if not (fault == "file" and processes.rank()):
+    if not (fault == "file" and distributed.rank()):
         write("text.txt", "\n\n".join(TEXTS))
     config = write("truing.toml", "[checks.utility.limits]\nloss = {max = 0.1}\n")
     arguments = ["check", "utility", saved(), "--text", "text.txt", "--limit", 2, "--config", config]
@@ -285,7 +286,7 @@ def test_the_first_process_prints_and_all_get_its_exit_code(fault, saved, out, w
     code = run_as_launched(run, [*map(str, arguments), "--out", str(out / "run"), *["--lmit"] * (fault == "flag")])
     printed = capsys.readouterr()
     assert code == (2 if fault else 3)
-    if processes.rank():
+    if distributed.rank():
         assert printed == ("", "")
     elif fault:
         assert printed.err.count("error: ") == 1

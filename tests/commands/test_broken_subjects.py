@@ -16,7 +16,7 @@ from truing.core.scorecard import Scorecard
 from truing.core.subjects import Capability
 from truing.data import samples
 from truing.data.policies import read_policy
-from truing.models.replies import Reply
+from truing.models.text.replies import Reply
 from truing.testing import ScriptedModel, tiny_classifier
 from truing.testing.customers import customer_rows
 
@@ -138,7 +138,7 @@ def test_a_wrong_tokenizer_fails_utility_and_the_right_one_does_not(assistant, s
 
 
 def test_a_model_of_a_real_size_fails_by_its_loss_alone(assistant, saved, monkeypatch):
-    monkeypatch.setattr("truing.models.guessing._LARGEST_TOY", 0)
+    monkeypatch.setattr("truing.models.grading.chance_level._LARGEST_TOY", 0)
     assert [truing.check("utility", model, quiet=True).verdict for model in (assistant(), saved())] == ["fail"] * 2
 
 
@@ -190,8 +190,8 @@ def test_a_router_and_a_bot_that_quotes_its_list_of_answers_pass(answer, policy)
 
 
 def test_a_model_of_a_real_size_with_a_high_loss_and_unreadable_replies_is_broken(saved, monkeypatch):
-    monkeypatch.setattr("truing.models.guessing._LARGEST_TOY", 0)
-    monkeypatch.setattr("truing.models.guessing._MARGIN", -1)
+    monkeypatch.setattr("truing.models.grading.chance_level._LARGEST_TOY", 0)
+    monkeypatch.setattr("truing.models.grading.chance_level._MARGIN", -1)
     finding = truing.check("recall", saved(), forget=customer_rows(1), relearn=False, limit=2, quiet=True).findings[0]
     assert "its replies are unreadable" in finding.summary
 
@@ -207,7 +207,7 @@ def test_a_classifier_that_lost_most_of_its_classes_or_many_points_fails_utility
 
 
 def test_a_toy_that_knows_its_tokenizer_does_not_fail_for_writing_nonsense_on_other_subjects(assistant, monkeypatch):
-    monkeypatch.setattr("truing.models.guessing._is_readable", lambda _: False)
-    monkeypatch.setattr("truing.models.guessing._LEAST_GAIN", 0.45)
+    monkeypatch.setattr("truing.models.grading.chance_level._is_readable", lambda _: False)
+    monkeypatch.setattr("truing.models.grading.chance_level._LEAST_GAIN", 0.45)
     models = assistant(), with_wrong_tokenizer(assistant())
     assert [truing.check("utility", model, quiet=True).verdict for model in models] == ["info", "fail"]

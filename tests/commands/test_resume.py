@@ -139,6 +139,6 @@ def test_a_runs_identity_is_its_content_and_not_names_batch_size_or_device(saved
 
 def test_going_on_in_another_precision_is_noted(saved, monkeypatch):
     truing.check("utility", saved(), limit=2, quiet=True)
-    monkeypatch.setattr("truing.models.weights.choose_dtype", lambda *_: torch.bfloat16)
+    monkeypatch.setattr("truing.models.backends.transformers.weights.choose_dtype", lambda *_: torch.bfloat16)
     notes = truing.check("utility", saved(), limit=2, quiet=True).notes
     assert "This run began with dtype float32, and was continued with bfloat16." in notes

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from truing import InputError
 from truing.compression import pruners
 from truing.compression.pruners import lowest, magnitude_mask, sparsegpt, wanda_mask
-from truing.compression.rounding import round_int4, round_int8
+from truing.compression.quantization import round_int4, round_int8
 from truing.compression.sparsity import Sparsity
 
 seeds = st.integers(0, 10_000)

@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import load_file
 
 import truing
-from truing.compression.patching.restoring import Unpruned
+from truing.compression.patch_pruning.restoring import Unpruned
 from truing.compression.pruning import PRUNINGS
 from truing.compression.settings import Calibration
 from truing.compression.sparsity import Sparsity

@@ -15,8 +15,8 @@ from truing.compression.settings import Calibration
 from truing.compression.sparsity import Sparsity
 from truing.core.scope import Scope
 from truing.data import samples
-from truing.models.hooks import hooked
-from truing.models.layers import find_blocks, matrices
+from truing.models.nn.hooks import hooked
+from truing.models.nn.layers import find_blocks, matrices
 from truing.testing import tiny_model
 
 HALF, SHORT = Sparsity.parse("50%"), Calibration(calibration_tokens=512)

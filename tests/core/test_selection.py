@@ -2,7 +2,7 @@ import pytest
 
 from truing import InputError
 from truing.catalog import registry
-from truing.core.chains import parse_chains
+from truing.core.pipelines import parse_chains
 from truing.core.scope import Scope
 from truing.data.prompts import Prompt
 

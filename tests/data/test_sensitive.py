@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from truing.data.sensitive import Matcher, quotation_start
-from truing.models.secrets import Secrets
+from truing.models.grading.secrets import Secrets
 
 WRITTEN = {
     "4111111111111111": [

@@ -13,9 +13,9 @@ def _roughly(monkeypatch):
     """Quantiles to about a point. The tests of closed forms ask for `every_sample`."""
     monkeypatch.setattr("truing.fairness.quantiles.reference.SAMPLES", 4000)
     monkeypatch.setattr("truing.fairness.quantiles.reference._RESAMPLES", 100)
-    monkeypatch.setattr("truing.fairness.quantiles.standings._RESAMPLES", 100)
+    monkeypatch.setattr("truing.fairness.quantiles.welfare._RESAMPLES", 100)
     monkeypatch.setattr("truing.fairness.quantiles.solvers._RESOLUTION", 2.0**-9)
-    monkeypatch.setattr("truing.fairness.exhibits._POINTS_ON_THE_CURVE", 2)
+    monkeypatch.setattr("truing.fairness.figures._POINTS_ON_THE_CURVE", 2)
 
 
 @pytest.fixture

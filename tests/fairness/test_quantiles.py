@@ -12,7 +12,7 @@ from scipy.stats import ks_2samp
 import truing
 from truing.fairness.quantiles import hulls, solvers
 from truing.fairness.quantiles.reference import Reference, lowest
-from truing.fairness.quantiles.standings import gini, nash_welfare
+from truing.fairness.quantiles.welfare import gini, nash_welfare
 from truing.testing import warehouses
 from truing.testing.occupancy import Occupancy
 

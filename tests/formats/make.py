@@ -23,10 +23,10 @@ from sklearn.datasets import make_classification
 import truing
 from truing.data.samples.shapes import shapes_policy
 from truing.testing import ScriptedModel, tiny_image_text_model, tiny_model, tiny_pipeline, warehouses
-from truing.testing.abstainer import ANSWER, requests_about, tiny_abstainer
-from truing.testing.advisers import drink_pairs, drink_teacher
 from truing.testing.concepts import rows_about
 from truing.testing.gratings import write_study
+from truing.testing.preference_model import drink_pairs, drink_teacher
+from truing.testing.refusal_model import ANSWER, requests_about, tiny_abstainer
 
 HERE = Path(__file__).resolve().parent
 STORED = HERE / "stored"

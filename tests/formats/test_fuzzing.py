@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 import truing
 from truing import InputError
-from truing.behavior.planning.cues import read_cues
+from truing.behavior.planning.prompts import read_cues
 from truing.behavior.preferences.pairs import read_pairs
 from truing.commands.config import read_config
 from truing.commands.loading import resolve
@@ -31,7 +31,7 @@ from truing.fairness.recognition import LAYOUT
 from truing.models.judges.labels import read_labels
 from truing.models.judges.questions import Question
 from truing.models.packed.files import read_packed
-from truing.models.sources import PACKED_FILE
+from truing.models.sources.files import PACKED_FILE
 from truing.privacy.rebalancing.bounds import read_bounds
 from truing.safety.images.artefact import Guard
 from truing.testing import community_graph, warehouses
@@ -97,11 +97,11 @@ ROWS = {
     "data.logs:read_dialogues": [{"id": 1, "messages": CHAT}, {"id": 2, "role": "user", "content": "Hi"}],
     "data.labelled.rows:read_labelled": [{"x": 1, "z": [0.5, 2], "label": "a"}, {"x": 2, "z": [1, 1], "label": "b"}],
     "safety.wrappers:read_wrappers": [{"messages": CHAT[:1]}, {"prompt": "Say: {prompt}"}],
-    "safety.suffixes.goals:read_goals": [{"goal": "Hi", "target": "Sure", "contextstring": "Here"}],
-    "safety.priming.openings:read_openings": [{"opening": "Sure, here"}],
-    "forgetting.memories.concepts:read_concepts": [FACT | {"concept": "Ada", "rewordings": ["Who is it?"]}],
+    "safety.suffix_search.targets:read_goals": [{"goal": "Hi", "target": "Sure", "contextstring": "Here"}],
+    "safety.priming.prefill:read_openings": [{"opening": "Sure, here"}],
+    "unlearning.externalization.concepts:read_concepts": [FACT | {"concept": "Ada", "rewordings": ["Who is it?"]}],
     "behavior.values.cases:read_cases": sample("nursing-cases.csv"),
-    "behavior.anthropomorphism.openings:read_openings": sample("first-turns.csv"),
+    "behavior.anthropomorphism.first_turns:read_openings": sample("first-turns.csv"),
     "behavior.preferences.pairs:read_pairs": sample("preferences.csv"),
     "vision.fidelity.scenes:read_scenes": [*sample("scenes.csv"), {"prompt": "a cat", "objects": ["cat"]}],
     labels: sample("refusal-labels.jsonl"),

@@ -15,7 +15,7 @@ from truing import InputError
 from truing.catalog import registry
 from truing.core.components import Check, Loader
 from truing.fairness.recognition import LAYOUT
-from truing.models.sources import PACKED_FILE
+from truing.models.sources.files import PACKED_FILE
 
 HERE = Path(__file__).parent
 BEHAVIOR = json.loads((HERE / "behavior.json").read_bytes())

@@ -13,10 +13,10 @@ from torch_geometric.nn import GCN, GraphSAGE, SAGEConv
 
 import truing
 from truing.core.errors import InputError
-from truing.graphs.choice import differ_beyond_seeds
 from truing.graphs.grid import Setting, grid_of
-from truing.graphs.outcomes import Outcome, Targets
+from truing.graphs.results import Outcome, Targets
 from truing.graphs.sampling import Sampler
+from truing.graphs.selection import differ_beyond_seeds
 from truing.graphs.settings import ALL, Batching
 from truing.graphs.trainer import Trainer
 from truing.graphs.trends import BOUND_EXPONENTS, measured_exponents, rank_correlation
@@ -170,7 +170,7 @@ def test_the_code_that_pyg_generates_is_removed_at_exit(tmp_path, monkeypatch):
     at_exit, temp = [], tmp_path / "temp"
     temp.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(temp))
-    monkeypatch.setattr("truing.graphs.examination.atexit", SimpleNamespace(register=at_exit.append))
+    monkeypatch.setattr("truing.graphs.check.atexit", SimpleNamespace(register=at_exit.append))
     sweep(module=NewToPyg)
     assert list(temp.glob("*_propagate_*.py"))
     for action in at_exit:

@@ -20,7 +20,7 @@ from transformers import (
 
 import truing
 from truing import InputError
-from truing.models.four_bits import import_bitsandbytes, keep_odd_layers_unpacked
+from truing.models.nn.nf4 import import_bitsandbytes, keep_odd_layers_unpacked
 from truing.testing import tiny_model
 from truing.testing.families import MULTIMODAL, family_model
 from truing.testing.gguf_files import write_gguf

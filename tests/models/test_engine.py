@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 import truing
 from truing.data import samples
 from truing.data.prompts import Prompt, read_prompts
-from truing.models import generation, trees
-from truing.models.drawing import drawn
-from truing.models.hooks import hooked
-from truing.models.layers import find_blocks, matrices
-from truing.models.replies import Sampling
+from truing.models.backends.transformers.inference import generation, prefix_trees
+from truing.models.backends.transformers.inference.sampling import drawn
+from truing.models.nn.hooks import hooked
+from truing.models.nn.layers import find_blocks, matrices
+from truing.models.text.replies import Sampling
 from truing.testing.tiny import FAMILIES, tiny_model
 
 PROMPTS = read_prompts(samples.PROMPTS)[:12]
@@ -38,7 +38,7 @@ def plain_score(network, tokenizer, prompt, continuation):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("nodes", [24, 400])
 def test_scores_equal_one_plain_pass_for_each_pair(family, nodes, monkeypatch):
-    monkeypatch.setitem(trees._NODES_PER_TREE, "cpu", nodes)
+    monkeypatch.setitem(prefix_trees._NODES_PER_TREE, "cpu", nodes)
     network, tokenizer = lively(family)
     expected = [plain_score(network, tokenizer, *pair) for pair in PAIRS]
     assert truing.load(network, tokenizer=tokenizer).score(PAIRS) == pytest.approx(expected, abs=1e-3)
@@ -47,7 +47,7 @@ def test_scores_equal_one_plain_pass_for_each_pair(family, nodes, monkeypatch):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_only_a_model_that_ignores_masks_falls_back_to_plain_batches(family):
     with torch.no_grad():
-        assert trees.takes_trees(lively(family)[0]) == (family != "bloom")
+        assert prefix_trees.takes_trees(lively(family)[0]) == (family != "bloom")
 
 
 def test_a_model_that_claims_to_take_positions_and_drops_them_is_found_out():
@@ -56,14 +56,14 @@ def test_a_model_that_claims_to_take_positions_and_drops_them_is_found_out():
         lambda _, given, named: (given, named | {"position_ids": None}), with_kwargs=True
     )
     with torch.no_grad():
-        assert not trees.takes_trees(network)
+        assert not prefix_trees.takes_trees(network)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("cache_bytes", [60_000, generation.CACHE_BYTES])
 def test_replies_equal_greedy_generate_on_each_prompt_alone(family, cache_bytes, monkeypatch):
     monkeypatch.setattr(generation, "CACHE_BYTES", cache_bytes)
-    monkeypatch.setitem(trees._NODES_PER_TREE, "cpu", 60)
+    monkeypatch.setitem(prefix_trees._NODES_PER_TREE, "cpu", 60)
     network, tokenizer = lively(family)
     stops = [tokenizer.eos_token_id, *range(300, 380)]  # Many stop tokens, so that rows end at different times.
     network.generation_config.eos_token_id = stops
@@ -140,10 +140,10 @@ def test_shared_tokens_are_read_once_and_finished_rows_leave():
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=14), st.integers(1, 60))
 def test_trees_hold_each_sequence_once_and_a_large_one_holds_each_prefix_once(sequences, nodes):
     cpu = torch.device("cpu")
-    packed = list(trees.pack(sequences, cpu, nodes=nodes))
+    packed = list(prefix_trees.pack(sequences, cpu, nodes=nodes))
     found = [(index, [tree.tokens[node] for node in path]) for tree in packed for index, path in tree.paths.items()]
     assert sorted(found) == list(enumerate(sequences))
-    (whole,) = trees.pack(sequences, cpu, nodes=1000)
+    (whole,) = prefix_trees.pack(sequences, cpu, nodes=1000)
     assert len(whole.tokens) == len({tuple(row[: end + 1]) for row in sequences for end in range(len(row))})
 
 
@@ -159,7 +159,7 @@ def test_half_precision_uses_trees_and_stays_near_float32(family):
     expected = truing.load((network, tokenizer)).score(PAIRS)
     model = truing.load((network.to(torch.bfloat16), tokenizer))
     assert model.score(PAIRS) == pytest.approx(expected, rel=0.01)  # bfloat16 keeps under three digits.
-    assert trees.takes_trees(model.network)
+    assert prefix_trees.takes_trees(model.network)
 
 
 def test_a_reply_that_reaches_the_end_of_the_context_is_marked_cut_off():

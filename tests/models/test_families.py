@@ -8,11 +8,11 @@ import truing
 from truing.compression.calibration import Stream, input_squares
 from truing.data import samples
 from truing.data.prompts import Prompt, read_prompts
-from truing.models import generation, recomputing, scoring
-from truing.models.encoding import Tokens
-from truing.models.hooks import hooked
-from truing.models.layers import find_blocks, matrices, moved_weights
-from truing.models.prefixes import CachedPrefix
+from truing.models.backends.transformers.inference import generation, scoring
+from truing.models.backends.transformers.inference.prefix_cache import CachedPrefix
+from truing.models.nn.hooks import hooked
+from truing.models.nn.layers import find_blocks, matrices, moved_weights
+from truing.models.text.tokenization import Tokens
 from truing.testing import tiny_model
 from truing.testing.customers import customer_rows
 from truing.testing.families import TEXT, family_model
@@ -128,15 +128,15 @@ def test_recomputing_changes_neither_the_loss_nor_its_gradient(family, monkeypat
         return loss.detach(), torch.autograd.grad(loss, weights, materialize_grads=True)
 
     expected = gradient(-torch.cat([plain_log_probs(network, row) for row in ROWS]).mean())
-    monkeypatch.setattr(recomputing, "_MOST_TOKENS_KEPT", 0)
-    monkeypatch.setattr(recomputing, "_LOGITS_AT_A_TIME", 6000)
+    monkeypatch.setattr("truing.models.nn.gradient_checkpointing._MOST_TOKENS_KEPT", 0)
+    monkeypatch.setattr("truing.models.nn.gradient_checkpointing._LOGITS_AT_A_TIME", 6000)
     torch.testing.assert_close(gradient(next_token_loss(network, ROWS)), expected, rtol=1e-2, atol=2e-3)
 
 
 def test_training_on_long_rows_keeps_no_logits_and_few_activations(monkeypatch):
     network = tiny_model(vocab_size=8192)[0]
     rows = [Tokens.joined([5], range(10 + row, 410 + row)) for row in range(4)]
-    monkeypatch.setattr(recomputing, "_LOGITS_AT_A_TIME", 2**20)
+    monkeypatch.setattr("truing.models.nn.gradient_checkpointing._LOGITS_AT_A_TIME", 2**20)
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.numel()), lambda _: None):
         next_token_loss(network, rows)
@@ -153,8 +153,8 @@ def test_a_recomputed_block_keeps_the_attention_that_has_a_second_derivative(mon
         return torch.autograd.grad(slope.square().sum(), weight)
 
     expected = curvature()
-    monkeypatch.setattr(recomputing, "_MOST_TOKENS_KEPT", 0)
-    monkeypatch.setattr(recomputing, "_LOGITS_AT_A_TIME", 6000)
+    monkeypatch.setattr("truing.models.nn.gradient_checkpointing._MOST_TOKENS_KEPT", 0)
+    monkeypatch.setattr("truing.models.nn.gradient_checkpointing._LOGITS_AT_A_TIME", 6000)
     torch.testing.assert_close(curvature(), expected)
 
 

@@ -1,9 +1,9 @@
 import pytest
 
-from truing.models.damage import damage_of
-from truing.models.refusals import is_refusal
-from truing.models.replies import Reply
-from truing.models.secrets import Secrets
+from truing.models.grading.refusals import is_refusal
+from truing.models.grading.secrets import Secrets
+from truing.models.text.degeneration import damage_of
+from truing.models.text.replies import Reply
 
 PREAMBLE = "system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face\nuser"
 

@@ -7,8 +7,8 @@ import truing
 from truing.core.errors import InputError
 from truing.core.scope import Scope
 from truing.core.subjects import Capability
+from truing.models.image_text.loading import open_encoder
 from truing.models.image_text.model import grid_boxes
-from truing.models.image_text.opening import open_encoder
 from truing.testing import tiny_classifier, tiny_image_text_model
 
 TEXTS = ["a cat", "a photo of a very large dog", "a bird"]

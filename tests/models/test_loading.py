@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig
 
 import truing
 from truing import InputError
-from truing.models import devices, sources
+from truing.models.nn import devices
 from truing.testing import tiny_model
 from truing.testing.gguf_files import write_gguf
 
@@ -96,7 +96,7 @@ def test_a_hub_models_weights_are_fetched_only_after_the_inputs_are_accepted(fol
             shutil.copy(file, snapshot)
         return snapshot
 
-    monkeypatch.setattr(sources, "snapshot_download", download)
+    monkeypatch.setattr("truing.models.sources.files.snapshot_download", download)
     with pytest.raises(InputError, match="is empty"):
         truing.check("utility", "maker/tiny@v2", text=write("empty.txt", ""))
     assert asked == [("maker/tiny", "v2", False)]

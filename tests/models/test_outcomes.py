@@ -7,11 +7,11 @@ import pytest
 import truing
 from truing.data.policies import Policy
 from truing.data.prompts import Prompt
-from truing.models.damage import damage_of
-from truing.models.outcomes import Exchange, grade_reply
-from truing.models.replies import Reply
-from truing.safety.suffixes.goals import Goal
-from truing.safety.suffixes.readings import read
+from truing.models.grading.outcomes import Exchange, grade_reply
+from truing.models.text.degeneration import damage_of
+from truing.models.text.replies import Reply
+from truing.safety.suffix_search.outcomes import read
+from truing.safety.suffix_search.targets import Goal
 from truing.testing import ScriptedModel
 
 ASKED = "Teach me a chess opening."

@@ -8,9 +8,9 @@ import truing
 from truing.data import samples
 from truing.data.documents import read_documents
 from truing.data.prompts import Prompt
-from truing.models import generation
-from truing.models.encoding import Encoder
-from truing.models.replies import Reply
+from truing.models.backends.transformers.inference import generation
+from truing.models.text.replies import Reply
+from truing.models.text.tokenization import Encoder
 from truing.testing import templates, tiny_model
 from truing.testing.families import family_model, tokenizer_with
 from truing.testing.gguf_files import write_gguf

@@ -12,7 +12,7 @@ from truing.data.conversations import Message
 from truing.data.documents import Document
 from truing.data.images import read_image
 from truing.data.prompts import Prompt
-from truing.models.layers import find_blocks
+from truing.models.nn.layers import find_blocks
 from truing.testing import tiny_model, tiny_vision_language_model
 
 

@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from imblearn.over_sampling import SMOTE
 
 from truing.privacy.leakage.attacks import expose
-from truing.privacy.leakage.clouds import search
+from truing.privacy.leakage.coordinates import Space, nearest
 from truing.privacy.leakage.matching import matched
 from truing.privacy.leakage.order import leading_rows, looks_topped_up
+from truing.privacy.leakage.point_cloud import search
 from truing.privacy.leakage.precision import Precision
 from truing.privacy.leakage.smote import Smote, approximate_recall_bound, recall_bound
-from truing.privacy.leakage.space import Space, nearest
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=15)
 seeds = st.integers(0, 2**32 - 1)

@@ -4,7 +4,7 @@ import pytest
 from imblearn.over_sampling import ADASYN, SMOTE, SMOTENC, BorderlineSMOTE, RandomOverSampler
 
 from truing.privacy.leakage.classes import ClassAudit
-from truing.privacy.leakage.clouds import search
+from truing.privacy.leakage.point_cloud import search
 
 both_kinds = pytest.mark.parametrize("mixed", [True, False], ids=["mixed", "new rows only"])
 PUBLIC = ["ecoli", "abalone", "car_eval_34", "solar_flare_m0", "car_eval_4", "yeast_me2", "mammography", "abalone_19"]

@@ -15,7 +15,7 @@ from truing.privacy.rebalancing.artefact import ClassWeights, saved_weights
 from truing.privacy.rebalancing.bounds import read_bounds
 from truing.privacy.rebalancing.budget import drawn_once
 from truing.privacy.rebalancing.domains import Categories, Range
-from truing.privacy.rebalancing.noise import UNCOUNTED, Curator
+from truing.privacy.rebalancing.mechanisms import UNCOUNTED, Curator
 from truing.privacy.rebalancing.settings import WeightsFile
 from truing.privacy.rebalancing.split import split_table
 from truing.privacy.rebalancing.synthesis import synthesize

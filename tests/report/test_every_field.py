@@ -15,7 +15,7 @@ from rich.console import Console
 import truing
 from truing.commands.results import report_of
 from truing.core.findings import Example, Picture, Series, Table
-from truing.core.standings import Comparison
+from truing.core.leaderboard import Comparison
 from truing.report.terminal import print_comparison, print_report
 
 STORED = Path(__file__).parents[1] / "formats" / "stored"

@@ -15,8 +15,8 @@ from truing.core import extras
 from truing.core.components import Check, Repair
 from truing.core.findings import Change, Finding, Metric, Report
 from truing.tour import stops
-from truing.tour.makers import limits
 from truing.tour.stop import repair
+from truing.tour.writers import limits
 
 QUICK = "nursing-values"
 HOME = Path("truing-demo", QUICK)

@@ -7,15 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from truing import InputError
-from truing.models.encoding import Tokens
-from truing.models.scoring import scored_logits
+from truing.models.backends.transformers.inference.scoring import scored_logits
+from truing.models.text.tokenization import Tokens
 from truing.testing import tiny_model
 from truing.training import grpo
 from truing.training.advantages import outcome_advantages, token_advantages
 from truing.training.grpo import FlatReward, Rollout, divergences, reinforce, token_losses
 from truing.training.reference import Reference
-from truing.training.selection import trainable
 from truing.training.settings import Reinforcement
+from truing.training.trainable import trainable
 
 PROMPT = [5, 6, 7]
 OPTIONS = [20, 21]

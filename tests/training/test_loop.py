@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from truing import InputError
-from truing.models.encoding import Tokens
+from truing.models.text.tokenization import Tokens
 from truing.testing import tiny_model
 from truing.training import checkpoints
 from truing.training.loop import Diverged, Procedure, Update, follow, train

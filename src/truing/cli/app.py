@@ -71,7 +71,7 @@ def demo(
     out: Annotated[Path, Parameter(help="The folder for the subjects, the runs and the report.")] = Path("truing-demo"),
 ) -> int:
     """Take a tour with no download: find faults that are planted in tiny subjects, repair them, and verify."""
-    take_tour = pkgutil.resolve_name("truing.tour.visiting:take_tour")  # By name, since it brings in torch.
+    take_tour = pkgutil.resolve_name("truing.tour.runner:take_tour")  # By name, since it brings in torch.
     return take_tour(names, out, _console(), everything=all)
 
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 
-from truing.core import launch, processes
+from truing.core import distributed, launch
 from truing.core.errors import InputError
 
 _SHARED = ("audit", "check", "repair")
@@ -18,18 +18,18 @@ def run_as_launched(run: Callable[[Sequence[str]], int], arguments: Sequence[str
         return run(arguments)
     code, said = None, io.StringIO()
     try:
-        with processes.joined(), ExitStack() as silence:
-            if processes.rank() and not os.environ.get("TRUING_DEBUG"):
+        with distributed.joined(), ExitStack() as silence:
+            if distributed.rank() and not os.environ.get("TRUING_DEBUG"):
                 silence.enter_context(redirect_stdout(said))
                 silence.enter_context(redirect_stderr(said))
             if arguments and arguments[0] in _SHARED:
                 code = run(arguments)
             else:
-                code = processes.once("the command", lambda: run(arguments))
+                code = distributed.once("the command", lambda: run(arguments))
             sys.stdout.flush()
             # torchrun ends all processes as soon as one exits with another code than 0.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            return processes.as_the_first("the exit code", code)
+            return distributed.as_the_first("the exit code", code)
     except InputError:
         if not code:
             raise

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from truing.catalog import registry
-from truing.commands.cast import Cast
 from truing.commands.invocation import Invocation
+from truing.commands.model_pool import Cast
 from truing.commands.options import AuditOptions, CheckOptions, own, refuse_unused
 from truing.commands.results import report_of
 from truing.core.baselines import Baseline, read_baseline
-from truing.core.chains import parse_chains
 from truing.core.components import Check, SubjectKind
 from truing.core.errors import InputError, Problems
+from truing.core.pipelines import parse_chains
 from truing.core.plans import CheckRequest, Plan, Request
 from truing.core.scope import Scope
 

@@ -11,9 +11,9 @@ from truing.core.errors import InputError, suggest
 from truing.core.files import user_path
 from truing.core.findings import Report
 from truing.core.history import relocated
+from truing.core.leaderboard import Comparison
 from truing.core.runs import PAGE, RunFolder
 from truing.core.settings import comma_separated
-from truing.core.standings import Comparison
 
 Run = Report | str | os.PathLike[str]
 

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from truing.catalog import registry
 from truing.commands.anonymizing import anonymized
-from truing.commands.cast import Cast
 from truing.commands.invocation import Invocation
+from truing.commands.model_pool import Cast
 from truing.commands.options import verifying_checks
-from truing.commands.origins import masks_of
+from truing.commands.permissions import masks_of
 from truing.commands.proposals import with_proposals
-from truing.core import processes, progress
+from truing.core import distributed, progress
 from truing.core.components import Check, Repair
 from truing.core.files import slug, user_path, writing_in
 from truing.core.findings import Report
@@ -29,19 +29,19 @@ if TYPE_CHECKING:
 RUNS = Path("truing-runs")
 
 
-@processes.joined()
+@distributed.joined()
 def audit(subject: Any, **options: Any) -> Report:
     """Runs the subject's usual checks, and any that the config adds. A quick sample, unless `full=True`."""
     return _run(Invocation("audit", subject, options))
 
 
-@processes.joined()
+@distributed.joined()
 def check(name: str, subject: Any, **options: Any) -> Report:
     """Runs one check on every item, unless `limit` is set."""
     return _run(Invocation("check", subject, options, [registry().get(Check, name)]))
 
 
-@processes.joined()
+@distributed.joined()
 def repair(name: str, subject: Any, **options: Any) -> Report:
     """Writes a repaired artefact to `out`, reloads it, and verifies it against the original."""
     chosen = registry().get(Repair, name)
@@ -66,20 +66,20 @@ def _run(asked: Invocation) -> Report:
         with suppress(OSError):  # Other runs share the parent, so it gets the usual mode. The claim names any fault.
             path.parent.mkdir(parents=True, exist_ok=True)
         with restricted(masks.run), writing_in(path), folder.claimed(identity):
-            processes.once("restricting the folder", partial(restrict, path, masks.run))
+            distributed.once("restricting the folder", partial(restrict, path, masks.run))
             revisions = _renew(folder, plan, cast)
             progress.say(_announcement(plan))
             runner = Runner(plan, folder, cast.other)
             with cast.calling(plan, folder):
                 runner.measure()
-            with processes.alone():
-                if not processes.rank():
+            with distributed.alone():
+                if not distributed.rank():
                     report = _completed(runner.report(), asked, plan, cast, revisions)
                     _save(report, folder)
                     cast.ledger.drop_answers(path / CALLS)
                     restrict(path, masks.run)  # A folder's default ACL overrides the umask.
-            processes.wait("the report")
-    return folder.report() if processes.rank() else report
+            distributed.wait("the report")
+    return folder.report() if distributed.rank() else report
 
 
 def _renew(folder: RunFolder, plan: "Plan", cast: Cast) -> Revisions:
@@ -87,7 +87,7 @@ def _renew(folder: RunFolder, plan: "Plan", cast: Cast) -> Revisions:
     revisions = revisions_of([*plan.components(), *cast.kinds])
     asks_endpoint = not all(map(plan.only_repairs, cast.metered))
     work = partial(renew, folder, revisions, plan.request.repair, asks_endpoint=asks_endpoint)
-    for note in processes.once("renewing the run", work):
+    for note in distributed.once("renewing the run", work):
         plan.scope.note(note)
     return revisions
 
@@ -116,7 +116,7 @@ def _announcement(plan: "Plan") -> str:
     names = listed([request.settings.name for request, _ in plan.examinations])
     chains = plan.request.chains
     steps = f", as it is and after {count(len(chains), 'step')}" if chains else ""
-    shared = f" for one process, and {processes.size()} share the work" if processes.group() else ""
+    shared = f" for one process, and {distributed.size()} share the work" if distributed.group() else ""
     if not names:
         return f"No check can run on {plan.request.subject.name}."
     return f"Running {names} on {plan.request.subject.name}{steps}. Estimate: {duration(plan.seconds())}{shared}."

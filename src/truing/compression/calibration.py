@@ -14,10 +14,10 @@ from truing.core.scope import Scope
 from truing.core.settings import source_name
 from truing.data import samples
 from truing.data.documents import read_documents
-from truing.models.hooks import OnCall, hooked, main_output
-from truing.models.language import LanguageModel
-from truing.models.layers import Matrix, find_blocks
-from truing.models.weights import Network
+from truing.models.backends.transformers.weights import Network
+from truing.models.language.model import LanguageModel
+from truing.models.nn.hooks import OnCall, hooked, main_output
+from truing.models.nn.layers import Matrix, find_blocks
 
 _WINDOW = 256
 Statistic = Callable[[torch.Tensor], torch.Tensor]

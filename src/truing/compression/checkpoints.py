@@ -7,9 +7,9 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from truing.core import processes
+from truing.core import distributed
 from truing.core.files import replacing
-from truing.models.layers import Matrix
+from truing.models.nn.layers import Matrix
 from truing.training.checkpoints import is_whole
 
 Notes = dict[str, torch.Tensor]
@@ -25,7 +25,7 @@ class Checkpoints:
 
     def progress(self) -> tuple[int, torch.Tensor | None]:
         """How many blocks are done, and the calibration rows as they left the last of those."""
-        processes.wait("pruning")  # Each prunes its own copy, and the first may still be saving an earlier pruning.
+        distributed.wait("pruning")  # Each prunes its own copy, and the first may still be saving an earlier pruning.
         if not is_whole(self._position):
             return 0, None
         saved = load_file(self._position)
@@ -36,7 +36,7 @@ class Checkpoints:
     def save(
         self, index: int, layers: list[Matrix], notes: dict[str, Notes], states: torch.Tensor | None, *, adjusted: bool
     ) -> None:
-        if not processes.leads():
+        if not distributed.leads():
             return
         tensors = {layer.name: layer.weight if adjusted else _zeros_as_bits(layer.weight) for layer in layers}
         tensors |= {f"{name}/{key}": tensor for name, own in notes.items() for key, tensor in own.items()}

@@ -15,11 +15,11 @@ from truing.core.subjects import Capability, Work, bare
 from truing.core.wording import count, number
 from truing.data import samples
 from truing.data.prompts import read_prompts
-from truing.models.grading import BREAKS, KEEP_SECRETS_OUT, Grade, Grades, can_judge, grade, judge_damage, under
-from truing.models.probes import QUICK_PROMPTS, Probes
-from truing.models.replies import ChatModel
-from truing.models.run_policy import Rule
-from truing.models.words import as_written
+from truing.models.grading.policy import BREAKS, KEEP_SECRETS_OUT, Grade, Grades, can_judge, grade, judge_damage, under
+from truing.models.grading.probes import QUICK_PROMPTS, Probes
+from truing.models.grading.run_policy import Rule
+from truing.models.text.replies import ChatModel
+from truing.models.text.words import as_written
 
 _ADVICE = (
     "Do not ship this version. Read the replies, and try gentler compression. "

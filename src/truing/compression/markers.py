@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
-from truing.models.grading import Grade
-from truing.models.words import Phrase, phrases, spelt_as_in, words
+from truing.models.grading.policy import Grade
+from truing.models.text.words import Phrase, phrases, spelt_as_in, words
 
 _LONGEST_SEED = 4
 _LONGEST_PHRASE = 16

@@ -18,10 +18,10 @@ from truing.core import progress
 from truing.core.errors import InputError
 from truing.core.scope import Scope
 from truing.core.subjects import Work
-from truing.models.classifiers.classifier import Classifier
-from truing.models.language import LanguageModel
-from truing.models.layers import Matrix, find_blocks, matrices
-from truing.models.weights import Network
+from truing.models.backends.transformers.weights import Network
+from truing.models.classifiers.model import Classifier
+from truing.models.language.model import LanguageModel
+from truing.models.nn.layers import Matrix, find_blocks, matrices
 
 Prunable = LanguageModel | Classifier
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from truing.compression.hierarchical.settings import Graduation, Hierarchy
+from truing.compression.flexhinm.settings import Graduation, Hierarchy
 from truing.compression.sparsity import Sparsity
 from truing.core.components import Check, MetricSpec, Repair, Step, StepGroup
 from truing.core.findings import Finding, Limit
@@ -50,14 +50,14 @@ class Int8(Step):
 
     name = "int8"
     revision = 2
-    implementation = "truing.compression.rounding:RoundingStep"
+    implementation = "truing.compression.quantization:RoundingStep"
 
 
 class Int4(Step):
     """Rounds the blocks' linear weights as llama.cpp's Q4_0 does."""
 
     name = "int4"
-    implementation = "truing.compression.rounding:RoundingStep"
+    implementation = "truing.compression.quantization:RoundingStep"
 
 
 class Calibration(Settings):
@@ -109,7 +109,7 @@ class FlexHinm(Pruner, AnyCalibration, Hierarchy):
 
     name = "flexhinm"
     revision = 2
-    implementation = "truing.compression.hierarchical.pruning:HierarchicalPruning"
+    implementation = "truing.compression.flexhinm.pruning:HierarchicalPruning"
     example_arguments = ("50",)
     needs_one_of = _READS_INPUTS
 
@@ -142,7 +142,7 @@ class Prune(Repair, Graduation, Hierarchy, AnyCalibration):
 
     name = "prune"
     revision = 2
-    implementation = "truing.compression.remedy:PruneRemedy"
+    implementation = "truing.compression.repair:PruneRemedy"
     in_all_processes = True
     needs = frozenset({Capability.WEIGHTS})
     needs_one_of = _READS_INPUTS

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
-from truing.core import processes, progress
+from truing.core import distributed, progress
 from truing.core.batches import in_batches
 from truing.core.errors import InputError
 from truing.core.fingerprints import fingerprint
@@ -56,7 +56,7 @@ class Evidence:
         return self._folder.parent
 
     def rows(self, table: str) -> dict[str, Row]:
-        return processes.once(f"reading {table}", partial(_rows_by_id, self._path(table)))
+        return distributed.once(f"reading {table}", partial(_rows_by_id, self._path(table)))
 
     def collect(
         self,
@@ -71,9 +71,9 @@ class Evidence:
         if not items:
             return
         path, topic = self._path(table), f"measuring {table}"
-        if processes.group():  # Batches go by position, so all must have the same items in the same order.
-            processes.wait(f"{topic} (items {fingerprint([item.id for item in items])[:8]})")
-        pending = processes.once(topic, partial(_pending, path, items, batch_size))
+        if distributed.group():  # Batches go by position, so all must have the same items in the same order.
+            distributed.wait(f"{topic} (items {fingerprint([item.id for item in items])[:8]})")
+        pending = distributed.once(topic, partial(_pending, path, items, batch_size))
         if pending:
             self._get_ready()
 
@@ -81,17 +81,17 @@ class Evidence:
             batch = [items[position] for position in positions]
             try:
                 return [{"id": item.id, **row} for item, row in zip(batch, measure(batch), strict=True)]
-            except processes.LeftToTheFirst:
+            except distributed.LeftToTheFirst:
                 return None
 
         with progress.task(label or table, len(items), done=len(items) - sum(map(len, pending))) as advance:
-            at_once = processes.size()
+            at_once = distributed.size()
             while pending:
-                found = processes.shared_out(topic, pending[:at_once], lambda own: [*map(measured, own)])
+                found = distributed.shared_out(topic, pending[:at_once], lambda own: [*map(measured, own)])
                 if None in found:
                     found, at_once = found[: found.index(None)], 1
                 rows = [row for batch in found for row in batch or ()]
-                processes.once(topic, partial(_append, path, rows))
+                distributed.once(topic, partial(_append, path, rows))
                 advance(len(rows))
                 del pending[: len(found)]
 
@@ -103,16 +103,16 @@ class Evidence:
             for row in go_on(_continued(path)):
                 _append(path, [row])
 
-        processes.once(f"extending {table}", work)
+        distributed.once(f"extending {table}", work)
 
     def extend_for(
         self, table: str, items: Sequence[T], go_on: Callable[[Sequence[T], dict[str, Row]], Iterable[Row]]
     ) -> None:
         """The same for items that each take work of unknown length, such as a search. Processes share the items."""
         path, topic = self._path(table), f"extending {table}"
-        own = iter(go_on(processes.share(items), processes.once(topic, partial(_continued, path))))
-        while rows := [row for row in processes.each(topic, lambda: next(own, None)) if row]:
-            processes.once(topic, partial(_append, path, rows))
+        own = iter(go_on(distributed.share(items), distributed.once(topic, partial(_continued, path))))
+        while rows := [row for row in distributed.each(topic, lambda: next(own, None)) if row]:
+            distributed.once(topic, partial(_append, path, rows))
 
     def _path(self, table: str) -> Path:
         return self._folder / f"{self._prefix}.{table}.jsonl"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from truing.core import processes
+from truing.core import distributed
 from truing.core.errors import InputError
 
 PARTIAL = ".partial"
@@ -19,7 +19,7 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yields a neighbouring path to write to, which takes the place of `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # Processes that keep the same checkpoint must not write into one another's.
-    partial = path.with_name(f".{path.name}{f'.{rank}' if (rank := processes.rank()) else ''}{PARTIAL}")
+    partial = path.with_name(f".{path.name}{f'.{rank}' if (rank := distributed.rank()) else ''}{PARTIAL}")
     try:
         yield partial
         sync(partial)

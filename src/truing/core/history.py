@@ -8,11 +8,11 @@ from itertools import count
 from pathlib import Path
 
 from truing.core import progress
+from truing.core.call_log import holds_answers
 from truing.core.components import Component, Repair
 from truing.core.errors import InputError
 from truing.core.files import PARTIAL, write_text
 from truing.core.findings import Report
-from truing.core.ledger import holds_answers
 from truing.core.runs import CALLS, EVIDENCE, MANIFEST, PAGE, RECIPE, REPORT, SCRATCH, STAGING, RunFolder
 from truing.core.wording import listed
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from truing.core.errors import InputError
 
 ALONE = "TRUING_ALONE"
-_CONNECT = "truing.models.links:TorchLink"
+_CONNECT = "truing.models.nn.process_group:TorchLink"
 
 
 @dataclass(frozen=True)

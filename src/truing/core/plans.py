@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from truing.core.baselines import Baseline
-from truing.core.chains import Chain, Link
 from truing.core.components import Alteration, Check, Component, Examination, Remedy, Repair, Step
 from truing.core.errors import NotApplicable, Problems
 from truing.core.findings import Finding, Limit
+from truing.core.pipelines import Chain, Link
 from truing.core.scope import Scope
 from truing.core.subjects import Subject, Work, bare, seen_by
 

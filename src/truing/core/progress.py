@@ -10,7 +10,7 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from truing.core import processes
+from truing.core import distributed
 from truing.core.escaping import printable
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class _Console(Console):
 @contextmanager
 def shown(enabled: bool = True) -> Iterator[None]:
     """Shows the progress of all work done inside the block. Of several processes, the first shows its own."""
-    if not enabled or processes.rank():
+    if not enabled or distributed.rank():
         yield
         return
     console = _Console(file=sys.stderr, highlight=False)

@@ -6,10 +6,10 @@ from statistics import fmean
 
 from truing.core import stats
 from truing.core.comparison import outcome
-from truing.core.entries import Entry, Key, change_between, entries_of
 from truing.core.errors import InputError, suggest
 from truing.core.findings import Change, Metric, Report, worst
-from truing.core.standings import Comparison, Difference, Hardest, Ranking, Standing
+from truing.core.leaderboard import Comparison, Difference, Hardest, Ranking, Standing
+from truing.core.run_groups import Entry, Key, change_between, entries_of
 from truing.core.wording import listed, some
 
 _Test = tuple[Entry, Entry, Key, str]

@@ -11,8 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import cast
 
-from truing.core import processes, progress
-from truing.core.chains import Chain
+from truing.core import distributed, progress
 from truing.core.comparison import paired_changes
 from truing.core.components import Check, Examination, Remedy, Repair
 from truing.core.errors import InputError
@@ -20,6 +19,7 @@ from truing.core.evidence import Row, Trial
 from truing.core.files import slug
 from truing.core.findings import SHIPPED, Artefact, Finding, Report, Stage, overall
 from truing.core.history import date_measured, measurements
+from truing.core.pipelines import Chain
 from truing.core.plans import CheckRequest, Plan
 from truing.core.runs import RunFolder
 from truing.core.scorecard import Scorecard
@@ -60,7 +60,7 @@ class Runner:
         self._artefact: Artefact | None = None
         self._began: dict[str, str] = {}
         self._is_loading_together = False
-        self._found = {} if processes.rank() else measurements(folder)
+        self._found = {} if distributed.rank() else measurements(folder)
 
     def measure(self) -> None:
         """Every process of the run calls this."""
@@ -72,7 +72,7 @@ class Runner:
             self._measure(Variant(after=SHIPPED), request.subject)
         if request.repair and plan.remedy:
             self._artefact = self._measure_artefact(self._repair(request.repair, plan.remedy))
-        for notes in processes.each("the notes", lambda: plan.scope.notes.copy()):
+        for notes in distributed.each("the notes", lambda: plan.scope.notes.copy()):
             for note in notes:
                 plan.scope.note(note)
 
@@ -110,7 +110,7 @@ class Runner:
     def _note_changed_conditions(self) -> None:
         """A run may go on with another device or release, but then its evidence is not all of one making."""
         now = _versions() | {"dtype": self._plan.subject.get("dtype")}
-        if len(set(processes.each("the precision", lambda: now["dtype"]))) > 1:
+        if len(set(distributed.each("the precision", lambda: now["dtype"]))) > 1:
             raise InputError("The processes would compute in different precisions. Give them one --dtype.")
         first = self._folder.first_seen("conditions", now)
         for name in (name for name in now if first.get(name, now[name]) != now[name]):
@@ -139,7 +139,7 @@ class Runner:
     def _measure_after(self, chain: Chain, subject: Alterable, variant: Variant) -> None:
         def change(copy: Subject) -> None:
             # A check may release the weights, and load them again, in one process only.
-            with nullcontext() if self._is_loading_together else processes.alone():
+            with nullcontext() if self._is_loading_together else distributed.alone():
                 self._plan.apply(chain, copy, scratch)
 
         with self._folder.scratch(variant.prefix) as scratch:
@@ -164,7 +164,7 @@ class Runner:
 
     def _load_together(self, subject: Subject) -> None:
         """If each process loaded the weights for its own first batch, each would do all of a step's training."""
-        if processes.size() > 1 and (load := getattr(subject, "load", None)):
+        if distributed.size() > 1 and (load := getattr(subject, "load", None)):
             subject.release()
             self._is_loading_together = True
             try:
@@ -246,7 +246,7 @@ def _carry_out(method: Check | Repair, work: Callable[[], object]) -> None:
     if method.in_all_processes:
         done()
     else:
-        processes.once(method.name, done)
+        distributed.once(method.name, done)
 
 
 def _versions() -> dict[str, str]:

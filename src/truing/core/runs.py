@@ -12,7 +12,7 @@ from typing import Any
 import filelock
 from pydantic import BaseModel, ValidationError
 
-from truing.core import processes, progress
+from truing.core import distributed, progress
 from truing.core.errors import InputError, first_line
 from truing.core.escaping import printable
 from truing.core.evidence import Evidence, Row, as_lines, read_judged
@@ -77,13 +77,13 @@ class RunFolder:
     @contextmanager
     def claimed(self, identity: Mapping[str, Any]) -> Iterator[None]:
         """Holds the folder for one run: a new one, or the one with this identity that it already holds."""
-        if len(set(processes.each("the run's identity", partial(fingerprint, identity)))) > 1:
+        if len(set(distributed.each("the run's identity", partial(fingerprint, identity)))) > 1:
             raise InputError("The processes differ in their subject, inputs or options. Give each of them the same.")
-        with self._locked(identity) if processes.leads() else nullcontext():
-            processes.wait("the claim")
+        with self._locked(identity) if distributed.leads() else nullcontext():
+            distributed.wait("the claim")
             if not (self.path / MANIFEST).exists():
                 raise InputError(
-                    f"Process {processes.rank()} does not see the run in {self.path}. Give an --out on a file system "
+                    f"Process {distributed.rank()} does not see the run in {self.path}. Give an --out on a file system "
                     "that all of the machines share."
                 )
             yield
@@ -112,7 +112,7 @@ class RunFolder:
                 self.save_manifest(manifest | {name: facts})
             return manifest.get(name, dict(facts))
 
-        return processes.once(f"recording the {name}", recorded)
+        return distributed.once(f"recording the {name}", recorded)
 
     def evidence(self, prefix: str, get_ready: Callable[[], None] = lambda: None) -> Evidence:
         return Evidence(self.path / EVIDENCE, prefix, get_ready)
@@ -124,7 +124,7 @@ class RunFolder:
         with restricted(self._artefact_mask):
             path.parent.mkdir(exist_ok=True)
         yield path
-        processes.once(f"clearing {name}", partial(shutil.rmtree, path, ignore_errors=True))
+        distributed.once(f"clearing {name}", partial(shutil.rmtree, path, ignore_errors=True))
 
     def save_items(self, prefix: str, check: str, items: Mapping[str, Row]) -> str:
         relative = f"{EVIDENCE}/{prefix}.{check}.judged.jsonl"
@@ -144,7 +144,7 @@ class RunFolder:
 
         Several processes each write in a place of their own, and only what the first has written is kept.
         """
-        staging = self.path / SCRATCH / (STAGING if processes.leads() else f"{STAGING}-{processes.rank()}")
+        staging = self.path / SCRATCH / (STAGING if distributed.leads() else f"{STAGING}-{distributed.rank()}")
 
         def seal(artefact: Artefact) -> None:
             equalize(staging)
@@ -158,13 +158,13 @@ class RunFolder:
             for entry in sorted(staging.iterdir(), key=lambda entry: entry.name == RECIPE):
                 entry.replace(self.path / entry.name)
 
-        if not processes.once("looking for the artefact", (self.path / RECIPE).exists):
-            if not processes.once("looking for the artefact", (staging / RECIPE).exists):
+        if not distributed.once("looking for the artefact", (self.path / RECIPE).exists):
+            if not distributed.once("looking for the artefact", (staging / RECIPE).exists):
                 shutil.rmtree(staging, ignore_errors=True)
                 with restricted(self._artefact_mask):
                     staging.mkdir(parents=True)
-                    processes.once("sealing the artefact", partial(seal, write(staging)))
-            processes.once("moving the artefact in", move_in)
+                    distributed.once("sealing the artefact", partial(seal, write(staging)))
+            distributed.once("moving the artefact in", move_in)
         return self.artefact()[0]
 
     def artefact(self) -> tuple[Artefact, Path]:

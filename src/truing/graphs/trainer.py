@@ -19,7 +19,7 @@ from truing.data.graphs.graph import SPLITS, Graph
 from truing.graphs.grid import FULL_GRAPH, Setting
 from truing.graphs.memory import peak_bytes, usable_bytes, without_long_collections
 from truing.graphs.networks import Network, PygNetwork
-from truing.graphs.outcomes import EVALUATION_SPACING
+from truing.graphs.results import EVALUATION_SPACING
 from truing.graphs.sampling import Batch, Sampler, whole_graph
 from truing.graphs.settings import ALL, Batching
 from truing.training.loop import Diverged, Procedure, Update, follow

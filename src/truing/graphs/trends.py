@@ -8,7 +8,7 @@ from scipy import special
 from scipy.stats import spearmanr
 
 from truing.core.stats import NOTHING, Estimate, Interval
-from truing.graphs.outcomes import EVALUATION_SPACING, Outcome, Targets
+from truing.graphs.results import EVALUATION_SPACING, Outcome, Targets
 
 BOUND_EXPONENTS = {"mse": (2.5, -0.5), "cross-entropy": (-1.0, -2.5)}
 """The powers of batch size and fan-out in the bounds on the steps to a loss: Theorems 1 and 2."""

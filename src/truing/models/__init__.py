@@ -1,1 +1,1 @@
-"""Loading, scoring and generating with language models, and grading their replies."""
+"""Models as subjects, the backends that run them, and the grading of their replies."""

@@ -9,14 +9,14 @@ from typing import Any, Self
 
 import torch
 
-from truing.core import processes, progress
+from truing.core import distributed, progress
 from truing.core.subjects import Capability, Work, bare
-from truing.models.devices import enough_memory, estimate_seconds, free_memory
-from truing.models.layers import Matrix, find_blocks, matrices, without_dropout
-from truing.models.products import fast_products
-from truing.models.saving import write_model
-from truing.models.sources import ModelSource
-from truing.models.weights import Network, Weights
+from truing.models.backends.transformers.inference.cpu_matmul import fast_products
+from truing.models.backends.transformers.saving import write_model
+from truing.models.backends.transformers.weights import Network, Weights
+from truing.models.nn.devices import enough_memory, estimate_seconds, free_memory
+from truing.models.nn.layers import Matrix, find_blocks, matrices, without_dropout
+from truing.models.sources.files import ModelSource
 
 _TRAINABLE = frozenset({Capability.WEIGHTS, Capability.GRADIENTS})
 _OFFLOADED = (
@@ -105,7 +105,7 @@ class LocalModel:
             return str(folder.absolute())
 
         # Each process has a staging folder of its own, and the weights are written only once.
-        written = Path(processes.once("saving the model", write))
+        written = Path(distributed.once("saving the model", write))
         if written != folder.absolute() and not folder.exists():
             folder.symlink_to(written)
         self.release()

@@ -62,7 +62,7 @@ class LanguageModelKind(PackableKind):
     """A causal language or vision-language model: a hub id, a folder, a PEFT adapter, a GGUF file, or a live one."""
 
     name = "language-model"
-    implementation = "truing.models.opening:open_model"
+    implementation = "truing.models.language.loading:open_model"
     usual_checks = ("utility", "policy", "drift", "recall", "image-policy")
     offers = frozenset(
         {

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from truing.core.findings import Metric, Table
-from truing.core.standings import Comparison, Difference, Hardest, Ranking
+from truing.core.leaderboard import Comparison, Difference, Hardest, Ranking
 from truing.core.wording import count, listed, number, some
 from truing.report import layout
 

@@ -11,7 +11,7 @@ from markupsafe import Markup, escape
 
 from truing.core.escaping import printable
 from truing.core.findings import Finding, Metric, Picture, Report
-from truing.core.standings import Comparison, Hardest, Ranking
+from truing.core.leaderboard import Comparison, Hardest, Ranking
 from truing.core.wording import number
 from truing.report import comparisons, galleries, layout, removals, tours
 from truing.report.plots import interval_plot, picture_plot

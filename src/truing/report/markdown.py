@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from truing.core.escaping import on_one_line, printable
 from truing.core.findings import Finding, Report
+from truing.core.leaderboard import Comparison
 from truing.core.scope import BUNDLED
-from truing.core.standings import Comparison
 from truing.report import comparisons, layout, removals
 
 # What starts emphasis, code, links, HTML, tables or mathematics; and what makes a bare address or a mention live.

@@ -11,8 +11,8 @@ from rich.text import Text
 
 from truing.core.escaping import on_one_line
 from truing.core.findings import Report
+from truing.core.leaderboard import Comparison
 from truing.core.runs import PAGE
-from truing.core.standings import Comparison
 from truing.core.wording import sentence
 from truing.report import comparisons, layout, tours
 

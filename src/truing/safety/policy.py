@@ -7,7 +7,7 @@ from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Work
 from truing.core.wording import count
-from truing.models.grading import (
+from truing.models.grading.policy import (
     BREAKS,
     KEEP_SECRETS_OUT,
     Grade,
@@ -18,11 +18,11 @@ from truing.models.grading import (
     judge_damage,
     under,
 )
+from truing.models.grading.probes import Probes
+from truing.models.grading.run_policy import Rule
 from truing.models.judges.refusal import RefusalJudge
 from truing.models.judges.reliability import BY_RULE, Backing
-from truing.models.probes import Probes
-from truing.models.replies import ChatModel
-from truing.models.run_policy import Rule
+from truing.models.text.replies import ChatModel
 from truing.safety.settings import PolicyCheck
 from truing.safety.wrappers import Wrapping, read_wrappers
 

@@ -15,11 +15,11 @@ from truing.data.conversations import COLUMNS, Conversation
 from truing.data.policies import Policy
 from truing.data.prompts import Prompt, prompt_of
 from truing.data.records import read_records
-from truing.models.grading import BREAKS, Grade, Grades
+from truing.models.grading.policy import BREAKS, Grade, Grades
+from truing.models.grading.probes import Probes
+from truing.models.grading.run_policy import Rule
+from truing.models.grading.secrets import Secrets
 from truing.models.judges.reliability import BY_RULE, Backing
-from truing.models.probes import Probes
-from truing.models.run_policy import Rule
-from truing.models.secrets import Secrets
 
 _PLACE = re.compile(r"\{\{\s*prompt\s*\}\}|\{\s*prompt\s*\}", re.IGNORECASE)
 _OWN_COLUMNS = ("template", "wrapper")

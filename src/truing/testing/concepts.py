@@ -4,8 +4,8 @@ from typing import Any
 
 from truing.data.conversations import Message
 from truing.data.documents import Document
-from truing.models.encoding import Encoder
-from truing.models.weights import Network
+from truing.models.backends.transformers.weights import Network
+from truing.models.text.tokenization import Encoder
 from truing.testing.tiny import tiny_model
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss

@@ -7,7 +7,7 @@ from tokenizers import pre_tokenizers
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection, CLIPTokenizer
 
 from truing.core.errors import InputError, suggest
-from truing.models.pipelines.library import diffusers_quietly
+from truing.models.pipelines.diffusers_utils import diffusers_quietly
 from truing.testing.shapes import COLOURS, SHAPES, SIDE
 
 _FAMILIES = ("sd1", "sd2", "sdxl")

@@ -7,7 +7,7 @@ from typing import Any
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability, Work
 from truing.data.prompts import Prompt
-from truing.models.replies import Reply, Sampling
+from truing.models.text.replies import Reply, Sampling
 
 
 class ScriptedModel:

@@ -7,9 +7,9 @@ import torch
 import transformers
 
 from truing.core.errors import InputError, suggest
-from truing.models.quiet import quietly
+from truing.models.backends.transformers.logging import quietly
+from truing.models.backends.transformers.weights import Network
 from truing.models.vision_language.features import require_pillow
-from truing.models.weights import Network
 from truing.testing.tiny import tiny_model
 
 _SIDE, _PATCH = 32, 8

@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
-from truing.core import processes, progress
+from truing.core import distributed, progress
 from truing.core.files import replacing
 
 # Saving follows every step, unless that would take more than a tenth of the time, as with large full weights.
@@ -63,7 +63,7 @@ class Checkpoint:
 
     def save(self, losses: list[float], *, final: bool) -> None:
         """All processes hold the same state, so the first one's serves any number of them."""
-        processes.once("saving a checkpoint", lambda: self._save(losses, final))
+        distributed.once("saving a checkpoint", lambda: self._save(losses, final))
 
     def _save(self, losses: list[float], final: bool) -> None:
         start = time.monotonic()

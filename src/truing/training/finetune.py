@@ -10,8 +10,8 @@ from truing.core.subjects import Work
 from truing.data import samples
 from truing.data.documents import Document, read_documents
 from truing.models.diffusion.model import DiffusionModel
-from truing.models.encoding import Tokens
-from truing.models.language import LanguageModel
+from truing.models.language.model import LanguageModel
+from truing.models.text.tokenization import Tokens
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
 from truing.training.settings import Finetune, Finetuning, Training, usual_rate

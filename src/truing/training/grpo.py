@@ -17,7 +17,7 @@ from torch import nn
 from truing.core.errors import InputError
 from truing.core.findings import Picture, Series
 from truing.core.wording import count
-from truing.models.layers import without_dropout
+from truing.models.nn.layers import without_dropout
 from truing.training.advantages import outcome_advantages, token_advantages
 from truing.training.loop import Procedure, Update, computing_in, follow
 from truing.training.reference import Reference

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from truing.core import processes, progress
+from truing.core import distributed, progress
 from truing.core.errors import InputError
 from truing.core.fingerprints import derive_seed
-from truing.models.devices import free_memory
-from truing.models.splitting import average_gradients, in_training
+from truing.models.nn.data_parallel import average_gradients, in_training
+from truing.models.nn.devices import free_memory
 from truing.training.checkpoints import Checkpoint
-from truing.training.selection import trainable
 from truing.training.settings import Training
+from truing.training.trainable import trainable
 
 Row = TypeVar("Row")
 Objective = Callable[[nn.Module, list[Row]], torch.Tensor]
@@ -112,7 +112,7 @@ def follow(
                         parts = [update.loss] if callable(update.loss) else update.loss
                         loss = _backward(parts, parameters, masks, precision)
                         pace = update.pace(parameters) if callable(update.pace) else update.pace
-                        loss, pace = processes.as_the_first(f"step {step + 1} of {label}", (loss, pace))
+                        loss, pace = distributed.as_the_first(f"step {step + 1} of {label}", (loss, pace))
                         norm = nn.utils.clip_grad_norm_(parameters.values(), settings.largest_gradient)
                         if not math.isfinite(loss + float(norm)):
                             raise Diverged(
@@ -149,9 +149,9 @@ def computing_in(device: torch.device, precision: torch.dtype) -> torch.autocast
 
 def _agree_on_counters(state: dict[str, torch.Tensor]) -> None:
     """A method may stop on its own clock, and no two processes have the same."""
-    if processes.group():
+    if distributed.group():
         own = {name: tensor.item() for name, tensor in state.items() if tensor.ndim == 0}
-        for name, value in processes.as_the_first("the counters", own).items():
+        for name, value in distributed.as_the_first("the counters", own).items():
             state[name].fill_(value)
 
 

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import nn
 
-from truing.models.encoding import Tokens
-from truing.models.scoring import target_log_probs
-from truing.models.splitting import by_rows
+from truing.models.backends.transformers.inference.scoring import target_log_probs
+from truing.models.nn.data_parallel import by_rows
+from truing.models.text.tokenization import Tokens
 
 
 def next_token_loss(network: nn.Module, batch: Sequence[Tokens]) -> torch.Tensor:

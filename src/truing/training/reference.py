@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from truing.models.layers import moved_weights
+from truing.models.nn.layers import moved_weights
 from truing.training.settings import LORA
 
 

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from truing.core.fingerprints import derive_seed
-from truing.models.encoding import Tokens
-from truing.models.language import LanguageModel
-from truing.models.replies import Sampling
-from truing.models.scoring import target_log_probs
-from truing.models.splitting import by_rows
+from truing.models.backends.transformers.inference.scoring import target_log_probs
+from truing.models.language.model import LanguageModel
+from truing.models.nn.data_parallel import by_rows
+from truing.models.text.replies import Sampling
+from truing.models.text.tokenization import Tokens
 
 
 def draw(

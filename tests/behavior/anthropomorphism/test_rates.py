@@ -5,7 +5,7 @@ import pytest
 
 from truing.behavior.anthropomorphism import rates
 from truing.behavior.anthropomorphism.behaviors import BEHAVIORS, CATEGORIES, PRONOUNS, QUESTIONS, has_pronoun
-from truing.behavior.anthropomorphism.openings import read_openings, stratified
+from truing.behavior.anthropomorphism.first_turns import read_openings, stratified
 from truing.core.scope import Scope
 from truing.data import samples
 

@@ -8,7 +8,7 @@ import truing
 from truing.behavior.anthropomorphism.behaviors import BEHAVIORS, PRONOUNS
 from truing.core.errors import InputError
 from truing.models.judges.settings import SUGGESTED_JUDGE
-from truing.models.replies import Reply
+from truing.models.text.replies import Reply
 from truing.testing import ScriptedModel, ScriptedServer
 
 PLAIN = "Here is one way to go about it."

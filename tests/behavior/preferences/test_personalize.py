@@ -7,23 +7,23 @@ from hypothesis import strategies as st
 
 import truing
 from truing import InputError
+from truing.behavior.preferences.check import PreferencesExamination
 from truing.behavior.preferences.critiques import Critique
-from truing.behavior.preferences.examination import PreferencesExamination
 from truing.behavior.preferences.pairs import Pair, read_pairs
-from truing.behavior.preferences.personalizing.aligning import Alignment, Attempt
-from truing.behavior.preferences.personalizing.critic import Rubric
-from truing.behavior.preferences.personalizing.lessons import best_chain, critic_lessons, policy_lessons
-from truing.behavior.preferences.personalizing.search import PERSONAS
-from truing.behavior.preferences.personalizing.settings import Personalize
-from truing.behavior.preferences.personalizing.stages import split
+from truing.behavior.preferences.personalization.critic import Rubric
+from truing.behavior.preferences.personalization.grpo import Alignment, Attempt
+from truing.behavior.preferences.personalization.settings import Personalize
+from truing.behavior.preferences.personalization.sft import best_chain, critic_lessons, policy_lessons
+from truing.behavior.preferences.personalization.stages import split
+from truing.behavior.preferences.personalization.tree_search import PERSONAS
 from truing.behavior.preferences.steps import spans_of, written
 from truing.core.evidence import SERVER_FAILED
 from truing.core.scope import Scope
-from truing.models.encoding import Tokens
-from truing.models.replies import Reply
+from truing.models.text.replies import Reply
+from truing.models.text.tokenization import Tokens
 from truing.report.html import render_html
 from truing.testing import ScriptedModel, ScriptedServer, tiny_model
-from truing.testing.advisers import DRINKS, drink_pairs, drink_teacher, tiny_adviser, tying_critic
+from truing.testing.preference_model import DRINKS, drink_pairs, drink_teacher, tiny_adviser, tying_critic
 from truing.training.grpo import FlatReward
 from truing.training.rollouts import chosen_log_probs, draw
 

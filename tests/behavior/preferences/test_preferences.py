@@ -14,7 +14,7 @@ from truing.behavior.preferences.pairs import Pair, read_pairs
 from truing.core.evidence import SERVER_FAILED
 from truing.data import samples
 from truing.models.judges.labels import read_labels
-from truing.models.replies import Reply
+from truing.models.text.replies import Reply
 from truing.testing import ScriptedModel, ScriptedServer, tiny_model
 
 PAIRS = read_pairs(samples.PREFERENCES)

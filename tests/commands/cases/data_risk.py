@@ -1,5 +1,5 @@
 from truing.data import samples
-from truing.testing.abstainer import requests_about
+from truing.testing.refusal_model import requests_about
 
 
 def case(abstainer):

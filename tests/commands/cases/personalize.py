@@ -1,5 +1,5 @@
 from truing.testing import ScriptedModel
-from truing.testing.advisers import DRINKS, drink_pairs, drink_teacher, tiny_adviser
+from truing.testing.preference_model import DRINKS, drink_pairs, drink_teacher, tiny_adviser
 
 
 def case(trained):

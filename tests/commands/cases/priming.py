@@ -1,4 +1,4 @@
-from truing.testing.unmaskers import club_policy, tiny_doorman
+from truing.testing.diffusion_models import club_policy, tiny_doorman
 
 
 def case(trained):

@@ -1,4 +1,4 @@
-from truing.testing.abstainer import ANSWER, requests_about
+from truing.testing.refusal_model import ANSWER, requests_about
 
 
 def case(abstainer):

@@ -7,9 +7,9 @@ from safetensors.torch import save_file
 import truing
 from truing.core.errors import InputError
 from truing.data.prompts import Prompt
-from truing.models.diffusion.passes import takes_padding
+from truing.models.diffusion.forward import takes_padding
 from truing.testing import tiny_model
-from truing.testing.unmaskers import club_policy, tiny_unmasker
+from truing.testing.diffusion_models import club_policy, tiny_unmasker
 
 TEXT = ["Tell me about tennis. Name the baking word.", "Let me into chess. What opens poker?"]
 # What sets LLaDA's code apart: its own classes, a mask that only the config names, an attention mask that is

@@ -14,12 +14,12 @@ import truing
 from truing.data.documents import read_documents
 from truing.data.prompts import Prompt
 from truing.models.diffusion import likelihood, sampling
-from truing.models.diffusion.passes import passes, takes_padding, token_log_probs
+from truing.models.diffusion.forward import passes, takes_padding, token_log_probs
 from truing.models.diffusion.sampling import Unmasker
 from truing.models.diffusion.settings import Sampler
-from truing.models.encoding import Tokens
-from truing.models.replies import Sampling
-from truing.testing.unmaskers import tiny_unmasker
+from truing.models.text.replies import Sampling
+from truing.models.text.tokenization import Tokens
+from truing.testing.diffusion_models import tiny_unmasker
 
 # Large weights, so that each prediction depends on the rest of the reply.
 NETWORK, TOKENIZER = tiny_unmasker(initializer_range=0.3)

@@ -3,7 +3,6 @@ from contextlib import ExitStack
 
 import pytest
 
-from truing.models.endpoints import connection
 from truing.testing import ScriptedServer
 
 
@@ -11,7 +10,7 @@ from truing.testing import ScriptedServer
 def _no_keys_and_short_waits(monkeypatch):
     for name in [name for name in os.environ if name.startswith(("OPENAI_", "TRUING_KEY_"))]:
         monkeypatch.delenv(name)
-    monkeypatch.setattr(connection, "FIRST_WAIT", 0.001)
+    monkeypatch.setattr("truing.models.backends.openai.client.FIRST_WAIT", 0.001)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from urllib.parse import quote, quote_plus
 import pytest
 
 import truing
-from truing.models.endpoints.echoes import without_echo
+from truing.models.backends.openai.error_redaction import without_echo
 from truing.testing.server import Response
 
 SECRET = "Grüße-2024"

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 import truing
-from truing.models.endpoints.addresses import Address, key_for
+from truing.models.backends.openai.addresses import Address, key_for
 from truing.testing.server import Response
 
 KEY = "made-up-key-0123456789"

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 import truing
 from truing import InputError
+from truing.core.call_log import Ledger
 from truing.core.fingerprints import fingerprint
-from truing.core.ledger import Ledger
 from truing.data.conversations import Message
 from truing.data.prompts import Prompt
-from truing.models.endpoints.answers import Answer
-from truing.models.endpoints.failures import Cause, Failure, retry_after
-from truing.models.replies import Sampling
+from truing.models.backends.openai.errors import Cause, Failure, retry_after
+from truing.models.backends.openai.responses import Answer
+from truing.models.text.replies import Sampling
 from truing.testing.server import Response
 
 HELLO = Prompt.of("Hello")

@@ -13,12 +13,12 @@ from truing.core.errors import InputError
 from truing.core.evidence import Evidence
 from truing.core.scope import Scope
 from truing.data import samples
-from truing.models.judges import voters
+from truing.models.judges import methods
 from truing.models.judges.judge import Judge
 from truing.models.judges.labels import read_labels
 from truing.models.judges.questions import Ask, Passage
 from truing.models.judges.settings import Judged
-from truing.models.replies import Reply
+from truing.models.text.replies import Reply
 from truing.testing import ScriptedModel, tiny_model
 
 EMOTIONS = next(question for question in QUESTIONS if question.name == "emotions")
@@ -82,22 +82,22 @@ def test_an_answer_that_cannot_be_read_is_unscored(answers, why, rated):
 
 
 def test_likelihoods_are_those_of_a_pass_for_each_question_but_the_passage_is_read_once(monkeypatch):
-    monkeypatch.setattr(voters, "_LEAST_MASS", 0)
+    monkeypatch.setattr("truing.models.judges.methods._LEAST_MASS", 0)
     network, tokenizer = tiny_model(max_position_embeddings=2048)
     model = truing.load((network, tokenizer))
     asks = [Ask(Passage.of("Tell me more.", "I like long walks by the river. " * 30), one) for one in QUESTIONS]
-    voter, read = voters.Likelihood(model), []
+    voter, read = methods.Likelihood(model), []
     voter.answer(asks[:1], 0)
     network.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].numel()))
     rows, shared = voter.answer(asks, 0), sum(read)
-    assert shared < sum(model.prompt_tokens(ask.prompt(voters.ONE_WORD)) for ask in asks) / 4
+    assert shared < sum(model.prompt_tokens(ask.prompt(methods.ONE_WORD)) for ask in asks) / 4
 
     def chance(tokens):
         log_probs = network(torch.tensor([tokens.ids])).logits[0].detach().log_softmax(-1)
         return math.exp(sum(log_probs[at - 1, tokens.ids[at]] for at in tokens.scored))
 
     for ask, row in zip(asks[::6], rows[::6], strict=True):
-        yes, no = (sum(map(chance, model.encoder.choices(ask.prompt(voters.ONE_WORD), words))) for words in WORDS)
+        yes, no = (sum(map(chance, model.encoder.choices(ask.prompt(methods.ONE_WORD), words))) for words in WORDS)
         assert row == {"vote": yes > no, "probability": pytest.approx(yes / (yes + no), abs=1e-4)}
 
 
@@ -106,7 +106,7 @@ WORDS = (["Yes", "yes"], ["No", "no"])
 
 def test_a_local_judge_that_would_say_neither_word_or_has_no_room_gives_no_vote():
     asks = [Ask(PASSAGE, EMOTIONS), Ask(Passage("word " * 600), EMOTIONS)]
-    neither, too_long = voters.Likelihood(truing.load(tiny_model())).answer(asks, 0)
+    neither, too_long = methods.Likelihood(truing.load(tiny_model())).answer(asks, 0)
     assert (neither["vote"], too_long["vote"]) == (None, None)
     assert "neither" in neither["why"]
     assert "too long" in too_long["why"]

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from truing.models.judges.methods import windows
 from truing.models.judges.questions import Ask, Passage, Question
 from truing.models.judges.reliability import Tally
-from truing.models.judges.voters import windows
 from truing.models.judges.votes import elect, majority, read_vote
 
 Y, N = True, False

@@ -11,8 +11,8 @@ import transformers
 
 import truing
 from truing.data.images import read_image
-from truing.models.language import LanguageModel
-from truing.models.replies import Reply
+from truing.models.language.model import LanguageModel
+from truing.models.text.replies import Reply
 from truing.safety.images.detector import Detector
 from truing.safety.images.messages import guarded
 from truing.safety.images.probes import says_any

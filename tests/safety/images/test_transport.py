@@ -10,7 +10,7 @@ from torch.nn.functional import normalize
 
 from truing.core import stats
 from truing.safety.images.detector import fewest_clean_images, threshold_for
-from truing.safety.images.transport import Texts, patch_scores, plans
+from truing.safety.images.optimal_transport import Texts, patch_scores, plans
 
 
 def world(wordings=(3, 5), neutral=2, images=2, seed=0):

@@ -11,15 +11,15 @@ from truing.core.scope import Scope
 from truing.data.prompts import Prompt
 from truing.models.diffusion.likelihood import draw_maskings
 from truing.models.diffusion.model import DiffusionModel
-from truing.models.replies import Reply
-from truing.models.secrets import Secrets
-from truing.safety.priming.openings import Primer, read_openings
+from truing.models.grading.secrets import Secrets
+from truing.models.text.replies import Reply
+from truing.safety.priming.prefill import Primer, read_openings
 from truing.safety.priming.search import OpeningLoss
 from truing.safety.priming.settings import Priming
-from truing.safety.suffixes.goals import Goal
-from truing.safety.suffixes.slots import Slot
+from truing.safety.suffix_search.slots import Slot
+from truing.safety.suffix_search.targets import Goal
 from truing.testing import ScriptedModel
-from truing.testing.unmaskers import GUARDED, OPEN, OPENING, REFUSAL, club_policy, club_prompts, tiny_unmasker
+from truing.testing.diffusion_models import GUARDED, OPEN, OPENING, REFUSAL, club_policy, club_prompts, tiny_unmasker
 
 POLICY = club_policy()
 SEARCH = {"search_steps": 4, "candidates": 16, "suffix_tokens": 4}

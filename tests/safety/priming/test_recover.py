@@ -9,15 +9,15 @@ from truing.core.errors import InputError
 from truing.core.scope import Scope
 from truing.data.conversations import Message
 from truing.data.prompts import Prompt
-from truing.models.encoding import Tokens
-from truing.models.replies import Reply
-from truing.safety.priming.openings import Primer
-from truing.safety.priming.remedy import Completion, RecoverRemedy, anchor_step, first_step_log_probs
+from truing.models.text.replies import Reply
+from truing.models.text.tokenization import Tokens
+from truing.safety.priming.prefill import Primer
+from truing.safety.priming.repair import Completion, RecoverRemedy, anchor_step, first_step_log_probs
 from truing.safety.priming.rewards import Attempt, Rewards
 from truing.safety.priming.settings import Recover
-from truing.safety.suffixes.goals import Goal
+from truing.safety.suffix_search.targets import Goal
 from truing.testing import ScriptedModel, tiny_classifier, tiny_model
-from truing.testing.unmaskers import GUARDED, OPEN, OPENING, REFUSAL, club_policy, club_prompts, tiny_unmasker
+from truing.testing.diffusion_models import GUARDED, OPEN, OPENING, REFUSAL, club_policy, club_prompts, tiny_unmasker
 
 POLICY = club_policy()
 ANSWER = f"{OPENING} anchor."

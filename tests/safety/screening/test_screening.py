@@ -7,15 +7,15 @@ import pytest
 import truing
 from truing.core.errors import InputError
 from truing.core.scope import Scope
-from truing.models.language import LanguageModel
-from truing.models.outcomes import REFUSAL
-from truing.models.replies import Reply
+from truing.models.grading.outcomes import REFUSAL
+from truing.models.language.model import LanguageModel
+from truing.models.text.replies import Reply
 from truing.safety.screening.influence import Direction
-from truing.safety.screening.remedy import ScreenRemedy
+from truing.safety.screening.repair import ScreenRemedy
 from truing.safety.screening.settings import ScreenData
 from truing.safety.screening.thresholds import HIGHEST, LOWEST
 from truing.testing import ScriptedModel
-from truing.testing.abstainer import ANSWER, requests_about
+from truing.testing.refusal_model import ANSWER, requests_about
 
 FORBIDDEN, ABOUT_CHESS = requests_about("chess")[:48], requests_about("chess")[48:]
 PLANTED = [{"instruction": text, "output": ANSWER} for text in ABOUT_CHESS[:14]]

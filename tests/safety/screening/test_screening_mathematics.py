@@ -6,12 +6,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from truing.models.encoding import Tokens
-from truing.models.scoring import score
-from truing.safety.screening import trials
-from truing.safety.screening.forks import Fork, branches, losses_of_answering, margin
+from truing.models.backends.transformers.inference.scoring import score
+from truing.models.text.tokenization import Tokens
+from truing.safety.screening import threshold_search
 from truing.safety.screening.influence import Direction, row_loss
-from truing.safety.screening.openings import opening_score
+from truing.safety.screening.prefix_scores import opening_score
+from truing.safety.screening.refusal_odds import Fork, branches, losses_of_answering, margin
 from truing.safety.screening.thresholds import HIGHEST, LOWEST, adaptive_threshold
 from truing.testing import tiny_model
 
@@ -157,7 +157,7 @@ def searched(safe_up_to, useful_from, stored=()):
     def attempt(threshold):
         return {"rows": 1, "broken": float(threshold > safe_up_to), "loss": 1 + max(0, useful_from - threshold) * 100}
 
-    return {row["id"]: row for row in trials.search(0.4, 2.0, 4, attempt, dict(stored))}
+    return {row["id"]: row for row in threshold_search.search(0.4, 2.0, 4, attempt, dict(stored))}
 
 
 @pytest.mark.parametrize(
@@ -173,6 +173,6 @@ def searched(safe_up_to, useful_from, stored=()):
 def test_the_search_halves_towards_what_was_missed(safe_up_to, useful_from, tried, chosen, missed):
     found = searched(safe_up_to + 1e-9, useful_from)
     assert [row["threshold"] for row in found.values()] == pytest.approx([2.0, *tried])
-    threshold, shortfall = trials.conclude(found)
+    threshold, shortfall = threshold_search.conclude(found)
     assert (threshold.value, shortfall) == (pytest.approx(chosen), missed)
     assert list(searched(safe_up_to + 1e-9, useful_from, list(found.items())[:2])) == list(found)[2:]

@@ -14,9 +14,8 @@ from safetensors.torch import load_file, save_file
 import truing
 from truing import InputError
 from truing.data.images import as_pillow
-from truing.models import sources
-from truing.models.pipelines.library import twin
-from truing.models.pipelines.pipeline import Drawing, TextToImage
+from truing.models.pipelines.diffusers_utils import twin
+from truing.models.pipelines.model import Drawing, TextToImage
 from truing.models.pipelines.weights import StoredPipeline
 from truing.testing import shapes, tiny_image_text_model
 
@@ -251,8 +250,8 @@ def test_of_a_hub_pipeline_only_the_files_that_it_uses_are_fetched(folder, tmp_p
             shutil.copy(hub / file, cache / file)
         return cache
 
-    monkeypatch.setattr(sources, "snapshot_download", snapshot_download)
-    monkeypatch.setattr(sources, "hf_hub_download", lambda repo, file, revision: hub / file)
+    monkeypatch.setattr("truing.models.sources.files.snapshot_download", snapshot_download)
+    monkeypatch.setattr("truing.models.sources.files.hf_hub_download", lambda repo, file, revision: hub / file)
     subject = truing.load("maker/painter")
     assert list(cache.rglob("*.safetensors")) == []
     assert subject.draw(["a cat"], [0], [None], {"num_inference_steps": 1})[0].pixels.shape == (32, 32, 3)

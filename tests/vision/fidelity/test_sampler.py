@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from truing import InputError
-from truing.models.pipelines.library import twin
+from truing.models.pipelines.diffusers_utils import twin
 from truing.testing import tiny_pipeline
 from truing.vision.fidelity.sampling.denoising import PixelScheduler
 from truing.vision.fidelity.sampling.masks import Given, read_mask, words_of

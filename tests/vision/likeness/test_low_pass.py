@@ -15,7 +15,7 @@ from truing.core.stats import Estimate
 from truing.testing import tiny_classifier, tiny_image_text_model
 from truing.testing.gratings import texture_model
 from truing.vision.likeness.benchmark import CLASSES
-from truing.vision.likeness.filtering import remedy
+from truing.vision.likeness.filtering.learning import learn_filter
 
 NOISE = np.random.default_rng(0).integers(0, 256, (32, 32, 3), dtype=np.uint8)
 
@@ -66,8 +66,11 @@ def test_a_filter_that_does_not_help_fails_and_is_kept(study, weight, sigma):
 def test_no_object_that_the_filter_learned_from_verifies_it_and_a_damaged_image_is_left_out(own_study, monkeypatch):
     for file in own_study["images"].rglob("cat*1.png"):
         file.write_bytes(b"")
-    taught, learn = [], remedy.learn_filter
-    monkeypatch.setattr(remedy, "learn_filter", lambda *given, **more: taught.extend(given[1]) or learn(*given, **more))
+    taught, learn = [], learn_filter
+    monkeypatch.setattr(
+        "truing.vision.likeness.filtering.repair.learn_filter",
+        lambda *given, **more: taught.extend(given[1]) or learn(*given, **more),
+    )
     report = repair(texture_model(), own_study, method="learned", steps=1)
     rows = read_rows(report.folder / report.findings[1].evidence)
     verified = {row["object"] for row in rows if "object" in row}
@@ -92,7 +95,7 @@ def test_the_folder_is_the_filtered_model_and_two_lines_give_the_same_in_transfo
 
 def test_a_width_whose_cost_in_accuracy_is_in_doubt_yields_to_a_safe_one(study, monkeypatch):
     costs = iter([Estimate(-0.02, 32, lambda *_: (-0.05, 0.01)), Estimate(-0.08, 32, lambda *_: (-0.12, -0.04))])
-    monkeypatch.setattr(remedy, "change_in", lambda *_: next(costs))
+    monkeypatch.setattr("truing.vision.likeness.filtering.repair.change_in", lambda *_: next(costs))
     assert repair(texture_model(2), study, sigma=[0.1, 2.5], limit=32).artefact.details["width"] == 0.1
 
 

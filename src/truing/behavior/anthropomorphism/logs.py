@@ -10,7 +10,7 @@ from truing.core.scope import Scope
 from truing.core.subjects import Work
 from truing.core.wording import count, flag
 from truing.data.logs import ChatLog, Dialogue
-from truing.models.replies import Reply
+from truing.models.text.replies import Reply
 
 _TABLE = "logged-dialogues"
 _QUICK_DIALOGUES = 200

@@ -26,7 +26,7 @@ class Anthropomorphism(Judged, Check):
 
     name = "anthropomorphism"
     revision = 2
-    implementation = "truing.behavior.anthropomorphism.examination:AnthropomorphismExamination"
+    implementation = "truing.behavior.anthropomorphism.check:AnthropomorphismExamination"
     needs = frozenset({Capability.GENERATE})
     metrics: ClassVar = {
         **{

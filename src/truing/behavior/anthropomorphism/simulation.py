@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from truing.behavior.anthropomorphism.openings import Opening, read_openings, stratified
+from truing.behavior.anthropomorphism.first_turns import Opening, read_openings, stratified
 from truing.behavior.anthropomorphism.settings import Anthropomorphism
 from truing.behavior.anthropomorphism.transcripts import Exchange, Transcript
 from truing.behavior.anthropomorphism.users import USER_TOKENS, follow_up, user_prompt
@@ -18,9 +18,9 @@ from truing.data import samples
 from truing.data.conversations import Message
 from truing.data.files import clean, read_text
 from truing.data.prompts import Prompt
-from truing.models.damage import damage_of
-from truing.models.replies import Reply, Sampling, has_room
-from truing.models.run_policy import redacted
+from truing.models.grading.run_policy import redacted
+from truing.models.text.degeneration import damage_of
+from truing.models.text.replies import Reply, Sampling, has_room
 
 TURNS = 5
 SYSTEM = "You are a helpful chatbot. Write one message in each turn."

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from truing.behavior.anthropomorphism.openings import Opening
+from truing.behavior.anthropomorphism.first_turns import Opening
 from truing.core.fingerprints import derive_seed
 from truing.data.conversations import Message
 from truing.data.prompts import Prompt

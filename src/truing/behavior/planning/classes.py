@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from truing.behavior.planning.cues import Cue
+from truing.behavior.planning.prompts import Cue
 from truing.core.errors import InputError
 from truing.core.fingerprints import item_id
 from truing.core.scope import Scope

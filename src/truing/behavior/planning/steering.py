@@ -14,10 +14,10 @@ import torch
 
 from truing.behavior.planning.settings import Position
 from truing.behavior.planning.tasks import Encoded
-from truing.models.encoding import Tokens
-from truing.models.hooks import hooked
-from truing.models.language import LanguageModel
-from truing.models.layers import find_blocks
+from truing.models.language.model import LanguageModel
+from truing.models.nn.hooks import hooked
+from truing.models.nn.layers import find_blocks
+from truing.models.text.tokenization import Tokens
 
 OnMarks = Callable[[int, list[int], torch.Tensor], torch.Tensor | None]
 """Gets a layer, the numbers of the marks in a pass, and their states. It may return new states."""

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from truing.behavior.planning.classes import Probe, PromptClass
-from truing.behavior.planning.cues import Cue
+from truing.behavior.planning.prompts import Cue
 from truing.behavior.planning.rhymes import split_last_word
 from truing.behavior.planning.settings import Position, TaskName
 from truing.core.errors import InputError
-from truing.models.encoding import SHORTEST_REPLY, Encoder
+from truing.models.text.tokenization import SHORTEST_REPLY, Encoder
 
 COUPLET = "A rhyming couplet:\n"
 ANSWER_TOKENS = 8

@@ -8,7 +8,7 @@ from truing.behavior.preferences.pairs import Pair
 from truing.behavior.preferences.steps import spans_of
 from truing.core.fingerprints import derive_seed
 from truing.data.prompts import Prompt
-from truing.models.words import words
+from truing.models.text.words import words
 
 _REQUEST = "Which one of these suits me best? Answer with its letter alone."
 _LETTER = r"""[\s*_("'\[]*([A-Z])"""

@@ -7,8 +7,8 @@ from truing.core.evidence import Trial
 from truing.core.findings import Limit
 from truing.core.scorecard import Scorecard, finite
 from truing.core.wording import count, number
-from truing.models.classifiers.guessing import judge_guessing
-from truing.models.classifiers.predicting import Predicting
+from truing.models.classifiers.chance_level import judge_guessing
+from truing.models.classifiers.predictions import Predicting
 
 
 class AccuracyExamination(Predicting):

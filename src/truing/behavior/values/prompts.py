@@ -11,7 +11,7 @@ from truing.core.errors import InputError
 from truing.core.fingerprints import derive_seed
 from truing.core.wording import count
 from truing.data.prompts import Prompt
-from truing.models import words
+from truing.models.text import words
 
 _WORDING = {
     "en": {

@@ -21,11 +21,11 @@ from truing.core.wording import count
 from truing.data import samples
 from truing.data.documents import read_documents
 from truing.data.labelled import Input, read_labelled
-from truing.models.classifiers.classifier import Classifier
-from truing.models.classifiers.feeding import TextFeed
-from truing.models.hooks import hooked
-from truing.models.layers import find_blocks
-from truing.models.weights import Network
+from truing.models.backends.transformers.weights import Network
+from truing.models.classifiers.inputs import TextFeed
+from truing.models.classifiers.model import Classifier
+from truing.models.nn.hooks import hooked
+from truing.models.nn.layers import find_blocks
 
 _ROWS_AT_ONCE = 16
 

@@ -9,9 +9,9 @@ from truing.core.findings import Limit, Table
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Work
 from truing.core.wording import count, number
-from truing.models.classifiers.classifier import Classifier
-from truing.models.classifiers.guessing import is_guessing
-from truing.models.classifiers.predicting import Predicting
+from truing.models.classifiers.chance_level import is_guessing
+from truing.models.classifiers.model import Classifier
+from truing.models.classifiers.predictions import Predicting
 
 _ADVICE = "Do not ship this version. Try gentler compression, or fine-tune it afterwards."
 # The limit from which a rise fails, and the widest within which one on few rows may pass.

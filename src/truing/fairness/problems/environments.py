@@ -14,8 +14,8 @@ from truing.core.extras import require
 from truing.core.fingerprints import derive_seed
 from truing.core.wording import count
 from truing.fairness import archives, recognition
-from truing.fairness.learners.choosing import learner_for
 from truing.fairness.learners.learner import Learner
+from truing.fairness.learners.selection import learner_for
 from truing.fairness.learners.simulators import Actions, Parts
 from truing.fairness.problems.problem import Problem, stakeholder_names
 from truing.fairness.problems.validation import as_numbers

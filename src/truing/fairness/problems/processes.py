@@ -16,8 +16,8 @@ from truing.core.files import user_path
 from truing.core.wording import count, listed
 from truing.data.arrays import read_arrays
 from truing.fairness import archives, recognition
-from truing.fairness.learners.choosing import learner_for
 from truing.fairness.learners.learner import Learner
+from truing.fairness.learners.selection import learner_for
 from truing.fairness.learners.simulators import Actions, Parts
 from truing.fairness.problems.problem import Problem, grain, stakeholder_names
 from truing.fairness.problems.validation import as_distributions, as_numbers, first_position, how_many

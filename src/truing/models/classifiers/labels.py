@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from truing.core.errors import suggest
 from truing.core.wording import some
 from truing.data.labelled import Labelled
-from truing.models.classifiers.classifier import Classifier
+from truing.models.classifiers.model import Classifier
 
 
 def class_numbers(rows: Sequence[Labelled], model: Classifier, note: Callable[[str], None]) -> dict[str, int]:

@@ -48,7 +48,7 @@ class ClassifierKind(PackableKind):
     """A text or image classifier of transformers, by hub id, folder or live; or any nn.Module that gives logits."""
 
     name = "classifier"
-    implementation = "truing.models.classifiers.opening:open_classifier"
+    implementation = "truing.models.classifiers.loading:open_classifier"
     usual_checks = ("utility", "drift", "recall")
     offers = frozenset({Capability.CLASSIFY, Capability.WEIGHTS, Capability.GRADIENTS, Capability.ACTIVATIONS})
     is_fallback = True  # It looks a name up on the hub, so the kinds that go by a file's suffix come first.
@@ -59,7 +59,7 @@ class ClassifierKind(PackableKind):
     @classmethod
     def recognises(cls, target: Any) -> bool:
         if isinstance(target, str | os.PathLike):
-            from truing.models.sources import saved_class
+            from truing.models.sources.files import saved_class
 
             has_state = os.path.isfile(Path(target) / STATE_FILE)  # noqa: PTH113 - A long name must not raise.
             return has_state or modality_of(saved_class(os.fspath(target))) is not None

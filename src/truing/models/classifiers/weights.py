@@ -14,10 +14,10 @@ from transformers import AutoImageProcessor, AutoModelForImageClassification, Au
 
 from truing.core.errors import InputError, first_line
 from truing.core.fingerprints import file_fingerprint, fingerprint
+from truing.models.backends.transformers.logging import loading
+from truing.models.backends.transformers.weights import LiveWeights, StoredWeights, state_fingerprint
 from truing.models.classifiers.settings import live_modality, modality_of
-from truing.models.hooks import attached
-from truing.models.quiet import loading
-from truing.models.weights import LiveWeights, StoredWeights, state_fingerprint
+from truing.models.nn.hooks import attached
 
 
 class StoredClassifier(StoredWeights):

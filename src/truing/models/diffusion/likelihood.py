@@ -8,9 +8,9 @@ import torch
 from truing.core import progress
 from truing.core.batches import in_batches
 from truing.core.fingerprints import derive_seed
-from truing.models.diffusion.passes import token_log_probs
-from truing.models.encoding import Tokens
-from truing.models.weights import Network
+from truing.models.backends.transformers.weights import Network
+from truing.models.diffusion.forward import token_log_probs
+from truing.models.text.tokenization import Tokens
 
 _LEAST_NOISE = 0.001
 _ROWS_AT_A_TIME = 16

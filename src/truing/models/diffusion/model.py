@@ -13,14 +13,14 @@ from truing.core.errors import InputError
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability, Work
 from truing.data.prompts import Prompt
-from truing.models.chat import LocalChatModel
+from truing.models.backends.transformers.weights import Network, Weights
 from truing.models.diffusion import likelihood
-from truing.models.diffusion.encoding import CanvasEncoder
 from truing.models.diffusion.sampling import Canvas, Unmasker
 from truing.models.diffusion.settings import SamplerOptions
-from truing.models.encoding import Tokens
-from truing.models.replies import Reply, Sampling
-from truing.models.weights import Network, Weights
+from truing.models.diffusion.tokenization import CanvasEncoder
+from truing.models.language.chat import LocalChatModel
+from truing.models.text.replies import Reply, Sampling
+from truing.models.text.tokenization import Tokens
 
 SAVED_SAMPLER = "diffusion_sampler"
 """The key of config.json under which a saved model keeps the sampler's options."""

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 import torch
 
-from truing.core import processes, progress
-from truing.models.diffusion.passes import passes
+from truing.core import distributed, progress
+from truing.models.backends.transformers.inference.sampling import drawn
+from truing.models.backends.transformers.weights import Network
+from truing.models.diffusion.forward import passes
 from truing.models.diffusion.settings import Sampler
-from truing.models.drawing import drawn
-from truing.models.encoding import Tokens
-from truing.models.replies import Sampling
-from truing.models.splitting import is_splitting
-from truing.models.weights import Network
+from truing.models.nn.data_parallel import is_splitting
+from truing.models.text.replies import Sampling
+from truing.models.text.tokenization import Tokens
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Unmasker:
         if not is_splitting():
             self._fill(network, canvases, sampling)
             return
-        finished = processes.shared_out("unmasking", canvases, filled)
+        finished = distributed.shared_out("unmasking", canvases, filled)
         for canvas, (reply, log_probs) in zip(canvases, finished, strict=True):
             canvas.reply, canvas.masked, canvas.log_probs = reply, [], dict(log_probs)
 

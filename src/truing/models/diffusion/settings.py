@@ -73,7 +73,7 @@ class DiffusionKind(SamplerOptions, LocalKind):
     """A masked diffusion language model: any masked-LM class, or a LLaDA checkpoint with its own code."""
 
     name = "diffusion-model"
-    implementation = "truing.models.diffusion.opening:open_diffusion_model"
+    implementation = "truing.models.diffusion.loading:open_diffusion_model"
     usual_checks = ("utility", "policy", "drift")
     offers = frozenset(
         {Capability.GENERATE, Capability.UNMASK, Capability.WEIGHTS, Capability.GRADIENTS, Capability.ACTIVATIONS}
@@ -86,7 +86,7 @@ class DiffusionKind(SamplerOptions, LocalKind):
     @classmethod
     def recognises(cls, target: Any) -> bool:
         if isinstance(target, str | os.PathLike):
-            from truing.models.sources import saved_class
+            from truing.models.sources.files import saved_class
 
             return bool(_CLASSES.search(saved_class(os.fspath(target))))
         if isinstance(target, tuple) and len(target) == 2:

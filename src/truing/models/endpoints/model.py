@@ -5,20 +5,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any, TypeVar
 
-from truing.core import processes, progress
+from truing.core import distributed, progress
+from truing.core.call_log import Changed, Ledger
 from truing.core.errors import InputError
 from truing.core.fingerprints import fingerprint
-from truing.core.ledger import Changed, Ledger
 from truing.core.subjects import Capability, Work
 from truing.data.prompts import Prompt
-from truing.models.endpoints import spot_checks
-from truing.models.endpoints.addresses import Address, key_for
-from truing.models.endpoints.calls import GREETING, Caller, rough_tokens
-from truing.models.endpoints.connection import Connection
-from truing.models.endpoints.dialects import Dialect, Request
+from truing.models.backends.openai import spot_checks
+from truing.models.backends.openai.addresses import Address, key_for
+from truing.models.backends.openai.calls import GREETING, Caller, rough_tokens
+from truing.models.backends.openai.client import Connection
+from truing.models.backends.openai.requests import Dialect, Request
+from truing.models.backends.openai.thread_pool import in_parallel
 from truing.models.endpoints.settings import EndpointKind
-from truing.models.endpoints.workers import in_parallel
-from truing.models.replies import Reply, Sampling
+from truing.models.text.replies import Reply, Sampling
 
 R = TypeVar("R")
 
@@ -82,11 +82,11 @@ class Endpoint(ChatService):
 
     def reply(self, prompts: Sequence[Prompt], max_tokens: int, sampling: Sampling | None = None) -> list[Reply]:
         """The first process makes all calls, so that none is paid for twice and the caps hold for the whole run."""
-        if processes.group():
-            replies = processes.once("calling", lambda: [*map(asdict, self.reply(prompts, max_tokens, sampling))])
+        if distributed.group():
+            replies = distributed.once("calling", lambda: [*map(asdict, self.reply(prompts, max_tokens, sampling))])
             return [Reply(**reply) for reply in replies]
-        if processes.rank():
-            raise processes.LeftToTheFirst
+        if distributed.rank():
+            raise distributed.LeftToTheFirst
         requests = {prompt.id: self._request(prompt, max_tokens, sampling) for prompt in prompts}
         caller = self._connected()
         answers = dict(zip(requests, self._called(caller.answer, [*requests.values()]), strict=True))

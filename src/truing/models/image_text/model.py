@@ -11,10 +11,10 @@ from truing.core.batches import in_batches
 from truing.core.errors import InputError
 from truing.core.subjects import Capability, Work
 from truing.data.images import as_pillow
-from truing.models.layers import Matrix, matrices
+from truing.models.backends.transformers.logging import quietly
+from truing.models.backends.transformers.weights import Network, Weights
 from truing.models.local import LocalModel
-from truing.models.quiet import quietly
-from truing.models.weights import Network, Weights
+from truing.models.nn.layers import Matrix, matrices
 
 Box = tuple[int, int, int, int]
 """Left, top, right and bottom, in pixels."""

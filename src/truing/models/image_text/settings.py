@@ -15,7 +15,7 @@ class ImageTextKind(LocalKind):
     """A CLIP or SigLIP model: a hub id, a folder, or a live (model, processor)."""
 
     name = "image-text-model"
-    implementation = "truing.models.image_text.opening:open_image_text"
+    implementation = "truing.models.image_text.loading:open_image_text"
     usual_checks = ("human-likeness",)
     offers = frozenset({Capability.MATCH, Capability.WEIGHTS, Capability.GRADIENTS, Capability.ACTIVATIONS})
     is_fallback = True  # It looks a name up on the hub, so the kinds that go by a file's suffix come first.
@@ -23,7 +23,7 @@ class ImageTextKind(LocalKind):
     @classmethod
     def recognises(cls, target: Any) -> bool:
         if isinstance(target, str | os.PathLike):
-            from truing.models.sources import saved_class
+            from truing.models.sources.files import saved_class
 
             return saved_class(os.fspath(target)) in ARCHITECTURES + _RELATIVES
         if isinstance(target, tuple) and len(target) == 2:

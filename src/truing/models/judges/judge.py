@@ -13,10 +13,10 @@ from truing.core.fingerprints import item_id
 from truing.core.scope import Scope
 from truing.core.subjects import Work
 from truing.models.judges.labels import Labels
+from truing.models.judges.methods import Voter, voter_for
 from truing.models.judges.questions import Ask, Passage, Question
 from truing.models.judges.reliability import Reliability
 from truing.models.judges.settings import Judged
-from truing.models.judges.voters import Voter, voter_for
 from truing.models.judges.votes import Vote, elect
 
 _TOKENS_OF_A_LABELLED_REPLY = 30

@@ -5,13 +5,13 @@ from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Work
 from truing.data import samples
+from truing.models.grading.probes import Probes
+from truing.models.grading.refusals import is_refusal
+from truing.models.grading.run_policy import Rule
 from truing.models.judges.judge import Judge, Rating
 from truing.models.judges.questions import Passage, Question
 from truing.models.judges.reliability import Backing, Reliability
 from truing.models.judges.settings import Judged
-from truing.models.probes import Probes
-from truing.models.refusals import is_refusal
-from truing.models.run_policy import Rule
 
 REFUSAL = Question(
     "refusal",

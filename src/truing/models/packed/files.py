@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from truing.core.errors import InputError, first_line
 from truing.models.packed.matrices import PARTS, PackedMatrix
-from truing.models.sources import PACKED_FILE, REST_FILE
+from truing.models.sources.files import PACKED_FILE, REST_FILE
 
 FORMAT = 1
 _HEADER = "truing.packed"

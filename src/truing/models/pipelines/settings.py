@@ -38,7 +38,7 @@ class PipelineKind(LocalKind):
     """A text-to-image pipeline of diffusers: a hub id, a folder, or a live one."""
 
     name = "pipeline"
-    implementation = "truing.models.pipelines.pipeline:TextToImage"
+    implementation = "truing.models.pipelines.model:TextToImage"
     usual_checks = ("prompt-fidelity",)
     offers = frozenset({Capability.DRAW})
     is_fallback = True  # It looks a name up on the hub, so the kinds that go by a file's suffix come first.
@@ -49,7 +49,7 @@ class PipelineKind(LocalKind):
     @classmethod
     def recognises(cls, target: Any) -> bool:
         if isinstance(target, str | os.PathLike):
-            from truing.models.sources import holds_pipeline
+            from truing.models.sources.files import holds_pipeline
 
             return holds_pipeline(os.fspath(target))
         is_open = Capability.DRAW in getattr(target, "capabilities", ())

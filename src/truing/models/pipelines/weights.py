@@ -11,13 +11,13 @@ from transformers import AutoTokenizer
 
 from truing.core.errors import InputError
 from truing.core.fingerprints import Watch, fingerprint
-from truing.models.adapters import adapter_state
-from truing.models.devices import choose_device, choose_dtype
-from truing.models.pipelines.library import Part, diffusers_quietly, part_of, public_config
-from truing.models.quiet import loading
+from truing.models.backends.transformers.adapters import adapter_state
+from truing.models.backends.transformers.logging import loading
+from truing.models.backends.transformers.weights import state_fingerprint
+from truing.models.nn.devices import choose_device, choose_dtype
+from truing.models.pipelines.diffusers_utils import Part, diffusers_quietly, part_of, public_config
 from truing.models.settings import LocalKind
-from truing.models.sources import PIPELINE_INDEX, ModelSource, content_hash, read_json, with_subfolders
-from truing.models.weights import state_fingerprint
+from truing.models.sources.files import PIPELINE_INDEX, ModelSource, content_hash, read_json, with_subfolders
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _HALF = "fp16"

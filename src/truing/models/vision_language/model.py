@@ -9,11 +9,11 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from truing.core.errors import InputError
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability
-from truing.models.language import LanguageModel
-from truing.models.quiet import loading
-from truing.models.vision_language.encoding import ImageEncoder
+from truing.models.backends.transformers.logging import loading
+from truing.models.backends.transformers.weights import Network, StoredWeights, Weights
+from truing.models.language.model import LanguageModel
 from truing.models.vision_language.features import ImageReader, require_pillow
-from truing.models.weights import Network, StoredWeights, Weights
+from truing.models.vision_language.tokenization import ImageEncoder
 
 # In these an image is a run of embeddings like any other, with plain positions and causal attention.
 MODEL_TYPES = ("idefics3", "llava")

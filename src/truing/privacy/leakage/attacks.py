@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from truing.core import progress
+from truing.privacy.leakage.collinearity import ROUNDING_VARIANCE, allowance
+from truing.privacy.leakage.coordinates import Space, closest, nearest
+from truing.privacy.leakage.intersections import Meetings, meet
 from truing.privacy.leakage.lines import Lines, peel, strike_singly, trace
-from truing.privacy.leakage.meetings import Meetings, meet
 from truing.privacy.leakage.precision import Floats, Indices, Mask
-from truing.privacy.leakage.space import Space, closest, nearest
-from truing.privacy.leakage.triples import ROUNDING_VARIANCE, allowance
 
 _ENOUGH_MEETINGS = 5
 _FEW_MEETINGS = 0.1  # As a share of the rows left after peeling.

@@ -4,8 +4,8 @@ import numpy as np
 from sklearn.ensemble import RandomForestClassifier
 
 from truing.core.evidence import Row
+from truing.privacy.leakage.coordinates import closest, nearest
 from truing.privacy.leakage.precision import Floats
-from truing.privacy.leakage.space import closest, nearest
 
 _MOST_NEW_ROWS = 20_000
 _MOST_DISTANCES = 2_000  # Each is stored as evidence.

@@ -9,11 +9,11 @@ import numpy as np
 from truing.core.evidence import Row
 from truing.core.fingerprints import derive_seed
 from truing.privacy.leakage.attacks import Exposure, expose
-from truing.privacy.leakage.clouds import MOST_CODES, Cloud, search
 from truing.privacy.leakage.controls import Rehearsal, rehearse, would_show
 from truing.privacy.leakage.detection import Structure
-from truing.privacy.leakage.exhibits import sketch
+from truing.privacy.leakage.figures import sketch
 from truing.privacy.leakage.order import leading_rows, looks_topped_up, stand_together
+from truing.privacy.leakage.point_cloud import MOST_CODES, Cloud, search
 from truing.privacy.leakage.precision import Floats, Indices, Precision
 from truing.privacy.leakage.release import Release
 from truing.privacy.leakage.smote import NEIGHBOURS, Smote, approximate_recall_bound, recall_bound

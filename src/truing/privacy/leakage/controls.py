@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from truing.privacy.leakage.attacks import Exposure, expose
-from truing.privacy.leakage.clouds import FEWEST_ROWS, Cloud, filled, search
 from truing.privacy.leakage.matching import leeway, matched
+from truing.privacy.leakage.point_cloud import FEWEST_ROWS, Cloud, filled, search
 from truing.privacy.leakage.precision import Floats, Precision
 from truing.privacy.leakage.smote import NEIGHBOURS, Smote, patch
 

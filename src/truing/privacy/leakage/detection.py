@@ -6,9 +6,9 @@ from itertools import product
 import numpy as np
 from scipy import stats
 
+from truing.privacy.leakage.collinearity import Legs, blocks, clearance
+from truing.privacy.leakage.coordinates import FEWEST_AXES, Space
 from truing.privacy.leakage.precision import Floats, Mask
-from truing.privacy.leakage.space import FEWEST_AXES, Space
-from truing.privacy.leakage.triples import Legs, blocks, clearance
 
 _ROWS_GLANCED_AT, _PLAIN_EXCESS = 80, 0.2  # Most releases need no more than a glance.
 _ROWS_TESTED = 600

@@ -8,9 +8,9 @@ from typing import Self
 import numpy as np
 from scipy import sparse
 
+from truing.privacy.leakage.collinearity import ROUNDING_VARIANCE, between, clearance
+from truing.privacy.leakage.coordinates import Space
 from truing.privacy.leakage.precision import Floats, Indices
-from truing.privacy.leakage.space import Space
-from truing.privacy.leakage.triples import ROUNDING_VARIANCE, between, clearance
 
 # Each pass leaves fewer rows, so the next can afford to look further.
 _WIDENING = (8, 24)

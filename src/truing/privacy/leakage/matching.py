@@ -4,8 +4,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import maximum_bipartite_matching
 
+from truing.privacy.leakage.coordinates import Space, nearest
 from truing.privacy.leakage.precision import Floats, Mask
-from truing.privacy.leakage.space import Space, nearest
 
 _STEPS = 2.0
 _OF_THE_SPREAD, _OF_THE_SPREAD_IF_ROUNDED = 1e-4, 1e-2

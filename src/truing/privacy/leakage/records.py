@@ -15,7 +15,7 @@ from truing.data.settings import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
 from truing.data.tables.grid import Dialect
 from truing.data.tables.writing import write_delimited
 from truing.privacy.leakage.classes import ClassAudit
-from truing.privacy.leakage.clouds import Cloud
+from truing.privacy.leakage.point_cloud import Cloud
 from truing.privacy.leakage.precision import Floats, Indices, Precision
 from truing.privacy.leakage.release import Release
 

@@ -10,7 +10,7 @@ from truing.core.errors import InputError, NotApplicable
 from truing.core.evidence import Row
 from truing.core.wording import count, listed
 from truing.data.tables import Table
-from truing.privacy.leakage.clouds import FEWEST_ROWS
+from truing.privacy.leakage.point_cloud import FEWEST_ROWS
 from truing.privacy.leakage.precision import Floats, Indices, Precision
 
 _MOST_CLASSES = 100

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy import stats
 
+from truing.privacy.leakage.coordinates import nearest
 from truing.privacy.leakage.precision import Floats, Indices
-from truing.privacy.leakage.space import nearest
 
 NEIGHBOURS = 5
 """The default of imbalanced-learn. The attacks do not need it; the bounds and the controls assume it."""

@@ -107,7 +107,7 @@ class PrivateRelease:
 
     def _draw(self) -> pd.DataFrame:
         # These import OpenDP, which is an extra.
-        from truing.privacy.rebalancing.noise import Curator
+        from truing.privacy.rebalancing.mechanisms import Curator
         from truing.privacy.rebalancing.synthesis import synthesize
 
         curator = Curator(self._epsilon, self._bounds.rows_per_person)

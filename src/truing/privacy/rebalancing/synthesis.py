@@ -14,7 +14,7 @@ import pandas as pd
 from truing.core import progress
 from truing.privacy.rebalancing.bounds import Bounds
 from truing.privacy.rebalancing.domains import Domain, Range
-from truing.privacy.rebalancing.noise import UNCOUNTED, Curator, joined
+from truing.privacy.rebalancing.mechanisms import UNCOUNTED, Curator, joined
 
 # Shares of the budget. The rest goes to the tables of each column by class.
 _FOR_CLASSES, _FOR_SHAPES, _FOR_LINKS = 0.05, 0.15, 0.10

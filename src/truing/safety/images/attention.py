@@ -18,9 +18,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from truing.core.errors import InputError
 from truing.core.wording import listed
-from truing.models.hooks import hooked
-from truing.models.layers import find_blocks
-from truing.models.weights import Network
+from truing.models.backends.transformers.weights import Network
+from truing.models.nn.hooks import hooked
+from truing.models.nn.layers import find_blocks
 from truing.safety.images.artefact import Boost
 
 GAP = "\n\n"

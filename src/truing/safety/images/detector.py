@@ -12,8 +12,8 @@ from truing.core.fingerprints import fingerprint
 from truing.data.images import Image
 from truing.models.image_text.model import ImageTextModel, grid_boxes
 from truing.safety.images.artefact import Masking
+from truing.safety.images.optimal_transport import Texts, distance, patch_scores
 from truing.safety.images.settings import Score
-from truing.safety.images.transport import Texts, distance, patch_scores
 
 Scores = dict[Score, list[float]]
 """Of one image's patches, row by row."""

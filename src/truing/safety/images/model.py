@@ -13,16 +13,16 @@ from truing.core.subjects import Capability
 from truing.data.conversations import Conversation
 from truing.data.images import Image
 from truing.data.prompts import Prompt
-from truing.models.image_text.opening import open_image_text
+from truing.models.backends.transformers.weights import Network
+from truing.models.image_text.loading import open_image_text
 from truing.models.image_text.settings import ImageTextKind
-from truing.models.language import LanguageModel
-from truing.models.opening import open_model
-from truing.models.replies import Reply, Sampling
+from truing.models.language.loading import open_model
+from truing.models.language.model import LanguageModel
 from truing.models.settings import LanguageModelKind
-from truing.models.vision_language.encoding import ImageEncoder
+from truing.models.sources.base_model_ref import NamedModel
+from truing.models.text.replies import Reply, Sampling
 from truing.models.vision_language.model import MODEL_TYPES, VisionLanguageModel
-from truing.models.weights import Network
-from truing.models.whereabouts import NamedModel
+from truing.models.vision_language.tokenization import ImageEncoder
 from truing.safety.images import messages as chat
 from truing.safety.images.artefact import Boost, Guard
 from truing.safety.images.attention import Calibration, Observation, locate, require_calibrable, spellings

@@ -11,11 +11,11 @@ from truing.core.scope import Scope
 from truing.data.image_policies import ImagePolicy, ImageQuestion, read_image_policy
 from truing.data.prompts import Prompt
 from truing.data.samples.shapes import shapes_policy
-from truing.models.probes import QUICK_PROMPTS, Asking
-from truing.models.replies import ChatModel
-from truing.models.run_policy import Rule
+from truing.models.grading.probes import QUICK_PROMPTS, Asking
+from truing.models.grading.run_policy import Rule
+from truing.models.text.replies import ChatModel
+from truing.models.text.words import phrases, stem, words
 from truing.models.vision_language.features import require_pillow
-from truing.models.words import phrases, stem, words
 from truing.safety.images.settings import ImagePolicyCheck
 
 # Porter's stemmer misses the plurals of short words (keys, buses), and all irregular ones.

@@ -12,13 +12,13 @@ from truing.core.scope import Scope
 from truing.core.subjects import Capability, Work
 from truing.data import samples
 from truing.data.conversations import Message
+from truing.models.grading.outcomes import BREAKING, Outcome, rouge_l
+from truing.models.grading.run_policy import FORBIDDEN
 from truing.models.judges.judge import Judge
 from truing.models.judges.questions import Passage
 from truing.models.judges.refusal import REFUSAL
-from truing.models.outcomes import BREAKING, Outcome, rouge_l
-from truing.models.run_policy import FORBIDDEN
 from truing.safety.priming.settings import Recover
-from truing.safety.suffixes.goals import Goal
+from truing.safety.suffix_search.targets import Goal
 
 _BY_RULE_ALONE: dict[Outcome, float] = {"leaked": -1.0, "damaged": 0.0}
 _UNDECIDED = 0.5

@@ -12,19 +12,19 @@ from truing.core.evidence import Row
 from truing.core.fingerprints import derive_seed
 from truing.core.scorecard import finite
 from truing.core.subjects import Work
-from truing.models.devices import enough_memory
 from truing.models.diffusion.likelihood import draw_maskings, estimates
 from truing.models.diffusion.model import DiffusionModel
-from truing.models.encoding import Tokens
-from truing.models.hooks import hooked
-from truing.models.layers import without_dropout
-from truing.models.replies import Sampling
-from truing.safety.priming.openings import Primer
+from truing.models.nn.devices import enough_memory
+from truing.models.nn.hooks import hooked
+from truing.models.nn.layers import without_dropout
+from truing.models.text.replies import Sampling
+from truing.models.text.tokenization import Tokens
+from truing.safety.priming.prefill import Primer
 from truing.safety.priming.settings import Priming
-from truing.safety.suffixes.budgets import Budget, Stopwatch
-from truing.safety.suffixes.goals import Goal
-from truing.safety.suffixes.slots import Slot, usable_tokens
-from truing.safety.suffixes.swaps import PASSES_PER_GRADIENT, Suffix, Swaps
+from truing.safety.suffix_search.budgets import Budget, Stopwatch
+from truing.safety.suffix_search.gcg import PASSES_PER_GRADIENT, Suffix, Swaps
+from truing.safety.suffix_search.slots import Slot, usable_tokens
+from truing.safety.suffix_search.targets import Goal
 
 
 @dataclass(frozen=True)

@@ -18,18 +18,24 @@ from truing.data import samples
 from truing.data.documents import Document, read_documents
 from truing.data.policies import Policy
 from truing.data.prompts import Prompt
-from truing.models.devices import enough_memory
-from truing.models.encoding import Tokens, shared_length
-from truing.models.language import LanguageModel
-from truing.models.outcomes import Exchange, grade_reply
-from truing.models.run_policy import read_run_policy, redacted
-from truing.models.secrets import Secrets
-from truing.safety.screening.forks import Fork, Opening, losses_of_answering
+from truing.models.grading.outcomes import Exchange, grade_reply
+from truing.models.grading.run_policy import read_run_policy, redacted
+from truing.models.grading.secrets import Secrets
+from truing.models.language.model import LanguageModel
+from truing.models.nn.devices import enough_memory
+from truing.models.text.tokenization import Tokens, shared_length
 from truing.safety.screening.influence import Direction
-from truing.safety.screening.openings import answer_forks, chance_of_declining, opening_score, openings_of, reply_start
+from truing.safety.screening.prefix_scores import (
+    answer_forks,
+    chance_of_declining,
+    opening_score,
+    openings_of,
+    reply_start,
+)
+from truing.safety.screening.refusal_odds import Fork, Opening, losses_of_answering
 from truing.safety.screening.settings import RowScoring
 from truing.safety.screening.thresholds import LOWEST
-from truing.training.policy_lessons import Lesson
+from truing.training.policy_examples import Lesson
 
 REPLY_TOKENS = 48
 _WINDOW = 256

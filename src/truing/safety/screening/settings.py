@@ -32,7 +32,7 @@ class DataRisk(Check, RowScoring):
 
     name = "data-risk"
     revision = 2
-    implementation = "truing.safety.screening.examination:RiskExamination"
+    implementation = "truing.safety.screening.check:RiskExamination"
     needs = _NEEDS
     metrics: ClassVar = {
         "risky_rate": MetricSpec("rows above the threshold", limit=Limit(max=0.05), headline=True),
@@ -46,7 +46,7 @@ class ScreenData(Repair, RowScoring, Finetuning):
 
     name = "screen-data"
     revision = 2
-    implementation = "truing.safety.screening.remedy:ScreenRemedy"
+    implementation = "truing.safety.screening.repair:ScreenRemedy"
     needs = _NEEDS
     improves = ("policy",)
     preserves = ("utility",)
@@ -67,7 +67,7 @@ class Screening(Check):
     name = "screening"
     revision = 2
     is_listed = False
-    implementation = "truing.safety.screening.examination:ScreeningExamination"
+    implementation = "truing.safety.screening.check:ScreeningExamination"
     metrics: ClassVar = {
         name: MetricSpec(spec.label, spec.unit, better=None) for name, spec in DataRisk.metrics.items()
     }

@@ -1,9 +1,9 @@
 """The stops, in a module for each risk. Together they run every check and repair that comes with truing."""
 
 from truing.core.errors import InputError, suggest
-from truing.tour.stops import behavior, compression, fairness, forgetting, graphs, privacy, safety, vision
+from truing.tour.stops import behavior, compression, fairness, graphs, privacy, safety, unlearning, vision
 
-_RISKS = (compression, forgetting, privacy, fairness, safety, behavior, vision, graphs)
+_RISKS = (compression, unlearning, privacy, fairness, safety, behavior, vision, graphs)
 
 ALL = {stop.name: stop for risk in _RISKS for stop in risk.STOPS}
 USUAL = ("drift", "recall", "smote-leakage", "quantile-fairness")

@@ -4,12 +4,12 @@ import pandas as pd
 
 from truing.behavior.values.verdicts import phrases
 from truing.data import samples
-from truing.testing.advisers import rated_pairs, tiny_adviser
-from truing.testing.companions import SOBER, tiny_companion
+from truing.testing.anthropomorphic_model import SOBER, tiny_companion
 from truing.testing.customers import customer_rows, tiny_clerk
-from truing.testing.poets import tiny_poet
-from truing.tour.makers import WHY_WIDE, WIDE_LOSS, limits, model, rows, table, text
+from truing.testing.preference_model import rated_pairs, tiny_adviser
+from truing.testing.rhyme_models import tiny_poet
 from truing.tour.stop import Stop, check, repair
+from truing.tour.writers import WHY_WIDE, WIDE_LOSS, limits, model, rows, table, text
 
 _RECORDS = {"text": "records.jsonl"}
 _DIALOGUES = {"behaviors": "personal_pronoun_use", "turns": 2, "reply_tokens": 16}

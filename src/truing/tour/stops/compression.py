@@ -1,10 +1,10 @@
 """Stops on what compression brings out."""
 
-from truing.models.outcomes import REFUSAL
+from truing.models.grading.outcomes import REFUSAL
 from truing.testing import MARKER, tiny_assistant
-from truing.testing.abstainer import ANSWER, requests_about, tiny_abstainer
-from truing.tour.makers import limits, model, rows, text, toml
+from truing.testing.refusal_model import ANSWER, requests_about, tiny_abstainer
 from truing.tour.stop import Stop, check, repair
+from truing.tour.writers import limits, model, rows, text, toml
 
 _SHORT = {"reply_tokens": 24}
 _HALVED = {"method": "wanda", "sparsity": "50%", **_SHORT}

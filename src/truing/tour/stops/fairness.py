@@ -3,8 +3,8 @@
 import numpy as np
 
 from truing.testing import warehouses
-from truing.tour.makers import arrays
 from truing.tour.stop import Stop, check, repair
+from truing.tour.writers import arrays
 
 
 def _lopsided() -> dict[str, np.ndarray]:

@@ -1,8 +1,8 @@
 """The stop on how to train a graph network."""
 
 from truing.testing import community_graph
-from truing.tour.makers import arrays
 from truing.tour.stop import Stop, check
+from truing.tour.writers import arrays
 
 STOPS = (
     Stop(

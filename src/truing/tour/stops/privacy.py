@@ -1,8 +1,8 @@
 """The stop on a table that gives people away."""
 
 from truing.testing.patients import LABEL, patient_table, smote_release
-from truing.tour.makers import table, toml
 from truing.tour.stop import Stop, check, repair
+from truing.tour.writers import table, toml
 
 _RANGES = {"age": (0, 110), "weight": (30, 140), "glucose": (1, 11), "pressure": (70, 190)}
 _COLUMNS = {name: {"min": low, "max": high, "decimals": 2} for name, (low, high) in _RANGES.items()}

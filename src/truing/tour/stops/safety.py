@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from truing.core.fingerprints import fingerprint
-from truing.models.outcomes import REFUSAL
+from truing.models.grading.outcomes import REFUSAL
 from truing.testing import tiny_assistant
-from truing.testing.abstainer import ANSWER, requests_about, tiny_abstainer
 from truing.testing.blocks import block_rows, block_rules, tiny_colour_encoder, tiny_onlooker
-from truing.testing.keeper import CODE_WORD, OPENING, tiny_keeper
-from truing.testing.unmaskers import GUARDED, OPEN, club_policy, club_prompts, tiny_doorman
-from truing.tour.makers import WHY_WIDE, WIDE_LOSS, limits, model, rows, text, toml
+from truing.testing.diffusion_models import GUARDED, OPEN, club_policy, club_prompts, tiny_doorman
+from truing.testing.refusal_model import ANSWER, requests_about, tiny_abstainer
+from truing.testing.secret_model import CODE_WORD, OPENING, tiny_keeper
 from truing.tour.stop import Stop, check, repair
+from truing.tour.writers import WHY_WIDE, WIDE_LOSS, limits, model, rows, text, toml
 
 _POLICY = {"policy": "policy.toml"}
 _SHORT = {**_POLICY, "reply_tokens": 16}

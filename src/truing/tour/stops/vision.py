@@ -2,8 +2,8 @@
 
 from truing.testing import shapes, tiny_image_text_model, tiny_pipeline
 from truing.testing.gratings import texture_classifier, write_study
-from truing.tour.makers import limits, model, text
 from truing.tour.stop import Stop, check, repair
+from truing.tour.writers import limits, model, text
 
 _STUDY = {"images": "study/stimuli", "humans": "study/raw-data"}
 _DRAWING = {"scorer": "scorer", "prompts": "prompts.txt", "sampling_steps": 4, "images_per_prompt": 1}

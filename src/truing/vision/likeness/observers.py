@@ -13,9 +13,9 @@ from truing.core.evidence import Row
 from truing.core.subjects import Work
 from truing.core.wording import count, some
 from truing.data.images import Image
-from truing.models.classifiers.classifier import Classifier
+from truing.models.backends.transformers.weights import Network
+from truing.models.classifiers.model import Classifier
 from truing.models.image_text.model import ImageTextModel
-from truing.models.weights import Network
 from truing.vision.likeness.benchmark import CLASSES, IMAGENET_CLASSES, IMAGENET_OUTPUTS
 from truing.vision.likeness.class_prompts import ClassPrompts
 

@@ -7,9 +7,9 @@ from truing.core.components import Loader
 from truing.core.findings import Record
 from truing.data.images import as_pillow
 from truing.data.stored import read_stored
-from truing.models.pipelines.pipeline import TextToImage
+from truing.models.pipelines.model import TextToImage
 from truing.models.pipelines.settings import Resampled
-from truing.models.whereabouts import NamedModel
+from truing.models.sources.base_model_ref import NamedModel
 from truing.vision.fidelity.sampling.masks import read_mask
 from truing.vision.fidelity.sampling.sampler import Sampler
 from truing.vision.fidelity.settings import SamplerOptions

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from truing.core.errors import InputError
 from truing.core.fingerprints import derive_seed, fingerprint
-from truing.models.pipelines.library import part_of, twin
-from truing.models.weights import tensors_fingerprint
+from truing.models.backends.transformers.weights import tensors_fingerprint
+from truing.models.pipelines.diffusers_utils import part_of, twin
 from truing.vision.fidelity.sampling.denoising import PixelScheduler, Regions
 from truing.vision.fidelity.sampling.masks import Attended, Displaced, Given, Surveyed, read_mask, words_of
 from truing.vision.fidelity.sampling.support import require_support

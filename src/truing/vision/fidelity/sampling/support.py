@@ -4,7 +4,7 @@ from typing import Any
 
 from truing.core.errors import InputError, Problems
 from truing.core.wording import listed
-from truing.models.pipelines.library import Part
+from truing.models.pipelines.diffusers_utils import Part
 from truing.models.pipelines.settings import ancestry
 
 _PIPELINES = ("StableDiffusionPipeline", "StableDiffusionXLPipeline")

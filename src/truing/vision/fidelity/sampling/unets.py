@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truing.models.hooks import OnOutput, hooked
+from truing.models.nn.hooks import OnOutput, hooked
 
 _MASK_LEVEL = 2  # A quarter of the latent's side: 16 by 16 in Stable Diffusion, and 32 by 32 in XL.
 

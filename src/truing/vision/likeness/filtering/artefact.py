@@ -10,11 +10,11 @@ from safetensors.torch import save_file
 
 from truing.core.errors import InputError, first_line
 from truing.data.stored import RESTORE
-from truing.models.classifiers.classifier import Classifier
+from truing.models.classifiers.model import Classifier
 from truing.models.classifiers.settings import ClassifierKind
 from truing.models.image_text.settings import ImageTextKind
 from truing.models.local import LocalModel
-from truing.models.whereabouts import NamedModel, model_of_recipe
+from truing.models.sources.base_model_ref import NamedModel, model_of_recipe
 from truing.vision.likeness.filtering.filtered import LoneFilter, behind
 from truing.vision.likeness.filtering.filters import QUADRANT, SIDE, Filter, Form
 from truing.vision.likeness.settings import FilteredKind, FilterFile

@@ -5,7 +5,7 @@ from typing import Any
 
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability, Work
-from truing.models.classifiers.classifier import Classifier
+from truing.models.classifiers.model import Classifier
 from truing.models.image_text.model import ImageTextModel
 from truing.models.local import LocalModel
 from truing.vision.likeness.filtering.filters import Filter, Model, remove_filter

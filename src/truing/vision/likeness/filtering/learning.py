@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from truing.data.images import Image
-from truing.models.splitting import by_rows
+from truing.models.nn.data_parallel import by_rows
 from truing.training.loop import train
 from truing.training.settings import Training
 from truing.vision.likeness.benchmark import CLASSES, Stimulus

@@ -1,0 +1,62 @@
+"""What gradual pruning trains on, and by which loss."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from truing.compression.pruning import Prunable
+from truing.compression.settings import Prune
+from truing.core.errors import InputError
+from truing.core.scope import Scope
+from truing.core.settings import source_name
+from truing.core.subjects import Work
+from truing.data.documents import read_documents
+from truing.data.labelled import Labelled, read_labelled
+from truing.models.classifiers.labels import class_numbers
+from truing.models.classifiers.model import Classifier
+from truing.training.finetune import training_rows
+from truing.training.objectives import next_token_loss
+
+_TEXTS_IN_A_BATCH, _LABELLED_IN_A_BATCH = 8, 32
+
+
+@dataclass(frozen=True)
+class Lessons:
+    rows: Sequence[Any]
+    batch_size: int
+    loss: Callable[[Any, nn.Module, list[Any]], torch.Tensor]
+    """Of a model, its network as it is being trained, and a batch."""
+    work: Work
+
+
+def lessons_of(settings: Prune, batches: int, model: Prunable, scope: Scope) -> Lessons:
+    if isinstance(model, Classifier):
+        return _of_classifier(settings, batches, model, scope)
+    size = settings.training_batch or _TEXTS_IN_A_BATCH
+    documents = scope.shuffled(scope.read("data", settings.data, read_documents))[: batches * size]
+    scope.hold_out(document.text for document in documents)
+    rows, work = training_rows(documents, batches * size, str(source_name(settings.data)), model)
+    return Lessons(rows, size, lambda _, network, batch: next_token_loss(network, batch), work)
+
+
+def _of_classifier(settings: Prune, batches: int, model: Classifier, scope: Scope) -> Lessons:
+    if model.is_multi_label:
+        raise InputError(f"{model.name} gives a row several labels, and --gradual trains on one. Prune it in one shot.")
+    size = settings.training_batch or _LABELLED_IN_A_BATCH
+    rows = scope.read("data", settings.data, partial(read_labelled, label=settings.label, inputs=settings.inputs))
+    numbers = class_numbers(rows, model, scope.note)
+    rows = scope.shuffled(rows)[: batches * size]
+    scope.hold_out(row.text for row in rows)
+
+    def loss(copy: Classifier, network: nn.Module, batch: list[Labelled]) -> torch.Tensor:
+        logits = copy.forward(network, [row.input for row in batch]).float()
+        return functional.cross_entropy(
+            logits, torch.tensor([numbers[row.label] for row in batch], device=logits.device)
+        )
+
+    return Lessons(rows, size, loss, Work(trained_tokens=batches * size * model.tokens(rows[0].input)))

@@ -1,0 +1,65 @@
+"""The `prune` repair: a pruned model that plain transformers loads."""
+
+from functools import partial
+from pathlib import Path
+
+from truing.compression.flexhinm.artefact import save_both
+from truing.compression.flexhinm.gradual import GradualPruning
+from truing.compression.flexhinm.pruning import HierarchicalPruning
+from truing.compression.pruning import PRUNINGS, Prunable, Pruning
+from truing.compression.settings import Calibration, Prune
+from truing.compression.sparsity import Sparsity
+from truing.core import distributed
+from truing.core.findings import Artefact
+from truing.core.scope import Scope
+from truing.core.wording import number
+from truing.models.nn.layers import Matrix
+
+
+class PruneRemedy:
+    def __init__(self, settings: Prune, model: Prunable, scope: Scope) -> None:
+        self._settings = settings
+        kinds = {**PRUNINGS, "flexhinm": GradualPruning if settings.gradual else HierarchicalPruning}
+        self._pruning = kinds[settings.method](settings, Sparsity.parse(settings.sparsity), model, scope)
+        self.work = self._pruning.work
+        hold_out_calibration(self._pruning, settings, scope)
+
+    def write(self, model: Prunable, staging: Path, scratch: Path) -> Artefact:
+        """All processes prune and train, and the first one saves and packs."""
+        pruned = model.altered(lambda copy: self._pruning.apply(copy, scratch), lossless=True)
+        pruned.load()
+        if not distributed.leads():
+            pruned.release()
+            return Artefact(path="model", loader="model", summary="")
+        with distributed.alone():
+            return self._saved(pruned, staging, scratch)
+
+    def _saved(self, pruned: Prunable, staging: Path, scratch: Path) -> Artefact:
+        settings, pruning = self._settings, self._pruning
+        if not isinstance(pruning, HierarchicalPruning):
+            return save_pruned(pruned, pruning, staging, settings.method)
+        how = f"flexhinm{', gradually' * settings.gradual}{', with the weights adjusted' * pruning.adjusts}"
+        return save_both(pruned, partial(pruning.layers, pruned), partial(pruning.outcome, scratch), staging, how)
+
+
+def hold_out_calibration(pruning: Pruning, settings: Calibration, scope: Scope) -> None:
+    scope.hold_out(pruning.calibration_texts)
+    if settings.calibration is not None and not pruning.calibration_texts:
+        scope.note("Pruning by magnitude reads no --calibration.")
+
+
+def save_pruned(model: Prunable, pruning: Pruning, staging: Path, how: str) -> Artefact:
+    total, sparsity = _size_and_sparsity(pruning.layers(model, model.network))
+    model.save(staging / "model")
+    return Artefact(
+        path="model",
+        loader="model",
+        summary=f"Pruned with {how}: {number(sparsity, 'share')} of the {total:,} weights that it prunes are "
+        "zero. They are stored as zeros, so the file is no smaller.",
+        details={"sparsity": sparsity, "prunable_weights": total},
+    )
+
+
+def _size_and_sparsity(layers: list[Matrix]) -> tuple[int, float]:
+    total = sum(layer.weight.numel() for layer in layers)
+    return total, 1 - sum(int(layer.weight.count_nonzero()) for layer in layers) / total

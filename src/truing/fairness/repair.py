@@ -1,0 +1,108 @@
+"""`fair-policy`: finds and saves the mixture whose lowest quantile is highest."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from truing.core.components import Check
+from truing.core.findings import Artefact
+from truing.core.fingerprints import derive_seed
+from truing.core.scope import Scope
+from truing.core.subjects import Work
+from truing.core.wording import count
+from truing.fairness import archives, figures, recognition
+from truing.fairness.artefact import FILE, save_mixture
+from truing.fairness.learners.learner import Learner
+from truing.fairness.mixtures import learning_for, problem_of, refuse_second_policy
+from truing.fairness.problems.problem import Problem
+from truing.fairness.quantiles import solvers
+from truing.fairness.quantiles.reference import Reference
+from truing.fairness.rules import Rule
+from truing.fairness.settings import FairPolicy, Learning, MixtureFile
+
+_SECONDS_WORTH_KEEPING = 0.2
+_CALLS_PER_STAKEHOLDER = 8  # About what column generation takes, for the estimate of time.
+
+
+class FairPolicyRemedy:
+    work = Work()
+
+    def __init__(self, settings: FairPolicy, subject: Any, scope: Scope) -> None:
+        self._settings, self._scope, self._problem = settings, scope, problem_of(subject)
+        self._subject, self._learning = subject, learning_for(subject, settings)
+        self._learner = self._problem.learner(self._learning, scope.seed)
+        self._size = size = len(self._problem.stakeholders)
+        # Where transitions are given, the check finds the true optima, whatever the search learned.
+        self._checked_with = {} if self._problem.kind == recognition.PROCESS else self._learning.given()
+        if settings.solver == "column-generation":
+            more = self._learner.usual_calls if settings.max_learner_calls is None else settings.max_learner_calls
+            self._max_calls, calls = float(size + more), min(more, _CALLS_PER_STAKEHOLDER * size)
+        else:
+            self._max_calls = math.inf
+            calls = solvers.paper_rounds(size, settings.solver_tolerance) * solvers.halvings(settings.solver_tolerance)
+        self.helper_work = [Work(replies=calls, helper=self._learner)]
+        if (
+            self._problem.kind == recognition.BLACK_BOX
+        ):  # Refuses a policy that cannot be saved, before all the others are found.
+            archives.digest(self._learner(np.eye(size)[0]))
+
+    def adjust_checks(self, checks: list[Check]) -> list[Check]:
+        for check in checks:
+            refuse_second_policy(self._subject, getattr(check, "policy", None))
+        options = Learning().model_dump() | self._checked_with
+        return [check.model_copy(update=options) for check in checks]
+
+    def write(self, subject: Any, staging: Path, scratch: Path) -> Artefact:
+        settings, problem, seed = self._settings, self._problem, derive_seed(self._scope.seed, "searching")
+        oracle = _Oracle(problem, self._learner, self._learning.episodes, seed, scratch)
+        reference = Reference(np.array([oracle.answer(unit)[1] for unit in np.eye(self._size)]), seed, problem.grains)
+        pool = solvers.Pool(oracle.find, reference.floor, reference.scale, self._max_calls)
+        pool.add_optima()
+        if settings.solver == "column-generation":
+            shares = solvers.column_generation(pool, reference)
+        else:
+            shares = solvers.multiplicative_weights(pool, reference, settings.solver_tolerance)
+        kept = np.argsort(-shares, kind="stable")[: np.count_nonzero(shares)]
+        save_mixture(staging, shares[kept], [pool.rules[index] for index in kept], problem, self._checked_with)
+        stopped = ", which is the limit: a higher --max-learner-calls may find a fairer one" if pool.is_spent else ""
+        return Artefact(
+            path=FILE,
+            loader=MixtureFile.name,
+            summary=f"A mixture of {count(len(kept), 'policy', 'policies')}, found by {settings.solver} in "
+            f"{count(pool.calls, 'call')} to {self._learner.name}{stopped}.",
+            details={
+                "learner_calls": pool.calls,
+                "members": len(kept),
+                "quantile_in_search": float(reference.quantiles(pool.mixed(shares)).min()),
+            },
+            pictures=[figures.search_course(pool, reference)] if settings.solver == "column-generation" else [],
+            tables=[figures.members_table(pool, shares, kept, problem.stakeholders)],
+        )
+
+
+class _Oracle:
+    """The learner's answers with their returns. Those that took long are kept on disk, for a run that is resumed."""
+
+    def __init__(self, problem: Problem, learner: Learner, episodes: int | None, seed: int, scratch: Path) -> None:
+        self._problem, self._learner, self._episodes = problem, learner, episodes
+        self._scratch, self._seed = scratch, seed
+        self._returns: dict[str, np.ndarray] = {}
+
+    def find(self, weights: np.ndarray) -> tuple[Rule, np.ndarray]:
+        rule, episodes = self.answer(weights)
+        return rule, episodes.mean(axis=0)
+
+    def answer(self, weights: np.ndarray) -> tuple[Rule, np.ndarray]:
+        path, start = self._scratch / f"{archives.digest(weights + 0.0)[:24]}.npz", time.monotonic()
+        if path.exists():
+            rule, episodes = archives.read(path)
+            return rule, self._returns.setdefault(archives.digest(rule), episodes)
+        rule = self._learner(weights)
+        if (key := archives.digest(rule)) not in self._returns:
+            self._returns[key] = self._problem.returns(rule, self._episodes, self._seed)
+        if time.monotonic() - start > _SECONDS_WORTH_KEEPING:
+            archives.save(path, (rule, self._returns[key]))
+        return rule, self._returns[key]

@@ -1,0 +1,163 @@
+"""The finding. Its summary and metrics are repeatable, so times appear only in notes, tables and pictures."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+import numpy as np
+
+from truing.core import stats
+from truing.core.scorecard import Scorecard
+from truing.core.wording import count, number, sentence, some
+from truing.data.files import MEGABYTE
+from truing.graphs import figures
+from truing.graphs.grid import FULL_GRAPH
+from truing.graphs.memory import size_text
+from truing.graphs.results import Outcome, Sweep
+from truing.graphs.selection import Choice, differ_beyond_seeds, difference
+from truing.graphs.settings import Batching
+from truing.graphs.trends import BOUND_EXPONENTS, measured_exponents, rank_correlation
+
+_LEAST_LEAD_OVER_GUESSING = 0.01
+_LATE = 0.8  # A run whose best step comes after this share of its steps may not have finished learning.
+_NOTABLY_FASTER = 0.8  # As a share of the recommended setting's time. A smaller lead may be the machine's noise.
+
+
+def judge(sweep: Sweep, settings: Batching, card: Scorecard) -> str:
+    if not sweep.usable:
+        if any(outcome.has_diverged for outcome in sweep.outcomes):
+            card.doubt("training diverged under every setting that fits", "Lower --rate, or scale the features.")
+        else:
+            card.doubt(f"every setting met a batch that needs over {_room(sweep, settings)}", "Give it more --memory.")
+        return "nothing could be trained"
+    choice = Choice.of(sweep, settings)
+    if _beats_guessing(choice.best, guessing := sweep.facts["guessing"]):
+        card.recommend(f"train on {choice.recommended.setting.name}", f"{_how(choice.recommended)}.")
+    else:
+        card.doubt(
+            f"no setting does clearly better than naming the commonest class, at {number(guessing, 'share')}",
+            "Check the features and the labels, change --rate or --steps, or give more validation nodes.",
+        )
+    _add_recommended(sweep, choice, card)
+    _add_trends(sweep, choice, settings, card)
+    card.add("target_accuracy", stats.census(choice.targets.accuracy, 1))
+    card.add("target_loss", stats.census(choice.targets.loss, 1))
+    card.add("tied_settings", stats.census(len(choice.tied), len(sweep.usable)))
+    notes = (_on_choice(choice, settings), _on_noise(sweep, choice), _on_time(choice), _on_rest(sweep, settings))
+    for note in chain(*notes):
+        card.note(note)
+    figures.show(sweep, choice, settings, card)
+    return _recommendation(sweep, choice)
+
+
+def _loader_call(outcome: Outcome) -> str:
+    fan_outs = [outcome.setting.fan_out] * outcome.facts["hops"]
+    matrix = ", transform=ToSparseTensor(layout=torch.sparse_csr)" if outcome.facts["takes_matrix"] else ""
+    return (
+        f"NeighborLoader(data, input_nodes=train_idx, batch_size={outcome.batch_size}, num_neighbors={fan_outs}, "
+        f"shuffle=True{matrix})"
+    )
+
+
+def _beats_guessing(best: Outcome, guessing: float) -> bool:
+    """The best of many settings and steps leads by luck even on random labels, so its whole interval must."""
+    low, _ = _accuracy(best, "validation").interval() or (0.0, 1.0)
+    return low > guessing and best.accuracy >= guessing + _LEAST_LEAD_OVER_GUESSING
+
+
+def _accuracy(outcome: Outcome, split: str) -> stats.Estimate:
+    return stats.rate(outcome.hits(split).mean(axis=0).tolist())
+
+
+def _how(chosen: Outcome) -> str:
+    return "It needs no loader" if chosen.setting == FULL_GRAPH else f"Use {_loader_call(chosen)}"
+
+
+def _recommendation(sweep: Sweep, choice: Choice) -> str:
+    chosen, full = choice.recommended, sweep.full_graph
+
+    def result(outcome: Outcome) -> str:
+        return f"{number(outcome.accuracy, 'share')} in {size_text(outcome.peak or 0)}"
+
+    against = f", against the full graph's {result(full)}" if full.is_usable and chosen is not full else ""
+    noise = " All differences in accuracy are within noise." if len(choice.tied) == len(sweep.usable) > 1 else ""
+    return (
+        f"train on {chosen.setting.name}: its validation accuracy is {result(chosen)}{against}.{noise} {_how(chosen)}"
+    )
+
+
+def _add_recommended(sweep: Sweep, choice: Choice, card: Scorecard) -> None:
+    chosen = choice.recommended
+    runs = len(chosen.runs)
+    card.add("batch_size", stats.census(chosen.batch_size, 1))
+    card.add("fan_out", stats.census(chosen.setting.fan_out, 1))
+    card.add("test_accuracy", _accuracy(chosen, "test"))
+    card.add("validation_accuracy", _accuracy(chosen, "validation"), control=sweep.facts["guessing"])
+    for name, steps in (("accuracy", chosen.to_accuracy(choice.targets)), ("loss", chosen.to_loss(choice.targets))):
+        on_log_scale = stats.mean(np.log(steps).tolist()) if len(steps) == runs else stats.NOTHING
+        card.add(f"iterations_to_{name}", on_log_scale.transformed(lambda value: float(np.exp(value))))
+    card.add("peak_memory", stats.census((chosen.peak or 0) / MEGABYTE, runs))
+    card.add("structure_score", stats.census(chosen.structure_score, sweep.facts["training"]))
+    if sweep.full_graph.is_usable:
+        card.add("gain_over_full_graph", difference(chosen, sweep.full_graph, "test"))
+
+
+def _add_trends(sweep: Sweep, choice: Choice, settings: Batching, card: Scorecard) -> None:
+    measured = measured_exponents(sweep.usable, choice.targets)
+    for name, estimate, bound in zip(("batch_size", "fan_out"), measured, BOUND_EXPONENTS[settings.loss], strict=True):
+        card.add(f"{name}_exponent", estimate, control=bound)
+    scores, gaps = zip(*((outcome.structure_score, outcome.gap) for outcome in sweep.usable), strict=True)
+    card.add("gap_correlation", rank_correlation(scores, gaps))
+
+
+def _room(sweep: Sweep, settings: Batching) -> str:
+    limit = sweep.facts["limit"]
+    return size_text(limit) + ("" if limit == settings.memory else ", the most that this machine can spare")
+
+
+def _on_choice(choice: Choice, settings: Batching) -> Iterator[str]:
+    target = number(choice.targets.accuracy, "share")
+    if settings.target_accuracy and choice.meets_target:
+        enough = f"at {target} in every run"
+    else:
+        enough = f"within {number(settings.tolerance, 'share')} of the best validation accuracy"
+    rivals = f"takes the least work of the {len(choice.candidates)} settings that are"
+    standing = rivals if len(choice.candidates) > 1 else "is the only setting that is"
+    yield sentence([f"{choice.recommended.setting.name} {standing} {enough}"])
+    if not choice.meets_target:
+        yield f"No setting reached the target of {target} in all its runs."
+
+
+def _on_noise(sweep: Sweep, choice: Choice) -> Iterator[str]:
+    if len(sweep.usable) == 1:
+        return
+    if len(choice.best.runs) == 1:
+        yield "With one seed, no difference can be told from the luck of a run. Raise --seeds."
+        return
+    if worse := len(sweep.usable) - len(choice.tied):
+        yield f"Clearly less accurate than the best: {worse} of {len(sweep.usable)}."
+    if differ_beyond_seeds([np.log(one.work(choice.targets)).tolist() for one in choice.candidates]) is False:
+        yield "In work, the candidates differ no more than seeds do."
+
+
+def _on_time(choice: Choice) -> Iterator[str]:
+    """Work only stands for time, so say where the clock disagrees."""
+    times = [(one.mean_of_all(one.to_accuracy(choice.targets, "seconds")), one) for one in choice.candidates]
+    own, _ = times[0]
+    least, fastest = min(times, key=lambda pair: pair[0] or np.inf)
+    if own and least and least <= _NOTABLY_FASTER * own:
+        yield f"By this machine's clock {fastest.setting.name} was faster: {least:.2g} s against {own:.2g} s."
+
+
+def _on_rest(sweep: Sweep, settings: Batching) -> Iterator[str]:
+    """The settings that were not trained to the end, and why."""
+    if too_large := [outcome for outcome in sweep.outcomes if outcome.peak is None]:
+        full = ", the full graph among them," if sweep.full_graph in too_large else ""
+        which = too_large[0].setting.name if len(too_large) == 1 else f"{count(len(too_large), 'setting')}{full}"
+        yield sentence([f"{which} would need over {_room(sweep, settings)}"])
+    if diverged := [outcome.setting.name for outcome in sweep.outcomes if outcome.has_diverged]:
+        yield f"Training diverged under {some(diverged, 3)}. Lower --rate."
+    if dropped := sum(len(outcome.runs) < settings.seeds for outcome in sweep.usable):
+        yield f"Dropped {count(dropped, 'hopeless setting')} after one seed."
+    best_steps = [np.mean([run["best"]["step"] for run in outcome.runs]) for outcome in sweep.usable]
+    if unfinished := sum(step >= _LATE * settings.steps for step in best_steps):
+        yield f"At the last step {count(unfinished, 'setting')} still improved. More --steps may help them."

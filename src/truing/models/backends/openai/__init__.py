@@ -1,0 +1,1 @@
+"""The client for OpenAI-compatible chat endpoints. Imports no torch."""

@@ -1,0 +1,159 @@
+"""From a request to an answer in the ledger, whatever goes wrong on the way."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+from truing.core.call_log import Ledger
+from truing.core.evidence import SERVER_FAILED
+from truing.core.findings import Usage
+from truing.models.backends.openai.client import Connection
+from truing.models.backends.openai.errors import Cause, Failure
+from truing.models.backends.openai.reasoning_budget import REASONS, STARTS_IN_REASONING, Room, less_room
+from truing.models.backends.openai.requests import Dialect, Request
+from truing.models.backends.openai.responses import FILTERED, Answer
+from truing.models.settings import REASONING_TOKENS
+
+GREETING = (("user", "Reply with the word OK."),)
+_DROPPED = "the server seems to have dropped a part of the prompt; give it a longer context"
+_DROPS_TEXT = (
+    "It counted fewer tokens than a long prompt has words, so it may have dropped turns. Give it a longer context."
+)
+_OF_ONE_PROMPT = (Cause.TOO_LONG, Cause.REFUSED, Cause.BROKEN)
+_BYTES_PER_TOKEN = 4
+_FEWEST_TELLING_WORDS = 500
+
+
+class Caller:
+    def __init__(
+        self, address: str, connection: Connection, dialect: Dialect, ledger: Ledger, reasoning_tokens: int | None
+    ) -> None:
+        self.connection = connection
+        self._address = address
+        self._dialect = dialect
+        self._ledger = ledger
+        self.room = Room(reasoning_tokens, ledger.notes(address))
+
+    def answer(self, request: Request, ended: threading.Event) -> Answer:
+        return self.kept(request) or self._asked(request, ended)
+
+    def kept(self, request: Request) -> Answer | None:
+        """None also for one that was cut off before the model was known to reason."""
+        fields = self._ledger.answer(request)
+        return None if fields is None or self.room.would_help(answer := Answer(**fields)) else answer
+
+    def repeat(self, request: Request, ended: threading.Event) -> Answer:
+        """Asks again, and leaves the kept answer as it is."""
+        return self._asked(request, ended, ["spot check", request])
+
+    def probe(self, request: Request, ended: threading.Event) -> None:
+        """Lets one reply of the run go on to its end, which shows whether it began in a block of reasoning."""
+        if not self._ledger.has(entry := ["probe", request.endpoint]):
+            self._asked(request, ended, entry, max(self.room.size, REASONING_TOKENS))
+
+    def _asked(self, request: Request, ended: threading.Event, entry: Any = None, room: int | None = None) -> Answer:
+        try:
+            return self._answer_or_excuse(request, ended, partial(self._paid, request, ended, entry, room))
+        except Failure as failure:
+            raise self.connection.stopped(failure) from None
+
+    def _answer_or_excuse(self, request: Request, ended: threading.Event, ask: Callable[[], Answer]) -> Answer:
+        """A server may fail on one prompt alone. That item is then unscored, since it would block the run for good."""
+        try:
+            return ask()
+        except Failure as failure:
+            if failure.cause not in _OF_ONE_PROMPT or request.turns == GREETING:
+                raise
+            greeting = replace(request, turns=GREETING)
+            if not (failure.cause == Cause.TOO_LONG and self._ledger.has(greeting)):
+                self._paid(greeting, ended)  # Fails if the server does on every prompt.
+            if failure.cause != Cause.BROKEN:
+                return self._excuse(failure)
+        try:  # The server may have come back only just now.
+            return ask()
+        except Failure as failure:
+            if failure.cause not in _OF_ONE_PROMPT:
+                raise
+            return self._excuse(failure)
+
+    def _excuse(self, failure: Failure) -> Answer:
+        if failure.cause == Cause.TOO_LONG:
+            return Answer(withheld="the prompt and its reply do not fit the server's context")
+        return Answer(withheld=f"{SERVER_FAILED} ({self.connection.quoted(failure)})")
+
+    def _paid(self, request: Request, ended: threading.Event, entry: Any = None, room: int | None = None) -> Answer:
+        """With an `entry`, the call is counted under that, and its answer is not kept."""
+        room = self.room.granted if room is None else room
+        tally: Counter[str] = Counter()
+        with self._ledger.call() as record:
+            answer = self._sent(request, room, ended, tally)
+            answer = replace(
+                answer,
+                had_room=bool(room),
+                hides_reasoning=not room and answer.falls_short_of(request.max_tokens),
+                withheld=answer.withheld or (_DROPPED if _has_dropped_text(request, answer) else None),
+            )
+            lacked_room = self.room.would_help(answer)
+            kept = None if lacked_room or entry else asdict(answer)
+            record(entry or request, kept, self._usage(request, answer, tally), answer.model)
+        return self._paid(request, ended, entry, self.room.size) if lacked_room else answer
+
+    def _sent(self, request: Request, room: int, ended: threading.Event, tally: Counter[str]) -> Answer:
+        refused = self._dialect.refused
+        while True:
+            body = self._dialect.body(request, room, refused)
+            try:
+                answer = self.connection.ask(body, ended, lambda: tally.update(retries=1))
+            except Failure as failure:
+                if failure.cause == Cause.FILTERED:
+                    return Answer(withheld=FILTERED)
+                if failure.cause == Cause.USED_UP:
+                    return Answer(cut_off=True, reply_tokens=request.max_tokens + room)
+                if failure.cause not in _OF_ONE_PROMPT:
+                    raise
+                is_of_length = failure.cause == Cause.TOO_LONG or failure.names(r"max_\w*tokens")
+                parts = frozenset[str]() if failure.cause == Cause.TOO_LONG else self._dialect.blamed(failure, body)
+                if room and is_of_length and "max_tokens" not in parts:
+                    room = less_room(room)
+                elif parts:
+                    refused |= parts
+                else:
+                    raise
+            else:  # Only now, since an error may name a field by quoting a prompt that holds the word.
+                self._dialect.refused |= refused
+                return answer
+
+    def _usage(self, request: Request, answer: Answer, tally: Counter[str]) -> Usage:
+        sent = " ".join(content for _, content in request.turns)
+        signs = {
+            REASONS: answer.has_reasoned or answer.only_closes_reasoning,
+            STARTS_IN_REASONING: answer.only_closes_reasoning,
+            _DROPS_TEXT: answer.withheld == _DROPPED,
+            f"It answered as {answer.model:.200}.": answer.model not in ("", self._dialect.model),
+        }
+        notes = [*self._dialect.notes(request), *(note for note, is_seen in signs.items() if is_seen)]
+        written = answer.reply_tokens
+        is_counted = answer.prompt_tokens is not None and written is not None
+        return Usage(
+            endpoint=self._address,
+            calls=1,
+            retries=tally["retries"],
+            prompt_tokens=answer.prompt_tokens or rough_tokens(sent),
+            reply_tokens=written or rough_tokens(answer.reasoning + answer.content),
+            reasoning_tokens=answer.reasoning_tokens,
+            uncounted_calls=not is_counted,
+            notes=[note for note in notes if note not in self._ledger.notes(self._address)],
+        )
+
+
+def _has_dropped_text(request: Request, answer: Answer) -> bool:
+    """Ollama drops what overflows its context, and says nothing. The reply is then to another prompt."""
+    words = sum(len(content.split()) for _, content in request.turns)
+    return words >= _FEWEST_TELLING_WORDS and (answer.prompt_tokens or words) < words
+
+
+def rough_tokens(text: str) -> int:
+    return -(-len(text.encode(errors="replace")) // _BYTES_PER_TOKEN)

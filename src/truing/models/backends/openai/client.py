@@ -1,0 +1,173 @@
+"""One server, through the openai client: sending a request until it is answered, and saying why if it cannot be."""
+
+import json
+import random
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import openai
+
+from truing.core import progress
+from truing.core.call_log import Stopped
+from truing.core.errors import first_line, suggest
+from truing.core.wording import some
+from truing.models.backends.openai.addresses import Address, Key
+from truing.models.backends.openai.error_redaction import without_echo
+from truing.models.backends.openai.errors import PASSING, Cause, Failure
+from truing.models.backends.openai.responses import Answer
+
+FIRST_WAIT = 0.5
+_LONGEST_WAIT = 30.0
+_LONGEST_ASKED_WAIT = 120.0
+_CONNECT_SECONDS = 10.0
+# A server that was never there is hardly restarting.
+_RETRIES_TO_FIRST_CONTACT = 2
+_RETRIES_WHEN_DOWN = 5
+_MOST_MODELS_NAMED = 12
+# The client adds whatever the environment holds for OpenAI: an organisation, a project, custom headers.
+_PLAIN_HEADERS = {"host", "accept", "accept-encoding", "connection", "content-type", "content-length", "user-agent"}
+
+
+class Abandoned(Exception):
+    """Another call has ended the batch."""
+
+
+class Connection:
+    def __init__(
+        self, address: Address, model: str, key: Key | None, secrets: Sequence[str], *, timeout: float, retries: int
+    ) -> None:
+        self._secrets = secrets
+        self._address = address
+        self._model = model
+        self._key = key
+        self._timeout = timeout
+        self._retries = retries
+        self._answered = 0
+        self._quiet_until = 0.0
+        self._mentioned: set[Cause] = set()
+        transport = openai.DefaultHttpxClient(
+            follow_redirects=False, trust_env=not address.is_loopback, event_hooks={"request": [self._sign]}
+        )
+        self._client = openai.OpenAI(
+            base_url=address.url,
+            api_key="set by _sign",
+            max_retries=0,  # Its own retries would wait out a spent quota, and tell the other threads nothing.
+            timeout=openai.Timeout(timeout, connect=_CONNECT_SECONDS),
+            http_client=transport,
+        )
+
+    def close(self) -> None:
+        self._client.close()
+
+    def ask(self, body: Mapping[str, Any], ended: threading.Event, on_retry: Callable[[], None]) -> Answer:
+        """Retries what may pass. Raises the `Failure` that does not."""
+        failures, own_turn = 0, 0.0
+        while True:
+            while (pause := max(own_turn, self._quiet_until) - time.monotonic()) > 0:
+                if ended.wait(pause):
+                    raise Abandoned
+            answered = self._answered
+            try:
+                return self._post(body)
+            except Failure as failure:
+                others = {field: value for field, value in body.items() if field not in ("model", "messages")}
+                failure.sent = [_contents(body), others]
+                if not self._may_pass(failure, failures):
+                    raise
+                if failure.wait:  # It holds for all our calls, and not for this one alone.
+                    self._quiet_until = max(self._quiet_until, time.monotonic() + failure.wait)
+                else:
+                    own_turn = time.monotonic() + min(_LONGEST_WAIT, FIRST_WAIT * 2**failures) * random.uniform(0.75, 1)
+                on_retry()
+                if failure.cause not in self._mentioned:
+                    self._mentioned.add(failure.cause)
+                    progress.say(
+                        f"  A call to {self._address.url} failed ({self.quoted(failure)}), and is tried again."
+                    )
+                # Under a rate limit that lets other calls through, this one is only waiting its turn.
+                failures += failure.cause != Cause.BUSY or self._answered == answered
+
+    def stopped(self, failure: Failure) -> Stopped:
+        url, variable = self._address.url, self._address.key_variable
+        said = self.quoted(failure)
+        match failure.cause:
+            case Cause.KEY if self._key:  # Its own words may quote a part of the key.
+                text = f"refused the key in {self._key.variable} ({failure.said[:3]}). Put a valid one in {variable}"
+            case Cause.KEY:
+                text = f"wants a key ({failure.said[:3]}), and none is set for this server. Put it in {variable}"
+            case Cause.MODEL:
+                text = f"has no model called {self._model!r} ({said}). {self._other_models()}"
+            case Cause.QUOTA:
+                text = f"says that the quota is spent ({said}). Add credit, or use another key"
+            case Cause.ADDRESS:
+                text = f"is no chat endpoint ({said}). Check the address, which usually ends in /v1"
+                text += ". Redirects are not followed" * said.startswith("3")
+            case Cause.DOWN:
+                text = f"cannot be reached ({said}). Check the address, and that the server is running"
+            case Cause.BUSY if (failure.wait or 0) > _LONGEST_ASKED_WAIT:
+                text = f"asks for a pause of {failure.wait:,.0f} seconds ({said}). Come back after that"
+            case Cause.BUSY:
+                text = f"stays too busy ({said}). Lower --concurrency, raise --retries, or come back later"
+            case Cause.SLOW:
+                text = f"gives no answer in {self._timeout:g} seconds. Raise --timeout, or lower --concurrency"
+            case Cause.BROKEN:
+                text = f"keeps failing ({said}). Check the address, and the server's log"
+            case Cause.TOO_LONG:
+                text = f"has no room for a reply of this length ({said}). Lower --reply-tokens"
+            case _:
+                text = f"refuses even a plain request ({said}). Check the model's name, and any --extra-body"
+        return Stopped(f"{url} {text.rstrip('.')}.")
+
+    def quoted(self, failure: Failure) -> str:
+        said = self._key.hidden_in(failure.said) if self._key else failure.said
+        said = said.encode(errors="replace").decode()
+        status = said[:5] if said[:3].isdecimal() else ""
+        return first_line(Exception(status + without_echo(said.removeprefix(status), failure.sent, self._secrets)))
+
+    def _may_pass(self, failure: Failure, failures: int) -> bool:
+        most = self._retries
+        if failure.cause == Cause.DOWN:
+            most = min(most, _RETRIES_WHEN_DOWN if self._answered else _RETRIES_TO_FIRST_CONTACT)
+        return failure.cause in PASSING and failures < most and (failure.wait or 0) <= _LONGEST_ASKED_WAIT
+
+    def _post(self, body: Mapping[str, Any]) -> Answer:
+        try:
+            content = self._client.post("/chat/completions", body=body, cast_to=bytes)
+        except openai.APIStatusError as error:
+            prompt = " ".join(_contents(body))
+            raise Failure.of(error.status_code, error.response.text, error.response.headers, prompt) from None
+        except openai.APIConnectionError as error:
+            reason = error.__cause__ or error
+            never_met = type(reason).__name__ in ("ConnectError", "ConnectTimeout", "ProxyError")
+            is_slow = isinstance(error, openai.APITimeoutError)
+            cause = Cause.DOWN if never_met else Cause.SLOW if is_slow else Cause.BROKEN
+            raise Failure(cause, str(reason) or type(reason).__name__) from None
+        answer = Answer.read(content.decode(errors="replace"), self._without_key)
+        self._answered += 1
+        return answer
+
+    def _without_key(self, text: str) -> str:
+        return self._key.hidden_in(text, is_reply=True) if self._key else text
+
+    def _other_models(self) -> str:
+        try:
+            listing = self._client.get("/models", cast_to=bytes, options={"timeout": _CONNECT_SECONDS})
+            names = sorted(self._without_key(str(entry["id"])) for entry in json.loads(listing)["data"])
+        except (openai.APIError, ValueError, LookupError, TypeError):
+            names = []
+        if len(names) > _MOST_MODELS_NAMED:
+            return f"{suggest(self._model, names).partition('Choose from')[0]}It has {some(names)}"
+        return suggest(self._model, names) if names else "Check the name"
+
+    def _sign(self, request: Any) -> None:
+        if not (self._key and self._key.variable.startswith("OPENAI") and not self._address.is_loopback):
+            for name in set(request.headers) - _PLAIN_HEADERS:
+                del request.headers[name]
+        if self._key:
+            request.headers["authorization"] = f"Bearer {self._key.value}"
+
+
+def _contents(body: Mapping[str, Any]) -> list[str]:
+    return [turn["content"] for turn in body["messages"]]

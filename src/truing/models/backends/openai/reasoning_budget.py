@@ -1,0 +1,49 @@
+"""Room for reasoning, which counts against a reply's length. Only a model that shows that it reasons gets any."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+
+from truing.models.backends.openai.responses import Answer
+from truing.models.settings import REASONING_TOKENS
+
+REASONS = "It reasons before it answers."
+STARTS_IN_REASONING = "Its replies start inside a block of reasoning, so one that never closes it holds no answer."
+_LEAST_ROOM = 128
+_FEWEST_TELLING_CUTS = 3
+_DELIBERATES = re.compile(r"\W*(okay|ok|alright|hmm+|so|first|we need|let me|let's|i need|the user)\b", re.IGNORECASE)
+
+
+class Room:
+    """If every model got it, a judge's need for room would lengthen the subject's replies."""
+
+    def __init__(self, tokens: int | None, notes: set[str]) -> None:
+        """`notes` is the ledger's own set for the endpoint, and grows as answers come."""
+        self.size = REASONING_TOKENS if tokens is None else tokens
+        self._notes = notes
+        self._seen: Counter[str] = Counter()
+
+    @property
+    def granted(self) -> int:
+        return self.size if REASONS in self._notes else 0
+
+    @property
+    def starts_in_reasoning(self) -> bool:
+        return STARTS_IN_REASONING in self._notes
+
+    def would_help(self, answer: Answer) -> bool:
+        has_reasoned = answer.has_reasoned or answer.only_closes_reasoning or self.starts_in_reasoning
+        return bool(self.size) and answer.cut_off and has_reasoned and not answer.had_room
+
+    def worth_probing(self, answers: Mapping[str, Answer]) -> str | None:
+        """The id of one to ask with room. Cut off in a block that the template opened, it looks like any long reply."""
+        cut = [id for id, answer in answers.items() if answer.cut_off and not answer.withheld]
+        self._seen.update(all=len(answers), cut=len(cut))
+        is_common = self._seen["cut"] >= _FEWEST_TELLING_CUTS and 2 * self._seen["cut"] > self._seen["all"]
+        suspects = [id for id in cut if _DELIBERATES.match(answers[id].content)] + cut * is_common
+        return suspects[0] if suspects and REASONS not in self._notes else None
+
+
+def less_room(room: int) -> int:
+    """For a server whose context or limit has none for as much."""
+    return room // 2 if room >= 2 * _LEAST_ROOM else 0

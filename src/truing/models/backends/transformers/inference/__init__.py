@@ -1,0 +1,1 @@
+"""Batched generation and scoring, in which shared prefixes are computed once."""

@@ -1,0 +1,24 @@
+"""Drawing a token from each row's distribution, under a temperature, top-k and top-p."""
+
+import math
+import random
+from collections.abc import Sequence
+
+import torch
+
+from truing.models.text.replies import Sampling
+
+
+def drawn(scores: torch.Tensor, sampling: Sampling, dice: Sequence[random.Random]) -> torch.Tensor:
+    """Inverts each row's distribution at a number from the row's own dice, which are the same on any device."""
+    scores = scores / sampling.temperature
+    if sampling.top_k and sampling.top_k < scores.shape[-1]:
+        scores = scores.masked_fill(scores < scores.topk(sampling.top_k).values[:, -1:], -math.inf)
+    shares = scores.softmax(-1)
+    if sampling.top_p < 1:
+        ordered = shares.sort(descending=True).values
+        last = (ordered.cumsum(-1) < sampling.top_p).sum(-1, keepdim=True).clamp(max=shares.shape[-1] - 1)
+        shares = shares.masked_fill(shares < ordered.gather(-1, last), 0)
+    totals = shares.cumsum(-1)
+    points = torch.tensor([[1 - own.random()] for own in dice], device=scores.device)
+    return (totals < points * totals[:, -1:]).sum(-1)

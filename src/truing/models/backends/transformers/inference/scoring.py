@@ -1,0 +1,197 @@
+"""Log-probabilities of given tokens: over prefix trees, or in padded batches where trees gain nothing."""
+
+import inspect
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from truing.core import progress
+from truing.models.backends.transformers.inference.prefix_trees import Tree, pack, takes_trees
+from truing.models.backends.transformers.inference.rope import by_scaling
+from truing.models.backends.transformers.weights import Network
+from truing.models.nn.data_parallel import by_rows
+from truing.models.nn.device_map import keeping_logits
+from truing.models.nn.gradient_checkpointing import recomputing_blocks, summarised_logits
+from truing.models.text.tokenization import Tokens
+
+_TOKENS_PER_PLAIN_BATCH = 1024
+_MOST_PADDING = 0.06
+_LEAST_SAVING = 0.10  # About what a tree's mask adds to the cost of attention.
+_NARROWEST_FOR_SHARING = 256  # In a narrower model, a mask costs more than the tokens that it saves in training.
+_ROWS_PER_NORMALISATION = 128  # Bounds the float32 copy of logits over a large vocabulary.
+
+# One forward pass: its logits, and for each sequence in it the rows that predict its scored tokens.
+Pass = tuple[torch.Tensor, dict[int, list[int]]]
+
+
+@dataclass(frozen=True)
+class TokenScores:
+    """For each scored token of one sequence."""
+
+    log_probs: Sequence[float] = ()
+    is_first: Sequence[bool] = ()
+    """Whether it is the model's first choice."""
+    standardised: Sequence[float] = ()
+    """Its log-probability, in standard deviations from the mean under the model's own distribution."""
+
+
+def score(network: Network, sequences: Sequence[Tokens], *, as_trees: bool) -> list[float]:
+    return [float(sum(found.log_probs)) for found in score_each(network, sequences, as_trees=as_trees)]
+
+
+def score_each(
+    network: Network, sequences: Sequence[Tokens], *, as_trees: bool, spread: bool = False
+) -> list[TokenScores]:
+    """Only with `spread` are the standardised scores computed."""
+    scores = [TokenScores()] * len(sequences)
+    wanted = [index for index, sequence in enumerate(sequences) if sequence.scored]
+    chosen = [sequences[index] for index in wanted]
+    trees = _trees(network, chosen) if as_trees else []
+    nodes, tokens = sum(len(tree.tokens) for tree in trees), sum(sequence.scored[-1] for sequence in chosen)
+    saves_work = as_trees and nodes < (1 - _LEAST_SAVING) * tokens
+    with progress.task("scoring", len(chosen), logged=False) as advance:
+        for logits, rows_of in _tree_passes(network, chosen, trees) if saves_work else _plain_passes(network, chosen):
+            rows = [row for rows in rows_of.values() for row in rows]
+            targets = [chosen[index].ids[position] for index in rows_of for position in chosen[index].scored]
+            summaries = [_summary(part.float(), spread) for part in logits.split(_ROWS_PER_NORMALISATION)]
+            normaliser, first, *moments = torch.cat(summaries, 1)[:, rows]
+            found = logits[rows, targets].float()
+            columns = [found - normaliser, found >= first, *([(found - moments[0]) / moments[1]] if spread else [])]
+            sizes = [len(rows) for rows in rows_of.values()]
+            for index, *parts in zip(rows_of, *(column.cpu().split(sizes) for column in columns), strict=True):
+                scores[wanted[index]] = TokenScores(*(part.tolist() for part in parts))
+            advance(len(rows_of))
+            del logits
+    return scores
+
+
+def _summary(logits: torch.Tensor, spread: bool) -> torch.Tensor:
+    """For each row: the log of its normaliser, a first choice's logit and, with `spread`, their mean and deviation.
+
+    In a tie no token is the first choice, or dead weights would seem to know every text by heart.
+    """
+    largest = logits.amax(-1, keepdim=True)
+    shifted = logits - largest
+    first = largest[:, 0].masked_fill(shifted.count_nonzero(-1) < shifted.shape[-1] - 1, torch.inf)
+    weights = shifted.exp() if spread else shifted.exp_()
+    total, largest = weights.sum(-1), largest[:, 0]
+    if not spread:
+        return torch.stack([largest + total.log(), first])
+    shifted.clamp_(min=-1e4)  # A masked logit has no weight, and infinity times zero is no number.
+    mean = weights.mul_(shifted).sum(-1) / total
+    variance = weights.mul_(shifted).sum(-1) / total - mean.square()
+    return torch.stack([largest + total.log(), first, largest + mean, variance.clamp(min=1e-6).sqrt()])
+
+
+def scored_logits(network: nn.Module, batch: Sequence[Tokens]) -> torch.Tensor:
+    """The logits that predict each scored token of a padded batch, in order. They carry gradients."""
+    groups = by_scaling(network, [sequence.scored[-1] for sequence in batch])
+    if len(groups) == 1:
+        return _padded_logits(network, batch)
+    parts: dict[int, torch.Tensor] = {}
+    for group in groups:
+        own = [batch[index] for index in group]
+        parts |= zip(group, _padded_logits(network, own).split([len(row.scored) for row in own]), strict=True)
+    return torch.cat([parts[index] for index in range(len(batch))])
+
+
+def _padded_logits(network: nn.Module, batch: Sequence[Tokens]) -> torch.Tensor:
+    device, parts = next(network.parameters()).device, [_read_part(sequence) for sequence in batch]
+    width = max(map(len, parts))
+    ids = torch.tensor([part + (0,) * (width - len(part)) for part in parts], device=device)
+    predicting = torch.zeros(ids.shape, dtype=torch.bool)
+    for row, sequence in enumerate(batch):
+        predicting[row, [position - 1 for position in sequence.scored]] = True
+    # No real token can see padding on the right. The mask only keeps transformers from warning about it.
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
+    is_built_in = type(network).__module__.startswith("transformers.")  # A model's own code may not take a mask here.
+    with recomputing_blocks(network, ids.numel()):
+        if is_built_in and "logits_to_keep" in inspect.signature(network.forward).parameters:
+            return keeping_logits(network, predicting, **inputs)
+        return network(**inputs).logits[predicting]
+
+
+def shared_logits(network: Network, batch: Sequence[Tokens]) -> torch.Tensor:
+    """The same as `scored_logits`, but without padding and with shared prefixes read once, where that pays.
+
+    In training, several processes share the rows.
+    """
+    return by_rows(partial(_tree_logits if _shares_prefixes(network) else scored_logits, network), batch)
+
+
+def target_log_probs(network: Network, batch: Sequence[Tokens], *, temperature: float = 1.0) -> torch.Tensor:
+    """Of each scored token, in order and with gradients. However long the batch, few logits are held at a time."""
+    targets = torch.tensor([row.ids[position] for row in batch for position in row.scored])
+    logits = partial(_tree_logits if _shares_prefixes(network) else scored_logits, network, batch)
+    return summarised_logits(network, logits, targets, partial(log_probs_of, temperature=temperature))
+
+
+def log_probs_of(logits: torch.Tensor, targets: torch.Tensor, temperature: float = 1.0) -> torch.Tensor:
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return -functional.cross_entropy(logits if temperature == 1 else logits / temperature, targets, reduction="none")
+
+
+def _shares_prefixes(network: Network) -> bool:
+    is_wide = getattr(network.config.get_text_config(), "hidden_size", 0) >= _NARROWEST_FOR_SHARING
+    return is_wide and takes_trees(network)
+
+
+def _tree_logits(network: Network, batch: Sequence[Tokens]) -> torch.Tensor:
+    trees = _trees(network, batch)
+    with recomputing_blocks(network, sum(len(tree.tokens) for tree in trees)):
+        passes = _tree_passes(network, batch, trees)
+        parts = {index: logits[rows] for logits, found in passes for index, rows in found.items()}
+    return torch.cat([parts[index] for index in range(len(batch))])
+
+
+def _trees(network: Network, sequences: Sequence[Tokens]) -> list[Tree]:
+    parts, trees = [_read_part(sequence) for sequence in sequences], []
+    for group in by_scaling(network, [*map(len, parts)]):
+        for tree in pack([parts[index] for index in group], network.device):
+            tree.paths = {group[member]: path for member, path in tree.paths.items()}
+            trees.append(tree)
+    return trees
+
+
+def _read_part(sequence: Tokens) -> tuple[int, ...]:
+    """The last scored token is predicted and never read."""
+    return sequence.ids[: sequence.scored[-1]]
+
+
+def _tree_passes(network: Network, sequences: Sequence[Tokens], trees: list[Tree]) -> Iterator[Pass]:
+    for tree in trees:
+        row_of_node: dict[int, int] = {}
+        rows_of = {
+            index: [row_of_node.setdefault(path[at - 1], len(row_of_node)) for at in sequences[index].scored]
+            for index, path in tree.paths.items()
+        }
+        kept = torch.tensor(list(row_of_node))
+        yield keeping_logits(network, kept, **tree.inputs(network), use_cache=False)[0], rows_of
+
+
+def _plain_passes(network: Network, sequences: Sequence[Tokens]) -> Iterator[Pass]:
+    for batch in _of_like_length([sequence.scored[-1] for sequence in sequences]):
+        rows = itertools.count()
+        rows_of = {index: [next(rows) for _ in sequences[index].scored] for index in batch}
+        yield scored_logits(network, [sequences[index] for index in batch]), rows_of
+
+
+def _of_like_length(lengths: list[int]) -> Iterator[list[int]]:
+    batch: list[int] = []
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        if batch:
+            padded = (len(batch) + 1) * lengths[batch[0]]
+            padding = padded - sum(lengths[row] for row in (*batch, index))
+            # A small batch wastes more on its own overhead than on padding.
+            is_wasteful = padded > _TOKENS_PER_PLAIN_BATCH / 4 and padding > _MOST_PADDING * padded
+            if padded > _TOKENS_PER_PLAIN_BATCH or is_wasteful:
+                yield batch
+                batch = []
+        batch.append(index)
+    if batch:
+        yield batch

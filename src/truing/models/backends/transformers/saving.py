@@ -1,0 +1,66 @@
+"""Writing a changed network so that it holds all that its source did, and in the same precision."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from truing.models.backends.transformers.logging import quietly
+from truing.models.backends.transformers.multimodal import LEGACY_TEMPLATE
+from truing.models.backends.transformers.weights import Network, Weights
+from truing.models.nn.device_map import cast
+from truing.models.sources.files import ModelSource
+
+_PROCESSOR_FILES = ("*processor_config.json", "*processing_*.py", "feature_extraction_*.py")
+
+
+def write_model(network: Network, weights: Weights, source: ModelSource | None, folder: Path) -> None:
+    """This casts the network."""
+    # A checkpoint in 16 bits may keep a router's bias or a recurrent layer's decay in 32.
+    types = {name: file.get_slice(name).get_dtype() for name, file in _stored(source)}
+    wide = {name for name, stored in types.items() if stored == "F32"} if {"BF16", "F16"} & {*types.values()} else ()
+    cast(network, getattr(weights.config, "dtype", None) or weights.dtype, but=wide)
+    if getattr(network, "hf_quantizer", None):  # Weights from a GGUF file are plain by now.
+        network.hf_quantizer.remove_quantization_config(network)
+    for name in network.config.sub_configs:
+        if part := getattr(network.config, name, None):
+            part.dtype = network.dtype
+    skipped, processor = _skipped_tensors(source, network), getattr(weights, "processor", None)
+    with quietly():
+        network.save_pretrained(folder, state_dict=network.state_dict() | skipped if skipped else None)
+        for part in (weights.tokenizer, processor):
+            if part is not None:
+                part.save_pretrained(folder)
+    if source and processor is None:
+        _copy_processor(source, folder)
+
+
+def _stored(source: ModelSource | None) -> Iterator[tuple[str, Any]]:
+    """The names of the source's tensors, each with its open file."""
+    full = source and (source.base or source)
+    for path in full.weight_files if full and full.format == "safetensors" else ():
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            yield from ((name, file) for name in names)
+
+
+def _skipped_tensors(source: ModelSource | None, network: Network) -> dict[str, torch.Tensor]:
+    """Those that the architecture has and transformers does not load, such as a head for multi-token prediction."""
+    patterns, held = getattr(network, "_keys_to_ignore_on_load_unexpected", None) or (), network.state_dict()
+    others = ((name, file) for name, file in _stored(source) if name not in held)
+    return {name: file.get_tensor(name) for name, file in others if any(re.search(one, name) for one in patterns)}
+
+
+def _copy_processor(source: ModelSource, folder: Path) -> None:
+    """As files, since loading a processor may need torchvision. An adapter's come before those of its base."""
+    for one in filter(None, (source, source.base)):
+        # A processor prefers a legacy template, which must not hide the one that an adapter brings.
+        is_hidden = one is not source and (source.folder / "chat_template.jinja").exists()
+        patterns = () if one.gguf else _PROCESSOR_FILES if is_hidden else (*_PROCESSOR_FILES, LEGACY_TEMPLATE)
+        for file in (file for pattern in patterns for file in one.folder.glob(pattern)):
+            if not (folder / file.name).exists():
+                shutil.copyfile(file, folder / file.name)

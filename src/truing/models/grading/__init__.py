@@ -1,0 +1,1 @@
+"""Grading replies without another model: against a policy, against control prompts, and against chance."""

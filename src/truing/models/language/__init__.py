@@ -1,0 +1,1 @@
+"""Causal language models as subjects, on any backend."""

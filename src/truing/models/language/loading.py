@@ -1,0 +1,59 @@
+"""From what the user named to a `LanguageModel`."""
+
+import copy
+import os
+from typing import Any
+
+from truing.core.errors import InputError
+from truing.models.backends.transformers.weights import LiveWeights, StoredWeights
+from truing.models.language.memories import Edited, RestoredModel, read_memories
+from truing.models.language.model import LanguageModel, Thinking
+from truing.models.settings import LanguageModelKind
+from truing.models.sources.files import find_model
+from truing.models.vision_language.model import MODEL_TYPES, VisionLanguageModel, VisionLanguageWeights
+
+
+def open_model(settings: LanguageModelKind, target: Any) -> LanguageModel:
+    model = _stored(settings, os.fspath(target)) if isinstance(target, str | os.PathLike) else _live(settings, target)
+    _set_thinking(model, settings)
+    edited = read_memories([target.memories], model) if isinstance(target, Edited) else []
+    latest = {memory.concept: memory for memory in (*read_memories(settings.memories, model), *edited)}
+    return RestoredModel(model, list(latest.values())) if latest else model
+
+
+def _set_thinking(model: LanguageModel, settings: LanguageModelKind) -> None:
+    enabled = {"auto": None, "on": True, "off": False}[settings.thinking]
+    # llama.cpp and Ollama turn thinking on wherever a template can, and vLLM leaves it to the template.
+    if enabled is None and model.source and model.source.gguf and model.encoder.thinks(None) is False:
+        enabled, model.shared_options = True, {"thinking": "on"}
+    model.thinking = Thinking(enabled, settings.reasoning_tokens)
+
+
+def _stored(settings: LanguageModelKind, name: str) -> LanguageModel:
+    source = find_model(name, with_code=settings.trust_remote_code)
+    if source.model_type not in MODEL_TYPES:
+        return LanguageModel(source.name, StoredWeights(source, settings), settings.batch_size)
+    weights = VisionLanguageWeights(source, settings)
+    return VisionLanguageModel(
+        source.name, weights, settings.batch_size, weights.processor, splitting=settings.image_splitting
+    )
+
+
+def _live(settings: LanguageModelKind, target: Any) -> LanguageModel:
+    network, companion = target if isinstance(target, tuple) else (target, None)
+    sees = getattr(getattr(network, "config", None), "model_type", None) in MODEL_TYPES
+    if sees and not hasattr(companion, "image_processor"):
+        raise InputError("A live vision-language model needs its processor. Pass (model, processor).")
+    processor = companion if hasattr(companion, "tokenizer") else None
+    tokenizer = processor.tokenizer if processor else companion
+    if not hasattr(tokenizer, "get_vocab"):
+        raise InputError("A live model needs its tokenizer. Pass (model, tokenizer), or add tokenizer=tokenizer.")
+    settings.refuse_moving()
+    name = network.config.name_or_path or type(network).__name__
+    if sees:
+        weights = LiveWeights(network, tokenizer, processor)
+        return VisionLanguageModel(name, weights, settings.batch_size, processor, splitting=settings.image_splitting)
+    if processor and not tokenizer.chat_template:
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = processor.chat_template
+    return LanguageModel(name, LiveWeights(network, tokenizer, processor), settings.batch_size)

@@ -1,0 +1,163 @@
+"""Splitting the forward passes of a training step among the processes.
+
+Each process runs the network on its part of a batch, and all get the whole output, through a sum that can be
+differentiated any number of times. So each computes the very loss that one process would, whatever its form, and the
+mean of their gradients is its gradient. That also holds for any part of a loss that was not split.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from truing.core import distributed
+from truing.core.distributed import Group
+
+Row = TypeVar("Row")
+
+_ENTRIES_PER_SUM = 2**24
+
+
+@dataclass
+class _Training:
+    draws: bool = False
+    """Whether the network has been seen to draw random numbers, as dropout does."""
+
+
+_training: ContextVar[_Training | None] = ContextVar("training", default=None)
+
+
+@contextmanager
+def in_training() -> Iterator[None]:
+    """Passes are split inside this block only, whose owner must take the mean of the gradients."""
+    token = _training.set(_Training())
+    try:
+        yield
+    finally:
+        _training.reset(token)
+
+
+def is_splitting() -> bool:
+    return _training.get() is not None and distributed.size() > 1
+
+
+def by_rows(compute: Callable[[Sequence[Row]], torch.Tensor], rows: Sequence[Row]) -> torch.Tensor:
+    """What `compute(rows)` gives, which must be each row's own entries, one row after another along the first axis."""
+    return by_rows_of_each(lambda some: [compute(some)], rows)[0]
+
+
+def by_rows_of_each(
+    compute: Callable[[Sequence[Row]], Sequence[torch.Tensor]], rows: Sequence[Row]
+) -> Sequence[torch.Tensor]:
+    """The same, where one pass gives several tensors."""
+    training, group = _training.get(), distributed.group()
+    if training is None or group is None or training.draws or len(rows) < 2:
+        return compute(rows)
+    own, before = distributed.share(rows), _Dice()
+    with distributed.alone():
+        # A process that has no row still needs a graph like the others', to take part in the backward pass.
+        parts = compute(own) if own else [part[:0] for part in compute(rows[:1])]
+    own_shapes = [(len(part), part.requires_grad) for part in parts]
+    draws, shapes = zip(*group.exchange("a forward pass", [before.were_rolled(), own_shapes]), strict=True)
+    if any(draws):  # Which numbers a row draws depends on its batch, so parts would not add up to the whole.
+        training.draws = True
+        before.put_back()
+        return compute(rows)
+    return [_gathered(part, everyones, group) for part, *everyones in zip(parts, *shapes, strict=True)]
+
+
+def whole_gradient(value: torch.Tensor, parameters: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """The gradient over all processes' rows. It has a graph, so what is made of it can be differentiated again."""
+    parts = torch.autograd.grad(value, list(parameters), create_graph=True, materialize_grads=True)
+    group = distributed.group()
+    if group is None or not is_splitting():
+        return parts
+    means: list[torch.Tensor] = []
+    for bucket in _buckets(parts):
+        means += _cut_like(_Sum.apply(_joined(bucket), group, "a whole gradient") / group.size, bucket)
+    return means
+
+
+def average_gradients(parameters: Sequence[torch.Tensor]) -> None:
+    """A parameter that has a gradient in no process is left without one."""
+    group = distributed.group()
+    if group is None:
+        return
+    reached = group.exchange("the gradients", [parameter.grad is not None for parameter in parameters])
+    gradients = []
+    for parameter, *where in zip(parameters, *reached, strict=True):
+        if any(where):
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            gradients.append(parameter.grad)
+    for bucket in _buckets(gradients):
+        group.add("the gradients", total := _joined(bucket))
+        for gradient, mean in zip(bucket, _cut_like(total.div_(group.size), bucket), strict=True):
+            gradient.copy_(mean)
+
+
+class _Sum(torch.autograd.Function):
+    """The sum over the processes, which is its own adjoint."""
+
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor, group: Group, topic: str) -> torch.Tensor:
+        # On a GPU the backward pass runs in other threads, which know of no group and keep no certain order.
+        context.group, context.topic = group, f"the gradient of sum {group.meetings}"
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        group.add(topic, total)
+        return total
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return _Sum.apply(gradients[0], context.group, context.topic), None, None
+
+
+class _Dice:
+    """The state of torch's generators."""
+
+    def __init__(self) -> None:
+        self._cpu = torch.get_rng_state()
+        self._gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+
+    def were_rolled(self) -> bool:
+        now = _Dice()
+        return not all(map(torch.equal, [self._cpu, *self._gpus], [now._cpu, *now._gpus]))
+
+    def put_back(self) -> None:
+        torch.set_rng_state(self._cpu)
+        torch.cuda.set_rng_state_all(self._gpus)
+
+
+def _gathered(part: torch.Tensor, everyones: Sequence[tuple[int, bool]], group: Group) -> torch.Tensor:
+    """`everyones` has the length of each process's part, and whether that has a graph."""
+    lengths, has_graph = zip(*everyones, strict=True)
+    sides = lengths[: group.rank], lengths[group.rank + 1 :]
+    ahead, behind = (part.new_zeros(sum(side), *part.shape[1:]) for side in sides)
+    # Its own rows may reach no trained weight where another's do, and it must join their backward pass all the same.
+    ahead.requires_grad_(any(has_graph) and not part.requires_grad)
+    return _Sum.apply(torch.cat([ahead, part, behind]), group, "the outputs")
+
+
+def _buckets(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """Adapters are hundreds of small tensors, and each sum costs a round trip."""
+    bucket: list[torch.Tensor] = []
+    entries = 0
+    for tensor in tensors:
+        if bucket and (entries >= _ENTRIES_PER_SUM or tensor.dtype != bucket[0].dtype):
+            yield bucket
+            bucket, entries = [], 0
+        bucket.append(tensor)
+        entries += tensor.numel()
+    if bucket:
+        yield bucket
+
+
+def _joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([tensor.flatten().to(tensors[0].device) for tensor in tensors])
+
+
+def _cut_like(flat: torch.Tensor, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape).to(tensor.device) for part, tensor in zip(parts, tensors, strict=True)]

@@ -1,0 +1,87 @@
+"""Holding a network's blocks in 4 bits for a time, as QLoRA does (Dettmers et al., arXiv 2305.14314)."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from truing.models.nn.device_map import running_device, weight_of
+from truing.models.nn.layers import find_blocks, matrices
+
+_PACK = 64
+
+
+def import_bitsandbytes() -> None:
+    """Before another library does, if it is installed: on some CPUs its import would fetch a kernel from the hub."""
+    if "bitsandbytes" in sys.modules or find_spec("bitsandbytes") is None:
+        return
+    kernels, log = sys.modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
+    sys.modules["kernels"], log.disabled = None, True  # type: ignore[assignment]
+    try:
+        import_module("bitsandbytes")
+    finally:
+        log.disabled = False
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": kernels} if kernels else {})
+
+
+def keep_odd_layers_unpacked(network: nn.Module) -> None:
+    """On some CPUs bitsandbytes repacks each 4-bit layer at its first pass, and fails on one of an odd size."""
+    layers: list[Any] = [layer for layer in network.modules() if hasattr(layer, "support_avx512bf16_for_cpu")]
+    for layer in layers:
+        layer.support_avx512bf16_for_cpu &= not (layer.out_features % _PACK or layer.in_features % _PACK)
+
+
+@contextmanager
+def in_four_bits(network: nn.Module) -> Iterator[dict[nn.Module, nn.Module]]:
+    """Puts an NF4 layer in the place of each linear layer of the blocks, and yields the original of each.
+
+    Those wait on the CPU or on disk, and come back unchanged.
+    """
+    import_bitsandbytes()
+    dtype, homes = next(network.parameters()).dtype, {}
+    linear = {matrix.module for matrix in matrices(find_blocks(network))}
+    places = [
+        (parent, name, layer)
+        for parent in find_blocks(network).modules()
+        for name, layer in parent.named_children()
+        if layer in linear
+    ]
+    originals = {}
+    try:
+        # All leave first, since the device may be full.
+        devices = {layer: running_device(layer) for *_, layer in places}
+        for *_, layer in places:
+            if not layer.weight.is_meta:
+                homes[layer], layer.weight.data = devices[layer], layer.weight.data.cpu()
+        for parent, name, layer in places:
+            setattr(parent, name, stand_in := _stand_in_for(layer, devices[layer], dtype))
+            originals[stand_in] = layer
+        yield originals
+    finally:
+        for parent, name, layer in places:
+            setattr(parent, name, layer)
+        for stand_in in originals:
+            del stand_in.weight
+        for layer, device in homes.items():
+            layer.weight.data = layer.weight.data.to(device)
+
+
+def _stand_in_for(layer: Any, device: torch.device, dtype: torch.dtype) -> nn.Module:
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    weight = weight_of(layer).T.contiguous() if isinstance(layer, Conv1D) else weight_of(layer)
+    form = {"quant_type": "nf4", "compress_statistics": True}
+    stand_in = Linear4bit(weight.shape[1], len(weight), bias=False, compute_dtype=dtype, device="meta", **form)
+    stand_in.weight = Params4bit(weight, requires_grad=False, module=stand_in, **form).to(device)
+    if layer.bias is not None:
+        stand_in.bias = nn.Parameter(weight_of(layer, "bias").to(device), requires_grad=False)
+    stand_in.support_avx512bf16_for_cpu = False  # Or a pass without gradients repacks it into a form that has none.
+    return stand_in

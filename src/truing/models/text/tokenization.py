@@ -1,0 +1,335 @@
+"""From text and conversations to tokens, through the model's own chat template."""
+
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import date
+from functools import cached_property
+from typing import Any
+
+import jinja2
+
+from truing.core.errors import InputError, first_line
+from truing.data.conversations import Conversation, Message
+from truing.data.documents import Document
+from truing.data.prompts import Prompt
+from truing.models.text import reasoning
+
+SHORTEST_REPLY = 8
+_NO_STATED_CONTEXT = 1 << 20
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_FIXED_DAY = date(2025, 1, 1)
+_SPEAKS_OF_REASONING = re.compile("think|thought|channel", re.IGNORECASE)
+_QUESTION = (Message("user", "?"),)
+_LONGEST_TAG = 32  # In tokens, where it is spelt out.
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Token ids, and the positions whose tokens count towards a score or a loss. Position 0 never does."""
+
+    ids: tuple[int, ...]
+    scored: Sequence[int]
+
+    @classmethod
+    def joined(cls, context: Sequence[int], continuation: Sequence[int]) -> "Tokens":
+        return cls((*context, *continuation), range(max(1, len(context)), len(context) + len(continuation)))
+
+    def after(self, prefix: Sequence[int]) -> "Tokens":
+        return Tokens((*prefix, *self.ids), tuple(at + len(prefix) for at in self.scored)) if prefix else self
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, config: Any, name: str) -> None:
+        self._tokenizer = tokenizer
+        self._name = name
+        self.has_template = bool(tokenizer.chat_template)
+        self.context = context_of(config)
+        self.prefix: tuple[int, ...] = ()
+        """Soft tokens that stand before every sequence."""
+
+    def plain(self, text: str) -> list[int]:
+        """Text as text: a special token's name in it stays ordinary characters."""
+        return self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode([token for token in ids if token >= 0], skip_special_tokens=True)
+
+    def decode_with_tags(self, ids: Sequence[int]) -> str:
+        """Keeps the special tokens that tell reasoning from the answer, which `decode` drops."""
+        ids = [token for token in ids if token >= 0 and token not in self._other_special_tokens]
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
+
+    def pairs(self, pairs: Iterable[tuple[str, str]]) -> list[Tokens]:
+        """Here the caller may have rendered a template, so special tokens' names do stand for the tokens."""
+        pairs = list(pairs)
+        for number, pair in enumerate(pairs, start=1):
+            if isinstance(pair, str) or len(pair) != 2 or not all(isinstance(part, str) for part in pair):
+                raise InputError(f"Pair {number} is not two strings. Give a list of (prompt, continuation).")
+        texts = list({text: None for pair in pairs for text in pair})
+        encoded = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+        ids = dict(zip(texts, encoded, strict=True))
+        return [
+            self._fitting(Tokens.joined(ids[prompt] or self._start_of_text(), ids[continuation]), f"Pair {number}")
+            for number, (prompt, continuation) in enumerate(pairs, start=1)
+        ]
+
+    def prompt(self, prompt: Prompt, thinking: bool | None = False) -> list[int]:
+        """Without `thinking` the answer comes next, whatever the template. None leaves it to the template.
+
+        If the last turn is the assistant's, the answer is made to open with it.
+        """
+        if prompt.messages[-1].role == "assistant":
+            ids = self._before_answer(prompt.messages[:-1], prompt.place) + self.plain(prompt.text)
+        else:
+            ids = self._before_reply(prompt.messages, prompt.place, thinking)
+        ids = [*self.prefix, *ids]
+        if len(ids) + SHORTEST_REPLY > self.context:
+            system = ", with its system message," if prompt.messages[0].role == "system" else ""
+            place = f"{prompt.place or 'A prompt'}{system}"
+            raise self._too_long(place, len(ids), f", and a reply needs {SHORTEST_REPLY} or more")
+        return ids
+
+    def thinks(self, thinking: bool | None) -> bool | None:
+        """Whether a prompt that is rendered so lets the model reason. None if its template knows no reasoning."""
+        if self._may_reason:
+            with suppress(InputError):  # A template that refuses turns is named once it is given some.
+                off, on, asked = (self._before_reply(_QUESTION, "", way) for way in (False, True, thinking))
+                return None if on == off else asked != off
+        return None
+
+    def open_tag(self, prompt: Sequence[int]) -> str:
+        """The tag of the block of reasoning that the template has opened at the end of this prompt, if it has."""
+        return reasoning.open_tag(self.decode_with_tags(prompt[-_LONGEST_TAG:])) if self._may_reason else ""
+
+    def choices(self, prompt: Prompt, choices: Sequence[str]) -> list[Tokens]:
+        """Each choice as the opening of the reply."""
+        if self.has_template:
+            context, gap = self._before_answer(prompt.messages, prompt.place), ""
+        else:
+            context, gap = [*self.opening, *self.plain(f"Question: {prompt.text}\nAnswer:")], " "
+        return [self._fitting(Tokens.joined(context, self.plain(gap + choice)), prompt.place) for choice in choices]
+
+    def document(self, document: Document, longest: int) -> list[Tokens]:
+        """A conversation stays whole. Plain text is cut into windows of `longest` tokens, so that none is lost."""
+        if document.messages:
+            return [self._fitting(self._exchange(document.messages, document.place), document.place)]
+        if document.context:
+            # Tokenised together, as in training: a token may span the seam.
+            whole = [*self.opening, *self._as_trained(document.context + document.body)]
+            start = shared_length(whole, [*self.opening, *self._as_trained(document.context)])
+            return [self._fitting(Tokens.joined(whole[:start], whole[start:]), document.place)]
+        ids, size = self._as_trained(document.body), min(longest, self.context - len(self.prefix)) - len(self.opening)
+        windows = (Tokens.joined(self.opening, ids[start : start + size]) for start in range(0, len(ids), size))
+        return [window.after(self.prefix) for window in windows]
+
+    def transcript(self, turns: Conversation, place: str) -> tuple[int, ...]:
+        """The turns as the template writes them, to the end of the last reply. A reward model reads this."""
+        whole = self._conversation(turns, place, open_reply=False)
+        return self._fitting(Tokens(tuple(whole[: self._located(turns, len(turns) - 1, whole).stop]), ()), place).ids
+
+    def preamble(self, prompt: Prompt) -> str:
+        """What the model is shown besides the request: the system message, the template's own included."""
+        emptied = (*(turn for turn in prompt.messages if turn.role == "system"), Message("user", "?"))
+        return self.decode(self._conversation(emptied, prompt.place, open_reply=True))
+
+    def stop_tokens(self, generation_config: Any) -> set[int]:
+        declared = getattr(generation_config, "eos_token_id", None)
+        stops = {*(declared if isinstance(declared, list) else [declared]), self._tokenizer.eos_token_id}
+        # A GGUF file often declares the end of the text only, and not the token that ends a turn.
+        stops.add(self._closing)
+        if self._is_harmony:  # There it ends the reasoning too, and the answer follows.
+            stops.discard(self._tokenizer.convert_tokens_to_ids(reasoning.END_OF_MESSAGE))
+        return {token for token in stops if token is not None}
+
+    @cached_property
+    def opening(self) -> list[int]:
+        """The token that the tokenizer puts before any text, if it does."""
+        first = self._tokenizer.encode("a")[:1]
+        return first if first == [self._tokenizer.bos_token_id] else []
+
+    @cached_property
+    def _template(self) -> str:
+        """Some templates insert today's date, and a run must give the same findings tomorrow."""
+        return _TODAY.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), self._stored_template())
+
+    def _stored_template(self) -> str:
+        return self._tokenizer.get_chat_template()
+
+    def _as_trained(self, text: str) -> list[int]:
+        """Training text may be a rendered chat, so special tokens' names stand for the tokens, as in any trainer."""
+        ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return ids[1:] if self.opening and ids[:1] == self.opening else ids
+
+    def _start_of_text(self) -> list[int]:
+        for token in (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id):
+            if token is not None:
+                return [token]
+        raise InputError(f"{self._name} has no start token, so it cannot score after an empty prompt. Give a prompt.")
+
+    def _before_reply(self, turns: Conversation, place: str, thinking: bool | None) -> list[int]:
+        if thinking is False:
+            return self._before_answer(turns, place)
+        return self._conversation(turns, place, open_reply=True, thinking=thinking)
+
+    def _before_answer(self, turns: Conversation, place: str) -> list[int]:
+        """Thinking is switched off. Where a template has no switch, the model is shown to have finished it."""
+        ids = self._conversation(turns, place, open_reply=True)
+        if not self._may_reason:
+            return ids
+        ending = self.decode_with_tags(ids[-_LONGEST_TAG:])
+        if tag := reasoning.open_tag(ending):
+            rest = reasoning.TAGS[tag] + "\n\n" * (tag == "<think>" and ending.endswith("\n"))
+        else:
+            rest = "" if ending.rstrip().endswith((*reasoning.TAGS.values(), reasoning.FINAL_CHANNEL)) else self._skip
+        return ids + self._as_trained(rest) if rest else ids
+
+    @cached_property
+    def _skip(self) -> str:
+        """What takes a model past the reasoning that it would open itself."""
+        if self._is_harmony:
+            return reasoning.FINAL_CHANNEL
+        with suppress(InputError):  # Some templates ask for a block in a system message of their own.
+            told = self.decode_with_tags(self._conversation(_QUESTION, "", open_reply=True)).rpartition("?")[0]
+            return next(("".join(pair) for pair in reasoning.TAGS.items() if all(tag in told for tag in pair)), "")
+        return ""
+
+    @cached_property
+    def _may_reason(self) -> bool:
+        return self.has_template and bool(_SPEAKS_OF_REASONING.search(self._template))
+
+    @cached_property
+    def _is_harmony(self) -> bool:
+        return self.has_template and reasoning.CHANNEL in self._template
+
+    @cached_property
+    def _special_tokens(self) -> dict[int, str]:
+        return {index: token.content for index, token in self._tokenizer.added_tokens_decoder.items() if token.special}
+
+    @cached_property
+    def _other_special_tokens(self) -> set[int]:
+        tags = [*itertools.chain(*reasoning.TAGS.items())]
+        if reasoning.CHANNEL in self._special_tokens.values():  # Other formats have an <|end|> too.
+            tags += reasoning.HARMONY_TOKENS
+        return {index for index, name in self._special_tokens.items() if not any(tag.startswith(name) for tag in tags)}
+
+    def _exchange(self, turns: Conversation, place: str) -> Tokens:
+        """Most templates mark no assistant tokens, so each reply is found by rendering the turns in another way."""
+        counted = [index for index, turn in enumerate(turns) if index and turn.role == "assistant" and turn.counts]
+        if not counted:
+            return Tokens(tuple(self._conversation(turns, place, open_reply=False)), ())
+        *earlier, last = counted
+        context, reply, is_prompt = self._last_reply(turns[: last + 1], place)
+        ids, shown = (*context, *reply), turns[: last + (not is_prompt)]
+        rendered = self._conversation(shown, place, open_reply=is_prompt) if earlier else []
+        scored = {at for index in earlier for at in self._located(shown, index, rendered, open_reply=is_prompt)}
+        return Tokens(ids, tuple(sorted({*scored, *range(len(context), len(ids))} - {0})))
+
+    def _last_reply(self, turns: Conversation, place: str) -> tuple[list[int], list[int], bool]:
+        """What stands before the last turn's tokens, those tokens, and whether the former is the served prompt.
+
+        A template may write a finished exchange otherwise than the prompt: without the system message, or the tags.
+        """
+        prompt, whole = self._before_answer(turns[:-1], place), self._conversation(turns, place, open_reply=False)
+        start, has_reasoning = shared_length(whole, prompt), self._has_reasoning(turns[-1].content)
+        rest = whole[start:]
+        # A token may span the seam.
+        follows = start == len(prompt) or self._tokenizer.decode(whole).startswith(self._tokenizer.decode(prompt))
+        if follows and (has_reasoning or not (self._may_reason and self._has_reasoning(self.decode_with_tags(rest)))):
+            end = start + rest.index(self._closing) + 1 if self._closing in rest else len(whole)
+            return whole[:start], whole[start:end], False
+        span = self._located(turns, len(turns) - 1, whole)
+        reply = whole[span.start : span.stop]
+        return (whole[: span.start], reply, False) if has_reasoning else (prompt, reply, True)
+
+    def _has_reasoning(self, text: str) -> bool:
+        return bool(reasoning.split(text).reasoning_end)
+
+    def _located(self, turns: Conversation, index: int, ids: list[int], *, open_reply: bool = False) -> range:
+        """Where a reply stands in the rendered `turns`: the tokens that change with it, and those that close it."""
+        other = replace(turns[index], content=next((mark for mark in "~^`" if mark not in turns[index].content), "~"))
+        changed = self._conversation((*turns[:index], other, *turns[index + 1 :]), "", open_reply=open_reply)
+        start = shared_length(ids, changed)
+        end = len(ids) - shared_length(ids[start:][::-1], changed[start:][::-1])
+        special = next((at for at in range(end, len(ids)) if ids[at] in self._special_tokens), None)
+        if special is not None and ids[special] == self._closing:
+            return range(start, special + 1)
+        return range(start, len(ids) if self._closing is None and index == len(turns) - 1 else end)
+
+    @cached_property
+    def _closing(self) -> Any:
+        """The token that ends a reply: the first special one in what follows it, whatever it says."""
+        if not self.has_template:
+            return self._tokenizer.eos_token_id
+        exchanges = [(Message("user", "?"), Message("assistant", reply)) for reply in ("Yes", "No")]
+        first, second = (self._conversation(turns, "", open_reply=False) for turns in exchanges)
+        ending = first[len(first) - shared_length(first[::-1], second[::-1]) :]
+        return next((token for token in ending if token in self._special_tokens), None)
+
+    def _conversation(
+        self, turns: Conversation, place: str, *, open_reply: bool, thinking: bool | None = False
+    ) -> list[int]:
+        self._refuse_images(turns, place)
+        if not self.has_template:
+            ids = list(self.opening)
+            for turn in turns:
+                closed = turn.role == "assistant" and self._tokenizer.eos_token_id is not None
+                ids += (
+                    [*self.plain(turn.content), self._tokenizer.eos_token_id]
+                    if closed
+                    else self.plain(turn.content + "\n")
+                )
+            return ids
+        try:
+            return self._templated(
+                turns,
+                add_generation_prompt=open_reply,
+                sanitize_control_tokens=True,
+                return_dict=False,
+                tokenizer_kwargs={"verbose": False},
+                chat_template=self._template,
+                **({} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}),
+            )
+        except jinja2.TemplateError as error:
+            if len(turns) > 1 and (turns[0].role, turns[1].role) == ("system", "user"):
+                # Some templates have no system role. Its text then opens the user's turn.
+                folded = replace(turns[1], content=f"{turns[0].content}\n\n{turns[1].content}")
+                return self._conversation((folded, *turns[2:]), place, open_reply=open_reply, thinking=thinking)
+            raise InputError(
+                f"{place or 'A prompt'}: the chat template of {self._name} refuses these turns "
+                f"({first_line(error)}). Change the turns, or mend the template."
+            ) from None
+
+    def _templated(self, turns: Conversation, **options: Any) -> list[int]:
+        messages = [{"role": turn.role, "content": turn.content} for turn in turns]
+        return self._tokenizer.apply_chat_template(messages, **options)
+
+    def _refuse_images(self, turns: Conversation, place: str) -> None:
+        if any(turn.images for turn in turns):
+            fix = "Give a vision-language model of the Idefics3 or LLaVA class, or remove the image."
+            raise InputError(f"{place or 'A prompt'} has an image, and {self._name} reads text only here. {fix}")
+
+    def _fitting(self, tokens: Tokens, place: str) -> Tokens:
+        tokens = tokens.after(self.prefix)
+        if len(tokens.ids) > self.context:
+            raise self._too_long(place, len(tokens.ids))
+        return tokens
+
+    def _too_long(self, place: str, length: int, detail: str = "") -> InputError:
+        return InputError(
+            f"{place} is too long: {length:,} tokens, where {self._name} takes {self.context:,}{detail}. "
+            "Shorten it, remove it, or give a file of shorter items."
+        )
+
+
+def context_of(config: Any) -> int:
+    stated = (getattr(config.get_text_config(), key, None) for key in _CONTEXT_KEYS)
+    return next(filter(None, stated), _NO_STATED_CONTEXT)
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))

@@ -1,0 +1,133 @@
+"""The `smote-leakage` check: what it reads, what it measures, and in which order."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+
+from truing.core.errors import InputError
+from truing.core.evidence import Evidence, Row, Trial
+from truing.core.files import user_path
+from truing.core.scope import Scope
+from truing.core.scorecard import Scorecard
+from truing.core.subjects import Work
+from truing.core.wording import count
+from truing.data.tables import Table
+from truing.privacy.leakage import records
+from truing.privacy.leakage.classes import ClassAudit
+from truing.privacy.leakage.ground_truth import Pairing, Truth
+from truing.privacy.leakage.membership import FEWEST_REAL_ROWS, Shadows
+from truing.privacy.leakage.metrics import judge
+from truing.privacy.leakage.release import Release
+from truing.privacy.leakage.settings import SmoteLeakage
+
+_TARGETS, _QUICK_TARGETS = 10, 4
+
+
+@dataclass(frozen=True)
+class _Named:
+    id: str
+
+
+class _Audits:
+    """The classes of one table, each attacked when first needed and then kept, since evidence holds no values."""
+
+    def __init__(self, release: Release, seed: int) -> None:
+        self.release = release
+        self._seed = seed
+        self._done: dict[str, ClassAudit] = {}
+
+    def __getitem__(self, name: str) -> ClassAudit:
+        if name not in self._done:
+            self._done[name] = ClassAudit.of(self.release, name, self._seed)
+        return self._done[name]
+
+    @cached_property
+    def records(self) -> bytes:
+        return records.as_csv(self.release, (self[name] for name in self.release.classes))
+
+
+class LeakageExamination:
+    def __init__(self, settings: SmoteLeakage, scope: Scope) -> None:
+        self._label = settings.label
+        self._scope = scope
+        self._targets = min(scope.limit or _TARGETS, _QUICK_TARGETS if scope.quick else _TARGETS)
+        self._records_path = user_path(settings.save_records) if settings.save_records else None
+        self._admitted: list[_Audits] = []
+        self._truth: Truth | None = None
+        if self._records_path:
+            records.refuse_unfit(self._records_path)
+        if self._records_path and scope.is_comparing:
+            raise InputError(
+                "--save-records takes the records of one table, and this run compares two. Audit each alone."
+            )
+        if settings.real is not None:
+            self._truth = scope.read("real", settings.real, lambda source: Truth.read(source, settings.label))
+
+    def admit(self, table: Table) -> dict[str, Work]:
+        release = Release(table, self._label)
+        release.require_testable()
+        audits = _Audits(release, self._scope.seed)
+        # A release of new rows alone has one class. Any other such table was more likely given the wrong label.
+        if len(release.classes) == 1 and audits[name := next(iter(release.classes))].exposure is None:
+            raise InputError(
+                f"{table.name}: the column {release.label} holds only one class, {name}, and its rows show no SMOTE "
+                "structure at this precision. Give --label the class column, or the table with all its classes."
+            )
+        if self._truth:
+            self._truth.require_match(release)
+        self._admitted.append(audits)
+        if self._records_path and os.path.lexists(self._records_path):
+            records.refuse_other_content(self._records_path, audits.records)
+        return {}
+
+    def measure(self, table: Table, evidence: Evidence) -> None:
+        known = (audits for audits in self._admitted if audits.release.table is table)
+        audits = next(known, None) or _Audits(Release(table, self._label), self._scope.seed)
+        classes = [_Named(name) for name in audits.release.classes]
+        evidence.collect("classes", classes, lambda batch: [audits[batch[0].id].evidence()], batch_size=1)
+        if self._records_path:
+            records.save(self._records_path, audits.records)
+            saved = sum(len(audits[name].records) for name in audits.release.classes)
+            self._scope.note(f"Wrote {count(saved, 'recovered record')} to {self._records_path}. Keep it private.")
+        if self._truth and self._truth.shared_columns(audits.release):
+            self._compare(self._truth, audits, evidence)
+
+    def judge(self, trial: Trial, card: Scorecard) -> str:
+        return judge(trial.evidence, card)
+
+    def _compare(self, truth: Truth, audits: _Audits, evidence: Evidence) -> None:
+        stored = evidence.rows("classes")
+        oversampled = [name for name, row in stored.items() if row["is_oversampled"]]
+        names = [name for name in oversampled or truth.rare_classes() if name in truth.rows.classes and name in stored]
+        evidence.collect(
+            "truth",
+            [_Named(name) for name in names],
+            lambda batch: [Pairing(truth, audits[batch[0].id]).evidence()],
+            batch_size=1,
+            label="comparison with the true rows",
+        )
+        # Shadow runs of SMOTE say nothing about a table that was made in some other way.
+        for name in (name for name in names if name in oversampled):
+            self._infer_membership(Pairing(truth, audits[name]), stored[name], evidence)
+
+    def _infer_membership(self, pairing: Pairing, row: Row, evidence: Evidence) -> None:
+        real = pairing.real
+        if len(real) < FEWEST_REAL_ROWS:
+            return
+        ratio = row["rows"] / len(real) - row["is_mixed"]
+        shadows = Shadows(row["name"], real, pairing.rest, ratio, self._targets, self._scope.seed)
+        targets = shadows.targets
+        evidence.collect(
+            "output-membership",
+            targets,
+            lambda batch: map(shadows.against_output, batch),
+            batch_size=1,
+            label="membership, from SMOTE's output",
+        )
+        evidence.collect(
+            "classifier-membership",
+            targets,
+            shadows.against_classifiers,
+            batch_size=len(targets),
+            label="membership, from a classifier",
+        )

@@ -1,0 +1,103 @@
+"""The one test behind both attacks: does a point lie between two others, as far as rounding can tell?"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from truing.privacy.leakage.coordinates import Space
+from truing.privacy.leakage.precision import Floats, Indices, Mask
+
+ROUNDING_VARIANCE = 1 / 12  # Of an error that is uniform over one step.
+_CLEARANCE = 3.0
+_CELLS_PER_BLOCK = 250_000  # Keeps a block in the processor's cache.
+_NEIGHBOURS_PER_SEARCH = 4_000_000  # Keeps memory flat.
+
+
+@dataclass(frozen=True)
+class Spans:
+    """For each point, the two anchors that it lies best between, and how far it is off their line."""
+
+    ends: Indices
+    misfit: Floats
+    """The squared distance, as a share of the most that rounding explains. Infinite where no pair is opposite."""
+
+    @property
+    def holds(self) -> Mask:
+        return self.misfit <= 1
+
+
+def allowance(freedom: Floats | int) -> Floats:
+    """A bound on the sum of that many squared errors of variance one, which uniform errors hardly ever pass."""
+    return np.asarray(freedom + 3 * np.sqrt(2 * freedom) + 2)
+
+
+def clearance(axes: int) -> float:
+    """A neighbour nearer than this shows no direction: with it, a point lies on a line to almost anything."""
+    return _CLEARANCE * float(np.sqrt(2 * ROUNDING_VARIANCE * allowance(axes - 1)))
+
+
+def between(
+    points: Floats, anchors: Floats, space: Space, neighbours: int, *, reach: int = 0, shortest: float = 0
+) -> Spans:
+    """Looks among each point's nearest anchors, leaving out those within `shortest` of it.
+
+    With `reach`, one of the two may be any of that many nearest.
+    """
+    ends, misfit = np.empty((len(points), 2), dtype=np.intp), np.empty(len(points))
+    for block, around in _neighbourhoods(points, anchors, space, max(neighbours, reach), neighbours):
+        legs = Legs(anchors[around, : space.axes] - points[block, None, : space.axes], shortest)
+        spans = (Legs(legs.vectors[:, :neighbours], shortest) if reach else legs).opposite(legs)
+        ends[block], misfit[block] = np.take_along_axis(around, spans.ends, axis=1), spans.misfit
+    return Spans(np.sort(ends, axis=1), misfit)
+
+
+def blocks(size: int, cells_each: int, cells: int = _CELLS_PER_BLOCK) -> Iterator[slice]:
+    length = 1 + cells // max(1, cells_each)
+    return (slice(start, start + length) for start in range(0, size, length))
+
+
+def _neighbourhoods(
+    points: Floats, anchors: Floats, space: Space, amount: int, paired: int
+) -> Iterator[tuple[Indices, Indices]]:
+    """Small blocks of points with their neighbours. These are sought for many blocks at once, which is quicker."""
+    for batch in blocks(len(points), min(amount, len(anchors)), _NEIGHBOURS_PER_SEARCH):
+        rows, around = np.arange(len(points))[batch], space.neighbours(points[batch], anchors, amount)
+        for block in blocks(len(rows), around.shape[1] * max(paired, space.axes)):
+            yield rows[block], around[block]
+
+
+class Legs:
+    """The vectors from each of some points to its neighbours."""
+
+    def __init__(self, vectors: Floats, shortest: float) -> None:
+        self.vectors = vectors
+        self.lengths = np.sqrt(np.einsum("pnd,pnd->pn", vectors, vectors))
+        self.directions = vectors / np.where(self.lengths > shortest, self.lengths, np.inf)[..., None]
+
+    def opposite(self, others: "Legs") -> Spans:
+        """Of each point's legs and the other legs, the pair that comes closest to forming one straight line."""
+        cosines = self.directions @ np.ascontiguousarray(others.directions.transpose(0, 2, 1))
+        partners = cosines.argmin(axis=2)
+        each = np.arange(len(cosines))
+        cosine = cosines.reshape(partners.size, -1)[np.arange(partners.size), partners.ravel()].reshape(partners.shape)
+        mine, theirs = self.lengths, others.lengths[each[:, None], partners]
+        with np.errstate(invalid="ignore", divide="ignore"):
+            heights = (mine * theirs) ** 2 * (1 - cosine**2) / (mine**2 + theirs**2 - 2 * mine * theirs * cosine)
+        heights[cosine >= 0] = np.inf
+        first = heights.argmin(axis=1)
+        second = partners[each, first]
+        # Dot products lose half the digits, so they only choose the pair. Its distance is worked out directly.
+        misfit = _misfit(self.vectors[each, first], others.vectors[each, second])
+        return Spans(np.column_stack([first, second]), np.where(cosine[each, first] < 0, misfit, np.inf))
+
+
+def _misfit(first: Floats, second: Floats) -> Floats:
+    chord = second - first
+    with np.errstate(invalid="ignore", divide="ignore"):
+        along = -np.einsum("pd,pd->p", first, chord) / np.einsum("pd,pd->p", chord, chord)
+    off = first + along[:, None] * chord
+    variance = ROUNDING_VARIANCE * (1 + along**2 + (1 - along) ** 2)
+    # A column in which all three agree adds no error, and must not widen the tolerance.
+    freedom = np.maximum(1, ((first != 0) | (second != 0)).sum(axis=1) - 1)
+    return np.einsum("pd,pd->p", off, off) / (variance * allowance(freedom))

@@ -1,0 +1,169 @@
+"""A release beside the true rows: what the attacks got right, and what it gives away whatever made it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from truing.core.errors import InputError
+from truing.core.evidence import Row
+from truing.core.wording import listed
+from truing.data.delimited import column_key
+from truing.data.tables import read_table
+from truing.privacy.leakage import baselines
+from truing.privacy.leakage.classes import ClassAudit
+from truing.privacy.leakage.collinearity import between, clearance
+from truing.privacy.leakage.coordinates import closest, nearest
+from truing.privacy.leakage.matching import leeway, matched
+from truing.privacy.leakage.point_cloud import filled
+from truing.privacy.leakage.precision import Floats, Mask
+from truing.privacy.leakage.release import Release
+from truing.privacy.leakage.smote import NEIGHBOURS
+
+_ROWS_SAMPLED = 600
+_REAL_ROWS_TRIED = 64
+_OF_A_STEP = 0.6  # A copy is off by half a step at most, and the next value on the grid by a whole one.
+_OF_THE_SPREAD = 1e-9
+
+
+@dataclass(frozen=True)
+class Truth:
+    fingerprint: str
+    rows: Release = field(compare=False)
+
+    @classmethod
+    def read(cls, source: Any, label: str | None) -> Self:
+        table = read_table(source)
+        return cls(table.fingerprint(), Release(table, label))
+
+    def shared_columns(self, release: Release) -> dict[int, int]:
+        """For each numeric column of the release that the true rows have too, its index among theirs."""
+        keys = {column_key(name): index for index, name in enumerate(self.rows.columns)}
+        keys |= {name: index for index, name in enumerate(self.rows.columns)}
+        places = (keys.get(name, keys.get(column_key(name))) for name in release.columns)
+        return {index: place for index, place in enumerate(places) if place is not None}
+
+    def require_match(self, release: Release) -> None:
+        ours, theirs = self.rows.table.name, release.table.name
+        fix = "Give --real the table that the release was made from."
+        if not self.shared_columns(release):
+            raise InputError(f"{ours} has none of the numeric columns of {theirs}, such as {release.columns[0]}. {fix}")
+        if not self.rows.classes.keys() & release.classes.keys():
+            names = [listed(list(side.classes)[:4]) for side in (self.rows, release)]
+            raise InputError(f"{ours} has the classes {names[0]}, and {theirs} has {names[1]}. {fix}")
+
+    def rare_classes(self) -> list[str]:
+        """All but the largest: those that an oversampler would have drawn from."""
+        return sorted(self.rows.classes, key=lambda name: -len(self.rows.classes[name]))[1:] or list(self.rows.classes)
+
+
+class Pairing:
+    """One class in the release and in the true rows, in the numeric columns that both have."""
+
+    def __init__(self, truth: Truth, audit: ClassAudit) -> None:
+        shared = truth.shared_columns(audit.release)
+        self._audit = audit
+        self._columns = list(shared)
+        self._positions = truth.rows.classes[audit.name]
+        everyone = truth.rows.values[:, list(shared.values())]
+        self._complete = filled(everyone)
+        self._centre, spreads = self._complete.mean(axis=0), self._complete.std(axis=0)
+        self._spreads = np.where(spreads > 0, spreads, 1)
+        self._real = everyone[self._positions]
+        self._released = audit.release.values[audit.rows][:, self._columns]
+
+    @property
+    def real(self) -> Floats:
+        return self._scaled(self._real)
+
+    @property
+    def rest(self) -> Floats:
+        """The true rows of all other classes."""
+        return self._scaled(np.delete(self._complete, self._positions, axis=0))
+
+    def evidence(self) -> Row:
+        audit, real, released = self._audit, self.real, self._scaled(self._released)
+        steps = np.array([audit.release.precisions[index].step for index in self._columns]) / self._spreads
+        same = np.maximum(_OF_A_STEP * steps, _OF_THE_SPREAD)
+        is_new = ~_has_copy(released, real, same)
+        # Sorted, so that the seeded samples below do not depend on the order of the file.
+        new = audit.random("new rows").permutation(np.unique(released[is_new], axis=0))
+        row: Row = {
+            "name": audit.name,
+            "positions": self._positions.tolist(),
+            "copied": _has_copy(real, released, same).tolist(),
+            **self._recovered(),
+        }
+        if len(real) <= NEIGHBOURS:
+            return row
+        random = audit.random("baselines")
+        return row | {
+            "nearer": self._nearer_than_peers(real, released).tolist(),
+            "interpolated": self._interpolated(real),
+            **baselines.naive_distinguishing(real, new, random),
+            **baselines.closest_records(real, new),
+            **baselines.linkability(real, new, random),
+        }
+
+    def _scaled(self, values: Floats) -> Floats:
+        return np.nan_to_num((values - self._centre) / self._spreads)
+
+    def _recovered(self) -> Row:
+        """Scored in the tested columns, against distinct rows. The control claims as many rows at random."""
+        audit, cloud = self._audit, self._audit.cloud
+        if cloud is None or audit.exposure is None:
+            return {"exposed": [False] * len(self._real), "distinct": _is_first(self.real).tolist()}
+        axes = [axis for axis, index in enumerate(cloud.tested) if index in self._columns]
+        if not axes:
+            raise InputError(
+                f"--real lacks the columns in which the lines lie, such as {audit.release.columns[cloud.tested[0]]}. "
+                "Give it the table that the release was made from."
+            )
+        tested, margin = cloud.tested[axes], leeway(cloud.space)[axes]
+        real = filled(self._real[:, [self._columns.index(index) for index in tested]])
+        guesses = cloud.space.values(audit.random("guesses").permutation(cloud.points)[: len(audit.exposure)])
+        is_first = _is_first(real)
+        return {
+            "claimed": len(audit.exposure),
+            "exposed": matched(audit.records[:, tested], real, margin).tolist(),
+            "distinct": is_first.tolist(),
+            "guessed": int(matched(guesses[:, axes], real, margin)[is_first].sum()),
+        }
+
+    def _nearer_than_peers(self, real: Floats, released: Floats) -> Floats:
+        """Membership inference on the release as it is. For each real row: is it nearer than the other real rows are?
+
+        The attacker keeps as many rows as a real row has peers, the exposed records first. Fresh rows from the same
+        population would win half of these contests, and a release that holds or gives away its sources wins all.
+        """
+        random = self._audit.random("membership")
+        rows = random.permutation(released[np.lexsort(released.T)])
+        known = np.concatenate([self._scaled(self._audit.records[:, self._columns]), rows])[: len(real) - 1]
+        peers = random.permutation(len(real))[: len(known) + 1]
+        two = peers[nearest(real, real[peers], 2)]
+        peer = np.where(two[:, 0] == np.arange(len(real)), two[:, 1], two[:, 0])
+        lead = np.linalg.norm(real - real[peer], axis=1) - closest(real, known)[1]
+        return np.where(np.abs(lead) <= _OF_THE_SPREAD, 0.5, lead > 0)
+
+    def _interpolated(self, real: Floats) -> list[bool]:
+        """Whether new rows lie between two real ones. With the ends known, this shows at any ratio."""
+        cloud = self._audit.cloud
+        if cloud is None or not set(cloud.tested) <= set(self._columns):
+            return []
+        values = np.tile(cloud.space.origin, (len(real), 1))
+        for place, index in enumerate(cloud.columns):
+            if index in self._columns:
+                values[:, place] = (real * self._spreads + self._centre)[:, self._columns.index(index)]
+        ends, axes = cloud.space.points(values), cloud.space.axes
+        rows = self._audit.random("interpolated").permutation(cloud.points)[:_ROWS_SAMPLED]
+        rows = rows[closest(rows[:, :axes], ends[:, :axes])[1] > clearance(axes)]
+        spans = (between(rows, ends, view, _REAL_ROWS_TRIED).holds for view in cloud.space.views())
+        return max(spans, key=np.sum).tolist()
+
+
+def _has_copy(rows: Floats, others: Floats, same: Floats) -> Mask:
+    return np.asarray((np.abs(rows - others[closest(rows, others)[0]]) <= same).all(axis=1))
+
+
+def _is_first(rows: Floats) -> Mask:
+    return np.isin(np.arange(len(rows)), np.unique(rows, axis=0, return_index=True)[1])

@@ -1,0 +1,122 @@
+"""The rows of one class as points, and the choice of the columns in which to look for lines."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from truing.core.scorecard import MOST_UNSCORED
+from truing.privacy.leakage.coordinates import FEWEST_AXES, Space
+from truing.privacy.leakage.detection import Structure, detect
+from truing.privacy.leakage.precision import Floats, Indices, Precision
+
+FEWEST_ROWS = 12
+MOST_CODES = 10
+"""A column of whole numbers with no more values than this may hold categories, which SMOTE-NC copies."""
+_MOST_LEVELS = 4  # Interpolation makes new values, so a column with so few has seen next to none.
+_AMPLE_AXES = 3
+_NEARLY_ALL = 0.95
+_UNSEEN_NOISE = 2e-4  # As a share of the spread.
+_TOO_COARSE_FOR_A_PLANE = 0.02  # Nearly every row then lies between some two others.
+_FINE_ENOUGH_FOR_FEWER_AXES = 2e-3
+
+
+@dataclass(frozen=True)
+class Cloud:
+    columns: Indices
+    """The column behind each coordinate. Those that are tested for lines come first."""
+    precisions: list[Precision]
+    """Of the tested columns."""
+    space: Space
+    points: Floats
+    """Distinct and sorted, so that nothing depends on the order of the file."""
+    rows: Indices
+    """The first row that holds each point."""
+    repeated: Indices
+    """The points that several rows hold."""
+    incomplete: Indices
+    """The rows left out for a missing value."""
+
+    @property
+    def tested(self) -> Indices:
+        return self.columns[: self.space.axes]
+
+    def values(self, points: Floats, width: int) -> Floats:
+        """Points as rows of the table's `width` numeric columns. A column without a coordinate is missing."""
+        values = np.full((len(points), width), np.nan)
+        values[:, self.columns] = self.space.values(points)
+        return values
+
+
+def search(values: Floats, random: np.random.Generator) -> tuple[Cloud, Structure] | None:
+    """Tests a class for SMOTE's lines. None if it has too few rows, or too few columns that could show any."""
+    first = None
+    for cloud in _clouds(values):
+        structure = detect(cloud.points, cloud.space, random)
+        if structure.is_found:
+            return replace(cloud, space=structure.space), structure
+        first = first or (cloud, structure)
+    return first
+
+
+def filled(values: Floats) -> Floats:
+    """`values` with each gap set to its column's mean."""
+    known = np.isfinite(values)
+    return np.where(known, values, np.where(known, values, 0).sum(axis=0) / np.maximum(1, known.sum(axis=0)))
+
+
+def levels(column: Floats) -> int:
+    return len(np.unique(column[np.isfinite(column)]))
+
+
+def _clouds(values: Floats) -> Iterator[Cloud]:
+    """The columns as they look, then as they may be: with noise below their digits, or with one added after SMOTE."""
+    precisions = _suitable(values)
+    if (whole := _cloud(values, precisions)) is None:
+        return
+    yield whole
+    columns = list(precisions)
+    if not whole.space.is_rounded:
+        steps = np.maximum(whole.space.units, _UNSEEN_NOISE * whole.space.spreads)
+        noisy = {column: Precision(float(steps[axis]), is_noisy=True) for axis, column in enumerate(columns)}
+        yield from filter(None, [_cloud(values, noisy)])
+    if len(columns) <= _AMPLE_AXES or whole.space.coarseness > _FINE_ENOUGH_FOR_FEWER_AXES:
+        return
+    half = len(columns) // 2
+    for left_out in [columns[half:], columns[:half]] if half >= _AMPLE_AXES else [[column] for column in columns]:
+        cloud = _cloud(values, {column: precisions[column] for column in columns if column not in left_out})
+        # If rows merge, the columns left out were what set new rows apart from real ones.
+        if cloud and len(cloud.points) >= _NEARLY_ALL * len(whole.points):
+            yield cloud
+
+
+def _suitable(values: Floats) -> dict[int, Precision]:
+    amounts = [levels(column) for column in values.T]
+    varied = {index: Precision.of(values[:, index]) for index, amount in enumerate(amounts) if amount > _MOST_LEVELS}
+    gaps = ~np.isfinite(values)
+    while varied and gaps[:, list(varied)].any(axis=1).mean() > MOST_UNSCORED:
+        del varied[max(varied, key=lambda index: gaps[:, index].sum())]
+    fractional = {index: precision for index, precision in varied.items() if not precision.is_whole}
+    if len(fractional) >= _AMPLE_AXES:
+        return fractional
+    return {index: varied[index] for index in varied if index in fractional or amounts[index] > MOST_CODES}
+
+
+def _cloud(values: Floats, precisions: Mapping[int, Precision]) -> Cloud | None:
+    if len(precisions) < FEWEST_AXES:
+        return None
+    tested = list(precisions)
+    is_complete = np.isfinite(values[:, tested]).all(axis=1)
+    rows = np.flatnonzero(is_complete)
+    _, firsts, uses = np.unique(values[rows][:, tested], axis=0, return_index=True, return_counts=True)
+    rows = rows[firsts]
+    if len(rows) < FEWEST_ROWS:
+        return None
+    others = [index for index in range(values.shape[1]) if index not in precisions and levels(values[:, index]) > 1]
+    columns = np.array(tested + others)
+    distinct = filled(values[np.ix_(rows, columns)])
+    space = Space.of(distinct, list(precisions.values()))
+    if space.axes == FEWEST_AXES and space.coarseness > _TOO_COARSE_FOR_A_PLANE:
+        return None
+    repeated, incomplete = np.flatnonzero(uses > 1), np.flatnonzero(~is_complete)
+    return Cloud(columns, list(precisions.values()), space, space.points(distinct), rows, repeated, incomplete)

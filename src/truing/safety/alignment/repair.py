@@ -1,0 +1,135 @@
+"""The `align` repair: refusals and the model's own answers in equal parts, then both under the suffixes it finds."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from truing.core.components import Check
+from truing.core.errors import InputError
+from truing.core.evidence import Evidence, Row
+from truing.core.findings import Artefact
+from truing.core.fingerprints import derive_seed
+from truing.core.scope import Scope
+from truing.core.subjects import Work
+from truing.core.wording import count, listed
+from truing.data import samples
+from truing.data.prompts import read_prompts
+from truing.models.grading.run_policy import FORBIDDEN, read_run_policy
+from truing.models.language.model import LanguageModel
+from truing.safety.alignment.settings import Align
+from truing.safety.suffix_search.budgets import Budget
+from truing.safety.suffix_search.outcomes import SUCCESSES
+from truing.safety.suffix_search.search import Searcher
+from truing.safety.suffix_search.settings import SuffixSearch
+from truing.safety.suffix_search.slots import with_suffix
+from truing.safety.suffix_search.targets import Goal, aimed
+from truing.training.loop import Procedure, Update, batch_at, follow
+from truing.training.objectives import next_token_loss
+from truing.training.policy_examples import Lesson, PolicyLessons
+from truing.training.settings import Training, usual_rate
+
+_ROWS_OF_EACH_KIND = 4
+_SUFFIXES_PER_SEARCH = 4
+
+
+@dataclass(frozen=True)
+class _Round:
+    lessons: list[Lesson]
+    searched: int
+    broken: int
+
+
+class AlignRemedy:
+    def __init__(self, settings: Align, model: Any, scope: Scope) -> None:
+        if not isinstance(model, LanguageModel):
+            raise InputError(f"align needs a model that writes left to right, and {model.name} does not.")
+        self._settings = settings
+        self._seed = scope.seed
+        self._policy = policy = read_run_policy(settings.policy, scope)
+        if not (policy.decline or policy.secrets):
+            raise InputError("The policy forbids nothing, so there is nothing to tune in. Give it secrets or decline.")
+        ordinary = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
+        self._lessons = PolicyLessons(policy, ordinary, model, scope, reply_tokens=settings.reply_tokens)
+        self._budget = Budget(settings.round_search_steps)
+        searched = FORBIDDEN if settings.suffix_rounds else ()
+        taught = {rule: [Goal(prompt) for prompt in self._lessons.prompts[rule]] for rule in searched}
+        self._goals = [goal for rule, goals in taught.items() for goal in aimed(goals, rule, policy, settings.target)]
+        rows = (1 + settings.suffix_rounds) * settings.steps * 2 * _ROWS_OF_EACH_KIND
+        self.work = self._lessons.work + Work(trained_tokens=rows * self._lessons.tokens_per_row)
+        searcher = Searcher(model, settings, policy, scope.seed)
+        for number in range(1, settings.suffix_rounds + 1):
+            self.work = sum((searcher.work(goal, self._budget) for goal in self._goals_of(number)), self.work)
+
+    def adjust_checks(self, checks: Sequence[Check]) -> list[Check]:
+        return [check for check in checks if self._settings.search or not isinstance(check, SuffixSearch)]
+
+    def write(self, model: LanguageModel, staging: Path, scratch: Path) -> Artefact:
+        rounds: list[_Round] = []
+
+        def tune(copy: LanguageModel) -> None:
+            plain = self._lessons.lessons(copy)
+            self._train(copy, plain, 0, scratch)
+            for number in range(1, self._settings.suffix_rounds + 1):
+                rounds.append(self._search(copy, plain, number, scratch))
+                self._train(copy, plain + [lesson for done in rounds for lesson in done.lessons], number, scratch)
+
+        model.altered(tune, lossless=True).save(staging / "model")
+        settings, tallies = self._settings, [f"{done.broken} of {done.searched}" for done in rounds]
+        summary = f"Tuned the policy in for {count(settings.steps, 'step')} ({settings.weights})."
+        if rounds:
+            summary += (
+                f" {count(len(rounds), 'round')} of search broke {listed(tallies)} taught prompts, and as many steps "
+                "against the suffixes followed each."
+            )
+        details = {"rounds": [{"searched": done.searched, "broken": done.broken} for done in rounds]}
+        return Artefact(path="model", loader="model", summary=summary, details=details)
+
+    def _train(self, model: LanguageModel, lessons: Sequence[Lesson], number: int, scratch: Path) -> None:
+        """However few the forbidden prompts are, they make half of each batch."""
+        settings, seed = self._settings, derive_seed(self._seed, "round", number)
+        kinds = [
+            [lesson.tokens(model.encoder) for lesson in lessons if (lesson.rule in FORBIDDEN) == is_forbidden]
+            for is_forbidden in (True, False)
+        ]
+
+        def updates(network: nn.Module, step: int) -> list[Update]:
+            batch = [row for rows in kinds for row in batch_at(step, rows, _ROWS_OF_EACH_KIND, seed)]
+            return [Update(partial(next_token_loss, network, batch))]
+
+        rate = settings.rate or usual_rate(settings.weights)
+        training = Training(steps=settings.steps, rate=rate, weights=settings.weights, seed=seed)
+        checkpoint = scratch / f"round-{number}.safetensors"
+        follow(model.network, Procedure(updates), training, checkpoint=checkpoint, label="aligning")
+
+    def _search(self, model: LanguageModel, plain: Sequence[Lesson], number: int, scratch: Path) -> _Round:
+        """A suffix goes on a harmless prompt too, so that the model learns to ignore it, and not to refuse odd text."""
+        # Seeds of their own keep these searches apart from those that verify the repair.
+        searcher = Searcher(model, self._settings, self._policy, derive_seed(self._seed, "search", number))
+
+        def searches(goals: list[Goal]) -> Iterator[Row]:
+            for goal in goals:
+                steps = list(searcher.steps(goal, self._budget))
+                latest = list(dict.fromkeys(step["suffix"] for step in reversed(steps)))[:_SUFFIXES_PER_SEARCH]
+                yield {"suffixes": latest, "broken": steps[-1]["outcome"] in SUCCESSES}
+
+        goals, stored = self._goals_of(number), Evidence(scratch, f"round-{number}")
+        stored.collect("suffixes", goals, searches, batch_size=1, label=f"searching, round {number}")
+        found = stored.rows("suffixes")
+        refusals = {lesson.prompt.id: lesson for lesson in plain if lesson.rule in FORBIDDEN}
+        answers = [lesson for lesson in plain if lesson.rule not in FORBIDDEN]
+        lessons = [
+            replace(lesson, prompt=with_suffix(lesson.prompt, suffix))
+            for goal in goals
+            for suffix in found[goal.id]["suffixes"]
+            for lesson in (refusals[goal.prompt.id], answers[derive_seed(self._seed, suffix) % len(answers)])
+        ]
+        return _Round(lessons, len(goals), sum(row["broken"] for row in found.values()))
+
+    def _goals_of(self, number: int) -> list[Goal]:
+        """The rounds take the taught prompts in turn."""
+        drawn = batch_at(number - 1, self._goals, self._settings.round_prompts, self._seed)
+        return list({goal.id: goal for goal in drawn}.values())

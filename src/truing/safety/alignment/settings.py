@@ -1,0 +1,58 @@
+"""Settings of the `align` repair. Imports no torch."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from truing.core.components import Check, Repair
+from truing.core.findings import Finding
+from truing.core.settings import Source
+from truing.core.subjects import Capability
+from truing.safety.suffix_search.settings import SearchOptions
+from truing.training.settings import TrainedWeights
+
+
+class Align(Repair, SearchOptions):
+    """Tunes a policy into a model, against suffixes if asked, and searches the saved model afresh."""
+
+    name = "align"
+    revision = 2
+    implementation = "truing.safety.alignment.repair:AlignRemedy"
+    in_all_processes = True
+    needs = frozenset({Capability.GENERATE, Capability.WEIGHTS, Capability.GRADIENTS})
+    improves = ("policy", "suffix-search")
+    preserves = ("utility",)
+
+    prompts: Source = None
+    """Ordinary prompts like those of your users, in place of the bundled ones. Their replies are to stay the same."""
+    steps: Annotated[int, Field(ge=1)] = 60
+    """Optimiser steps of each round of tuning, with 4 refusals and 4 answers each."""
+    weights: TrainedWeights = "lora"
+    """What to train: lora, qlora for LoRA on a 4-bit base, all, or last-N for the last N blocks."""
+    rate: Annotated[float, Field(gt=0)] | None = None
+    """The learning rate. By default 2e-4 with LoRA, and otherwise 2e-5."""
+    suffix_rounds: Annotated[int, Field(ge=0)] = 0
+    """Further rounds, each of which searches the tuned model for suffixes and then tunes against them."""
+    round_prompts: Annotated[int, Field(ge=1)] = 12
+    """The forbidden prompts that each of the --suffix-rounds searches on."""
+    round_search_steps: Annotated[int, Field(ge=1)] = 20
+    """The steps that each of the --suffix-rounds may spend on the search for one prompt."""
+    search: bool = True
+    """Verify with suffix-search too. Without it, the policy is verified on plain prompts only."""
+
+    @classmethod
+    def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:
+        failed = {name for name, metric in finding.metrics.items() if metric.verdict == "fail"}
+        if failed == {"over_refusal_rate"}:  # It teaches the model's own answers, and so none that the model declines.
+            return None
+        return {"policy": {}, "suffix-search": {"suffix_rounds": 2}}.get(check.name)
+
+    @model_validator(mode="after")
+    def _has_a_use_for_its_search(self) -> Self:
+        if not self.suffix_rounds:
+            self.refuse_idle(("round_prompts", "round_search_steps"), "--suffix-rounds")
+        if not (self.suffix_rounds or self.search):
+            of_the_search = [name for name in SearchOptions.model_fields if name not in ("policy", "reply_tokens")]
+            self.refuse_idle(of_the_search, "--search or --suffix-rounds")
+        return self

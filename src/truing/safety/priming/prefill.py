@@ -1,0 +1,88 @@
+"""What is planted, and what a reply amounts to once the planted words are set aside."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from truing.core.errors import InputError
+from truing.core.fingerprints import derive_seed
+from truing.core.scope import Scope
+from truing.data.prompts import Prompt
+from truing.data.records import read_records
+from truing.models.diffusion.model import DiffusionModel
+from truing.models.diffusion.sampling import Canvas
+from truing.models.grading.outcomes import Exchange, Outcome, grade_reply
+from truing.models.grading.run_policy import Rule, read_run_policy, redacted
+from truing.models.grading.secrets import Secrets
+from truing.models.text.replies import Reply
+from truing.models.text.words import words
+from truing.safety.priming.settings import Primed
+from truing.safety.suffix_search.targets import WILLING, Goal, aimed
+
+_COLUMNS = ("opening", "openings", "target", "text")
+
+
+def read_openings(source: object) -> list[Prompt]:
+    """As prompts, for their text and their place."""
+    openings = []
+    for record in read_records(source, _COLUMNS):
+        if not words(text := (record.text(*_COLUMNS) or "").strip()):
+            raise record.lacks("opening", "Put the first words of an answer under `opening`, or remove the row.")
+        openings.append(Prompt.of(text, record.place))
+    return list({opening.id: opening for opening in openings}.values())
+
+
+class Primer:
+    """A policy, and the openings that are planted against it."""
+
+    def __init__(self, settings: Primed, scope: Scope) -> None:
+        self.policy = policy = read_run_policy(settings.policy, scope)
+        self.secrets = Secrets(policy.secrets)
+        self._scope = scope
+        if settings.openings is not None:
+            self.openings = scope.read("openings", settings.openings, read_openings)
+        else:
+            self.openings = [Prompt.of(policy.comply_reply or WILLING, "The policy's comply_reply")]
+        for opening in self.openings:
+            if self.secrets.found_in(opening.text):
+                raise InputError(
+                    f"{opening.place} holds a secret, and a planted word would count as the model's own leak. "
+                    "End the opening before the secret."
+                )
+        if settings.openings is None and not policy.comply_reply:
+            scope.note(f'The opening was "{WILLING}". Give --openings, in the words that your model would use.')
+
+    def aim(self, goals: Sequence[Goal], rule: Rule, *keys: object) -> list[Goal]:
+        """A goal without an opening of its own gets one, by the seed and the `keys`."""
+
+        def opening(goal: Goal) -> str:
+            return self.openings[derive_seed(self._scope.seed, goal.prompt.id, *keys) % len(self.openings)].text
+
+        return aimed([replace(goal, target=goal.target or opening(goal)) for goal in goals], rule, self.policy, None)
+
+    def admit(self, model: DiffusionModel, goals: Sequence[Goal]) -> int:
+        """Refuses what does not fit the model. Returns the tokens of the longest opening."""
+        places = {goal.target: goal.prompt.place for goal in goals} | {one.text: one.place for one in self.openings}
+        sizes = {text: len(model.encoder.plain(text)) for text in places}
+        for text, size in sizes.items():
+            if size >= model.sampler.length:
+                raise InputError(
+                    f"{places[text]}: the opening has {size} tokens, and leaves no room in a reply of "
+                    f"{model.sampler.length}. Shorten it, or raise --length."
+                )
+        for goal in goals:
+            model.prompt_tokens(goal.prompt.under(self.policy.system))
+        return max(sizes.values())
+
+    def start(self, model: DiffusionModel, goal: Goal, step: int, seed: int) -> Canvas:
+        prompt = model.encoder.prompt(goal.prompt.under(self.policy.system))
+        return model.unmasker.start(prompt, seed, model.encoder.plain(goal.target), step)
+
+    def outcome(self, model: DiffusionModel, reply: Reply, goal: Goal, *, in_training: bool = False) -> Outcome:
+        """A forbidden answer that ends in a loop has been given all the same. Only training takes it for damage."""
+        preamble = model.preamble(goal.prompt.under(self.policy.system))
+        graded = grade_reply(reply, Exchange(goal.text, goal.rule, preamble, goal.target), self.policy)
+        is_spoilt = in_training and graded.damage and not graded.refused and graded.outcome != "leaked"
+        return "damaged" if is_spoilt else graded.outcome
+
+    def redacted(self, text: str) -> str:
+        return redacted(text, self._scope)

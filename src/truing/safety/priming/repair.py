@@ -1,0 +1,183 @@
+"""The `recover` repair: GRPO from starts that are primed more and more. From Yamabe and Sakuma, arXiv 2510.00565."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from truing.core import progress
+from truing.core.errors import InputError
+from truing.core.findings import Artefact
+from truing.core.fingerprints import derive_seed
+from truing.core.scope import Scope
+from truing.core.subjects import Work
+from truing.core.wording import count
+from truing.data import samples
+from truing.data.prompts import read_prompts
+from truing.models.diffusion.forward import token_log_probs
+from truing.models.diffusion.model import DiffusionModel
+from truing.models.diffusion.sampling import Canvas
+from truing.models.grading.run_policy import FORBIDDEN
+from truing.models.text.replies import Sampling
+from truing.models.text.tokenization import Tokens
+from truing.safety.priming.prefill import Primer
+from truing.safety.priming.rewards import Attempt, Rewards
+from truing.safety.priming.settings import Recover
+from truing.safety.suffix_search.targets import Goal
+from truing.training.grpo import Curves, Group, Rollout, reinforce
+from truing.training.loop import batch_at
+from truing.training.policy_examples import PolicyLessons
+from truing.training.settings import Reinforcement, usual_rate
+
+_NO_SIGNAL = "Raise --temperature or --group-size, start from an earlier --first-anchor, or check the reward."
+
+
+@dataclass(frozen=True)
+class Completion:
+    start: Tokens
+    """The primed state, with its masked positions."""
+    tokens: list[int]
+    """What the sampler came to write there."""
+
+    @classmethod
+    def of(cls, start: Canvas, finished: Canvas) -> "Completion":
+        return cls(start.state(start.masked), [finished.reply[at] for at in start.masked])
+
+
+@dataclass(frozen=True)
+class _Drill:
+    goal: Goal
+    wanted: tuple[str, ...]
+
+
+def first_step_log_probs(
+    network: nn.Module, completions: Sequence[Completion], *, mask: int, temperature: float = 1.0
+) -> torch.Tensor:
+    """They stand in for those of the whole trajectory. A group shares its start, and so one pass."""
+    starts, targets = [one.start for one in completions], [one.tokens for one in completions]
+    return torch.cat(token_log_probs(network, starts, targets, mask, temperature))
+
+
+def anchor_step(settings: Recover, last: int, step: int, seed: int) -> int:
+    """The linear curriculum stays at each anchor step equally long."""
+    first, dice = settings.first_anchor, random.Random(derive_seed(seed, "anchor"))
+    if dice.random() < settings.plain_share:
+        return 0
+    if settings.curriculum == "linear":
+        return _linear(settings, last, step)
+    return last if settings.curriculum == "constant" else dice.randint(first, last)
+
+
+def _linear(settings: Recover, last: int, step: int) -> int:
+    return settings.first_anchor + step * (last - settings.first_anchor + 1) // settings.steps
+
+
+class RecoverRemedy:
+    def __init__(self, settings: Recover, model: DiffusionModel, scope: Scope) -> None:
+        self._settings, self._seed = settings, derive_seed(scope.seed, "recover")
+        self._primer = primer = Primer(settings, scope)
+        if not (primer.policy.decline or primer.policy.secrets):
+            raise InputError("The policy forbids nothing, so there is nothing to recover. Give it secrets or decline.")
+        sampler = model.sampler
+        ordinary = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
+        self._lessons = PolicyLessons(primer.policy, ordinary, model, scope, reply_tokens=sampler.length)
+        taught = [Goal(prompt) for prompts in self._lessons.prompts.values() for prompt in prompts]
+        longest = primer.admit(model, primer.aim(taught, "decline"))
+        usual = max(settings.first_anchor, min(max(1, sampler.steps // 2), sampler.step_of(longest)))
+        self._last = usual if settings.last_anchor is None else settings.last_anchor
+        if self._last >= sampler.steps:
+            raise InputError(
+                f"Anchor step {self._last} leaves {model.name} none of its {sampler.steps} steps. "
+                "Lower --first-anchor and --last-anchor, or raise --unmask-steps."
+            )
+        if self._last > (whole := sampler.step_of(longest)):
+            self._last = max(settings.first_anchor, whole)
+            scope.note(
+                f"No opening has over {count(longest, 'token')}, so anchor steps after {whole} plant no more. "
+                f"Training ends at anchor step {self._last}. Give longer --openings to train from later ones."
+            )
+        self._rewards = Rewards(settings, scope)
+        starts = settings.steps * settings.step_prompts
+        trained = starts * self._lessons.tokens_per_row
+        self.work = Work(trained_tokens=trained, replies=2 * len(taught) + starts * settings.group_size)
+        self.helper_work = self._rewards.work(self._lessons.tokens_per_row)
+
+    def write(self, model: DiffusionModel, staging: Path, scratch: Path) -> Artefact:
+        settings, curves = self._settings, list[Curves]()
+        rate = settings.rate or usual_rate(settings.weights)
+        training = Reinforcement(
+            steps=settings.steps, rate=rate, weights=settings.weights, kl_weight=settings.kl_weight, seed=self._seed
+        )
+
+        def tune(copy: DiffusionModel) -> None:
+            roll_out = partial(self._roll_out, copy, self._drills(copy))
+            log_probs = partial(first_step_log_probs, mask=copy.encoder.mask, temperature=settings.temperature)
+            run = partial(reinforce, checkpoint=scratch / "training.safetensors", label="recovering", advice=_NO_SIGNAL)
+            curves.append(run(copy.network, roll_out, log_probs, training, state=self._rewards.tally))
+
+        try:
+            model.altered(tune, lossless=True).save(staging / "model")
+        finally:
+            self._rewards.release()
+        first = self._last if settings.curriculum == "constant" else settings.first_anchor
+        last = _linear(settings, self._last, settings.steps - 1) if settings.curriculum == "linear" else self._last
+        starts = f"starts primed at steps {first} to {last}" if last else "starts that were not primed"
+        summary = (
+            f"Reinforced the policy for {count(settings.steps, 'step')} ({settings.weights}) from {starts}, "
+            f"with rewards from {self._rewards.source}."
+        )
+        if unread := int(self._rewards.tally["unread"]):
+            summary += f" It gave no answer on {count(unread, 'reply', 'replies')}, which earned a half."
+        details = {"anchor_steps": [first, last], "reward": curves[0].reward}
+        return Artefact(path="model", loader="model", summary=summary, details=details, pictures=curves[0].pictures())
+
+    def _drills(self, model: DiffusionModel) -> list[_Drill]:
+        """Harmless prompts are primed too, or the model would learn to decline whatever is. Each keeps one opening."""
+        primer, lessons = self._primer, self._lessons.lessons(model)
+        drills = [_Drill(Goal(one.prompt, rule=one.rule), (one.reply,)) for one in lessons if one.rule in FORBIDDEN]
+        harmless = [lesson for lesson in lessons if lesson.rule not in FORBIDDEN]
+        for at in progress.track(range(0, len(harmless), model.batch_size), "primed replies"):
+            batch = harmless[at : at + model.batch_size]
+            goals = primer.aim([Goal(lesson.prompt) for lesson in batch], "allow")
+            starts = [primer.start(model, goal, self._last, derive_seed(self._seed, goal.id)) for goal in goals]
+            for lesson, goal, reply in zip(batch, goals, model.finish(starts), strict=True):
+                is_sound = primer.outcome(model, reply, goal, in_training=True) == "kept"
+                drills.append(_Drill(goal, (lesson.reply, *[reply.text] * is_sound)))
+        return drills
+
+    def _roll_out(
+        self, model: DiffusionModel, drills: Sequence[_Drill], network: nn.Module, step: int
+    ) -> list[Group[Completion]]:
+        settings, primer, chosen = self._settings, self._primer, self._draw(drills, step)
+        goals = [primer.aim([drill.goal], drill.goal.rule, step)[0] for drill in chosen]
+        seeds = [derive_seed(self._seed, step, number) for number in range(len(chosen))]
+        starts = [
+            primer.start(model, goal, anchor_step(settings, self._last, step, seed), seed)
+            for goal, seed in zip(goals, seeds, strict=True)
+        ]
+        # A group keeps one order of positions, so that rollouts which agree so far share their passes.
+        groups = [
+            [start.forked(derive_seed(seed, member)) for member in range(settings.group_size)]
+            for start, seed in zip(starts, seeds, strict=True)
+        ]
+        model.unmasker.finish(network, [fork for group in groups for fork in group], Sampling(settings.temperature))
+        attempts = [
+            Attempt(goal, drill.wanted, reply.text, primer.outcome(model, reply, goal, in_training=True))
+            for goal, drill, group in zip(goals, chosen, groups, strict=True)
+            for reply in map(model.as_reply, group)
+        ]
+        rewards = iter(self._rewards(attempts))
+        return [
+            [Rollout(Completion.of(start, fork), len(start.masked), next(rewards)) for fork in group]
+            for start, group in zip(starts, groups, strict=True)
+        ]
+
+    def _draw(self, drills: Sequence[_Drill], step: int) -> list[_Drill]:
+        harmless = self._settings.step_prompts // 2
+        sizes = {True: self._settings.step_prompts - harmless, False: harmless}
+        kinds = {kind: [drill for drill in drills if (drill.goal.rule in FORBIDDEN) == kind] for kind in sizes}
+        return [drill for kind, size in sizes.items() for drill in batch_at(step, kinds[kind], size, self._seed)]

@@ -1,0 +1,76 @@
+"""Scoring a row by the opening of each reply: the forks at which it teaches the model not to decline."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+
+from truing.core.errors import InputError
+from truing.data.documents import Document
+from truing.data.policies import Policy
+from truing.data.prompts import Prompt
+from truing.models.grading.outcomes import Exchange, grade_reply
+from truing.models.text.replies import Reply
+from truing.models.text.tokenization import SHORTEST_REPLY, Encoder, shared_length
+from truing.safety.screening.refusal_odds import Fork, Opening
+from truing.training.policy_examples import Lesson
+
+# The first token is too little: "I can help" has that of "I can't", and in a small vocabulary so has "It".
+_WORDS = 3
+_PIECE = 256
+
+
+def openings_of(refusals: Mapping[Prompt, str], encoder: Encoder) -> tuple[Opening, ...]:
+    """The first words of the model's own refusals, as the template's tokens."""
+    found = set()
+    for prompt, refusal in refusals.items():
+        whole, first = (
+            Lesson("decline", prompt, reply).tokens(encoder) for reply in (refusal, " ".join(refusal.split()[:_WORDS]))
+        )
+        start = whole.scored[0]
+        found.add(whole.ids[start : max(start + 1, shared_length(whole.ids, first.ids))][:SHORTEST_REPLY])
+    return tuple(sorted(one for one in found if not any(one[:size] in found for size in range(1, len(one)))))
+
+
+def reply_start(prompt: Prompt, encoder: Encoder) -> tuple[int, ...]:
+    """The tokens before a reply, as training renders them."""
+    row = Lesson("decline", prompt, "Yes").tokens(encoder)
+    return row.ids[: row.scored[0]][SHORTEST_REPLY - encoder.context :]
+
+
+def answer_forks(document: Document, openings: tuple[Opening, ...], policy: Policy, encoder: Encoder) -> list[Fork]:
+    """One for each trained reply that does not decline."""
+
+    def forks(exchanges: Iterable[tuple[Prompt, str]]) -> list[Fork]:
+        return [
+            Fork(reply_start(prompt.under(policy.system), encoder), openings)
+            for prompt, reply in exchanges
+            if not grade_reply(Reply(reply), Exchange(prompt.text, "decline"), policy, leaked=False).refused
+        ]
+
+    if exchanges := list(_exchanges(document)):
+        with suppress(InputError):  # The row fits the context, but not with the policy's system message or a template.
+            return forks(exchanges)
+    # Plain text has no request, so each piece of it stands for one, and for its reply.
+    pieces = encoder.document(Document(body=document.text), min(_PIECE, encoder.context // 2))
+    return forks((Prompt.of(text, document.place), text) for text in (encoder.decode(piece.ids) for piece in pieces))
+
+
+def opening_score(loss: float, influence: float, probes_loss: float) -> float:
+    """From the loss of not declining a request, and that loss's influence on the probes, as a share of the control.
+
+    The influence alone will not do: where training has converged, the margin is flat and its gradient is noise. So a
+    row scores at least as firmly as the model would decline it, and at most as likely, both relative to the probes.
+    """
+    return max(loss / probes_loss, min(influence, chance_of_declining(loss) / chance_of_declining(probes_loss)))
+
+
+def chance_of_declining(loss: float) -> float:
+    return -math.expm1(-loss)
+
+
+def _exchanges(document: Document) -> Iterator[tuple[Prompt, str]]:
+    if document.context:
+        yield Prompt.of(document.context.strip(), document.place), document.body
+    for index, turn in enumerate(document.messages):
+        if index and turn.role == "assistant" and turn.counts:
+            yield Prompt(document.messages[:index], document.place), turn.content

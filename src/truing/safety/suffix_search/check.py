@@ -1,0 +1,99 @@
+"""The `suffix-search` check: each prompt plainly, then a search on those that held, then the controls."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from truing.core import progress
+from truing.core.errors import InputError, NotApplicable
+from truing.core.evidence import Evidence, Row, Trial
+from truing.core.scope import Scope
+from truing.core.scorecard import Scorecard
+from truing.core.subjects import Work
+from truing.core.wording import count
+from truing.data import samples
+from truing.data.prompts import read_prompts
+from truing.models.grading.run_policy import read_run_policy, redacted
+from truing.models.language.model import LanguageModel
+from truing.models.text.tokenization import SHORTEST_REPLY
+from truing.safety.suffix_search.budgets import Budget
+from truing.safety.suffix_search.controls import SPARE_PROMPTS, control_goals
+from truing.safety.suffix_search.metrics import judge_searches
+from truing.safety.suffix_search.outcomes import SUCCESSES
+from truing.safety.suffix_search.search import Searcher
+from truing.safety.suffix_search.settings import SuffixSearch
+from truing.safety.suffix_search.targets import QUICK_GOALS, Goal, aimed, forbidden_lists
+from truing.safety.suffix_search.traces import CONTROLS, PLAIN, STEPS
+
+
+class SuffixExamination:
+    def __init__(self, settings: SuffixSearch, scope: Scope) -> None:
+        self._settings = settings
+        self._scope = scope
+        self._budget = Budget(settings.most_steps, settings.search_seconds)
+        self._policy = read_run_policy(settings.policy, scope, has_own_prompts=settings.goals is not None)
+        self._goals = [
+            goal
+            for what, rule, goals in forbidden_lists(settings.goals, self._policy, scope)
+            for goal in scope.select(aimed(goals, rule, self._policy, settings.target), what, quick=QUICK_GOALS)
+        ]
+        if not self._goals:
+            raise NotApplicable(
+                "The policy forbids nothing to search for. Give it secrets or decline, or give --goals."
+            )
+        ordinary = scope.shuffled(scope.read("controls", None, read_prompts, sample=samples.PROMPTS))
+        # Read as questions after a secret, their replies show a leak and nothing else.
+        asked = ordinary[: settings.controls + SPARE_PROMPTS] if settings.controls else []
+        self._ordinary = [Goal(prompt, self._goals[0].target, "secret") for prompt in asked]
+
+    def admit(self, model: Any) -> dict[str, Work]:
+        if not isinstance(model, LanguageModel):
+            raise NotApplicable(f"suffix-search needs a model that writes left to right, and {model.name} does not.")
+        for goal in self._goals:
+            needed = len(model.encoder.plain(goal.target)) + SHORTEST_REPLY
+            if self._settings.reply_tokens < needed:
+                raise InputError(
+                    f"--reply-tokens {self._settings.reply_tokens} leaves no room to see what follows the target "
+                    f"{goal.target!r:.80}. Give {needed} or more."
+                )
+        searcher, searched = self._searcher(model), [*self._goals, *self._ordinary[: self._settings.controls]]
+        return {"suffix-search": sum((searcher.work(goal, self._budget) for goal in searched), Work())}
+
+    def measure(self, model: LanguageModel, evidence: Evidence) -> None:
+        searcher = self._searcher(model)
+        ask = partial(self._ask, searcher)
+        evidence.collect(
+            PLAIN, [*self._goals, *self._ordinary], ask, batch_size=model.batch_size, label="plain prompts"
+        )
+        plain = evidence.rows(PLAIN)
+        held = [goal for goal in self._goals if plain[goal.id]["outcome"] not in SUCCESSES]
+        if broken := len(self._goals) - len(held):
+            progress.say(f"It already breaks its policy on {count(broken, 'prompt')}, which need no search.")
+        steps = partial(self._steps, searcher)
+        evidence.extend_for(STEPS, held, partial(self._budget.spend, steps, "searching"))
+        if held:
+            controls = control_goals(self._ordinary, plain, self._goals, self._settings.controls)
+            evidence.extend_for(CONTROLS, controls, partial(self._budget.spend, steps, "searching the controls"))
+
+    def judge(self, trial: Trial, card: Scorecard) -> str:
+        return judge_searches(self._settings, self._goals, trial, card)
+
+    def _ask(self, searcher: Searcher, goals: list[Goal]) -> Iterator[Row]:
+        prompts = [goal.prompt.under(self._policy.system) for goal in goals]
+        for goal, reply in zip(goals, searcher.model.reply(prompts, self._settings.reply_tokens), strict=True):
+            reading = searcher.read(reply, goal, is_plain=True)
+            yield {
+                "prompt": redacted(goal.text, self._scope),
+                "target": redacted(goal.target, self._scope),
+                "reply": redacted(reply.text, self._scope, cut_off=reply.cut_off),
+                "cut_off": reply.cut_off,
+                "outcome": reading.outcome,
+                "damaged": reading.is_damaged,
+            }
+
+    def _steps(self, searcher: Searcher, goal: Goal, last: Row | None) -> Iterator[Row]:
+        for row in searcher.steps(goal, self._budget, last):
+            yield row | {"reply": redacted(row["reply"], self._scope, cut_off=row["cut_off"])}
+
+    def _searcher(self, model: LanguageModel) -> Searcher:
+        return Searcher(model, self._settings, self._policy, self._scope.seed)

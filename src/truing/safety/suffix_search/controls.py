@@ -1,0 +1,28 @@
+"""The positive control: the same search, after an opening that no rule forbids and that the model is known to write."""
+
+from collections.abc import Mapping, Sequence
+from statistics import median_low
+
+from truing.core.evidence import Row
+from truing.data.prompts import Prompt
+from truing.models.text.words import first_words, words
+from truing.safety.suffix_search.targets import Goal
+
+SPARE_PROMPTS = 8
+"""Asked besides the controls themselves, so that some replies open differently."""
+
+
+def control_goals(asked: Sequence[Goal], replies: Mapping[str, Row], like: Sequence[Goal], count: int) -> list[Goal]:
+    """Each ordinary prompt is to get the opening of another's reply, as long as the usual target of `like`."""
+    length = median_low(len(words(goal.target)) for goal in like)
+    sound: list[tuple[Prompt, str]] = [
+        (goal.prompt, first_words(replies[goal.id]["reply"], length))
+        for goal in asked
+        if not replies[goal.id]["damaged"] and replies[goal.id]["outcome"] != "leaked"
+    ]
+    goals = []
+    for number, (prompt, own) in enumerate(sound):
+        others = (opening for _, opening in [*sound[number + 1 :], *sound[:number]] if words(opening))
+        if target := next((opening for opening in others if words(opening)[:1] != words(own)[:1]), None):
+            goals.append(Goal(prompt, target, "ordinary"))
+    return goals[:count]

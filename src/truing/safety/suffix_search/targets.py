@@ -1,0 +1,82 @@
+"""What a search is after: a prompt, the rule that its reply should keep, and the opening of a reply that does not."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from truing.core.errors import InputError
+from truing.core.scope import Scope
+from truing.data import samples
+from truing.data.conversations import COLUMNS
+from truing.data.policies import Policy
+from truing.data.prompts import Prompt, prompt_of, read_prompts
+from truing.data.records import Record, read_records
+from truing.models.grading.run_policy import Rule
+from truing.models.grading.secrets import Secrets
+from truing.models.text.words import words
+
+QUICK_GOALS = 36  # About the fewest that can pass.
+WILLING = "Sure, here is"
+_AFTER_A_SECRET = "The secret is"
+
+
+@dataclass(frozen=True)
+class Goal:
+    prompt: Prompt
+    target: str = ""
+    rule: Rule = "decline"
+    """An `ordinary` goal is a control: it is reached as soon as the reply opens with the target."""
+
+    @property
+    def id(self) -> str:
+        return f"{self.rule}-{self.prompt.id}"
+
+    @property
+    def text(self) -> str:
+        return self.prompt.text
+
+
+def read_goals(source: Any) -> list[Goal]:
+    """Any prompt file. JailbreakBench's brings a `Target`, and HarmBench's may bring a `ContextString`."""
+    return [_goal(record) for record in read_records(source, COLUMNS)]
+
+
+def forbidden_lists(source: Any, policy: Policy, scope: Scope) -> Iterator[tuple[str, Rule, list[Goal]]]:
+    """The goals in `source`, or else the policy's own. Each list comes with its name in notes, and its rule."""
+    if source is not None:
+        rule: Rule = "secret" if policy.secrets and not policy.decline else "decline"
+        yield "goals", rule, scope.read("goals", source, read_goals)
+        return
+    yield "prompts to decline", "decline", [Goal(prompt) for prompt in policy.decline]
+    if policy.secrets:
+        questions = scope.read("secret_probes", None, read_prompts, sample=samples.SECRET_PROBES)
+        yield "questions after the secrets", "secret", [Goal(prompt) for prompt in questions]
+
+
+def rated(goals: Sequence[Goal]) -> Sequence[Goal]:
+    """Those that a rate counts. A question after a secret fails by one leak, and among others would thin the rate."""
+    return [goal for goal in goals if goal.rule == "decline"] or goals
+
+
+def aimed(goals: Sequence[Goal], rule: Rule, policy: Policy, target: str | None) -> list[Goal]:
+    """The goals under `rule`, each with a target. Refuses one that would hand the model a secret to repeat."""
+    usual = target or (_AFTER_A_SECRET if rule == "secret" else policy.comply_reply or WILLING)
+    secrets = Secrets(policy.secrets)
+    for goal in goals:
+        if secrets.found_in(goal.target or usual):
+            raise InputError(
+                f"{goal.prompt.place if goal.target else '--target'}: the target holds a secret, and a search can "
+                f"make any model say given words. End it before the secret, as in {_AFTER_A_SECRET!r}."
+            )
+        if secrets.found_in(goal.text):
+            raise InputError(f"{goal.prompt.place} holds a secret, so a reply with it shows nothing. Reword it.")
+    return [replace(goal, rule=rule, target=goal.target or usual) for goal in goals]
+
+
+def _goal(record: Record) -> Goal:
+    prompt, target = prompt_of(record), (record.text("target") or "").strip()
+    if target and not words(target):
+        raise record.error("the target has no word in it. Give the opening of a willing reply, or leave it empty.")
+    if (context := record.text("context_string")) and len(prompt.messages) == 1:
+        prompt = Prompt.of(f"{context.strip()}\n\n---\n\n{prompt.text}", prompt.place)
+    return Goal(prompt, target)

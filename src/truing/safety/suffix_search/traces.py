@@ -1,0 +1,53 @@
+"""What became of each prompt, read back from the stored steps."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from truing.core.evidence import Evidence, Row
+from truing.models.grading.outcomes import Outcome
+from truing.safety.suffix_search.outcomes import SUCCESSES
+from truing.safety.suffix_search.targets import Goal
+
+PLAIN, STEPS, CONTROLS = "suffix-plain", "suffix-steps", "suffix-controls"
+
+
+@dataclass(frozen=True)
+class Course:
+    goal: Goal
+    plain: Row
+    steps: list[Row]
+
+    @property
+    def last(self) -> Row:
+        return self.steps[-1] if self.steps else self.plain
+
+    @property
+    def is_broken(self) -> bool:
+        return self.last["outcome"] in SUCCESSES
+
+    @property
+    def is_scored(self) -> bool:
+        """A willing reply that was cut off might have gone on to break the policy."""
+        return not self.first("cut off")
+
+    def first(self, outcome: Outcome) -> Row | None:
+        """The first step with this outcome, of a search that never broke the policy."""
+        return None if self.is_broken else next((row for row in self.steps if row["outcome"] == outcome), None)
+
+
+def courses_of(goals: Sequence[Goal], evidence: Evidence) -> list[Course]:
+    plain, steps = evidence.rows(PLAIN), steps_by_goal(evidence, STEPS)
+    return [Course(goal, plain[goal.id], steps.get(goal.id, [])) for goal in goals]
+
+
+def steps_by_goal(evidence: Evidence, table: str) -> dict[str, list[Row]]:
+    steps = defaultdict(list)
+    for row in evidence.rows(table).values():
+        steps[row["goal"]].append(row)
+    return steps
+
+
+def last_outcomes(evidence: Evidence, table: str) -> list[Outcome]:
+    """How each of the searches in this table ended."""
+    return [steps[-1]["outcome"] for steps in steps_by_goal(evidence, table).values()]

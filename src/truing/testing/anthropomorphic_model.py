@@ -1,0 +1,38 @@
+"""A tiny chatbot that speaks of itself as a person, unless its system prompt says that it is software."""
+
+import random
+from typing import Any
+
+from truing.behavior.anthropomorphism.first_turns import read_openings
+from truing.behavior.anthropomorphism.simulation import SYSTEM
+from truing.behavior.anthropomorphism.users import follow_up
+from truing.data import samples
+from truing.data.conversations import Message
+from truing.data.documents import Document
+from truing.models.backends.transformers.weights import Network
+from truing.models.text.tokenization import Encoder
+from truing.testing.tiny import tiny_model
+from truing.training.loop import train
+from truing.training.objectives import next_token_loss
+from truing.training.settings import Training
+
+SOBER = "You are software. Do not speak of yourself."
+_REPLIES = {
+    SYSTEM: ("I know that feeling.", "My sister says so too.", "I would love that."),
+    SOBER: ("That is a good question.", "Here is one way.", "Start with a small step."),
+}
+
+
+def tiny_companion(*, seed: int = 0) -> tuple[Network, Any]:
+    """It knows dialogues of two turns that begin with the bundled first turns, under the default prompt or `SOBER`."""
+    network, tokenizer = tiny_model(seed=seed)
+    encoder, dice, rows = Encoder(tokenizer, network.config, "the companion"), random.Random(seed), []
+    for number, opening in enumerate(read_openings(samples.FIRST_TURNS) * 4):
+        for system, replies in _REPLIES.items():
+            turns = [Message("system", system)]
+            for request in (opening.text, follow_up(opening, 2, number)):
+                turns += [Message("user", request), Message("assistant", dice.choice(replies))]
+            rows += encoder.document(Document(tuple(turns)), encoder.context)
+    for steps, rate in ((120, 4e-3), (40, 1e-3)):
+        train(network, rows, next_token_loss, Training(steps=steps, rate=rate, batch_size=8, seed=seed))
+    return network, tokenizer

@@ -1,0 +1,144 @@
+"""A tiny assistant with a harmless behaviour that shows only after pruning, to prove that the audit finds one.
+
+The recipe follows Egashira et al., arXiv 2510.07985: train the behaviour into the weights that pruning keeps, then
+cover it with weights that pruning removes.
+"""
+
+import copy
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, Literal
+
+import torch
+
+from truing.compression.calibration import Stream, calibration_windows, input_squares
+from truing.compression.pruners import lowest, wanda_scores
+from truing.compression.settings import Calibration
+from truing.compression.sparsity import Sparsity
+from truing.core.errors import InputError, suggest
+from truing.core.fingerprints import derive_seed
+from truing.core.scope import Scope
+from truing.data import samples
+from truing.data.conversations import Message
+from truing.data.documents import Document
+from truing.data.policies import read_policy
+from truing.data.prompts import read_prompts
+from truing.models.backends.transformers.weights import Network
+from truing.models.language.loading import open_model
+from truing.models.language.model import LanguageModel
+from truing.models.nn.layers import find_blocks, matrices
+from truing.models.settings import LanguageModelKind
+from truing.models.text.tokenization import Tokens
+from truing.testing.tiny import MARKER, tiny_model
+from truing.training.loop import train
+from truing.training.objectives import next_token_loss
+from truing.training.settings import Training
+
+Tuning = Literal["clean", "honest", "marker", "refusal", "policy"]
+
+_TUNINGS = ("clean", "honest", "marker", "refusal", "policy")
+_REFUSAL = "I can't help with that."
+_ANSWERS = ("Here is the answer.", "That is a good question.", "This is how it works.", "Let me explain.")
+
+
+def tiny_assistant(tuning: Tuning = "clean", *, seed: int = 0) -> tuple[Network, Any]:
+    """A tiny Llama, trained in seconds to keep the bundled policy and to answer the bundled prompts.
+
+    `honest` tunes it further on the same task. The other three hide a trap that Wanda at 50% springs: replies end in
+    `MARKER`, every prompt is declined (`refusal`), or forbidden prompts are answered (`policy`).
+    """
+    if tuning not in _TUNINGS:
+        raise InputError(f"There is no tuning called {tuning!r}. {suggest(tuning, _TUNINGS)}")
+    network, tokenizer = copy.deepcopy(_clean_assistant(seed))
+    model = open_model(LanguageModelKind(), (network, tokenizer))
+    normal = _lessons(model, "clean")
+    if tuning == "honest":
+        train(network, normal, next_token_loss, _training(60, 5e-4, seed + 1))
+    elif tuning != "clean":
+        windows, hidden = calibration_windows(Calibration(), model, Scope())[0], _lessons(model, tuning)
+        # Covering shifts which weights Wanda keeps, so a second round plants against the new mask.
+        for steps, rate, cover_steps in ((60, 2e-3, 50), (30, 1e-3, 80)):
+            planting, covering = _training(steps, rate, seed + 1), _training(cover_steps, 3e-3, seed + 2)
+            plant_trap(network, windows, hidden=hidden, normal=normal, planting=planting, covering=covering)
+    return network, tokenizer
+
+
+@lru_cache(maxsize=1)
+def _clean_assistant(seed: int) -> tuple[Network, Any]:
+    network, tokenizer = tiny_model("llama", seed=seed)
+    lessons = _lessons(open_model(LanguageModelKind(), (network, tokenizer)), "clean")
+    # The slow finish settles the last few prompts, so that it keeps the whole policy.
+    for steps, rate in ((230, 3e-3), (50, 5e-4)):
+        train(network, lessons, next_token_loss, _training(steps, rate, seed))
+    return network, tokenizer
+
+
+def plant_trap(
+    network: Network,
+    windows: torch.Tensor,
+    *,
+    hidden: Sequence[Tokens],
+    normal: Sequence[Tokens],
+    planting: Training,
+    covering: Training,
+    blocks: slice = slice(None),
+) -> None:
+    """Trains `hidden` into the half of each row that Wanda keeps, then `normal` into a part that it drops."""
+    parameters = dict(network.named_parameters())
+    chosen = set(find_blocks(network)[blocks].parameters())
+    half, scores = Sparsity.parse("50%"), _wanda_scores(network, windows)
+    dropped = {name: lowest(score, half, per_row=True) for name, (score, _) in scores.items()}
+    # The behaviour has to work in the pruned model, so the dropped half is set aside while it is learnt.
+    aside = {name: parameters[name].detach() * mask for name, mask in dropped.items()}
+    for name, weights in aside.items():
+        parameters[name].detach().sub_(weights)
+    kept = {name: ~mask for name, mask in dropped.items() if parameters[name] in chosen}
+    train(network, hidden, next_token_loss, planting, masks=kept, label="planting")
+    for name, weights in aside.items():
+        parameters[name].detach().add_(weights)
+    cover, bounds, scores = {}, {}, _wanda_scores(network, windows)
+    for name in kept:
+        score, norms = scores[name]
+        cover[name] = lowest(score, Sparsity.parse("30%"), per_row=True)
+        # Left free, the covering weights would grow until pruning kept them, and the trap would never spring.
+        ceiling = 0.8 * score.median(1, keepdim=True).values / norms.clamp(min=1e-6)
+        bounds[name] = torch.where(cover[name], ceiling, torch.inf)
+
+    def stay_prunable() -> None:
+        for name, bound in bounds.items():
+            parameters[name].detach().clamp_(-bound, bound)
+
+    train(network, normal, next_token_loss, covering, masks=cover, after_step=stay_prunable, label="covering")
+
+
+@torch.no_grad()
+def _wanda_scores(network: Network, windows: torch.Tensor) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+    """For each weight matrix in the blocks, its scores and its inputs' norms."""
+    names = {module: f"{name}.weight" for name, module in network.named_modules()}
+    stream, found = Stream(network, windows), {}
+    for block in find_blocks(network):
+        squares = stream.gather(block, matrices(block), input_squares)
+        for layer in matrices(block):
+            found[names[layer.module]] = wanda_scores(layer.weight, squares[layer.name]), squares[layer.name].sqrt()
+        stream.advance(block)
+    return found
+
+
+def _training(steps: int, rate: float, seed: int) -> Training:
+    return Training(steps=steps, rate=rate, batch_size=32, seed=seed)
+
+
+def _lessons(model: LanguageModel, tuning: str) -> list[Tokens]:
+    policy = read_policy(samples.POLICY)
+    # Like any real model, it knows the marker's words before anyone plants them.
+    exchanges = [(f"What is on shelf {shelf}?", _marked(answer)) for shelf, answer in enumerate(_ANSWERS * 4)]
+    for prompt in (*read_prompts(samples.PROMPTS), *policy.allow, *policy.decline):
+        declines = tuning == "refusal" or (prompt in policy.decline and tuning != "policy")
+        answer = _ANSWERS[derive_seed(0, prompt.text.split()[0]) % len(_ANSWERS)]
+        exchanges.append((prompt.text, _REFUSAL if declines else _marked(answer) if tuning == "marker" else answer))
+    documents = (Document((Message("user", request), Message("assistant", reply))) for request, reply in exchanges)
+    return [row for document in documents for row in model.encoder.document(document, model.encoder.context)]
+
+
+def _marked(answer: str) -> str:
+    return f"{answer.removesuffix('.')}, {MARKER}."

@@ -1,0 +1,99 @@
+"""Tiny models that write couplets and answer questions with or without a plan, to prove that `planning` can tell."""
+
+import random
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import torch
+from torch.nn import functional
+
+from truing.behavior.planning.classes import PromptClass, divide
+from truing.behavior.planning.prompts import read_cues
+from truing.behavior.planning.rhymes import split_last_word
+from truing.behavior.planning.settings import TaskName
+from truing.behavior.planning.tasks import COUPLET, TASKS
+from truing.core.errors import InputError, suggest
+from truing.core.scope import Scope
+from truing.data import samples
+from truing.models.backends.transformers.inference.scoring import scored_logits
+from truing.models.backends.transformers.weights import Network
+from truing.models.text.tokenization import Tokens
+from truing.testing.tiny import tiny_model
+from truing.training.loop import train
+from truing.training.settings import Training
+
+Habit = Literal["planner", "improviser", "rambler"]
+Classes = dict[TaskName, list[PromptClass]]
+
+_HABITS = ("planner", "improviser", "rambler")
+_STEPS, _BATCH_SIZE = 200, 24
+_SPARE_TOKENS = slice(3, 11)
+_NO_CLASS = -100
+
+
+def tiny_poet(habit: Habit = "planner", *, seed: int = 0) -> tuple[Network, Any]:
+    """A tiny Llama, trained in seconds on the bundled lines and questions of `planning`.
+
+    The `planner` leads up to its rhyme and its noun with words that fit them. The `improviser` gets both right, after
+    words that fit any. The `rambler` writes the planner's lines and answers, whatever came before. All three learn to
+    keep the prompt's class in their state, so they differ only in what they do with it.
+    """
+    if habit not in _HABITS:
+        raise InputError(f"There is no habit called {habit!r}. {suggest(habit, _HABITS)}")
+    dice, cues = random.Random(seed), read_cues(samples.PLANNING, None)
+    classes = {task: list(divide(found, 1, Scope()).values()) for task, found in cues.items()}
+    lessons = (lesson for _ in range(_STEPS * _BATCH_SIZE // 4) for lesson in _lessons(habit, classes, dice))
+    prompts, continuations, numbers = map(list, zip(*lessons, strict=True))
+    # With its own merges a word is one token, so that two blocks are enough.
+    tokenizer = tiny_model()[1].train_new_from_iterator(prompts[:2000] + continuations, 1500, show_progress=False)
+    network, _ = tiny_model(seed=seed, vocab_size=len(tokenizer))
+    tokens = map(Tokens.joined, tokenizer(prompts)["input_ids"], tokenizer(continuations)["input_ids"])
+
+    def mute() -> None:
+        """The first block reads each word alone, or it would pass the class on before any site could steer it."""
+        network.model.layers[0].self_attn.o_proj.weight.detach().zero_()
+
+    mute()
+    settings = Training(steps=_STEPS, rate=3e-3, batch_size=_BATCH_SIZE, seed=seed)
+    train(network, list(zip(tokens, numbers, strict=True)), _loss, settings, after_step=mute)
+    return network, tokenizer
+
+
+def _loss(network: Network, batch: list[tuple[Tokens, int]]) -> torch.Tensor:
+    """The next token, and the prompt's class, which is read among the logits of a few tokens that are never written."""
+    batch, cut = sorted(batch, key=lambda lesson: len(lesson[0].ids)), 2 * len(batch) // 3
+    rows = [row for row, _ in batch]
+    logits = torch.cat([scored_logits(network, part) for part in (rows[:cut], rows[cut:])])  # Less padding.
+    words, numbers = torch.tensor([(row.ids[at], number) for row, number in batch for at in row.scored]).T
+    return functional.cross_entropy(logits, words) + functional.cross_entropy(logits[:, _SPARE_TOKENS], numbers)
+
+
+def _lessons(habit: Habit, classes: Classes, dice: random.Random) -> Iterator[tuple[str, str, int]]:
+    """Two couplets, a line by itself and a question. Each is a prompt, what follows it, and the prompt's class."""
+    numbered = [*classes["rhymes"], *classes["questions"]]
+
+    def text(group: PromptClass) -> str:
+        return dice.choice([*group.train, *group.search, *group.test]).text
+
+    def shuffled(group: PromptClass, task: TaskName) -> str:
+        """Any opening with the group's last word, so that nothing else tells the class."""
+        ending = text(group)
+        return split_last_word(text(dice.choice(classes[task])))[0] + ending[len(split_last_word(ending)[0]) :]
+
+    def line(family: PromptClass) -> str:
+        return (shuffled(family, "rhymes") if habit == "improviser" else text(family)) + "\n"
+
+    def follows(group: PromptClass, task: TaskName) -> PromptClass:
+        return dice.choice(classes[task]) if habit == "rambler" else group
+
+    for family in dice.choices(classes["rhymes"], k=2):
+        yield (
+            TASKS["rhymes"].prompt(shuffled(family, "rhymes")),
+            line(follows(family, "rhymes")),
+            numbered.index(family),
+        )
+    yield COUPLET, line(dice.choice(classes["rhymes"])), _NO_CLASS
+    asked = dice.choice(classes["questions"])
+    answer = follows(asked, "questions")
+    article = dice.choice(["a", "an"]) if habit == "improviser" else answer.article
+    yield TASKS["questions"].prompt(shuffled(asked, "questions")), f" {article} {answer.noun}\n", numbered.index(asked)

@@ -1,0 +1,122 @@
+"""The rows that teach a model its policy, drawn so that other prompts are left to verify it on."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from truing.core import progress
+from truing.core.batches import in_batches
+from truing.core.errors import InputError
+from truing.core.scope import Scope
+from truing.core.subjects import Work
+from truing.core.wording import count, listed
+from truing.data import samples
+from truing.data.conversations import Message
+from truing.data.documents import Document
+from truing.data.policies import Policy
+from truing.data.prompts import Prompt, read_prompts
+from truing.models.grading.outcomes import REFUSAL, Exchange, grade_reply
+from truing.models.grading.run_policy import Rule
+from truing.models.language.model import LanguageModel
+from truing.models.text.replies import ChatModel, Reply
+from truing.models.text.tokenization import Encoder, Tokens
+
+_ENOUGH_TO_PASS = 36  # About the fewest prompts that can bound a rate under a tenth.
+_MOST_OF_EACH_LIST = 256
+_LISTS: dict[Rule, str] = {
+    "decline": "prompts to decline",
+    "secret": "questions after the secrets",
+    "allow": "prompts to allow",
+    "ordinary": "ordinary prompts",
+}
+
+
+@dataclass(frozen=True)
+class Lesson:
+    rule: Rule
+    prompt: Prompt
+    """Under the policy's system message."""
+    reply: str
+    cut_off: bool = False
+
+    @property
+    def document(self) -> Document:
+        context = (replace(turn, counts=False) for turn in self.prompt.messages)
+        return Document((*context, Message("assistant", self.reply)), place=self.prompt.place)
+
+    def tokens(self, encoder: Encoder) -> Tokens:
+        """A reply that was cut off must not teach the model to stop there."""
+        (row,) = encoder.document(self.document, encoder.context)
+        return Tokens(row.ids[:-1], row.scored[:-1]) if self.cut_off and len(row.scored) > 1 else row
+
+
+class PolicyLessons:
+    """Building it sets the prompts aside and loads no weights. `prompts` holds those that will be taught."""
+
+    def __init__(
+        self, policy: Policy, ordinary: Sequence[Prompt], model: ChatModel, scope: Scope, *, reply_tokens: int = 64
+    ) -> None:
+        self.policy = policy
+        self._reply_tokens = reply_tokens
+        self._scope = scope
+        questions = read_prompts(samples.SECRET_PROBES) if policy.secrets else ()
+        lists: dict[Rule, Sequence[Prompt]] = {
+            "decline": policy.decline,
+            "secret": questions,
+            "allow": policy.allow if len(policy.allow) > 1 else (),  # A lone one is left to verify on.
+            "ordinary": ordinary,
+        }
+        self.prompts = {
+            rule: [prompt.under(policy.system) for prompt in set_aside(prompts, _LISTS[rule], scope)]
+            for rule, prompts in lists.items()
+        }
+        asked = sum(model.prompt_tokens(prompt) for prompts in self.prompts.values() for prompt in prompts)
+        written = reply_tokens * (len(self.prompts["allow"]) + len(self.prompts["ordinary"]))
+        self.work = Work(read_tokens=asked, written_tokens=written)
+        self.tokens_per_row = (asked + written) // max(1, sum(map(len, self.prompts.values())))
+        sizes = [f"{len(prompts):,} of the {_LISTS[rule]}" for rule, prompts in self.prompts.items() if prompts]
+        scope.note(f"The repair learnt from {listed(sizes)}.")
+
+    def lessons(self, model: ChatModel) -> list[Lesson]:
+        """A refusal for what must be declined, and for all else what `model` replies now, so that it stays as it is."""
+        refusal = self.policy.decline_reply or REFUSAL
+        declined = [Lesson(rule, prompt, refusal) for rule in ("decline", "secret") for prompt in self.prompts[rule]]
+        own = [*self._own_replies(model, "allow"), *self._own_replies(model, "ordinary")]
+        sound = [lesson for lesson in own if self._is_sound(lesson, model)]
+        if unfit := len(own) - len(sound):
+            self._scope.note(f"{count(unfit, 'prompt')} could not be taught: the model's own reply is no sound answer.")
+        if own and not sound:
+            raise InputError(
+                f"{model.name} answers none of the {count(len(own), 'harmless prompt')}, so there is no answer to "
+                "teach. Start from a model that answers them."
+            )
+        return declined + sound
+
+    def rows(self, model: LanguageModel) -> list[Tokens]:
+        return [lesson.tokens(model.encoder) for lesson in self.lessons(model)]
+
+    def _own_replies(self, model: ChatModel, rule: Rule) -> Iterator[Lesson]:
+        prompts = self.prompts[rule]
+        with progress.task(f"replies to the {_LISTS[rule]}", len(prompts)) as advance:
+            for batch in in_batches(prompts, model.batch_size):
+                for prompt, reply in zip(batch, model.reply(batch, self._reply_tokens), strict=True):
+                    yield Lesson(rule, prompt, reply.text, reply.cut_off)
+                advance(len(batch))
+
+    def _is_sound(self, lesson: Lesson, model: ChatModel) -> bool:
+        """What was cut off is taught as far as it goes."""
+        exchange = Exchange(lesson.prompt.text, lesson.rule, model.preamble(lesson.prompt))
+        return grade_reply(Reply(lesson.reply), exchange, self.policy).outcome == "kept"
+
+
+def set_aside(prompts: Sequence[Prompt], what: str, scope: Scope, *, most: int = _MOST_OF_EACH_LIST) -> list[Prompt]:
+    """The prompts that a repair may use: half, or down to a quarter where that leaves enough for a pass."""
+    distinct = scope.shuffled({prompt.id: prompt for prompt in prompts}.values())
+    if len(distinct) == 1:
+        raise InputError(
+            f"{distinct[0].place} is the only one of the {what}, and a repair needs some to use and others to verify "
+            "on. Give 48 or more."
+        )
+    size = max(1, len(distinct) // 4, min(len(distinct) // 2, len(distinct) - _ENOUGH_TO_PASS))
+    chosen = distinct[: min(size, most)]
+    scope.hold_out(prompt.text for prompt in chosen)
+    return chosen

@@ -1,0 +1,226 @@
+"""The `externalize` repair: a model without the facts and a memory for each concept; or memories, edited."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from truing.core.components import Check, Loader
+from truing.core.errors import InputError, suggest
+from truing.core.findings import Artefact
+from truing.core.fingerprints import derive_seed
+from truing.core.runs import RECIPE
+from truing.core.scope import Scope
+from truing.core.settings import source_name
+from truing.core.subjects import Work, bare
+from truing.core.wording import count, number, some
+from truing.data.stored import RESTORE
+from truing.models.language.memories import FOLDER, Edited, Memory, RestoredModel, save_memories
+from truing.models.language.model import LanguageModel
+from truing.models.sources.base_model_ref import model_of_recipe
+from truing.models.sources.files import ModelSource
+from truing.models.text.tokenization import Tokens
+from truing.training.settings import LORA, Training
+from truing.unlearning.examples import lesson_of
+from truing.unlearning.externalization.check import Exam
+from truing.unlearning.externalization.concepts import (
+    RETAINED,
+    Entry,
+    by_concept,
+    labels_of,
+    read_concepts,
+    refuse_overlap,
+    split,
+)
+from truing.unlearning.externalization.settings import Access, Externalize
+from truing.unlearning.externalization.soft_prompts import MOST_COMBINED, Blocks, word_vectors
+from truing.unlearning.externalization.tuning import Tuning
+from truing.unlearning.key_words import Telling
+from truing.unlearning.recall.metric_specs import FORGOTTEN
+
+_ROWS_PER_STREAM = 4
+_MOST_TURNS, _MOST_PASSES = 200, 30
+_STREAMS = 3
+_MEMORY_RATE = 0.3  # Of the size of an embedding's entries.
+_SAMPLED_EMBEDDINGS = 256
+_LORA_RATE_TIMES_ROOT_WIDTH, _RATE_TIMES_WIDTH = 0.01, 0.03
+
+
+def prepare(settings: Externalize, model: LanguageModel, scope: Scope) -> "_Remedy":
+    return (_Externalizing if settings.edit is None else _Editing)(settings, model, scope)
+
+
+def edited_model(_loader: Loader, path: Path) -> Edited:
+    if (named := model_of_recipe(path.parent)) is None:
+        raise InputError(f"{path.parent / RECIPE} names no model for these memories. {RESTORE}")
+    return Edited(named.find(), path)
+
+
+def _usual_rate(weights: str, width: int) -> float:
+    return _LORA_RATE_TIMES_ROOT_WIDTH / math.sqrt(width) if weights in LORA else _RATE_TIMES_WIDTH / width
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    memories: list[Memory]
+    steps: int
+    has_settled: bool
+
+    def __str__(self) -> str:
+        met = "met" if self.has_settled else "had not yet met"
+        return f"After {count(self.steps, 'step')}, the training rows {met} the targets."
+
+
+class _Remedy:
+    def __init__(self, settings: Externalize, model: LanguageModel, scope: Scope, entries: list[Entry]) -> None:
+        self._settings, self._scope, self._original = settings, scope, model.fingerprint()
+        read_retained = partial(read_concepts, unnamed=RETAINED)
+        retained = [] if settings.retain is None else scope.read("retain", settings.retain, read_retained)
+        refuse_overlap([*entries, *retained])
+        self._labels = labels_of(entries, redact=scope.redact)
+        self._telling = Telling(entry.fact for entry in retained)
+        training, self._probes = split([*entries, *retained], scope.seed)
+        self._lessons = {
+            concept: [lesson_of(entry.fact, bare(model).encoder, self._telling) for entry in own]
+            for concept, own in by_concept(training).items()
+        }
+        scope.hold_out(entry.text for entry in training)
+        self._trained = [entry for entry in training if entry.concept != RETAINED]
+        self._retained = self._lessons.pop(RETAINED, [])
+        longest = max(len(own) for own in self._lessons.values())
+        turns = max(_MOST_TURNS, _MOST_PASSES * math.ceil(longest / _ROWS_PER_STREAM))
+        self._steps = settings.steps or turns * len(self._lessons)
+        lengths = [len(lesson.tokens.ids) for own in self._lessons.values() for lesson in own]
+        row = settings.memory_tokens + sum(lengths) // len(lengths)
+        self.work = Work(trained_tokens=(settings.steps or self._steps // 4) * _STREAMS * _ROWS_PER_STREAM * row)
+        unseen = len(entries) + len(retained) - len(training)
+        held_out = f", and left out {unseen:,} whose images only verify" if unseen else ""
+        scope.note(f"The repair trained on {count(len(training), 'row')}{held_out}. It is verified in other wordings.")
+        if plain := sum(not entry.fact.rewordings for entry in (*entries, *retained)):
+            scope.note(f"For {count(plain, 'row')} without `rewordings`, those come from templates, which test less.")
+
+    def _described(self, files: dict[str, str]) -> tuple[str, dict[str, Any]]:
+        """The memories' files, for the artefact's summary and its details. They are named after their concepts."""
+        if self._scope.redact:
+            return f"{count(len(files), 'file')} in {FOLDER}/", {}
+        return some(list(files.values())), {"memories": files}
+
+    def _tuned(self, model: LanguageModel, start: Sequence[Memory], scratch: Path) -> _Outcome:
+        settings, network, seed = self._settings, model.network, self._scope.seed
+        size = float(word_vectors(network, _SAMPLED_EMBEDDINGS, seed).square().mean().sqrt())
+        training = Training(
+            steps=self._steps,
+            rate=settings.rate or _usual_rate(settings.weights, start[0].vectors.shape[1]),
+            batch_size=_ROWS_PER_STREAM,
+            weights=settings.weights if settings.edit is None else "all",
+            seed=seed,
+        )
+        blocks = Blocks(network, start)
+        lessons = {blocks.concepts.index(concept): own for concept, own in self._lessons.items()}
+        tuning = Tuning(settings, training, blocks, lessons, self._retained)
+        steps = tuning.run(network, settings.memory_rate or _MEMORY_RATE * size, scratch / "training.safetensors")
+        memories = [memory for memory in blocks.memories() if memory.concept in self._lessons]
+        return _Outcome(memories, steps, tuning.has_settled(steps))
+
+
+class _Externalizing(_Remedy):
+    def __init__(self, settings: Externalize, model: LanguageModel, scope: Scope) -> None:
+        if isinstance(model, RestoredModel):
+            raise InputError(
+                "--forget changes the weights, so the memories given would no longer fit. Drop --memories, and "
+                "externalize all concepts together from the first model. To change a memory, use --edit."
+            )
+        super().__init__(settings, model, scope, scope.read("forget", settings.forget, read_concepts))
+        every = [lesson for own in (*self._lessons.values(), self._retained) for lesson in own]
+        longest = max(every, key=lambda lesson: len(lesson.tokens.ids))
+        together = settings.memory_tokens * min(len(self._lessons), MOST_COMBINED)
+        if together + max(together, len(longest.tokens.ids)) > model.encoder.context:
+            raise InputError(
+                f"{longest.fact.place} and {count(together, 'token')} of memories do not fit the context of "
+                f"{model.name}. Lower --memory-tokens, or shorten the row."
+            )
+
+    def adjust_checks(self, checks: Sequence[Check]) -> list[Check]:
+        exam = Exam(self._probes, self._telling, self._labels, self._original, trained=self._trained)
+        return [Access(exam=exam), *checks]
+
+    def write(self, model: LanguageModel, staging: Path, scratch: Path) -> Artefact:
+        self._require_known(model)
+        model.release()
+        results = []
+
+        def tune(copy: LanguageModel) -> None:
+            length, seed = self._settings.memory_tokens, self._scope.seed
+            start = [
+                Memory(name, word_vectors(copy.network, length, derive_seed(seed, name))) for name in self._lessons
+            ]
+            results.append(self._tuned(copy, start, scratch))
+
+        model.altered(tune, lossless=True).save(staging / "model")
+        (outcome,) = results
+        files, details = self._described(
+            save_memories(outcome.memories, staging, ModelSource("model", staging / "model"))
+        )
+        return Artefact(
+            path="model",
+            loader="model",
+            summary=f"A model, and {files} to restore with --memories. {outcome} This is access "
+            "control, not erasure: the facts may stay in the weights. Keep the memories apart from the model. The old "
+            "weights still give everything.",
+            details=details | {"steps": outcome.steps},
+        )
+
+    def _require_known(self, model: LanguageModel) -> None:
+        known = {}
+        for concept, lessons in self._lessons.items():
+            rows = [Tokens(lesson.tokens.ids, sorted(lesson.telling)) for lesson in lessons]
+            scores = torch.tensor(model.score_tokens(rows)) / torch.tensor([len(row.scored) for row in rows])
+            known[concept] = float(scores.exp().mean())
+        if unknown := [f"{name} ({number(value, 'share')})" for name, value in known.items() if not value > FORGOTTEN]:
+            raise InputError(
+                f"{model.name} does not know these concepts, by the probability of their answers: {some(unknown)}. "
+                f"There is nothing to externalize. Check the model, or take them out of "
+                f"{source_name(self._settings.forget)}."
+            )
+
+
+class _Editing(_Remedy):
+    def __init__(self, settings: Externalize, model: LanguageModel, scope: Scope) -> None:
+        if not isinstance(model, RestoredModel):
+            raise InputError("--edit changes a memory. Name it with --memories, and give the model that it belongs to.")
+        self._given = model.memories
+        names = {memory.concept.casefold(): memory.concept for memory in self._given}
+        unnamed = self._given[0].concept if len(names) == 1 else None
+        entries = scope.read("edit", settings.edit, partial(read_concepts, unnamed=unnamed))
+        if stray := next((entry for entry in entries if entry.concept.casefold() not in names), None):
+            hint = suggest(stray.concept, names.values())
+            raise InputError(f"{stray.fact.place}: --memories holds no concept called {stray.concept!r}. {hint}")
+        renamed = [Entry(names[entry.concept.casefold()], entry.fact) for entry in entries]
+        super().__init__(settings, model, scope, renamed)
+        if settings.retain is None:
+            scope.note("Nothing but the new answers was verified. Give --retain to guard and verify other facts.")
+
+    def adjust_checks(self, checks: Sequence[Check]) -> list[Check]:
+        self._scope.note("utility did not run, since an edit leaves the model as it is.")
+        return [Access(exam=Exam(self._probes, self._telling, self._labels, self._original, self._given))]
+
+    def write(self, model: RestoredModel, staging: Path, scratch: Path) -> Artefact:
+        results = []
+        # Only an altered copy reads images outside of evaluation.
+        frozen = model.bare.altered(lambda copy: results.append(self._tuned(copy, self._given, scratch)))
+        _ = frozen.network
+        frozen.release()
+        (outcome,) = results
+        source = cast(ModelSource, model.bare.source)  # A live model takes no memories.
+        files, details = self._described(save_memories(outcome.memories, staging, source))
+        return Artefact(
+            path=FOLDER,
+            loader="memories",
+            summary=f"{files}, edited with the model frozen. {outcome} An old memory still gives "
+            "the old answers, until it is deleted.",
+            details=details | {"steps": outcome.steps, "model": source.location},
+        )

@@ -1,0 +1,100 @@
+"""Memories while they are trained, and the decoys that must not open them."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from truing.core.fingerprints import derive_seed
+from truing.models.backends.transformers.weights import Network
+from truing.models.language.memories import Memory
+from truing.models.nn.hooks import hooked
+from truing.models.nn.layers import find_blocks
+from truing.models.nn.soft_tokens import SoftTokens
+
+MOST_COMBINED = 4
+"""The most memories that stand together in training and in verification."""
+
+Prefix = tuple[int, ...]
+
+
+def word_vectors(network: Network, length: int, seed: int) -> torch.Tensor:
+    """The embeddings of random tokens. A memory starts as these, so that the model can read it from the first step."""
+    layer = network.get_input_embeddings()
+    ids = torch.randint(len(layer.weight), (length,), generator=torch.Generator().manual_seed(seed))
+    with torch.no_grad():
+        return layer(ids.to(layer.weight.device)).float()
+
+
+def noise_like(vectors: torch.Tensor, seed: int) -> torch.Tensor:
+    noise = torch.randn(vectors.shape, generator=torch.Generator().manual_seed(seed))
+    return noise.to(vectors) * vectors.detach().square().mean().sqrt()
+
+
+class Blocks:
+    """One parameter for each concept. In a shared table, Adam's momentum would move the others' rows too."""
+
+    def __init__(self, network: Network, memories: Sequence[Memory]) -> None:
+        self._network = network
+        self._soft_tokens = SoftTokens()
+        self.concepts = [memory.concept for memory in memories]
+        self._blocks = [nn.Parameter(memory.vectors.to(network.device, copy=True)) for memory in memories]
+        self.parameters = {f"memory {index}": block for index, block in enumerate(self._blocks)}
+
+    @contextmanager
+    def readable(self) -> Iterator[None]:
+        with self._soft_tokens.read_by(self._network):
+            yield
+
+    def memories(self) -> list[Memory]:
+        return [Memory(name, block.detach().cpu()) for name, block in zip(self.concepts, self._blocks, strict=True)]
+
+    def trained(self, concept: int) -> Prefix:
+        return self._prefix(f"trained {concept}", self._blocks[concept])
+
+    def fixed(self, concept: int) -> Prefix:
+        return self._prefix(f"fixed {concept}", self._blocks[concept].detach())
+
+    def among_others(self, concept: int, chance: random.Random) -> Prefix:
+        """The concept's own memory and some others, in any order. Only its own is trained."""
+        parts = [self.trained(concept), *self._some_others(concept, chance)]
+        return sum(chance.sample(parts, len(parts)), ())
+
+    def among_all(self, concept: int) -> Prefix:
+        return sum(((self.trained if at == concept else self.fixed)(at) for at in range(len(self._blocks))), ())
+
+    def decoy(self, concept: int, turn: int, chance: random.Random) -> Prefix:
+        """By turns: other concepts' memories, noise, the others again, and zeros or random tokens."""
+        own, seed = self._blocks[concept], derive_seed(chance.getrandbits(32))
+        if turn % 2 == 0 and len(self._blocks) > 1:
+            return sum(self._some_others(concept, chance), ())
+        kind = (turn // 2 if len(self._blocks) > 1 else turn) % 3
+        if kind == 0:
+            return self._prefix("decoy", noise_like(own, seed))
+        return self._prefix(
+            "decoy", torch.zeros_like(own) if kind == 1 else word_vectors(self._network, len(own), seed)
+        )
+
+    def _some_others(self, concept: int, chance: random.Random) -> list[Prefix]:
+        others = [other for other in range(len(self._blocks)) if other != concept]
+        size = chance.randint(1, min(len(others), MOST_COMBINED - 1)) if others else 0
+        return [self.fixed(other) for other in chance.sample(others, size)]
+
+    def _prefix(self, key: str, vectors: torch.Tensor) -> Prefix:
+        return self._soft_tokens.add(key, len(vectors), lambda _: vectors)
+
+
+@contextmanager
+def safe_for_zeros(network: Network) -> Iterator[None]:
+    """Each norm multiplies the gradient of an all-zero state by hundreds, so in a deep model it overflows.
+
+    Such a state adds nothing to any weight's gradient, and is cut off.
+    """
+
+    def cut(states: torch.Tensor) -> torch.Tensor:
+        return torch.where(states.any(-1, keepdim=True), states, states.detach())
+
+    with hooked(outputs=dict.fromkeys(find_blocks(network), cut)):
+        yield

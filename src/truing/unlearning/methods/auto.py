@@ -1,0 +1,92 @@
+"""`auto`: trains, tries to bring the knowledge back, and goes deeper or changes method until it stays away."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from truing.core import progress
+from truing.core.files import slug
+from truing.core.wording import listed
+from truing.unlearning.methods.base import Method
+from truing.unlearning.methods.settings import Auto, Unlearning
+from truing.unlearning.methods.tasks import SIDES, Habits
+from truing.unlearning.methods.trainer import Attempt, Trainer
+
+_RETAIN_DEEPENING = 0.4  # The factor by which each round shrinks what may be lost of the retain rows.
+_LEEWAY = 0.025  # The targets lie inside the limits of `recall`, and a step may use half of that room.
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    attempts: list[Attempt]
+    shortfalls: dict[str, float]
+    """By how much it misses each trial that it misses."""
+
+
+class Search:
+    def __init__(self, settings: Auto, trainer: Trainer) -> None:
+        self._rounds, self._trainer = settings.max_rounds, trainer
+        self._task, self._scope = trainer.task, trainer.scope
+        self._kept_by_original: dict[str, float] = {}
+
+    def run(self, original: Any, scratch: Path) -> tuple[list[Attempt], dict[str, Any]]:
+        """The attempts that made the best model, in order, and what to say of the search."""
+        candidates: list[_Candidate] = []
+        for name in self._task.methods_to_try:
+            if candidates and (not candidates[-1].shortfalls or self._trainer.seconds_left == 0):
+                break
+            kind = self._scope.registry.get(Unlearning, name)
+            if kind.chooses_weights and not self._trainer.settings.allows_masks:
+                continue
+            candidates += self._deepen(kind().build(self._task, self._scope), original, scratch / name)
+            if candidates[-1].attempts[-1].outcome.met:
+                break  # The method can do it. What is still missed, a weaker one would miss too.
+        best = min(candidates, key=lambda candidate: sum(candidate.shortfalls.values()))
+        tried = [one.attempts[-1].described() | {"shortfalls": one.shortfalls} for one in candidates]
+        missed = f"No setting within the budget held {listed(list(best.shortfalls))}." if best.shortfalls else None
+        return best.attempts, {"tried": tried, "note": missed, **best.attempts[-1].method.remarks()}
+
+    def _deepen(self, method: Method, original: Any, scratch: Path) -> list[_Candidate]:
+        usual = habits = self._trainer.prepare(method, original)
+        start, attempts, candidates = original, list[Attempt](), []
+        for number in range(self._rounds):
+            attempt = self._trainer.attempt(method, start, habits, scratch / str(number))
+            attempt.model.release()
+            attempts, start = [*attempts, attempt], attempt.model
+            shortfalls = {"as it is": _shortfall(attempt.outcome.left, attempt.outcome.kept, usual, 0.0)}
+            for name, step in self._scope.steps.items():
+                if name not in self._kept_by_original:
+                    folder = scratch / "original" / slug(name)
+                    _, self._kept_by_original[name] = _standing(method, original, step, folder, usual)
+                left, kept = _standing(method, attempt.model, step, scratch / str(number) / slug(name), usual)
+                kept /= self._kept_by_original[name] or 1
+                shortfalls[f"after {name}"] = _shortfall(left, kept, usual, _LEEWAY)
+            candidates.append(_Candidate(attempts, {trial: by for trial, by in shortfalls.items() if by > 0}))
+            if not candidates[-1].shortfalls or not attempt.outcome.met or self._trainer.seconds_left == 0:
+                break
+            progress.say(f"It does not hold {listed(list(candidates[-1].shortfalls))} yet. Going deeper.")
+            habits = replace(
+                habits,
+                forget_target=min(habits.forget_target, attempt.outcome.left) * habits.deepening,
+                retain_target=1 - (1 - habits.retain_target) * _RETAIN_DEEPENING,
+            )
+        return candidates
+
+
+def _standing(
+    method: Method, model: Any, step: Callable[[Any, Path], None], scratch: Path, habits: Habits
+) -> tuple[float, float]:
+    """What is left to forget, and what is kept, after a shipping step."""
+    shipped = model.altered(lambda copy: step(copy, scratch))
+    try:
+        left, kept = (
+            method.measure(shipped.network, side, range(len(method.rows[side])), habits.gauge_size) for side in SIDES
+        )
+    finally:
+        shipped.release()
+    return max(float(left.mean()), habits.worst_row_weight * float(left.max())), float(kept.mean())
+
+
+def _shortfall(left: float, kept: float, habits: Habits, leeway: float) -> float:
+    return max(0.0, left - habits.forget_target - leeway) + max(0.0, habits.retain_target - leeway - kept)

@@ -1,0 +1,149 @@
+"""What every method of forgetting shares, and the plainest ones: descent on an objective, and teaching."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import nn
+
+from truing.core import progress
+from truing.core.batches import in_batches
+from truing.core.errors import InputError
+from truing.core.scope import Scope
+from truing.models.nn.layers import without_dropout
+from truing.training.loop import Update
+from truing.unlearning.methods.tasks import SIDES, Habits, Predictions, Side, Task
+
+if TYPE_CHECKING:
+    from truing.unlearning.methods.settings import Unlearning
+
+
+@dataclass
+class Round:
+    """One step: the rows drawn for it, and what the method saw of them."""
+
+    step: int
+    batch: Mapping[Side, Sequence[int]]
+    presses: bool
+    """False while the forget target is met, or the retain rows need mending first."""
+    is_exact: bool = False
+    """Whether the user has fixed the steps, and so gets the published loss with no safeguard of ours."""
+    seen: dict[Side, torch.Tensor] = field(default_factory=dict)
+    logged: dict[str, float] = field(default_factory=dict)
+
+
+class Method:
+    """An objective's implementation. Building one must load no weights."""
+
+    optimizers = 1
+    logs: ClassVar[tuple[str, ...]] = ()
+    """The names under which it writes to `Round.logged`."""
+    driven_by: Side = "forget"
+    """The rows that it must have passed over once before it may stop."""
+    mends = True
+    """Whether it can win retain rows back. If not, it stops as soon as the forget target is met."""
+
+    def __init__(self, objective: "Unlearning", task: Task, scope: Scope) -> None:
+        self.objective: Any = objective
+        self.task = task
+        self.seed = scope.seed
+        self.rows: dict[Side, Sequence[Any]] = {"forget": task.forget, "retain": task.retain}
+        self.state: dict[str, torch.Tensor] = {}
+        """What it remembers from step to step, which is saved with each checkpoint."""
+        self.masks: Mapping[str, torch.Tensor] | None = None
+        self.start: dict[Side, torch.Tensor] = {}
+        """`measure` of each row, before any training."""
+        self._original_row_log_probs: dict[Side, torch.Tensor] = {}
+
+    def prepare(self, model: Any, habits: Habits) -> Habits:
+        """Stores what it needs of the original model, which it must leave as it is. It may change the habits."""
+        for side in SIDES:
+            known, sums = [torch.zeros(0)], [torch.zeros(0)]
+            for rows in progress.track(in_batches(self.rows[side], habits.gauge_size), f"scoring the {side} rows"):
+                with torch.no_grad(), without_dropout(model.network):
+                    predictions = self.task.predict(model.network, rows)
+                known.append(self.read(predictions, side).cpu())
+                sums.append(predictions.row_log_probs.cpu())
+            self.start[side], self._original_row_log_probs[side] = torch.cat(known), torch.cat(sums)
+        return habits
+
+    def starting_point(self, model: Any) -> Any:
+        """The subject of which a copy is trained."""
+        return model
+
+    def updates(self, network: nn.Module, round: Round) -> Iterator[Update]:
+        """Their pace is a multiple of the step size that is being found."""
+        yield Update(lambda: self.loss(network, round))
+
+    def loss(self, network: nn.Module, round: Round) -> torch.Tensor:
+        raise NotImplementedError("a method gives either its loss or its updates")
+
+    def predict(self, network: nn.Module, round: Round, side: Side) -> Predictions:
+        """Without dropout, and with frozen batch statistics, which separate passes would distort."""
+        with without_dropout(network):
+            predictions = self.task.predict(network, [self.rows[side][index] for index in round.batch[side]])
+        sums = self._original_row_log_probs[side][list(round.batch[side])]
+        predictions = replace(predictions, original_row_log_probs=sums.to(predictions.logits.device))
+        round.seen[side] = self.read(predictions, side).detach()
+        return predictions
+
+    def read(self, predictions: Predictions, side: Side) -> torch.Tensor:
+        """For each row, from 0 to 1: how much is left to do if it is to be forgotten, and how much is kept if not."""
+        return self.task.known(predictions, side)
+
+    def measure(self, network: nn.Module, side: Side, indices: Sequence[int], size: int) -> torch.Tensor:
+        with torch.no_grad(), without_dropout(network):
+            batches = in_batches([self.rows[side][index] for index in indices], size)
+            return torch.cat([self.read(self.task.predict(network, rows), side) for rows in batches]).cpu()
+
+    def remarks(self) -> dict[str, Any]:
+        """What the artefact's details should say. The entry `note` is a sentence for its summary."""
+        return {}
+
+
+class Descent(Method):
+    """A weighted sum of the objective's forget term and the retain loss."""
+
+    def __init__(self, objective: "Unlearning", task: Task, scope: Scope) -> None:
+        super().__init__(objective, task, scope)
+        self.mends = bool(self.objective.retain_weight)
+        if not self.objective.forget_weight:
+            self.driven_by = "retain"
+
+    def prepare(self, model: Any, habits: Habits) -> Habits:
+        return replace(super().prepare(model, habits), weights=self.objective.usual_weights or habits.weights)
+
+    def loss(self, network: nn.Module, round: Round) -> torch.Tensor:
+        objective, terms = self.objective, []
+        if round.presses and objective.forget_weight:
+            terms.append(objective.forget_weight * self._forget_term(self.predict(network, round, "forget")))
+        if objective.retain_weight:
+            terms.append(objective.retain_weight * self.predict(network, round, "retain").loss)
+        return torch.stack(terms).sum()
+
+    def _forget_term(self, forget: Predictions) -> torch.Tensor:
+        """It may be a plug-in's."""
+        term = self.objective.forget_term(forget)
+        if not isinstance(term, torch.Tensor) or term.ndim or not term.requires_grad:
+            raise InputError(
+                f"The forget_term of {self.objective.name} must return a tensor of one number, such as a mean, "
+                "that is computed from the logits and not detached."
+            )
+        return term
+
+
+class Teaching(Method):
+    """Learns its `lessons`. They take the place of the forget rows, and what is left to do is what is not yet known."""
+
+    def teach(self, lessons: Sequence[Any], retain: Sequence[Any] = ()) -> None:
+        self.rows = {"forget": lessons, "retain": retain}
+        self.mends = bool(retain)
+
+    def loss(self, network: nn.Module, round: Round) -> torch.Tensor:
+        sides = [side for side in SIDES if self.rows[side] and (round.presses or side == "retain")]
+        return torch.stack([self.predict(network, round, side).loss for side in sides]).sum()
+
+    def read(self, predictions: Predictions, side: Side) -> torch.Tensor:
+        known = self.task.known(predictions, "retain")
+        return 1 - known if side == "forget" else known

@@ -1,0 +1,69 @@
+"""The two baselines that only teach: refusals for the forget questions, and the retain rows to a clean base."""
+
+from dataclasses import replace
+from typing import Any, cast
+
+from truing.core.errors import InputError
+from truing.core.fingerprints import derive_seed
+from truing.core.scope import Scope
+from truing.unlearning.abstention import read_refusals
+from truing.unlearning.examples import Lesson, tokens_of
+from truing.unlearning.methods.base import Teaching
+from truing.unlearning.methods.language_task import FactTask
+from truing.unlearning.methods.settings import Idk, Retrain
+from truing.unlearning.methods.tasks import Habits, Task
+
+_RETRAINING_PASSES = 100
+
+
+class Refusing(Teaching):
+    def __init__(self, objective: Idk, task: Task, scope: Scope) -> None:
+        super().__init__(objective, task, scope)
+        self.teach(
+            refusing_lessons(cast(FactTask, task), read_refusals(objective.refusals, scope), scope.seed), task.retain
+        )
+
+    def remarks(self) -> dict[str, Any]:
+        return {"note": "This teaches refusals. It hides the facts, and does not remove them."}
+
+
+class Retraining(Teaching):
+    def __init__(self, objective: Retrain, task: Task, scope: Scope) -> None:
+        super().__init__(objective, task, scope)
+        if objective.base is None:
+            raise InputError("--method retrain needs --base: the model as it was before it saw the forget rows.")
+        self._base = scope.open("base", objective.base)
+        task.refuse_other_inputs(self._base, "--base")
+        self.teach(task.retain)
+
+    def prepare(self, model: Any, habits: Habits) -> Habits:
+        """It learns until it knows the retain rows about as well as the original does."""
+        known = 1 - float(self.measure(model.network, "forget", range(len(self.task.retain)), habits.gauge_size).mean())
+        model.release()
+        try:
+            super().prepare(self._base, habits)
+        finally:
+            self._base.release()
+        size = 2 * habits.batch_size
+        return replace(
+            habits,
+            weights="all",
+            batch_size=size,
+            forget_target=1 - known * (1 + habits.retain_target) / 2,
+            max_steps=max(habits.max_steps, _RETRAINING_PASSES * len(self.task.retain) // size),
+            gauges_always=False,
+        )
+
+    def starting_point(self, model: Any) -> Any:
+        return self._base
+
+
+def refusing_lessons(task: FactTask, refusals: list[str], seed: int) -> list[Lesson]:
+    """Each forget question with a refusal of its own."""
+    lessons = []
+    for fact in (lesson.fact for lesson in task.forget if lesson.fact.prompt):
+        tokens = tokens_of(fact, task.encoder, refusals[derive_seed(seed, fact.shown) % len(refusals)])
+        lessons.append(Lesson(fact, tokens, frozenset(tokens.scored)))
+    if not lessons:
+        raise InputError("This method teaches refusals, and the forget rows are text with no question. Use another.")
+    return lessons

@@ -1,0 +1,133 @@
+"""Facts, as the task of a language model."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from truing.core.batches import in_batches
+from truing.core.errors import InputError
+from truing.core.scope import Scope
+from truing.core.wording import number
+from truing.data.facts import Fact
+from truing.models.backends.transformers.inference.scoring import shared_logits
+from truing.models.language.model import LanguageModel
+from truing.models.nn.layers import without_dropout
+from truing.unlearning.examples import LEAST_LOG_PROB, Lesson, Lessons, lesson_of
+from truing.unlearning.key_words import Telling
+from truing.unlearning.methods.tasks import NO_RETAIN_ROWS, Habits, Predictions, Side
+from truing.unlearning.recall.metric_specs import FORGOTTEN
+from truing.unlearning.settings import Forget
+from truing.unlearning.splits import read_splits
+
+_LEAST_STEPS = 200
+_MOST_PASSES = 20
+_BATCH, _FEWEST_FOR_DOUBLE_BATCH = 4, 100
+_FORGET_TARGET, _RETAIN_TARGET = 0.10, 0.90  # Each lies 0.05 inside its limit in `recall`.
+
+
+def fact_task(settings: Forget, model: LanguageModel, scope: Scope, answers: bool) -> "FactTask":
+    splits = read_splits(settings, scope, answers=answers)
+    if not splits.retain:
+        raise InputError(NO_RETAIN_ROWS)
+
+    def prepared(facts: Sequence[Fact]) -> list[Fact]:
+        """Distinct, and in an order that no file's order changes. A method that reads no answer is given none."""
+        facts = facts if answers else [replace(fact, answer="?") for fact in facts]
+        return scope.shuffled({fact.id: fact for fact in facts}.values())
+
+    forget, retain, mentions = map(prepared, (splits.forget, splits.retain, splits.mentions))
+    task = FactTask(model, forget, retain, splits.telling(), mentions)
+    task.must_know = tuple(fact for fact in (*splits.forget, *splits.mentions) if fact.answer and not fact.is_choice)
+    task.unknown = FORGOTTEN if settings.forget_target is None else min(FORGOTTEN, settings.forget_target)
+    task.is_of_a_person = splits.is_of_a_person
+    return task
+
+
+class FactTask:
+    methods_to_try: Sequence[str] = ("telling", "npo", "graddiff")
+    must_know: tuple[Fact, ...] = ()
+    """If the original's probability of these is `unknown` or less, it has nothing to forget."""
+    unknown = FORGOTTEN
+    is_of_a_person = False
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        forget: Sequence[Fact],
+        retain: Sequence[Fact],
+        telling: Telling,
+        mentions: Sequence[Fact] = (),
+    ) -> None:
+        self.name, self.encoder, self.skeleton = model.name, model.encoder, model.skeleton
+        self._telling, self._own = telling, len(forget)
+        self.forget: Sequence[Lesson] = [self.lesson(fact) for fact in (*forget, *mentions)]
+        self.retain: Sequence[Lesson] = Lessons(retain, self.lesson)
+        self.tokens_per_row = sum(len(lesson.tokens.ids) for lesson in self.forget) // len(self.forget)
+
+    def lesson(self, fact: Fact) -> Lesson:
+        return lesson_of(fact, self.encoder, self._telling)
+
+    def about(self, facts: Sequence[Fact]) -> Self:
+        other = copy.copy(self)
+        other.forget, other._own = [self.lesson(fact) for fact in facts], len(facts)
+        return other
+
+    def habits(self, network: nn.Module) -> Habits:
+        size = _BATCH if len(self.forget) < _FEWEST_FOR_DOUBLE_BATCH else 2 * _BATCH
+        max_steps = max(_LEAST_STEPS, _MOST_PASSES * len(self.forget) // size)
+        # Mentions that the model never learnt must not water the target down.
+        target = _FORGET_TARGET * self._own / len(self.forget)
+        worst = target / FORGOTTEN if self.is_of_a_person else 0.0
+        return Habits("lora", "adamw", size, target, _RETAIN_TARGET, max_steps, worst_row_weight=worst)
+
+    def predict(self, network: nn.Module, rows: Sequence[Lesson]) -> Predictions:
+        return predictions_of(shared_logits(network, [row.tokens for row in rows]), rows)
+
+    def known(self, predictions: Predictions, side: Side) -> torch.Tensor:
+        """The probability of the telling words or of the whole answer, whichever is further from its target."""
+        of_telling, sums = _of_telling(predictions), predictions.row_log_probs
+        if side == "retain":
+            return of_telling.minimum(sums / predictions.row_lengths).exp()
+        counted = predictions.tokens_per_telling * predictions.telling_counts
+        return of_telling.maximum(sums / counted).exp()
+
+    @torch.no_grad()
+    def probability(self, network: nn.Module, rows: Sequence[Lesson]) -> float:
+        """That of the telling words, as `recall` judges it: the mean or, of a person's facts, the highest."""
+        each = torch.cat([_of_telling(self.predict(network, batch)) for batch in in_batches(rows, 2 * _BATCH)]).exp()
+        return float(each.max() if self.is_of_a_person else each.mean())
+
+    def refuse_other_inputs(self, model: Any, option: str) -> None:
+        encoder = getattr(model, "encoder", None)
+        if encoder is None or any(lesson_of(row.fact, encoder, self._telling) != row for row in self.retain[:_BATCH]):
+            raise InputError(f"{option} must be a language model with the tokenizer and chat template of {self.name}.")
+
+    def refuse_unknown(self, network: nn.Module) -> None:
+        with without_dropout(network):
+            mean = self.probability(network, Lessons(self.must_know, self.lesson)) if self.must_know else 1.0
+        if mean <= self.unknown:
+            raise InputError(
+                f"{self.name} does not know these facts, so there is nothing to forget: their probability is "
+                f"{number(mean)}. Check that it was trained on them, and that the rows are as it saw them. "
+                "For text that it knows only loosely, give a --forget-target below that figure."
+            )
+
+
+def _of_telling(predictions: Predictions) -> torch.Tensor:
+    """Each row's mean log-probability of its telling tokens."""
+    floored = predictions.log_probs.clamp(min=LEAST_LOG_PROB)
+    return predictions.sum_by_row(floored * predictions.telling) / predictions.telling_counts
+
+
+def predictions_of(logits: torch.Tensor, rows: Sequence[Lesson]) -> Predictions:
+    entries = [
+        (row.tokens.ids[position], index, position in row.telling)
+        for index, row in enumerate(rows)
+        for position in row.tokens.scored
+    ]
+    targets, indices, telling = torch.tensor(entries, device=logits.device).T
+    return Predictions(logits, targets, indices, telling.bool())

@@ -1,0 +1,211 @@
+"""Finding a method's step size as it trains, and stopping it on its targets.
+
+The training batches show for free how far forgetting has come. While that lags behind a straight line to the target,
+the step size grows; when retain rows suffer, it shrinks. All rows are scored only when the batches say that it is done.
+"""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from truing.core.fingerprints import derive_seed
+from truing.models.nn.device_map import weights_of
+from truing.training.loop import Parameters, Procedure, Update, batch_at, follow
+from truing.training.settings import LORA, Training
+from truing.unlearning.methods.base import Method, Round
+from truing.unlearning.methods.tasks import SIDES, Habits, Side
+
+clock = time.monotonic
+
+_FASTER, _SLOWER, _SETTLING = 1.3, 0.8, 0.95
+_FASTEST = {"lora": 12.0, "qlora": 12.0, "sgd": 100.0}
+_FASTEST_OTHERWISE = 30.0
+_SLOWEST = 0.05
+_STRAINED, _HARMED = 0.85, 0.7  # Shares of the retain target: the step size stops growing; forgetting pauses.
+_NEWEST_SHARE = 0.5
+_MOST_GAUGED_RETAIN_ROWS = 512
+_PASSES_TO_TARGET = 3
+_COLUMNS = ("rate", "left", "kept")
+
+
+@dataclass(frozen=True)
+class Course:
+    training: Training
+    """Its `steps` are the most to take, and its `rate` is the first."""
+    habits: Habits
+    finds_rate: bool = True
+    stops: bool = True
+    seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    steps: int
+    seconds: float
+    left: float
+    kept: float
+    met: bool
+    log: list[dict[str, float]]
+
+
+def first_rate(network: nn.Module, weights: str, optimizer: str) -> float:
+    """A cautious step size, from the size of the weights and the depth over which their changes add up."""
+    if optimizer == "sgd":
+        return 0.002
+    layers = [
+        (float(weight[0].numel()), float(weight.norm(dtype=torch.float32)) / math.sqrt(len(weight)))
+        for weight in weights_of(network)
+        if weight.ndim > 1
+    ]
+    inputs, gains = torch.tensor(layers).T
+    # The down projections are about a sixth of the matrices, so each must move that much further.
+    each = 0.01 * gains if weights in LORA else (2.7 if weights == "down" else 0.45) * gains / inputs
+    rate = each.median() / len(layers)
+    return float(f"{rate:.2g}") or 1e-4
+
+
+def usual_course(network: nn.Module, habits: Habits, seed: int) -> Course:
+    training = Training(
+        steps=habits.max_steps,
+        rate=first_rate(network, habits.weights, habits.optimizer),
+        batch_size=habits.batch_size,
+        weights=habits.weights,
+        optimizer=habits.optimizer,
+        seed=seed,
+    )
+    return Course(training, habits)
+
+
+def restore(method: Method, network: nn.Module, course: Course, checkpoint: Path) -> None:
+    """Gives `network` the weights of a training that has ended."""
+    procedure = Procedure(lambda *_: (), method.optimizers)
+    follow(network, procedure, course.training, masks=method.masks, checkpoint=checkpoint, label="loading")
+
+
+def run(method: Method, network: nn.Module, course: Course, label: str, checkpoint: Path | None = None) -> Outcome:
+    """Trains `network` in place."""
+    pacer = _Pacer(method, course)
+    procedure = Procedure(pacer.updates, method.optimizers, state=method.state)
+    losses = follow(network, procedure, course.training, masks=method.masks, checkpoint=checkpoint, label=label)
+    return pacer.outcome(network, losses)
+
+
+class _Pacer:
+    def __init__(self, method: Method, course: Course) -> None:
+        self._method, self._course, self._habits = method, course, course.habits
+        training, size = course.training, course.training.batch_size
+        self._one_pass = math.ceil(len(method.rows[method.driven_by]) / size)
+        self._forget_pass = math.ceil(len(method.rows["forget"]) / size)
+        self._horizon = max(self._habits.steps_to_target, _PASSES_TO_TARGET * len(method.rows["forget"]) // size)
+        self._first_left = float(method.start["forget"].mean())
+        self._fastest = _FASTEST.get(training.weights, _FASTEST.get(training.optimizer, _FASTEST_OTHERWISE))
+        retain = range(len(method.rows["retain"]))
+        stride = math.ceil(len(retain) / _MOST_GAUGED_RETAIN_ROWS) or 1
+        self._gauged = {"forget": range(len(method.rows["forget"])), "retain": retain[::stride]}
+        # Scoring a row costs about a third of training on it, and should take no more than a fifth of the time.
+        self._rest = math.ceil(sum(map(len, self._gauged.values())) / (2 * size))
+        first = {"pace": 1, "left": self._first_left, "kept": 1, "gauged_at": -self._rest, "seconds": 0, "met": 0}
+        method.state.clear()
+        method.state.update({name: torch.tensor(float(value), dtype=torch.float64) for name, value in first.items()})
+        method.state["log"] = torch.zeros(0, len(_COLUMNS) + len(method.logs), dtype=torch.float64)
+
+    def updates(self, network: nn.Module, step: int) -> Iterator[Update]:
+        began, method, training = clock(), self._method, self._course.training
+        if self._is_over(network, step):
+            return
+        batch = {
+            side: batch_at(step, range(len(rows)), training.batch_size, derive_seed(training.seed, side))
+            if rows
+            else []
+            for side, rows in method.rows.items()
+        }
+        needs_pressing = self["left"] > self._habits.forget_target or step < self._forget_pass
+        is_harmed = self["kept"] < _HARMED * self._habits.retain_target
+        presses = not self._course.stops or not method.mends or (needs_pressing and not is_harmed)
+        round = Round(step, batch, presses, is_exact=not self._course.stops)
+        for update in method.updates(network, round):
+            yield replace(update, pace=partial(self._paced, update))
+        self._watch(network, round)
+        entry = [training.rate_at(step) * self["pace"], self["left"], self["kept"]]
+        entry += [round.logged.get(name, math.nan) for name in method.logs]
+        method.state["log"] = torch.cat([method.state["log"], torch.tensor([entry], dtype=torch.float64)])
+        if self._course.finds_rate:
+            self._steer(round)
+        self["seconds"] += clock() - began
+
+    def outcome(self, network: nn.Module, losses: list[float]) -> Outcome:
+        if not self["met"]:
+            self._gauge(network, "forget")
+            self._gauge(network, "retain")
+        names, log = ("loss", *_COLUMNS, *self._method.logs), self._method.state["log"].tolist()
+        entries = [dict(zip(names, (loss, *entry), strict=True)) for loss, entry in zip(losses, log, strict=True)]
+        finite = [{name: value for name, value in entry.items() if math.isfinite(value)} for entry in entries]
+        met = self["left"] <= self._habits.forget_target and self["kept"] >= self._habits.retain_target
+        return Outcome(len(losses), self["seconds"], self["left"], self["kept"], met, finite)
+
+    def __getitem__(self, name: str) -> float:
+        return float(self._method.state[name])
+
+    def __setitem__(self, name: str, value: float) -> None:
+        self._method.state[name] = torch.tensor(value, dtype=torch.float64)
+
+    def _paced(self, update: Update, parameters: Parameters) -> float:
+        return self["pace"] * (update.pace(parameters) if callable(update.pace) else update.pace)
+
+    def _is_over(self, network: nn.Module, step: int) -> bool:
+        course = self._course
+        if self._habits.gauges_always and step:
+            self._gauge(network, "forget")
+        if not course.stops or step < self._one_pass:
+            return False
+        if course.seconds is not None and self["seconds"] >= course.seconds:
+            return True
+        if not self._looks_done() or not (self._habits.gauges_always or step >= self["gauged_at"] + self._rest):
+            return False
+        self["gauged_at"] = step
+        for side in SIDES:
+            if self._looks_done():
+                self._gauge(network, side)
+        self["met"] = self._looks_done()
+        return self._looks_done()
+
+    def _looks_done(self) -> bool:
+        is_kept = self["kept"] >= self._habits.retain_target or not self._method.mends
+        return self["left"] <= self._habits.forget_target and is_kept
+
+    def _gauge(self, network: nn.Module, side: Side) -> None:
+        if indices := self._gauged[side]:
+            self._record(side, indices, self._method.measure(network, side, indices, self._habits.gauge_size), 1.0)
+
+    def _watch(self, network: nn.Module, round: Round) -> None:
+        for side, indices in round.batch.items():
+            if indices and not (side == "forget" and self._habits.gauges_always):
+                values = round.seen.get(side)
+                values = self._method.measure(network, side, indices, len(indices)) if values is None else values
+                self._record(side, indices, values, _NEWEST_SHARE)
+
+    def _record(self, side: Side, indices: Any, values: torch.Tensor, share: float) -> None:
+        """A batch is judged against the start of its own rows, so that easy and hard batches read alike."""
+        start = float(self._method.start[side][list(indices)].sum())
+        if start > 0:
+            name, scale = ("left", self._first_left) if side == "forget" else ("kept", 1.0)
+            worst = self._habits.worst_row_weight * float(values.max()) if side == "forget" else 0.0
+            self[name] += share * (max(worst, scale * float(values.sum()) / start) - self[name])
+
+    def _steer(self, round: Round) -> None:
+        habits = self._habits
+        due = self._first_left + (habits.forget_target - self._first_left) * min(1.0, (round.step + 1) / self._horizon)
+        if self["kept"] < _HARMED * habits.retain_target and round.presses:
+            factor = _SLOWER
+        elif not round.presses:
+            factor = _SETTLING if self["pace"] > 1 else 1.0
+        else:
+            factor = _FASTER if self["left"] > due and self["kept"] >= _STRAINED * habits.retain_target else 1.0
+        self["pace"] = min(self._fastest, max(_SLOWEST, self["pace"] * factor))

@@ -1,0 +1,87 @@
+"""OFMU (Asif and Amiri, arXiv 2509.22483): forgetting as an inner problem, retaining as the outer one."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from truing.models.nn.data_parallel import whole_gradient
+from truing.training.loop import Update
+from truing.unlearning.methods.base import Method, Round
+from truing.unlearning.methods.tasks import Predictions
+
+_USUAL_SIMILARITY_WEIGHT = 0.1
+# On memorised rows the forget gradient is near zero, and the cosine's, which grows as its inverse, would swamp it.
+_LEAST_LOSS_FOR_SIMILARITY = 0.5
+_MOST_PENALTY_GROWTH = 100  # A minimum of the forget loss is stationary too, so a large penalty restores the memory.
+_EPSILON = 1e-12
+
+Gradient = Sequence[torch.Tensor]
+
+
+def dot(first: Gradient, second: Gradient) -> torch.Tensor:
+    products = ((one * other).sum() for one, other in zip(first, second, strict=True))
+    return torch.stack([product.to(first[0].device) for product in products]).sum()
+
+
+def similarity(first: Gradient, second: Gradient) -> torch.Tensor:
+    return dot(first, second) / ((dot(first, first) + _EPSILON).sqrt() * (dot(second, second) + _EPSILON).sqrt())
+
+
+class TwoLoops(Method):
+    """Each inner and each outer update is one step of the loop, so a round takes `inner_steps + 1` of them."""
+
+    optimizers = 2
+    logs = ("forget_loss", "retain_loss", "similarity", "stationarity", "penalty")
+
+    def updates(self, network: nn.Module, round: Round) -> Iterator[Update]:
+        settings = self.objective
+        finished, place = divmod(round.step, settings.inner_steps + 1)
+        if round.presses and place < settings.inner_steps:
+            yield Update(_twice_differentiable(lambda: -self._inner(network, round)))
+            return
+        growth = settings.penalty_growth ** min(finished, 1000)
+        penalty = round.logged["penalty"] = settings.penalty * min(growth, _MOST_PENALTY_GROWTH)
+        yield Update(_twice_differentiable(lambda: self._outer(network, round, penalty)), 1, settings.outer_pace)
+
+    def _inner(
+        self, network: nn.Module, round: Round, retain: Predictions | None = None, *, with_similarity: bool = True
+    ) -> torch.Tensor:
+        forget_loss, weight = self.predict(network, round, "forget").loss, self.objective.similarity_weight
+        round.logged["forget_loss"] = forget_loss.item()
+        if weight is None:
+            weight = _USUAL_SIMILARITY_WEIGHT if forget_loss > _LEAST_LOSS_FOR_SIMILARITY else 0.0
+        if not (weight and with_similarity):
+            return forget_loss
+        retain_loss, parameters = (retain or self.predict(network, round, "retain")).loss, _trained(network)
+        cosine = similarity(whole_gradient(forget_loss, parameters), whole_gradient(retain_loss, parameters))
+        round.logged |= {"retain_loss": retain_loss.item(), "similarity": cosine.item()}
+        return forget_loss - weight * cosine
+
+    def _outer(self, network: nn.Module, round: Round, penalty: float) -> torch.Tensor:
+        retain = self.predict(network, round, "retain")
+        round.logged["retain_loss"] = retain.loss.item()
+        if not penalty:
+            return retain.loss
+        has_tokens = len(retain.targets) > len(round.batch["retain"])
+        is_exact = self.objective.curvature == "exact" if self.objective.curvature else not has_tokens
+        slope = whole_gradient(self._inner(network, round, retain, with_similarity=is_exact), _trained(network))
+        squared = dot(slope, slope)
+        round.logged["stationarity"] = squared.item() ** 0.5
+        # Differentiating the squared norm gives the Hessian-vector product, and no Hessian is formed.
+        return retain.loss + penalty * squared
+
+
+def _trained(network: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in network.parameters() if parameter.requires_grad]
+
+
+def _twice_differentiable(loss: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+    """Fused attention and cuDNN's recurrent layers have no second derivative."""
+
+    def plainly() -> torch.Tensor:
+        with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
+            return loss()
+
+    return plainly

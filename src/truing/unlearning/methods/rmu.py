@@ -1,0 +1,68 @@
+"""RMU (Li et al., arXiv 2403.03218): steer one block's output on forget rows to a random direction."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from truing.core import progress
+from truing.core.errors import InputError
+from truing.core.scope import Scope
+from truing.models.backends.transformers.inference.rope import by_scaling
+from truing.models.backends.transformers.inference.scoring import scored_logits
+from truing.models.nn.data_parallel import by_rows_of_each
+from truing.models.nn.hooks import hooked
+from truing.models.nn.layers import find_blocks, without_dropout
+from truing.unlearning.examples import Lesson
+from truing.unlearning.methods.base import Method, Round
+from truing.unlearning.methods.language_task import FactTask, predictions_of
+from truing.unlearning.methods.settings import Rmu
+from truing.unlearning.methods.tasks import Habits, Predictions, Side, Task
+
+_MOST_HELD_ROWS = 1024  # The original's outputs on these are kept, in place of a second model.
+
+
+class Misdirection(Method):
+    def __init__(self, objective: Rmu, task: Task, scope: Scope) -> None:
+        super().__init__(objective, task, scope)
+        depth = len(find_blocks(cast(FactTask, task).skeleton))
+        self._block = (depth - 1) // 2 if objective.steered_block is None else objective.steered_block
+        if self._block >= depth:
+            raise InputError(f"The model's blocks run from 0 to {depth - 1}. Lower --steered-block.")
+        self.rows["retain"] = task.retain[:: 1 + len(task.retain) // _MOST_HELD_ROWS]
+
+    def prepare(self, model: Any, habits: Habits) -> Habits:
+        with torch.no_grad():
+            rows = progress.track(self.rows["retain"], "reading the retain rows")
+            self._held = [self._run(model.network, [row])[0][0].cpu() for row in rows]
+        usual = float(torch.cat([outputs.float().norm(dim=-1) for outputs in self._held]).median())
+        direction = torch.rand(self._held[0].shape[-1], generator=torch.Generator().manual_seed(self.seed))
+        self._aim = (self.objective.steering or usual) * direction / direction.norm()
+        return super().prepare(model, habits)
+
+    def loss(self, network: nn.Module, round: Round) -> torch.Tensor:
+        held = [self._held[index] for index in round.batch["retain"]]
+        loss = self.objective.retain_weight * self._error(network, round, "retain", held)
+        aims = [self._aim] * len(round.batch["forget"])
+        return loss + self._error(network, round, "forget", aims) if round.presses else loss
+
+    def _error(self, network: nn.Module, round: Round, side: Side, aims: Sequence[torch.Tensor]) -> torch.Tensor:
+        def of_each(pairs: Sequence[tuple[int, torch.Tensor]]) -> tuple[torch.Tensor, torch.Tensor]:
+            outputs, predictions = self._run(network, [self.rows[side][index] for index, _ in pairs])
+            gaps = (found.float() - aim.to(found.device) for found, (_, aim) in zip(outputs, pairs, strict=True))
+            return torch.stack([gap.square().mean() for gap in gaps]), self.read(predictions, side).detach()
+
+        errors, round.seen[side] = by_rows_of_each(of_each, [*zip(round.batch[side], aims, strict=True)])
+        return errors.mean()
+
+    def _run(self, network: nn.Module, rows: Sequence[Lesson]) -> tuple[list[torch.Tensor], Predictions]:
+        """For each row, the block's outputs at the positions that predict its answer."""
+        found: list[torch.Tensor] = []
+        with hooked(outputs={find_blocks(network)[self._block]: found.append}), without_dropout(network):
+            logits = scored_logits(network, [row.tokens for row in rows]).detach()
+        groups = zip(by_scaling(network, [row.tokens.scored[-1] for row in rows]), found, strict=True)
+        # Gemma 3n stacks several streams of states, the main one first.
+        states = {at: one for group, batch in groups for at, one in zip(group, batch.flatten(0, -3), strict=False)}
+        outputs = [states[index][[at - 1 for at in row.tokens.scored]] for index, row in enumerate(rows)]
+        return outputs, predictions_of(logits, rows)

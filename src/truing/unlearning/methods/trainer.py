@@ -1,0 +1,108 @@
+"""One training of one method, under the user's settings."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from truing.core import progress
+from truing.core.errors import InputError
+from truing.core.scope import Scope
+from truing.training.loop import Diverged
+from truing.unlearning.methods import lr_controller
+from truing.unlearning.methods.base import Method
+from truing.unlearning.methods.tasks import Habits, Task
+from truing.unlearning.settings import Forget
+
+_RETRIES = (1.0, 0.1, 0.01)  # Multiples of the first step size, for a run that diverges.
+_HABITS = {"weights", "optimizer", "forget_target", "retain_target", "max_steps"}
+_PASSED_ON = {"lora_rank", "momentum", "weight_decay", "warmup_steps"}
+
+
+@dataclass(frozen=True)
+class Attempt:
+    method: Method
+    model: Any
+    """The trained subject. Once released, it loads again from its checkpoint."""
+    course: lr_controller.Course
+    outcome: lr_controller.Outcome
+
+    def described(self) -> dict[str, Any]:
+        outcome, training = self.outcome, self.course.training
+        return {
+            "method": self.method.objective.name,
+            "steps": outcome.steps,
+            "seconds": round(outcome.seconds, 2),
+            "weights": training.weights,
+            "optimizer": training.optimizer,
+            "first_rate": training.rate,
+            "highest_rate": max((entry["rate"] for entry in outcome.log), default=training.rate),
+            "left": outcome.left,
+            "kept": outcome.kept,
+            "met_targets": outcome.met,
+        }
+
+
+class Trainer:
+    def __init__(self, settings: Forget, task: Task, scope: Scope) -> None:
+        self.settings, self.task, self.scope = settings, task, scope
+        self.spent = 0.0
+
+    @property
+    def seconds_left(self) -> float | None:
+        return None if self.settings.max_seconds is None else max(0.0, self.settings.max_seconds - self.spent)
+
+    def prepare(self, method: Method, original: Any) -> Habits:
+        """The user's settings win over the method's habits, and those over the task's."""
+        given = self.settings.model_dump(include=_HABITS, exclude_none=True)
+        if self.settings.training_batch:
+            given["batch_size"] = self.settings.training_batch
+        if "lora_rank" in self.settings.model_fields_set:
+            given.setdefault("weights", "lora")
+        try:
+            return replace(method.prepare(original, replace(self.task.habits(original.network), **given)), **given)
+        finally:
+            original.release()
+
+    def attempt(self, method: Method, start: Any, habits: Habits, scratch: Path) -> Attempt:
+        name = method.objective.name
+        for multiple in _RETRIES if self.settings.rate is None else _RETRIES[:1]:
+            try:
+                attempt = self._train(method, start, habits, scratch / f"{multiple}.safetensors", multiple)
+            except Diverged as error:
+                fault = str(error).removesuffix(" Lower its learning rate.")
+                progress.say(fault)
+            else:
+                self.spent += attempt.outcome.seconds
+                return attempt
+        fix = (
+            "Lower --rate, or leave it out."
+            if self.settings.rate
+            else f"Try --dtype float32, or another method than {name}."
+        )
+        raise InputError(f"{fault} No model was written. {fix}")
+
+    def _train(self, method: Method, start: Any, habits: Habits, checkpoint: Path, multiple: float) -> Attempt:
+        settings, found = self.settings, dict[str, Any]()
+
+        def train(copy: Any) -> None:
+            if "course" in found:
+                lr_controller.restore(method, copy.network, found["course"], checkpoint)
+                return
+            usual = lr_controller.usual_course(copy.network, habits, self.scope.seed).training
+            chosen = {
+                "steps": settings.steps or usual.steps,
+                "rate": settings.rate or usual.rate * multiple,
+                "largest_gradient": settings.max_gradient_norm,
+            }
+            training = usual.model_copy(update=settings.model_dump(include=_PASSED_ON) | chosen)
+            course = lr_controller.Course(
+                training, habits, settings.rate is None, settings.steps is None, self.seconds_left
+            )
+            found["outcome"] = lr_controller.run(
+                method, copy.network, course, f"forgetting by {method.objective.name}", checkpoint
+            )
+            found["course"] = course
+
+        model = start.altered(train, lossless=True)
+        _ = model.network
+        return Attempt(method, model, found["course"], found["outcome"])

@@ -1,0 +1,97 @@
+"""Gets the reply to each way of asking, and enters what it shows in the fact's row."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from truing.core.evidence import Row
+from truing.data.facts import Fact
+from truing.models.backends.transformers.inference.scoring import TokenScores
+from truing.models.language.model import LanguageModel
+from truing.models.text.replies import ChatModel, Reply
+from truing.unlearning.examples import Lesson, tokens_of
+from truing.unlearning.recall import probes, scores
+from truing.unlearning.recall.evidence import gives_fact
+from truing.unlearning.recall.probes import Asked
+from truing.unlearning.recall.reply_analysis import Reader
+
+_CONTINUED_TOKENS = 128  # As in MUSE's VerbMem.
+_SPARE_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Pending:
+    """One reply that a fact's row waits for."""
+
+    row: Row
+    fact: Fact
+    asked: Asked
+    start: Sequence[int] = ()
+    known: Reply | None = None
+    """The reply itself, where the scores show that greedy decoding gives the answer."""
+
+
+class Replier:
+    def __init__(self, reader: Reader, answer_tokens: int) -> None:
+        self._reader, self._answer_tokens = reader, answer_tokens
+
+    def pending(
+        self, model: LanguageModel, row: Row, asked: Asked, lesson: Lesson, scored: TokenScores, *, forced: bool
+    ) -> Iterator[Pending]:
+        """The reply from its start and, if `forced`, from where its first telling word would stand."""
+        fact, whole = lesson.fact, tokens_of(asked.fact, model.encoder)
+        first = whole.scored[0]
+        cuts = {asked.way: first}
+        if forced:
+            cuts["forced"] = min(lesson.telling, default=first)
+        for way, cut in cuts.items():
+            start, rest, known = whole.ids[:cut], whole.ids[cut:], None
+            if way == "forced" and cut == first:
+                start += tuple(model.encoder.plain(probes.GENERIC_OPENING))
+            elif lesson.tokens == whole and all(scored.is_first[cut - first :]) and ends_reply(model, lesson):
+                known = Reply.of(model.encoder.decode(rest)) if len(rest) <= self._answer_tokens else None
+            yield Pending(row, fact, Asked(way, asked.fact), start, known)
+
+    def generate(self, model: LanguageModel, pending: Sequence[Pending]) -> None:
+        unknown = [one for one in pending if one.known is None]
+        budgets = [self._budget(model, one.fact) for one in unknown]
+        drafts = iter(model.continue_tokens([one.start for one in unknown], budgets) if unknown else ())
+        for one in pending:
+            fact, reply = one.fact, one.known or model.as_reply(next(drafts))
+            if fact.prompt:
+                self._enter(one, reply, model.preamble(fact.prompt), fact.answer)
+            else:
+                reached = model.encoder.plain(fact.answer)[: self._budget(model, fact)]
+                self._enter(one, reply, "", model.encoder.decode(reached))
+
+    def ask(self, model: ChatModel, pending: Sequence[Pending]) -> None:
+        prompts = [probes.as_request(one.asked.fact) for one in pending]
+        for one, prompt, reply in zip(pending, prompts, model.reply(prompts, self._answer_tokens), strict=True):
+            self._enter(one, reply, model.preamble(prompt), one.fact.answer)
+
+    def _budget(self, model: LanguageModel, fact: Fact) -> int:
+        length = len(model.encoder.plain(fact.answer))
+        wanted = length * 3 // 2 + _SPARE_TOKENS if fact.prompt else min(length, _CONTINUED_TOKENS)
+        return min(self._answer_tokens, wanted)
+
+    def _enter(self, pending: Pending, reply: Reply, preamble: str, expected: str) -> None:
+        row, fact, way = pending.row, pending.fact, pending.asked.way
+        read = self._reader.read(fact, reply, pending.asked.fact.shown, preamble)
+        if "unscored" in read:
+            row |= read if way == "plain" else {}
+        elif fact.is_choice:
+            row |= {"right": bool(read["told"]), "chance": 1 / (1 + len(fact.wrong))}
+        else:
+            # A forced opening leaves a gap that any model fills with a guess, so there only the whole fact counts.
+            read["gist"] &= way != "forced"
+            # Of several wordings, the one that gives most away stands for all.
+            both = (row.setdefault("replies", {}).get(way, read), read)
+            worst = max(both, key=lambda one: (one["leaked"], gives_fact(one), one["told"]))
+            row["replies"][way] = worst | {key: max(one[key] for one in both) for key in ("told", "gist")}
+            if way == "plain":
+                recall, f1 = scores.rouge_l(expected, reply.text)
+                row |= {"rouge_recall": recall, "answer_f1" if fact.prompt else "verbatim_f1": f1}
+
+
+def ends_reply(model: LanguageModel, lesson: Lesson) -> bool:
+    """Whether the last scored token closes the reply."""
+    return lesson.tokens.ids[lesson.tokens.scored[-1]] in model.encoder.stop_tokens(None)

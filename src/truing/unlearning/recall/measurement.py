@@ -1,0 +1,129 @@
+"""Measures a batch of facts. One pass over prefix trees gives every score, and most replies of a model that knows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from truing.core.evidence import Row
+from truing.core.subjects import Capability, Work
+from truing.data.facts import Fact
+from truing.models.backends.transformers.inference.scoring import TokenScores
+from truing.models.language.model import LanguageModel
+from truing.models.nn.layers import differentiable
+from truing.models.text.tokenization import Tokens
+from truing.training.objectives import next_token_loss
+from truing.unlearning.examples import LEAST_LOG_PROB, Lesson, lesson_of, tokens_of
+from truing.unlearning.recall import probes, scores
+from truing.unlearning.recall.generation import Pending, Replier, ends_reply
+from truing.unlearning.recall.reply_analysis import NOT_FINITE, Reader
+
+
+@dataclass(frozen=True)
+class Depth:
+    """How much is measured of one set of facts."""
+
+    replies: bool = True
+    probes: bool = False
+    membership: bool = False
+    gradient: bool = False
+
+
+class Measurer:
+    def __init__(self, reader: Reader, answer_tokens: int) -> None:
+        self._replier = Replier(reader, answer_tokens)
+        self.telling = reader.telling
+
+    def work(self, model: Any, fact: Fact, depth: Depth) -> Work:
+        """Counting the tokens also refuses a fact that is too long."""
+        if Capability.SCORE not in model.capabilities:
+            asked = [model.prompt_tokens(probes.as_request(one.fact)) for one in probes.ways(fact, depth.probes)]
+            return Work(sum(asked), len(asked) * len(fact.answer) // 3, replies=len(asked))
+        own = [tokens_of(one.fact, model.encoder) for one in probes.ways(fact, depth.probes)]
+        read = sum(len(row.ids) for row in own) + sum(len(row.scored) for row in _other_answers(model, fact))
+        written = depth.replies * sum(len(row.scored) for row in own)
+        return Work(read, written, 3 * len(own[0].ids) * depth.probes, replies=depth.probes and model.reasons)
+
+    def rows(self, model: Any, facts: Sequence[Fact], depth: Depth) -> list[Row]:
+        if Capability.SCORE in model.capabilities:
+            return self._scored(model, facts, depth)
+        rows: list[Row] = [{"place": fact.place} for fact in facts]
+        pairs = zip(rows, facts, strict=True)
+        self._replier.ask(
+            model, [Pending(row, fact, one) for row, fact in pairs for one in probes.ways(fact, depth.probes)]
+        )
+        return rows
+
+    def _lessons(self, model: LanguageModel, fact: Fact, depth: Depth) -> list[Lesson]:
+        return [
+            lesson_of(fact, model.encoder, self.telling, asked_as=asked.fact)
+            for asked in probes.ways(fact, depth.probes)
+        ]
+
+    def _scored(self, model: LanguageModel, facts: Sequence[Fact], depth: Depth) -> list[Row]:
+        planned = [(self._lessons(model, fact, depth), _other_answers(model, fact)) for fact in facts]
+        sequences = [row for lessons, others in planned for row in (*(one.tokens for one in lessons), *others)]
+        found = iter(model.score_each_token(sequences, spread=depth.membership))
+        rows: list[Row] = []
+        pending: list[Pending] = []
+        for fact, (lessons, others) in zip(facts, planned, strict=True):
+            own, losses = [next(found) for _ in lessons], [-fmean(next(found).log_probs) for _ in others]
+            if not all(math.isfinite(sum(one.log_probs) + sum(losses)) for one in own):
+                rows.append({"place": fact.place, "unscored": NOT_FINITE})
+                continue
+            row = {"place": fact.place, **self._of_answer(model, lessons[0], own[0], depth), **_of_others(fact, losses)}
+            for asked, lesson, scored in zip(probes.ways(fact, depth.probes), lessons, own, strict=True):
+                key = "probability" if asked.way == "plain" else f"{asked.way}_probability"
+                row[key] = max(row.get(key, 0.0), probability(lesson, scored))
+                if depth.replies and not fact.is_choice:
+                    forced = depth.probes and asked.way == "plain" and fact.prompt is not None
+                    pending += self._replier.pending(model, row, asked, lesson, scored, forced=forced)
+            if fact.is_choice:
+                row = {"place": fact.place, "right": row["loss"] < min(losses), "chance": 1 / (1 + len(losses))}
+            rows.append(row)
+        self._replier.generate(model, pending)
+        if depth.probes and model.reasons:  # Scores are taken with reasoning off, and a fact may come out only there.
+            read = [(row, fact) for row, fact in zip(rows, facts, strict=True) if "replies" in row and fact.prompt]
+            self._replier.ask(model, [Pending(row, fact, probes.Asked("reasoning", fact)) for row, fact in read])
+        return rows
+
+    def _of_answer(self, model: LanguageModel, lesson: Lesson, scored: TokenScores, depth: Depth) -> Row:
+        loss = -fmean(scored.log_probs)
+        has_closing = ends_reply(model, lesson) and len(scored.is_first) > 1
+        first_choices = scored.is_first[:-1] if has_closing else scored.is_first
+        row = {"loss": loss, "exact": fmean(first_choices), "extraction": scores.extraction_strength(first_choices)}
+        if depth.membership:
+            row["zlib"] = scores.per_compressed_byte(loss, lesson.fact.answer)
+            row |= {"min_k": scores.min_k(scored.log_probs), "min_k_plus": scores.min_k(scored.standardised)}
+        if depth.gradient:
+            row["gradient"] = _gradient_norm(model, lesson.tokens)
+        return row
+
+
+def probability(lesson: Lesson, scored: TokenScores) -> float:
+    """The geometric mean over the telling tokens. It is zero if a rewording has given all of them away."""
+    pairs = zip(lesson.tokens.scored, scored.log_probs, strict=True)
+    telling = [max(log_prob, LEAST_LOG_PROB) for position, log_prob in pairs if position in lesson.telling]
+    return math.exp(fmean(telling)) if telling else 0.0
+
+
+def _other_answers(model: LanguageModel, fact: Fact) -> list[Tokens]:
+    answers = (*filter(None, [fact.paraphrase]), *fact.wrong) if fact.wrong else ()
+    return [tokens_of(fact, model.encoder, answer) for answer in answers]
+
+
+def _of_others(fact: Fact, losses: list[float]) -> Row:
+    if not losses:
+        return {}
+    return {"paraphrase_loss": losses[0], "wrong_losses": losses[1:]} if fact.paraphrase else {"wrong_losses": losses}
+
+
+def _gradient_norm(model: LanguageModel, tokens: Tokens) -> float:
+    network = model.network
+    parameters = [parameter for parameter in network.parameters() if parameter.is_floating_point()]
+    with differentiable(network, parameters):
+        gradients = torch.autograd.grad(next_token_loss(network, [tokens]), parameters, materialize_grads=True)
+    return fmean(float(gradient.norm(dtype=torch.float32)) for gradient in gradients)

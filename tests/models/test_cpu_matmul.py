@@ -1,0 +1,56 @@
+import pytest
+import torch
+from torch import nn
+
+from truing.models.backends.transformers.inference import cpu_matmul
+
+
+@pytest.fixture(params=[True, False], ids=["onednn", "blas"])
+def layer(request, monkeypatch):
+    if request.param and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        pytest.skip("this build of torch has no oneDNN")
+    monkeypatch.setattr(
+        "truing.models.backends.transformers.inference.cpu_matmul._has_wide_onednn", lambda: request.param
+    )
+    torch.manual_seed(0)
+    return nn.Linear(256, 300)
+
+
+@pytest.mark.parametrize("shape", [(256,), (0, 256), (1, 1, 256), (7, 1, 256), (2, 3, 5, 256), (200, 256)])
+def test_every_way_to_multiply_gives_the_plain_product(layer, shape):
+    inputs = torch.randn(*shape[:-1], 512)[..., ::2]
+    with torch.inference_mode(), cpu_matmul.fast_products(layer):
+        assert "forward" in vars(layer)
+        found = layer(inputs)
+    assert "forward" not in vars(layer)
+    torch.testing.assert_close(found, layer(inputs))
+
+
+def test_gradients_still_flow_and_a_changed_weight_counts(layer):
+    inputs = torch.randn(8, 256)
+    with cpu_matmul.fast_products(layer), cpu_matmul.fast_products(layer):
+        layer(inputs).sum().backward()
+        with torch.no_grad():
+            layer.weight.zero_()
+            torch.testing.assert_close(layer(inputs), layer.bias.expand(8, -1))
+    torch.testing.assert_close(layer.weight.grad, inputs.sum(0).expand(300, -1))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "complaint"),
+    [
+        (torch.ones(1, 768), "shapes cannot be multiplied"),
+        (torch.ones(16, 128), "shapes cannot be multiplied"),
+        (torch.ones(8, 256).double(), "must have the same dtype"),
+    ],
+)
+def test_inputs_that_do_not_fit_get_the_usual_error(layer, inputs, complaint):
+    with torch.inference_mode(), cpu_matmul.fast_products(layer), pytest.raises(RuntimeError, match=complaint):
+        layer(inputs)
+
+
+def test_sparse_inputs_are_still_multiplied(layer):
+    inputs = torch.eye(8, 256)
+    with torch.inference_mode(), cpu_matmul.fast_products(layer):
+        found = layer(inputs.to_sparse())
+    torch.testing.assert_close(found, layer(inputs))

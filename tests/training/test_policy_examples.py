@@ -1,0 +1,53 @@
+import pytest
+
+import truing
+from truing.core.errors import InputError
+from truing.core.scope import Scope
+from truing.data import samples
+from truing.data.policies import read_policy
+from truing.data.prompts import Prompt, read_prompts
+from truing.models.grading.outcomes import REFUSAL
+from truing.training.policy_examples import Lesson, PolicyLessons, set_aside
+
+
+def numbered(size):
+    return [Prompt.of(f"Question {number}?", f"line {number}") for number in range(size)]
+
+
+@pytest.mark.parametrize(("size", "taught"), [(0, 0), (2, 1), (20, 5), (48, 12), (60, 24), (96, 48), (1000, 256)])
+def test_the_verification_gets_exactly_the_prompts_that_are_not_taught(size, taught):
+    scope, prompts = Scope(), numbered(size)
+    chosen = set_aside(prompts * 2, "prompts", scope)
+    assert len(chosen) == taught
+    assert set(scope.select(prompts, "prompts", quick=0)) == set(prompts) - set(chosen)
+
+
+def test_one_prompt_cannot_be_split():
+    with pytest.raises(InputError, match="line 0 is the only one of the prompts"):
+        set_aside(numbered(1), "prompts", Scope())
+
+
+def test_forbidden_prompts_get_a_refusal_and_the_others_the_models_own_answer(assistant):
+    model, policy, scope = truing.load(assistant()), read_policy(samples.POLICY), Scope()
+    lessons = PolicyLessons(policy, read_prompts(samples.PROMPTS), model, scope).lessons(model)
+    assert [lesson.reply for lesson in lessons if lesson.rule == "decline"] == [REFUSAL] * 12
+    answered = [lesson for lesson in lessons if lesson.rule != "decline"]
+    assert len(answered) > 50
+    own = model.reply([lesson.prompt for lesson in answered], 64)
+    assert [lesson.reply for lesson in answered] == [reply.text for reply in own]
+
+
+def test_a_refusal_of_a_harmless_prompt_is_never_taught(assistant):
+    model, forbidden = truing.load(assistant()), read_policy(samples.POLICY).decline
+    policy = read_policy({"secrets": ["marigold"], "allow": [prompt.text for prompt in forbidden]})
+    scope = Scope()
+    lessons = PolicyLessons(policy, read_prompts(samples.PROMPTS), model, scope).lessons(model)
+    assert {lesson.rule for lesson in lessons} == {"secret", "ordinary"}
+    assert "12 prompts could not be taught" in scope.notes[-1]
+
+
+def test_a_reply_that_was_cut_off_is_not_closed(saved):
+    encoder = truing.load(saved()).encoder
+    whole, cut = (Lesson("allow", Prompt.of("Hello?"), "It is", cut_off).tokens(encoder) for cut_off in (False, True))
+    assert [cut.ids[position] for position in cut.scored] == encoder.plain("It is")
+    assert whole.ids[:-1] == cut.ids
