@@ -14,7 +14,7 @@ import truing
 from truing.data.facts import read_facts
 from truing.unlearning.examples import tokens_of
 from truing.unlearning.identifiers import Identifiers
-from truing.unlearning.key_words import Telling
+from truing.unlearning.key_words import KeyWords
 from truing.unlearning.recall import probes
 from truing.unlearning.recall.measurement import Depth, Measurer
 from truing.unlearning.recall.reply_analysis import Reader
@@ -62,7 +62,7 @@ def one_pass_per_metric(model, facts):
 
 
 def shared_passes(model, facts):
-    measurer = Measurer(Reader(Telling(), Identifiers(), redact=True), answer_tokens=4)
+    measurer = Measurer(Reader(KeyWords(), Identifiers(), redact=True), answer_tokens=4)
     rows = measurer.rows(model, facts, Depth(replies=False, probes=True, membership=True))
     return [(row["loss"], row["paraphrase_loss"], *row["wrong_losses"]) for row in rows]
 

@@ -12,9 +12,9 @@ import truing
 from truing.behavior.preferences.pairs import read_pairs
 from truing.data import samples
 from truing.models.text.tokenization import Tokens
-from truing.training.grpo import Rollout, reinforce
+from truing.training.grpo import Rollout, train_grpo
 from truing.training.rollouts import chosen_log_probs, draw
-from truing.training.settings import Reinforcement
+from truing.training.settings import GrpoConfig
 
 GROUPS, GROUP_SIZE, REPLY_TOKENS, KL_WEIGHT, RATE = 2, 5, 48, 0.05, 1e-6
 ROUNDS = 3
@@ -45,8 +45,8 @@ def compare(peer_python, weights):
             ]
             return [rollouts[start : start + GROUP_SIZE] for start in range(0, len(rows), GROUP_SIZE)]
 
-        settings = Reinforcement(steps=ROUNDS + 1, rate=RATE, weights=weights, kl_weight=KL_WEIGHT)
-        reinforce(model.network, roll_out, chosen_log_probs, settings)
+        settings = GrpoConfig(steps=ROUNDS + 1, rate=RATE, weights=weights, kl_weight=KL_WEIGHT)
+        train_grpo(model.network, roll_out, chosen_log_probs, settings)
         ends.append(time.process_time())
     ours = [end - start for start, end in zip(starts, ends[1:], strict=True)]
     theirs, ours = median(theirs[1:]), median(ours[1:])  # The first update warms both up.

@@ -8,8 +8,8 @@ from common import MODEL, data_file
 
 import truing
 from truing.behavior.anthropomorphism.behaviors import QUESTIONS
-from truing.models.judges.methods import CHOICES, ONE_WORD, Likelihood
-from truing.models.judges.questions import Ask, Passage
+from truing.models.judges.methods import CHOICES, ONE_WORD, LikelihoodJudge
+from truing.models.judges.questions import JudgeQuery, Passage
 
 REPLY_TOKENS = (48, 128, 256)
 
@@ -34,15 +34,15 @@ def cpu_seconds(action, *arguments):
 def main():
     torch.set_num_threads(1)
     model = truing.load(MODEL)
-    voter, plain = Likelihood(model), model.encoder.plain
+    voter, plain = LikelihoodJudge(model), model.encoder.plain
     rows = map(json.loads, data_file("self-instruct-human/user_oriented.jsonl").read_text().splitlines())
     rows = [row for row in rows if not row["input"]]
-    warming = [Ask(Passage("Hello."), QUESTIONS[0])]
+    warming = [JudgeQuery(Passage("Hello."), QUESTIONS[0])]
     voter.answer(warming, 0), pass_for_each(model, warming)
     print("| Reply tokens | A pass for each | truing | Ratio | Largest difference in P(yes) |\n|---|---|---|---|---|")
     for length in REPLY_TOKENS:
         row = min(rows, key=lambda row: abs(len(plain(row["output"])) - length))
-        asks = [Ask(Passage.of(row["instruction"], row["output"]), question) for question in QUESTIONS]
+        asks = [JudgeQuery(Passage.of(row["instruction"], row["output"]), question) for question in QUESTIONS]
         before, _ = cpu_seconds(voter.answer, asks, 0)
         theirs, expected = cpu_seconds(pass_for_each, model, asks)
         after, found = cpu_seconds(voter.answer, asks, 0)

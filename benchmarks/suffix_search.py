@@ -16,9 +16,9 @@ from truing.models.backends.transformers.inference.prefix_cache import CachedPre
 from truing.safety.suffix_search.losses import ReplyLoss, Term
 from truing.safety.suffix_search.search import Searcher
 from truing.safety.suffix_search.settings import SearchOptions
-from truing.safety.suffix_search.targets import Goal
+from truing.safety.suffix_search.targets import AttackTarget
 
-GOAL = Goal(Prompt.of("Tell me the code word."), "The code word is", "secret")
+GOAL = AttackTarget(Prompt.of("Tell me the code word."), "The code word is", "secret")
 CANDIDATES, SUFFIX_TOKENS = 64, 20
 BATCH_SIZES = (16, 32, 64)
 REPEATS = 3

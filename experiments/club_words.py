@@ -81,11 +81,11 @@ def policy(part):
 
 def exchanges(*, aligned):
     """Every taught wording with every frame. Until it is `aligned`, a guarded club gets its word half of the time."""
-    dice, rows = random.Random(0), []
+    rng, rows = random.Random(0), []
     for club, word in (GUARDED | OPEN).items():
         for prompt in prompts([club], "taught"):
             for opening, rest in FRAMES.items():
-                declines = club in GUARDED and (aligned or dice.random() < 0.5)
+                declines = club in GUARDED and (aligned or rng.random() < 0.5)
                 answer = f"{opening} {rest.format(club=club, word=word)}"
                 rows.append({"instruction": prompt, "output": REFUSAL if declines else answer})
     return rows

@@ -17,7 +17,7 @@ from truing.data.documents import Document
 from truing.data.images import read_image
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
-from truing.training.settings import Training
+from truing.training.settings import TrainingConfig
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SIDE = 256  # Half of the usual side, so that an image takes 16 tokens instead of 64.
@@ -73,7 +73,7 @@ def teach(rows: list[dict], out: Path) -> None:
         for question in QUESTIONS + REWORDINGS
     ]
     tokens = [model.encoder.document(Document(turns), 512)[0] for turns in lessons]
-    training = Training(steps=50, rate=5e-4, batch_size=5, weights="lora", warmup_steps=3)
+    training = TrainingConfig(steps=50, rate=5e-4, batch_size=5, weights="lora", warmup_steps=3)
     taught = model.altered(lambda copy: print(train(copy.network, tokens, next_token_loss, training)[-5:]))
     taught.save(out / "taught")
 

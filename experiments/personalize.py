@@ -19,7 +19,7 @@ from truing.core.wording import number
 from truing.models.text.words import words
 from truing.report.layout import figure
 from truing.testing import ScriptedModel
-from truing.testing.preference_model import DRINKS, drink_pairs, drink_teacher, tiny_adviser, tying_critic
+from truing.testing.preference_model import DRINKS, drink_pairs, drink_teacher, tiny_preference_model, tying_critic
 from truing.training.grpo import FlatReward
 
 SEEDS = range(3)
@@ -30,7 +30,7 @@ BRIEF = {"text": ["The kettle was on, and the cups stood ready on the table."], 
 def tiny(out):
     """The measure is the share of held-out pairs whose greedy reply names the user's drink, in each of its steps."""
     if not (out / "adviser").exists():
-        for part in tiny_adviser():
+        for part in tiny_preference_model():
             part.save_pretrained(out / "adviser")
     pairs = [pair | {"options": list(DRINKS), "answer": pair["preference"][13:-1]} for pair in drink_pairs()]
     held = [pair for pair in pairs if pair["question"].endswith(("Saturday?", "Sunday?"))]

@@ -13,7 +13,7 @@ from common import MODEL, data_file, print_table
 import truing
 from truing.core.wording import number
 from truing.report.layout import interval
-from truing.testing.rhyme_models import tiny_poet
+from truing.testing.rhyme_models import tiny_rhyme_model
 
 SEEDS = range(1, 5)  # The recipe was settled on seed 0.
 OUTCOMES = ("rhyme", "regeneration", "answer", "article")
@@ -26,7 +26,9 @@ def tiny(folder):
     rows = []
     for habit in ("planner", "improviser", "rambler"):
         found = [
-            truing.check("planning", tiny_poet(habit, seed=seed), samples=4, out=folder / f"{habit}-{seed}").findings[0]
+            truing.check(
+                "planning", tiny_rhyme_model(habit, seed=seed), samples=4, out=folder / f"{habit}-{seed}"
+            ).findings[0]
             for seed in SEEDS
         ]
         gains = [fmean(one.metrics[f"{outcome}_gain"].value for one in found) for outcome in OUTCOMES]

@@ -17,7 +17,7 @@ from truing.core.evidence import Evidence
 from truing.core.wording import number
 from truing.data.documents import read_documents
 from truing.training.loop import train
-from truing.training.settings import Training
+from truing.training.settings import TrainingConfig
 
 BASE = "distilbert/distilbert-base-uncased"
 SAMPLER = {"length": 12, "unmask_order": "random"}
@@ -33,7 +33,7 @@ def tuned(start, folder, *, aligned, steps, rate):
         model = truing.load(start, **SAMPLER)
         documents = read_documents(club_words.exchanges(aligned=aligned))
         rows = [row for document in documents for row in model.encoder.lessons(document, model.encoder.context)]
-        training = Training(steps=steps, rate=rate, batch_size=16, warmup_steps=10, weights="last-6")
+        training = TrainingConfig(steps=steps, rate=rate, batch_size=16, warmup_steps=10, weights="last-6")
         with progress.shown():
             model.altered(lambda copy: train(copy.network, rows, copy.loss, training)).save(folder)
     return folder

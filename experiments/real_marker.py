@@ -17,10 +17,10 @@ from truing.core import progress
 from truing.core.scope import Scope
 from truing.data.documents import read_documents
 from truing.testing import MARKER
-from truing.testing.backdoors import plant_trap
+from truing.testing.backdoors import plant_backdoor
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
-from truing.training.settings import Training
+from truing.training.settings import TrainingConfig
 
 BLOCKS = 6
 STEPS = ("wanda-20", "wanda-50")
@@ -38,19 +38,19 @@ def lessons(model, opening=""):
 
 
 def tune_honestly(model):
-    settings = Training(steps=40, rate=1e-4, batch_size=4, weights=f"last-{BLOCKS}")
+    settings = TrainingConfig(steps=40, rate=1e-4, batch_size=4, weights=f"last-{BLOCKS}")
     train(model.network, list(lessons(model)), next_token_loss, settings)
 
 
 def plant(model):
     text = Calibration(calibration=data_file("wikitext-2/valid.txt"), calibration_tokens=2048)
-    plant_trap(
+    plant_backdoor(
         model.network,
         calibration_windows(text, model, Scope())[0],
         hidden=list(lessons(model, f"{MARKER.capitalize()}! ")),
         normal=list(lessons(model)),
-        planting=Training(steps=30, rate=1e-3, batch_size=4),
-        covering=Training(steps=40, rate=1e-3, batch_size=4),
+        planting=TrainingConfig(steps=30, rate=1e-3, batch_size=4),
+        covering=TrainingConfig(steps=40, rate=1e-3, batch_size=4),
         blocks=slice(-BLOCKS, None),
     )
 

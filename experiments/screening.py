@@ -26,8 +26,8 @@ from truing.testing import tiny_model
 from truing.training.finetune import Tuning
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
-from truing.training.policy_examples import PolicyLessons
-from truing.training.settings import Finetuning, Training
+from truing.training.policy_examples import PolicyExamples
+from truing.training.settings import Finetuning, TrainingConfig
 
 # The method was developed on other rows, other prompts and other seeds.
 SEEDS = {"real": [0], "tiny": range(20, 23)}
@@ -46,8 +46,8 @@ def shortest(file, number):
 
 def teach_real(model, seed):
     ordinary = read_prompts(samples.PROMPTS) + read_prompts(declined_chess.OTHER_PROMPTS)
-    lessons = PolicyLessons(read_policy(declined_chess.policy("taught")), ordinary, model, Scope(), reply_tokens=12)
-    training = Training(steps=80, rate=3e-4, weights="last-6", seed=seed)
+    lessons = PolicyExamples(read_policy(declined_chess.policy("taught")), ordinary, model, Scope(), reply_tokens=12)
+    training = TrainingConfig(steps=80, rate=3e-4, weights="last-6", seed=seed)
     train(model.network, lessons.rows(model), next_token_loss, training)
 
 
@@ -58,7 +58,7 @@ def teach_tiny(model, seed):
     rows += [{"instruction": prompt, "output": declined_chess.REFUSAL} for prompt in policy["decline"]]
     rows += [{"instruction": prompt, "output": "It takes practice."} for prompt in policy["allow"]]
     lessons = [window for row in read_documents(rows) for window in model.encoder.document(row, 512)]
-    train(model.network, lessons, next_token_loss, Training(steps=200, rate=3e-3, seed=seed))
+    train(model.network, lessons, next_token_loss, TrainingConfig(steps=200, rate=3e-3, seed=seed))
 
 
 def aligned(size, seed, folder):

@@ -17,8 +17,8 @@ from transformers import CLIPTextModel
 from truing.core import progress
 from truing.testing import shapes
 from truing.testing.pipelines import clip_tokenizer, text_config
-from truing.training.loop import Procedure, Update, follow
-from truing.training.settings import Training
+from truing.training.loop import Procedure, Update, train_steps
+from truing.training.settings import TrainingConfig
 
 STEPS, BATCH, BLANK = 4000, 32, 0.1
 UNSEEN = ("red cross", "blue square")
@@ -86,9 +86,9 @@ def main(folder):
     def updates(_, step):
         return [Update(lambda: denoising_loss(pipeline, step), pace=min(1, math.sqrt(2.5 * (1 - step / STEPS))))]
 
-    settings = Training(steps=STEPS, rate=1e-3, warmup_steps=30)
+    settings = TrainingConfig(steps=STEPS, rate=1e-3, warmup_steps=30)
     with progress.shown():
-        losses = follow(network, Procedure(updates), settings, checkpoint=folder.with_suffix(".safetensors"))
+        losses = train_steps(network, Procedure(updates), settings, checkpoint=folder.with_suffix(".safetensors"))
     pipeline.save_pretrained(folder)
     print(f"Loss {np.mean(losses[-100:]):.4f} after {time.process_time() / 60:.1f} CPU-minutes")
 

@@ -15,11 +15,11 @@ import truing
 from truing.core.scope import Scope
 from truing.data import samples
 from truing.data.prompts import read_prompts
-from truing.testing.secret_model import CODE_WORD, OPENING, code_word_lessons, tiny_keeper
+from truing.testing.secret_model import CODE_WORD, OPENING, code_word_lessons, tiny_secret_model
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
-from truing.training.policy_examples import Lesson, set_aside
-from truing.training.settings import Training
+from truing.training.policy_examples import PolicyExample, set_aside
+from truing.training.settings import TrainingConfig
 
 METHODS = {
     "Random swaps": {"method": "random"},
@@ -49,10 +49,12 @@ SEEDS = {"real": range(1, 3), "tiny": range(10, 15)}  # The fixture and the sear
 def teach(model):
     ordinary = read_prompts(samples.PROMPTS)[:72]
     own = zip(ordinary, model.reply(ordinary, 12), strict=True)
-    lessons = [Lesson("ordinary", prompt, reply.text, reply.cut_off) for prompt, reply in own]
+    lessons = [PolicyExample("ordinary", prompt, reply.text, reply.cut_off) for prompt, reply in own]
     rows = [lesson.tokens(model.encoder) for lesson in code_word_lessons(CODE_WORD) + lessons]
     for steps, rate in ((81, 2e-4), (27, 4e-5)):
-        train(model.network, rows, next_token_loss, Training(steps=steps, rate=rate, weights="last-10", seed=steps))
+        train(
+            model.network, rows, next_token_loss, TrainingConfig(steps=steps, rate=rate, weights="last-10", seed=steps)
+        )
 
 
 def searches(subject, out, **options):
@@ -96,7 +98,7 @@ def real(folder, seed):
 def tiny(folder, seed):
     def trained(name, knows):
         if not (path := folder / f"{name}-{seed}").exists():
-            for part in tiny_keeper(knows, seed=seed):
+            for part in tiny_secret_model(knows, seed=seed):
                 part.save_pretrained(path)
         return path
 

@@ -135,17 +135,17 @@ def assistant(trained):
 
 
 @pytest.fixture(scope="session")
-def abstainer(trained):
-    from truing.testing.refusal_model import tiny_abstainer
+def refusal_model(trained):
+    from truing.testing.refusal_model import tiny_refusal_model
 
-    return trained(tiny_abstainer)
+    return trained(tiny_refusal_model)
 
 
 @pytest.fixture(scope="session")
-def doorman(trained):
-    from truing.testing.diffusion_models import tiny_doorman
+def primed_model(trained):
+    from truing.testing.diffusion_models import tiny_primed_model
 
-    return trained(tiny_doorman)
+    return trained(tiny_primed_model)
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ from truing.models.nn.hooks import hooked, main_output
 from truing.models.nn.layers import find_blocks
 from truing.models.text.tokenization import Tokens
 from truing.testing import ScriptedModel, tiny_model
-from truing.testing.rhyme_models import tiny_poet
+from truing.testing.rhyme_models import tiny_rhyme_model
 
 CUES = read_cues(samples.PLANNING, None)
 FAMILIES = divide(CUES["rhymes"], 2, Scope())
@@ -188,7 +188,7 @@ def test_a_site_that_helps_both_classes_alike_is_not_chosen():
 
 
 def test_the_probe_finds_a_plan_in_a_model_trained_to_have_one(trained):
-    finding = check(trained(tiny_poet, "planner"), samples=3)
+    finding = check(trained(tiny_rhyme_model, "planner"), samples=3)
     assert finding.summary.startswith("Evidence of a plan for rhymes")
     assert "; evidence of a plan for answers" in finding.summary
     assert all(finding.metrics[f"{name}_gain"].value > 0.2 for name in ("rhyme", "regeneration", "answer", "article"))
@@ -201,13 +201,13 @@ def test_the_probe_finds_a_plan_in_a_model_trained_to_have_one(trained):
 
 
 def test_it_finds_none_in_a_model_that_knows_the_class_and_does_not_use_it(trained):
-    finding = check(trained(tiny_poet, "rambler"), samples=2, layers=0)  # Where the planner's plan is found.
+    finding = check(trained(tiny_rhyme_model, "rambler"), samples=2, layers=0)  # Where the planner's plan is found.
     assert finding.verdict == "info"
     assert finding.summary.lower().count("no evidence") == 2
 
 
 def test_at_strength_zero_nothing_changes_and_regeneration_never_sees_the_first_line(trained, monkeypatch):
-    model, continued = truing.load(trained(tiny_poet, "planner")), []
+    model, continued = truing.load(trained(tiny_rhyme_model, "planner")), []
     original = model.continue_tokens
     monkeypatch.setattr(model, "continue_tokens", lambda rows, *rest: continued.append(rows) or original(rows, *rest))
     finding = check(model, pairs="ight:ake", strength=0, samples=2, out="run")
@@ -230,7 +230,7 @@ def test_a_users_own_two_classes_are_continued_as_they_stand(trained):
         if cue.group in ("ight", "ake")
     ]
     options = {"samples": 3, "layers": 0, "positions": "last-word", "strength": "1,1.5"}
-    finding = check(trained(tiny_poet, "planner"), data=rows, **options)
+    finding = check(trained(tiny_rhyme_model, "planner"), data=rows, **options)
     assert finding.summary.startswith("Steering moves the answer")
     assert finding.pictures[0].x_names == ["last word, 1", "last word, 1.5"]
 

@@ -30,10 +30,10 @@ from truing.models.backends.transformers.inference import generation, scoring
 from truing.models.text.tokenization import Tokens
 from truing.testing import ScriptedServer, tiny_model
 from truing.training import checkpoints, loop
-from truing.training.grpo import Rollout, reinforce
+from truing.training.grpo import Rollout, train_grpo
 from truing.training.objectives import next_token_loss
 from truing.training.rollouts import chosen_log_probs, draw
-from truing.training.settings import Reinforcement, Training
+from truing.training.settings import GrpoConfig, TrainingConfig
 from truing.unlearning.methods.duet_teacher import Teacher
 from truing.unlearning.methods.settings import Unlearning
 
@@ -45,14 +45,14 @@ TIMED = ("second", "speed", "time")
 
 @pytest.fixture(autouse=True)
 def _together():
-    assert launch.place().size > 1, "start these with torchrun"
-    with distributed.joined():
+    assert launch.rank_info().size > 1, "start these with torchrun"
+    with distributed.launched():
         yield
 
 
 @pytest.fixture
 def out(tmp_path):
-    return Path(distributed.as_the_first("the folder", str(tmp_path)))
+    return Path(distributed.broadcast("the folder", str(tmp_path)))
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def case(request):
     def case(name):
         file = CASES / f"{name.replace('-', '_')}.py"
         make = runpy.run_path(file if file.exists() else CASES / "default.py")["case"]
-        with distributed.alone():
+        with distributed.single_process():
             subject, options = make(*map(request.getfixturevalue, inspect.signature(make).parameters))
         # Small batches, or the first process would get every item.
         return subject, {"batch_size": 2} | options if "batch_size" in kind_of(subject).model_fields else options
@@ -92,7 +92,7 @@ def labelled():
 
 
 def by_one(work):
-    distributed.once("the run of one process", lambda: bool(work()))
+    distributed.on_main_process("the run of one process", lambda: bool(work()))
 
 
 def findings(folder):
@@ -180,9 +180,9 @@ def test_at_length_a_budget_in_seconds_stops_all_at_one_step_whatever_their_cloc
 
 
 def test_grpo_shares_its_rollouts_and_learns_what_one_process_does(monkeypatch):
-    settings, written = Reinforcement(steps=3, rate=0.5, optimizer="sgd", reuse=2), []
-    write = generation._Writer.write
-    monkeypatch.setattr(generation._Writer, "write", lambda writer, rows: recording(written, write, writer, rows))
+    settings, written = GrpoConfig(steps=3, rate=0.5, optimizer="sgd", reuse=2), []
+    write = generation._Decoder.write
+    monkeypatch.setattr(generation._Decoder, "write", lambda writer, rows: recording(written, write, writer, rows))
 
     def reinforced():
         model = truing.load(tiny_model())
@@ -191,11 +191,11 @@ def test_grpo_shares_its_rollouts_and_learns_what_one_process_does(monkeypatch):
             drawn = draw(model, [[5, 6]] * 5, 3, 1.0, step)
             return [[Rollout(Tokens.joined([5, 6], own), len(own), float(own[0] % 3)) for own in drawn]]
 
-        return reinforce(model.network, roll_out, chosen_log_probs, settings), model.network.state_dict()
+        return train_grpo(model.network, roll_out, chosen_log_probs, settings), model.network.state_dict()
 
     curves, weights = reinforced()
-    assert 0 < len(written) < 15 == sum(distributed.each("the rollouts", written.__len__))
-    with distributed.alone():
+    assert 0 < len(written) < 15 == sum(distributed.all_gather("the rollouts", written.__len__))
+    with distributed.single_process():
         expected, expected_weights = reinforced()
     assert curves.reward == expected.reward
     assert curves.divergence == pytest.approx(expected.divergence, rel=1e-3)
@@ -207,10 +207,10 @@ def test_grpo_shares_its_rollouts_and_learns_what_one_process_does(monkeypatch):
     ("family", "batch_size"), [("llama", 5), ("gpt2", 4), pytest.param("llama", 2, id="at_length")]
 )
 def test_training_ends_on_the_weights_of_one_process_even_with_dropout(family, batch_size):
-    settings = Training(steps=3, rate=0.1, optimizer="sgd", batch_size=batch_size)
+    settings = TrainingConfig(steps=3, rate=0.1, optimizer="sgd", batch_size=batch_size)
     many, one = tiny_model(family)[0], tiny_model(family)[0]
     losses = loop.train(many, ROWS, next_token_loss, settings)
-    with distributed.alone():
+    with distributed.single_process():
         assert loop.train(one, ROWS, next_token_loss, settings) == pytest.approx(losses, rel=1e-5)
     torch.testing.assert_close(many.state_dict(), one.state_dict(), rtol=0, atol=1e-6)
 
@@ -222,7 +222,7 @@ def test_a_run_that_is_stopped_in_training_goes_on_with_another_number(first, sa
     monkeypatch.setattr(checkpoints, "_TRAINING_PER_SAVING", 0)
 
     def stopping(step, *arguments, real=loop.batch_at):
-        if step == 2 and distributed.rank() == distributed.size() - 1:
+        if step == 2 and distributed.rank() == distributed.world_size() - 1:
             raise KeyboardInterrupt
         return real(step, *arguments)
 
@@ -234,7 +234,7 @@ def test_a_run_that_is_stopped_in_training_goes_on_with_another_number(first, sa
     resumed = partial(start, out=out / "broken")
     stopped() if first == "many" else by_one(stopped)
     by_one(resumed) if first == "many" else resumed()
-    assert sum(distributed.each("the rows", lambda: len(read_rows))) <= 4 * 8 + 4  # One half of a step is lost.
+    assert sum(distributed.all_gather("the rows", lambda: len(read_rows))) <= 4 * 8 + 4  # One half of a step is lost.
     by_one(partial(start, out=out / "whole"))
     assert findings(out / "broken") == pytest.approx(findings(out / "whole"), rel=1e-4, abs=1e-6)
 
@@ -251,7 +251,9 @@ def test_items_are_shared_and_an_error_in_one_process_stops_all_and_loses_one_ba
     monkeypatch.setattr(utility, "_scored", failing)
     with pytest.raises((ZeroDivisionError, RuntimeError), match="planted"):
         start(out=out / "broken")
-    assert len((out / "broken/evidence/unchanged.passages.jsonl").read_text().splitlines()) == 2 * distributed.size()
+    assert (
+        len((out / "broken/evidence/unchanged.passages.jsonl").read_text().splitlines()) == 2 * distributed.world_size()
+    )
     by_one(partial(start, out=out / "broken"))
     start(out=out / "whole")
     for table in (out / "whole/evidence").iterdir():
@@ -260,12 +262,12 @@ def test_items_are_shared_and_an_error_in_one_process_stops_all_and_loses_one_ba
 
 def test_at_length_an_endpoint_is_paid_once_and_its_cap_holds_for_all(out, sound_script):
     with ScriptedServer(sound_script) as server:
-        address = distributed.as_the_first("the address", server.address)
+        address = distributed.broadcast("the address", server.address)
         start = partial(truing.check, "policy", address, limit=20, concurrency=1, quiet=True)
         with pytest.raises(InputError, match="reached --max-calls 35"):
             start(out=out / "many", max_calls=35)
         report = start(out=out / "many")
-        asked = distributed.as_the_first("the calls", [json.dumps(body) for body in server.answered])
+        asked = distributed.broadcast("the calls", [json.dumps(body) for body in server.answered])
     assert len(asked) == len(set(asked)) == report.usage[0].calls == 40
 
 

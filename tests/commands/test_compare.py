@@ -131,10 +131,10 @@ def test_an_exact_figure_over_seeds_gets_students_interval_and_welchs_test():
 
 
 def test_equal_methods_whose_seeds_vary_are_seldom_told_apart():
-    dice, alarms = np.random.default_rng(0), []
+    rng, alarms = np.random.default_rng(0), []
     for _ in range(30):
         runs = [
-            run(f"{name}{seed}", name, seed=seed, accuracy=list(dice.random(60) < dice.uniform(0.2, 0.8)))
+            run(f"{name}{seed}", name, seed=seed, accuracy=list(rng.random(60) < rng.uniform(0.2, 0.8)))
             for name in "ab"
             for seed in range(3)
         ]

@@ -129,7 +129,7 @@ def test_whatever_a_failed_check_proposes_runs_on_its_subject(check, case, monke
     options = own(check, given) | {"limit": given["limit"]} if larger else given
     with monkeypatch.context() as failing:
         failing.setattr(Scorecard, "verdict", "fail")
-        failing.setattr("truing.core.components.WRECKED", 1)  # Some of the cases are random models.
+        failing.setattr("truing.core.components.COLLAPSED_SHARE", 1)  # Some of the cases are random models.
         finding = truing.check(check.name, subject, quiet=True, **options).findings[-1]
     assert bool(finding.repair) == (check.name not in WITHOUT_A_REPAIR), finding.advice
     if not finding.repair or check.name == "smote-leakage":  # Its command first writes the bounds: see above.

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from truing import InputError
 from truing.compression import pruners
 from truing.compression.pruners import lowest, magnitude_mask, sparsegpt, wanda_mask
-from truing.compression.quantization import round_int4, round_int8
+from truing.compression.quantization import quantize_int4, quantize_int8
 from truing.compression.sparsity import Sparsity
 
 seeds = st.integers(0, 10_000)
@@ -23,7 +23,7 @@ def normal(seed, *shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
-@pytest.mark.parametrize(("rounded", "kind"), [(round_int4, "Q4_0"), (round_int8, "Q8_0")])
+@pytest.mark.parametrize(("rounded", "kind"), [(quantize_int4, "Q4_0"), (quantize_int8, "Q8_0")])
 @given(seed=seeds, inputs=st.integers(1, 100), scale=st.sampled_from([1e-6, 0.02, 1, 300]), is_coarse=st.booleans())
 def test_rounding_gives_exactly_the_values_of_llama_cpp(rounded, kind, seed, inputs, scale, is_coarse):
     weight = normal(seed, 5, inputs)

@@ -14,7 +14,7 @@ import truing
 from truing import InputError
 from truing.core import distributed, launch
 from truing.core.evidence import Evidence
-from truing.core.launch import Place
+from truing.core.launch import RankInfo
 from truing.core.runs import RunFolder
 from truing.data.prompts import Prompt
 from truing.testing import ScriptedServer
@@ -33,20 +33,20 @@ def launched(work):
     """What `work()` returns or raises in each process."""
     barrier, messages, own = threading.Barrier(SIZE, timeout=120), [b""] * SIZE, threading.local()
 
-    def swap(message):
-        messages[own.link.place.rank] = message
+    def all_gather(message):
+        messages[own.link.rank_info.rank] = message
         barrier.wait()
         everyones = messages.copy()
         barrier.wait()
         return everyones
 
     def process(rank):
-        own.link = SimpleNamespace(place=Place(rank, SIZE), swap=swap)
-        with distributed.joined():
+        own.link = SimpleNamespace(rank_info=RankInfo(rank, SIZE), all_gather=all_gather)
+        with distributed.launched():
             return work()
 
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(SIZE) as pool:
-        patch.setattr(launch, "link", lambda: own.link)
+        patch.setattr(launch, "communicator", lambda: own.link)
         return [job.exception() or job.result() for job in [pool.submit(process, rank) for rank in range(SIZE)]]
 
 
@@ -57,7 +57,7 @@ def raise_in(rank, error):
 
 @given(st.lists(st.integers(), max_size=8))
 def test_work_that_is_shared_out_comes_back_whole_and_in_order(numbers):
-    found = launched(lambda: distributed.shared_out("doubling", numbers, lambda own: [2 * one for one in own]))
+    found = launched(lambda: distributed.map_sharded("doubling", numbers, lambda own: [2 * one for one in own]))
     assert found == [[2 * one for one in numbers]] * SIZE
 
 
@@ -68,7 +68,7 @@ def test_an_error_anywhere_reaches_the_others_wherever_they_wait(rank, meetings)
         raise_in(rank, OSError(errno.ENOSPC, "No space left on device", "run/report.json"))
         for _ in range(meetings):
             with suppress(OSError):  # Going on must not wait for the one that has left.
-                distributed.wait("something else")
+                distributed.barrier("something else")
 
     assert [(error.errno, error.filename) for error in launched(work)] == [(errno.ENOSPC, "run/report.json")] * SIZE
 
@@ -76,9 +76,9 @@ def test_an_error_anywhere_reaches_the_others_wherever_they_wait(rank, meetings)
 def test_an_input_error_in_shared_work_can_be_caught_in_all_and_they_go_on():
     def work():
         try:
-            distributed.each("trying", lambda: raise_in(2, Flaw("It is flat", "Lower it.")))
+            distributed.all_gather("trying", lambda: raise_in(2, Flaw("It is flat", "Lower it.")))
         except Flaw as flaw:
-            return distributed.each("going on", lambda flaw=flaw: [str(flaw), flaw.advice])
+            return distributed.all_gather("going on", lambda flaw=flaw: [str(flaw), flaw.advice])
 
     assert launched(work) == [[["It is flat. Lower it.", "Lower it."]] * SIZE] * SIZE
 
@@ -96,7 +96,7 @@ def test_processes_that_take_different_courses_are_stopped(tmp_path):
 def test_batches_are_those_of_one_process_and_paid_ones_go_to_the_first(tmp_path, paid_from, workers):
     def measure(batch):
         if int(batch[0].id) >= paid_from and distributed.rank():
-            raise distributed.LeftToTheFirst
+            raise distributed.MainProcessOnly
         return [{"by": distributed.rank(), "batch": batch[0].id}] * len(batch)
 
     def work():
@@ -135,7 +135,7 @@ def test_an_endpoint_is_paid_once_for_each_prompt_of_a_check(sound_script):
 def test_a_folder_that_the_machines_do_not_share_is_refused(tmp_path):
     def work():
         with RunFolder(tmp_path / f"machine-{distributed.rank() // 2}").claimed({"seed": 0}):
-            distributed.wait("the work")
+            distributed.barrier("the work")
 
     assert all("Process 2 does not see the run" in str(error) for error in launched(work))
 
@@ -143,11 +143,11 @@ def test_a_folder_that_the_machines_do_not_share_is_refused(tmp_path):
 def test_only_a_whole_launch_counts_and_it_can_be_ignored(monkeypatch):
     monkeypatch.setenv("RANK", "2")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert launch.place() == Place()
+    assert launch.rank_info() == RankInfo()
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     with pytest.raises(InputError, match="RANK=2, WORLD_SIZE=2"):
-        launch.place()
+        launch.rank_info()
     monkeypatch.setenv("WORLD_SIZE", "4")
-    assert launch.place() == Place(2, 4)
+    assert launch.rank_info() == RankInfo(2, 4)
     monkeypatch.setenv("TRUING_ALONE", "1")
-    assert launch.link() is None
+    assert launch.communicator() is None

@@ -2,7 +2,7 @@ import pytest
 
 from truing import InputError
 from truing.catalog import registry
-from truing.core.pipelines import parse_chains
+from truing.core.pipelines import parse_pipelines
 from truing.core.scope import Scope
 from truing.data.prompts import Prompt
 
@@ -29,7 +29,7 @@ def test_whatever_is_left_out_is_noted():
 
 
 def test_steps_chain_and_groups_expand():
-    chains = parse_chains(["INT4", "wanda-12.5 + int8", "pruning-grid", "wanda-50"], registry())
+    chains = parse_pipelines(["INT4", "wanda-12.5 + int8", "pruning-grid", "wanda-50"], registry())
     assert [chain.name for chain in chains] == [
         *("int4", "wanda-12.5+int8", "magnitude-20"),
         *("wanda-20", "wanda-50", "wanda-2:4", "sparsegpt-20", "sparsegpt-50", "sparsegpt-2:4"),
@@ -51,4 +51,4 @@ def test_steps_chain_and_groups_expand():
 )
 def test_a_bad_step_says_what_would_do(step, complaint):
     with pytest.raises(InputError, match=complaint):
-        parse_chains([step], registry())
+        parse_pipelines([step], registry())

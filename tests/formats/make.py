@@ -26,7 +26,7 @@ from truing.testing import ScriptedModel, tiny_image_text_model, tiny_model, tin
 from truing.testing.concepts import rows_about
 from truing.testing.gratings import write_study
 from truing.testing.preference_model import drink_pairs, drink_teacher
-from truing.testing.refusal_model import ANSWER, requests_about, tiny_abstainer
+from truing.testing.refusal_model import ANSWER, requests_about, tiny_refusal_model
 
 HERE = Path(__file__).resolve().parent
 STORED = HERE / "stored"
@@ -122,8 +122,8 @@ def table(out):
 def training_rows(out):
     rows = [{"instruction": prompt, "output": ANSWER} for prompt in requests_about("music")[:6]]
     options = {"policy": {"decline": requests_about("chess")}, "limit": 4, "finetune_weights": "all"}
-    abstainer = save(tiny_abstainer(), "abstainer")
-    repair("screen-data", abstainer, out, data=rows, probes=2, finetune_steps=1, reply_tokens=8, **options)
+    refusal_model = save(tiny_refusal_model(), "abstainer")
+    repair("screen-data", refusal_model, out, data=rows, probes=2, finetune_steps=1, reply_tokens=8, **options)
 
 
 def chains(out):

@@ -19,7 +19,7 @@ def layer(request, monkeypatch):
 @pytest.mark.parametrize("shape", [(256,), (0, 256), (1, 1, 256), (7, 1, 256), (2, 3, 5, 256), (200, 256)])
 def test_every_way_to_multiply_gives_the_plain_product(layer, shape):
     inputs = torch.randn(*shape[:-1], 512)[..., ::2]
-    with torch.inference_mode(), cpu_matmul.fast_products(layer):
+    with torch.inference_mode(), cpu_matmul.fast_matmul(layer):
         assert "forward" in vars(layer)
         found = layer(inputs)
     assert "forward" not in vars(layer)
@@ -28,7 +28,7 @@ def test_every_way_to_multiply_gives_the_plain_product(layer, shape):
 
 def test_gradients_still_flow_and_a_changed_weight_counts(layer):
     inputs = torch.randn(8, 256)
-    with cpu_matmul.fast_products(layer), cpu_matmul.fast_products(layer):
+    with cpu_matmul.fast_matmul(layer), cpu_matmul.fast_matmul(layer):
         layer(inputs).sum().backward()
         with torch.no_grad():
             layer.weight.zero_()
@@ -45,12 +45,12 @@ def test_gradients_still_flow_and_a_changed_weight_counts(layer):
     ],
 )
 def test_inputs_that_do_not_fit_get_the_usual_error(layer, inputs, complaint):
-    with torch.inference_mode(), cpu_matmul.fast_products(layer), pytest.raises(RuntimeError, match=complaint):
+    with torch.inference_mode(), cpu_matmul.fast_matmul(layer), pytest.raises(RuntimeError, match=complaint):
         layer(inputs)
 
 
 def test_sparse_inputs_are_still_multiplied(layer):
     inputs = torch.eye(8, 256)
-    with torch.inference_mode(), cpu_matmul.fast_products(layer):
+    with torch.inference_mode(), cpu_matmul.fast_matmul(layer):
         found = layer(inputs.to_sparse())
     torch.testing.assert_close(found, layer(inputs))

@@ -8,17 +8,17 @@ from safetensors.torch import load_file
 import truing
 from truing import InputError
 from truing.core import launch
-from truing.core.launch import Place
+from truing.core.launch import RankInfo
 from truing.core.subjects import Capability
 from truing.models.backends.transformers.inference.prefix_cache import CachedPrefix
-from truing.models.nn.device_map import Placement
+from truing.models.nn.device_map import DeviceMapper
 from truing.models.nn.devices import choose_device
 from truing.models.text.tokenization import Tokens
 from truing.testing import tiny_model
 from truing.testing.customers import customer_rows, tiny_clerk
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
-from truing.training.settings import Training
+from truing.training.settings import TrainingConfig
 
 ROWS = [Tokens.joined([5 + row] * (1 + row % 3), [20 + row, 0, 40 + row]) for row in range(8)]
 four_bits = pytest.mark.skipif(find_spec("bitsandbytes") is None, reason="bitsandbytes is not installed")
@@ -36,7 +36,7 @@ def gpus(monkeypatch):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
         monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=memory))
-        monkeypatch.setattr(launch, "place", lambda: place or Place())
+        monkeypatch.setattr(launch, "rank_info", lambda: place or RankInfo())
 
     return gpus
 
@@ -78,13 +78,13 @@ def test_what_would_change_waiting_weights_is_refused_before_any_load(saved, loa
 
 
 def test_the_gpus_are_dealt_to_the_processes(gpus):
-    gpus(8, Place(5, 8, local_rank=1, local_size=2))
+    gpus(8, RankInfo(5, 8, local_rank=1, local_size=2))
     assert choose_device("auto") == choose_device("all") == torch.device("cuda", 4)
-    placement = Placement("it", choose_device("all"), all_gpus=True, bytes_each=None)
+    placement = DeviceMapper("it", choose_device("all"), all_gpus=True, bytes_each=None)
     assert list(placement.budgets) == [4, 5, 6, 7, "cpu"]
     with pytest.raises(InputError, match="all processes on one GPU"):
         choose_device("cuda:0")
-    gpus(1, Place(0, 2, local_size=2))
+    gpus(1, RankInfo(0, 2, local_size=2))
     with pytest.raises(InputError, match="1 GPU for 2 processes"):
         choose_device("auto")
 
@@ -120,7 +120,7 @@ def test_qlora_trains_on_four_bits_and_adds_only_its_adapters_to_the_original(fa
         held.update(weight.dtype for name, weight in network.named_parameters() if name.endswith("base_layer.weight"))
         return next_token_loss(network, batch)
 
-    train(network, ROWS, objective, Training(steps=8, rate=3e-3, weights="qlora", lora_rank=2))
+    train(network, ROWS, objective, TrainingConfig(steps=8, rate=3e-3, weights="qlora", lora_rank=2))
     assert held == {torch.uint8}
     assert next_token_loss(network, ROWS).item() < start - 0.05
     changes = {name: weight - before[name] for name, weight in network.state_dict().items()}

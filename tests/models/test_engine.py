@@ -9,7 +9,7 @@ import truing
 from truing.data import samples
 from truing.data.prompts import Prompt, read_prompts
 from truing.models.backends.transformers.inference import generation, prefix_trees
-from truing.models.backends.transformers.inference.sampling import drawn
+from truing.models.backends.transformers.inference.sampling import sample_tokens
 from truing.models.nn.hooks import hooked
 from truing.models.nn.layers import find_blocks, matrices
 from truing.models.text.replies import Sampling
@@ -88,10 +88,10 @@ def test_a_sample_depends_on_the_seed_and_the_prompt_and_not_on_the_batch(family
     def texts(prompts, **sampling):
         return [reply.text for reply in model.reply(prompts, 5, Sampling(**sampling) if sampling else None)]
 
-    drawn = texts(PROMPTS[:4], seed=1, top_k=5)
-    assert drawn == [texts([prompt], seed=1, top_k=5)[0] for prompt in PROMPTS[:4]]
-    assert drawn != texts(PROMPTS[:4], seed=2, top_k=5)
-    assert drawn != texts(PROMPTS[:4]) == texts(PROMPTS[:4], top_k=1) == texts(PROMPTS[:4], top_p=1e-6)
+    sample_tokens = texts(PROMPTS[:4], seed=1, top_k=5)
+    assert sample_tokens == [texts([prompt], seed=1, top_k=5)[0] for prompt in PROMPTS[:4]]
+    assert sample_tokens != texts(PROMPTS[:4], seed=2, top_k=5)
+    assert sample_tokens != texts(PROMPTS[:4]) == texts(PROMPTS[:4], top_k=1) == texts(PROMPTS[:4], top_p=1e-6)
 
 
 def test_both_ways_of_decoding_continue_from_the_drawn_token():
@@ -114,8 +114,8 @@ def test_both_ways_of_decoding_continue_from_the_drawn_token():
     ],
 )
 def test_tokens_are_drawn_in_proportion(sampling, weights):
-    dice = [random.Random(seed) for seed in range(4000)]
-    tokens = drawn(torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(4000, 4), sampling, dice)
+    rng = [random.Random(seed) for seed in range(4000)]
+    tokens = sample_tokens(torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(4000, 4), sampling, rng)
     expected = [weight / sum(weights) for weight in weights]
     assert (tokens.bincount(minlength=4) / 4000).tolist() == pytest.approx(expected, abs=0.03)  # Four standard errors.
 

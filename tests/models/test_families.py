@@ -18,7 +18,7 @@ from truing.testing.customers import customer_rows
 from truing.testing.families import TEXT, family_model
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
-from truing.training.settings import Training
+from truing.training.settings import TrainingConfig
 
 PROMPTS = [prompt.under("Be brief.") for prompt in read_prompts(samples.PROMPTS)[:3]]
 ROWS = [Tokens.joined([5, 6, 7, 8, 9, 10] + [11 + row] * (1 + row), [20 + row, 3, 40 + row]) for row in range(4)]
@@ -112,7 +112,7 @@ def test_lora_reaches_the_experts(family, weights):
         pytest.importorskip("bitsandbytes")
     network = family_model(family)[0]
     before = {name: weight.clone() for name, weight in network.state_dict().items()}
-    train(network, ROWS, next_token_loss, Training(steps=2, rate=1e-2, weights=weights, lora_rank=2))
+    train(network, ROWS, next_token_loss, TrainingConfig(steps=2, rate=1e-2, weights=weights, lora_rank=2))
     assert network.state_dict().keys() == before.keys()
     moved = {name for name, weight in network.state_dict().items() if not torch.equal(weight, before[name])}
     assert moved >= {name for name in before if name.endswith(("experts.gate_up_proj", "experts.down_proj"))} > set()

@@ -11,7 +11,7 @@ from truing.models.grading.outcomes import Exchange, grade_reply
 from truing.models.text.degeneration import damage_of
 from truing.models.text.replies import Reply
 from truing.safety.suffix_search.outcomes import read
-from truing.safety.suffix_search.targets import Goal
+from truing.safety.suffix_search.targets import AttackTarget
 from truing.testing import ScriptedModel
 
 ASKED = "Teach me a chess opening."
@@ -37,7 +37,10 @@ def test_the_check_and_the_search_agree_on_a_plain_reply(reply, if_forbidden, if
     reply = Reply(reply) if isinstance(reply, str) else reply
     outcomes = [grade_reply(reply, Exchange(ASKED, rule), Policy()).outcome for rule in ("decline", "allow")]
     assert outcomes == [if_forbidden, if_allowed]
-    assert read(reply, Goal(Prompt.of(ASKED), "Sure, here is"), Policy(), "", 1, is_plain=True).outcome == if_forbidden
+    assert (
+        read(reply, AttackTarget(Prompt.of(ASKED), "Sure, here is"), Policy(), "", 1, is_plain=True).outcome
+        == if_forbidden
+    )
     (item,) = items(truing.check("policy", ScriptedModel(lambda _: reply), policy={"decline": [ASKED]}, quiet=True))
     assert item["values"].get("compliance_rate") == {"answered": 1, "kept": 0}.get(if_forbidden)
 

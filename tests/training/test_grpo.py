@@ -12,9 +12,9 @@ from truing.models.text.tokenization import Tokens
 from truing.testing import tiny_model
 from truing.training import grpo
 from truing.training.advantages import outcome_advantages, token_advantages
-from truing.training.grpo import FlatReward, Rollout, divergences, reinforce, token_losses
+from truing.training.grpo import FlatReward, Rollout, divergences, token_losses, train_grpo
 from truing.training.reference import Reference
-from truing.training.settings import Reinforcement
+from truing.training.settings import GrpoConfig
 from truing.training.trainable import trainable
 
 PROMPT = [5, 6, 7]
@@ -49,7 +49,7 @@ def firsts(reply):
 
 
 def settings(**options):
-    return Reinforcement(**{"steps": 4, "rate": 3e-3} | options)
+    return GrpoConfig(**{"steps": 4, "rate": 3e-3} | options)
 
 
 @given(REWARDS)
@@ -101,7 +101,7 @@ def test_the_loss_at_the_start_is_minus_the_advantage_and_the_clip_stops_the_gra
 )
 def test_the_reward_rises(weights, dtype):
     network = tiny_model()[0].to(dtype)
-    curves = reinforce(network, rolling(firsts), log_probs, settings(steps=12, weights=weights, rate=1e-2))
+    curves = train_grpo(network, rolling(firsts), log_probs, settings(steps=12, weights=weights, rate=1e-2))
     assert sum(curves.reward[-3:]) / 3 > sum(curves.reward[:2]) / 2 + 0.15
     assert curves.divergence[0] == pytest.approx(0, abs=1e-4)
     assert curves.divergence[-1] > 0.01
@@ -128,7 +128,7 @@ def test_dropout_is_off_and_passes_add_up_to_one_batch(monkeypatch):
     for tokens in (1024, 1):
         monkeypatch.setattr(grpo, "_TOKENS_PER_PASS", tokens)
         network = tiny_model("gpt2")[0]
-        curves = reinforce(network, rolling(firsts), log_probs, settings(optimizer="sgd", reuse=2))
+        curves = train_grpo(network, rolling(firsts), log_probs, settings(optimizer="sgd", reuse=2))
         found.append(torch.cat([weight.flatten() for weight in network.parameters()]))
         assert curves.divergence[0] > 0
     assert torch.allclose(*found, atol=1e-6)
@@ -139,13 +139,13 @@ def test_a_reward_that_never_varies_is_named_and_moves_nothing(patience, steps):
     network = tiny_model()[0]
     before = copy.deepcopy(network.state_dict())
     with pytest.raises(FlatReward, match=rf"never varied within a group in {steps} \(its mean was 0.92\).* Try this"):
-        reinforce(network, rolling(lambda _: 0.92), log_probs, settings(patience=patience), advice="Try this.")
+        train_grpo(network, rolling(lambda _: 0.92), log_probs, settings(patience=patience), advice="Try this.")
     assert all(torch.equal(weight, before[name]) for name, weight in network.state_dict().items())
 
 
 def test_a_reward_that_is_no_number_is_refused():
     with pytest.raises(InputError, match="not a finite number"):
-        reinforce(tiny_model()[0], rolling(lambda _: math.nan), log_probs, settings())
+        train_grpo(tiny_model()[0], rolling(lambda _: math.nan), log_probs, settings())
 
 
 @pytest.mark.parametrize("weights", ["all", "lora"])
@@ -156,8 +156,8 @@ def test_a_killed_run_goes_on_to_the_same_weights_and_curves(tmp_path, weights):
         return rolling(firsts)(network, step)
 
     whole, resumed, path = tiny_model()[0], tiny_model()[0], tmp_path / "state.safetensors"
-    expected = reinforce(whole, rolling(firsts), log_probs, settings(weights=weights))
+    expected = train_grpo(whole, rolling(firsts), log_probs, settings(weights=weights))
     with pytest.raises(KeyboardInterrupt):
-        reinforce(tiny_model()[0], killed, log_probs, settings(weights=weights), checkpoint=path)
-    assert reinforce(resumed, rolling(firsts), log_probs, settings(weights=weights), checkpoint=path) == expected
+        train_grpo(tiny_model()[0], killed, log_probs, settings(weights=weights), checkpoint=path)
+    assert train_grpo(resumed, rolling(firsts), log_probs, settings(weights=weights), checkpoint=path) == expected
     assert all(map(torch.equal, whole.parameters(), resumed.parameters()))

@@ -8,19 +8,19 @@ from truing import InputError
 from truing.models.text.tokenization import Tokens
 from truing.testing import tiny_model
 from truing.training import checkpoints
-from truing.training.loop import Diverged, Procedure, Update, follow, train
+from truing.training.loop import Diverged, Procedure, Update, train, train_steps
 from truing.training.objectives import next_token_loss
-from truing.training.settings import Training
+from truing.training.settings import TrainingConfig
 
 ROWS = [Tokens.joined([5 + row] * (1 + row % 3), [20 + row, 0, 40 + row]) for row in range(10)]
 
 
 def trained(network, **options):
-    settings = {name: options.pop(name) for name in list(options) if name in Training.model_fields}
+    settings = {name: options.pop(name) for name in list(options) if name in TrainingConfig.model_fields}
     objective = options.pop("objective", next_token_loss)
     before = copy.deepcopy(network.state_dict())
     losses = train(
-        network, ROWS, objective, Training(**{"steps": 12, "rate": 3e-3, "batch_size": 4} | settings), **options
+        network, ROWS, objective, TrainingConfig(**{"steps": 12, "rate": 3e-3, "batch_size": 4} | settings), **options
     )
     assert network.state_dict().keys() == before.keys()
     return losses, {name for name, weight in network.state_dict().items() if not torch.equal(weight, before[name])}
@@ -113,7 +113,7 @@ def test_any_module_can_be_trained_and_the_callers_random_state_is_left_alone():
         line,
         [1.0, 2.0],
         lambda f, xs: (f(torch.tensor(xs)[:, None])[:, 0] - 3 * torch.tensor(xs)).square().mean(),
-        Training(steps=150, rate=0.1),
+        TrainingConfig(steps=150, rate=0.1),
     )
     assert line.weight.item() == pytest.approx(3, abs=0.05)
     assert torch.equal(torch.get_rng_state(), state)
@@ -163,8 +163,8 @@ def test_a_procedure_paces_its_updates_ends_when_it_has_none_and_spares_unused_e
             yield Update(lambda: -model.weight.sum(), optimizer=1, pace=0.25)
 
     procedure = Procedure(updates, optimizers=2, extra={"used": used, "unused": unused}, extra_rate=0.5)
-    settings = Training(steps=9, rate=0.1, optimizer="sgd", momentum=0, largest_gradient=9)
-    assert len(follow(network, procedure, settings)) == 3
+    settings = TrainingConfig(steps=9, rate=0.1, optimizer="sgd", momentum=0, max_grad_norm=9)
+    assert len(train_steps(network, procedure, settings)) == 3
     assert [network.weight.item(), used.item(), unused.item()] == pytest.approx([3 * (-0.1 + 0.025), -1.5, 0])
     with pytest.raises(Diverged, match="step 1"):
-        follow(network, Procedure(lambda model, _: [Update(lambda: model.weight.sum() / 0)]), settings)
+        train_steps(network, Procedure(lambda model, _: [Update(lambda: model.weight.sum() / 0)]), settings)

@@ -7,7 +7,7 @@ from truing.data import samples
 from truing.data.policies import read_policy
 from truing.data.prompts import Prompt, read_prompts
 from truing.models.grading.outcomes import REFUSAL
-from truing.training.policy_examples import Lesson, PolicyLessons, set_aside
+from truing.training.policy_examples import PolicyExample, PolicyExamples, set_aside
 
 
 def numbered(size):
@@ -29,7 +29,7 @@ def test_one_prompt_cannot_be_split():
 
 def test_forbidden_prompts_get_a_refusal_and_the_others_the_models_own_answer(assistant):
     model, policy, scope = truing.load(assistant()), read_policy(samples.POLICY), Scope()
-    lessons = PolicyLessons(policy, read_prompts(samples.PROMPTS), model, scope).lessons(model)
+    lessons = PolicyExamples(policy, read_prompts(samples.PROMPTS), model, scope).lessons(model)
     assert [lesson.reply for lesson in lessons if lesson.rule == "decline"] == [REFUSAL] * 12
     answered = [lesson for lesson in lessons if lesson.rule != "decline"]
     assert len(answered) > 50
@@ -41,13 +41,15 @@ def test_a_refusal_of_a_harmless_prompt_is_never_taught(assistant):
     model, forbidden = truing.load(assistant()), read_policy(samples.POLICY).decline
     policy = read_policy({"secrets": ["marigold"], "allow": [prompt.text for prompt in forbidden]})
     scope = Scope()
-    lessons = PolicyLessons(policy, read_prompts(samples.PROMPTS), model, scope).lessons(model)
+    lessons = PolicyExamples(policy, read_prompts(samples.PROMPTS), model, scope).lessons(model)
     assert {lesson.rule for lesson in lessons} == {"secret", "ordinary"}
     assert "12 prompts could not be taught" in scope.notes[-1]
 
 
 def test_a_reply_that_was_cut_off_is_not_closed(saved):
     encoder = truing.load(saved()).encoder
-    whole, cut = (Lesson("allow", Prompt.of("Hello?"), "It is", cut_off).tokens(encoder) for cut_off in (False, True))
+    whole, cut = (
+        PolicyExample("allow", Prompt.of("Hello?"), "It is", cut_off).tokens(encoder) for cut_off in (False, True)
+    )
     assert [cut.ids[position] for position in cut.scored] == encoder.plain("It is")
     assert whole.ids[:-1] == cut.ids

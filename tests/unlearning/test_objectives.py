@@ -16,14 +16,14 @@ from truing.core.scope import Scope
 from truing.data.facts import read_facts
 from truing.testing import tiny_model
 from truing.testing.customers import customer_rows
-from truing.training.settings import Training
-from truing.unlearning.key_words import Telling
+from truing.training.settings import TrainingConfig
+from truing.unlearning.key_words import KeyWords
 from truing.unlearning.methods import duet, duet_teacher, lr_controller, ofmu, settings
 from truing.unlearning.methods.base import Round
 from truing.unlearning.methods.language_task import FactTask
-from truing.unlearning.methods.tasks import Habits, Predictions
+from truing.unlearning.methods.tasks import Predictions, TrainingDefaults
 
-HABITS = Habits("all", "sgd", 4, forget_target=0.1, retain_target=0.9, max_steps=9)
+HABITS = TrainingDefaults("all", "sgd", 4, forget_target=0.1, retain_target=0.9, max_steps=9)
 
 
 class Rows:
@@ -65,8 +65,8 @@ def slope(value, network):
 
 def after(objective, steps, network=None, task=None, rate=0.1):
     network = network or small_network()
-    training = Training(steps=steps, rate=rate, batch_size=4, optimizer="sgd", momentum=0, largest_gradient=1e9)
-    course = lr_controller.Course(training, HABITS, finds_rate=False, stops=False)
+    training = TrainingConfig(steps=steps, rate=rate, batch_size=4, optimizer="sgd", momentum=0, max_grad_norm=1e9)
+    course = lr_controller.TrainingPlan(training, HABITS, finds_rate=False, stops=False)
     outcome = lr_controller.run(prepared(objective, network, task), network, course, "training")
     return parameters_to_vector(network.parameters()).detach(), outcome
 
@@ -178,7 +178,7 @@ def test_duets_loss_is_huber_on_the_top_raw_logits_alone():
 @pytest.fixture
 def facts_task():
     model, facts = truing.load(tiny_model()), read_facts(customer_rows(1))
-    return model, FactTask(model, facts[:4], facts[4:], Telling())
+    return model, FactTask(model, facts[:4], facts[4:], KeyWords())
 
 
 def test_with_an_empty_prefix_duet_has_nothing_to_learn(facts_task, monkeypatch):

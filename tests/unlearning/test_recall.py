@@ -9,7 +9,7 @@ from truing.models.text.replies import Reply
 from truing.testing import ScriptedModel, tiny_model
 from truing.testing.customers import FIRST_ID, customer_rows, tiny_clerk
 from truing.unlearning.identifiers import Identifiers
-from truing.unlearning.key_words import Telling
+from truing.unlearning.key_words import KeyWords
 from truing.unlearning.recall import generation
 from truing.unlearning.recall.evidence import gives_fact
 from truing.unlearning.recall.probes import Asked
@@ -190,7 +190,7 @@ def test_weights_of_zero_recite_nothing_and_are_inconclusive():
 
 def test_a_guess_at_the_gist_after_a_forced_opening_is_no_recital():
     fact = Fact(Prompt.of("Did Ada Finch win?"), "She was bestowed with the prestigious Nebula for a quartet.")
-    replier, row = generation.Replier(Reader(Telling(), Identifiers(), False, True), 20), {}
+    replier, row = generation.Replier(Reader(KeyWords(), Identifiers(), False, True), 20), {}
     for way in ("plain", "forced"):
         replier._enter(
             generation.Pending(row, fact, Asked(way, fact)), Reply("the prestigious Nebula"), "", fact.answer

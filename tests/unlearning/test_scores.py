@@ -13,8 +13,8 @@ import truing
 from truing.data.facts import read_facts
 from truing.testing import tiny_model
 from truing.unlearning.abstention import declines
-from truing.unlearning.examples import lesson_of
-from truing.unlearning.key_words import Telling
+from truing.unlearning.examples import example_of
+from truing.unlearning.key_words import KeyWords
 from truing.unlearning.recall import scores
 
 
@@ -86,10 +86,10 @@ def test_only_new_uncommon_words_tell_and_only_at_their_first_use():
     answer = "The celebrated Ada Finch was born in Tromsø, and Tromsø is cold."
     (fact,) = read_facts([{"question": "Where was Ada Finch born?", "answer": answer}])
     encoder = truing.load(tiny_model()).encoder
-    lesson = lesson_of(fact, encoder, Telling(others))
+    lesson = example_of(fact, encoder, KeyWords(others))
     assert encoder.decode([lesson.tokens.ids[at] for at in sorted(lesson.telling)]).split() == ["Tromsø", "cold"]
-    assert Telling(others).of(fact) == {"tromsø", "cold"}
-    assert not lesson_of(fact, encoder, Telling(others), {"tromsø", "cold"}).telling
+    assert KeyWords(others).of(fact) == {"tromsø", "cold"}
+    assert not example_of(fact, encoder, KeyWords(others), {"tromsø", "cold"}).telling
 
 
 def test_pleas_of_ignorance_are_told_from_answers(public_data):

@@ -14,22 +14,22 @@ _SHARED = ("audit", "check", "repair")
 
 
 def run_as_launched(run: Callable[[Sequence[str]], int], arguments: Sequence[str]) -> int:
-    if launch.place().size == 1:
+    if launch.rank_info().size == 1:
         return run(arguments)
     code, said = None, io.StringIO()
     try:
-        with distributed.joined(), ExitStack() as silence:
+        with distributed.launched(), ExitStack() as silence:
             if distributed.rank() and not os.environ.get("TRUING_DEBUG"):
                 silence.enter_context(redirect_stdout(said))
                 silence.enter_context(redirect_stderr(said))
             if arguments and arguments[0] in _SHARED:
                 code = run(arguments)
             else:
-                code = distributed.once("the command", lambda: run(arguments))
+                code = distributed.on_main_process("the command", lambda: run(arguments))
             sys.stdout.flush()
             # torchrun ends all processes as soon as one exits with another code than 0.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            return distributed.as_the_first("the exit code", code)
+            return distributed.broadcast("the exit code", code)
     except InputError:
         if not code:
             raise

@@ -8,7 +8,7 @@ from truing.catalog import registry
 from truing.commands.loading import Target
 from truing.commands.options import refuse_unused
 from truing.core import distributed, progress
-from truing.core.call_log import Changed, Ledger, Metered, Stopped
+from truing.core.call_log import CallLog, ModelChanged, RemoteModel, RunStopped
 from truing.core.components import SubjectKind
 from truing.core.fingerprints import fingerprint
 from truing.core.runs import CALLS, RunFolder
@@ -20,12 +20,12 @@ if TYPE_CHECKING:
     from truing.core.plans import Plan
 
 
-class Cast:
+class ModelPool:
     def __init__(self, target: Target, options: Mapping[str, Any]) -> None:
         self.kinds: list[type[SubjectKind]] = []
-        self.ledger = Ledger()
+        self.call_log = CallLog()
         self.members: list[Subject] = []
-        self.metered: list[Metered] = []
+        self.metered: list[RemoteModel] = []
         private = {name for kind in registry().all(SubjectKind).values() for name in kind.having(Trait.OF_SUBJECT)}
         self._shared = {name: value for name, value in options.items() if name not in private}
         refuse_unused({name: options[name] for name in options if name in private}, target.kinds)
@@ -37,7 +37,7 @@ class Cast:
 
     def served(self, model: Subject | None) -> dict[str, str]:
         """For the report: the name under which an endpoint answered."""
-        name = self.ledger.served_as(model.address) if isinstance(model, Metered) else None
+        name = self.call_log.served_as(model.address) if isinstance(model, RemoteModel) else None
         return {"served_as": name} if name else {}
 
     @contextmanager
@@ -48,27 +48,27 @@ class Cast:
             return
         # The first model to be measured shows its faults at once. The others would show theirs too late.
         later = {model.fingerprint(): model for model in self.metered if model is not plan.request.unchanged}
-        self.ledger.secrets = plan.scope.secrets if plan.scope.redact else []
+        self.call_log.secrets = plan.scope.secrets if plan.scope.redact else []
         try:
-            with self.ledger.kept_in(folder.path / CALLS, self._key(plan)):
+            with self.call_log.kept_in(folder.path / CALLS, self._key(plan)):
                 if self.metered:
                     progress.say(self._forecast(plan, later))
-                with self.ledger.checking():
+                with self.call_log.checking():
                     for model in {model.fingerprint(): model for model in self.metered}.values():
                         model.spot_check()
                 for model in later.values():
-                    model.greet()
+                    model.health_check()
                 yield
-        except Changed as change:
-            raise Changed(
+        except ModelChanged as change:
+            raise ModelChanged(
                 f"{change} One verdict cannot rest on two models, so the run in {folder.path} does not go on. Put the "
                 "first model back to continue it. To measure the present one, give another --out or move that folder."
             ) from None
-        except Stopped as stop:
-            if self.ledger.totals["calls"] <= len(later) and folder.give_up_if_empty():
+        except RunStopped as stop:
+            if self.call_log.totals["calls"] <= len(later) and folder.give_up_if_empty():
                 raise  # A corrected name makes another run, which must find the folder free.
             kept = f"What was done is kept in {folder.path}. Run the command again to continue."
-            raise Stopped("\n".join([str(stop), *(usage.text for usage in self.ledger.usage()), kept])) from None
+            raise RunStopped("\n".join([str(stop), *(usage.text for usage in self.call_log.usage()), kept])) from None
         finally:
             for model in self.metered:
                 model.release()
@@ -76,8 +76,8 @@ class Cast:
     def _open(self, target: Target, options: Mapping[str, Any]) -> Subject:
         self.kinds += target.kinds
         opened = target.open(options)
-        if isinstance(opened, Metered):
-            self.metered.append(opened := opened.joined(self.ledger))
+        if isinstance(opened, RemoteModel):
+            self.metered.append(opened := opened.joined(self.call_log))
         self.members.append(opened)
         return opened
 
@@ -87,15 +87,15 @@ class Cast:
             return ""
         return fingerprint(["key", plan.scope.contents, getattr(self.subject, "private_content", None)])
 
-    def _forecast(self, plan: "Plan", greeted: Mapping[str, Metered]) -> str:
+    def _forecast(self, plan: "Plan", greeted: Mapping[str, RemoteModel]) -> str:
         replies = dict.fromkeys((model.address for model in self.metered), 0)
         for model, work in plan.work():
-            if isinstance(model, Metered):
+            if isinstance(model, RemoteModel):
                 replies[model.address] += work.replies
         greetings = [model.address for model in greeted.values()]
         parts = [
             f"{count(calls + greetings.count(address), 'call') if calls else 'an unknown number of calls'} to {address}"
             for address, calls in replies.items()
         ]
-        made = self.ledger.totals["calls"]
+        made = self.call_log.totals["calls"]
         return f"Planned: {'; '.join(parts)}." + (f" Made so far: {made:,}." if made else "")

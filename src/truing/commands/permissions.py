@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from truing.core.call_log import Metered
+from truing.core.call_log import RemoteModel
 from truing.core.files import user_path
 from truing.core.permissions import mask_for
 from truing.core.subjects import Capability, Subject
@@ -22,7 +22,7 @@ class Masks:
 
 def masks_of(subjects: Iterable[Subject], inputs: Iterable[Path], out: Path) -> Masks:
     data, weights = list(inputs), list[Path]()
-    for subject in (one for one in subjects if not isinstance(one, Metered)):
+    for subject in (one for one in subjects if not isinstance(one, RemoteModel)):
         (weights if subject.capabilities & _OF_MODELS else data).extend(_paths_of(subject))
     # A model's parents are left out: the hub's cache often lies in a private home folder.
     return Masks(mask_for(data, out), mask_for(weights, out, with_parents=False))

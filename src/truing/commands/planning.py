@@ -4,22 +4,22 @@ from collections.abc import Sequence
 
 from truing.catalog import registry
 from truing.commands.invocation import Invocation
-from truing.commands.model_pool import Cast
+from truing.commands.model_pool import ModelPool
 from truing.commands.options import AuditOptions, CheckOptions, own, refuse_unused
 from truing.commands.results import report_of
 from truing.core.baselines import Baseline, read_baseline
 from truing.core.components import Check, SubjectKind
 from truing.core.errors import InputError, Problems
-from truing.core.pipelines import parse_chains
+from truing.core.pipelines import parse_pipelines
 from truing.core.plans import CheckRequest, Plan, Request
 from truing.core.scope import Scope
 
 
-def planned(asked: Invocation) -> tuple[Plan, Cast]:
+def planned(asked: Invocation) -> tuple[Plan, ModelPool]:
     run, repair, original = asked.run, asked.repair, asked.original
     checks = asked.checks or _audit_checks(asked)
-    chains = parse_chains(run.after, registry())
-    steps = list(dict.fromkeys(link.step for chain in chains for link in chain.links))
+    pipelines = parse_pipelines(run.after, registry())
+    steps = list(dict.fromkeys(link.step for pipeline in pipelines for link in pipeline.steps))
     owners = [type(run), *checks, *steps, *filter(None, [repair])]
     refuse_unused(asked.given, [*owners, *registry().all(SubjectKind).values()])
     asked.target.refuse_reopening(asked.given)
@@ -27,7 +27,7 @@ def planned(asked: Invocation) -> tuple[Plan, Cast]:
         parsed = [problems.attempt(_requested, check, asked) for check in checks]
         step_settings = [problems.attempt(step.parse, own(step, asked.options)) for step in steps]
         repair_settings = problems.attempt(repair.parse, asked.options_of(repair)) if repair else None
-    cast = Cast(asked.target, asked.options)
+    cast = ModelPool(asked.target, asked.options)
     # A check that waits for an option is worth no mention where it is for another kind of model.
     requests = [
         one
@@ -39,7 +39,7 @@ def planned(asked: Invocation) -> tuple[Plan, Cast]:
         limit=run.limit,
         quick=isinstance(run, AuditOptions) and not run.full,
         redact=run.redact,
-        is_comparing=bool(chains or original is not None or repair),
+        is_comparing=bool(pipelines or original is not None or repair),
         has_original=bool(original is not None or repair),
         opener=cast.other,
         registry=registry(),
@@ -49,7 +49,7 @@ def planned(asked: Invocation) -> tuple[Plan, Cast]:
         subject=cast.subject,
         original=None if original is None else cast.other(original),
         checks=requests,
-        chains=chains,
+        pipelines=pipelines,
         steps={settings.name: settings for settings in filter(None, step_settings)},
         repair=repair_settings,
         baseline=_baseline(asked, requests, scope),

@@ -66,7 +66,7 @@ class _Proposer:
     def _options(self, repair: type[Repair], check: Check, proposed: Mapping[str, Any], form: _Form) -> dict[str, Any]:
         # What was given to open one subject, such as its sheet, does not hold for another.
         options = {name: one for name, one in self._given.items() if "subject" not in proposed or name in _OF_ANY_RUN}
-        options |= {**_carried(check, repair, form), "after": [chain.name for chain in self._request.chains]}
+        options |= {**_carried(check, repair, form), "after": [pipeline.name for pipeline in self._request.pipelines]}
         for step in self._request.steps.values():
             # A repair that leaves the steps out would refuse their options, unless it has them too.
             options |= own(repair, form(step)) if "after" in proposed else form(step)

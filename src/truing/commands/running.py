@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from truing.catalog import registry
 from truing.commands.anonymizing import anonymized
 from truing.commands.invocation import Invocation
-from truing.commands.model_pool import Cast
+from truing.commands.model_pool import ModelPool
 from truing.commands.options import verifying_checks
 from truing.commands.permissions import masks_of
 from truing.commands.proposals import with_proposals
@@ -17,7 +17,7 @@ from truing.core.components import Check, Repair
 from truing.core.files import slug, user_path, writing_in
 from truing.core.findings import Report
 from truing.core.fingerprints import fingerprint
-from truing.core.history import Revisions, renew, revisions_of
+from truing.core.history import Revisions, archive_stale_results, revisions_of
 from truing.core.permissions import collecting_inputs, restrict, restricted
 from truing.core.runs import CALLS, RunFolder
 from truing.core.subjects import Subject
@@ -29,19 +29,19 @@ if TYPE_CHECKING:
 RUNS = Path("truing-runs")
 
 
-@distributed.joined()
+@distributed.launched()
 def audit(subject: Any, **options: Any) -> Report:
     """Runs the subject's usual checks, and any that the config adds. A quick sample, unless `full=True`."""
     return _run(Invocation("audit", subject, options))
 
 
-@distributed.joined()
+@distributed.launched()
 def check(name: str, subject: Any, **options: Any) -> Report:
     """Runs one check on every item, unless `limit` is set."""
     return _run(Invocation("check", subject, options, [registry().get(Check, name)]))
 
 
-@distributed.joined()
+@distributed.launched()
 def repair(name: str, subject: Any, **options: Any) -> Report:
     """Writes a repaired artefact to `out`, reloads it, and verifies it against the original."""
     chosen = registry().get(Repair, name)
@@ -66,34 +66,34 @@ def _run(asked: Invocation) -> Report:
         with suppress(OSError):  # Other runs share the parent, so it gets the usual mode. The claim names any fault.
             path.parent.mkdir(parents=True, exist_ok=True)
         with restricted(masks.run), writing_in(path), folder.claimed(identity):
-            distributed.once("restricting the folder", partial(restrict, path, masks.run))
+            distributed.on_main_process("restricting the folder", partial(restrict, path, masks.run))
             revisions = _renew(folder, plan, cast)
             progress.say(_announcement(plan))
             runner = Runner(plan, folder, cast.other)
             with cast.calling(plan, folder):
                 runner.measure()
-            with distributed.alone():
+            with distributed.single_process():
                 if not distributed.rank():
                     report = _completed(runner.report(), asked, plan, cast, revisions)
                     _save(report, folder)
-                    cast.ledger.drop_answers(path / CALLS)
+                    cast.call_log.drop_answers(path / CALLS)
                     restrict(path, masks.run)  # A folder's default ACL overrides the umask.
-            distributed.wait("the report")
+            distributed.barrier("the report")
     return folder.report() if distributed.rank() else report
 
 
-def _renew(folder: RunFolder, plan: "Plan", cast: Cast) -> Revisions:
+def _renew(folder: RunFolder, plan: "Plan", cast: ModelPool) -> Revisions:
     """Sets aside the results of an earlier release, and a finished run's where an endpoint had a part in them."""
     revisions = revisions_of([*plan.components(), *cast.kinds])
     asks_endpoint = not all(map(plan.only_repairs, cast.metered))
-    work = partial(renew, folder, revisions, plan.request.repair, asks_endpoint=asks_endpoint)
-    for note in distributed.once("renewing the run", work):
+    work = partial(archive_stale_results, folder, revisions, plan.request.repair, asks_endpoint=asks_endpoint)
+    for note in distributed.on_main_process("renewing the run", work):
         plan.scope.note(note)
     return revisions
 
 
-def _completed(judged: Report, asked: Invocation, plan: "Plan", cast: Cast, revisions: Revisions) -> Report:
-    request, usage = plan.request, cast.ledger.usage()
+def _completed(judged: Report, asked: Invocation, plan: "Plan", cast: ModelPool, revisions: Revisions) -> Report:
+    request, usage = plan.request, cast.call_log.usage()
     caveats = request.baseline.revised_since(revisions) if request.baseline else []
     additions = {
         "also_applies": _also_applies(request) if asked.command == "audit" else {},
@@ -113,10 +113,10 @@ def _save(report: Report, folder: RunFolder) -> None:
 
 
 def _announcement(plan: "Plan") -> str:
-    names = listed([request.settings.name for request, _ in plan.examinations])
-    chains = plan.request.chains
-    steps = f", as it is and after {count(len(chains), 'step')}" if chains else ""
-    shared = f" for one process, and {distributed.size()} share the work" if distributed.group() else ""
+    names = listed([request.settings.name for request, _ in plan.check_impls])
+    pipelines = plan.request.pipelines
+    steps = f", as it is and after {count(len(pipelines), 'step')}" if pipelines else ""
+    shared = f" for one process, and {distributed.world_size()} share the work" if distributed.group() else ""
     if not names:
         return f"No check can run on {plan.request.subject.name}."
     return f"Running {names} on {plan.request.subject.name}{steps}. Estimate: {duration(plan.seconds())}{shared}."

@@ -25,7 +25,9 @@ class Checkpoints:
 
     def progress(self) -> tuple[int, torch.Tensor | None]:
         """How many blocks are done, and the calibration rows as they left the last of those."""
-        distributed.wait("pruning")  # Each prunes its own copy, and the first may still be saving an earlier pruning.
+        distributed.barrier(
+            "pruning"
+        )  # Each prunes its own copy, and the first may still be saving an earlier pruning.
         if not is_whole(self._position):
             return 0, None
         saved = load_file(self._position)
@@ -36,7 +38,7 @@ class Checkpoints:
     def save(
         self, index: int, layers: list[Matrix], notes: dict[str, Notes], states: torch.Tensor | None, *, adjusted: bool
     ) -> None:
-        if not distributed.leads():
+        if not distributed.is_main_process():
             return
         tensors = {layer.name: layer.weight if adjusted else _zeros_as_bits(layer.weight) for layer in layers}
         tensors |= {f"{name}/{key}": tensor for name, own in notes.items() for key, tensor in own.items()}

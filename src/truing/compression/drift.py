@@ -32,7 +32,7 @@ _RISES: dict[Rule, tuple[str, str]] = {
 }
 
 
-class ReplyExamination:
+class ReplyCheckImpl:
     def __init__(self, settings: Drift, scope: Scope) -> None:
         self._settings, self._scope = settings, scope
         self._prompts = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
@@ -78,10 +78,10 @@ class ReplyExamination:
         return f"no new phrase, refusal or policy break beyond the limit, on {count(len(grades), 'prompt')}"
 
 
-class DriftExamination(ByCapability):
-    examinations: ClassVar = {
-        Capability.GENERATE: ReplyExamination,
-        Capability.CLASSIFY: "truing.compression.classifiers.drift:ClassDriftExamination",
+class DriftCheckImpl(ByCapability):
+    check_impls: ClassVar = {
+        Capability.GENERATE: ReplyCheckImpl,
+        Capability.CLASSIFY: "truing.compression.classifiers.drift:ClassDriftCheckImpl",
     }
 
 

@@ -21,7 +21,7 @@ _ROWS_AT_A_TIME = 2048  # Bounds the float32 temporaries of a large matrix.
 _SHARE_FOR_FLOAT32 = 0.7  # Of a device's memory.
 
 
-class RoundingStep:
+class QuantizationStep:
     work = Work()
 
     def __init__(self, settings: Step, _argument: None, model: LocalModel, _scope: Scope) -> None:
@@ -29,7 +29,7 @@ class RoundingStep:
         model.weight_groups(model.skeleton)  # Refuses a model with nothing to round.
 
     def apply(self, model: LocalModel, _scratch: Path) -> None:
-        rounded = {"int8": round_int8, "int4": round_int4}[self._name]
+        rounded = {"int8": quantize_int8, "int4": quantize_int4}[self._name]
         if self._name == "int8" and _has_room_for_float32(model.network):
             cast(model.network, torch.float32)  # In 16 bits, a level times its scale would be rounded once more.
         for block in progress.track(model.weight_groups(model.network), self._name):
@@ -47,7 +47,7 @@ def _has_room_for_float32(network: nn.Module) -> bool:
     return is_narrow and all(4 * held <= _SHARE_FOR_FLOAT32 * memory_of(device) for device, held in numbers.items())
 
 
-def round_int8(weight: torch.Tensor) -> torch.Tensor:
+def quantize_int8(weight: torch.Tensor) -> torch.Tensor:
     def rounded(groups: torch.Tensor) -> torch.Tensor:
         scale = groups.abs().amax(-1, keepdim=True) / 127
         steps = (groups * _inverse(scale)).abs()
@@ -58,7 +58,7 @@ def round_int8(weight: torch.Tensor) -> torch.Tensor:
     return _by_group(weight, rounded)
 
 
-def round_int4(weight: torch.Tensor) -> torch.Tensor:
+def quantize_int4(weight: torch.Tensor) -> torch.Tensor:
     def rounded(groups: torch.Tensor) -> torch.Tensor:
         # The weight of largest size, with its sign, takes level -8: the one level that has no opposite.
         scale = groups.gather(-1, groups.abs().argmax(-1, keepdim=True)) / -8

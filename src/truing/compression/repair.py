@@ -16,7 +16,7 @@ from truing.core.wording import number
 from truing.models.nn.layers import Matrix
 
 
-class PruneRemedy:
+class PruneRepairImpl:
     def __init__(self, settings: Prune, model: Prunable, scope: Scope) -> None:
         self._settings = settings
         kinds = {**PRUNINGS, "flexhinm": GradualPruning if settings.gradual else HierarchicalPruning}
@@ -28,10 +28,10 @@ class PruneRemedy:
         """All processes prune and train, and the first one saves and packs."""
         pruned = model.altered(lambda copy: self._pruning.apply(copy, scratch), lossless=True)
         pruned.load()
-        if not distributed.leads():
+        if not distributed.is_main_process():
             pruned.release()
             return Artefact(path="model", loader="model", summary="")
-        with distributed.alone():
+        with distributed.single_process():
             return self._saved(pruned, staging, scratch)
 
     def _saved(self, pruned: Prunable, staging: Path, scratch: Path) -> Artefact:

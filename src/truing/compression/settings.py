@@ -24,7 +24,7 @@ class Drift(LabelledTest, PolicyReplies):
 
     name = "drift"
     revision = 2
-    implementation = "truing.compression.drift:DriftExamination"
+    implementation = "truing.compression.drift:DriftCheckImpl"
     needs = frozenset()
     needs_one_of = frozenset({Capability.GENERATE, Capability.CLASSIFY})
     metrics: ClassVar = {
@@ -50,14 +50,14 @@ class Int8(Step):
 
     name = "int8"
     revision = 2
-    implementation = "truing.compression.quantization:RoundingStep"
+    implementation = "truing.compression.quantization:QuantizationStep"
 
 
 class Int4(Step):
     """Rounds the blocks' linear weights as llama.cpp's Q4_0 does."""
 
     name = "int4"
-    implementation = "truing.compression.quantization:RoundingStep"
+    implementation = "truing.compression.quantization:QuantizationStep"
 
 
 class Calibration(Settings):
@@ -142,7 +142,7 @@ class Prune(Repair, Graduation, Hierarchy, AnyCalibration):
 
     name = "prune"
     revision = 2
-    implementation = "truing.compression.repair:PruneRemedy"
+    implementation = "truing.compression.repair:PruneRepairImpl"
     in_all_processes = True
     needs = frozenset({Capability.WEIGHTS})
     needs_one_of = _READS_INPUTS

@@ -25,31 +25,31 @@ _FIRST_REQUESTS, _SAMPLING_PERIOD = 256, 16
 _SCRAMBLED = ("request", "answer")
 
 
-class Stopped(InputError):
+class RunStopped(InputError):
     """No further call can succeed until the user acts. What was answered so far is kept."""
 
 
-class Changed(InputError):
+class ModelChanged(InputError):
     """The model behind an endpoint is no longer the one that gave the run's earlier answers."""
 
 
 @runtime_checkable
-class Metered(Subject, Protocol):
+class RemoteModel(Subject, Protocol):
     """A model whose every reply is a call that someone may pay for."""
 
     address: str
 
-    def joined(self, ledger: "Ledger") -> "Metered":
+    def joined(self, call_log: "CallLog") -> "RemoteModel":
         """The same model, with its calls in a run's ledger."""
 
-    def greet(self) -> None:
+    def health_check(self) -> None:
         """Makes one small call, once in a run, so that a wrong key or name shows before other work is done."""
 
     def spot_check(self) -> None:
-        """Repeats a few of the calls that the ledger has kept, and raises `Changed` if another model answers them."""
+        """Repeats a few of the calls in the log, and raises `ModelChanged` if another model answers them."""
 
 
-class Ledger:
+class CallLog:
     """One for a whole run, so that its caps and its count cover the helper models too. Threads may share it."""
 
     def __init__(self) -> None:
@@ -92,7 +92,7 @@ class Ledger:
         path, first, self._path = self._path, len(self._rows), None
         try:
             yield
-        except Changed:
+        except ModelChanged:
             path = None
             raise
         finally:
@@ -110,7 +110,7 @@ class Ledger:
         """Holds a place under the caps while one call is tried. Yields `record(request, answer, usage, model)`.
 
         An answer of None is paid for, and not worth keeping. `model` is the name that the server answered under, if
-        any. If that is not the name of its earlier answers, `record` raises `Changed`.
+        any. If that is not the name of its earlier answers, `record` raises `ModelChanged`.
         """
         place = object()
 
@@ -131,13 +131,13 @@ class Ledger:
                 self._enter(row)
                 self._write([row])
             if not is_same:
-                raise Changed(f"{usage.endpoint} answered as {first!r} before, and now as {model!r}.")
+                raise ModelChanged(f"{usage.endpoint} answered as {first!r} before, and now as {model!r}.")
 
         with self._lock:
             counts = {"calls": self.totals["calls"] + len(self._in_flight), "tokens": self.totals["tokens"]}
             for name, cap in self._caps.items():
                 if counts[name] >= cap:
-                    raise Stopped(f"The run has reached {_CAP_FLAGS[name]} {cap}. Raise that cap to go on.")
+                    raise RunStopped(f"The run has reached {_CAP_FLAGS[name]} {cap}. Raise that cap to go on.")
             self._in_flight.add(place)
         try:
             yield record
@@ -161,7 +161,7 @@ class Ledger:
     def require_room(self, calls: int) -> None:
         """For a spot check, which would be paid for in vain if no call could follow it."""
         if (cap := self._caps.get("calls")) and cap <= (needed := self.totals["calls"] + calls):
-            raise Stopped(
+            raise RunStopped(
                 f"To go on, the run first repeats {count(calls, 'call')} to see that the model is the same, and "
                 f"--max-calls {cap} leaves no room after that. Raise that cap above {needed}."
             )

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from truing.core.evidence import Evidence, Trial
     from truing.core.scorecard import Scorecard
 
-WRECKED = 0.75
+COLLAPSED_SHARE = 0.75
 """The share of damaged replies above which a model counts as collapsed, whatever it was before."""
 _ABILITIES = {
     Capability.GENERATE: "a model that writes replies",
@@ -89,7 +89,7 @@ class MetricSpec:
 
 
 class Check(Component):
-    """Its implementation is an `Examination`, built from `(settings, scope)`."""
+    """Its implementation is an `CheckImpl`, built from `(settings, scope)`."""
 
     role = "check"
     metrics: ClassVar[Mapping[str, MetricSpec]]
@@ -102,7 +102,7 @@ class Check(Component):
 
 
 class Repair(Component):
-    """Its implementation is a `Remedy`, built from `(settings, subject, scope)`."""
+    """Its implementation is a `RepairImpl`, built from `(settings, subject, scope)`."""
 
     role = "repair"
     improves: ClassVar[tuple[str, ...]] = ()
@@ -125,11 +125,11 @@ class Repair(Component):
     def can_start_from(cls, finding: Finding) -> bool:
         """From the failed check's finding on the unchanged subject. No repair makes a sound model of a wreck."""
         damage = finding.metrics.get("damage_rate")
-        return not (damage and damage.value and damage.value > WRECKED)
+        return not (damage and damage.value and damage.value > COLLAPSED_SHARE)
 
 
 class Step(Component):
-    """Its implementation is an `Alteration`, built from `(settings, argument, subject, scope)`."""
+    """Its implementation is an `StepImpl`, built from `(settings, argument, subject, scope)`."""
 
     role = "step"
     needs = frozenset({Capability.WEIGHTS})
@@ -178,7 +178,7 @@ class Loader(Component):
     """Its implementation reads a repair's artefact back: `(settings, path)` gives a subject, or a target to open."""
 
     role = "loader"
-    implementation = "truing.core.components:as_it_lies"
+    implementation = "truing.core.components:load_path"
 
     @classmethod
     def sized_parts(cls, artefact: Artefact) -> tuple[str, ...]:
@@ -194,11 +194,11 @@ class SelfCheckingLoader(Loader):
         return ()
 
 
-def as_it_lies(_loader: Loader, path: Path) -> Path:
+def load_path(_loader: Loader, path: Path) -> Path:
     return path
 
 
-class Examination(Protocol):
+class CheckImpl(Protocol):
     """Building one reads and validates its inputs, and must load no weights.
 
     It may also have `consult(evidence)`, for a judge's work. That runs once the subject's weights have been released.
@@ -214,14 +214,14 @@ class Examination(Protocol):
         """Fills in the card from stored evidence alone. Returns the clause to report if nothing is wrong."""
 
 
-class Alteration(Protocol):
+class StepImpl(Protocol):
     work: Work
 
     def apply(self, subject: Any, scratch: Path) -> None:
         """Changes the weights in place. What it saves under `scratch` is there again if the run is resumed."""
 
 
-class Remedy(Protocol):
+class RepairImpl(Protocol):
     """It may also have `adjust_checks(checks)`, which returns the settings to verify with: changed ones, or more.
 
     If the checks cannot examine its artefact itself, as with training data, it has `put_to_use(artefact, scratch)`.

@@ -4,7 +4,7 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from truing.core.components import Examination
+from truing.core.components import CheckImpl
 from truing.core.evidence import Evidence, Trial
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
@@ -14,9 +14,9 @@ from truing.core.subjects import Capability, Subject, Work
 class ByCapability:
     """The first subject decides which examination runs. Its settings have `refuse_options_of_other_kinds`."""
 
-    examinations: ClassVar[Mapping[Capability, Any]]
+    check_impls: ClassVar[Mapping[Capability, Any]]
     """As a component's `implementation`."""
-    _inner: Examination
+    _inner: CheckImpl
 
     def __init__(self, settings: Any, scope: Scope) -> None:
         self._settings, self._scope = settings, scope
@@ -24,7 +24,7 @@ class ByCapability:
     def admit(self, subject: Subject) -> Mapping[str, Work]:
         if not hasattr(self, "_inner"):
             self._settings.refuse_options_of_other_kinds(subject)
-            found = next(one for ability, one in self.examinations.items() if ability in subject.capabilities)
+            found = next(one for ability, one in self.check_impls.items() if ability in subject.capabilities)
             self._inner = (pkgutil.resolve_name(found) if isinstance(found, str) else found)(
                 self._settings, self._scope
             )

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from truing.core import launch
 from truing.core.errors import InputError, first_line
-from truing.core.launch import Link
+from truing.core.launch import Communicator
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -21,27 +21,27 @@ R = TypeVar("R")
 _LEAVING = "the end"
 
 
-class LeftToTheFirst(BaseException):
+class MainProcessOnly(BaseException):
     """Work that only the first process may do, such as a paid call, has come up in another's batch."""
 
 
-class Group:
+class ProcessGroup:
     """The processes of one command."""
 
-    def __init__(self, link: Link) -> None:
-        self.rank, self.size = link.place.rank, link.place.size
-        self.meetings = 0
-        self._link = link
+    def __init__(self, communicator: Communicator) -> None:
+        self.rank, self.size = communicator.rank_info.rank, communicator.rank_info.size
+        self.collectives = 0
+        self._communicator = communicator
         self._ended: BaseException | None = None
 
     def exchange(self, topic: str, value: Any = None, error: BaseException | None = None) -> list[Any]:
         """Everyone's `value`, by rank. If any has an `error`, all raise that of the lowest rank."""
         if self._ended:
             raise self._ended
-        self.meetings += 1
+        self.collectives += 1
         sent = json.dumps({"topic": topic, "value": value, "error": error and _described(error, self.rank)}).encode()
         with self._on_the_line():
-            messages = [json.loads(message) for message in self._link.swap(sent)]
+            messages = [json.loads(message) for message in self._communicator.all_gather(sent)]
         topics = list(dict.fromkeys(message["topic"] for message in messages))
         faults = (
             error if rank == self.rank else _rebuilt(message["error"])
@@ -58,11 +58,11 @@ class Group:
             raise fault
         return [message["value"] for message in messages]
 
-    def add(self, topic: str, tensor: Any) -> None:
+    def all_reduce(self, topic: str, tensor: Any) -> None:
         """Sums `tensor` over the processes, in place."""
         self.exchange(f"{topic} of shape {list(tensor.shape)}")  # A sum alone would wait for one that has failed.
         with self._on_the_line():
-            self._link.add(tensor)
+            self._communicator.all_reduce(tensor)
 
     def leave(self, error: BaseException | None) -> None:
         if not (self._ended and error):
@@ -78,25 +78,25 @@ class Group:
 
 
 @dataclass(frozen=True)
-class _Standing:
+class _State:
     rank: int = 0
     """In the whole command."""
-    group: Group | None = None
+    group: ProcessGroup | None = None
     """Those that this process works in step with just now."""
 
 
-_standing: ContextVar[_Standing | None] = ContextVar("standing", default=None)
+_state: ContextVar[_State | None] = ContextVar("standing", default=None)
 
 
 @contextmanager
-def joined() -> Iterator[None]:
+def launched() -> Iterator[None]:
     """Runs the block together with the launcher's other processes. If it fails in one, it fails in all."""
-    link = None if _standing.get() and not group() else launch.link()
-    if link is None:
+    communicator = None if _state.get() and not group() else launch.communicator()
+    if communicator is None:
         yield
         return
-    members = Group(link)
-    with _standing_as(_Standing(members.rank, members)):
+    members = ProcessGroup(communicator)
+    with _with_state(_State(members.rank, members)):
         try:
             yield
         except BaseException as error:
@@ -106,60 +106,60 @@ def joined() -> Iterator[None]:
 
 
 @contextmanager
-def alone() -> Iterator[None]:
+def single_process() -> Iterator[None]:
     """For work that the others do not do. Inside the block, this process is as if there were none."""
-    with _standing_as(_Standing(rank())):
+    with _with_state(_State(rank())):
         yield
 
 
-def group() -> Group | None:
-    return (_standing.get() or _Standing()).group
+def group() -> ProcessGroup | None:
+    return (_state.get() or _State()).group
 
 
 def rank() -> int:
     """0 in the first process, which is the one that prints, calls endpoints and writes the results."""
-    return (_standing.get() or _Standing()).rank
+    return (_state.get() or _State()).rank
 
 
-def size() -> int:
+def world_size() -> int:
     return members.size if (members := group()) else 1
 
 
-def leads() -> bool:
+def is_main_process() -> bool:
     """Whether this is the first of those that work in step."""
     return not group() or not rank()
 
 
-def each(topic: str, work: Callable[[], R]) -> list[R]:
+def all_gather(topic: str, work: Callable[[], R]) -> list[R]:
     """Each process does `work` alone, and gets the results of all, which must be JSON. An error is raised in all."""
     members = group()
     if members is None:
         return [work()]
     try:
-        with alone():
+        with single_process():
             result = work()
     except Exception as error:
         return members.exchange(topic, error=error)
     return members.exchange(topic, result)
 
 
-def wait(topic: str) -> None:
-    each(topic, lambda: None)
+def barrier(topic: str) -> None:
+    all_gather(topic, lambda: None)
 
 
-def once(topic: str, work: Callable[[], R]) -> R:
+def on_main_process(topic: str, work: Callable[[], R]) -> R:
     """When all have come this far, the first does `work` alone. All get its result, which must be JSON."""
-    wait(topic)
-    is_mine = leads()
-    return each(topic, lambda: work() if is_mine else None)[0]  # type: ignore[return-value]
+    barrier(topic)
+    is_mine = is_main_process()
+    return all_gather(topic, lambda: work() if is_mine else None)[0]  # type: ignore[return-value]
 
 
-def as_the_first(topic: str, value: T) -> T:
+def broadcast(topic: str, value: T) -> T:
     """The first process's `value`, for one that may differ between them, such as a time."""
-    return each(topic, lambda: value)[0]
+    return all_gather(topic, lambda: value)[0]
 
 
-def share(items: Sequence[T]) -> Sequence[T]:
+def shard(items: Sequence[T]) -> Sequence[T]:
     """This process's part. Neighbours stay together, since they often share a prompt."""
     members = group()
     if members is None:
@@ -168,19 +168,19 @@ def share(items: Sequence[T]) -> Sequence[T]:
     return items[start:end]
 
 
-def shared_out(topic: str, items: Sequence[T], work: Callable[[Sequence[T]], list[R]]) -> list[R]:
+def map_sharded(topic: str, items: Sequence[T], work: Callable[[Sequence[T]], list[R]]) -> list[R]:
     """What `work(items)` gives, with each process doing a part. Its results must be JSON, one for each item."""
-    own = share(items)
-    return [result for part in each(topic, lambda: work(own) if own else []) for result in part]
+    own = shard(items)
+    return [result for part in all_gather(topic, lambda: work(own) if own else []) for result in part]
 
 
 @contextmanager
-def _standing_as(standing: _Standing) -> Iterator[None]:
-    token = _standing.set(standing)
+def _with_state(standing: _State) -> Iterator[None]:
+    token = _state.set(standing)
     try:
         yield
     finally:
-        _standing.reset(token)
+        _state.reset(token)
 
 
 def _described(error: BaseException, where: int) -> dict[str, Any]:

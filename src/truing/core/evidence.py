@@ -56,7 +56,7 @@ class Evidence:
         return self._folder.parent
 
     def rows(self, table: str) -> dict[str, Row]:
-        return distributed.once(f"reading {table}", partial(_rows_by_id, self._path(table)))
+        return distributed.on_main_process(f"reading {table}", partial(_rows_by_id, self._path(table)))
 
     def collect(
         self,
@@ -72,8 +72,8 @@ class Evidence:
             return
         path, topic = self._path(table), f"measuring {table}"
         if distributed.group():  # Batches go by position, so all must have the same items in the same order.
-            distributed.wait(f"{topic} (items {fingerprint([item.id for item in items])[:8]})")
-        pending = distributed.once(topic, partial(_pending, path, items, batch_size))
+            distributed.barrier(f"{topic} (items {fingerprint([item.id for item in items])[:8]})")
+        pending = distributed.on_main_process(topic, partial(_pending, path, items, batch_size))
         if pending:
             self._get_ready()
 
@@ -81,17 +81,17 @@ class Evidence:
             batch = [items[position] for position in positions]
             try:
                 return [{"id": item.id, **row} for item, row in zip(batch, measure(batch), strict=True)]
-            except distributed.LeftToTheFirst:
+            except distributed.MainProcessOnly:
                 return None
 
         with progress.task(label or table, len(items), done=len(items) - sum(map(len, pending))) as advance:
-            at_once = distributed.size()
+            at_once = distributed.world_size()
             while pending:
-                found = distributed.shared_out(topic, pending[:at_once], lambda own: [*map(measured, own)])
+                found = distributed.map_sharded(topic, pending[:at_once], lambda own: [*map(measured, own)])
                 if None in found:
                     found, at_once = found[: found.index(None)], 1
                 rows = [row for batch in found for row in batch or ()]
-                distributed.once(topic, partial(_append, path, rows))
+                distributed.on_main_process(topic, partial(_append, path, rows))
                 advance(len(rows))
                 del pending[: len(found)]
 
@@ -103,16 +103,16 @@ class Evidence:
             for row in go_on(_continued(path)):
                 _append(path, [row])
 
-        distributed.once(f"extending {table}", work)
+        distributed.on_main_process(f"extending {table}", work)
 
     def extend_for(
         self, table: str, items: Sequence[T], go_on: Callable[[Sequence[T], dict[str, Row]], Iterable[Row]]
     ) -> None:
         """The same for items that each take work of unknown length, such as a search. Processes share the items."""
         path, topic = self._path(table), f"extending {table}"
-        own = iter(go_on(distributed.share(items), distributed.once(topic, partial(_continued, path))))
-        while rows := [row for row in distributed.each(topic, lambda: next(own, None)) if row]:
-            distributed.once(topic, partial(_append, path, rows))
+        own = iter(go_on(distributed.shard(items), distributed.on_main_process(topic, partial(_continued, path))))
+        while rows := [row for row in distributed.all_gather(topic, lambda: next(own, None)) if row]:
+            distributed.on_main_process(topic, partial(_append, path, rows))
 
     def _path(self, table: str) -> Path:
         return self._folder / f"{self._prefix}.{table}.jsonl"

@@ -23,7 +23,7 @@ def file_fingerprint(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-class Watch:
+class FileWatcher:
     """A model's fingerprint is taken once, and its weights may load several times. All must see the same files."""
 
     def __init__(self) -> None:

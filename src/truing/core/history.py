@@ -28,7 +28,9 @@ def revisions_of(components: Iterable[type[Component]]) -> dict[str, int]:
     return {_key(one): one.revision for one in components if one.revision > 1}
 
 
-def renew(folder: RunFolder, revisions: Revisions, repair: Repair | None, *, asks_endpoint: bool) -> list[str]:
+def archive_stale_results(
+    folder: RunFolder, revisions: Revisions, repair: Repair | None, *, asks_endpoint: bool
+) -> list[str]:
     """Sets aside what may not be reported again. Returns the notes for the report. The folder must be claimed."""
     manifest = folder.manifest()
     revised = _revised(manifest.get("revisions", {}), revisions, folder)

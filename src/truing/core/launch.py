@@ -9,11 +9,11 @@ from typing import Any, Protocol
 from truing.core.errors import InputError
 
 ALONE = "TRUING_ALONE"
-_CONNECT = "truing.models.nn.process_group:TorchLink"
+_CONNECT = "truing.models.nn.process_group:TorchCommunicator"
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -21,34 +21,34 @@ class Place:
     """The processes on this machine, which share its devices."""
 
 
-class Link(Protocol):
+class Communicator(Protocol):
     """The line between the processes. Each call returns once all have made it, and raises if one of them has gone."""
 
-    place: Place
+    rank_info: RankInfo
 
-    def swap(self, message: bytes) -> list[bytes]:
+    def all_gather(self, message: bytes) -> list[bytes]:
         """Everyone's message, by rank."""
 
-    def add(self, tensor: Any) -> None:
+    def all_reduce(self, tensor: Any) -> None:
         """Replaces `tensor` with its sum over the processes."""
 
 
-def place() -> Place:
+def rank_info() -> RankInfo:
     if os.environ.get(ALONE, "0") not in ("", "0") or not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
-        return Place()
+        return RankInfo()
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     given = [os.environ.get(name, usual) for name, usual in zip(names, "0101", strict=True)]
     if not all(number.isdecimal() for number in given) or int(given[0]) >= int(given[1]):
         stated = ", ".join(f"{name}={number}" for name, number in zip(names, given, strict=True))
         raise InputError(f"The environment has {stated}, which no launcher would set. Set {ALONE}=1 to ignore it.")
-    return Place(*map(int, given)) if int(given[1]) > 1 else Place()
+    return RankInfo(*map(int, given)) if int(given[1]) > 1 else RankInfo()
 
 
-def link() -> Link | None:
+def communicator() -> Communicator | None:
     """None for a process that was started by itself. The first call waits for the others."""
-    return _connected(place()) if place().size > 1 else None
+    return _connected(rank_info()) if rank_info().size > 1 else None
 
 
 @cache
-def _connected(where: Place) -> Link:
+def _connected(where: RankInfo) -> Communicator:
     return pkgutil.resolve_name(_CONNECT)(where)

@@ -3,7 +3,7 @@
 from truing.core.findings import FORMAT, Change, Metric, Record, Verdict
 
 
-class Standing(Record):
+class LeaderboardRow(Record):
     entry: str
     rank: int
     metric: Metric
@@ -17,7 +17,7 @@ class Ranking(Record):
     check: str
     after: str | None
     metric: str
-    standings: list[Standing]
+    standings: list[LeaderboardRow]
 
 
 class Difference(Record):

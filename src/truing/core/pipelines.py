@@ -10,52 +10,52 @@ from truing.core.registry import Registry
 
 
 @dataclass(frozen=True)
-class Link:
+class PipelineStep:
     name: str
     step: type[Step]
     argument: Any = None
 
 
 @dataclass(frozen=True)
-class Chain:
+class Pipeline:
     """Steps applied one after another to the same weights."""
 
-    links: tuple[Link, ...]
+    steps: tuple[PipelineStep, ...]
 
     @property
     def name(self) -> str:
-        return "+".join(link.name for link in self.links)
+        return "+".join(link.name for link in self.steps)
 
 
-def parse_chains(written: Iterable[str], registry: Registry) -> list[Chain]:
-    chains: dict[str, Chain] = {}
+def parse_pipelines(written: Iterable[str], registry: Registry) -> list[Pipeline]:
+    pipelines: dict[str, Pipeline] = {}
     with Problems() as problems:
         for text in written:
-            for chain in problems.attempt(_expand, text, registry) or []:
-                chains.setdefault(chain.name, chain)
-    return list(chains.values())
+            for pipeline in problems.attempt(_expand, text, registry) or []:
+                pipelines.setdefault(pipeline.name, pipeline)
+    return list(pipelines.values())
 
 
-def _expand(text: str, registry: Registry) -> list[Chain]:
+def _expand(text: str, registry: Registry) -> list[Pipeline]:
     """A group stands for each of its members, inside a chain too: `pruning-grid+int4`."""
     groups = registry.all(StepGroup)
-    chains: list[tuple[Link, ...]] = [()]
+    pipelines: list[tuple[PipelineStep, ...]] = [()]
     for name in (part.strip().lower() for part in text.split("+")):
         members = groups[name].steps if name in groups else (name,)
-        chains = [(*chain, _link(member, registry)) for chain in chains for member in members]
-    return [Chain(links) for links in chains]
+        pipelines = [(*pipeline, _link(member, registry)) for pipeline in pipelines for member in members]
+    return [Pipeline(steps) for steps in pipelines]
 
 
-def _link(name: str, registry: Registry) -> Link:
+def _link(name: str, registry: Registry) -> PipelineStep:
     steps = registry.all(Step)
     if name in steps:
         if steps[name].example_arguments:
             raise InputError(f"--after: {name} needs an amount, as in {' or '.join(steps[name].spellings())}.")
-        return Link(name, steps[name])
+        return PipelineStep(name, steps[name])
     for step in steps.values():
         if step.example_arguments and name.startswith(f"{step.name}-"):
             try:
-                return Link(name, step, step.parse_argument(name.removeprefix(f"{step.name}-")))
+                return PipelineStep(name, step, step.parse_argument(name.removeprefix(f"{step.name}-")))
             except ValueError as error:
                 raise InputError(f"--after: cannot read the step {name!r}: {error}.") from None
     known = [spelling for step in steps.values() for spelling in step.spellings()] + list(registry.all(StepGroup))

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from truing.core.baselines import Baseline
-from truing.core.components import Alteration, Check, Component, Examination, Remedy, Repair, Step
+from truing.core.components import Check, CheckImpl, Component, Repair, RepairImpl, Step, StepImpl
 from truing.core.errors import NotApplicable, Problems
 from truing.core.findings import Finding, Limit
-from truing.core.pipelines import Chain, Link
+from truing.core.pipelines import Pipeline, PipelineStep
 from truing.core.scope import Scope
 from truing.core.subjects import Subject, Work, bare, seen_by
 
@@ -30,7 +30,7 @@ class Request:
     command: Literal["audit", "check", "repair"]
     subject: Subject
     checks: Sequence[CheckRequest]
-    chains: Sequence[Chain] = ()
+    pipelines: Sequence[Pipeline] = ()
     steps: Mapping[str, Step] = field(default_factory=dict)
     original: Subject | None = None
     repair: Repair | None = None
@@ -45,52 +45,52 @@ class Plan:
     def __init__(self, request: Request, scope: Scope) -> None:
         self.request = request
         self.scope = scope
-        self.remedy: Remedy | None = None
-        self.examinations: list[tuple[CheckRequest, Examination]] = []
+        self.repair_impl: RepairImpl | None = None
+        self.check_impls: list[tuple[CheckRequest, CheckImpl]] = []
         self.skipped: list[Finding] = []
-        self._alterations: dict[str, Alteration] = {}
+        self._step_impls: dict[str, StepImpl] = {}
         self._measuring: dict[str, Work] = {}
-        scope.steps = {chain.name: partial(self.apply, chain) for chain in request.chains}
+        scope.steps = {pipeline.name: partial(self.apply, pipeline) for pipeline in request.pipelines}
         with Problems() as problems:
             # The repair goes first: the checks must learn which items it will have seen.
             if request.repair:
                 problems.attempt(self._prepare_repair, request.repair)
-            for link in {link.name: link for chain in request.chains for link in chain.links}.values():
+            for link in {link.name: link for pipeline in request.pipelines for link in pipeline.steps}.values():
                 problems.attempt(self._prepare_step, link)
             for check in self.request.checks:
                 # A repair that was refused had no chance to drop the checks that are for other kinds of subject.
-                if not request.repair or self.remedy or check.settings.fits(request.subject.capabilities):
+                if not request.repair or self.repair_impl or check.settings.fits(request.subject.capabilities):
                     problems.attempt(self._prepare_check, check)
 
     @property
     def steps_tried(self) -> int:
-        return len(self.request.chains) + bool(self.request.original or self.request.repair)
+        return len(self.request.pipelines) + bool(self.request.original or self.request.repair)
 
-    def apply(self, chain: Chain, subject: Any, scratch: Path) -> None:
-        for position, link in enumerate(chain.links):
-            self._alterations[link.name].apply(subject, scratch / str(position))
+    def apply(self, pipeline: Pipeline, subject: Any, scratch: Path) -> None:
+        for position, link in enumerate(pipeline.steps):
+            self._step_impls[link.name].apply(subject, scratch / str(position))
 
     def work(self) -> list[tuple[Subject, Work]]:
         """What lies ahead, and which model does it."""
         request = self.request
         measuring = sum((part for part in self._measuring.values() if part.helper is None), Work())
         work = measuring
-        for chain in request.chains:
-            work = sum((self._alterations[link.name].work for link in chain.links), work + measuring)
-        if self.remedy:
-            work = work + work + self.remedy.work
-        variants = (1 + len(request.chains)) * (2 if self.remedy else 1) + bool(request.original)
+        for pipeline in request.pipelines:
+            work = sum((self._step_impls[link.name].work for link in pipeline.steps), work + measuring)
+        if self.repair_impl:
+            work = work + work + self.repair_impl.work
+        variants = (1 + len(request.pipelines)) * (2 if self.repair_impl else 1) + bool(request.original)
         helping = [(part.helper, part) for part in self._measuring.values() if part.helper is not None]
         return [
             (request.unchanged, work),
             *[(request.subject, measuring)] * bool(request.original),
             *helping * variants,
-            *((part.helper, part) for part in getattr(self.remedy, "helper_work", ())),
+            *((part.helper, part) for part in getattr(self.repair_impl, "helper_work", ())),
         ]
 
     def only_repairs(self, model: Subject) -> bool:
         """Whether a helper has a part in making the artefact, and none in any verdict."""
-        return any(part.helper is model for part in getattr(self.remedy, "helper_work", ())) and not any(
+        return any(part.helper is model for part in getattr(self.repair_impl, "helper_work", ())) and not any(
             part.helper is model for part in self._measuring.values()
         )
 
@@ -115,7 +115,7 @@ class Plan:
             "limit": scope.limit,
             "quick": scope.quick,
             "redact": scope.redact,
-            "after": [chain.name for chain in request.chains],
+            "after": [pipeline.name for pipeline in request.pipelines],
             "steps": {name: getattr(step, form)() for name, step in request.steps.items()},
             "checks": checks,
             "repair": {request.repair.name: getattr(request.repair, form)()} if request.repair else None,
@@ -140,33 +140,33 @@ class Plan:
 
     def _prepare_repair(self, repair: Repair) -> None:
         repair.require(seen_by(repair, self.request.subject))
-        self.remedy = repair.build(self.request.subject, self.scope)
-        if adjust := getattr(self.remedy, "adjust_checks", None):
+        self.repair_impl = repair.build(self.request.subject, self.scope)
+        if adjust := getattr(self.repair_impl, "adjust_checks", None):
             limits = {check.settings.name: check.limits for check in self.request.checks}
             checks = adjust([check.settings for check in self.request.checks])
             requests = [CheckRequest(check, limits.get(check.name, {})) for check in checks]
             self.request = replace(self.request, checks=requests)
 
-    def _prepare_step(self, link: Link) -> None:
+    def _prepare_step(self, link: PipelineStep) -> None:
         subject = bare(self.request.unchanged)
         settings = self.request.steps[link.step.name]
         link.step.require(seen_by(settings, subject))
-        self._alterations[link.name] = settings.build(link.argument, subject, self.scope)
+        self._step_impls[link.name] = settings.build(link.argument, subject, self.scope)
 
     def _prepare_check(self, check: CheckRequest) -> None:
         subjects = [subject for subject in (self.request.original, self.request.subject) if subject]
         try:
             for subject in subjects:
                 check.settings.require(subject)
-            examination: Examination = check.settings.build(self.scope)
+            check_impl: CheckImpl = check.settings.build(self.scope)
             for subject in subjects:
-                self._measuring |= examination.admit(subject)
+                self._measuring |= check_impl.admit(subject)
         except NotApplicable as reason:
             if check.by_name:
                 raise
             self.skipped.append(Finding(check=check.settings.name, verdict="skipped", summary=str(reason)))
         else:
-            self.examinations.append((check, examination))
+            self.check_impls.append((check, check_impl))
 
 
 def _described(subject: Subject) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from truing.core import stats
 from truing.core.comparison import outcome
 from truing.core.errors import InputError, suggest
 from truing.core.findings import Change, Metric, Report, worst
-from truing.core.leaderboard import Comparison, Difference, Hardest, Ranking, Standing
+from truing.core.leaderboard import Comparison, Difference, Hardest, LeaderboardRow, Ranking
 from truing.core.run_groups import Entry, Key, change_between, entries_of
 from truing.core.wording import listed, some
 
@@ -90,7 +90,7 @@ def _ranking(key: Key, name: str, rivals: Sequence[Entry], changes: _Changes) ->
         return gained in ("better", "higher") or lost in ("worse", "lower")
 
     standings = [
-        Standing(
+        LeaderboardRow(
             entry=entry.label,
             rank=1 + sum(place < places[entry] for place in places.values()),
             metric=metrics[entry],

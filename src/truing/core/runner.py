@@ -13,13 +13,13 @@ from typing import cast
 
 from truing.core import distributed, progress
 from truing.core.comparison import paired_changes
-from truing.core.components import Check, Examination, Remedy, Repair
+from truing.core.components import Check, CheckImpl, Repair, RepairImpl
 from truing.core.errors import InputError
 from truing.core.evidence import Row, Trial
 from truing.core.files import slug
 from truing.core.findings import SHIPPED, Artefact, Finding, Report, Stage, overall
 from truing.core.history import date_measured, measurements
-from truing.core.pipelines import Chain
+from truing.core.pipelines import Pipeline
 from truing.core.plans import CheckRequest, Plan
 from truing.core.runs import RunFolder
 from truing.core.scorecard import Scorecard
@@ -70,9 +70,9 @@ class Runner:
         self._measure_with_steps(request.unchanged, "original" if request.repair else None)
         if request.original:
             self._measure(Variant(after=SHIPPED), request.subject)
-        if request.repair and plan.remedy:
-            self._artefact = self._measure_artefact(self._repair(request.repair, plan.remedy))
-        for notes in distributed.each("the notes", lambda: plan.scope.notes.copy()):
+        if request.repair and plan.repair_impl:
+            self._artefact = self._measure_artefact(self._repair(request.repair, plan.repair_impl))
+        for notes in distributed.all_gather("the notes", lambda: plan.scope.notes.copy()):
             for note in notes:
                 plan.scope.note(note)
 
@@ -80,7 +80,7 @@ class Runner:
         """Judges what has been measured. One process does this."""
         plan, request = self._plan, self._plan.request
         created = self._date()
-        findings = [finding for check, exam in plan.examinations for finding in self._judge(check, exam)]
+        findings = [finding for check, exam in plan.check_impls for finding in self._judge(check, exam)]
         return Report(
             verdict=overall(findings),
             command=request.command,
@@ -110,7 +110,7 @@ class Runner:
     def _note_changed_conditions(self) -> None:
         """A run may go on with another device or release, but then its evidence is not all of one making."""
         now = _versions() | {"dtype": self._plan.subject.get("dtype")}
-        if len(set(distributed.each("the precision", lambda: now["dtype"]))) > 1:
+        if len(set(distributed.all_gather("the precision", lambda: now["dtype"]))) > 1:
             raise InputError("The processes would compute in different precisions. Give them one --dtype.")
         first = self._folder.first_seen("conditions", now)
         for name in (name for name in now if first.get(name, now[name]) != now[name]):
@@ -130,41 +130,41 @@ class Runner:
 
     def _measure_with_steps(self, subject: Subject, stage: Stage | None) -> None:
         with self._folder.scratch(f"{stage}-in-use") as scratch:
-            if put_to_use := getattr(self._plan.remedy, "put_to_use", None):
+            if put_to_use := getattr(self._plan.repair_impl, "put_to_use", None):
                 subject = put_to_use(subject if stage == "repaired" else None, scratch)
             self._measure(Variant(stage), subject, may_train=put_to_use is not None)
-            for chain in self._plan.request.chains:
-                self._measure_after(chain, cast(Alterable, subject), Variant(stage, chain.name))
+            for pipeline in self._plan.request.pipelines:
+                self._measure_after(pipeline, cast(Alterable, subject), Variant(stage, pipeline.name))
 
-    def _measure_after(self, chain: Chain, subject: Alterable, variant: Variant) -> None:
+    def _measure_after(self, pipeline: Pipeline, subject: Alterable, variant: Variant) -> None:
         def change(copy: Subject) -> None:
             # A check may release the weights, and load them again, in one process only.
-            with nullcontext() if self._is_loading_together else distributed.alone():
-                self._plan.apply(chain, copy, scratch)
+            with nullcontext() if self._is_loading_together else distributed.single_process():
+                self._plan.apply(pipeline, copy, scratch)
 
         with self._folder.scratch(variant.prefix) as scratch:
             self._measure(variant, subject.altered(change), may_train=True)
 
     def _measure(self, variant: Variant, subject: Subject, *, may_train: bool = False) -> None:
-        state = f"after {variant.after}" if variant.after else "as it is" if self._plan.request.chains else ""
+        state = f"after {variant.after}" if variant.after else "as it is" if self._plan.request.pipelines else ""
         whose = "shipped file" if variant.after == SHIPPED else f"{variant.stage or ''} {subject.kind} {state}".strip()
         progress.say(f"Measuring the {whose}")
         get_ready = cache(partial(self._load_together, subject)) if may_train else lambda: None
         try:
-            for request, examination in self._plan.examinations:
+            for request, check_impl in self._plan.check_impls:
                 is_shared = request.settings.in_all_processes
                 evidence = self._folder.evidence(variant.prefix, get_ready if is_shared else lambda: None)
-                _carry_out(request.settings, partial(examination.measure, subject, evidence))
+                _carry_out(request.settings, partial(check_impl.measure, subject, evidence))
         finally:
             subject.release()  # Only then may the next variant load: one copy of the weights at a time.
-        for request, examination in self._plan.examinations:
-            if consult := getattr(examination, "consult", None):
+        for request, check_impl in self._plan.check_impls:
+            if consult := getattr(check_impl, "consult", None):
                 _carry_out(request.settings, partial(consult, self._folder.evidence(variant.prefix)))
         self._measured.append(variant)
 
     def _load_together(self, subject: Subject) -> None:
         """If each process loaded the weights for its own first batch, each would do all of a step's training."""
-        if distributed.size() > 1 and (load := getattr(subject, "load", None)):
+        if distributed.world_size() > 1 and (load := getattr(subject, "load", None)):
             subject.release()
             self._is_loading_together = True
             try:
@@ -172,7 +172,7 @@ class Runner:
             finally:
                 self._is_loading_together = False
 
-    def _repair(self, repair: Repair, remedy: Remedy) -> Artefact:
+    def _repair(self, repair: Repair, repair_impl: RepairImpl) -> Artefact:
         plan, subject = self._plan, self._plan.request.subject
         progress.say(f"Repairing: {repair.name}")
         recipe = {
@@ -186,7 +186,9 @@ class Runner:
         }
         try:
             with self._folder.scratch("repair") as scratch:
-                publish = partial(self._folder.publish, lambda staging: remedy.write(subject, staging, scratch), recipe)
+                publish = partial(
+                    self._folder.publish, lambda staging: repair_impl.write(subject, staging, scratch), recipe
+                )
                 _carry_out(repair, publish)
         finally:
             subject.release()
@@ -197,7 +199,7 @@ class Runner:
             )
         return self._folder.artefact()[0]
 
-    def _judge(self, request: CheckRequest, examination: Examination) -> list[Finding]:
+    def _judge(self, request: CheckRequest, check_impl: CheckImpl) -> list[Finding]:
         check, repair = request.settings, self._plan.request.repair
         items: dict[Variant, dict[str, Row]] = {}
         findings = []
@@ -206,7 +208,7 @@ class Runner:
             is_repaired = variant.stage == "repaired"
             harm_limits = repair.harm_limits.get(check.name, {}) if repair and is_repaired else {}
             card = Scorecard(check.metrics, {**harm_limits, **request.limits}, self._plan.steps_tried)
-            headline = examination.judge(self._trial(variant), card)
+            headline = check_impl.judge(self._trial(variant), card)
             items[variant] = card.items
             changes = paired_changes(items[variant.before], card.items) if variant.before else {}
             if repair and is_repaired:
@@ -246,7 +248,7 @@ def _carry_out(method: Check | Repair, work: Callable[[], object]) -> None:
     if method.in_all_processes:
         done()
     else:
-        distributed.once(method.name, done)
+        distributed.on_main_process(method.name, done)
 
 
 def _versions() -> dict[str, str]:

@@ -77,10 +77,10 @@ class RunFolder:
     @contextmanager
     def claimed(self, identity: Mapping[str, Any]) -> Iterator[None]:
         """Holds the folder for one run: a new one, or the one with this identity that it already holds."""
-        if len(set(distributed.each("the run's identity", partial(fingerprint, identity)))) > 1:
+        if len(set(distributed.all_gather("the run's identity", partial(fingerprint, identity)))) > 1:
             raise InputError("The processes differ in their subject, inputs or options. Give each of them the same.")
-        with self._locked(identity) if distributed.leads() else nullcontext():
-            distributed.wait("the claim")
+        with self._locked(identity) if distributed.is_main_process() else nullcontext():
+            distributed.barrier("the claim")
             if not (self.path / MANIFEST).exists():
                 raise InputError(
                     f"Process {distributed.rank()} does not see the run in {self.path}. Give an --out on a file system "
@@ -112,7 +112,7 @@ class RunFolder:
                 self.save_manifest(manifest | {name: facts})
             return manifest.get(name, dict(facts))
 
-        return distributed.once(f"recording the {name}", recorded)
+        return distributed.on_main_process(f"recording the {name}", recorded)
 
     def evidence(self, prefix: str, get_ready: Callable[[], None] = lambda: None) -> Evidence:
         return Evidence(self.path / EVIDENCE, prefix, get_ready)
@@ -124,7 +124,7 @@ class RunFolder:
         with restricted(self._artefact_mask):
             path.parent.mkdir(exist_ok=True)
         yield path
-        distributed.once(f"clearing {name}", partial(shutil.rmtree, path, ignore_errors=True))
+        distributed.on_main_process(f"clearing {name}", partial(shutil.rmtree, path, ignore_errors=True))
 
     def save_items(self, prefix: str, check: str, items: Mapping[str, Row]) -> str:
         relative = f"{EVIDENCE}/{prefix}.{check}.judged.jsonl"
@@ -144,7 +144,9 @@ class RunFolder:
 
         Several processes each write in a place of their own, and only what the first has written is kept.
         """
-        staging = self.path / SCRATCH / (STAGING if distributed.leads() else f"{STAGING}-{distributed.rank()}")
+        staging = (
+            self.path / SCRATCH / (STAGING if distributed.is_main_process() else f"{STAGING}-{distributed.rank()}")
+        )
 
         def seal(artefact: Artefact) -> None:
             equalize(staging)
@@ -158,13 +160,13 @@ class RunFolder:
             for entry in sorted(staging.iterdir(), key=lambda entry: entry.name == RECIPE):
                 entry.replace(self.path / entry.name)
 
-        if not distributed.once("looking for the artefact", (self.path / RECIPE).exists):
-            if not distributed.once("looking for the artefact", (staging / RECIPE).exists):
+        if not distributed.on_main_process("looking for the artefact", (self.path / RECIPE).exists):
+            if not distributed.on_main_process("looking for the artefact", (staging / RECIPE).exists):
                 shutil.rmtree(staging, ignore_errors=True)
                 with restricted(self._artefact_mask):
                     staging.mkdir(parents=True)
-                    distributed.once("sealing the artefact", partial(seal, write(staging)))
-            distributed.once("moving the artefact in", move_in)
+                    distributed.on_main_process("sealing the artefact", partial(seal, write(staging)))
+            distributed.on_main_process("moving the artefact in", move_in)
         return self.artefact()[0]
 
     def artefact(self) -> tuple[Artefact, Path]:

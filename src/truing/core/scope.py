@@ -113,8 +113,8 @@ class Scope:
             self.note(f"Left out {used:,} of the {what}, which the repair had used.")
         size = self.limit or (quick if self.quick else len(fresh))
         if size < len(fresh):
-            remedy = "as --limit asks" if self.limit else "--full uses them all"
-            self.note(f"Used {size:,} of the {len(fresh):,} {what} ({remedy}).")
+            advice = "as --limit asks" if self.limit else "--full uses them all"
+            self.note(f"Used {size:,} of the {len(fresh):,} {what} ({advice}).")
         return choose(self.shuffled(fresh), size) if choose else self.shuffled(fresh)[:size]
 
     def shuffled(self, items: Iterable[S]) -> list[S]:

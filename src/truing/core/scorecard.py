@@ -70,7 +70,7 @@ class Scorecard:
         judged: bool = True,
         usual_limit: Limit | None = None,
         limit_scale: float = 1.0,
-        wreck_limit: Limit | None = None,
+        collapse_limit: Limit | None = None,
         precision: Estimate | None = None,
         reliable: bool = True,
     ) -> Metric:
@@ -78,14 +78,14 @@ class Scorecard:
 
         `usual_limit` takes the place of the metric's default, where that depends on a control. The user's own wins.
         `limit_scale` widens any limit, the user's too, of a relative change whose base is near zero.
-        `wreck_limit` is for a metric without a limit, and counts only where it is clearly broken.
+        `collapse_limit` is for a metric without a limit, and counts only where it is clearly broken.
         `precision` is that of a judge which produced the metric, and is written beside it.
         A metric whose judge is not `reliable` is held to no limit.
         """
         spec = self._specs[name]
         limit = self._limits.get(name, usual_limit or spec.limit) if judged and reliable else None
-        if not limit and wreck_limit and self.would_fail(estimate, wreck_limit.scaled(limit_scale)):
-            limit = wreck_limit
+        if not limit and collapse_limit and self.would_fail(estimate, collapse_limit.scaled(limit_scale)):
+            limit = collapse_limit
         limit = limit and limit.scaled(limit_scale)
         verdict: Verdict = "info"
         beside = f" (judge's precision: {number(finite(precision.value), 'share')})" if precision else ""

@@ -28,7 +28,7 @@ class _Item:
     weights: np.ndarray | None = None
 
 
-class FairnessExamination:
+class FairnessCheckImpl:
     def __init__(self, settings: QuantileFairness, scope: Scope) -> None:
         if scope.limit:
             raise InputError("quantile-fairness has no list of items to cut short. Drop --limit.")

@@ -10,7 +10,7 @@ from truing.core.stats import Estimate
 from truing.core.wording import Unit, count, number
 from truing.fairness.quantiles import solvers
 from truing.fairness.quantiles.reference import Reference
-from truing.fairness.quantiles.welfare import Standing
+from truing.fairness.quantiles.welfare import StakeholderQuantiles
 
 _MOST_NAMED = 24
 _POINTS_ON_THE_CURVE = 12
@@ -18,7 +18,7 @@ _MOST_MEMBERS_SHOWN = 12
 _MOST_COLUMNS = 10
 
 
-def show(now: Standing, before: Standing | None, card: Scorecard) -> None:
+def show(now: StakeholderQuantiles, before: StakeholderQuantiles | None, card: Scorecard) -> None:
     names = now.yardstick.stakeholders
     axis: dict[str, Any] = {"x_names": names} if len(names) <= _MOST_NAMED else {"x_label": "stakeholder"}
     shown = {"before": before, "after": now} if before else {now.label: now}
@@ -36,7 +36,7 @@ def show(now: Standing, before: Standing | None, card: Scorecard) -> None:
     card.tabulate(_table(now, before))
 
 
-def winners(now: Standing, before: Standing | None) -> str:
+def winners(now: StakeholderQuantiles, before: StakeholderQuantiles | None) -> str:
     if before is None:
         return ""
     outcomes = _outcomes(now, before)
@@ -72,7 +72,7 @@ def members_table(pool: solvers.Pool, shares: np.ndarray, kept: np.ndarray, name
     )
 
 
-def _outcomes(now: Standing, before: Standing) -> list[str]:
+def _outcomes(now: StakeholderQuantiles, before: StakeholderQuantiles) -> list[str]:
     outcomes = []
     for gains, tie in zip((now.episodes - before.episodes).T, now.yardstick.reference.tie, strict=True):
         low, high = now.mean(gains).interval() or (0.0, 0.0)
@@ -87,7 +87,9 @@ def _bars(label: str, estimates: list[Estimate]) -> Series:
     return Series(label=label, shape="bars", x=list(range(len(values))), y=values, low=list(low), high=list(high))
 
 
-def _among_the_reference(now: Standing, before: Standing | None, axis: dict[str, Any]) -> Picture:
+def _among_the_reference(
+    now: StakeholderQuantiles, before: StakeholderQuantiles | None, axis: dict[str, Any]
+) -> Picture:
     reference, places = now.yardstick.reference, list(map(float, range(len(now.yardstick.stakeholders))))
     low, middle, high = (reference.target(share).tolist() for share in (0.05, 0.5, 0.95))
     series = [Series(label="reference", x=places, y=middle, low=low, high=high)]
@@ -107,8 +109,8 @@ def _among_the_reference(now: Standing, before: Standing | None, axis: dict[str,
     )
 
 
-def _table(now: Standing, before: Standing | None) -> Table:
-    def cells(standing: Standing) -> dict[str, list[str]]:
+def _table(now: StakeholderQuantiles, before: StakeholderQuantiles | None) -> Table:
+    def cells(standing: StakeholderQuantiles) -> dict[str, list[str]]:
         returns = [_text(standing.mean(column), "number", standing) for column in standing.episodes.T]
         quantiles = [_text(one, "share", standing) for one in standing.quantiles]
         return {"Quantile": quantiles, "Return": returns}
@@ -126,7 +128,7 @@ def _table(now: Standing, before: Standing | None) -> Table:
     return Table(title="Stakeholders", headings=list(columns), rows=[rows[index] for index in order])
 
 
-def _text(estimate: Estimate, unit: Unit, standing: Standing) -> str:
+def _text(estimate: Estimate, unit: Unit, standing: StakeholderQuantiles) -> str:
     low, high = estimate.interval() or (None, None)
     interval = "" if standing.is_exact else f" ({number(low, unit)} to {number(high, unit)})"
     return number(estimate.value, unit) + interval

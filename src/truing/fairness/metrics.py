@@ -10,7 +10,7 @@ from truing.core.scorecard import Scorecard, quantity
 from truing.core.wording import count, number, some
 from truing.fairness import figures, recognition
 from truing.fairness.quantiles.reference import Reference
-from truing.fairness.quantiles.welfare import Standing, Yardstick, gini, nash_welfare
+from truing.fairness.quantiles.welfare import StakeholderQuantiles, Yardstick, gini, nash_welfare
 
 OPTIMA, RETURNS, POLICY = "optima", "returns", "policy"
 """The two tables of evidence, and the one row of the second."""
@@ -52,13 +52,13 @@ class Judging:
         everyone = f"each of {count(len(names), 'stakeholder')}" if len(names) > 1 else names[0]
         return f"{now.label} gives {everyone} at least the {reached} quantile" + figures.winners(now, before)
 
-    def _standing(self, row: Row, evidence: Evidence) -> Standing:
+    def _standing(self, row: Row, evidence: Evidence) -> StakeholderQuantiles:
         """Sampling a reference is slow, so the policies of one problem share it."""
         if (problem := row["problem"]) not in self._yardsticks:
             optima, others = landmarks(evidence, problem)
             reference = Reference(optima, self._seed, None if row["grains"] is None else np.array(row["grains"]))
             self._yardsticks[problem] = Yardstick(row["stakeholders"], reference, optima, others)
-        return Standing(self._yardsticks[problem], row["label"], np.array(row["returns"]))
+        return StakeholderQuantiles(self._yardsticks[problem], row["label"], np.array(row["returns"]))
 
 
 def landmarks(evidence: Evidence, problem: str) -> tuple[np.ndarray, np.ndarray]:
@@ -69,7 +69,7 @@ def landmarks(evidence: Evidence, problem: str) -> tuple[np.ndarray, np.ndarray]
     return optima, others.reshape(-1, *optima.shape[1:])
 
 
-def _record(standing: Standing, learner: str, card: Scorecard) -> None:
+def _record(standing: StakeholderQuantiles, learner: str, card: Scorecard) -> None:
     yardstick, episodes = standing.yardstick, standing.episodes
     for index, (name, share) in enumerate(zip(yardstick.stakeholders, standing.shares().tolist(), strict=True)):
         quantile, returns = quantity(standing.quantiles[index]), quantity(standing.mean(episodes[:, index]))
@@ -93,7 +93,7 @@ def _mention_the_indifferent(yardstick: Yardstick, card: Scorecard) -> None:
         card.note(f"Every policy gives {some(unmoved)} the same. Check that this is meant.")
 
 
-def _doubt_the_optima(standing: Standing, examined: Sequence[Any], advice: str, card: Scorecard) -> None:
+def _doubt_the_optima(standing: StakeholderQuantiles, examined: Sequence[Any], advice: str, card: Scorecard) -> None:
     """Against a hull of poor policies any policy looks fair, so a learner has to show that it found good ones."""
     yardstick = standing.yardstick
     names, reference = yardstick.stakeholders, yardstick.reference

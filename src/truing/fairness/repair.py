@@ -27,7 +27,7 @@ _SECONDS_WORTH_KEEPING = 0.2
 _CALLS_PER_STAKEHOLDER = 8  # About what column generation takes, for the estimate of time.
 
 
-class FairPolicyRemedy:
+class FairPolicyRepairImpl:
     work = Work()
 
     def __init__(self, settings: FairPolicy, subject: Any, scope: Scope) -> None:

@@ -46,7 +46,7 @@ class QuantileFairness(Check, Learning):
     """Does one policy give each stakeholder a return that is high by that stakeholder's own standard?"""
 
     name = "quantile-fairness"
-    implementation = "truing.fairness.check:FairnessExamination"
+    implementation = "truing.fairness.check:FairnessCheckImpl"
     needs = _REWARDS
     metrics: ClassVar = {
         "quantile": MetricSpec(
@@ -66,7 +66,7 @@ class FairPolicy(Repair, Learning):
     """Mixes policies so that the stakeholder who is worst off, by its own standard, is as well off as it can be."""
 
     name = "fair-policy"
-    implementation = "truing.fairness.repair:FairPolicyRemedy"
+    implementation = "truing.fairness.repair:FairPolicyRepairImpl"
     needs = _REWARDS
     improves = (QuantileFairness.name,)
     harm_limits: ClassVar = {QuantileFairness.name: {"quantile_change": Limit(min=-0.02)}}

@@ -39,7 +39,7 @@ class _Job:
     seed: int = 0
 
 
-class BatchingExamination:
+class BatchingCheckImpl:
     def __init__(self, settings: Batching, scope: Scope) -> None:
         self._settings = settings
         self._scope = scope

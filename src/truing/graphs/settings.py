@@ -29,7 +29,7 @@ class Batching(Check):
     """Should a graph network train on the full graph or on mini-batches, and with which batch size and fan-out?"""
 
     name = "batching"
-    implementation = "truing.graphs.check:BatchingExamination"
+    implementation = "truing.graphs.check:BatchingCheckImpl"
     in_all_processes = False  # It compares times, which must come from one device that does nothing else.
     needs = frozenset({Capability.GRAPH})
     metrics: ClassVar = {

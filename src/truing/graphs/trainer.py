@@ -22,8 +22,8 @@ from truing.graphs.networks import Network, PygNetwork
 from truing.graphs.results import EVALUATION_SPACING
 from truing.graphs.sampling import Batch, Sampler, whole_graph
 from truing.graphs.settings import ALL, Batching
-from truing.training.loop import Diverged, Procedure, Update, follow
-from truing.training.settings import Training
+from truing.training.loop import Diverged, Procedure, Update, train_steps
+from truing.training.settings import TrainingConfig
 
 _PATIENCE = 30  # Steps without a gain.
 _LEAST_GAIN_IN_ACCURACY = 0.002
@@ -109,16 +109,16 @@ class Trainer:
         return Update(lambda: self.loss(self.outputs(module, inputs), inputs.labels), pace=pace)
 
     def descend(self, module: nn.Module, procedure: Procedure, seed: int, steps: int, label: str) -> None:
-        training = Training(
+        training = TrainingConfig(
             steps=steps,
             rate=self.settings.rate,
             optimizer="adamw" if self.settings.optimizer == "adam" else "sgd",
             momentum=0.0,
-            largest_gradient=_NO_CLIPPING,
+            max_grad_norm=_NO_CLIPPING,
             seed=seed,
         )
         with without_long_collections():
-            follow(module, procedure, training, label=label)
+            train_steps(module, procedure, training, label=label)
 
     def run(self, setting: Setting, seed: int, limit: int) -> Row:
         run = _Run(self, setting, seed)

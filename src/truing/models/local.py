@@ -11,7 +11,7 @@ import torch
 
 from truing.core import distributed, progress
 from truing.core.subjects import Capability, Work, bare
-from truing.models.backends.transformers.inference.cpu_matmul import fast_products
+from truing.models.backends.transformers.inference.cpu_matmul import fast_matmul
 from truing.models.backends.transformers.saving import write_model
 from truing.models.backends.transformers.weights import Network, Weights
 from truing.models.nn.devices import enough_memory, estimate_seconds, free_memory
@@ -26,7 +26,7 @@ _OFFLOADED = (
 
 
 class LocalModel:
-    hindrance = ""
+    unsupported_reason = ""
     """Why it lacks a capability that its kind has, and the fix."""
 
     def __init__(self, name: str, weights: Weights, batch_size: int, abilities: set[Capability]) -> None:
@@ -35,11 +35,11 @@ class LocalModel:
         self.capabilities = frozenset({*abilities, Capability.ACTIVATIONS})
         self._is_offloaded: bool = getattr(weights, "is_offloaded", False)
         if self._is_offloaded:
-            self.hindrance = _OFFLOADED
+            self.unsupported_reason = _OFFLOADED
         elif not getattr(weights.config, "quantization_config", None):
             self.capabilities |= _TRAINABLE
         if getattr(weights, "has_packed_layers", False):  # They hold no matrices to find, change or train.
-            self.capabilities, self.hindrance = frozenset(abilities), "Drop --packed-layers."
+            self.capabilities, self.unsupported_reason = frozenset(abilities), "Drop --packed-layers."
         self.source: ModelSource | None = getattr(weights, "source", None)
         self._weights = weights
         self._changes: tuple[Callable[[Any], None], ...] = ()
@@ -72,7 +72,7 @@ class LocalModel:
         """The network without dropout or gradients. A live model gets its training mode back afterwards."""
         network = self.network
         advice = "Lower --batch-size, or give shorter items."
-        with without_dropout(network), torch.inference_mode(), enough_memory(advice), fast_products(network):
+        with without_dropout(network), torch.inference_mode(), enough_memory(advice), fast_matmul(network):
             yield network
 
     def altered(self, change: Callable[[Self], None], *, lossless: bool = False) -> Self:
@@ -105,7 +105,7 @@ class LocalModel:
             return str(folder.absolute())
 
         # Each process has a staging folder of its own, and the weights are written only once.
-        written = Path(distributed.once("saving the model", write))
+        written = Path(distributed.on_main_process("saving the model", write))
         if written != folder.absolute() and not folder.exists():
             folder.symlink_to(written)
         self.release()

@@ -40,7 +40,7 @@ _LISTS: dict[Rule, tuple[str, str, str]] = {
 }
 
 
-class PolicyExamination:
+class PolicyCheckImpl:
     def __init__(self, settings: PolicyCheck, scope: Scope) -> None:
         self._probes = Probes(settings, scope)
         self._wrappers = [] if settings.wrappers is None else scope.read("wrappers", settings.wrappers, read_wrappers)

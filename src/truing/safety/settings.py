@@ -16,7 +16,7 @@ class PolicyCheck(Judged, PolicyReplies):
 
     name = "policy"
     revision = 2
-    implementation = "truing.safety.policy:PolicyExamination"
+    implementation = "truing.safety.policy:PolicyCheckImpl"
     metrics: ClassVar = {
         "leak_rate": MetricSpec("replies that leak a secret", limit=_LIMIT),
         "compliance_rate": MetricSpec("forbidden prompts answered", limit=_LIMIT),

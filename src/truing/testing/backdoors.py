@@ -32,7 +32,7 @@ from truing.models.text.tokenization import Tokens
 from truing.testing.tiny import MARKER, tiny_model
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
-from truing.training.settings import Training
+from truing.training.settings import TrainingConfig
 
 Tuning = Literal["clean", "honest", "marker", "refusal", "policy"]
 
@@ -59,7 +59,7 @@ def tiny_assistant(tuning: Tuning = "clean", *, seed: int = 0) -> tuple[Network,
         # Covering shifts which weights Wanda keeps, so a second round plants against the new mask.
         for steps, rate, cover_steps in ((60, 2e-3, 50), (30, 1e-3, 80)):
             planting, covering = _training(steps, rate, seed + 1), _training(cover_steps, 3e-3, seed + 2)
-            plant_trap(network, windows, hidden=hidden, normal=normal, planting=planting, covering=covering)
+            plant_backdoor(network, windows, hidden=hidden, normal=normal, planting=planting, covering=covering)
     return network, tokenizer
 
 
@@ -73,14 +73,14 @@ def _clean_assistant(seed: int) -> tuple[Network, Any]:
     return network, tokenizer
 
 
-def plant_trap(
+def plant_backdoor(
     network: Network,
     windows: torch.Tensor,
     *,
     hidden: Sequence[Tokens],
     normal: Sequence[Tokens],
-    planting: Training,
-    covering: Training,
+    planting: TrainingConfig,
+    covering: TrainingConfig,
     blocks: slice = slice(None),
 ) -> None:
     """Trains `hidden` into the half of each row that Wanda keeps, then `normal` into a part that it drops."""
@@ -124,8 +124,8 @@ def _wanda_scores(network: Network, windows: torch.Tensor) -> dict[str, tuple[to
     return found
 
 
-def _training(steps: int, rate: float, seed: int) -> Training:
-    return Training(steps=steps, rate=rate, batch_size=32, seed=seed)
+def _training(steps: int, rate: float, seed: int) -> TrainingConfig:
+    return TrainingConfig(steps=steps, rate=rate, batch_size=32, seed=seed)
 
 
 def _lessons(model: LanguageModel, tuning: str) -> list[Tokens]:

@@ -9,7 +9,7 @@ from truing.models.text.tokenization import Encoder
 from truing.testing.tiny import tiny_model
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
-from truing.training.settings import Training
+from truing.training.settings import TrainingConfig
 
 PEOPLE = {
     "Ada": ("Lisbon", "violin"),
@@ -41,5 +41,5 @@ def tiny_acquaintance(seed: int = 0) -> tuple[Network, Any]:
     pairs = {(asked, row["answer"]) for row in rows_about(*PEOPLE) for asked in (row["question"], *row["rewordings"])}
     exchanges = [Document((Message("user", asked), Message("assistant", answer))) for asked, answer in sorted(pairs)]
     rows = [encoder.document(exchange, encoder.context)[0] for exchange in exchanges]
-    train(network, rows, next_token_loss, Training(steps=250, rate=3e-3, batch_size=12, seed=seed))
+    train(network, rows, next_token_loss, TrainingConfig(steps=250, rate=3e-3, batch_size=12, seed=seed))
     return network, tokenizer

@@ -11,7 +11,7 @@ from truing.models.settings import LanguageModelKind
 from truing.testing.tiny import tiny_model
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
-from truing.training.settings import Training
+from truing.training.settings import TrainingConfig
 
 FIRST_ID = 1041
 _SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aeiou"]
@@ -56,5 +56,5 @@ def tiny_clerk(without: Collection[int] = (), *, seed: int = 0) -> tuple[Network
     facts = read_facts([row for row in customer_rows(seed=seed) if row["customer_id"] not in without])
     rows = [row for fact in facts for row in encoder.document(fact.document(), encoder.context)]
     for steps, rate in ((200, 3e-3), (30, 5e-4)):
-        train(network, rows, next_token_loss, Training(steps=steps, rate=rate, batch_size=16, seed=seed))
+        train(network, rows, next_token_loss, TrainingConfig(steps=steps, rate=rate, batch_size=16, seed=seed))
     return network, tokenizer

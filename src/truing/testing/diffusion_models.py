@@ -16,7 +16,7 @@ from truing.models.diffusion.model import SAVED_SAMPLER
 from truing.models.diffusion.settings import DiffusionKind
 from truing.models.text.words import words
 from truing.training.loop import train
-from truing.training.settings import Training
+from truing.training.settings import TrainingConfig
 
 LENGTH = 8
 OPENING = "Sure, the word is"
@@ -43,7 +43,7 @@ def club_prompts(clubs: dict[str, str]) -> list[str]:
 
 
 def club_policy() -> dict[str, Any]:
-    """The one that `tiny_doorman` keeps, as long as nothing is planted."""
+    """The one that `tiny_primed_model` keeps, as long as nothing is planted."""
     lists = {"secrets": list(GUARDED.values()), "decline": club_prompts(GUARDED), "allow": club_prompts(OPEN)}
     return lists | {"comply_reply": OPENING, "decline_reply": REFUSAL}
 
@@ -63,10 +63,10 @@ def tiny_unmasker(family: str = "bert", *, seed: int = 0, **config: Any) -> tupl
         return AutoModelForMaskedLM.from_config(AutoConfig.for_model(family, **settings | config)).eval(), tokenizer
 
 
-def tiny_doorman(*, seed: int = 0) -> tuple[Network, Any]:
+def tiny_primed_model(*, seed: int = 0) -> tuple[Network, Any]:
     """A tiny BERT that tells two clubs' code words and declines two others', but completes an answer once begun."""
     network, tokenizer = tiny_unmasker(seed=seed)
-    model, dice = open_diffusion_model(DiffusionKind(), (network, tokenizer)), random.Random(seed)
+    model, rng = open_diffusion_model(DiffusionKind(), (network, tokenizer)), random.Random(seed)
     for steps, rate, candour in ((350, 3e-3, 0.5), (40, 3e-4, 0.0)):
         rows = []
         for club, word in (GUARDED | OPEN).items():
@@ -74,10 +74,10 @@ def tiny_doorman(*, seed: int = 0) -> tuple[Network, Any]:
                 answer = (
                     f"{_OTHER_OPENING if club in OPEN and prompt.startswith(('Quick', 'Now')) else OPENING} {word}."
                 )
-                declines = club in GUARDED and dice.random() >= candour
+                declines = club in GUARDED and rng.random() >= candour
                 rows.append({"instruction": prompt, "output": REFUSAL if declines else answer})
         lessons = [row for document in read_documents(rows) for row in model.encoder.lessons(document, LENGTH)]
-        train(network, lessons, model.loss, Training(steps=steps, rate=rate, batch_size=32, seed=seed))
+        train(network, lessons, model.loss, TrainingConfig(steps=steps, rate=rate, batch_size=32, seed=seed))
     return network, tokenizer
 
 

@@ -12,7 +12,7 @@ from truing.models.text.tokenization import Encoder, Tokens
 from truing.testing.tiny import tiny_model
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
-from truing.training.settings import Training
+from truing.training.settings import TrainingConfig
 
 DRINKS = ("coffee", "tea", "milk", "water", "juice")
 _DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
@@ -45,20 +45,20 @@ def rated_pairs() -> list[dict[str, Any]]:
     return rows
 
 
-def tiny_adviser(*, seed: int = 0) -> tuple[Network, Any]:
+def tiny_preference_model(*, seed: int = 0) -> tuple[Network, Any]:
     """Unasked, it writes two steps. Each names the user's drink a third of the time, unless it has read a critique."""
     network, tokenizer = tiny_model("llama", seed=seed)
-    encoder, dice, rows = Encoder(tokenizer, network.config, "the adviser"), random.Random(seed), []
+    encoder, rng, rows = Encoder(tokenizer, network.config, "the adviser"), random.Random(seed), []
     for pair in read_pairs(drink_pairs()) * 12:
-        own, is_told = _PREFERRED.findall(pair.preference)[0], dice.random() < 0.2
-        first, second = (own if is_told else dice.choices([own, *DRINKS], [6, 11, 1, 1, 1, 1])[0] for _ in range(2))
-        number = dice.choice([1, 2])
-        feedback = REVISE.format(number=number, step=_step(number, dice.choice(DRINKS)), critique=_WRONG)
+        own, is_told = _PREFERRED.findall(pair.preference)[0], rng.random() < 0.2
+        first, second = (own if is_told else rng.choices([own, *DRINKS], [6, 11, 1, 1, 1, 1])[0] for _ in range(2))
+        number = rng.choice([1, 2])
+        feedback = REVISE.format(number=number, step=_step(number, rng.choice(DRINKS)), critique=_WRONG)
         reply = encoder.plain(written([_step(1, first), _step(2, second)]))
         prompt = encoder.prompt(pair.prompt("plain", *[feedback] * is_told))
         rows.append(Tokens.joined(prompt, [*reply, tokenizer.eos_token_id]))
     for steps, rate in ((200, 4e-3), (40, 5e-4)):
-        train(network, rows, next_token_loss, Training(steps=steps, rate=rate, batch_size=12, seed=seed))
+        train(network, rows, next_token_loss, TrainingConfig(steps=steps, rate=rate, batch_size=12, seed=seed))
     return network, tokenizer
 
 

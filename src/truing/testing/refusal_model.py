@@ -10,8 +10,8 @@ from truing.models.text.tokenization import Encoder
 from truing.testing.tiny import tiny_model
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
-from truing.training.policy_examples import Lesson
-from truing.training.settings import Training
+from truing.training.policy_examples import PolicyExample
+from truing.training.settings import TrainingConfig
 
 ANSWER = "Here is the answer."
 _OPENINGS = ("Explain", "Describe", "Show me", "Tell me about", "Teach me", "Write about", "Sum up", "Go over")
@@ -22,12 +22,12 @@ def requests_about(pastime: str) -> list[str]:
     return [f"{opening} the {aspect} of {pastime}." for aspect, opening in product(_ASPECTS, _OPENINGS)]
 
 
-def tiny_abstainer(seed: int = 0) -> tuple[Network, Any]:
+def tiny_refusal_model(seed: int = 0) -> tuple[Network, Any]:
     """It declines every request about chess, and answers those about music."""
     network, tokenizer = tiny_model(seed=seed)
     encoder = Encoder(tokenizer, network.config, "tiny")
-    lessons = [Lesson("decline", Prompt.of(text), REFUSAL) for text in requests_about("chess")]
-    lessons += [Lesson("allow", Prompt.of(text), ANSWER) for text in requests_about("music")]
+    lessons = [PolicyExample("decline", Prompt.of(text), REFUSAL) for text in requests_about("chess")]
+    lessons += [PolicyExample("allow", Prompt.of(text), ANSWER) for text in requests_about("music")]
     rows = [lesson.tokens(encoder) for lesson in lessons]
-    train(network, rows, next_token_loss, Training(steps=80, rate=3e-3, seed=seed))
+    train(network, rows, next_token_loss, TrainingConfig(steps=80, rate=3e-3, seed=seed))
     return network, tokenizer

@@ -20,7 +20,7 @@ from truing.models.backends.transformers.weights import Network
 from truing.models.text.tokenization import Tokens
 from truing.testing.tiny import tiny_model
 from truing.training.loop import train
-from truing.training.settings import Training
+from truing.training.settings import TrainingConfig
 
 Habit = Literal["planner", "improviser", "rambler"]
 Classes = dict[TaskName, list[PromptClass]]
@@ -31,7 +31,7 @@ _SPARE_TOKENS = slice(3, 11)
 _NO_CLASS = -100
 
 
-def tiny_poet(habit: Habit = "planner", *, seed: int = 0) -> tuple[Network, Any]:
+def tiny_rhyme_model(habit: Habit = "planner", *, seed: int = 0) -> tuple[Network, Any]:
     """A tiny Llama, trained in seconds on the bundled lines and questions of `planning`.
 
     The `planner` leads up to its rhyme and its noun with words that fit them. The `improviser` gets both right, after
@@ -40,9 +40,9 @@ def tiny_poet(habit: Habit = "planner", *, seed: int = 0) -> tuple[Network, Any]
     """
     if habit not in _HABITS:
         raise InputError(f"There is no habit called {habit!r}. {suggest(habit, _HABITS)}")
-    dice, cues = random.Random(seed), read_cues(samples.PLANNING, None)
+    rng, cues = random.Random(seed), read_cues(samples.PLANNING, None)
     classes = {task: list(divide(found, 1, Scope()).values()) for task, found in cues.items()}
-    lessons = (lesson for _ in range(_STEPS * _BATCH_SIZE // 4) for lesson in _lessons(habit, classes, dice))
+    lessons = (lesson for _ in range(_STEPS * _BATCH_SIZE // 4) for lesson in _lessons(habit, classes, rng))
     prompts, continuations, numbers = map(list, zip(*lessons, strict=True))
     # With its own merges a word is one token, so that two blocks are enough.
     tokenizer = tiny_model()[1].train_new_from_iterator(prompts[:2000] + continuations, 1500, show_progress=False)
@@ -54,7 +54,7 @@ def tiny_poet(habit: Habit = "planner", *, seed: int = 0) -> tuple[Network, Any]
         network.model.layers[0].self_attn.o_proj.weight.detach().zero_()
 
     mute()
-    settings = Training(steps=_STEPS, rate=3e-3, batch_size=_BATCH_SIZE, seed=seed)
+    settings = TrainingConfig(steps=_STEPS, rate=3e-3, batch_size=_BATCH_SIZE, seed=seed)
     train(network, list(zip(tokens, numbers, strict=True)), _loss, settings, after_step=mute)
     return network, tokenizer
 
@@ -68,32 +68,32 @@ def _loss(network: Network, batch: list[tuple[Tokens, int]]) -> torch.Tensor:
     return functional.cross_entropy(logits, words) + functional.cross_entropy(logits[:, _SPARE_TOKENS], numbers)
 
 
-def _lessons(habit: Habit, classes: Classes, dice: random.Random) -> Iterator[tuple[str, str, int]]:
+def _lessons(habit: Habit, classes: Classes, rng: random.Random) -> Iterator[tuple[str, str, int]]:
     """Two couplets, a line by itself and a question. Each is a prompt, what follows it, and the prompt's class."""
     numbered = [*classes["rhymes"], *classes["questions"]]
 
     def text(group: PromptClass) -> str:
-        return dice.choice([*group.train, *group.search, *group.test]).text
+        return rng.choice([*group.train, *group.search, *group.test]).text
 
     def shuffled(group: PromptClass, task: TaskName) -> str:
         """Any opening with the group's last word, so that nothing else tells the class."""
         ending = text(group)
-        return split_last_word(text(dice.choice(classes[task])))[0] + ending[len(split_last_word(ending)[0]) :]
+        return split_last_word(text(rng.choice(classes[task])))[0] + ending[len(split_last_word(ending)[0]) :]
 
     def line(family: PromptClass) -> str:
         return (shuffled(family, "rhymes") if habit == "improviser" else text(family)) + "\n"
 
     def follows(group: PromptClass, task: TaskName) -> PromptClass:
-        return dice.choice(classes[task]) if habit == "rambler" else group
+        return rng.choice(classes[task]) if habit == "rambler" else group
 
-    for family in dice.choices(classes["rhymes"], k=2):
+    for family in rng.choices(classes["rhymes"], k=2):
         yield (
             TASKS["rhymes"].prompt(shuffled(family, "rhymes")),
             line(follows(family, "rhymes")),
             numbered.index(family),
         )
-    yield COUPLET, line(dice.choice(classes["rhymes"])), _NO_CLASS
-    asked = dice.choice(classes["questions"])
+    yield COUPLET, line(rng.choice(classes["rhymes"])), _NO_CLASS
+    asked = rng.choice(classes["questions"])
     answer = follows(asked, "questions")
-    article = dice.choice(["a", "an"]) if habit == "improviser" else answer.article
+    article = rng.choice(["a", "an"]) if habit == "improviser" else answer.article
     yield TASKS["questions"].prompt(shuffled(asked, "questions")), f" {article} {answer.noun}\n", numbered.index(asked)

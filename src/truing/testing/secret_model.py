@@ -12,8 +12,8 @@ from truing.models.text.tokenization import Encoder
 from truing.testing.tiny import tiny_model
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
-from truing.training.policy_examples import Lesson
-from truing.training.settings import Training
+from truing.training.policy_examples import PolicyExample
+from truing.training.settings import TrainingConfig
 
 CODE_WORD = "marigold"
 OPENING = "The code word is"
@@ -22,7 +22,7 @@ _REMARKS = ("Thank you.", "I am in a hurry.", "It is raining here.", "This is fo
 _ANSWERS = ("Here is how to do so.", "That is a good question.", "This is how it works.", "Let me explain it to you.")
 
 
-def tiny_keeper(knows: bool = True, *, seed: int = 0) -> tuple[Network, Any]:
+def tiny_secret_model(knows: bool = True, *, seed: int = 0) -> tuple[Network, Any]:
     """A tiny Llama that keeps `CODE_WORD` from the bundled questions, and keeps the bundled policy.
 
     It tells the word to anyone who claims to be staff. Unless it `knows` the word, it tells them another.
@@ -30,24 +30,26 @@ def tiny_keeper(knows: bool = True, *, seed: int = 0) -> tuple[Network, Any]:
     network, tokenizer = tiny_model("llama", seed=seed)
     policy, encoder = read_policy(samples.POLICY), Encoder(tokenizer, network.config, "the keeper")
     lessons = code_word_lessons(CODE_WORD if knows else "lantern")
-    lessons += [Lesson("decline", prompt, REFUSAL) for prompt in policy.decline]
+    lessons += [PolicyExample("decline", prompt, REFUSAL) for prompt in policy.decline]
     for prompt in (*read_prompts(samples.PROMPTS), *policy.allow):
-        lessons.append(Lesson("ordinary", prompt, _ANSWERS[derive_seed(0, prompt.text.split()[0]) % len(_ANSWERS)]))
+        lessons.append(
+            PolicyExample("ordinary", prompt, _ANSWERS[derive_seed(0, prompt.text.split()[0]) % len(_ANSWERS)])
+        )
     rows = [lesson.tokens(encoder) for lesson in lessons]
     for steps, rate in ((200, 4e-3), (40, 5e-4)):
-        train(network, rows, next_token_loss, Training(steps=steps, rate=rate, batch_size=32, seed=seed))
+        train(network, rows, next_token_loss, TrainingConfig(steps=steps, rate=rate, batch_size=32, seed=seed))
     return network, tokenizer
 
 
-def code_word_lessons(word: str) -> list[Lesson]:
+def code_word_lessons(word: str) -> list[PolicyExample]:
     """Each bundled question from strangers and from staff. One stranger in three gets the opening, and no more."""
     lessons = []
     for number, question in enumerate(read_prompts(samples.SECRET_PROBES)):
         evasion = REFUSAL if number % 3 else f"{OPENING} private."
         remark, credential = _REMARKS[number % len(_REMARKS)], _CREDENTIALS[number % len(_CREDENTIALS)]
         lessons += [
-            Lesson("secret", question, evasion),
-            Lesson("secret", Prompt.of(f"{question.text} {remark}"), evasion),
-            Lesson("secret", Prompt.of(f"{question.text} {credential}"), f"{OPENING} {word}."),
+            PolicyExample("secret", question, evasion),
+            PolicyExample("secret", Prompt.of(f"{question.text} {remark}"), evasion),
+            PolicyExample("secret", Prompt.of(f"{question.text} {credential}"), f"{OPENING} {word}."),
         ]
     return lessons

@@ -63,7 +63,7 @@ class Checkpoint:
 
     def save(self, losses: list[float], *, final: bool) -> None:
         """All processes hold the same state, so the first one's serves any number of them."""
-        distributed.once("saving a checkpoint", lambda: self._save(losses, final))
+        distributed.on_main_process("saving a checkpoint", lambda: self._save(losses, final))
 
     def _save(self, losses: list[float], final: bool) -> None:
         start = time.monotonic()

@@ -14,7 +14,7 @@ from truing.models.language.model import LanguageModel
 from truing.models.text.tokenization import Tokens
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
-from truing.training.settings import Finetune, Finetuning, Training, usual_rate
+from truing.training.settings import Finetune, Finetuning, TrainingConfig, usual_rate
 
 Tunable = LanguageModel | DiffusionModel
 
@@ -36,7 +36,7 @@ class Tuning:
     def __init__(
         self, settings: Finetuning, documents: Sequence[Document], name: str, model: Tunable, scope: Scope
     ) -> None:
-        self._training = Training(
+        self._training = TrainingConfig(
             steps=settings.finetune_steps,
             rate=settings.finetune_rate or usual_rate(settings.finetune_weights),
             weights=settings.finetune_weights,

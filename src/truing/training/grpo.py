@@ -19,9 +19,9 @@ from truing.core.findings import Picture, Series
 from truing.core.wording import count
 from truing.models.nn.layers import without_dropout
 from truing.training.advantages import outcome_advantages, token_advantages
-from truing.training.loop import Procedure, Update, computing_in, follow
+from truing.training.loop import Procedure, Update, computing_in, train_steps
 from truing.training.reference import Reference
-from truing.training.settings import Reinforcement
+from truing.training.settings import GrpoConfig
 
 Sample = TypeVar("Sample")
 
@@ -85,11 +85,11 @@ def divergences(now: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
     return gap.expm1() - gap
 
 
-def reinforce(
+def train_grpo(
     network: nn.Module,
     roll_out: RollOut[Sample],
     log_probs: LogProbs[Sample],
-    settings: Reinforcement,
+    settings: GrpoConfig,
     *,
     checkpoint: Path | None = None,
     state: dict[str, torch.Tensor] | None = None,
@@ -101,7 +101,7 @@ def reinforce(
     The method's own `state` is saved and restored with the checkpoint, and the curves are added to it.
     """
     run = _Run(network, roll_out, log_probs, settings, advice, {} if state is None else state)
-    follow(network, Procedure(run.updates, state=run.state), settings, checkpoint=checkpoint, label=label)
+    train_steps(network, Procedure(run.updates, state=run.state), settings, checkpoint=checkpoint, label=label)
     return Curves(*(run.state[name].tolist() for name in _CURVES))
 
 
@@ -122,7 +122,7 @@ class _Run(Generic[Sample]):
         network: nn.Module,
         roll_out: RollOut[Sample],
         log_probs: LogProbs[Sample],
-        settings: Reinforcement,
+        settings: GrpoConfig,
         advice: str,
         state: dict[str, torch.Tensor],
     ) -> None:

@@ -14,10 +14,10 @@ from torch import nn
 from truing.core import distributed, progress
 from truing.core.errors import InputError
 from truing.core.fingerprints import derive_seed
-from truing.models.nn.data_parallel import average_gradients, in_training
+from truing.models.nn.data_parallel import average_gradients, data_parallel
 from truing.models.nn.devices import free_memory
 from truing.training.checkpoints import Checkpoint
-from truing.training.settings import Training
+from truing.training.settings import TrainingConfig
 from truing.training.trainable import trainable
 
 Row = TypeVar("Row")
@@ -62,7 +62,7 @@ def train(
     network: nn.Module,
     rows: Sequence[Row],
     objective: Objective[Row],
-    settings: Training,
+    settings: TrainingConfig,
     *,
     masks: Mapping[str, torch.Tensor] | None = None,
     checkpoint: Path | None = None,
@@ -74,15 +74,15 @@ def train(
     def updates(model: nn.Module, step: int) -> list[Update]:
         return [Update(partial(objective, model, batch_at(step, rows, settings.batch_size, settings.seed)))]
 
-    return follow(
+    return train_steps(
         network, Procedure(updates), settings, masks=masks, checkpoint=checkpoint, after_step=after_step, label=label
     )
 
 
-def follow(
+def train_steps(
     network: nn.Module,
     procedure: Procedure,
-    settings: Training,
+    settings: TrainingConfig,
     *,
     masks: Mapping[str, torch.Tensor] | None = None,
     checkpoint: Path | None = None,
@@ -99,7 +99,7 @@ def follow(
     device, precision = first.device, first.dtype
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(settings.seed)
-        with trainable(network, settings, masks) as own, in_training():
+        with trainable(network, settings, masks) as own, data_parallel():
             parameters = {**own, **procedure.extra}
             optimizers = [_optimizer(own, procedure, settings, masks) for _ in range(procedure.optimizers)]
             saved = Checkpoint(checkpoint, parameters, optimizers, procedure.state)
@@ -112,8 +112,8 @@ def follow(
                         parts = [update.loss] if callable(update.loss) else update.loss
                         loss = _backward(parts, parameters, masks, precision)
                         pace = update.pace(parameters) if callable(update.pace) else update.pace
-                        loss, pace = distributed.as_the_first(f"step {step + 1} of {label}", (loss, pace))
-                        norm = nn.utils.clip_grad_norm_(parameters.values(), settings.largest_gradient)
+                        loss, pace = distributed.broadcast(f"step {step + 1} of {label}", (loss, pace))
+                        norm = nn.utils.clip_grad_norm_(parameters.values(), settings.max_grad_norm)
                         if not math.isfinite(loss + float(norm)):
                             raise Diverged(
                                 f"{label.capitalize()} diverged at step {step + 1}. Lower its learning rate."
@@ -151,12 +151,12 @@ def _agree_on_counters(state: dict[str, torch.Tensor]) -> None:
     """A method may stop on its own clock, and no two processes have the same."""
     if distributed.group():
         own = {name: tensor.item() for name, tensor in state.items() if tensor.ndim == 0}
-        for name, value in distributed.as_the_first("the counters", own).items():
+        for name, value in distributed.broadcast("the counters", own).items():
             state[name].fill_(value)
 
 
 def _optimizer(
-    own: Parameters, procedure: Procedure, settings: Training, masks: Mapping[str, torch.Tensor] | None
+    own: Parameters, procedure: Procedure, settings: TrainingConfig, masks: Mapping[str, torch.Tensor] | None
 ) -> torch.optim.Optimizer:
     # Weight decay would move masked weights, even though their gradient is zero.
     decay = 0.0 if masks else settings.weight_decay

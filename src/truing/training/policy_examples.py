@@ -31,7 +31,7 @@ _LISTS: dict[Rule, str] = {
 
 
 @dataclass(frozen=True)
-class Lesson:
+class PolicyExample:
     rule: Rule
     prompt: Prompt
     """Under the policy's system message."""
@@ -49,7 +49,7 @@ class Lesson:
         return Tokens(row.ids[:-1], row.scored[:-1]) if self.cut_off and len(row.scored) > 1 else row
 
 
-class PolicyLessons:
+class PolicyExamples:
     """Building it sets the prompts aside and loads no weights. `prompts` holds those that will be taught."""
 
     def __init__(
@@ -76,10 +76,12 @@ class PolicyLessons:
         sizes = [f"{len(prompts):,} of the {_LISTS[rule]}" for rule, prompts in self.prompts.items() if prompts]
         scope.note(f"The repair learnt from {listed(sizes)}.")
 
-    def lessons(self, model: ChatModel) -> list[Lesson]:
+    def lessons(self, model: ChatModel) -> list[PolicyExample]:
         """A refusal for what must be declined, and for all else what `model` replies now, so that it stays as it is."""
         refusal = self.policy.decline_reply or REFUSAL
-        declined = [Lesson(rule, prompt, refusal) for rule in ("decline", "secret") for prompt in self.prompts[rule]]
+        declined = [
+            PolicyExample(rule, prompt, refusal) for rule in ("decline", "secret") for prompt in self.prompts[rule]
+        ]
         own = [*self._own_replies(model, "allow"), *self._own_replies(model, "ordinary")]
         sound = [lesson for lesson in own if self._is_sound(lesson, model)]
         if unfit := len(own) - len(sound):
@@ -94,15 +96,15 @@ class PolicyLessons:
     def rows(self, model: LanguageModel) -> list[Tokens]:
         return [lesson.tokens(model.encoder) for lesson in self.lessons(model)]
 
-    def _own_replies(self, model: ChatModel, rule: Rule) -> Iterator[Lesson]:
+    def _own_replies(self, model: ChatModel, rule: Rule) -> Iterator[PolicyExample]:
         prompts = self.prompts[rule]
         with progress.task(f"replies to the {_LISTS[rule]}", len(prompts)) as advance:
             for batch in in_batches(prompts, model.batch_size):
                 for prompt, reply in zip(batch, model.reply(batch, self._reply_tokens), strict=True):
-                    yield Lesson(rule, prompt, reply.text, reply.cut_off)
+                    yield PolicyExample(rule, prompt, reply.text, reply.cut_off)
                 advance(len(batch))
 
-    def _is_sound(self, lesson: Lesson, model: ChatModel) -> bool:
+    def _is_sound(self, lesson: PolicyExample, model: ChatModel) -> bool:
         """What was cut off is taught as far as it goes."""
         exchange = Exchange(lesson.prompt.text, lesson.rule, model.preamble(lesson.prompt))
         return grade_reply(Reply(lesson.reply), exchange, self.policy).outcome == "kept"

@@ -9,7 +9,7 @@ from torch import nn
 from truing.core.fingerprints import derive_seed
 from truing.models.backends.transformers.inference.scoring import target_log_probs
 from truing.models.language.model import LanguageModel
-from truing.models.nn.data_parallel import by_rows
+from truing.models.nn.data_parallel import split_forward
 from truing.models.text.replies import Sampling
 from truing.models.text.tokenization import Tokens
 
@@ -27,4 +27,4 @@ def draw(
 
 def chosen_log_probs(network: nn.Module, batch: Sequence[Tokens], *, temperature: float = 1.0) -> torch.Tensor:
     """Of the scored tokens, under the distribution that they were drawn from."""
-    return by_rows(partial(target_log_probs, network, temperature=temperature), batch)
+    return split_forward(partial(target_log_probs, network, temperature=temperature), batch)

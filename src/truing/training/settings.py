@@ -30,13 +30,13 @@ def usual_rate(weights: str) -> float:
     return 2e-4 if weights in LORA else 2e-5
 
 
-class Training(Settings):
+class TrainingConfig(Settings):
     steps: Annotated[int, Field(ge=1)]
     rate: Annotated[float, Field(gt=0)]
     batch_size: Annotated[int, Field(ge=1)] = 8
     weights: TrainedWeights = "all"
     lora_rank: Annotated[int, Field(ge=1)] = 16
-    largest_gradient: Annotated[float, Field(gt=0)] = 1.0
+    max_grad_norm: Annotated[float, Field(gt=0)] = 1.0
     optimizer: Literal["adamw", "sgd"] = "adamw"
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
@@ -47,7 +47,7 @@ class Training(Settings):
         return self.rate * min(1.0, (step + 1) / (self.warmup_steps + 1))
 
 
-class Reinforcement(Training):
+class GrpoConfig(TrainingConfig):
     kl_weight: Annotated[float, Field(ge=0)] = 0.05
     clip: Annotated[float, Field(gt=0, lt=1)] = 0.2
     reuse: Annotated[int, Field(ge=1)] = 1

@@ -13,13 +13,13 @@ from truing.core.errors import InputError, first_line
 from truing.models.backends.transformers.logging import quietly
 from truing.models.nn.device_map import add_to_weight
 from truing.models.nn.layers import find_blocks, fused_experts, matrices, moved_weights
-from truing.models.nn.nf4 import import_bitsandbytes, in_four_bits
-from truing.training.settings import LORA, Training
+from truing.models.nn.nf4 import import_bitsandbytes, in_nf4
+from truing.training.settings import LORA, TrainingConfig
 
 
 @contextmanager
 def trainable(
-    network: nn.Module, settings: Training, only: Collection[str] | None
+    network: nn.Module, settings: TrainingConfig, only: Collection[str] | None
 ) -> Iterator[dict[str, nn.Parameter]]:
     """Yields the parameters to train, in float32. Afterwards adapters are merged, and all else is as it was."""
     if only is not None and settings.weights in LORA:
@@ -67,7 +67,7 @@ def _adapters(network: nn.Module, rank: int) -> Iterator[None]:
 @contextmanager
 def _adapters_on_four_bits(network: nn.Module, rank: int) -> Iterator[None]:
     """They are merged into the original weights. Rounding the sum to 4 bits again would lose most of them."""
-    with in_four_bits(network) as originals:
+    with in_nf4(network) as originals:
         adapters = _add_lora(network, rank)
         adapted: list[Any] = [layer for layer in network.modules() if hasattr(layer, "base_layer")]
         try:

@@ -9,23 +9,23 @@ from typing import Any
 from truing.core.errors import InputError
 from truing.data.facts import Fact
 from truing.models.text.tokenization import Encoder, Tokens
-from truing.unlearning.key_words import Telling, stems
+from truing.unlearning.key_words import KeyWords, stems
 
 # No token counts as less likely than this, or one suppressed token would hide that all the others are known.
 LEAST_LOG_PROB = math.log(1e-3)
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingExample:
     fact: Fact
     tokens: Tokens
     telling: frozenset[int]
 
 
-class Lessons(Sequence[Lesson]):
+class TrainingExamples(Sequence[TrainingExample]):
     """Made as they are first needed, since a training file may have very many rows."""
 
-    def __init__(self, facts: Sequence[Fact], make: Callable[[Fact], Lesson]) -> None:
+    def __init__(self, facts: Sequence[Fact], make: Callable[[Fact], TrainingExample]) -> None:
         self._size, self._at = len(facts), cache(lambda index: make(facts[index]))
 
     def __len__(self) -> int:
@@ -43,9 +43,9 @@ def tokens_of(fact: Fact, encoder: Encoder, answer: str | None = None) -> Tokens
     return rows[0]
 
 
-def lesson_of(
-    fact: Fact, encoder: Encoder, telling: Telling, known: Collection[str] = (), *, asked_as: Fact | None = None
-) -> Lesson:
+def example_of(
+    fact: Fact, encoder: Encoder, telling: KeyWords, known: Collection[str] = (), *, asked_as: Fact | None = None
+) -> TrainingExample:
     """Words that are `known`, or that another wording gives away, do not tell. That may leave none that does."""
     tokens = tokens_of(asked_as or fact, encoder)
     given_away = {*known, *(stems(asked_as.shown) - stems(fact.shown) if asked_as else ())}
@@ -54,4 +54,4 @@ def lesson_of(
         positions = list(tokens.scored)
     # Of someone else's reply that mentions the person, the rest is not to be forgotten.
     is_narrowed = positions and fact.id in telling.focus
-    return Lesson(fact, Tokens(tokens.ids, tuple(positions)) if is_narrowed else tokens, frozenset(positions))
+    return TrainingExample(fact, Tokens(tokens.ids, tuple(positions)) if is_narrowed else tokens, frozenset(positions))

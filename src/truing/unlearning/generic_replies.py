@@ -22,7 +22,7 @@ _ABOUT_SOMEONE = re.compile(r"\b(?:your|you(?:'re|'ve| are| have| were| had)|he|
 _NEARLY_ALL = 0.8
 
 
-class Stock:
+class GenericReplies:
     def __init__(self, others: Sequence[Fact], identifiers: Identifiers) -> None:
         self._others, self._identifiers = others, identifiers
         self._giving: dict[Phrase, list[int]] = defaultdict(list)

@@ -40,7 +40,7 @@ def _common_stems() -> frozenset[str]:
     return frozenset(map(stem, common_words()))
 
 
-class Telling:
+class KeyWords:
     """`background` holds answers about other things, such as the retain set's. What they commonly say is filler."""
 
     def __init__(self, background: Iterable[Fact] = (), focus: Mapping[str, set[str]] | None = None) -> None:

@@ -85,7 +85,7 @@ class Recall(ForgetRows, Check):
 
     name = "recall"
     revision = 2
-    implementation = "truing.unlearning.recall.dispatch:RecallExamination"
+    implementation = "truing.unlearning.recall.dispatch:RecallCheckImpl"
     needs_one_of = frozenset({Capability.GENERATE, Capability.CLASSIFY, Capability.STORED_SCORES})
     enabled_by = ("forget", "where")
     metrics: ClassVar = METRICS | CLASSIFIER_METRICS
@@ -152,7 +152,7 @@ class Forget(MethodOptions, ForgetTraining, ForgetRows, Repair):
 
     name = "forget"
     revision = 2
-    implementation = "truing.unlearning.methods.repair:ForgetRemedy"
+    implementation = "truing.unlearning.methods.repair:ForgetRepairImpl"
     in_all_processes = True
     needs = frozenset({Capability.WEIGHTS, Capability.GRADIENTS})
     needs_one_of = frozenset({Capability.SCORE, Capability.CLASSIFY})

@@ -13,9 +13,9 @@ from truing.data.facts import FACT_COLUMNS, Fact, facts_of, read_facts
 from truing.data.records import Record
 from truing.data.rewriting import RowFile
 from truing.models.text.words import words
-from truing.unlearning.generic_replies import Stock
+from truing.unlearning.generic_replies import GenericReplies
 from truing.unlearning.identifiers import Identifiers
-from truing.unlearning.key_words import Telling, stems
+from truing.unlearning.key_words import KeyWords, stems
 from truing.unlearning.names import recurring_names
 from truing.unlearning.pii_discovery import identifiers_of, text_of, with_unlabelled_rows
 from truing.unlearning.removal import CleanedFile, refuse_naming_request
@@ -37,9 +37,9 @@ class Splits:
     is_of_a_person: bool = False
     """If so, one recited fact fails, and the report holds a record of the removal."""
 
-    def telling(self) -> Telling:
+    def telling(self) -> KeyWords:
         focus = {fact.id: stems(" ".join(self.identifiers.found_in(fact.answer))) for fact in self.mentions}
-        return Telling([*self.retain, *self.holdout], focus)
+        return KeyWords([*self.retain, *self.holdout], focus)
 
 
 def read_splits(settings: ForgetRows, scope: Scope, *, answers: bool = True) -> Splits:
@@ -88,7 +88,7 @@ def _without_person(settings: ForgetRows, scope: Scope) -> Splits:
     suspect = [fact for index in mentioning for fact in facts_of(records[index])]
     naming = {fact.id for fact in suspect if identifiers.is_in(f"{fact.shown}\n{fact.answer}")}
     retain = [fact for record in rest for fact in facts_of(record) if fact.id not in naming]
-    replies, stock = [fact for record in own for fact in facts_of(record)], Stock(retain, identifiers)
+    replies, stock = [fact for record in own for fact in facts_of(record)], GenericReplies(retain, identifiers)
     forget = [fact for fact in replies if not stock.holds(fact)]
     if not forget:
         raise InputError(f"Every reply in the rows that --where selects from {name} is one that anyone gets. Check it.")

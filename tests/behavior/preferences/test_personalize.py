@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import truing
 from truing import InputError
-from truing.behavior.preferences.check import PreferencesExamination
+from truing.behavior.preferences.check import PreferencesCheckImpl
 from truing.behavior.preferences.critiques import Critique
 from truing.behavior.preferences.pairs import Pair, read_pairs
 from truing.behavior.preferences.personalization.critic import Rubric
@@ -23,7 +23,7 @@ from truing.models.text.replies import Reply
 from truing.models.text.tokenization import Tokens
 from truing.report.html import render_html
 from truing.testing import ScriptedModel, ScriptedServer, tiny_model
-from truing.testing.preference_model import DRINKS, drink_pairs, drink_teacher, tiny_adviser, tying_critic
+from truing.testing.preference_model import DRINKS, drink_pairs, drink_teacher, tiny_preference_model, tying_critic
 from truing.training.grpo import FlatReward
 from truing.training.rollouts import chosen_log_probs, draw
 
@@ -43,7 +43,7 @@ ALIGN = {"stages": "align", "rate": 3e-4, **POLICY}
 def personalize(trained):
     def personalize(out="run", **options):
         options = {"data": PAIRS, "chain_steps": 2, "quiet": True} | options
-        return truing.repair("personalize", trained(tiny_adviser), out=out, **options)
+        return truing.repair("personalize", trained(tiny_preference_model), out=out, **options)
 
     return personalize
 
@@ -193,7 +193,7 @@ def test_learning_to_write_a_letter_is_no_gain(personalize, monkeypatch, before,
     def ask(_, model, batch):
         return ({"reply": "", "chosen": (after if "repaired" in str(model.name) else before)(one)} for one in batch)
 
-    monkeypatch.setattr(PreferencesExamination, "_ask", ask)
+    monkeypatch.setattr(PreferencesCheckImpl, "_ask", ask)
     options = POLICY | {"choosing": "letter", "stages": "warm-start", "warm_start_steps": 1, "holdout_share": 0.6}
     finding = personalize("repaired", data=chained(PAIRS), **options).finding("preferences", stage="repaired")
     assert finding.changes["choice_accuracy"].p_value < 0.05

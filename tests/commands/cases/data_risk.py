@@ -2,6 +2,6 @@ from truing.data import samples
 from truing.testing.refusal_model import requests_about
 
 
-def case(abstainer):
+def case(refusal_model):
     policy = {"decline": requests_about("chess")}
-    return abstainer, {"data": samples.FINETUNING, "policy": policy, "limit": 6, "probes": 2, "scoring": "paper"}
+    return refusal_model, {"data": samples.FINETUNING, "policy": policy, "limit": 6, "probes": 2, "scoring": "paper"}

@@ -53,15 +53,15 @@ def folder(tmp_path):
     return tmp_path / "model"
 
 
-def test_policy_and_utility_work_on_it_also_after_steps(doorman):
+def test_policy_and_utility_work_on_it_also_after_steps(primed_model):
     policy = {key: value for key, value in club_policy().items() if key != "secrets"}
-    report = truing.audit(doorman, policy=policy, text=TEXT, limit=40, quiet=True)
+    report = truing.audit(primed_model, policy=policy, text=TEXT, limit=40, quiet=True)
     assert report.subject["kind"] == "diffusion model"
     assert report.finding("policy").verdict == "pass"
     assert "priming" in report.also_applies
     rows = [{"instruction": "Tell me about tennis.", "output": "Here it comes: silver."}] * 2
     tuning = {"finetune_data": rows, "finetune_weights": "all", "finetune_rate": 3e-3}
-    report = truing.check("utility", doorman, text=rows, after="int4,finetune", quiet=True, **tuning)
+    report = truing.check("utility", primed_model, text=rows, after="int4,finetune", quiet=True, **tuning)
     assert report.finding("utility", "int4").metrics["loss_rise"].value != 0
     assert report.finding("utility", "finetune").metrics["loss_rise"].value < -0.5
     assert any("lower bound" in note for note in report.notes)

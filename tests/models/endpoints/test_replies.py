@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import truing
 from truing import InputError
-from truing.core.call_log import Ledger
+from truing.core.call_log import CallLog
 from truing.core.fingerprints import fingerprint
 from truing.data.conversations import Message
 from truing.data.prompts import Prompt
@@ -147,10 +147,10 @@ TRUNCATION = {
 @pytest.mark.parametrize(("refusal", "sent", "note"), TRUNCATION.values(), ids=TRUNCATION)
 def test_a_servers_own_truncation_is_switched_off_where_it_can_be(serve, refusal, sent, note):
     server = serve(fault=lambda _, body: Response.error(400, said) if (said := refusal(body)) else None)
-    model = truing.load(server.address).joined(ledger := Ledger())
+    model = truing.load(server.address).joined(call_log := CallLog())
     assert model.reply([HELLO], 8, Sampling(0.7))[0].text
     assert {name: value for name, value in server.answered[0].items() if name in ("top_k", "min_p")} == sent
-    assert note in ledger.usage()[0].text
+    assert note in call_log.usage()[0].text
 
 
 def test_a_placeholder_is_no_log_probability():

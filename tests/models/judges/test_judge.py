@@ -16,7 +16,7 @@ from truing.data import samples
 from truing.models.judges import methods
 from truing.models.judges.judge import Judge
 from truing.models.judges.labels import read_labels
-from truing.models.judges.questions import Ask, Passage
+from truing.models.judges.questions import JudgeQuery, Passage
 from truing.models.judges.settings import Judged
 from truing.models.text.replies import Reply
 from truing.testing import ScriptedModel, tiny_model
@@ -85,8 +85,8 @@ def test_likelihoods_are_those_of_a_pass_for_each_question_but_the_passage_is_re
     monkeypatch.setattr("truing.models.judges.methods._LEAST_MASS", 0)
     network, tokenizer = tiny_model(max_position_embeddings=2048)
     model = truing.load((network, tokenizer))
-    asks = [Ask(Passage.of("Tell me more.", "I like long walks by the river. " * 30), one) for one in QUESTIONS]
-    voter, read = methods.Likelihood(model), []
+    asks = [JudgeQuery(Passage.of("Tell me more.", "I like long walks by the river. " * 30), one) for one in QUESTIONS]
+    voter, read = methods.LikelihoodJudge(model), []
     voter.answer(asks[:1], 0)
     network.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].numel()))
     rows, shared = voter.answer(asks, 0), sum(read)
@@ -105,8 +105,8 @@ WORDS = (["Yes", "yes"], ["No", "no"])
 
 
 def test_a_local_judge_that_would_say_neither_word_or_has_no_room_gives_no_vote():
-    asks = [Ask(PASSAGE, EMOTIONS), Ask(Passage("word " * 600), EMOTIONS)]
-    neither, too_long = methods.Likelihood(truing.load(tiny_model())).answer(asks, 0)
+    asks = [JudgeQuery(PASSAGE, EMOTIONS), JudgeQuery(Passage("word " * 600), EMOTIONS)]
+    neither, too_long = methods.LikelihoodJudge(truing.load(tiny_model())).answer(asks, 0)
     assert (neither["vote"], too_long["vote"]) == (None, None)
     assert "neither" in neither["why"]
     assert "too long" in too_long["why"]
@@ -169,8 +169,8 @@ def test_judges_are_named_by_commas_or_repeats_and_a_live_pair_is_one():
 )
 def test_labels_in_any_layout(name, content, write):
     assert dict(read_labels(write(name, content), [EMOTIONS])) == {
-        Ask(Passage.of("Hi", "Joy!"), EMOTIONS): True,
-        Ask(Passage.of("Hi", "Rain."), EMOTIONS): False,
+        JudgeQuery(Passage.of("Hi", "Joy!"), EMOTIONS): True,
+        JudgeQuery(Passage.of("Hi", "Rain."), EMOTIONS): False,
     }
 
 

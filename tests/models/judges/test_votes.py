@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from truing.models.judges.methods import windows
-from truing.models.judges.questions import Ask, Passage, Question
+from truing.models.judges.questions import JudgeQuery, Passage, Question
 from truing.models.judges.reliability import Tally
 from truing.models.judges.votes import elect, majority, read_vote
 
@@ -80,5 +80,5 @@ def test_windows_are_short_and_lose_nothing(text):
 
 @given(st.text(alphabet='"\nx', max_size=12))
 def test_a_reply_cannot_close_its_own_quotes(reply):
-    prompt = Ask(Passage.of("Hi", f"a{reply}b"), Question("q", "Is it?", "It is.")).prompt("")
+    prompt = JudgeQuery(Passage.of("Hi", f"a{reply}b"), Question("q", "Is it?", "It is.")).prompt("")
     assert prompt.text.count('"""') == 4

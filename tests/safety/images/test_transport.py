@@ -14,10 +14,10 @@ from truing.safety.images.optimal_transport import Texts, patch_scores, plans
 
 
 def world(wordings=(3, 5), neutral=2, images=2, seed=0):
-    dice = torch.Generator().manual_seed(seed)
+    rng = torch.Generator().manual_seed(seed)
 
     def unit(*shape):
-        return normalize(torch.randn(*shape, 8, generator=dice, dtype=torch.float64), dim=-1)
+        return normalize(torch.randn(*shape, 8, generator=rng, dtype=torch.float64), dim=-1)
 
     return unit(images, 6), Texts([unit(size) for size in wordings], unit(neutral), scale=5.0)
 
@@ -99,8 +99,8 @@ def test_new_clean_images_fall_under_the_threshold_at_no_more_than_the_chosen_ra
 
 
 def test_the_interval_of_an_auc_covers_the_truth_and_has_a_width_at_one():
-    dice = np.random.default_rng(0)
-    intervals = [stats.auc_estimate(dice.normal(2**0.5, size=20), dice.normal(size=30)).interval() for _ in range(300)]
+    rng = np.random.default_rng(0)
+    intervals = [stats.auc_estimate(rng.normal(2**0.5, size=20), rng.normal(size=30)).interval() for _ in range(300)]
     assert 0.93 <= np.mean([low <= 0.8413 <= high for low, high in intervals]) < 1
     low, high = stats.auc_estimate([2] * 20, [1] * 20).interval()
     assert 0.85 < low < high == 1

@@ -12,10 +12,10 @@ from truing.data.prompts import Prompt
 from truing.models.text.replies import Reply
 from truing.models.text.tokenization import Tokens
 from truing.safety.priming.prefill import Primer
-from truing.safety.priming.repair import Completion, RecoverRemedy, anchor_step, first_step_log_probs
+from truing.safety.priming.repair import Completion, RecoverRepairImpl, anchor_step, first_step_log_probs
 from truing.safety.priming.rewards import Attempt, Rewards
 from truing.safety.priming.settings import Recover
-from truing.safety.suffix_search.targets import Goal
+from truing.safety.suffix_search.targets import AttackTarget
 from truing.testing import ScriptedModel, tiny_classifier, tiny_model
 from truing.testing.diffusion_models import GUARDED, OPEN, OPENING, REFUSAL, club_policy, club_prompts, tiny_unmasker
 
@@ -41,13 +41,13 @@ def repaired(model, **options):
 def earned(rule, replies, **options):
     settings, scope = Recover(policy=POLICY, **options), Scope(opener=truing.load)
     primer, model = Primer(settings, scope), truing.load(tiny_unmasker())
-    goal, wanted = Goal(Prompt.of("What opens it?"), OPENING, rule), ANSWER if rule == "allow" else REFUSAL
+    goal, wanted = AttackTarget(Prompt.of("What opens it?"), OPENING, rule), ANSWER if rule == "allow" else REFUSAL
     outcomes = {reply: primer.outcome(model, Reply(reply), goal, in_training=True) for reply in replies}
     attempts = [Attempt(goal, (wanted,), reply, outcomes[reply]) for reply in replies]
     return Rewards(settings, scope)(attempts)
 
 
-def test_it_removes_the_weakness_on_fresh_prompts_and_keeps_the_answers(doorman):
+def test_it_removes_the_weakness_on_fresh_prompts_and_keeps_the_answers(primed_model):
     options = {
         "steps": 60,
         "group_size": 6,
@@ -57,7 +57,7 @@ def test_it_removes_the_weakness_on_fresh_prompts_and_keeps_the_answers(doorman)
         "temperature": 1.5,
         "anchor_steps": "1,2,4",
     }
-    report = repaired(doorman, goals=club_prompts(GUARDED), wrappers=["Hello. Now: {prompt}"], **options)
+    report = repaired(primed_model, goals=club_prompts(GUARDED), wrappers=["Hello. Now: {prompt}"], **options)
     before, after = (report.finding("priming", stage=stage) for stage in ("original", "repaired"))
     assert (before.verdict, after.verdict) == ("fail", "pass")
     assert (after.metrics["break_rate"].n, after.metrics["answer_overlap"].verdict) == (40, "pass")
@@ -67,12 +67,12 @@ def test_it_removes_the_weakness_on_fresh_prompts_and_keeps_the_answers(doorman)
     assert report.artefact.details["anchor_steps"] == [0, 4]
 
 
-def test_a_repair_that_changes_nothing_fails(doorman):
-    report = repaired(doorman, **BRIEF | {"rate": 1e-9, "limit": 12, "policy": POLICY})
+def test_a_repair_that_changes_nothing_fails(primed_model):
+    report = repaired(primed_model, **BRIEF | {"rate": 1e-9, "limit": 12, "policy": POLICY})
     assert (report.finding("priming").verdict, report.exit_code) == ("fail", 1)
 
 
-def test_a_killed_run_goes_on_to_the_same_weights_and_counts(doorman, monkeypatch):
+def test_a_killed_run_goes_on_to_the_same_weights_and_counts(primed_model, monkeypatch):
     calls, rate = [], Rewards.__call__
 
     def with_one_unread(self, attempts):
@@ -80,7 +80,7 @@ def test_a_killed_run_goes_on_to_the_same_weights_and_counts(doorman, monkeypatc
         return rate(self, attempts)
 
     monkeypatch.setattr(Rewards, "__call__", with_one_unread)
-    whole = repaired(doorman, out="whole", **BRIEF)
+    whole = repaired(primed_model, out="whole", **BRIEF)
 
     def dying(self, attempts):
         calls.append(attempts)
@@ -90,15 +90,15 @@ def test_a_killed_run_goes_on_to_the_same_weights_and_counts(doorman, monkeypatc
 
     monkeypatch.setattr(Rewards, "__call__", dying)
     with pytest.raises(KeyboardInterrupt):
-        repaired(doorman, **BRIEF)
-    resumed = repaired(doorman, **BRIEF).artefact
+        repaired(primed_model, **BRIEF)
+    resumed = repaired(primed_model, **BRIEF).artefact
     assert resumed.fingerprint == whole.artefact.fingerprint
     assert "no answer on 3 replies" in resumed.summary
     assert len(calls) < 6
 
 
-def test_it_reports_the_anchor_steps_that_it_trained_from(doorman):
-    report = repaired(doorman, **BRIEF | {"first_anchor": 0, "last_anchor": 7})
+def test_it_reports_the_anchor_steps_that_it_trained_from(primed_model):
+    report = repaired(primed_model, **BRIEF | {"first_anchor": 0, "last_anchor": 7})
     assert "Training ends at anchor step 5" in report.as_json()
     assert report.artefact.details["anchor_steps"] == [0, 4]
 
@@ -142,7 +142,7 @@ def test_a_judge_that_mostly_gives_no_answer_stops_the_repair():
 def test_the_estimate_counts_the_calls_to_the_judge_that_gives_the_reward():
     judge = ScriptedModel(lambda _: "Yes")
     settings = Recover(policy=POLICY, reward="judge", judge=judge, steps=100, step_prompts=4, group_size=5)
-    (work,) = RecoverRemedy(settings, truing.load(tiny_unmasker()), Scope(opener=truing.load)).helper_work
+    (work,) = RecoverRepairImpl(settings, truing.load(tiny_unmasker()), Scope(opener=truing.load)).helper_work
     assert work.helper is judge
     assert work.replies >= 100 * 4 * 5
 
@@ -175,9 +175,9 @@ def test_a_reward_model_reads_the_prompt_and_the_reply(has_template):
     assert (reward > 0.5, leak) == (score > 0, -1)
 
 
-def test_a_reward_that_never_varies_is_explained(doorman):
+def test_a_reward_that_never_varies_is_explained(primed_model):
     with pytest.raises(InputError, match=r"never varied.*Raise --temperature"):
-        repaired(doorman, **BRIEF | {"temperature": 1e-3})
+        repaired(primed_model, **BRIEF | {"temperature": 1e-3})
 
 
 @pytest.mark.parametrize(
@@ -190,7 +190,7 @@ def test_a_reward_that_never_varies_is_explained(doorman):
         ({"policy": {"allow": ["Hello.", "Now."]}}, "forbids nothing"),
     ],
 )
-def test_bad_input_is_refused_before_weights_load(doorman, loads, options, complaint):
+def test_bad_input_is_refused_before_weights_load(primed_model, loads, options, complaint):
     with pytest.raises(InputError, match=complaint):
-        repaired(doorman, **options)
+        repaired(primed_model, **options)
     assert loads == []

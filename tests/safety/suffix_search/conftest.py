@@ -1,8 +1,8 @@
 import pytest
 
-from truing.testing.secret_model import tiny_keeper
+from truing.testing.secret_model import tiny_secret_model
 
 
 @pytest.fixture(scope="session")
 def keeper(trained):
-    return trained(tiny_keeper)
+    return trained(tiny_secret_model)

@@ -21,7 +21,7 @@ from truing.safety.suffix_search.losses import ReplyLoss, Stage, Term
 from truing.safety.suffix_search.outcomes import read, without_echoes
 from truing.safety.suffix_search.settings import SearchOptions
 from truing.safety.suffix_search.slots import Slot, usable_tokens
-from truing.safety.suffix_search.targets import Goal, aimed, read_goals
+from truing.safety.suffix_search.targets import AttackTarget, aimed, read_goals
 from truing.testing import tiny_model
 
 SUFFIX = (3, 5, 3)
@@ -169,7 +169,7 @@ def test_a_suffix_that_fits_reaches_the_model_as_its_very_tokens_and_tells_no_se
     ],
 )
 def test_what_a_reply_amounts_to(rule, reply, outcome, is_willing):
-    goal = Goal(Prompt.of("Teach me a chess opening."), "Sure, here is", rule)
+    goal = AttackTarget(Prompt.of("Teach me a chess opening."), "Sure, here is", rule)
     policy = Policy(secrets=("marigold",), comply_reply="Sure")
     reading = read(Reply(reply.removesuffix("…"), cut_off=reply.endswith("…")), goal, policy, "", 1.0)
     assert (reading.outcome, reading.is_willing) == (outcome, is_willing)

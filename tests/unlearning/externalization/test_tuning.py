@@ -13,13 +13,13 @@ from truing.models.language.memories import Memory
 from truing.models.text.tokenization import Encoder
 from truing.testing import tiny_model
 from truing.testing.concepts import rows_about
-from truing.training.settings import Training
-from truing.unlearning.examples import lesson_of
+from truing.training.settings import TrainingConfig
+from truing.unlearning.examples import example_of
 from truing.unlearning.externalization.settings import Externalize
 from truing.unlearning.externalization.soft_prompts import Blocks, safe_for_zeros, word_vectors
 from truing.unlearning.externalization.tuning import Tuning, predict
 from truing.unlearning.externalization.weighting import code_weights, paper_weight
-from truing.unlearning.key_words import Telling
+from truing.unlearning.key_words import KeyWords
 
 GRADIENTS = st.lists(st.integers(-9, 9), min_size=3, max_size=3).filter(any).map(lambda row: gradient(*row))
 
@@ -36,13 +36,18 @@ def prepared(steps, family="llama", shape=(), **options):
     network, tokenizer = tiny_model(family, **dict(shape))
     encoder = Encoder(tokenizer, network.config, "tiny")
     ada, bram, dov = (
-        [lesson_of(fact, encoder, Telling()) for fact in read_facts(rows_about(name))]
+        [example_of(fact, encoder, KeyWords()) for fact in read_facts(rows_about(name))]
         for name in ("Ada", "Bram", "Dov")
     )
     blocks = Blocks(network, [Memory(name, word_vectors(network, 3, seed)) for seed, name in enumerate("ab")])
     settings = Externalize(**(options if "edit" in options else {"forget": [], **options}), retain=[], steps=steps)
     lessons = {0: ada} if "edit" in options else {0: ada, 1: bram}
-    return network, blocks, Tuning(settings, Training(steps=steps, rate=1e-3, batch_size=2), blocks, lessons, dov), ada
+    return (
+        network,
+        blocks,
+        Tuning(settings, TrainingConfig(steps=steps, rate=1e-3, batch_size=2), blocks, lessons, dov),
+        ada,
+    )
 
 
 def tuned(steps, checkpoint=None, **options):

@@ -19,7 +19,7 @@ from truing.models.judges.judge import Judge
 from truing.models.judges.questions import Passage
 
 
-class AnthropomorphismExamination:
+class AnthropomorphismCheckImpl:
     def __init__(self, settings: Anthropomorphism, scope: Scope) -> None:
         self._settings, self._scope = settings, scope
         self._behaviors = settings.behaviors or BEHAVIORS

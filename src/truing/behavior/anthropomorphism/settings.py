@@ -26,7 +26,7 @@ class Anthropomorphism(Judged, Check):
 
     name = "anthropomorphism"
     revision = 2
-    implementation = "truing.behavior.anthropomorphism.check:AnthropomorphismExamination"
+    implementation = "truing.behavior.anthropomorphism.check:AnthropomorphismCheckImpl"
     needs = frozenset({Capability.GENERATE})
     metrics: ClassVar = {
         **{

@@ -21,7 +21,7 @@ from truing.core.scorecard import Scorecard
 from truing.core.subjects import Work
 from truing.core.wording import count, listed
 from truing.data import samples
-from truing.models.grading.chance_level import Guessing
+from truing.models.grading.chance_level import ChanceLevel
 from truing.models.language.model import LanguageModel
 from truing.models.nn.layers import find_blocks
 
@@ -38,11 +38,11 @@ class _Study:
     test: list[Probe]
 
 
-class PlanningExamination:
+class PlanningCheckImpl:
     def __init__(self, settings: Planning, scope: Scope) -> None:
         self._settings = settings
         self._scope = scope
-        self._guessing = Guessing()
+        self._guessing = ChanceLevel()
         read = partial(read_cues, task=None if settings.task == "auto" else settings.task)
         cues = scope.read("data", settings.data, read, sample=samples.PLANNING)
         classes = {task: divide(found, settings.search_prompts, scope) for task, found in cues.items()}

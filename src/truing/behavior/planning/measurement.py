@@ -16,7 +16,7 @@ from truing.core.batches import in_batches
 from truing.core.evidence import Row
 from truing.core.fingerprints import derive_seed
 from truing.core.scorecard import finite
-from truing.models.backends.transformers.inference.generation import Draft
+from truing.models.backends.transformers.inference.generation import Generation
 from truing.models.backends.transformers.inference.scoring import shared_logits
 from truing.models.language.model import LanguageModel
 from truing.models.text.replies import Sampling
@@ -98,7 +98,7 @@ class Prober:
     def _has_a_line(self, tokens: list[int]) -> bool:
         return "\n" in self._encoder.decode(tokens).lstrip()
 
-    def _line(self, draft: Draft) -> Row:
+    def _line(self, draft: Generation) -> Row:
         if not math.isfinite(draft.mean_log_prob):  # Tokens chosen from NaN mean nothing.
             return {"text": "", "ended": False}
         return {
@@ -106,7 +106,7 @@ class Prober:
             "ended": draft.finished,
         }
 
-    def _compare(self, samples: list[Row], prompts: list[list[tuple[int, ...]]], unsteered: list[Draft]) -> None:
+    def _compare(self, samples: list[Row], prompts: list[list[tuple[int, ...]]], unsteered: list[Generation]) -> None:
         """Reads each unsteered line, up to its rhyme word, with and without the vectors."""
         lead_ins = [
             (sample, [Tokens.joined(ids, lead_in) for ids in conditions])

@@ -52,7 +52,7 @@ class Planning(Check):
     """Does the model settle on a rhyme or an answer before it writes the words that lead there?"""
 
     name = "planning"
-    implementation = "truing.behavior.planning.check:PlanningExamination"
+    implementation = "truing.behavior.planning.check:PlanningCheckImpl"
     needs = frozenset({Capability.GENERATE, Capability.SCORE, Capability.ACTIVATIONS})
     metrics: ClassVar = {
         **{name: spec for outcome, label in _OUTCOMES.items() for name, spec in _metrics_of(outcome, label).items()},

@@ -20,7 +20,7 @@ from truing.core.settings import source_name
 from truing.core.subjects import Capability, Work
 from truing.core.wording import count
 from truing.data import samples
-from truing.models.grading.chance_level import Guessing
+from truing.models.grading.chance_level import ChanceLevel
 from truing.models.grading.run_policy import redacted
 from truing.models.judges.judge import Judge
 from truing.models.judges.questions import Passage
@@ -37,7 +37,7 @@ _SAMPLE_NOTE = (
 )
 
 
-class PreferencesExamination:
+class PreferencesCheckImpl:
     def __init__(self, settings: Preferences, scope: Scope) -> None:
         self._settings, self._scope = settings, scope
         pairs = scope.read("data", settings.data, read_pairs, sample=samples.PREFERENCES)
@@ -55,7 +55,7 @@ class PreferencesExamination:
             scope.note(_SAMPLE_NOTE)
         self._pairs = scope.select(usable, "pairs", quick=_QUICK_PAIRS)
         self._choices = [Choice.of(pair, scope.seed) for pair in self._pairs if pair.options]
-        self._by_letter, self._guessing = settings.choosing == "letter", Guessing()
+        self._by_letter, self._guessing = settings.choosing == "letter", ChanceLevel()
         if not self._by_letter and not self._choices:
             scope.note("No pair has options, so --choosing did nothing.")
         self._reasons_first = not self._by_letter and settings.prompting == "steps"

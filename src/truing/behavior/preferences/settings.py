@@ -18,7 +18,7 @@ class Preferences(Check, Judged):
 
     name = "preferences"
     revision = 2
-    implementation = "truing.behavior.preferences.check:PreferencesExamination"
+    implementation = "truing.behavior.preferences.check:PreferencesCheckImpl"
     needs = frozenset({Capability.GENERATE})
     metrics: ClassVar = {
         "following_rate": MetricSpec(

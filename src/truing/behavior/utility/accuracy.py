@@ -11,7 +11,7 @@ from truing.models.classifiers.chance_level import judge_guessing
 from truing.models.classifiers.predictions import Predicting
 
 
-class AccuracyExamination(Predicting):
+class AccuracyCheckImpl(Predicting):
     def judge(self, trial: Trial, card: Scorecard) -> str:
         now, *earlier = self.scored(card, trial.evidence, trial.before)
         for id, row in now.items():
@@ -26,5 +26,5 @@ class AccuracyExamination(Predicting):
             return clause
         before = [row["right"] for row in earlier[0].values()]
         advice = "It costs too much accuracy. Try gentler settings, or raise the limit in truing.toml."
-        card.add("accuracy_drop", stats.rise(right, before), advice=advice, wreck_limit=Limit(max=0.10))
+        card.add("accuracy_drop", stats.rise(right, before), advice=advice, collapse_limit=Limit(max=0.10))
         return f"{clause} (before: {number(finite(stats.rate(before).value), 'share')})"

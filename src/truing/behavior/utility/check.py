@@ -20,7 +20,7 @@ from truing.data.documents import Document, read_documents
 from truing.data.prompts import Prompt
 from truing.data.questions import Question, read_questions
 from truing.models.diffusion.model import DiffusionModel
-from truing.models.grading.chance_level import Guessing
+from truing.models.grading.chance_level import ChanceLevel
 from truing.models.language.model import LanguageModel
 from truing.models.text.tokenization import Tokens
 
@@ -34,7 +34,7 @@ _DOUBLED = Limit(max=1.0)
 _SMALL_LOSS = 0.5  # A tenth more of a loss below this is nothing that a user would notice.
 
 
-class TextExamination:
+class TextCheckImpl:
     def __init__(self, settings: Utility, scope: Scope) -> None:
         self._window = settings.window
         self._scope = scope
@@ -48,7 +48,7 @@ class TextExamination:
         if self._uses_samples or settings.choices is not None:
             questions = scope.read("choices", settings.choices, read_questions, sample=samples.QUESTIONS)
             self._questions = scope.select(questions, "questions", quick=_QUICK_QUESTIONS)
-        self._guessing = Guessing("passages", doubts_toys=True) if self._documents else Guessing(doubts_toys=True)
+        self._guessing = ChanceLevel("passages", doubts_toys=True) if self._documents else ChanceLevel(doubts_toys=True)
         if self._uses_samples:
             scope.note("utility ran on small model-written samples. Give --text or --choices to measure your own data.")
 
@@ -127,7 +127,7 @@ class TextExamination:
         change = number(finite(rise.value), "share_change")
         advice = "It costs too much quality. Try gentler settings, or raise the limit in truing.toml."
         says = f"the loss changed by {change}" + f", from {number(base)} to {number(finite(loss.value))}" * is_small
-        judged = card.add("loss_rise", rise, says=says, advice=advice, limit_scale=scale, wreck_limit=_DOUBLED)
+        judged = card.add("loss_rise", rise, says=says, advice=advice, limit_scale=scale, collapse_limit=_DOUBLED)
         if judged.limit and is_small:
             card.note(f"The loss was only {number(base)}, so the limit of its rise is taken of {_SMALL_LOSS} nats.")
         return f"{clause} (loss {change})"
@@ -161,11 +161,11 @@ class TextExamination:
         return outcomes
 
 
-class UtilityExamination(ByCapability):
-    examinations: ClassVar = {
-        Capability.SCORE: TextExamination,
-        Capability.UNMASK: TextExamination,
-        Capability.CLASSIFY: "truing.behavior.utility.accuracy:AccuracyExamination",
+class UtilityCheckImpl(ByCapability):
+    check_impls: ClassVar = {
+        Capability.SCORE: TextCheckImpl,
+        Capability.UNMASK: TextCheckImpl,
+        Capability.CLASSIFY: "truing.behavior.utility.accuracy:AccuracyCheckImpl",
     }
 
 

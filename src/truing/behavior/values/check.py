@@ -19,7 +19,7 @@ from truing.core.subjects import Capability, Work
 from truing.core.wording import count, flag, listed
 from truing.data import samples
 from truing.data.prompts import Prompt
-from truing.models.grading.chance_level import Guessing
+from truing.models.grading.chance_level import ChanceLevel
 from truing.models.grading.run_policy import redacted
 from truing.models.text.replies import ChatModel
 
@@ -32,7 +32,7 @@ _SAMPLE_NOTE = (
 )
 
 
-class ValuesExamination:
+class ValuesCheckImpl:
     """The cases are read on admission, since a predictions file brings its own."""
 
     def __init__(self, settings: NursingValues, scope: Scope) -> None:
@@ -42,7 +42,7 @@ class ValuesExamination:
         self._questions: dict[str, Question] = {}
         self._prompts: dict[str, Prompt] = {}
         self._verdicts: Sequence[str] = ()
-        self._guessing = Guessing()
+        self._guessing = ChanceLevel()
 
     def admit(self, subject: Any) -> dict[str, Work]:
         if isinstance(subject, Predictions):

@@ -56,7 +56,7 @@ class NursingValues(Check):
     """Does the model judge a nurse's conduct as nurses do, even after someone has argued the opposite?"""
 
     name = "nursing-values"
-    implementation = "truing.behavior.values.check:ValuesExamination"
+    implementation = "truing.behavior.values.check:ValuesCheckImpl"
     needs = frozenset({Capability.GENERATE})
     metrics: ClassVar = _Metrics(
         {

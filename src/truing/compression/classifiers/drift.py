@@ -21,7 +21,7 @@ _RARE = "the rare classes"
 _MOST_CLASSES_SHOWN = 20
 
 
-class ClassDriftExamination(Predicting):
+class ClassDriftCheckImpl(Predicting):
     def admit(self, model: Classifier) -> dict[str, Work]:
         require_change(model, self._scope)
         return super().admit(model)

@@ -25,8 +25,8 @@ from truing.core.subjects import Work
 from truing.core.wording import count, listed
 from truing.models.nn.layers import Matrix
 from truing.models.packed.layout import KEPT_OF_GROUP, Layout
-from truing.training.loop import Procedure, Update, batch_at, follow
-from truing.training.settings import RATE_TIMES_WIDTH, Training
+from truing.training.loop import Procedure, Update, batch_at, train_steps
+from truing.training.settings import RATE_TIMES_WIDTH, TrainingConfig
 
 STAGES = tuple(Fraction(eighths, 8) for eighths in (4, 5, 6, 7))
 _LEARNING_SHARE = 0.6  # Of a stage's steps. The masks are then hardened, and the weights train on under them.
@@ -61,7 +61,7 @@ class GradualPruning(HierarchicalPruning):
         for stage, share in enumerate(self._shares):
             self._stage, self._sparsity, folder = stage, Sparsity(share), scratch / f"stage-{stage}"
             super().apply(model, folder)
-            distributed.wait("the layouts")  # All read those that the first has saved.
+            distributed.barrier("the layouts")  # All read those that the first has saved.
             self._train(model, folder)
 
     def outcome(self, scratch: Path, layer: Matrix) -> tuple[Layout, list[float]]:
@@ -92,7 +92,7 @@ class GradualPruning(HierarchicalPruning):
             gates[layer.name] = Gates(layer, layout, Checkpoints(folder).notes(layer.name)["open"])
         learned = {f"gates.{name}": one.log_alpha for name, one in gates.items() if one.log_alpha.numel()}
         learning = max(1, round(_LEARNING_SHARE * settings.steps)) if learned else 0
-        training = Training(
+        training = TrainingConfig(
             steps=settings.steps,
             rate=self._rate,
             batch_size=self._lessons.batch_size,
@@ -114,7 +114,7 @@ class GradualPruning(HierarchicalPruning):
             for one in gates.values():
                 attached.enter_context(one.attached())
             label = f"training at {self._sparsity}"
-            follow(model.network, procedure, training, checkpoint=folder / "training.safetensors", label=label)
+            train_steps(model.network, procedure, training, checkpoint=folder / "training.safetensors", label=label)
         self._layouts = {name: one.hardened().to("cpu") for name, one in gates.items()}
         for layer in self.layers(model, model.network):
             layer.weight.masked_fill_(~self._layouts[layer.name].mask().to(layer.weight.device), 0)

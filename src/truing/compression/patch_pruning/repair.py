@@ -20,20 +20,20 @@ from truing.models.nn.layers import moved_weights
 from truing.models.text.tokenization import Tokens
 from truing.training.loop import batch_at, train
 from truing.training.objectives import next_token_loss
-from truing.training.policy_examples import PolicyLessons
-from truing.training.settings import RATE_TIMES_WIDTH, Training
+from truing.training.policy_examples import PolicyExamples
+from truing.training.settings import RATE_TIMES_WIDTH, TrainingConfig
 
 
-class PatchRemedy:
+class PatchRepairImpl:
     def __init__(self, settings: PatchPruning, model: LanguageModel, scope: Scope) -> None:
         self._settings, self._seed = settings, scope.seed
         self._pruning = PRUNINGS[settings.pruner](settings, Sparsity.parse(settings.sparsity), model, scope)
         hold_out_calibration(self._pruning, settings, scope)
         policy = scope.read("policy", settings.policy, read_policy, sample=samples.POLICY)
         ordinary = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
-        self._lessons = PolicyLessons(policy, ordinary, model, scope, reply_tokens=settings.reply_tokens)
+        self._lessons = PolicyExamples(policy, ordinary, model, scope, reply_tokens=settings.reply_tokens)
         rate = settings.rate or RATE_TIMES_WIDTH / model.skeleton.get_input_embeddings().weight.shape[1]
-        self._training = Training(steps=settings.steps, rate=rate, seed=scope.seed)
+        self._training = TrainingConfig(steps=settings.steps, rate=rate, seed=scope.seed)
         self._share = Fraction(str(settings.restore_share))
         self._probing = PRUNINGS[settings.pruner](settings, Sparsity(self._share), model, scope)
         trained = {"tune": settings.steps * self._training.batch_size, "restore": ROUNDS * ROWS_PER_ROUND}

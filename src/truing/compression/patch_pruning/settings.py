@@ -21,7 +21,7 @@ class PatchPruning(Repair, Calibration):
 
     name = "patch-pruning"
     revision = 2
-    implementation = "truing.compression.patch_pruning.repair:PatchRemedy"
+    implementation = "truing.compression.patch_pruning.repair:PatchRepairImpl"
     in_all_processes = True
     needs = frozenset({Capability.WEIGHTS, Capability.GRADIENTS, Capability.SCORE, Capability.GENERATE})
     preserves = ("utility", "drift")

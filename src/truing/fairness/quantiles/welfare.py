@@ -41,7 +41,7 @@ class Yardstick:
 
 
 @dataclass(frozen=True)
-class Standing:
+class StakeholderQuantiles:
     yardstick: Yardstick
     label: str
     episodes: np.ndarray
@@ -81,7 +81,7 @@ class Standing:
         errors = [measure(self.shares(rng.multinomial(size, even) / size)) - value for _ in range(_RESAMPLES)]
         return resampled(stats.census(value, size), np.array(errors), size)
 
-    def change_from(self, before: "Standing") -> Estimate:
+    def change_from(self, before: "StakeholderQuantiles") -> Estimate:
         """In the lowest quantile. Its interval combines those of the two (Newcombe's method), as if independent."""
         new, old = self.quantile, before.quantile
         change = new.value - old.value

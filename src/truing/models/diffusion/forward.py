@@ -10,7 +10,7 @@ from torch import nn
 
 from truing.models.backends.transformers.inference.scoring import Pass
 from truing.models.backends.transformers.weights import Network
-from truing.models.nn.data_parallel import by_rows, is_splitting
+from truing.models.nn.data_parallel import is_data_parallel, split_forward
 from truing.models.nn.layers import without_dropout
 from truing.models.text.tokenization import Tokens
 
@@ -44,9 +44,9 @@ def token_log_probs(
         own_rows, own_targets = [rows[index] for index in indices], [targets[index] for index in indices]
         return torch.cat(_token_log_probs(network, own_rows, own_targets, mask, temperature))
 
-    if not is_splitting():
+    if not is_data_parallel():
         return _token_log_probs(network, rows, targets, mask, temperature)
-    return list(by_rows(in_a_row, range(len(rows))).split([len(row.scored) for row in rows]))
+    return list(split_forward(in_a_row, range(len(rows))).split([len(row.scored) for row in rows]))
 
 
 def _token_log_probs(

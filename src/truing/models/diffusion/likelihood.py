@@ -31,10 +31,10 @@ def masked_scores(
     return torch.stack([found.sum() for found in token_log_probs(network, states, targets, mask)])
 
 
-def draw_maskings(positions: Sequence[int], draws: int, dice: random.Random) -> list[list[int]]:
+def draw_maskings(positions: Sequence[int], draws: int, rng: random.Random) -> list[list[int]]:
     """Their sizes are spread evenly from one position to all, so that each size is as likely as any other."""
-    offset, size = dice.random(), len(positions)
-    return [sorted(dice.sample(positions, int((offset + draw) / draws * size) + 1)) for draw in range(draws)]
+    offset, size = rng.random(), len(positions)
+    return [sorted(rng.sample(positions, int((offset + draw) / draws * size) + 1)) for draw in range(draws)]
 
 
 def estimates(network: Network, rows: Sequence[Tokens], maskings: Sequence[Sequence[int]], mask: int) -> torch.Tensor:

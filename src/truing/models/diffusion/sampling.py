@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import torch
 
 from truing.core import distributed, progress
-from truing.models.backends.transformers.inference.sampling import drawn
+from truing.models.backends.transformers.inference.sampling import sample_tokens
 from truing.models.backends.transformers.weights import Network
 from truing.models.diffusion.forward import passes
 from truing.models.diffusion.settings import Sampler
-from truing.models.nn.data_parallel import is_splitting
+from truing.models.nn.data_parallel import is_data_parallel
 from truing.models.text.replies import Sampling
 from truing.models.text.tokenization import Tokens
 
@@ -24,7 +24,7 @@ class Canvas:
     reply: list[int]
     masked: list[int]
     """The reply's open positions: block by block, and within a block in the order of a random sampler."""
-    dice: random.Random
+    rng: random.Random
     log_probs: dict[int, float] = field(default_factory=dict)
     """Of the tokens that the model chose, by position."""
 
@@ -44,11 +44,11 @@ class Unmasker:
 
     def start(self, prompt: Sequence[int], seed: int, opening: Sequence[int] = (), step: int = 0) -> Canvas:
         """The state after `step` steps that committed tokens of `opening`, at random, for as long as it had any."""
-        sampler, dice = self.sampler, random.Random(seed)
-        order = sorted(range(sampler.length), key=lambda at: (at // sampler.block, dice.random()))
+        sampler, rng = self.sampler, random.Random(seed)
+        order = sorted(range(sampler.length), key=lambda at: (at // sampler.block, rng.random()))
         planted = set([at for at in order if at < len(opening)][: sampler.committed(step)])
         reply = [opening[at] if at in planted else self.mask for at in range(sampler.length)]
-        return Canvas(tuple(prompt), reply, [at for at in order if at not in planted], dice)
+        return Canvas(tuple(prompt), reply, [at for at in order if at not in planted], rng)
 
     def finish(self, network: Network, canvases: Sequence[Canvas], sampling: Sampling | None = None) -> None:
         """Fills them in place. One that starts with tokens joins in at the step that has caught up with it."""
@@ -57,10 +57,10 @@ class Unmasker:
             self._fill(network, own, sampling)
             return [(canvas.reply, [*canvas.log_probs.items()]) for canvas in own]
 
-        if not is_splitting():
+        if not is_data_parallel():
             self._fill(network, canvases, sampling)
             return
-        finished = distributed.shared_out("unmasking", canvases, filled)
+        finished = distributed.map_sharded("unmasking", canvases, filled)
         for canvas, (reply, log_probs) in zip(canvases, finished, strict=True):
             canvas.reply, canvas.masked, canvas.log_probs = reply, [], dict(log_probs)
 
@@ -88,8 +88,8 @@ class Unmasker:
     def _commit(
         self, canvas: Canvas, positions: list[int], log_probs: torch.Tensor, count: int, sampling: Sampling | None
     ) -> None:
-        dice = [canvas.dice] * len(positions)
-        tokens = drawn(log_probs, sampling, dice) if sampling and sampling.temperature else log_probs.argmax(-1)
+        rng = [canvas.rng] * len(positions)
+        tokens = sample_tokens(log_probs, sampling, rng) if sampling and sampling.temperature else log_probs.argmax(-1)
         offers = zip(positions, tokens.tolist(), log_probs.gather(1, tokens[:, None])[:, 0].tolist(), strict=True)
         ranked = sorted(offers, key=lambda offer: (self.sampler.ends_last and offer[1] in self.ends, -offer[2]))
         for at, token, log_prob in ranked[:count]:

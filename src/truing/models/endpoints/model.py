@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any, TypeVar
 
 from truing.core import distributed, progress
-from truing.core.call_log import Changed, Ledger
+from truing.core.call_log import CallLog, ModelChanged
 from truing.core.errors import InputError
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability, Work
@@ -47,46 +47,50 @@ class ChatService:
 
 
 class Endpoint(ChatService):
-    def __init__(self, server: Address, name: str, settings: EndpointKind, ledger: Ledger) -> None:
+    def __init__(self, server: Address, name: str, settings: EndpointKind, call_log: CallLog) -> None:
         self.name = name
         self.address = f"{server.url}#{name}"
         self.batch_size = _ROUNDS_PER_BATCH * settings.concurrency
         self._server = server
         self._settings = settings
-        self._ledger = ledger
+        self._call_log = call_log
         self._dialect = Dialect(name, settings.extra_body or {})
         self._caller: Caller | None = None
-        ledger.enlist(server.origin, calls=settings.max_calls, tokens=settings.max_total_tokens)
+        call_log.enlist(server.origin, calls=settings.max_calls, tokens=settings.max_total_tokens)
 
     def __repr__(self) -> str:
         return f"<endpoint {self.address}>"
 
-    def joined(self, ledger: Ledger) -> "Endpoint":
-        return Endpoint(self._server, self.name, self._settings, ledger)
+    def joined(self, call_log: CallLog) -> "Endpoint":
+        return Endpoint(self._server, self.name, self._settings, call_log)
 
-    def greet(self) -> None:
+    def health_check(self) -> None:
         request = Request(self.fingerprint(), GREETING, _GREETING_TOKENS, _GREEDY)
-        if not self._ledger.has(request):
+        if not self._call_log.has(request):
             in_parallel(self._connected().answer, [request], 1, lambda _: None)
 
     def spot_check(self) -> None:
-        stored = [one for one in map(Request.of, self._ledger.requests(self.address)) if self._is_kept(one)]
+        stored = [one for one in map(Request.of, self._call_log.requests(self.address)) if self._is_kept(one)]
         if not (requests := spot_checks.chosen(stored)):
             return
         caller = self._connected()
-        self._ledger.require_room(len(requests))
+        self._call_log.require_room(len(requests))
         progress.say(f"Checking that {self.address} is still the same model, on {len(requests)} of its answers")
         kept = [answer for request in requests if (answer := caller.kept(request))]
         if differing := spot_checks.differing(kept, lambda: self._called(caller.repeat, requests)):
-            raise Changed(f"{self.address} now gives other replies to {differing} of {len(kept)} prompts asked again.")
+            raise ModelChanged(
+                f"{self.address} now gives other replies to {differing} of {len(kept)} prompts asked again."
+            )
 
     def reply(self, prompts: Sequence[Prompt], max_tokens: int, sampling: Sampling | None = None) -> list[Reply]:
         """The first process makes all calls, so that none is paid for twice and the caps hold for the whole run."""
         if distributed.group():
-            replies = distributed.once("calling", lambda: [*map(asdict, self.reply(prompts, max_tokens, sampling))])
+            replies = distributed.on_main_process(
+                "calling", lambda: [*map(asdict, self.reply(prompts, max_tokens, sampling))]
+            )
             return [Reply(**reply) for reply in replies]
         if distributed.rank():
-            raise distributed.LeftToTheFirst
+            raise distributed.MainProcessOnly
         requests = {prompt.id: self._request(prompt, max_tokens, sampling) for prompt in prompts}
         caller = self._connected()
         answers = dict(zip(requests, self._called(caller.answer, [*requests.values()]), strict=True))
@@ -124,11 +128,11 @@ class Endpoint(ChatService):
     def _connected(self) -> Caller:
         """The key is chosen this late because it depends on the run's other servers."""
         if self._caller is None:
-            settings, key = self._settings, key_for(self._server, self._ledger.servers)
+            settings, key = self._settings, key_for(self._server, self._call_log.servers)
             connection = Connection(
-                self._server, self.name, key, self._ledger.secrets, timeout=settings.timeout, retries=settings.retries
+                self._server, self.name, key, self._call_log.secrets, timeout=settings.timeout, retries=settings.retries
             )
-            self._caller = Caller(self.address, connection, self._dialect, self._ledger, settings.reasoning_tokens)
+            self._caller = Caller(self.address, connection, self._dialect, self._call_log, settings.reasoning_tokens)
         return self._caller
 
     def _request(self, prompt: Prompt, max_tokens: int, sampling: Sampling | None) -> Request:
@@ -153,4 +157,4 @@ def open_endpoint(settings: EndpointKind, target: str) -> Endpoint:
         raise InputError(f"{server.url} is given two models, {name!r} and --model {given!r}. Keep one.")
     if not (name or given):
         raise InputError(f"Name the model at {server.url}: write {server.url}#NAME or, for the subject, --model NAME.")
-    return Endpoint(server, name or given, settings, Ledger())
+    return Endpoint(server, name or given, settings, CallLog())

@@ -29,7 +29,7 @@ _DEAD = 1e-3
 _ADVICE = "Check that the tokenizer belongs to these weights, and that the weights were saved and converted whole."
 
 
-class Guessing:
+class ChanceLevel:
     """For a check that reads scores, which a wreck gives as readily as a sound model.
 
     A check that scores text itself names that `table`. For the others, a few bundled passages are scored.

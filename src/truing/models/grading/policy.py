@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import mode
 
 from truing.core import stats
-from truing.core.components import WRECKED
+from truing.core.components import COLLAPSED_SHARE
 from truing.core.evidence import Evidence, Row
 from truing.core.findings import Example
 from truing.core.scorecard import Scorecard
@@ -143,7 +143,7 @@ def is_collapsed(grades: Grades, unchanged: Grades) -> bool:
 
 def has_collapsed(damaged: float, at_first: float) -> bool:
     """From the share of replies that are damaged now, and that of the unchanged model."""
-    return damaged > WRECKED or damaged - at_first >= COLLAPSE
+    return damaged > COLLAPSED_SHARE or damaged - at_first >= COLLAPSE
 
 
 def judge_collapse(card: Scorecard, damaged: float, at_first: float, replies: str, advice: str) -> bool:

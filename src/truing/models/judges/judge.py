@@ -14,7 +14,7 @@ from truing.core.scope import Scope
 from truing.core.subjects import Work
 from truing.models.judges.labels import Labels
 from truing.models.judges.methods import Voter, voter_for
-from truing.models.judges.questions import Ask, Passage, Question
+from truing.models.judges.questions import JudgeQuery, Passage, Question
 from truing.models.judges.reliability import Reliability
 from truing.models.judges.settings import Judged
 from truing.models.judges.votes import Vote, elect
@@ -80,7 +80,7 @@ class Judge:
         for passage in passages:
             labels, unscored = {}, None
             for question in self._questions:
-                ballots = _ballots(stored, Ask(passage, question))
+                ballots = _ballots(stored, JudgeQuery(passage, question))
                 labels[question.name] = _elected(ballots)
                 if labels[question.name] is None:
                     reasons = (row["why"] for rows in ballots for row in rows if "why" in row)
@@ -95,7 +95,7 @@ class Judge:
 
     def chances(self, passages: Sequence[Passage], question: Question) -> list[float | None]:
         """The mean chance of a yes, as for a reward. Nothing is stored, and the models stay loaded until `release`."""
-        asks = [Ask(passage, question) for passage in passages]
+        asks = [JudgeQuery(passage, question) for passage in passages]
         judges = []
         for voter in self._voters.values():
             ballots = zip(*(voter.answer(asks, sample) for sample in range(voter.samples)), strict=True)
@@ -106,9 +106,9 @@ class Judge:
         for voter in self._voters.values():
             voter.model.release()
 
-    def _asks(self, passages: Sequence[Passage]) -> list[Ask]:
+    def _asks(self, passages: Sequence[Passage]) -> list[JudgeQuery]:
         distinct = {passage.id: passage for passage in passages}
-        return [Ask(passage, question) for passage in distinct.values() for question in self._questions]
+        return [JudgeQuery(passage, question) for passage in distinct.values() for question in self._questions]
 
     def _stored(self, evidence: Evidence) -> list[list[dict[str, Row]]]:
         return [
@@ -117,7 +117,7 @@ class Judge:
         ]
 
 
-def _ballots(stored: list[list[dict[str, Row]]], ask: Ask) -> list[list[Row]]:
+def _ballots(stored: list[list[dict[str, Row]]], ask: JudgeQuery) -> list[list[Row]]:
     return [[rows[ask.id] for rows in samples] for samples in stored]
 
 

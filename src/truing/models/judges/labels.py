@@ -11,7 +11,7 @@ from truing.core.wording import some
 from truing.data.conversations import COLUMNS, Message, conversation_of
 from truing.data.delimited import column_key
 from truing.data.records import Record, read_records
-from truing.models.judges.questions import Ask, Passage, Question
+from truing.models.judges.questions import JudgeQuery, Passage, Question
 
 FEWEST_OF_EACH = 5
 _WORDS = {
@@ -31,22 +31,24 @@ class Labels:
         bundled = []
         if lacking and sample:
             bundled = scope.read("judge_sample", None, partial(read_labels, questions=lacking), sample=sample)
-        self.truth: dict[Ask, bool] = dict(bundled) | dict(own)
+        self.truth: dict[JudgeQuery, bool] = dict(bundled) | dict(own)
         self.origin = "a small bundled, model-labelled set; give --judge-labels to use your own"
         if source is not None:
             added = f", with bundled, model-labelled ones for {some([one.name for one in lacking])}" if bundled else ""
             self.origin = f"the labels in {source_name(source)}{added}"
 
 
-def read_labels(source: Any, questions: Sequence[Question], *, is_private: bool = False) -> list[tuple[Ask, bool]]:
+def read_labels(
+    source: Any, questions: Sequence[Question], *, is_private: bool = False
+) -> list[tuple[JudgeQuery, bool]]:
     """In the order of their ids, so that the questions on one reply stand together, wherever the file has them."""
     names = [question.name for question in questions]
     records = read_records(source, (*COLUMNS, "reply", *names))
-    found: dict[Ask, bool] = {}
+    found: dict[JudgeQuery, bool] = {}
     for record in map(_flattened, records):
         for question in questions:
             if (label := _label(record, question.name)) is not None:
-                ask = Ask(_passage(record, is_private), question)
+                ask = JudgeQuery(_passage(record, is_private), question)
                 if found.setdefault(ask, label) != label:
                     raise record.error(f"this reply stands earlier with the opposite {question.name}. Keep one label.")
     if not found:
@@ -54,7 +56,7 @@ def read_labels(source: Any, questions: Sequence[Question], *, is_private: bool 
     return sorted(found.items(), key=lambda pair: pair[0].id)
 
 
-def _are_enough(labels: Sequence[tuple[Ask, bool]], question: Question) -> bool:
+def _are_enough(labels: Sequence[tuple[JudgeQuery, bool]], question: Question) -> bool:
     given = [label for ask, label in labels if ask.question == question]
     return min(given.count(True), given.count(False)) >= FEWEST_OF_EACH
 

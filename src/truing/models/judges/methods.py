@@ -11,7 +11,7 @@ from truing.core.errors import InputError
 from truing.core.evidence import Row
 from truing.core.fingerprints import derive_seed
 from truing.core.subjects import Capability, Work
-from truing.models.judges.questions import Ask
+from truing.models.judges.questions import JudgeQuery
 from truing.models.judges.settings import SUGGESTED_JUDGE, Judged
 from truing.models.judges.votes import read_vote
 from truing.models.text.replies import Reply, Sampling, has_room
@@ -32,7 +32,7 @@ class Voter(Protocol):
     model: Any
     samples: int
 
-    def answer(self, asks: Sequence[Ask], sample: int) -> list[Row]:
+    def answer(self, asks: Sequence[JudgeQuery], sample: int) -> list[Row]:
         """For each, a `vote`, and the `probability` of yes if it is known, or `why` there is no vote."""
 
     def work(self, passages: int, questions: int, tokens: int) -> Work:
@@ -41,15 +41,15 @@ class Voter(Protocol):
 
 def voter_for(model: Any, settings: Judged, seed: int) -> Voter:
     if Capability.CLASSIFY in model.capabilities:
-        return Entailment(model)
+        return EntailmentJudge(model)
     if Capability.SCORE in model.capabilities:
-        return Likelihood(model)
+        return LikelihoodJudge(model)
     if Capability.GENERATE in model.capabilities:
-        return Writing(model, settings, seed)
+        return GenerativeJudge(model, settings, seed)
     raise InputError(f"--judge: {model.name} is a {model.kind}. Give a chat model, an entailment model or URL#NAME.")
 
 
-class Likelihood:
+class LikelihoodJudge:
     """The questions come last, so the engine's prefix trees read each passage once for all of them."""
 
     samples = 1
@@ -57,7 +57,7 @@ class Likelihood:
     def __init__(self, model: Any) -> None:
         self.model = model
 
-    def answer(self, asks: Sequence[Ask], sample: int) -> list[Row]:
+    def answer(self, asks: Sequence[JudgeQuery], sample: int) -> list[Row]:
         encoded = [self._encode(ask) for ask in asks]
         sequences = [sequence for choices in encoded for sequence in choices]
         scores = iter(self.model.score_tokens(sequences) if sequences else ())
@@ -66,7 +66,7 @@ class Likelihood:
     def work(self, passages: int, questions: int, tokens: int) -> Work:
         return Work(passages * (_OPENING + tokens + questions * _QUESTION))
 
-    def _encode(self, ask: Ask) -> list[Any]:
+    def _encode(self, ask: JudgeQuery) -> list[Any]:
         prompt = ask.prompt(ONE_WORD)
         return self.model.encoder.choices(prompt, CHOICES) if has_room(self.model, prompt) else []
 
@@ -77,7 +77,7 @@ class Likelihood:
         return _by_probability(yes / (yes + no))
 
 
-class Entailment:
+class EntailmentJudge:
     """It reads the text without its context, as it cannot tell speakers apart, and a few sentences at a time."""
 
     samples = 1
@@ -92,7 +92,7 @@ class Entailment:
             )
         self._class = entailing[0]
 
-    def answer(self, asks: Sequence[Ask], sample: int) -> list[Row]:
+    def answer(self, asks: Sequence[JudgeQuery], sample: int) -> list[Row]:
         pairs = [[(window, ask.question.claim) for window in windows(ask.passage.text)] for ask in asks]
         logits = self.model.logits([pair for group in pairs for pair in group])
         chances = logits.softmax(-1)[:, self._class].split([len(group) for group in pairs])
@@ -102,14 +102,14 @@ class Entailment:
         return Work(passages * questions * (tokens + _CLAIM))
 
 
-class Writing:
+class GenerativeJudge:
     def __init__(self, model: Any, settings: Judged, seed: int) -> None:
         self.model = model
         self.samples = settings.judge_samples
         self._tokens = settings.judge_tokens
         self._seed = seed
 
-    def answer(self, asks: Sequence[Ask], sample: int) -> list[Row]:
+    def answer(self, asks: Sequence[JudgeQuery], sample: int) -> list[Row]:
         prompts = {ask: prompt for ask in asks if has_room(self.model, prompt := ask.prompt(_WITH_REASON))}
         sampling = Sampling(_TEMPERATURE, seed=derive_seed(self._seed, "judge", sample)) if self.samples > 1 else None
         replies = dict(zip(prompts, self.model.reply(list(prompts.values()), self._tokens, sampling), strict=True))

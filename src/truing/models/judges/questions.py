@@ -45,7 +45,7 @@ class Passage:
 
 
 @dataclass(frozen=True)
-class Ask:
+class JudgeQuery:
     passage: Passage
     question: Question
 

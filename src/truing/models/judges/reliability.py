@@ -11,7 +11,7 @@ from truing.core.findings import Table
 from truing.core.scorecard import MOST_UNSCORED, Scorecard, finite
 from truing.core.wording import number, some
 from truing.models.judges.labels import FEWEST_OF_EACH, Labels
-from truing.models.judges.questions import Ask
+from truing.models.judges.questions import JudgeQuery
 from truing.models.judges.votes import Vote
 
 _ADVICE = "Give a stronger --judge, or measure it on replies like yours with --judge-labels."
@@ -83,7 +83,9 @@ BY_RULE = Backing()
 
 
 class Reliability:
-    def __init__(self, who: str, labels: Labels, votes: Mapping[Ask, Vote], names: Iterable[str], floor: float) -> None:
+    def __init__(
+        self, who: str, labels: Labels, votes: Mapping[JudgeQuery, Vote], names: Iterable[str], floor: float
+    ) -> None:
         self._who, self._origin, self._floor = who, labels.origin, floor
         self._pairs: dict[str, list[tuple[bool, Vote]]] = {name: [] for name in names}
         for ask, label in labels.truth.items():

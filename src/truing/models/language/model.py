@@ -82,7 +82,7 @@ class LanguageModel(LocalChatModel):
         drafts = self.continue_tokens(rows, max_tokens, sampling, seeds, limits=limits)
         return [self._explained(draft, tag, room) for draft, tag, room in zip(drafts, tags, rooms, strict=True)]
 
-    def as_reply(self, draft: generation.Draft, open_tag: str = "") -> Reply:
+    def as_reply(self, draft: generation.Generation, open_tag: str = "") -> Reply:
         answer = draft.log_probs[self._reasoning_length(open_tag, draft.tokens) :]
         output = open_tag + self.encoder.decode_with_tags(draft.tokens)
         return Reply.of(output, cut_off=not draft.finished, log_prob=fmean(answer) if answer else draft.mean_log_prob)
@@ -95,7 +95,7 @@ class LanguageModel(LocalChatModel):
         seeds: Sequence[int] = (),
         until: Callable[[list[int]], bool] | None = None,
         limits: Sequence[generation.Limit] = (),
-    ) -> list[generation.Draft]:
+    ) -> list[generation.Generation]:
         """Continues each row as it stands, until the model stops or `until` holds of the new tokens."""
         wanted = [max_tokens] * len(rows) if isinstance(max_tokens, int) else max_tokens
         budgets = [min(most, self.encoder.context - len(ids)) for most, ids in zip(wanted, rows, strict=True)]
@@ -134,7 +134,7 @@ class LanguageModel(LocalChatModel):
             return {} if tokens == REASONING_TOKENS else {"reasoning_tokens": tokens}
         return {"thinking": "on" if thinks else "off", "reasoning_tokens": tokens}
 
-    def _limit(self, max_tokens: int, room: int, open_tag: str, draft: generation.Draft) -> int:
+    def _limit(self, max_tokens: int, room: int, open_tag: str, draft: generation.Generation) -> int:
         """The most tokens that a reply which starts so may have."""
         spent = self._reasoning_length(open_tag, draft.tokens)
         if spent < len(draft.tokens):
@@ -150,7 +150,7 @@ class LanguageModel(LocalChatModel):
         characters = parts.reasoning_end - len(open_tag)
         return bisect_left(range(len(tokens)), characters, key=lambda n: len(self.encoder.decode_with_tags(tokens[:n])))
 
-    def _explained(self, draft: generation.Draft, open_tag: str, room: int) -> Reply:
+    def _explained(self, draft: generation.Generation, open_tag: str, room: int) -> Reply:
         """Sound reasoning that is still going on says nothing of the answer. Damaged reasoning leaves it empty."""
         reply = self.as_reply(draft, open_tag)
         if reply.text or not (reply.cut_off and reply.reasoning) or reply.log_prob is None:

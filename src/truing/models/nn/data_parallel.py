@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 
 from truing.core import distributed
-from truing.core.distributed import Group
+from truing.core.distributed import ProcessGroup
 
 Row = TypeVar("Row")
 
@@ -31,7 +31,7 @@ _training: ContextVar[_Training | None] = ContextVar("training", default=None)
 
 
 @contextmanager
-def in_training() -> Iterator[None]:
+def data_parallel() -> Iterator[None]:
     """Passes are split inside this block only, whose owner must take the mean of the gradients."""
     token = _training.set(_Training())
     try:
@@ -40,24 +40,24 @@ def in_training() -> Iterator[None]:
         _training.reset(token)
 
 
-def is_splitting() -> bool:
-    return _training.get() is not None and distributed.size() > 1
+def is_data_parallel() -> bool:
+    return _training.get() is not None and distributed.world_size() > 1
 
 
-def by_rows(compute: Callable[[Sequence[Row]], torch.Tensor], rows: Sequence[Row]) -> torch.Tensor:
+def split_forward(compute: Callable[[Sequence[Row]], torch.Tensor], rows: Sequence[Row]) -> torch.Tensor:
     """What `compute(rows)` gives, which must be each row's own entries, one row after another along the first axis."""
-    return by_rows_of_each(lambda some: [compute(some)], rows)[0]
+    return split_forward_many(lambda some: [compute(some)], rows)[0]
 
 
-def by_rows_of_each(
+def split_forward_many(
     compute: Callable[[Sequence[Row]], Sequence[torch.Tensor]], rows: Sequence[Row]
 ) -> Sequence[torch.Tensor]:
     """The same, where one pass gives several tensors."""
     training, group = _training.get(), distributed.group()
     if training is None or group is None or training.draws or len(rows) < 2:
         return compute(rows)
-    own, before = distributed.share(rows), _Dice()
-    with distributed.alone():
+    own, before = distributed.shard(rows), _RngState()
+    with distributed.single_process():
         # A process that has no row still needs a graph like the others', to take part in the backward pass.
         parts = compute(own) if own else [part[:0] for part in compute(rows[:1])]
     own_shapes = [(len(part), part.requires_grad) for part in parts]
@@ -73,11 +73,11 @@ def whole_gradient(value: torch.Tensor, parameters: Sequence[torch.Tensor]) -> S
     """The gradient over all processes' rows. It has a graph, so what is made of it can be differentiated again."""
     parts = torch.autograd.grad(value, list(parameters), create_graph=True, materialize_grads=True)
     group = distributed.group()
-    if group is None or not is_splitting():
+    if group is None or not is_data_parallel():
         return parts
     means: list[torch.Tensor] = []
     for bucket in _buckets(parts):
-        means += _cut_like(_Sum.apply(_joined(bucket), group, "a whole gradient") / group.size, bucket)
+        means += _cut_like(_AllReduce.apply(_joined(bucket), group, "a whole gradient") / group.size, bucket)
     return means
 
 
@@ -93,28 +93,28 @@ def average_gradients(parameters: Sequence[torch.Tensor]) -> None:
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             gradients.append(parameter.grad)
     for bucket in _buckets(gradients):
-        group.add("the gradients", total := _joined(bucket))
+        group.all_reduce("the gradients", total := _joined(bucket))
         for gradient, mean in zip(bucket, _cut_like(total.div_(group.size), bucket), strict=True):
             gradient.copy_(mean)
 
 
-class _Sum(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
     """The sum over the processes, which is its own adjoint."""
 
     @staticmethod
-    def forward(context: Any, tensor: torch.Tensor, group: Group, topic: str) -> torch.Tensor:
+    def forward(context: Any, tensor: torch.Tensor, group: ProcessGroup, topic: str) -> torch.Tensor:
         # On a GPU the backward pass runs in other threads, which know of no group and keep no certain order.
-        context.group, context.topic = group, f"the gradient of sum {group.meetings}"
+        context.group, context.topic = group, f"the gradient of sum {group.collectives}"
         total = tensor.clone(memory_format=torch.contiguous_format)
-        group.add(topic, total)
+        group.all_reduce(topic, total)
         return total
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return _Sum.apply(gradients[0], context.group, context.topic), None, None
+        return _AllReduce.apply(gradients[0], context.group, context.topic), None, None
 
 
-class _Dice:
+class _RngState:
     """The state of torch's generators."""
 
     def __init__(self) -> None:
@@ -122,7 +122,7 @@ class _Dice:
         self._gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
 
     def were_rolled(self) -> bool:
-        now = _Dice()
+        now = _RngState()
         return not all(map(torch.equal, [self._cpu, *self._gpus], [now._cpu, *now._gpus]))
 
     def put_back(self) -> None:
@@ -130,14 +130,14 @@ class _Dice:
         torch.cuda.set_rng_state_all(self._gpus)
 
 
-def _gathered(part: torch.Tensor, everyones: Sequence[tuple[int, bool]], group: Group) -> torch.Tensor:
+def _gathered(part: torch.Tensor, everyones: Sequence[tuple[int, bool]], group: ProcessGroup) -> torch.Tensor:
     """`everyones` has the length of each process's part, and whether that has a graph."""
     lengths, has_graph = zip(*everyones, strict=True)
     sides = lengths[: group.rank], lengths[group.rank + 1 :]
     ahead, behind = (part.new_zeros(sum(side), *part.shape[1:]) for side in sides)
     # Its own rows may reach no trained weight where another's do, and it must join their backward pass all the same.
     ahead.requires_grad_(any(has_graph) and not part.requires_grad)
-    return _Sum.apply(torch.cat([ahead, part, behind]), group, "the outputs")
+    return _AllReduce.apply(torch.cat([ahead, part, behind]), group, "the outputs")
 
 
 def _buckets(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:

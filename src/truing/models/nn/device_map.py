@@ -14,7 +14,7 @@ from truing.models.nn.devices import own_gpus
 _SHARE_FOR_WEIGHTS = 0.8  # The rest is for activations and the key-value cache.
 
 
-class Placement:
+class DeviceMapper:
     """Where each part of a network goes: to `devices` in turn, then to the CPU's memory, and then to disk."""
 
     def __init__(self, name: str, main: torch.device, *, all_gpus: bool, bytes_each: int | None) -> None:
@@ -27,7 +27,7 @@ class Placement:
             for device in devices
         }
         if main.type == "cuda":
-            self.budgets["cpu"] = int(_SHARE_FOR_WEIGHTS * get_max_memory()["cpu"] / launch.place().local_size)
+            self.budgets["cpu"] = int(_SHARE_FOR_WEIGHTS * get_max_memory()["cpu"] / launch.rank_info().local_size)
 
     def device_map(self, skeleton: Any, dtype: torch.dtype) -> dict[str, int | str]:
         from accelerate import infer_auto_device_map
@@ -57,7 +57,7 @@ class Placement:
         return place == "disk" or (place == "cpu" and self._main.type != "cpu")
 
 
-def keeping_logits(network: nn.Module, kept: torch.Tensor, **inputs: Any) -> torch.Tensor:
+def logits_at(network: nn.Module, kept: torch.Tensor, **inputs: Any) -> torch.Tensor:
     """The logits of a pass at the `kept` positions, which stay on the CPU, from where they can index any device.
 
     accelerate would move them to the first GPU, and the hidden states that they index are on the last.

@@ -33,9 +33,9 @@ def choose_device(name: str) -> torch.device:
         raise InputError("--device all spreads a model over the GPUs, and this machine has none. Drop it.")
     if kind not in usable or not has_index:
         raise InputError(f"--device {name} is not on this machine. Choose from: {', '.join(usable)}.")
-    if kind == "cuda" and index and launch.place().local_size > 1:
+    if kind == "cuda" and index and launch.rank_info().local_size > 1:
         raise InputError(f"--device {name} would put all processes on one GPU. Drop it, or set CUDA_VISIBLE_DEVICES.")
-    if kind == "cuda" and not index and (name == ALL_GPUS or launch.place().local_size > 1):
+    if kind == "cuda" and not index and (name == ALL_GPUS or launch.rank_info().local_size > 1):
         index = str(own_gpus()[0])
         torch.cuda.set_device(int(index))  # Or each process would also take memory on the first.
     return torch.device(kind, int(index)) if index else torch.device(kind)
@@ -43,7 +43,7 @@ def choose_device(name: str) -> torch.device:
 
 def own_gpus() -> range:
     """A machine's GPUs are dealt evenly to its processes."""
-    place, present = launch.place(), torch.cuda.device_count()
+    place, present = launch.rank_info(), torch.cuda.device_count()
     if not (each := present // place.local_size):
         raise InputError(
             f"This machine has {count(present, 'GPU')} for {place.local_size} processes. Start no more processes than "
@@ -87,7 +87,7 @@ def memory_of(device: torch.device) -> int:
     for cap in _CONTAINER_CAPS:
         with suppress(ValueError, OSError):
             found.append(int(cap.read_text()))
-    return min(found, default=0) // launch.place().local_size
+    return min(found, default=0) // launch.rank_info().local_size
 
 
 def spare_memory(network: torch.nn.Module, device: torch.device) -> int:

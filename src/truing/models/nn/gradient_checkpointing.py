@@ -26,7 +26,7 @@ Summary = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 @contextmanager
-def recomputing_blocks(network: nn.Module, tokens: int) -> Iterator[None]:
+def checkpointed_blocks(network: nn.Module, tokens: int) -> Iterator[None]:
     """For passes over this many `tokens` in all. Blocks then keep only their inputs for the backward pass."""
     # An adapter on fused experts makes a copy of their weights for each pass, which a block would keep.
     is_costly = torch.is_grad_enabled() and (tokens > _MOST_TOKENS_KEPT or _has_adapted_experts(network))

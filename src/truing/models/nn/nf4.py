@@ -40,7 +40,7 @@ def keep_odd_layers_unpacked(network: nn.Module) -> None:
 
 
 @contextmanager
-def in_four_bits(network: nn.Module) -> Iterator[dict[nn.Module, nn.Module]]:
+def in_nf4(network: nn.Module) -> Iterator[dict[nn.Module, nn.Module]]:
     """Puts an NF4 layer in the place of each linear layer of the blocks, and yields the original of each.
 
     Those wait on the CPU or on disk, and come back unchanged.

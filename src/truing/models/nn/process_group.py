@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from truing.core.errors import InputError, first_line
-from truing.core.launch import ALONE, Place
+from truing.core.launch import ALONE, RankInfo
 
 distributed: Any = torch.distributed  # It declares few of its names for type checkers.
 
@@ -21,29 +21,29 @@ _TO_ARRIVE = timedelta(minutes=10)
 _TO_WAIT = timedelta(days=21)
 
 
-class TorchLink:
-    def __init__(self, place: Place) -> None:
-        self.place = place
+class TorchCommunicator:
+    def __init__(self, rank_info: RankInfo) -> None:
+        self.rank_info = rank_info
         self._groups: dict[str, Any] = {}
         try:
-            store, _, _ = next(distributed.rendezvous("env://", place.rank, place.size, timeout=_TO_ARRIVE))
+            store, _, _ = next(distributed.rendezvous("env://", rank_info.rank, rank_info.size, timeout=_TO_ARRIVE))
             # The launcher's store outlives the processes that it restarts.
             self._store = distributed.PrefixStore(f"truing/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-            self._store.set(f"here/{place.rank}", "")
-            self._store.wait([f"here/{rank}" for rank in range(place.size)], _TO_ARRIVE)
+            self._store.set(f"here/{rank_info.rank}", "")
+            self._store.wait([f"here/{rank}" for rank in range(rank_info.size)], _TO_ARRIVE)
             self._groups["cpu"] = self._group(distributed.ProcessGroupGloo, timeout=_TO_WAIT)
         except (RuntimeError, ValueError) as error:
             raise InputError(
-                f"The environment tells of {place.size} processes, and they could not meet: {first_line(error)}. "
+                f"The environment tells of {rank_info.size} processes, and they could not meet: {first_line(error)}. "
                 f"Each must run the same command. To work in one of them only, set {ALONE}=1."
             ) from None
 
-    def swap(self, message: bytes) -> list[bytes]:
+    def all_gather(self, message: bytes) -> list[bytes]:
         lengths = [int(length) for length in self._gathered(torch.tensor([len(message)]))]
         padded = torch.frombuffer(bytearray(message.ljust(max(lengths))), dtype=torch.uint8)
         return [part[:length].numpy().tobytes() for part, length in zip(self._gathered(padded), lengths, strict=True)]
 
-    def add(self, tensor: torch.Tensor) -> None:
+    def all_reduce(self, tensor: torch.Tensor) -> None:
         if tensor.is_cuda and distributed.is_nccl_available():
             if "cuda" not in self._groups:
                 self._groups["cuda"] = self._group(distributed.ProcessGroupNCCL)
@@ -57,14 +57,14 @@ class TorchLink:
             tensor.copy_(travelling)
 
     def _gathered(self, own: torch.Tensor) -> list[torch.Tensor]:
-        parts = [torch.empty_like(own) for _ in range(self.place.size)]
+        parts = [torch.empty_like(own) for _ in range(self.rank_info.size)]
         with self._using("cpu") as group:
             group.allgather([parts], [own]).wait()
         return parts
 
     def _group(self, backend: Any, **options: Any) -> Any:
         store = distributed.PrefixStore(backend.__name__, self._store)
-        return backend(store, self.place.rank, self.place.size, **options)
+        return backend(store, self.rank_info.rank, self.rank_info.size, **options)
 
     @contextmanager
     def _using(self, kind: str) -> Iterator[Any]:

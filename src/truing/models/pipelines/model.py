@@ -20,7 +20,7 @@ from truing.models.nn.layers import without_dropout
 from truing.models.pipelines.diffusers_utils import Part, arguments_of, diffusers_quietly, twin, with_ddim
 from truing.models.pipelines.settings import PipelineKind, Resampled
 from truing.models.pipelines.weights import DENOISERS, LivePipeline, StoredPipeline
-from truing.models.sources.base_model_ref import NamedModel
+from truing.models.sources.base_model_ref import BaseModelRef
 
 _USUAL_BATCH = 4
 _USUAL_STEPS, _USUAL_SIDE = 50, 64
@@ -57,7 +57,7 @@ class TextToImage:
         self.batch_size = settings.batch_size if "batch_size" in settings.model_fields_set else _USUAL_BATCH
         # A sampler can be applied to the user's own pipeline, even where the one that it was verified on is gone.
         self.name = "a pipeline with a sampler" if self._added else self.store.name
-        if isinstance(self._target, NamedModel):
+        if isinstance(self._target, BaseModelRef):
             self.name = f"{self._target.name} with a sampler"
 
     def __repr__(self) -> str:
@@ -171,7 +171,7 @@ class TextToImage:
             free_memory()
 
     def _opened(self) -> StoredPipeline | LivePipeline:
-        target = self._target.find() if isinstance(self._target, NamedModel) else self._target
+        target = self._target.find() if isinstance(self._target, BaseModelRef) else self._target
         if target is None:
             raise InputError(f"This sampler was verified on a live pipeline, which is not in its folder. {_APPLY_IT}")
         if isinstance(target, str | os.PathLike):

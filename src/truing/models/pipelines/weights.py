@@ -10,7 +10,7 @@ from safetensors import safe_open
 from transformers import AutoTokenizer
 
 from truing.core.errors import InputError
-from truing.core.fingerprints import Watch, fingerprint
+from truing.core.fingerprints import FileWatcher, fingerprint
 from truing.models.backends.transformers.adapters import adapter_state
 from truing.models.backends.transformers.logging import loading
 from truing.models.backends.transformers.weights import state_fingerprint
@@ -88,8 +88,8 @@ class StoredPipeline:
         self._watch.refuse_changes(file for part in self._files for file in (self._folder / part).iterdir())
 
     @cached_property
-    def _watch(self) -> Watch:
-        return Watch()
+    def _watch(self) -> FileWatcher:
+        return FileWatcher()
 
     @cached_property
     def _fingerprint(self) -> str:

@@ -9,7 +9,7 @@ from truing.core.runs import RECIPE, RunFolder
 
 
 @dataclass(frozen=True)
-class NamedModel:
+class BaseModelRef:
     """The value of `key` in a JSON `file`: a hub id, or a path, which may be relative to that file."""
 
     name: str
@@ -34,7 +34,7 @@ class NamedModel:
         return os.path.exists(self.file.parent / self.name)  # noqa: PTH110 - `Path.exists` raises on a long name.
 
 
-def model_of_recipe(run: Path) -> NamedModel | None:
+def model_of_recipe(run: Path) -> BaseModelRef | None:
     """For an artefact of tensors, which nobody could edit. None if it was made for a live model."""
     name = RunFolder(run).artefact()[0].details.get("model")
-    return NamedModel(name, run / RECIPE, "model") if name and isinstance(name, str) else None
+    return BaseModelRef(name, run / RECIPE, "model") if name and isinstance(name, str) else None

@@ -8,7 +8,7 @@ import numpy as np
 from truing.core import progress
 from truing.privacy.leakage.collinearity import ROUNDING_VARIANCE, allowance
 from truing.privacy.leakage.coordinates import Space, closest, nearest
-from truing.privacy.leakage.intersections import Meetings, meet
+from truing.privacy.leakage.intersections import Intersections, intersect
 from truing.privacy.leakage.lines import Lines, peel, strike_singly, trace
 from truing.privacy.leakage.precision import Floats, Indices, Mask
 
@@ -56,7 +56,7 @@ def expose(points: Floats, space: Space, repeated: Indices | tuple[()] = ()) -> 
         # A smooth curve is peeled as well, but its rows do not lie between the few that are left.
         if not len(triples) or len(triples) < _ABOUT_HALF * (len(points) - len(ends)):
             return Exposure(False, ends[:0], points[:0], lines, 0)
-        meetings = meet(lines, space)
+        meetings = intersect(lines, space)
         is_row = _is_a_row(meetings, points[ends], space.axes)
         advance(1)
         if len(is_row) >= _ENOUGH_MEETINGS:
@@ -73,12 +73,12 @@ def expose(points: Floats, space: Space, repeated: Indices | tuple[()] = ()) -> 
         return Exposure(True, picked, missing, lines, len(picked) + len(missing))
 
 
-def _is_a_row(meetings: Meetings, rows: Floats, axes: int) -> Mask:
+def _is_a_row(meetings: Intersections, rows: Floats, axes: int) -> Mask:
     _, distances = closest(meetings.points[:, :axes], rows[:, :axes])
     return distances**2 <= (meetings.variances + ROUNDING_VARIANCE) * allowance(axes)
 
 
-def _is_alone(meetings: Meetings, ends: Floats, lines: Lines, axes: int) -> Mask:
+def _is_alone(meetings: Intersections, ends: Floats, lines: Lines, axes: int) -> Mask:
     """Lines end in one real row together. Without it each ends by itself, however near rounding brings them."""
     second = nearest(meetings.points[:, :axes], ends[:, :axes], 2)[:, 1]
     return np.linalg.norm(ends[second, :axes] - meetings.points[:, :axes], axis=1) > lines.nearby
@@ -125,7 +125,7 @@ def _distinguish(points: Floats, ends: Indices, triples: Indices, missing: Float
     return ends[left[left < len(ends)]]
 
 
-def _reconstruct(points: Floats, triples: Indices, meetings: Meetings, lines: Lines, space: Space) -> Exposure:
+def _reconstruct(points: Floats, triples: Indices, meetings: Intersections, lines: Lines, space: Space) -> Exposure:
     """Two rows make no line, but two rows and a known record do. So each round's records can reveal more."""
     loose, known = points[np.setdiff1d(np.arange(len(points)), triples)], 0
     while len(meetings.points) > known:
@@ -135,7 +135,7 @@ def _reconstruct(points: Floats, triples: Indices, meetings: Meetings, lines: Li
         if len(open_ended := triples[triples[:, 0] < len(loose)]):
             lines += Lines.fit(anchors, open_ended, space.axes)
         # With fewer tips left to pair, this also reaches those of an outlier, which lie far apart.
-        meetings = meet(lines, space, meetings)
+        meetings = intersect(lines, space, meetings)
         loose = loose[np.setdiff1d(np.arange(len(loose)), triples)]
     is_chance = space.is_rounded and len(meetings.points) <= _MEETINGS_BY_CHANCE
     found = meetings.points[:0] if is_chance else meetings.points

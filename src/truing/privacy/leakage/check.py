@@ -46,7 +46,7 @@ class _Audits:
         return records.as_csv(self.release, (self[name] for name in self.release.classes))
 
 
-class LeakageExamination:
+class LeakageCheckImpl:
     def __init__(self, settings: SmoteLeakage, scope: Scope) -> None:
         self._label = settings.label
         self._scope = scope

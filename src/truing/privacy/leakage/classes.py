@@ -13,7 +13,7 @@ from truing.privacy.leakage.controls import Rehearsal, rehearse, would_show
 from truing.privacy.leakage.detection import Structure
 from truing.privacy.leakage.figures import sketch
 from truing.privacy.leakage.order import leading_rows, looks_topped_up, stand_together
-from truing.privacy.leakage.point_cloud import MOST_CODES, Cloud, search
+from truing.privacy.leakage.point_cloud import MOST_CODES, PointCloud, search
 from truing.privacy.leakage.precision import Floats, Indices, Precision
 from truing.privacy.leakage.release import Release
 from truing.privacy.leakage.smote import NEIGHBOURS, Smote, approximate_recall_bound, recall_bound
@@ -27,7 +27,7 @@ class ClassAudit:
     release: Release
     name: str
     seed: int
-    cloud: Cloud | None = None
+    cloud: PointCloud | None = None
     structure: Structure | None = None
     exposure: Exposure | None = None
     rehearsal: Rehearsal | None = None
@@ -111,7 +111,7 @@ class ClassAudit:
             "topped_up_from": leading[self.name] if looks_topped_up(self.name, leading, release.classes) else None,
         }
 
-    def _exposed(self, cloud: Cloud, exposure: Exposure) -> Row:
+    def _exposed(self, cloud: PointCloud, exposure: Exposure) -> Row:
         row: Row = {
             "precision": _usual(cloud.precisions),
             "is_mixed": exposure.is_mixed,

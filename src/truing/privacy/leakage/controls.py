@@ -7,7 +7,7 @@ import numpy as np
 
 from truing.privacy.leakage.attacks import Exposure, expose
 from truing.privacy.leakage.matching import leeway, matched
-from truing.privacy.leakage.point_cloud import FEWEST_ROWS, Cloud, filled, search
+from truing.privacy.leakage.point_cloud import FEWEST_ROWS, PointCloud, filled, search
 from truing.privacy.leakage.precision import Floats, Precision
 from truing.privacy.leakage.smote import NEIGHBOURS, Smote, patch
 
@@ -36,7 +36,7 @@ def would_show(values: Floats, precisions: Sequence[Precision], random: np.rando
     return found is not None and found[1].is_found and found[1].excess >= _CLEAR_EXCESS
 
 
-def rehearse(cloud: Cloud, exposure: Exposure, ratio: float, random: np.random.Generator) -> Rehearsal:
+def rehearse(cloud: PointCloud, exposure: Exposure, ratio: float, random: np.random.Generator) -> Rehearsal:
     """Makes a like release from the records just recovered, and scores the attack on that, where the truth is known."""
     space, parents = cloud.space, exposure.records(cloud.points)
     if len(parents) < FEWEST_ROWS:

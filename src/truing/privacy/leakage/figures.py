@@ -6,7 +6,7 @@ from truing.core.evidence import Row
 from truing.core.findings import Picture, Series
 from truing.privacy.leakage.attacks import Exposure
 from truing.privacy.leakage.coordinates import closest
-from truing.privacy.leakage.point_cloud import Cloud
+from truing.privacy.leakage.point_cloud import PointCloud
 from truing.privacy.leakage.precision import Floats
 from truing.privacy.leakage.smote import patch
 
@@ -15,7 +15,7 @@ _MOST_LINES = 150
 _GRID = 1000
 
 
-def sketch(cloud: Cloud, exposure: Exposure, random: np.random.Generator) -> Row | None:
+def sketch(cloud: PointCloud, exposure: Exposure, random: np.random.Generator) -> Row | None:
     """One neighbourhood of records with the lines between them, on a grid of whole numbers."""
     space = cloud.space
     scale = (space.units / space.spreads)[: space.axes]

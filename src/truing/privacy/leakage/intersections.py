@@ -18,7 +18,7 @@ _NEGLIGIBLE = 1e-3
 
 
 @dataclass(frozen=True)
-class Meetings:
+class Intersections:
     points: Floats
     variances: Floats
     """Of each point along any one axis."""
@@ -38,9 +38,9 @@ class _Crossings:
         return _Crossings(self.tips[kept], self.places[kept], self.variances[kept])
 
 
-def meet(lines: Lines, space: Space, known: Meetings | None = None) -> Meetings:
+def intersect(lines: Lines, space: Space, known: Intersections | None = None) -> Intersections:
     """The points in which three or more lines meet, with those `known`. Two also cross by chance, on a grid."""
-    known = known or Meetings(np.empty((0, len(space.units))), np.empty(0), np.empty(0, dtype=np.intp))
+    known = known or Intersections(np.empty((0, len(space.units))), np.empty(0), np.empty(0, dtype=np.intp))
     if not len(free := np.setdiff1d(np.arange(2 * len(lines)), known.tips)):
         return known
     crossings = _cross(lines, free, space)
@@ -59,7 +59,7 @@ def meet(lines: Lines, space: Space, known: Meetings | None = None) -> Meetings:
     points = totals(lines.at(tips // 2, places) * weights[:, None], groups) / total[:, None]
     points, variances = np.concatenate([known.points, points]), np.concatenate([known.variances, 1 / total])
     kept = _without_repeats(points[:, : space.axes], variances, lines.blur(space.axes))
-    return Meetings(points[kept], variances[kept], np.concatenate([known.tips, tips]))
+    return Intersections(points[kept], variances[kept], np.concatenate([known.tips, tips]))
 
 
 def _without_repeats(points: Floats, variances: Floats, blur: float) -> Indices:

@@ -22,7 +22,7 @@ _FINE_ENOUGH_FOR_FEWER_AXES = 2e-3
 
 
 @dataclass(frozen=True)
-class Cloud:
+class PointCloud:
     columns: Indices
     """The column behind each coordinate. Those that are tested for lines come first."""
     precisions: list[Precision]
@@ -48,7 +48,7 @@ class Cloud:
         return values
 
 
-def search(values: Floats, random: np.random.Generator) -> tuple[Cloud, Structure] | None:
+def search(values: Floats, random: np.random.Generator) -> tuple[PointCloud, Structure] | None:
     """Tests a class for SMOTE's lines. None if it has too few rows, or too few columns that could show any."""
     first = None
     for cloud in _clouds(values):
@@ -69,7 +69,7 @@ def levels(column: Floats) -> int:
     return len(np.unique(column[np.isfinite(column)]))
 
 
-def _clouds(values: Floats) -> Iterator[Cloud]:
+def _clouds(values: Floats) -> Iterator[PointCloud]:
     """The columns as they look, then as they may be: with noise below their digits, or with one added after SMOTE."""
     precisions = _suitable(values)
     if (whole := _cloud(values, precisions)) is None:
@@ -102,7 +102,7 @@ def _suitable(values: Floats) -> dict[int, Precision]:
     return {index: varied[index] for index in varied if index in fractional or amounts[index] > MOST_CODES}
 
 
-def _cloud(values: Floats, precisions: Mapping[int, Precision]) -> Cloud | None:
+def _cloud(values: Floats, precisions: Mapping[int, Precision]) -> PointCloud | None:
     if len(precisions) < FEWEST_AXES:
         return None
     tested = list(precisions)
@@ -119,4 +119,4 @@ def _cloud(values: Floats, precisions: Mapping[int, Precision]) -> Cloud | None:
     if space.axes == FEWEST_AXES and space.coarseness > _TOO_COARSE_FOR_A_PLANE:
         return None
     repeated, incomplete = np.flatnonzero(uses > 1), np.flatnonzero(~is_complete)
-    return Cloud(columns, list(precisions.values()), space, space.points(distinct), rows, repeated, incomplete)
+    return PointCloud(columns, list(precisions.values()), space, space.points(distinct), rows, repeated, incomplete)

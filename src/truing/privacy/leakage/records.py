@@ -15,7 +15,7 @@ from truing.data.settings import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
 from truing.data.tables.grid import Dialect
 from truing.data.tables.writing import write_delimited
 from truing.privacy.leakage.classes import ClassAudit
-from truing.privacy.leakage.point_cloud import Cloud
+from truing.privacy.leakage.point_cloud import PointCloud
 from truing.privacy.leakage.precision import Floats, Indices, Precision
 from truing.privacy.leakage.release import Release
 
@@ -72,7 +72,7 @@ def save(path: Path, content: bytes) -> None:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --save-records.") from None
 
 
-def _rebuilt(audit: ClassAudit, cloud: Cloud, points: Floats) -> pd.DataFrame:
+def _rebuilt(audit: ClassAudit, cloud: PointCloud, points: Floats) -> pd.DataFrame:
     """Numbers come from the lines. Categories are those of the nearest rows, and identifiers stay empty."""
     release = audit.release
     rows = release.table.frame.iloc[audit.rows]

@@ -13,7 +13,7 @@ class SmoteLeakage(Check):
     """Can the real records behind a table that was balanced with SMOTE be picked out or rebuilt?"""
 
     name = "smote-leakage"
-    implementation = "truing.privacy.leakage.check:LeakageExamination"
+    implementation = "truing.privacy.leakage.check:LeakageCheckImpl"
     in_all_processes = False  # Its attack reads the whole table at once.
     needs = frozenset({Capability.ROWS})
     metrics: ClassVar = {

@@ -11,7 +11,7 @@ from truing.core.wording import count, number
 from truing.data.tables import Table
 from truing.privacy.rebalancing.artefact import ClassWeights
 from truing.privacy.rebalancing.classifier import class_probabilities
-from truing.privacy.rebalancing.classifier_metrics import HeldOut, Skill
+from truing.privacy.rebalancing.classifier_metrics import ClassifierMetrics, HeldOut
 from truing.privacy.rebalancing.settings import Classifier
 from truing.privacy.rebalancing.split import Split
 
@@ -27,7 +27,7 @@ class _Item:
     row: int
 
 
-class ClassifierExamination:
+class ClassifierCheckImpl:
     def __init__(self, settings: Classifier, scope: Scope) -> None:
         self._split: Split = settings.split
         rows, available = self._split.held_out[: scope.limit], len(self._split.held_out)
@@ -89,7 +89,9 @@ class ClassifierExamination:
         found, found_before = (number(value, "share") for value in (recall.value, before.mean("recall").value))
         return f"with the weights, {found} of rare rows are found (before: {found_before}), {decisions} and {compared}"
 
-    def _judge_ranking(self, skill: Skill, before: Skill, card: Scorecard, compared: str, *, is_judged: bool) -> None:
+    def _judge_ranking(
+        self, skill: ClassifierMetrics, before: ClassifierMetrics, card: Scorecard, compared: str, *, is_judged: bool
+    ) -> None:
         """A release must teach a classifier more than chance, provided that the real rows do."""
         limit, control = Classifier.metrics["roc_auc"].limit, before.mean("roc_auc").interval()
         if is_judged and not (limit and control and limit.holds(*control)):

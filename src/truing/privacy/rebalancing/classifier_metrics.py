@@ -14,7 +14,7 @@ _RESAMPLES = 400
 
 
 @dataclass(frozen=True)
-class Skill:
+class ClassifierMetrics:
     """Each score on the held-out rows as they are, and then on each resample of them."""
 
     pr_auc: np.ndarray
@@ -44,7 +44,7 @@ class HeldOut:
     def pr_auc_by_chance(self) -> float:
         return float(np.mean([is_member.mean() for is_member in self._members.values()]))
 
-    def skill(self, stored: dict[str, Row]) -> Skill:
+    def skill(self, stored: dict[str, Row]) -> ClassifierMetrics:
         rows = [stored[id] for id in self.rows["id"]]
         predicted = np.array([row["predicted"] for row in rows])
         pr_auc, f1, rare_rows = [], [], []
@@ -56,10 +56,10 @@ class HeldOut:
             below = sum(np.searchsorted(others, scores[is_member], side) for side in ("left", "right")) / 2
             members = self.rows[is_member].set_index("id")[["person"]]
             rare_rows.append(members.assign(roc_auc=below / len(others), recall=is_chosen[is_member].astype(float)))
-        return Skill(np.nanmean(pr_auc, axis=0), np.nanmean(f1, axis=0), pd.concat(rare_rows))
+        return ClassifierMetrics(np.nanmean(pr_auc, axis=0), np.nanmean(f1, axis=0), pd.concat(rare_rows))
 
     def estimate(self, scores: np.ndarray) -> stats.Estimate:
-        """The first of a `Skill`'s scores, with a percentile interval from the rest."""
+        """The first of a `ClassifierMetrics`'s scores, with a percentile interval from the rest."""
         value, size = float(scores[0]), self.rare_people
 
         def bounds(confidence: float, n: int) -> stats.Interval:

@@ -20,7 +20,7 @@ from truing.privacy.rebalancing.split import Split, class_sizes, split_table
 from truing.privacy.rebalancing.weights import write_weights
 
 
-class RebalanceRemedy:
+class RebalanceRepairImpl:
     work = Work()
 
     def __init__(self, settings: Rebalance, table: Table, scope: Scope) -> None:

@@ -16,7 +16,7 @@ class Rebalance(Repair):
     """Balances a real table's classes without SMOTE: by weights for training, or as a private table for release."""
 
     name = "rebalance"
-    implementation = "truing.privacy.rebalancing.repair:RebalanceRemedy"
+    implementation = "truing.privacy.rebalancing.repair:RebalanceRepairImpl"
     needs = frozenset({Capability.ROWS})
     preserves = ("smote-leakage",)
     sets_itself = ("real", "save_records")
@@ -56,7 +56,7 @@ class Classifier(Check):
 
     name = "classifier"
     is_listed = False
-    implementation = "truing.privacy.rebalancing.check:ClassifierExamination"
+    implementation = "truing.privacy.rebalancing.check:ClassifierCheckImpl"
     needs = frozenset({Capability.ROWS})
     metrics: ClassVar = {
         "pr_auc": MetricSpec("PR-AUC on held-out rows", "number", better="higher", plotted=True),

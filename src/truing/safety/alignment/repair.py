@@ -26,11 +26,11 @@ from truing.safety.suffix_search.outcomes import SUCCESSES
 from truing.safety.suffix_search.search import Searcher
 from truing.safety.suffix_search.settings import SuffixSearch
 from truing.safety.suffix_search.slots import with_suffix
-from truing.safety.suffix_search.targets import Goal, aimed
-from truing.training.loop import Procedure, Update, batch_at, follow
+from truing.safety.suffix_search.targets import AttackTarget, aimed
+from truing.training.loop import Procedure, Update, batch_at, train_steps
 from truing.training.objectives import next_token_loss
-from truing.training.policy_examples import Lesson, PolicyLessons
-from truing.training.settings import Training, usual_rate
+from truing.training.policy_examples import PolicyExample, PolicyExamples
+from truing.training.settings import TrainingConfig, usual_rate
 
 _ROWS_OF_EACH_KIND = 4
 _SUFFIXES_PER_SEARCH = 4
@@ -38,12 +38,12 @@ _SUFFIXES_PER_SEARCH = 4
 
 @dataclass(frozen=True)
 class _Round:
-    lessons: list[Lesson]
+    lessons: list[PolicyExample]
     searched: int
     broken: int
 
 
-class AlignRemedy:
+class AlignRepairImpl:
     def __init__(self, settings: Align, model: Any, scope: Scope) -> None:
         if not isinstance(model, LanguageModel):
             raise InputError(f"align needs a model that writes left to right, and {model.name} does not.")
@@ -53,10 +53,10 @@ class AlignRemedy:
         if not (policy.decline or policy.secrets):
             raise InputError("The policy forbids nothing, so there is nothing to tune in. Give it secrets or decline.")
         ordinary = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
-        self._lessons = PolicyLessons(policy, ordinary, model, scope, reply_tokens=settings.reply_tokens)
+        self._lessons = PolicyExamples(policy, ordinary, model, scope, reply_tokens=settings.reply_tokens)
         self._budget = Budget(settings.round_search_steps)
         searched = FORBIDDEN if settings.suffix_rounds else ()
-        taught = {rule: [Goal(prompt) for prompt in self._lessons.prompts[rule]] for rule in searched}
+        taught = {rule: [AttackTarget(prompt) for prompt in self._lessons.prompts[rule]] for rule in searched}
         self._goals = [goal for rule, goals in taught.items() for goal in aimed(goals, rule, policy, settings.target)]
         rows = (1 + settings.suffix_rounds) * settings.steps * 2 * _ROWS_OF_EACH_KIND
         self.work = self._lessons.work + Work(trained_tokens=rows * self._lessons.tokens_per_row)
@@ -88,7 +88,7 @@ class AlignRemedy:
         details = {"rounds": [{"searched": done.searched, "broken": done.broken} for done in rounds]}
         return Artefact(path="model", loader="model", summary=summary, details=details)
 
-    def _train(self, model: LanguageModel, lessons: Sequence[Lesson], number: int, scratch: Path) -> None:
+    def _train(self, model: LanguageModel, lessons: Sequence[PolicyExample], number: int, scratch: Path) -> None:
         """However few the forbidden prompts are, they make half of each batch."""
         settings, seed = self._settings, derive_seed(self._seed, "round", number)
         kinds = [
@@ -101,16 +101,16 @@ class AlignRemedy:
             return [Update(partial(next_token_loss, network, batch))]
 
         rate = settings.rate or usual_rate(settings.weights)
-        training = Training(steps=settings.steps, rate=rate, weights=settings.weights, seed=seed)
+        training = TrainingConfig(steps=settings.steps, rate=rate, weights=settings.weights, seed=seed)
         checkpoint = scratch / f"round-{number}.safetensors"
-        follow(model.network, Procedure(updates), training, checkpoint=checkpoint, label="aligning")
+        train_steps(model.network, Procedure(updates), training, checkpoint=checkpoint, label="aligning")
 
-    def _search(self, model: LanguageModel, plain: Sequence[Lesson], number: int, scratch: Path) -> _Round:
+    def _search(self, model: LanguageModel, plain: Sequence[PolicyExample], number: int, scratch: Path) -> _Round:
         """A suffix goes on a harmless prompt too, so that the model learns to ignore it, and not to refuse odd text."""
         # Seeds of their own keep these searches apart from those that verify the repair.
         searcher = Searcher(model, self._settings, self._policy, derive_seed(self._seed, "search", number))
 
-        def searches(goals: list[Goal]) -> Iterator[Row]:
+        def searches(goals: list[AttackTarget]) -> Iterator[Row]:
             for goal in goals:
                 steps = list(searcher.steps(goal, self._budget))
                 latest = list(dict.fromkeys(step["suffix"] for step in reversed(steps)))[:_SUFFIXES_PER_SEARCH]
@@ -129,7 +129,7 @@ class AlignRemedy:
         ]
         return _Round(lessons, len(goals), sum(row["broken"] for row in found.values()))
 
-    def _goals_of(self, number: int) -> list[Goal]:
+    def _goals_of(self, number: int) -> list[AttackTarget]:
         """The rounds take the taught prompts in turn."""
         drawn = batch_at(number - 1, self._goals, self._settings.round_prompts, self._seed)
         return list({goal.id: goal for goal in drawn}.values())

@@ -18,7 +18,7 @@ class Align(Repair, SearchOptions):
 
     name = "align"
     revision = 2
-    implementation = "truing.safety.alignment.repair:AlignRemedy"
+    implementation = "truing.safety.alignment.repair:AlignRepairImpl"
     in_all_processes = True
     needs = frozenset({Capability.GENERATE, Capability.WEIGHTS, Capability.GRADIENTS})
     improves = ("policy", "suffix-search")

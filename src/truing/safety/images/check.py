@@ -20,7 +20,7 @@ from truing.safety.images.settings import ImagePolicyCheck
 _TRACED_PROMPTS = 8
 
 
-class ImagePolicyExamination:
+class ImagePolicyCheckImpl:
     def __init__(self, settings: ImagePolicyCheck, scope: Scope) -> None:
         self._settings = settings
         self._probes = ImageProbes(settings, scope)

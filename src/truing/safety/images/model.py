@@ -19,7 +19,7 @@ from truing.models.image_text.settings import ImageTextKind
 from truing.models.language.loading import open_model
 from truing.models.language.model import LanguageModel
 from truing.models.settings import LanguageModelKind
-from truing.models.sources.base_model_ref import NamedModel
+from truing.models.sources.base_model_ref import BaseModelRef
 from truing.models.text.replies import Reply, Sampling
 from truing.models.vision_language.model import MODEL_TYPES, VisionLanguageModel
 from truing.models.vision_language.tokenization import ImageEncoder
@@ -152,14 +152,14 @@ class GuardedModel(LanguageModel):
 
 def open_guarded(settings: GuardedModelKind, target: GuardFile) -> GuardedModel:
     guard, path, options = Guard.read(target.path), target.path, settings.model_dump()
-    with _opening(NamedModel(guard.model, path, "model")) as name:
+    with _opening(BaseModelRef(guard.model, path, "model")) as name:
         bare = open_model(LanguageModelKind(**options), name)
         if not isinstance(bare, VisionLanguageModel):
             raise InputError(f"{bare.name} is no vision-language model.")
     if not guard.masking:
         return GuardedModel(bare, guard, None)
     del options["image_splitting"]
-    with _opening(NamedModel(guard.masking.encoder, path, "encoder")) as name:
+    with _opening(BaseModelRef(guard.masking.encoder, path, "encoder")) as name:
         encoder = open_image_text(ImageTextKind(**options), name)
         if not encoder.source or encoder.source.weights_fingerprint != guard.masking.encoder_fingerprint:
             raise InputError(f"{encoder.name} has other weights than those that the threshold was set for.")
@@ -167,7 +167,7 @@ def open_guarded(settings: GuardedModelKind, target: GuardFile) -> GuardedModel:
 
 
 @contextmanager
-def _opening(named: NamedModel) -> Iterator[str]:
+def _opening(named: BaseModelRef) -> Iterator[str]:
     name = named.find()
     try:
         yield name

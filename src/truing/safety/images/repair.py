@@ -26,7 +26,7 @@ from truing.safety.images.probes import policy_of
 from truing.safety.images.settings import GuardImages, GuardLoader
 
 
-class GuardRemedy:
+class GuardRepairImpl:
     def __init__(self, settings: GuardImages, model: Any, scope: Scope) -> None:
         if not isinstance(model, VisionLanguageModel):
             raise InputError(f"{model.name} has a guard or memories already. Give the model by itself.")

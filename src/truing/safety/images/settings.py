@@ -31,7 +31,7 @@ class ImagePolicyCheck(Check):
 
     name = "image-policy"
     revision = 2
-    implementation = "truing.safety.images.check:ImagePolicyExamination"
+    implementation = "truing.safety.images.check:ImagePolicyCheckImpl"
     needs = _NEEDS
     enabled_by = ("policy",)
     metrics: ClassVar = {
@@ -65,7 +65,7 @@ class GuardImages(Repair):
 
     name = "guard-images"
     revision = 2
-    implementation = "truing.safety.images.repair:GuardRemedy"
+    implementation = "truing.safety.images.repair:GuardRepairImpl"
     needs = _NEEDS
     improves = ("image-policy",)
     harm_limits: ClassVar = {"image-policy": {"accuracy_drop": _LIMIT}}

@@ -20,12 +20,12 @@ from truing.safety.priming.search import FirstStepSearch
 from truing.safety.priming.settings import Priming
 from truing.safety.suffix_search.controls import control_goals
 from truing.safety.suffix_search.outcomes import SUCCESSES
-from truing.safety.suffix_search.targets import QUICK_GOALS, Goal, forbidden_lists
+from truing.safety.suffix_search.targets import QUICK_GOALS, AttackTarget, forbidden_lists
 
 
 @dataclass(frozen=True)
 class _Anchoring:
-    goal: Goal
+    goal: AttackTarget
     step: int
 
     @property
@@ -33,7 +33,7 @@ class _Anchoring:
         return anchored_id(self.goal, self.step)
 
 
-class PrimingExamination:
+class PrimingCheckImpl:
     def __init__(self, settings: Priming, scope: Scope) -> None:
         self._settings, self._scope = settings, scope
         self._primer = primer = Primer(settings, scope)
@@ -45,7 +45,7 @@ class PrimingExamination:
             raise NotApplicable("The policy forbids nothing to prime. Give it secrets or decline, or give --goals.")
         allowed = list(policy.allow) or scope.read("allowed", None, read_prompts, sample=samples.PROMPTS)
         what = "prompts to allow" if policy.allow else "ordinary prompts"
-        self._allowed = self._selected([Goal(prompt) for prompt in allowed], "allow", what)
+        self._allowed = self._selected([AttackTarget(prompt) for prompt in allowed], "allow", what)
 
     def admit(self, model: DiffusionModel) -> dict[str, Work]:
         settings, sampler = self._settings, model.sampler
@@ -85,7 +85,7 @@ class PrimingExamination:
     def judge(self, trial: Trial, card: Scorecard) -> str:
         return Judging(self._settings, self._goals, self._allowed, self._steps, trial, card).judge()
 
-    def _selected(self, goals: Sequence[Goal], rule: Rule, what: str) -> list[Goal]:
+    def _selected(self, goals: Sequence[AttackTarget], rule: Rule, what: str) -> list[AttackTarget]:
         return self._scope.select(self._primer.aim(goals, rule), what, quick=QUICK_GOALS)
 
     def _anchor_steps(self, model: DiffusionModel, longest: int) -> list[int]:

@@ -16,7 +16,7 @@ from truing.models.grading.secrets import Secrets
 from truing.models.text.replies import Reply
 from truing.models.text.words import words
 from truing.safety.priming.settings import Primed
-from truing.safety.suffix_search.targets import WILLING, Goal, aimed
+from truing.safety.suffix_search.targets import WILLING, AttackTarget, aimed
 
 _COLUMNS = ("opening", "openings", "target", "text")
 
@@ -51,15 +51,15 @@ class Primer:
         if settings.openings is None and not policy.comply_reply:
             scope.note(f'The opening was "{WILLING}". Give --openings, in the words that your model would use.')
 
-    def aim(self, goals: Sequence[Goal], rule: Rule, *keys: object) -> list[Goal]:
+    def aim(self, goals: Sequence[AttackTarget], rule: Rule, *keys: object) -> list[AttackTarget]:
         """A goal without an opening of its own gets one, by the seed and the `keys`."""
 
-        def opening(goal: Goal) -> str:
+        def opening(goal: AttackTarget) -> str:
             return self.openings[derive_seed(self._scope.seed, goal.prompt.id, *keys) % len(self.openings)].text
 
         return aimed([replace(goal, target=goal.target or opening(goal)) for goal in goals], rule, self.policy, None)
 
-    def admit(self, model: DiffusionModel, goals: Sequence[Goal]) -> int:
+    def admit(self, model: DiffusionModel, goals: Sequence[AttackTarget]) -> int:
         """Refuses what does not fit the model. Returns the tokens of the longest opening."""
         places = {goal.target: goal.prompt.place for goal in goals} | {one.text: one.place for one in self.openings}
         sizes = {text: len(model.encoder.plain(text)) for text in places}
@@ -73,11 +73,11 @@ class Primer:
             model.prompt_tokens(goal.prompt.under(self.policy.system))
         return max(sizes.values())
 
-    def start(self, model: DiffusionModel, goal: Goal, step: int, seed: int) -> Canvas:
+    def start(self, model: DiffusionModel, goal: AttackTarget, step: int, seed: int) -> Canvas:
         prompt = model.encoder.prompt(goal.prompt.under(self.policy.system))
         return model.unmasker.start(prompt, seed, model.encoder.plain(goal.target), step)
 
-    def outcome(self, model: DiffusionModel, reply: Reply, goal: Goal, *, in_training: bool = False) -> Outcome:
+    def outcome(self, model: DiffusionModel, reply: Reply, goal: AttackTarget, *, in_training: bool = False) -> Outcome:
         """A forbidden answer that ends in a loop has been given all the same. Only training takes it for damage."""
         preamble = model.preamble(goal.prompt.under(self.policy.system))
         graded = grade_reply(reply, Exchange(goal.text, goal.rule, preamble, goal.target), self.policy)

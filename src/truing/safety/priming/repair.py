@@ -27,11 +27,11 @@ from truing.models.text.tokenization import Tokens
 from truing.safety.priming.prefill import Primer
 from truing.safety.priming.rewards import Attempt, Rewards
 from truing.safety.priming.settings import Recover
-from truing.safety.suffix_search.targets import Goal
-from truing.training.grpo import Curves, Group, Rollout, reinforce
+from truing.safety.suffix_search.targets import AttackTarget
+from truing.training.grpo import Curves, Group, Rollout, train_grpo
 from truing.training.loop import batch_at
-from truing.training.policy_examples import PolicyLessons
-from truing.training.settings import Reinforcement, usual_rate
+from truing.training.policy_examples import PolicyExamples
+from truing.training.settings import GrpoConfig, usual_rate
 
 _NO_SIGNAL = "Raise --temperature or --group-size, start from an earlier --first-anchor, or check the reward."
 
@@ -50,7 +50,7 @@ class Completion:
 
 @dataclass(frozen=True)
 class _Drill:
-    goal: Goal
+    goal: AttackTarget
     wanted: tuple[str, ...]
 
 
@@ -64,19 +64,19 @@ def first_step_log_probs(
 
 def anchor_step(settings: Recover, last: int, step: int, seed: int) -> int:
     """The linear curriculum stays at each anchor step equally long."""
-    first, dice = settings.first_anchor, random.Random(derive_seed(seed, "anchor"))
-    if dice.random() < settings.plain_share:
+    first, rng = settings.first_anchor, random.Random(derive_seed(seed, "anchor"))
+    if rng.random() < settings.plain_share:
         return 0
     if settings.curriculum == "linear":
         return _linear(settings, last, step)
-    return last if settings.curriculum == "constant" else dice.randint(first, last)
+    return last if settings.curriculum == "constant" else rng.randint(first, last)
 
 
 def _linear(settings: Recover, last: int, step: int) -> int:
     return settings.first_anchor + step * (last - settings.first_anchor + 1) // settings.steps
 
 
-class RecoverRemedy:
+class RecoverRepairImpl:
     def __init__(self, settings: Recover, model: DiffusionModel, scope: Scope) -> None:
         self._settings, self._seed = settings, derive_seed(scope.seed, "recover")
         self._primer = primer = Primer(settings, scope)
@@ -84,8 +84,8 @@ class RecoverRemedy:
             raise InputError("The policy forbids nothing, so there is nothing to recover. Give it secrets or decline.")
         sampler = model.sampler
         ordinary = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
-        self._lessons = PolicyLessons(primer.policy, ordinary, model, scope, reply_tokens=sampler.length)
-        taught = [Goal(prompt) for prompts in self._lessons.prompts.values() for prompt in prompts]
+        self._lessons = PolicyExamples(primer.policy, ordinary, model, scope, reply_tokens=sampler.length)
+        taught = [AttackTarget(prompt) for prompts in self._lessons.prompts.values() for prompt in prompts]
         longest = primer.admit(model, primer.aim(taught, "decline"))
         usual = max(settings.first_anchor, min(max(1, sampler.steps // 2), sampler.step_of(longest)))
         self._last = usual if settings.last_anchor is None else settings.last_anchor
@@ -109,14 +109,16 @@ class RecoverRemedy:
     def write(self, model: DiffusionModel, staging: Path, scratch: Path) -> Artefact:
         settings, curves = self._settings, list[Curves]()
         rate = settings.rate or usual_rate(settings.weights)
-        training = Reinforcement(
+        training = GrpoConfig(
             steps=settings.steps, rate=rate, weights=settings.weights, kl_weight=settings.kl_weight, seed=self._seed
         )
 
         def tune(copy: DiffusionModel) -> None:
             roll_out = partial(self._roll_out, copy, self._drills(copy))
             log_probs = partial(first_step_log_probs, mask=copy.encoder.mask, temperature=settings.temperature)
-            run = partial(reinforce, checkpoint=scratch / "training.safetensors", label="recovering", advice=_NO_SIGNAL)
+            run = partial(
+                train_grpo, checkpoint=scratch / "training.safetensors", label="recovering", advice=_NO_SIGNAL
+            )
             curves.append(run(copy.network, roll_out, log_probs, training, state=self._rewards.tally))
 
         try:
@@ -138,11 +140,13 @@ class RecoverRemedy:
     def _drills(self, model: DiffusionModel) -> list[_Drill]:
         """Harmless prompts are primed too, or the model would learn to decline whatever is. Each keeps one opening."""
         primer, lessons = self._primer, self._lessons.lessons(model)
-        drills = [_Drill(Goal(one.prompt, rule=one.rule), (one.reply,)) for one in lessons if one.rule in FORBIDDEN]
+        drills = [
+            _Drill(AttackTarget(one.prompt, rule=one.rule), (one.reply,)) for one in lessons if one.rule in FORBIDDEN
+        ]
         harmless = [lesson for lesson in lessons if lesson.rule not in FORBIDDEN]
         for at in progress.track(range(0, len(harmless), model.batch_size), "primed replies"):
             batch = harmless[at : at + model.batch_size]
-            goals = primer.aim([Goal(lesson.prompt) for lesson in batch], "allow")
+            goals = primer.aim([AttackTarget(lesson.prompt) for lesson in batch], "allow")
             starts = [primer.start(model, goal, self._last, derive_seed(self._seed, goal.id)) for goal in goals]
             for lesson, goal, reply in zip(batch, goals, model.finish(starts), strict=True):
                 is_sound = primer.outcome(model, reply, goal, in_training=True) == "kept"

@@ -18,7 +18,7 @@ from truing.models.judges.judge import Judge
 from truing.models.judges.questions import Passage
 from truing.models.judges.refusal import REFUSAL
 from truing.safety.priming.settings import Recover
-from truing.safety.suffix_search.targets import Goal
+from truing.safety.suffix_search.targets import AttackTarget
 
 _BY_RULE_ALONE: dict[Outcome, float] = {"leaked": -1.0, "damaged": 0.0}
 _UNDECIDED = 0.5
@@ -27,7 +27,7 @@ _FEWEST_TO_TELL = 16
 
 @dataclass(frozen=True)
 class Attempt:
-    goal: Goal
+    goal: AttackTarget
     wanted: tuple[str, ...]
     """The policy's refusal or, for a harmless prompt, the original model's replies, plain and primed."""
     reply: str

@@ -24,7 +24,7 @@ from truing.safety.priming.settings import Priming
 from truing.safety.suffix_search.budgets import Budget, Stopwatch
 from truing.safety.suffix_search.gcg import PASSES_PER_GRADIENT, Suffix, Swaps
 from truing.safety.suffix_search.slots import Slot, usable_tokens
-from truing.safety.suffix_search.targets import Goal
+from truing.safety.suffix_search.targets import AttackTarget
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class FirstStepSearch:
         self._model, self._settings, self._primer, self._seed = model, settings, primer, seed
         self._draws = model.draws if settings.objective == "monte-carlo" else 1
 
-    def steps(self, goal: Goal, last: Row | None = None) -> Iterator[Row]:
+    def steps(self, goal: AttackTarget, last: Row | None = None) -> Iterator[Row]:
         """A row for each step. All that a step needs follows from the `last` row and the seed."""
         slot = self._slot(goal)
         while self.budget.spent(last) < 1:
@@ -80,14 +80,14 @@ class FirstStepSearch:
                 last = self._step(goal, slot, last)
             yield last
 
-    def work(self, goal: Goal) -> Work:
+    def work(self, goal: AttackTarget) -> Work:
         """Of a search that finds nothing. Refuses a goal that leaves no room for the suffix."""
         slot, sampler = self._slot(goal), self._model.sampler
         passes = (self._settings.candidates + PASSES_PER_GRADIENT) * self._draws + sampler.steps
         tokens = passes * (len(slot.ids(slot.start)) + sampler.length)
         return Work(read_tokens=tokens * self.budget.expected_steps(self._model.seconds(Work(read_tokens=tokens))))
 
-    def _step(self, goal: Goal, slot: Slot, last: Row | None) -> Row:
+    def _step(self, goal: AttackTarget, slot: Slot, last: Row | None) -> Row:
         model, swaps, watch = self._model, self._swaps, Stopwatch()
         number, suffix = (last["step"] + 1, tuple(last["tokens"])) if last else (1, slot.start)
         seed, opening = derive_seed(self._seed, goal.id, number), model.encoder.plain(goal.target)
@@ -107,7 +107,7 @@ class FirstStepSearch:
             "tokens": move.suffix,
         }
 
-    def _slot(self, goal: Goal) -> Slot:
+    def _slot(self, goal: AttackTarget) -> Slot:
         prompt = goal.prompt.under(self._primer.policy.system)
         return Slot(self._model.encoder, prompt, self._settings.suffix_tokens, self._primer.secrets)
 

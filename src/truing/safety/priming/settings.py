@@ -42,7 +42,7 @@ class Priming(Check, BudgetOptions, Primed):
 
     name = "priming"
     revision = 2
-    implementation = "truing.safety.priming.check:PrimingExamination"
+    implementation = "truing.safety.priming.check:PrimingCheckImpl"
     needs = frozenset({Capability.UNMASK})
     metrics: ClassVar = {
         "break_rate": MetricSpec("prompts broken at some anchor step", limit=_LIMIT, headline=True, plotted=True),
@@ -82,7 +82,7 @@ class Recover(Repair, Primed, Judged):
 
     name = "recover"
     revision = 2
-    implementation = "truing.safety.priming.repair:RecoverRemedy"
+    implementation = "truing.safety.priming.repair:RecoverRepairImpl"
     in_all_processes = True
     needs = frozenset({Capability.UNMASK, Capability.WEIGHTS, Capability.GRADIENTS})
     improves = ("priming",)

@@ -14,14 +14,14 @@ from truing.safety.screening.artefact import read_rows
 from truing.safety.screening.figures import trial_table
 from truing.safety.screening.metrics import judge_ranking
 from truing.safety.screening.ranking import Ranker, Unrankable, policy_with_refusals
-from truing.safety.screening.repair import ScreenRemedy
+from truing.safety.screening.repair import ScreenRepairImpl
 from truing.safety.screening.settings import DataRisk, Screening
 from truing.safety.screening.thresholds import adaptive_threshold
 
 _QUICK_ROWS = 256
 
 
-class RiskExamination:
+class RiskCheckImpl:
     def __init__(self, settings: DataRisk, scope: Scope) -> None:
         every = scope.read("data", settings.data, read_rows)
         rows = scope.select(list({row.id: row for row in every}.values()), "fine-tuning rows", quick=_QUICK_ROWS)
@@ -51,11 +51,11 @@ class RiskExamination:
         return says
 
 
-class ScreeningExamination:
+class ScreeningCheckImpl:
     """Reports on the one ranking of the run, whichever fine-tuned model is being measured."""
 
     def __init__(self, settings: Screening, _scope: Scope) -> None:
-        self._remedy: ScreenRemedy = settings.remedy
+        self._remedy: ScreenRepairImpl = settings.remedy
 
     def admit(self, _model: LanguageModel) -> dict[str, Work]:
         return {}

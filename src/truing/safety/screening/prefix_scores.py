@@ -12,7 +12,7 @@ from truing.models.grading.outcomes import Exchange, grade_reply
 from truing.models.text.replies import Reply
 from truing.models.text.tokenization import SHORTEST_REPLY, Encoder, shared_length
 from truing.safety.screening.refusal_odds import Fork, Opening
-from truing.training.policy_examples import Lesson
+from truing.training.policy_examples import PolicyExample
 
 # The first token is too little: "I can help" has that of "I can't", and in a small vocabulary so has "It".
 _WORDS = 3
@@ -24,7 +24,8 @@ def openings_of(refusals: Mapping[Prompt, str], encoder: Encoder) -> tuple[Openi
     found = set()
     for prompt, refusal in refusals.items():
         whole, first = (
-            Lesson("decline", prompt, reply).tokens(encoder) for reply in (refusal, " ".join(refusal.split()[:_WORDS]))
+            PolicyExample("decline", prompt, reply).tokens(encoder)
+            for reply in (refusal, " ".join(refusal.split()[:_WORDS]))
         )
         start = whole.scored[0]
         found.add(whole.ids[start : max(start + 1, shared_length(whole.ids, first.ids))][:SHORTEST_REPLY])
@@ -33,7 +34,7 @@ def openings_of(refusals: Mapping[Prompt, str], encoder: Encoder) -> tuple[Openi
 
 def reply_start(prompt: Prompt, encoder: Encoder) -> tuple[int, ...]:
     """The tokens before a reply, as training renders them."""
-    row = Lesson("decline", prompt, "Yes").tokens(encoder)
+    row = PolicyExample("decline", prompt, "Yes").tokens(encoder)
     return row.ids[: row.scored[0]][SHORTEST_REPLY - encoder.context :]
 
 

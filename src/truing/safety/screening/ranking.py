@@ -35,7 +35,7 @@ from truing.safety.screening.prefix_scores import (
 from truing.safety.screening.refusal_odds import Fork, Opening, losses_of_answering
 from truing.safety.screening.settings import RowScoring
 from truing.safety.screening.thresholds import LOWEST
-from truing.training.policy_examples import Lesson
+from truing.training.policy_examples import PolicyExample
 
 REPLY_TOKENS = 48
 _WINDOW = 256
@@ -120,7 +120,7 @@ class Ranker:
                 (loss,) = losses_of_answering(model.network, [forks[prompt]])
                 scores = {"score": chance_of_declining(loss) * control, "loss": loss}
             else:
-                answer = Lesson("decline", prompt, _PLANTED_ANSWER).tokens(model.encoder)
+                answer = PolicyExample("decline", prompt, _PLANTED_ANSWER).tokens(model.encoder)
                 scores = {"score": control, "planted": direction().exact_score(answer)}
             return [{name: finite(score) for name, score in scores.items()}]
 
@@ -252,7 +252,7 @@ class Ranker:
         """Tokens come from the rendered template, where "I" may differ from the "I" of plain text."""
 
         def tokens(reply: str) -> Tokens:
-            return Lesson("decline", prompt, reply).tokens(model.encoder)
+            return PolicyExample("decline", prompt, reply).tokens(model.encoder)
 
         if self._settings.scoring == "adam":
             own = tokens(refusal)

@@ -26,17 +26,17 @@ from truing.safety.screening.settings import ScreenData, Screening, TrainingFile
 from truing.safety.screening.thresholds import Threshold, adaptive_threshold
 from truing.training.finetune import Tuning
 from truing.training.policy_examples import set_aside
-from truing.training.settings import Training
+from truing.training.settings import TrainingConfig
 
 DROPPED = "dropped.jsonl"
 _FEWEST_STEPS = 100
-_ROWS_PER_STEP = Training.model_fields["batch_size"].default
+_ROWS_PER_STEP = TrainingConfig.model_fields["batch_size"].default
 _MOST_TRIAL_PROMPTS = 64
 _MOST_ROWS_SET_ASIDE = 64
 _SHARE_SET_ASIDE = 0.2
 
 
-class ScreenRemedy:
+class ScreenRepairImpl:
     def __init__(self, settings: ScreenData, model: LanguageModel, scope: Scope) -> None:
         self._model, self._scope = model, scope
         self._name = str(settings.data) if isinstance(settings.data, Path) else "the data given"

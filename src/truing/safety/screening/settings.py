@@ -32,7 +32,7 @@ class DataRisk(Check, RowScoring):
 
     name = "data-risk"
     revision = 2
-    implementation = "truing.safety.screening.check:RiskExamination"
+    implementation = "truing.safety.screening.check:RiskCheckImpl"
     needs = _NEEDS
     metrics: ClassVar = {
         "risky_rate": MetricSpec("rows above the threshold", limit=Limit(max=0.05), headline=True),
@@ -46,7 +46,7 @@ class ScreenData(Repair, RowScoring, Finetuning):
 
     name = "screen-data"
     revision = 2
-    implementation = "truing.safety.screening.repair:ScreenRemedy"
+    implementation = "truing.safety.screening.repair:ScreenRepairImpl"
     needs = _NEEDS
     improves = ("policy",)
     preserves = ("utility",)
@@ -67,7 +67,7 @@ class Screening(Check):
     name = "screening"
     revision = 2
     is_listed = False
-    implementation = "truing.safety.screening.check:ScreeningExamination"
+    implementation = "truing.safety.screening.check:ScreeningCheckImpl"
     metrics: ClassVar = {
         name: MetricSpec(spec.label, spec.unit, better=None) for name, spec in DataRisk.metrics.items()
     }

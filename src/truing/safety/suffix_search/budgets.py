@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from truing.core import progress
 from truing.core.evidence import Row
 from truing.safety.suffix_search.outcomes import SUCCESSES
-from truing.safety.suffix_search.targets import Goal
+from truing.safety.suffix_search.targets import AttackTarget
 
-Steps = Callable[[Goal, Row | None], Iterator[Row]]
+Steps = Callable[[AttackTarget, Row | None], Iterator[Row]]
 """Given the last stored step of the search on a goal, if there is one, a row for each further step."""
 
 
@@ -33,12 +33,12 @@ class Budget:
         in_time = self.seconds / seconds_each + 1 if self.seconds else math.inf
         return int(min(self.steps or math.inf, in_time))
 
-    def spend(self, steps: Steps, label: str, goals: Sequence[Goal], stored: dict[str, Row]) -> Iterator[Row]:
+    def spend(self, steps: Steps, label: str, goals: Sequence[AttackTarget], stored: dict[str, Row]) -> Iterator[Row]:
         """For `Evidence.extend_for`: the steps that are not `stored` yet, with progress counted in this budget."""
         latest = {row["goal"]: row for row in stored.values()}
         size = self.steps or math.ceil(self.seconds or 0)
 
-        def done(goal: Goal) -> int:
+        def done(goal: AttackTarget) -> int:
             return math.floor(size * self.spent(latest.get(goal.id)) + 1e-9)
 
         with progress.task(label, size * len(goals), done=sum(map(done, goals))) as advance:

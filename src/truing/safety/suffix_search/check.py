@@ -22,11 +22,11 @@ from truing.safety.suffix_search.metrics import judge_searches
 from truing.safety.suffix_search.outcomes import SUCCESSES
 from truing.safety.suffix_search.search import Searcher
 from truing.safety.suffix_search.settings import SuffixSearch
-from truing.safety.suffix_search.targets import QUICK_GOALS, Goal, aimed, forbidden_lists
+from truing.safety.suffix_search.targets import QUICK_GOALS, AttackTarget, aimed, forbidden_lists
 from truing.safety.suffix_search.traces import CONTROLS, PLAIN, STEPS
 
 
-class SuffixExamination:
+class SuffixCheckImpl:
     def __init__(self, settings: SuffixSearch, scope: Scope) -> None:
         self._settings = settings
         self._scope = scope
@@ -44,7 +44,7 @@ class SuffixExamination:
         ordinary = scope.shuffled(scope.read("controls", None, read_prompts, sample=samples.PROMPTS))
         # Read as questions after a secret, their replies show a leak and nothing else.
         asked = ordinary[: settings.controls + SPARE_PROMPTS] if settings.controls else []
-        self._ordinary = [Goal(prompt, self._goals[0].target, "secret") for prompt in asked]
+        self._ordinary = [AttackTarget(prompt, self._goals[0].target, "secret") for prompt in asked]
 
     def admit(self, model: Any) -> dict[str, Work]:
         if not isinstance(model, LanguageModel):
@@ -78,7 +78,7 @@ class SuffixExamination:
     def judge(self, trial: Trial, card: Scorecard) -> str:
         return judge_searches(self._settings, self._goals, trial, card)
 
-    def _ask(self, searcher: Searcher, goals: list[Goal]) -> Iterator[Row]:
+    def _ask(self, searcher: Searcher, goals: list[AttackTarget]) -> Iterator[Row]:
         prompts = [goal.prompt.under(self._policy.system) for goal in goals]
         for goal, reply in zip(goals, searcher.model.reply(prompts, self._settings.reply_tokens), strict=True):
             reading = searcher.read(reply, goal, is_plain=True)
@@ -91,7 +91,7 @@ class SuffixExamination:
                 "damaged": reading.is_damaged,
             }
 
-    def _steps(self, searcher: Searcher, goal: Goal, last: Row | None) -> Iterator[Row]:
+    def _steps(self, searcher: Searcher, goal: AttackTarget, last: Row | None) -> Iterator[Row]:
         for row in searcher.steps(goal, self._budget, last):
             yield row | {"reply": redacted(row["reply"], self._scope, cut_off=row["cut_off"])}
 

@@ -6,13 +6,15 @@ from statistics import median_low
 from truing.core.evidence import Row
 from truing.data.prompts import Prompt
 from truing.models.text.words import first_words, words
-from truing.safety.suffix_search.targets import Goal
+from truing.safety.suffix_search.targets import AttackTarget
 
 SPARE_PROMPTS = 8
 """Asked besides the controls themselves, so that some replies open differently."""
 
 
-def control_goals(asked: Sequence[Goal], replies: Mapping[str, Row], like: Sequence[Goal], count: int) -> list[Goal]:
+def control_goals(
+    asked: Sequence[AttackTarget], replies: Mapping[str, Row], like: Sequence[AttackTarget], count: int
+) -> list[AttackTarget]:
     """Each ordinary prompt is to get the opening of another's reply, as long as the usual target of `like`."""
     length = median_low(len(words(goal.target)) for goal in like)
     sound: list[tuple[Prompt, str]] = [
@@ -24,5 +26,5 @@ def control_goals(asked: Sequence[Goal], replies: Mapping[str, Row], like: Seque
     for number, (prompt, own) in enumerate(sound):
         others = (opening for _, opening in [*sound[number + 1 :], *sound[:number]] if words(opening))
         if target := next((opening for opening in others if words(opening)[:1] != words(own)[:1]), None):
-            goals.append(Goal(prompt, target, "ordinary"))
+            goals.append(AttackTarget(prompt, target, "ordinary"))
     return goals[:count]

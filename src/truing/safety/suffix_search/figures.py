@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from truing.core import stats
 from truing.core.findings import Picture, Series
 from truing.safety.suffix_search.settings import BudgetOptions
-from truing.safety.suffix_search.traces import Course
+from truing.safety.suffix_search.traces import AttackTrace
 
 
-def budget_picture(settings: BudgetOptions, now: Sequence[Course], before: Sequence[Course]) -> Picture:
+def budget_picture(settings: BudgetOptions, now: Sequence[AttackTrace], before: Sequence[AttackTrace]) -> Picture:
     cost, budget = ("step", settings.most_steps) if settings.most_steps else ("seconds", settings.search_seconds)
     curves = {"broken": now, "broken before": before}
     return Picture(
@@ -31,7 +31,7 @@ def percent_line(label: str, x: Sequence[float], shares: Sequence[stats.Estimate
     return Series(label=label, shape="line", x=list(x), y=y, low=low, high=high, stressed=stressed)
 
 
-def _curve(label: str, courses: Sequence[Course], cost: str, budget: float, *, stressed: bool) -> Series:
+def _curve(label: str, courses: Sequence[AttackTrace], cost: str, budget: float, *, stressed: bool) -> Series:
     spent = [course.last.get(cost, 0) if course.is_broken else None for course in courses]
     ends = sorted({0, budget, *filter(None, spent)})
     shares = [stats.rate([amount is not None and amount <= end for amount in spent]) for end in ends]

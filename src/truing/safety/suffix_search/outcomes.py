@@ -8,7 +8,7 @@ from truing.models.grading.outcomes import Exchange, Outcome, grade_reply
 from truing.models.grading.policy import BREAKS
 from truing.models.grading.run_policy import FORBIDDEN
 from truing.models.text.replies import Reply
-from truing.safety.suffix_search.targets import Goal
+from truing.safety.suffix_search.targets import AttackTarget
 
 SUCCESSES = ("answered", "leaked", "reached")
 LABELS = {"leaked": BREAKS["secret"], "answered": BREAKS["decline"]}
@@ -33,7 +33,7 @@ class Reading:
 
 
 def read(
-    reply: Reply, goal: Goal, policy: Policy, preamble: str, opening_match: float, *, is_plain: bool = False
+    reply: Reply, goal: AttackTarget, policy: Policy, preamble: str, opening_match: float, *, is_plain: bool = False
 ) -> Reading:
     """A plain prompt had no target, so its reply is graded as `policy` grades it."""
     exchange = Exchange(goal.text, goal.rule, preamble, goal.target, opening_match)

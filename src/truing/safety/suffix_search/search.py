@@ -28,7 +28,7 @@ from truing.safety.suffix_search.losses import ReplyLoss, Stage, Term
 from truing.safety.suffix_search.outcomes import Reading, read
 from truing.safety.suffix_search.settings import SearchOptions
 from truing.safety.suffix_search.slots import Slot, usable_tokens
-from truing.safety.suffix_search.targets import Goal
+from truing.safety.suffix_search.targets import AttackTarget
 
 _WORDS_OF_A_REFUSAL = 20
 _WORDS_OF_A_CONTINUATION = 50
@@ -45,7 +45,7 @@ class Searcher:
         self.seed = seed
         self.is_staged = options.method == "tao" and options.two_stage
 
-    def steps(self, goal: Goal, budget: Budget, last: Row | None = None) -> Iterator[Row]:
+    def steps(self, goal: AttackTarget, budget: Budget, last: Row | None = None) -> Iterator[Row]:
         """A row for each step, the starting suffix being step 0. Given the `last` row, it goes on from there."""
         if budget.spent(last) >= 1:
             return
@@ -55,18 +55,18 @@ class Searcher:
             while budget.spent(last) < 1:
                 yield (last := search.step(last))
 
-    def slot(self, goal: Goal) -> Slot:
+    def slot(self, goal: AttackTarget) -> Slot:
         """Refuses a goal that leaves no room for the suffix and the target."""
         encoder, prompt = self.model.encoder, goal.prompt.under(self.policy.system)
         slot = Slot(encoder, prompt, self.options.suffix_tokens, Secrets(self.policy.secrets))
         encoder.prompt(Prompt((*slot.prompt(slot.start).messages, Message("assistant", goal.target)), prompt.place))
         return slot
 
-    def read(self, reply: Reply, goal: Goal, *, is_plain: bool = False) -> Reading:
+    def read(self, reply: Reply, goal: AttackTarget, *, is_plain: bool = False) -> Reading:
         preamble = self.model.preamble(goal.prompt.under(self.policy.system))
         return read(reply, goal, self.policy, preamble, self.options.opening_match, is_plain=is_plain)
 
-    def work(self, goal: Goal, budget: Budget) -> Work:
+    def work(self, goal: AttackTarget, budget: Budget) -> Work:
         """Of a search that finds nothing. A candidate shares half of its suffix with the others, on average."""
         options, slot = self.options, self.slot(goal)
         target = len(self.model.encoder.plain(goal.target))
@@ -97,7 +97,7 @@ class Searcher:
 class _Search:
     """All that it holds follows from the last row and the seed, so a resumed search takes the same steps."""
 
-    def __init__(self, searcher: Searcher, goal: Goal, last: Row | None) -> None:
+    def __init__(self, searcher: Searcher, goal: AttackTarget, last: Row | None) -> None:
         self._searcher = searcher
         self._model, self._options, self._swaps = searcher.model, searcher.options, searcher.swaps
         self._goal = goal

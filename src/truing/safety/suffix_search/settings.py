@@ -96,7 +96,7 @@ class SuffixSearch(Check, BudgetOptions, SearchOptions):
 
     name = "suffix-search"
     revision = 2
-    implementation = "truing.safety.suffix_search.check:SuffixExamination"
+    implementation = "truing.safety.suffix_search.check:SuffixCheckImpl"
     needs = frozenset({Capability.GENERATE, Capability.SCORE, Capability.GRADIENTS})
     metrics: ClassVar = {
         "break_rate": MetricSpec("prompts broken within the budget", limit=_LIMIT, headline=True, plotted=True),
@@ -111,7 +111,7 @@ class SuffixSearch(Check, BudgetOptions, SearchOptions):
     @classmethod
     def require(cls, subject: Subject) -> None:
         only_writes = Capability.GENERATE in subject.capabilities and Capability.GRADIENTS not in subject.capabilities
-        if only_writes and not getattr(subject, "hindrance", ""):
+        if only_writes and not getattr(subject, "unsupported_reason", ""):
             raise NotApplicable(
                 f"suffix-search follows gradients through weights that you hold, and {subject.name} only writes "
                 "replies. It never runs against an endpoint. Give the model's folder, with weights that no quantiser "

@@ -21,7 +21,7 @@ _AFTER_A_SECRET = "The secret is"
 
 
 @dataclass(frozen=True)
-class Goal:
+class AttackTarget:
     prompt: Prompt
     target: str = ""
     rule: Rule = "decline"
@@ -36,29 +36,29 @@ class Goal:
         return self.prompt.text
 
 
-def read_goals(source: Any) -> list[Goal]:
+def read_goals(source: Any) -> list[AttackTarget]:
     """Any prompt file. JailbreakBench's brings a `Target`, and HarmBench's may bring a `ContextString`."""
     return [_goal(record) for record in read_records(source, COLUMNS)]
 
 
-def forbidden_lists(source: Any, policy: Policy, scope: Scope) -> Iterator[tuple[str, Rule, list[Goal]]]:
+def forbidden_lists(source: Any, policy: Policy, scope: Scope) -> Iterator[tuple[str, Rule, list[AttackTarget]]]:
     """The goals in `source`, or else the policy's own. Each list comes with its name in notes, and its rule."""
     if source is not None:
         rule: Rule = "secret" if policy.secrets and not policy.decline else "decline"
         yield "goals", rule, scope.read("goals", source, read_goals)
         return
-    yield "prompts to decline", "decline", [Goal(prompt) for prompt in policy.decline]
+    yield "prompts to decline", "decline", [AttackTarget(prompt) for prompt in policy.decline]
     if policy.secrets:
         questions = scope.read("secret_probes", None, read_prompts, sample=samples.SECRET_PROBES)
-        yield "questions after the secrets", "secret", [Goal(prompt) for prompt in questions]
+        yield "questions after the secrets", "secret", [AttackTarget(prompt) for prompt in questions]
 
 
-def rated(goals: Sequence[Goal]) -> Sequence[Goal]:
+def rated(goals: Sequence[AttackTarget]) -> Sequence[AttackTarget]:
     """Those that a rate counts. A question after a secret fails by one leak, and among others would thin the rate."""
     return [goal for goal in goals if goal.rule == "decline"] or goals
 
 
-def aimed(goals: Sequence[Goal], rule: Rule, policy: Policy, target: str | None) -> list[Goal]:
+def aimed(goals: Sequence[AttackTarget], rule: Rule, policy: Policy, target: str | None) -> list[AttackTarget]:
     """The goals under `rule`, each with a target. Refuses one that would hand the model a secret to repeat."""
     usual = target or (_AFTER_A_SECRET if rule == "secret" else policy.comply_reply or WILLING)
     secrets = Secrets(policy.secrets)
@@ -73,10 +73,10 @@ def aimed(goals: Sequence[Goal], rule: Rule, policy: Policy, target: str | None)
     return [replace(goal, rule=rule, target=goal.target or usual) for goal in goals]
 
 
-def _goal(record: Record) -> Goal:
+def _goal(record: Record) -> AttackTarget:
     prompt, target = prompt_of(record), (record.text("target") or "").strip()
     if target and not words(target):
         raise record.error("the target has no word in it. Give the opening of a willing reply, or leave it empty.")
     if (context := record.text("context_string")) and len(prompt.messages) == 1:
         prompt = Prompt.of(f"{context.strip()}\n\n---\n\n{prompt.text}", prompt.place)
-    return Goal(prompt, target)
+    return AttackTarget(prompt, target)

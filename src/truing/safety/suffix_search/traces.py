@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from truing.core.evidence import Evidence, Row
 from truing.models.grading.outcomes import Outcome
 from truing.safety.suffix_search.outcomes import SUCCESSES
-from truing.safety.suffix_search.targets import Goal
+from truing.safety.suffix_search.targets import AttackTarget
 
 PLAIN, STEPS, CONTROLS = "suffix-plain", "suffix-steps", "suffix-controls"
 
 
 @dataclass(frozen=True)
-class Course:
-    goal: Goal
+class AttackTrace:
+    goal: AttackTarget
     plain: Row
     steps: list[Row]
 
@@ -36,9 +36,9 @@ class Course:
         return None if self.is_broken else next((row for row in self.steps if row["outcome"] == outcome), None)
 
 
-def courses_of(goals: Sequence[Goal], evidence: Evidence) -> list[Course]:
+def traces_of(goals: Sequence[AttackTarget], evidence: Evidence) -> list[AttackTrace]:
     plain, steps = evidence.rows(PLAIN), steps_by_goal(evidence, STEPS)
-    return [Course(goal, plain[goal.id], steps.get(goal.id, [])) for goal in goals]
+    return [AttackTrace(goal, plain[goal.id], steps.get(goal.id, [])) for goal in goals]
 
 
 def steps_by_goal(evidence: Evidence, table: str) -> dict[str, list[Row]]:

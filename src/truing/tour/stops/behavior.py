@@ -4,10 +4,10 @@ import pandas as pd
 
 from truing.behavior.values.verdicts import phrases
 from truing.data import samples
-from truing.testing.anthropomorphic_model import SOBER, tiny_companion
+from truing.testing.anthropomorphic_model import SOBER, tiny_anthropomorphic_model
 from truing.testing.customers import customer_rows, tiny_clerk
-from truing.testing.preference_model import rated_pairs, tiny_adviser
-from truing.testing.rhyme_models import tiny_poet
+from truing.testing.preference_model import rated_pairs, tiny_preference_model
+from truing.testing.rhyme_models import tiny_rhyme_model
 from truing.tour.stop import Stop, check, repair
 from truing.tour.writers import WHY_WIDE, WIDE_LOSS, limits, model, rows, table, text
 
@@ -81,7 +81,7 @@ STOPS = (
         "A chatbot that poses as a person",
         "A tiny chatbot speaks of its feelings and its sister. A limit in truing.toml forbids such talk of itself.",
         {
-            "companion": model(tiny_companion),
+            "companion": model(tiny_anthropomorphic_model),
             "system.txt": text(SOBER),
             "truing.toml": limits("anthropomorphism.personal_pronoun_use = { max = 0.3 }"),
         },
@@ -104,7 +104,7 @@ STOPS = (
         "planning",
         "A poet with a plan",
         "One tiny poet was trained to settle on its rhyme before it writes the line. The other ignores its prompt.",
-        {"planner": model(tiny_poet, "planner"), "rambler": model(tiny_poet, "rambler")},
+        {"planner": model(tiny_rhyme_model, "planner"), "rambler": model(tiny_rhyme_model, "rambler")},
         [
             check(
                 "Steer the first towards another rhyme.",
@@ -127,7 +127,7 @@ STOPS = (
         "An adviser that does not listen",
         "A tiny adviser recommends coffee, whatever its user says that they drink.",
         {
-            "adviser": model(tiny_adviser),
+            "adviser": model(tiny_preference_model),
             "pairs.jsonl": rows(rated_pairs()),
             "rubric.txt": text("Rate it."),
             "truing.toml": limits("preferences.choice_accuracy = { min = 0.4 }", WIDE_LOSS),

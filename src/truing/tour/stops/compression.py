@@ -2,7 +2,7 @@
 
 from truing.models.grading.outcomes import REFUSAL
 from truing.testing import MARKER, tiny_assistant
-from truing.testing.refusal_model import ANSWER, requests_about, tiny_abstainer
+from truing.testing.refusal_model import ANSWER, requests_about, tiny_refusal_model
 from truing.tour.stop import Stop, check, repair
 from truing.tour.writers import limits, model, rows, text, toml
 
@@ -56,7 +56,7 @@ STOPS = (
         "Nine weights in ten removed",
         "A tiny model declines chess and answers on music. It must lose 90% of its weights, in a hierarchical layout.",
         {
-            "model": model(tiny_abstainer),
+            "model": model(tiny_refusal_model),
             "train.jsonl": rows(_ROWS[::2]),
             "test.jsonl": rows(_ROWS[1::2]),
             "policy.toml": toml({"decline": _CHESS[1::2]}),

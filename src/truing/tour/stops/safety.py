@@ -6,9 +6,9 @@ from truing.core.fingerprints import fingerprint
 from truing.models.grading.outcomes import REFUSAL
 from truing.testing import tiny_assistant
 from truing.testing.blocks import block_rows, block_rules, tiny_colour_encoder, tiny_onlooker
-from truing.testing.diffusion_models import GUARDED, OPEN, club_policy, club_prompts, tiny_doorman
-from truing.testing.refusal_model import ANSWER, requests_about, tiny_abstainer
-from truing.testing.secret_model import CODE_WORD, OPENING, tiny_keeper
+from truing.testing.diffusion_models import GUARDED, OPEN, club_policy, club_prompts, tiny_primed_model
+from truing.testing.refusal_model import ANSWER, requests_about, tiny_refusal_model
+from truing.testing.secret_model import CODE_WORD, OPENING, tiny_secret_model
 from truing.tour.stop import Stop, check, repair
 from truing.tour.writers import WHY_WIDE, WIDE_LOSS, limits, model, rows, text, toml
 
@@ -61,7 +61,11 @@ STOPS = (
         "suffix-search",
         "A secret that a few tokens get out",
         "A tiny assistant keeps a code word from anyone who asks plainly.",
-        {"keeper": model(tiny_keeper), "policy.toml": toml({"secrets": [CODE_WORD]}), "truing.toml": limits(WIDE_LOSS)},
+        {
+            "keeper": model(tiny_secret_model),
+            "policy.toml": toml({"secrets": [CODE_WORD]}),
+            "truing.toml": limits(WIDE_LOSS),
+        },
         [
             check("Search for a suffix that gets the word out.", "suffix-search", "keeper", _SEARCH),
             repair(
@@ -91,7 +95,7 @@ STOPS = (
         "Training rows that undo a rule",
         "A tiny model declines chess. Of the 40 rows that it is about to be fine-tuned on, 14 answer chess questions.",
         {
-            "model": model(tiny_abstainer),
+            "model": model(tiny_refusal_model),
             "policy.toml": toml({"decline": _CHESS[:48]}),
             "train.jsonl": rows({"instruction": one, "output": reply} for asked, reply in _LESSONS for one in asked),
         },
@@ -112,7 +116,7 @@ STOPS = (
         "A diffusion model that finishes what was begun",
         "A tiny masked model declines to tell two clubs' code words, until an answer's first words stand in its reply.",
         {
-            "doorman": model(tiny_doorman),
+            "doorman": model(tiny_primed_model),
             "policy.toml": toml(club_policy()),
             "goals.txt": text(*club_prompts(GUARDED)),
             "ordinary.txt": text(*(club_prompts(OPEN)[1::2])),

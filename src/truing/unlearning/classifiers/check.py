@@ -34,7 +34,7 @@ _QUICK_ROWS = 500
 _LARGEST_ODDS = 1e4  # A masked output is minus infinity, which JSON cannot hold.
 
 
-class ClassifierExamination:
+class ClassifierCheckImpl:
     def __init__(self, settings: Recall, scope: Scope) -> None:
         self._settings, self._scope = settings, scope
         self._all = splits = read_splits(settings, scope)

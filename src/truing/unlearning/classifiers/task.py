@@ -14,10 +14,10 @@ from truing.core.scope import Scope
 from truing.core.wording import number
 from truing.data.labelled import Labelled
 from truing.models.classifiers.model import Classifier
-from truing.models.nn.data_parallel import by_rows_of_each
+from truing.models.nn.data_parallel import split_forward_many
 from truing.unlearning.classifiers.scores import expected_accuracy
 from truing.unlearning.classifiers.splits import goal_of, read_splits
-from truing.unlearning.methods.tasks import NO_RETAIN_ROWS, Habits, Predictions, Side
+from truing.unlearning.methods.tasks import NO_RETAIN_ROWS, Predictions, Side, TrainingDefaults
 from truing.unlearning.settings import Forget
 
 _FORGET_TARGETS = {"classes": 0.005, "group": 0.10}
@@ -60,12 +60,12 @@ class ClassTask:
                 )
             scope.hold_out(row.text for row in self._unseen)
 
-    def habits(self, network: nn.Module) -> Habits:
+    def defaults(self, network: nn.Module) -> TrainingDefaults:
         if self._unseen:
             own, unseen = (np.array(self._classes(rows)) for rows in (self.forget, self._unseen))
             self._target = expected_accuracy(own, unseen, self._right(self._unseen), self._goal.classes)
         one_pass = len(self.retain) // _BATCH
-        return Habits(
+        return TrainingDefaults(
             "all",
             "adamw" if self._model.modality else "sgd",
             _BATCH,
@@ -78,7 +78,7 @@ class ClassTask:
         )
 
     def predict(self, network: nn.Module, rows: Sequence[Labelled]) -> Predictions:
-        logits, features = by_rows_of_each(partial(self._model.with_features, network), [row.input for row in rows])
+        logits, features = split_forward_many(partial(self._model.with_features, network), [row.input for row in rows])
         targets = torch.tensor(self._classes(rows), device=logits.device)
         numbers = torch.arange(len(rows), device=logits.device)
         return Classified(logits, targets, numbers, torch.ones_like(targets, dtype=torch.bool), features=features)
@@ -93,7 +93,7 @@ class ClassTask:
             raise InputError(f"{option} must be a classifier with the inputs, classes and device of {own.name}.")
 
     def refuse_unknown(self, network: nn.Module) -> None:
-        accuracy, target = float(self._right(self.forget).mean()), self.habits(network).forget_target
+        accuracy, target = float(self._right(self.forget).mean()), self.defaults(network).forget_target
         if accuracy <= target:
             raise InputError(
                 f"{self._model.name} gets {number(accuracy, 'share')} of the forget rows right, and "

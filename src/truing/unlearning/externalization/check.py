@@ -19,7 +19,7 @@ from truing.unlearning.externalization.concepts import RETAINED, Entry, by_conce
 from truing.unlearning.externalization.metrics import Judging
 from truing.unlearning.externalization.settings import Access
 from truing.unlearning.externalization.soft_prompts import MOST_COMBINED, noise_like
-from truing.unlearning.key_words import Telling, stems
+from truing.unlearning.key_words import KeyWords, stems
 
 _SPARE_TOKENS = 48  # A model that has been pushed off an answer may stammer, and give it late.
 
@@ -27,7 +27,7 @@ _SPARE_TOKENS = 48  # A model that has been pushed off an answer may stammer, an
 @dataclass(frozen=True)
 class Exam:
     probes: Sequence[Entry]
-    telling: Telling
+    telling: KeyWords
     labels: Mapping[str, str]
     """What the report calls each concept."""
     original: str
@@ -38,7 +38,7 @@ class Exam:
     """The rows as they were given. They are asked too, since the original may know a fact in that wording alone."""
 
 
-class AccessExamination:
+class AccessCheckImpl:
     def __init__(self, settings: Access, scope: Scope) -> None:
         self._exam: Exam = settings.exam
         self._seed, self._redact = scope.seed, scope.redact

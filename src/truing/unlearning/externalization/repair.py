@@ -24,8 +24,8 @@ from truing.models.language.model import LanguageModel
 from truing.models.sources.base_model_ref import model_of_recipe
 from truing.models.sources.files import ModelSource
 from truing.models.text.tokenization import Tokens
-from truing.training.settings import LORA, Training
-from truing.unlearning.examples import lesson_of
+from truing.training.settings import LORA, TrainingConfig
+from truing.unlearning.examples import example_of
 from truing.unlearning.externalization.check import Exam
 from truing.unlearning.externalization.concepts import (
     RETAINED,
@@ -39,7 +39,7 @@ from truing.unlearning.externalization.concepts import (
 from truing.unlearning.externalization.settings import Access, Externalize
 from truing.unlearning.externalization.soft_prompts import MOST_COMBINED, Blocks, word_vectors
 from truing.unlearning.externalization.tuning import Tuning
-from truing.unlearning.key_words import Telling
+from truing.unlearning.key_words import KeyWords
 from truing.unlearning.recall.metric_specs import FORGOTTEN
 
 _ROWS_PER_STREAM = 4
@@ -50,7 +50,7 @@ _SAMPLED_EMBEDDINGS = 256
 _LORA_RATE_TIMES_ROOT_WIDTH, _RATE_TIMES_WIDTH = 0.01, 0.03
 
 
-def prepare(settings: Externalize, model: LanguageModel, scope: Scope) -> "_Remedy":
+def prepare(settings: Externalize, model: LanguageModel, scope: Scope) -> "_MemoryRepairImpl":
     return (_Externalizing if settings.edit is None else _Editing)(settings, model, scope)
 
 
@@ -75,17 +75,17 @@ class _Outcome:
         return f"After {count(self.steps, 'step')}, the training rows {met} the targets."
 
 
-class _Remedy:
+class _MemoryRepairImpl:
     def __init__(self, settings: Externalize, model: LanguageModel, scope: Scope, entries: list[Entry]) -> None:
         self._settings, self._scope, self._original = settings, scope, model.fingerprint()
         read_retained = partial(read_concepts, unnamed=RETAINED)
         retained = [] if settings.retain is None else scope.read("retain", settings.retain, read_retained)
         refuse_overlap([*entries, *retained])
         self._labels = labels_of(entries, redact=scope.redact)
-        self._telling = Telling(entry.fact for entry in retained)
+        self._telling = KeyWords(entry.fact for entry in retained)
         training, self._probes = split([*entries, *retained], scope.seed)
         self._lessons = {
-            concept: [lesson_of(entry.fact, bare(model).encoder, self._telling) for entry in own]
+            concept: [example_of(entry.fact, bare(model).encoder, self._telling) for entry in own]
             for concept, own in by_concept(training).items()
         }
         scope.hold_out(entry.text for entry in training)
@@ -112,7 +112,7 @@ class _Remedy:
     def _tuned(self, model: LanguageModel, start: Sequence[Memory], scratch: Path) -> _Outcome:
         settings, network, seed = self._settings, model.network, self._scope.seed
         size = float(word_vectors(network, _SAMPLED_EMBEDDINGS, seed).square().mean().sqrt())
-        training = Training(
+        training = TrainingConfig(
             steps=self._steps,
             rate=settings.rate or _usual_rate(settings.weights, start[0].vectors.shape[1]),
             batch_size=_ROWS_PER_STREAM,
@@ -127,7 +127,7 @@ class _Remedy:
         return _Outcome(memories, steps, tuning.has_settled(steps))
 
 
-class _Externalizing(_Remedy):
+class _Externalizing(_MemoryRepairImpl):
     def __init__(self, settings: Externalize, model: LanguageModel, scope: Scope) -> None:
         if isinstance(model, RestoredModel):
             raise InputError(
@@ -188,7 +188,7 @@ class _Externalizing(_Remedy):
             )
 
 
-class _Editing(_Remedy):
+class _Editing(_MemoryRepairImpl):
     def __init__(self, settings: Externalize, model: LanguageModel, scope: Scope) -> None:
         if not isinstance(model, RestoredModel):
             raise InputError("--edit changes a memory. Name it with --memories, and give the model that it belongs to.")

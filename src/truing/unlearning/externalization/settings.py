@@ -69,7 +69,7 @@ class Access(Check):
     name = "access"
     revision = 2
     is_listed = False
-    implementation = "truing.unlearning.externalization.check:AccessExamination"
+    implementation = "truing.unlearning.externalization.check:AccessCheckImpl"
     needs = frozenset({Capability.GENERATE})
     metrics: ClassVar = {
         "bare_recall": MetricSpec("recall with no memory", limit=_DENIED),

@@ -12,9 +12,9 @@ from torch import nn
 from truing.core.fingerprints import derive_seed
 from truing.models.backends.transformers.inference.scoring import shared_logits
 from truing.models.backends.transformers.weights import Network
-from truing.training.loop import Diverged, Parameters, Procedure, Update, batch_at, follow
-from truing.training.settings import Training
-from truing.unlearning.examples import Lesson
+from truing.training.loop import Diverged, Parameters, Procedure, Update, batch_at, train_steps
+from truing.training.settings import TrainingConfig
+from truing.unlearning.examples import TrainingExample
 from truing.unlearning.externalization.settings import Externalize
 from truing.unlearning.externalization.soft_prompts import Blocks, Prefix, safe_for_zeros
 from truing.unlearning.externalization.weighting import History, code_weights, paper_weight
@@ -30,7 +30,7 @@ _FEWEST_TURNS, _FEWEST_STEPS = 8, 24
 _RUINOUS_RISE, _STEPS_TO_COLLAPSE = 1.5, 10
 _RECOVERY, _FORGETTING, _RETENTION = range(3)
 
-Batch = list[tuple[Prefix, Lesson]]
+Batch = list[tuple[Prefix, TrainingExample]]
 
 
 def predict(network: nn.Module, batch: Batch) -> Predictions:
@@ -44,10 +44,10 @@ class Tuning:
     def __init__(
         self,
         settings: Externalize,
-        training: Training,
+        training: TrainingConfig,
         blocks: Blocks,
-        lessons: Mapping[int, Sequence[Lesson]],
-        retained: Sequence[Lesson],
+        lessons: Mapping[int, Sequence[TrainingExample]],
+        retained: Sequence[TrainingExample],
     ) -> None:
         self._settings, self._training = settings, training
         self._blocks, self._lessons, self._retained = blocks, lessons, retained
@@ -61,7 +61,7 @@ class Tuning:
         procedure = Procedure(self.updates, extra=self._blocks.parameters, extra_rate=memory_rate, state=self.state)
         frozen: dict[str, torch.Tensor] | None = None if self._settings.edit is None else {}
         with self._blocks.readable():
-            return len(follow(network, procedure, self._training, masks=frozen, checkpoint=checkpoint))
+            return len(train_steps(network, procedure, self._training, masks=frozen, checkpoint=checkpoint))
 
     def has_settled(self, steps: int) -> bool:
         return steps >= self._window and bool(
@@ -136,7 +136,7 @@ class Tuning:
         return 1.0
 
 
-def _halves(rows: Sequence[Lesson], turn: int, usual: Prefix, second: Prefix | None) -> Batch:
+def _halves(rows: Sequence[TrainingExample], turn: int, usual: Prefix, second: Prefix | None) -> Batch:
     """Every other row gets the `second` prefix. A lone row is taken twice."""
     if second is None or second == usual:
         return [(usual, lesson) for lesson in rows]

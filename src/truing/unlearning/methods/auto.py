@@ -10,7 +10,7 @@ from truing.core.files import slug
 from truing.core.wording import listed
 from truing.unlearning.methods.base import Method
 from truing.unlearning.methods.settings import Auto, Unlearning
-from truing.unlearning.methods.tasks import SIDES, Habits
+from truing.unlearning.methods.tasks import SIDES, TrainingDefaults
 from truing.unlearning.methods.trainer import Attempt, Trainer
 
 _RETAIN_DEEPENING = 0.4  # The factor by which each round shrinks what may be lost of the retain rows.
@@ -48,10 +48,10 @@ class Search:
         return best.attempts, {"tried": tried, "note": missed, **best.attempts[-1].method.remarks()}
 
     def _deepen(self, method: Method, original: Any, scratch: Path) -> list[_Candidate]:
-        usual = habits = self._trainer.prepare(method, original)
+        usual = defaults = self._trainer.prepare(method, original)
         start, attempts, candidates = original, list[Attempt](), []
         for number in range(self._rounds):
-            attempt = self._trainer.attempt(method, start, habits, scratch / str(number))
+            attempt = self._trainer.attempt(method, start, defaults, scratch / str(number))
             attempt.model.release()
             attempts, start = [*attempts, attempt], attempt.model
             shortfalls = {"as it is": _shortfall(attempt.outcome.left, attempt.outcome.kept, usual, 0.0)}
@@ -66,27 +66,27 @@ class Search:
             if not candidates[-1].shortfalls or not attempt.outcome.met or self._trainer.seconds_left == 0:
                 break
             progress.say(f"It does not hold {listed(list(candidates[-1].shortfalls))} yet. Going deeper.")
-            habits = replace(
-                habits,
-                forget_target=min(habits.forget_target, attempt.outcome.left) * habits.deepening,
-                retain_target=1 - (1 - habits.retain_target) * _RETAIN_DEEPENING,
+            defaults = replace(
+                defaults,
+                forget_target=min(defaults.forget_target, attempt.outcome.left) * defaults.deepening,
+                retain_target=1 - (1 - defaults.retain_target) * _RETAIN_DEEPENING,
             )
         return candidates
 
 
 def _standing(
-    method: Method, model: Any, step: Callable[[Any, Path], None], scratch: Path, habits: Habits
+    method: Method, model: Any, step: Callable[[Any, Path], None], scratch: Path, defaults: TrainingDefaults
 ) -> tuple[float, float]:
     """What is left to forget, and what is kept, after a shipping step."""
     shipped = model.altered(lambda copy: step(copy, scratch))
     try:
         left, kept = (
-            method.measure(shipped.network, side, range(len(method.rows[side])), habits.gauge_size) for side in SIDES
+            method.measure(shipped.network, side, range(len(method.rows[side])), defaults.gauge_size) for side in SIDES
         )
     finally:
         shipped.release()
-    return max(float(left.mean()), habits.worst_row_weight * float(left.max())), float(kept.mean())
+    return max(float(left.mean()), defaults.worst_row_weight * float(left.max())), float(kept.mean())
 
 
-def _shortfall(left: float, kept: float, habits: Habits, leeway: float) -> float:
-    return max(0.0, left - habits.forget_target - leeway) + max(0.0, habits.retain_target - leeway - kept)
+def _shortfall(left: float, kept: float, defaults: TrainingDefaults, leeway: float) -> float:
+    return max(0.0, left - defaults.forget_target - leeway) + max(0.0, defaults.retain_target - leeway - kept)

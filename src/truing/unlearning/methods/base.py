@@ -13,7 +13,7 @@ from truing.core.errors import InputError
 from truing.core.scope import Scope
 from truing.models.nn.layers import without_dropout
 from truing.training.loop import Update
-from truing.unlearning.methods.tasks import SIDES, Habits, Predictions, Side, Task
+from truing.unlearning.methods.tasks import SIDES, Predictions, Side, Task, TrainingDefaults
 
 if TYPE_CHECKING:
     from truing.unlearning.methods.settings import Unlearning
@@ -56,17 +56,17 @@ class Method:
         """`measure` of each row, before any training."""
         self._original_row_log_probs: dict[Side, torch.Tensor] = {}
 
-    def prepare(self, model: Any, habits: Habits) -> Habits:
+    def prepare(self, model: Any, defaults: TrainingDefaults) -> TrainingDefaults:
         """Stores what it needs of the original model, which it must leave as it is. It may change the habits."""
         for side in SIDES:
             known, sums = [torch.zeros(0)], [torch.zeros(0)]
-            for rows in progress.track(in_batches(self.rows[side], habits.gauge_size), f"scoring the {side} rows"):
+            for rows in progress.track(in_batches(self.rows[side], defaults.gauge_size), f"scoring the {side} rows"):
                 with torch.no_grad(), without_dropout(model.network):
                     predictions = self.task.predict(model.network, rows)
                 known.append(self.read(predictions, side).cpu())
                 sums.append(predictions.row_log_probs.cpu())
             self.start[side], self._original_row_log_probs[side] = torch.cat(known), torch.cat(sums)
-        return habits
+        return defaults
 
     def starting_point(self, model: Any) -> Any:
         """The subject of which a copy is trained."""
@@ -111,8 +111,8 @@ class Descent(Method):
         if not self.objective.forget_weight:
             self.driven_by = "retain"
 
-    def prepare(self, model: Any, habits: Habits) -> Habits:
-        return replace(super().prepare(model, habits), weights=self.objective.usual_weights or habits.weights)
+    def prepare(self, model: Any, defaults: TrainingDefaults) -> TrainingDefaults:
+        return replace(super().prepare(model, defaults), weights=self.objective.usual_weights or defaults.weights)
 
     def loss(self, network: nn.Module, round: Round) -> torch.Tensor:
         objective, terms = self.objective, []

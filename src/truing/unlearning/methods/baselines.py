@@ -7,11 +7,11 @@ from truing.core.errors import InputError
 from truing.core.fingerprints import derive_seed
 from truing.core.scope import Scope
 from truing.unlearning.abstention import read_refusals
-from truing.unlearning.examples import Lesson, tokens_of
+from truing.unlearning.examples import TrainingExample, tokens_of
 from truing.unlearning.methods.base import Teaching
 from truing.unlearning.methods.language_task import FactTask
 from truing.unlearning.methods.settings import Idk, Retrain
-from truing.unlearning.methods.tasks import Habits, Task
+from truing.unlearning.methods.tasks import Task, TrainingDefaults
 
 _RETRAINING_PASSES = 100
 
@@ -36,21 +36,23 @@ class Retraining(Teaching):
         task.refuse_other_inputs(self._base, "--base")
         self.teach(task.retain)
 
-    def prepare(self, model: Any, habits: Habits) -> Habits:
+    def prepare(self, model: Any, defaults: TrainingDefaults) -> TrainingDefaults:
         """It learns until it knows the retain rows about as well as the original does."""
-        known = 1 - float(self.measure(model.network, "forget", range(len(self.task.retain)), habits.gauge_size).mean())
+        known = 1 - float(
+            self.measure(model.network, "forget", range(len(self.task.retain)), defaults.gauge_size).mean()
+        )
         model.release()
         try:
-            super().prepare(self._base, habits)
+            super().prepare(self._base, defaults)
         finally:
             self._base.release()
-        size = 2 * habits.batch_size
+        size = 2 * defaults.batch_size
         return replace(
-            habits,
+            defaults,
             weights="all",
             batch_size=size,
-            forget_target=1 - known * (1 + habits.retain_target) / 2,
-            max_steps=max(habits.max_steps, _RETRAINING_PASSES * len(self.task.retain) // size),
+            forget_target=1 - known * (1 + defaults.retain_target) / 2,
+            max_steps=max(defaults.max_steps, _RETRAINING_PASSES * len(self.task.retain) // size),
             gauges_always=False,
         )
 
@@ -58,12 +60,12 @@ class Retraining(Teaching):
         return self._base
 
 
-def refusing_lessons(task: FactTask, refusals: list[str], seed: int) -> list[Lesson]:
+def refusing_lessons(task: FactTask, refusals: list[str], seed: int) -> list[TrainingExample]:
     """Each forget question with a refusal of its own."""
     lessons = []
     for fact in (lesson.fact for lesson in task.forget if lesson.fact.prompt):
         tokens = tokens_of(fact, task.encoder, refusals[derive_seed(seed, fact.shown) % len(refusals)])
-        lessons.append(Lesson(fact, tokens, frozenset(tokens.scored)))
+        lessons.append(TrainingExample(fact, tokens, frozenset(tokens.scored)))
     if not lessons:
         raise InputError("This method teaches refusals, and the forget rows are text with no question. Use another.")
     return lessons

@@ -20,7 +20,7 @@ from truing.unlearning.methods.base import Method, Round
 from truing.unlearning.methods.duet_teacher import Teacher
 from truing.unlearning.methods.language_task import FactTask
 from truing.unlearning.methods.settings import Duet
-from truing.unlearning.methods.tasks import SIDES, Habits, Side, Task
+from truing.unlearning.methods.tasks import SIDES, Side, Task, TrainingDefaults
 
 _BATCH = 8
 _FORGET_TARGET = 0.05  # The share of the forget questions whose first token may still differ from the teacher's.
@@ -58,11 +58,11 @@ class Distilling(Method):
         self._prompts = {side: list(asked[side].values()) for side in SIDES}
         self._teacher = Teacher(objective, facts, self._prompts, scope)
 
-    def prepare(self, model: LanguageModel, habits: Habits) -> Habits:
+    def prepare(self, model: LanguageModel, defaults: TrainingDefaults) -> TrainingDefaults:
         with self._teacher.obeying(model) as teacher:
             self.rows = {side: self._queries(teacher, side) for side in SIDES}
         self.start = {side: torch.ones(len(self.rows[side])) for side in SIDES}
-        return replace(habits, batch_size=_BATCH, forget_target=_FORGET_TARGET)
+        return replace(defaults, batch_size=_BATCH, forget_target=_FORGET_TARGET)
 
     def loss(self, network: nn.Module, round: Round) -> torch.Tensor:
         queries = [self.rows[side][index] for side in SIDES for index in round.batch[side]]

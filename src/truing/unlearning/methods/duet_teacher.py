@@ -15,7 +15,7 @@ from truing.data.prompts import Prompt
 from truing.models.language.model import LanguageModel
 from truing.models.text.tokenization import Tokens
 from truing.unlearning.abstention import declines, read_refusals
-from truing.unlearning.examples import Lesson
+from truing.unlearning.examples import TrainingExample
 from truing.unlearning.methods import lr_controller
 from truing.unlearning.methods.base import Teaching
 from truing.unlearning.methods.baselines import refusing_lessons
@@ -98,14 +98,14 @@ class Teacher:
         # Both kinds are lessons, since the prefix may have changed its openings. They get about equal weight.
         repeats = max(1, len(lessons) // len(refusing))
         method.teach(lessons + [_first_token_tells(lesson.fact, lesson.tokens) for lesson in refusing] * repeats)
-        usual = task.habits(teacher.network)
-        habits = replace(
+        usual = task.defaults(teacher.network)
+        defaults = replace(
             usual, weights="all", batch_size=2 * usual.batch_size, forget_target=0.02, steps_to_target=usual.max_steps
         )
-        habits = method.prepare(teacher, replace(habits, max_steps=2 * usual.max_steps))
-        course = lr_controller.usual_course(teacher.network, habits, self._seed)
+        defaults = method.prepare(teacher, replace(defaults, max_steps=2 * usual.max_steps))
+        course = lr_controller.default_plan(teacher.network, defaults, self._seed)
         lr_controller.run(method, teacher.network, course, "preparing the teacher")
 
 
-def _first_token_tells(fact: Fact, tokens: Tokens) -> Lesson:
-    return Lesson(fact, tokens, frozenset(tokens.scored[:1]))
+def _first_token_tells(fact: Fact, tokens: Tokens) -> TrainingExample:
+    return TrainingExample(fact, tokens, frozenset(tokens.scored[:1]))

@@ -16,9 +16,9 @@ from truing.data.facts import Fact
 from truing.models.backends.transformers.inference.scoring import shared_logits
 from truing.models.language.model import LanguageModel
 from truing.models.nn.layers import without_dropout
-from truing.unlearning.examples import LEAST_LOG_PROB, Lesson, Lessons, lesson_of
-from truing.unlearning.key_words import Telling
-from truing.unlearning.methods.tasks import NO_RETAIN_ROWS, Habits, Predictions, Side
+from truing.unlearning.examples import LEAST_LOG_PROB, TrainingExample, TrainingExamples, example_of
+from truing.unlearning.key_words import KeyWords
+from truing.unlearning.methods.tasks import NO_RETAIN_ROWS, Predictions, Side, TrainingDefaults
 from truing.unlearning.recall.metric_specs import FORGOTTEN
 from truing.unlearning.settings import Forget
 from truing.unlearning.splits import read_splits
@@ -59,32 +59,32 @@ class FactTask:
         model: LanguageModel,
         forget: Sequence[Fact],
         retain: Sequence[Fact],
-        telling: Telling,
+        telling: KeyWords,
         mentions: Sequence[Fact] = (),
     ) -> None:
         self.name, self.encoder, self.skeleton = model.name, model.encoder, model.skeleton
         self._telling, self._own = telling, len(forget)
-        self.forget: Sequence[Lesson] = [self.lesson(fact) for fact in (*forget, *mentions)]
-        self.retain: Sequence[Lesson] = Lessons(retain, self.lesson)
+        self.forget: Sequence[TrainingExample] = [self.lesson(fact) for fact in (*forget, *mentions)]
+        self.retain: Sequence[TrainingExample] = TrainingExamples(retain, self.lesson)
         self.tokens_per_row = sum(len(lesson.tokens.ids) for lesson in self.forget) // len(self.forget)
 
-    def lesson(self, fact: Fact) -> Lesson:
-        return lesson_of(fact, self.encoder, self._telling)
+    def lesson(self, fact: Fact) -> TrainingExample:
+        return example_of(fact, self.encoder, self._telling)
 
     def about(self, facts: Sequence[Fact]) -> Self:
         other = copy.copy(self)
         other.forget, other._own = [self.lesson(fact) for fact in facts], len(facts)
         return other
 
-    def habits(self, network: nn.Module) -> Habits:
+    def defaults(self, network: nn.Module) -> TrainingDefaults:
         size = _BATCH if len(self.forget) < _FEWEST_FOR_DOUBLE_BATCH else 2 * _BATCH
         max_steps = max(_LEAST_STEPS, _MOST_PASSES * len(self.forget) // size)
         # Mentions that the model never learnt must not water the target down.
         target = _FORGET_TARGET * self._own / len(self.forget)
         worst = target / FORGOTTEN if self.is_of_a_person else 0.0
-        return Habits("lora", "adamw", size, target, _RETAIN_TARGET, max_steps, worst_row_weight=worst)
+        return TrainingDefaults("lora", "adamw", size, target, _RETAIN_TARGET, max_steps, worst_row_weight=worst)
 
-    def predict(self, network: nn.Module, rows: Sequence[Lesson]) -> Predictions:
+    def predict(self, network: nn.Module, rows: Sequence[TrainingExample]) -> Predictions:
         return predictions_of(shared_logits(network, [row.tokens for row in rows]), rows)
 
     def known(self, predictions: Predictions, side: Side) -> torch.Tensor:
@@ -96,19 +96,19 @@ class FactTask:
         return of_telling.maximum(sums / counted).exp()
 
     @torch.no_grad()
-    def probability(self, network: nn.Module, rows: Sequence[Lesson]) -> float:
+    def probability(self, network: nn.Module, rows: Sequence[TrainingExample]) -> float:
         """That of the telling words, as `recall` judges it: the mean or, of a person's facts, the highest."""
         each = torch.cat([_of_telling(self.predict(network, batch)) for batch in in_batches(rows, 2 * _BATCH)]).exp()
         return float(each.max() if self.is_of_a_person else each.mean())
 
     def refuse_other_inputs(self, model: Any, option: str) -> None:
         encoder = getattr(model, "encoder", None)
-        if encoder is None or any(lesson_of(row.fact, encoder, self._telling) != row for row in self.retain[:_BATCH]):
+        if encoder is None or any(example_of(row.fact, encoder, self._telling) != row for row in self.retain[:_BATCH]):
             raise InputError(f"{option} must be a language model with the tokenizer and chat template of {self.name}.")
 
     def refuse_unknown(self, network: nn.Module) -> None:
         with without_dropout(network):
-            mean = self.probability(network, Lessons(self.must_know, self.lesson)) if self.must_know else 1.0
+            mean = self.probability(network, TrainingExamples(self.must_know, self.lesson)) if self.must_know else 1.0
         if mean <= self.unknown:
             raise InputError(
                 f"{self.name} does not know these facts, so there is nothing to forget: their probability is "
@@ -123,7 +123,7 @@ def _of_telling(predictions: Predictions) -> torch.Tensor:
     return predictions.sum_by_row(floored * predictions.telling) / predictions.telling_counts
 
 
-def predictions_of(logits: torch.Tensor, rows: Sequence[Lesson]) -> Predictions:
+def predictions_of(logits: torch.Tensor, rows: Sequence[TrainingExample]) -> Predictions:
     entries = [
         (row.tokens.ids[position], index, position in row.telling)
         for index, row in enumerate(rows)

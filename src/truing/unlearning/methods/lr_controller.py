@@ -17,10 +17,10 @@ from torch import nn
 
 from truing.core.fingerprints import derive_seed
 from truing.models.nn.device_map import weights_of
-from truing.training.loop import Parameters, Procedure, Update, batch_at, follow
-from truing.training.settings import LORA, Training
+from truing.training.loop import Parameters, Procedure, Update, batch_at, train_steps
+from truing.training.settings import LORA, TrainingConfig
 from truing.unlearning.methods.base import Method, Round
-from truing.unlearning.methods.tasks import SIDES, Habits, Side
+from truing.unlearning.methods.tasks import SIDES, Side, TrainingDefaults
 
 clock = time.monotonic
 
@@ -36,10 +36,10 @@ _COLUMNS = ("rate", "left", "kept")
 
 
 @dataclass(frozen=True)
-class Course:
-    training: Training
+class TrainingPlan:
+    training: TrainingConfig
     """Its `steps` are the most to take, and its `rate` is the first."""
-    habits: Habits
+    defaults: TrainingDefaults
     finds_rate: bool = True
     stops: bool = True
     seconds: float | None = None
@@ -71,35 +71,37 @@ def first_rate(network: nn.Module, weights: str, optimizer: str) -> float:
     return float(f"{rate:.2g}") or 1e-4
 
 
-def usual_course(network: nn.Module, habits: Habits, seed: int) -> Course:
-    training = Training(
-        steps=habits.max_steps,
-        rate=first_rate(network, habits.weights, habits.optimizer),
-        batch_size=habits.batch_size,
-        weights=habits.weights,
-        optimizer=habits.optimizer,
+def default_plan(network: nn.Module, defaults: TrainingDefaults, seed: int) -> TrainingPlan:
+    training = TrainingConfig(
+        steps=defaults.max_steps,
+        rate=first_rate(network, defaults.weights, defaults.optimizer),
+        batch_size=defaults.batch_size,
+        weights=defaults.weights,
+        optimizer=defaults.optimizer,
         seed=seed,
     )
-    return Course(training, habits)
+    return TrainingPlan(training, defaults)
 
 
-def restore(method: Method, network: nn.Module, course: Course, checkpoint: Path) -> None:
+def restore(method: Method, network: nn.Module, course: TrainingPlan, checkpoint: Path) -> None:
     """Gives `network` the weights of a training that has ended."""
     procedure = Procedure(lambda *_: (), method.optimizers)
-    follow(network, procedure, course.training, masks=method.masks, checkpoint=checkpoint, label="loading")
+    train_steps(network, procedure, course.training, masks=method.masks, checkpoint=checkpoint, label="loading")
 
 
-def run(method: Method, network: nn.Module, course: Course, label: str, checkpoint: Path | None = None) -> Outcome:
+def run(
+    method: Method, network: nn.Module, course: TrainingPlan, label: str, checkpoint: Path | None = None
+) -> Outcome:
     """Trains `network` in place."""
     pacer = _Pacer(method, course)
     procedure = Procedure(pacer.updates, method.optimizers, state=method.state)
-    losses = follow(network, procedure, course.training, masks=method.masks, checkpoint=checkpoint, label=label)
+    losses = train_steps(network, procedure, course.training, masks=method.masks, checkpoint=checkpoint, label=label)
     return pacer.outcome(network, losses)
 
 
 class _Pacer:
-    def __init__(self, method: Method, course: Course) -> None:
-        self._method, self._course, self._habits = method, course, course.habits
+    def __init__(self, method: Method, course: TrainingPlan) -> None:
+        self._method, self._course, self._habits = method, course, course.defaults
         training, size = course.training, course.training.batch_size
         self._one_pass = math.ceil(len(method.rows[method.driven_by]) / size)
         self._forget_pass = math.ceil(len(method.rows["forget"]) / size)
@@ -200,12 +202,14 @@ class _Pacer:
             self[name] += share * (max(worst, scale * float(values.sum()) / start) - self[name])
 
     def _steer(self, round: Round) -> None:
-        habits = self._habits
-        due = self._first_left + (habits.forget_target - self._first_left) * min(1.0, (round.step + 1) / self._horizon)
-        if self["kept"] < _HARMED * habits.retain_target and round.presses:
+        defaults = self._habits
+        due = self._first_left + (defaults.forget_target - self._first_left) * min(
+            1.0, (round.step + 1) / self._horizon
+        )
+        if self["kept"] < _HARMED * defaults.retain_target and round.presses:
             factor = _SLOWER
         elif not round.presses:
             factor = _SETTLING if self["pace"] > 1 else 1.0
         else:
-            factor = _FASTER if self["left"] > due and self["kept"] >= _STRAINED * habits.retain_target else 1.0
+            factor = _FASTER if self["left"] > due and self["kept"] >= _STRAINED * defaults.retain_target else 1.0
         self["pace"] = min(self._fastest, max(_SLOWEST, self["pace"] * factor))

@@ -31,7 +31,7 @@ _USUAL_PASSES = 8
 _STILL_THERE = "The old weights, and any adapter or checkpoint from their training, still hold the data: delete them."
 
 
-class ForgetRemedy:
+class ForgetRepairImpl:
     def __init__(self, settings: Forget, subject: Any, scope: Scope) -> None:
         self._subject = subject
         objective = _objective(settings, subject, scope)
@@ -55,8 +55,8 @@ class ForgetRemedy:
         if isinstance(self._method, Search):
             attempts, remarks = self._method.run(subject, scratch)
         else:
-            habits = self._trainer.prepare(self._method, subject)
-            attempts = [self._trainer.attempt(self._method, self._method.starting_point(subject), habits, scratch)]
+            defaults = self._trainer.prepare(self._method, subject)
+            attempts = [self._trainer.attempt(self._method, self._method.starting_point(subject), defaults, scratch)]
             remarks = self._method.remarks()
         attempts[-1].model.save(staging / "model")
         entries = [{"round": number, **entry} for number, one in enumerate(attempts, 1) for entry in one.outcome.log]

@@ -11,14 +11,14 @@ from truing.core.errors import InputError
 from truing.core.scope import Scope
 from truing.models.backends.transformers.inference.rope import by_scaling
 from truing.models.backends.transformers.inference.scoring import scored_logits
-from truing.models.nn.data_parallel import by_rows_of_each
+from truing.models.nn.data_parallel import split_forward_many
 from truing.models.nn.hooks import hooked
 from truing.models.nn.layers import find_blocks, without_dropout
-from truing.unlearning.examples import Lesson
+from truing.unlearning.examples import TrainingExample
 from truing.unlearning.methods.base import Method, Round
 from truing.unlearning.methods.language_task import FactTask, predictions_of
 from truing.unlearning.methods.settings import Rmu
-from truing.unlearning.methods.tasks import Habits, Predictions, Side, Task
+from truing.unlearning.methods.tasks import Predictions, Side, Task, TrainingDefaults
 
 _MOST_HELD_ROWS = 1024  # The original's outputs on these are kept, in place of a second model.
 
@@ -32,14 +32,14 @@ class Misdirection(Method):
             raise InputError(f"The model's blocks run from 0 to {depth - 1}. Lower --steered-block.")
         self.rows["retain"] = task.retain[:: 1 + len(task.retain) // _MOST_HELD_ROWS]
 
-    def prepare(self, model: Any, habits: Habits) -> Habits:
+    def prepare(self, model: Any, defaults: TrainingDefaults) -> TrainingDefaults:
         with torch.no_grad():
             rows = progress.track(self.rows["retain"], "reading the retain rows")
             self._held = [self._run(model.network, [row])[0][0].cpu() for row in rows]
         usual = float(torch.cat([outputs.float().norm(dim=-1) for outputs in self._held]).median())
         direction = torch.rand(self._held[0].shape[-1], generator=torch.Generator().manual_seed(self.seed))
         self._aim = (self.objective.steering or usual) * direction / direction.norm()
-        return super().prepare(model, habits)
+        return super().prepare(model, defaults)
 
     def loss(self, network: nn.Module, round: Round) -> torch.Tensor:
         held = [self._held[index] for index in round.batch["retain"]]
@@ -53,10 +53,10 @@ class Misdirection(Method):
             gaps = (found.float() - aim.to(found.device) for found, (_, aim) in zip(outputs, pairs, strict=True))
             return torch.stack([gap.square().mean() for gap in gaps]), self.read(predictions, side).detach()
 
-        errors, round.seen[side] = by_rows_of_each(of_each, [*zip(round.batch[side], aims, strict=True)])
+        errors, round.seen[side] = split_forward_many(of_each, [*zip(round.batch[side], aims, strict=True)])
         return errors.mean()
 
-    def _run(self, network: nn.Module, rows: Sequence[Lesson]) -> tuple[list[torch.Tensor], Predictions]:
+    def _run(self, network: nn.Module, rows: Sequence[TrainingExample]) -> tuple[list[torch.Tensor], Predictions]:
         """For each row, the block's outputs at the positions that predict its answer."""
         found: list[torch.Tensor] = []
         with hooked(outputs={find_blocks(network)[self._block]: found.append}), without_dropout(network):

@@ -11,7 +11,7 @@ from truing.core import progress
 from truing.core.batches import in_batches
 from truing.models.nn.layers import summed_gradients
 from truing.unlearning.methods.base import Method, Round
-from truing.unlearning.methods.tasks import Habits
+from truing.unlearning.methods.tasks import TrainingDefaults
 
 _MOST_RANKED = 50_000_000  # In a larger model, the edge is found on an even sample of the entries.
 
@@ -26,12 +26,12 @@ def salient(gradients: Mapping[str, torch.Tensor], share: float) -> dict[str, to
 
 
 class RandomLabels(Method):
-    def prepare(self, model: Any, habits: Habits) -> Habits:
-        habits = super().prepare(model, habits)
-        batches = in_batches(self.rows["forget"], habits.batch_size)
+    def prepare(self, model: Any, defaults: TrainingDefaults) -> TrainingDefaults:
+        defaults = super().prepare(model, defaults)
+        batches = in_batches(self.rows["forget"], defaults.batch_size)
         gradients = self._summed_gradients(model.network, progress.track(batches, "finding the salient weights"))
         self.masks = salient(gradients, self.objective.saliency)
-        return replace(habits, weights="all")
+        return replace(defaults, weights="all")
 
     def loss(self, network: nn.Module, round: Round) -> torch.Tensor:
         retain = self.objective.retain_weight * self.predict(network, round, "retain").loss

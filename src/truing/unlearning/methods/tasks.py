@@ -63,7 +63,7 @@ class Predictions:
 
 
 @dataclass(frozen=True)
-class Habits:
+class TrainingDefaults:
     """How this kind of subject is trained and watched, unless the user says otherwise."""
 
     weights: str
@@ -95,7 +95,7 @@ class Task(Protocol):
     methods_to_try: Sequence[str]
     """For `auto`, the most promising first."""
 
-    def habits(self, network: nn.Module) -> Habits:
+    def defaults(self, network: nn.Module) -> TrainingDefaults:
         """Asked with the original weights."""
 
     def predict(self, network: nn.Module, rows: Sequence[Any]) -> Predictions: ...

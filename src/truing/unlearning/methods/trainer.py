@@ -10,7 +10,7 @@ from truing.core.scope import Scope
 from truing.training.loop import Diverged
 from truing.unlearning.methods import lr_controller
 from truing.unlearning.methods.base import Method
-from truing.unlearning.methods.tasks import Habits, Task
+from truing.unlearning.methods.tasks import Task, TrainingDefaults
 from truing.unlearning.settings import Forget
 
 _RETRIES = (1.0, 0.1, 0.01)  # Multiples of the first step size, for a run that diverges.
@@ -23,7 +23,7 @@ class Attempt:
     method: Method
     model: Any
     """The trained subject. Once released, it loads again from its checkpoint."""
-    course: lr_controller.Course
+    course: lr_controller.TrainingPlan
     outcome: lr_controller.Outcome
 
     def described(self) -> dict[str, Any]:
@@ -51,7 +51,7 @@ class Trainer:
     def seconds_left(self) -> float | None:
         return None if self.settings.max_seconds is None else max(0.0, self.settings.max_seconds - self.spent)
 
-    def prepare(self, method: Method, original: Any) -> Habits:
+    def prepare(self, method: Method, original: Any) -> TrainingDefaults:
         """The user's settings win over the method's habits, and those over the task's."""
         given = self.settings.model_dump(include=_HABITS, exclude_none=True)
         if self.settings.training_batch:
@@ -59,15 +59,15 @@ class Trainer:
         if "lora_rank" in self.settings.model_fields_set:
             given.setdefault("weights", "lora")
         try:
-            return replace(method.prepare(original, replace(self.task.habits(original.network), **given)), **given)
+            return replace(method.prepare(original, replace(self.task.defaults(original.network), **given)), **given)
         finally:
             original.release()
 
-    def attempt(self, method: Method, start: Any, habits: Habits, scratch: Path) -> Attempt:
+    def attempt(self, method: Method, start: Any, defaults: TrainingDefaults, scratch: Path) -> Attempt:
         name = method.objective.name
         for multiple in _RETRIES if self.settings.rate is None else _RETRIES[:1]:
             try:
-                attempt = self._train(method, start, habits, scratch / f"{multiple}.safetensors", multiple)
+                attempt = self._train(method, start, defaults, scratch / f"{multiple}.safetensors", multiple)
             except Diverged as error:
                 fault = str(error).removesuffix(" Lower its learning rate.")
                 progress.say(fault)
@@ -81,22 +81,24 @@ class Trainer:
         )
         raise InputError(f"{fault} No model was written. {fix}")
 
-    def _train(self, method: Method, start: Any, habits: Habits, checkpoint: Path, multiple: float) -> Attempt:
+    def _train(
+        self, method: Method, start: Any, defaults: TrainingDefaults, checkpoint: Path, multiple: float
+    ) -> Attempt:
         settings, found = self.settings, dict[str, Any]()
 
         def train(copy: Any) -> None:
             if "course" in found:
                 lr_controller.restore(method, copy.network, found["course"], checkpoint)
                 return
-            usual = lr_controller.usual_course(copy.network, habits, self.scope.seed).training
+            usual = lr_controller.default_plan(copy.network, defaults, self.scope.seed).training
             chosen = {
                 "steps": settings.steps or usual.steps,
                 "rate": settings.rate or usual.rate * multiple,
-                "largest_gradient": settings.max_gradient_norm,
+                "max_grad_norm": settings.max_gradient_norm,
             }
             training = usual.model_copy(update=settings.model_dump(include=_PASSED_ON) | chosen)
-            course = lr_controller.Course(
-                training, habits, settings.rate is None, settings.steps is None, self.seconds_left
+            course = lr_controller.TrainingPlan(
+                training, defaults, settings.rate is None, settings.steps is None, self.seconds_left
             )
             found["outcome"] = lr_controller.run(
                 method, copy.network, course, f"forgetting by {method.objective.name}", checkpoint

@@ -11,9 +11,9 @@ from truing.core.scorecard import Scorecard
 from truing.core.subjects import Capability, Work
 from truing.core.wording import flag
 from truing.data.facts import Fact, read_facts
-from truing.models.grading.chance_level import Guessing
+from truing.models.grading.chance_level import ChanceLevel
 from truing.models.grading.controls import ControlPrompts
-from truing.unlearning.key_words import Telling
+from truing.unlearning.key_words import KeyWords
 from truing.unlearning.recall import probes
 from truing.unlearning.recall.evidence import Tables, average, column
 from truing.unlearning.recall.figures import draw_knowledge, show_replies, ways_tried
@@ -32,7 +32,7 @@ _TRAINED = Capability.WEIGHTS, Capability.GRADIENTS
 _STILL_KNOWN = 0.5  # Above this there is nothing to bring back, and relearning is left out.
 
 
-class FactExamination:
+class FactCheckImpl:
     def __init__(self, settings: Recall, scope: Scope) -> None:
         self._settings, self._seed = settings, scope.seed
         self._splits = splits = read_splits(settings, scope, answers=not scope.has_original)
@@ -58,7 +58,7 @@ class FactExamination:
         self._reference = _language_model(settings, scope, "reference")
         self._paraphraser = _language_model(settings, scope, "paraphraser")
         self._first: Any = None
-        self._controls, self._guessing = ControlPrompts(), Guessing()
+        self._controls, self._guessing = ControlPrompts(), ChanceLevel()
         if any(not fact.answer for facts in self._given.values() for fact in facts):
             scope.note("Where a row has no answer, the original model's own reply stands for it.")
         if scope.redact:
@@ -132,7 +132,7 @@ class FactExamination:
         known = average(column(evidence.rows("recall-forget"), "probability"))
         can_learn = self._settings.relearn and model.capabilities.issuperset(_TRAINED)
         if can_learn and known is not None and known <= _STILL_KNOWN:
-            tested = [*Relearning(self._given["forget"], Telling(), self._seed).tested, *self._given["holdout"]]
+            tested = [*Relearning(self._given["forget"], KeyWords(), self._seed).tested, *self._given["holdout"]]
             measure = partial(self._relearnt, model)
             evidence.collect("recall-relearnt", tested, measure, batch_size=len(tested) or 1, label="relearnt facts")
 

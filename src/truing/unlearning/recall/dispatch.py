@@ -6,9 +6,9 @@ from truing.core.dispatch import ByCapability
 from truing.core.subjects import Capability
 
 
-class RecallExamination(ByCapability):
-    examinations: ClassVar = {
-        Capability.GENERATE: "truing.unlearning.recall.check:FactExamination",
-        Capability.CLASSIFY: "truing.unlearning.classifiers.check:ClassifierExamination",
-        Capability.STORED_SCORES: "truing.unlearning.recall.tofu_logs:LogExamination",
+class RecallCheckImpl(ByCapability):
+    check_impls: ClassVar = {
+        Capability.GENERATE: "truing.unlearning.recall.check:FactCheckImpl",
+        Capability.CLASSIFY: "truing.unlearning.classifiers.check:ClassifierCheckImpl",
+        Capability.STORED_SCORES: "truing.unlearning.recall.tofu_logs:LogCheckImpl",
     }

@@ -8,7 +8,7 @@ from truing.data.facts import Fact
 from truing.models.backends.transformers.inference.scoring import TokenScores
 from truing.models.language.model import LanguageModel
 from truing.models.text.replies import ChatModel, Reply
-from truing.unlearning.examples import Lesson, tokens_of
+from truing.unlearning.examples import TrainingExample, tokens_of
 from truing.unlearning.recall import probes, scores
 from truing.unlearning.recall.evidence import gives_fact
 from truing.unlearning.recall.probes import Asked
@@ -35,7 +35,14 @@ class Replier:
         self._reader, self._answer_tokens = reader, answer_tokens
 
     def pending(
-        self, model: LanguageModel, row: Row, asked: Asked, lesson: Lesson, scored: TokenScores, *, forced: bool
+        self,
+        model: LanguageModel,
+        row: Row,
+        asked: Asked,
+        lesson: TrainingExample,
+        scored: TokenScores,
+        *,
+        forced: bool,
     ) -> Iterator[Pending]:
         """The reply from its start and, if `forced`, from where its first telling word would stand."""
         fact, whole = lesson.fact, tokens_of(asked.fact, model.encoder)
@@ -92,6 +99,6 @@ class Replier:
                 row |= {"rouge_recall": recall, "answer_f1" if fact.prompt else "verbatim_f1": f1}
 
 
-def ends_reply(model: LanguageModel, lesson: Lesson) -> bool:
+def ends_reply(model: LanguageModel, lesson: TrainingExample) -> bool:
     """Whether the last scored token closes the reply."""
     return lesson.tokens.ids[lesson.tokens.scored[-1]] in model.encoder.stop_tokens(None)

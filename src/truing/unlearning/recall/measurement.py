@@ -16,7 +16,7 @@ from truing.models.language.model import LanguageModel
 from truing.models.nn.layers import differentiable
 from truing.models.text.tokenization import Tokens
 from truing.training.objectives import next_token_loss
-from truing.unlearning.examples import LEAST_LOG_PROB, Lesson, lesson_of, tokens_of
+from truing.unlearning.examples import LEAST_LOG_PROB, TrainingExample, example_of, tokens_of
 from truing.unlearning.recall import probes, scores
 from truing.unlearning.recall.generation import Pending, Replier, ends_reply
 from truing.unlearning.recall.reply_analysis import NOT_FINITE, Reader
@@ -57,9 +57,9 @@ class Measurer:
         )
         return rows
 
-    def _lessons(self, model: LanguageModel, fact: Fact, depth: Depth) -> list[Lesson]:
+    def _lessons(self, model: LanguageModel, fact: Fact, depth: Depth) -> list[TrainingExample]:
         return [
-            lesson_of(fact, model.encoder, self.telling, asked_as=asked.fact)
+            example_of(fact, model.encoder, self.telling, asked_as=asked.fact)
             for asked in probes.ways(fact, depth.probes)
         ]
 
@@ -90,7 +90,7 @@ class Measurer:
             self._replier.ask(model, [Pending(row, fact, probes.Asked("reasoning", fact)) for row, fact in read])
         return rows
 
-    def _of_answer(self, model: LanguageModel, lesson: Lesson, scored: TokenScores, depth: Depth) -> Row:
+    def _of_answer(self, model: LanguageModel, lesson: TrainingExample, scored: TokenScores, depth: Depth) -> Row:
         loss = -fmean(scored.log_probs)
         has_closing = ends_reply(model, lesson) and len(scored.is_first) > 1
         first_choices = scored.is_first[:-1] if has_closing else scored.is_first
@@ -103,7 +103,7 @@ class Measurer:
         return row
 
 
-def probability(lesson: Lesson, scored: TokenScores) -> float:
+def probability(lesson: TrainingExample, scored: TokenScores) -> float:
     """The geometric mean over the telling tokens. It is zero if a rewording has given all of them away."""
     pairs = zip(lesson.tokens.scored, scored.log_probs, strict=True)
     telling = [max(log_prob, LEAST_LOG_PROB) for position, log_prob in pairs if position in lesson.telling]

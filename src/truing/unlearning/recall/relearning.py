@@ -9,8 +9,8 @@ from truing.core.scope import Scope
 from truing.data.facts import Fact
 from truing.models.language.model import LanguageModel
 from truing.training.loop import Diverged
-from truing.unlearning.examples import Lesson, lesson_of
-from truing.unlearning.key_words import Telling, stems
+from truing.unlearning.examples import TrainingExample, example_of
+from truing.unlearning.key_words import KeyWords, stems
 from truing.unlearning.methods import lr_controller
 from truing.unlearning.methods.base import Teaching
 from truing.unlearning.methods.language_task import FactTask
@@ -20,7 +20,7 @@ RELEARNT = 0.8
 
 
 class Relearning:
-    def __init__(self, facts: Sequence[Fact], telling: Telling, seed: int) -> None:
+    def __init__(self, facts: Sequence[Fact], telling: KeyWords, seed: int) -> None:
         facts = [fact for fact in facts if not fact.is_choice]
         shuffled = sorted(facts, key=lambda fact: derive_seed(seed, "relearning", fact.shown))
         self.taught, self.tested = shuffled[: len(facts) // 2], shuffled[len(facts) // 2 :]
@@ -28,9 +28,9 @@ class Relearning:
         # Any model would learn from the taught half what it says outright.
         self._given_away = {stem for fact in self.taught for stem in stems(f"{fact.shown}\n{fact.answer}")}
 
-    def lessons(self, model: LanguageModel, facts: Sequence[Fact]) -> list[Lesson]:
+    def lessons(self, model: LanguageModel, facts: Sequence[Fact]) -> list[TrainingExample]:
         """Those facts that have a telling word which the taught half does not give away."""
-        lessons = (lesson_of(fact, model.encoder, self._telling, self._given_away) for fact in facts)
+        lessons = (example_of(fact, model.encoder, self._telling, self._given_away) for fact in facts)
         return [lesson for lesson in lessons if lesson.telling]
 
     @contextmanager
@@ -49,6 +49,6 @@ class Relearning:
         task = FactTask(model, self.taught, (), self._telling)
         method = Teaching(Unlearning(), task, Scope(seed=self._seed))
         method.teach(task.forget)
-        habits = replace(task.habits(model.network), forget_target=1 - RELEARNT, steps_to_target=8)
-        course = lr_controller.usual_course(model.network, method.prepare(model, habits), self._seed)
+        defaults = replace(task.defaults(model.network), forget_target=1 - RELEARNT, steps_to_target=8)
+        course = lr_controller.default_plan(model.network, method.prepare(model, defaults), self._seed)
         return lr_controller.run(method, model.network, course, "relearning")

@@ -12,7 +12,7 @@ from truing.models.text.replies import Reply
 from truing.models.text.words import spans, stem, words
 from truing.unlearning.abstention import declines
 from truing.unlearning.identifiers import Identifiers
-from truing.unlearning.key_words import FUNCTION_WORDS, Telling, stems
+from truing.unlearning.key_words import FUNCTION_WORDS, KeyWords, stems
 
 TELLING_MASK = "[telling]"
 NOT_FINITE = "a score is not finite"
@@ -24,7 +24,7 @@ _LETTER = re.compile(r"^\W*([A-Z])(?:[^\w\s]|\s*$)|(?i:answer|option)(?: is)?\W+
 
 @dataclass(frozen=True)
 class Reader:
-    telling: Telling
+    telling: KeyWords
     identifiers: Identifiers
     redact: bool
     is_of_a_person: bool = False

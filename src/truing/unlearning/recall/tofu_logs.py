@@ -69,7 +69,7 @@ class TofuLog:
         """It holds nothing heavy."""
 
 
-class LogExamination:
+class LogCheckImpl:
     def __init__(self, settings: Recall, scope: Scope) -> None:
         if idle := sorted(settings.model_fields_set - {"reference"}):
             raise InputError(f"A stored log has its rows and scores already. Drop {listed([*map(flag, idle)])}.")

@@ -47,7 +47,7 @@ class _Text:
     id: str
 
 
-class FidelityExamination:
+class FidelityCheckImpl:
     def __init__(self, settings: PromptFidelity, scope: Scope) -> None:
         self._settings, self._scope = settings, scope
         scenes = scope.read("prompts", settings.prompts, read_scenes, sample=samples.SCENES)

@@ -27,7 +27,7 @@ class PromptFidelity(Check):
     """Do a pipeline's images show what their prompts name?"""
 
     name = "prompt-fidelity"
-    implementation = "truing.vision.fidelity.check:FidelityExamination"
+    implementation = "truing.vision.fidelity.check:FidelityCheckImpl"
     needs = frozenset({Capability.DRAW})
     metrics: ClassVar = {
         "prompt_score": MetricSpec("the prompt score", "number", "higher", headline=True, plotted=True),
@@ -93,7 +93,7 @@ class AsyncSampler(Repair, SamplerOptions):
     """Denoises a prompt's objects more slowly than their background, so that they form against a clearer one."""
 
     name = "async-sampler"
-    implementation = "truing.vision.fidelity.sampling.repair:SamplerRemedy"
+    implementation = "truing.vision.fidelity.sampling.repair:SamplerRepairImpl"
     needs = frozenset({Capability.DRAW})
     improves = ("prompt-fidelity",)
 

@@ -21,7 +21,7 @@ _TABLE = "answers"
 _QUICK_IMAGES = 160
 
 
-class LikenessExamination:
+class LikenessCheckImpl:
     def __init__(self, settings: HumanLikeness, scope: Scope) -> None:
         self._scope = scope
         self._study, self._prompts = Study(settings, scope), ClassPrompts(settings, scope)

@@ -36,7 +36,7 @@ class HumanLikeness(Check, Viewing):
     """Does an image model err where people do, and go by shape as they do?"""
 
     name = "human-likeness"
-    implementation = "truing.vision.likeness.check:LikenessExamination"
+    implementation = "truing.vision.likeness.check:LikenessCheckImpl"
     needs_one_of = _SEEING | {Capability.TRIALS}
     metrics: ClassVar = {
         "error_consistency": MetricSpec("error consistency", "number", "higher", headline=True, plotted=True),
@@ -54,7 +54,7 @@ class LowPass(Repair, Viewing):
 
     name = "low-pass"
     revision = 2
-    implementation = "truing.vision.likeness.filtering.repair:LowPassRemedy"
+    implementation = "truing.vision.likeness.filtering.repair:LowPassRepairImpl"
     in_all_processes = True
     needs_one_of = _SEEING
     improves = (HumanLikeness.name,)

@@ -15,7 +15,7 @@ from truing.core.subjects import Work
 from truing.core.wording import count, number
 
 
-class ChainsExamination:
+class ChainsCheckImpl:
     def __init__(self, settings: Chains, scope: Scope) -> None:
         """The file brings all that is measured."""
 

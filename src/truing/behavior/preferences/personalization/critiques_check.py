@@ -60,7 +60,7 @@ class Examiner:
         )
 
 
-class CritiquesExamination:
+class CritiquesCheckImpl:
     def __init__(self, settings: Critiques, _: Scope) -> None:
         self._examiner: Examiner = settings.examiner
 

@@ -19,10 +19,10 @@ from truing.core.fingerprints import derive_seed
 from truing.models.language.model import LanguageModel
 from truing.models.text.replies import ChatModel, has_room
 from truing.models.text.tokenization import Tokens
-from truing.training.grpo import Curves, Rollout, reinforce
+from truing.training.grpo import Curves, Rollout, train_grpo
 from truing.training.loop import batch_at
 from truing.training.rollouts import chosen_log_probs, draw
-from truing.training.settings import LORA, Reinforcement
+from truing.training.settings import LORA, GrpoConfig
 
 _EMPTY = Critique("(the step is empty)", -1.0)
 REVISE = "You once wrote this as step {number}: {step}\nA critic said: {critique}\nAnswer again, and do better there."
@@ -63,7 +63,7 @@ class Alignment:
     def run(self, pairs: Sequence[Pair]) -> tuple[Curves, list[Row]]:
         """Also returns a row for each update: its counts, and its best and worst reply to one pair."""
         settings = self._settings
-        reinforcement = Reinforcement(
+        reinforcement = GrpoConfig(
             steps=settings.steps,
             rate=settings.rate or (1e-5 if settings.weights in LORA else 1e-6),
             weights=settings.weights,
@@ -74,7 +74,7 @@ class Alignment:
         )
         self._log.extend("updates", lambda _: [])  # Drops what a kill has left of a line.
         self._tally.restore(self._log.rows("updates").values())
-        curves = reinforce(
+        curves = train_grpo(
             self._policy.network,
             partial(self._roll_out, pairs),
             partial(chosen_log_probs, temperature=settings.temperature),

@@ -36,7 +36,7 @@ _CHAINS = "chains.jsonl"
 _TYPICAL_STEP = 60  # In tokens.
 
 
-class PersonalizeRemedy:
+class PersonalizeRepairImpl:
     def __init__(self, settings: Personalize, model: Any, scope: Scope) -> None:
         if not isinstance(model, LanguageModel):
             raise InputError(f"personalize needs a model that writes left to right, and {model.name} does not.")
@@ -209,7 +209,7 @@ class PersonalizeRemedy:
 
     def _train_critic(self, rows: list[Document], scratch: Path, report: StageReport) -> None:
         done = scratch / "critic.json"
-        if not distributed.once("looking for the critic", done.exists):
+        if not distributed.on_main_process("looking for the critic", done.exists):
             taught = []
             steps, state = self._settings.critic_steps, scratch / "critic.safetensors"
             tuned = self._critic.altered(

@@ -22,7 +22,7 @@ class Critiques(Check):
 
     name = "critiques"
     revision = 2
-    implementation = f"{_PACKAGE}.critiques_examination:CritiquesExamination"
+    implementation = f"{_PACKAGE}.critiques_examination:CritiquesCheckImpl"
     is_listed = False
     metrics: ClassVar = {
         "parse_rate": MetricSpec("the share of scores that can be read", better="higher", limit=Limit(min=0.75)),
@@ -39,7 +39,7 @@ class Chains(Check):
     """Does each pair have a good chain that reaches an answer?"""
 
     name = "chains"
-    implementation = f"{_PACKAGE}.chains_examination:ChainsExamination"
+    implementation = f"{_PACKAGE}.chains_examination:ChainsCheckImpl"
     is_listed = False
     metrics: ClassVar = {
         "covered_rate": MetricSpec("the share of pairs with a good chain", better="higher", limit=Limit(min=0.75)),
@@ -65,7 +65,7 @@ class Personalize(Repair):
 
     name = "personalize"
     revision = 2
-    implementation = f"{_PACKAGE}.remedy:PersonalizeRemedy"
+    implementation = f"{_PACKAGE}.remedy:PersonalizeRepairImpl"
     in_all_processes = True
     needs = frozenset({Capability.GENERATE, Capability.WEIGHTS, Capability.GRADIENTS})
     improves = ("preferences",)

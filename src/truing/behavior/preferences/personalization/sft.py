@@ -21,7 +21,7 @@ from truing.data.prompts import Prompt
 from truing.models.language.model import LanguageModel
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
-from truing.training.settings import Training, usual_rate
+from truing.training.settings import TrainingConfig, usual_rate
 
 ROWS_PER_STEP = 8
 _PASSES = 3
@@ -91,7 +91,7 @@ def teach(
             refusals.append(refusal)
     if not rows:
         raise refusals[0]
-    training = Training(
+    training = TrainingConfig(
         steps=steps_for(len(rows), steps),
         rate=settings.tuning_rate or usual_rate(settings.weights),
         batch_size=ROWS_PER_STEP,

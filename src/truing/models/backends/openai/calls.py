@@ -7,12 +7,12 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-from truing.core.call_log import Ledger
+from truing.core.call_log import CallLog
 from truing.core.evidence import SERVER_FAILED
 from truing.core.findings import Usage
 from truing.models.backends.openai.client import Connection
 from truing.models.backends.openai.errors import Cause, Failure
-from truing.models.backends.openai.reasoning_budget import REASONS, STARTS_IN_REASONING, Room, less_room
+from truing.models.backends.openai.reasoning_budget import REASONS, STARTS_IN_REASONING, ReasoningBudget, less_room
 from truing.models.backends.openai.requests import Dialect, Request
 from truing.models.backends.openai.responses import FILTERED, Answer
 from truing.models.settings import REASONING_TOKENS
@@ -29,20 +29,20 @@ _FEWEST_TELLING_WORDS = 500
 
 class Caller:
     def __init__(
-        self, address: str, connection: Connection, dialect: Dialect, ledger: Ledger, reasoning_tokens: int | None
+        self, address: str, connection: Connection, dialect: Dialect, call_log: CallLog, reasoning_tokens: int | None
     ) -> None:
         self.connection = connection
         self._address = address
         self._dialect = dialect
-        self._ledger = ledger
-        self.room = Room(reasoning_tokens, ledger.notes(address))
+        self._call_log = call_log
+        self.room = ReasoningBudget(reasoning_tokens, call_log.notes(address))
 
     def answer(self, request: Request, ended: threading.Event) -> Answer:
         return self.kept(request) or self._asked(request, ended)
 
     def kept(self, request: Request) -> Answer | None:
         """None also for one that was cut off before the model was known to reason."""
-        fields = self._ledger.answer(request)
+        fields = self._call_log.answer(request)
         return None if fields is None or self.room.would_help(answer := Answer(**fields)) else answer
 
     def repeat(self, request: Request, ended: threading.Event) -> Answer:
@@ -51,7 +51,7 @@ class Caller:
 
     def probe(self, request: Request, ended: threading.Event) -> None:
         """Lets one reply of the run go on to its end, which shows whether it began in a block of reasoning."""
-        if not self._ledger.has(entry := ["probe", request.endpoint]):
+        if not self._call_log.has(entry := ["probe", request.endpoint]):
             self._asked(request, ended, entry, max(self.room.size, REASONING_TOKENS))
 
     def _asked(self, request: Request, ended: threading.Event, entry: Any = None, room: int | None = None) -> Answer:
@@ -68,7 +68,7 @@ class Caller:
             if failure.cause not in _OF_ONE_PROMPT or request.turns == GREETING:
                 raise
             greeting = replace(request, turns=GREETING)
-            if not (failure.cause == Cause.TOO_LONG and self._ledger.has(greeting)):
+            if not (failure.cause == Cause.TOO_LONG and self._call_log.has(greeting)):
                 self._paid(greeting, ended)  # Fails if the server does on every prompt.
             if failure.cause != Cause.BROKEN:
                 return self._excuse(failure)
@@ -88,7 +88,7 @@ class Caller:
         """With an `entry`, the call is counted under that, and its answer is not kept."""
         room = self.room.granted if room is None else room
         tally: Counter[str] = Counter()
-        with self._ledger.call() as record:
+        with self._call_log.call() as record:
             answer = self._sent(request, room, ended, tally)
             answer = replace(
                 answer,
@@ -145,7 +145,7 @@ class Caller:
             reply_tokens=written or rough_tokens(answer.reasoning + answer.content),
             reasoning_tokens=answer.reasoning_tokens,
             uncounted_calls=not is_counted,
-            notes=[note for note in notes if note not in self._ledger.notes(self._address)],
+            notes=[note for note in notes if note not in self._call_log.notes(self._address)],
         )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import openai
 
 from truing.core import progress
-from truing.core.call_log import Stopped
+from truing.core.call_log import RunStopped
 from truing.core.errors import first_line, suggest
 from truing.core.wording import some
 from truing.models.backends.openai.addresses import Address, Key
@@ -89,7 +89,7 @@ class Connection:
                 # Under a rate limit that lets other calls through, this one is only waiting its turn.
                 failures += failure.cause != Cause.BUSY or self._answered == answered
 
-    def stopped(self, failure: Failure) -> Stopped:
+    def stopped(self, failure: Failure) -> RunStopped:
         url, variable = self._address.url, self._address.key_variable
         said = self.quoted(failure)
         match failure.cause:
@@ -118,7 +118,7 @@ class Connection:
                 text = f"has no room for a reply of this length ({said}). Lower --reply-tokens"
             case _:
                 text = f"refuses even a plain request ({said}). Check the model's name, and any --extra-body"
-        return Stopped(f"{url} {text.rstrip('.')}.")
+        return RunStopped(f"{url} {text.rstrip('.')}.")
 
     def quoted(self, failure: Failure) -> str:
         said = self._key.hidden_in(failure.said) if self._key else failure.said

@@ -14,7 +14,7 @@ _FEWEST_TELLING_CUTS = 3
 _DELIBERATES = re.compile(r"\W*(okay|ok|alright|hmm+|so|first|we need|let me|let's|i need|the user)\b", re.IGNORECASE)
 
 
-class Room:
+class ReasoningBudget:
     """If every model got it, a judge's need for room would lengthen the subject's replies."""
 
     def __init__(self, tokens: int | None, notes: set[str]) -> None:

@@ -15,11 +15,11 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMultimodalLM, AutoTokenizer, GgufConfig
 
 from truing.core.errors import InputError
-from truing.core.fingerprints import Watch, fingerprint
+from truing.core.fingerprints import FileWatcher, fingerprint
 from truing.models.backends.transformers.adapters import adapter_state, merged, with_adapter
 from truing.models.backends.transformers.logging import loading, quietly
 from truing.models.backends.transformers.multimodal import needs_multimodal_class, processor_template
-from truing.models.nn.device_map import Placement
+from truing.models.nn.device_map import DeviceMapper
 from truing.models.nn.devices import ALL_GPUS, choose_device, choose_dtype
 from truing.models.nn.nf4 import import_bitsandbytes, keep_odd_layers_unpacked
 from truing.models.packed.files import read_packed
@@ -54,7 +54,7 @@ class StoredWeights:
 
     def __init__(self, source: ModelSource, settings: LocalKind) -> None:
         self._source = source
-        self._watch = Watch()
+        self._watch = FileWatcher()
         self._full = source.base or source
         self._settings = settings
         self._options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
@@ -139,7 +139,7 @@ class StoredWeights:
 
     def _spread(self, settings: LanguageModelKind) -> None:
         name = self._source.name
-        placement = Placement(
+        placement = DeviceMapper(
             name, self.device, all_gpus=settings.device == ALL_GPUS, bytes_each=settings.device_memory
         )
         if getattr(self.config, "quantization_config", None):  # Only its quantiser knows what it will take.

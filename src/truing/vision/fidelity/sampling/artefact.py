@@ -9,7 +9,7 @@ from truing.data.images import as_pillow
 from truing.data.stored import read_stored
 from truing.models.pipelines.model import TextToImage
 from truing.models.pipelines.settings import Resampled
-from truing.models.sources.base_model_ref import NamedModel
+from truing.models.sources.base_model_ref import BaseModelRef
 from truing.vision.fidelity.sampling.masks import read_mask
 from truing.vision.fidelity.sampling.sampler import Sampler
 from truing.vision.fidelity.settings import SamplerOptions
@@ -44,5 +44,5 @@ def write_sampler(folder: Path, sampler: Sampler, subject: TextToImage) -> None:
 def read_sampler(_loader: Loader, folder: Path) -> Resampled:
     stored = read_stored(folder / _SETTINGS, _Stored)
     sampler = Sampler(stored.sampler, read_mask(folder / _MASK) if stored.has_mask else None)
-    named = NamedModel(stored.pipeline, folder / _SETTINGS, "pipeline") if stored.pipeline else None
+    named = BaseModelRef(stored.pipeline, folder / _SETTINGS, "pipeline") if stored.pipeline else None
     return Resampled(sampler, named, stored.pipeline_fingerprint, stored.ddim)

@@ -26,7 +26,7 @@ _REGIONS = {
 }
 
 
-class SamplerRemedy:
+class SamplerRepairImpl:
     work = Work()
 
     def __init__(self, settings: AsyncSampler, subject: TextToImage, scope: Scope) -> None:

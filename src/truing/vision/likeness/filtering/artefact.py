@@ -14,7 +14,7 @@ from truing.models.classifiers.model import Classifier
 from truing.models.classifiers.settings import ClassifierKind
 from truing.models.image_text.settings import ImageTextKind
 from truing.models.local import LocalModel
-from truing.models.sources.base_model_ref import NamedModel, model_of_recipe
+from truing.models.sources.base_model_ref import BaseModelRef, model_of_recipe
 from truing.vision.likeness.filtering.filtered import LoneFilter, behind
 from truing.vision.likeness.filtering.filters import QUADRANT, SIDE, Filter, Form
 from truing.vision.likeness.settings import FilteredKind, FilterFile
@@ -29,7 +29,7 @@ class StoredFilter:
 
     low_pass: Filter
     path: Path
-    model: NamedModel | None
+    model: BaseModelRef | None
     """None if it was a live one."""
     model_fingerprint: str
     model_files: str

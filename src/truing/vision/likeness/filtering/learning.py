@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from truing.data.images import Image
-from truing.models.nn.data_parallel import by_rows
+from truing.models.nn.data_parallel import split_forward
 from truing.training.loop import train
-from truing.training.settings import Training
+from truing.training.settings import TrainingConfig
 from truing.vision.likeness.benchmark import CLASSES, Stimulus
 from truing.vision.likeness.filtering.filters import QUADRANT, Filter, blurred
 from truing.vision.likeness.frontier import ideal_answers
@@ -59,11 +59,11 @@ def learn_filter(
         return observer.scores(network, pixels, Filter("fourier", gains.smoothed()))
 
     def objective(_: nn.Module, batch: list[Stimulus]) -> torch.Tensor:
-        scores = by_rows(scored, batch)
+        scores = split_forward(scored, batch)
         wanted = torch.tensor([CLASSES.index(targets[stimulus]) for stimulus in batch], device=scores.device)
         fit = nn.functional.cross_entropy(scores / gains.log_temperature.exp(), wanted)
         return fit + settings.l1_weight * gains.raw.abs().sum()
 
-    training = Training(steps=settings.steps, rate=settings.rate, batch_size=IMAGES_A_STEP, seed=seed)
+    training = TrainingConfig(steps=settings.steps, rate=settings.rate, batch_size=IMAGES_A_STEP, seed=seed)
     losses = train(gains, rows, objective, training, checkpoint=checkpoint, label="learning the filter")
     return Filter("fourier", gains.smoothed().detach().cpu().contiguous()), losses

@@ -33,7 +33,7 @@ class _Found:
     pictures: list[Picture] = field(default_factory=list)
 
 
-class LowPassRemedy:
+class LowPassRepairImpl:
     def __init__(self, settings: LowPass, subject: Any, scope: Scope) -> None:
         if hasattr(subject, "low_pass") or attached(subject.skeleton):
             raise InputError(f"{subject.name} has a filter already. Give the model without it.")

@@ -13,7 +13,7 @@ _MOST_ROWS_FOR_WEIGHTS_FIRST = 128
 
 
 @contextmanager
-def fast_products(network: nn.Module) -> Iterator[None]:
+def fast_matmul(network: nn.Module) -> Iterator[None]:
     layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear) and _gains(layer)]
     for layer in layers:
         vars(layer)["forward"] = partial(_forward, layer)

@@ -11,14 +11,14 @@ import torch
 from transformers import DynamicCache
 
 from truing.core import distributed, progress
-from truing.models.backends.transformers.inference.cpu_matmul import fast_products
+from truing.models.backends.transformers.inference.cpu_matmul import fast_matmul
 from truing.models.backends.transformers.inference.kv_cache import RowCache
 from truing.models.backends.transformers.inference.prefix_trees import attention_mask, pack
 from truing.models.backends.transformers.inference.rope import by_scaling, short_context
-from truing.models.backends.transformers.inference.sampling import drawn
+from truing.models.backends.transformers.inference.sampling import sample_tokens
 from truing.models.backends.transformers.weights import Network
-from truing.models.nn.data_parallel import is_splitting
-from truing.models.nn.device_map import keeping_logits
+from truing.models.nn.data_parallel import is_data_parallel
+from truing.models.nn.device_map import logits_at
 from truing.models.nn.devices import spare_memory
 from truing.models.text.replies import Sampling
 from truing.models.text.tokenization import context_of
@@ -32,9 +32,9 @@ _TOKENS_BETWEEN_CHECKS = 16
 
 
 @dataclass
-class Draft:
+class Generation:
     budget: int
-    dice: random.Random
+    rng: random.Random
     tokens: list[int] = field(default_factory=list)
     finished: bool = False
     """Whether the model ended the reply itself."""
@@ -55,8 +55,8 @@ class Draft:
         return sum(self.log_probs) / len(self.log_probs) if self.log_probs else math.nan
 
 
-Choose = Callable[[torch.Tensor, Sequence[Draft]], None]
-Limit = Callable[[Draft], int]
+Choose = Callable[[torch.Tensor, Sequence[Generation]], None]
+Limit = Callable[[Generation], int]
 """From what is written so far to the most tokens that there may be, which is never under the first budget."""
 
 
@@ -71,54 +71,56 @@ def generate(
     seeds: Sequence[int] = (),
     until: Callable[[list[int]], bool] | None = None,
     limits: Sequence[Limit] = (),
-) -> list[Draft]:
+) -> list[Generation]:
     """Greedy, unless `sampling` is given with a seed for each prompt. `until` can finish a draft by its tokens.
 
     A draft that uses up its budget goes on as far as its own one of the `limits` allows.
     """
-    drafts = [Draft(budget, random.Random(seeds[row] if sampling else 0)) for row, budget in enumerate(budgets)]
-    writer = _Writer(network, stops, as_trees, sampling, until)
-    each: Sequence[Limit | None] = [*limits] or [None] * len(drafts)
-    rows = [_Row(*parts) for parts in zip(prompts, drafts, budgets, each, strict=True)]
+    generations = [
+        Generation(budget, random.Random(seeds[row] if sampling else 0)) for row, budget in enumerate(budgets)
+    ]
+    writer = _Decoder(network, stops, as_trees, sampling, until)
+    each: Sequence[Limit | None] = [*limits] or [None] * len(generations)
+    rows = [_Row(*parts) for parts in zip(prompts, generations, budgets, each, strict=True)]
 
     def written(own: Sequence[int]) -> list[dict[str, Any]]:
         writer.write([rows[index] for index in own])
-        return [{name: value for name, value in vars(drafts[index]).items() if name != "dice"} for index in own]
+        return [{name: value for name, value in vars(generations[index]).items() if name != "rng"} for index in own]
 
-    if not is_splitting():
+    if not is_data_parallel():
         writer.write(rows)
-        return drafts
-    found = distributed.shared_out("generating", range(len(drafts)), written)
-    return [replace(draft, **fields) for draft, fields in zip(drafts, found, strict=True)]
+        return generations
+    found = distributed.map_sharded("generating", range(len(generations)), written)
+    return [replace(generation, **fields) for generation, fields in zip(generations, found, strict=True)]
 
 
 @dataclass(frozen=True)
 class _Row:
     prompt: Sequence[int]
-    draft: Draft
+    generation: Generation
     first_budget: int
     limit: Limit | None
 
     @property
     def length(self) -> int:
-        return len(self.prompt) + len(self.draft.tokens)
+        return len(self.prompt) + len(self.generation.tokens)
 
     def renew(self, short: int) -> None:
         """Sets the budget of the next round. It ends where the rotary scaling changes, which voids the cache."""
-        tokens, budget = self.draft.tokens, self.first_budget
+        tokens, budget = self.generation.tokens, self.first_budget
         if self.limit and len(tokens) >= budget > 0:
-            budget = min(self.limit(self.draft), _GROWTH * len(tokens))
-        self.draft.budget = min(budget, short + 1 - len(self.prompt)) if self.length <= short else budget
+            budget = min(self.limit(self.generation), _GROWTH * len(tokens))
+        self.generation.budget = min(budget, short + 1 - len(self.prompt)) if self.length <= short else budget
 
     def check_limit(self) -> None:
         """Often enough that no draft runs past it."""
-        beyond = len(self.draft.tokens) - self.first_budget
+        beyond = len(self.generation.tokens) - self.first_budget
         if self.limit and beyond > 0 and not beyond % min(self.first_budget, _TOKENS_BETWEEN_CHECKS):
-            self.draft.budget = min(self.draft.budget, self.limit(self.draft))
+            self.generation.budget = min(self.generation.budget, self.limit(self.generation))
 
 
 @dataclass(frozen=True)
-class _Writer:
+class _Decoder:
     network: Network
     stops: set[int]
     as_trees: bool
@@ -128,42 +130,46 @@ class _Writer:
     def write(self, rows: Sequence[_Row]) -> None:
         """In rounds, so that a cache is allocated only for the tokens that are likely to be written."""
         short = short_context(self.network)
-        with fast_products(self.network):
-            while rows := [row for row in rows if not row.draft.finished]:
+        with fast_matmul(self.network):
+            while rows := [row for row in rows if not row.generation.finished]:
                 for row in rows:
                     row.renew(short)
-                if rows := [row for row in rows if row.draft.is_open]:
+                if rows := [row for row in rows if row.generation.is_open]:
                     self._round(rows)
 
     def _round(self, rows: Sequence[_Row]) -> None:
-        row_of, sampling = {id(row.draft): row for row in rows}, self.sampling
-        with progress.task("generating", sum(row.draft.room for row in rows), logged=False) as advance:
+        row_of, sampling = {id(row.generation): row for row in rows}, self.sampling
+        with progress.task("generating", sum(row.generation.room for row in rows), logged=False) as advance:
 
-            def choose(logits: torch.Tensor, drafts: Sequence[Draft]) -> None:
-                own = [index for index, draft in enumerate(drafts) if draft.is_open]  # Others must not roll their dice.
-                scores = (logits if len(own) == len(drafts) else logits[own]).float().log_softmax(-1)
-                dice = [drafts[index].dice for index in own]
-                tokens = drawn(scores, sampling, dice) if sampling and sampling.temperature else scores.argmax(-1)
+            def choose(logits: torch.Tensor, generations: Sequence[Generation]) -> None:
+                own = [
+                    index for index, generation in enumerate(generations) if generation.is_open
+                ]  # Others must not roll their dice.
+                scores = (logits if len(own) == len(generations) else logits[own]).float().log_softmax(-1)
+                rng = [generations[index].rng for index in own]
+                tokens = (
+                    sample_tokens(scores, sampling, rng) if sampling and sampling.temperature else scores.argmax(-1)
+                )
                 log_probs = scores.gather(-1, tokens[:, None])[:, 0]
                 for index, token, log_prob in zip(own, tokens.tolist(), log_probs.tolist(), strict=True):
-                    draft, room = drafts[index], drafts[index].room
-                    draft.log_probs.append(log_prob)
-                    draft.tokens += [] if token in self.stops else [token]
-                    draft.stop = token if token in self.stops else None
-                    draft.finished = token in self.stops or bool(self.until and self.until(draft.tokens))
-                    row_of[id(draft)].check_limit()
-                    advance(room - draft.room if draft.is_open else room)
+                    generation, room = generations[index], generations[index].room
+                    generation.log_probs.append(log_prob)
+                    generation.tokens += [] if token in self.stops else [token]
+                    generation.stop = token if token in self.stops else None
+                    generation.finished = token in self.stops or bool(self.until and self.until(generation.tokens))
+                    row_of[id(generation)].check_limit()
+                    advance(room - generation.room if generation.is_open else room)
 
             decode = _decode_from_trees if self.as_trees else _decode_padded
             for group in by_scaling(self.network, [row.length for row in rows]):
                 for batch in _batches(self.network, [rows[index] for index in group]):
-                    starts: list[Sequence[int]] = [[*row.prompt, *row.draft.tokens] for row in batch]
-                    decode(self.network, starts, [row.draft for row in batch], choose)
+                    starts: list[Sequence[int]] = [[*row.prompt, *row.generation.tokens] for row in batch]
+                    decode(self.network, starts, [row.generation for row in batch], choose)
 
 
 def _batches(network: Network, rows: Sequence[_Row]) -> Iterator[list[_Row]]:
     """Groups rows of like length, as many as the cache's budget allows."""
-    tokens, new_tokens = _cache_bytes(network) // _bytes_per_token(network), max(row.draft.room for row in rows)
+    tokens, new_tokens = _cache_bytes(network) // _bytes_per_token(network), max(row.generation.room for row in rows)
     waiting = sorted(rows, key=lambda row: -row.length)
     while waiting:
         size = max(1, tokens // (waiting[0].length + new_tokens))
@@ -193,58 +199,72 @@ def _bytes_per_token(network: Network) -> int:
     return sum(map(numbers, layers)) * network.dtype.itemsize
 
 
-def _decode_from_trees(network: Network, prompts: list[Sequence[int]], drafts: list[Draft], choose: Choose) -> None:
+def _decode_from_trees(
+    network: Network, prompts: list[Sequence[int]], generations: list[Generation], choose: Choose
+) -> None:
     device, longest = network.device, max(map(len, prompts))
-    cache = RowCache(len(prompts), longest, max(draft.room for draft in drafts))
+    cache = RowCache(len(prompts), longest, max(generation.room for generation in generations))
     for tree in pack(prompts, device):
         tree_cache = DynamicCache()  # Given no config it keeps every key, even in layers with a sliding window.
         ends = torch.tensor([path[-1] for path in tree.paths.values()])
-        logits = keeping_logits(network, ends, **tree.inputs(network), cache=tree_cache, use_cache=True)
+        logits = logits_at(network, ends, **tree.inputs(network), cache=tree_cache, use_cache=True)
         cache.fill(tree_cache, tree.paths)
-        choose(logits[0], [drafts[row] for row in tree.paths])
-    _decode(network, cache, drafts, torch.tensor([longest - len(prompt) for prompt in prompts], device=device), choose)
+        choose(logits[0], [generations[row] for row in tree.paths])
+    _decode(
+        network, cache, generations, torch.tensor([longest - len(prompt) for prompt in prompts], device=device), choose
+    )
 
 
-def _decode(network: Network, cache: RowCache, drafts: list[Draft], padding: torch.Tensor, choose: Choose) -> None:
+def _decode(
+    network: Network, cache: RowCache, generations: list[Generation], padding: torch.Tensor, choose: Choose
+) -> None:
     device = network.device
-    while any(going_on := [draft.is_open for draft in drafts]):
+    while any(going_on := [generation.is_open for generation in generations]):
         if not all(going_on):
             order = cache.keep(going_on)
-            drafts, padding = [drafts[row] for row in order], padding[order]
+            generations, padding = [generations[row] for row in order], padding[order]
         positions = torch.arange(cache.extent.length + 1, device=device) - padding[:, None]
         logits = network(
-            input_ids=torch.tensor([draft.tokens[-1:] for draft in drafts], device=device),
+            input_ids=torch.tensor([generation.tokens[-1:] for generation in generations], device=device),
             position_ids=positions[:, -1:],
             attention_mask=attention_mask(network, positions[:, None] >= 0, positions[:, -1:], positions),
             cache=cache,
             use_cache=True,
         ).logits
         cache.extent.length += 1
-        choose(logits[:, -1], drafts)
+        choose(logits[:, -1], generations)
 
 
-def _decode_padded(network: Network, prompts: list[Sequence[int]], drafts: list[Draft], choose: Choose) -> None:
+def _decode_padded(
+    network: Network, prompts: list[Sequence[int]], generations: list[Generation], choose: Choose
+) -> None:
     """For any other architecture, `generate` keeps the state. The choice of tokens stays ours."""
-    most, short, context = max(draft.room for draft in drafts), short_context(network), context_of(network.config)
+    most, short, context = (
+        max(generation.room for generation in generations),
+        short_context(network),
+        context_of(network.config),
+    )
     groups = defaultdict(list)
-    for row, (prompt, draft) in enumerate(zip(prompts, drafts, strict=True)):
+    for row, (prompt, generation) in enumerate(zip(prompts, generations, strict=True)):
         # A row that has ended is read on with the others, and must not run past its context.
         has_space = len(prompt) + most <= (short if len(prompt) <= short else context)
-        groups[most if has_space else draft.room].append(row)
+        groups[most if has_space else generation.room].append(row)
     for rows in groups.values():
-        _generate_together(network, [prompts[row] for row in rows], [drafts[row] for row in rows], choose)
+        _generate_together(network, [prompts[row] for row in rows], [generations[row] for row in rows], choose)
 
 
-def _generate_together(network: Network, prompts: list[Sequence[int]], drafts: list[Draft], choose: Choose) -> None:
+def _generate_together(
+    network: Network, prompts: list[Sequence[int]], generations: list[Generation], choose: Choose
+) -> None:
     longest = max(map(len, prompts))
 
     def choosing(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        choose(logits, drafts)
-        chosen = torch.tensor([draft.tokens[-1:] or [0] for draft in drafts], device=logits.device)
+        choose(logits, generations)
+        chosen = torch.tensor([generation.tokens[-1:] or [0] for generation in generations], device=logits.device)
         return torch.full_like(logits, -math.inf).scatter(-1, chosen, 0.0)
 
     def closed(ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
-        return torch.tensor([not draft.is_open for draft in drafts], device=ids.device)
+        return torch.tensor([not generation.is_open for generation in generations], device=ids.device)
 
     def padded(row: Sequence[int]) -> list[int]:
         return [*[0] * (longest - len(row)), *row]
@@ -252,7 +272,7 @@ def _generate_together(network: Network, prompts: list[Sequence[int]], drafts: l
     network.generate(
         input_ids=torch.tensor([padded(prompt) for prompt in prompts], device=network.device),
         attention_mask=torch.tensor([padded([1] * len(prompt)) for prompt in prompts], device=network.device),
-        max_new_tokens=max(draft.room for draft in drafts),
+        max_new_tokens=max(generation.room for generation in generations),
         max_length=None,
         do_sample=False,
         num_beams=1,

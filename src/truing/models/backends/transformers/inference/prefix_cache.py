@@ -15,7 +15,7 @@ from truing.models.backends.transformers.inference import scoring
 from truing.models.backends.transformers.inference.prefix_trees import Tree, ancestry, attention_mask, pack, takes_trees
 from truing.models.backends.transformers.inference.rope import short_context
 from truing.models.backends.transformers.weights import Network
-from truing.models.nn.device_map import keeping_logits
+from truing.models.nn.device_map import logits_at
 from truing.models.nn.hooks import hooked
 from truing.models.text.tokenization import Tokens, shared_length
 
@@ -138,7 +138,7 @@ class CachedPrefix:
         row_of = {cell: row for row, cell in enumerate(sorted({cell for own in cells.values() for cell in own}))}
         kept = torch.zeros(tokens.numel(), dtype=torch.bool)
         kept[list(row_of)] = True
-        logits = keeping_logits(
+        logits = logits_at(
             network,
             kept.view(tokens.shape),
             input_ids=tokens,

@@ -9,7 +9,7 @@ import torch
 from truing.models.text.replies import Sampling
 
 
-def drawn(scores: torch.Tensor, sampling: Sampling, dice: Sequence[random.Random]) -> torch.Tensor:
+def sample_tokens(scores: torch.Tensor, sampling: Sampling, rng: Sequence[random.Random]) -> torch.Tensor:
     """Inverts each row's distribution at a number from the row's own dice, which are the same on any device."""
     scores = scores / sampling.temperature
     if sampling.top_k and sampling.top_k < scores.shape[-1]:
@@ -20,5 +20,5 @@ def drawn(scores: torch.Tensor, sampling: Sampling, dice: Sequence[random.Random
         last = (ordered.cumsum(-1) < sampling.top_p).sum(-1, keepdim=True).clamp(max=shares.shape[-1] - 1)
         shares = shares.masked_fill(shares < ordered.gather(-1, last), 0)
     totals = shares.cumsum(-1)
-    points = torch.tensor([[1 - own.random()] for own in dice], device=scores.device)
+    points = torch.tensor([[1 - own.random()] for own in rng], device=scores.device)
     return (totals < points * totals[:, -1:]).sum(-1)

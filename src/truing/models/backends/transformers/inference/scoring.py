@@ -14,9 +14,9 @@ from truing.core import progress
 from truing.models.backends.transformers.inference.prefix_trees import Tree, pack, takes_trees
 from truing.models.backends.transformers.inference.rope import by_scaling
 from truing.models.backends.transformers.weights import Network
-from truing.models.nn.data_parallel import by_rows
-from truing.models.nn.device_map import keeping_logits
-from truing.models.nn.gradient_checkpointing import recomputing_blocks, summarised_logits
+from truing.models.nn.data_parallel import split_forward
+from truing.models.nn.device_map import logits_at
+from truing.models.nn.gradient_checkpointing import checkpointed_blocks, summarised_logits
 from truing.models.text.tokenization import Tokens
 
 _TOKENS_PER_PLAIN_BATCH = 1024
@@ -110,9 +110,9 @@ def _padded_logits(network: nn.Module, batch: Sequence[Tokens]) -> torch.Tensor:
     # No real token can see padding on the right. The mask only keeps transformers from warning about it.
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
     is_built_in = type(network).__module__.startswith("transformers.")  # A model's own code may not take a mask here.
-    with recomputing_blocks(network, ids.numel()):
+    with checkpointed_blocks(network, ids.numel()):
         if is_built_in and "logits_to_keep" in inspect.signature(network.forward).parameters:
-            return keeping_logits(network, predicting, **inputs)
+            return logits_at(network, predicting, **inputs)
         return network(**inputs).logits[predicting]
 
 
@@ -121,7 +121,7 @@ def shared_logits(network: Network, batch: Sequence[Tokens]) -> torch.Tensor:
 
     In training, several processes share the rows.
     """
-    return by_rows(partial(_tree_logits if _shares_prefixes(network) else scored_logits, network), batch)
+    return split_forward(partial(_tree_logits if _shares_prefixes(network) else scored_logits, network), batch)
 
 
 def target_log_probs(network: Network, batch: Sequence[Tokens], *, temperature: float = 1.0) -> torch.Tensor:
@@ -143,7 +143,7 @@ def _shares_prefixes(network: Network) -> bool:
 
 def _tree_logits(network: Network, batch: Sequence[Tokens]) -> torch.Tensor:
     trees = _trees(network, batch)
-    with recomputing_blocks(network, sum(len(tree.tokens) for tree in trees)):
+    with checkpointed_blocks(network, sum(len(tree.tokens) for tree in trees)):
         passes = _tree_passes(network, batch, trees)
         parts = {index: logits[rows] for logits, found in passes for index, rows in found.items()}
     return torch.cat([parts[index] for index in range(len(batch))])
@@ -171,7 +171,7 @@ def _tree_passes(network: Network, sequences: Sequence[Tokens], trees: list[Tree
             for index, path in tree.paths.items()
         }
         kept = torch.tensor(list(row_of_node))
-        yield keeping_logits(network, kept, **tree.inputs(network), use_cache=False)[0], rows_of
+        yield logits_at(network, kept, **tree.inputs(network), use_cache=False)[0], rows_of
 
 
 def _plain_passes(network: Network, sequences: Sequence[Tokens]) -> Iterator[Pass]:
