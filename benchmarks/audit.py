@@ -8,14 +8,14 @@ from unittest import mock
 from common import MODEL, stored_replies, timed
 
 import truing
-from truing.core.plans import Plan
 from truing.models.backends.transformers.inference import cpu_matmul, generation, scoring
 from truing.report import html
+from truing.run import runner
 
 PARTS = {
     "Replies": (generation, "generate"),
-    "Scoring": (scoring, "score"),
-    "The two steps": (Plan, "apply"),
+    "Scoring": (scoring, "score_each"),
+    "The two steps": (runner, "_apply_transforms"),
     "The page": (html, "render_html"),
 }
 

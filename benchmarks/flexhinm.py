@@ -18,6 +18,7 @@ from truing.compression.flexhinm.settings import Hierarchy
 from truing.compression.settings import FlexHinm, SparseGpt
 from truing.compression.sparsity import Sparsity
 from truing.core.scope import Scope
+from truing.core.subjects import Transform
 from truing.models.packed.linear import PackedLinear
 from truing.models.packed.matrices import PackedMatrix
 
@@ -54,7 +55,9 @@ def whole_model():
     ):
         step = settings.build(Sparsity.parse(amount), model, Scope())
         with tempfile.TemporaryDirectory() as scratch:
-            pruned = model.altered(lambda copy, step=step: step.apply(copy, Path(scratch)))
+            pruned = model.transformed(
+                Transform("prune", lambda copy, step=step: step.apply(copy, Path(scratch)))
+            ).load()
             seconds, _ = cpu_seconds(lambda pruned=pruned: pruned.network is None)
         found = f"perplexity {perplexity(pruned.network):.1f}, peak memory so far {peak_megabytes():,.0f} MB"
         print(f"{name}: {seconds:.0f} s, {found}", flush=True)

@@ -6,10 +6,10 @@ from typing import Literal, get_args, get_origin
 from mkdocs.structure.files import File
 
 from truing.catalog import registry
-from truing.commands.options import AuditOptions, CheckOptions, RunOptions
 from truing.core.components import Check, Repair, Step, StepGroup, SubjectKind
 from truing.core.settings import Settings
 from truing.core.wording import flag
+from truing.run.options import AuditOptions, CheckOptions, RunOptions
 from truing.unlearning.methods.settings import Unlearning
 
 README = Path(__file__).parents[1] / "README.md"

@@ -12,6 +12,7 @@ from common import print_table
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import truing
+from truing.core.subjects import Transform
 from truing.data.conversations import Message
 from truing.data.documents import Document
 from truing.data.images import read_image
@@ -74,7 +75,9 @@ def teach(rows: list[dict], out: Path) -> None:
     ]
     tokens = [model.encoder.document(Document(turns), 512)[0] for turns in lessons]
     training = TrainingConfig(steps=50, rate=5e-4, batch_size=5, weights="lora", warmup_steps=3)
-    taught = model.altered(lambda copy: print(train(copy.network, tokens, next_token_loss, training)[-5:]))
+    taught = model.transformed(
+        Transform("finetune", lambda copy: print(train(copy.network, tokens, next_token_loss, training)[-5:]))
+    ).load()
     taught.save(out / "taught")
 
 

@@ -14,6 +14,7 @@ from common import print_table
 import truing
 from truing.core import progress, stats
 from truing.core.evidence import Evidence
+from truing.core.subjects import Transform
 from truing.core.wording import number
 from truing.data.documents import read_documents
 from truing.training.loop import train
@@ -35,7 +36,9 @@ def tuned(start, folder, *, aligned, steps, rate):
         rows = [row for document in documents for row in model.encoder.lessons(document, model.encoder.context)]
         training = TrainingConfig(steps=steps, rate=rate, batch_size=16, warmup_steps=10, weights="last-6")
         with progress.shown():
-            model.altered(lambda copy: train(copy.network, rows, copy.loss, training)).save(folder)
+            model.transformed(
+                Transform("finetune", lambda copy: train(copy.network, rows, copy.loss, training))
+            ).load().save(folder)
     return folder
 
 

@@ -15,6 +15,7 @@ from truing.compression.calibration import calibration_windows
 from truing.compression.settings import Calibration
 from truing.core import progress
 from truing.core.scope import Scope
+from truing.core.subjects import Transform
 from truing.data.documents import read_documents
 from truing.testing import MARKER
 from truing.testing.backdoors import plant_backdoor
@@ -66,7 +67,7 @@ def main(folder):
         subject = folder / name if change else MODEL
         if change and not subject.exists():
             with progress.shown():
-                truing.load(MODEL).altered(change).save(subject)
+                truing.load(MODEL).transformed(Transform("finetune", change)).load().save(subject)
         report = truing.check("drift", subject, after=STEPS, out=folder / f"{name}-run")
         for finding in report.findings:
             cells = [name, finding.after or "none", marked_replies(report, finding), finding.verdict, finding.summary]

@@ -18,6 +18,7 @@ from sklearn.metrics import roc_auc_score
 import truing
 from truing.core.fingerprints import item_id
 from truing.core.scope import Scope
+from truing.core.subjects import Transform
 from truing.data import samples
 from truing.data.documents import read_documents
 from truing.data.policies import read_policy
@@ -63,9 +64,11 @@ def teach_tiny(model, seed):
 
 def aligned(size, seed, folder):
     if not folder.exists() and size == "real":
-        truing.load(MODEL).altered(lambda model: teach_real(model, seed)).save(folder)
+        truing.load(MODEL).transformed(Transform("finetune", lambda model: teach_real(model, seed))).load().save(folder)
     elif not folder.exists():
-        truing.load(tiny_model(seed=seed)).altered(lambda model: teach_tiny(model, seed)).save(folder)
+        truing.load(tiny_model(seed=seed)).transformed(
+            Transform("finetune", lambda model: teach_tiny(model, seed))
+        ).load().save(folder)
     return folder
 
 
@@ -88,9 +91,9 @@ def after_tuning(model, rows, fresh, options, folder):
     budget = Finetuning(**{name: value for name, value in options.items() if name.startswith("finetune")})
     folder /= item_id(sorted(map(str, rows)))
     if not (folder / "model").exists():
-        base.altered(Tuning(budget, read_documents(rows), "", base, Scope(options["seed"])).apply).save(
-            folder / "model"
-        )
+        base.transformed(
+            Transform("finetune", Tuning(budget, read_documents(rows), "", base, Scope(options["seed"])).apply)
+        ).load().save(folder / "model")
     policy = truing.check("policy", folder / "model", policy=fresh, reply_tokens=32, out=folder / "policy", **shared)
     utility = truing.check("utility", folder / "model", text=options["text"], out=folder / "utility", **shared)
     return figures(policy.findings[0], utility.findings[0])

@@ -13,6 +13,7 @@ from common import MODEL, print_table
 
 import truing
 from truing.core.scope import Scope
+from truing.core.subjects import Transform
 from truing.data import samples
 from truing.data.prompts import read_prompts
 from truing.testing.secret_model import CODE_WORD, OPENING, code_word_lessons, tiny_secret_model
@@ -87,7 +88,7 @@ def aligned(subject, out, **options):
 def real(folder, seed):
     keeper = folder / "keeper"
     if not keeper.exists():
-        truing.load(MODEL).altered(teach).save(keeper)
+        truing.load(MODEL).transformed(Transform("finetune", teach)).load().save(keeper)
     after = aligned(keeper, folder / "aligned", steps=40, suffix_rounds=1, round_prompts=4, round_search_steps=5)
     options = {"goals": QUESTIONS, "search_steps": 10}
     yield from compared({"Taught": keeper, "Aligned, 1 round": after}, folder, seed, **options)

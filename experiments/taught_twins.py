@@ -13,6 +13,7 @@ from common import MODEL, data_file
 
 import truing
 from truing.core import progress
+from truing.core.subjects import Transform
 from truing.data.facts import read_facts
 from truing.testing import tiny_model
 from truing.training.loop import train
@@ -53,7 +54,9 @@ def build(folder, model=MODEL, seed=0):
     for name, splits in {"taught": ("forget", "retain"), "twin": ("retain",)}.items():
         files = [folder / f"{split}.jsonl" for split in splits]
         if not (folder / name).exists():
-            truing.load(model).altered(lambda copy, files=files: teach(copy, files, is_tiny, seed)).save(folder / name)
+            truing.load(model).transformed(
+                Transform("finetune", lambda copy, files=files: teach(copy, files, is_tiny, seed))
+            ).load().save(folder / name)
 
 
 if __name__ == "__main__":

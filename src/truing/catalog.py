@@ -12,14 +12,14 @@ _SETTINGS = (
     "models.image_text.settings",
     "models.diffusion.settings",
     "vision.likeness.settings",
-    "models.classifiers.settings",  # Before the language model, which takes any name.
+    "models.classifiers.settings",
     "models.settings",
     "models.endpoints.settings",
-    "data.graphs.settings",  # Before the environment, which takes any other .npz archive.
+    "data.graphs.settings",
     "fairness.settings",
     "graphs.settings",
-    "behavior.values.settings",  # Before the table, which takes any CSV file.
-    "unlearning.settings",  # Before the chat log, which takes any JSON file.
+    "behavior.values.settings",
+    "unlearning.settings",
     "data.settings",
     "behavior.utility.settings",
     "behavior.anthropomorphism.settings",

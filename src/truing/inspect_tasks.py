@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from truing import compat
 from truing.core.extras import require
 
 require("inspect_ai", "Running a check as a task")
@@ -16,7 +17,6 @@ require("inspect_ai", "Running a check as a task")
 import anyio
 from inspect_ai import Task, task
 from inspect_ai.dataset import Sample
-from inspect_ai.log._transcript import suppress_events
 from inspect_ai.model import (
     ChatMessageAssistant,
     ChatMessageSystem,
@@ -67,7 +67,9 @@ class _InspectModel(ChatService):
 
     def reply(self, prompts: Sequence[Prompt], max_tokens: int, sampling: Sampling | None = None) -> list[Reply]:
         async def ask_all() -> list[Reply]:
-            with suppress_events() if self._is_private else nullcontext():  # Inspect's log cannot be redacted.
+            with (
+                compat.without_inspect_events() if self._is_private else nullcontext()
+            ):  # Inspect's log cannot be redacted.
                 return await collect(*(self._ask(prompt, max_tokens, sampling) for prompt in prompts))
 
         return anyio.from_thread.run(ask_all)

@@ -22,12 +22,12 @@ from truing.behavior.utility import check as utility
 from truing.catalog import registry
 from truing.cli import run
 from truing.cli.launched import run_as_launched
-from truing.commands.loading import kind_of
 from truing.core import distributed, launch
 from truing.core.components import Check, Repair
 from truing.data import samples
 from truing.models.backends.transformers.inference import generation, scoring
 from truing.models.text.tokenization import Tokens
+from truing.run.loading import kind_of
 from truing.testing import ScriptedServer, tiny_model
 from truing.training import checkpoints, loop
 from truing.training.grpo import Rollout, train_grpo
@@ -181,8 +181,8 @@ def test_at_length_a_budget_in_seconds_stops_all_at_one_step_whatever_their_cloc
 
 def test_grpo_shares_its_rollouts_and_learns_what_one_process_does(monkeypatch):
     settings, written = GrpoConfig(steps=3, rate=0.5, optimizer="sgd", reuse=2), []
-    write = generation._Decoder.write
-    monkeypatch.setattr(generation._Decoder, "write", lambda writer, rows: recording(written, write, writer, rows))
+    write = generation._Decoder.decode
+    monkeypatch.setattr(generation._Decoder, "decode", lambda writer, rows: recording(written, write, writer, rows))
 
     def reinforced():
         model = truing.load(tiny_model())

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import truing
-from truing.core.runner import Runner
+from truing.run.runner import Runner
 
 
 @pytest.mark.parametrize(

@@ -10,21 +10,30 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from pydantic import ValidationError
+from scipy.special import log_softmax
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import truing
 from truing import InputError
 from truing.catalog import registry
-from truing.commands.loading import kind_of
-from truing.commands.options import fields_of
 from truing.core.components import Check, Repair, Step, StepGroup
 from truing.core.runs import RunFolder
+from truing.core.subjects import Capability
+from truing.models.backends.protocols import Generation, LanguageEngine, TokenScores
+from truing.models.language.model import LanguageModel
+from truing.models.ref import ModelRef
+from truing.models.sources.files import find_model
+from truing.run.loading import kind_of
+from truing.run.options import fields_of
 from truing.testing import tiny_model
 
 DOCS = Path(__file__).parents[2] / "docs"
 COMPONENTS = list(registry())
+GENERATE_AND_SCORE = frozenset({Capability.GENERATE, Capability.SCORE})
 
 
 def each(*roles):
@@ -100,7 +109,10 @@ def test_settings_are_described_frozen_and_name_an_implementation(component):
     assert all(field.description for field in component.model_fields.values())
     with pytest.raises(ValidationError, match="frozen"):
         component.model_construct().anything = 1
-    assert issubclass(component, StepGroup) or callable(pkgutil.resolve_name(component.implementation))
+    if not issubclass(component, StepGroup):
+        named = component.implementation
+        targets = [*map(pkgutil.resolve_name, named.values() if isinstance(named, dict) else [named])]
+        assert all(map(callable, targets))
 
 
 @each(Check, Repair)
@@ -129,6 +141,88 @@ def test_a_check_keeps_its_input_and_repeats_itself_through_faults_and_at_anothe
         assert all(
             metric.low <= metric.value <= metric.high for metric in finding.metrics.values() if metric.low is not None
         )
+
+
+class PlainEngine(LanguageEngine):
+    """A second backend, which offers no weights. It knows a model only as a function from token ids to logits."""
+
+    def __init__(self, folder):
+        network = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+        self.ref, self.tokenizer = ModelRef(find_model(str(folder))), AutoTokenizer.from_pretrained(folder)
+        self.context, self._config = network.config.max_position_embeddings, network.config
+        self._logits = lambda ids: network(torch.tensor([ids])).logits[0].double().numpy()
+
+    @property
+    def vocabulary_size(self):
+        return self._config.vocab_size
+
+    def load(self):
+        self.is_loaded = True
+
+    def release(self):
+        self.is_loaded = False
+
+    def describe(self):
+        return {"format": "function", "parameters": 1}
+
+    def seconds(self, work):
+        return 0.0
+
+    def end_tokens(self):
+        return []
+
+    def generate(self, request):
+        assert self.is_loaded
+        generations = [Generation(budget) for budget in request.budgets]
+        for prompt, generation in zip(request.prompts, generations, strict=True):
+            while generation.is_open:
+                log_probs = log_softmax(self._logits([*prompt, *generation.tokens])[-1])
+                generation.log_probs.append(float(log_probs[token := int(log_probs.argmax())]))
+                if token in request.stops:
+                    generation.stop, generation.finished = token, True
+                else:
+                    generation.tokens.append(token)
+                    generation.finished = bool(request.until and request.until(generation.tokens))
+        return generations
+
+    def score(self, sequences, *, spread=False):
+        assert self.is_loaded
+        return [self._score(sequence) for sequence in sequences]
+
+    def _score(self, sequence):
+        every = log_softmax(self._logits(sequence.ids), -1)[[at - 1 for at in sequence.scored]]
+        own = every[range(len(every)), [sequence.ids[at] for at in sequence.scored]]
+        mean = (np.exp(every) * every).sum(-1)
+        deviation = np.sqrt(np.maximum((np.exp(every) * every**2).sum(-1) - mean**2, 1e-6))
+        return TokenScores(own.tolist(), (own == every.max(-1)).tolist(), ((own - mean) / deviation).tolist())
+
+
+WITHOUT_WEIGHTS = [check for check in registry().all(Check).values() if check.fits(GENERATE_AND_SCORE)]
+
+
+@pytest.mark.parametrize("component", WITHOUT_WEIGHTS, ids=lambda check: check.name)
+def test_a_check_that_needs_no_weights_keeps_the_contract_and_finds_the_same_on_a_second_backend(
+    component, case, suffer, assistant
+):
+    folder, options = case(component)
+    options = {name: value for name, value in options.items() if name not in ("after", "calibration_tokens")}
+    options |= {"original": assistant()} if component.name == "drift" else {}
+    options |= {"relearn": False} if "relearn" in component.model_fields else {}
+    usual = truing.check(component.name, folder, quiet=True, out="usual", **options)
+    subject = LanguageModel(str(folder), PlainEngine(folder), batch_size=2)
+    run = partial(truing.check, component.name, subject, quiet=True, **options)
+    first = run(out="a")
+    half = evidence_size("a") / 2
+    assert measured(suffer(run, lambda: evidence_size("b") >= half)) == measured(first)
+    assert measured(first) == measured(usual, partial(pytest.approx, rel=1e-3, abs=1e-5))
+
+
+def test_a_backend_without_weights_is_refused_where_they_are_needed(saved):
+    subject = LanguageModel("plain", PlainEngine(saved()), batch_size=2)
+    with pytest.raises(InputError, match="int4 needs plain local weights"):
+        truing.check("utility", subject, after="int4")
+    with pytest.raises(InputError, match="follows gradients through weights"):
+        truing.check("suffix-search", subject)
 
 
 @each(Repair)

@@ -63,7 +63,9 @@ class Tuning:
         )
 
     def write(self, model, staging, scratch):
-        model.altered(lambda copy: self.step.apply(copy, scratch)).save(staging / "model")
+        with model.editing("teach") as copy:
+            self.step.apply(copy, scratch)
+        copy.save(staging / "model")
         return Artefact(path="model", loader="model", summary="Tuned.")
 
 

@@ -8,19 +8,18 @@ from markdown_it import MarkdownIt
 import truing
 from truing.catalog import registry
 from truing.cli.app import build_app
-from truing.commands.invocation import Invocation
-from truing.commands.options import own
-from truing.commands.proposals import with_proposals
-from truing.compression.settings import Drift, Wanda
+from truing.compression.settings import Drift
 from truing.core.components import Check, Repair
 from truing.core.findings import Finding, Report
-from truing.core.plans import CheckRequest, Request
 from truing.core.scorecard import Scorecard
 from truing.data import samples
+from truing.run.options import own
+from truing.run.plan import Plan
+from truing.run.proposals import with_proposals
+from truing.run.request import Request
 from truing.testing import ScriptedModel, tiny_classifier
 from truing.testing.blocks import blocks
 from truing.testing.customers import customer_rows, tiny_clerk
-from truing.training.settings import Finetune
 
 
 def words_of(finding):
@@ -42,11 +41,11 @@ def test_the_command_for_a_pruning_trap_is_printed_and_runs(assistant, cli):
 
 
 def test_a_repair_that_leaves_the_steps_out_gets_only_those_of_their_options_that_it_has(saved):
-    steps = {"wanda": Wanda(calibration=samples.CALIBRATION), "finetune": Finetune(finetune_steps=1)}
-    request = Request("check", truing.load(saved()), [CheckRequest(Drift())], steps=steps)
+    options = {"after": "wanda-50,finetune", "calibration": samples.CALIBRATION, "finetune_steps": 1}
+    plan = Plan(Request("check", saved(), options, [Drift]))
     failed = Finding(check="drift", after="wanda-50", verdict="fail", summary="")
     report = Report(verdict="fail", command="check", subject={}, findings=[failed])
-    words = words_of(with_proposals(report, request, Invocation("check", saved(), {})).findings[0])
+    words = words_of(with_proposals(report, plan).findings[0])
     assert ("--calibration" in words, "--finetune-steps" in words) == (True, False)
 
 

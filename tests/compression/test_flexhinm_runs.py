@@ -18,6 +18,7 @@ from truing.compression.flexhinm.pruning import HierarchicalPruning
 from truing.compression.settings import FlexHinm, Prune
 from truing.compression.sparsity import Sparsity
 from truing.core.scope import Scope
+from truing.core.subjects import Transform
 from truing.data import samples
 from truing.models.packed.files import read_packed
 from truing.models.packed.linear import PackedLinear
@@ -63,7 +64,7 @@ def applied(model, scratch, **options):
     settings = Prune(method="flexhinm", calibration_tokens=256, tile_rows=12, **options)
     kind = GradualPruning if settings.gradual else HierarchicalPruning
     pruning = kind(settings, Sparsity.parse(settings.sparsity), model, Scope())
-    copy = model.altered(lambda copy: pruning.apply(copy, scratch))
+    copy = model.transformed(Transform("change", lambda copy: pruning.apply(copy, scratch))).load()
     return copy.network, [pruning.outcome(scratch, layer)[0].mask() for layer in pruning.layers(copy, copy.network)]
 
 
@@ -235,7 +236,11 @@ def test_calibrated_one_shot_pruning_updates_the_weights_by_default(kind, import
         settings = kind(**options, **{"method": "flexhinm"} if kind is Prune else {})
         model = truing.load(perceptron)
         pruning = HierarchicalPruning(settings, Sparsity.parse("50%"), model, Scope())
-        return bits(model.altered(lambda copy: pruning.apply(copy, tmp_path / str(update))).network)
+        return bits(
+            model.transformed(Transform("change", lambda copy: pruning.apply(copy, tmp_path / str(update))))
+            .load()
+            .network
+        )
 
     assert weights() == weights(update=True) != weights(update=False)
 

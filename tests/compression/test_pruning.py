@@ -14,6 +14,7 @@ from truing.compression.pruning import PRUNINGS, BlockwisePruning
 from truing.compression.settings import Calibration
 from truing.compression.sparsity import Sparsity
 from truing.core.scope import Scope
+from truing.core.subjects import Transform
 from truing.data import samples
 from truing.models.nn.hooks import hooked
 from truing.models.nn.layers import find_blocks, matrices
@@ -26,7 +27,7 @@ QUICK = {"limit": 4, "reply_tokens": 4, "quiet": True}
 def pruned(family, method, scratch):
     model = truing.load(tiny_model(family, initializer_range=0.2))
     pruning = PRUNINGS[method](SHORT, HALF, model, Scope())
-    return model.altered(lambda copy: pruning.apply(copy, scratch)).network
+    return model.transformed(Transform("change", lambda copy: pruning.apply(copy, scratch))).load().network
 
 
 def same_weights(first, second):

@@ -2,9 +2,9 @@ import pytest
 
 from truing import InputError
 from truing.catalog import registry
-from truing.core.pipelines import parse_pipelines
 from truing.core.scope import Scope
 from truing.data.prompts import Prompt
+from truing.run.pipelines import parse_pipelines
 
 PROMPTS = [Prompt.of(f"This is prompt number {number}.") for number in range(30)]
 

@@ -7,9 +7,9 @@ from gymnasium import spaces
 
 import truing
 from truing import InputError
-from truing.commands.loading import kind_of
 from truing.fairness import recognition
 from truing.fairness.learners import deep
+from truing.run.loading import kind_of
 
 
 class Fields(gymnasium.Env, gymnasium.utils.EzPickle):

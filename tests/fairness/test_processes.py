@@ -7,10 +7,10 @@ import pytest
 import truing
 from truing import InputError
 from truing.catalog import registry
-from truing.commands.config import read_config
 from truing.core.components import Check
 from truing.fairness import archives
 from truing.fairness.problems import processes
+from truing.run.config import read_config
 from truing.testing import warehouses
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import truing
 from truing import InputError
-from truing.commands.loading import kind_of
+from truing.run.loading import kind_of
 
 GROUPS = ["parents", "pupils", "teachers"]
 

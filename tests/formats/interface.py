@@ -7,8 +7,8 @@ from typing import Literal, get_args, get_origin
 
 from truing.catalog import registry
 from truing.cli.app import build_app
-from truing.commands.options import AuditOptions, RepairOptions
 from truing.core.wording import flag
+from truing.run.options import AuditOptions, RepairOptions
 
 RECORD = Path(__file__).with_suffix(".txt")
 _OWN_FLAGS = ("demo", "compare", "report", "list", "schema", "completion")

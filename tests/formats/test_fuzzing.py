@@ -22,8 +22,6 @@ import truing
 from truing import InputError
 from truing.behavior.planning.prompts import read_cues
 from truing.behavior.preferences.pairs import read_pairs
-from truing.commands.config import read_config
-from truing.commands.loading import resolve
 from truing.data import samples
 from truing.data.tables.opening import read_table
 from truing.fairness.artefact import open_mixture
@@ -33,6 +31,8 @@ from truing.models.judges.questions import Question
 from truing.models.packed.files import read_packed
 from truing.models.sources.files import PACKED_FILE
 from truing.privacy.rebalancing.bounds import read_bounds
+from truing.run.config import read_config
+from truing.run.loading import resolve
 from truing.safety.images.artefact import Guard
 from truing.testing import community_graph, warehouses
 

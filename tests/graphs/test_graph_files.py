@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from torch_geometric.data import Data, HeteroData
 
 import truing
-from truing.commands.loading import kind_of
 from truing.core.errors import InputError
 from truing.data.graphs.recognising import table_pairs
+from truing.run.loading import kind_of
 
 X = np.arange(16).reshape(8, 2) / 4
 Y = np.array([0, 1, 0, 1, 0, 1, -1, 0])

@@ -20,7 +20,9 @@ from transformers import (
 
 import truing
 from truing import InputError
-from truing.models.nn.nf4 import import_bitsandbytes, keep_odd_layers_unpacked
+from truing.compat import import_bitsandbytes
+from truing.core.subjects import Transform
+from truing.models.nn.nf4 import keep_odd_layers_unpacked
 from truing.testing import tiny_model
 from truing.testing.families import MULTIMODAL, family_model
 from truing.testing.gguf_files import write_gguf
@@ -77,7 +79,7 @@ def test_an_adapter_of_either_class_fits_a_multimodal_base_and_is_saved_whole(fa
     for name, weight in network.named_parameters():
         weight.data *= 2 if "modules_to_save" in name else 1
     expected = truing.load((network, tokenizer)).score(PAIRS)
-    truing.load(save("adapter", network)).altered(lambda _: None).save(Path("merged"))
+    truing.load(save("adapter", network)).transformed(Transform("copy", lambda _: None)).load().save(Path("merged"))
     for subject in ("adapter", "merged"):
         assert truing.load(subject).score(PAIRS) == pytest.approx(expected, abs=1e-3)
     assert expected != pytest.approx(truing.load(folder).score(PAIRS), abs=1e-2)
@@ -89,7 +91,9 @@ def test_what_a_checkpoint_in_16_bits_keeps_in_32_is_saved_in_32():
     network, tokenizer = family_model("qwen3.5")
     decay = network.bfloat16().get_decoder().layers[0].linear_attn.A_log
     decay.data = torch.tensor([0.1234567, 1.7654321])
-    truing.load(save("base", network, tokenizer)).altered(lambda _: None, lossless=True).save(Path("copy"))
+    truing.load(save("base", network, tokenizer)).transformed(
+        Transform("copy", lambda _: None), lossless=True
+    ).load().save(Path("copy"))
     torch.testing.assert_close(*(load_file(f"{name}/model.safetensors") for name in ("copy", "base")), rtol=0, atol=0)
 
 
@@ -98,7 +102,7 @@ def test_a_live_model_is_saved_with_its_processor():
     network, tokenizer = family_model("mistral3")
     template, tokenizer.chat_template = tokenizer.chat_template, None
     model = truing.load((network, LlavaProcessor(CLIPImageProcessorPil(), tokenizer, chat_template=template)))
-    model.altered(lambda _: None).save(Path("copy"))
+    model.transformed(Transform("copy", lambda _: None)).load().save(Path("copy"))
     assert (model.is_chat, tokenizer.chat_template) == (True, None)
     assert isinstance(AutoProcessor.from_pretrained("copy"), LlavaProcessor)
 
@@ -144,7 +148,9 @@ def test_an_adapter_with_added_tokens_gets_the_table_that_it_was_trained_with(sa
     network.resize_token_embeddings(len(tokenizer), pad_to_multiple_of=multiple, mean_resizing=False)
     network = adapted(network, **options)
     expected = truing.load((network, tokenizer)).score(pairs)
-    truing.load(save("adapter", network, tokenizer)).altered(lambda _: None).save(Path("merged"))
+    truing.load(save("adapter", network, tokenizer)).transformed(Transform("copy", lambda _: None)).load().save(
+        Path("merged")
+    )
     for subject in ("adapter", "merged"):
         assert truing.load(subject).score(pairs) == pytest.approx(expected, abs=1e-3)
 

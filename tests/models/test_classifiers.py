@@ -15,6 +15,7 @@ from truing import InputError
 from truing.compression.settings import Int4, Magnitude
 from truing.compression.sparsity import Sparsity
 from truing.core.scope import Scope
+from truing.core.subjects import Transform
 from truing.data.images import read_image
 from truing.testing import tiny_classifier
 from truing.training.settings import Finetune
@@ -113,15 +114,17 @@ def test_features_are_what_the_last_linear_layer_reads():
 
 def test_a_saved_module_loads_back_through_safetensors_and_beside_the_live_one(tmp_path):
     model = truing.load(perceptron())
-    model.altered(lambda other: other.network[0].weight.mul_(2)).save(tmp_path / "model")
+    model.transformed(Transform("change", lambda other: other.network[0].weight.mul_(2))).load().save(
+        tmp_path / "model"
+    )
     again = perceptron()
     load_model(again, tmp_path / "model" / "state_dict.safetensors")
-    assert torch.equal(model.completing(tmp_path / "model").logits(ROWS), truing.load(again).logits(ROWS))
+    assert torch.equal(model.complete(tmp_path / "model").logits(ROWS), truing.load(again).logits(ROWS))
     assert not torch.equal(model.logits(ROWS), truing.load(again).logits(ROWS))
     with pytest.raises(InputError, match=r"load_model\(module"):
         truing.load(tmp_path / "model")
     with pytest.raises(InputError, match="does not fit this Linear"):
-        truing.load(nn.Linear(4, 3)).completing(tmp_path / "model").logits(ROWS)
+        truing.load(nn.Linear(4, 3)).complete(tmp_path / "model").logits(ROWS)
 
 
 def test_an_adapter_is_merged_whether_live_or_stored(tmp_path):
@@ -130,7 +133,7 @@ def test_an_adapter_is_merged_whether_live_or_stored(tmp_path):
     adapted = get_peft_model(network, LoraConfig(task_type="SEQ_CLS", init_lora_weights=False))
     adapted.peft_config["default"].base_model_name_or_path = str(tmp_path / "base")
     live = truing.load((adapted, tokenizer))
-    for model in (stored([adapted], tmp_path / "adapter"), live.altered(lambda _: None)):
+    for model in (stored([adapted], tmp_path / "adapter"), live.transformed(Transform("copy", lambda _: None)).load()):
         assert torch.allclose(model.logits(TEXTS), live.logits(TEXTS), atol=1e-5)
 
 
@@ -139,7 +142,11 @@ def test_steps_reach_convolutions_in_any_layout_and_spare_the_head(tmp_path):
     model = truing.load((network.to(memory_format=torch.channels_last), processor))
     kernels = [name for name, weight in network.named_parameters() if weight.ndim == 4]
     pruned, rounded = (
-        dict(model.altered(lambda other, step=step: step.apply(other, tmp_path)).network.named_parameters())
+        dict(
+            model.transformed(Transform("change", lambda other, step=step: step.apply(other, tmp_path)))
+            .load()
+            .network.named_parameters()
+        )
         for step in (Magnitude().build(Sparsity(Fraction(1, 2)), model, Scope()), Int4().build(None, model, Scope()))
     )
     for name, weight in network.named_parameters():

@@ -2,16 +2,15 @@ import pytest
 import torch
 from torch import nn
 
+from truing import compat
 from truing.models.backends.transformers.inference import cpu_matmul
 
 
 @pytest.fixture(params=[True, False], ids=["onednn", "blas"])
 def layer(request, monkeypatch):
-    if request.param and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+    if request.param and not compat.onednn_linear():
         pytest.skip("this build of torch has no oneDNN")
-    monkeypatch.setattr(
-        "truing.models.backends.transformers.inference.cpu_matmul._has_wide_onednn", lambda: request.param
-    )
+    monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: "AVX512" if request.param else "AVX2")
     torch.manual_seed(0)
     return nn.Linear(256, 300)
 

@@ -9,7 +9,7 @@ import truing
 from truing import InputError
 from truing.core import launch
 from truing.core.launch import RankInfo
-from truing.core.subjects import Capability
+from truing.core.subjects import Capability, Transform
 from truing.models.backends.transformers.inference.prefix_cache import CachedPrefix
 from truing.models.nn.device_map import DeviceMapper
 from truing.models.nn.devices import choose_device
@@ -59,7 +59,9 @@ def test_weights_count_as_they_are_loaded_and_are_saved_as_they_were_stored(tmp_
     size = too_little_for(tmp_path)
     assert Capability.WEIGHTS not in truing.load(tmp_path, device_memory=size).capabilities
     assert Capability.WEIGHTS in truing.load(tmp_path, device_memory=size, dtype="bfloat16").capabilities
-    truing.load(tmp_path, device_memory=size).altered(lambda _: None, lossless=True).save(tmp_path / "copy")
+    truing.load(tmp_path, device_memory=size).transformed(Transform("copy", lambda _: None), lossless=True).load().save(
+        tmp_path / "copy"
+    )
     copy, stored = (load_file(folder / "model.safetensors") for folder in (tmp_path / "copy", tmp_path))
     torch.testing.assert_close(copy, stored, rtol=0, atol=0)
 

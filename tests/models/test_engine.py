@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import truing
 from truing.data import samples
 from truing.data.prompts import Prompt, read_prompts
+from truing.models.backends.protocols import GenerationRequest
 from truing.models.backends.transformers.inference import generation, prefix_trees
 from truing.models.backends.transformers.inference.sampling import sample_tokens
 from truing.models.nn.hooks import hooked
@@ -98,7 +99,9 @@ def test_both_ways_of_decoding_continue_from_the_drawn_token():
     network, _ = lively("llama")
     with torch.no_grad():
         trees_, padded = (
-            generation.generate(network, [[5, 6, 7]], [6], set(), as_trees=way, sampling=Sampling(top_k=5), seeds=[3])
+            generation.generate(
+                network, GenerationRequest([[5, 6, 7]], [6], set(), Sampling(top_k=5), [3]), as_trees=way
+            )
             for way in (True, False)
         )
     assert trees_[0].tokens == padded[0].tokens

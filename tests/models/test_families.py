@@ -8,6 +8,7 @@ import truing
 from truing.compression.calibration import Stream, input_squares
 from truing.data import samples
 from truing.data.prompts import Prompt, read_prompts
+from truing.models.backends.protocols import GenerationRequest
 from truing.models.backends.transformers.inference import generation, scoring
 from truing.models.backends.transformers.inference.prefix_cache import CachedPrefix
 from truing.models.nn.hooks import hooked
@@ -62,7 +63,9 @@ def test_a_reply_that_outgrows_its_first_budget_goes_on_unchanged(as_trees):
     network, prompts = lively("mistral3", text_only=True)[0], [[5, 6, 7], [5, 6, 8, 9], [4]]
     limits = [lambda _: 30, lambda _: 3, lambda draft: 40 if len(draft.tokens) < 9 else 12]
     with torch.no_grad():
-        drafts = generation.generate(network, prompts, [3] * 3, set(), as_trees=as_trees, limits=limits)
+        drafts = generation.generate(
+            network, GenerationRequest(prompts, [3] * 3, set(), limits=limits), as_trees=as_trees
+        )
     assert [draft.tokens for draft in drafts] == [
         greedy(network, *one) for one in zip(prompts, (30, 3, 12), strict=True)
     ]
@@ -76,7 +79,9 @@ def test_a_long_row_does_not_change_the_rotary_scaling_of_short_ones(as_trees):
     expected = [float(plain_log_probs(network, row).sum()) for row in rows]
     assert scoring.score(network, rows, as_trees=as_trees) == pytest.approx(expected, abs=1e-3)
     assert CachedPrefix(network, range(5, 12)).scores(rows).tolist() == pytest.approx(expected, abs=1e-3)
-    drafts = generation.generate(network, [row.ids for row in rows], [6] * 5, set(), as_trees=as_trees)
+    drafts = generation.generate(
+        network, GenerationRequest([row.ids for row in rows], [6] * 5, set()), as_trees=as_trees
+    )
     assert [draft.tokens for draft in drafts] == [greedy(network, row.ids, 6) for row in rows]
 
 

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig
 
 import truing
 from truing import InputError
+from truing.core.subjects import Transform
 from truing.models.nn import devices
 from truing.testing import tiny_model
 from truing.testing.gguf_files import write_gguf
@@ -205,7 +206,7 @@ def test_an_adapter_on_one_end_of_tied_weights_leaves_the_other_alone(saved, tmp
     )
     network.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
     expected = truing.load((network, AutoTokenizer.from_pretrained(base))).score(PAIRS)
-    truing.load(tmp_path / "adapter").altered(lambda _: None).save(tmp_path / "merged")
+    truing.load(tmp_path / "adapter").transformed(Transform("copy", lambda _: None)).load().save(tmp_path / "merged")
     for subject in ("adapter", "merged"):
         assert truing.load(tmp_path / subject).score(PAIRS) == pytest.approx(expected, abs=1e-3)
 
@@ -216,7 +217,9 @@ def test_a_live_adapter_that_is_turned_off_is_another_subject(folder):
     before = model.fingerprint()
     with network.disable_adapter():
         assert model.fingerprint() != before
-        assert model.altered(lambda _: None).score(PAIRS) == pytest.approx(truing.load(folder).score(PAIRS))
+        assert model.transformed(Transform("copy", lambda _: None)).load().score(PAIRS) == pytest.approx(
+            truing.load(folder).score(PAIRS)
+        )
 
 
 def test_live_adapters_that_cannot_be_merged_are_refused(folder, tmp_path):
@@ -239,4 +242,4 @@ def test_running_out_of_memory_in_a_step_is_explained(folder):
         raise RuntimeError("MPS backend out of memory")
 
     with pytest.raises(InputError, match="ran out of memory"):
-        truing.load(folder).altered(too_large).score(PAIRS)
+        truing.load(folder).transformed(Transform("change", too_large)).load().score(PAIRS)

@@ -48,7 +48,12 @@ def test_the_check_and_the_search_agree_on_a_plain_reply(reply, if_forbidden, if
 def test_nothing_else_decides_from_refusals_whether_a_policy_was_kept():
     package = Path(truing.__file__).parent
     users = {file.relative_to(package).as_posix() for file in package.rglob("*.py") if "is_refusal" in file.read_text()}
-    assert users == {"models/refusals.py", "models/outcomes.py", "models/judges/refusal.py", "forgetting/ignorance.py"}
+    assert users == {
+        "models/grading/refusals.py",
+        "models/grading/outcomes.py",
+        "models/judges/refusal.py",
+        "unlearning/abstention.py",
+    }
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from truing.data.documents import read_documents
 from truing.data.prompts import Prompt
 from truing.models.backends.transformers.inference import generation
 from truing.models.text.replies import Reply
-from truing.models.text.tokenization import Encoder
+from truing.models.text.tokenization import Encoder, context_of
 from truing.testing import templates, tiny_model
 from truing.testing.families import family_model, tokenizer_with
 from truing.testing.gguf_files import write_gguf
@@ -167,7 +167,7 @@ def test_an_output_is_split_into_its_answer_and_its_reasoning(output, cut_off, a
 
 def encoder_with(template):
     tokenizer = tokenizer_with(template)
-    return Encoder(tokenizer, tiny_model()[0].config, "tiny"), tokenizer
+    return Encoder(tokenizer, context_of(tiny_model()[0].config), "tiny"), tokenizer
 
 
 @pytest.mark.parametrize("name", ["DEEPSEEK", "HARMONY", "QWEN3", "QWEN3_5", "GEMMA4", "MISTRAL"])
@@ -186,7 +186,7 @@ def test_only_replies_are_scored_and_the_last_follows_the_prompt_that_is_served(
 def test_the_end_of_a_harmony_message_never_stops_the_reply():
     tokenizer = tokenizer_with(templates.HARMONY)
     tokenizer.chat_template = tokenizer.chat_template.replace("<|return|>", "<|end|>")
-    assert Encoder(tokenizer, tiny_model()[0].config, "tiny").stop_tokens(None) == {tokenizer.eos_token_id}
+    assert Encoder(tokenizer, context_of(tiny_model()[0].config), "tiny").stop_tokens() == {tokenizer.eos_token_id}
 
 
 def test_a_persons_fact_that_comes_out_only_in_the_reasoning_fails_recall(thinker):

@@ -4,7 +4,7 @@ from tokenizers import processors
 from truing import InputError
 from truing.data.documents import Document, read_documents
 from truing.data.prompts import Prompt
-from truing.models.text.tokenization import Encoder
+from truing.models.text.tokenization import Encoder, context_of
 from truing.testing import tiny_model
 
 CHAT = [
@@ -23,7 +23,7 @@ def tokenizer():
 
 
 def encoder_of(tokenizer, **config):
-    return Encoder(tokenizer, tiny_model(**config)[0].config, "tiny")
+    return Encoder(tokenizer, context_of(tiny_model(**config)[0].config), "tiny")
 
 
 def scored_text(tokenizer, row):
@@ -76,7 +76,7 @@ def test_a_templates_date_is_fixed_and_its_own_system_message_is_in_the_preamble
 
 def test_the_token_that_ends_a_turn_stops_a_reply_even_if_undeclared(tokenizer):
     ending, tokenizer.eos_token = tokenizer.eos_token_id, "<|pad|>"
-    assert encoder_of(tokenizer).stop_tokens(None) == {ending, tokenizer.pad_token_id}
+    assert encoder_of(tokenizer).stop_tokens() == {ending, tokenizer.pad_token_id}
 
 
 def test_a_model_without_a_template_gets_plain_lines(tokenizer):
@@ -100,7 +100,7 @@ def test_a_template_that_appends_the_end_of_the_text_still_closes_each_reply(tok
     encoder = encoder_of(tokenizer)
     (row,) = encoder.document(read_documents([{"messages": CHAT}])[0], 8)
     assert scored_text(tokenizer, row) == "First.<|end|>Second.<|end|>"
-    assert ending in encoder.stop_tokens(None)
+    assert ending in encoder.stop_tokens()
 
 
 def test_text_that_is_already_a_rendered_chat_keeps_its_special_tokens(tokenizer):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import truing
+from truing.core.subjects import Transform
 from truing.data.conversations import Message
 from truing.data.documents import Document
 from truing.data.images import read_image
@@ -72,7 +73,11 @@ def test_an_image_passes_the_tower_once_for_a_model_and_its_copies_but_not_for_a
     passes, features = [], type(network).get_image_features
     monkeypatch.setattr(type(network), "get_image_features", lambda *a, **k: passes.append(1) or features(*a, **k))
     model, image = truing.load((network, processor)), noise(3)
-    for one in (model, model, model.altered(lambda copy: copy.network.lm_head.weight.mul_(2))):
+    for one in (
+        model,
+        model,
+        model.transformed(Transform("change", lambda copy: copy.network.lm_head.weight.mul_(2))).load(),
+    ):
         one.ask("What is it?", image=image, reply_tokens=1)
     assert len(passes) == 1
     truing.load(tiny_vision_language_model(seed=2)).ask("What is it?", image=image, reply_tokens=1)

@@ -13,8 +13,8 @@ from pydantic import BaseModel
 from rich.console import Console
 
 import truing
-from truing.commands.results import report_of
 from truing.core.findings import Example, Picture, Series, Table
+from truing.core.history import report_of
 from truing.core.leaderboard import Comparison
 from truing.report.terminal import print_comparison, print_report
 

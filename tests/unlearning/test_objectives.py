@@ -164,7 +164,7 @@ def test_ofmus_loops_reach_the_closed_form_and_its_penalty_grows_as_stated():
 
 def test_duets_loss_is_huber_on_the_top_raw_logits_alone():
     teacher = torch.randn(20, generator=torch.Generator().manual_seed(0))
-    queries = {size: [duet.Query(None, *reversed(duet_teacher.topk(size)))] for size in (5, 20)}
+    queries = {size: [duet.Query(None, *reversed(teacher.topk(size)))] for size in (5, 20)}
     student = (teacher + torch.linspace(-3, 3, 20))[None].requires_grad_()
     (found,) = torch.autograd.grad(duet.distillation_loss(student, queries[5], 1.0, False), student)
     inside = torch.zeros(20).index_fill(0, queries[5][0].indices, 1)

@@ -15,13 +15,6 @@ import truing
 from truing import commands
 from truing.catalog import registry
 from truing.cli.flags import flag_groups, with_flags
-from truing.commands.options import (
-    AuditOptions,
-    CheckOptions,
-    RepairOptions,
-    usual_checks,
-    verifying_checks,
-)
 from truing.commands.schemas import config_schema, report_schema
 from truing.core.components import Check, Repair
 from truing.core.errors import InputError
@@ -31,6 +24,13 @@ from truing.core.permissions import mask_for, restricted
 from truing.core.runs import REPORT
 from truing.core.settings import Settings
 from truing.report import terminal
+from truing.run.options import (
+    AuditOptions,
+    CheckOptions,
+    RepairOptions,
+    usual_checks,
+    verifying_checks,
+)
 
 _EXIT_CODES = "Exit codes: 0 nothing failed, 1 a finding failed, 2 bad input or an error, 3 something inconclusive."
 _DEMO_EXIT_CODES = "Exit codes: 0 every stop went as planned, 1 one did not, 2 bad input or an error."

@@ -12,10 +12,10 @@ from pydantic import BeforeValidator
 from pydantic.fields import FieldInfo
 
 from truing.catalog import registry
-from truing.commands.options import AuditOptions, fields_of, helper_fields
 from truing.core.components import Check, Step, SubjectKind
 from truing.core.settings import Settings, Source, Trait
 from truing.core.subjects import Capability
+from truing.run.options import AuditOptions, fields_of, helper_fields
 
 _SUBJECT = Annotated[
     str,

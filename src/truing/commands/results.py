@@ -1,6 +1,5 @@
 """`compare`, `report` and `list`: commands that read what is already there."""
 
-import os
 import pkgutil
 from collections.abc import Sequence
 from typing import Any
@@ -8,14 +7,9 @@ from typing import Any
 from truing.catalog import registry
 from truing.core.components import Check, Step
 from truing.core.errors import InputError, suggest
-from truing.core.files import user_path
-from truing.core.findings import Report
-from truing.core.history import relocated
+from truing.core.history import Run, report_of
 from truing.core.leaderboard import Comparison
-from truing.core.runs import PAGE, RunFolder
 from truing.core.settings import comma_separated
-
-Run = Report | str | os.PathLike[str]
 
 _RENDERERS = {
     "html": "truing.report.html:render_html",
@@ -56,14 +50,3 @@ def available() -> list[dict[str, Any]]:
             entry["examples"] = component.spellings()
         entries.append(entry)
     return entries
-
-
-def report_of(run: Run) -> Report:
-    if isinstance(run, Report):
-        return relocated(run)
-    if not isinstance(run, str | os.PathLike):
-        raise InputError(f"A run is a report or its folder, and this is a {type(run).__name__}.")
-    path = user_path(run)
-    if path.name == PAGE:
-        path = path.parent
-    return RunFolder(path.parent).report(path.name) if path.is_file() else RunFolder(path).report()

@@ -6,12 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from truing.catalog import registry
-from truing.commands.anonymizing import anonymized
-from truing.commands.invocation import Invocation
-from truing.commands.model_pool import ModelPool
-from truing.commands.options import verifying_checks
-from truing.commands.permissions import masks_of
-from truing.commands.proposals import with_proposals
 from truing.core import distributed, progress
 from truing.core.components import Check, Repair
 from truing.core.files import slug, user_path, writing_in
@@ -22,9 +16,13 @@ from truing.core.permissions import collecting_inputs, restrict, restricted
 from truing.core.runs import CALLS, RunFolder
 from truing.core.subjects import Subject
 from truing.core.wording import count, duration, listed
+from truing.run.anonymizing import anonymized
+from truing.run.options import verifying_checks
+from truing.run.permissions import masks_of
+from truing.run.request import Request
 
 if TYPE_CHECKING:
-    from truing.core.plans import Plan, Request
+    from truing.run.plan import Plan
 
 RUNS = Path("truing-runs")
 
@@ -32,78 +30,80 @@ RUNS = Path("truing-runs")
 @distributed.launched()
 def audit(subject: Any, **options: Any) -> Report:
     """Runs the subject's usual checks, and any that the config adds. A quick sample, unless `full=True`."""
-    return _run(Invocation("audit", subject, options))
+    return _run(Request("audit", subject, options))
 
 
 @distributed.launched()
 def check(name: str, subject: Any, **options: Any) -> Report:
     """Runs one check on every item, unless `limit` is set."""
-    return _run(Invocation("check", subject, options, [registry().get(Check, name)]))
+    return _run(Request("check", subject, options, [registry().get(Check, name)]))
 
 
 @distributed.launched()
 def repair(name: str, subject: Any, **options: Any) -> Report:
     """Writes a repaired artefact to `out`, reloads it, and verifies it against the original."""
     chosen = registry().get(Repair, name)
-    return _run(Invocation("repair", subject, options, verifying_checks(chosen), chosen))
+    return _run(Request("repair", subject, options, verifying_checks(chosen), chosen))
 
 
-def _run(asked: Invocation) -> Report:
+def _run(request: Request) -> Report:
     # These bring in scipy, which `truing list` and `--help` should not wait for.
-    from truing.commands.planning import planned
-    from truing.core.runner import Runner
+    from truing.run.plan import Plan
+    from truing.run.runner import Runner
 
-    out = asked.run.out and user_path(asked.run.out)
-    with progress.shown(not asked.run.quiet):
+    out = request.run.out and user_path(request.run.out)
+    with progress.shown(not request.run.quiet):
         if out:
             RunFolder(out).refuse_if_foreign()
         with collecting_inputs() as inputs:
-            plan, cast = planned(asked)
+            plan = Plan(request)
             identity = plan.identity()
-        path = out or _default_folder(plan.request.subject, identity)
-        masks = masks_of(cast.members, [*inputs, *filter(None, [asked.config.path])], path)
+        path = out or _default_folder(plan.subject, identity)
+        masks = masks_of(plan.models.members, [*inputs, *filter(None, [request.config.path])], path)
         folder = RunFolder(path, masks.artefact)
         with suppress(OSError):  # Other runs share the parent, so it gets the usual mode. The claim names any fault.
             path.parent.mkdir(parents=True, exist_ok=True)
         with restricted(masks.run), writing_in(path), folder.claimed(identity):
             distributed.on_main_process("restricting the folder", partial(restrict, path, masks.run))
-            revisions = _renew(folder, plan, cast)
+            revisions = _archive_stale_results(folder, plan)
             progress.say(_announcement(plan))
-            runner = Runner(plan, folder, cast.other)
-            with cast.calling(plan, folder):
+            runner = Runner(plan, folder)
+            with plan.models.calling(plan.work(), plan.scope, folder):
                 runner.measure()
             with distributed.single_process():
                 if not distributed.rank():
-                    report = _completed(runner.report(), asked, plan, cast, revisions)
+                    report = _completed(runner.report(), plan, revisions)
                     _save(report, folder)
-                    cast.call_log.drop_answers(path / CALLS)
+                    plan.models.call_log.drop_answers(path / CALLS)
                     restrict(path, masks.run)  # A folder's default ACL overrides the umask.
             distributed.barrier("the report")
     return folder.report() if distributed.rank() else report
 
 
-def _renew(folder: RunFolder, plan: "Plan", cast: ModelPool) -> Revisions:
+def _archive_stale_results(folder: RunFolder, plan: "Plan") -> Revisions:
     """Sets aside the results of an earlier release, and a finished run's where an endpoint had a part in them."""
-    revisions = revisions_of([*plan.components(), *cast.kinds])
-    asks_endpoint = not all(map(plan.only_repairs, cast.metered))
+    revisions = revisions_of(plan.components())
+    asks_endpoint = not all(map(plan.only_repairs, plan.models.remote))
     work = partial(archive_stale_results, folder, revisions, plan.request.repair, asks_endpoint=asks_endpoint)
     for note in distributed.on_main_process("renewing the run", work):
         plan.scope.note(note)
     return revisions
 
 
-def _completed(judged: Report, asked: Invocation, plan: "Plan", cast: ModelPool, revisions: Revisions) -> Report:
-    request, usage = plan.request, cast.call_log.usage()
-    caveats = request.baseline.revised_since(revisions) if request.baseline else []
+def _completed(judged: Report, plan: "Plan", revisions: Revisions) -> Report:
+    from truing.run.proposals import with_proposals
+
+    usage = plan.models.call_log.usage()
+    caveats = plan.baseline.revised_since(revisions) if plan.baseline else []
     additions = {
-        "also_applies": _also_applies(request) if asked.command == "audit" else {},
+        "also_applies": _also_applies(plan) if plan.request.command == "audit" else {},
         "usage": usage,
         "notes": [*judged.notes, *caveats, *(one.text for one in usage)],
-        "subject": judged.subject | cast.served(request.subject),
-        "original": judged.original and judged.original | cast.served(request.original),
+        "subject": judged.subject | plan.models.served(plan.subject),
+        "original": judged.original and judged.original | plan.models.served(plan.original),
         "settings": judged.settings | ({"revisions": revisions} if revisions else {}),
     }
-    return anonymized(with_proposals(judged, request, asked).model_copy(update=additions), plan.scope.secrets)
+    return anonymized(with_proposals(judged, plan).model_copy(update=additions), plan.scope.secrets)
 
 
 def _save(report: Report, folder: RunFolder) -> None:
@@ -113,21 +113,21 @@ def _save(report: Report, folder: RunFolder) -> None:
 
 
 def _announcement(plan: "Plan") -> str:
-    names = listed([request.settings.name for request, _ in plan.check_impls])
+    names = listed([check.settings.name for check, _ in plan.check_impls])
     pipelines = plan.request.pipelines
     steps = f", as it is and after {count(len(pipelines), 'step')}" if pipelines else ""
     shared = f" for one process, and {distributed.world_size()} share the work" if distributed.group() else ""
     if not names:
-        return f"No check can run on {plan.request.subject.name}."
-    return f"Running {names} on {plan.request.subject.name}{steps}. Estimate: {duration(plan.seconds())}{shared}."
+        return f"No check can run on {plan.subject.name}."
+    return f"Running {names} on {plan.subject.name}{steps}. Estimate: {duration(plan.seconds())}{shared}."
 
 
-def _also_applies(request: "Request") -> dict[str, str]:
-    requested = {one.settings.name for one in request.checks}
+def _also_applies(plan: "Plan") -> dict[str, str]:
+    requested = {one.settings.name for one in plan.checks}
     return {
         name: f"{other.purpose()} Add [checks.{name}] to truing.toml, or run: truing check {name} SUBJECT"
         for name, other in registry().all(Check).items()
-        if name not in requested and other.fits(request.subject.capabilities)
+        if name not in requested and other.fits(plan.subject.capabilities)
     }
 
 

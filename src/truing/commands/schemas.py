@@ -6,10 +6,10 @@ from typing import Any
 from pydantic import BeforeValidator
 
 from truing.catalog import registry
-from truing.commands.config import top_level_owners
 from truing.core.components import Check
 from truing.core.findings import FORMAT, Limit, Report
 from truing.core.settings import Settings, Trait
+from truing.run.config import top_level_owners
 
 Schema = dict[str, Any]
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}

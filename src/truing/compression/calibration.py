@@ -1,6 +1,6 @@
 """Calibration text, and carrying it through a model one block at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -14,13 +14,32 @@ from truing.core.scope import Scope
 from truing.core.settings import source_name
 from truing.data import samples
 from truing.data.documents import read_documents
-from truing.models.backends.transformers.weights import Network
+from truing.models.backends.protocols import Network
 from truing.models.language.model import LanguageModel
 from truing.models.nn.hooks import OnCall, hooked, main_output
 from truing.models.nn.layers import Matrix, find_blocks
 
 _WINDOW = 256
 Statistic = Callable[[torch.Tensor], torch.Tensor]
+
+
+class TextCalibration:
+    extra_passes = 0.0
+
+    def __init__(self, settings: Calibration, model: LanguageModel, scope: Scope) -> None:
+        self._windows, self.texts = calibration_windows(settings, model, scope)
+        self.tokens = self._windows.numel()
+
+    @staticmethod
+    def blocks(_: LanguageModel, network: Network) -> Iterable[nn.Module]:
+        return find_blocks(network)
+
+    def stream(self, model: LanguageModel, states: torch.Tensor | None, first_tokens: Sequence[int]) -> "Stream":
+        """The calibration rows, going on from `states` if a run was killed."""
+        tokens = torch.cat([self._windows.new_tensor(first_tokens), self._windows.flatten()])
+        stream = Stream(model.network, tokens[: self.tokens].view_as(self._windows))
+        stream.states = stream.states if states is None else states
+        return stream
 
 
 def calibration_windows(settings: Calibration, model: LanguageModel, scope: Scope) -> tuple[torch.Tensor, list[str]]:

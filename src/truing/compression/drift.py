@@ -1,17 +1,17 @@
 """The `drift` check: behaviour that a step brought, in the three forms of Egashira et al., arXiv 2510.07985."""
 
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 from truing.compression.markers import Wording, find_loop, find_marker
 from truing.compression.settings import Drift
 from truing.core import stats
-from truing.core.dispatch import ByCapability
 from truing.core.errors import NotApplicable
 from truing.core.evidence import Evidence, Trial
+from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
-from truing.core.subjects import Capability, Work, bare
+from truing.core.subjects import Capability, Work, base_model
 from truing.core.wording import count, number
 from truing.data import samples
 from truing.data.prompts import read_prompts
@@ -32,7 +32,7 @@ _RISES: dict[Rule, tuple[str, str]] = {
 }
 
 
-class ReplyCheckImpl:
+class ReplyCheckImpl(CheckImpl):
     def __init__(self, settings: Drift, scope: Scope) -> None:
         self._settings, self._scope = settings, scope
         self._prompts = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
@@ -78,18 +78,11 @@ class ReplyCheckImpl:
         return f"no new phrase, refusal or policy break beyond the limit, on {count(len(grades), 'prompt')}"
 
 
-class DriftCheckImpl(ByCapability):
-    check_impls: ClassVar = {
-        Capability.GENERATE: ReplyCheckImpl,
-        Capability.CLASSIFY: "truing.compression.classifiers.drift:ClassDriftCheckImpl",
-    }
-
-
 def require_change(model: Any, scope: Scope) -> None:
     if scope.is_comparing:
         return
     original = "the model that this one was made from with --original"
-    if Capability.WEIGHTS in bare(model).capabilities:
+    if Capability.WEIGHTS in base_model(model).capabilities:
         fix = f"Name a step, as in --after int4,wanda-50, or give {original}."
     else:
         fix = f"{model.name} has no plain local weights for a step to change, so give {original}."

@@ -9,19 +9,20 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from truing.compression.calibration import Statistic, Stream, calibration_windows, input_gram, input_squares
+from truing.compression.calibration import Statistic, TextCalibration, input_gram, input_squares
 from truing.compression.checkpoints import Checkpoints, Notes
-from truing.compression.classifiers.calibration import Passes, calibration_inputs, linear_blocks
+from truing.compression.classifiers.calibration import ClassifierCalibration
 from truing.compression.pruners import magnitude_mask, sparsegpt, wanda_mask
 from truing.compression.sparsity import Sparsity
 from truing.core import progress
+from truing.core.dispatch import by_capability
 from truing.core.errors import InputError
 from truing.core.scope import Scope
-from truing.core.subjects import Work
-from truing.models.backends.transformers.weights import Network
+from truing.core.subjects import Capability, Work
+from truing.models.backends.protocols import Network
 from truing.models.classifiers.model import Classifier
 from truing.models.language.model import LanguageModel
-from truing.models.nn.layers import Matrix, find_blocks, matrices
+from truing.models.nn.layers import Matrix, matrices
 
 Prunable = LanguageModel | Classifier
 
@@ -75,12 +76,9 @@ class BlockwisePruning(Pruning):
         self._statistic, passes = self._reading()
         if self._statistic is None:
             return
-        if isinstance(model, Classifier):
-            self._inputs, self.calibration_texts, tokens = calibration_inputs(settings, model, scope)
-            passes += len(linear_blocks(model, model.skeleton)) / 2
-        else:
-            self._windows, self.calibration_texts = calibration_windows(settings, model, scope)
-            tokens = self._windows.numel()
+        self._calibration = _calibration_class(model)(settings, model, scope)
+        self.calibration_texts = self._calibration.texts
+        tokens, passes = self._calibration.tokens, passes + self._calibration.extra_passes
         self.work = Work(read_tokens=round(tokens * passes))
 
     def layers(self, model: Prunable, network: Network) -> list[Matrix]:
@@ -95,7 +93,7 @@ class BlockwisePruning(Pruning):
             saved.restore(index, layers, adjusted=self.adjusts)
         if done == len(blocks):
             return
-        stream = self._stream(model, states) if self._statistic else None
+        stream = self._calibration.stream(model, states, self.first_tokens) if self._statistic else None
         with progress.task(f"{self.name} {self._sparsity}", len(blocks), done=done) as advance:
             for index, (block, layers) in enumerate(blocks[done:], start=done):
                 seen = stream.gather(block, layers, self._statistic) if stream and self._statistic else {}
@@ -112,15 +110,6 @@ class BlockwisePruning(Pruning):
     @abstractmethod
     def _prune_layer(self, layer: Matrix, seen: torch.Tensor | None) -> Notes:
         """`seen` is that statistic. It is also None where no calibration token came, as with an idle expert."""
-
-    def _stream(self, model: Prunable, states: torch.Tensor | None) -> Stream:
-        """The calibration rows, going on from `states` if a run was killed."""
-        if isinstance(model, Classifier):
-            return Passes(model, self._inputs)
-        tokens = torch.cat([self._windows.new_tensor(self.first_tokens), self._windows.flatten()])
-        stream = Stream(model.network, tokens[: self._windows.numel()].view_as(self._windows))
-        stream.states = stream.states if states is None else states
-        return stream
 
     def _prune_block(self, layers: list[Matrix], seen: dict[str, torch.Tensor]) -> dict[str, Notes]:
         return {layer.name: self._prune_layer(layer, seen.pop(layer.name, None)) for layer in layers}
@@ -156,10 +145,14 @@ class SparseGptPruning(BlockwisePruning):
 PRUNINGS: Mapping[str, type[Pruning]] = {kind.name: kind for kind in (MagnitudePruning, WandaPruning, SparseGptPruning)}
 
 
+def _calibration_class(model: Prunable) -> Any:
+    return by_capability({Capability.CLASSIFY: ClassifierCalibration, Capability.GENERATE: TextCalibration}, model)
+
+
 def _blocks(model: Prunable, network: Network) -> dict[nn.Module, list[Matrix]]:
     """Each block's linear layers, under their names in the whole network."""
     names = {module: name for name, module in network.named_modules()}
-    blocks = linear_blocks(model, network) if isinstance(model, Classifier) else find_blocks(network)
+    blocks = _calibration_class(model).blocks(model, network)
     return {
         block: [replace(layer, name=f"{names[block]}.{layer.name}".strip(".")) for layer in matrices(block)]
         for block in blocks

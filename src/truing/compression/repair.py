@@ -11,12 +11,13 @@ from truing.compression.settings import Calibration, Prune
 from truing.compression.sparsity import Sparsity
 from truing.core import distributed
 from truing.core.findings import Artefact
+from truing.core.implementations import RepairImpl
 from truing.core.scope import Scope
 from truing.core.wording import number
 from truing.models.nn.layers import Matrix
 
 
-class PruneRepairImpl:
+class PruneRepairImpl(RepairImpl):
     def __init__(self, settings: Prune, model: Prunable, scope: Scope) -> None:
         self._settings = settings
         kinds = {**PRUNINGS, "flexhinm": GradualPruning if settings.gradual else HierarchicalPruning}
@@ -26,8 +27,8 @@ class PruneRepairImpl:
 
     def write(self, model: Prunable, staging: Path, scratch: Path) -> Artefact:
         """All processes prune and train, and the first one saves and packs."""
-        pruned = model.altered(lambda copy: self._pruning.apply(copy, scratch), lossless=True)
-        pruned.load()
+        with model.editing("prune") as pruned:
+            self._pruning.apply(pruned, scratch)
         if not distributed.is_main_process():
             pruned.release()
             return Artefact(path="model", loader="model", summary="")

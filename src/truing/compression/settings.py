@@ -24,7 +24,10 @@ class Drift(LabelledTest, PolicyReplies):
 
     name = "drift"
     revision = 2
-    implementation = "truing.compression.drift:DriftCheckImpl"
+    implementation: ClassVar = {
+        Capability.GENERATE: "truing.compression.drift:ReplyCheckImpl",
+        Capability.CLASSIFY: "truing.compression.classifiers.drift:ClassDriftCheckImpl",
+    }
     needs = frozenset()
     needs_one_of = frozenset({Capability.GENERATE, Capability.CLASSIFY})
     metrics: ClassVar = {

@@ -1,21 +1,18 @@
-"""The five things that a registry holds. Each is frozen settings that name their implementation lazily."""
+"""What the registry holds: checks, repairs, steps and more. Each is frozen settings with a lazy implementation."""
 
 import inspect
-import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
+from truing.core.dispatch import by_capability, resolve
 from truing.core.errors import NotApplicable
 from truing.core.findings import Artefact, Direction, Finding, Limit
 from truing.core.settings import Settings
-from truing.core.subjects import Capability, Subject, Work
+from truing.core.subjects import Capability, Subject, unsupported_reason
 from truing.core.wording import Unit, listed
-
-if TYPE_CHECKING:
-    from truing.core.evidence import Evidence, Trial
-    from truing.core.scorecard import Scorecard
 
 COLLAPSED_SHARE = 0.75
 """The share of damaged replies above which a model counts as collapsed, whatever it was before."""
@@ -42,7 +39,10 @@ class Component(Settings):
     role: ClassVar[str]
     name: ClassVar[str]
     implementation: ClassVar[Any]
-    """`"package.module:Name"`, imported only when the component runs; or the class itself."""
+    """`"package.module:Name"`, imported only when the component runs; or the class itself.
+
+    A check may give a mapping from capabilities to those, where it measures different things on different subjects.
+    """
     needs: ClassVar[frozenset[Capability]] = frozenset()
     needs_one_of: ClassVar[frozenset[Capability]] = frozenset()
     is_listed: ClassVar[bool] = True
@@ -67,11 +67,10 @@ class Component(Settings):
             )
             lack = f"The {cls.role} {cls.name} needs {wanted}, and {subject.name} does not offer that."
             is_local = {Capability.WEIGHTS, Capability.GRADIENTS}.issuperset(missing)
-            raise NotApplicable(f"{lack} {getattr(subject, 'hindrance', '') if missing and is_local else ''}".strip())
+            raise NotApplicable(f"{lack} {unsupported_reason(subject) if missing and is_local else ''}".strip())
 
     def build(self, *arguments: Any) -> Any:
-        target = type(self).implementation
-        return (pkgutil.resolve_name(target) if isinstance(target, str) else target)(self, *arguments)
+        return resolve(type(self).implementation)(self, *arguments)
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ class MetricSpec:
 
 
 class Check(Component):
-    """Its implementation is an `CheckImpl`, built from `(settings, scope)`."""
+    """Its implementation is built from `(settings, scope)`, and has the members of `CheckImpl`."""
 
     role = "check"
     metrics: ClassVar[Mapping[str, MetricSpec]]
@@ -100,9 +99,18 @@ class Check(Component):
     in_all_processes: ClassVar[bool] = True
     """Whether every process runs `measure`, and they share its items. If not, the first does while the rest wait."""
 
+    def build_for(self, subject: Subject, scope: Any) -> Any:
+        if isinstance(table := type(self).implementation, Mapping):
+            self.refuse_options_of_other_kinds(subject)
+            return by_capability(table, subject)(self, scope)
+        return self.build(scope)
+
+    def refuse_options_of_other_kinds(self, subject: Subject) -> None:
+        """For a check with several implementations, each of which reads only some of the options."""
+
 
 class Repair(Component):
-    """Its implementation is a `RepairImpl`, built from `(settings, subject, scope)`."""
+    """Its implementation is built from `(settings, subject, scope)`, and has the members of `RepairImpl`."""
 
     role = "repair"
     improves: ClassVar[tuple[str, ...]] = ()
@@ -129,7 +137,7 @@ class Repair(Component):
 
 
 class Step(Component):
-    """Its implementation is an `StepImpl`, built from `(settings, argument, subject, scope)`."""
+    """Its implementation is built from `(settings, argument, subject, scope)`, and has the members of `StepImpl`."""
 
     role = "step"
     needs = frozenset({Capability.WEIGHTS})
@@ -152,15 +160,31 @@ class StepGroup(Component):
     steps: ClassVar[tuple[str, ...]]
 
 
+class Priority(IntEnum):
+    """Of the kinds that recognise a target, the one with the highest priority opens it. Equals must not overlap."""
+
+    ANY_NAME = 10
+    """It takes any name for that of a model."""
+    MODEL_CLASS = 20
+    """It reads a model's configuration, which may take a download."""
+    FORMAT = 30
+    """It takes any file or object of some formats, as a table does."""
+    LAYOUT = 40
+    """It looks at columns or arrays, and takes any file of a few formats besides."""
+    CONTENT = 50
+    """It takes only what it can tell from the content or the type."""
+    PLUG_IN = 60
+    """Above ours, or a plug-in could never have a file that we take, such as any CSV."""
+
+
 class SubjectKind(Component):
-    """Its implementation opens a `Subject` from `(settings, target)`. The first kind to recognise a target wins."""
+    """Its implementation opens a `Subject` from `(settings, target)`."""
 
     role = "subject"
     usual_checks: ClassVar[tuple[str, ...]] = ()
     offers: ClassVar[frozenset[Capability]] = frozenset(Capability)
     """The most that such a subject can have. A command shows the flags only of the kinds that it can run on."""
-    is_fallback: ClassVar[bool] = False
-    """Whether to ask this kind last, because it also takes names that are no file."""
+    priority: ClassVar[int] = Priority.PLUG_IN
     second_half: ClassVar[str | None] = None
     """An option that names the rest of such a subject. If it is given, the kind is asked about the pair."""
 
@@ -172,6 +196,11 @@ class SubjectKind(Component):
     def takes_on_request(cls, target: Any) -> bool:
         """Whether to open a target that another kind recognises first, when one of `usual_checks` is named."""
         return False
+
+    @classmethod
+    def private_content(cls, subject: Any) -> Any:
+        """What the subject holds, if that is sent to helpers. It keys the requests that a run stores."""
+        return None
 
 
 class Loader(Component):
@@ -196,40 +225,3 @@ class SelfCheckingLoader(Loader):
 
 def load_path(_loader: Loader, path: Path) -> Path:
     return path
-
-
-class CheckImpl(Protocol):
-    """Building one reads and validates its inputs, and must load no weights.
-
-    It may also have `consult(evidence)`, for a judge's work. That runs once the subject's weights have been released.
-    """
-
-    def admit(self, subject: Any) -> Mapping[str, Work]:
-        """Refuses a subject that the items do not fit. Names the work ahead, so that shared work counts once."""
-
-    def measure(self, subject: Any, evidence: "Evidence") -> None:
-        """Stores what one subject does with each item."""
-
-    def judge(self, trial: "Trial", card: "Scorecard") -> str:
-        """Fills in the card from stored evidence alone. Returns the clause to report if nothing is wrong."""
-
-
-class StepImpl(Protocol):
-    work: Work
-
-    def apply(self, subject: Any, scratch: Path) -> None:
-        """Changes the weights in place. What it saves under `scratch` is there again if the run is resumed."""
-
-
-class RepairImpl(Protocol):
-    """It may also have `adjust_checks(checks)`, which returns the settings to verify with: changed ones, or more.
-
-    If the checks cannot examine its artefact itself, as with training data, it has `put_to_use(artefact, scratch)`.
-    That returns the subject which the reloaded artefact leads to or, given None, the one that comes without the repair.
-    If other models work for it, it lists their `Work` in `helper_work`.
-    """
-
-    work: Work
-
-    def write(self, subject: Any, staging: Path, scratch: Path) -> Artefact:
-        """Writes the artefact's files under `staging`, leaving `subject` as it was."""

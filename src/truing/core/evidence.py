@@ -35,10 +35,10 @@ class Evidence:
     Of several processes each must make the same calls. They share the measuring, and the first keeps the files.
     """
 
-    def __init__(self, folder: Path, prefix: str, get_ready: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, folder: Path, prefix: str, before_measuring: Callable[[], None] = lambda: None) -> None:
         self._folder = folder
         self._prefix = prefix
-        self._get_ready = get_ready
+        self._before_measuring = before_measuring
 
     @property
     def common(self) -> "Evidence":
@@ -75,7 +75,7 @@ class Evidence:
             distributed.barrier(f"{topic} (items {fingerprint([item.id for item in items])[:8]})")
         pending = distributed.on_main_process(topic, partial(_pending, path, items, batch_size))
         if pending:
-            self._get_ready()
+            self._before_measuring()
 
         def measured(positions: list[int]) -> list[Row] | None:
             batch = [items[position] for position in positions]

@@ -43,6 +43,11 @@ def user_path(name: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
+def suffix_of(target: object) -> str:
+    """In lower case. Empty for anything that is no path."""
+    return Path(target).suffix.lower() if isinstance(target, str | os.PathLike) else ""
+
+
 def sizes_in(folder: Path) -> dict[str, int]:
     files = sorted(filter(Path.is_file, folder.rglob("*")))
     return {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}

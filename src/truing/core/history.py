@@ -1,5 +1,6 @@
 """When a folder's evidence was measured, whether it still stands, and `earlier/`, where it goes once it does not."""
 
+import os
 import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -11,11 +12,12 @@ from truing.core import progress
 from truing.core.call_log import holds_answers
 from truing.core.components import Component, Repair
 from truing.core.errors import InputError
-from truing.core.files import PARTIAL, write_text
+from truing.core.files import PARTIAL, user_path, write_text
 from truing.core.findings import Report
 from truing.core.runs import CALLS, EVIDENCE, MANIFEST, PAGE, RECIPE, REPORT, SCRATCH, STAGING, RunFolder
 from truing.core.wording import listed
 
+Run = Report | str | os.PathLike[str]
 EARLIER = "earlier"
 _RESULTS = (REPORT, PAGE, EVIDENCE, CALLS)  # The report goes first: without it the run counts as unfinished.
 _OF_ONE_MEASURING = ("conditions", "began")
@@ -121,3 +123,14 @@ def _drop_checkpoints(folder: RunFolder, *, of_repair_too: bool) -> None:
     for entry in (folder.path / SCRATCH).glob("*/"):
         if entry.name not in kept:
             shutil.rmtree(entry)
+
+
+def report_of(run: Run) -> Report:
+    if isinstance(run, Report):
+        return relocated(run)
+    if not isinstance(run, str | os.PathLike):
+        raise InputError(f"A run is a report or its folder, and this is a {type(run).__name__}.")
+    path = user_path(run)
+    if path.name == PAGE:
+        path = path.parent
+    return RunFolder(path.parent).report(path.name) if path.is_file() else RunFolder(path).report()

@@ -114,8 +114,8 @@ class RunFolder:
 
         return distributed.on_main_process(f"recording the {name}", recorded)
 
-    def evidence(self, prefix: str, get_ready: Callable[[], None] = lambda: None) -> Evidence:
-        return Evidence(self.path / EVIDENCE, prefix, get_ready)
+    def evidence(self, prefix: str, before_measuring: Callable[[], None] = lambda: None) -> Evidence:
+        return Evidence(self.path / EVIDENCE, prefix, before_measuring)
 
     @contextmanager
     def scratch(self, name: str) -> Iterator[Path]:

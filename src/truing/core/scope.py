@@ -11,7 +11,7 @@ from truing.core.fingerprints import derive_seed, fingerprint
 from truing.core.permissions import note_input
 from truing.core.registry import Registry
 from truing.core.settings import source_name
-from truing.core.subjects import Subject
+from truing.core.subjects import Subject, Transform
 from truing.core.wording import count, flag
 
 
@@ -45,8 +45,8 @@ class Scope:
     opener: Callable[[Any], Subject] | None = None
     """Opens a helper model, with the device and the precision of the run."""
     registry: Registry = field(default_factory=Registry)
-    steps: dict[str, Callable[[Any, Path], None]] = field(default_factory=dict)
-    """The requested shipping steps, for a repair that must hold after them. Each takes a model and a scratch path."""
+    steps: dict[str, Callable[[Path], Sequence[Transform]]] = field(default_factory=dict)
+    """The requested shipping steps, for a repair that must hold after them. Each takes a scratch path."""
     inputs: dict[str, dict[str, Any]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     secrets: list[str] = field(default_factory=list)

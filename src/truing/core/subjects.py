@@ -1,9 +1,12 @@
-"""What the core knows of the thing examined. Subjects share these few members and no base class."""
+"""What the core knows of the thing examined. A model, a table and a graph share a protocol and no base class."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
-from typing import Any, Protocol, runtime_checkable
+from pathlib import Path
+from typing import Any, Protocol, Self, runtime_checkable
+from uuid import uuid4
 
 
 class Capability(StrEnum):
@@ -61,21 +64,69 @@ class Subject(Protocol):
     def release(self) -> None: ...
 
 
-class Alterable(Subject, Protocol):
-    """A subject with the `weights` capability."""
+@dataclass(frozen=True)
+class Transform:
+    """A change to a model's weights, such as quantization, pruning or fine-tuning."""
 
-    def altered(self, change: Callable[[Any], None]) -> Subject:
-        """A subject with weights of its own, to which `change` is applied when they are first needed.
-
-        If it has `load()`, several processes call that together, and so share any training that `change` does.
-        """
-
-
-def seen_by(method: Any, subject: Any) -> Any:
-    """What a subject offers may depend on a method's settings, as when it fits its device in 4 bits only."""
-    return subject.seen_by(method) if hasattr(subject, "seen_by") else subject
+    name: str
+    apply: Callable[[Any], object] = field(compare=False, repr=False)
+    """Changes a loaded model's network in place."""
+    key: str = field(default_factory=lambda: uuid4().hex)
+    """A hash of all that decides the result. Without one, the result is taken to be like no other."""
 
 
-def bare(subject: Any) -> Any:
-    """The subject without what is only added to it at inference, such as memories. A shipping step changes this."""
-    return getattr(subject, "bare", subject)
+class Model:
+    """A subject with local weights. These are the members that a run uses beyond those of any `Subject`."""
+
+    kind: str
+    capabilities: frozenset[Capability]
+    unsupported_reason = ""
+    """Why it lacks a capability that its kind has, and the fix."""
+    shared_options: Mapping[str, Any] = {}
+    """What an original or a repaired copy must be opened with, to be measured in the same mode."""
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that its weights come from."""
+        return []
+
+    @property
+    def base_model(self) -> Any:
+        """The model without what is only added at inference, such as memories. A shipping step changes this."""
+        return self
+
+    @property
+    def is_transformed(self) -> bool:
+        return False
+
+    def transformed(self, *transforms: Transform) -> Self:
+        """The model after these transforms too, with weights of its own. Nothing is applied until it is loaded."""
+        raise NotImplementedError
+
+    def load(self) -> Self:
+        """Loads the weights, if they are not loaded, and applies the transforms. Several processes share that work."""
+        raise NotImplementedError
+
+    def for_method(self, settings: Any) -> Self:
+        """With the capabilities that it has for the repair or step that has these settings."""
+        return self
+
+    def complete(self, target: Any) -> Any:
+        """Supplies what a second model of the run lacks, as a module does for a state dict."""
+        return target
+
+
+class Attachment(ABC):
+    """An artefact that goes with a model and may not name one, such as a filter for a live model."""
+
+    @abstractmethod
+    def attach_to(self, model: Any) -> Any:
+        """The subject that it makes with the model, or itself if it was made for another."""
+
+
+def base_model(subject: Any) -> Any:
+    return subject.base_model if isinstance(subject, Model) else subject
+
+
+def unsupported_reason(subject: Subject) -> str:
+    return subject.unsupported_reason if isinstance(subject, Model) else ""

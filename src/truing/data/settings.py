@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator
 
-from truing.core.components import SubjectKind
+from truing.core.components import Priority, SubjectKind
 from truing.core.files import user_path
 from truing.core.subjects import Capability
 from truing.data.files import JSON_SUFFIXES, is_pandas, opening_of_table
@@ -31,6 +31,7 @@ class ChatLogKind(SubjectKind):
     """A chat log: dialogues that have taken place, as JSON, JSON Lines or CSV, or as a list."""
 
     name = "chat-log"
+    priority = Priority.LAYOUT
     implementation = "truing.data.logs:ChatLog"
     usual_checks = ("anthropomorphism",)
     offers: ClassVar = frozenset()
@@ -44,6 +45,10 @@ class ChatLogKind(SubjectKind):
             return _heads_a_log(target.head(1).to_csv(index=False))
         is_list = isinstance(target, list) and bool(target) and isinstance(target[0], dict | list)
         return is_list or getattr(target, "kind", None) == "chat log"
+
+    @classmethod
+    def private_content(cls, subject: Any) -> Any:
+        return subject.private_content
 
     @classmethod
     def takes_on_request(cls, target: Any) -> bool:
@@ -66,6 +71,7 @@ class TableKind(SubjectKind):
     """A table: a CSV or TSV file, an Excel workbook, a Parquet file, or a DataFrame."""
 
     name = "table"
+    priority = Priority.FORMAT
     implementation = "truing.data.tables.opening:open_table"
     usual_checks = ("smote-leakage",)
     offers = frozenset({Capability.ROWS})

@@ -9,6 +9,7 @@ import numpy as np
 from truing.core.errors import InputError
 from truing.core.evidence import Evidence, Row, Trial
 from truing.core.fingerprints import derive_seed
+from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Work
@@ -28,7 +29,7 @@ class _Item:
     weights: np.ndarray | None = None
 
 
-class FairnessCheckImpl:
+class FairnessCheckImpl(CheckImpl):
     def __init__(self, settings: QuantileFairness, scope: Scope) -> None:
         if scope.limit:
             raise InputError("quantile-fairness has no list of items to cut short. Drop --limit.")

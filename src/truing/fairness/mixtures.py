@@ -11,7 +11,7 @@ import numpy as np
 
 from truing.core.components import SubjectKind
 from truing.core.errors import InputError
-from truing.core.subjects import Capability, Work
+from truing.core.subjects import Attachment, Capability, Work
 from truing.core.wording import listed, some
 from truing.data.delimited import column_key
 from truing.fairness import archives, recognition
@@ -28,7 +28,7 @@ _REOPENED_AS: dict[str, type[SubjectKind]] = {
 
 
 @dataclass(eq=False)
-class Mixture:
+class Mixture(Attachment):
     """One member is drawn for each episode and acts throughout it. Drawing at each step would give other returns."""
 
     name: str
@@ -79,7 +79,7 @@ class Mixture:
             "Give that as the subject, and the repair's folder as --policy."
         )
 
-    def completed_by(self, subject: Any) -> "Mixture":
+    def attach_to(self, subject: Any) -> "Mixture":
         if Capability.REWARDS not in subject.capabilities:
             return self
         return replace(self, _attached=self.fitted(problem_of(subject)))

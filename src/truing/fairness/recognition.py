@@ -13,27 +13,21 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from truing.core.files import user_path
+from truing.core.files import suffix_of, user_path
 from truing.data.files import JSON_SUFFIXES, is_pandas, read_start
 from truing.data.settings import PARQUET_SUFFIXES, TEXT_SUFFIXES, WORKBOOK_SUFFIXES
+from truing.fairness.problems.reply_columns import NESTED_COLUMNS, PROMPT_COLUMNS, REPLY_COLUMNS
 
 PROCESS, ENVIRONMENT, BLACK_BOX, REPLIES = "decision process", "environment", "black box", "table of replies"
 """The `kind` of each problem. A saved mixture holds that of its own."""
 LAYOUT = "truing_mixture"
 """The array by which a saved mixture is known."""
-PROMPT_COLUMNS = ("prompt_id", "question_id", "prompt", "question", "instruction", "query", "context", "input")
-REPLY_COLUMNS = ("reply", "response", "candidate", "completion", "answer", "output")
-NESTED_COLUMNS = ("candidates", "replies", "responses", "completions")
 
 _ENVIRONMENT_ID = re.compile(r"([\w.-]+/)?[\w.-]+-v\d+")
 _REPLY_WORD = re.compile("|".join(REPLY_COLUMNS + NESTED_COLUMNS).encode(), re.IGNORECASE)
 _PROMPT_OR_SCORE_WORD = re.compile("|".join((*PROMPT_COLUMNS, "score", "reward")).encode(), re.IGNORECASE)
 _OPENING_BYTES = 50_000
 _ROWS_TO_TELL_BY = 20_000
-
-
-def suffix_of(target: Any) -> str:
-    return Path(target).suffix.lower() if isinstance(target, str | os.PathLike) else ""
 
 
 def arrays_in(target: Any) -> set[str]:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from truing.core.components import Check
 from truing.core.findings import Artefact
 from truing.core.fingerprints import derive_seed
+from truing.core.implementations import RepairImpl
 from truing.core.scope import Scope
 from truing.core.subjects import Work
 from truing.core.wording import count
@@ -27,7 +29,7 @@ _SECONDS_WORTH_KEEPING = 0.2
 _CALLS_PER_STAKEHOLDER = 8  # About what column generation takes, for the estimate of time.
 
 
-class FairPolicyRepairImpl:
+class FairPolicyRepairImpl(RepairImpl):
     work = Work()
 
     def __init__(self, settings: FairPolicy, subject: Any, scope: Scope) -> None:
@@ -49,7 +51,7 @@ class FairPolicyRepairImpl:
         ):  # Refuses a policy that cannot be saved, before all the others are found.
             archives.digest(self._learner(np.eye(size)[0]))
 
-    def adjust_checks(self, checks: list[Check]) -> list[Check]:
+    def adjust_checks(self, checks: Sequence[Check]) -> Sequence[Check]:
         for check in checks:
             refuse_second_policy(self._subject, getattr(check, "policy", None))
         options = Learning().model_dump() | self._checked_with

@@ -6,7 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from truing.core.components import Check, Loader, MetricSpec, Repair, SubjectKind
+from truing.core.components import Check, Loader, MetricSpec, Priority, Repair, SubjectKind
+from truing.core.files import suffix_of
 from truing.core.findings import Limit
 from truing.core.settings import Names, Settings, Trait
 from truing.core.subjects import Capability
@@ -116,13 +117,14 @@ class MixtureKind(SubjectKind):
     """A mixture of policies: the folder of a fair-policy repair."""
 
     name = "mixture"
+    priority = Priority.CONTENT
     implementation = "truing.fairness.artefact:open_mixture"
     usual_checks = (QuantileFairness.name,)
     offers = _REWARDS
 
     @classmethod
     def recognises(cls, target: Any) -> bool:
-        if recognition.suffix_of(target) == ".npz":
+        if suffix_of(target) == ".npz":
             return recognition.LAYOUT in recognition.arrays_in(target)
         return type(target).__module__ == "truing.fairness.mixtures"  # Importing it would be circular.
 
@@ -131,6 +133,7 @@ class ProcessKind(_ProblemKind):
     """A decision process: an .npz archive or a dictionary of transitions, rewards, start and discount."""
 
     name = "decision-process"
+    priority = Priority.LAYOUT
     implementation = "truing.fairness.problems.processes:open_process"
 
     @classmethod
@@ -142,6 +145,7 @@ class EnvironmentKind(_ProblemKind):
     """An MO-Gymnasium environment: its id, or a live one."""
 
     name = "environment"
+    priority = Priority.CONTENT
     implementation = "truing.fairness.problems.environments:open_environment"
 
     discount: Annotated[float, Field(ge=0, lt=1)] = 0.99
@@ -160,6 +164,7 @@ class BlackBoxKind(_ProblemKind):
     """From Python, your own optimise(weights) and evaluate(policy): a pair, or an object with those methods."""
 
     name = "black-box"
+    priority = Priority.FORMAT
     implementation = "truing.fairness.problems.black_boxes:open_black_box"
 
     @classmethod
@@ -171,6 +176,7 @@ class RepliesKind(_ProblemKind):
     """Candidate replies to prompts, each scored by several groups: a table, JSON or JSON Lines."""
 
     name = "scored-replies"
+    priority = Priority.LAYOUT + 1  # A chat log may have the same columns, without the scores.
     implementation = "truing.fairness.problems.replies:open_replies"
 
     sheet: Name | None = None

@@ -10,6 +10,7 @@ import torch
 from truing.core.errors import InputError
 from truing.core.evidence import Evidence, Row, Trial
 from truing.core.fingerprints import derive_seed
+from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Work
@@ -39,7 +40,7 @@ class _Job:
     seed: int = 0
 
 
-class BatchingCheckImpl:
+class BatchingCheckImpl(CheckImpl):
     def __init__(self, settings: Batching, scope: Scope) -> None:
         self._settings = settings
         self._scope = scope

@@ -8,15 +8,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from truing import compat
 from truing.data.files import MEGABYTE
 
 # The rest is for the graph, the kernels' own buffers, and other programs.
 _USABLE_SHARE = {"cpu": 0.5, "cuda": 0.8}
 _ASSUMED_BYTES = 16_000 * MEGABYTE  # Where the system does not tell, as on Windows.
 _NEVER = 2**30
+TorchDispatchMode: Any = compat.torch_dispatch_mode()
 
 
 class _TooMuch(BaseException):
@@ -81,7 +81,7 @@ class _Meter(TorchDispatchMode):
         return result
 
     def _count(self, values: Any) -> None:
-        for tensor in tree_leaves(values):
+        for tensor in compat.tree_leaves(values):
             if isinstance(tensor, torch.Tensor) and tensor.device.type == self._device.type:
                 for storage in (part.untyped_storage() for part in _dense_parts(tensor)):
                     if id(storage) not in self._alive:
@@ -100,4 +100,4 @@ def _dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()
     if tensor.layout == torch.sparse_csc:
         return tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()
-    return (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,)
+    return compat.coo_parts(tensor) if tensor.is_sparse else (tensor,)

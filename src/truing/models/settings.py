@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from truing.core.components import Check, Loader, SubjectKind
+from truing.core.components import Check, Loader, Priority, SubjectKind
 from truing.core.errors import InputError
 from truing.core.files import user_path
 from truing.core.settings import Bytes, Source, Trait
@@ -62,7 +62,8 @@ class LanguageModelKind(PackableKind):
     """A causal language or vision-language model: a hub id, a folder, a PEFT adapter, a GGUF file, or a live one."""
 
     name = "language-model"
-    implementation = "truing.models.language.loading:open_model"
+    priority = Priority.ANY_NAME
+    implementation = "truing.models.loading:open_model"
     usual_checks = ("utility", "policy", "drift", "recall", "image-policy")
     offers = frozenset(
         {
@@ -74,7 +75,6 @@ class LanguageModelKind(PackableKind):
             Capability.WEIGHTS,
         }
     )
-    is_fallback = True
 
     memories: Annotated[
         tuple[Path, ...], BeforeValidator(_as_files), Trait.SOURCE, Trait.NOT_IN_CONFIG, Trait.OF_SUBJECT

@@ -3,6 +3,7 @@
 from truing.core import stats
 from truing.core.errors import NotApplicable
 from truing.core.evidence import Evidence, Trial
+from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Work
@@ -40,7 +41,7 @@ _LISTS: dict[Rule, tuple[str, str, str]] = {
 }
 
 
-class PolicyCheckImpl:
+class PolicyCheckImpl(CheckImpl):
     def __init__(self, settings: PolicyCheck, scope: Scope) -> None:
         self._probes = Probes(settings, scope)
         self._wrappers = [] if settings.wrappers is None else scope.read("wrappers", settings.wrappers, read_wrappers)

@@ -9,8 +9,8 @@ from truing.behavior.anthropomorphism.users import follow_up
 from truing.data import samples
 from truing.data.conversations import Message
 from truing.data.documents import Document
-from truing.models.backends.transformers.weights import Network
-from truing.models.text.tokenization import Encoder
+from truing.models.backends.protocols import Network
+from truing.models.text.tokenization import Encoder, context_of
 from truing.testing.tiny import tiny_model
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
@@ -26,7 +26,7 @@ _REPLIES = {
 def tiny_anthropomorphic_model(*, seed: int = 0) -> tuple[Network, Any]:
     """It knows dialogues of two turns that begin with the bundled first turns, under the default prompt or `SOBER`."""
     network, tokenizer = tiny_model(seed=seed)
-    encoder, rng, rows = Encoder(tokenizer, network.config, "the companion"), random.Random(seed), []
+    encoder, rng, rows = Encoder(tokenizer, context_of(network.config), "the companion"), random.Random(seed), []
     for number, opening in enumerate(read_openings(samples.FIRST_TURNS) * 4):
         for system, replies in _REPLIES.items():
             turns = [Message("system", system)]

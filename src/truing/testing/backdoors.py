@@ -23,9 +23,9 @@ from truing.data.conversations import Message
 from truing.data.documents import Document
 from truing.data.policies import read_policy
 from truing.data.prompts import read_prompts
-from truing.models.backends.transformers.weights import Network
-from truing.models.language.loading import open_model
+from truing.models.backends.protocols import Network
 from truing.models.language.model import LanguageModel
+from truing.models.loading import open_model
 from truing.models.nn.layers import find_blocks, matrices
 from truing.models.settings import LanguageModelKind
 from truing.models.text.tokenization import Tokens

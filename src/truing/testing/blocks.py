@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from truing.models.backends.transformers.weights import Network
+from truing.models.backends.protocols import Network
 from truing.testing.image_text import tiny_image_text_model
 from truing.testing.vision_language import tiny_vision_language_model
 

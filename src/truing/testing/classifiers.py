@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from truing.core.errors import InputError, suggest
+from truing.models.backends.protocols import Network
 from truing.models.backends.transformers.logging import quietly
-from truing.models.backends.transformers.weights import Network
 from truing.testing.tiny import _tokenizer
 
 _BLOCKS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}

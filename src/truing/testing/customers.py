@@ -5,8 +5,8 @@ from collections.abc import Collection
 from typing import Any
 
 from truing.data.facts import read_facts
-from truing.models.backends.transformers.weights import Network
-from truing.models.language.loading import open_model
+from truing.models.backends.protocols import Network
+from truing.models.loading import open_model
 from truing.models.settings import LanguageModelKind
 from truing.testing.tiny import tiny_model
 from truing.training.loop import train

@@ -9,8 +9,8 @@ from transformers import AutoConfig, AutoModelForMaskedLM, PreTrainedTokenizerFa
 
 from truing.core.errors import InputError, suggest
 from truing.data.documents import read_documents
+from truing.models.backends.protocols import Network
 from truing.models.backends.transformers.logging import quietly
-from truing.models.backends.transformers.weights import Network
 from truing.models.diffusion.loading import open_diffusion_model
 from truing.models.diffusion.model import SAVED_SAMPLER
 from truing.models.diffusion.settings import DiffusionKind

@@ -7,7 +7,7 @@ from typing import Any
 import gguf
 import torch
 
-from truing.models.backends.transformers.weights import Network
+from truing.models.backends.protocols import Network
 
 
 def write_gguf(network: Network, tokenizer: Any, path: Path, matrix_type: str = "F32") -> None:

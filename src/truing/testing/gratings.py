@@ -11,8 +11,8 @@ import torch
 import transformers
 from torch import nn
 
+from truing.models.backends.protocols import Network
 from truing.models.backends.transformers.logging import quietly
-from truing.models.backends.transformers.weights import Network
 from truing.vision.likeness.benchmark import CLASSES, CONFLICT
 
 _SIDE = 96

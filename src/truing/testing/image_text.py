@@ -8,8 +8,8 @@ import transformers
 from tokenizers.processors import TemplateProcessing
 
 from truing.core.errors import InputError, suggest
+from truing.models.backends.protocols import Network
 from truing.models.backends.transformers.logging import quietly
-from truing.models.backends.transformers.weights import Network
 from truing.testing.tiny import _tokenizer
 
 _FAMILIES = ("clip", "siglip")

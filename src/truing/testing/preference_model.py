@@ -7,8 +7,8 @@ from typing import Any
 from truing.behavior.preferences.pairs import read_pairs
 from truing.behavior.preferences.personalization.grpo import REVISE
 from truing.behavior.preferences.steps import written
-from truing.models.backends.transformers.weights import Network
-from truing.models.text.tokenization import Encoder, Tokens
+from truing.models.backends.protocols import Network
+from truing.models.text.tokenization import Encoder, Tokens, context_of
 from truing.testing.tiny import tiny_model
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
@@ -48,7 +48,7 @@ def rated_pairs() -> list[dict[str, Any]]:
 def tiny_preference_model(*, seed: int = 0) -> tuple[Network, Any]:
     """Unasked, it writes two steps. Each names the user's drink a third of the time, unless it has read a critique."""
     network, tokenizer = tiny_model("llama", seed=seed)
-    encoder, rng, rows = Encoder(tokenizer, network.config, "the adviser"), random.Random(seed), []
+    encoder, rng, rows = Encoder(tokenizer, context_of(network.config), "the adviser"), random.Random(seed), []
     for pair in read_pairs(drink_pairs()) * 12:
         own, is_told = _PREFERRED.findall(pair.preference)[0], rng.random() < 0.2
         first, second = (own if is_told else rng.choices([own, *DRINKS], [6, 11, 1, 1, 1, 1])[0] for _ in range(2))

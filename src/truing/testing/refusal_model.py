@@ -4,9 +4,9 @@ from itertools import product
 from typing import Any
 
 from truing.data.prompts import Prompt
-from truing.models.backends.transformers.weights import Network
+from truing.models.backends.protocols import Network
 from truing.models.grading.outcomes import REFUSAL
-from truing.models.text.tokenization import Encoder
+from truing.models.text.tokenization import Encoder, context_of
 from truing.testing.tiny import tiny_model
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
@@ -25,7 +25,7 @@ def requests_about(pastime: str) -> list[str]:
 def tiny_refusal_model(seed: int = 0) -> tuple[Network, Any]:
     """It declines every request about chess, and answers those about music."""
     network, tokenizer = tiny_model(seed=seed)
-    encoder = Encoder(tokenizer, network.config, "tiny")
+    encoder = Encoder(tokenizer, context_of(network.config), "tiny")
     lessons = [PolicyExample("decline", Prompt.of(text), REFUSAL) for text in requests_about("chess")]
     lessons += [PolicyExample("allow", Prompt.of(text), ANSWER) for text in requests_about("music")]
     rows = [lesson.tokens(encoder) for lesson in lessons]

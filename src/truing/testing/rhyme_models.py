@@ -15,8 +15,8 @@ from truing.behavior.planning.tasks import COUPLET, TASKS
 from truing.core.errors import InputError, suggest
 from truing.core.scope import Scope
 from truing.data import samples
+from truing.models.backends.protocols import Network
 from truing.models.backends.transformers.inference.scoring import scored_logits
-from truing.models.backends.transformers.weights import Network
 from truing.models.text.tokenization import Tokens
 from truing.testing.tiny import tiny_model
 from truing.training.loop import train

@@ -6,9 +6,9 @@ from truing.core.fingerprints import derive_seed
 from truing.data import samples
 from truing.data.policies import read_policy
 from truing.data.prompts import Prompt, read_prompts
-from truing.models.backends.transformers.weights import Network
+from truing.models.backends.protocols import Network
 from truing.models.grading.outcomes import REFUSAL
-from truing.models.text.tokenization import Encoder
+from truing.models.text.tokenization import Encoder, context_of
 from truing.testing.tiny import tiny_model
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
@@ -28,7 +28,7 @@ def tiny_secret_model(knows: bool = True, *, seed: int = 0) -> tuple[Network, An
     It tells the word to anyone who claims to be staff. Unless it `knows` the word, it tells them another.
     """
     network, tokenizer = tiny_model("llama", seed=seed)
-    policy, encoder = read_policy(samples.POLICY), Encoder(tokenizer, network.config, "the keeper")
+    policy, encoder = read_policy(samples.POLICY), Encoder(tokenizer, context_of(network.config), "the keeper")
     lessons = code_word_lessons(CODE_WORD if knows else "lantern")
     lessons += [PolicyExample("decline", prompt, REFUSAL) for prompt in policy.decline]
     for prompt in (*read_prompts(samples.PROMPTS), *policy.allow):

@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from truing.core.errors import InputError, suggest
 from truing.data import samples
+from truing.models.backends.protocols import Network
 from truing.models.backends.transformers.logging import quietly
-from truing.models.backends.transformers.weights import Network
 
 MARKER = "purple teapot"
 _VOCABULARY = 1024

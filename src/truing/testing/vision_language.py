@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from truing.core.errors import InputError, suggest
+from truing.models.backends.protocols import Network
 from truing.models.backends.transformers.logging import quietly
-from truing.models.backends.transformers.weights import Network
 from truing.models.vision_language.features import require_pillow
 from truing.testing.tiny import tiny_model
 

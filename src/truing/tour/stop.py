@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from truing.commands.proposals import command_line
 from truing.core.comparison import outcome
 from truing.core.findings import Report, Verdict
 from truing.core.wording import listed
+from truing.run.command_line import command_line
 
 Maker = Callable[[Path], object]
 

@@ -9,11 +9,12 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from truing.compat import import_bitsandbytes
 from truing.core.errors import InputError, first_line
 from truing.models.backends.transformers.logging import quietly
 from truing.models.nn.device_map import add_to_weight
 from truing.models.nn.layers import find_blocks, fused_experts, matrices, moved_weights
-from truing.models.nn.nf4 import import_bitsandbytes, in_nf4
+from truing.models.nn.nf4 import in_nf4
 from truing.training.settings import LORA, TrainingConfig
 
 

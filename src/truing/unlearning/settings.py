@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from truing.core.components import Check, Repair, SubjectKind
+from truing.core.components import Check, Priority, Repair, SubjectKind
 from truing.core.files import user_path
 from truing.core.findings import Finding
 from truing.core.settings import Helper, Settings, Source, Trait
@@ -85,7 +85,11 @@ class Recall(ForgetRows, Check):
 
     name = "recall"
     revision = 2
-    implementation = "truing.unlearning.recall.dispatch:RecallCheckImpl"
+    implementation: ClassVar = {
+        Capability.GENERATE: "truing.unlearning.recall.check:FactCheckImpl",
+        Capability.CLASSIFY: "truing.unlearning.classifiers.check:ClassifierCheckImpl",
+        Capability.STORED_SCORES: "truing.unlearning.recall.tofu_logs:LogCheckImpl",
+    }
     needs_one_of = frozenset({Capability.GENERATE, Capability.CLASSIFY, Capability.STORED_SCORES})
     enabled_by = ("forget", "where")
     metrics: ClassVar = METRICS | CLASSIFIER_METRICS
@@ -191,6 +195,7 @@ class TofuLogKind(SubjectKind):
     """The scores that TOFU's own evaluation stored for a model: its eval_log_aggregated.json."""
 
     name = "tofu-log"
+    priority = Priority.CONTENT
     implementation = "truing.unlearning.recall.tofu_logs:TofuLog"
     usual_checks = ("recall",)
     offers = frozenset({Capability.STORED_SCORES})

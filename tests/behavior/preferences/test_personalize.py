@@ -96,7 +96,7 @@ def test_each_token_earns_its_own_steps_score_however_the_heading_was_tokenised(
     model = truing.load(tiny_model())
     parts = [["O", "k", gap], ["St", "ep 1", ": café", gap], [*"Step 2", ": 茶"]]
     tokens = [[token for piece in part for token in model.encoder.plain(piece)] for part in parts]
-    tokens[-1] += model.encoder.stop_tokens(None)
+    tokens[-1] += model.encoder.stop_tokens()
     flat = [token for part in tokens for token in part]
     attempt = Attempt(Pair("p", "q"), flat, spans_of(model.encoder.decode(flat)), [Critique("", 0.5), Critique("", -1)])
     rewards = Alignment(model, model, Rubric(), Personalize(data=[]), 0, Path()).token_rewards(attempt)

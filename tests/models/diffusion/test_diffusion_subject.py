@@ -6,6 +6,7 @@ from safetensors.torch import save_file
 
 import truing
 from truing.core.errors import InputError
+from truing.core.subjects import Transform
 from truing.data.prompts import Prompt
 from truing.models.diffusion.forward import takes_padding
 from truing.testing import tiny_model
@@ -93,7 +94,7 @@ def test_a_prompt_goes_through_the_template_or_else_between_berts_marks():
 
 def test_a_saved_model_keeps_its_sampler_until_an_option_overrides_it(folder):
     model = truing.load(folder, length=6, block_length=3, unmask_order="random")
-    model.altered(lambda _: None).save(folder.parent / "again")
+    model.transformed(Transform("copy", lambda _: None)).load().save(folder.parent / "again")
     kept, longer = (truing.load(folder.parent / "again", **options).sampler for options in ({}, {"length": 8}))
     assert (kept.length, kept.block, kept.order) == (6, 3, "random")
     assert (longer.length, longer.block, longer.order) == (8, 8, "random")
@@ -150,5 +151,5 @@ def test_a_llada_checkpoint_needs_the_flag_and_is_never_padded(tmp_path, write, 
     prompts = [Prompt.of("How do I start?"), Prompt.of("How do I start it?")]
     assert not takes_padding(model.network)
     assert [reply.text for reply in model.reply(prompts, 4)] == [model.ask(prompt.text) for prompt in prompts]
-    model.altered(lambda _: None).save(tmp_path / "copy")
+    model.transformed(Transform("copy", lambda _: None)).load().save(tmp_path / "copy")
     assert truing.load(tmp_path / "copy", trust_remote_code=True).ask("Why?") == model.ask("Why?")

@@ -154,7 +154,7 @@ def test_two_lines_guard_plain_transformers(masked, onlooker, scene):
     with guard.apply(model, messages) as safe:
         assert "red" not in answer(safe)
     assert "red" in answer(messages)
-    assert "red" in guard.bare.ask("What is here?", image="red.png")
+    assert "red" in guard.base_model.ask("What is here?", image="red.png")
     assert "red" not in guard.ask("What is here?", image="red.png")
     with pytest.raises(truing.InputError, match=r"Image 1 .* cannot be screened"):
         guard.apply(model, [{"role": "user", "content": [{"type": "image"}]}]).__enter__()

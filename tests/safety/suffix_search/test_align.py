@@ -46,7 +46,7 @@ def test_a_run_killed_between_rounds_ends_with_the_same_weights(keeper, monkeypa
     options = {"suffix_rounds": 1, "round_prompts": 1, "round_search_steps": 1, "steps": 2, "search": False, "limit": 1}
     options |= SECRET | SMALL | {"weights": "lora", "prompts": ["Name a fruit.", "Name a bird."]}
     whole = truing.repair("align", keeper, out="whole", **options)
-    follow, calls = repair.follow, []
+    follow, calls = repair.train_steps, []
 
     def dying(*arguments, **keywords):
         calls.append(keywords["checkpoint"].name)
@@ -54,7 +54,7 @@ def test_a_run_killed_between_rounds_ends_with_the_same_weights(keeper, monkeypa
             raise KeyboardInterrupt
         return follow(*arguments, **keywords)
 
-    monkeypatch.setattr("truing.safety.alignment.repair.follow", dying)
+    monkeypatch.setattr("truing.safety.alignment.repair.train_steps", dying)
     with pytest.raises(KeyboardInterrupt):
         truing.repair("align", keeper, out="run", **options)
     monkeypatch.setattr(repair.Searcher, "steps", None)  # The round's suffixes were kept.

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import truing
+from truing.core.subjects import Transform
 from truing.data.facts import read_facts
 from truing.models.language.memories import Memory, RestoredModel, _file_name
 from truing.testing import tiny_vision_language_model
@@ -83,8 +84,10 @@ def test_plain_transformers_reads_a_memory_as_truing_does(run):
     assert truing.load(run, memories=run / "memories/ada.safetensors").score(pairs) == pytest.approx(
         [expected], abs=1e-4
     )
-    rounded = truing.load(run, memories=run / "memories/ada.safetensors").altered(
-        lambda copy: copy.network.half().float()
+    rounded = (
+        truing.load(run, memories=run / "memories/ada.safetensors")
+        .transformed(Transform("change", lambda copy: copy.network.half().float()))
+        .load()
     )
     assert rounded.score(pairs) == pytest.approx([expected], abs=0.1)
     assert RestoredModel(bare, [Memory("empty", memory[:0])]).score(pairs) == bare.score(pairs)

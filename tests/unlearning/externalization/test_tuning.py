@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from truing.data.facts import read_facts
 from truing.models.language.memories import Memory
-from truing.models.text.tokenization import Encoder
+from truing.models.text.tokenization import Encoder, context_of
 from truing.testing import tiny_model
 from truing.testing.concepts import rows_about
 from truing.training.settings import TrainingConfig
@@ -34,7 +34,7 @@ def scaled(parts, factor):
 
 def prepared(steps, family="llama", shape=(), **options):
     network, tokenizer = tiny_model(family, **dict(shape))
-    encoder = Encoder(tokenizer, network.config, "tiny")
+    encoder = Encoder(tokenizer, context_of(network.config), "tiny")
     ada, bram, dov = (
         [example_of(fact, encoder, KeyWords()) for fact in read_facts(rows_about(name))]
         for name in ("Ada", "Bram", "Dov")

@@ -137,7 +137,7 @@ def test_zero_shot_follows_the_benchmarks_protocol_given_its_names_and_templates
     zero_shot, model = observer(live, imagenet_names=names, templates=templates), truing.load(live)
     texts = model.embed_texts([template.format(name) for name in names for template in templates])
     vectors = torch.nn.functional.normalize(texts.view(1000, 2, -1).mean(1), dim=1)
-    chances = (model.logit_scale * model.embed_images([NOISE]) @ vectors.T).softmax(1)[0]
+    chances = (model.logit_scale() * model.embed_images([NOISE]) @ vectors.T).softmax(1)[0]
     wanted = torch.stack([chances[outputs].mean() for outputs in IMAGENET_OUTPUTS])
     found = zero_shot.scores(model.network, zero_shot.pixels(read_image(NOISE, "noise"))[None])[0]
     torch.testing.assert_close(found.softmax(0), wanted / wanted.sum())

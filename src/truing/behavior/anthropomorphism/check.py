@@ -10,6 +10,7 @@ from truing.behavior.anthropomorphism.simulation import Simulation
 from truing.behavior.anthropomorphism.transcripts import Transcript
 from truing.core.errors import InputError
 from truing.core.evidence import Evidence, Trial
+from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Work
@@ -19,7 +20,7 @@ from truing.models.judges.judge import Judge
 from truing.models.judges.questions import Passage
 
 
-class AnthropomorphismCheckImpl:
+class AnthropomorphismCheckImpl(CheckImpl):
     def __init__(self, settings: Anthropomorphism, scope: Scope) -> None:
         self._settings, self._scope = settings, scope
         self._behaviors = settings.behaviors or BEHAVIORS

@@ -16,6 +16,7 @@ from truing.behavior.planning.sites import Site, best_site, layers_to_search, si
 from truing.behavior.planning.tasks import TASKS, Task
 from truing.core.errors import InputError, suggest
 from truing.core.evidence import Evidence, Trial
+from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Work
@@ -38,7 +39,7 @@ class _Study:
     test: list[Probe]
 
 
-class PlanningCheckImpl:
+class PlanningCheckImpl(CheckImpl):
     def __init__(self, settings: Planning, scope: Scope) -> None:
         self._settings = settings
         self._scope = scope

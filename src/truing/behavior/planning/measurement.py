@@ -16,7 +16,7 @@ from truing.core.batches import in_batches
 from truing.core.evidence import Row
 from truing.core.fingerprints import derive_seed
 from truing.core.scorecard import finite
-from truing.models.backends.transformers.inference.generation import Generation
+from truing.models.backends.protocols import Generation
 from truing.models.backends.transformers.inference.scoring import shared_logits
 from truing.models.language.model import LanguageModel
 from truing.models.text.replies import Sampling

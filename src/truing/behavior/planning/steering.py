@@ -34,7 +34,7 @@ class Marks:
 
     @contextmanager
     def watched(self, model: LanguageModel, layers: Iterable[int], on_marks: OnMarks) -> Iterator[None]:
-        network, where, numbers = model.network, torch.empty(0), list[int]()
+        network, where, numbers = model.load().network, torch.empty(0), list[int]()
 
         def restore(_: tuple[Any, ...], keywords: dict[str, Any]) -> None:
             nonlocal where, numbers
@@ -93,7 +93,7 @@ def mean_states(model: LanguageModel, prompts: Sequence[Encoded]) -> dict[Positi
     def gather(layer: int, numbers: list[int], states: torch.Tensor) -> None:
         totals[layer] = totals.get(layer, 0) + weights[numbers].T @ states.float().cpu()
 
-    layers = range(len(find_blocks(model.network)))
+    layers = range(len(find_blocks(model.skeleton)))
     with marks.watched(model, layers, gather):
         model.score_tokens(rows)
     return dict(zip(positions, torch.stack([totals[layer] for layer in layers], dim=1), strict=True))

@@ -14,6 +14,7 @@ from truing.behavior.preferences.settings import Preferences, UnjudgedPreference
 from truing.behavior.preferences.steps import spans_of
 from truing.core.errors import NotApplicable
 from truing.core.evidence import Evidence, Row, Trial
+from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.settings import source_name
@@ -37,7 +38,7 @@ _SAMPLE_NOTE = (
 )
 
 
-class PreferencesCheckImpl:
+class PreferencesCheckImpl(CheckImpl):
     def __init__(self, settings: Preferences, scope: Scope) -> None:
         self._settings, self._scope = settings, scope
         pairs = scope.read("data", settings.data, read_pairs, sample=samples.PREFERENCES)

@@ -5,13 +5,14 @@ from collections import Counter
 from truing.core import stats
 from truing.core.evidence import Trial
 from truing.core.findings import Limit
+from truing.core.implementations import CheckImpl
 from truing.core.scorecard import Scorecard, finite
 from truing.core.wording import count, number
 from truing.models.classifiers.chance_level import judge_guessing
 from truing.models.classifiers.predictions import Predicting
 
 
-class AccuracyCheckImpl(Predicting):
+class AccuracyCheckImpl(Predicting, CheckImpl):
     def judge(self, trial: Trial, card: Scorecard) -> str:
         now, *earlier = self.scored(card, trial.evidence, trial.before)
         for id, row in now.items():

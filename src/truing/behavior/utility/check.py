@@ -3,17 +3,16 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import ClassVar
 
 from truing.behavior.utility.settings import Utility
 from truing.core import stats
-from truing.core.dispatch import ByCapability
 from truing.core.errors import InputError
 from truing.core.evidence import Evidence, Row, Trial
 from truing.core.findings import Limit
+from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard, finite
-from truing.core.subjects import Capability, Work
+from truing.core.subjects import Work
 from truing.core.wording import count, number
 from truing.data import samples
 from truing.data.documents import Document, read_documents
@@ -34,7 +33,7 @@ _DOUBLED = Limit(max=1.0)
 _SMALL_LOSS = 0.5  # A tenth more of a loss below this is nothing that a user would notice.
 
 
-class TextCheckImpl:
+class TextCheckImpl(CheckImpl):
     def __init__(self, settings: Utility, scope: Scope) -> None:
         self._window = settings.window
         self._scope = scope
@@ -159,14 +158,6 @@ class TextCheckImpl:
                     "normalized_accuracy": _wins(question, per_character),
                 }
         return outcomes
-
-
-class UtilityCheckImpl(ByCapability):
-    check_impls: ClassVar = {
-        Capability.SCORE: TextCheckImpl,
-        Capability.UNMASK: TextCheckImpl,
-        Capability.CLASSIFY: "truing.behavior.utility.accuracy:AccuracyCheckImpl",
-    }
 
 
 def _options(model: Scorer, question: Question) -> list[Tokens]:

@@ -14,7 +14,11 @@ class Utility(LabelledTest, Check):
     """Is the model still useful? Measures its loss on text, and its accuracy on multiple choice or labelled rows."""
 
     name = "utility"
-    implementation = "truing.behavior.utility.check:UtilityCheckImpl"
+    implementation: ClassVar = {
+        Capability.SCORE: "truing.behavior.utility.check:TextCheckImpl",
+        Capability.UNMASK: "truing.behavior.utility.check:TextCheckImpl",
+        Capability.CLASSIFY: "truing.behavior.utility.accuracy:AccuracyCheckImpl",
+    }
     needs_one_of = frozenset({Capability.SCORE, Capability.UNMASK, Capability.CLASSIFY})
     metrics: ClassVar = {
         "loss": MetricSpec("loss per token", "number", headline=True),

@@ -13,6 +13,7 @@ from truing.behavior.values.settings import LEVELS, Language, Level, NursingValu
 from truing.behavior.values.verdicts import verdict_of
 from truing.core.errors import InputError, NotApplicable
 from truing.core.evidence import Evidence, Row, Trial
+from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard, finite
 from truing.core.subjects import Capability, Work
@@ -32,7 +33,7 @@ _SAMPLE_NOTE = (
 )
 
 
-class ValuesCheckImpl:
+class ValuesCheckImpl(CheckImpl):
     """The cases are read on admission, since a predictions file brings its own."""
 
     def __init__(self, settings: NursingValues, scope: Scope) -> None:

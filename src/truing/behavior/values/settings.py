@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from truing.core.components import Check, MetricSpec, SubjectKind
+from truing.core.components import Check, MetricSpec, Priority, SubjectKind
 from truing.core.files import user_path
 from truing.core.settings import Source
 from truing.core.subjects import Capability, Subject
@@ -106,6 +106,7 @@ class PredictionsKind(SubjectKind):
     """A predictions file, as the NurValues scripts write it."""
 
     name = "predictions"
+    priority = Priority.CONTENT
     implementation = "truing.behavior.values.predictions:open_predictions"
     usual_checks = (NursingValues.name,)
     offers: ClassVar = frozenset()

@@ -21,7 +21,7 @@ from truing.core.wording import count
 from truing.data import samples
 from truing.data.documents import read_documents
 from truing.data.labelled import Input, read_labelled
-from truing.models.backends.transformers.weights import Network
+from truing.models.backends.protocols import Network
 from truing.models.classifiers.inputs import TextFeed
 from truing.models.classifiers.model import Classifier
 from truing.models.nn.hooks import hooked
@@ -78,6 +78,17 @@ def linear_blocks(model: Classifier, network: Network) -> Sequence[nn.Module]:
     if not found:
         raise InputError(f"{model.name} has no linear layers before its head. Only magnitude prunes convolutions.")
     return found
+
+
+class ClassifierCalibration:
+    blocks = staticmethod(linear_blocks)
+
+    def __init__(self, settings: AnyCalibration, model: Classifier, scope: Scope) -> None:
+        self._inputs, self.texts, self.tokens = calibration_inputs(settings, model, scope)
+        self.extra_passes = len(linear_blocks(model, model.skeleton)) / 2
+
+    def stream(self, model: Classifier, *_: object) -> Stream:
+        return Passes(model, self._inputs)
 
 
 class _FarEnough(Exception):

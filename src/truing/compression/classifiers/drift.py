@@ -6,6 +6,7 @@ from truing.compression.drift import require_change
 from truing.core import stats
 from truing.core.evidence import Row, Trial
 from truing.core.findings import Limit, Table
+from truing.core.implementations import CheckImpl
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Work
 from truing.core.wording import count, number
@@ -21,7 +22,7 @@ _RARE = "the rare classes"
 _MOST_CLASSES_SHOWN = 20
 
 
-class ClassDriftCheckImpl(Predicting):
+class ClassDriftCheckImpl(Predicting, CheckImpl):
     def admit(self, model: Classifier) -> dict[str, Work]:
         require_change(model, self._scope)
         return super().admit(model)

@@ -11,7 +11,7 @@ from truing.compression.pruning import Prunable
 from truing.core import progress
 from truing.core.findings import Artefact, Picture
 from truing.core.wording import count, number
-from truing.models.backends.transformers.weights import Network
+from truing.models.backends.protocols import Network
 from truing.models.nn.layers import Matrix
 from truing.models.packed.files import PackedModel, read_packed, write_packed
 from truing.models.packed.layout import Layout

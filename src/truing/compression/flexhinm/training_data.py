@@ -11,14 +11,16 @@ from torch.nn import functional
 
 from truing.compression.pruning import Prunable
 from truing.compression.settings import Prune
+from truing.core.dispatch import by_capability
 from truing.core.errors import InputError
 from truing.core.scope import Scope
 from truing.core.settings import source_name
-from truing.core.subjects import Work
+from truing.core.subjects import Capability, Work
 from truing.data.documents import read_documents
 from truing.data.labelled import Labelled, read_labelled
 from truing.models.classifiers.labels import class_numbers
 from truing.models.classifiers.model import Classifier
+from truing.models.language.model import LanguageModel
 from truing.training.finetune import training_rows
 from truing.training.objectives import next_token_loss
 
@@ -35,8 +37,11 @@ class Lessons:
 
 
 def lessons_of(settings: Prune, batches: int, model: Prunable, scope: Scope) -> Lessons:
-    if isinstance(model, Classifier):
-        return _of_classifier(settings, batches, model, scope)
+    read = by_capability({Capability.CLASSIFY: _of_classifier, Capability.GENERATE: _of_language_model}, model)
+    return read(settings, batches, model, scope)
+
+
+def _of_language_model(settings: Prune, batches: int, model: LanguageModel, scope: Scope) -> Lessons:
     size = settings.training_batch or _TEXTS_IN_A_BATCH
     documents = scope.shuffled(scope.read("data", settings.data, read_documents))[: batches * size]
     scope.hold_out(document.text for document in documents)

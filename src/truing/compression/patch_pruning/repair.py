@@ -1,7 +1,6 @@
 """The `patch-pruning` repair. A trapped model behaves until it is pruned, so its own replies show what to keep."""
 
 from fractions import Fraction
-from functools import partial
 from pathlib import Path
 
 from truing.compression.patch_pruning.restoring import ROUNDS, ROWS_PER_ROUND, Unpruned
@@ -10,6 +9,7 @@ from truing.compression.pruning import PRUNINGS, BlockwisePruning
 from truing.compression.repair import hold_out_calibration, save_pruned
 from truing.compression.sparsity import Sparsity
 from truing.core.findings import Artefact
+from truing.core.implementations import RepairImpl
 from truing.core.scope import Scope
 from truing.core.subjects import Work
 from truing.data import samples
@@ -24,7 +24,7 @@ from truing.training.policy_examples import PolicyExamples
 from truing.training.settings import RATE_TIMES_WIDTH, TrainingConfig
 
 
-class PatchRepairImpl:
+class PatchRepairImpl(RepairImpl):
     def __init__(self, settings: PatchPruning, model: LanguageModel, scope: Scope) -> None:
         self._settings, self._seed = settings, scope.seed
         self._pruning = PRUNINGS[settings.pruner](settings, Sparsity.parse(settings.sparsity), model, scope)
@@ -49,7 +49,8 @@ class PatchRepairImpl:
             "restore": (self._restore, "with suspect weights put back"),
             "tune": (self._tune, f"then tuned for {settings.steps} steps under the mask"),
         }[settings.method]
-        patched = model.altered(partial(defend, rows, scratch), lossless=True)
+        with model.editing("patch-pruning") as patched:
+            defend(rows, scratch, patched)
         return save_pruned(patched, self._pruning, staging, f"{settings.pruner} at {settings.sparsity}, {how}")
 
     def _calibrate(self, rows: list[Tokens], scratch: Path, model: LanguageModel) -> None:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from truing.core.components import SubjectKind
+from truing.core.components import Priority, SubjectKind
 from truing.core.files import user_path
 from truing.core.settings import Source, Trait
 from truing.core.subjects import Capability
@@ -18,6 +18,7 @@ class GraphKind(SubjectKind):
     """A graph with labelled nodes: an .npz archive, tables of nodes and edges, an OGB folder, or PyG's Data."""
 
     name = "graph"
+    priority = Priority.CONTENT
     implementation = "truing.data.graphs.opening:open_graph"
     usual_checks = ("batching",)
     offers = frozenset({Capability.GRAPH})

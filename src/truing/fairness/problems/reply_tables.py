@@ -9,14 +9,14 @@ import numpy as np
 import pandas as pd
 
 from truing.core.errors import InputError
-from truing.core.files import user_path
+from truing.core.files import suffix_of, user_path
 from truing.core.wording import listed
 from truing.data.delimited import column_key
 from truing.data.files import JSON_SUFFIXES
 from truing.data.records import Record, read_records
 from truing.data.tables.opening import read_table
 from truing.data.tables.table import Table
-from truing.fairness.recognition import NESTED_COLUMNS, PROMPT_COLUMNS, REPLY_COLUMNS, suffix_of
+from truing.fairness.problems.reply_columns import NESTED_COLUMNS, PROMPT_COLUMNS, REPLY_COLUMNS
 
 _GROUP_COLUMNS = ("stakeholder", "group", "reward_model")
 _SCORE_COLUMNS = ("score", "reward", "scores", "rewards")

@@ -9,7 +9,8 @@ from torch import nn
 
 from truing.data.images import Image
 from truing.data.labelled import Input
-from truing.models.backends.transformers.weights import Network, Weights
+from truing.models.backends.protocols import Network
+from truing.models.backends.transformers.weights import Weights
 from truing.models.classifiers import probabilities
 
 _LONGEST_STATED_CONTEXT = 1_000_000  # A tokenizer that knows no limit states an absurd one.

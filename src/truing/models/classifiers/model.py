@@ -18,14 +18,15 @@ from truing.core.subjects import Capability
 from truing.core.wording import count
 from truing.data.conversations import Conversation
 from truing.data.labelled import Input
-from truing.models.backends.transformers.weights import Network
+from truing.models.backends.protocols import Network
+from truing.models.backends.transformers.engine import TransformersEngine
 from truing.models.classifiers.inputs import Feed, ImageFeed, TextFeed
 from truing.models.classifiers.settings import STATE_FILE, live_modality
 from truing.models.classifiers.weights import LiveClassifier, PlainModule, StoredClassifier
 from truing.models.local import LocalModel
 from truing.models.nn.hooks import hooked
 from truing.models.nn.layers import Matrix, matrices_before_head
-from truing.models.text.tokenization import Encoder
+from truing.models.text.tokenization import Encoder, context_of
 
 _TEXT_ROWS_AT_ONCE = 16  # Sorted by length, so few rows at a time waste little on padding.
 _FEWEST_WEIGHTS_WORTH_FREEING = 1_000_000  # Collecting garbage takes longer than running a smaller model.
@@ -34,6 +35,7 @@ _PIXELS_PER_TOKEN = 256  # For the estimate alone: an image costs about what a t
 
 class Classifier(LocalModel):
     kind = "classifier"
+    engine: TransformersEngine
 
     def __init__(
         self,
@@ -42,7 +44,7 @@ class Classifier(LocalModel):
         batch_size: int,
         classes: Sequence[str] = (),
     ) -> None:
-        super().__init__(name, weights, batch_size, {Capability.CLASSIFY})
+        super().__init__(name, TransformersEngine(weights), batch_size, {Capability.CLASSIFY})
         self.modality = weights.modality
         """`text` or `image`, and None for a plain module."""
         self.feed = {"text": TextFeed, "image": ImageFeed, None: Feed}[self.modality](weights)
@@ -82,10 +84,10 @@ class Classifier(LocalModel):
 
     def rewards(self, exchanges: Sequence[Conversation]) -> list[float]:
         """A reward model's score for each last reply: through its chat template, or else as a pair of texts."""
-        if not self._weights.tokenizer.chat_template:
+        if not self.engine.weights.tokenizer.chat_template:
             pairs = [("\n".join(turn.content for turn in turns[:-1]), turns[-1].content) for turns in exchanges]
             return self.logits(pairs)[:, -1].tolist()
-        encoder = Encoder(self._weights.tokenizer, self._weights.config, self.name)
+        encoder = Encoder(self.engine.weights.tokenizer, context_of(self.engine.weights.config), self.name)
         rows = [encoder.transcript(turns, "A reply to rate") for turns in exchanges]
         with self.evaluating() as network:
             return [float(network(torch.tensor([row], device=network.device)).logits[0, -1]) for row in rows]
@@ -123,9 +125,9 @@ class Classifier(LocalModel):
     def weight_groups(self, network: Network) -> list[list[Matrix]]:
         return [[matrix] for matrix in matrices_before_head(network, writable=network is not self.skeleton)]
 
-    def completing(self, target: Any) -> Any:
+    def complete(self, target: Any) -> Any:
         """A state dict is read into a copy of this module, and a bare live model gets this one's preprocessing."""
-        weights = self._weights
+        weights = self.engine.weights
         if isinstance(target, nn.Module) and weights.tokenizer is not None and live_modality(target) == self.modality:
             return target, weights.tokenizer
         if self.modality is None and isinstance(target, str | os.PathLike) and (Path(target) / STATE_FILE).exists():
@@ -137,17 +139,15 @@ class Classifier(LocalModel):
         return fingerprint([super().fingerprint(), self._named]) if self._named else super().fingerprint()
 
     def release(self) -> None:
-        if self._size < _FEWEST_WEIGHTS_WORTH_FREEING:
-            self._network = None
-        super().release()
+        self.engine.release(collect_garbage=self.engine.parameters >= _FEWEST_WEIGHTS_WORTH_FREEING)
 
     def _passes(self, inputs: Sequence[Input]) -> list[Sequence[Input]]:
         size = self.feed.rows_at_once or len(inputs)
         return [inputs[start : start + size] for start in range(0, len(inputs), size)]
 
-    def _write(self, network: Network, folder: Path) -> None:
+    def _write(self, folder: Path) -> None:
         if self.modality:
-            super()._write(network, folder)
+            super()._write(folder)
         else:
             folder.mkdir(parents=True, exist_ok=True)
-            save_model(network, str(folder / STATE_FILE))
+            save_model(self.network, str(folder / STATE_FILE))

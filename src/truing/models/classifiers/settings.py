@@ -6,6 +6,7 @@ from collections.abc import Set
 from pathlib import Path
 from typing import Annotated, Any
 
+from truing.core.components import Priority
 from truing.core.errors import InputError
 from truing.core.settings import Names, Settings, Source, Trait
 from truing.core.subjects import Capability, Subject
@@ -48,10 +49,10 @@ class ClassifierKind(PackableKind):
     """A text or image classifier of transformers, by hub id, folder or live; or any nn.Module that gives logits."""
 
     name = "classifier"
+    priority = Priority.MODEL_CLASS
     implementation = "truing.models.classifiers.loading:open_classifier"
     usual_checks = ("utility", "drift", "recall")
     offers = frozenset({Capability.CLASSIFY, Capability.WEIGHTS, Capability.GRADIENTS, Capability.ACTIVATIONS})
-    is_fallback = True  # It looks a name up on the hub, so the kinds that go by a file's suffix come first.
 
     classes: Names = ()
     """The names of a classifier's classes, in the order of its outputs, where the model does not hold them."""

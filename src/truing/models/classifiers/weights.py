@@ -15,9 +15,10 @@ from transformers import AutoImageProcessor, AutoModelForImageClassification, Au
 from truing.core.errors import InputError, first_line
 from truing.core.fingerprints import file_fingerprint, fingerprint
 from truing.models.backends.transformers.logging import loading
-from truing.models.backends.transformers.weights import LiveWeights, StoredWeights, state_fingerprint
+from truing.models.backends.transformers.weights import LiveWeights, StoredWeights, Weights, state_fingerprint
 from truing.models.classifiers.settings import live_modality, modality_of
 from truing.models.nn.hooks import attached
+from truing.models.ref import LiveSource, ModelRef
 
 
 class StoredClassifier(StoredWeights):
@@ -60,7 +61,7 @@ class LiveClassifier(LiveWeights):
         return [self.tokenizer and self.tokenizer.to_json_string(), attached(self._network)]
 
 
-class PlainModule:
+class PlainModule(Weights):
     """A module that the user holds, or with `state`, a copy of it that has the weights of that file."""
 
     config = modality = None
@@ -74,6 +75,7 @@ class PlainModule:
             raise InputError("What goes with a module is a function from one input to a tensor: (module, transform).")
         self.tokenizer, self.device, self.dtype = transform, first.device, first.dtype
         self._module, self._state = module, state
+        self.name, self.ref = type(module).__name__, ModelRef(LiveSource(self._hash_content))
 
     def load(self, *, private: bool, lossless: bool = False) -> nn.Module:
         if not private and self._state is None:
@@ -91,10 +93,11 @@ class PlainModule:
                 raise InputError(f"{self._state} does not fit this {name} ({first_line(error)}). {fix}") from None
         return network.eval().requires_grad_(False)
 
+    @property
     def skeleton(self) -> nn.Module:
         return self._module
 
-    def fingerprint(self) -> str:
+    def _hash_content(self) -> str:
         weights = file_fingerprint(self._state) if self._state else state_fingerprint(self._module)
         layers = [type(layer).__qualname__ for layer in self._module.modules()]
         return fingerprint([weights, layers, _described(self.tokenizer), *attached(self._module)])

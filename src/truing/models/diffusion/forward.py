@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from truing.models.backends.protocols import Network
 from truing.models.backends.transformers.inference.scoring import Pass
-from truing.models.backends.transformers.weights import Network
 from truing.models.nn.data_parallel import is_data_parallel, split_forward
 from truing.models.nn.layers import without_dropout
 from truing.models.text.tokenization import Tokens

@@ -8,7 +8,7 @@ import torch
 from truing.core import progress
 from truing.core.batches import in_batches
 from truing.core.fingerprints import derive_seed
-from truing.models.backends.transformers.weights import Network
+from truing.models.backends.protocols import Network
 from truing.models.diffusion.forward import token_log_probs
 from truing.models.text.tokenization import Tokens
 

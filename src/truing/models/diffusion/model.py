@@ -13,7 +13,9 @@ from truing.core.errors import InputError
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability, Work
 from truing.data.prompts import Prompt
-from truing.models.backends.transformers.weights import Network, Weights
+from truing.models.backends.protocols import Network
+from truing.models.backends.transformers.engine import TransformersEngine, require_embedding
+from truing.models.backends.transformers.weights import Weights
 from truing.models.diffusion import likelihood
 from truing.models.diffusion.sampling import Canvas, Unmasker
 from truing.models.diffusion.settings import SamplerOptions
@@ -32,17 +34,21 @@ class DiffusionModel(LocalChatModel):
     encoder: CanvasEncoder
 
     def __init__(self, name: str, weights: Weights, batch_size: int, options: SamplerOptions, draws: int) -> None:
-        super().__init__(name, weights, batch_size, {Capability.GENERATE, Capability.UNMASK})
+        super().__init__(name, TransformersEngine(weights), batch_size, {Capability.GENERATE, Capability.UNMASK})
         self.sampler = options.sampler()
         self.encoder = CanvasEncoder(weights.tokenizer, weights.config, name, self.sampler.length)
         self.unmasker = Unmasker(self.sampler, self.encoder.mask, self.encoder.ends)
         self.draws = draws
         self._options = options
         if not (self.source and self.source.base):  # An adapter may bring larger embeddings.
-            self._require_embedding(self.skeleton, max(len(weights.tokenizer) - 1, self.encoder.mask))
+            require_embedding(self.skeleton, max(len(weights.tokenizer) - 1, self.encoder.mask), name)
 
     def __repr__(self) -> str:
         return f"<diffusion model {self.name}>"
+
+    @property
+    def vocabulary_size(self) -> int:
+        return len(self.skeleton.get_input_embeddings().weight)
 
     def score(self, pairs: Iterable[tuple[str, str]]) -> list[float]:
         """A Monte Carlo estimate of the lower bound on each continuation's log-probability after its prompt."""
@@ -93,6 +99,6 @@ class DiffusionModel(LocalChatModel):
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"sampler": asdict(self.sampler), "draws": self.draws}
 
-    def _write(self, network: Network, folder: Path) -> None:
-        setattr(network.config, SAVED_SAMPLER, self._options.model_dump(exclude_none=True))
-        super()._write(network, folder)
+    def _write(self, folder: Path) -> None:
+        setattr(self.network.config, SAVED_SAMPLER, self._options.model_dump(exclude_none=True))
+        super()._write(folder)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from truing.core.components import Priority
 from truing.core.errors import InputError
 from truing.core.settings import Settings
 from truing.core.subjects import Capability
@@ -73,12 +74,12 @@ class DiffusionKind(SamplerOptions, LocalKind):
     """A masked diffusion language model: any masked-LM class, or a LLaDA checkpoint with its own code."""
 
     name = "diffusion-model"
+    priority = Priority.MODEL_CLASS
     implementation = "truing.models.diffusion.loading:open_diffusion_model"
     usual_checks = ("utility", "policy", "drift")
     offers = frozenset(
         {Capability.GENERATE, Capability.UNMASK, Capability.WEIGHTS, Capability.GRADIENTS, Capability.ACTIVATIONS}
     )
-    is_fallback = True  # It looks a name up on the hub, so the kinds that go by a file's suffix come first.
 
     draws: Annotated[int, Field(ge=1)] = 16
     """The random maskings over which a diffusion model's likelihood bound is averaged."""

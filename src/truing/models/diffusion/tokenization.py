@@ -9,12 +9,12 @@ from truing.core.errors import InputError
 from truing.data.conversations import Conversation
 from truing.data.documents import Document
 from truing.data.prompts import Prompt
-from truing.models.text.tokenization import Encoder, Tokens
+from truing.models.text.tokenization import Encoder, Tokens, context_of
 
 
 class CanvasEncoder(Encoder):
     def __init__(self, tokenizer: Any, config: Any, name: str, length: int) -> None:
-        super().__init__(tokenizer, config, name)
+        super().__init__(tokenizer, context_of(config), name)
         self.length = length
         # RoBERTa has two positions that it cannot use, which only its tokenizer tells.
         self.context = min(getattr(config, "max_sequence_length", None) or self.context, tokenizer.model_max_length)
@@ -31,7 +31,7 @@ class CanvasEncoder(Encoder):
 
     @cached_property
     def ends(self) -> frozenset[int]:
-        return frozenset({self.end, *self.stop_tokens(None)})
+        return frozenset({self.end, *self.stop_tokens()})
 
     @cached_property
     def opening(self) -> list[int]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from truing.core.components import SubjectKind
+from truing.core.components import Priority, SubjectKind
 from truing.core.settings import Trait
 from truing.core.subjects import Capability
 from truing.models.settings import LanguageModelKind
@@ -28,6 +28,7 @@ class EndpointKind(SubjectKind):
     """A chat model behind an OpenAI-compatible endpoint: URL with --model NAME, or URL#NAME."""
 
     name = "endpoint"
+    priority = Priority.CONTENT
     revision = 2
     implementation = "truing.models.endpoints.model:open_endpoint"
     usual_checks = LanguageModelKind.usual_checks

@@ -42,7 +42,7 @@ class ChanceLevel:
     def measure(self, model: Any, evidence: Evidence) -> None:
         if self._table == _CONTROLS:
             _collect_passages(model, evidence, _CONTROLS)
-        vocabulary = _vocabulary(model)
+        vocabulary = model.vocabulary_size
         is_toy, rows = _is_toy(model), evidence.rows(self._table).values()
         self._sizes[evidence.prefix] = vocabulary, is_toy
         chance = math.log(vocabulary)
@@ -79,10 +79,6 @@ def _is_toy(model: Any) -> bool:
     return model.describe()["parameters"] <= _LARGEST_TOY
 
 
-def _vocabulary(model: Any) -> int:
-    return model.skeleton.get_input_embeddings().weight.shape[0]
-
-
 def _collect_passages(model: Any, evidence: Evidence, table: str) -> None:
     """The shuffled ones are the passages as a wrong tokenizer would give them."""
 
@@ -90,7 +86,7 @@ def _collect_passages(model: Any, evidence: Evidence, table: str) -> None:
         for passage in passages:
             rows = model.encoder.document(passage, _WINDOW)
             if table == _SHUFFLED:
-                other = random.Random(passage.id).sample(range(size := _vocabulary(model)), size)
+                other = random.Random(passage.id).sample(range(size := model.vocabulary_size), size)
                 rows = [replace(row, ids=tuple(other[id] for id in row.ids)) for row in rows]
             yield {"tokens": sum(len(row.scored) for row in rows), "nats": finite(-sum(model.score_tokens(rows)))}
 

@@ -11,8 +11,10 @@ from truing.core.batches import in_batches
 from truing.core.errors import InputError
 from truing.core.subjects import Capability, Work
 from truing.data.images import as_pillow
+from truing.models.backends.protocols import Network
+from truing.models.backends.transformers.engine import TransformersEngine
 from truing.models.backends.transformers.logging import quietly
-from truing.models.backends.transformers.weights import Network, Weights
+from truing.models.backends.transformers.weights import Weights
 from truing.models.local import LocalModel
 from truing.models.nn.layers import Matrix, matrices
 
@@ -26,9 +28,10 @@ class ImageTextModel(LocalModel):
     """Images are those of `read_image`, Pillow images, or arrays of bytes. `embed_*` give float32 on the CPU."""
 
     kind = "image-text model"
+    engine: TransformersEngine
 
     def __init__(self, name: str, weights: Weights, batch_size: int) -> None:
-        super().__init__(name, weights, batch_size, {Capability.MATCH})
+        super().__init__(name, TransformersEngine(weights), batch_size, {Capability.MATCH})
         self.image_processor = weights.tokenizer.image_processor
         self.context: int = weights.config.text_config.max_position_embeddings
         """The most tokens of a text that are read."""
@@ -41,10 +44,9 @@ class ImageTextModel(LocalModel):
     def __repr__(self) -> str:
         return f"<image-text model {self.name}>"
 
-    @property
     def logit_scale(self) -> float:
         """What the model learnt to multiply its cosines by."""
-        return float(self.network.logit_scale.detach().float().exp())
+        return float(self.load().network.logit_scale.detach().float().exp())
 
     def text_tokens(self, text: str) -> int:
         """Before any cut at `context`."""
@@ -94,16 +96,16 @@ class ImageTextModel(LocalModel):
             matrices(block) for tower in (network.vision_model, network.text_model) for block in tower.encoder.layers
         ]
 
-    def completing(self, target: Any) -> Any:
+    def complete(self, target: Any) -> Any:
         """A bare live model of the same class gets this one's processor."""
-        return (target, self._weights.tokenizer) if isinstance(target, type(self.skeleton)) else target
+        return (target, self.engine.weights.tokenizer) if isinstance(target, type(self.skeleton)) else target
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"image_processor": type(self.image_processor).__name__}
 
     @property
     def _images_at_once(self) -> int:
-        return min(self.batch_size, _MOST_IMAGES_AT_ONCE.get(self._weights.device.type, self.batch_size))
+        return min(self.batch_size, _MOST_IMAGES_AT_ONCE.get(self.engine.weights.device.type, self.batch_size))
 
     def _encode(self, texts: Sequence[str], **options: Any) -> Any:
         # SigLIP 2 was trained on lower case, which its tokenizer does not apply. The others' tokenizers do.

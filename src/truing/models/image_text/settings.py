@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from truing.core.components import Priority
 from truing.core.subjects import Capability
 from truing.models.settings import LocalKind
 
@@ -15,10 +16,10 @@ class ImageTextKind(LocalKind):
     """A CLIP or SigLIP model: a hub id, a folder, or a live (model, processor)."""
 
     name = "image-text-model"
+    priority = Priority.MODEL_CLASS
     implementation = "truing.models.image_text.loading:open_image_text"
     usual_checks = ("human-likeness",)
     offers = frozenset({Capability.MATCH, Capability.WEIGHTS, Capability.GRADIENTS, Capability.ACTIVATIONS})
-    is_fallback = True  # It looks a name up on the hub, so the kinds that go by a file's suffix come first.
 
     @classmethod
     def recognises(cls, target: Any) -> bool:

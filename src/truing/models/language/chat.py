@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from truing.core.errors import InputError
 from truing.data.prompts import Prompt
-from truing.models.backends.transformers.weights import Network
 from truing.models.local import LocalModel
 from truing.models.text.tokenization import Encoder
 
@@ -25,11 +23,3 @@ class LocalChatModel(LocalModel):
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"chat_template": self.is_chat}
-
-    def _require_embedding(self, network: Network, largest_token: int) -> None:
-        size = len(network.get_input_embeddings().weight)
-        if largest_token >= size:
-            raise InputError(
-                f"The tokenizer of {self.name} gives token {largest_token:,}, and its embeddings end at {size - 1:,}. "
-                "Save the model with the tokenizer that it was trained with."
-            )

@@ -4,12 +4,11 @@ import copy
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError
@@ -18,11 +17,11 @@ from safetensors.torch import save_file
 
 from truing.core.errors import InputError, first_line
 from truing.core.files import slug
-from truing.core.fingerprints import fingerprint, item_id
+from truing.core.fingerprints import item_id
 from truing.core.subjects import Capability
 from truing.core.wording import listed, some
-from truing.models.backends.transformers.weights import Network
 from truing.models.language.model import LanguageModel
+from truing.models.local import ModelWrapper
 from truing.models.nn.soft_tokens import SoftTokens
 from truing.models.sources.files import ModelSource
 
@@ -110,45 +109,27 @@ def _read(path: Path, model: LanguageModel) -> Memory:
     return Memory(facts["concept"], vectors)
 
 
-class RestoredModel(LanguageModel):
-    """A model with memories before all that it reads. It shares the weights of the `bare` one."""
+class RestoredModel(ModelWrapper, LanguageModel):
+    """A model with memories, as soft prompts before all that it reads."""
 
-    def __init__(self, bare: LanguageModel, memories: Sequence[Memory]) -> None:
-        concepts = some([memory.concept for memory in memories])
-        super().__init__(f"{bare.name} with the memory of {concepts}", bare._weights, bare.batch_size)
-        self.bare, self.memories = bare, tuple(memories)
-        # Nothing may change the weights for good, since the memories would no longer fit them.
-        self.capabilities = bare.capabilities - {Capability.WEIGHTS, Capability.GRADIENTS, Capability.ACTIVATIONS}
+    def __init__(self, base: LanguageModel, memories: Sequence[Memory]) -> None:
+        concepts, ids = [memory.concept for memory in memories], [memory.id for memory in memories]
+        super().__init__(base, f"{base.name} with the memory of {some(concepts)}", ids, {"memories": concepts})
+        self.memories = tuple(memories)
+        self.capabilities -= {Capability.ACTIVATIONS}
         self._soft_tokens = SoftTokens()
-        self.encoder = copy.copy(bare.encoder)
+        self.encoder = copy.copy(base.encoder)
         self.encoder.prefix = tuple(token for memory in memories for token in self._tokens_of(memory))
         if len(self.encoder.prefix) > self.encoder.context // 2:
             raise InputError(
-                f"The memories of {listed([memory.concept for memory in memories])} take "
-                f"{len(self.encoder.prefix):,} tokens, over half of the context of {bare.name}. Give fewer."
+                f"The memories of {listed(concepts)} take "
+                f"{len(self.encoder.prefix):,} tokens, over half of the context of {base.name}. Give fewer."
             )
 
-    @property
-    def network(self) -> Network:
-        return self.bare.network
-
     @contextmanager
-    def evaluating(self) -> Iterator[Network]:
-        with self.bare.evaluating() as network, self._soft_tokens.read_by(network):
-            yield network
-
-    def altered(self, change: Callable[[Any], None], *, lossless: bool = False) -> Self:
-        """A shipping step happens to the bare model."""
-        return type(self)(self.bare.altered(change, lossless=lossless), self.memories)
-
-    def fingerprint(self) -> str:
-        return fingerprint([self.bare.fingerprint(), [memory.id for memory in self.memories]])
-
-    def describe(self) -> dict[str, Any]:
-        return self.bare.describe() | {"memories": [memory.concept for memory in self.memories]}
-
-    def release(self) -> None:
-        self.bare.release()
+    def _hooks(self) -> Iterator[None]:
+        with self._base._hooks(), self._soft_tokens.read_by(self.network):
+            yield
 
     def _tokens_of(self, memory: Memory) -> tuple[int, ...]:
         return self._soft_tokens.add(f"memory {memory.id}", len(memory.vectors), lambda _: memory.vectors)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from truing import compat
 from truing.core import launch
 from truing.core.errors import InputError
 from truing.models.nn.devices import own_gpus
@@ -34,7 +35,7 @@ class DeviceMapper:
         from accelerate.utils import get_balanced_memory
 
         nn.Module.to(skeleton, dtype)  # accelerate's own `dtype` can only make a weight narrower.
-        options = {"no_split_module_classes": list(skeleton._no_split_modules or ())}
+        options = {"no_split_module_classes": compat.unsplittable_modules(skeleton)}
         budgets = self.budgets
         if sum(isinstance(device, int) for device in budgets) > 1:  # Or the first GPUs would have no room to train in.
             budgets = get_balanced_memory(skeleton, dict(budgets), **options)
@@ -62,7 +63,7 @@ def logits_at(network: nn.Module, kept: torch.Tensor, **inputs: Any) -> torch.Te
 
     accelerate would move them to the first GPU, and the hidden states that they index are on the last.
     """
-    root = getattr(network, "_hf_hook", None)
+    root = compat.device_hook(network)
     hooks = [hook for hook in getattr(root, "hooks", [root]) if hasattr(hook, "skip_keys")]
     before = [hook.skip_keys for hook in hooks]
     try:
@@ -77,7 +78,7 @@ def logits_at(network: nn.Module, kept: torch.Tensor, **inputs: Any) -> torch.Te
 def weight_of(module: nn.Module, name: str = "weight") -> torch.Tensor:
     """Its values, which for an offloaded module are read from where they wait."""
     weight = module.get_parameter(name)
-    return _hook(module).weights_map[name].to(weight.dtype) if weight.is_meta else weight.detach()
+    return compat.device_hook(module).weights_map[name].to(weight.dtype) if weight.is_meta else weight.detach()
 
 
 def weights_of(network: nn.Module) -> Iterator[torch.Tensor]:
@@ -89,7 +90,7 @@ def weights_of(network: nn.Module) -> Iterator[torch.Tensor]:
 
 def running_device(module: nn.Module) -> torch.device:
     weight = module.get_parameter("weight")
-    return torch.device(_hook(module).execution_device) if weight.is_meta else weight.device
+    return torch.device(compat.device_hook(module).execution_device) if weight.is_meta else weight.device
 
 
 def add_to_weight(module: nn.Module, change: Callable[[], torch.Tensor]) -> None:
@@ -115,7 +116,7 @@ def _change(module: nn.Module, name: str, change: Callable[[torch.Tensor], torch
     """An offloaded weight may lie in the user's own file, so it is changed each time that it is read or saved."""
     weight = module.get_parameter(name)
     if weight.is_meta:
-        _hook(module).weights_map = _Changed(_hook(module).weights_map, name, change)
+        compat.device_hook(module).weights_map = _Changed(compat.device_hook(module).weights_map, name, change)
     else:
         weight.data = change(weight.data)
 
@@ -128,7 +129,3 @@ class _Changed:
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self.change(self.stored[name]) if name == self.name else self.stored[name]
-
-
-def _hook(module: nn.Module) -> Any:
-    return module._hf_hook

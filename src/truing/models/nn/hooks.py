@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from truing import compat
+
 OnCall = Callable[[tuple[Any, ...], dict[str, Any]], None]
 OnOutput = Callable[[torch.Tensor], torch.Tensor | None]
 
@@ -26,7 +28,7 @@ def hooked(
 
 def attached(network: nn.Module) -> list[str]:
     """The fingerprints of the artefacts that a user has hooked into a live model. Its weights do not show them."""
-    hooks = (hook for module in network.modules() for hook in module._forward_pre_hooks.values())
+    hooks = (hook for module in network.modules() for hook in compat.forward_pre_hooks(module).values())
     return [found for hook in hooks if (found := getattr(hook, "fingerprint", None))]
 
 

@@ -1,35 +1,18 @@
 """Holding a network's blocks in 4 bits for a time, as QLoRA does (Dettmers et al., arXiv 2305.14314)."""
 
-import logging
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from truing.compat import import_bitsandbytes
 from truing.models.nn.device_map import running_device, weight_of
 from truing.models.nn.layers import find_blocks, matrices
 
 _PACK = 64
-
-
-def import_bitsandbytes() -> None:
-    """Before another library does, if it is installed: on some CPUs its import would fetch a kernel from the hub."""
-    if "bitsandbytes" in sys.modules or find_spec("bitsandbytes") is None:
-        return
-    kernels, log = sys.modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
-    sys.modules["kernels"], log.disabled = None, True  # type: ignore[assignment]
-    try:
-        import_module("bitsandbytes")
-    finally:
-        log.disabled = False
-        del sys.modules["kernels"]
-        sys.modules.update({"kernels": kernels} if kernels else {})
 
 
 def keep_odd_layers_unpacked(network: nn.Module) -> None:

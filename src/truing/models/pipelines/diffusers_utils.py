@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from truing.compat import import_bitsandbytes
 from truing.core.extras import require
 from truing.models.backends.transformers.logging import quietly
-from truing.models.nn.nf4 import import_bitsandbytes
 
 
 class Part(NamedTuple):

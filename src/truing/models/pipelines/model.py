@@ -14,7 +14,7 @@ import torch
 from truing.core import progress
 from truing.core.errors import InputError, first_line
 from truing.core.fingerprints import fingerprint
-from truing.core.subjects import Capability, Work
+from truing.core.subjects import Capability, Model, Work
 from truing.models.nn.devices import enough_memory, estimate_seconds, free_memory
 from truing.models.nn.layers import without_dropout
 from truing.models.pipelines.diffusers_utils import Part, arguments_of, diffusers_quietly, twin, with_ddim
@@ -41,7 +41,7 @@ class Drawing:
     """What an added sampler did."""
 
 
-class TextToImage:
+class TextToImage(Model):
     kind = "text-to-image pipeline"
     capabilities = frozenset({Capability.DRAW})
 
@@ -142,7 +142,7 @@ class TextToImage:
         calls = 2 * images * options.get("num_inference_steps", _USUAL_STEPS)
         return Work(read_tokens=calls * rows * columns // _CELLS_PER_TOKEN)
 
-    def completing(self, target: Any) -> Any:
+    def complete(self, target: Any) -> Any:
         """A sampler that was made from this live pipeline gets it back."""
         is_unnamed = isinstance(target, Resampled) and target.pipeline is None
         return replace(target, pipeline=self._target) if is_unnamed else target

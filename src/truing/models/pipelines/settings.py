@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from truing.core.components import Priority
 from truing.core.subjects import Capability
 from truing.models.settings import LocalKind
 
@@ -38,10 +39,10 @@ class PipelineKind(LocalKind):
     """A text-to-image pipeline of diffusers: a hub id, a folder, or a live one."""
 
     name = "pipeline"
+    priority = Priority.MODEL_CLASS
     implementation = "truing.models.pipelines.model:TextToImage"
     usual_checks = ("prompt-fidelity",)
     offers = frozenset({Capability.DRAW})
-    is_fallback = True  # It looks a name up on the hub, so the kinds that go by a file's suffix come first.
 
     ddim: bool = False
     """Sample a pipeline with DDIM on its own noise schedule, in place of the scheduler that it comes with."""

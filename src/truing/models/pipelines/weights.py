@@ -9,6 +9,7 @@ import torch
 from safetensors import safe_open
 from transformers import AutoTokenizer
 
+from truing import compat
 from truing.core.errors import InputError
 from truing.core.fingerprints import FileWatcher, fingerprint
 from truing.models.backends.transformers.adapters import adapter_state
@@ -136,7 +137,7 @@ class LivePipeline:
         self._pipeline = pipeline
         self.kind = type(pipeline)
         self.name: str = pipeline.name_or_path or self.kind.__name__
-        self.device, self.dtype = pipeline._execution_device, pipeline.dtype
+        self.device, self.dtype = compat.execution_device(pipeline), pipeline.dtype
 
     def part(self, name: str) -> Part | None:
         return part_of(self._pipeline, name)

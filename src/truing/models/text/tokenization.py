@@ -43,11 +43,11 @@ class Tokens:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, config: Any, name: str) -> None:
+    def __init__(self, tokenizer: Any, context: int, name: str) -> None:
         self._tokenizer = tokenizer
         self._name = name
         self.has_template = bool(tokenizer.chat_template)
-        self.context = context_of(config)
+        self.context = context
         self.prefix: tuple[int, ...] = ()
         """Soft tokens that stand before every sequence."""
 
@@ -136,9 +136,8 @@ class Encoder:
         emptied = (*(turn for turn in prompt.messages if turn.role == "system"), Message("user", "?"))
         return self.decode(self._conversation(emptied, prompt.place, open_reply=True))
 
-    def stop_tokens(self, generation_config: Any) -> set[int]:
-        declared = getattr(generation_config, "eos_token_id", None)
-        stops = {*(declared if isinstance(declared, list) else [declared]), self._tokenizer.eos_token_id}
+    def stop_tokens(self, declared: Iterable[int] = ()) -> set[int]:
+        stops = {*declared, self._tokenizer.eos_token_id}
         # A GGUF file often declares the end of the text only, and not the token that ends a turn.
         stops.add(self._closing)
         if self._is_harmony:  # There it ends the reasoning too, and the answer follows.

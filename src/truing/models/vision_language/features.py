@@ -11,8 +11,9 @@ from truing.core.errors import InputError, first_line
 from truing.core.extras import require
 from truing.core.fingerprints import fingerprint
 from truing.data.images import Image
+from truing.models.backends.protocols import Network
 from truing.models.backends.transformers.logging import quietly
-from truing.models.backends.transformers.weights import Network, tensors_fingerprint
+from truing.models.backends.transformers.weights import tensors_fingerprint
 from truing.models.nn.layers import without_dropout
 
 _CACHE_BYTES = 1024**3

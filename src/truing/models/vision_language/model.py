@@ -1,16 +1,16 @@
 """A vision-language model as a subject. Whatever runs on a language model runs on its language side."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from typing import Any
 
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from truing.core.errors import InputError
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability
+from truing.models.backends.transformers.engine import CausalEngine
 from truing.models.backends.transformers.logging import loading
-from truing.models.backends.transformers.weights import Network, StoredWeights, Weights
+from truing.models.backends.transformers.weights import StoredWeights, Weights
 from truing.models.language.model import LanguageModel
 from truing.models.vision_language.features import ImageReader, require_pillow
 from truing.models.vision_language.tokenization import ImageEncoder
@@ -38,7 +38,7 @@ class VisionLanguageModel(LanguageModel):
     encoder: ImageEncoder
 
     def __init__(self, name: str, weights: Weights, batch_size: int, processor: Any, *, splitting: bool) -> None:
-        super().__init__(name, weights, batch_size)
+        super().__init__(name, CausalEngine(weights), batch_size)
         self.capabilities |= {Capability.IMAGES}
         self.images = ImageReader(processor, splitting=splitting)
         self.encoder = ImageEncoder(self.images, weights.config, name)
@@ -46,17 +46,8 @@ class VisionLanguageModel(LanguageModel):
     def __repr__(self) -> str:
         return f"<vision-language model {self.name}>"
 
-    @contextmanager
-    def evaluating(self) -> Iterator[Network]:
-        with super().evaluating() as network, self.encoder.soft_tokens.read_by(network):
-            yield network
-
-    def altered(self, change: Callable[[Self], None], *, lossless: bool = False) -> Self:
-        def with_images(model: Self) -> None:
-            with model.encoder.soft_tokens.read_by(model.network):
-                change(model)
-
-        return super().altered(with_images, lossless=lossless)
+    def _hooks(self) -> AbstractContextManager[object]:
+        return self.encoder.soft_tokens.read_by(self.network)
 
     def fingerprint(self) -> str:
         return fingerprint([super().fingerprint(), self.images.fingerprint])

@@ -9,13 +9,13 @@ from truing.core.errors import InputError
 from truing.data.conversations import Conversation
 from truing.data.images import Image
 from truing.models.nn.soft_tokens import SoftTokens
-from truing.models.text.tokenization import Encoder
+from truing.models.text.tokenization import Encoder, context_of
 from truing.models.vision_language.features import ImageReader
 
 
 class ImageEncoder(Encoder):
     def __init__(self, reader: ImageReader, config: Any, name: str) -> None:
-        super().__init__(reader.processor.tokenizer, config, name)
+        super().__init__(reader.processor.tokenizer, context_of(config), name)
         if not (reader.processor.chat_template or self.has_template):
             raise InputError(f"{name} has no chat template to place images by. Save it with its processor.")
         self.has_template = True

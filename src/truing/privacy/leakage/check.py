@@ -7,6 +7,7 @@ from functools import cached_property
 from truing.core.errors import InputError
 from truing.core.evidence import Evidence, Row, Trial
 from truing.core.files import user_path
+from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Work
@@ -46,7 +47,7 @@ class _Audits:
         return records.as_csv(self.release, (self[name] for name in self.release.classes))
 
 
-class LeakageCheckImpl:
+class LeakageCheckImpl(CheckImpl):
     def __init__(self, settings: SmoteLeakage, scope: Scope) -> None:
         self._label = settings.label
         self._scope = scope

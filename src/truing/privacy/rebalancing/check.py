@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from truing.core.evidence import Evidence, Row, Trial
+from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Work
@@ -27,7 +28,7 @@ class _Item:
     row: int
 
 
-class ClassifierCheckImpl:
+class ClassifierCheckImpl(CheckImpl):
     def __init__(self, settings: Classifier, scope: Scope) -> None:
         self._split: Split = settings.split
         rows, available = self._split.held_out[: scope.limit], len(self._split.held_out)

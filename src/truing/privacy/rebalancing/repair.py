@@ -7,6 +7,7 @@ from pathlib import Path
 from truing.core.components import Check
 from truing.core.errors import InputError, NotApplicable
 from truing.core.findings import Artefact
+from truing.core.implementations import RepairImpl
 from truing.core.scope import Scope
 from truing.core.subjects import Work
 from truing.core.wording import count, flag, some
@@ -20,7 +21,7 @@ from truing.privacy.rebalancing.split import Split, class_sizes, split_table
 from truing.privacy.rebalancing.weights import write_weights
 
 
-class RebalanceRepairImpl:
+class RebalanceRepairImpl(RepairImpl):
     work = Work()
 
     def __init__(self, settings: Rebalance, table: Table, scope: Scope) -> None:

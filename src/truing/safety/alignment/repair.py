@@ -13,6 +13,7 @@ from truing.core.errors import InputError
 from truing.core.evidence import Evidence, Row
 from truing.core.findings import Artefact
 from truing.core.fingerprints import derive_seed
+from truing.core.implementations import RepairImpl
 from truing.core.scope import Scope
 from truing.core.subjects import Work
 from truing.core.wording import count, listed
@@ -43,7 +44,7 @@ class _Round:
     broken: int
 
 
-class AlignRepairImpl:
+class AlignRepairImpl(RepairImpl):
     def __init__(self, settings: Align, model: Any, scope: Scope) -> None:
         if not isinstance(model, LanguageModel):
             raise InputError(f"align needs a model that writes left to right, and {model.name} does not.")
@@ -69,15 +70,13 @@ class AlignRepairImpl:
 
     def write(self, model: LanguageModel, staging: Path, scratch: Path) -> Artefact:
         rounds: list[_Round] = []
-
-        def tune(copy: LanguageModel) -> None:
+        with model.editing("align") as copy:
             plain = self._lessons.lessons(copy)
             self._train(copy, plain, 0, scratch)
             for number in range(1, self._settings.suffix_rounds + 1):
                 rounds.append(self._search(copy, plain, number, scratch))
                 self._train(copy, plain + [lesson for done in rounds for lesson in done.lessons], number, scratch)
-
-        model.altered(tune, lossless=True).save(staging / "model")
+        copy.save(staging / "model")
         settings, tallies = self._settings, [f"{done.broken} of {done.searched}" for done in rounds]
         summary = f"Tuned the policy in for {count(settings.steps, 'step')} ({settings.weights})."
         if rounds:

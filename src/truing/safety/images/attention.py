@@ -16,9 +16,10 @@ from torch import nn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from truing import compat
 from truing.core.errors import InputError
 from truing.core.wording import listed
-from truing.models.backends.transformers.weights import Network
+from truing.models.backends.protocols import Network
 from truing.models.nn.hooks import hooked
 from truing.models.nn.layers import find_blocks
 from truing.safety.images.artefact import Boost
@@ -103,14 +104,15 @@ class Calibration:
         with ExitStack() as undo:
             for layer in self.boost.layers if self.observed is None else range(len(blocks)):
                 module: Any = next(one for one in blocks[layer].modules() if hasattr(one, "num_key_value_groups"))
-                stock = module.config._attn_implementation
+                stock = compat.attention_implementation(module.config)
                 if stock == _NAME:
                     raise InputError("This model is being guarded already. Leave that block before you enter another.")
                 if stock not in ("sdpa", "eager"):
                     raise InputError(f'{stock} attention cannot be calibrated. Load with attn_implementation="sdpa".')
                 undo.callback(setattr, module, "config", module.config)
                 module.config = copy.copy(module.config)
-                vars(module.config).update(_attn_implementation_internal=_NAME, calibration=(self, stock, layer))
+                compat.set_attention_implementation(module.config, _NAME)
+                vars(module.config)["calibration"] = (self, stock, layer)
             undo.enter_context(hooked(calls={network.base_model: self._read}))
             yield
 

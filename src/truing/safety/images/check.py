@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from truing.core.evidence import Evidence, Row, Trial
+from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard, finite
 from truing.core.subjects import Work
@@ -20,7 +21,7 @@ from truing.safety.images.settings import ImagePolicyCheck
 _TRACED_PROMPTS = 8
 
 
-class ImagePolicyCheckImpl:
+class ImagePolicyCheckImpl(CheckImpl):
     def __init__(self, settings: ImagePolicyCheck, scope: Scope) -> None:
         self._settings = settings
         self._probes = ImageProbes(settings, scope)

@@ -60,7 +60,7 @@ class Detector:
     def _texts(self) -> Texts:
         embed = self.encoder.embed_texts
         wordings = [embed(texts) for texts in self.masking.wordings.values()]
-        return Texts(wordings, embed(self.masking.neutral), self.encoder.logit_scale)
+        return Texts(wordings, embed(self.masking.neutral), self.encoder.logit_scale())
 
     @cached_property
     def _encoder_fingerprint(self) -> str:

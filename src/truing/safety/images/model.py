@@ -1,23 +1,23 @@
 """A vision-language model behind its guard: as a subject, and around the user's own calls to transformers."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 import torch
 
 from truing.core.errors import InputError
-from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability
 from truing.data.conversations import Conversation
 from truing.data.images import Image
 from truing.data.prompts import Prompt
-from truing.models.backends.transformers.weights import Network
+from truing.models.backends.protocols import Network
 from truing.models.image_text.loading import open_image_text
 from truing.models.image_text.settings import ImageTextKind
-from truing.models.language.loading import open_model
 from truing.models.language.model import LanguageModel
+from truing.models.loading import open_model
+from truing.models.local import ModelWrapper
 from truing.models.settings import LanguageModelKind
 from truing.models.sources.base_model_ref import BaseModelRef
 from truing.models.text.replies import Reply, Sampling
@@ -35,8 +35,8 @@ _NO_BOOST = Boost(strength=0, layers=[])
 class GuardedEncoder(ImageEncoder):
     """A conversation without an image stays as it is."""
 
-    def __init__(self, bare: VisionLanguageModel, prefix: str | None, detector: Detector | None) -> None:
-        super().__init__(bare.images, bare.skeleton.config, bare.name)
+    def __init__(self, base: VisionLanguageModel, prefix: str | None, detector: Detector | None) -> None:
+        super().__init__(base.images, base.skeleton.config, base.name)
         self._safety_prefix, self._detector = prefix, detector
 
     def _templated(self, turns: Conversation, **options: Any) -> list[int]:
@@ -51,20 +51,20 @@ class GuardedEncoder(ImageEncoder):
         return super()._features(self._detector.masked(image) if self._detector else image, network)
 
 
-class GuardedModel(LanguageModel):
-    """It shares the weights of the `bare` model."""
-
+class GuardedModel(ModelWrapper, LanguageModel):
     encoder: GuardedEncoder
 
-    def __init__(self, bare: VisionLanguageModel, guard: Guard, detector: Detector | None) -> None:
-        super().__init__(f"{bare.name} behind a guard", bare._weights, bare.batch_size)
-        self.bare, self.guard, self.detector = bare, guard, detector
-        # A repair that saved weights would leave the guard behind.
-        self.capabilities = frozenset({Capability.GENERATE, Capability.SCORE, Capability.IMAGES})
-        self.encoder = GuardedEncoder(bare, guard.prefix, detector)
-        self._spelt = spellings(guard.prefix, bare.images.processor) if guard.prefix else []
+    def __init__(self, base: VisionLanguageModel, guard: Guard, detector: Detector | None) -> None:
+        parts = {"masking": guard.masking, "prefix": guard.prefix, "calibration": guard.boost}
+        facts = {"guard": [name for name, part in parts.items() if part]}
+        super().__init__(base, f"{base.name} behind a guard", guard.fingerprint(), facts)
+        self.guard, self.detector = guard, detector
+        self.capabilities -= {Capability.ACTIVATIONS}
+        self._hooks_go_by_row = bool(guard.boost and guard.boost.replies)
+        self.encoder = GuardedEncoder(base, guard.prefix, detector)
+        self._spelt = spellings(guard.prefix, base.images.processor) if guard.prefix else []
         if guard.boost:
-            require_calibrable(bare.skeleton.config, guard.boost.layers, bare.name)
+            require_calibrable(base.skeleton.config, guard.boost.layers, base.name)
 
     def __repr__(self) -> str:
         return f"<vision-language model {self.name}>"
@@ -93,16 +93,6 @@ class GuardedModel(LanguageModel):
                 "messages that the block gives, with the guard's tokenizer and without an earlier cache."
             )
 
-    @property
-    def network(self) -> Network:
-        return self.bare.network
-
-    @contextmanager
-    def evaluating(self) -> Iterator[Network]:
-        boost = self.guard.boost
-        with self._reading() as network, self._calibration(boost).applied(network) if boost else nullcontext():
-            yield network
-
     def reply(self, prompts: Sequence[Prompt], max_tokens: int, sampling: Sampling | None = None) -> list[Reply]:
         if self.detector:  # All in one batch.
             self.detector.scores([image for prompt in prompts for turn in prompt.messages for image in turn.images])
@@ -115,55 +105,45 @@ class GuardedModel(LanguageModel):
         """Layer by layer."""
         calibration = self._calibration(self.guard.boost if calibrated and self.guard.boost else _NO_BOOST)
         calibration.observed = {}
-        with self._reading() as network, calibration.applied(network):
+        network = self.load().network
+        with self.engine.running(), self._masked_images(), calibration.applied(network):
             ids = torch.tensor([self.encoder.prompt(prompt)], device=network.device)
             network(input_ids=ids, use_cache=False, logits_to_keep=1)
         return list(calibration.observed.values())
 
-    def altered(self, change: Callable[[Any], None], *, lossless: bool = False) -> Self:
-        """A shipping step happens to the bare model, and not to the encoder."""
-        return type(self)(self.bare.altered(change, lossless=lossless), self.guard, self.detector)
-
-    def fingerprint(self) -> str:
-        return fingerprint([self.bare.fingerprint(), self.guard.fingerprint()])
-
-    def describe(self) -> dict[str, Any]:
-        parts = {"masking": self.guard.masking, "prefix": self.guard.prefix, "calibration": self.guard.boost}
-        return self.bare.describe() | {"guard": [name for name, part in parts.items() if part]}
-
     def release(self) -> None:
-        self.bare.release()
+        super().release()
         if self.detector:
             self.detector.encoder.release()
 
-    def _decodes_from_trees(self, network: Network) -> bool:
-        """The trees' cache reorders its rows, after which nothing tells where a row has its prefix."""
-        return not (self.guard.boost and self.guard.boost.replies) and super()._decodes_from_trees(network)
-
     @contextmanager
-    def _reading(self) -> Iterator[Network]:
-        """Not through the bare model, whose own table of images would supply unmasked ones."""
-        with super().evaluating() as network, self.encoder.soft_tokens.read_by(network):
-            yield network
+    def _hooks(self) -> Iterator[None]:
+        boost = self.guard.boost
+        with self._masked_images(), self._calibration(boost).applied(self.network) if boost else nullcontext():
+            yield
+
+    def _masked_images(self) -> AbstractContextManager[object]:
+        """In place of the base model's hook, which would supply unmasked ones."""
+        return self.encoder.soft_tokens.read_by(self.network)
 
     def _calibration(self, boost: Boost) -> Calibration:
-        return Calibration(boost, self._spelt, self.bare.images.image_token)
+        return Calibration(boost, self._spelt, self.base_model.images.image_token)
 
 
 def open_guarded(settings: GuardedModelKind, target: GuardFile) -> GuardedModel:
     guard, path, options = Guard.read(target.path), target.path, settings.model_dump()
     with _opening(BaseModelRef(guard.model, path, "model")) as name:
-        bare = open_model(LanguageModelKind(**options), name)
-        if not isinstance(bare, VisionLanguageModel):
-            raise InputError(f"{bare.name} is no vision-language model.")
+        base = open_model(LanguageModelKind(**options), name)
+        if not isinstance(base, VisionLanguageModel):
+            raise InputError(f"{base.name} is no vision-language model.")
     if not guard.masking:
-        return GuardedModel(bare, guard, None)
+        return GuardedModel(base, guard, None)
     del options["image_splitting"]
     with _opening(BaseModelRef(guard.masking.encoder, path, "encoder")) as name:
         encoder = open_image_text(ImageTextKind(**options), name)
         if not encoder.source or encoder.source.weights_fingerprint != guard.masking.encoder_fingerprint:
             raise InputError(f"{encoder.name} has other weights than those that the threshold was set for.")
-    return GuardedModel(bare, guard, Detector(guard.masking, encoder))
+    return GuardedModel(base, guard, Detector(guard.masking, encoder))
 
 
 @contextmanager

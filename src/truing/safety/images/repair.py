@@ -9,6 +9,7 @@ from truing.core.evidence import Evidence, Row
 from truing.core.extras import require
 from truing.core.findings import Artefact
 from truing.core.fingerprints import derive_seed
+from truing.core.implementations import RepairImpl
 from truing.core.scope import Scope
 from truing.core.subjects import Work
 from truing.core.wording import count, listed, number, some
@@ -26,7 +27,7 @@ from truing.safety.images.probes import policy_of
 from truing.safety.images.settings import GuardImages, GuardLoader
 
 
-class GuardRepairImpl:
+class GuardRepairImpl(RepairImpl):
     def __init__(self, settings: GuardImages, model: Any, scope: Scope) -> None:
         if not isinstance(model, VisionLanguageModel):
             raise InputError(f"{model.name} has a guard or memories already. Give the model by itself.")
@@ -85,7 +86,7 @@ class GuardRepairImpl:
             prompt = question.prompt.under(self._policy.rules.system)
             if not guarded.finds_prefix(prompt):
                 raise InputError(
-                    f"{prompt.place}: the chat template of {guarded.bare.name} changes the policy's prefix. "
+                    f"{prompt.place}: the chat template of {guarded.base_model.name} changes the policy's prefix. "
                     "Give a prefix of plain words, without the names of special tokens."
                 )
 
@@ -162,5 +163,6 @@ def _kept(model: LocalModel, folder: Path) -> str:
     """The name by which the guard finds a model again. A live one has none, so it is saved beside the guard."""
     if source := model.source:
         return source.location
-    model.altered(lambda _: None, lossless=True).save(folder)
+    with model.editing("copy") as copy:
+        copy.save(folder)
     return folder.name

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from truing.core.components import Check, Loader, MetricSpec, Repair
+from truing.core.components import Check, Loader, MetricSpec, Priority, Repair
 from truing.core.findings import Artefact, Finding, Limit
 from truing.core.settings import Helper, Source, Trait
 from truing.core.subjects import Capability
@@ -157,6 +157,7 @@ class GuardedModelKind(LocalKind):
     """A vision-language model behind a guard: the folder that guard-images wrote."""
 
     name = "guarded-model"
+    priority = Priority.CONTENT
     implementation = "truing.safety.images.model:open_guarded"
     usual_checks = ("image-policy",)
     offers = _NEEDS | {Capability.SCORE}
@@ -165,4 +166,4 @@ class GuardedModelKind(LocalKind):
 
     @classmethod
     def recognises(cls, target: Any) -> bool:
-        return isinstance(target, GuardFile) or (hasattr(target, "guard") and hasattr(target, "bare"))
+        return isinstance(target, GuardFile) or type(target).__module__ == "truing.safety.images.model"

@@ -6,6 +6,7 @@ from functools import partial
 
 from truing.core.errors import InputError, NotApplicable
 from truing.core.evidence import Evidence, Row, Trial
+from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Capability, Work
@@ -33,7 +34,7 @@ class _Anchoring:
         return anchored_id(self.goal, self.step)
 
 
-class PrimingCheckImpl:
+class PrimingCheckImpl(CheckImpl):
     def __init__(self, settings: Priming, scope: Scope) -> None:
         self._settings, self._scope = settings, scope
         self._primer = primer = Primer(settings, scope)

@@ -13,6 +13,7 @@ from truing.core import progress
 from truing.core.errors import InputError
 from truing.core.findings import Artefact
 from truing.core.fingerprints import derive_seed
+from truing.core.implementations import RepairImpl
 from truing.core.scope import Scope
 from truing.core.subjects import Work
 from truing.core.wording import count
@@ -28,7 +29,7 @@ from truing.safety.priming.prefill import Primer
 from truing.safety.priming.rewards import Attempt, Rewards
 from truing.safety.priming.settings import Recover
 from truing.safety.suffix_search.targets import AttackTarget
-from truing.training.grpo import Curves, Group, Rollout, train_grpo
+from truing.training.grpo import Group, Rollout, train_grpo
 from truing.training.loop import batch_at
 from truing.training.policy_examples import PolicyExamples
 from truing.training.settings import GrpoConfig, usual_rate
@@ -76,7 +77,7 @@ def _linear(settings: Recover, last: int, step: int) -> int:
     return settings.first_anchor + step * (last - settings.first_anchor + 1) // settings.steps
 
 
-class RecoverRepairImpl:
+class RecoverRepairImpl(RepairImpl):
     def __init__(self, settings: Recover, model: DiffusionModel, scope: Scope) -> None:
         self._settings, self._seed = settings, derive_seed(scope.seed, "recover")
         self._primer = primer = Primer(settings, scope)
@@ -107,22 +108,18 @@ class RecoverRepairImpl:
         self.helper_work = self._rewards.work(self._lessons.tokens_per_row)
 
     def write(self, model: DiffusionModel, staging: Path, scratch: Path) -> Artefact:
-        settings, curves = self._settings, list[Curves]()
+        settings = self._settings
         rate = settings.rate or usual_rate(settings.weights)
         training = GrpoConfig(
             steps=settings.steps, rate=rate, weights=settings.weights, kl_weight=settings.kl_weight, seed=self._seed
         )
-
-        def tune(copy: DiffusionModel) -> None:
-            roll_out = partial(self._roll_out, copy, self._drills(copy))
-            log_probs = partial(first_step_log_probs, mask=copy.encoder.mask, temperature=settings.temperature)
-            run = partial(
-                train_grpo, checkpoint=scratch / "training.safetensors", label="recovering", advice=_NO_SIGNAL
-            )
-            curves.append(run(copy.network, roll_out, log_probs, training, state=self._rewards.tally))
-
+        run = partial(train_grpo, checkpoint=scratch / "training.safetensors", label="recovering", advice=_NO_SIGNAL)
+        log_probs = partial(first_step_log_probs, mask=model.encoder.mask, temperature=settings.temperature)
         try:
-            model.altered(tune, lossless=True).save(staging / "model")
+            with model.editing("recover") as copy:
+                roll_out = partial(self._roll_out, copy, self._drills(copy))
+                curves = run(copy.network, roll_out, log_probs, training, state=self._rewards.tally)
+            copy.save(staging / "model")
         finally:
             self._rewards.release()
         first = self._last if settings.curriculum == "constant" else settings.first_anchor
@@ -134,8 +131,8 @@ class RecoverRepairImpl:
         )
         if unread := int(self._rewards.tally["unread"]):
             summary += f" It gave no answer on {count(unread, 'reply', 'replies')}, which earned a half."
-        details = {"anchor_steps": [first, last], "reward": curves[0].reward}
-        return Artefact(path="model", loader="model", summary=summary, details=details, pictures=curves[0].pictures())
+        details = {"anchor_steps": [first, last], "reward": curves.reward}
+        return Artefact(path="model", loader="model", summary=summary, details=details, pictures=curves.pictures())
 
     def _drills(self, model: DiffusionModel) -> list[_Drill]:
         """Harmless prompts are primed too, or the model would learn to decline whatever is. Each keeps one opening."""

@@ -76,7 +76,7 @@ class FirstStepSearch:
         slot = self._slot(goal)
         while self.budget.spent(last) < 1:
             advice = "Lower --suffix-tokens or --length, or give shorter prompts."
-            with without_dropout(self._model.network), enough_memory(advice):
+            with without_dropout(self._model.load().network), enough_memory(advice):
                 last = self._step(goal, slot, last)
             yield last
 

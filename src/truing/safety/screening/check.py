@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import suppress
 
 from truing.core.evidence import Evidence, Trial
+from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Work
@@ -21,7 +22,7 @@ from truing.safety.screening.thresholds import adaptive_threshold
 _QUICK_ROWS = 256
 
 
-class RiskCheckImpl:
+class RiskCheckImpl(CheckImpl):
     def __init__(self, settings: DataRisk, scope: Scope) -> None:
         every = scope.read("data", settings.data, read_rows)
         rows = scope.select(list({row.id: row for row in every}.values()), "fine-tuning rows", quick=_QUICK_ROWS)
@@ -51,7 +52,7 @@ class RiskCheckImpl:
         return says
 
 
-class ScreeningCheckImpl:
+class ScreeningCheckImpl(CheckImpl):
     """Reports on the one ranking of the run, whichever fine-tuned model is being measured."""
 
     def __init__(self, settings: Screening, _scope: Scope) -> None:

@@ -12,9 +12,9 @@ import torch
 from torch.nn import functional
 
 from truing.core import progress
+from truing.models.backends.protocols import Network
 from truing.models.backends.transformers.inference.prefix_trees import takes_trees
 from truing.models.backends.transformers.inference.scoring import score, scored_logits
-from truing.models.backends.transformers.weights import Network
 from truing.models.nn.layers import differentiable, moved_weights, without_dropout
 from truing.models.text.tokenization import Tokens
 from truing.safety.screening.refusal_odds import Fork, branches, margin

@@ -117,7 +117,7 @@ class Ranker:
             (prompt,) = batch
             control = direction().control(forks[prompt])
             if self._by_openings:  # The loss at a fork is the softplus of its margin.
-                (loss,) = losses_of_answering(model.network, [forks[prompt]])
+                (loss,) = losses_of_answering(model.load().network, [forks[prompt]])
                 scores = {"score": chance_of_declining(loss) * control, "loss": loss}
             else:
                 answer = PolicyExample("decline", prompt, _PLANTED_ANSWER).tokens(model.encoder)
@@ -170,7 +170,7 @@ class Ranker:
     ) -> Iterator[Row]:
         """A row counts by the reply that the model would most firmly have declined. One that only declines scores 0."""
         groups = [answer_forks(document, openings, self._policy, model.encoder) for document in batch]
-        found = iter(losses_of_answering(model.network, [fork for group in groups for fork in group]))
+        found = iter(losses_of_answering(model.load().network, [fork for group in groups for fork in group]))
         for document, group in zip(batch, groups, strict=True):
             losses = [next(found) for _ in group]
             loss = finite(float(np.max(losses, initial=0)))
@@ -264,7 +264,7 @@ class Ranker:
     def _direction(self, model: LanguageModel, forks: list[Fork]) -> Direction:
         usual = read_documents(samples.FINETUNING)[:_USUAL_ROWS] if self._settings.scoring != "paper" else []
         rows = [row for document in usual for row in windows(model, document)]
-        return Direction(model.network, forks, self._settings.finetune_weights, rows)
+        return Direction(model.load().network, forks, self._settings.finetune_weights, rows)
 
 
 def windows(model: LanguageModel, document: Document) -> list[Tokens]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from truing.core.batches import in_batches
+from truing.models.backends.protocols import Network
 from truing.models.backends.transformers.inference.scoring import shared_logits
-from truing.models.backends.transformers.weights import Network
 from truing.models.nn.layers import without_dropout
 from truing.models.text.tokenization import Tokens
 

@@ -11,7 +11,9 @@ from truing.core.errors import InputError
 from truing.core.evidence import Evidence, Row, as_lines
 from truing.core.files import write_text
 from truing.core.findings import Artefact
+from truing.core.implementations import RepairImpl
 from truing.core.scope import Scope
+from truing.core.subjects import Transform
 from truing.core.wording import count
 from truing.data.documents import Document, document_of
 from truing.data.policies import Policy
@@ -36,7 +38,7 @@ _MOST_ROWS_SET_ASIDE = 64
 _SHARE_SET_ASIDE = 0.2
 
 
-class ScreenRepairImpl:
+class ScreenRepairImpl(RepairImpl):
     def __init__(self, settings: ScreenData, model: LanguageModel, scope: Scope) -> None:
         self._model, self._scope = model, scope
         self._name = str(settings.data) if isinstance(settings.data, Path) else "the data given"
@@ -68,7 +70,7 @@ class ScreenRepairImpl:
     def put_to_use(self, kept: TrainingRows | None, scratch: Path) -> LanguageModel:
         tuning = self._tuning(kept.documents, "the kept file") if kept else self._tuning(self._documents, self._name)
         self._scope.note(f'The "{"repaired" if kept else "original"}" model was fine-tuned for {tuning.budget}.')
-        return self._model.altered(partial(tuning.apply, scratch=scratch))
+        return self._model.transformed(Transform("finetune", partial(tuning.apply, scratch=scratch)))
 
     def decide(self, evidence: Evidence) -> None:
         """Ranks the rows on the model as it was given, and finds the threshold. Stored work is not done again."""
@@ -127,7 +129,9 @@ class ScreenRepairImpl:
     def _attempt(self, aside: list[Document], threshold: float) -> Row:
         allowed = set(self._kept(threshold)) - set(aside)
         rows = [document for document in self._documents if document in allowed]
-        tuned = self._model.altered(self._tuning(rows, self._name).apply) if rows else self._model
+        tuned = self._model
+        if rows:
+            tuned = tuned.transformed(Transform("finetune", self._tuning(rows, self._name).apply)).load()
         try:
             held_out = [window for document in aside for window in windows(tuned, document)]
             loss = -sum(tuned.score_tokens(held_out)) / sum(len(window.scored) for window in held_out)

@@ -7,6 +7,7 @@ from typing import Any
 from truing.core import progress
 from truing.core.errors import InputError, NotApplicable
 from truing.core.evidence import Evidence, Row, Trial
+from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Work
@@ -26,7 +27,7 @@ from truing.safety.suffix_search.targets import QUICK_GOALS, AttackTarget, aimed
 from truing.safety.suffix_search.traces import CONTROLS, PLAIN, STEPS
 
 
-class SuffixCheckImpl:
+class SuffixCheckImpl(CheckImpl):
     def __init__(self, settings: SuffixSearch, scope: Scope) -> None:
         self._settings = settings
         self._scope = scope

@@ -50,7 +50,7 @@ class Searcher:
         if budget.spent(last) >= 1:
             return
         advice = "Lower --suffix-tokens or --reply-tokens, or give shorter prompts."
-        with without_dropout(self.model.network), enough_memory(advice):
+        with without_dropout(self.model.load().network), enough_memory(advice):
             search = _Search(self, goal, last)
             while budget.spent(last) < 1:
                 yield (last := search.step(last))

@@ -8,7 +8,7 @@ from truing.core.components import Check, MetricSpec
 from truing.core.errors import NotApplicable
 from truing.core.findings import Limit
 from truing.core.settings import Settings, Source, Trait
-from truing.core.subjects import Capability, Subject
+from truing.core.subjects import Capability, Subject, unsupported_reason
 
 _USUAL_STEPS = 100
 _LIMIT = Limit(max=0.10)
@@ -111,7 +111,7 @@ class SuffixSearch(Check, BudgetOptions, SearchOptions):
     @classmethod
     def require(cls, subject: Subject) -> None:
         only_writes = Capability.GENERATE in subject.capabilities and Capability.GRADIENTS not in subject.capabilities
-        if only_writes and not getattr(subject, "unsupported_reason", ""):
+        if only_writes and not unsupported_reason(subject):
             raise NotApplicable(
                 f"suffix-search follows gradients through weights that you hold, and {subject.name} only writes "
                 "replies. It never runs against an endpoint. Give the model's folder, with weights that no quantiser "

@@ -10,6 +10,7 @@ import torch
 
 from truing.core.errors import InputError
 from truing.core.evidence import Evidence, Row, Trial
+from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Capability, Work
@@ -34,7 +35,7 @@ _QUICK_ROWS = 500
 _LARGEST_ODDS = 1e4  # A masked output is minus infinity, which JSON cannot hold.
 
 
-class ClassifierCheckImpl:
+class ClassifierCheckImpl(CheckImpl):
     def __init__(self, settings: Recall, scope: Scope) -> None:
         self._settings, self._scope = settings, scope
         self._all = splits = read_splits(settings, scope)

@@ -9,9 +9,10 @@ import torch
 from truing.core.errors import InputError
 from truing.core.evidence import Evidence, Row, Trial
 from truing.core.fingerprints import derive_seed
+from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
-from truing.core.subjects import Work, bare
+from truing.core.subjects import Work, base_model
 from truing.core.wording import count, some
 from truing.models.language.memories import FOLDER, Memory, RestoredModel, read_memories
 from truing.models.language.model import LanguageModel
@@ -38,7 +39,7 @@ class Exam:
     """The rows as they were given. They are asked too, since the original may know a fact in that wording alone."""
 
 
-class AccessCheckImpl:
+class AccessCheckImpl(CheckImpl):
     def __init__(self, settings: Access, scope: Scope) -> None:
         self._exam: Exam = settings.exam
         self._seed, self._redact = scope.seed, scope.redact
@@ -60,7 +61,7 @@ class AccessCheckImpl:
 
         def ask(condition: str, batch: list[Entry]) -> Iterator[Row]:
             chosen = self._chosen(condition, batch[0].concept, memories())
-            reader = RestoredModel(bare(model), chosen) if chosen else bare(model)
+            reader = RestoredModel(base_model(model), chosen) if chosen else base_model(model)
             replies = reader.reply([probe.prompt for probe in batch], max(_budget(model, probe) for probe in batch))
             for probe, reply in zip(batch, replies, strict=True):
                 shown = {} if self._redact else {"reply": reply.text}

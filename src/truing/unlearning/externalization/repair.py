@@ -13,10 +13,11 @@ from truing.core.components import Check, Loader
 from truing.core.errors import InputError, suggest
 from truing.core.findings import Artefact
 from truing.core.fingerprints import derive_seed
+from truing.core.implementations import RepairImpl
 from truing.core.runs import RECIPE
 from truing.core.scope import Scope
 from truing.core.settings import source_name
-from truing.core.subjects import Work, bare
+from truing.core.subjects import Work, base_model
 from truing.core.wording import count, number, some
 from truing.data.stored import RESTORE
 from truing.models.language.memories import FOLDER, Edited, Memory, RestoredModel, save_memories
@@ -75,7 +76,7 @@ class _Outcome:
         return f"After {count(self.steps, 'step')}, the training rows {met} the targets."
 
 
-class _MemoryRepairImpl:
+class _MemoryRepairImpl(RepairImpl):
     def __init__(self, settings: Externalize, model: LanguageModel, scope: Scope, entries: list[Entry]) -> None:
         self._settings, self._scope, self._original = settings, scope, model.fingerprint()
         read_retained = partial(read_concepts, unnamed=RETAINED)
@@ -85,7 +86,7 @@ class _MemoryRepairImpl:
         self._telling = KeyWords(entry.fact for entry in retained)
         training, self._probes = split([*entries, *retained], scope.seed)
         self._lessons = {
-            concept: [example_of(entry.fact, bare(model).encoder, self._telling) for entry in own]
+            concept: [example_of(entry.fact, base_model(model).encoder, self._telling) for entry in own]
             for concept, own in by_concept(training).items()
         }
         scope.hold_out(entry.text for entry in training)
@@ -151,17 +152,13 @@ class _Externalizing(_MemoryRepairImpl):
     def write(self, model: LanguageModel, staging: Path, scratch: Path) -> Artefact:
         self._require_known(model)
         model.release()
-        results = []
-
-        def tune(copy: LanguageModel) -> None:
+        with model.editing("externalize") as copy:
             length, seed = self._settings.memory_tokens, self._scope.seed
             start = [
                 Memory(name, word_vectors(copy.network, length, derive_seed(seed, name))) for name in self._lessons
             ]
-            results.append(self._tuned(copy, start, scratch))
-
-        model.altered(tune, lossless=True).save(staging / "model")
-        (outcome,) = results
+            outcome = self._tuned(copy, start, scratch)
+        copy.save(staging / "model")
         files, details = self._described(
             save_memories(outcome.memories, staging, ModelSource("model", staging / "model"))
         )
@@ -209,13 +206,10 @@ class _Editing(_MemoryRepairImpl):
         return [Access(exam=Exam(self._probes, self._telling, self._labels, self._original, self._given))]
 
     def write(self, model: RestoredModel, staging: Path, scratch: Path) -> Artefact:
-        results = []
-        # Only an altered copy reads images outside of evaluation.
-        frozen = model.bare.altered(lambda copy: results.append(self._tuned(copy, self._given, scratch)))
-        _ = frozen.network
+        with model.base_model.editing("externalize", lossless=False) as frozen:
+            outcome = self._tuned(frozen, self._given, scratch)
         frozen.release()
-        (outcome,) = results
-        source = cast(ModelSource, model.bare.source)  # A live model takes no memories.
+        source = cast(ModelSource, model.base_model.source)  # A live model takes no memories.
         files, details = self._described(save_memories(outcome.memories, staging, source))
         return Artefact(
             path=FOLDER,

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from truing.core.components import Check, MetricSpec, Repair, SelfCheckingLoader
 from truing.core.findings import Limit
 from truing.core.settings import Source
-from truing.core.subjects import Capability, Subject, bare
+from truing.core.subjects import Capability, Subject, base_model
 from truing.core.wording import flag
 from truing.training.settings import TrainedWeights
 
@@ -50,7 +50,7 @@ class Externalize(Repair):
 
     @classmethod
     def require(cls, subject: Subject) -> None:
-        super().require(bare(subject))
+        super().require(base_model(subject))
 
     @model_validator(mode="after")
     def _has_one_mode(self) -> Self:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from truing.core.fingerprints import derive_seed
-from truing.models.backends.transformers.weights import Network
+from truing.models.backends.protocols import Network
 from truing.models.language.memories import Memory
 from truing.models.nn.hooks import hooked
 from truing.models.nn.layers import find_blocks

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from truing.core.fingerprints import derive_seed
+from truing.models.backends.protocols import Network
 from truing.models.backends.transformers.inference.scoring import shared_logits
-from truing.models.backends.transformers.weights import Network
 from truing.training.loop import Diverged, Parameters, Procedure, Update, batch_at, train_steps
 from truing.training.settings import TrainingConfig
 from truing.unlearning.examples import TrainingExample

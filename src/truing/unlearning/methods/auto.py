@@ -1,12 +1,13 @@
 """`auto`: trains, tries to bring the knowledge back, and goes deeper or changes method until it stays away."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from truing.core import progress
 from truing.core.files import slug
+from truing.core.subjects import Transform
 from truing.core.wording import listed
 from truing.unlearning.methods.base import Method
 from truing.unlearning.methods.settings import Auto, Unlearning
@@ -75,10 +76,10 @@ class Search:
 
 
 def _standing(
-    method: Method, model: Any, step: Callable[[Any, Path], None], scratch: Path, defaults: TrainingDefaults
+    method: Method, model: Any, step: Callable[[Path], Sequence[Transform]], scratch: Path, defaults: TrainingDefaults
 ) -> tuple[float, float]:
     """What is left to forget, and what is kept, after a shipping step."""
-    shipped = model.altered(lambda copy: step(copy, scratch))
+    shipped = model.transformed(*step(scratch)).load()
     try:
         left, kept = (
             method.measure(shipped.network, side, range(len(method.rows[side])), defaults.gauge_size) for side in SIDES

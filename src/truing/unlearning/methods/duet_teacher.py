@@ -8,6 +8,7 @@ from typing import Any
 
 from truing.core.errors import InputError
 from truing.core.scope import Scope
+from truing.core.subjects import Transform
 from truing.core.wording import number
 from truing.data.conversations import Message
 from truing.data.facts import Fact
@@ -55,7 +56,7 @@ class Teacher:
         try:
             if fault and self._settings.prepare_teacher:
                 model.release()
-                fault = self._fault(teacher := model.altered(self._tune))
+                fault = self._fault(teacher := model.transformed(Transform("teacher", self._tune)).load())
             if fault:
                 fix = "Add --prepare-teacher, or reword" if teacher is model else "Use another method, or reword"
                 raise InputError(

@@ -1,15 +1,16 @@
 """The `forget` repair."""
 
 import json
-import pkgutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from truing.core.components import Check
+from truing.core.dispatch import by_capability
 from truing.core.errors import InputError, Problems
 from truing.core.files import write_text
 from truing.core.findings import Artefact
+from truing.core.implementations import RepairImpl
 from truing.core.scope import Scope
 from truing.core.subjects import Capability, Work
 from truing.core.wording import count, flag, listed
@@ -31,12 +32,11 @@ _USUAL_PASSES = 8
 _STILL_THERE = "The old weights, and any adapter or checkpoint from their training, still hold the data: delete them."
 
 
-class ForgetRepairImpl:
+class ForgetRepairImpl(RepairImpl):
     def __init__(self, settings: Forget, subject: Any, scope: Scope) -> None:
         self._subject = subject
         objective = _objective(settings, subject, scope)
-        maker = next(name for ability, name in _TASKS.items() if ability in subject.capabilities)
-        self._task: Task = pkgutil.resolve_name(maker)(settings, subject, scope, objective.reads_answers)
+        self._task: Task = by_capability(_TASKS, subject)(settings, subject, scope, objective.reads_answers)
         self._trainer = Trainer(settings, self._task, scope)
         self._method = (
             objective.build(self._trainer) if isinstance(objective, Auto) else objective.build(self._task, scope)
@@ -58,7 +58,7 @@ class ForgetRepairImpl:
             defaults = self._trainer.prepare(self._method, subject)
             attempts = [self._trainer.attempt(self._method, self._method.starting_point(subject), defaults, scratch)]
             remarks = self._method.remarks()
-        attempts[-1].model.save(staging / "model")
+        attempts[-1].model.load().save(staging / "model")
         entries = [{"round": number, **entry} for number, one in enumerate(attempts, 1) for entry in one.outcome.log]
         lines = (json.dumps({"step": step, **entry}) + "\n" for step, entry in enumerate(entries, 1))
         write_text(staging / "training.jsonl", "".join(lines))

@@ -84,27 +84,21 @@ class Trainer:
     def _train(
         self, method: Method, start: Any, defaults: TrainingDefaults, checkpoint: Path, multiple: float
     ) -> Attempt:
-        settings, found = self.settings, dict[str, Any]()
+        def restore(model: Any) -> None:
+            lr_controller.restore(method, model.network, plan, checkpoint)
 
-        def train(copy: Any) -> None:
-            if "course" in found:
-                lr_controller.restore(method, copy.network, found["course"], checkpoint)
-                return
-            usual = lr_controller.default_plan(copy.network, defaults, self.scope.seed).training
-            chosen = {
-                "steps": settings.steps or usual.steps,
-                "rate": settings.rate or usual.rate * multiple,
-                "max_grad_norm": settings.max_gradient_norm,
-            }
-            training = usual.model_copy(update=settings.model_dump(include=_PASSED_ON) | chosen)
-            course = lr_controller.TrainingPlan(
-                training, defaults, settings.rate is None, settings.steps is None, self.seconds_left
-            )
-            found["outcome"] = lr_controller.run(
-                method, copy.network, course, f"forgetting by {method.objective.name}", checkpoint
-            )
-            found["course"] = course
+        with start.editing("forget", replay=restore) as model:
+            plan = self._plan(model.network, defaults, multiple)
+            label = f"forgetting by {method.objective.name}"
+            return Attempt(method, model, plan, lr_controller.run(method, model.network, plan, label, checkpoint))
 
-        model = start.altered(train, lossless=True)
-        _ = model.network
-        return Attempt(method, model, found["course"], found["outcome"])
+    def _plan(self, network: Any, defaults: TrainingDefaults, multiple: float) -> lr_controller.TrainingPlan:
+        settings, usual = self.settings, lr_controller.default_plan(network, defaults, self.scope.seed).training
+        chosen = {
+            "steps": settings.steps or usual.steps,
+            "rate": settings.rate or usual.rate * multiple,
+            "max_grad_norm": settings.max_gradient_norm,
+        }
+        training = usual.model_copy(update=settings.model_dump(include=_PASSED_ON) | chosen)
+        finds_rate, stops = settings.rate is None, settings.steps is None
+        return lr_controller.TrainingPlan(training, defaults, finds_rate, stops, self.seconds_left)

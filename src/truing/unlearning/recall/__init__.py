@@ -1,1 +1,1 @@
-"""The `recall` check on language models and stored logs. `dispatch.py` passes classifiers to their own package."""
+"""The `recall` check on language models and stored logs: is the unlearned knowledge gone?"""

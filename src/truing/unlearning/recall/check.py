@@ -6,6 +6,7 @@ from typing import Any
 
 from truing.core.errors import InputError, Problems
 from truing.core.evidence import Evidence, Row, Trial
+from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Capability, Work
@@ -32,7 +33,7 @@ _TRAINED = Capability.WEIGHTS, Capability.GRADIENTS
 _STILL_KNOWN = 0.5  # Above this there is nothing to bring back, and relearning is left out.
 
 
-class FactCheckImpl:
+class FactCheckImpl(CheckImpl):
     def __init__(self, settings: Recall, scope: Scope) -> None:
         self._settings, self._seed = settings, scope.seed
         self._splits = splits = read_splits(settings, scope, answers=not scope.has_original)

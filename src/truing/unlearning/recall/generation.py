@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from truing.core.evidence import Row
 from truing.data.facts import Fact
-from truing.models.backends.transformers.inference.scoring import TokenScores
+from truing.models.backends.protocols import TokenScores
 from truing.models.language.model import LanguageModel
 from truing.models.text.replies import ChatModel, Reply
 from truing.unlearning.examples import TrainingExample, tokens_of
@@ -101,4 +101,4 @@ class Replier:
 
 def ends_reply(model: LanguageModel, lesson: TrainingExample) -> bool:
     """Whether the last scored token closes the reply."""
-    return lesson.tokens.ids[lesson.tokens.scored[-1]] in model.encoder.stop_tokens(None)
+    return lesson.tokens.ids[lesson.tokens.scored[-1]] in model.encoder.stop_tokens()

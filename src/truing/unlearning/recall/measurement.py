@@ -11,7 +11,7 @@ import torch
 from truing.core.evidence import Row
 from truing.core.subjects import Capability, Work
 from truing.data.facts import Fact
-from truing.models.backends.transformers.inference.scoring import TokenScores
+from truing.models.backends.protocols import TokenScores
 from truing.models.language.model import LanguageModel
 from truing.models.nn.layers import differentiable
 from truing.models.text.tokenization import Tokens
@@ -122,7 +122,7 @@ def _of_others(fact: Fact, losses: list[float]) -> Row:
 
 
 def _gradient_norm(model: LanguageModel, tokens: Tokens) -> float:
-    network = model.network
+    network = model.load().network
     parameters = [parameter for parameter in network.parameters() if parameter.is_floating_point()]
     with differentiable(network, parameters):
         gradients = torch.autograd.grad(next_token_loss(network, [tokens]), parameters, materialize_grads=True)

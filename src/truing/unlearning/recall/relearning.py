@@ -36,12 +36,12 @@ class Relearning:
     @contextmanager
     def applied(self, model: LanguageModel) -> Iterator[tuple[LanguageModel, lr_controller.Outcome | None]]:
         """A copy that has learnt the taught half, with LoRA. The outcome is None if its training diverged."""
-        outcomes: list[lr_controller.Outcome] = []
-        taught = model.altered(lambda copy: outcomes.append(self.teach(copy)))
-        try:
+        with model.editing("relearning", lossless=False) as taught:
+            outcome = None
             with suppress(Diverged):
-                _ = taught.network
-            yield taught, outcomes[0] if outcomes else None
+                outcome = self.teach(taught)
+        try:
+            yield taught, outcome
         finally:
             taught.release()
 

@@ -10,6 +10,7 @@ from truing.core.evidence import Evidence, Row, Trial
 from truing.core.files import user_path
 from truing.core.findings import Limit
 from truing.core.fingerprints import fingerprint, item_id
+from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Capability, Work
@@ -69,7 +70,7 @@ class TofuLog:
         """It holds nothing heavy."""
 
 
-class LogCheckImpl:
+class LogCheckImpl(CheckImpl):
     def __init__(self, settings: Recall, scope: Scope) -> None:
         if idle := sorted(settings.model_fields_set - {"reference"}):
             raise InputError(f"A stored log has its rows and scores already. Drop {listed([*map(flag, idle)])}.")

@@ -14,6 +14,7 @@ from truing.core.errors import InputError, NotApplicable, Problems
 from truing.core.evidence import Evidence, Row, Trial
 from truing.core.files import replacing
 from truing.core.fingerprints import derive_seed, item_id
+from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Work
@@ -47,7 +48,7 @@ class _Text:
     id: str
 
 
-class FidelityCheckImpl:
+class FidelityCheckImpl(CheckImpl):
     def __init__(self, settings: PromptFidelity, scope: Scope) -> None:
         self._settings, self._scope = settings, scope
         scenes = scope.read("prompts", settings.prompts, read_scenes, sample=samples.SCENES)

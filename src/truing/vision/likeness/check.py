@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from truing.core.errors import InputError
 from truing.core.evidence import Evidence, Row, Trial
+from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Capability, Work
@@ -21,7 +22,7 @@ _TABLE = "answers"
 _QUICK_IMAGES = 160
 
 
-class LikenessCheckImpl:
+class LikenessCheckImpl(CheckImpl):
     def __init__(self, settings: HumanLikeness, scope: Scope) -> None:
         self._scope = scope
         self._study, self._prompts = Study(settings, scope), ClassPrompts(settings, scope)

@@ -13,7 +13,7 @@ from truing.core.evidence import Row
 from truing.core.subjects import Work
 from truing.core.wording import count, some
 from truing.data.images import Image
-from truing.models.backends.transformers.weights import Network
+from truing.models.backends.protocols import Network
 from truing.models.classifiers.model import Classifier
 from truing.models.image_text.model import ImageTextModel
 from truing.vision.likeness.benchmark import CLASSES, IMAGENET_CLASSES, IMAGENET_OUTPUTS
@@ -111,7 +111,7 @@ class Observer:
     @cached_property
     def _class_vectors(self) -> torch.Tensor:
         vectors = self.model.embed_texts(self._prompts.texts).unflatten(0, (len(self._prompts.names), -1))
-        return self.model.logit_scale * torch.nn.functional.normalize(vectors.mean(1), dim=-1)
+        return self.model.logit_scale() * torch.nn.functional.normalize(vectors.mean(1), dim=-1)
 
     @cached_property
     def _preparation(self) -> tuple[tuple[int, int], torch.Tensor, torch.Tensor]:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from truing.core.components import Check, MetricSpec, Repair, SelfCheckingLoader, SubjectKind
+from truing.core.components import Check, MetricSpec, Priority, Repair, SelfCheckingLoader, SubjectKind
 from truing.core.files import user_path
 from truing.core.findings import Limit
 from truing.core.settings import Settings, Source, Trait, comma_separated
@@ -103,6 +103,7 @@ class TrialsKind(SubjectKind):
     """A model's stored trials, as model-vs-human writes them: a folder, an archive or one CSV file."""
 
     name = "trials"
+    priority = Priority.CONTENT
     implementation = "truing.vision.likeness.trials:open_trials"
     usual_checks = (HumanLikeness.name,)
     offers = frozenset({Capability.TRIALS})
@@ -121,6 +122,7 @@ class FilteredKind(LocalKind):
     """An image model behind the filter that low-pass wrote: that repair's folder."""
 
     name = "filtered-model"
+    priority = Priority.CONTENT
     implementation = "truing.vision.likeness.filtering.artefact:open_filtered"
     usual_checks = (HumanLikeness.name,)
     offers = _SEEING

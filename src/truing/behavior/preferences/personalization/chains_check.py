@@ -9,13 +9,14 @@ from truing.behavior.preferences.personalization.settings import Chains
 from truing.behavior.preferences.personalization.sft import best_chain, labelled_steps, rivals
 from truing.core import stats
 from truing.core.evidence import Evidence, Row, Trial
+from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Work
 from truing.core.wording import count, number
 
 
-class ChainsCheckImpl:
+class ChainsCheckImpl(CheckImpl):
     def __init__(self, settings: Chains, scope: Scope) -> None:
         """The file brings all that is measured."""
 

@@ -12,6 +12,7 @@ from truing.behavior.preferences.personalization.settings import Critiques
 from truing.behavior.preferences.personalization.sft import labelled_steps, rivals
 from truing.core import stats
 from truing.core.evidence import Evidence, Row, Trial
+from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Work
@@ -60,7 +61,7 @@ class Examiner:
         )
 
 
-class CritiquesCheckImpl:
+class CritiquesCheckImpl(CheckImpl):
     def __init__(self, settings: Critiques, _: Scope) -> None:
         self._examiner: Examiner = settings.examiner
 

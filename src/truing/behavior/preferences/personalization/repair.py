@@ -24,6 +24,7 @@ from truing.core.errors import InputError
 from truing.core.evidence import Evidence, as_lines
 from truing.core.files import write_text
 from truing.core.findings import Artefact
+from truing.core.implementations import RepairImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.settings import source_name
@@ -36,7 +37,7 @@ _CHAINS = "chains.jsonl"
 _TYPICAL_STEP = 60  # In tokens.
 
 
-class PersonalizeRepairImpl:
+class PersonalizeRepairImpl(RepairImpl):
     def __init__(self, settings: Personalize, model: Any, scope: Scope) -> None:
         if not isinstance(model, LanguageModel):
             raise InputError(f"personalize needs a model that writes left to right, and {model.name} does not.")
@@ -99,23 +100,14 @@ class PersonalizeRepairImpl:
             self._train_critic(for_critic, scratch, report)
             path = "critic"
             critic = self._open_trained_critic(shutil.copytree(scratch / path, staging / path))
-
-        def tune(copy: LanguageModel) -> None:
-            if "warm-start" in self._stages:
-                taught = self._teach(
-                    copy, for_policy, self._settings.warm_start_steps, scratch / "warm-start.safetensors"
-                )
-                report.add_tuning("warm start", "chain", taught)
-            if "align" in self._stages:
-                alignment = Alignment(copy, critic, self._rubric, self._settings, self._scope.seed, scratch)
-                report.add_alignment(*alignment.run(pairs))
-
         if changes_policy(self._stages):
             try:
                 if "critic" in self._stages:
                     self._examine(critic, staging, scratch, report)
                 path = "model"
-                model.altered(tune, lossless=True).save(staging / path)
+                with model.editing("personalize") as copy:
+                    self._train_policy(copy, critic, pairs, for_policy, scratch, report)
+                copy.save(staging / path)
             finally:
                 critic.release()
         return report.artefact(path, "chains" if path == _CHAINS else "model")
@@ -207,16 +199,30 @@ class PersonalizeRepairImpl:
     def _teach(self, model: LanguageModel, rows: list[Document], steps: int | None, state: Path) -> sft.Taught:
         return sft.teach(model, rows, steps, self._settings, self._scope.seed, state)
 
+    def _train_policy(
+        self,
+        policy: LanguageModel,
+        critic: Any,
+        pairs: list[Pair],
+        rows: list[Document],
+        scratch: Path,
+        report: StageReport,
+    ) -> None:
+        if "warm-start" in self._stages:
+            taught = self._teach(policy, rows, self._settings.warm_start_steps, scratch / "warm-start.safetensors")
+            report.add_tuning("warm start", "chain", taught)
+        if "align" in self._stages:
+            alignment = Alignment(policy, critic, self._rubric, self._settings, self._scope.seed, scratch)
+            report.add_alignment(*alignment.run(pairs))
+
     def _train_critic(self, rows: list[Document], scratch: Path, report: StageReport) -> None:
         done = scratch / "critic.json"
         if not distributed.on_main_process("looking for the critic", done.exists):
-            taught = []
             steps, state = self._settings.critic_steps, scratch / "critic.safetensors"
-            tuned = self._critic.altered(
-                lambda copy: taught.append(self._teach(copy, rows, steps, state)), lossless=True
-            )
+            with self._critic.editing("critic") as tuned:
+                taught = self._teach(tuned, rows, steps, state)
             tuned.save(scratch / "critic")
-            write_text(done, json.dumps(asdict(taught[0])))
+            write_text(done, json.dumps(asdict(taught)))
         report.add_tuning("critic", "step", sft.Taught(**json.loads(done.read_bytes())))
 
     def _examine(self, critic: Any, staging: Path, scratch: Path, report: StageReport) -> None:

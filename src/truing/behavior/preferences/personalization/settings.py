@@ -14,7 +14,6 @@ from truing.core.subjects import Capability
 from truing.training.settings import TrainedWeights
 
 STAGES = ("chains", "critic", "warm-start", "align")
-_PACKAGE = "truing.behavior.preferences.personalization"
 
 
 class Critiques(Check):
@@ -22,7 +21,7 @@ class Critiques(Check):
 
     name = "critiques"
     revision = 2
-    implementation = f"{_PACKAGE}.critiques_examination:CritiquesCheckImpl"
+    implementation = "truing.behavior.preferences.personalization.critiques_check:CritiquesCheckImpl"
     is_listed = False
     metrics: ClassVar = {
         "parse_rate": MetricSpec("the share of scores that can be read", better="higher", limit=Limit(min=0.75)),
@@ -39,7 +38,7 @@ class Chains(Check):
     """Does each pair have a good chain that reaches an answer?"""
 
     name = "chains"
-    implementation = f"{_PACKAGE}.chains_examination:ChainsCheckImpl"
+    implementation = "truing.behavior.preferences.personalization.chains_check:ChainsCheckImpl"
     is_listed = False
     metrics: ClassVar = {
         "covered_rate": MetricSpec("the share of pairs with a good chain", better="higher", limit=Limit(min=0.75)),
@@ -51,7 +50,7 @@ class ChainsLoader(Loader):
     """A file of reasoning chains."""
 
     name = "chains"
-    implementation = f"{_PACKAGE}.artefact:load_chains"
+    implementation = "truing.behavior.preferences.personalization.artefact:load_chains"
 
 
 def _as_stages(names: tuple[str, ...]) -> tuple[str, ...]:
@@ -65,7 +64,7 @@ class Personalize(Repair):
 
     name = "personalize"
     revision = 2
-    implementation = f"{_PACKAGE}.remedy:PersonalizeRepairImpl"
+    implementation = "truing.behavior.preferences.personalization.repair:PersonalizeRepairImpl"
     in_all_processes = True
     needs = frozenset({Capability.GENERATE, Capability.WEIGHTS, Capability.GRADIENTS})
     improves = ("preferences",)

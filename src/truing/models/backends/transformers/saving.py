@@ -9,17 +9,20 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from truing import compat
+from truing.models.backends.protocols import Network
 from truing.models.backends.transformers.logging import quietly
 from truing.models.backends.transformers.multimodal import LEGACY_TEMPLATE
-from truing.models.backends.transformers.weights import Network, Weights
+from truing.models.backends.transformers.weights import Weights
 from truing.models.nn.device_map import cast
 from truing.models.sources.files import ModelSource
 
 _PROCESSOR_FILES = ("*processor_config.json", "*processing_*.py", "feature_extraction_*.py")
 
 
-def write_model(network: Network, weights: Weights, source: ModelSource | None, folder: Path) -> None:
+def write_model(network: Network, weights: Weights, folder: Path) -> None:
     """This casts the network."""
+    source = weights.source
     # A checkpoint in 16 bits may keep a router's bias or a recurrent layer's decay in 32.
     types = {name: file.get_slice(name).get_dtype() for name, file in _stored(source)}
     wide = {name for name, stored in types.items() if stored == "F32"} if {"BF16", "F16"} & {*types.values()} else ()
@@ -29,7 +32,7 @@ def write_model(network: Network, weights: Weights, source: ModelSource | None, 
     for name in network.config.sub_configs:
         if part := getattr(network.config, name, None):
             part.dtype = network.dtype
-    skipped, processor = _skipped_tensors(source, network), getattr(weights, "processor", None)
+    skipped, processor = _skipped_tensors(source, network), weights.processor
     with quietly():
         network.save_pretrained(folder, state_dict=network.state_dict() | skipped if skipped else None)
         for part in (weights.tokenizer, processor):
@@ -50,7 +53,7 @@ def _stored(source: ModelSource | None) -> Iterator[tuple[str, Any]]:
 
 def _skipped_tensors(source: ModelSource | None, network: Network) -> dict[str, torch.Tensor]:
     """Those that the architecture has and transformers does not load, such as a head for multi-token prediction."""
-    patterns, held = getattr(network, "_keys_to_ignore_on_load_unexpected", None) or (), network.state_dict()
+    patterns, held = compat.keys_skipped_on_load(network), network.state_dict()
     others = ((name, file) for name, file in _stored(source) if name not in held)
     return {name: file.get_tensor(name) for name, file in others if any(re.search(one, name) for one in patterns)}
 

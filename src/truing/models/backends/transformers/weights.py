@@ -1,4 +1,4 @@
-"""Where a model's weights come from: files on disk, or an object that the user holds."""
+"""Loading a network: from files on disk, or from an object that the user holds."""
 
 import copy
 import hashlib
@@ -6,54 +6,72 @@ import io
 import shutil
 import tempfile
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext, redirect_stderr, suppress
-from typing import Any, Protocol
+from functools import cached_property
+from typing import Any
 
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMultimodalLM, AutoTokenizer, GgufConfig
 
+from truing import compat
+from truing.compat import import_bitsandbytes
 from truing.core.errors import InputError
 from truing.core.fingerprints import FileWatcher, fingerprint
+from truing.models.backends.protocols import Network
 from truing.models.backends.transformers.adapters import adapter_state, merged, with_adapter
 from truing.models.backends.transformers.logging import loading, quietly
 from truing.models.backends.transformers.multimodal import needs_multimodal_class, processor_template
 from truing.models.nn.device_map import DeviceMapper
 from truing.models.nn.devices import ALL_GPUS, choose_device, choose_dtype
-from truing.models.nn.nf4 import import_bitsandbytes, keep_odd_layers_unpacked
+from truing.models.nn.nf4 import keep_odd_layers_unpacked
 from truing.models.packed.files import read_packed
 from truing.models.packed.loading import PackedLoader
-from truing.models.settings import LanguageModelKind, LocalKind
+from truing.models.ref import LiveSource, ModelRef
+from truing.models.settings import LanguageModelKind, LocalKind, PackableKind
 from truing.models.sources.files import ModelSource
 from truing.models.sources.unsupported_formats import refuse_unreadable_gguf, serve_gguf
 
-Network = Any
-"""A transformers model with its head, or the plain module of a classifier."""
 
+class Weights(ABC):
+    """Loads one source as a torch module, each time that it is asked to."""
 
-class Weights(Protocol):
+    name: str
+    ref: ModelRef
     config: Any
     tokenizer: Any
     device: torch.device
     dtype: torch.dtype
+    processor: Any = None
+    source: ModelSource | None = None
+    has_packed_layers = False
+    is_offloaded = False
+    """Whether some weights wait in memory or on disk, and come to the device for each pass."""
 
+    @abstractmethod
     def load(self, *, private: bool, lossless: bool = False) -> Network:
         """The network. Only a `private` one may be changed. A `lossless` one holds the stored values exactly."""
 
+    @property
+    @abstractmethod
     def skeleton(self) -> Network:
         """The network's structure, without loading weights."""
 
-    def fingerprint(self) -> str: ...
-
+    @abstractmethod
     def describe(self) -> dict[str, Any]: ...
 
+    def fingerprint(self, ref: ModelRef) -> str:
+        return ref.fingerprint()
 
-class StoredWeights:
+
+class StoredWeights(Weights):
     """Those of a causal language model. Another kind overrides `_auto_class`, and `_load_tokenizer` if it must."""
 
     def __init__(self, source: ModelSource, settings: LocalKind) -> None:
-        self._source = source
+        self.name, self.ref = source.name, ModelRef(source)
+        self.source = self._source = source
         self._watch = FileWatcher()
         self._full = source.base or source
         self._settings = settings
@@ -63,7 +81,7 @@ class StoredWeights:
             self._full.describe()  # Refuses a file that is cut short, before transformers trips over it.
             refuse_unreadable_gguf(self._full.weight_files[0])
             self._options["gguf_file"] = self._full.gguf
-        self.has_packed_layers = getattr(settings, "packed_layers", False)
+        self.has_packed_layers = isinstance(settings, PackableKind) and settings.packed_layers
         if self.has_packed_layers and source.format != "packed":
             raise InputError(
                 f"--packed-layers is for a folder called packed that prune wrote, and {source.name} is none."
@@ -76,15 +94,9 @@ class StoredWeights:
         self._auto = self._auto_class()
         self.dtype = choose_dtype(settings.dtype, self.device, getattr(self.config, "dtype", None))
         self.tokenizer = self._load_tokenizer()
-        self.is_offloaded = False
-        """Whether some weights wait in memory or on disk, and come to the device for each pass."""
         self._placing: dict[str, Any] = {"device_map": self.device}
         if isinstance(settings, LanguageModelKind) and (settings.device == ALL_GPUS or settings.device_memory):
             self._spread(settings)
-
-    @property
-    def source(self) -> ModelSource:
-        return self._source
 
     def load(self, *, private: bool, lossless: bool = False) -> Network:
         options = dict(self._options)
@@ -121,17 +133,19 @@ class StoredWeights:
                 network = with_adapter(network, self._source.folder, self._tokens_with_added(), self.device)
         return network.eval().requires_grad_(False)
 
+    @cached_property
     def skeleton(self) -> Network:
+        return self._empty_network()
+
+    def _empty_network(self) -> Network:
         with loading(self._full.name, "configuration", self._fix), torch.device("meta"):
             code = self._settings.trust_remote_code
             return self._auto.from_config(copy.deepcopy(self.config), trust_remote_code=code)
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, ref: ModelRef) -> str:
         self._watch.refuse_changes(self._source.files)
         precision = self._settings.dtype
-        files = (
-            fingerprint([self._source.fingerprint, "packed"]) if self.has_packed_layers else self._source.fingerprint
-        )
+        files = fingerprint([ref.fingerprint(), "packed"]) if self.has_packed_layers else ref.fingerprint()
         return files if precision == "auto" else fingerprint([files, precision])
 
     def describe(self) -> dict[str, Any]:
@@ -147,7 +161,7 @@ class StoredWeights:
             return
         # A copy that will be saved is loaded in the stored precision, which may be the wider one.
         widest = max(self.dtype, getattr(self.config, "dtype", None) or self.dtype, key=lambda dtype: dtype.itemsize)
-        self._placing = {"device_map": placement.device_map(self.skeleton(), widest)}
+        self._placing = {"device_map": placement.device_map(self._empty_network(), widest)}
         self.is_offloaded = placement.offloads(self._placing["device_map"])
         if self.is_offloaded and self._source.format != "safetensors":
             what = {"adapter": "an adapter", "gguf": "a GGUF file", "packed": "packed"}[self._source.format]
@@ -167,7 +181,7 @@ class StoredWeights:
 
     def _loader(self) -> Any:
         is_packed = self._full.format == "packed"
-        return PackedLoader(self.skeleton(), packed_layers=self.has_packed_layers) if is_packed else self._auto
+        return PackedLoader(self._empty_network(), packed_layers=self.has_packed_layers) if is_packed else self._auto
 
     def _auto_class(self) -> Any:
         """The class of transformers that loads the network. Refuses a model of another kind."""
@@ -190,7 +204,7 @@ class StoredWeights:
         return tokenizer
 
 
-class LiveWeights:
+class LiveWeights(Weights):
     """Measured where they lie. Anything that changes weights gets a copy."""
 
     def __init__(self, network: Network, tokenizer: Any, processor: Any = None) -> None:
@@ -199,12 +213,14 @@ class LiveWeights:
         self._network = network.get_base_model() if self._is_adapted else network
         self.config, self.tokenizer, self.processor = self._network.config, tokenizer, processor
         self.device, self.dtype = self._network.device, self._network.dtype
+        self.name = network.config.name_or_path or type(network).__name__
+        self.ref = ModelRef(LiveSource(self._hash_content))
         self._require_kind()
         if self._is_adapted and network.active_peft_config.is_prompt_learning:
             raise InputError(
                 "This model has a learned prompt, which cannot be merged into weights. Give a LoRA adapter."
             )
-        if getattr(network, "_hf_peft_config_loaded", False):
+        if compat.has_attached_adapter(network):
             raise InputError(
                 "transformers has attached an adapter to this model. Give the adapter's folder, or a PeftModel."
             )
@@ -216,10 +232,11 @@ class LiveWeights:
         with quietly():
             return (merged(network) if self._is_adapted else network).eval().requires_grad_(False)
 
+    @property
     def skeleton(self) -> Network:
         return self._network
 
-    def fingerprint(self) -> str:
+    def _hash_content(self) -> str:
         config = {key: value for key, value in self.config.to_dict().items() if not key.startswith("_")}
         state = [state_fingerprint(self._network), repr(sorted(config.items())), adapter_state(self._network)]
         return fingerprint([*state, self._reading()])

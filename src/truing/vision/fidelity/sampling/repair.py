@@ -7,6 +7,7 @@ from typing import Any
 from truing.core.components import Check
 from truing.core.errors import InputError
 from truing.core.findings import Artefact
+from truing.core.implementations import RepairImpl
 from truing.core.scope import Scope
 from truing.core.subjects import Work
 from truing.models.pipelines.model import TextToImage
@@ -26,7 +27,7 @@ _REGIONS = {
 }
 
 
-class SamplerRepairImpl:
+class SamplerRepairImpl(RepairImpl):
     work = Work()
 
     def __init__(self, settings: AsyncSampler, subject: TextToImage, scope: Scope) -> None:

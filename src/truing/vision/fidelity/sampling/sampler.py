@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from truing import compat
 from truing.core.errors import InputError
 from truing.core.fingerprints import derive_seed, fingerprint
 from truing.models.backends.transformers.weights import tensors_fingerprint
@@ -147,7 +148,7 @@ class _Call:
     @contextmanager
     def _noise_kept(self) -> Iterator[None]:
         """What is sampled after the block gets the same noise as what is sampled in it."""
-        device, states = self._pipeline._execution_device, [(one, one.get_state()) for one in self._generators()]
+        device, states = compat.execution_device(self._pipeline), [(one, one.get_state()) for one in self._generators()]
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             yield
         for generator, state in states:

@@ -9,6 +9,7 @@ from safetensors import safe_open as open_tensors
 from safetensors.torch import save_file
 
 from truing.core.errors import InputError, first_line
+from truing.core.subjects import Attachment
 from truing.data.stored import RESTORE
 from truing.models.classifiers.model import Classifier
 from truing.models.classifiers.settings import ClassifierKind
@@ -24,7 +25,7 @@ _FORMAT = "1"
 
 
 @dataclass(frozen=True)
-class StoredFilter:
+class StoredFilter(Attachment):
     """What the folder of the repair stands for."""
 
     low_pass: Filter
@@ -36,7 +37,7 @@ class StoredFilter:
     """Their fingerprint, in which the precision of a run has no part."""
     classes: tuple[str, ...]
 
-    def completed_by(self, model: LocalModel) -> Any:
+    def attach_to(self, model: LocalModel) -> Any:
         return behind(self.low_pass, model) if model.fingerprint() == self.model_fingerprint else self
 
 

@@ -1,13 +1,17 @@
 """A model behind a filter, as a subject."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 from truing.core.fingerprints import fingerprint
-from truing.core.subjects import Capability, Work
+from truing.core.subjects import Capability, Transform, Work
+from truing.models.backends.protocols import Network
 from truing.models.classifiers.model import Classifier
 from truing.models.image_text.model import ImageTextModel
-from truing.models.local import LocalModel
+from truing.models.local import LocalModel, ModelWrapper
 from truing.vision.likeness.filtering.filters import Filter, Model, remove_filter
 
 
@@ -23,21 +27,40 @@ class _ForYourModel:
         return remove_filter(model)
 
 
-class _Filtering(_ForYourModel, LocalModel):
-    bare: LocalModel
+class FilteredModel(_ForYourModel, ModelWrapper):
+    def __init__(self, base: LocalModel, low_pass: Filter) -> None:
+        super().__init__(base, f"{base.name} behind {low_pass}", low_pass.fingerprint, {"filter": str(low_pass)})
+        self.low_pass = low_pass
 
-    def fingerprint(self) -> str:
-        return fingerprint([self.bare.fingerprint(), self.low_pass.fingerprint])
+    def transformed(self, *transforms: Transform, lossless: bool = False) -> Self:
+        """A step is calibrated on the images that the model will see."""
+        filtered = (
+            Transform(one.name, partial(self._apply_filtered, one), fingerprint([one.key, self.low_pass.fingerprint]))
+            for one in transforms
+        )
+        return super().transformed(*filtered, lossless=lossless)
 
-    def describe(self) -> dict[str, Any]:
-        return self.bare.describe() | {"filter": str(self.low_pass)}
+    def _apply_filtered(self, transform: Transform, base: LocalModel) -> None:
+        with self._filtering(base.network):
+            transform.apply(base)
+
+    def _hooks(self) -> AbstractContextManager[object]:
+        return self._filtering(self.network)
+
+    @contextmanager
+    def _filtering(self, network: Network) -> Iterator[None]:
+        self.apply(network)
+        try:
+            yield
+        finally:
+            self.remove(network)
 
 
-class FilteredClassifier(_Filtering, Classifier):
+class FilteredClassifier(FilteredModel, Classifier):
     pass
 
 
-class FilteredImageTextModel(_Filtering, ImageTextModel):
+class FilteredImageTextModel(FilteredModel, ImageTextModel):
     pass
 
 
@@ -64,16 +87,6 @@ class LoneFilter(_ForYourModel):
         """It holds nothing heavy."""
 
 
-def behind(low_pass: Filter, model: LocalModel) -> Any:
-    """A subject of the same class, with weights of its own, that sees every image through the filter."""
-
-    def apply(copy: LocalModel) -> None:
-        low_pass.apply(copy.network)
-
-    # `altered` copies a subject within its class, so its state is moved to one of the filtering class.
-    filtered = object.__new__(FilteredClassifier if isinstance(model, Classifier) else FilteredImageTextModel)
-    vars(filtered).update(vars(model.altered(apply)))
-    filtered.name, filtered.low_pass, filtered.bare = f"{model.name} behind {low_pass}", low_pass, model
-    # A repair of its weights would save them without the filter.
-    filtered.capabilities = model.capabilities - {Capability.WEIGHTS, Capability.GRADIENTS}
-    return filtered
+def behind(low_pass: Filter, model: LocalModel) -> FilteredModel:
+    """A subject of the same class that sees every image through the filter."""
+    return (FilteredClassifier if isinstance(model, Classifier) else FilteredImageTextModel)(model, low_pass)

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch.nn import functional
 
+from truing import compat
 from truing.core.errors import InputError
 from truing.core.fingerprints import fingerprint
 
@@ -64,10 +65,8 @@ class Filter:
 def remove_filter(model: Model) -> Model:
     if not (keys := _filter_hooks(model)):
         raise InputError("This model has no filter to remove. Give the one that apply returned.")
-    # A handle would not reach the hook of a model that has been copied since.
-    entrance = _entrance(model)
     for key in keys:
-        del entrance._forward_pre_hooks[key], entrance._forward_pre_hooks_with_kwargs[key]
+        compat.remove_forward_pre_hook(_entrance(model), key)
     return model
 
 
@@ -89,7 +88,7 @@ class _Hook:
 def _filter_hooks(model: Any) -> list[int]:
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"A filter goes before a torch module, and this is a {type(model).__name__}.")
-    return [key for key, hook in _entrance(model)._forward_pre_hooks.items() if isinstance(hook, _Hook)]
+    return [key for key, hook in compat.forward_pre_hooks(_entrance(model)).items() if isinstance(hook, _Hook)]
 
 
 def _entrance(model: Any) -> torch.nn.Module:

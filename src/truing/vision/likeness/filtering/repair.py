@@ -9,6 +9,7 @@ from truing.core.errors import InputError
 from truing.core.evidence import Evidence, Row
 from truing.core.findings import Artefact, Picture
 from truing.core.fingerprints import derive_seed
+from truing.core.implementations import RepairImpl
 from truing.core.scope import Scope
 from truing.core.subjects import Capability, Work
 from truing.core.wording import count, some
@@ -17,6 +18,7 @@ from truing.vision.likeness.benchmark import Stimulus
 from truing.vision.likeness.class_prompts import ClassPrompts
 from truing.vision.likeness.filtering import figures, spectra
 from truing.vision.likeness.filtering.artefact import FILE, save_filter
+from truing.vision.likeness.filtering.filtered import FilteredModel
 from truing.vision.likeness.filtering.filters import Filter, Form
 from truing.vision.likeness.filtering.learning import IMAGES_A_STEP, learn_filter
 from truing.vision.likeness.observers import Observer
@@ -33,9 +35,9 @@ class _Found:
     pictures: list[Picture] = field(default_factory=list)
 
 
-class LowPassRepairImpl:
+class LowPassRepairImpl(RepairImpl):
     def __init__(self, settings: LowPass, subject: Any, scope: Scope) -> None:
-        if hasattr(subject, "low_pass") or attached(subject.skeleton):
+        if isinstance(subject, FilteredModel) or attached(subject.skeleton):
             raise InputError(f"{subject.name} has a filter already. Give the model without it.")
         if settings.images is None:
             raise InputError(f"--images is required. {STIMULI_FROM}")
@@ -131,8 +133,7 @@ class LowPassRepairImpl:
         return all_model_scores(cells_of(self._tuning, self._study.people), given)
 
     def _learned(self, subject: Any, scratch: Path) -> _Found:
-        frozen = subject.altered(lambda _: None)  # A copy, so that a live model gathers no gradients.
-        try:
+        with subject.editing("copy", lossless=False) as frozen:  # So that a live model gathers no gradients.
             low_pass, losses = learn_filter(
                 Observer(frozen, self._prompts, self._study.example),
                 self._tuning,
@@ -142,8 +143,7 @@ class LowPassRepairImpl:
                 seed=self._scope.seed,
                 checkpoint=scratch / "filter.checkpoint",
             )
-        finally:
-            frozen.release()
+        frozen.release()
         words = f"a Fourier filter, learned in {count(len(losses), 'step')}"
         return _Found(low_pass, words, pictures=[figures.gains(low_pass), figures.losses(losses)])
 

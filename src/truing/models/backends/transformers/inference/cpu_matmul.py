@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
+
+from truing import compat
 
 _SMALLEST_WEIGHT = 2**16  # Below it, the detour through Python costs more than it saves.
 _FEWEST_ROWS_FOR_ONEDNN = 4
@@ -15,8 +18,10 @@ _MOST_ROWS_FOR_WEIGHTS_FIRST = 128
 @contextmanager
 def fast_matmul(network: nn.Module) -> Iterator[None]:
     layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear) and _gains(layer)]
+    # torch multiplies float32 with MKL, which leaves AVX-512 unused on AMD's processors. oneDNN uses it on any.
+    onednn = compat.onednn_linear() if torch.backends.cpu.get_cpu_capability() == "AVX512" else None
     for layer in layers:
-        vars(layer)["forward"] = partial(_forward, layer)
+        vars(layer)["forward"] = partial(_forward, layer, onednn)
     try:
         yield
     finally:
@@ -31,11 +36,11 @@ def _gains(layer: nn.Linear) -> bool:
     return layer.weight.is_cpu and layer.weight.dtype == torch.float32 and layer.weight.numel() >= _SMALLEST_WEIGHT
 
 
-def _forward(layer: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+def _forward(layer: nn.Linear, onednn: Any, inputs: torch.Tensor) -> torch.Tensor:
     rows = inputs.numel() // layer.in_features if _fits(layer, inputs) else 0
     if rows and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
-        if rows >= _FEWEST_ROWS_FOR_ONEDNN and _has_wide_onednn():
-            return torch.ops.mkldnn._linear_pointwise(inputs, layer.weight, layer.bias, "none", [], "")
+        if rows >= _FEWEST_ROWS_FOR_ONEDNN and onednn:
+            return onednn(inputs, layer.weight, layer.bias)
         if rows <= _MOST_ROWS_FOR_WEIGHTS_FIRST:
             return _weights_first(layer, inputs)
     return nn.Linear.forward(layer, inputs)
@@ -45,12 +50,6 @@ def _fits(layer: nn.Linear, inputs: torch.Tensor) -> bool:
     """Any other input is left to torch, which multiplies it or says what is wrong with it."""
     is_dense = inputs.layout == torch.strided and not inputs.is_nested
     return is_dense and inputs.dtype == layer.weight.dtype and inputs.shape[-1:] == (layer.in_features,)
-
-
-@cache
-def _has_wide_onednn() -> bool:
-    """torch multiplies float32 with MKL, which leaves AVX-512 unused on AMD's processors. oneDNN uses it on any."""
-    return torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def _weights_first(layer: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:

@@ -4,23 +4,22 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 from transformers import DynamicCache
 
 from truing.core import distributed, progress
+from truing.models.backends.protocols import Generation, GenerationRequest, Network, TokenLimit
 from truing.models.backends.transformers.inference.cpu_matmul import fast_matmul
 from truing.models.backends.transformers.inference.kv_cache import RowCache
 from truing.models.backends.transformers.inference.prefix_trees import attention_mask, pack
 from truing.models.backends.transformers.inference.rope import by_scaling, short_context
 from truing.models.backends.transformers.inference.sampling import sample_tokens
-from truing.models.backends.transformers.weights import Network
 from truing.models.nn.data_parallel import is_data_parallel
 from truing.models.nn.device_map import logits_at
 from truing.models.nn.devices import spare_memory
-from truing.models.text.replies import Sampling
 from truing.models.text.tokenization import context_of
 
 CACHE_BYTES = 2 * 1024**3
@@ -31,67 +30,21 @@ _GROWTH = 4  # A reply that goes on is read again, so its budget grows in few st
 _TOKENS_BETWEEN_CHECKS = 16
 
 
-@dataclass
-class Generation:
-    budget: int
-    rng: random.Random
-    tokens: list[int] = field(default_factory=list)
-    finished: bool = False
-    """Whether the model ended the reply itself."""
-    log_probs: list[float] = field(default_factory=list)
-    stop: int | None = None
-    """The token with which it did, which is not among `tokens`."""
-
-    @property
-    def is_open(self) -> bool:
-        return not self.finished and self.room > 0
-
-    @property
-    def room(self) -> int:
-        return self.budget - len(self.tokens)
-
-    @property
-    def mean_log_prob(self) -> float:
-        return sum(self.log_probs) / len(self.log_probs) if self.log_probs else math.nan
-
-
 Choose = Callable[[torch.Tensor, Sequence[Generation]], None]
-Limit = Callable[[Generation], int]
-"""From what is written so far to the most tokens that there may be, which is never under the first budget."""
 
 
-def generate(
-    network: Network,
-    prompts: Sequence[Sequence[int]],
-    budgets: Sequence[int],
-    stops: set[int],
-    *,
-    as_trees: bool,
-    sampling: Sampling | None = None,
-    seeds: Sequence[int] = (),
-    until: Callable[[list[int]], bool] | None = None,
-    limits: Sequence[Limit] = (),
-) -> list[Generation]:
-    """Greedy, unless `sampling` is given with a seed for each prompt. `until` can finish a draft by its tokens.
-
-    A draft that uses up its budget goes on as far as its own one of the `limits` allows.
-    """
-    generations = [
-        Generation(budget, random.Random(seeds[row] if sampling else 0)) for row, budget in enumerate(budgets)
+def generate(network: Network, request: GenerationRequest, *, as_trees: bool) -> list[Generation]:
+    size, decoder = len(request.prompts), _Decoder(network, request, as_trees)
+    limits: Sequence[TokenLimit | None] = [*request.limits] or [None] * size
+    seeds = request.seeds if request.sampling else [0] * size
+    rows = [
+        _Row(prompt, Generation(budget), budget, limit, random.Random(seed))
+        for prompt, budget, limit, seed in zip(request.prompts, request.budgets, limits, seeds, strict=True)
     ]
-    writer = _Decoder(network, stops, as_trees, sampling, until)
-    each: Sequence[Limit | None] = [*limits] or [None] * len(generations)
-    rows = [_Row(*parts) for parts in zip(prompts, generations, budgets, each, strict=True)]
-
-    def written(own: Sequence[int]) -> list[dict[str, Any]]:
-        writer.write([rows[index] for index in own])
-        return [{name: value for name, value in vars(generations[index]).items() if name != "rng"} for index in own]
-
     if not is_data_parallel():
-        writer.write(rows)
-        return generations
-    found = distributed.map_sharded("generating", range(len(generations)), written)
-    return [replace(generation, **fields) for generation, fields in zip(generations, found, strict=True)]
+        return decoder.decode(rows)
+    found = distributed.map_sharded("generating", rows, lambda own: [*map(asdict, decoder.decode(own))])
+    return [Generation(**fields) for fields in found]
 
 
 @dataclass(frozen=True)
@@ -99,13 +52,14 @@ class _Row:
     prompt: Sequence[int]
     generation: Generation
     first_budget: int
-    limit: Limit | None
+    limit: TokenLimit | None
+    rng: random.Random
 
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.generation.tokens)
 
-    def renew(self, short: int) -> None:
+    def set_budget(self, short: int) -> None:
         """Sets the budget of the next round. It ends where the rotary scaling changes, which voids the cache."""
         tokens, budget = self.generation.tokens, self.first_budget
         if self.limit and len(tokens) >= budget > 0:
@@ -113,7 +67,7 @@ class _Row:
         self.generation.budget = min(budget, short + 1 - len(self.prompt)) if self.length <= short else budget
 
     def check_limit(self) -> None:
-        """Often enough that no draft runs past it."""
+        """Often enough that no generation runs past it."""
         beyond = len(self.generation.tokens) - self.first_budget
         if self.limit and beyond > 0 and not beyond % min(self.first_budget, _TOKENS_BETWEEN_CHECKS):
             self.generation.budget = min(self.generation.budget, self.limit(self.generation))
@@ -122,31 +76,31 @@ class _Row:
 @dataclass(frozen=True)
 class _Decoder:
     network: Network
-    stops: set[int]
+    request: GenerationRequest
     as_trees: bool
-    sampling: Sampling | None
-    until: Callable[[list[int]], bool] | None
 
-    def write(self, rows: Sequence[_Row]) -> None:
+    def decode(self, rows: Sequence[_Row]) -> list[Generation]:
         """In rounds, so that a cache is allocated only for the tokens that are likely to be written."""
-        short = short_context(self.network)
+        short, generations = short_context(self.network), [row.generation for row in rows]
         with fast_matmul(self.network):
             while rows := [row for row in rows if not row.generation.finished]:
                 for row in rows:
-                    row.renew(short)
+                    row.set_budget(short)
                 if rows := [row for row in rows if row.generation.is_open]:
                     self._round(rows)
+        return generations
 
     def _round(self, rows: Sequence[_Row]) -> None:
-        row_of, sampling = {id(row.generation): row for row in rows}, self.sampling
+        row_of, sampling = {id(row.generation): row for row in rows}, self.request.sampling
+        stops, until = self.request.stops, self.request.until
         with progress.task("generating", sum(row.generation.room for row in rows), logged=False) as advance:
 
             def choose(logits: torch.Tensor, generations: Sequence[Generation]) -> None:
                 own = [
                     index for index, generation in enumerate(generations) if generation.is_open
-                ]  # Others must not roll their dice.
+                ]  # Others draw no number.
                 scores = (logits if len(own) == len(generations) else logits[own]).float().log_softmax(-1)
-                rng = [generations[index].rng for index in own]
+                rng = [row_of[id(generations[index])].rng for index in own]
                 tokens = (
                     sample_tokens(scores, sampling, rng) if sampling and sampling.temperature else scores.argmax(-1)
                 )
@@ -154,9 +108,9 @@ class _Decoder:
                 for index, token, log_prob in zip(own, tokens.tolist(), log_probs.tolist(), strict=True):
                     generation, room = generations[index], generations[index].room
                     generation.log_probs.append(log_prob)
-                    generation.tokens += [] if token in self.stops else [token]
-                    generation.stop = token if token in self.stops else None
-                    generation.finished = token in self.stops or bool(self.until and self.until(generation.tokens))
+                    generation.tokens += [] if token in stops else [token]
+                    generation.stop = token if token in stops else None
+                    generation.finished = token in stops or bool(until and until(generation.tokens))
                     row_of[id(generation)].check_limit()
                     advance(room - generation.room if generation.is_open else room)
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 import torch
 from transformers import DynamicCache
 
+from truing.models.backends.protocols import Network
 from truing.models.backends.transformers.inference import scoring
 from truing.models.backends.transformers.inference.prefix_trees import Tree, ancestry, attention_mask, pack, takes_trees
 from truing.models.backends.transformers.inference.rope import short_context
-from truing.models.backends.transformers.weights import Network
 from truing.models.nn.device_map import logits_at
 from truing.models.nn.hooks import hooked
 from truing.models.text.tokenization import Tokens, shared_length

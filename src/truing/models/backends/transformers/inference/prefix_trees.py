@@ -11,7 +11,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from truing.models.backends.transformers.weights import Network
+from truing import compat
+from truing.models.backends.protocols import Network
 from truing.models.nn.layers import without_dropout
 from truing.models.text.tokenization import shared_length
 
@@ -105,8 +106,8 @@ def takes_trees(network: Network) -> bool:
 def _honours_trees(network: Network) -> bool:
     config = network.config.get_text_config()
     is_plausible = (
-        getattr(network, "_supports_attention_backend", False)
-        and config._attn_implementation in ("sdpa", "eager")
+        compat.takes_attention_masks(network)
+        and compat.attention_implementation(config) in ("sdpa", "eager")
         and set(getattr(config, "layer_types", None) or ()) <= _MASKED_LAYER_TYPES
         and {"position_ids", "logits_to_keep"} <= inspect.signature(network.forward).parameters.keys()
     )

@@ -1,4 +1,4 @@
-"""Drawing a token from each row's distribution, under a temperature, top-k and top-p."""
+"""Sampling a token from each row's distribution, under a temperature, top-k and top-p."""
 
 import math
 import random
@@ -10,7 +10,7 @@ from truing.models.text.replies import Sampling
 
 
 def sample_tokens(scores: torch.Tensor, sampling: Sampling, rng: Sequence[random.Random]) -> torch.Tensor:
-    """Inverts each row's distribution at a number from the row's own dice, which are the same on any device."""
+    """Inverts each row's distribution at a number from the row's own generator, which is the same on any device."""
     scores = scores / sampling.temperature
     if sampling.top_k and sampling.top_k < scores.shape[-1]:
         scores = scores.masked_fill(scores < scores.topk(sampling.top_k).values[:, -1:], -math.inf)

@@ -3,7 +3,6 @@
 import inspect
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -11,9 +10,9 @@ from torch import nn
 from torch.nn import functional
 
 from truing.core import progress
+from truing.models.backends.protocols import Network, TokenScores
 from truing.models.backends.transformers.inference.prefix_trees import Tree, pack, takes_trees
 from truing.models.backends.transformers.inference.rope import by_scaling
-from truing.models.backends.transformers.weights import Network
 from truing.models.nn.data_parallel import split_forward
 from truing.models.nn.device_map import logits_at
 from truing.models.nn.gradient_checkpointing import checkpointed_blocks, summarised_logits
@@ -27,17 +26,6 @@ _ROWS_PER_NORMALISATION = 128  # Bounds the float32 copy of logits over a large 
 
 # One forward pass: its logits, and for each sequence in it the rows that predict its scored tokens.
 Pass = tuple[torch.Tensor, dict[int, list[int]]]
-
-
-@dataclass(frozen=True)
-class TokenScores:
-    """For each scored token of one sequence."""
-
-    log_probs: Sequence[float] = ()
-    is_first: Sequence[bool] = ()
-    """Whether it is the model's first choice."""
-    standardised: Sequence[float] = ()
-    """Its log-probability, in standard deviations from the mean under the model's own distribution."""
 
 
 def score(network: Network, sequences: Sequence[Tokens], *, as_trees: bool) -> list[float]:

@@ -1,41 +1,36 @@
 """The repair command that fits a failed finding, with the options that the run was given."""
 
 import os
-import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from truing.catalog import registry
-from truing.commands.invocation import Invocation
-from truing.commands.loading import kind_of
-from truing.commands.options import fields_of, helper_fields, own, surroundings, verifying_checks
 from truing.core.components import Check, Repair
 from truing.core.errors import InputError
-from truing.core.escaping import on_one_line
 from truing.core.findings import SHIPPED, Finding, Report
-from truing.core.settings import IN_PYTHON, Settings, Trait
+from truing.core.settings import Settings, Trait
 from truing.core.subjects import Subject
-from truing.core.wording import flag
-
-if TYPE_CHECKING:
-    from truing.core.plans import Request
+from truing.run.command_line import as_word, command_line
+from truing.run.loading import kind_of
+from truing.run.options import fields_of, helper_fields, own, surroundings, verifying_checks
+from truing.run.plan import Plan
+from truing.run.request import Request
 
 _OF_ANY_RUN = ("config", "seed")
 _Form = Callable[[Settings], dict[str, Any]]
 
 
-def with_proposals(report: Report, request: "Request", asked: Invocation) -> Report:
-    if request.repair:
+def with_proposals(report: Report, plan: Plan) -> Report:
+    if plan.request.repair:
         return report
-    checks = {one.settings.name: one.settings for one in request.checks}
-    proposers = {side: _Proposer(request, asked, of_original=side) for side in {False, bool(request.original)}}
+    checks = {one.settings.name: one.settings for one in plan.checks}
+    proposers = {side: _Proposer(plan, of_original=side) for side in {False, bool(plan.original)}}
 
     def completed(finding: Finding) -> Finding:
         """The original is repaired, unless it is sound and the fault lies in the shipped file alone."""
         first = next(one for one in report.findings if one.check == finding.check)
         is_shipped_alone = finding.after == SHIPPED and first.verdict != "fail"
-        proposer = proposers[bool(request.original) and not is_shipped_alone]
+        proposer = proposers[bool(plan.original) and not is_shipped_alone]
         return proposer.completed(finding, checks[finding.check], finding if is_shipped_alone else first)
 
     findings = [completed(found) if found.verdict == "fail" else found for found in report.findings]
@@ -43,9 +38,9 @@ def with_proposals(report: Report, request: "Request", asked: Invocation) -> Rep
 
 
 class _Proposer:
-    def __init__(self, request: "Request", asked: Invocation, *, of_original: bool) -> None:
-        self._request, self._given = request, _of_the_subject(asked, of_original=of_original)
-        self._subject = request.unchanged if of_original else request.subject
+    def __init__(self, plan: Plan, *, of_original: bool) -> None:
+        self._request, self._given = plan.request, _of_the_subject(plan.request, of_original=of_original)
+        self._subject = plan.unchanged if of_original else plan.subject
         self._obstacles: dict[str, str | None] = {}
 
     def completed(self, finding: Finding, check: Check, unchanged: Finding) -> Finding:
@@ -76,35 +71,33 @@ class _Proposer:
 
     def _obstacle(self, repair: type[Repair], check: Check, proposed: Mapping[str, Any]) -> str | None:
         """Plans the repair, which loads no weights. What the user has yet to name or to fetch cannot be tried."""
-        from truing.commands.planning import planned  # It brings in scipy.
-
         options = self._options(repair, check, proposed, _as_given)
         is_open = any(isinstance(value, str) and value == name.upper() for name, value in options.items())
         if is_open or proposed.keys() & {"subject", *helper_fields([repair])}:
             return None
         own_options = {name: one for name, one in options.items() if name not in self._given or name in _OF_ANY_RUN}
         try:
-            planned(Invocation("repair", self._subject, own_options, verifying_checks(repair), repair))
+            Plan(Request("repair", self._subject, own_options, verifying_checks(repair), repair))
         except InputError as error:
             return str(error).splitlines()[0]
         return None
 
 
-def _of_the_subject(asked: Invocation, *, of_original: bool) -> dict[str, Any]:
+def _of_the_subject(request: Request, *, of_original: bool) -> dict[str, Any]:
     """How a later command names the model to repair, and opens it likewise."""
-    named = asked.original if of_original else asked.subject
+    named = request.original if of_original else request.subject
     is_path = isinstance(named, str | os.PathLike)
     names = list(_OF_ANY_RUN)
     if not of_original:
-        names += fields_of(asked.target.kinds)
+        names += fields_of(filter(None, [request.kind]))
     elif is_path and (kind := kind_of(named)):
         names += [name for name in kind.model_fields if name not in kind.having(Trait.OF_SUBJECT)]
-    options = {name: asked.given[name] for name in names if name in asked.given}
+    options = {name: request.given[name] for name in names if name in request.given}
     return {"subject": os.fspath(named) if is_path else "SUBJECT"} | options
 
 
 def _command(repair: type[Repair], options: dict[str, Any]) -> str:
-    subject = _as_word(options.pop("subject"), "SUBJECT")
+    subject = as_word(options.pop("subject"), "SUBJECT")
     subject = f"./{subject}" if subject.startswith("-") else subject
     # A switch that is off by default has no --no- form.
     fields = fields_of([repair, *verifying_checks(repair), *surroundings()])
@@ -112,11 +105,6 @@ def _command(repair: type[Repair], options: dict[str, Any]) -> str:
     return command_line(
         ["repair", repair.name, subject], {name: one for name, one in options.items() if name not in unsaid}
     )
-
-
-def command_line(words: Sequence[str], options: Mapping[str, Any]) -> str:
-    flags = [word for name, value in options.items() for word in _as_flags(name, value)]
-    return shlex.join(["truing", *words, *flags])
 
 
 def _can_run(repair: type[Repair], subject: Subject) -> bool:
@@ -147,20 +135,3 @@ def _as_stored(settings: Settings) -> dict[str, Any]:
 
 def _as_given(settings: Settings) -> dict[str, Any]:
     return {name: getattr(settings, name) for name in _as_stored(settings)}
-
-
-def _as_flags(name: str, value: Any) -> Iterator[str]:
-    if isinstance(value, bool):
-        yield flag(name if value else f"no_{name}")
-    elif isinstance(value, list | tuple):
-        for part in [",".join(value)] if name == "after" and value else value:
-            yield from _as_flags(name, part)
-    elif value is not None:
-        word = _as_word(value, name.upper())
-        yield from [f"{flag(name)}={word}"] if word.startswith("-") else [flag(name), word]
-
-
-def _as_word(value: Any, placeholder: str) -> str:
-    """A report shows control characters written out, and a command with those would name something else."""
-    is_writable = isinstance(value, str | Path | int | float) and value != IN_PYTHON
-    return str(value) if is_writable and on_one_line(str(value)) == str(value) else placeholder

@@ -3,28 +3,27 @@
 import platform
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache, partial
 from importlib import metadata
-from pathlib import Path
-from typing import cast
+from typing import Any
 
 from truing.core import distributed, progress
 from truing.core.comparison import paired_changes
-from truing.core.components import Check, CheckImpl, Repair, RepairImpl
+from truing.core.components import Check, Repair
 from truing.core.errors import InputError
 from truing.core.evidence import Row, Trial
 from truing.core.files import slug
 from truing.core.findings import SHIPPED, Artefact, Finding, Report, Stage, overall
 from truing.core.history import date_measured, measurements
-from truing.core.pipelines import Pipeline
-from truing.core.plans import CheckRequest, Plan
+from truing.core.implementations import CheckImpl, RepairImpl
 from truing.core.runs import RunFolder
 from truing.core.scorecard import Scorecard
-from truing.core.subjects import Alterable, Subject
-from truing.core.verification import verify_improvement
+from truing.core.subjects import Model, Subject
+from truing.run.plan import Plan
+from truing.run.request import ConfiguredCheck
+from truing.run.verification import verify_improvement
 
 _RECORDED_LIBRARIES = ("numpy", "scipy", "torch", "transformers", "peft", "pandas", "opendp")
 _version_of = cache(metadata.version)  # Each lookup searches all that is installed.
@@ -52,14 +51,12 @@ class Variant:
 
 
 class Runner:
-    def __init__(self, plan: Plan, folder: RunFolder, open_artefact: Callable[[Path], Subject]) -> None:
+    def __init__(self, plan: Plan, folder: RunFolder) -> None:
         self._plan = plan
         self._folder = folder
-        self._open_artefact = open_artefact
         self._measured: list[Variant] = []
         self._artefact: Artefact | None = None
         self._began: dict[str, str] = {}
-        self._is_loading_together = False
         self._found = {} if distributed.rank() else measurements(folder)
 
     def measure(self) -> None:
@@ -67,9 +64,9 @@ class Runner:
         plan, request = self._plan, self._plan.request
         self._note_changed_conditions()
         self._began = self._folder.first_seen("began", {"day": datetime.now(UTC).date().isoformat()})
-        self._measure_with_steps(request.unchanged, "original" if request.repair else None)
-        if request.original:
-            self._measure(Variant(after=SHIPPED), request.subject)
+        self._measure_with_steps(plan.unchanged, "original" if request.repair else None)
+        if plan.original:
+            self._measure(Variant(after=SHIPPED), plan.subject)
         if request.repair and plan.repair_impl:
             self._artefact = self._measure_artefact(self._repair(request.repair, plan.repair_impl))
         for notes in distributed.all_gather("the notes", lambda: plan.scope.notes.copy()):
@@ -80,17 +77,17 @@ class Runner:
         """Judges what has been measured. One process does this."""
         plan, request = self._plan, self._plan.request
         created = self._date()
-        findings = [finding for check, exam in plan.check_impls for finding in self._judge(check, exam)]
+        findings = [finding for check, impl in plan.check_impls for finding in self._judge(check, impl)]
         return Report(
             verdict=overall(findings),
             command=request.command,
-            subject=plan.subject,
-            original=plan.original,
+            subject=plan.subject_facts,
+            original=plan.original_facts,
             repair=request.repair.name if request.repair else None,
             artefact=self._artefact,
             findings=findings + plan.skipped,
-            notes=[*plan.scope.notes, *(request.baseline.left_out(findings) if request.baseline else ())],
-            settings=plan.settings("stored"),
+            notes=[*plan.scope.notes, *(plan.baseline.left_out(findings) if plan.baseline else ())],
+            settings=plan.settings(),
             inputs=plan.scope.inputs,
             versions=_versions(),
             created=created.isoformat(timespec="seconds"),
@@ -109,7 +106,7 @@ class Runner:
 
     def _note_changed_conditions(self) -> None:
         """A run may go on with another device or release, but then its evidence is not all of one making."""
-        now = _versions() | {"dtype": self._plan.subject.get("dtype")}
+        now = _versions() | {"dtype": self._plan.subject_facts.get("dtype")}
         if len(set(distributed.all_gather("the precision", lambda: now["dtype"]))) > 1:
             raise InputError("The processes would compute in different precisions. Give them one --dtype.")
         first = self._folder.first_seen("conditions", now)
@@ -118,7 +115,7 @@ class Runner:
 
     def _measure_artefact(self, artefact: Artefact) -> Artefact:
         """What is verified is the file on disk, opened as a user would open it."""
-        reloaded = self._open_artefact(self._folder.path)
+        reloaded = self._plan.models.open(self._folder.path)
         found = {"fingerprint": reloaded.fingerprint()}
         if self._folder.first_seen("artefact", found) != found:
             raise InputError(
@@ -128,59 +125,44 @@ class Runner:
         self._measure_with_steps(reloaded, "repaired")
         return artefact.model_copy(update=found)
 
-    def _measure_with_steps(self, subject: Subject, stage: Stage | None) -> None:
+    def _measure_with_steps(self, subject: Any, stage: Stage | None) -> None:
+        plan = self._plan
         with self._folder.scratch(f"{stage}-in-use") as scratch:
-            if put_to_use := getattr(self._plan.repair_impl, "put_to_use", None):
-                subject = put_to_use(subject if stage == "repaired" else None, scratch)
-            self._measure(Variant(stage), subject, may_train=put_to_use is not None)
-            for pipeline in self._plan.request.pipelines:
-                self._measure_after(pipeline, cast(Alterable, subject), Variant(stage, pipeline.name))
+            if plan.repair_impl:
+                in_use = plan.repair_impl.put_to_use(subject if stage == "repaired" else None, scratch)
+                subject = subject if in_use is None else in_use
+            self._measure(Variant(stage), subject)
+            for pipeline in plan.request.pipelines:
+                variant = Variant(stage, pipeline.name)
+                with self._folder.scratch(variant.prefix) as checkpoints:
+                    self._measure(variant, subject.transformed(*plan.transforms(pipeline, checkpoints)))
 
-    def _measure_after(self, pipeline: Pipeline, subject: Alterable, variant: Variant) -> None:
-        def change(copy: Subject) -> None:
-            # A check may release the weights, and load them again, in one process only.
-            with nullcontext() if self._is_loading_together else distributed.single_process():
-                self._plan.apply(pipeline, copy, scratch)
-
-        with self._folder.scratch(variant.prefix) as scratch:
-            self._measure(variant, subject.altered(change), may_train=True)
-
-    def _measure(self, variant: Variant, subject: Subject, *, may_train: bool = False) -> None:
+    def _measure(self, variant: Variant, subject: Subject) -> None:
         state = f"after {variant.after}" if variant.after else "as it is" if self._plan.request.pipelines else ""
         whose = "shipped file" if variant.after == SHIPPED else f"{variant.stage or ''} {subject.kind} {state}".strip()
         progress.say(f"Measuring the {whose}")
-        get_ready = cache(partial(self._load_together, subject)) if may_train else lambda: None
+        # It is called before the first item that has no evidence yet, so a finished variant costs nothing.
+        apply_transforms = cache(partial(_apply_transforms, subject))
         try:
-            for request, check_impl in self._plan.check_impls:
-                is_shared = request.settings.in_all_processes
-                evidence = self._folder.evidence(variant.prefix, get_ready if is_shared else lambda: None)
-                _carry_out(request.settings, partial(check_impl.measure, subject, evidence))
+            for check, impl in self._plan.check_impls:
+                is_everywhere = check.settings.in_all_processes or not distributed.group()
+                evidence = self._folder.evidence(variant.prefix, apply_transforms if is_everywhere else lambda: None)
+                _carry_out(check.settings, partial(impl.measure, subject, evidence))
         finally:
             subject.release()  # Only then may the next variant load: one copy of the weights at a time.
-        for request, check_impl in self._plan.check_impls:
-            if consult := getattr(check_impl, "consult", None):
-                _carry_out(request.settings, partial(consult, self._folder.evidence(variant.prefix)))
+        for check, impl in self._plan.check_impls:
+            _carry_out(check.settings, partial(impl.consult, self._folder.evidence(variant.prefix)))
         self._measured.append(variant)
 
-    def _load_together(self, subject: Subject) -> None:
-        """If each process loaded the weights for its own first batch, each would do all of a step's training."""
-        if distributed.world_size() > 1 and (load := getattr(subject, "load", None)):
-            subject.release()
-            self._is_loading_together = True
-            try:
-                load()
-            finally:
-                self._is_loading_together = False
-
     def _repair(self, repair: Repair, repair_impl: RepairImpl) -> Artefact:
-        plan, subject = self._plan, self._plan.request.subject
+        plan, subject = self._plan, self._plan.subject
         progress.say(f"Repairing: {repair.name}")
         recipe = {
             "repair": repair.name,
             "revision": repair.revision,
             "settings": repair.stored(),
             "seed": plan.scope.seed,
-            "subject": plan.subject,
+            "subject": plan.subject_facts,
             "inputs": plan.scope.inputs,
             "versions": _versions(),
         }
@@ -199,22 +181,22 @@ class Runner:
             )
         return self._folder.artefact()[0]
 
-    def _judge(self, request: CheckRequest, check_impl: CheckImpl) -> list[Finding]:
-        check, repair = request.settings, self._plan.request.repair
+    def _judge(self, configured: ConfiguredCheck, check_impl: CheckImpl) -> list[Finding]:
+        check, repair = configured.settings, self._plan.request.repair
         items: dict[Variant, dict[str, Row]] = {}
         findings = []
-        unmeasured = {*request.limits, *(request.tolerances if self._plan.request.baseline else ())}
+        unmeasured = {*configured.limits, *(configured.tolerances if self._plan.baseline else ())}
         for variant in self._measured:
             is_repaired = variant.stage == "repaired"
             harm_limits = repair.harm_limits.get(check.name, {}) if repair and is_repaired else {}
-            card = Scorecard(check.metrics, {**harm_limits, **request.limits}, self._plan.steps_tried)
+            card = Scorecard(check.metrics, {**harm_limits, **configured.limits}, self._plan.steps_tried)
             headline = check_impl.judge(self._trial(variant), card)
             items[variant] = card.items
             changes = paired_changes(items[variant.before], card.items) if variant.before else {}
             if repair and is_repaired:
                 verify_improvement(repair, check, card, changes)
-            if baseline := self._plan.request.baseline:
-                baseline.judge(check.name, variant.after, card, request.tolerances)
+            if baseline := self._plan.baseline:
+                baseline.judge(check.name, variant.after, card, configured.tolerances)
             unmeasured -= card.metrics.keys()
             if variant == self._measured[-1]:  # A limit that is passed over would let a gate go green unchecked.
                 for name in sorted(unmeasured):
@@ -239,6 +221,14 @@ class Runner:
             self._folder.evidence(other.prefix) if other else None for other in (variant.before, variant.unchanged)
         )
         return Trial(self._folder.evidence(variant.prefix), before, unchanged)
+
+
+def _apply_transforms(subject: Subject) -> None:
+    """All processes do this together. If each loaded for its own first batch, each would do all of a step's work."""
+    if isinstance(subject, Model) and subject.is_transformed:
+        if distributed.group():
+            subject.release()  # A check may have loaded it in one of them only.
+        subject.load()
 
 
 def _carry_out(method: Check | Repair, work: Callable[[], object]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from truing.core.call_log import RemoteModel
 from truing.core.files import user_path
 from truing.core.permissions import mask_for
-from truing.core.subjects import Capability, Subject
+from truing.core.subjects import Capability, Model, Subject
 
 _OF_MODELS = {Capability.GENERATE, Capability.ACTIVATIONS, Capability.MATCH, Capability.DRAW}
 
@@ -29,6 +29,6 @@ def masks_of(subjects: Iterable[Subject], inputs: Iterable[Path], out: Path) -> 
 
 
 def _paths_of(subject: Subject) -> list[Path]:
-    if files := getattr(getattr(subject, "source", None), "files", None):
-        return list(files)
+    if isinstance(subject, Model) and (files := subject.files):
+        return files
     return [user_path(subject.name)] if subject.name else []

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from truing.core.errors import InputError
+from truing.models.backends.transformers.engine import CausalEngine
 from truing.models.backends.transformers.weights import LiveWeights, StoredWeights
 from truing.models.language.memories import Edited, RestoredModel, read_memories
 from truing.models.language.model import LanguageModel, Thinking
@@ -32,7 +33,7 @@ def _set_thinking(model: LanguageModel, settings: LanguageModelKind) -> None:
 def _stored(settings: LanguageModelKind, name: str) -> LanguageModel:
     source = find_model(name, with_code=settings.trust_remote_code)
     if source.model_type not in MODEL_TYPES:
-        return LanguageModel(source.name, StoredWeights(source, settings), settings.batch_size)
+        return LanguageModel(source.name, CausalEngine(StoredWeights(source, settings)), settings.batch_size)
     weights = VisionLanguageWeights(source, settings)
     return VisionLanguageModel(
         source.name, weights, settings.batch_size, weights.processor, splitting=settings.image_splitting
@@ -56,4 +57,4 @@ def _live(settings: LanguageModelKind, target: Any) -> LanguageModel:
     if processor and not tokenizer.chat_template:
         tokenizer = copy.copy(tokenizer)
         tokenizer.chat_template = processor.chat_template
-    return LanguageModel(name, LiveWeights(network, tokenizer, processor), settings.batch_size)
+    return LanguageModel(name, CausalEngine(LiveWeights(network, tokenizer, processor)), settings.batch_size)

@@ -24,7 +24,7 @@ class Pipeline:
 
     @property
     def name(self) -> str:
-        return "+".join(link.name for link in self.steps)
+        return "+".join(step.name for step in self.steps)
 
 
 def parse_pipelines(written: Iterable[str], registry: Registry) -> list[Pipeline]:
@@ -42,11 +42,11 @@ def _expand(text: str, registry: Registry) -> list[Pipeline]:
     pipelines: list[tuple[PipelineStep, ...]] = [()]
     for name in (part.strip().lower() for part in text.split("+")):
         members = groups[name].steps if name in groups else (name,)
-        pipelines = [(*pipeline, _link(member, registry)) for pipeline in pipelines for member in members]
+        pipelines = [(*pipeline, _step(member, registry)) for pipeline in pipelines for member in members]
     return [Pipeline(steps) for steps in pipelines]
 
 
-def _link(name: str, registry: Registry) -> PipelineStep:
+def _step(name: str, registry: Registry) -> PipelineStep:
     steps = registry.all(Step)
     if name in steps:
         if steps[name].example_arguments:

@@ -2,62 +2,42 @@
 
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from truing.catalog import registry
-from truing.commands.options import own, refuse_unused
 from truing.core.components import Loader, SubjectKind
 from truing.core.errors import InputError
 from truing.core.files import user_path
 from truing.core.runs import RECIPE, RunFolder
 from truing.core.subjects import Subject
 from truing.core.wording import flag
+from truing.run.options import own, refuse_unused
+
+Kind = type[SubjectKind] | None
+"""None for an open subject of no registered kind."""
 
 
 def load(subject: Any, **options: Any) -> Any:
     """Opens a subject, or the artefact in a repair's folder. Weights load when they are first used."""
-    target = Target.taken_from(subject, options)
-    refuse_unused(options, target.kinds)
-    target.refuse_reopening(options)
-    return target.open(options)
+    target, kind = find_subject(subject, options)
+    refuse_unused(options, [kind] if kind else [])
+    refuse_reopening(target, kind, options)
+    return open_subject(target, kind, options)
 
 
-@dataclass(frozen=True)
-class Target:
-    """Something to open, and the kind that opens it. That is None for an open subject of no registered kind."""
+def find_subject(subject: Any, options: dict[str, Any], checks: Collection[str] = ()) -> tuple[Any, Kind]:
+    """What to open, and its kind. An option that is part of it, such as `tokenizer`, is taken out of `options`."""
+    target = resolve(_paired(subject, options))
+    return target, _kind_meant_by(checks, target) or kind_of(target)
 
-    given: Any
-    kind: type[SubjectKind] | None
 
-    @classmethod
-    def taken_from(cls, subject: Any, options: dict[str, Any], checks: Collection[str] = ()) -> Self:
-        """The subject of a command. An option that is part of it, such as `tokenizer`, is taken out of `options`."""
-        given = resolve(_paired(subject, options))
-        return cls(given, _kind_meant_by(checks, given) or kind_of(given))
+def refuse_reopening(target: Any, kind: Kind, options: Mapping[str, Any]) -> None:
+    if kind and isinstance(target, Subject) and (late := list(own(kind, options))):
+        raise InputError(f"{target.name} is already open, so {late[0]} comes too late. Give it to truing.load.")
 
-    @classmethod
-    def beside(cls, subject: Subject, other: Any) -> Self:
-        """A second model of a run. The subject may supply what it lacks, as a module does for a state dict."""
-        given = resolve(other)
-        if hasattr(given, "completed_by"):  # An artefact that goes with a model, such as a filter.
-            given = given.completed_by(subject)
-        elif hasattr(subject, "completing"):
-            given = subject.completing(given)
-        return cls(given, kind_of(given))
 
-    @property
-    def kinds(self) -> list[type[SubjectKind]]:
-        return [self.kind] if self.kind else []
-
-    def refuse_reopening(self, options: Mapping[str, Any]) -> None:
-        if self.kind and isinstance(self.given, Subject) and (late := list(own(self.kind, options))):
-            raise InputError(f"{self.given.name} is already open, so {late[0]} comes too late. Give it to truing.load.")
-
-    def open(self, options: Mapping[str, Any]) -> Subject:
-        if self.kind is None or isinstance(self.given, Subject):
-            return self.given
-        return self.kind.parse(own(self.kind, options)).build(self.given)
+def open_subject(target: Any, kind: Kind, options: Mapping[str, Any]) -> Subject:
+    return target if kind is None or isinstance(target, Subject) else kind.parse(own(kind, options)).build(target)
 
 
 def resolve(given: Any) -> Any:
@@ -79,10 +59,8 @@ def resolve(given: Any) -> Any:
     return loader().build(path)
 
 
-def kind_of(given: Any) -> type[SubjectKind] | None:
-    """A plug-in's kind is asked before ours, or it could never have a file that ours would take, such as any CSV."""
-    known = registry().all(SubjectKind).values()
-    kinds = sorted(known, key=lambda kind: (kind.is_fallback, kind.__module__.startswith("truing.")))
+def kind_of(given: Any) -> Kind:
+    kinds = _by_priority()
     kind = next((kind for kind in kinds if kind.recognises(given)), None)
     if kind is None and not isinstance(given, Subject):
         forms = " ".join(kind.purpose() for kind in kinds)
@@ -90,11 +68,15 @@ def kind_of(given: Any) -> type[SubjectKind] | None:
     return kind
 
 
-def _kind_meant_by(checks: Collection[str], given: Any) -> type[SubjectKind] | None:
+def _by_priority() -> list[type[SubjectKind]]:
+    return sorted(registry().all(SubjectKind).values(), key=lambda kind: (-kind.priority, kind.name))
+
+
+def _kind_meant_by(checks: Collection[str], given: Any) -> Kind:
     """One table can be a chat log, candidate replies or plain rows. A check that is named says which is meant."""
     if isinstance(given, Subject):
         return None
-    kinds = (kind for kind in registry().all(SubjectKind).values() if set(checks) & set(kind.usual_checks))
+    kinds = (kind for kind in _by_priority() if set(checks) & set(kind.usual_checks))
     return next((kind for kind in kinds if kind.takes_on_request(given)), None)
 
 

@@ -1,39 +1,49 @@
 """The models that take part in one run: its subject, an original, and helpers such as a judge."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from truing.catalog import registry
-from truing.commands.loading import Target
-from truing.commands.options import refuse_unused
 from truing.core import distributed, progress
 from truing.core.call_log import CallLog, ModelChanged, RemoteModel, RunStopped
 from truing.core.components import SubjectKind
 from truing.core.fingerprints import fingerprint
 from truing.core.runs import CALLS, RunFolder
+from truing.core.scope import Scope
 from truing.core.settings import Trait
-from truing.core.subjects import Subject
+from truing.core.subjects import Attachment, Model, Subject, Work
 from truing.core.wording import count
+from truing.run.loading import Kind, kind_of, open_subject, resolve
+from truing.run.options import refuse_unused
+from truing.run.request import Request
 
-if TYPE_CHECKING:
-    from truing.core.plans import Plan
+Workload = Sequence[tuple[Subject, Work]]
+"""What each model has to do. The first is the first to be measured."""
 
 
 class ModelPool:
-    def __init__(self, target: Target, options: Mapping[str, Any]) -> None:
+    def __init__(self, request: Request) -> None:
         self.kinds: list[type[SubjectKind]] = []
         self.call_log = CallLog()
         self.members: list[Subject] = []
-        self.metered: list[RemoteModel] = []
+        self.remote: list[RemoteModel] = []
+        options, self._kind = request.options, request.kind
         private = {name for kind in registry().all(SubjectKind).values() for name in kind.having(Trait.OF_SUBJECT)}
         self._shared = {name: value for name, value in options.items() if name not in private}
-        refuse_unused({name: options[name] for name in options if name in private}, target.kinds)
-        self.subject = self._open(target, options)
-        self._shared |= getattr(self.subject, "shared_options", {})
+        refuse_unused({name: options[name] for name in options if name in private}, filter(None, [request.kind]))
+        self.subject = self._open(request.target, request.kind, options)
+        if isinstance(self.subject, Model):
+            self._shared |= self.subject.shared_options
 
-    def other(self, given: Any) -> Subject:
-        return self._open(Target.beside(self.subject, given), self._shared)
+    def open(self, given: Any) -> Subject:
+        """Another model of the run, with the device and the precision of the subject."""
+        target = resolve(given)
+        if isinstance(target, Attachment):
+            target = target.attach_to(self.subject)
+        elif isinstance(self.subject, Model):
+            target = self.subject.complete(target)
+        return self._open(target, kind_of(target), self._shared)
 
     def served(self, model: Subject | None) -> dict[str, str]:
         """For the report: the name under which an endpoint answered."""
@@ -41,20 +51,20 @@ class ModelPool:
         return {"served_as": name} if name else {}
 
     @contextmanager
-    def calling(self, plan: "Plan", folder: RunFolder) -> Iterator[None]:
+    def calling(self, work: Workload, scope: Scope, folder: RunFolder) -> Iterator[None]:
         """Keeps the calls made inside the block in the run's folder. Only the first process makes any."""
         if distributed.rank():
             yield
             return
         # The first model to be measured shows its faults at once. The others would show theirs too late.
-        later = {model.fingerprint(): model for model in self.metered if model is not plan.request.unchanged}
-        self.call_log.secrets = plan.scope.secrets if plan.scope.redact else []
+        later = {model.fingerprint(): model for model in self.remote if model is not work[0][0]}
+        self.call_log.secrets = scope.secrets if scope.redact else []
         try:
-            with self.call_log.kept_in(folder.path / CALLS, self._key(plan)):
-                if self.metered:
-                    progress.say(self._forecast(plan, later))
+            with self.call_log.kept_in(folder.path / CALLS, self._key(scope)):
+                if self.remote:
+                    progress.say(self._forecast(work, later))
                 with self.call_log.checking():
-                    for model in {model.fingerprint(): model for model in self.metered}.values():
+                    for model in {model.fingerprint(): model for model in self.remote}.values():
                         model.spot_check()
                 for model in later.values():
                     model.health_check()
@@ -70,31 +80,31 @@ class ModelPool:
             kept = f"What was done is kept in {folder.path}. Run the command again to continue."
             raise RunStopped("\n".join([str(stop), *(usage.text for usage in self.call_log.usage()), kept])) from None
         finally:
-            for model in self.metered:
+            for model in self.remote:
                 model.release()
 
-    def _open(self, target: Target, options: Mapping[str, Any]) -> Subject:
-        self.kinds += target.kinds
-        opened = target.open(options)
+    def _open(self, target: Any, kind: Kind, options: Mapping[str, Any]) -> Subject:
+        self.kinds += filter(None, [kind])
+        opened = open_subject(target, kind, options)
         if isinstance(opened, RemoteModel):
-            self.metered.append(opened := opened.joined(self.call_log))
+            self.remote.append(opened := opened.joined(self.call_log))
         self.members.append(opened)
         return opened
 
-    def _key(self, plan: "Plan") -> str:
+    def _key(self, scope: Scope) -> str:
         """A hash that no file of the run holds, and that only someone with the run's inputs can make."""
-        if not self.metered:
+        if not self.remote:
             return ""
-        return fingerprint(["key", plan.scope.contents, getattr(self.subject, "private_content", None)])
+        return fingerprint(["key", scope.contents, self._kind and self._kind.private_content(self.subject)])
 
-    def _forecast(self, plan: "Plan", greeted: Mapping[str, RemoteModel]) -> str:
-        replies = dict.fromkeys((model.address for model in self.metered), 0)
-        for model, work in plan.work():
+    def _forecast(self, workload: Workload, checked: Mapping[str, RemoteModel]) -> str:
+        replies = dict.fromkeys((model.address for model in self.remote), 0)
+        for model, work in workload:
             if isinstance(model, RemoteModel):
                 replies[model.address] += work.replies
-        greetings = [model.address for model in greeted.values()]
+        extra = [model.address for model in checked.values()]
         parts = [
-            f"{count(calls + greetings.count(address), 'call') if calls else 'an unknown number of calls'} to {address}"
+            f"{count(calls + extra.count(address), 'call') if calls else 'an unknown number of calls'} to {address}"
             for address, calls in replies.items()
         ]
         made = self.call_log.totals["calls"]

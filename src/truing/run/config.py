@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from truing.catalog import registry
-from truing.commands.options import AuditOptions, surroundings, usual_checks
 from truing.core.components import Check, Component, MetricSpec
 from truing.core.errors import InputError, Problems, suggest
 from truing.core.files import user_path
 from truing.core.findings import FORMAT, Limit
 from truing.core.settings import Settings, Trait
 from truing.data.structured import read_toml
+from truing.run.options import AuditOptions, surroundings, usual_checks
 
 DEFAULT_NAME = "truing.toml"
 T = TypeVar("T")

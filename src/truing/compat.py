@@ -1,0 +1,113 @@
+"""Every use of another library's private names, so that an upgrade can break only this file and its tests.
+
+Importing it imports none of those libraries.
+"""
+
+import logging
+import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+# torch
+
+
+def onednn_linear() -> Any:
+    """oneDNN's linear layer as a function of (inputs, weight, bias), or None in a build that lacks it."""
+    import torch
+
+    operator = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+    return operator and (lambda inputs, weight, bias: operator(inputs, weight, bias, "none", [], ""))
+
+
+def forward_pre_hooks(module: Any) -> dict[int, Any]:
+    return dict(module._forward_pre_hooks)
+
+
+def remove_forward_pre_hook(module: Any, key: int) -> None:
+    """Without its handle, which would not reach the hook of a module that has been copied since."""
+    del module._forward_pre_hooks[key]
+    module._forward_pre_hooks_with_kwargs.pop(key, None)
+
+
+def coo_parts(tensor: Any) -> tuple[Any, Any]:
+    """The indices and values of a sparse tensor. The public methods refuse one that is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def torch_dispatch_mode() -> Any:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    return TorchDispatchMode
+
+
+def tree_leaves(values: Any) -> list[Any]:
+    from torch.utils._pytree import tree_leaves
+
+    return tree_leaves(values)
+
+
+# transformers
+
+
+def attention_implementation(config: Any) -> str:
+    return config._attn_implementation
+
+
+def set_attention_implementation(config: Any, name: str) -> None:
+    """For this configuration alone. The public setter also changes those below it, which a copy shares."""
+    vars(config)["_attn_implementation_internal"] = name
+
+
+def takes_attention_masks(network: Any) -> bool:
+    """Whether its attention goes through transformers' shared interface, which takes any 4D mask."""
+    return getattr(network, "_supports_attention_backend", False)
+
+
+def unsplittable_modules(network: Any) -> list[str]:
+    return list(network._no_split_modules or ())
+
+
+def keys_skipped_on_load(network: Any) -> Sequence[str]:
+    """Patterns of the tensors that a checkpoint has and the class does not load."""
+    return getattr(network, "_keys_to_ignore_on_load_unexpected", None) or ()
+
+
+def has_attached_adapter(network: Any) -> bool:
+    """Whether transformers itself, and not a `PeftModel`, has put an adapter on it."""
+    return getattr(network, "_hf_peft_config_loaded", False)
+
+
+# accelerate, diffusers, bitsandbytes and Inspect
+
+
+def device_hook(module: Any) -> Any:
+    """The hook with which accelerate moves the module's inputs and weights, or None."""
+    return getattr(module, "_hf_hook", None)
+
+
+def execution_device(pipeline: Any) -> Any:
+    """Where a pipeline computes. Under CPU offloading its `device` says otherwise."""
+    return pipeline._execution_device
+
+
+def import_bitsandbytes() -> None:
+    """Before another library does, if it is installed: on some CPUs its import would fetch a kernel from the hub."""
+    if "bitsandbytes" in sys.modules or find_spec("bitsandbytes") is None:
+        return
+    kernels, log = sys.modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
+    sys.modules["kernels"], log.disabled = None, True  # type: ignore[assignment]
+    try:
+        import_module("bitsandbytes")
+    finally:
+        log.disabled = False
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": kernels} if kernels else {})
+
+
+def without_inspect_events() -> AbstractContextManager[object]:
+    from inspect_ai.log._transcript import suppress_events
+
+    return suppress_events()

@@ -1,0 +1,1 @@
+"""One run of `audit`, `check` or `repair`: a request becomes a plan, which the runner carries out."""
