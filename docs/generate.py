@@ -16,19 +16,19 @@ README = Path(__file__).parents[1] / "README.md"
 SECTIONS = {
     "Checks": Check,
     "Repairs": Repair,
-    "Methods of forget": Unlearning,
+    "Unlearning methods of forget": Unlearning,
     "Shipping steps": Step,
     "Groups of steps": StepGroup,
     "Subjects": SubjectKind,
 }
-ABOUT = """Each part's own options and metrics. A command also takes the options of its subject and its steps, and a
-repair those of the checks that verify it: `--help` lists them all."""
+ABOUT = """Each component's own options and metrics. A command also takes the options of its subject and its steps, and
+a repair those of the checks that verify it: `--help` lists them all."""
 
 
 def on_config(config):
     for section in (entry for entry in config.nav if isinstance(entry, dict)):
         for title in section.keys() & {"Checks", "Repairs"}:
-            section[title] = [{name: page_of(one)} for name, one in sorted(registry().all(SECTIONS[title]).items())]
+            section[title] = [page_of(one) for _, one in sorted(registry().all(SECTIONS[title]).items())]
 
 
 def on_files(files, config):
@@ -47,7 +47,7 @@ def page_of(method):
 
 
 def reference():
-    yield from ("# Reference", ABOUT, "## Every run", options(RunOptions))
+    yield from ("# Reference: every option and metric", ABOUT, "## Every run", options(RunOptions))
     yield from ("`audit` and `check` also take:", options(CheckOptions, inherited=RunOptions))
     yield from ("`audit` also takes:", options(AuditOptions, inherited=CheckOptions))
     for title, role in SECTIONS.items():

@@ -3,6 +3,7 @@
 import re
 import shlex
 from functools import cache, reduce
+from itertools import pairwise
 from operator import getitem
 from pathlib import Path
 
@@ -130,6 +131,17 @@ def test_a_methods_page_has_the_common_sections_in_order(page):
     opening = ["Options", "Metrics"] if issubclass(method, Check) else ["Options"]
     closing = CLOSING_SECTIONS[1:-1] if method.name in WITHOUT_A_PAPER else CLOSING_SECTIONS
     assert (headings[: len(opening)], headings[-len(closing) :]) == (opening, closing)
+
+
+@each_method
+def test_a_methods_page_names_its_technique_and_shows_an_example_before_its_options(page):
+    method, top = METHODS[page], text_of(page).partition("\n## Options\n")[0]
+    assert re.match(rf"# `{method.name}`: \S", top)
+    blocks = re.findall(r"^```(\w*)\n(.*?)^```", top, re.DOTALL | re.MULTILINE)
+    commands = [
+        block for (language, block), (following, _) in pairwise(blocks) if (language, following) == ("sh", "text")
+    ]
+    assert any(f"truing {method.role} {method.name} " in command for command in commands)
 
 
 @pytest.mark.parametrize(
