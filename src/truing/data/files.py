@@ -1,4 +1,4 @@
-"""From bytes to text, whatever the encoding and the line ends."""
+"""Reading a file's bytes within a size limit, and decoding them to text."""
 
 import codecs
 import re
@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 import charset_normalizer
 
+from truing.core import progress
 from truing.core.errors import InputError
 from truing.core.files import user_path
 from truing.core.permissions import note_input
@@ -24,15 +25,9 @@ OLD_OFFICE_SIGNATURE = b"\xd0\xcf\x11\xe0"
 OFFICE_SIGNATURES = (ZIP_SIGNATURE, OLD_OFFICE_SIGNATURE)
 _OPENING_BYTES = 4000
 _FENCED = re.compile(r"(\s*+```[\w ]*+\n)(.*\n)(```\s*+)", re.DOTALL)
-
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+# With more candidates, short Windows-1252 files and even ASCII passwords are misread as other scripts.
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
+_ENCODING_SAMPLE = 20_000
 _OTHER_FORMATS = {
     ZIP_SIGNATURE: "a zip archive or an Office file",
     OLD_OFFICE_SIGNATURE: "an Office file",
@@ -125,27 +120,32 @@ def beside(folder: Path, written: Any) -> Path:
 
 
 def decode(content: bytes, path: Path) -> str:
+    return decode_with_codec(content, path)[0]
+
+
+def decode_with_codec(content: bytes, path: Path) -> tuple[str, str]:
+    """The text, with any byte-order mark, and the codec that encodes it to the same bytes."""
     for signature, what in _OTHER_FORMATS.items():
         if content.startswith(signature):
             raise InputError(f"{path} is {what}. Give the text itself, as CSV, JSON or plain text.")
-    encoding = _marked_encoding(content) or _guess_encoding(content)
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: these bytes are not {encoding} text. Save the file as UTF-8.") from None
+    # One long sample misreads UTF-8 less often than the default five short ones. A "charset=" in a prompt is no hint.
+    match = charset_normalizer.from_bytes(
+        content, steps=1, chunk_size=_ENCODING_SAMPLE, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if match is None:
+        raise InputError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text, or is damaged. Save it as UTF-8.")
+    text, codec = "\ufeff" * match.bom + str(match), match.encoding.replace("ascii", "utf_8")
     if "\x00" in text:
         line = text.count("\n", 0, text.index("\x00")) + 1
-        raise InputError(f"{path}, line {line}: a NUL character, as in binary data. Remove it, or give a text file.")
-    return text
-
-
-def exact_encoding(content: bytes) -> str:
-    """The encoding that gives these very bytes back. Under it, a byte-order mark is a character like any other."""
-    encoding = _marked_encoding(content) or _guess_encoding(content)
-    if encoding in ("utf-16", "utf-32"):
-        return f"{encoding}-{'le' if content.startswith(codecs.BOM_UTF16_LE) else 'be'}"
-    return encoding.removesuffix("-sig")
+        raise InputError(
+            f"{path}, line {line}: a NUL character, as in binary data or in UTF-16 without a byte-order mark. "
+            "Save the file as UTF-8 text."
+        )
+    if codec == "cp1252":
+        progress.say(f"Reading {path} as Windows-1252. If it is not, save it as UTF-8 with a byte-order mark.")
+    elif codec != "utf_8":
+        codec += "_le" if content.startswith(codecs.BOM_UTF16_LE) else "_be"
+    return text, codec
 
 
 def clean(text: str, place: str) -> str:
@@ -156,22 +156,3 @@ def clean(text: str, place: str) -> str:
         half = ascii(text[error.start])
         raise InputError(f"{place}: the escape {half} is half of a character. Complete or remove it.") from None
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\u00a0", " "))
-
-
-def _marked_encoding(content: bytes) -> str | None:
-    return next((name for mark, name in _MARKS if content.startswith(mark)), None)
-
-
-def _guess_encoding(content: bytes) -> str:
-    if content.count(0) > len(content) / 10:  # In UTF-16, half of the bytes of Latin text are zero.
-        return "utf-16-le" if content[1::2].count(0) > content[::2].count(0) else "utf-16-be"
-    tolerant = content.decode("utf-8", errors="replace")
-    broken = tolerant.count("\ufffd") - content.count("\ufffd".encode())
-    sound = len(tolerant) - len(tolerant.encode("ascii", errors="ignore")) - broken
-    if sound >= broken:
-        return "utf-8"  # Damaged UTF-8 is named by line, rather than misread as something else.
-    # Accents in Western text stand alone, and there statistical detection errs. Other scripts come in long runs.
-    if not re.search(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]", content):
-        return "cp1252"
-    best = charset_normalizer.from_bytes(content).best()
-    return best.encoding if best else "utf-8"

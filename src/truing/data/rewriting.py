@@ -14,7 +14,7 @@ from truing.core.errors import InputError
 from truing.core.files import replacing
 from truing.data.conversations import COLUMNS
 from truing.data.delimited import delimited_rows, separator_of, spanning_rows, split_rows
-from truing.data.files import clean, decode, exact_encoding, is_pandas, plain_lines, read_bytes
+from truing.data.files import clean, decode_with_codec, is_pandas, plain_lines, read_bytes
 from truing.data.records import is_blank, layout_of, read_records, records_in, rows_given, wrapping_key
 from truing.data.structured import json_spans
 
@@ -31,11 +31,9 @@ class RowFile:
     def __init__(self, source: Any, known: Collection[str] = COLUMNS) -> None:
         self._known = known
         if isinstance(source, Path):
-            content = read_bytes(source)
-            self._path, self._text = source, plain_lines(decode(content, source), source)
+            self.raw, self._encoding = decode_with_codec(read_bytes(source), source)
+            self._path, self._text = source, plain_lines(self.raw, source)
             self.records = records_in(self._text, source, known)
-            self._encoding = exact_encoding(content)
-            self.raw = content.decode(self._encoding)
         else:
             source = source if is_pandas(source) else rows_given(source)
             self.records = read_records(source, known)

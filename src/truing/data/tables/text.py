@@ -10,7 +10,7 @@ import pandas as pd
 from truing.core import progress
 from truing.core.errors import InputError
 from truing.data.delimited import split_rows
-from truing.data.files import read_text
+from truing.data.files import decode_with_codec, plain_lines, read_bytes
 from truing.data.tables.grid import Dialect, Grid
 from truing.data.tables.limits import refuse_many_cells
 
@@ -25,7 +25,8 @@ _OTHER_TEXT = re.compile(r'\s*(?:(?P<markup><(?:\?xml|!doctype|html|table))|\{\s
 
 
 def read_delimited(path: Path, opening: bytes, suffix: str) -> Grid:
-    text = read_text(path)
+    raw, codec = decode_with_codec(read_bytes(path), path)
+    text = plain_lines(raw, path)
     if other := _OTHER_TEXT.match(text):
         what = "a web page or XML" if other["markup"] else "JSON"
         raise InputError(f"{path} holds {what}. Save the table in it as CSV, .xlsx or Parquet.")
@@ -34,7 +35,7 @@ def read_delimited(path: Path, opening: bytes, suffix: str) -> Grid:
     else:
         separator = _find_separator(text[:_SAMPLE_CHARACTERS], path)
     # Excel reads UTF-8 only after a byte-order mark, so a copy needs one unless this file was UTF-8 without it.
-    is_bare_utf8 = not re.search("[\x00\ufeff\ufffd]", opening.decode(errors="replace")[:-1])
+    is_bare_utf8 = codec == "utf_8" and not raw.startswith("\ufeff")
     dialect = Dialect(
         suffix=suffix,
         separator=separator,
