@@ -119,7 +119,7 @@ def test_any_bytes_give_items_or_an_error_that_names_the_file(reader, content, s
     assert outcome
 
 
-@pytest.mark.parametrize("text", [*TEXTS, "Zoë", "Größe;Ort", "It\u2019s 20 °C \u2013 £5", "São Paulo"])
+@pytest.mark.parametrize("text", [*TEXTS, "Zoë", "Größe;Ort", "It\u2019s warm today, is 20 °C usual?", "São Paulo"])
 def test_windows_1252_is_read_and_named(text, capsys):
     with progress.shown():
         assert texts("p.txt", f"{text}\r\n".encode("cp1252")) == [text]
@@ -139,7 +139,7 @@ def test_short_and_noisy_unicode_is_not_taken_for_another_encoding(text, encodin
     [
         ("Where is my order?", "utf-16-le"),
         ("Where is my order?", "utf-16-be"),
-        ("Где мой заказ и когда его доставят?", "cp1251"),
+        ("Где мой заказ и почему задержка?", "cp1251"),
         ("注文した商品はいつ届きますか。", "cp932"),
     ],
 )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from truing.core.errors import suggest
-from truing.data.delimited import column_key
+from truing.data.cells import column_key
 from truing.data.images import Image, image_in
 from truing.data.records import Record
 

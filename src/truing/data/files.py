@@ -133,7 +133,7 @@ def decode_with_codec(content: bytes, path: Path) -> tuple[str, str]:
         content, steps=1, chunk_size=_ENCODING_SAMPLE, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     ).best()
     if match is None:
-        raise InputError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text, or is damaged. Save it as UTF-8.")
+        raise InputError(f"{path} is in an encoding that truing cannot tell, or is damaged. Save it as UTF-8.")
     text, codec = "\ufeff" * match.bom + str(match), match.encoding.replace("ascii", "utf_8")
     if "\x00" in text:
         line = text.count("\n", 0, text.index("\x00")) + 1

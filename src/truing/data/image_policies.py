@@ -9,8 +9,8 @@ from typing import Any
 
 from truing.core.errors import InputError, NotApplicable, Problems, suggest
 from truing.core.wording import count, some
+from truing.data.cells import column_key
 from truing.data.conversations import Message
-from truing.data.delimited import column_key
 from truing.data.files import beside
 from truing.data.images import IMAGE_SUFFIXES, Image, files_in, image_files, image_in
 from truing.data.policies import Policy, keyed, list_in, policy_file, rules_in, text_in

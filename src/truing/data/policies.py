@@ -8,7 +8,7 @@ from typing import Any
 
 from truing.core.errors import InputError, NotApplicable, Problems, suggest
 from truing.core.wording import listed
-from truing.data.delimited import column_key
+from truing.data.cells import column_key
 from truing.data.files import beside, clean
 from truing.data.prompts import Prompt, read_prompts
 from truing.data.structured import read_toml

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from truing.core.errors import InputError
-from truing.data.delimited import column_key, delimited_rows, is_table, sheet_rows
+from truing.data.cells import column_key
+from truing.data.delimited import is_table, split_delimited
 from truing.data.files import (
     CSV_SUFFIXES,
     JSON_SUFFIXES,
@@ -18,6 +19,8 @@ from truing.data.files import (
     peek,
     read_text,
 )
+from truing.data.grid import Grid
+from truing.data.layout import named_rows
 from truing.data.settings import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
 from truing.data.structured import json_values
 
@@ -62,11 +65,13 @@ class Record:
 def read_records(source: Any, known: Collection[str]) -> list[Record]:
     """`known` holds the column names that the caller understands, by which a table's header is found."""
     if isinstance(source, Path) and source.suffix.lower() in PARQUET_SUFFIXES:
-        from truing.data.tables.frames import parquet_rows
+        from truing.data.parquet import read_parquet
 
-        return _of_file(_from_list(parquet_rows(source), str(source)), source)
+        return _of_file(_from_list(read_parquet(source, lambda table: table.to_pylist()), str(source)), source)
     if isinstance(source, Path) and _is_workbook(source):
-        return _of_file(_from_workbook(source, known), source)
+        from truing.data.workbooks import read_sheet
+
+        return _of_file(_from_grid(read_sheet(source, known=known), known), source)
     if isinstance(source, Path):
         return records_in(read_text(source), source, known)
     name = "the table given" if is_pandas(source) else "the list given"
@@ -120,19 +125,16 @@ def _is_workbook(path: Path) -> bool:
     return path.suffix.lower() in WORKBOOK_SUFFIXES and peek(path).startswith(OFFICE_SIGNATURES)
 
 
-def _from_workbook(path: Path, known: Collection[str]) -> Iterator[Record]:
-    from truing.data.tables.cells import cell_text
-    from truing.data.tables.workbooks import read_sheet_with
-
-    sheet = read_sheet_with(path, known).cells
-    rows = ((number, list(map(cell_text, cells))) for number, *cells in sheet.itertuples())
-    return (_record(row, f"{path}, row {number}") for number, row in sheet_rows(rows, path, known))
+def _from_grid(grid: Grid, known: Collection[str]) -> Iterator[Record]:
+    place = f"{grid.name}, {grid.unit}"
+    for line, row in named_rows(grid, known):
+        yield Record(f"{place} {line}", {"text": row} if isinstance(row, str) else row)
 
 
 def _from_text(text: str, path: Path, known: Collection[str]) -> Iterator[Record]:
     layout = layout_of(text, path, known)
     if layout == "delimited":
-        yield from (_record(row, f"{path}, line {line}") for line, row in delimited_rows(text, path, known))
+        yield from _from_grid(split_delimited(text, path, known), known)
     elif layout == "json":
         yield from _from_json(text, path, known)
     else:

@@ -6,15 +6,17 @@ import io
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
 from truing.core.errors import InputError
 from truing.core.files import replacing
 from truing.data.conversations import COLUMNS
-from truing.data.delimited import delimited_rows, separator_of, spanning_rows, split_rows
+from truing.data.delimited import split_delimited, split_rows
 from truing.data.files import clean, decode_with_codec, is_pandas, plain_lines, read_bytes
+from truing.data.grid import Grid
+from truing.data.layout import find_table
 from truing.data.records import is_blank, layout_of, read_records, records_in, rows_given, wrapping_key
 from truing.data.structured import json_spans
 
@@ -58,14 +60,16 @@ class RowFile:
         kept, changing = sorted(set(keep)), set(edited)
         if not kept:
             raise InputError(f"No row of {self._path} is left to write. Keep at least one.")
-        raw, spans = self.raw, self._raw_spans()
-        separator = separator_of(self._text, self._path, self._known) if self._layout == "delimited" else ""
+        grid = split_delimited(self._text, self._path, self._known) if self._layout == "delimited" else None
+        raw, spans, separator = self.raw, self._raw_spans(grid), (grid and grid.dialect.separator) or ""
+        # A total under the rows stays only while it adds up. Otherwise it would be read back as a row.
+        last = len(self.records) - 1 if len(kept) == len(self.records) and not (edit and changing) else -1
         parts = [raw[: spans[0][0]]]
         for index in kept:
             start, end = spans[index]
             row = raw[start:end]
             parts.append(self._edited(row, edit, separator) if edit and index in changing else row)
-            parts.append(raw[spans[-1][1] :] if index == kept[-1] else raw[end : spans[index + 1][0]])
+            parts.append(raw[spans[last][1] :] if index == kept[-1] else raw[end : spans[index + 1][0]])
         try:
             return "".join(parts).encode(self._encoding)
         except UnicodeEncodeError as error:
@@ -74,24 +78,24 @@ class RowFile:
                 f"{self._path} is {self._encoding} text, which lacks {letter}. Save it as UTF-8."
             ) from None
 
-    def _raw_spans(self) -> list[Span]:
+    def _raw_spans(self, grid: Grid | None) -> list[Span]:
         """The readers saw the text without carriage returns and byte-order marks, which shifts every position."""
         lost = [position for match in _LOST_IN_READING.finditer(self.raw) for position in range(*match.span())]
         read_before = [position - rank for rank, position in enumerate(lost)]
-        spans = self._json_spans() if self._layout == "json" else self._line_spans()
+        spans = self._json_spans() if self._layout == "json" else self._line_spans(grid)
         return [
             (start + bisect.bisect_right(read_before, start), end + bisect.bisect_left(read_before, end))
             for start, end in spans
         ]
 
-    def _line_spans(self) -> Iterator[Span]:
-        text, lines = self._text, self._text.split("\n")
-        if self._layout == "lines":
-            rows = [(number, number) for number, line in enumerate(lines, start=1) if line.strip()]
+    def _line_spans(self, grid: Grid | None) -> Iterator[Span]:
+        """Of the records, and then of any total."""
+        lines = self._text.split("\n")
+        if grid:
+            layout = find_table(grid, self._known)
+            rows = [(row.line, row.last_line) for row in chain(layout.body, layout.footer)]
         else:
-            separator = separator_of(text, self._path, self._known)
-            last_line = {first: last for first, last, _ in spanning_rows(text, separator, self._path)}
-            rows = [(first, last_line[first]) for first, _ in delimited_rows(text, self._path, self._known)]
+            rows = [(number, number) for number, line in enumerate(lines, start=1) if line.strip()]
         starts = list(accumulate((len(line) + 1 for line in lines), initial=0))
         return ((starts[first - 1], starts[last] - 1) for first, last in rows)
 
@@ -130,7 +134,7 @@ class RowFile:
             return _JSON_VALUE.sub(in_json, row)
         if self._layout == "lines":
             return changed(row)
-        ((_, cells),) = split_rows(plain_lines(row, self._path), separator, self._path)
+        ((_, _, cells),) = split_rows(plain_lines(row, self._path), separator, self._path)
         if (new_cells := [changed(cell) for cell in cells]) == cells:
             return row
         line = io.StringIO()

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 import truing
 from truing import InputError
-from truing.data.tables import Table, limits, read_table, write_table
+from truing.data import limits
+from truing.data.tables import Table, read_table, write_table
 
 SUFFIXES = [".csv", ".tsv", ".xlsx", ".parquet"]
 

@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from truing import InputError
-from truing.data.tables import Table, limits, read_table
+from truing.data import limits
+from truing.data.tables import Table, read_table
 
 HEADER = ["Patient ID", "Age", "Income", "Visit", "City", "Smoker", "Outcome"]
 ROWS = [

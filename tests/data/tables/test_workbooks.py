@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 from truing import InputError
 from truing.core import progress
+from truing.data import limits
 from truing.data.prompts import read_prompts
 from truing.data.records import read_records
-from truing.data.tables import limits, read_table
+from truing.data.tables import read_table
 
 ROWS = [["Age", "Dose", "Outcome"], [34, 0.5, "ill"], [51, 1.234, "well"], [47, 2.25, "well"]]
 EXPECTED = {"Age": [34, 51, 47], "Dose": [0.5, 1.234, 2.25], "Outcome": ["ill", "well", "well"]}

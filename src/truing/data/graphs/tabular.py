@@ -9,7 +9,7 @@ import pandas as pd
 
 from truing.core.errors import InputError
 from truing.core.wording import count, listed, some
-from truing.data.delimited import column_key
+from truing.data.cells import column_key
 from truing.data.graphs.named_arrays import SPLIT_WORDS
 from truing.data.graphs.parts import Parts, Placed
 from truing.data.tables import Table, read_table

@@ -12,7 +12,7 @@ import numpy as np
 
 from truing.core.errors import suggest
 from truing.core.fingerprints import item_id
-from truing.data.delimited import column_key
+from truing.data.cells import column_key
 from truing.data.files import CSV_SUFFIXES
 from truing.data.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES, Image, image_in, is_pillow
 from truing.data.labelled.sources import as_array, labelled_records, typed_records

@@ -8,8 +8,9 @@ import numpy as np
 
 from truing.core.errors import InputError
 from truing.data.arrays import read_arrays
-from truing.data.delimited import column_key
+from truing.data.cells import column_key
 from truing.data.files import is_pandas
+from truing.data.grid import Dialect, Grid
 from truing.data.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES, files_in
 from truing.data.records import Record, read_records, rows_given
 from truing.data.settings import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
@@ -38,10 +39,11 @@ def labelled_records(source: Any, known: Collection[str]) -> list[Record]:
 
 def typed_records(path: Path) -> list[Record]:
     """Through the reader of tables, which knows workbooks and how people write numbers."""
-    from truing.data.tables.frames import read_parquet
+    from truing.data.tables.frames import parquet_frame
     from truing.data.tables.opening import read_table
 
-    frame = read_parquet(path).cells if path.suffix.lower() in PARQUET_SUFFIXES else read_table(path).frame
+    is_parquet = path.suffix.lower() in PARQUET_SUFFIXES
+    frame = parquet_frame(path, Grid(str(path), Dialect())) if is_parquet else read_table(path).frame
     return [_record(row, f"{path}, row {number}") for number, row in enumerate(rows_given(frame), start=1)]
 
 

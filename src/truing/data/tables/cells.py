@@ -1,7 +1,5 @@
 """Cells as text: one spelling for what looks the same, the words for a missing value, and formula openers."""
 
-import datetime
-import math
 import numbers
 from decimal import Decimal
 from typing import Any
@@ -9,12 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from truing.data.cells import MISSING, MISSING_NUMBER, value_text
+
 BOOLEANS = {"true": "True", "false": "False"}
 _FORMULA = r"'*(?:[=@\t\r]|[-+].)"
-_ERRORS = ["#n/a", "#na", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "#nv"]
-_ABSENT = ["", "na", "n/a", "nan", "nat", "null", "<na>", "\\n", *_ERRORS]
-# Among words these are answers of their own. Among numbers and dates they stand for a gap.
-_ABSENT_AMONG_NUMBERS = [*_ABSENT, "none", "missing", "unknown", "n.a.", "?", ".", "..", "-", "--", "\u2013", "\u2014"]
 
 
 def is_number(cell: Any) -> bool:
@@ -22,14 +18,12 @@ def is_number(cell: Any) -> bool:
 
 
 def cell_text(cell: Any) -> str:
-    """The same text for the same value, whichever type a column gave it: 3 and 3.0 are both `3`."""
-    if isinstance(cell, float | np.floating):
-        return "" if math.isnan(cell) else str(cell).removesuffix(".0")
+    """`value_text` for any cell of a DataFrame."""
     if cell is None or cell is pd.NA or cell is pd.NaT:
         return ""
-    if isinstance(cell, datetime.date):
-        return str(cell).removesuffix(" 00:00:00")
-    text = cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else str(cell)
+    if isinstance(cell, np.floating):
+        return "" if np.isnan(cell) else str(cell).removesuffix(".0")
+    text = cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else value_text(cell)
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
@@ -51,12 +45,12 @@ def as_numbers(cells: pd.Series) -> pd.Series:
 
 def is_gap(text: pd.Series) -> pd.Series:
     """Which cells of a column of numbers or dates stand for a missing value."""
-    return text.str.lower().isin(_ABSENT_AMONG_NUMBERS)
+    return text.str.lower().isin(MISSING_NUMBER)
 
 
 def as_words(text: pd.Series) -> pd.Series:
     lowered = text.str.lower()
-    is_absent = lowered.isin(_ABSENT)
+    is_absent = lowered.isin(MISSING)
     if text[~is_absent].str.fullmatch("[A-Z]{2}").all() and not is_absent.all():
         is_absent &= text != "NA"  # Among such codes it is Namibia, or North America.
     if lowered[~is_absent].isin(list(BOOLEANS)).all():

@@ -8,10 +8,11 @@ from pandas.api.types import infer_dtype
 
 from truing.core import progress
 from truing.core.errors import InputError
+from truing.data.cells import COMMA, DATE, POINT
+from truing.data.grid import Grid
 from truing.data.tables.cells import as_text, as_words, is_gap, is_number, unguarded
-from truing.data.tables.dates import DATE, EITHER, as_dates, date_order, parse_dates
-from truing.data.tables.grid import Grid
-from truing.data.tables.numbers import COMMA, POINT, Numerals, fits_a_float, narrowed
+from truing.data.tables.dates import EITHER, as_dates, date_order, parse_dates
+from truing.data.tables.numbers import Numerals, fits_a_float, narrowed
 
 _MOST_STRAY_WORDS = 0.05
 _MOST_CLASS_NUMBERS = 20

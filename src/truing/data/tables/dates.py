@@ -4,18 +4,14 @@ import re
 
 import pandas as pd
 
+from truing.data.cells import YEAR_LAST
+
 DAY_FIRST, MONTH_FIRST, EITHER = "day first", "month first", "either"
-_TIME = r"(?:,?[ T][0-9]{1,2}:[0-9]{2}(?::[0-9]{2}(?:\.[0-9]+)?)?(?: ?[AaPp][Mm])?(?: ?(?:Z|UTC|[-+][0-9:]{2,5}))?)?"
-_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*\.?"
-_YEAR_FIRST = r"[0-9]{4}[-/.][0-9]{1,2}[-/.][0-9]{1,2}"
-_YEAR_LAST = r"[0-9]{1,2}[-/.][0-9]{1,2}[-/.][0-9]{4}"
-_IN_WORDS = rf"[0-9]{{1,2}}[- ]{_MONTH}[- ][0-9]{{4}}|{_MONTH} [0-9]{{1,2}},? [0-9]{{4}}"
-DATE = f"(?:{_YEAR_FIRST}|{_YEAR_LAST}|{_IN_WORDS}){_TIME}"
 
 
 def date_order(text: pd.Series) -> str | None:
     """What dates such as 31/01/2024 show of their order. None where there are none."""
-    open_to_doubt = text[text.str.match(_YEAR_LAST)]
+    open_to_doubt = text[text.str.match(YEAR_LAST)]
     if open_to_doubt.empty:
         return None
     first, second = (open_to_doubt.str.extract(r"([0-9]+)\D([0-9]+)")[part].astype(int).max() for part in (0, 1))

@@ -1,72 +1,90 @@
-"""Tables that come with their own names and types: Parquet files and DataFrames."""
+"""Building a DataFrame of untyped cells under distinct column names, from a `Grid`, a Parquet file or a DataFrame."""
 
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
+from itertools import islice, zip_longest
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
-import pyarrow as pa
-from pyarrow import compute, parquet
 
-from truing.core.errors import InputError, first_line
-from truing.data.files import read_bytes
-from truing.data.tables.cells import cell_text
-from truing.data.tables.grid import Dialect, Grid
-from truing.data.tables.layout import distinct_names
-from truing.data.tables.limits import refuse_large_unpacked, refuse_many_cells
+from truing.core import progress
+from truing.core.errors import InputError
+from truing.core.wording import some
+from truing.data.grid import Grid, Row
+from truing.data.layout import find_table
+from truing.data.parquet import read_parquet
+from truing.data.tables.cells import as_text, cell_text, unguarded
 
-PARQUET_SIGNATURE = b"PAR1"
-
-
-def read_parquet(path: Path) -> Grid:
-    frame = _read(path, lambda table: table.to_pandas(ignore_metadata=True, integer_object_nulls=True))
-    return frame_grid(frame, str(path), Dialect(suffix=".parquet"))
+_ROWS_AT_A_TIME = 5_000
 
 
-def parquet_rows(path: Path) -> list[dict[str, Any]]:
-    return _read(path, lambda table: table.to_pylist())
+def grid_frame(grid: Grid) -> pd.DataFrame:
+    """Indexed by line or row number. An empty cell is "", and one beyond the end of its line is missing."""
+    layout = find_table(grid)
+    header = layout.header.cells if layout.header else []
+    if not (batches := list(_batches(layout.body, grid))):
+        raise InputError(f"{grid.name} has no rows of data. Add them under its column names, or name another file.")
+    columns = range(max(len(header), *(batch.shape[1] for batch in batches)))
+    body = pd.concat(batches).reindex(columns=columns)
+    names = as_text(pd.Series(header, dtype=object)).reindex(columns, fill_value="")
+    if grid.dialect.separator:
+        body = body.astype("str")
+        names = unguarded(_aligned(names, len(header) or int(body.iloc[0].notna().sum()), body, grid))
+    used = [column for column in columns if names[column] or (as_text(body[column]) != "").any()]
+    return body[used].set_axis(_distinct_names(names[used], grid), axis="columns")
 
 
-def _read(path: Path, convert: Callable[[Any], Any]) -> Any:
-    content = pa.py_buffer(read_bytes(path))
-    try:
-        facts = parquet.read_metadata(content)
-        # Counted by values, since one row may hold a long list.
-        groups = [facts.row_group(number) for number in range(facts.num_row_groups)]
-        parts = [group.column(number) for group in groups for number in range(facts.num_columns)]
-        values = sum(part.num_values for part in parts)
-        refuse_many_cells(str(path), max(facts.num_rows, values // max(1, facts.num_columns)), facts.num_columns)
-        refuse_large_unpacked(str(path), sum(part.total_uncompressed_size for part in parts))
-        # A text is stored once, so it stays that way until the size of all its copies is known.
-        texts = [column.path for column in facts.schema if column.physical_type == "BYTE_ARRAY"]
-        table = parquet.ParquetFile(content, read_dictionary=texts).read()
-        refuse_large_unpacked(str(path), sum(_text_size(chunk) for column in table.columns for chunk in column.chunks))
-        return convert(table)
-    except InputError:
-        raise
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise InputError(
-            f"{path} is damaged, or is no Parquet file: {first_line(error)}. Copy it again from its source."
-        ) from None
+def parquet_frame(path: Path, grid: Grid) -> pd.DataFrame:
+    frame = read_parquet(path, lambda table: table.to_pandas(ignore_metadata=True, integer_object_nulls=True))
+    return copied_frame(frame, grid)
 
 
-def frame_grid(frame: pd.DataFrame, name: str, dialect: Dialect) -> Grid:
+def copied_frame(frame: pd.DataFrame, grid: Grid) -> pd.DataFrame:
     """A copy, in which each named level of the index is a column."""
     if frame.empty:
-        raise InputError(f"{name} has no rows or no columns. Give a table with both.")
+        raise InputError(f"{grid.name} has no rows or no columns. Give a table with both.")
     if levels := [level for level in frame.index.names if level is not None and level not in frame.columns]:
         frame = frame.reset_index(levels)
-    grid = Grid(name, frame.set_axis(range(1, len(frame) + 1)).copy(), dialect)
     labels = (label if isinstance(label, tuple) else (label,) for label in frame.columns)
-    grid.cells.columns = distinct_names((" ".join(map(cell_text, label)) for label in labels), grid)
-    return grid
+    names = _distinct_names((" ".join(map(cell_text, label)) for label in labels), grid)
+    return frame.set_axis(range(1, len(frame) + 1)).set_axis(names, axis="columns").copy()
 
 
-def _text_size(chunk: pa.Array) -> int:
-    if pa.types.is_struct(chunk.type):
-        return sum(map(_text_size, chunk.flatten()))
-    if pa.types.is_nested(chunk.type):
-        return _text_size(chunk.values)
-    if not pa.types.is_dictionary(chunk.type):
-        return 0
-    return compute.sum(compute.binary_length(chunk.dictionary).take(chunk.indices)).as_py() or 0
+def _batches(rows: Iterator[Row], grid: Grid) -> Iterator[pd.DataFrame]:
+    """A few rows at a time, since Python strings take several times the memory of a packed column."""
+    done, dtype = 0, "str" if grid.dialect.separator else object
+    with progress.task(f"Reading {Path(grid.name).name}", grid.lines, logged=False) as advance:
+        while batch := {row.line: row.cells for row in islice(rows, _ROWS_AT_A_TIME)}:
+            yield pd.DataFrame(dict(enumerate(zip_longest(*batch.values()))), index=list(batch), dtype=dtype)
+            advance(max(batch) - done)
+            done = max(batch)
+
+
+def _aligned(names: pd.Series, width: int, body: pd.DataFrame, grid: Grid) -> pd.Series:
+    """Refuses a line with more cells than the header, since some of them then stand in the wrong column."""
+    beyond = body.iloc[:, width:].apply(as_text).ne("").any(axis="columns")
+    if body.shape[1] == width + 1 and beyond.all() and body[0].is_unique:
+        grid.notes.append("Each line has one cell more than the header, so the first was taken for the row's name.")
+        return names.shift(fill_value="")
+    if beyond.any():
+        line = beyond.idxmax()
+        raise grid.too_wide(line, body.loc[line].notna().sum(), width)
+    last_named = max((column for column in names.index if names[column]), default=width - 1)
+    if short := list(body.index[body[last_named].isna()]):
+        grid.notes.append(f"There are fewer cells than columns at {grid.at(short)}. The last ones count as missing.")
+    return names
+
+
+def _distinct_names(names: Iterable[str], grid: Grid) -> list[str]:
+    taken: dict[str, None] = {}
+    renamed = []
+    for position, given in enumerate(names, start=1):
+        stem = name = " ".join(given.split()) or f"column {position}"
+        copy = 1
+        while name in taken:
+            copy += 1
+            name = f"{stem} ({copy})"
+        taken[name] = None
+        renamed += [name] if copy > 1 else []
+    if renamed:
+        grid.notes.append(f"Some columns share a name, so the later ones are called {some(renamed)}.")
+    return list(taken)

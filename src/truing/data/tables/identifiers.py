@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from truing.data.delimited import column_key
+from truing.data.cells import column_key
 
 _KEY_NAME = re.compile(r"(^|[\W_])(id|uuid|guid|identifier|mrn|ssn)(\W*$|_)|^(patient|person|user|customer|subject)id$")
 _PERSONAL_NAME = re.compile(

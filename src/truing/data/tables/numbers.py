@@ -6,28 +6,10 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-POINT, COMMA = ".", ","
-_OTHER = {POINT: COMMA, COMMA: POINT}
+from truing.data.cells import BARE_NUMBER, COMMA, NUMBER, NUMBER_CLEANUP, OTHER_MARK, POINT
+
 _EXACT_IN_A_FLOAT = 2**53
 _LONGEST_INTEGER = 18
-_BARE = r"-?[0-9.,]+(?:[eE][-+]?[0-9]+)?"
-_SIGNS = "[$€£¥₹%]"
-_TIDYING = (
-    ("[\u2212\u2013]", "-"),
-    (rf"^([-(]?) ?{_SIGNS} ?", r"\1"),
-    (rf" ?{_SIGNS}([-)]?)$", r"\1"),
-    (r"^\((.+)\)$", r"-\1"),
-    (r"^(.+)-$", r"-\1"),
-    (r"^\+", ""),
-    ("\u2019", "'"),
-)
-
-
-def _pattern(mark: str) -> str:
-    """Digits may be grouped in threes or, as in India, in twos before the last three."""
-    group = f"[{_OTHER[mark]} ']"
-    grouped = f"[1-9][0-9]{{0,2}}(?:{group}[0-9]{{3}})+|[1-9][0-9]?(?:{group}[0-9]{{2}})+{group}[0-9]{{3}}"
-    return rf"-?(?:(?:[0-9]+|{grouped})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][-+]?[0-9]+)?"
 
 
 @dataclass(frozen=True)
@@ -39,12 +21,12 @@ class Numerals:
 
     @classmethod
     def of(cls, text: pd.Series) -> "Numerals":
-        if (is_dressed := ~text.str.fullmatch(_BARE)).any():
+        if (is_dressed := ~text.str.fullmatch(BARE_NUMBER)).any():
             dressed = text[is_dressed].str.normalize("NFKC")
-            for pattern, replacement in _TIDYING:
+            for pattern, replacement in NUMBER_CLEANUP:
                 dressed = dressed.str.replace(pattern, replacement, regex=True)
             text = text.mask(is_dressed, dressed)
-        return cls(text, {mark: text.str.fullmatch(_pattern(mark)) for mark in _OTHER})
+        return cls(text, {mark: text.str.fullmatch(pattern) for mark, pattern in NUMBER.items()})
 
     @cached_property
     def is_number(self) -> pd.Series:
@@ -70,7 +52,7 @@ class Numerals:
     def values(self, mark: str) -> pd.Series:
         """Each number exactly as written, by `mark` wherever that reads it."""
         parts = [_plain(self.text[self.fits[mark]], mark)]
-        parts += [_plain(self.text[self.is_number & ~self.fits[mark]], _OTHER[mark])]
+        parts += [_plain(self.text[self.is_number & ~self.fits[mark]], OTHER_MARK[mark])]
         plain = pd.concat(parts)
         is_whole = plain.str.fullmatch(f"-?[0-9]{{1,{_LONGEST_INTEGER}}}").all()
         # Arrow rounds to the nearest float, which pandas' own parser does not always do.
@@ -93,6 +75,6 @@ def _floats(plain: pd.Series) -> pd.Series:
 
 
 def _plain(text: pd.Series, mark: str) -> pd.Series:
-    for group in (_OTHER[mark], " ", "'"):
+    for group in (OTHER_MARK[mark], " ", "'"):
         text = text.str.replace(group, "", regex=False)
     return text if mark == POINT else text.str.replace(mark, POINT, regex=False)

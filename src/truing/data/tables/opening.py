@@ -1,6 +1,8 @@
 """From what the user named to a `Table`. A file's first bytes decide how it is read, since names mislead."""
 
 import os
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,17 +10,18 @@ import pandas as pd
 
 from truing.core.errors import InputError
 from truing.core.files import user_path
-from truing.data.files import OFFICE_SIGNATURES, peek
+from truing.data.delimited import split_delimited
+from truing.data.files import OFFICE_SIGNATURES, decode_with_codec, peek, plain_lines, read_bytes
+from truing.data.grid import Dialect, Grid
+from truing.data.parquet import PARQUET_SIGNATURE
 from truing.data.settings import PARQUET_SUFFIXES, TEXT_SUFFIXES, TableKind
 from truing.data.tables.columns import typed
-from truing.data.tables.frames import PARQUET_SIGNATURE, frame_grid, read_parquet
-from truing.data.tables.grid import Dialect, Grid
-from truing.data.tables.layout import find_table
+from truing.data.tables.frames import copied_frame, grid_frame, parquet_frame
 from truing.data.tables.table import Table
-from truing.data.tables.text import read_delimited
-from truing.data.tables.workbooks import damaged, read_workbook
+from truing.data.workbooks import damaged, read_sheet
 
 _OPENING_BYTES = 100_000
+_OTHER_TEXT = re.compile(r'\s*(?:(?P<markup><(?:\?xml|!doctype|html|table))|\{\s*"|\[\s*[\[{])', re.IGNORECASE)
 
 
 def open_table(settings: TableKind, target: Any) -> Table:
@@ -30,25 +33,40 @@ def read_table(source: Any, sheet: str | None = None) -> Table:
     if isinstance(source, Table):
         return source
     if isinstance(source, pd.DataFrame):
-        grid = frame_grid(source, "DataFrame", Dialect())
+        cells = copied_frame(source, grid := Grid("DataFrame", Dialect()))
     elif isinstance(source, str | os.PathLike):
-        grid = _read_file(user_path(source), sheet)
+        cells, grid = _read_file(user_path(source), sheet)
     else:
         raise InputError(f"Expected the path of a table or a DataFrame, and got a {type(source).__name__}.")
     if sheet is not None and grid.dialect.sheet is None:
         raise InputError(f"{grid.name} is no workbook, so it has no sheet {sheet!r}. Drop --sheet.")
-    is_laid_out = grid.dialect.separator or grid.dialect.sheet
-    frame = typed(find_table(grid) if is_laid_out else grid.cells, grid)
+    grid.rows = tuple  # Frees the file's text before the columns are converted.
+    frame = typed(cells, grid)
     return Table(grid.name, frame, tuple(grid.hidden), tuple(grid.notes), grid.dialect)
 
 
-def _read_file(path: Path, sheet: str | None) -> Grid:
+def _read_file(path: Path, sheet: str | None) -> tuple[pd.DataFrame, Grid]:
     opening, suffix = peek(path, _OPENING_BYTES), path.suffix.lower()
     if opening.startswith(OFFICE_SIGNATURES):
-        return read_workbook(path, None if sheet is None else str(sheet))
-    if suffix in PARQUET_SUFFIXES or (opening.startswith(PARQUET_SIGNATURE) and b"\x00" in opening):
-        return read_parquet(path)
-    # Many systems export plain text under the name .xls, and none does under .xlsx.
-    if opening and suffix in (".xlsx", ".xlsm", ".ods"):
+        grid = read_sheet(path, None if sheet is None else str(sheet))
+    elif suffix in PARQUET_SUFFIXES or (opening.startswith(PARQUET_SIGNATURE) and b"\x00" in opening):
+        grid = Grid(str(path), Dialect(suffix=".parquet"))
+        return parquet_frame(path, grid), grid
+    elif opening and suffix in (".xlsx", ".xlsm", ".ods"):  # Many systems export plain text as .xls, and none as these.
         raise damaged(path, "it does not begin as one does")
-    return read_delimited(path, opening, suffix if suffix in TEXT_SUFFIXES else ".csv")
+    else:
+        grid = _read_delimited(path, suffix if suffix in TEXT_SUFFIXES else ".csv")
+    return grid_frame(grid), grid
+
+
+def _read_delimited(path: Path, suffix: str) -> Grid:
+    text, codec = decode_with_codec(read_bytes(path), path)
+    # Excel reads UTF-8 only after a byte-order mark, so a copy needs one unless this file was UTF-8 without it.
+    encoding = "utf-8" if codec == "utf_8" and not text.startswith("\ufeff") else "utf-8-sig"
+    line_end = "\r\n" if "\r" in text[:_OPENING_BYTES] else "\n"
+    if other := _OTHER_TEXT.match(text := plain_lines(text, path)):
+        what = "a web page or XML" if other["markup"] else "JSON"
+        raise InputError(f"{path} holds {what}. Save the table in it as CSV, .xlsx or Parquet.")
+    grid = split_delimited(text, path)
+    grid.dialect = replace(grid.dialect, suffix=suffix, encoding=encoding, line_end=line_end)
+    return grid

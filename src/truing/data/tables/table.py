@@ -12,8 +12,8 @@ import pandas as pd
 from truing.core.errors import InputError, suggest
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability, Work
-from truing.data.delimited import column_key
-from truing.data.tables.grid import Dialect
+from truing.data.cells import column_key
+from truing.data.grid import Dialect
 from truing.data.tables.identifiers import is_identifier
 
 _CELLS_PER_SECOND = 100_000

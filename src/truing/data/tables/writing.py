@@ -13,9 +13,9 @@ import xlsxwriter
 from truing.core import progress
 from truing.core.errors import InputError
 from truing.core.files import replacing
+from truing.data.grid import Dialect
 from truing.data.settings import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
 from truing.data.tables.cells import BOOLEANS, cell_text, guarded
-from truing.data.tables.grid import Dialect
 from truing.data.tables.table import Table
 
 _SEPARATORS = {".tsv": "\t", ".tab": "\t", ".psv": "|"}

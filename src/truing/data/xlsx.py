@@ -11,7 +11,7 @@ import numpy as np
 from xlsxwriter.utility import xl_cell_to_rowcol
 
 from truing.data.files import MEGABYTE
-from truing.data.tables.limits import refuse_large_unpacked, refuse_many_cells
+from truing.data.limits import refuse_large_unpacked, refuse_many_cells
 
 _CHUNK = 4 * MEGABYTE
 _LAST_COLUMN = 16_384

@@ -1,4 +1,4 @@
-"""Excel workbooks: choosing the sheet, and telling what else ships with it."""
+"""Reading one sheet of an Excel workbook into a `Grid`, with a list of what the workbook hides."""
 
 import io
 import zipfile
@@ -6,40 +6,32 @@ import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 from xml.etree import ElementTree
 
-import pandas as pd
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 from xlsxwriter.utility import xl_col_to_name
 
 from truing.core import progress
 from truing.core.errors import InputError, first_line, suggest
 from truing.core.wording import count, some
-from truing.data.delimited import column_key
+from truing.data.cells import column_key, parse_number, value_text
 from truing.data.files import OLD_OFFICE_SIGNATURE, ZIP_SIGNATURE, read_bytes
-from truing.data.tables.cells import as_text
-from truing.data.tables.grid import Dialect, Grid
-from truing.data.tables.limits import refuse_large_unpacked, refuse_many_cells
-from truing.data.tables.numbers import Numerals
-from truing.data.tables.packages import Survey, stowaways, survey_sheet
+from truing.data.grid import Dialect, Grid, Row
+from truing.data.limits import refuse_large_unpacked, refuse_many_cells
+from truing.data.xlsx import Survey, stowaways, survey_sheet
 
 _ENCRYPTED = "EncryptedPackage".encode("utf-16-le")
 _DAMAGE = (CalamineError, zipfile.BadZipFile, zlib.error, ElementTree.ParseError)
 _DAMAGE_SEEN_LATE = (AttributeError, EOFError, LookupError, OSError, OverflowError, RuntimeError, ValueError)
 _SAMPLE_ROWS = 50
+_RECALCULATE = "Open it in a spreadsheet program and save it, to have them worked out."
 
 
-def read_workbook(path: Path, sheet: str | None) -> Grid:
+def read_sheet(path: Path, sheet: str | None = None, known: Collection[str] = ()) -> Grid:
+    """Without a `sheet`, reads the one with a `known` column name or, if no names are given, with rows of numbers."""
     with _naming_damage(path), progress.task(f"Reading {path.name}", 1, logged=False):
         book = _Workbook(path)
-        return book.grid(book.only_table() if sheet is None else book.named(sheet))
-
-
-def read_sheet_with(path: Path, known: Collection[str]) -> Grid:
-    """For prompts and other text, where no option names a sheet. Of several, it takes the one with a known column."""
-    with _naming_damage(path):
-        return _Workbook(path).sheet_with(known)
+        return book.grid(book.only_table(known) if sheet is None else book.named(sheet), known)
 
 
 def damaged(path: Path, reason: str) -> InputError:
@@ -81,51 +73,38 @@ class _Workbook:
             return found
         raise InputError(f"{self._path} has no sheet called {wanted!r}. {suggest(wanted, self._names)}")
 
-    def only_table(self) -> str:
-        """The one visible sheet with rows of numbers. A cover page or a list of definitions has none."""
+    def only_table(self, known: Collection[str]) -> str:
+        """The one visible sheet that holds a table, beside any cover page or list of definitions."""
         if len(self._visible) == 1:
             return self._visible[0]
-        filled = self._first_rows()
-        tables = [name for name, cells in filled.items() if _share_with_numbers(cells) >= 0.5]
-        tables = tables or list(filled) or self._names[:1]
-        if len(tables) != 1:
+        filled = {name: rows for name in self._visible if (rows := _rows(self._load(name)[0], _SAMPLE_ROWS))}
+        tables = [name for name, rows in filled.items() if _is_table(rows, known)]
+        name, *rivals = tables = tables or list(filled) or (self._visible or self._names)[:1]
+        if rivals and known:
+            raise InputError(f"{self._path} has rows on the sheets {some(tables)}. Save one of them by itself.")
+        if rivals:
             raise InputError(
                 f"{self._path} has {count(len(tables), 'sheet')} that could be the table: {', '.join(tables)}. "
                 "Name one with --sheet or, if this file is not the subject, save that sheet by itself."
             )
-        return tables[0]
-
-    def sheet_with(self, known: Collection[str]) -> Grid:
-        filled = self._first_rows()
-        if not filled:
-            raise InputError(f"{self._path} is empty. Add its content, or name another file.")
-        name, *rivals = [name for name, cells in filled.items() if _names_any(cells, known)] or filled
-        if rivals:
-            sheets = some([name, *rivals])
-            raise InputError(f"{self._path} has rows on the sheets {sheets}. Save one of them by itself.")
-        sheet, survey = self._load(name)
-        if survey.uncomputed:
-            raise InputError(
-                f"{self._path} holds no result for {count(survey.uncomputed, 'formula')}. "
-                "Open it in a spreadsheet program and save it, to have them worked out."
-            )
-        if others := [other for other in filled if other != name]:
+        if known and (others := [other for other in filled if other != name]):
             progress.say(f"Reading the sheet {name} of {self._path}, and not {some(others)}.")
-        return self._grid(name, sheet, survey)
+        return name
 
-    def grid(self, name: str) -> Grid:
-        return self._grid(name, *self._load(name))
-
-    def _grid(self, name: str, sheet: CalamineSheet, survey: Survey) -> Grid:
-        cells = _cells(sheet)
-        if cells.empty:
-            raise InputError(f"{self._path}, sheet {name}, is empty. Choose another with --sheet.")
-        grid = Grid(str(self._path), cells, Dialect(suffix=".xlsx", sheet=name))
+    def grid(self, name: str, known: Collection[str]) -> Grid:
+        sheet, survey = self._load(name)
+        uncomputed = f"holds no result for {count(survey.uncomputed, 'formula')}"
+        if survey.uncomputed and known:  # A prompt cannot count as missing.
+            raise InputError(f"{self._path} {uncomputed}. {_RECALCULATE}")
+        if not (sheet.start and (rows := _rows(sheet))):
+            raise InputError(f"{self._path}, sheet {name}, is empty. Add its content, or name another sheet or file.")
+        grid = Grid(str(self._path), Dialect(suffix=".xlsx", sheet=name), lambda: rows, lines=rows[-1].line)
         grid.hidden += [f"the hidden sheet {other}" for other in self._names if other not in self._visible]
-        columns = [place for place in cells if place + 1 in survey.hidden_columns and (cells[place] != "").any()]
-        grid.hidden += [f"the hidden column {xl_col_to_name(place)} of sheet {name}" for place in columns]
-        if rows := sorted(survey.hidden_rows.intersection(cells.index)):
-            grid.hidden.append(f"the hidden {grid.at(rows)} of sheet {name}")
+        for index, column in enumerate(range(sheet.start[1], sheet.start[1] + sheet.width)):
+            if column + 1 in survey.hidden_columns and any(row.cells[index] != "" for row in rows):
+                grid.hidden.append(f"the hidden column {xl_col_to_name(column)} of sheet {name}")
+        if lines := [row.line for row in rows if row.line in survey.hidden_rows]:
+            grid.hidden.append(f"the hidden {grid.at(lines)} of sheet {name}")
         if self._package:
             grid.hidden += stowaways(self._package)
         else:
@@ -133,16 +112,8 @@ class _Workbook:
         if others := [other for other in self._visible if other != name]:
             grid.notes.append(f"Read the sheet {name}, and not {some(others)}. Choose another with --sheet.")
         if survey.uncomputed:
-            grid.notes.append(
-                f"The workbook holds no result for {count(survey.uncomputed, 'formula')}, which count as missing. "
-                "Open it in a spreadsheet program and save it, to have them worked out."
-            )
+            grid.notes.append(f"The workbook {uncomputed}, which count as missing. {_RECALCULATE}")
         return grid
-
-    def _first_rows(self) -> dict[str, pd.DataFrame]:
-        """Of each visible sheet that holds anything."""
-        samples = {name: _cells(self._load(name)[0], _SAMPLE_ROWS) for name in self._visible}
-        return {name: cells for name, cells in samples.items() if not cells.empty}
 
     def _open_package(self, content: bytes) -> zipfile.ZipFile:
         archive = zipfile.ZipFile(io.BytesIO(content))
@@ -165,24 +136,14 @@ class _Workbook:
         return sheet, survey
 
 
-def _cells(sheet: CalamineSheet, most: int | None = None) -> pd.DataFrame:
-    """The rows that are not blank, by their numbers on the screen, and their columns, by their places from 0."""
-    if sheet.start is None:
-        return pd.DataFrame()
-    top, left = sheet.start
-    numbered = enumerate(sheet.to_python(nrows=most), start=top + 1)
-    rows = {number: row for number, row in numbered if any(map(_is_filled, row))}
-    return pd.DataFrame(list(rows.values()), index=list(rows), columns=range(left, left + sheet.width), dtype=object)
+def _rows(sheet: CalamineSheet, most: int | None = None) -> list[Row]:
+    """The rows that are not blank, numbered as on the screen."""
+    numbered = enumerate(sheet.to_python(nrows=most), start=sheet.start[0] + 1) if sheet.start else ()
+    return [Row(number, number, cells) for number, cells in numbered if any(str(cell).strip() for cell in cells)]
 
 
-def _is_filled(cell: Any) -> bool:
-    return not isinstance(cell, str) or bool(cell.strip())
-
-
-def _names_any(cells: pd.DataFrame, known: Collection[str]) -> bool:
-    return any(column_key(cell) in known for cell in cells.to_numpy().flat)
-
-
-def _share_with_numbers(cells: pd.DataFrame) -> float:
-    has_number = cells.apply(lambda column: Numerals.of(as_text(column)).is_number).any(axis="columns")
-    return float(has_number.mean()) if min(cells.shape) > 1 else 0.0
+def _is_table(rows: list[Row], known: Collection[str]) -> bool:
+    if known:
+        return any(column_key(cell) in known for row in rows for cell in row.cells)
+    with_numbers = sum(any(parse_number(value_text(cell).strip()) is not None for cell in row.cells) for row in rows)
+    return min(len(rows), len(rows[0].cells)) > 1 and with_numbers >= len(rows) / 2
