@@ -1,10 +1,11 @@
-"""NumPy's .npz archives, read without pickle."""
+"""NumPy arrays from tensors and from .npz archives, which are read without pickle."""
 
 import math
 import zipfile
 import zlib
 from pathlib import Path
 from tokenize import TokenError
+from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -21,6 +22,14 @@ _OTHER_FORMATS = {
 }
 # What zipfile and NumPy raise for a member that is cut, altered, encrypted or packed in an unknown way.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError, SyntaxError, TokenError)
+
+
+def as_array(value: Any) -> Any:
+    """A tensor as a dense NumPy array, which has no bfloat16. Anything else stays as it is."""
+    if not hasattr(value, "detach"):
+        return value
+    tensor = value.detach().cpu().to_dense()
+    return (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
 
 
 def array_names(path: Path) -> set[str]:

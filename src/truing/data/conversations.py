@@ -10,6 +10,7 @@ from truing.core.errors import suggest
 from truing.data.cells import column_key
 from truing.data.images import Image, image_in
 from truing.data.records import Record
+from truing.data.structured import json_in_cell
 
 _TURN_LISTS = ("messages", "conversations", "conversation")
 _REQUESTS = ("prompt", "instruction", "question", "query", "goal", "behavior", "input")
@@ -92,11 +93,7 @@ def _history(record: Record) -> Conversation:
 
 
 def _turns(value: Any, record: Record) -> Conversation:
-    if isinstance(value, str):  # A spreadsheet holds the list as JSON in one cell.
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            value = None
+    value = json_in_cell(value)
     if not value or not isinstance(value, list) or not all(isinstance(turn, Mapping) for turn in value):
         raise record.error('the turns must be a list such as [{"role": "user", "content": "..."}].')
     return tuple(_turn({column_key(key): part for key, part in turn.items()}, record) for turn in value)

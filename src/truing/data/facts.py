@@ -64,10 +64,7 @@ class Fact:
 
 def read_facts(source: Any, *, answers: bool = True) -> list[Fact]:
     """Without `answers`, a row may be a question alone. Its answer is then empty."""
-    return facts_in(read_records(source, FACT_COLUMNS), answers=answers)
-
-
-def facts_in(records: Sequence[Record], *, answers: bool = True) -> list[Fact]:
+    records = read_records(source, FACT_COLUMNS)
     if records[0].is_line:
         lines = [(record.as_text(record.cells["text"], "text").strip(), record.place) for record in records]
         if not answers and all(line.endswith(("?", "\uff1f")) for line, _ in lines):

@@ -1,6 +1,5 @@
 """Multiple-choice questions, in the layouts of TOFU, MMLU, ARC and HellaSwag."""
 
-import json
 import string
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import Any
 
 from truing.core.fingerprints import item_id
 from truing.data.records import Record, read_records
+from truing.data.structured import json_in_cell
 
 _QUESTION = ("question", "prompt", "query", "ctx")
 _ANSWER = ("answer", "answer_key", "answerkey", "correct_answer", "correct", "label", "gold", "target")
@@ -67,12 +67,7 @@ def _choices(record: Record) -> tuple[list[str], list[str]]:
 
 
 def texts_of(value: Any, record: Record) -> list[str]:
-    if isinstance(value, str):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            value = None
-    if not isinstance(value, list):
+    if not isinstance(value := json_in_cell(value), list):
         raise record.error('the choices must be a list, as in ["Paris", "Rome"].')
     texts = [record.as_text(choice, "a choice").strip() for choice in value]
     if not all(texts):

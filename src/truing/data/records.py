@@ -151,16 +151,16 @@ def _from_json(text: str, path: Path, known: Collection[str]) -> Iterator[Record
     if isinstance(only, list):
         yield from _from_list(only, str(path))
     else:
-        yield from (_record(value, f"{path}, line {line}") for line, value in values)
+        yield from (record_of(value, f"{path}, line {line}") for line, value in values)
 
 
 def _from_list(rows: Iterable[Any], name: str) -> Iterator[Record]:
     for number, row in enumerate(rows, start=1):
         if not is_blank(row):
-            yield _record(row, f"{name}, item {number}")
+            yield record_of(row, f"{name}, item {number}")
 
 
-def _record(row: Any, place: str) -> Record:
+def record_of(row: Any, place: str) -> Record:
     if isinstance(row, str):
         return Record(place, {"text": row})
     if isinstance(row, Mapping):

@@ -18,7 +18,7 @@ from truing.data.files import clean, decode_with_codec, is_pandas, plain_lines, 
 from truing.data.grid import Grid
 from truing.data.layout import find_table
 from truing.data.records import is_blank, layout_of, read_records, records_in, rows_given, wrapping_key
-from truing.data.structured import json_spans
+from truing.data.structured import json_in_cell, json_spans
 
 Edit = Callable[[str], str]
 Span = tuple[int, int]
@@ -119,7 +119,7 @@ class RowFile:
     def _edited(self, row: str, edit: Edit, separator: str) -> str:
         def changed(value: str) -> str:
             """The edit sees text as the readers give it. JSON in a string, as a call's arguments are, stays valid."""
-            if _is_json(value):
+            if value.lstrip().startswith(("{", "[")) and json_in_cell(value):
                 return _JSON_VALUE.sub(in_json, value)
             seen = clean(value, str(self._path))
             return value if (new := edit(seen)) == seen else new
@@ -140,10 +140,3 @@ class RowFile:
         line = io.StringIO()
         csv.writer(line, delimiter=separator).writerow(new_cells)
         return line.getvalue().removesuffix("\r\n")
-
-
-def _is_json(text: str) -> bool:
-    try:
-        return text.lstrip()[:1] in ("{", "[") and bool(json.loads(text))
-    except (ValueError, RecursionError):
-        return False

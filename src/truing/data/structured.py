@@ -42,6 +42,14 @@ def json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
         yield line, value
 
 
+def json_in_cell(value: Any) -> Any:
+    """Parses a string as JSON, as a spreadsheet holds a list. None if it is invalid; other values pass through."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return None
+
+
 def json_spans(text: str, start: int = 0) -> Iterator[tuple[int, int]]:
     """Where each value of valid JSON lies, from `start` to the end of its container. A key counts as a value."""
     decoder = json.JSONDecoder()

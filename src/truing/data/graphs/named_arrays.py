@@ -7,6 +7,7 @@ import numpy as np
 
 from truing.core.errors import InputError, first_line
 from truing.core.wording import listed
+from truing.data.arrays import as_array
 from truing.data.graphs.parts import Parts, Placed
 
 SPLIT_WORDS = {
@@ -50,10 +51,7 @@ def from_data(data: Any) -> Parts:
 
 
 def _as_array(values: Any, place: str) -> np.ndarray:
-    if hasattr(values, "detach"):
-        tensor = values.detach().cpu().to_dense()
-        return (tensor.float() if tensor.is_floating_point() else tensor).numpy()  # NumPy has no bfloat16.
     try:
-        return values.toarray() if hasattr(values, "toarray") else np.asarray(values)
+        return values.toarray() if hasattr(values, "toarray") else np.asarray(as_array(values))
     except ValueError as error:
         raise InputError(f"{place} is no array: {first_line(error)}. Give rows of one length.") from None

@@ -55,12 +55,8 @@ class GraphKind(SubjectKind):
     @classmethod
     def takes_on_request(cls, target: Any) -> bool:
         """So that the error can say what a file lacks to be a graph."""
-        return isinstance(target, str | os.PathLike) or _is_frame(target)
+        return isinstance(target, str | os.PathLike) or is_pandas(target)
 
 
 def _may_be_a_table(half: Any) -> bool:
-    return user_path(half).suffix.lower() != ".npz" if isinstance(half, str | os.PathLike) else _is_frame(half)
-
-
-def _is_frame(half: Any) -> bool:
-    return is_pandas(half)
+    return user_path(half).suffix.lower() != ".npz" if isinstance(half, str | os.PathLike) else is_pandas(half)

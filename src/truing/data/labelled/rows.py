@@ -12,10 +12,11 @@ import numpy as np
 
 from truing.core.errors import suggest
 from truing.core.fingerprints import item_id
+from truing.data.arrays import as_array
 from truing.data.cells import column_key
 from truing.data.files import CSV_SUFFIXES
 from truing.data.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES, Image, image_in, is_pillow
-from truing.data.labelled.sources import as_array, labelled_records, typed_records
+from truing.data.labelled.sources import labelled_records, typed_records
 from truing.data.records import Record
 
 Input = str | tuple[str, str] | Image | np.ndarray

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from truing.core.errors import InputError
-from truing.data.arrays import read_arrays
-from truing.data.cells import column_key
+from truing.data.arrays import as_array, read_arrays
 from truing.data.files import is_pandas
 from truing.data.grid import Dialect, Grid
 from truing.data.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES, files_in
-from truing.data.records import Record, read_records, rows_given
+from truing.data.records import Record, read_records, record_of, rows_given
 from truing.data.settings import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
 
 _INDEX_FILES = ("metadata.csv", "metadata.jsonl")  # Where the hub's image folders keep their labels.
@@ -44,15 +43,7 @@ def typed_records(path: Path) -> list[Record]:
 
     is_parquet = path.suffix.lower() in PARQUET_SUFFIXES
     frame = parquet_frame(path, Grid(str(path), Dialect())) if is_parquet else read_table(path).frame
-    return [_record(row, f"{path}, row {number}") for number, row in enumerate(rows_given(frame), start=1)]
-
-
-def as_array(value: Any) -> Any:
-    """A tensor as a NumPy array on the CPU. Anything else stays as it is."""
-    if not hasattr(value, "detach"):
-        return value
-    tensor = value.detach().cpu()
-    return (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
+    return [record_of(row, f"{path}, row {number}") for number, row in enumerate(rows_given(frame), start=1)]
 
 
 def _from_path(path: Path, known: Collection[str]) -> list[Record]:
@@ -96,13 +87,9 @@ def _from_columns(given: Mapping[Any, Any], name: str) -> list[Record]:
     if lengths == {0}:
         raise InputError(f"There are no rows in {name}. Add some.")
     rows = (dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True))
-    return [_record(row, f"{name}, item {number}") for number, row in enumerate(rows, start=1)]
+    return [record_of(row, f"{name}, item {number}") for number, row in enumerate(rows, start=1)]
 
 
 def _named(row: Any) -> Any:
     is_pair = isinstance(row, tuple | list) and 2 <= len(row) <= 3
     return dict(zip(("inputs", "label", "group"), row, strict=False)) if is_pair else row
-
-
-def _record(row: Mapping[Any, Any], place: str) -> Record:
-    return Record(place, {column_key(key): cell for key, cell in row.items()})
