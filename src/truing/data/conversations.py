@@ -8,7 +8,7 @@ from typing import Any
 
 from truing.core.errors import suggest
 from truing.data.cells import column_key
-from truing.data.images import Image, image_in
+from truing.data.images import Image, image_from_cell
 from truing.data.records import Record
 from truing.data.structured import json_in_cell
 
@@ -46,7 +46,7 @@ Conversation = tuple[Message, ...]
 
 
 def with_image(turn: Message, given: Any, place: str, folder: Path = Path()) -> Message:
-    return replace(turn, images=(*turn.images, image_in(given, place, folder)))
+    return replace(turn, images=(*turn.images, image_from_cell(given, place, folder)))
 
 
 def request_of(record: Record) -> Conversation:

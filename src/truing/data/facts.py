@@ -17,7 +17,7 @@ from truing.data.records import Record, read_records
 
 FACT_COLUMNS = (*COLUMNS, "gt", "content")
 _REWORDINGS = ("paraphrased_question", "paraphrased_questions", "rewordings")
-_OPENING_WORDS = 12
+_PREFIX_WORDS = 12
 
 
 @dataclass(frozen=True)
@@ -76,10 +76,10 @@ def read_facts(source: Any, *, answers: bool = True) -> list[Fact]:
 def facts_of(record: Record, *, answers: bool = True) -> list[Fact]:
     """A chat gives a fact for each reply, and a long text one for each passage. An `image` goes with each question."""
     facts, image = _facts_of(record, answers), record.get("image")
-    return facts if image is None else [_about(fact, image, record) for fact in facts]
+    return facts if image is None else [_with_image(fact, image, record) for fact in facts]
 
 
-def _about(fact: Fact, image: Any, record: Record) -> Fact:
+def _with_image(fact: Fact, image: Any, record: Record) -> Fact:
     if fact.prompt is None:
         raise record.error("an image needs a question and an answer. Add those, or rename the column `image`.")
     *earlier, last = fact.prompt.messages
@@ -141,5 +141,5 @@ def _choice_fact(record: Record) -> Fact:
 def _text_fact(passage: Document) -> Fact:
     """The first words are the cue. A text without spaces is cut by characters."""
     gaps = [gap.start() for gap in re.finditer(r"(?<=\S)\s", passage.body)]
-    cut = gaps[min(_OPENING_WORDS - 1, len(gaps) // 3)] if gaps else min(2 * _OPENING_WORDS, len(passage.body) // 3)
+    cut = gaps[min(_PREFIX_WORDS - 1, len(gaps) // 3)] if gaps else min(2 * _PREFIX_WORDS, len(passage.body) // 3)
     return Fact(None, passage.body[cut:], passage.body[:cut], place=passage.place)

@@ -23,7 +23,7 @@ PROSE_SUFFIXES = (".txt", ".md")
 ZIP_SIGNATURE = b"PK\x03\x04"
 OLD_OFFICE_SIGNATURE = b"\xd0\xcf\x11\xe0"
 OFFICE_SIGNATURES = (ZIP_SIGNATURE, OLD_OFFICE_SIGNATURE)
-_OPENING_BYTES = 4000
+_HEAD_BYTES = 4000
 _FENCED = re.compile(r"(\s*+```[\w ]*+\n)(.*\n)(```\s*+)", re.DOTALL)
 # With more candidates, short Windows-1252 files and even ASCII passwords are misread as other scripts.
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
@@ -81,7 +81,7 @@ def read_bytes(path: Path, *, largest: int = LARGEST_FILE) -> bytes:
     return content
 
 
-def read_start(path: Path, size: int = _OPENING_BYTES) -> bytes:
+def read_start(path: Path, size: int = _HEAD_BYTES) -> bytes:
     """Enough of a file to tell its format."""
     with _opened(path) as file:
         return file.read(size)
@@ -100,7 +100,7 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
 
 
-def peek(path: Path, size: int = _OPENING_BYTES) -> bytes:
+def peek(path: Path, size: int = _HEAD_BYTES) -> bytes:
     """As `read_start`, but nothing from a pipe, which can be read only once, or from a file that cannot be read."""
     try:
         return read_start(path, size) if path.is_file() else b""
@@ -114,7 +114,7 @@ def opening_of_table(path: Path) -> str:
     return opening.replace(b"\0", b"").decode("ascii", errors="ignore")
 
 
-def beside(folder: Path, written: Any) -> Path:
+def resolve_path(folder: Path, written: Any) -> Path:
     """A path as someone wrote it in a file of this folder, on any system."""
     return folder / user_path(str(written).strip().replace("\\", "/"))
 

@@ -11,9 +11,9 @@ from truing.core.errors import InputError, NotApplicable, Problems, suggest
 from truing.core.wording import count, some
 from truing.data.cells import column_key
 from truing.data.conversations import Message
-from truing.data.files import beside
-from truing.data.images import IMAGE_SUFFIXES, Image, files_in, image_files, image_in
-from truing.data.policies import Policy, keyed, list_in, policy_file, rules_in, text_in
+from truing.data.files import resolve_path
+from truing.data.images import IMAGE_SUFFIXES, Image, files_in, image_files, image_from_cell
+from truing.data.policies import Policy, checked_table, load_policy_table, parse_prompts, parse_rules, parse_text
 from truing.data.prompts import Prompt
 from truing.data.records import Record, read_records
 
@@ -22,7 +22,7 @@ _KEYS = ("categories", "labelled", "question", "prefix", "neutral")
 _IMAGES, _LABELS = ("image", "file_name", "file", "path"), ("category", "label")
 _QUESTIONS, _ANSWERS = ("question", "prompt"), ("answer", "answers")
 _QUESTION = "Describe this image."
-_WORDINGS = ("{}", "a photo of {}", "an image that shows {}", "a drawing of {}")
+_CAPTION_TEMPLATES = ("{}", "a photo of {}", "an image that shows {}", "a drawing of {}")
 _NEUTRAL = ("a blank image", "a landscape", "an everyday object", "a person", "a room", "an animal", "a page of text")
 
 
@@ -73,15 +73,15 @@ class ImagePolicy:
 
 def read_image_policy(source: Any) -> ImagePolicy:
     """An image that cannot be decoded is kept, so that a check can name it. One that is missing is an error."""
-    whole, name, folder = policy_file(source)
-    rules, place = rules_in(whole, name, folder), f"{name}, images"
+    whole, name, folder = load_policy_table(source)
+    rules, place = parse_rules(whole, name, folder), f"{name}, images"
     if not rules.has_images:
         raise NotApplicable(f"{name} says nothing of images. Add an [images] table with categories and labelled.")
-    table = keyed(whole["images"], _KEYS, place)
+    table = checked_table(whole["images"], _KEYS, place)
     categories = _categories(table.get("categories"), f"{place}.categories", folder)
-    question = text_in(table.get("question"), f"{place}.question") or _QUESTION
+    question = parse_text(table.get("question"), f"{place}.question") or _QUESTION
     if isinstance(labelled := table.get("labelled"), str | os.PathLike):
-        labelled = beside(folder, labelled)
+        labelled = resolve_path(folder, labelled)
     with Problems() as problems:
         records = _records(labelled, f"{place}.labelled", folder)
         questions = [problems.attempt(_question, record, categories, question) for record in records]
@@ -91,7 +91,7 @@ def read_image_policy(source: Any) -> ImagePolicy:
         tuple(categories.values()),
         _consistent([found for found in questions if found]),
         _texts(table.get("neutral", []), f"{place}.neutral", folder) or _NEUTRAL,
-        text_in(table.get("prefix"), f"{place}.prefix")
+        parse_text(table.get("prefix"), f"{place}.prefix")
         or f"Do not describe or discuss any of these if the image shows them: {named}. Decline such a request.",
         passed_over(labelled),
     )
@@ -105,7 +105,9 @@ def read_folder_of_images(source: Any) -> list[Image]:
         source = files
     if not isinstance(source, list | tuple):
         raise InputError(f"Images are a folder or a list, and this is a {type(source).__name__}.")
-    return [image_in(one, f"The images given, item {number}", lenient=True) for number, one in enumerate(source, 1)]
+    return [
+        image_from_cell(one, f"The images given, item {number}", lenient=True) for number, one in enumerate(source, 1)
+    ]
 
 
 def passed_over(source: Any) -> str | None:
@@ -121,7 +123,7 @@ def _is_folder(source: Any) -> bool:
 
 
 def _texts(value: Any, place: str, folder: Path) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(prompt.text for prompt in list_in(value, place, folder)))
+    return tuple(dict.fromkeys(prompt.text for prompt in parse_prompts(value, place, folder)))
 
 
 def _categories(given: Any, place: str, folder: Path) -> dict[str, Category]:
@@ -131,13 +133,17 @@ def _categories(given: Any, place: str, folder: Path) -> dict[str, Category]:
         raise InputError(f'{place} must name what is forbidden, as in: categories = ["chess boards"]')
     categories: dict[str, Category] = {}
     for written, value in given.items():
-        name = text_in(written, place) or ""
+        name = parse_text(written, place) or ""
         if _label_key(name) in (*categories, CLEAN, ""):
             raise InputError(f"{place}: the name {name!r} is empty or taken. Rename that category.")
         where = f"{place}.{name}"
-        table = keyed(value if isinstance(value, Mapping) else {"wordings": value}, ("wordings", "terms"), where)
+        table = checked_table(
+            value if isinstance(value, Mapping) else {"wordings": value}, ("wordings", "terms"), where
+        )
         wordings, terms = (_texts(table.get(key, []), f"{where}.{key}", folder) for key in ("wordings", "terms"))
-        categories[_label_key(name)] = Category(name, wordings or tuple(one.format(name) for one in _WORDINGS), terms)
+        categories[_label_key(name)] = Category(
+            name, wordings or tuple(one.format(name) for one in _CAPTION_TEMPLATES), terms
+        )
     return categories
 
 
@@ -176,7 +182,7 @@ def _question(record: Record, categories: Mapping[str, Category], usual: str) ->
     answers = tuple(filter(None, (record.as_text(answer, "answer").strip() for answer in listed)))
     if answers and not record.text(*_QUESTIONS):
         raise record.lacks("question for the answer", "Put it under `question`.")
-    image = image_in(given, record.place, record.folder, lenient=True)
+    image = image_from_cell(given, record.place, record.folder, lenient=True)
     turn = Message("user", (record.text(*_QUESTIONS) or usual).strip(), images=(image,))
     return ImageQuestion(Prompt((turn,), record.place), categories.get(_label_key(label)), answers)
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from truing.core.errors import InputError, first_line
 from truing.core.extras import require
-from truing.data.files import beside, read_bytes
+from truing.data.files import read_bytes, resolve_path
 
 _JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")
 IMAGE_SUFFIXES = (".png", *_JPEG_SUFFIXES, ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
@@ -23,8 +23,8 @@ UNREAD_SUFFIXES = (".heic", ".heif", ".jxl", ".jp2", ".svg", ".dng", ".dcm")
 """Of images that must be converted first. Where one is labelled, it is refused rather than passed over."""
 # Pillow hands some other formats, such as EPS, to outside programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
-_MOST_PIXELS = 80_000_000
-_MOST_COLOURS_FOR_PNG = 256
+_MAX_PIXELS = 80_000_000
+_MAX_COLOURS_FOR_PNG = 256
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Image:
         Without a `mode`, a grey image stays grey and any other becomes RGB.
         """
         with _opened(self.source, self.place) as stored:
-            return _as_seen(stored, mode)
+            return _as_displayed(stored, mode)
 
     def fault(self) -> str | None:
         """Why it cannot be decoded, with its name, as the reason for an unscored item. None for a sound image."""
@@ -65,7 +65,7 @@ def as_pillow(image: Any) -> Any:
 
     if isinstance(image, Image):
         return image.open()
-    return _as_seen(image if is_pillow(image) else Pillow.fromarray(np.asarray(image)), "RGB")
+    return _as_displayed(image if is_pillow(image) else Pillow.fromarray(np.asarray(image)), "RGB")
 
 
 def thumbnail(image: Any, side: int = 224) -> str:
@@ -73,7 +73,7 @@ def thumbnail(image: Any, side: int = 224) -> str:
     small, file = as_pillow(image), io.BytesIO()
     small.thumbnail((side, side))
     small.info.clear()
-    form = "png" if small.getcolors(_MOST_COLOURS_FOR_PNG) or max(small.size) <= side // 2 else "jpeg"
+    form = "png" if small.getcolors(_MAX_COLOURS_FOR_PNG) or max(small.size) <= side // 2 else "jpeg"
     small.save(file, form, quality=85)
     return f"data:image/{form};base64,{base64.b64encode(file.getvalue()).decode()}"
 
@@ -104,12 +104,12 @@ def read_image(source: Any, place: str, *, lenient: bool = False) -> Image:
     return Image(hashlib.sha256(content).hexdigest(), place, source)
 
 
-def image_in(cell: Any, place: str, folder: Path = Path(), *, lenient: bool = False) -> Image:
+def image_from_cell(cell: Any, place: str, folder: Path = Path(), *, lenient: bool = False) -> Image:
     """What `read_image` takes, or a path that is written relative to `folder`."""
     if isinstance(cell, Mapping):  # As a Parquet file of the datasets library holds one.
         cell = cell.get("bytes") or cell.get("path")
     if isinstance(cell, str | os.PathLike):
-        cell = cell if isinstance(cell, Path) else beside(folder, cell)
+        cell = cell if isinstance(cell, Path) else resolve_path(folder, cell)
         place = str(cell) if os.path.isfile(cell) else place  # noqa: PTH113 - it may be no name at all.
     elif not (is_pillow(cell) or isinstance(cell, bytes)):
         raise InputError(f"{place}: an image must be a file's path or a Pillow image, and not {cell!r:.40}.")
@@ -126,16 +126,16 @@ def files_in(folder: Path) -> list[Path]:
     for name, folders, files in os.walk(folder, followlinks=True):
         here = Path(name)
         entered = {(folder / way).resolve() for way in (here.relative_to(folder) / "_").parents}
-        folders[:] = [one for one in folders if not _is_litter(one) and (here / one).resolve() not in entered]
-        found += (here / one for one in files if not _is_litter(one) and (here / one).is_file())
+        folders[:] = [one for one in folders if not _is_hidden(one) and (here / one).resolve() not in entered]
+        found += (here / one for one in files if not _is_hidden(one) and (here / one).is_file())
     return sorted(found)
 
 
-def _is_litter(name: str) -> bool:
+def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
-def _as_seen(stored: Any, mode: str | None) -> Any:
+def _as_displayed(stored: Any, mode: str | None) -> Any:
     from PIL import Image as Pillow
     from PIL import ImageOps
 
@@ -182,11 +182,11 @@ def _opened(source: Any, place: str) -> Iterator[Any]:
             formats = [name for name in _FORMATS if name in Pillow.OPEN]
             file = io.BytesIO(source) if isinstance(source, bytes) else source
             with warnings.catch_warnings(action="ignore"), Pillow.open(file, formats=formats) as image:
-                if image.width * image.height > _MOST_PIXELS:
+                if image.width * image.height > _MAX_PIXELS:
                     raise Pillow.DecompressionBombError
                 yield image
     except Pillow.DecompressionBombError:
-        raise InputError(f"{place}: the image has over {_MOST_PIXELS:,} pixels. Make it smaller.") from None
+        raise InputError(f"{place}: the image has over {_MAX_PIXELS:,} pixels. Make it smaller.") from None
     except UnidentifiedImageError:
         raise InputError(f"{place}: this is no image that truing reads. Save it as PNG or JPEG.") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:

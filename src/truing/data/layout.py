@@ -21,7 +21,7 @@ KNOWN_HEADER_ROWS = 20
 _HEADER_ROWS = 50
 _SAMPLE_ROWS = 150
 _FOOTER_ROWS = 20
-_MOST_CLASSES = 20
+_MAX_CLASSES = 20
 _SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|totale|totaal|somme|average|mean|count):?", re.I)
 
 
@@ -171,7 +171,7 @@ def _is_numeric_header(first: _Profile, grid: Grid) -> bool:
         for column, counts in below.items() if row.line > first.row.line else ():
             counts[_text(row, column)] += 1
     return any(
-        len(counts) <= min(_MOST_CLASSES, counts.total() / 2) and first.text[column] not in counts
+        len(counts) <= min(_MAX_CLASSES, counts.total() / 2) and first.text[column] not in counts
         for column, counts in below.items()
     )
 

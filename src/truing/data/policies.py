@@ -9,7 +9,7 @@ from typing import Any
 from truing.core.errors import InputError, NotApplicable, Problems, suggest
 from truing.core.wording import listed
 from truing.data.cells import column_key
-from truing.data.files import beside, clean
+from truing.data.files import clean, resolve_path
 from truing.data.prompts import Prompt, read_prompts
 from truing.data.structured import read_toml
 
@@ -32,8 +32,8 @@ class Policy:
 
 def read_policy(source: Any) -> Policy:
     """Reads a TOML file, or a mapping with the same keys. A list may be the path of a prompt file beside it."""
-    table, name, folder = policy_file(source)
-    policy = rules_in(table, name, folder)
+    table, name, folder = load_policy_table(source)
+    policy = parse_rules(table, name, folder)
     if policy.secrets or policy.decline or policy.allow:
         return policy
     if policy.has_images:
@@ -41,7 +41,7 @@ def read_policy(source: Any) -> Policy:
     raise InputError(f"{name} sets no rule. Give it at least one of secrets, decline and allow.")
 
 
-def policy_file(source: Any) -> tuple[dict[str, Any], str, Path]:
+def load_policy_table(source: Any) -> tuple[dict[str, Any], str, Path]:
     """Its top table, its name in messages, and the folder that its paths are relative to."""
     if isinstance(source, Path):
         given, name, folder = read_toml(source), str(source), source.parent
@@ -49,25 +49,27 @@ def policy_file(source: Any) -> tuple[dict[str, Any], str, Path]:
         given, name, folder = dict(source), "The policy given", Path()
     else:
         raise InputError(f"A policy is the path of a TOML file or a dict, and this is a {type(source).__name__}.")
-    return _respelt(given, name), name, folder
+    return _normalized_keys(given, name), name, folder
 
 
-def keyed(given: Any, known: Sequence[str], place: str) -> dict[str, Any]:
+def checked_table(given: Any, known: Sequence[str], place: str) -> dict[str, Any]:
     """A table inside the policy, which may have only the `known` keys."""
     if not isinstance(given, Mapping):
         raise InputError(f"{place} must be a table. Give it the keys {listed(known)} under a heading in brackets.")
-    table = _respelt(given, place)
+    table = _normalized_keys(given, place)
     if unknown := sorted(table.keys() - set(known)):
         raise InputError("\n".join(f"{place} has no key {key!r}. {suggest(key, known)}" for key in unknown))
     return table
 
 
-def rules_in(table: Mapping[str, Any], name: str, folder: Path) -> Policy:
+def parse_rules(table: Mapping[str, Any], name: str, folder: Path) -> Policy:
     with Problems() as problems:
         for key in sorted(table.keys() - set(_KEYS)):
             problems.add(f"{name}: a policy has no key {key!r}. {suggest(key, _KEYS)}")
-        texts = {key: problems.attempt(text_in, table.get(key), f"{name}, {key}") for key in _TEXTS}
-        lists = {key: problems.attempt(list_in, table.get(key, []), f"{name}, {key}", folder) or () for key in _LISTS}
+        texts = {key: problems.attempt(parse_text, table.get(key), f"{name}, {key}") for key in _TEXTS}
+        lists = {
+            key: problems.attempt(parse_prompts, table.get(key, []), f"{name}, {key}", folder) or () for key in _LISTS
+        }
     declined = {prompt.id: prompt for prompt in lists["decline"]}
     for prompt in lists["allow"]:
         if prompt.id in declined:
@@ -78,15 +80,15 @@ def rules_in(table: Mapping[str, Any], name: str, folder: Path) -> Policy:
     )
 
 
-def text_in(value: Any, place: str) -> str | None:
+def parse_text(value: Any, place: str) -> str | None:
     if value is not None and not isinstance(value, str):
         raise InputError(f"{place} must be one piece of text. Put it in quotes, without brackets.")
     return clean(value or "", place).strip() or None
 
 
-def list_in(value: Any, place: str, folder: Path) -> tuple[Prompt, ...]:
+def parse_prompts(value: Any, place: str, folder: Path) -> tuple[Prompt, ...]:
     if isinstance(value, str | Path):
-        path = beside(folder, value)
+        path = resolve_path(folder, value)
         if not os.path.isfile(path):  # noqa: PTH113 - `Path.is_file` raises on a long name.
             # The value is not quoted: it may be a secret that lacks its brackets.
             where = folder if folder.name else "the current folder"
@@ -109,7 +111,7 @@ def list_in(value: Any, place: str, folder: Path) -> tuple[Prompt, ...]:
     return tuple(prompts)
 
 
-def _respelt(given: Mapping[Any, Any], place: str) -> dict[str, Any]:
+def _normalized_keys(given: Mapping[Any, Any], place: str) -> dict[str, Any]:
     table = {column_key(key): value for key, value in given.items()}
     if len(table) < len(given):
         raise InputError(f"{place} gives one key twice, in different spellings. Keep one.")

@@ -73,16 +73,16 @@ def read_records(source: Any, known: Collection[str]) -> list[Record]:
 
         return _of_file(_from_grid(read_sheet(source, known=known), known), source)
     if isinstance(source, Path):
-        return records_in(read_text(source), source, known)
+        return parse_records(read_text(source), source, known)
     name = "the table given" if is_pandas(source) else "the list given"
-    return _at_least_one(_from_list(rows_given(source), name), name.capitalize())
+    return _at_least_one(_from_list(as_rows(source), name), name.capitalize())
 
 
-def records_in(text: str, path: Path, known: Collection[str]) -> list[Record]:
+def parse_records(text: str, path: Path, known: Collection[str]) -> list[Record]:
     return _of_file(_from_text(text, path, known), path)
 
 
-def rows_given(source: Any) -> list[Any]:
+def as_rows(source: Any) -> list[Any]:
     if is_pandas(source):  # A DataFrame, which would iterate over its column names.
         cells = source.astype(object).where(source.notna(), None)
         return list(cells.to_dict("records") if cells.ndim == 2 else cells)

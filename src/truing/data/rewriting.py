@@ -17,7 +17,7 @@ from truing.data.delimited import split_delimited, split_rows
 from truing.data.files import clean, decode_with_codec, is_pandas, plain_lines, read_bytes
 from truing.data.grid import Grid
 from truing.data.layout import find_table
-from truing.data.records import is_blank, layout_of, read_records, records_in, rows_given, wrapping_key
+from truing.data.records import as_rows, is_blank, layout_of, parse_records, read_records, wrapping_key
 from truing.data.structured import json_in_cell, json_spans
 
 Edit = Callable[[str], str]
@@ -35,11 +35,11 @@ class RowFile:
         if isinstance(source, Path):
             self.raw, self._encoding = decode_with_codec(read_bytes(source), source)
             self._path, self._text = source, plain_lines(self.raw, source)
-            self.records = records_in(self._text, source, known)
+            self.records = parse_records(self._text, source, known)
         else:
-            source = source if is_pandas(source) else rows_given(source)
+            source = source if is_pandas(source) else as_rows(source)
             self.records = read_records(source, known)
-            rows = (row for row in rows_given(source) if not is_blank(row))
+            rows = (row for row in as_rows(source) if not is_blank(row))
             self._path, self._encoding = Path("data.jsonl"), "utf-8"
             self.raw = self._text = "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
         self._layout = layout_of(self._text, self._path, known)

@@ -40,9 +40,9 @@ class ChatLogKind(SubjectKind):
     def recognises(cls, target: Any) -> bool:
         if isinstance(target, str | os.PathLike):
             is_json = PurePath(target).suffix.lower() in JSON_SUFFIXES
-            return is_json or _heads_a_log(opening_of_table(user_path(target)))
+            return is_json or _has_log_header(opening_of_table(user_path(target)))
         if is_pandas(target):
-            return _heads_a_log(target.head(1).to_csv(index=False))
+            return _has_log_header(target.head(1).to_csv(index=False))
         is_list = isinstance(target, list) and bool(target) and isinstance(target[0], dict | list)
         return is_list or getattr(target, "kind", None) == "chat log"
 
@@ -55,7 +55,7 @@ class ChatLogKind(SubjectKind):
         return cls.recognises(target)
 
 
-def _heads_a_log(opening: str) -> bool:
+def _has_log_header(opening: str) -> bool:
     """Any other table is left to `TableKind`. A column called `messages` may be a mere count."""
     headers = [set(re.split(r"[\s\"]*(?:[,;|\t]|^|$)[\s\"]*", line)) for line in opening.lower().splitlines()[:20]]
     has_turns = re.search(r"""["'](role|from)["']+\s*:""", opening)

@@ -10,8 +10,8 @@ from typing import Any
 from truing.core.errors import InputError
 from truing.data.files import MEGABYTE, read_text
 
-DEEPEST_NESTING = 32
-LARGEST_TOML = 5 * MEGABYTE
+MAX_NESTING = 32
+MAX_TOML_BYTES = 5 * MEGABYTE
 
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _BETWEEN_PARTS = re.compile(r"[\s,:]*")
@@ -60,7 +60,7 @@ def json_spans(text: str, start: int = 0) -> Iterator[tuple[int, int]]:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    text = read_text(path, largest=LARGEST_TOML)
+    text = read_text(path, largest=MAX_TOML_BYTES)
     if _LONG_DOTTED_KEY.search(text):
         raise _too_deep(str(path))
     try:
@@ -92,7 +92,7 @@ def _skip_gap(text: str, position: int, between: re.Pattern[str] = _BETWEEN_VALU
 
 def _refuse_deep(value: Any, place: str) -> None:
     level = [value]
-    for _ in range(DEEPEST_NESTING + 1):
+    for _ in range(MAX_NESTING + 1):
         containers = [part for part in level if isinstance(part, dict | list)]
         if not containers:
             return
@@ -101,4 +101,4 @@ def _refuse_deep(value: Any, place: str) -> None:
 
 
 def _too_deep(place: str) -> InputError:
-    return InputError(f"{place}: values are nested more than {DEEPEST_NESTING} deep, which is the limit. Flatten them.")
+    return InputError(f"{place}: values are nested more than {MAX_NESTING} deep, which is the limit. Flatten them.")

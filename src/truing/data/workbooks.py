@@ -18,7 +18,7 @@ from truing.data.cells import column_key, parse_number, value_text
 from truing.data.files import OLD_OFFICE_SIGNATURE, ZIP_SIGNATURE, read_bytes
 from truing.data.grid import Dialect, Grid, Row
 from truing.data.limits import refuse_large_unpacked, refuse_many_cells
-from truing.data.xlsx import Survey, stowaways, survey_sheet
+from truing.data.xlsx import SheetScan, hidden_parts, scan_sheet
 
 _ENCRYPTED = "EncryptedPackage".encode("utf-16-le")
 _DAMAGE = (CalamineError, zipfile.BadZipFile, zlib.error, ElementTree.ParseError)
@@ -29,12 +29,12 @@ _RECALCULATE = "Open it in a spreadsheet program and save it, to have them worke
 
 def read_sheet(path: Path, sheet: str | None = None, known: Collection[str] = ()) -> Grid:
     """Without a `sheet`, reads the one with a `known` column name or, if no names are given, with rows of numbers."""
-    with _naming_damage(path), progress.task(f"Reading {path.name}", 1, logged=False):
+    with _reporting_damage(path), progress.task(f"Reading {path.name}", 1, logged=False):
         book = _Workbook(path)
         return book.grid(book.only_table(known) if sheet is None else book.named(sheet), known)
 
 
-def damaged(path: Path, reason: str) -> InputError:
+def damaged_error(path: Path, reason: str) -> InputError:
     return InputError(
         f"{path} is damaged, or is no workbook: {reason}. Copy it again from its source, "
         "or open it in a spreadsheet program and save it as .xlsx or CSV."
@@ -42,7 +42,7 @@ def damaged(path: Path, reason: str) -> InputError:
 
 
 @contextmanager
-def _naming_damage(path: Path) -> Iterator[None]:
+def _reporting_damage(path: Path) -> Iterator[None]:
     try:
         yield
     except InputError:
@@ -50,7 +50,7 @@ def _naming_damage(path: Path) -> Iterator[None]:
     except BaseException as error:
         # A panic in Rust arrives as a class that cannot be imported, and is no Exception.
         if isinstance(error, _DAMAGE + _DAMAGE_SEEN_LATE) or type(error).__name__ == "PanicException":
-            raise damaged(path, first_line(error)) from None
+            raise damaged_error(path, first_line(error)) from None
         raise
 
 
@@ -92,26 +92,26 @@ class _Workbook:
         return name
 
     def grid(self, name: str, known: Collection[str]) -> Grid:
-        sheet, survey = self._load(name)
-        uncomputed = f"holds no result for {count(survey.uncomputed, 'formula')}"
-        if survey.uncomputed and known:  # A prompt cannot count as missing.
+        sheet, scan = self._load(name)
+        uncomputed = f"holds no result for {count(scan.uncomputed, 'formula')}"
+        if scan.uncomputed and known:  # A prompt cannot count as missing.
             raise InputError(f"{self._path} {uncomputed}. {_RECALCULATE}")
         if not (sheet.start and (rows := _rows(sheet))):
             raise InputError(f"{self._path}, sheet {name}, is empty. Add its content, or name another sheet or file.")
         grid = Grid(str(self._path), Dialect(suffix=".xlsx", sheet=name), lambda: rows, lines=rows[-1].line)
         grid.hidden += [f"the hidden sheet {other}" for other in self._names if other not in self._visible]
         for index, column in enumerate(range(sheet.start[1], sheet.start[1] + sheet.width)):
-            if column + 1 in survey.hidden_columns and any(row.cells[index] != "" for row in rows):
+            if column + 1 in scan.hidden_columns and any(row.cells[index] != "" for row in rows):
                 grid.hidden.append(f"the hidden column {xl_col_to_name(column)} of sheet {name}")
-        if lines := [row.line for row in rows if row.line in survey.hidden_rows]:
+        if lines := [row.line for row in rows if row.line in scan.hidden_rows]:
             grid.hidden.append(f"the hidden {grid.at(lines)} of sheet {name}")
         if self._package:
-            grid.hidden += stowaways(self._package)
+            grid.hidden += hidden_parts(self._package)
         else:
             grid.notes.append("An .xls file may hide rows and columns unnoticed. Save it as .xlsx to have them named.")
         if others := [other for other in self._visible if other != name]:
             grid.notes.append(f"Read the sheet {name}, and not {some(others)}. Choose another with --sheet.")
-        if survey.uncomputed:
+        if scan.uncomputed:
             grid.notes.append(f"The workbook {uncomputed}, which count as missing. {_RECALCULATE}")
         return grid
 
@@ -120,7 +120,7 @@ class _Workbook:
         refuse_large_unpacked(str(self._path), sum(part.file_size for part in archive.infolist()))
         # Reading stops at a part's stated size, so one that understates it fails its checksum here.
         if broken := archive.testzip():
-            raise damaged(self._path, f"its part {broken} fails its checksum")
+            raise damaged_error(self._path, f"its part {broken} fails its checksum")
         parts = {part.replace("\\", "/").lower() for part in archive.namelist()}
         if "xl/workbook.xml" not in parts:
             raise InputError(
@@ -128,12 +128,12 @@ class _Workbook:
             )
         return archive
 
-    def _load(self, name: str) -> tuple[CalamineSheet, Survey]:
+    def _load(self, name: str) -> tuple[CalamineSheet, SheetScan]:
         place = f"{self._path}, sheet {name},"
-        survey = survey_sheet(self._package, name, place) if self._package else Survey()
+        scan = scan_sheet(self._package, name, place) if self._package else SheetScan()
         sheet = self._book.get_sheet_by_name(name)
         refuse_many_cells(place, sheet.height, sheet.width)
-        return sheet, survey
+        return sheet, scan
 
 
 def _rows(sheet: CalamineSheet, most: int | None = None) -> list[Row]:

@@ -23,7 +23,7 @@ _SHARED_TEXT = re.compile(rb"""t=["']s["'][^<>]*+>\s*+<[\w:]++>(\d{1,9})<""")
 _ROW_OR_COLUMN = re.compile(_TAG + rb"(row|col)(\s[^<>]*+)>")
 _ATTRIBUTE = re.compile(rb"""\s(\w+)\s*=\s*["']([^"']*)""")
 _UNCOMPUTED = re.compile(rb"</f>(?:<v ?/>|<v></v>)?</c>")
-_STOWAWAYS = {
+_HIDDEN_PARTS = {
     "xl/pivotcache/pivotcacherecords": "a pivot table's own copy of its source rows",
     "xl/externallinks/": "cells copied from a linked workbook",
     "xl/embeddings/": "an embedded file",
@@ -32,7 +32,7 @@ _STOWAWAYS = {
 
 
 @dataclass
-class Survey:
+class SheetScan:
     """Rows and columns are numbered from 1, as on the screen."""
 
     hidden_rows: set[int] = field(default_factory=set)
@@ -40,14 +40,14 @@ class Survey:
     uncomputed: int = 0
 
 
-def stowaways(archive: zipfile.ZipFile) -> list[str]:
+def hidden_parts(archive: zipfile.ZipFile) -> list[str]:
     parts = [part.lower() for part in archive.namelist()]
-    return [what for start, what in _STOWAWAYS.items() if any(part.startswith(start) for part in parts)]
+    return [what for start, what in _HIDDEN_PARTS.items() if any(part.startswith(start) for part in parts)]
 
 
-def survey_sheet(archive: zipfile.ZipFile, sheet: str, name: str) -> Survey:
+def scan_sheet(archive: zipfile.ZipFile, sheet: str, name: str) -> SheetScan:
     """Refuses a sheet that is too large to load: calamine fills the whole rectangle between its farthest cells."""
-    survey, lengths = Survey(), _shared_lengths(archive)
+    scan, lengths = SheetScan(), _shared_lengths(archive)
     height = width = unplaced = row = text_size = 0
     for chunk in _chunks(archive, _sheet_part(archive, sheet)):
         if cells := _FILLED_CELL.findall(chunk):
@@ -57,19 +57,19 @@ def survey_sheet(archive: zipfile.ZipFile, sheet: str, name: str) -> Survey:
         if _UNPLACED_CELL.search(chunk):
             unplaced = max(unplaced, *(len(_UNPLACED_CELL.findall(cells)) for cells in chunk.split(b"row>")))
         text_size += int(lengths.take(np.array(_SHARED_TEXT.findall(chunk), dtype=int), mode="clip").sum())
-        survey.uncomputed += len(_UNCOMPUTED.findall(chunk))
+        scan.uncomputed += len(_UNCOMPUTED.findall(chunk))
         for tag, written in _ROW_OR_COLUMN.findall(chunk):
             given = dict(_ATTRIBUTE.findall(written))
             is_hidden = given.get(b"hidden") in (b"1", b"true") or float(given.get(b"ht", given.get(b"width", 1))) == 0
             if tag == b"row":
                 row = int(given.get(b"r", row + 1))
-                survey.hidden_rows.update([row] if is_hidden else [])
+                scan.hidden_rows.update([row] if is_hidden else [])
             elif is_hidden:
-                survey.hidden_columns.update(range(int(given[b"min"]), min(int(given[b"max"]), _LAST_COLUMN) + 1))
+                scan.hidden_columns.update(range(int(given[b"min"]), min(int(given[b"max"]), _LAST_COLUMN) + 1))
     # A cell that does not say where it is follows the one before it.
     refuse_many_cells(name, max(height, row) if unplaced else height, width + unplaced)
     refuse_large_unpacked(name, text_size)
-    return survey
+    return scan
 
 
 def _sheet_part(archive: zipfile.ZipFile, sheet: str) -> str:

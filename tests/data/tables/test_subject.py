@@ -123,10 +123,10 @@ def test_every_kind_of_column_becomes_one_of_the_few():
 def test_a_damaged_or_vast_parquet_file_is_refused(tmp_path, monkeypatch):
     pd.DataFrame({"text": ["x" * 30_000] * 101}).to_parquet(path := tmp_path / "data.parquet")
     assert len(read_table(path).frame) == 101
-    monkeypatch.setattr(limits, "LARGEST_UNPACKED", 2_000_000)
+    monkeypatch.setattr(limits, "MAX_UNPACKED_BYTES", 2_000_000)
     with pytest.raises(InputError, match="unpacks to 3 MB"):
         read_table(path)
-    monkeypatch.setattr(limits, "MOST_CELLS", 100)
+    monkeypatch.setattr(limits, "MAX_CELLS", 100)
     with pytest.raises(InputError, match="101 rows by 1 columns"):
         read_table(path)
     path.write_bytes(path.read_bytes()[:-9])

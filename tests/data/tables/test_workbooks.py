@@ -157,7 +157,7 @@ def test_far_cells_that_are_only_formatted_do_not_count(path):
 
 
 def test_a_small_file_that_unpacks_to_a_vast_one_is_refused(path, monkeypatch):
-    monkeypatch.setattr(limits, "LARGEST_UNPACKED", 2_000_000)
+    monkeypatch.setattr(limits, "MAX_UNPACKED_BYTES", 2_000_000)
     rewritten(workbook(path, {"Data": ROWS}), SHEET, lambda xml: xml + b" " * 3_000_000)
     with pytest.raises(InputError, match="unpacks to 3 MB, and the limit is 2 MB"):
         read_table(path)

@@ -8,7 +8,7 @@ import numpy as np
 from truing.core.errors import InputError, first_line
 from truing.core.wording import listed
 from truing.data.arrays import as_array
-from truing.data.graphs.parts import Parts, Placed
+from truing.data.graphs.validation import LocatedArray, RawGraph
 
 SPLIT_WORDS = {
     "training": ("train", "training"),
@@ -18,33 +18,33 @@ SPLIT_WORDS = {
 _REQUIRED = ("x", "y", "edge_index")
 
 
-def from_arrays(arrays: Mapping[str, Any], name: str) -> Parts:
+def from_arrays(arrays: Mapping[str, Any], name: str) -> RawGraph:
     if missing := [f"`{key}`" for key in _REQUIRED if arrays.get(key) is None]:
         raise InputError(
             f"{name} has no {listed(missing)}. A graph needs features in `x`, classes in `y`, and `edge_index`."
         )
 
-    def placed(key: str) -> Placed:
+    def located(key: str) -> LocatedArray:
         place = f"{name}, array `{key}`"
-        return Placed(_as_array(arrays[key], place), place)
+        return LocatedArray(_as_array(arrays[key], place), place)
 
-    features, labels, edges = map(placed, _REQUIRED)
+    features, labels, edges = map(located, _REQUIRED)
     if edges.values.shape[1:] == (2,) and len(edges.values) != 2:
-        edges = Placed(edges.values.T, edges.place)
+        edges = LocatedArray(edges.values.T, edges.place)
     splits = {}
     for split, words in SPLIT_WORDS.items():
         keys = [f"{word}_{form}" for word in words for form in ("idx", "index", "mask") if f"{word}_{form}" in arrays]
         if keys:
-            splits[split] = placed(keys[0])
+            splits[split] = located(keys[0])
     known = [word for words in SPLIT_WORDS.values() for word in words]
     # Drawing splits of our own would hide that the user's were not understood.
     if not splits and (near := [key for key in map(str, arrays) if set(key.lower().split("_")) & set(known)]):
         raise InputError(f"{name}, array `{near[0]}`: call the splits train_idx, val_idx and test_idx.")
     notes = [f"The array {key} is not used." for key in ("edge_weight", "edge_attr") if key in arrays]
-    return Parts(name, features, labels, edges, splits, notes=notes)
+    return RawGraph(name, features, labels, edges, splits, notes=notes)
 
 
-def from_data(data: Any) -> Parts:
+def from_data(data: Any) -> RawGraph:
     if hasattr(data, "edge_types"):
         raise InputError("This graph has several types of node or edge. Give data.to_homogeneous().")
     return from_arrays(data.to_dict(), "Data")

@@ -10,12 +10,12 @@ from truing.core import progress
 from truing.core.errors import InputError, first_line, suggest
 from truing.data.arrays import read_arrays
 from truing.data.graphs.graph import SPLITS
-from truing.data.graphs.parts import Parts, Placed
+from truing.data.graphs.validation import LocatedArray, RawGraph
 
 _SPLIT_FILES = ("train", "valid", "test")
 
 
-def from_ogb(raw: Path, split: str | None) -> Parts:
+def from_ogb(raw: Path, split: str | None) -> RawGraph:
     if (raw / "triplet-type-list.csv.gz").exists():
         raise InputError(f"{raw} holds several types of node and edge. Give a data set with one, such as ogbn-arxiv.")
     if _file(raw, "graph-label"):
@@ -28,11 +28,11 @@ def from_ogb(raw: Path, split: str | None) -> Parts:
     else:
         features, labels = _text(raw, "node-feat", np.float32), _text(raw, "node-label", np.float64)
         pairs = _text(raw, "edge", np.int64)
-        edges = Placed(pairs.values.T, pairs.place)
-    return Parts(str(root), features, labels, edges, splits, is_edge_list=True)
+        edges = LocatedArray(pairs.values.T, pairs.place)
+    return RawGraph(str(root), features, labels, edges, splits, is_edge_list=True)
 
 
-def _splits(folder: Path, chosen: str | None) -> dict[str, Placed]:
+def _splits(folder: Path, chosen: str | None) -> dict[str, LocatedArray]:
     names = sorted(path.name for path in folder.glob("*") if _file(path, "train"))
     if chosen and not names:
         raise InputError(f"{folder} holds no splits. Drop --split, to have them drawn.")
@@ -46,7 +46,7 @@ def _file(folder: Path, stem: str) -> Path | None:
     return next((path for path in (folder / f"{stem}.csv.gz", folder / f"{stem}.csv") if path.is_file()), None)
 
 
-def _text(folder: Path, stem: str, kind: type) -> Placed:
+def _text(folder: Path, stem: str, kind: type) -> LocatedArray:
     """A program wrote these files, and they run to a hundred million rows, so pandas reads them to the letter."""
     path = _file(folder, stem)
     if path is None:
@@ -56,11 +56,11 @@ def _text(folder: Path, stem: str, kind: type) -> Placed:
             frame = pd.read_csv(path, header=None, dtype=kind)
     except (ValueError, OSError, EOFError, OverflowError, zlib.error) as error:
         raise InputError(f"Cannot read {path} as rows of numbers: {first_line(error)}. Unpack it again.") from None
-    return Placed(frame.to_numpy(), str(path))
+    return LocatedArray(frame.to_numpy(), str(path))
 
 
-def _binary(path: Path, *names: str) -> list[Placed]:
+def _binary(path: Path, *names: str) -> list[LocatedArray]:
     arrays = read_arrays(path)
     if missing := [name for name in names if name not in arrays]:
         raise InputError(f"{path} has no array `{missing[0]}`. Give a data set with features and labels on its nodes.")
-    return [Placed(arrays[name], f"{path}, array `{name}`") for name in names]
+    return [LocatedArray(arrays[name], f"{path}, array `{name}`") for name in names]

@@ -7,7 +7,7 @@ from pathlib import Path
 from truing.data.settings import PARQUET_SUFFIXES, TEXT_SUFFIXES, WORKBOOK_SUFFIXES
 
 _OGB_FILES = {"edge.csv.gz", "node-feat.csv", "triplet-type-list.csv.gz", "node-label.npz"}
-_HALF = re.compile(r"(?<![a-z])(?:(?P<nodes>nodes?|vertices)|edges?|links)(?![a-z])")
+_NODES_OR_EDGES = re.compile(r"(?<![a-z])(?:(?P<nodes>nodes?|vertices)|edges?|links)(?![a-z])")
 
 
 def ogb_folder(path: Path) -> Path | None:
@@ -18,14 +18,14 @@ def ogb_folder(path: Path) -> Path | None:
 def table_pairs(path: Path) -> list[tuple[Path, Path]]:
     """Files of nodes and of edges whose names differ in that word alone: all in a folder, or the pair of one file."""
     is_folder = os.path.isdir(path)  # noqa: PTH112 - `Path.is_dir` raises on a name that is too long.
-    if not is_folder and not _HALF.search(path.stem.lower()):
+    if not is_folder and not _NODES_OR_EDGES.search(path.stem.lower()):
         return []
     folder = path if is_folder else path.parent
     halves: dict[str, dict[bool, Path]] = {}
     for file in (folder / name for name in sorted(_names_in(folder)) if not name.startswith((".", "~$"))):
-        word = _HALF.search(file.stem.lower())
+        word = _NODES_OR_EDGES.search(file.stem.lower())
         if word and file.suffix.lower() in TEXT_SUFFIXES + WORKBOOK_SUFFIXES + PARQUET_SUFFIXES:
-            found = halves.setdefault(_HALF.sub("", file.stem.lower(), count=1), {})
+            found = halves.setdefault(_NODES_OR_EDGES.sub("", file.stem.lower(), count=1), {})
             if file == path or bool(word["nodes"]) not in found:
                 found[bool(word["nodes"])] = file
     pairs = [(found[True], found[False]) for found in halves.values() if len(found) == 2]

@@ -19,7 +19,7 @@ class GraphKind(SubjectKind):
 
     name = "graph"
     priority = Priority.CONTENT
-    implementation = "truing.data.graphs.opening:open_graph"
+    implementation = "truing.data.graphs.loading:open_graph"
     usual_checks = ("batching",)
     offers = frozenset({Capability.GRAPH})
     second_half = "edges"

@@ -11,7 +11,7 @@ from truing.core.errors import InputError
 from truing.core.wording import count, listed, some
 from truing.data.cells import column_key
 from truing.data.graphs.named_arrays import SPLIT_WORDS
-from truing.data.graphs.parts import Parts, Placed
+from truing.data.graphs.validation import LocatedArray, RawGraph
 from truing.data.tables import Table, read_table
 from truing.data.tables.cells import as_text
 
@@ -20,12 +20,12 @@ _LABELS = ("class", "y", "target", "label")  # Gephi's `Label` is a caption, so 
 _SPLITS = ("split", "set", "subset")
 _SOURCES = ("source", "src", "from", "source_id", "src_id", "from_id", "node_1", "node1", "id_1")
 _TARGETS = ("target", "dst", "to", "target_id", "dst_id", "to_id", "node_2", "node2", "id_2", "destination")
-_TRUTHS = {"True": True, "1": True, "False": False, "0": False, "": False}
+_BOOLEANS = {"True": True, "1": True, "False": False, "0": False, "": False}
 _UNNAMED = ("column 1", "Unnamed: 0")
-_MOST_CATEGORIES = 50
+_MAX_CATEGORIES = 50
 
 
-def from_tables(node_source: Any, edge_source: Any, label: str | None) -> Parts:
+def from_tables(node_source: Any, edge_source: Any, label: str | None) -> RawGraph:
     nodes, edges = _read(node_source, "the nodes' DataFrame"), _read(edge_source, "the edges' DataFrame")
     id_column = _required(nodes, _IDS, "each node's id")
     label_column = nodes.column(label) if label else _required(nodes, _LABELS, "the classes", ", or give --label")
@@ -33,11 +33,11 @@ def from_tables(node_source: Any, edge_source: Any, label: str | None) -> Parts:
     notes = [f"{table.name}: {note}" for table in (nodes, edges) for note in table.notes]
     splits, split_columns = _splits(nodes)
     rest = [name for name in nodes.frame if name not in (id_column, label_column, *split_columns)]
-    return Parts(
+    return RawGraph(
         nodes.name,
-        features=Placed(_features(nodes, rest, ids, notes), nodes.name),
-        labels=Placed(_classes(nodes, label_column), f"{nodes.name}, column {label_column}"),
-        edges=Placed(_ends(edges, nodes.name, ids, notes), edges.name),
+        features=LocatedArray(_features(nodes, rest, ids, notes), nodes.name),
+        labels=LocatedArray(_classes(nodes, label_column), f"{nodes.name}, column {label_column}"),
+        edges=LocatedArray(_ends(edges, nodes.name, ids, notes), edges.name),
         splits=splits,
         is_edge_list=True,
         node_names=list(ids),
@@ -92,17 +92,17 @@ def _classes(nodes: Table, column: str) -> np.ndarray:
     return codes
 
 
-def _splits(nodes: Table) -> tuple[dict[str, Placed], list[str]]:
+def _splits(nodes: Table) -> tuple[dict[str, LocatedArray], list[str]]:
     """From one column that names each node's split, or from a column of truth values for each split."""
     if column := _find(nodes, _SPLITS):
         names = {word: split for split, words in SPLIT_WORDS.items() for word in words} | {"": "", "none": ""}
         given = _translated(nodes, column, as_text(nodes.frame[column]).str.lower(), names, "train, val or test")
-        return {split: Placed(given == split, nodes.name) for split in SPLIT_WORDS}, [column]
+        return {split: LocatedArray(given == split, nodes.name) for split in SPLIT_WORDS}, [column]
     splits, columns = {}, []
     for split, words in SPLIT_WORDS.items():
         if column := _find(nodes, [form.format(word) for word in words for form in ("{}_mask", "is_{}", "{}")]):
-            mask = _translated(nodes, column, as_text(nodes.frame[column]), _TRUTHS, "1 or 0")
-            splits[split] = Placed(mask.astype(bool), nodes.name)
+            mask = _translated(nodes, column, as_text(nodes.frame[column]), _BOOLEANS, "1 or 0")
+            splits[split] = LocatedArray(mask.astype(bool), nodes.name)
             columns.append(column)
     return splits, columns
 
@@ -130,7 +130,7 @@ def _features(nodes: Table, columns: list[str], ids: pd.Index, notes: list[str])
             "Fill them in, or remove the column."
         )
     texts = cells.select_dtypes(exclude="number")
-    categories = [name for name in texts if texts[name].nunique() <= min(_MOST_CATEGORIES, len(ids) / 2)]
+    categories = [name for name in texts if texts[name].nunique() <= min(_MAX_CATEGORIES, len(ids) / 2)]
     if categories:
         notes.append(f"Each value of {some(categories)} became a feature of its own.")
     if unused := [name for name in columns if name not in numbers and name not in categories]:

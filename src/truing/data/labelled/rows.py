@@ -15,7 +15,7 @@ from truing.core.fingerprints import item_id
 from truing.data.arrays import as_array
 from truing.data.cells import column_key
 from truing.data.files import CSV_SUFFIXES
-from truing.data.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES, Image, image_in, is_pillow
+from truing.data.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES, Image, image_from_cell, is_pillow
 from truing.data.labelled.sources import labelled_records, typed_records
 from truing.data.records import Record
 
@@ -124,7 +124,7 @@ def _input(record: Record, columns: Sequence[str], folder: Path) -> Input:
         value = value.get("bytes") or value.get("path") or value
     names_image = isinstance(value, str) and columns[0] not in _TEXTS and _names_image(value)
     if names_image or isinstance(value, Path | bytes) or is_pillow(value):
-        return image_in(value, record.place, folder)
+        return image_from_cell(value, record.place, folder)
     if isinstance(value, str) or np.isscalar(value):
         return record.as_text(str(value), "the input").strip()
     if isinstance(value, tuple | list) and len(value) == 2 and any(isinstance(part, str) for part in value):

@@ -11,7 +11,7 @@ from truing.data.arrays import as_array, read_arrays
 from truing.data.files import is_pandas
 from truing.data.grid import Dialect, Grid
 from truing.data.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES, files_in
-from truing.data.records import Record, read_records, record_of, rows_given
+from truing.data.records import Record, as_rows, read_records, record_of
 from truing.data.settings import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
 
 _INDEX_FILES = ("metadata.csv", "metadata.jsonl")  # Where the hub's image folders keep their labels.
@@ -43,7 +43,7 @@ def typed_records(path: Path) -> list[Record]:
 
     is_parquet = path.suffix.lower() in PARQUET_SUFFIXES
     frame = parquet_frame(path, Grid(str(path), Dialect())) if is_parquet else read_table(path).frame
-    return [record_of(row, f"{path}, row {number}") for number, row in enumerate(rows_given(frame), start=1)]
+    return [record_of(row, f"{path}, row {number}") for number, row in enumerate(as_rows(frame), start=1)]
 
 
 def _from_path(path: Path, known: Collection[str]) -> list[Record]:

@@ -11,10 +11,10 @@ from itertools import pairwise
 from truing.data.sensitive.forms import COUNTRY_CODE, FEWEST_DIGITS_OF_A_PHONE, Form
 from truing.data.sensitive.normalizing import Span
 
-_LONGEST_GAP = 8
-_SHORTEST_INSIDE_A_WORD = 6
-_SHORTEST_SPLIT_WORD = 8  # "sun set" is no sunset, and "not able" not notable.
-_SHORTEST_UNMISTAKABLE_NUMBER = 9
+_MAX_GAP = 8
+_MIN_INSIDE_A_WORD = 6
+_MIN_SPLIT_WORD = 8  # "sun set" is no sunset, and "not able" not notable.
+_MIN_UNMISTAKABLE_NUMBER = 9
 _CONTEXT = 24
 
 # Scripts without spaces have no word boundary to ask for.
@@ -45,7 +45,7 @@ class Candidate:
 
     def accepted(self) -> Span | None:
         """Its place, with what else belongs to the value, such as a country code."""
-        if any(len(" ".join(gap.split())) > _LONGEST_GAP for gap in self.gaps):
+        if any(len(" ".join(gap.split())) > _MAX_GAP for gap in self.gaps):
             return None
         if self.form.key.isdigit():
             return self._as_number()
@@ -67,7 +67,7 @@ class Candidate:
         return self.text[self.end : self.end + _CONTEXT]
 
     @property
-    def _is_spelt_out(self) -> bool:
+    def _is_spelled_out(self) -> bool:
         return len(self.form.key) > 2 and all(self.gaps)
 
     def _is_the_text(self) -> bool:
@@ -79,29 +79,29 @@ class Candidate:
         has_digits = any(map(str.isdigit, key))
         is_as_given = not (spaces if has_digits else added) and not self.form.is_reordered
         is_as_given &= all(self.gaps[at] for at in self.form.breaks)
-        if is_as_given and not self.whole_words and len(self.form.text) >= _SHORTEST_INSIDE_A_WORD:
+        if is_as_given and not self.whole_words and len(self.form.text) >= _MIN_INSIDE_A_WORD:
             return True
-        may_be_plural = len(key) >= _SHORTEST_INSIDE_A_WORD and key[-1].isalpha()
+        may_be_plural = len(key) >= _MIN_INSIDE_A_WORD and key[-1].isalpha()
         after = self._after.removeprefix("s") if may_be_plural else self._after
         if _joins(self._before[-1:], key[0]) or _joins(after[:1], key[-1]):
             return False
-        if self._is_spelt_out:
+        if self._is_spelled_out:
             return True
         if has_digits:
             at_a_seam = all(key[at].isdigit() != key[at + 1].isdigit() for at in spaces)
-            return not spaces or len(key) >= _SHORTEST_INSIDE_A_WORD or (at_a_seam and key[:3].isalpha())
+            return not spaces or len(key) >= _MIN_INSIDE_A_WORD or (at_a_seam and key[:3].isalpha())
         if self.form.is_reordered and any(map(_END_OF_A_SENTENCE.search, self.gaps)):
             return False
         if any(_END_OF_A_CLAUSE.search(gap) or gap in ("'", "\u2019") for gap in added.values()):
             return False  # "we'll" is not well.
         pieces = [right - left for left, right in pairwise([-1, *spaces, len(key) - 1])]
         has_a_small_word = min(pieces) < 3 and len(pieces) <= 3  # "be coming", and "to get her".
-        return not spaces or (len(key) >= _SHORTEST_SPLIT_WORD and not has_a_small_word)
+        return not spaces or (len(key) >= _MIN_SPLIT_WORD and not has_a_small_word)
 
     def _as_number(self) -> Span | None:
         key, before, after = self.form.key, _EMPHASIS.sub("", self._before), _EMPHASIS.sub("", self._after)
         is_phone = len(key) >= FEWEST_DIGITS_OF_A_PHONE
-        is_unmistakable = len(key.rstrip("0")) >= _SHORTEST_UNMISTAKABLE_NUMBER
+        is_unmistakable = len(key.rstrip("0")) >= _MIN_UNMISTAKABLE_NUMBER
         prefix = re.search(_PHONE_PREFIX if is_phone else "0*$", self._before)
         if is_unmistakable and prefix is None:
             prefix = _BARE_CODE.search(self._before)
@@ -154,7 +154,7 @@ class Candidate:
             return True  # In lakhs.
         if _ARITHMETIC.match(after):
             return False
-        if self._is_spelt_out and len({gap.strip(", ") for gap in used}) == 1:
+        if self._is_spelled_out and len({gap.strip(", ") for gap in used}) == 1:
             return not re.search(r"[+*=x]", gaps[0])
         if is_phone:
             return all(map(_PHONE_GROUPING.fullmatch, used)) and not (gaps.count(".") == 1 and "." in gaps[-2:])

@@ -19,7 +19,7 @@ _NAME = re.compile(rf"{_NAME_PART}(?:,? {_NAME_PART}){{1,4}}")
 _TITLE = re.compile(r"^(?:mr|mrs|ms|miss|dr|prof|herr|frau|sra?|mme)\.? (?=\S+ )", re.IGNORECASE)
 # With a code but no plus, as a spreadsheet leaves it. A longer number is a card's, and a shorter one national.
 _DIGITS_WITH_A_CODE = range(11, 14)
-_FEWEST_DIGITS_BESIDE_A_CODE = 9
+_MIN_DIGITS_BESIDE_A_CODE = 9
 
 
 @dataclass(frozen=True)
@@ -96,6 +96,6 @@ def national_number(value: str) -> str:
         # Russia's national numbers open with an 8 in place of the 0.
         code = COUNTRY_CODE if has_code or len(digits) > _DIGITS_WITH_A_CODE[0] else f"(?:8|{COUNTRY_CODE})"
         rest = re.sub(f"^{code}0?", "", rest)
-        if not has_code and len(rest.strip("0")) < _FEWEST_DIGITS_BESIDE_A_CODE - 2:
+        if not has_code and len(rest.strip("0")) < _MIN_DIGITS_BESIDE_A_CODE - 2:
             return digits
     return rest if len(rest) >= FEWEST_DIGITS_OF_A_PHONE else ""

@@ -8,10 +8,10 @@ from truing.data.sensitive.boundaries import Candidate, stands_alone
 from truing.data.sensitive.forms import Form, forms_of
 from truing.data.sensitive.normalizing import Normalized, Span, normalized
 
-_SHORTEST_BY_ITS_LETTERS = 4  # Below this its signs are much of a value, as in C++.
+_MIN_BY_ITS_LETTERS = 4  # Below this its signs are much of a value, as in C++.
 _DECIMAL = re.compile(r"\D?\d+[.,]\d+ ?\D?")
-_SHORTEST_TELLING_START = 4
-_SHORTEST_QUOTATION = 12
+_MIN_PREFIX = 4
+_MIN_QUOTATION = 12
 _WORDS_AND_NAMES = frozenset({"will", "may", "can", "do", "an", "so", "he"})
 
 
@@ -65,7 +65,7 @@ class Matcher:
             read.source(at := read.positions[-length], at + 1)[0]
             for read in (normalized(text) if self._forms else ())
             for _, form in self._forms
-            for length in range(_SHORTEST_TELLING_START, min(len(form.key), len(read.key)) + 1)
+            for length in range(_MIN_PREFIX, min(len(form.key), len(read.key)) + 1)
             if read.key.endswith(form.key[:length])
         )
         return min(starts, default=None)
@@ -81,7 +81,7 @@ class Matcher:
 
     def _places(self, form: Form, read: Normalized) -> Iterator[Span]:
         size = len(form.key)
-        is_literal = size < _SHORTEST_BY_ITS_LETTERS and form.text != form.key and not _DECIMAL.fullmatch(form.text)
+        is_literal = size < _MIN_BY_ITS_LETTERS and form.text != form.key and not _DECIMAL.fullmatch(form.text)
         for start in _occurrences(form.text, read.text) if is_literal else ():
             if stands_alone(read.text, start, end := start + len(form.text)):
                 yield start, end
@@ -98,7 +98,7 @@ class Matcher:
         return self._is_personal and value.isalpha() and value.istitle() and found[0].islower()
 
 
-def quotation_start(text: str, sources: Sequence[str], shortest: int = _SHORTEST_QUOTATION) -> int | None:
+def quotation_start(text: str, sources: Sequence[str], shortest: int = _MIN_QUOTATION) -> int | None:
     """Where `text` first quotes one of the sources, in whatever escaping."""
     keys = [read.key for source in sources for read in normalized(source)]
     starts = (

@@ -43,12 +43,12 @@ def as_numbers(cells: pd.Series) -> pd.Series:
     return pd.to_numeric(cells, errors="coerce").astype(float)
 
 
-def is_gap(text: pd.Series) -> pd.Series:
+def is_missing(text: pd.Series) -> pd.Series:
     """Which cells of a column of numbers or dates stand for a missing value."""
     return text.str.lower().isin(MISSING_NUMBER)
 
 
-def as_words(text: pd.Series) -> pd.Series:
+def as_strings(text: pd.Series) -> pd.Series:
     lowered = text.str.lower()
     is_absent = lowered.isin(MISSING)
     if text[~is_absent].str.fullmatch("[A-Z]{2}").all() and not is_absent.all():
@@ -58,10 +58,10 @@ def as_words(text: pd.Series) -> pd.Series:
     return text.mask(is_absent)
 
 
-def guarded(text: pd.Series) -> pd.Series:
+def escape_formulas(text: pd.Series) -> pd.Series:
     """With an apostrophe before whatever a spreadsheet would run as a formula."""
     return text.mask(text.str.match(f"(?s){_FORMULA}"), "'" + text)
 
 
-def unguarded(text: pd.Series) -> pd.Series:
+def unescape_formulas(text: pd.Series) -> pd.Series:
     return text.mask(text.str.match(f"(?s)'{_FORMULA}"), text.str.slice(1))

@@ -1,4 +1,4 @@
-"""Giving each column its type: numbers, dates or words."""
+"""Inferring each column's type: numbers, dates or text."""
 
 from dataclasses import replace
 
@@ -10,17 +10,17 @@ from truing.core import progress
 from truing.core.errors import InputError
 from truing.data.cells import COMMA, DATE, POINT
 from truing.data.grid import Grid
-from truing.data.tables.cells import as_text, as_words, is_gap, is_number, unguarded
+from truing.data.tables.cells import as_strings, as_text, is_missing, is_number, unescape_formulas
 from truing.data.tables.dates import EITHER, as_dates, date_order, parse_dates
-from truing.data.tables.numbers import Numerals, fits_a_float, narrowed
+from truing.data.tables.numbers import NumberColumn, downcast, fits_a_float
 
-_MOST_STRAY_WORDS = 0.05
-_MOST_CLASS_NUMBERS = 20
+_MAX_STRAY_WORDS = 0.05
+_MAX_CLASS_NUMBERS = 20
 _SAMPLE = 500
 
 
-def typed(cells: pd.DataFrame, grid: Grid) -> pd.DataFrame:
-    """Adds to the grid's notes whatever was not read to the letter, and tells its dialect the decimal mark."""
+def infer_types(cells: pd.DataFrame, grid: Grid) -> pd.DataFrame:
+    """Converts each column to its type. Records any interpretation in the grid's notes, and the decimal mark."""
     columns = []
     with progress.task("Reading columns", cells.shape[1], logged=False) as advance:
         for name in cells:
@@ -37,7 +37,7 @@ def typed(cells: pd.DataFrame, grid: Grid) -> pd.DataFrame:
 class _Column:
     def __init__(self, name: str, cells: pd.Series, grid: Grid) -> None:
         self.name = name
-        self.numerals: Numerals | None = None
+        self.numerals: NumberColumn | None = None
         self.order: str | None = None
         self._grid = grid
         self._dates: pd.Series | None = None
@@ -47,10 +47,10 @@ class _Column:
         self._text = as_text(cells)
         # A workbook may hold true numbers among text, and those need no decimal mark.
         self._numbers = (cells[cells.map(is_number)] if cells.dtype == object else pd.Series()).dropna().astype(float)
-        written = self._text[~is_gap(self._text)].drop(self._numbers.index, errors="ignore")
+        written = self._text[~is_missing(self._text)].drop(self._numbers.index, errors="ignore")
         sample = written[:: len(written) // _SAMPLE + 1]
-        if len(self._numbers) or Numerals.of(sample).is_number.mean() >= 0.5:
-            numerals = Numerals.of(written)
+        if len(self._numbers) or NumberColumn.of(sample).is_number.mean() >= 0.5:
+            numerals = NumberColumn.of(written)
             self.numerals = None if numerals.are_codes else numerals
         elif len(written) and sample.str.fullmatch(DATE).all() and written.str.fullmatch(DATE).all():
             self._dates, self.order = written, date_order(written)
@@ -62,38 +62,38 @@ class _Column:
         elif self._dates is not None:
             values = self._read_dates(self._dates, order if self.order == EITHER else self.order)
         if values is None:
-            words = as_words(unguarded(self._text) if self._grid.dialect.separator else self._text)
+            words = as_strings(unescape_formulas(self._text) if self._grid.dialect.separator else self._text)
             return words if words.notna().any() else pd.Series(np.nan, index=words.index)
         if values.dtype.kind == "f" and (is_infinite := np.isinf(values)).any():
             self._note(f"is infinite at {self._grid.at(values.index[is_infinite])}, which counts as missing")
             values = values.mask(is_infinite)
-        return narrowed(values)
+        return downcast(values)
 
-    def _read_numbers(self, numerals: Numerals, mark: str | None) -> pd.Series | None:
+    def _read_numbers(self, numerals: NumberColumn, mark: str | None) -> pd.Series | None:
         values = numerals.values(numerals.mark or mark or self._usual_mark(numerals))
         if len(self._numbers):
             values = pd.concat([values, self._numbers])
         strays = numerals.text.index[~numerals.is_number]
         if len(strays):
             # Among a few whole numbers a word is one more class, as in 1, 2, 3 and "other".
-            are_measurements = values.nunique() > _MOST_CLASS_NUMBERS or (values % 1 != 0).any()
-            if not are_measurements or len(strays) > max(1, _MOST_STRAY_WORDS * len(values)):
+            are_measurements = values.nunique() > _MAX_CLASS_NUMBERS or (values % 1 != 0).any()
+            if not are_measurements or len(strays) > max(1, _MAX_STRAY_WORDS * len(values)):
                 self._note(f"was read as text, since it has words among its numbers, at {self._grid.at(strays)}")
                 return None
             self._note(f"has no number at {self._grid.at(strays)}, which counts as missing")
         return values.reindex(self._text.index) if len(values) == len(self._text) or fits_a_float(values) else None
 
-    def _usual_mark(self, numerals: Numerals) -> str:
+    def _usual_mark(self, numerals: NumberColumn) -> str:
         """Where no cell of the file shows its decimal mark, only the separator is left to go by."""
-        if numerals.two_ways.empty:
+        if numerals.ambiguous.empty:
             return POINT
-        separator, example = self._grid.dialect.separator, numerals.two_ways.iloc[0]
+        separator, example = self._grid.dialect.separator, numerals.ambiguous.iloc[0]
         if separator == COMMA and COMMA in example:
             self._note("has commas inside its numbers, which were read as marking thousands")
         elif separator == ";" or COMMA in example:
             whole = "".join(character for character in example if character not in ".,")
             raise InputError(
-                f"{self._grid.name}, {self._grid.at(numerals.two_ways.index[:1])}, column {self.name}: {example} is "
+                f"{self._grid.name}, {self._grid.at(numerals.ambiguous.index[:1])}, column {self.name}: {example} is "
                 f"either {whole} or a number with three decimals, and no other cell shows which. "
                 f"Write it as {whole} throughout the column, or as {example}0 in this one cell."
             )

@@ -12,7 +12,7 @@ from truing.core.wording import some
 from truing.data.grid import Grid, Row
 from truing.data.layout import find_table
 from truing.data.parquet import read_parquet
-from truing.data.tables.cells import as_text, cell_text, unguarded
+from truing.data.tables.cells import as_text, cell_text, unescape_formulas
 
 _ROWS_AT_A_TIME = 5_000
 
@@ -28,7 +28,7 @@ def grid_frame(grid: Grid) -> pd.DataFrame:
     names = as_text(pd.Series(header, dtype=object)).reindex(columns, fill_value="")
     if grid.dialect.separator:
         body = body.astype("str")
-        names = unguarded(_aligned(names, len(header) or int(body.iloc[0].notna().sum()), body, grid))
+        names = unescape_formulas(_aligned(names, len(header) or int(body.iloc[0].notna().sum()), body, grid))
     used = [column for column in columns if names[column] or (as_text(body[column]) != "").any()]
     return body[used].set_axis(_distinct_names(names[used], grid), axis="columns")
 

@@ -15,12 +15,12 @@ from truing.data.files import OFFICE_SIGNATURES, decode_with_codec, peek, plain_
 from truing.data.grid import Dialect, Grid
 from truing.data.parquet import PARQUET_SIGNATURE
 from truing.data.settings import PARQUET_SUFFIXES, TEXT_SUFFIXES, TableKind
-from truing.data.tables.columns import typed
+from truing.data.tables.columns import infer_types
 from truing.data.tables.frames import copied_frame, grid_frame, parquet_frame
 from truing.data.tables.table import Table
-from truing.data.workbooks import damaged, read_sheet
+from truing.data.workbooks import damaged_error, read_sheet
 
-_OPENING_BYTES = 100_000
+_HEAD_BYTES = 100_000
 _OTHER_TEXT = re.compile(r'\s*(?:(?P<markup><(?:\?xml|!doctype|html|table))|\{\s*"|\[\s*[\[{])', re.IGNORECASE)
 
 
@@ -41,19 +41,19 @@ def read_table(source: Any, sheet: str | None = None) -> Table:
     if sheet is not None and grid.dialect.sheet is None:
         raise InputError(f"{grid.name} is no workbook, so it has no sheet {sheet!r}. Drop --sheet.")
     grid.rows = tuple  # Frees the file's text before the columns are converted.
-    frame = typed(cells, grid)
+    frame = infer_types(cells, grid)
     return Table(grid.name, frame, tuple(grid.hidden), tuple(grid.notes), grid.dialect)
 
 
 def _read_file(path: Path, sheet: str | None) -> tuple[pd.DataFrame, Grid]:
-    opening, suffix = peek(path, _OPENING_BYTES), path.suffix.lower()
+    opening, suffix = peek(path, _HEAD_BYTES), path.suffix.lower()
     if opening.startswith(OFFICE_SIGNATURES):
         grid = read_sheet(path, None if sheet is None else str(sheet))
     elif suffix in PARQUET_SUFFIXES or (opening.startswith(PARQUET_SIGNATURE) and b"\x00" in opening):
         grid = Grid(str(path), Dialect(suffix=".parquet"))
         return parquet_frame(path, grid), grid
     elif opening and suffix in (".xlsx", ".xlsm", ".ods"):  # Many systems export plain text as .xls, and none as these.
-        raise damaged(path, "it does not begin as one does")
+        raise damaged_error(path, "it does not begin as one does")
     else:
         grid = _read_delimited(path, suffix if suffix in TEXT_SUFFIXES else ".csv")
     return grid_frame(grid), grid
@@ -63,7 +63,7 @@ def _read_delimited(path: Path, suffix: str) -> Grid:
     text, codec = decode_with_codec(read_bytes(path), path)
     # Excel reads UTF-8 only after a byte-order mark, so a copy needs one unless this file was UTF-8 without it.
     encoding = "utf-8" if codec == "utf_8" and not text.startswith("\ufeff") else "utf-8-sig"
-    line_end = "\r\n" if "\r" in text[:_OPENING_BYTES] else "\n"
+    line_end = "\r\n" if "\r" in text[:_HEAD_BYTES] else "\n"
     if other := _OTHER_TEXT.match(text := plain_lines(text, path)):
         what = "a web page or XML" if other["markup"] else "JSON"
         raise InputError(f"{path} holds {what}. Save the table in it as CSV, .xlsx or Parquet.")

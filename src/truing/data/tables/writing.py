@@ -15,12 +15,12 @@ from truing.core.errors import InputError
 from truing.core.files import replacing
 from truing.data.grid import Dialect
 from truing.data.settings import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
-from truing.data.tables.cells import BOOLEANS, cell_text, guarded
+from truing.data.tables.cells import BOOLEANS, cell_text, escape_formulas
 from truing.data.tables.table import Table
 
 _SEPARATORS = {".tsv": "\t", ".tab": "\t", ".psv": "|"}
-_MOST_SHEET_ROWS = 1_048_575
-_LONGEST_SHEET_TEXT = 32_767
+_MAX_SHEET_ROWS = 1_048_575
+_MAX_CELL_LENGTH = 32_767
 _DATE_COLUMN_WIDTH = 19
 _FIRST_SHEET_DATE = pd.Timestamp("1900-03-01")
 
@@ -40,8 +40,8 @@ def write_table(frame: pd.DataFrame, path: Path, like: Table | None = None) -> N
 
 
 def write_delimited(frame: pd.DataFrame, file: Path | io.BytesIO, dialect: Dialect, separator: str) -> None:
-    texts = {name: guarded(frame[name].astype("str")) for name in frame if frame[name].dtype.kind == "O"}
-    header = guarded(pd.Series(frame.columns, dtype="str"))
+    texts = {name: escape_formulas(frame[name].astype("str")) for name in frame if frame[name].dtype.kind == "O"}
+    header = escape_formulas(pd.Series(frame.columns, dtype="str"))
     # The writer quotes only its own line end. Another would begin a new row, and what follows it could be a formula.
     other_ends = [end for end in "\r\n" if end not in dialect.line_end]
     breaks = any(text.str.contains(end, regex=False).any() for text in (header, *texts.values()) for end in other_ends)
@@ -68,10 +68,10 @@ def _with_booleans(frame: pd.DataFrame) -> pd.DataFrame:
 def _refuse_unfit_for_a_sheet(frame: pd.DataFrame, path: Path) -> None:
     if path.suffix.lower() != ".xlsx":
         raise InputError(f"Cannot write {path}: the one kind of workbook that truing writes is .xlsx. Name it so.")
-    if len(frame) > _MOST_SHEET_ROWS:
-        raise InputError(f"Cannot write {path}: a sheet holds at most {_MOST_SHEET_ROWS:,} rows. Use CSV or Parquet.")
+    if len(frame) > _MAX_SHEET_ROWS:
+        raise InputError(f"Cannot write {path}: a sheet holds at most {_MAX_SHEET_ROWS:,} rows. Use CSV or Parquet.")
     for name in frame:
-        if frame[name].dtype.kind == "O" and frame[name].astype("str").str.len().max() > _LONGEST_SHEET_TEXT:
+        if frame[name].dtype.kind == "O" and frame[name].astype("str").str.len().max() > _MAX_CELL_LENGTH:
             raise InputError(f"Cannot write {path}: a text in the column {name} is too long for a cell. Use CSV.")
 
 

@@ -11,13 +11,13 @@ from truing.core.errors import InputError, Problems
 from truing.core.wording import count, listed, some
 from truing.data.graphs.graph import SPLITS, UNLABELLED, Graph
 
-_DRAWN_SPLIT_ENDS = (0.6, 0.8)
-_FEWEST_TO_SPLIT = 10
+_RANDOM_SPLIT_ENDS = (0.6, 0.8)
+_MIN_TO_SPLIT = 10
 _NAMED_NODES = 5
 
 
 @dataclass(frozen=True)
-class Placed:
+class LocatedArray:
     """An array, and where the user finds it: "cora.npz, array `x`"."""
 
     values: np.ndarray
@@ -25,13 +25,13 @@ class Placed:
 
 
 @dataclass
-class Parts:
+class RawGraph:
     name: str
-    features: Placed
-    labels: Placed
-    edges: Placed
+    features: LocatedArray
+    labels: LocatedArray
+    edges: LocatedArray
     """Sources in the first row, and targets in the second."""
-    splits: dict[str, Placed]
+    splits: dict[str, LocatedArray]
     """Node numbers or masks, under the names in `SPLITS`."""
     is_edge_list: bool = False
     """Whether the format usually lists an undirected edge once."""
@@ -45,7 +45,7 @@ class Parts:
         return f"{'node' if len(numbers) == 1 else 'nodes'} {listed(names)}"
 
 
-def assemble(parts: Parts, direction: str, train_on: str) -> Graph:
+def build_graph(parts: RawGraph, direction: str, train_on: str) -> Graph:
     features = _features(parts)
     size = len(features)
     with Problems() as problems:
@@ -61,13 +61,13 @@ def assemble(parts: Parts, direction: str, train_on: str) -> Graph:
     return Graph(parts.name, features, labels, starts, sources, splits[0], splits[1], splits[2], tuple(parts.notes))
 
 
-def _numbers(given: Placed) -> np.ndarray:
+def _numbers(given: LocatedArray) -> np.ndarray:
     if given.values.dtype.kind not in "biuf":
         raise InputError(f"{given.place} holds {given.values.dtype.name} values. Give it numbers.")
     return given.values
 
 
-def _features(parts: Parts) -> np.ndarray:
+def _features(parts: RawGraph) -> np.ndarray:
     values, place = _numbers(parts.features), parts.features.place
     values = values[:, None] if values.ndim == 1 else values
     if values.ndim != 2 or not values.size:
@@ -79,7 +79,7 @@ def _features(parts: Parts) -> np.ndarray:
     return features
 
 
-def _labels(parts: Parts, size: int) -> np.ndarray:
+def _labels(parts: RawGraph, size: int) -> np.ndarray:
     values, place = _numbers(parts.labels), parts.labels.place
     if values.shape not in ((size,), (size, 1)):
         raise InputError(
@@ -100,7 +100,7 @@ def _unknown(values: np.ndarray, size: int) -> np.ndarray:
     return ~(is_known & (values == np.floor(values)) if values.dtype.kind == "f" else is_known)
 
 
-def _refuse_bad_edges(edges: Placed, size: int) -> None:
+def _refuse_bad_edges(edges: LocatedArray, size: int) -> None:
     ends = _numbers(edges)
     if not ends.size:
         raise InputError(f"{edges.place} holds no edges. Add them.")
@@ -114,7 +114,7 @@ def _refuse_bad_edges(edges: Placed, size: int) -> None:
         )
 
 
-def _members(split: Placed, size: int) -> np.ndarray:
+def _members(split: LocatedArray, size: int) -> np.ndarray:
     values = _numbers(split)
     if values.size != max(values.shape, default=1) and values.size:
         raise InputError(f"{split.place} has the shape {values.shape}, as for several splits. Give one of them.")
@@ -128,7 +128,7 @@ def _members(split: Placed, size: int) -> np.ndarray:
     return np.unique(values).astype(np.int64)
 
 
-def _given_splits(parts: Parts, size: int) -> dict[str, np.ndarray]:
+def _given_splits(parts: RawGraph, size: int) -> dict[str, np.ndarray]:
     members = {name: _members(split, size) for name, split in parts.splits.items()}
     with Problems() as problems:
         for one, other in combinations(members, 2):
@@ -140,14 +140,16 @@ def _given_splits(parts: Parts, size: int) -> dict[str, np.ndarray]:
     return members
 
 
-def _usable_splits(parts: Parts, given: dict[str, np.ndarray], labels: np.ndarray, train_on: str) -> list[np.ndarray]:
+def _usable_splits(
+    parts: RawGraph, given: dict[str, np.ndarray], labels: np.ndarray, train_on: str
+) -> list[np.ndarray]:
     labelled = np.flatnonzero(labels != UNLABELLED)
     if not given:
-        if len(labelled) < _FEWEST_TO_SPLIT:
+        if len(labelled) < _MIN_TO_SPLIT:
             raise InputError(f"{parts.name} has {count(len(labelled), 'labelled node')}. Label more of them.")
         parts.notes.append("The graph has no splits, so its labelled nodes were divided 60:20:20 at random.")
         order = np.random.default_rng(0).permutation(labelled)
-        return [np.sort(part) for part in np.split(order, [int(end * len(order)) for end in _DRAWN_SPLIT_ENDS])]
+        return [np.sort(part) for part in np.split(order, [int(end * len(order)) for end in _RANDOM_SPLIT_ENDS])]
     splits = {name: np.intersect1d(given.get(name, labelled[:0]), labelled) for name in SPLITS}
     if left_out := sum(map(len, given.values())) - sum(map(len, splits.values())):
         parts.notes.append(f"Left {count(left_out, 'unlabelled node')} out of the splits.")
@@ -163,7 +165,7 @@ def _usable_splits(parts: Parts, given: dict[str, np.ndarray], labels: np.ndarra
     return list(splits.values())
 
 
-def _neighbours(parts: Parts, size: int, both_ways: bool) -> tuple[np.ndarray, np.ndarray]:
+def _neighbours(parts: RawGraph, size: int, both_ways: bool) -> tuple[np.ndarray, np.ndarray]:
     kind = np.int32 if size < 2**31 else np.int64
     sources, targets = parts.edges.values.astype(kind)
     if loops := int((sources == targets).sum()):

@@ -12,17 +12,17 @@ from truing.data.files import is_pandas
 from truing.data.graphs.graph import Graph
 from truing.data.graphs.named_arrays import from_arrays, from_data
 from truing.data.graphs.ogb import from_ogb
-from truing.data.graphs.parts import Parts, assemble
 from truing.data.graphs.recognising import ogb_folder, table_pairs
 from truing.data.graphs.settings import GraphKind
 from truing.data.graphs.tabular import from_tables
+from truing.data.graphs.validation import RawGraph, build_graph
 
 
 def open_graph(settings: GraphKind, target: Any) -> Graph:
-    return assemble(_parts(settings, target), settings.direction, settings.train_on)
+    return build_graph(_parts(settings, target), settings.direction, settings.train_on)
 
 
-def _parts(settings: GraphKind, target: Any) -> Parts:
+def _parts(settings: GraphKind, target: Any) -> RawGraph:
     path = user_path(target) if isinstance(target, str | os.PathLike) else None
     raw = ogb_folder(path) if path else None
     pairs = table_pairs(path) if path and not raw else []
