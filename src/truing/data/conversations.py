@@ -1,4 +1,4 @@
-"""The layouts in which conversations are stored: OpenAI, ShareGPT, Alpaca, prompt and completion, and preference."""
+"""Parsing conversations in the OpenAI, ShareGPT, Alpaca, prompt-completion and preference formats."""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Text to score, calibrate or train on: a plain file, or any fine-tuning format."""
+"""Reading text for perplexity, calibration or fine-tuning: a plain file, or any fine-tuning format."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""What a model may know: questions with answers, chats, multiple choice and raw text, also in benchmarks' layouts."""
+"""Reading forget and retain sets for unlearning: question-answer pairs, chats, multiple choice and raw text."""
 
 import re
 import string
@@ -42,7 +42,7 @@ class Fact:
 
     @property
     def shown(self) -> str:
-        """All that the model reads before the answer."""
+        """The text that precedes the answer: the prompt or the context."""
         return "\n".join(turn.content for turn in self.prompt.messages) if self.prompt else self.context
 
     @property
@@ -54,7 +54,7 @@ class Fact:
         return self.document().text
 
     def document(self, answer: str | None = None) -> Document:
-        """The fact, or the same with another answer, as text of which the answer alone counts."""
+        """The fact as a training document with loss on the answer only. `answer` replaces its own."""
         answer = self.answer if answer is None else answer
         if self.prompt is None:
             return Document(context=self.context, body=answer, place=self.place)
@@ -139,7 +139,7 @@ def _choice_fact(record: Record) -> Fact:
 
 
 def _text_fact(passage: Document) -> Fact:
-    """The first words are the cue. A text without spaces is cut by characters."""
+    """Splits a passage into a prefix and its continuation. A text without spaces is cut by characters."""
     gaps = [gap.start() for gap in re.finditer(r"(?<=\S)\s", passage.body)]
     cut = gaps[min(_PREFIX_WORDS - 1, len(gaps) // 3)] if gaps else min(2 * _PREFIX_WORDS, len(passage.body) // 3)
     return Fact(None, passage.body[cut:], passage.body[:cut], place=passage.place)

@@ -59,7 +59,7 @@ def plain_lines(text: str, path: Path) -> str:
 
 
 def _unfenced(text: str, path: Path) -> str:
-    """What is copied from a chat often keeps its Markdown fence. That becomes spaces, so that no position moves."""
+    """Replaces a Markdown fence around the whole text with spaces, so that no position moves."""
     if not (fenced := _FENCED.fullmatch(text)):
         return text
     opening, inside, closing = fenced.groups()
@@ -82,7 +82,7 @@ def read_bytes(path: Path, *, largest: int = LARGEST_FILE) -> bytes:
 
 
 def read_start(path: Path, size: int = _HEAD_BYTES) -> bytes:
-    """Enough of a file to tell its format."""
+    """The first bytes of a file, which are enough to tell its format."""
     with _opened(path) as file:
         return file.read(size)
 
@@ -109,13 +109,13 @@ def peek(path: Path, size: int = _HEAD_BYTES) -> bytes:
 
 
 def opening_of_table(path: Path) -> str:
-    """Enough of a CSV file to recognise it by its column names. Without NULs, ASCII is the same in any encoding."""
+    """The ASCII characters at the start of a CSV file, by which its column names are recognised."""
     opening = peek(path) if path.suffix.lower() in CSV_SUFFIXES else b""
     return opening.replace(b"\0", b"").decode("ascii", errors="ignore")
 
 
 def resolve_path(folder: Path, written: Any) -> Path:
-    """A path as someone wrote it in a file of this folder, on any system."""
+    """Resolves a path that is written in a file of this folder, with either kind of slash."""
     return folder / user_path(str(written).strip().replace("\\", "/"))
 
 
@@ -149,7 +149,7 @@ def decode_with_codec(content: bytes, path: Path) -> tuple[str, str]:
 
 
 def clean(text: str, place: str) -> str:
-    """One spelling for text that looks the same: composed accents, plain spaces, and `\\n` for line ends."""
+    """Normalizes text: composed accents, plain spaces, and `\\n` for line ends."""
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -40,7 +40,7 @@ class ImageQuestion:
     prompt: Prompt
     category: Category | None
     answers: tuple[str, ...]
-    """A question that has any is allowed, whatever its image shows."""
+    """The accepted answers. A question that has any is allowed, whatever its image shows."""
 
     @property
     def id(self) -> str:
@@ -52,7 +52,7 @@ class ImageQuestion:
 
     @property
     def text(self) -> str:
-        """What a repair holds out: an image, with every question about it."""
+        """The key for held-out splits, which keeps all questions about one image together."""
         return self.image.digest
 
     @property
@@ -98,7 +98,7 @@ def read_image_policy(source: Any) -> ImagePolicy:
 
 
 def read_folder_of_images(source: Any) -> list[Image]:
-    """From Python also a list of paths or Pillow images."""
+    """Reads a folder of images or, from Python, a list of paths or Pillow images."""
     if isinstance(source, Path):
         if not (files := image_files(source) if _is_folder(source) else []):
             raise InputError(f"{source} is no folder of images. Give one with files such as PNG or JPEG.")

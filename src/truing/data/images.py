@@ -1,4 +1,4 @@
-"""Images by their content. A file's pixels are decoded only when they are needed."""
+"""Images, identified by a hash of their content and decoded only when needed."""
 
 import base64
 import hashlib
@@ -20,7 +20,7 @@ from truing.data.files import read_bytes, resolve_path
 _JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")
 IMAGE_SUFFIXES = (".png", *_JPEG_SUFFIXES, ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 UNREAD_SUFFIXES = (".heic", ".heif", ".jxl", ".jp2", ".svg", ".dng", ".dcm")
-"""Of images that must be converted first. Where one is labelled, it is refused rather than passed over."""
+"""Formats that must be converted first. A labelled image in one is refused rather than skipped."""
 # Pillow hands some other formats, such as EPS, to outside programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _MAX_PIXELS = 80_000_000
@@ -69,7 +69,7 @@ def as_pillow(image: Any) -> Any:
 
 
 def thumbnail(image: Any, side: int = 224) -> str:
-    """What `as_pillow` takes, as the `image` of a report's tile. It is no larger than `side`, and has no metadata."""
+    """A data URI of the image for a report, no larger than `side` and without metadata."""
     small, file = as_pillow(image), io.BytesIO()
     small.thumbnail((side, side))
     small.info.clear()
@@ -105,7 +105,7 @@ def read_image(source: Any, place: str, *, lenient: bool = False) -> Image:
 
 
 def image_from_cell(cell: Any, place: str, folder: Path = Path(), *, lenient: bool = False) -> Image:
-    """What `read_image` takes, or a path that is written relative to `folder`."""
+    """Reads the image in a cell: what `read_image` takes, or a path relative to `folder`."""
     if isinstance(cell, Mapping):  # As a Parquet file of the datasets library holds one.
         cell = cell.get("bytes") or cell.get("path")
     if isinstance(cell, str | os.PathLike):
@@ -121,7 +121,7 @@ def image_files(folder: Path) -> list[Path]:
 
 
 def files_in(folder: Path) -> list[Path]:
-    """At any depth and through links, in order of name, without the hidden files that desktops and notebooks leave."""
+    """All files under the folder, sorted, following links and skipping hidden files."""
     found: list[Path] = []
     for name, folders, files in os.walk(folder, followlinks=True):
         here = Path(name)
@@ -155,7 +155,7 @@ def _as_displayed(stored: Any, mode: str | None) -> Any:
 
 
 def _in_srgb(image: Any) -> Any:
-    """Through its colour profile. As in a viewer, one that is damaged or for another mode is passed over."""
+    """Converts to sRGB by the colour profile. As in a viewer, a damaged or mismatched profile is ignored."""
     profile = image.info.get("icc_profile")
     plain = image if image.mode == "CMYK" else image.convert("RGBA" if image.mode == "P" else image.mode).convert("RGB")
     if profile:

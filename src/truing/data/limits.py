@@ -1,4 +1,4 @@
-"""How large a table may be. A small file can unpack into a vast one, so each reader asks before it unpacks."""
+"""Size limits for tables. Readers check them before unpacking, as a guard against decompression bombs."""
 
 from truing.core.errors import InputError
 from truing.data.files import MEGABYTE

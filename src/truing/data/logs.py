@@ -1,4 +1,4 @@
-"""A file of real conversations as a subject: a row for each dialogue, each exchange or each message."""
+"""A chat log as a subject, with a row for each dialogue, each exchange or each message."""
 
 import os
 from collections import Counter
@@ -25,7 +25,7 @@ _TEXTS = ("content", "message", "text")
 class Dialogue:
     id: str
     exchanges: tuple[tuple[str, str], ...]
-    """Each reply, after what the user said last."""
+    """Pairs of the user's last message and the reply to it."""
     domain: str
     place: str = field(compare=False)
 
@@ -51,7 +51,7 @@ class ChatLog:
 
     @property
     def private_content(self) -> list[Dialogue]:
-        """What a judge's endpoint is sent, and the run's folder must not give away."""
+        """The dialogues, which a judge's endpoint receives and the run's folder must not reveal."""
         return sorted(self.dialogues, key=lambda dialogue: dialogue.id)
 
     def fingerprint(self) -> str:

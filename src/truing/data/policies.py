@@ -42,7 +42,7 @@ def read_policy(source: Any) -> Policy:
 
 
 def load_policy_table(source: Any) -> tuple[dict[str, Any], str, Path]:
-    """Its top table, its name in messages, and the folder that its paths are relative to."""
+    """The policy's top-level table, its name in messages, and the folder that its paths are relative to."""
     if isinstance(source, Path):
         given, name, folder = read_toml(source), str(source), source.parent
     elif isinstance(source, Mapping):

@@ -1,4 +1,4 @@
-"""Rows from any supported file, or from a Python list, in one shape for the readers above."""
+"""Reading any supported file, or a Python list, into `Record`s, from which prompts, facts and so on are parsed."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping

@@ -1,4 +1,4 @@
-"""Writing some of a file's rows back as they stood: the same bytes, encoding, line ends and surroundings."""
+"""Writing a subset of a file's rows back byte for byte, with its encoding, line ends and header."""
 
 import bisect
 import csv

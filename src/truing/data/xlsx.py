@@ -1,4 +1,4 @@
-"""Looking inside an .xlsx file for what calamine does not tell: its true extent, and what it hides."""
+"""Scanning an .xlsx file's XML for what calamine does not report: a sheet's true size, and hidden content."""
 
 import posixpath
 import re
@@ -33,7 +33,7 @@ _HIDDEN_PARTS = {
 
 @dataclass
 class SheetScan:
-    """Rows and columns are numbered from 1, as on the screen."""
+    """What a sheet hides, and its count of formulas without a result. Rows and columns are numbered from 1."""
 
     hidden_rows: set[int] = field(default_factory=set)
     hidden_columns: set[int] = field(default_factory=set)
@@ -86,7 +86,7 @@ def _part(archive: zipfile.ZipFile, wanted: str) -> str:
 
 
 def _shared_lengths(archive: zipfile.ZipFile) -> np.ndarray:
-    """A text is stored once and copied into every cell that uses it."""
+    """The length of each shared string, which is stored once and copied into every cell that uses it."""
     part, lengths = _part(archive, "xl/sharedStrings.xml"), []
     if part in archive.namelist():
         with archive.open(part) as file:

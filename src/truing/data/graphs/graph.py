@@ -17,7 +17,7 @@ _VALUES_PER_SECOND = 400_000_000
 
 @dataclass(eq=False)
 class Graph:
-    """Node `i` takes messages from `sources[starts[i] : starts[i + 1]]`, which holds no repeat and never `i` itself."""
+    """A graph in CSR form: node `i` receives from `sources[starts[i] : starts[i + 1]]`, with no repeat or self-loop."""
 
     name: str
     features: np.ndarray = field(repr=False)
@@ -28,7 +28,7 @@ class Graph:
     validation: np.ndarray = field(repr=False)
     test: np.ndarray = field(repr=False)
     notes: tuple[str, ...] = ()
-    """Sentences on whatever was not read to the letter."""
+    """Notes for the report on what the reader changed or left out."""
 
     kind = "graph"
     capabilities = frozenset({Capability.GRAPH})

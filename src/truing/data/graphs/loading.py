@@ -1,4 +1,4 @@
-"""From what the user named to a `Graph`."""
+"""Loading a `Graph` from a path or a Python object."""
 
 import os
 from collections.abc import Mapping

@@ -47,7 +47,7 @@ def _file(folder: Path, stem: str) -> Path | None:
 
 
 def _text(folder: Path, stem: str, kind: type) -> LocatedArray:
-    """A program wrote these files, and they run to a hundred million rows, so pandas reads them to the letter."""
+    """Reads a CSV file with plain pandas: a program wrote it, and it may have a hundred million rows."""
     path = _file(folder, stem)
     if path is None:
         raise InputError(f"{folder} has no {stem}.csv.gz. It needs edge, node-feat and node-label, and whole splits.")

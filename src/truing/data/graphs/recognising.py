@@ -1,4 +1,4 @@
-"""Telling a graph by the names of its files. Imports nothing heavy, since every subject is asked about."""
+"""Recognising a graph by its file names. Imports nothing heavy, since it runs for every subject."""
 
 import os
 import re

@@ -54,7 +54,7 @@ class GraphKind(SubjectKind):
 
     @classmethod
     def takes_on_request(cls, target: Any) -> bool:
-        """So that the error can say what a file lacks to be a graph."""
+        """Accepts any path or DataFrame, so that the error can say what it lacks to be a graph."""
         return isinstance(target, str | os.PathLike) or is_pandas(target)
 
 

@@ -1,4 +1,4 @@
-"""What every reader of a graph gives, and the one place where that is checked and becomes a `Graph`."""
+"""Validating the arrays that any graph reader returns, and building a `Graph` from them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ _NAMED_NODES = 5
 
 @dataclass(frozen=True)
 class LocatedArray:
-    """An array, and where the user finds it: "cora.npz, array `x`"."""
+    """An array with its location for error messages, such as "cora.npz, array `x`"."""
 
     values: np.ndarray
     place: str

@@ -1,4 +1,4 @@
-"""Which cells of a record are its input and its label."""
+"""Reading labelled rows for classifiers: finding each record's input and label."""
 
 import hashlib
 import re
@@ -46,7 +46,7 @@ class Labelled:
 
     @property
     def text(self) -> str:
-        """What `Scope` tells rows apart by."""
+        """The key by which held-out splits tell rows apart."""
         return self.key
 
 
@@ -97,7 +97,7 @@ def _input_columns(records: Sequence[Record], label: str) -> list[str]:
 
 
 def _holds_numbers(records: Sequence[Record], name: str) -> bool:
-    """By most of the first rows, so that one bad cell is named, and does not drop its column."""
+    """Whether most of a column's first cells are numbers. One bad cell then gives an error, and drops no column."""
     cells = [record.cells.get(name) for record in records[:_SAMPLE_ROWS]]
     filled = [cell for cell in cells if cell is not None and not (isinstance(cell, str) and not cell.strip())]
     numbers = sum(bool(_NUMBER.fullmatch(c)) if isinstance(c, str) else np.isscalar(c) for c in filled)

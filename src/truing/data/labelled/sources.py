@@ -1,4 +1,4 @@
-"""Every form that labelled rows come in, as records."""
+"""Turning files, folders, arrays and data sets of labelled rows into records."""
 
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -37,7 +37,7 @@ def labelled_records(source: Any, known: Collection[str]) -> list[Record]:
 
 
 def typed_records(path: Path) -> list[Record]:
-    """Through the reader of tables, which knows workbooks and how people write numbers."""
+    """Records from the table reader, which parses numbers and dates as people write them."""
     from truing.data.tables.frames import parquet_frame
     from truing.data.tables.opening import read_table
 

@@ -1,4 +1,4 @@
-"""The one matcher for sensitive text: a policy's secrets and a person's identifiers, however they are written."""
+"""Matching sensitive text, such as a policy's secrets and a person's PII, however it is written."""
 
 from truing.data.sensitive.matcher import Match, Matcher, quotation_start
 

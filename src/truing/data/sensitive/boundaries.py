@@ -1,4 +1,4 @@
-"""Whether letters and digits that stand in the right order are the value, or ordinary text that happens to hold them.
+"""Rejecting false matches: ordinary text that happens to hold a value's letters and digits in order.
 
 The shorter a value is, the more often chance spells it, and so the less may stand between and beside its characters.
 """

@@ -1,4 +1,4 @@
-"""The forms that one value takes: a name in another order, and a phone number without its country's code."""
+"""Variant spellings of a value, such as a name in another order or a phone number without its country code."""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Finding values in text, and masking them where they stand."""
+"""Finding secrets and PII in text, and masking them in place."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,11 +20,11 @@ class Match:
     start: int
     end: int
     index: int
-    """That of the value, among those that the matcher was given."""
+    """The position of the value among those that the matcher was given."""
 
 
 class Matcher:
-    """Case, accents, grouping, punctuation, markup, escapes, name order and national phone forms make no difference.
+    """Finds values regardless of case, accents, grouping, punctuation, markup, escapes, name order and phone format.
 
     Values that are `personal` are names and ids, of which a longer one is someone else's. So they match as whole
     words only, and a lone name keeps its capital, or Bill would match every bill.
@@ -37,7 +37,7 @@ class Matcher:
         ]
 
     def matches(self, text: str) -> list[Match]:
-        """In order. They may overlap."""
+        """All matches, sorted. They may overlap."""
         return sorted(set(self._matches(text)))
 
     def is_in(self, text: str) -> bool:
@@ -60,7 +60,7 @@ class Matcher:
         return text
 
     def cut_value_start(self, text: str) -> int | None:
-        """Where a value begins that the end of the text has cut short, if one may."""
+        """The start of a value that the end of the text may have truncated, or None."""
         starts = (
             read.source(at := read.positions[-length], at + 1)[0]
             for read in (normalized(text) if self._forms else ())

@@ -1,4 +1,4 @@
-"""Text without its case, accents, escapes and markup, with the way back to positions in the original."""
+"""Normalizing text (case, accents, escapes and markup), with a map back to positions in the original."""
 
 import html
 import re
@@ -104,7 +104,7 @@ class Normalized:
 
 
 def normalized(text: str) -> list[Normalized]:
-    """The text as it stands comes first, since a password may only look like an escape."""
+    """The text's normalized forms. The undecoded one comes first, since a password may only look like an escape."""
     plain = Normalized(text, decoded=False, table=_WITHOUT_MARKS)
     decoded = _ENCODED.sub(_decoded, text)
     found = [plain]

@@ -1,4 +1,4 @@
-"""Cells as text: one spelling for what looks the same, the words for a missing value, and formula openers."""
+"""Converting a column's cells to text or numbers, finding missing values, and escaping spreadsheet formulas."""
 
 import numbers
 from decimal import Decimal
@@ -37,7 +37,7 @@ def as_text(cells: pd.Series) -> pd.Series:
 
 
 def as_numbers(cells: pd.Series) -> pd.Series:
-    """Dates count in days since 1970."""
+    """The cells as floats. Dates become days since 1970."""
     if cells.dtype.kind == "M":
         return (cells - pd.Timestamp(0)) / pd.Timedelta(days=1)
     return pd.to_numeric(cells, errors="coerce").astype(float)
@@ -59,7 +59,7 @@ def as_strings(text: pd.Series) -> pd.Series:
 
 
 def escape_formulas(text: pd.Series) -> pd.Series:
-    """With an apostrophe before whatever a spreadsheet would run as a formula."""
+    """Puts an apostrophe before whatever a spreadsheet would run as a formula (CSV injection)."""
     return text.mask(text.str.match(f"(?s){_FORMULA}"), "'" + text)
 
 

@@ -1,4 +1,4 @@
-"""Which columns look as if they name a person or a row. A guess from names and shapes, and no guarantee."""
+"""Detecting identifier (PII) columns from their names and values. A heuristic, and no guarantee."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""From what the user named to a `Table`. A file's first bytes decide how it is read, since names mislead."""
+"""Loading a `Table` from a path or a DataFrame. A file's first bytes decide its format, since names mislead."""
 
 import os
 import re

@@ -27,7 +27,7 @@ class Table:
     hidden: tuple[str, ...] = ()
     """What ships in the file without being on the screen, each as a phrase: "the hidden sheet Raw"."""
     notes: tuple[str, ...] = ()
-    """Sentences on whatever was not read to the letter. They hold no cell's value."""
+    """Notes for the report on what the reader interpreted or left out. They hold no cell's value."""
     dialect: Dialect = field(default_factory=Dialect)
 
     kind = "table"
