@@ -11,8 +11,8 @@ import pandas as pd
 
 from truing.core.errors import InputError
 from truing.core.files import replacing
+from truing.data.grid import Dialect
 from truing.data.settings import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
-from truing.data.tables.grid import Dialect
 from truing.data.tables.writing import write_delimited
 from truing.privacy.leakage.classes import ClassAudit
 from truing.privacy.leakage.point_cloud import PointCloud

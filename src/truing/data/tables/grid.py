@@ -1,3 +1,0 @@
-from truing.data.grid import Dialect
-
-__all__ = ["Dialect"]
