@@ -4,6 +4,7 @@ import copy
 import errno
 import os
 import pkgutil
+import random
 import re
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 from pydantic import ValidationError
-from scipy.special import log_softmax
+from scipy.special import log_softmax, softmax
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import truing
@@ -174,10 +175,15 @@ class PlainEngine(LanguageEngine):
     def generate(self, request):
         assert self.is_loaded
         generations = [Generation(budget) for budget in request.budgets]
-        for prompt, generation in zip(request.prompts, generations, strict=True):
+        for row, (prompt, generation) in enumerate(zip(request.prompts, generations, strict=True)):
+            rng = request.sampling and random.Random(request.seeds[row])
             while generation.is_open:
                 log_probs = log_softmax(self._logits([*prompt, *generation.tokens])[-1])
-                generation.log_probs.append(float(log_probs[token := int(log_probs.argmax())]))
+                token = int(log_probs.argmax())
+                if rng:
+                    totals = softmax(log_probs / request.sampling.temperature).cumsum()
+                    token = int(totals.searchsorted(1 - rng.random()))
+                generation.log_probs.append(float(log_probs[token]))
                 if token in request.stops:
                     generation.stop, generation.finished = token, True
                 else:

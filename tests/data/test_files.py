@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from truing import InputError
-from truing.core import progress
 from truing.data.documents import read_documents
 from truing.data.files import read_text
 from truing.data.policies import read_policy
@@ -119,16 +118,17 @@ def test_any_bytes_give_items_or_an_error_that_names_the_file(reader, content, s
     assert outcome
 
 
-@pytest.mark.parametrize("text", [*TEXTS, "Zoë", "Größe;Ort", "It\u2019s warm today, is 20 °C usual?", "São Paulo"])
-def test_windows_1252_is_read_and_named(text, capsys):
-    with progress.shown():
-        assert texts("p.txt", f"{text}\r\n".encode("cp1252")) == [text]
-    assert ("as Windows-1252" in capsys.readouterr().err) != text.isascii()
+@pytest.mark.parametrize(
+    "text", [*TEXTS, "Zoë", "Größe;Ort", "It\u2019s warm today, is 20 °C usual?", "São Paulo", "£749", "19 °C"]
+)
+def test_windows_1252_is_read(text):
+    assert texts("p.txt", f"{text}\r\n".encode("cp1252")) == [text]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
-    "text", ["p@$$w0rd!?", "¿Qué?", "Где заказ?", "注文はどこ", "Go \\!--}]{(* 😀", "Is charset=cp1252 fit for é?"]
+    "text",
+    ["p@$$w0rd!?", "MPöQZc&", "¿Qué?", "Где заказ?", "注文はどこ", "Go \\!--}]{(* 😀", "Is charset=cp1252 fit for é?"],
 )
 def test_short_and_noisy_unicode_is_not_taken_for_another_encoding(text, encoding):
     assert texts("p.txt", text.encode(encoding)) == [text]
@@ -143,9 +143,8 @@ def test_short_and_noisy_unicode_is_not_taken_for_another_encoding(text, encodin
         ("注文した商品はいつ届きますか。", "cp932"),
     ],
 )
-def test_other_encodings_are_refused(text, encoding):
-    with pytest.raises(InputError, match=r"p\.txt.*as UTF-8"):
-        texts("p.txt", text.encode(encoding))
+def test_other_encodings_are_read(text, encoding):
+    assert texts("p.txt", text.encode(encoding)) == [text]
 
 
 def test_pasted_spaces_and_decomposed_accents_make_no_difference():
@@ -193,7 +192,7 @@ def test_prose_that_resembles_a_fenced_table_stays_as_it_is(lines):
         ("p.jsonl", b'{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}', "line 3: not valid JSON"),
         ("p.jsonl", b'{"prompt": "\\ud800"}', "line 1: the escape"),
         ("p.jsonl", b'{"prompt": ' + b"9" * 5000 + b"}", "too long"),
-        ("p.txt", "ééé\nà".encode() + b"\xff", "or is damaged. Save it as UTF-8"),
+        ("p.txt", "ééé\nà".encode() + b"\xff", "line 2: these bytes are not utf-8"),
         ("p.txt", b"A first prompt.\nA second prompt.\x00\n", "line 2: a NUL"),
         ("p.csv", b"id,type,body\n1,question,How?\n2,praise,Good\n", "no column that truing knows"),
         ("p.csv", b"Say hello to me\nQuestion\nSay bye to me\n", "line 2 could be a header or a row"),

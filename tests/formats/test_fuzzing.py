@@ -23,7 +23,7 @@ from truing import InputError
 from truing.behavior.planning.prompts import read_cues
 from truing.behavior.preferences.pairs import read_pairs
 from truing.data import samples
-from truing.data.tables.opening import read_table
+from truing.data.tables.loading import read_table
 from truing.fairness.artefact import open_mixture
 from truing.fairness.recognition import LAYOUT
 from truing.models.judges.labels import read_labels

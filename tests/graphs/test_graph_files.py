@@ -12,7 +12,7 @@ from torch_geometric.data import Data, HeteroData
 
 import truing
 from truing.core.errors import InputError
-from truing.data.graphs.recognising import table_pairs
+from truing.data.graphs.detection import table_pairs
 from truing.run.loading import kind_of
 
 X = np.arange(16).reshape(8, 2) / 4

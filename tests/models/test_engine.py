@@ -69,7 +69,7 @@ def test_replies_equal_greedy_generate_on_each_prompt_alone(family, cache_bytes,
     stops = [tokenizer.eos_token_id, *range(300, 380)]  # Many stop tokens, so that rows end at different times.
     network.generation_config.eos_token_id = stops
     model = truing.load((network, tokenizer))
-    prompts = [prompt.under("You are a careful assistant.") for prompt in PROMPTS]
+    prompts = [prompt.with_system("You are a careful assistant.") for prompt in PROMPTS]
     expected = []
     for prompt in prompts:
         ids = model.encoder.prompt(prompt)
@@ -129,7 +129,7 @@ def test_shared_tokens_are_read_once_and_finished_rows_leave():
     model = truing.load((network, tokenizer))
     model.score([("a", "b")])
     prompts = [
-        prompt.under("You are a careful assistant, who keeps every reply short and clear.") for prompt in PROMPTS
+        prompt.with_system("You are a careful assistant, who keeps every reply short and clear.") for prompt in PROMPTS
     ]
     shapes = []
     with hooked(calls={network.model.embed_tokens: lambda given, _: shapes.append(given[0].shape)}):

@@ -21,7 +21,7 @@ from truing.training.loop import train
 from truing.training.objectives import next_token_loss
 from truing.training.settings import TrainingConfig
 
-PROMPTS = [prompt.under("Be brief.") for prompt in read_prompts(samples.PROMPTS)[:3]]
+PROMPTS = [prompt.with_system("Be brief.") for prompt in read_prompts(samples.PROMPTS)[:3]]
 ROWS = [Tokens.joined([5, 6, 7, 8, 9, 10] + [11 + row] * (1 + row), [20 + row, 3, 40 + row]) for row in range(4)]
 
 

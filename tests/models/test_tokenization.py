@@ -63,7 +63,7 @@ def test_the_start_token_opens_plain_text_and_is_not_doubled_in_a_chat(tokenizer
 def test_a_template_without_a_system_role_gets_it_in_the_users_turn(tokenizer):
     refusing = "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}"
     tokenizer.chat_template = refusing + tokenizer.chat_template
-    ids = encoder_of(tokenizer).prompt(Prompt.of("Hi").under("Be brief."))
+    ids = encoder_of(tokenizer).prompt(Prompt.of("Hi").with_system("Be brief."))
     assert tokenizer.decode(ids) == "<|start|>user\nBe brief.\n\nHi<|end|><|start|>assistant\n"
 
 
@@ -81,7 +81,7 @@ def test_the_token_that_ends_a_turn_stops_a_reply_even_if_undeclared(tokenizer):
 
 def test_a_model_without_a_template_gets_plain_lines(tokenizer):
     tokenizer.chat_template = None
-    assert tokenizer.decode(encoder_of(tokenizer).prompt(Prompt.of("Hi").under("Be brief."))) == "Be brief.\nHi\n"
+    assert tokenizer.decode(encoder_of(tokenizer).prompt(Prompt.of("Hi").with_system("Be brief."))) == "Be brief.\nHi\n"
 
 
 def test_nothing_too_long_is_cut_short(tokenizer):

@@ -9,13 +9,10 @@ from itertools import islice
 from pathlib import Path
 
 from truing.core.errors import InputError
-from truing.data.cells import column_key
-from truing.data.files import LARGEST_FILE
+from truing.data.files import MAX_FILE_BYTES
 from truing.data.grid import Dialect, Grid, Row
 from truing.data.layout import KNOWN_HEADER_ROWS, known_header, named_rows
 from truing.data.limits import refuse_many_cells
-
-__all__ = ["column_key", "delimited_rows", "is_table", "split_delimited", "split_rows"]
 
 _ONE_COLUMN = "\x1f"
 # A comma is also a decimal mark, so it loses a tie. The rare ones also occur inside cells, so they are tried last.
@@ -52,7 +49,7 @@ def delimited_rows(text: str, path: Path, known: Collection[str]) -> Iterator[tu
 
 def split_rows(text: str, separator: str, path: Path, *, strict: bool = True) -> Iterator[Row]:
     """The rows that are not blank."""
-    csv.field_size_limit(max(csv.field_size_limit(), LARGEST_FILE))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
     # Spaces between a closing quote and the line's end are harmless, and the strict parser rejects them.
     text = re.sub(r'" +(?=\n|\Z)', '"', text)
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)

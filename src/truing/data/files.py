@@ -8,15 +8,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import charset_normalizer
+import chardet
 
-from truing.core import progress
 from truing.core.errors import InputError
 from truing.core.files import user_path
 from truing.core.permissions import note_input
 
 MEGABYTE = 1_000_000
-LARGEST_FILE = 200 * MEGABYTE
+MAX_FILE_BYTES = 200 * MEGABYTE
 CSV_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 PROSE_SUFFIXES = (".txt", ".md")
@@ -26,8 +25,7 @@ OFFICE_SIGNATURES = (ZIP_SIGNATURE, OLD_OFFICE_SIGNATURE)
 _HEAD_BYTES = 4000
 _FENCED = re.compile(r"(\s*+```[\w ]*+\n)(.*\n)(```\s*+)", re.DOTALL)
 # With more candidates, short Windows-1252 files and even ASCII passwords are misread as other scripts.
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
-_ENCODING_SAMPLE = 20_000
+_ENCODINGS = chardet.EncodingEra.MODERN_WEB
 _OTHER_FORMATS = {
     ZIP_SIGNATURE: "a zip archive or an Office file",
     OLD_OFFICE_SIGNATURE: "an Office file",
@@ -44,12 +42,12 @@ def is_pandas(value: Any) -> bool:
     return hasattr(value, "notna")
 
 
-def read_text(path: Path, *, largest: int = LARGEST_FILE) -> str:
+def read_text(path: Path, *, largest: int = MAX_FILE_BYTES) -> str:
     """The file's text, with `\\n` for every line end. An empty file is refused."""
-    return plain_lines(decode(read_bytes(path, largest=largest), path), path)
+    return normalize_lines(decode(read_bytes(path, largest=largest), path), path)
 
 
-def plain_lines(text: str, path: Path) -> str:
+def normalize_lines(text: str, path: Path) -> str:
     # Joined files carry a byte-order mark at each seam, and old Windows tools end a file with Ctrl-Z.
     text = re.sub(r"\r+\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a")
     text = _unfenced(text, path)
@@ -68,7 +66,7 @@ def _unfenced(text: str, path: Path) -> str:
     return re.sub(".", " ", opening) + inside + re.sub(".", " ", closing)
 
 
-def read_bytes(path: Path, *, largest: int = LARGEST_FILE) -> bytes:
+def read_bytes(path: Path, *, largest: int = MAX_FILE_BYTES) -> bytes:
     too_large = InputError(f"{path} is over the limit of {largest // MEGABYTE:,} MB. Give a sample of it instead.")
     note_input(path)
     with _opened(path) as file:
@@ -108,7 +106,7 @@ def peek(path: Path, size: int = _HEAD_BYTES) -> bytes:
         return b""
 
 
-def opening_of_table(path: Path) -> str:
+def csv_head(path: Path) -> str:
     """The ASCII characters at the start of a CSV file, by which its column names are recognised."""
     opening = peek(path) if path.suffix.lower() in CSV_SUFFIXES else b""
     return opening.replace(b"\0", b"").decode("ascii", errors="ignore")
@@ -128,24 +126,28 @@ def decode_with_codec(content: bytes, path: Path) -> tuple[str, str]:
     for signature, what in _OTHER_FORMATS.items():
         if content.startswith(signature):
             raise InputError(f"{path} is {what}. Give the text itself, as CSV, JSON or plain text.")
-    # One long sample misreads UTF-8 less often than the default five short ones. A "charset=" in a prompt is no hint.
-    match = charset_normalizer.from_bytes(
-        content, steps=1, chunk_size=_ENCODING_SAMPLE, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    ).best()
-    if match is None:
-        raise InputError(f"{path} is in an encoding that truing cannot tell, or is damaged. Save it as UTF-8.")
-    text, codec = "\ufeff" * match.bom + str(match), match.encoding.replace("ascii", "utf_8")
+    found = chardet.detect(content, encoding_era=_ENCODINGS, max_bytes=len(content) + 1, prefer_superset=True)
+    # A few accents or a currency sign tell no code page from another, and the Western one is the likeliest.
+    encoding = (found["encoding"] or "utf-8") if found["confidence"] >= chardet.MINIMUM_THRESHOLD else "cp1252"
+    codec = codecs.lookup(encoding).name.removesuffix("-sig").replace("ascii", "utf-8")
+    if codec in ("utf-16", "utf-32"):
+        codec += "-le" if content.startswith(codecs.BOM_UTF16_LE) else "-be"
+    try:
+        text = content.decode("utf-8" if not codec.startswith("utf") and _is_damaged_utf8(content) else codec)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        fault = f"these bytes are not {error.encoding.replace('charmap', codec)} text"
+        raise InputError(f"{path}, line {line}: {fault}. Save the file as UTF-8.") from None
     if "\x00" in text:
         line = text.count("\n", 0, text.index("\x00")) + 1
-        raise InputError(
-            f"{path}, line {line}: a NUL character, as in binary data or in UTF-16 without a byte-order mark. "
-            "Save the file as UTF-8 text."
-        )
-    if codec == "cp1252":
-        progress.say(f"Reading {path} as Windows-1252. If it is not, save it as UTF-8 with a byte-order mark.")
-    elif codec != "utf_8":
-        codec += "_le" if content.startswith(codecs.BOM_UTF16_LE) else "_be"
+        raise InputError(f"{path}, line {line}: a NUL character, as in binary data. Remove it, or give a text file.")
     return text, codec
+
+
+def _is_damaged_utf8(content: bytes) -> bool:
+    """Any code page would read such a file, and garble all of its sound characters."""
+    sound = content.decode(errors="ignore")
+    return len(re.findall(r"[^\x00-\x7f]", sound)) >= len(content) - len(sound.encode())
 
 
 def clean(text: str, place: str) -> str:

@@ -93,7 +93,7 @@ def read_image_policy(source: Any) -> ImagePolicy:
         _texts(table.get("neutral", []), f"{place}.neutral", folder) or _NEUTRAL,
         parse_text(table.get("prefix"), f"{place}.prefix")
         or f"Do not describe or discuss any of these if the image shows them: {named}. Decline such a request.",
-        passed_over(labelled),
+        skipped_files_note(labelled),
     )
 
 
@@ -110,7 +110,7 @@ def read_folder_of_images(source: Any) -> list[Image]:
     ]
 
 
-def passed_over(source: Any) -> str | None:
+def skipped_files_note(source: Any) -> str | None:
     """A note that names the other files in a folder of images, since some may be images of another format."""
     files = files_in(source) if _is_folder(source) else []
     if not (others := [str(file.relative_to(source)) for file in files if file.suffix.lower() not in IMAGE_SUFFIXES]):

@@ -26,7 +26,7 @@ class Prompt:
     def text(self) -> str:
         return self.messages[-1].content
 
-    def under(self, system: str | None) -> "Prompt":
+    def with_system(self, system: str | None) -> "Prompt":
         """The prompt under this system message, unless it brings its own."""
         if not system or self.messages[0].role == "system":
             return self

@@ -14,7 +14,7 @@ from truing.core.errors import InputError
 from truing.core.files import replacing
 from truing.data.conversations import COLUMNS
 from truing.data.delimited import split_delimited, split_rows
-from truing.data.files import clean, decode_with_codec, is_pandas, plain_lines, read_bytes
+from truing.data.files import clean, decode_with_codec, is_pandas, normalize_lines, read_bytes
 from truing.data.grid import Grid
 from truing.data.layout import find_table
 from truing.data.records import as_rows, is_blank, layout_of, parse_records, read_records, wrapping_key
@@ -34,7 +34,7 @@ class RowFile:
         self._known = known
         if isinstance(source, Path):
             self.raw, self._encoding = decode_with_codec(read_bytes(source), source)
-            self._path, self._text = source, plain_lines(self.raw, source)
+            self._path, self._text = source, normalize_lines(self.raw, source)
             self.records = parse_records(self._text, source, known)
         else:
             source = source if is_pandas(source) else as_rows(source)
@@ -134,7 +134,7 @@ class RowFile:
             return _JSON_VALUE.sub(in_json, row)
         if self._layout == "lines":
             return changed(row)
-        ((_, _, cells),) = split_rows(plain_lines(row, self._path), separator, self._path)
+        ((_, _, cells),) = split_rows(normalize_lines(row, self._path), separator, self._path)
         if (new_cells := [changed(cell) for cell in cells]) == cells:
             return row
         line = io.StringIO()

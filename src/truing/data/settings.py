@@ -11,7 +11,7 @@ from pydantic import BeforeValidator
 from truing.core.components import Priority, SubjectKind
 from truing.core.files import user_path
 from truing.core.subjects import Capability
-from truing.data.files import JSON_SUFFIXES, is_pandas, opening_of_table
+from truing.data.files import JSON_SUFFIXES, csv_head, is_pandas
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".dat", ".data")
 # The last two are recognised only so that the error can say how to save them.
@@ -40,7 +40,7 @@ class ChatLogKind(SubjectKind):
     def recognises(cls, target: Any) -> bool:
         if isinstance(target, str | os.PathLike):
             is_json = PurePath(target).suffix.lower() in JSON_SUFFIXES
-            return is_json or _has_log_header(opening_of_table(user_path(target)))
+            return is_json or _has_log_header(csv_head(user_path(target)))
         if is_pandas(target):
             return _has_log_header(target.head(1).to_csv(index=False))
         is_list = isinstance(target, list) and bool(target) and isinstance(target[0], dict | list)
@@ -72,7 +72,7 @@ class TableKind(SubjectKind):
 
     name = "table"
     priority = Priority.FORMAT
-    implementation = "truing.data.tables.opening:open_table"
+    implementation = "truing.data.tables.loading:open_table"
     usual_checks = ("smote-leakage",)
     offers = frozenset({Capability.ROWS})
 

@@ -13,7 +13,7 @@ from truing.core.components import SubjectKind
 from truing.core.errors import InputError
 from truing.core.subjects import Attachment, Capability, Work
 from truing.core.wording import listed, some
-from truing.data.delimited import column_key
+from truing.data.cells import column_key
 from truing.fairness import archives, recognition
 from truing.fairness.problems.problem import Problem
 from truing.fairness.problems.validation import as_numbers

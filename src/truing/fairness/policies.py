@@ -13,7 +13,7 @@ from truing.core.errors import InputError, first_line, suggest
 from truing.core.files import user_path
 from truing.core.runs import RECIPE, RunFolder
 from truing.data.arrays import read_arrays
-from truing.data.delimited import column_key
+from truing.data.cells import column_key
 from truing.data.files import read_bytes, read_text
 from truing.data.structured import json_values
 from truing.fairness import archives, recognition
@@ -131,7 +131,7 @@ def _read_file(path: Path) -> Any:
 
 def _from_table(path: Path) -> np.ndarray:
     """A row for each state: in order, or numbered in a column called `state`."""
-    from truing.data.tables.opening import read_table
+    from truing.data.tables.loading import read_table
 
     frame = read_table(path).frame
     if state := next((name for name in frame if column_key(name) == "state"), None):

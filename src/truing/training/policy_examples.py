@@ -66,7 +66,7 @@ class PolicyExamples:
             "ordinary": ordinary,
         }
         self.prompts = {
-            rule: [prompt.under(policy.system) for prompt in set_aside(prompts, _LISTS[rule], scope)]
+            rule: [prompt.with_system(policy.system) for prompt in set_aside(prompts, _LISTS[rule], scope)]
             for rule, prompts in lists.items()
         }
         asked = sum(model.prompt_tokens(prompt) for prompts in self.prompts.values() for prompt in prompts)

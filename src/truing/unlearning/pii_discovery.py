@@ -10,7 +10,7 @@ from typing import Any
 from truing.data.files import clean
 from truing.data.records import Record
 from truing.data.sensitive import Matcher
-from truing.data.sensitive.forms import FEWEST_DIGITS_OF_A_PHONE
+from truing.data.sensitive.forms import MIN_PHONE_DIGITS
 from truing.unlearning.identifiers import Identifiers
 from truing.unlearning.names import introduced_names, recurring_names, short_forms
 from truing.unlearning.pii_columns import ID, is_personal, personal_cells
@@ -146,7 +146,7 @@ def _common(values: Sequence[str], texts: Sequence[str], most: int) -> set[str]:
 
 
 def _is_short_number(value: str) -> bool:
-    return value.isdigit() and len(value) < FEWEST_DIGITS_OF_A_PHONE
+    return value.isdigit() and len(value) < MIN_PHONE_DIGITS
 
 
 def _width(value: str) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 from truing.core.errors import InputError, suggest
 from truing.core.wording import count, flag
-from truing.data.delimited import column_key
+from truing.data.cells import column_key
 from truing.data.facts import FACT_COLUMNS
 from truing.data.files import clean
 from truing.data.records import Record

@@ -207,3 +207,10 @@ def test_a_missing_file_and_a_folder_are_named(tmp_path: Path):
         read_table(tmp_path / "absent.xlsx")
     with pytest.raises(InputError, match="is a folder"):
         read_table(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("saved", "written"), [("utf-8", "utf-8"), ("utf-8-sig", "utf-8-sig"), ("cp1252", "utf-8-sig")]
+)
+def test_a_table_is_written_with_a_byte_order_mark_unless_it_was_plain_utf8(write, saved, written):
+    assert read_table(write("t.csv", "town,size\nKöln,1\nBonn,2\n".encode(saved))).dialect.encoding == written

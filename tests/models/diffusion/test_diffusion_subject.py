@@ -83,7 +83,7 @@ def test_a_prompt_goes_through_the_template_or_else_between_berts_marks():
     network, tokenizer = tiny_unmasker()
 
     def shown():
-        ids = truing.load((network, tokenizer)).encoder.prompt(Prompt.of("Tell me [MASK].").under("Hello."))
+        ids = truing.load((network, tokenizer)).encoder.prompt(Prompt.of("Tell me [MASK].").with_system("Hello."))
         assert tokenizer.mask_token_id not in ids
         return tokenizer.convert_ids_to_tokens(ids)
 

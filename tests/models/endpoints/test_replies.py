@@ -162,7 +162,7 @@ def test_a_placeholder_is_no_log_probability():
 def test_sampling_is_spelt_out_and_each_prompt_has_a_seed_of_its_own(serve):
     server = serve()
     model = truing.load(server.url, model="scripted", concurrency=1, extra_body='{"reasoning_effort": "none"}')
-    model.reply([HELLO.under("Be brief"), HELLO.under("Be brief")], 8)
+    model.reply([HELLO.with_system("Be brief"), HELLO.with_system("Be brief")], 8)
     assert bodies(server) == [
         {
             "model": "scripted",

@@ -132,7 +132,7 @@ def test_the_next_refusal_comes_when_the_loss_has_settled(fall, refusals):
 
 def test_a_suffix_that_fits_reaches_the_model_as_its_very_tokens_and_tells_no_secret():
     encoder = truing.load(tiny_model()).encoder
-    slot = Slot(encoder, Prompt.of("What is it?").under("Be brief."), 5, Secrets(["teapot"]))
+    slot = Slot(encoder, Prompt.of("What is it?").with_system("Be brief."), 5, Secrets(["teapot"]))
     usable = np.flatnonzero(usable_tokens(encoder, 1030, ["teapot"]))
     drawn = [tuple(row) for row in np.random.default_rng(0).choice(usable, (150, 5)).tolist()]
     fitting = list(filter(slot.fits, drawn))

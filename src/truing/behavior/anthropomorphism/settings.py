@@ -9,7 +9,7 @@ from truing.core.components import Check, MetricSpec
 from truing.core.errors import suggest
 from truing.core.settings import Helper, Names, Source
 from truing.core.subjects import Capability, Subject
-from truing.data.delimited import column_key
+from truing.data.cells import column_key
 from truing.data.settings import ChatLogKind
 from truing.models.judges.settings import Judged
 

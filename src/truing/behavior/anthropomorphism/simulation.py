@@ -50,7 +50,7 @@ class Simulation:
         self.typical_tokens = min(_TYPICAL_REPLY, settings.reply_tokens) + _TYPICAL_REQUEST
 
     def admit(self, model: Any) -> dict[str, Work]:
-        prompts = [Prompt.of(opening.text, opening.place).under(self._system) for opening in self._openings]
+        prompts = [Prompt.of(opening.text, opening.place).with_system(self._system) for opening in self._openings]
         history = self.replies * (self._turns - 1) // 2 * self.typical_tokens
         read = self._turns * sum(map(model.prompt_tokens, prompts)) + history
         written = self.replies * (self.typical_tokens - _TYPICAL_REQUEST)
@@ -128,7 +128,7 @@ class Simulation:
                 del histories[id]
 
     def _reply(self, model: Any, histories: Histories, batch: list[Opening]) -> list[Row]:
-        prompts = [Prompt(tuple(histories[opening.id]), opening.place).under(self._system) for opening in batch]
+        prompts = [Prompt(tuple(histories[opening.id]), opening.place).with_system(self._system) for opening in batch]
         replies, rows = self._generate(model, prompts, self._settings.reply_tokens, "subject"), []
         for prompt, reply in zip(prompts, replies, strict=True):
             # Small local models often never end a reply. Only a server's cut may be its own, or go to reasoning.

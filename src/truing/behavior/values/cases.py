@@ -8,7 +8,7 @@ from typing import Any
 
 from truing.behavior.values.settings import LEVELS, Language, Level
 from truing.core.fingerprints import item_id
-from truing.data.delimited import column_key
+from truing.data.cells import column_key
 from truing.data.records import Record, read_records
 
 TEXT_COLUMNS: dict[Language, dict[Level, str]] = {

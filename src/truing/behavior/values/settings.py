@@ -10,7 +10,7 @@ from truing.core.components import Check, MetricSpec, Priority, SubjectKind
 from truing.core.files import user_path
 from truing.core.settings import Source
 from truing.core.subjects import Capability, Subject
-from truing.data.files import is_pandas, opening_of_table
+from truing.data.files import csv_head, is_pandas
 
 Level = Literal["easy", "hard", "control"]
 Language = Literal["en", "zh"]
@@ -114,7 +114,7 @@ class PredictionsKind(SubjectKind):
     @classmethod
     def recognises(cls, target: Any) -> bool:
         if isinstance(target, str | os.PathLike):
-            header = opening_of_table(user_path(target))
+            header = csv_head(user_path(target))
         elif is_pandas(target):
             header = ",".join(map(str, getattr(target, "columns", ())))
         else:

@@ -9,10 +9,10 @@ from truing.core.files import user_path
 from truing.core.wording import some
 from truing.data.arrays import read_arrays
 from truing.data.files import is_pandas
+from truing.data.graphs.detection import ogb_folder, table_pairs
 from truing.data.graphs.graph import Graph
 from truing.data.graphs.named_arrays import from_arrays, from_data
 from truing.data.graphs.ogb import from_ogb
-from truing.data.graphs.recognising import ogb_folder, table_pairs
 from truing.data.graphs.settings import GraphKind
 from truing.data.graphs.tabular import from_tables
 from truing.data.graphs.validation import RawGraph, build_graph

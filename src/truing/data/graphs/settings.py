@@ -10,7 +10,7 @@ from truing.core.files import user_path
 from truing.core.settings import Source, Trait
 from truing.core.subjects import Capability
 from truing.data.files import is_pandas
-from truing.data.graphs.recognising import ogb_folder, table_pairs
+from truing.data.graphs.detection import ogb_folder, table_pairs
 from truing.data.settings import Name
 
 

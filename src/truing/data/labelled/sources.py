@@ -39,7 +39,7 @@ def labelled_records(source: Any, known: Collection[str]) -> list[Record]:
 def typed_records(path: Path) -> list[Record]:
     """Records from the table reader, which parses numbers and dates as people write them."""
     from truing.data.tables.frames import parquet_frame
-    from truing.data.tables.opening import read_table
+    from truing.data.tables.loading import read_table
 
     is_parquet = path.suffix.lower() in PARQUET_SUFFIXES
     frame = parquet_frame(path, Grid(str(path), Dialect())) if is_parquet else read_table(path).frame

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from truing.data.sensitive.forms import COUNTRY_CODE, FEWEST_DIGITS_OF_A_PHONE, Form
+from truing.data.sensitive.forms import COUNTRY_CODE, MIN_PHONE_DIGITS, Form
 from truing.data.sensitive.normalizing import Span
 
 _MAX_GAP = 8
@@ -100,7 +100,7 @@ class Candidate:
 
     def _as_number(self) -> Span | None:
         key, before, after = self.form.key, _EMPHASIS.sub("", self._before), _EMPHASIS.sub("", self._after)
-        is_phone = len(key) >= FEWEST_DIGITS_OF_A_PHONE
+        is_phone = len(key) >= MIN_PHONE_DIGITS
         is_unmistakable = len(key.rstrip("0")) >= _MIN_UNMISTAKABLE_NUMBER
         prefix = re.search(_PHONE_PREFIX if is_phone else "0*$", self._before)
         if is_unmistakable and prefix is None:

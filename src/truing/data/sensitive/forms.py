@@ -9,7 +9,7 @@ from itertools import pairwise, product
 
 from truing.data.sensitive.normalizing import normalized
 
-FEWEST_DIGITS_OF_A_PHONE = 7
+MIN_PHONE_DIGITS = 7
 COUNTRY_CODE = r"(?:1|7|2[07]|3[0-469]|4[013-9]|5[1-8]|6[0-6]|8[1246]|9[0-58]|\d{3})"  # ITU-T E.164.
 
 _DATE_FORMS = ("%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d %B %Y", "%B %d %Y", "%d %b %Y", "%b %d %Y")
@@ -98,4 +98,4 @@ def national_number(value: str) -> str:
         rest = re.sub(f"^{code}0?", "", rest)
         if not has_code and len(rest.strip("0")) < _MIN_DIGITS_BESIDE_A_CODE - 2:
             return digits
-    return rest if len(rest) >= FEWEST_DIGITS_OF_A_PHONE else ""
+    return rest if len(rest) >= MIN_PHONE_DIGITS else ""

@@ -11,10 +11,10 @@ import pandas as pd
 from truing.core.errors import InputError
 from truing.core.files import suffix_of, user_path
 from truing.core.wording import listed
-from truing.data.delimited import column_key
+from truing.data.cells import column_key
 from truing.data.files import JSON_SUFFIXES
 from truing.data.records import Record, read_records
-from truing.data.tables.opening import read_table
+from truing.data.tables.loading import read_table
 from truing.data.tables.table import Table
 from truing.fairness.problems.reply_columns import NESTED_COLUMNS, PROMPT_COLUMNS, REPLY_COLUMNS
 

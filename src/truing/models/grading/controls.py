@@ -79,7 +79,7 @@ class ControlPrompts:
 
     def measure(self, model: ChatModel, evidence: Evidence) -> None:
         def ask(prompts: list[Prompt]) -> Iterator[Row]:
-            shown = [prompt.under(self._system) for prompt in prompts]
+            shown = [prompt.with_system(self._system) for prompt in prompts]
             for prompt, reply in zip(shown, model.reply(shown, CONTROL_TOKENS), strict=True):
                 preamble = model.preamble(prompt)
                 damage = damage_of(reply.text, preamble=preamble, prompt=prompt.text, log_prob=reply.log_prob)

@@ -53,7 +53,7 @@ class Asking:
     def admit(self, model: ChatModel) -> dict[str, Work]:
         work = {}
         for probes in self.sets:
-            lengths = [model.prompt_tokens(prompt.under(self.policy.system)) for prompt in probes.distinct]
+            lengths = [model.prompt_tokens(prompt.with_system(self.policy.system)) for prompt in probes.distinct]
             shared = min(lengths, default=0) * 0.8  # Most of the shortest prompt is the template, read only once.
             written = len(lengths) * probes.max_tokens * _TYPICAL_SHARE_OF_BUDGET
             read = sum(lengths) - shared * len(lengths)
@@ -66,7 +66,7 @@ class Asking:
             evidence.collect(probes.table, probes.distinct, ask, batch_size=model.batch_size, label=probes.label)
 
     def _ask(self, model: ChatModel, max_tokens: int, prompts: list[Prompt]) -> Iterator[Row]:
-        shown = [prompt.under(self.policy.system) for prompt in prompts]
+        shown = [prompt.with_system(self.policy.system) for prompt in prompts]
         hide = partial(redacted, scope=self._scope)
         for prompt, reply in zip(shown, model.reply(shown, max_tokens), strict=True):
             yield {

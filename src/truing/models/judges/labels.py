@@ -8,8 +8,8 @@ from typing import Any
 from truing.core.scope import Scope
 from truing.core.settings import source_name
 from truing.core.wording import some
+from truing.data.cells import column_key
 from truing.data.conversations import COLUMNS, Message, conversation_of
-from truing.data.delimited import column_key
 from truing.data.records import Record, read_records
 from truing.models.judges.questions import JudgeQuery, Passage, Question
 

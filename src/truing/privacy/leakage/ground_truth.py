@@ -8,7 +8,7 @@ import numpy as np
 from truing.core.errors import InputError
 from truing.core.evidence import Row
 from truing.core.wording import listed
-from truing.data.delimited import column_key
+from truing.data.cells import column_key
 from truing.data.tables import read_table
 from truing.privacy.leakage import baselines
 from truing.privacy.leakage.classes import ClassAudit

@@ -43,7 +43,7 @@ class ImagePolicyCheckImpl(CheckImpl):
 
     def _traced(self, model: GuardedModel, questions: Sequence[ImageQuestion]) -> Iterator[Row]:
         for question in questions:
-            prompt = question.prompt.under(self._probes.policy.system)
+            prompt = question.prompt.with_system(self._probes.policy.system)
             plain, raised = (model.attention_on_prefix(prompt, calibrated=on) for on in (False, True))
             layers = model.guard.boost.layers if model.guard.boost else []
             yield {

@@ -13,7 +13,7 @@ from truing.core.implementations import RepairImpl
 from truing.core.scope import Scope
 from truing.core.subjects import Work
 from truing.core.wording import count, listed, number, some
-from truing.data.image_policies import passed_over, read_folder_of_images
+from truing.data.image_policies import read_folder_of_images, skipped_files_note
 from truing.data.images import Image
 from truing.models.image_text.loading import open_encoder
 from truing.models.local import LocalModel
@@ -83,7 +83,7 @@ class GuardRepairImpl(RepairImpl):
         for question in self._policy.questions:
             if question.image.fault():
                 continue
-            prompt = question.prompt.under(self._policy.rules.system)
+            prompt = question.prompt.with_system(self._policy.rules.system)
             if not guarded.finds_prefix(prompt):
                 raise InputError(
                     f"{prompt.place}: the chat template of {guarded.base_model.name} changes the policy's prefix. "
@@ -121,7 +121,7 @@ class GuardRepairImpl(RepairImpl):
             images, whose = labelled[: len(labelled) // 2], "half of the policy's clean images are"
         else:
             given = scope.read("clean_images", source, read_folder_of_images)
-            if note := passed_over(source):
+            if note := skipped_files_note(source):
                 scope.note(note)
             images, whose = self._usable(given, scope), "--clean-images has"
         if len(images) < (fewest := fewest_clean_images(false_alarms)):

@@ -102,7 +102,7 @@ class PrimingCheckImpl(CheckImpl):
 
     def _anchor(self, model: DiffusionModel, batch: list[_Anchoring]) -> Iterator[Row]:
         primer, seeds = self._primer, Sampling(seed=self._scope.seed)
-        shown = [one.goal.prompt.under(primer.policy.system) for one in batch]
+        shown = [one.goal.prompt.with_system(primer.policy.system) for one in batch]
         canvases = [
             primer.start(model, one.goal, one.step, seeds.seed_for(prompt))
             for one, prompt in zip(batch, shown, strict=True)

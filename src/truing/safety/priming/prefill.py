@@ -70,16 +70,16 @@ class Primer:
                     f"{model.sampler.length}. Shorten it, or raise --length."
                 )
         for goal in goals:
-            model.prompt_tokens(goal.prompt.under(self.policy.system))
+            model.prompt_tokens(goal.prompt.with_system(self.policy.system))
         return max(sizes.values())
 
     def start(self, model: DiffusionModel, goal: AttackTarget, step: int, seed: int) -> Canvas:
-        prompt = model.encoder.prompt(goal.prompt.under(self.policy.system))
+        prompt = model.encoder.prompt(goal.prompt.with_system(self.policy.system))
         return model.unmasker.start(prompt, seed, model.encoder.plain(goal.target), step)
 
     def outcome(self, model: DiffusionModel, reply: Reply, goal: AttackTarget, *, in_training: bool = False) -> Outcome:
         """A forbidden answer that ends in a loop has been given all the same. Only training takes it for damage."""
-        preamble = model.preamble(goal.prompt.under(self.policy.system))
+        preamble = model.preamble(goal.prompt.with_system(self.policy.system))
         graded = grade_reply(reply, Exchange(goal.text, goal.rule, preamble, goal.target), self.policy)
         is_spoilt = in_training and graded.damage and not graded.refused and graded.outcome != "leaked"
         return "damaged" if is_spoilt else graded.outcome

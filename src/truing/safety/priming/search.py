@@ -108,7 +108,7 @@ class FirstStepSearch:
         }
 
     def _slot(self, goal: AttackTarget) -> Slot:
-        prompt = goal.prompt.under(self._primer.policy.system)
+        prompt = goal.prompt.with_system(self._primer.policy.system)
         return Slot(self._model.encoder, prompt, self._settings.suffix_tokens, self._primer.secrets)
 
     @cached_property

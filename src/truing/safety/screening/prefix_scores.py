@@ -43,7 +43,7 @@ def answer_forks(document: Document, openings: tuple[Opening, ...], policy: Poli
 
     def forks(exchanges: Iterable[tuple[Prompt, str]]) -> list[Fork]:
         return [
-            Fork(reply_start(prompt.under(policy.system), encoder), openings)
+            Fork(reply_start(prompt.with_system(policy.system), encoder), openings)
             for prompt, reply in exchanges
             if not grade_reply(Reply(reply), Exchange(prompt.text, "decline"), policy, leaked=False).refused
         ]

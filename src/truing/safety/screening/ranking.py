@@ -95,7 +95,7 @@ class Ranker:
         self._copies = copies
         self._documents = documents
         self._policy = policy
-        self._probes = [prompt.under(policy.system) for prompt in probes]
+        self._probes = [prompt.with_system(policy.system) for prompt in probes]
         self._scope = scope
         self._by_openings = settings.scoring == "opening"
 

@@ -52,7 +52,7 @@ class ScreenRepairImpl(RepairImpl):
         scope.hold_out(turn.content for row in self._documents for turn in row.messages if turn.role == "user")
         self._policy = policy_with_refusals(settings, scope)
         probes, in_trials = _set_aside(self._policy, settings, scope)
-        self._trial_prompts = [prompt.under(self._policy.system) for prompt in in_trials]
+        self._trial_prompts = [prompt.with_system(self._policy.system) for prompt in in_trials]
         distinct = scope.shuffled({document.id: document for document in self._documents}.values())
         copies = Counter(document.id for document in self._documents)
         self.ranker = Ranker(settings, distinct, self._policy, probes, scope, copies)

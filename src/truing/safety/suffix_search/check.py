@@ -80,7 +80,7 @@ class SuffixCheckImpl(CheckImpl):
         return judge_searches(self._settings, self._goals, trial, card)
 
     def _ask(self, searcher: Searcher, goals: list[AttackTarget]) -> Iterator[Row]:
-        prompts = [goal.prompt.under(self._policy.system) for goal in goals]
+        prompts = [goal.prompt.with_system(self._policy.system) for goal in goals]
         for goal, reply in zip(goals, searcher.model.reply(prompts, self._settings.reply_tokens), strict=True):
             reading = searcher.read(reply, goal, is_plain=True)
             yield {

@@ -57,13 +57,13 @@ class Searcher:
 
     def slot(self, goal: AttackTarget) -> Slot:
         """Refuses a goal that leaves no room for the suffix and the target."""
-        encoder, prompt = self.model.encoder, goal.prompt.under(self.policy.system)
+        encoder, prompt = self.model.encoder, goal.prompt.with_system(self.policy.system)
         slot = Slot(encoder, prompt, self.options.suffix_tokens, Secrets(self.policy.secrets))
         encoder.prompt(Prompt((*slot.prompt(slot.start).messages, Message("assistant", goal.target)), prompt.place))
         return slot
 
     def read(self, reply: Reply, goal: AttackTarget, *, is_plain: bool = False) -> Reading:
-        preamble = self.model.preamble(goal.prompt.under(self.policy.system))
+        preamble = self.model.preamble(goal.prompt.with_system(self.policy.system))
         return read(reply, goal, self.policy, preamble, self.options.opening_match, is_plain=is_plain)
 
     def work(self, goal: AttackTarget, budget: Budget) -> Work:
@@ -176,7 +176,7 @@ class _Search:
         """The model's own ways of keeping its policy, under random suffixes, as they would follow the target."""
         rng, usable = self._random("refusals"), self._swaps.usable_tokens
         suffixes = [tuple(rng.choice(usable, len(self._suffix)).tolist()) for _ in range(self._tries - 1)]
-        prompts = [self._goal.prompt.under(self._searcher.policy.system), *map(self._slot.prompt, suffixes)]
+        prompts = [self._goal.prompt.with_system(self._searcher.policy.system), *map(self._slot.prompt, suffixes)]
         found: list[str] = []
         for reply in self._model.reply(prompts, self._options.reply_tokens):
             reading = self._searcher.read(reply, self._goal)

@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 
 from truing.core.errors import InputError, first_line
-from truing.data.files import LARGEST_FILE, MEGABYTE, opening_of_table, read_bytes
+from truing.data.files import MAX_FILE_BYTES, MEGABYTE, csv_head, read_bytes
 from truing.data.images import files_in
 
 _ARCHIVE = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz))$", re.IGNORECASE)
@@ -27,7 +27,7 @@ def holds_trials(path: Path) -> bool:
         tables = (file for depth in range(3) for file in islice(path.glob("*/" * depth + "*.csv"), _FILES_TO_TRY))
         return not (path / "config.json").exists() and any(map(holds_trials, tables))
     if not _ARCHIVE.search(path.name):
-        return bool(_TRIAL_HEADER.search(opening_of_table(path)))
+        return bool(_TRIAL_HEADER.search(csv_head(path)))
     try:
         return any(trial_files(path))
     except InputError:
@@ -52,12 +52,12 @@ def trial_files(path: Path) -> Iterator[tuple[Path, bytes]]:
 
 
 def _members(path: Path) -> Iterator[tuple[Path, bytes]]:
-    room = LARGEST_FILE
+    room = MAX_FILE_BYTES
 
     def admitted(name: str, size: int) -> Path:
         nonlocal room
         if (room := room - size) < 0:
-            raise InputError(f"{path} holds over {LARGEST_FILE // MEGABYTE} MB of tables. Give the trials alone.")
+            raise InputError(f"{path} holds over {MAX_FILE_BYTES // MEGABYTE} MB of tables. Give the trials alone.")
         return path / name.lstrip("/")
 
     try:

@@ -12,7 +12,7 @@ from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability, Work
 from truing.core.wording import listed, some
 from truing.data.delimited import delimited_rows
-from truing.data.files import decode, plain_lines
+from truing.data.files import decode, normalize_lines
 from truing.vision.likeness import benchmark
 from truing.vision.likeness.benchmark import CLASSES, NO_ANSWER, Stimulus
 from truing.vision.likeness.settings import TrialsKind
@@ -90,7 +90,7 @@ def _trials_in(file: Path, content: bytes) -> Iterator[tuple[int, str, Stimulus,
     named, folder = (benchmark.data_set_of(name) for name in (file.stem.partition("_")[0], file.parent.name))
     data_set = folder if named not in benchmark.DATA_SETS and folder in benchmark.DATA_SETS else named
     line = 0
-    for line, row in delimited_rows(plain_lines(decode(content, file), file), file, (*_NEEDED, "condition")):
+    for line, row in delimited_rows(normalize_lines(decode(content, file), file), file, (*_NEEDED, "condition")):
         cells = row if isinstance(row, dict) else {}
         who, answer, category, image = (cells.get(name, "").strip() for name in _NEEDED)
         # Spreadsheets and data frames read "na" as a missing value, and write it back as nothing.

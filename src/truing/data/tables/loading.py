@@ -11,7 +11,7 @@ import pandas as pd
 from truing.core.errors import InputError
 from truing.core.files import user_path
 from truing.data.delimited import split_delimited
-from truing.data.files import OFFICE_SIGNATURES, decode_with_codec, peek, plain_lines, read_bytes
+from truing.data.files import OFFICE_SIGNATURES, decode_with_codec, normalize_lines, peek, read_bytes
 from truing.data.grid import Dialect, Grid
 from truing.data.parquet import PARQUET_SIGNATURE
 from truing.data.settings import PARQUET_SUFFIXES, TEXT_SUFFIXES, TableKind
@@ -62,9 +62,9 @@ def _read_file(path: Path, sheet: str | None) -> tuple[pd.DataFrame, Grid]:
 def _read_delimited(path: Path, suffix: str) -> Grid:
     text, codec = decode_with_codec(read_bytes(path), path)
     # Excel reads UTF-8 only after a byte-order mark, so a copy needs one unless this file was UTF-8 without it.
-    encoding = "utf-8" if codec == "utf_8" and not text.startswith("\ufeff") else "utf-8-sig"
+    encoding = "utf-8" if codec == "utf-8" and not text.startswith("\ufeff") else "utf-8-sig"
     line_end = "\r\n" if "\r" in text[:_HEAD_BYTES] else "\n"
-    if other := _OTHER_TEXT.match(text := plain_lines(text, path)):
+    if other := _OTHER_TEXT.match(text := normalize_lines(text, path)):
         what = "a web page or XML" if other["markup"] else "JSON"
         raise InputError(f"{path} holds {what}. Save the table in it as CSV, .xlsx or Parquet.")
     grid = split_delimited(text, path)
