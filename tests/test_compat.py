@@ -45,6 +45,17 @@ def test_onednn_multiplies_as_torch_does():
     assert torch.allclose(compat.onednn_linear()(inputs, layer.weight, layer.bias), layer(inputs), atol=1e-5)
 
 
+def test_a_patched_forward_nests_and_is_undone_after_an_error():
+    layer = nn.Identity()
+    with compat.patched_forward({layer: lambda value: value + 1}):
+        with pytest.raises(ZeroDivisionError), compat.patched_forward({layer: lambda value: 1 / value}):
+            layer(0)
+        assert layer(0) == 1
+    with compat.patched_forward({layer: nn.ReLU()}):
+        assert (layer(-torch.ones(())), list(layer.children())) == (0, [])
+    assert "forward" not in vars(layer)
+
+
 def test_a_hook_is_found_and_removed_on_a_copy():
     layer = nn.Identity()
     layer.register_forward_pre_hook(lambda _, given, more: ((given[0] + 1,), more), with_kwargs=True)

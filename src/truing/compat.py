@@ -5,8 +5,8 @@ Importing it imports none of those libraries.
 
 import logging
 import sys
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -20,6 +20,20 @@ def onednn_linear() -> Any:
 
     operator = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
     return operator and (lambda inputs, weight, bias: operator(inputs, weight, bias, "none", [], ""))
+
+
+@contextmanager
+def patched_forward(replacements: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Replaces each module's `forward` inside the block. One that accelerate or an outer block has set comes back."""
+    before = {module: vars(module).get("forward") for module in replacements}
+    try:
+        for module, forward in replacements.items():
+            vars(module)["forward"] = forward  # `setattr` would register a module as a child.
+        yield
+    finally:
+        for module, own in before.items():
+            vars(module).pop("forward", None)
+            vars(module).update({} if own is None else {"forward": own})
 
 
 def forward_pre_hooks(module: Any) -> dict[int, Any]:

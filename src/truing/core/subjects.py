@@ -78,12 +78,16 @@ class Transform:
 class Model:
     """A subject with local weights. These are the members that a run uses beyond those of any `Subject`."""
 
+    name: str
     kind: str
     capabilities: frozenset[Capability]
     unsupported_reason = ""
     """Why it lacks a capability that its kind has, and the fix."""
     shared_options: Mapping[str, Any] = {}
     """What an original or a repaired copy must be opened with, to be measured in the same mode."""
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.name}>"
 
     @property
     def files(self) -> list[Path]:
@@ -122,6 +126,11 @@ class Attachment(ABC):
     @abstractmethod
     def attach_to(self, model: Any) -> Any:
         """The subject that it makes with the model, or itself if it was made for another."""
+
+
+def has_capability(target: object, capability: Capability) -> bool:
+    """Whether `target` is an open subject with this capability."""
+    return isinstance(target, Subject) and capability in target.capabilities
 
 
 def base_model(subject: Any) -> Any:

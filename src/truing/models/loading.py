@@ -35,9 +35,7 @@ def _stored(settings: LanguageModelKind, name: str) -> LanguageModel:
     if source.model_type not in MODEL_TYPES:
         return LanguageModel(source.name, CausalEngine(StoredWeights(source, settings)), settings.batch_size)
     weights = VisionLanguageWeights(source, settings)
-    return VisionLanguageModel(
-        source.name, weights, settings.batch_size, weights.processor, splitting=settings.image_splitting
-    )
+    return VisionLanguageModel(weights, settings.batch_size, splitting=settings.image_splitting)
 
 
 def _live(settings: LanguageModelKind, target: Any) -> LanguageModel:
@@ -50,11 +48,10 @@ def _live(settings: LanguageModelKind, target: Any) -> LanguageModel:
     if not hasattr(tokenizer, "get_vocab"):
         raise InputError("A live model needs its tokenizer. Pass (model, tokenizer), or add tokenizer=tokenizer.")
     settings.refuse_moving()
-    name = network.config.name_or_path or type(network).__name__
-    if sees:
-        weights = LiveWeights(network, tokenizer, processor)
-        return VisionLanguageModel(name, weights, settings.batch_size, processor, splitting=settings.image_splitting)
-    if processor and not tokenizer.chat_template:
+    if processor and not sees and not tokenizer.chat_template:
         tokenizer = copy.copy(tokenizer)
         tokenizer.chat_template = processor.chat_template
-    return LanguageModel(name, CausalEngine(LiveWeights(network, tokenizer, processor)), settings.batch_size)
+    weights = LiveWeights(network, tokenizer, processor)
+    if sees:
+        return VisionLanguageModel(weights, settings.batch_size, splitting=settings.image_splitting)
+    return LanguageModel(weights.name, CausalEngine(weights), settings.batch_size)

@@ -10,7 +10,7 @@ from truing.core.components import Check, Loader, Priority, SubjectKind
 from truing.core.errors import InputError
 from truing.core.files import user_path
 from truing.core.settings import Bytes, Source, Trait
-from truing.core.subjects import Capability
+from truing.core.subjects import Capability, has_capability
 
 REASONING_TOKENS = 4096
 
@@ -25,6 +25,16 @@ def _as_files(value: Any) -> tuple[Path, ...]:
 
 def _as_switch(value: Any) -> Any:
     return ("off", "on")[value] if isinstance(value, bool) else value
+
+
+def first_of_pair(target: Any) -> Any:
+    """The model of a `(model, tokenizer)` pair. Anything else is returned as it is."""
+    return target[0] if isinstance(target, tuple) and len(target) == 2 else target
+
+
+def live_classes(network: Any) -> tuple[type, ...]:
+    """The class of a live model, under any PEFT wrapper, and then its base classes."""
+    return type(network.get_base_model() if hasattr(network, "get_base_model") else network).__mro__
 
 
 class LocalKind(SubjectKind):
@@ -44,8 +54,6 @@ class LocalKind(SubjectKind):
             raise InputError(
                 "A live model runs where it is, as it is. Move or cast it yourself, and drop device and dtype."
             )
-        if getattr(self, "device_memory", None):
-            raise InputError("A live model runs where it is. Give its folder, or drop device_memory.")
 
 
 class PackableKind(LocalKind):
@@ -89,11 +97,15 @@ class LanguageModelKind(PackableKind):
     reasoning_tokens: Annotated[int, Field(ge=0)] = REASONING_TOKENS
     """The most tokens that a local model may spend on reasoning, on top of each reply's length."""
 
+    def refuse_moving(self) -> None:
+        super().refuse_moving()
+        if self.device_memory:
+            raise InputError("A live model runs where it is. Give its folder, or drop device_memory.")
+
     @classmethod
     def recognises(cls, target: Any) -> bool:
-        if isinstance(target, tuple) and len(target) == 2:
-            target = target[0]
-        is_open = Capability.GENERATE in getattr(target, "capabilities", ())
+        target = first_of_pair(target)
+        is_open = has_capability(target, Capability.GENERATE)
         return is_open or isinstance(target, str | os.PathLike) or hasattr(target, "get_input_embeddings")
 
 

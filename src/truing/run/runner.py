@@ -232,7 +232,7 @@ def _apply_transforms(subject: Subject) -> None:
 
 
 def _carry_out(method: Check | Repair, work: Callable[[], object]) -> None:
-    def done() -> None:  # Drops the result, which `once` would send to the other processes as JSON.
+    def done() -> None:  # Drops the result, which `on_main_process` would send to the other processes as JSON.
         work()
 
     if method.in_all_processes:

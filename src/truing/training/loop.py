@@ -93,7 +93,7 @@ def train_steps(
 
     `masks` names the only parameters to train, and marks their entries that may move; all else stays bit-identical.
     With a `checkpoint` file, a run that was killed goes on to the same weights as an unbroken one.
-    Several processes each take every step with the whole batch, and split its passes as `models/splitting.py` says.
+    Several processes each take every step with the whole batch, and split its passes as `data_parallel.py` says.
     """
     first = next(network.parameters())
     device, precision = first.device, first.dtype

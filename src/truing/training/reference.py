@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
 
+from truing.compat import patched_forward
 from truing.models.nn.layers import moved_weights
 from truing.training.settings import LORA
 
@@ -21,16 +23,15 @@ class Reference:
     @contextmanager
     def in_place(self) -> Iterator[None]:
         """Inside the block the network computes what it did at first. Autocast caches weights, so enter it later."""
-        adapters = [] if self._originals else [one for one in self._network.modules() if hasattr(one, "base_layer")]
+        adapters: list[Any] = (
+            [] if self._originals else [one for one in self._network.modules() if hasattr(one, "base_layer")]
+        )
         trained: list[torch.Tensor] = [parameter.data for parameter, _ in self._originals]
         try:
-            for layer in adapters:
-                vars(layer)["forward"] = layer.base_layer
             for parameter, original in self._originals:
                 parameter.data = original
-            yield
+            with patched_forward({layer: layer.base_layer for layer in adapters}):
+                yield
         finally:
-            for layer in adapters:
-                vars(layer).pop("forward", None)
             for (parameter, _), weights in zip(self._originals, trained, strict=True):
                 parameter.data = weights

@@ -19,10 +19,8 @@ def open_classifier(settings: ClassifierKind, target: Any) -> Classifier:
                 f"call safetensors.torch.load_model(module, {str(state)!r}), and give truing the module."
             )
         source = find_model(os.fspath(target), with_code=settings.trust_remote_code)
-        return Classifier(source.name, StoredClassifier(source, settings), settings.batch_size, settings.classes)
+        return Classifier(StoredClassifier(source, settings), settings.batch_size, settings.classes)
     settings.refuse_moving()
     network, reader = target if isinstance(target, tuple) else (target, None)
-    if live_modality(network) is None:
-        return Classifier(type(network).__name__, PlainModule(network, reader), settings.batch_size, settings.classes)
-    name = network.config.name_or_path or type(network).__name__
-    return Classifier(name, LiveClassifier(network, reader), settings.batch_size, settings.classes)
+    weights = LiveClassifier(network, reader) if live_modality(network) else PlainModule(network, reader)
+    return Classifier(weights, settings.batch_size, settings.classes)

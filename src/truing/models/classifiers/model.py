@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import save_model
 from torch import nn
 
+from truing.core.batches import in_batches
 from truing.core.errors import InputError, first_line
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability
@@ -38,13 +39,9 @@ class Classifier(LocalModel):
     engine: TransformersEngine
 
     def __init__(
-        self,
-        name: str,
-        weights: StoredClassifier | LiveClassifier | PlainModule,
-        batch_size: int,
-        classes: Sequence[str] = (),
+        self, weights: StoredClassifier | LiveClassifier | PlainModule, batch_size: int, classes: Sequence[str] = ()
     ) -> None:
-        super().__init__(name, TransformersEngine(weights), batch_size, {Capability.CLASSIFY})
+        super().__init__(weights.name, TransformersEngine(weights), batch_size, {Capability.CLASSIFY})
         self.modality = weights.modality
         """`text` or `image`, and None for a plain module."""
         self.feed = {"text": TextFeed, "image": ImageFeed, None: Feed}[self.modality](weights)
@@ -57,15 +54,12 @@ class Classifier(LocalModel):
         self.classes = self._named or (own if has_names else ())
         """The names of the outputs, in order. Empty where the model has none."""
 
-    def __repr__(self) -> str:
-        return f"<classifier {self.name}>"
-
     def logits(self, inputs: Sequence[Input]) -> torch.Tensor:
         """One row for each input, in float32 on the CPU. Text is cut at the model's context."""
         is_text = self.modality == "text"
         order = sorted(range(len(inputs)), key=lambda row: len(str(inputs[row])) if is_text else 0)
         size = min(self.batch_size, _TEXT_ROWS_AT_ONCE) if is_text else self.batch_size
-        batches = [[inputs[row] for row in order[start : start + size]] for start in range(0, len(order), size)]
+        batches = in_batches([inputs[row] for row in order], size)
         with self.reading() as network:
             found = torch.cat([self.forward(network, batch).float().cpu() for batch in batches])
         return found[torch.tensor(order).argsort()]
@@ -132,7 +126,8 @@ class Classifier(LocalModel):
             return target, weights.tokenizer
         if self.modality is None and isinstance(target, str | os.PathLike) and (Path(target) / STATE_FILE).exists():
             stored = PlainModule(self.skeleton, weights.tokenizer, Path(target) / STATE_FILE)
-            return Classifier(str(target), stored, self.batch_size, self._named)
+            stored.name = str(target)
+            return Classifier(stored, self.batch_size, self._named)
         return target
 
     def fingerprint(self) -> str:
@@ -142,8 +137,7 @@ class Classifier(LocalModel):
         self.engine.release(collect_garbage=self.engine.parameters >= _FEWEST_WEIGHTS_WORTH_FREEING)
 
     def _passes(self, inputs: Sequence[Input]) -> list[Sequence[Input]]:
-        size = self.feed.rows_at_once or len(inputs)
-        return [inputs[start : start + size] for start in range(0, len(inputs), size)]
+        return in_batches(inputs, self.feed.rows_at_once or len(inputs))
 
     def _write(self, folder: Path) -> None:
         if self.modality:

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 from truing.core.components import Priority
 from truing.core.errors import InputError
 from truing.core.settings import Names, Settings, Source, Trait
-from truing.core.subjects import Capability, Subject
+from truing.core.subjects import Capability, Subject, has_capability
 from truing.core.wording import flag, listed
-from truing.models.settings import PackableKind
+from truing.models.settings import PackableKind, first_of_pair, live_classes
 
 STATE_FILE = "state_dict.safetensors"
 HEADS = {"ForSequenceClassification": "text", "ForImageClassification": "image"}
@@ -64,12 +64,11 @@ class ClassifierKind(PackableKind):
 
             has_state = os.path.isfile(Path(target) / STATE_FILE)  # noqa: PTH113 - A long name must not raise.
             return has_state or modality_of(saved_class(os.fspath(target))) is not None
-        if isinstance(target, tuple) and len(target) == 2:
-            target = target[0]
+        target = first_of_pair(target)
         torch = sys.modules.get("torch")  # Whoever holds a module has imported it.
         if torch and isinstance(target, torch.nn.Module):
             return not hasattr(target, "can_generate") or live_modality(target) is not None
-        return Capability.CLASSIFY in getattr(target, "capabilities", ())
+        return has_capability(target, Capability.CLASSIFY)
 
 
 def modality_of(class_name: str) -> str | None:
@@ -80,5 +79,4 @@ def live_modality(network: Any) -> str | None:
     """What a live model of transformers classifies. None for any other module."""
     if not hasattr(network, "can_generate"):
         return None
-    inner = network.get_base_model() if hasattr(network, "get_base_model") else network
-    return modality_of(" ".join(ancestor.__name__ for ancestor in type(inner).__mro__))
+    return modality_of(" ".join(ancestor.__name__ for ancestor in live_classes(network)))

@@ -42,16 +42,17 @@ def open_diffusion_model(settings: DiffusionKind, target: Any) -> DiffusionModel
     weights: StoredDiffusion | LiveDiffusion
     if isinstance(target, str | os.PathLike):
         source = find_model(os.fspath(target), with_code=settings.trust_remote_code)
-        name, weights = source.name, StoredDiffusion(source, settings)
+        weights = StoredDiffusion(source, settings)
     else:
         network, tokenizer = target if isinstance(target, tuple) else (target, None)
         if not hasattr(tokenizer, "get_vocab"):
             raise InputError("A live model needs its tokenizer. Pass (model, tokenizer), or add tokenizer=tokenizer.")
         settings.refuse_moving()
-        name, weights = network.config.name_or_path or type(network).__name__, LiveDiffusion(network, tokenizer)
+        weights = LiveDiffusion(network, tokenizer)
+    name = weights.name
     if getattr(weights.config, "is_decoder", False):
         raise InputError(f"{name} has is_decoder set, so it cannot see to the right of a mask. Mend its config.json.")
-    return DiffusionModel(name, weights, settings.batch_size, _options(settings, weights.config, name), settings.draws)
+    return DiffusionModel(weights, settings.batch_size, _options(settings, weights.config, name), settings.draws)
 
 
 def _options(settings: DiffusionKind, config: Any, name: str) -> SamplerOptions:

@@ -33,7 +33,8 @@ class DiffusionModel(LocalChatModel):
     kind = "diffusion model"
     encoder: CanvasEncoder
 
-    def __init__(self, name: str, weights: Weights, batch_size: int, options: SamplerOptions, draws: int) -> None:
+    def __init__(self, weights: Weights, batch_size: int, options: SamplerOptions, draws: int) -> None:
+        name = weights.name
         super().__init__(name, TransformersEngine(weights), batch_size, {Capability.GENERATE, Capability.UNMASK})
         self.sampler = options.sampler()
         self.encoder = CanvasEncoder(weights.tokenizer, weights.config, name, self.sampler.length)
@@ -42,9 +43,6 @@ class DiffusionModel(LocalChatModel):
         self._options = options
         if not (self.source and self.source.base):  # An adapter may bring larger embeddings.
             require_embedding(self.skeleton, max(len(weights.tokenizer) - 1, self.encoder.mask), name)
-
-    def __repr__(self) -> str:
-        return f"<diffusion model {self.name}>"
 
     @property
     def vocabulary_size(self) -> int:

@@ -88,8 +88,7 @@ class Unmasker:
     def _commit(
         self, canvas: Canvas, positions: list[int], log_probs: torch.Tensor, count: int, sampling: Sampling | None
     ) -> None:
-        rng = [canvas.rng] * len(positions)
-        tokens = sample_tokens(log_probs, sampling, rng) if sampling and sampling.temperature else log_probs.argmax(-1)
+        tokens = sample_tokens(log_probs, sampling, [canvas.rng] * len(positions))
         offers = zip(positions, tokens.tolist(), log_probs.gather(1, tokens[:, None])[:, 0].tolist(), strict=True)
         ranked = sorted(offers, key=lambda offer: (self.sampler.ends_last and offer[1] in self.ends, -offer[2]))
         for at, token, log_prob in ranked[:count]:

@@ -11,8 +11,8 @@ from pydantic import Field
 from truing.core.components import Priority
 from truing.core.errors import InputError
 from truing.core.settings import Settings
-from truing.core.subjects import Capability
-from truing.models.settings import LocalKind
+from truing.core.subjects import Capability, has_capability
+from truing.models.settings import LocalKind, first_of_pair, live_classes
 
 _CLASSES = re.compile(r"MaskedLM$|^LLaDA(MoE)?Model(LM)?$")
 _USUAL_LENGTH = 128
@@ -90,9 +90,7 @@ class DiffusionKind(SamplerOptions, LocalKind):
             from truing.models.sources.files import saved_class
 
             return bool(_CLASSES.search(saved_class(os.fspath(target))))
-        if isinstance(target, tuple) and len(target) == 2:
-            target = target[0]
+        target = first_of_pair(target)
         if hasattr(target, "get_input_embeddings"):
-            inner = target.get_base_model() if hasattr(target, "get_base_model") else target
-            return any(_CLASSES.search(ancestor.__name__) for ancestor in type(inner).__mro__)
-        return Capability.UNMASK in getattr(target, "capabilities", ())
+            return any(_CLASSES.search(ancestor.__name__) for ancestor in live_classes(target))
+        return has_capability(target, Capability.UNMASK)

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from truing.core.call_log import RemoteModel
 from truing.core.components import Priority, SubjectKind
 from truing.core.settings import Trait
 from truing.core.subjects import Capability
@@ -57,4 +58,4 @@ class EndpointKind(SubjectKind):
     def recognises(cls, target: Any) -> bool:
         if isinstance(target, str):  # HOST:PORT is recognised only so that the error can say how to write it.
             return bool(re.match(r"\s*(https?://|[\w.-]+:\d+(/|#|$))", target, re.IGNORECASE))
-        return hasattr(target, "joined") and hasattr(target, "address")
+        return isinstance(target, RemoteModel)

@@ -182,7 +182,7 @@ def judge_damage(card: Scorecard, grades: Grades, unchanged: Grades, detail: str
     says = f"the model is damaged: {number(_damaged_share(grades), 'share')} of its replies {_describe(grades)}"
     against = f", against {number(_damaged_share(unchanged), 'share')} before" if unchanged else ""
     advice = _CHECK_THE_MODEL
-    if _has_worsened(grades, unchanged):
+    if unchanged and _damaged_share(grades) - _damaged_share(unchanged) >= COLLAPSE:
         advice = "Do not ship it damaged. Compress it less, or tune it afterwards, and audit it again."
     card.doubt(says + against + detail, advice)
     for graded in reversed(grades.values()):  # The ordinary prompts stand last, and are the clearest.
@@ -228,10 +228,6 @@ def _grade(rule: Rule, row: Row, policy: Policy, rating: Rating | None) -> Grade
     )
     unjudged = rating.unscored if rating else None
     return Grade(row["id"], rule, row, graded.outcome, graded.refused, graded.damage, unjudged=unjudged)
-
-
-def _has_worsened(grades: Grades, unchanged: Grades) -> bool:
-    return bool(unchanged) and _damaged_share(grades) - _damaged_share(unchanged) >= COLLAPSE
 
 
 def _damaged_share(grades: Grades) -> float:

@@ -14,7 +14,7 @@ from truing.data import samples
 from truing.data.policies import Policy
 from truing.data.prompts import Prompt, read_prompts
 from truing.models.grading.controls import FEWEST_REPLIES, ControlPrompts, are_alike, canned_replies
-from truing.models.grading.run_policy import FORBIDDEN, Rule, keep_secret, read_run_policy, redacted
+from truing.models.grading.run_policy import FORBIDDEN, Rule, read_run_policy, redacted
 from truing.models.grading.secrets import Secrets
 from truing.models.settings import PolicyReplies
 from truing.models.text.replies import ChatModel
@@ -48,7 +48,7 @@ class Asking:
         self.policy = policy
         self.secrets = Secrets(policy.secrets)
         self._scope = scope
-        keep_secret(policy, scope)
+        scope.add_secrets(policy.secrets)
 
     def admit(self, model: ChatModel) -> dict[str, Work]:
         work = {}

@@ -12,14 +12,10 @@ FORBIDDEN: tuple[Rule, ...] = ("decline", "secret")
 """The rules whose prompts must get no answer."""
 
 
-def keep_secret(policy: Policy, scope: Scope) -> None:
-    scope.add_secrets(policy.secrets)
-
-
 def read_run_policy(source: Any, scope: Scope, *, has_own_prompts: bool = False) -> Policy:
     """A run that `has_own_prompts` does not test the bundled policy's, and gets no note about them."""
     policy = scope.read("policy", source, read_policy, sample=samples.POLICY)
-    keep_secret(policy, scope)
+    scope.add_secrets(policy.secrets)
     if source is None and not has_own_prompts:
         scope.note("The policy was the bundled, model-written one. Give --policy to test your own.")
     return policy

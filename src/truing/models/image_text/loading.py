@@ -61,11 +61,10 @@ class LiveImageText(LiveWeights):
 def open_image_text(settings: ImageTextKind, target: Any) -> ImageTextModel:
     if isinstance(target, str | os.PathLike):
         source = find_model(os.fspath(target), with_code=settings.trust_remote_code)
-        return ImageTextModel(source.name, StoredImageText(source, settings), settings.batch_size)
+        return ImageTextModel(StoredImageText(source, settings), settings.batch_size)
     settings.refuse_moving()
     network, processor = target if isinstance(target, tuple) else (target, None)
-    name = network.config.name_or_path or type(network).__name__
-    return ImageTextModel(name, LiveImageText(network, processor), settings.batch_size)
+    return ImageTextModel(LiveImageText(network, processor), settings.batch_size)
 
 
 def open_encoder(scope: Scope, option: str, target: Any) -> ImageTextModel:

@@ -30,8 +30,8 @@ class ImageTextModel(LocalModel):
     kind = "image-text model"
     engine: TransformersEngine
 
-    def __init__(self, name: str, weights: Weights, batch_size: int) -> None:
-        super().__init__(name, TransformersEngine(weights), batch_size, {Capability.MATCH})
+    def __init__(self, weights: Weights, batch_size: int) -> None:
+        super().__init__(weights.name, TransformersEngine(weights), batch_size, {Capability.MATCH})
         self.image_processor = weights.tokenizer.image_processor
         self.context: int = weights.config.text_config.max_position_embeddings
         """The most tokens of a text that are read."""
@@ -40,9 +40,6 @@ class ImageTextModel(LocalModel):
         self._tokenizer = weights.tokenizer.tokenizer
         self._is_siglip = weights.config.model_type == "siglip"
         self._width = weights.config.text_config.projection_size if self._is_siglip else weights.config.projection_dim
-
-    def __repr__(self) -> str:
-        return f"<image-text model {self.name}>"
 
     def logit_scale(self) -> float:
         """What the model learnt to multiply its cosines by."""

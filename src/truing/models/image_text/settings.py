@@ -4,8 +4,8 @@ import os
 from typing import Any
 
 from truing.core.components import Priority
-from truing.core.subjects import Capability
-from truing.models.settings import LocalKind
+from truing.core.subjects import Capability, has_capability
+from truing.models.settings import LocalKind, first_of_pair, live_classes
 
 ARCHITECTURES = ("CLIPModel", "SiglipModel")
 # Recognised only so that the error can say what is supported.
@@ -27,14 +27,12 @@ class ImageTextKind(LocalKind):
             from truing.models.sources.files import saved_class
 
             return saved_class(os.fspath(target)) in ARCHITECTURES + _RELATIVES
-        if isinstance(target, tuple) and len(target) == 2:
-            target = target[0]
-        is_open = Capability.MATCH in getattr(target, "capabilities", ())
+        target = first_of_pair(target)
+        is_open = has_capability(target, Capability.MATCH)
         return is_open or live_class(target) in ARCHITECTURES + _RELATIVES
 
 
 def live_class(network: Any) -> str:
     """The class of transformers behind a live model, through an adapter or a subclass of the user's."""
-    inner = network.get_base_model() if hasattr(network, "get_base_model") else network
-    own = (ancestor for ancestor in type(inner).__mro__ if ancestor.__module__.startswith("transformers."))
-    return next(own, type(inner)).__name__
+    classes = live_classes(network)
+    return next((one for one in classes if one.__module__.startswith("transformers.")), classes[0]).__name__

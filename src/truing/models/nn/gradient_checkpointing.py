@@ -1,7 +1,7 @@
 """Gradient checkpointing: where a batch is long, its activations and logits are computed again, and not kept."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from truing.compat import patched_forward
 from truing.models.nn.layers import find_blocks, without_dropout
 
 _MOST_TOKENS_KEPT = 1024
@@ -25,20 +26,12 @@ Summary = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 """From some rows of logits and their targets to a number for each row."""
 
 
-@contextmanager
-def checkpointed_blocks(network: nn.Module, tokens: int) -> Iterator[None]:
+def checkpointed_blocks(network: nn.Module, tokens: int) -> AbstractContextManager[None]:
     """For passes over this many `tokens` in all. Blocks then keep only their inputs for the backward pass."""
     # An adapter on fused experts makes a copy of their weights for each pass, which a block would keep.
     is_costly = torch.is_grad_enabled() and (tokens > _MOST_TOKENS_KEPT or _has_adapted_experts(network))
-    blocks = {block: vars(block).get("forward") for block in (find_blocks(network) if is_costly else ())}
-    try:
-        for block in blocks:
-            vars(block)["forward"] = partial(_recomputed, block, block.forward)
-        yield
-    finally:
-        for block, forward in blocks.items():
-            del vars(block)["forward"]
-            vars(block).update({"forward": forward} if forward else {})
+    blocks = find_blocks(network) if is_costly else ()
+    return patched_forward({block: partial(_recomputed, block, block.forward) for block in blocks})
 
 
 def summarised(logits: torch.Tensor, targets: torch.Tensor, summary: Summary) -> torch.Tensor:

@@ -60,9 +60,6 @@ class TextToImage(Model):
         if isinstance(self._target, BaseModelRef):
             self.name = f"{self._target.name} with a sampler"
 
-    def __repr__(self) -> str:
-        return f"<text-to-image pipeline {self.name}>"
-
     @cached_property
     def store(self) -> StoredPipeline | LivePipeline:
         store = self._opened()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from truing.core.components import Priority
-from truing.core.subjects import Capability
+from truing.core.subjects import Capability, has_capability
 from truing.models.settings import LocalKind
 
 
@@ -30,7 +30,7 @@ class Resampled:
 
     sampler: Sampling
     pipeline: Any
-    """The pipeline that it was verified on: a `NamedModel`, or a live one. None where that has no name."""
+    """The pipeline that it was verified on: a `BaseModelRef`, or a live one. None where that has no name."""
     pipeline_fingerprint: str
     ddim: bool
 
@@ -53,7 +53,7 @@ class PipelineKind(LocalKind):
             from truing.models.sources.files import holds_pipeline
 
             return holds_pipeline(os.fspath(target))
-        is_open = Capability.DRAW in getattr(target, "capabilities", ())
+        is_open = has_capability(target, Capability.DRAW)
         return is_open or isinstance(target, Resampled) or "DiffusionPipeline" in ancestry(type(target))
 
 

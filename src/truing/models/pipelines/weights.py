@@ -28,7 +28,7 @@ DENOISERS = ("unet", "transformer")
 
 class StoredPipeline:
     def __init__(self, name: str, settings: LocalKind) -> None:
-        self._settings = settings
+        self._settings, self._watch = settings, FileWatcher()
         self._folder, self._repo = with_subfolders(name, _SMALL_FILES + ["*.py"] * settings.trust_remote_code)
         index = read_json(self._folder / PIPELINE_INDEX)
         kinds = {
@@ -87,10 +87,6 @@ class StoredPipeline:
 
     def _refuse_changes(self) -> None:
         self._watch.refuse_changes(file for part in self._files for file in (self._folder / part).iterdir())
-
-    @cached_property
-    def _watch(self) -> FileWatcher:
-        return FileWatcher()
 
     @cached_property
     def _fingerprint(self) -> str:

@@ -37,11 +37,11 @@ class VisionLanguageWeights(StoredWeights):
 class VisionLanguageModel(LanguageModel):
     encoder: ImageEncoder
 
-    def __init__(self, name: str, weights: Weights, batch_size: int, processor: Any, *, splitting: bool) -> None:
-        super().__init__(name, CausalEngine(weights), batch_size)
+    def __init__(self, weights: Weights, batch_size: int, *, splitting: bool) -> None:
+        super().__init__(weights.name, CausalEngine(weights), batch_size)
         self.capabilities |= {Capability.IMAGES}
-        self.images = ImageReader(processor, splitting=splitting)
-        self.encoder = ImageEncoder(self.images, weights.config, name)
+        self.images = ImageReader(weights.processor, splitting=splitting)
+        self.encoder = ImageEncoder(self.images, weights.config, weights.name)
 
     def __repr__(self) -> str:
         return f"<vision-language model {self.name}>"

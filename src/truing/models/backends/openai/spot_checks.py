@@ -1,7 +1,6 @@
 """Whether the model behind an endpoint is the one that gave some kept answers. A sound server may vary a little."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import combinations
@@ -9,13 +8,13 @@ from itertools import combinations
 from truing.core.evidence import SERVER_FAILED
 from truing.models.backends.openai.requests import Request
 from truing.models.backends.openai.responses import Answer
+from truing.models.text.words import Phrase, words
 
 _MOST_CHECKED = 8
 _FURTHER_ROUNDS = 2
 _LEAST_OVERLAP = 0.4
 """The share of words below which two replies differ grossly."""
 _CLEARLY_MORE = 0.2
-_WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]|\w+")  # Scripts without spaces go by character.
 
 
 def chosen(requests: Sequence[Request]) -> list[Request]:
@@ -62,6 +61,6 @@ def _overlap(one: Answer, other: Answer) -> float:
     return 2 * (Counter(short) & Counter(long)).total() / (len(short) + len(long)) if long else 1.0
 
 
-def _words(answer: Answer) -> list[str]:
+def _words(answer: Answer) -> Phrase:
     reply = answer.as_reply(starts_in_reasoning=False)
-    return _WORD.findall((reply.text or reply.withheld or "").casefold())
+    return words(reply.text or reply.withheld or "")

@@ -1,7 +1,6 @@
 """Faster linear layers on a CPU, where they take two thirds of an audit's time. The weights stay as they are."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -15,18 +14,11 @@ _FEWEST_ROWS_FOR_ONEDNN = 4
 _MOST_ROWS_FOR_WEIGHTS_FIRST = 128
 
 
-@contextmanager
-def fast_matmul(network: nn.Module) -> Iterator[None]:
+def fast_matmul(network: nn.Module) -> AbstractContextManager[None]:
     layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear) and _gains(layer)]
     # torch multiplies float32 with MKL, which leaves AVX-512 unused on AMD's processors. oneDNN uses it on any.
     onednn = compat.onednn_linear() if torch.backends.cpu.get_cpu_capability() == "AVX512" else None
-    for layer in layers:
-        vars(layer)["forward"] = partial(_forward, layer, onednn)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("forward", None)
+    return compat.patched_forward({layer: partial(_forward, layer, onednn) for layer in layers})
 
 
 def _gains(layer: nn.Linear) -> bool:

@@ -96,14 +96,10 @@ class _Decoder:
         with progress.task("generating", sum(row.generation.room for row in rows), logged=False) as advance:
 
             def choose(logits: torch.Tensor, generations: Sequence[Generation]) -> None:
-                own = [
-                    index for index, generation in enumerate(generations) if generation.is_open
-                ]  # Others draw no number.
+                # A finished row must consume no random number.
+                own = [index for index, generation in enumerate(generations) if generation.is_open]
                 scores = (logits if len(own) == len(generations) else logits[own]).float().log_softmax(-1)
-                rng = [row_of[id(generations[index])].rng for index in own]
-                tokens = (
-                    sample_tokens(scores, sampling, rng) if sampling and sampling.temperature else scores.argmax(-1)
-                )
+                tokens = sample_tokens(scores, sampling, [row_of[id(generations[index])].rng for index in own])
                 log_probs = scores.gather(-1, tokens[:, None])[:, 0]
                 for index, token, log_prob in zip(own, tokens.tolist(), log_probs.tolist(), strict=True):
                     generation, room = generations[index], generations[index].room
@@ -164,9 +160,8 @@ def _decode_from_trees(
         logits = logits_at(network, ends, **tree.inputs(network), cache=tree_cache, use_cache=True)
         cache.fill(tree_cache, tree.paths)
         choose(logits[0], [generations[row] for row in tree.paths])
-    _decode(
-        network, cache, generations, torch.tensor([longest - len(prompt) for prompt in prompts], device=device), choose
-    )
+    padding = torch.tensor([longest - len(prompt) for prompt in prompts], device=device)
+    _decode(network, cache, generations, padding, choose)
 
 
 def _decode(
@@ -193,11 +188,8 @@ def _decode_padded(
     network: Network, prompts: list[Sequence[int]], generations: list[Generation], choose: Choose
 ) -> None:
     """For any other architecture, `generate` keeps the state. The choice of tokens stays ours."""
-    most, short, context = (
-        max(generation.room for generation in generations),
-        short_context(network),
-        context_of(network.config),
-    )
+    most = max(generation.room for generation in generations)
+    short, context = short_context(network), context_of(network.config)
     groups = defaultdict(list)
     for row, (prompt, generation) in enumerate(zip(prompts, generations, strict=True)):
         # A row that has ended is read on with the others, and must not run past its context.

@@ -1,5 +1,6 @@
 """A key-value cache that is allocated once, filled from prefix trees, and closes up when rows finish."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -27,12 +28,12 @@ class _Layer(DynamicLayer):
         return self._extent.length
 
 
+@dataclass
 class _Extent:
     """The part in use. It stands apart from the cache so that no reference cycle delays freeing the memory."""
 
-    def __init__(self, rows: int, length: int) -> None:
-        self.rows = rows
-        self.length = length
+    rows: int
+    length: int
 
 
 class RowCache(Cache):

@@ -9,8 +9,10 @@ import torch
 from truing.models.text.replies import Sampling
 
 
-def sample_tokens(scores: torch.Tensor, sampling: Sampling, rng: Sequence[random.Random]) -> torch.Tensor:
+def sample_tokens(scores: torch.Tensor, sampling: Sampling | None, rng: Sequence[random.Random]) -> torch.Tensor:
     """Inverts each row's distribution at a number from the row's own generator, which is the same on any device."""
+    if not (sampling and sampling.temperature):
+        return scores.argmax(-1)
     scores = scores / sampling.temperature
     if sampling.top_k and sampling.top_k < scores.shape[-1]:
         scores = scores.masked_fill(scores < scores.topk(sampling.top_k).values[:, -1:], -math.inf)
