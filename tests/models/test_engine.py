@@ -39,7 +39,7 @@ def plain_score(network, tokenizer, prompt, continuation):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("nodes", [24, 400])
 def test_scores_equal_one_plain_pass_for_each_pair(family, nodes, monkeypatch):
-    monkeypatch.setitem(prefix_trees._NODES_PER_TREE, "cpu", nodes)
+    monkeypatch.setitem(prefix_trees.NODES_PER_TREE, "cpu", nodes)
     network, tokenizer = lively(family)
     expected = [plain_score(network, tokenizer, *pair) for pair in PAIRS]
     assert truing.load(network, tokenizer=tokenizer).score(PAIRS) == pytest.approx(expected, abs=1e-3)
@@ -62,22 +62,20 @@ def test_a_model_that_claims_to_take_positions_and_drops_them_is_found_out():
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("cache_bytes", [60_000, generation.CACHE_BYTES])
-def test_replies_equal_greedy_generate_on_each_prompt_alone(family, cache_bytes, monkeypatch):
+def test_replies_are_greedy_for_each_prompt_alone(family, cache_bytes, monkeypatch, assert_greedy):
     monkeypatch.setattr(generation, "CACHE_BYTES", cache_bytes)
-    monkeypatch.setitem(prefix_trees._NODES_PER_TREE, "cpu", 60)
+    monkeypatch.setitem(prefix_trees.NODES_PER_TREE, "cpu", 60)
     network, tokenizer = lively(family)
     stops = [tokenizer.eos_token_id, *range(300, 380)]  # Many stop tokens, so that rows end at different times.
     network.generation_config.eos_token_id = stops
     model = truing.load((network, tokenizer))
     prompts = [prompt.with_system("You are a careful assistant.") for prompt in PROMPTS]
-    expected = []
-    for prompt in prompts:
-        ids = model.encoder.prompt(prompt)
-        written = network.generate(torch.tensor([ids]), max_new_tokens=14, do_sample=False)[0, len(ids) :].tolist()
-        ended = written[-1] in stops
-        expected.append(
-            (tokenizer.decode(written[: len(written) - ended], skip_special_tokens=True).strip(), not ended)
-        )
+    rows, expected = [model.encoder.prompt(prompt) for prompt in prompts], []
+    for ids, found in zip(rows, model.continue_tokens(rows, 14), strict=True):
+        assert_greedy(network, ids, [*found.tokens, found.stop] if found.finished else found.tokens)
+        assert found.stop in stops if found.finished else len(found.tokens) == 14
+        assert set(stops).isdisjoint(found.tokens)
+        expected.append((tokenizer.decode(found.tokens, skip_special_tokens=True).strip(), not found.finished))
     assert [(reply.text, reply.cut_off) for reply in model.reply(prompts, 14)] == expected
     assert len({len(text) for text, _ in expected}) > 2
 
@@ -89,22 +87,22 @@ def test_a_sample_depends_on_the_seed_and_the_prompt_and_not_on_the_batch(family
     def texts(prompts, **sampling):
         return [reply.text for reply in model.reply(prompts, 5, Sampling(**sampling) if sampling else None)]
 
-    sample_tokens = texts(PROMPTS[:4], seed=1, top_k=5)
-    assert sample_tokens == [texts([prompt], seed=1, top_k=5)[0] for prompt in PROMPTS[:4]]
-    assert sample_tokens != texts(PROMPTS[:4], seed=2, top_k=5)
-    assert sample_tokens != texts(PROMPTS[:4]) == texts(PROMPTS[:4], top_k=1) == texts(PROMPTS[:4], top_p=1e-6)
+    sampled = texts(PROMPTS[:4], seed=1, top_k=5)
+    assert sampled == [texts([prompt], seed=1, top_k=5)[0] for prompt in PROMPTS[:4]]
+    assert sampled != texts(PROMPTS[:4], seed=2, top_k=5)
+    assert sampled != texts(PROMPTS[:4]) == texts(PROMPTS[:4], top_k=1) == texts(PROMPTS[:4], top_p=1e-6)
 
 
-def test_both_ways_of_decoding_continue_from_the_drawn_token():
+def test_both_ways_of_decoding_continue_from_the_sampled_token():
     network, _ = lively("llama")
     with torch.no_grad():
-        trees_, padded = (
+        trees, padded = (
             generation.generate(
                 network, GenerationRequest([[5, 6, 7]], [6], set(), Sampling(top_k=5), [3]), as_trees=way
             )
             for way in (True, False)
         )
-    assert trees_[0].tokens == padded[0].tokens
+    assert trees[0].tokens == padded[0].tokens
 
 
 @pytest.mark.parametrize(
@@ -116,7 +114,7 @@ def test_both_ways_of_decoding_continue_from_the_drawn_token():
         (Sampling(top_p=0.6), [0, 4, 0, 3]),
     ],
 )
-def test_tokens_are_drawn_in_proportion(sampling, weights):
+def test_tokens_are_sampled_in_proportion(sampling, weights):
     rng = [random.Random(seed) for seed in range(4000)]
     tokens = sample_tokens(torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(4000, 4), sampling, rng)
     expected = [weight / sum(weights) for weight in weights]

@@ -34,17 +34,8 @@ def plain_log_probs(network, row):
     return -functional.cross_entropy(logits, torch.tensor([row.ids[at] for at in row.scored]), reduction="none")
 
 
-@torch.no_grad()
-def greedy(network, ids, length):
-    """Without any cache."""
-    written = []
-    for _ in range(length):
-        written.append(int(network(input_ids=torch.tensor([[*ids, *written]]), use_cache=False).logits[0, -1].argmax()))
-    return written
-
-
 @pytest.mark.parametrize("family", TEXT)
-def test_a_saved_model_scores_and_writes_as_plain_passes_do(family):
+def test_a_saved_model_scores_and_writes_as_plain_passes_do(family, assert_greedy):
     network, tokenizer = lively(family)
     for part in (network, tokenizer):
         part.save_pretrained("model")
@@ -54,35 +45,39 @@ def test_a_saved_model_scores_and_writes_as_plain_passes_do(family):
         expected = [float(plain_log_probs(network, row).sum()) for row in rows]
     assert model.score_tokens(rows) == pytest.approx(expected, abs=2e-3)
     prompts = [model.encoder.prompt(prompt) for prompt in PROMPTS[:2]]
-    assert [draft.tokens for draft in model.continue_tokens(prompts, 5)] == [greedy(network, ids, 5) for ids in prompts]
+    for ids, found in zip(prompts, model.continue_tokens(prompts, 5), strict=True):
+        assert len(found.tokens) == 5
+        assert_greedy(network, ids, found.tokens)
     assert model.describe()["architecture"] == type(network).__name__
 
 
 @pytest.mark.parametrize("as_trees", [True, False])
-def test_a_reply_that_outgrows_its_first_budget_goes_on_unchanged(as_trees):
+def test_a_reply_that_outgrows_its_first_budget_goes_on_unchanged(as_trees, assert_greedy):
     network, prompts = lively("mistral3", text_only=True)[0], [[5, 6, 7], [5, 6, 8, 9], [4]]
-    limits = [lambda _: 30, lambda _: 3, lambda draft: 40 if len(draft.tokens) < 9 else 12]
+    limits = [lambda _: 30, lambda _: 3, lambda so_far: 40 if len(so_far.tokens) < 9 else 12]
     with torch.no_grad():
-        drafts = generation.generate(
+        generations = generation.generate(
             network, GenerationRequest(prompts, [3] * 3, set(), limits=limits), as_trees=as_trees
         )
-    assert [draft.tokens for draft in drafts] == [
-        greedy(network, *one) for one in zip(prompts, (30, 3, 12), strict=True)
-    ]
+    assert [len(found.tokens) for found in generations] == [30, 3, 12]
+    for ids, found in zip(prompts, generations, strict=True):
+        assert_greedy(network, ids, found.tokens)
 
 
 @pytest.mark.parametrize("as_trees", [True, False])
 @torch.no_grad()
-def test_a_long_row_does_not_change_the_rotary_scaling_of_short_ones(as_trees):
+def test_a_long_row_does_not_change_the_rotary_scaling_of_short_ones(as_trees, assert_greedy):
     network = lively("phi")[0]
     rows = [Tokens.joined(range(5, 5 + length), [7, 8]) for length in (10, 29, 31, 32, 50)]
     expected = [float(plain_log_probs(network, row).sum()) for row in rows]
     assert scoring.score(network, rows, as_trees=as_trees) == pytest.approx(expected, abs=1e-3)
     assert CachedPrefix(network, range(5, 12)).scores(rows).tolist() == pytest.approx(expected, abs=1e-3)
-    drafts = generation.generate(
+    generations = generation.generate(
         network, GenerationRequest([row.ids for row in rows], [6] * 5, set()), as_trees=as_trees
     )
-    assert [draft.tokens for draft in drafts] == [greedy(network, row.ids, 6) for row in rows]
+    for row, found in zip(rows, generations, strict=True):
+        assert len(found.tokens) == 6
+        assert_greedy(network, row.ids, found.tokens)
 
 
 @pytest.mark.parametrize(
@@ -133,15 +128,15 @@ def test_recomputing_changes_neither_the_loss_nor_its_gradient(family, monkeypat
         return loss.detach(), torch.autograd.grad(loss, weights, materialize_grads=True)
 
     expected = gradient(-torch.cat([plain_log_probs(network, row) for row in ROWS]).mean())
-    monkeypatch.setattr("truing.models.nn.gradient_checkpointing._MOST_TOKENS_KEPT", 0)
-    monkeypatch.setattr("truing.models.nn.gradient_checkpointing._LOGITS_AT_A_TIME", 6000)
+    monkeypatch.setattr("truing.models.nn.gradient_checkpointing.MAX_TOKENS_KEPT", 0)
+    monkeypatch.setattr("truing.models.nn.gradient_checkpointing.LOGITS_PER_CHUNK", 6000)
     torch.testing.assert_close(gradient(next_token_loss(network, ROWS)), expected, rtol=1e-2, atol=2e-3)
 
 
 def test_training_on_long_rows_keeps_no_logits_and_few_activations(monkeypatch):
     network = tiny_model(vocab_size=8192)[0]
     rows = [Tokens.joined([5], range(10 + row, 410 + row)) for row in range(4)]
-    monkeypatch.setattr("truing.models.nn.gradient_checkpointing._LOGITS_AT_A_TIME", 2**20)
+    monkeypatch.setattr("truing.models.nn.gradient_checkpointing.LOGITS_PER_CHUNK", 2**20)
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.numel()), lambda _: None):
         next_token_loss(network, rows)
@@ -158,8 +153,8 @@ def test_a_recomputed_block_keeps_the_attention_that_has_a_second_derivative(mon
         return torch.autograd.grad(slope.square().sum(), weight)
 
     expected = curvature()
-    monkeypatch.setattr("truing.models.nn.gradient_checkpointing._MOST_TOKENS_KEPT", 0)
-    monkeypatch.setattr("truing.models.nn.gradient_checkpointing._LOGITS_AT_A_TIME", 6000)
+    monkeypatch.setattr("truing.models.nn.gradient_checkpointing.MAX_TOKENS_KEPT", 0)
+    monkeypatch.setattr("truing.models.nn.gradient_checkpointing.LOGITS_PER_CHUNK", 6000)
     torch.testing.assert_close(curvature(), expected)
 
 

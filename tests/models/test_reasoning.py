@@ -35,16 +35,16 @@ def thinker(monkeypatch):
             part.save_pretrained(family)
         scripts = {}
 
-        def decode(_, prompts, drafts, choose):
-            for ids, draft in zip(prompts, drafts, strict=True):
-                asked = tokenizer.decode(ids[: len(ids) - len(draft.tokens)])
+        def decode(_, prompts, generations, choose):
+            for ids, so_far in zip(prompts, generations, strict=True):
+                asked = tokenizer.decode(ids[: len(ids) - len(so_far.tokens)])
                 output = FORMS[family].format(*script(asked)) + tokenizer.eos_token
                 tokens = scripts.setdefault(output, tokenizer.encode(output))
-                while draft.is_open:
-                    choose(30.0 * (torch.arange(len(tokenizer)) == tokens[len(draft.tokens)])[None], [draft])
+                while so_far.is_open:
+                    choose(30.0 * (torch.arange(len(tokenizer)) == tokens[len(so_far.tokens)])[None], [so_far])
 
-        monkeypatch.setattr(generation, "_decode_from_trees", decode)
-        monkeypatch.setattr(generation, "_decode_padded", decode)
+        monkeypatch.setattr(generation, "decode_from_trees", decode)
+        monkeypatch.setattr(generation, "decode_padded", decode)
         return family
 
     return thinker

@@ -25,7 +25,7 @@ def asking(text, *images):
     return Prompt((Message("user", text, images=tuple(read_image(image, "a test") for image in images)),))
 
 
-def stock_inputs(processor, text, *images, **options):
+def plain_inputs(processor, text, *images, **options):
     content = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
     return processor.apply_chat_template(
         [{"role": "user", "content": content}],
@@ -50,22 +50,25 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("family", "splitting"), [("idefics3", True), ("idefics3", False), ("llava", True)])
-def test_scores_and_replies_are_those_of_plain_transformers(family, splitting, folder):
+def test_scores_and_replies_are_those_of_plain_transformers(family, splitting, folder, assert_greedy):
     network, processor = tiny_vision_language_model(family)
     model = truing.load(folder(family), image_splitting=splitting)
     cases = [("What is it?", noise(0)), ("And its colour?", noise(0)), ("Which?", noise(1), noise(2)), ("Hello",)]
     prompts = [asking(*case) for case in cases]
     scores = model.score_tokens([model.encoder.choices(prompt, ["a cat"])[0] for prompt in prompts])
     answer = processor.tokenizer.encode("a cat")
-    for case, score, reply in zip(cases, scores, model.reply(prompts, 5), strict=True):
-        inputs = stock_inputs(processor, *case, **({} if splitting else {"do_image_splitting": False}))
+    generations = model.continue_tokens([model.encoder.prompt(prompt) for prompt in prompts], 5)
+    for case, score, reply, found in zip(cases, scores, model.reply(prompts, 5), generations, strict=True):
+        inputs = plain_inputs(processor, *case, **({} if splitting else {"do_image_splitting": False}))
         length = inputs["input_ids"].shape[1]
         with torch.no_grad():
-            written = network.generate(**inputs, max_new_tokens=5, do_sample=False)[0, length:]
             whole = {"input_ids": torch.cat([inputs["input_ids"], torch.tensor([answer])], 1), "attention_mask": None}
             log_probs = network(**{**inputs, **whole}).logits[0, length - 1 : -1].log_softmax(-1)
         assert score == pytest.approx(float(log_probs[range(len(answer)), answer].sum()), abs=1e-4)
-        assert reply.text == processor.decode(written, skip_special_tokens=True).strip()
+        pixels = {name: value for name, value in inputs.items() if name.startswith("pixel_")}
+        assert_greedy(network, inputs["input_ids"][0].tolist(), found.tokens, **pixels)
+        assert len(found.tokens) == 5
+        assert reply.text == processor.decode(found.tokens, skip_special_tokens=True).strip()
 
 
 def test_an_image_passes_the_tower_once_for_a_model_and_its_copies_but_not_for_another_tower(monkeypatch):
@@ -82,7 +85,9 @@ def test_an_image_passes_the_tower_once_for_a_model_and_its_copies_but_not_for_a
     assert len(passes) == 1
     truing.load(tiny_vision_language_model(seed=2)).ask("What is it?", image=image, reply_tokens=1)
     assert len(passes) == 2
-    assert not network.get_input_embeddings()._forward_hooks
+    soft = model.encoder.soft_tokens.add("block", 1, lambda _: torch.zeros(1))
+    with pytest.raises(IndexError):  # The hooks that read soft tokens have come off.
+        network.get_input_embeddings()(torch.tensor([soft]))
 
 
 def test_pruning_changes_the_language_side_only_and_utility_verifies_it(folder):

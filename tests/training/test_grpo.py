@@ -1,5 +1,6 @@
 import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -112,6 +113,7 @@ def test_the_reward_rises(weights, dtype):
 def test_the_reference_is_the_first_model_and_lora_keeps_no_copy(weights):
     network, ids = tiny_model()[0], torch.tensor([PROMPT])
     at_first, reference = network(ids).logits, Reference(network, weights)
+    held = len(pickle.dumps(reference)) - len(pickle.dumps(network))
     with trainable(network, settings(weights=weights), None) as parameters:
         for parameter in parameters.values():
             parameter.data.add_(0.1)
@@ -120,13 +122,14 @@ def test_the_reference_is_the_first_model_and_lora_keeps_no_copy(weights):
             assert torch.equal(network(ids).logits, at_first)
         assert torch.equal(network(ids).logits, trained)
     assert not torch.allclose(trained, at_first)
-    assert len(reference._originals) == (0 if weights == "lora" else len(parameters))
+    trained_bytes = sum(parameter.nbytes for parameter in parameters.values())
+    assert held == pytest.approx(0 if weights == "lora" else trained_bytes, rel=0.2, abs=1000)
 
 
 def test_dropout_is_off_and_passes_add_up_to_one_batch(monkeypatch):
     found = []
     for tokens in (1024, 1):
-        monkeypatch.setattr(grpo, "_TOKENS_PER_PASS", tokens)
+        monkeypatch.setattr(grpo, "TOKENS_PER_PASS", tokens)
         network = tiny_model("gpt2")[0]
         curves = train_grpo(network, rolling(firsts), log_probs, settings(optimizer="sgd", reuse=2))
         found.append(torch.cat([weight.flatten() for weight in network.parameters()]))

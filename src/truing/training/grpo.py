@@ -25,7 +25,7 @@ from truing.training.settings import GrpoConfig
 
 Sample = TypeVar("Sample")
 
-_TOKENS_PER_PASS = 1024  # Bounds the logits held for a backward pass. A group is never split: it shares its prompt.
+TOKENS_PER_PASS = 1024  # Bounds the logits held for a backward pass. A group is never split: it shares its prompt.
 _CURVES = ("reward", "varied", "divergence", "tokens")
 
 
@@ -195,7 +195,7 @@ class _Run(Generic[Sample]):
 def _passes(groups: Sequence[tuple[Group[Sample], list[torch.Tensor]]]) -> list[_Pass[Sample]]:
     passes: list[_Pass[Sample]] = []
     for group, advantages in groups:
-        if not passes or sum(one.tokens for one in (*passes[-1].rollouts, *group)) > _TOKENS_PER_PASS:
+        if not passes or sum(one.tokens for one in (*passes[-1].rollouts, *group)) > TOKENS_PER_PASS:
             passes.append(_Pass([], []))
         passes[-1].rollouts += [one for one in group if one.tokens]
         passes[-1].advantages += [row for row in advantages if len(row)]

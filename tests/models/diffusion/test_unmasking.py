@@ -80,17 +80,23 @@ def test_by_confidence_it_is_the_plain_loop_of_the_paper():
     assert written(Sampler(12, 12, 12), 0, temperature=0) == ids[4:].tolist()
 
 
-def test_the_mask_is_never_written_and_end_tokens_can_be_made_to_wait():
+def test_the_mask_is_never_written_and_end_tokens_can_be_made_to_wait(monkeypatch):
     network, _ = tiny_unmasker()
     with torch.no_grad():
         network.get_output_embeddings().bias[MASK] += 50
         assert MASK not in written(SAMPLERS[0], 0, network=network)
     offers = torch.full((2, 10), -9.0)
     offers[0, END], offers[1, 7] = -0.1, -1.0
-    for ends_last, reply in ((False, [END, MASK]), (True, [MASK, 7])):
+
+    def scripted(_, states, __):
+        positions = [at - len(PROMPT) for at in states[0].scored]
+        yield offers[positions], {0: list(range(len(positions)))}
+
+    monkeypatch.setattr(sampling, "passes", scripted)
+    for ends_last, order in ((False, [0, 1]), (True, [1, 0])):
         unmasker = Unmasker(Sampler(2, 2, 2, ends_last=ends_last), MASK, {END})
-        unmasker._commit(canvas := unmasker.start(PROMPT, 0), [0, 1], offers, 1, None)
-        assert canvas.reply == reply
+        unmasker.finish(network, [canvas := unmasker.start(PROMPT, 0)])
+        assert (canvas.reply, list(canvas.log_probs)) == ([END, 7], order)
 
 
 def chains(network):

@@ -20,7 +20,7 @@ def serve(sound_script):
 
 
 @pytest.fixture
-def interview(monkeypatch):
+def interview():
     """Registers a check in which each item takes three calls: to the subject, a helper, and the subject again."""
     from typing import ClassVar
 
@@ -60,4 +60,6 @@ def interview(monkeypatch):
         user: Helper = None
         """The other model."""
 
-    monkeypatch.setitem(registry()._components, ("check", "interview"), Interview)
+    registry().add(Interview)
+    yield
+    registry.cache_clear()

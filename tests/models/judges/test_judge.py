@@ -82,7 +82,7 @@ def test_an_answer_that_cannot_be_read_is_unscored(answers, why, rated):
 
 
 def test_likelihoods_are_those_of_a_pass_for_each_question_but_the_passage_is_read_once(monkeypatch):
-    monkeypatch.setattr("truing.models.judges.methods._LEAST_MASS", 0)
+    monkeypatch.setattr("truing.models.judges.methods.MIN_YES_NO_MASS", 0)
     network, tokenizer = tiny_model(max_position_embeddings=2048)
     model = truing.load((network, tokenizer))
     asks = [JudgeQuery(Passage.of("Tell me more.", "I like long walks by the river. " * 30), one) for one in QUESTIONS]

@@ -19,7 +19,7 @@ from truing.models.text.replies import Reply, Sampling, has_room
 ONE_WORD = "Answer in one word."
 CHOICES = ("Yes", "yes", "No", "no")
 _WITH_REASON = "Give a brief reason, then a semicolon, then yes or no."
-_LEAST_MASS = 0.1  # Under this, the model was about to say something else.
+MIN_YES_NO_MASS = 0.1  # Under this, the model was about to say something else.
 _TEMPERATURE = 0.7
 _WINDOW_CHARACTERS = 400
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\n")
@@ -72,7 +72,7 @@ class LikelihoodJudge:
 
     def _weigh(self, log_probs: list[float]) -> Row:
         yes, no = (sum(map(math.exp, half)) for half in (log_probs[:2], log_probs[2:]))
-        if not yes + no >= _LEAST_MASS:
+        if not yes + no >= MIN_YES_NO_MASS:
             return {"vote": None, "why": "the judge would say neither yes nor no"}
         return _by_probability(yes / (yes + no))
 

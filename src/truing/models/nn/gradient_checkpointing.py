@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from truing.compat import patched_forward
 from truing.models.nn.layers import find_blocks, without_dropout
 
-_MOST_TOKENS_KEPT = 1024
-_LOGITS_AT_A_TIME = 2**26  # With their float32 copies and gradients, about 1 GB.
+MAX_TOKENS_KEPT = 1024
+LOGITS_PER_CHUNK = 2**26  # With their float32 copies and gradients, about 1 GB.
 _ATTENTION_KERNELS = {
     SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
     SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
@@ -29,7 +29,7 @@ Summary = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 def checkpointed_blocks(network: nn.Module, tokens: int) -> AbstractContextManager[None]:
     """For passes over this many `tokens` in all. Blocks then keep only their inputs for the backward pass."""
     # An adapter on fused experts makes a copy of their weights for each pass, which a block would keep.
-    is_costly = torch.is_grad_enabled() and (tokens > _MOST_TOKENS_KEPT or _has_adapted_experts(network))
+    is_costly = torch.is_grad_enabled() and (tokens > MAX_TOKENS_KEPT or _has_adapted_experts(network))
     blocks = find_blocks(network) if is_costly else ()
     return patched_forward({block: partial(_recomputed, block, block.forward) for block in blocks})
 
@@ -45,7 +45,7 @@ def summarised_logits(
     """What `summary(logits(), targets)` gives. If there are many, they are made from the hidden states in parts."""
     head = network.get_output_embeddings() if type(network).__module__.startswith("transformers.") else None
     vocabulary = network.config.get_text_config().vocab_size if head is not None else 0
-    if head is None or len(targets) * vocabulary <= _LOGITS_AT_A_TIME:
+    if head is None or len(targets) * vocabulary <= LOGITS_PER_CHUNK:
         found = logits()
         return summary(found, targets.to(found.device))
     with _without_head(network, head):
@@ -55,7 +55,7 @@ def summarised_logits(
 
 
 def _in_parts(summary: Summary, rows: torch.Tensor, targets: torch.Tensor, vocabulary: int) -> torch.Tensor:
-    size, targets = max(1, _LOGITS_AT_A_TIME // vocabulary), targets.to(rows.device)
+    size, targets = max(1, LOGITS_PER_CHUNK // vocabulary), targets.to(rows.device)
     if len(rows) <= size:
         return summary(rows, targets)
     parts = zip(rows.split(size), targets.split(size), strict=True)

@@ -110,7 +110,7 @@ class _Decoder:
                     row_of[id(generation)].check_limit()
                     advance(room - generation.room if generation.is_open else room)
 
-            decode = _decode_from_trees if self.as_trees else _decode_padded
+            decode = decode_from_trees if self.as_trees else decode_padded
             for group in by_scaling(self.network, [row.length for row in rows]):
                 for batch in _batches(self.network, [rows[index] for index in group]):
                     starts: list[Sequence[int]] = [[*row.prompt, *row.generation.tokens] for row in batch]
@@ -149,7 +149,7 @@ def _bytes_per_token(network: Network) -> int:
     return sum(map(numbers, layers)) * network.dtype.itemsize
 
 
-def _decode_from_trees(
+def decode_from_trees(
     network: Network, prompts: list[Sequence[int]], generations: list[Generation], choose: Choose
 ) -> None:
     device, longest = network.device, max(map(len, prompts))
@@ -184,7 +184,7 @@ def _decode(
         choose(logits[:, -1], generations)
 
 
-def _decode_padded(
+def decode_padded(
     network: Network, prompts: list[Sequence[int]], generations: list[Generation], choose: Choose
 ) -> None:
     """For any other architecture, `generate` keeps the state. The choice of tokens stays ours."""

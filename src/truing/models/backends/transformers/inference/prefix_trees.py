@@ -17,7 +17,7 @@ from truing.models.nn.layers import without_dropout
 from truing.models.text.tokenization import shared_length
 
 # Attention costs the square of a tree's size. On a CPU that soon outweighs the gain; an accelerator needs the bulk.
-_NODES_PER_TREE = {"cpu": 384}
+NODES_PER_TREE = {"cpu": 384}
 _NODES_ON_ACCELERATORS = 2048
 _MASKED_LAYER_TYPES = {"full_attention", "sliding_attention"}
 _PROBED: WeakKeyDictionary[Network, bool] = WeakKeyDictionary()
@@ -54,7 +54,7 @@ def ancestry(last_descendants: torch.Tensor) -> torch.Tensor:
 
 def pack(sequences: Sequence[Sequence[int]], device: torch.device, *, nodes: int | None = None) -> Iterator[Tree]:
     """Sorting puts each sequence beside the one with which it shares most."""
-    budget = nodes or _NODES_PER_TREE.get(device.type, _NODES_ON_ACCELERATORS)
+    budget = nodes or NODES_PER_TREE.get(device.type, _NODES_ON_ACCELERATORS)
     tree, path, trunk = Tree(), list[int](), 0
     previous: Sequence[int] = ()
     for index in sorted(range(len(sequences)), key=lambda index: tuple(sequences[index])):
