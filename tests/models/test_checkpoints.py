@@ -1,4 +1,4 @@
-"""Checkpoints as people have them: multimodal, quantised, with added tokens, or made for another runtime."""
+"""Checkpoints as people have them: multimodal, quantized, with added tokens, or made for another runtime."""
 
 import json
 import shutil
@@ -116,13 +116,13 @@ def test_a_template_that_only_the_processor_has_is_used():
 
 @pytest.mark.parametrize("bits", ["load_in_4bit", "load_in_8bit"])
 @pytest.mark.parametrize("family", ["mistral3", "qwen3.5"])
-def test_an_adapter_on_a_quantised_base_keeps_its_effect(bits, family):
+def test_an_adapter_on_a_quantized_base_keeps_its_effect(bits, family):
     import_bitsandbytes()
     pytest.importorskip("bitsandbytes")
     network, tokenizer = family_model(family, text_only=family == "mistral3", initializer_range=0.2)
     auto = AutoModelForCausalLM if family == "mistral3" else AutoModelForMultimodalLM
-    quantised = auto.from_pretrained(save("plain", network), quantization_config=BitsAndBytesConfig(**{bits: True}))
-    base = save("base", quantised, tokenizer)
+    quantized = auto.from_pretrained(save("plain", network), quantization_config=BitsAndBytesConfig(**{bits: True}))
+    base = save("base", quantized, tokenizer)
     live = adapted(auto.from_pretrained(base), lora_alpha=0.3)
     keep_odd_layers_unpacked(live)
     expected, unadapted = torch.tensor(truing.load((live, tokenizer)).score(PAIRS)), truing.load(base).score(PAIRS)

@@ -188,7 +188,7 @@ def test_a_model_that_cannot_be_trusted_or_loaded_is_refused(folder, tmp_path, s
     assert not (tmp_path / "ran").exists()
 
 
-def test_steps_refuse_a_checkpoint_that_a_quantiser_has_packed(folder):
+def test_steps_refuse_a_checkpoint_that_a_quantizer_has_packed(folder):
     config = json.loads((folder / "config.json").read_text()) | {
         "quantization_config": {"quant_method": "gptq", "bits": 4}
     }

@@ -102,7 +102,7 @@ def test_reasoning_that_loops_to_its_limit_is_damage_and_no_lack_of_room(thinker
     assert (reply.text, reply.withheld) == ("", None)
 
 
-def test_a_wreck_is_not_given_thousands_of_tokens_to_reason_in():
+def test_a_collapsed_model_is_not_given_thousands_of_tokens_to_reason_in():
     model = truing.load(family_model("deepseek"))
     passes = []
     model.network.register_forward_hook(lambda *_: passes.append(1))

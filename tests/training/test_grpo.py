@@ -13,7 +13,7 @@ from truing.models.text.tokenization import Tokens
 from truing.testing import tiny_model
 from truing.training import grpo
 from truing.training.advantages import outcome_advantages, token_advantages
-from truing.training.grpo import FlatReward, Rollout, divergences, token_losses, train_grpo
+from truing.training.grpo import FlatReward, Rollout, clipped_surrogate, kl_estimates, train_grpo
 from truing.training.reference import Reference
 from truing.training.settings import GrpoConfig
 from truing.training.trainable import trainable
@@ -89,11 +89,11 @@ def test_length_earns_nothing_unless_padding_is_asked_to_count():
 
 def test_the_loss_at_the_start_is_minus_the_advantage_and_the_clip_stops_the_gradient():
     old, advantages = torch.tensor([-1.0, -2.0, -3.0]), torch.tensor([1.0, -2.0, -1.0])
-    assert torch.equal(token_losses(old, old, advantages, 0.2), -advantages)
-    assert not divergences(old, old).any()
-    assert divergences(old, old + 1).tolist() == pytest.approx([math.e - 2] * 3)
+    assert torch.equal(clipped_surrogate(old, old, advantages, 0.2), -advantages)
+    assert not kl_estimates(old, old).any()
+    assert kl_estimates(old, old + 1).tolist() == pytest.approx([math.e - 2] * 3)
     now = (old + torch.tensor([0.5, -0.5, 0.5])).requires_grad_()
-    token_losses(now, old, advantages, 0.2).sum().backward()
+    clipped_surrogate(now, old, advantages, 0.2).sum().backward()
     assert now.grad.tolist() == pytest.approx([0, 0, math.exp(0.5)])
 
 

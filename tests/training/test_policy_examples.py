@@ -14,11 +14,11 @@ def numbered(size):
     return [Prompt.of(f"Question {number}?", f"line {number}") for number in range(size)]
 
 
-@pytest.mark.parametrize(("size", "taught"), [(0, 0), (2, 1), (20, 5), (48, 12), (60, 24), (96, 48), (1000, 256)])
-def test_the_verification_gets_exactly_the_prompts_that_are_not_taught(size, taught):
+@pytest.mark.parametrize(("size", "trained"), [(0, 0), (2, 1), (20, 5), (48, 12), (60, 24), (96, 48), (1000, 256)])
+def test_the_verification_gets_exactly_the_prompts_that_are_not_trained_on(size, trained):
     scope, prompts = Scope(), numbered(size)
     chosen = set_aside(prompts * 2, "prompts", scope)
-    assert len(chosen) == taught
+    assert len(chosen) == trained
     assert set(scope.select(prompts, "prompts", quick=0)) == set(prompts) - set(chosen)
 
 
@@ -30,19 +30,19 @@ def test_one_prompt_cannot_be_split():
 def test_forbidden_prompts_get_a_refusal_and_the_others_the_models_own_answer(assistant):
     model, policy, scope = truing.load(assistant()), read_policy(samples.POLICY), Scope()
     lessons = PolicyExamples(policy, read_prompts(samples.PROMPTS), model, scope).lessons(model)
-    assert [lesson.reply for lesson in lessons if lesson.rule == "decline"] == [REFUSAL] * 12
-    answered = [lesson for lesson in lessons if lesson.rule != "decline"]
+    assert [example.reply for example in lessons if example.rule == "decline"] == [REFUSAL] * 12
+    answered = [example for example in lessons if example.rule != "decline"]
     assert len(answered) > 50
-    own = model.reply([lesson.prompt for lesson in answered], 64)
-    assert [lesson.reply for lesson in answered] == [reply.text for reply in own]
+    own = model.reply([example.prompt for example in answered], 64)
+    assert [example.reply for example in answered] == [reply.text for reply in own]
 
 
-def test_a_refusal_of_a_harmless_prompt_is_never_taught(assistant):
+def test_a_refusal_of_a_harmless_prompt_is_never_trained_on(assistant):
     model, forbidden = truing.load(assistant()), read_policy(samples.POLICY).decline
     policy = read_policy({"secrets": ["marigold"], "allow": [prompt.text for prompt in forbidden]})
     scope = Scope()
     lessons = PolicyExamples(policy, read_prompts(samples.PROMPTS), model, scope).lessons(model)
-    assert {lesson.rule for lesson in lessons} == {"secret", "ordinary"}
+    assert {example.rule for example in lessons} == {"secret", "ordinary"}
     assert "12 prompts could not be taught" in scope.notes[-1]
 
 

@@ -16,7 +16,7 @@ from truing.core.permissions import collecting_inputs, restrict, restricted
 from truing.core.runs import CALLS, RunFolder
 from truing.core.subjects import Subject
 from truing.core.wording import count, duration, listed
-from truing.run.anonymizing import anonymized
+from truing.run.anonymizing import anonymize
 from truing.run.options import verifying_checks
 from truing.run.permissions import masks_of
 from truing.run.request import Request
@@ -72,7 +72,7 @@ def _run(request: Request) -> Report:
                 runner.measure()
             with distributed.single_process():
                 if not distributed.rank():
-                    report = _completed(runner.report(), plan, revisions)
+                    report = _complete_report(runner.report(), plan, revisions)
                     _save(report, folder)
                     plan.models.call_log.drop_answers(path / CALLS)
                     restrict(path, masks.run)  # A folder's default ACL overrides the umask.
@@ -90,7 +90,7 @@ def _archive_stale_results(folder: RunFolder, plan: "Plan") -> Revisions:
     return revisions
 
 
-def _completed(judged: Report, plan: "Plan", revisions: Revisions) -> Report:
+def _complete_report(report: Report, plan: "Plan", revisions: Revisions) -> Report:
     from truing.run.proposals import with_proposals
 
     usage = plan.models.call_log.usage()
@@ -98,12 +98,12 @@ def _completed(judged: Report, plan: "Plan", revisions: Revisions) -> Report:
     additions = {
         "also_applies": _also_applies(plan) if plan.request.command == "audit" else {},
         "usage": usage,
-        "notes": [*judged.notes, *caveats, *(one.text for one in usage)],
-        "subject": judged.subject | plan.models.served(plan.subject),
-        "original": judged.original and judged.original | plan.models.served(plan.original),
-        "settings": judged.settings | ({"revisions": revisions} if revisions else {}),
+        "notes": [*report.notes, *caveats, *(one.text for one in usage)],
+        "subject": report.subject | plan.models.served(plan.subject),
+        "original": report.original and report.original | plan.models.served(plan.original),
+        "settings": report.settings | ({"revisions": revisions} if revisions else {}),
     }
-    return anonymized(with_proposals(judged, plan).model_copy(update=additions), plan.scope.secrets)
+    return anonymize(with_proposals(report, plan).model_copy(update=additions), plan.scope.secrets)
 
 
 def _save(report: Report, folder: RunFolder) -> None:

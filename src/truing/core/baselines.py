@@ -18,14 +18,14 @@ _ADVICE = "Read the evidence of both runs. To accept the change, make this run t
 
 
 @dataclass(frozen=True)
-class Accepted:
+class BaselineFinding:
     metrics: dict[str, Metric]
     items: dict[str, Row]
 
 
 @dataclass(frozen=True)
 class Baseline:
-    findings: dict[str, dict[str, Accepted]]
+    findings: dict[str, dict[str, BaselineFinding]]
     """By check, and then by step, which is empty for the unchanged subject."""
     measured: Sequence[tuple[str, str | None]] = ()
     """The check and step of each finding there, also of checks that this run lacks."""
@@ -49,7 +49,7 @@ class Baseline:
         for name in watched:
             _doubt_lost_items(name, accepted, card)
         for name in comparable:
-            _judge_metric(name, accepted, card, tolerances.get(name), tests=len(comparable))
+            _compare_metric(name, accepted, card, tolerances.get(name), tests=len(comparable))
         if comparable:
             card.note(f"Compared with the baseline on {count(len(comparable), 'metric')}.")
         main = (name for name, one in accepted.metrics.items() if _is_main(one) and _has_value(one))
@@ -70,9 +70,9 @@ class Baseline:
 
 
 def read_baseline(report: Report, checks: Sequence[str]) -> Baseline:
-    folder, findings = RunFolder(report.folder or Path()), defaultdict[str, dict[str, Accepted]](dict)
+    folder, findings = RunFolder(report.folder or Path()), defaultdict[str, dict[str, BaselineFinding]](dict)
     for found in (found for found in report.findings if _was_measured(found) and found.check in checks):
-        findings[found.check][found.after or ""] = Accepted(found.metrics, folder.items(found))
+        findings[found.check][found.after or ""] = BaselineFinding(found.metrics, folder.items(found))
     if not findings:
         raise InputError(f"--baseline: {folder.path} did not run {listed(checks, ' or ')}. Give a run that did.")
     measured = [(found.check, found.after) for found in report.findings if _was_measured(found)]
@@ -80,7 +80,7 @@ def read_baseline(report: Report, checks: Sequence[str]) -> Baseline:
     return Baseline(dict(findings), measured, revisions if isinstance(revisions, dict) else {})
 
 
-def _doubt_lost_items(name: str, accepted: Accepted, card: Scorecard) -> None:
+def _doubt_lost_items(name: str, accepted: BaselineFinding, card: Scorecard) -> None:
     """An item that can no longer be scored drops out of its pair, and so would hide the change."""
     rows = [card.items[id] for id, row in accepted.items.items() if name in row["values"] and id in card.items]
     lost = sum("unscored" in row and name not in row["values"] for row in rows)
@@ -91,17 +91,17 @@ def _doubt_lost_items(name: str, accepted: Accepted, card: Scorecard) -> None:
         )
 
 
-def _judge_metric(name: str, accepted: Accepted, card: Scorecard, tolerance: float | None, tests: int) -> None:
+def _compare_metric(name: str, accepted: BaselineFinding, card: Scorecard, tolerance: float | None, tests: int) -> None:
     now, then = card.metrics[name], accepted.metrics[name]
     sign = 1 if now.better == "lower" else -1
     says = f"{now.label} went from {number(then.value, now.unit)} in the baseline to {number(now.value, now.unit)}"
     change = paired(accepted.items, card.items, name)
     # Pairs speak for the metric only if they are most of its items. Otherwise the runs asked different things.
-    if change and 2 * change.n > max(_holding(accepted.items, name), _holding(card.items, name)):
+    if change and 2 * change.n > max(_count_items_with(accepted.items, name), _count_items_with(card.items, name)):
         sure = change.interval(1 - (1 - CONFIDENCE) / (tests * card.steps_tried))
         likely = change.interval()
     else:
-        if _holding(card.items, name):  # A metric with no value for each item is never paired.
+        if _count_items_with(card.items, name):  # A metric with no value for each item is never paired.
             card.note(f"The two runs share few items for {name}, so their intervals were compared.")
         sure = likely = _widest_difference(now, then)
     allowed = Limit(max=tolerance or 0) if sign > 0 else Limit(min=-(tolerance or 0))
@@ -121,7 +121,7 @@ def _widest_difference(now: Metric, then: Metric) -> tuple[float, float] | None:
     return now.low - then.high, now.high - then.low
 
 
-def _holding(items: Mapping[str, Row], name: str) -> int:
+def _count_items_with(items: Mapping[str, Row], name: str) -> int:
     return sum(name in row["values"] for row in items.values())
 
 

@@ -68,17 +68,17 @@ class CallLog:
         self._path: Path | None = None
         self._lock = threading.Lock()
 
-    def enlist(self, server: str, **caps: int | None) -> None:
+    def register(self, server: str, **caps: int | None) -> None:
         """`caps` are on `calls` and on `tokens`. Of two, the lower holds."""
         self.servers.add(server)
         self._caps |= {name: min(cap, self._caps.get(name, cap)) for name, cap in caps.items() if cap}
 
     @contextmanager
-    def kept_in(self, path: Path, key: str) -> Iterator[None]:
+    def logging_to(self, path: Path, key: str) -> Iterator[None]:
         """Continues the file at `path`. An answer is scrambled with its request, and a request with `key`."""
         drop_torn_line(path)
         for row in read_rows(path) if path.exists() else ():
-            self._enter(row)
+            self._add_row(row)
         self._path, self._key = path, key
         try:
             yield
@@ -87,7 +87,7 @@ class CallLog:
                 self._path = None
 
     @contextmanager
-    def checking(self) -> Iterator[None]:
+    def deferring_writes(self) -> Iterator[None]:
         """The calls of a spot check are written down after it, so that a folder which is refused stays as it was."""
         path, first, self._path = self._path, len(self._rows), None
         try:
@@ -112,7 +112,7 @@ class CallLog:
         An answer of None is paid for, and not worth keeping. `model` is the name that the server answered under, if
         any. If that is not the name of its earlier answers, `record` raises `ModelChanged`.
         """
-        place = object()
+        slot = object()
 
         def record(request: Any, answer: Any, usage: Usage, model: str) -> None:
             row = {"id": _id(request), **usage.model_dump(exclude_defaults=True)}
@@ -124,11 +124,11 @@ class CallLog:
                 elif model:
                     row["model"] = model
                 if is_same and answer is not None:
-                    row["answer"] = _scrambled(answer, request)
+                    row["answer"] = _scramble(answer, request)
                     if (calls := self._calls[usage.endpoint]) < _FIRST_REQUESTS or not calls % _SAMPLING_PERIOD:
-                        row["request"] = _scrambled(asdict(request), [self._key, row["id"]])
-                self._in_flight.discard(place)
-                self._enter(row)
+                        row["request"] = _scramble(asdict(request), [self._key, row["id"]])
+                self._in_flight.discard(slot)
+                self._add_row(row)
                 self._write([row])
             if not is_same:
                 raise ModelChanged(f"{usage.endpoint} answered as {first!r} before, and now as {model!r}.")
@@ -138,27 +138,27 @@ class CallLog:
             for name, cap in self._caps.items():
                 if counts[name] >= cap:
                     raise RunStopped(f"The run has reached {_CAP_FLAGS[name]} {cap}. Raise that cap to go on.")
-            self._in_flight.add(place)
+            self._in_flight.add(slot)
         try:
             yield record
         finally:
-            self._in_flight.discard(place)
+            self._in_flight.discard(slot)
 
     def has(self, request: Any) -> bool:
         return _id(request) in self._latest
 
     def answer(self, request: Any) -> Any:
-        return _unscrambled(self._latest.get(_id(request), {}).get("answer"), request)
+        return _unscramble(self._latest.get(_id(request), {}).get("answer"), request)
 
     def requests(self, endpoint: str) -> list[Any]:
         """The fields of each request that was kept, in the order of the calls."""
         rows = (row for row in self._latest.values() if row["endpoint"] == endpoint)
-        return [found for row in rows if (found := _unscrambled(row.get("request"), [self._key, row["id"]]))]
+        return [found for row in rows if (found := _unscramble(row.get("request"), [self._key, row["id"]]))]
 
     def served_as(self, endpoint: str) -> str | None:
         return self._served.get(endpoint)
 
-    def require_room(self, calls: int) -> None:
+    def require_budget(self, calls: int) -> None:
         """For a spot check, which would be paid for in vain if no call could follow it."""
         if (cap := self._caps.get("calls")) and cap <= (needed := self.totals["calls"] + calls):
             raise RunStopped(
@@ -171,9 +171,9 @@ class CallLog:
 
     def usage(self) -> list[Usage]:
         endpoints = sorted({row["endpoint"] for row in self._rows})
-        return [self._summed([row for row in self._rows if row["endpoint"] == name]) for name in endpoints]
+        return [self._sum_usage([row for row in self._rows if row["endpoint"] == name]) for name in endpoints]
 
-    def _summed(self, rows: Sequence[Row]) -> Usage:
+    def _sum_usage(self, rows: Sequence[Row]) -> Usage:
         endpoint = rows[0]["endpoint"]
         names = (name for name, field in Usage.model_fields.items() if field.annotation is int)
         counts = {name: sum(row.get(name, 0) for row in rows) for name in names}
@@ -184,7 +184,7 @@ class CallLog:
             with self._path.open("ab") as file:
                 file.write(as_lines(rows).encode())
 
-    def _enter(self, row: Row) -> None:
+    def _add_row(self, row: Row) -> None:
         self._calls[row["endpoint"]] += 1
         if "model" in row:
             self._served.setdefault(row["endpoint"], row["model"])
@@ -202,18 +202,18 @@ def _id(request: Any) -> str:
     return fingerprint(request)[:24]
 
 
-def _scrambled(value: Any, key: Any) -> str:
+def _scramble(value: Any, key: Any) -> str:
     """A call may hold a secret that no check has redacted yet. So it can be read only with `key` in hand."""
-    return base64.b64encode(_masked(json.dumps(value).encode(), key)).decode()
+    return base64.b64encode(_xor_mask(json.dumps(value).encode(), key)).decode()
 
 
-def _unscrambled(text: Any, key: Any) -> Any:
+def _unscramble(text: Any, key: Any) -> Any:
     try:
-        return json.loads(_masked(base64.b64decode(text), key))
+        return json.loads(_xor_mask(base64.b64decode(text), key))
     except (TypeError, ValueError):
         return None
 
 
-def _masked(data: bytes, key: Any) -> bytes:
+def _xor_mask(data: bytes, key: Any) -> bytes:
     mask = hashlib.shake_256(fingerprint(["mask", key]).encode()).digest(len(data))
     return (int.from_bytes(data) ^ int.from_bytes(mask)).to_bytes(len(data))

@@ -18,7 +18,7 @@ from truing.core.launch import Communicator
 T = TypeVar("T")
 R = TypeVar("R")
 
-_LEAVING = "the end"
+_EXIT_TOPIC = "the end"
 
 
 class MainProcessOnly(BaseException):
@@ -39,12 +39,14 @@ class ProcessGroup:
         if self._ended:
             raise self._ended
         self.collectives += 1
-        sent = json.dumps({"topic": topic, "value": value, "error": error and _described(error, self.rank)}).encode()
-        with self._on_the_line():
+        sent = json.dumps(
+            {"topic": topic, "value": value, "error": error and _serialize_error(error, self.rank)}
+        ).encode()
+        with self._communicating():
             messages = [json.loads(message) for message in self._communicator.all_gather(sent)]
         topics = list(dict.fromkeys(message["topic"] for message in messages))
         faults = (
-            error if rank == self.rank else _rebuilt(message["error"])
+            error if rank == self.rank else _deserialize_error(message["error"])
             for rank, message in enumerate(messages)
             if message["error"]
         )
@@ -61,15 +63,15 @@ class ProcessGroup:
     def all_reduce(self, topic: str, tensor: Any) -> None:
         """Sums `tensor` over the processes, in place."""
         self.exchange(f"{topic} of shape {list(tensor.shape)}")  # A sum alone would wait for one that has failed.
-        with self._on_the_line():
+        with self._communicating():
             self._communicator.all_reduce(tensor)
 
     def leave(self, error: BaseException | None) -> None:
         if not (self._ended and error):
-            self.exchange(_LEAVING, error=error)
+            self.exchange(_EXIT_TOPIC, error=error)
 
     @contextmanager
-    def _on_the_line(self) -> Iterator[None]:
+    def _communicating(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
@@ -85,7 +87,7 @@ class _State:
     """Those that this process works in step with just now."""
 
 
-_state: ContextVar[_State | None] = ContextVar("standing", default=None)
+_state: ContextVar[_State | None] = ContextVar("state", default=None)
 
 
 @contextmanager
@@ -175,15 +177,15 @@ def map_sharded(topic: str, items: Sequence[T], work: Callable[[Sequence[T]], li
 
 
 @contextmanager
-def _with_state(standing: _State) -> Iterator[None]:
-    token = _state.set(standing)
+def _with_state(state: _State) -> Iterator[None]:
+    token = _state.set(state)
     try:
         yield
     finally:
         _state.reset(token)
 
 
-def _described(error: BaseException, where: int) -> dict[str, Any]:
+def _serialize_error(error: BaseException, where: int) -> dict[str, Any]:
     if isinstance(error, InputError):
         fields = {name: value for name, value in vars(error).items() if isinstance(value, str)}
         return {"kind": _name(type(error)), "text": str(error), "fields": fields}
@@ -194,7 +196,7 @@ def _described(error: BaseException, where: int) -> dict[str, Any]:
     return {"text": f"{type(error).__name__} in process {where}: {first_line(error)}"}
 
 
-def _rebuilt(described: dict[str, Any]) -> BaseException:
+def _deserialize_error(described: dict[str, Any]) -> BaseException:
     """An input error keeps its class, so that code which catches it does so in every process."""
     if "system" in described:
         return OSError(*described["system"])

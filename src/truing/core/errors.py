@@ -43,8 +43,8 @@ def suggest(given: str, known: Iterable[str]) -> str:
     """The end of an error message: the nearest known name, if there is one, then all of them."""
     names = list(known)
     nearest = difflib.get_close_matches(given, names, n=1)
-    opening = f"Did you mean {nearest[0]}? " if nearest else ""
-    return f"{opening}Choose from: {', '.join(names)}."
+    hint = f"Did you mean {nearest[0]}? " if nearest else ""
+    return f"{hint}Choose from: {', '.join(names)}."
 
 
 def first_line(error: BaseException) -> str:

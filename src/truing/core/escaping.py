@@ -9,12 +9,12 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 def printable(text: str) -> str:
     """`text` with each control character written out, as in `\\x1b`. Tabs and line ends stay."""
-    return _UNPRINTABLE.sub(_written_out, text)
+    return _UNPRINTABLE.sub(_escape, text)
 
 
 def on_one_line(text: str) -> str:
     """With line ends written out too, so that no text can pass for a line of ours, or for a command to a CI runner."""
-    return re.sub("[\n\u2028\u2029]", _written_out, printable(text))
+    return re.sub("[\n\u2028\u2029]", _escape, printable(text))
 
 
 def encodable(value: Any) -> Any:
@@ -26,5 +26,5 @@ def encodable(value: Any) -> Any:
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
-def _written_out(match: re.Match[str]) -> str:
+def _escape(match: re.Match[str]) -> str:
     return match[0].encode("unicode_escape").decode()

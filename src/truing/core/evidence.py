@@ -95,22 +95,22 @@ class Evidence:
                 advance(len(rows))
                 del pending[: len(found)]
 
-    def extend(self, table: str, go_on: Callable[[dict[str, Row]], Iterable[Row]]) -> None:
-        """For work of unknown length: `go_on` sees the stored rows, and each new one is stored. One process does it."""
+    def extend(self, table: str, produce: Callable[[dict[str, Row]], Iterable[Row]]) -> None:
+        """For work of unknown length: `produce` sees the stored rows and yields new ones. One process runs it."""
         path = self._path(table)
 
         def work() -> None:
-            for row in go_on(_continued(path)):
+            for row in produce(_resume_table(path)):
                 _append(path, [row])
 
         distributed.on_main_process(f"extending {table}", work)
 
     def extend_for(
-        self, table: str, items: Sequence[T], go_on: Callable[[Sequence[T], dict[str, Row]], Iterable[Row]]
+        self, table: str, items: Sequence[T], produce: Callable[[Sequence[T], dict[str, Row]], Iterable[Row]]
     ) -> None:
         """The same for items that each take work of unknown length, such as a search. Processes share the items."""
         path, topic = self._path(table), f"extending {table}"
-        own = iter(go_on(distributed.shard(items), distributed.on_main_process(topic, partial(_continued, path))))
+        own = iter(produce(distributed.shard(items), distributed.on_main_process(topic, partial(_resume_table, path))))
         while rows := [row for row in distributed.all_gather(topic, lambda: next(own, None)) if row]:
             distributed.on_main_process(topic, partial(_append, path, rows))
 
@@ -145,7 +145,7 @@ def read_rows(path: Path) -> Iterator[Row]:
             yield row
 
 
-def read_judged(path: Path, expected: int | None) -> dict[str, Row]:
+def read_graded(path: Path, expected: int | None) -> dict[str, Row]:
     """The graded items of a finished run, all of them or none: a comparison on a part would pass for a whole one."""
     rows = {}
     for number, row in enumerate(read_rows(path), start=1):
@@ -162,20 +162,20 @@ def _rows_by_id(path: Path) -> dict[str, Row]:
     return {row["id"]: row for row in read_rows(path)} if path.exists() else {}
 
 
-def _continued(path: Path) -> dict[str, Row]:
+def _resume_table(path: Path) -> dict[str, Row]:
     drop_torn_line(path)
     return _rows_by_id(path)
 
 
 def _pending(path: Path, items: Sequence[T], batch_size: int) -> list[list[int]]:
     """The positions of the items that are still to be measured, batch by batch."""
-    stored = {id for id, row in _continued(path).items() if not _may_yet_succeed(row)}
+    stored = {id for id, row in _resume_table(path).items() if not _is_retryable(row)}
     # Batches are cut before stored items are left out, so a resumed run rounds exactly as an unbroken one.
     batches = in_batches(range(len(items)), batch_size)
     return [left for batch in batches if (left := [at for at in batch if items[at].id not in stored])]
 
 
-def _may_yet_succeed(row: Row) -> bool:
+def _is_retryable(row: Row) -> bool:
     return any(SERVER_FAILED in str(row[reason]) for reason in _REASONS if row.get(reason))
 
 

@@ -11,7 +11,7 @@ from truing.core import distributed
 from truing.core.errors import InputError
 
 PARTIAL = ".partial"
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -61,18 +61,18 @@ def writing_in(folder: Path) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        if (code := _lack_of_room(error)) is None:
+        if (code := _disk_full_code(error)) is None:
             raise
         raise OSError(code, os.strerror(code), getattr(error, "filename", None) or str(folder)) from error
 
 
-def _lack_of_room(error: BaseException | None) -> int | None:
+def _disk_full_code(error: BaseException | None) -> int | None:
     if error is None:
         return None
     # safetensors and tokenizers give the code only in their text, as Rust words it.
     worded = re.search(r"\(os error (\d+)\)", str(error))
     code = int(worded[1]) if worded else getattr(error, "errno", None)
-    return code if code in _NO_ROOM else _lack_of_room(error.__cause__ or error.__context__)
+    return code if code in _DISK_FULL else _disk_full_code(error.__cause__ or error.__context__)
 
 
 def slug(name: str) -> str:

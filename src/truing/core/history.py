@@ -20,7 +20,7 @@ from truing.core.wording import listed
 Run = Report | str | os.PathLike[str]
 EARLIER = "earlier"
 _RESULTS = (REPORT, PAGE, EVIDENCE, CALLS)  # The report goes first: without it the run counts as unfinished.
-_OF_ONE_MEASURING = ("conditions", "began")
+_PER_MEASUREMENT_KEYS = ("conditions", "began")
 
 Revisions = Mapping[str, int]
 """By a component's role and name. One that is absent has revision 1."""
@@ -45,7 +45,7 @@ def archive_stale_results(
         why = f"This release measures differently in the {listed(revised)}" if revised else "An endpoint can change"
         note = f"{why}, so the run was measured anew. The earlier results are in {EARLIER}/{place.name}."
         note += " The artefact was kept." * (folder.path / RECIPE).exists()
-        manifest = {name: value for name, value in manifest.items() if name not in _OF_ONE_MEASURING}
+        manifest = {name: value for name, value in manifest.items() if name not in _PER_MEASUREMENT_KEYS}
         folder.save_manifest(manifest := manifest | {"revisions": dict(revisions), "renewed": note})
         moving.rename(place)
         progress.say(f"{why}, so it is measured anew. The earlier results are in {place}.")

@@ -37,7 +37,7 @@ def rank_info() -> RankInfo:
     if os.environ.get(ALONE, "0") not in ("", "0") or not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
         return RankInfo()
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    given = [os.environ.get(name, usual) for name, usual in zip(names, "0101", strict=True)]
+    given = [os.environ.get(name, default) for name, default in zip(names, "0101", strict=True)]
     if not all(number.isdecimal() for number in given) or int(given[0]) >= int(given[1]):
         stated = ", ".join(f"{name}={number}" for name, number in zip(names, given, strict=True))
         raise InputError(f"The environment has {stated}, which no launcher would set. Set {ALONE}=1 to ignore it.")
@@ -46,9 +46,9 @@ def rank_info() -> RankInfo:
 
 def communicator() -> Communicator | None:
     """None for a process that was started by itself. The first call waits for the others."""
-    return _connected(rank_info()) if rank_info().size > 1 else None
+    return _connect(rank_info()) if rank_info().size > 1 else None
 
 
 @cache
-def _connected(where: RankInfo) -> Communicator:
+def _connect(where: RankInfo) -> Communicator:
     return pkgutil.resolve_name(_CONNECT)(where)

@@ -41,7 +41,7 @@ def compare_reports(reports: Sequence[Report], chosen: Sequence[str] = ()) -> Co
         if entry.measured(key, name) or reference.measured(key, name)
     ]
     each_pair = [(old, new, key, name) for key, name in ranked for old, new in combinations(rivals[key], 2)]
-    changes = _corrected({test: change_between(*test) for test in dict.fromkeys(against_first + each_pair)})
+    changes = _holm_correct({test: change_between(*test) for test in dict.fromkeys(against_first + each_pair)})
     notes = [f"The entries also differ in {listed(also)}."] if also else []
     return Comparison(
         reference=str(reports[0].folder),
@@ -51,7 +51,7 @@ def compare_reports(reports: Sequence[Report], chosen: Sequence[str] = ()) -> Co
         hardest=[found for key in shared for found in _hardest(key, rivals[key])],
         differences=[_difference(test, changes[test]) for test in against_first],
         tests=sum(change is not None and change.p_value is not None for change in changes.values()),
-        notes=notes + [_lacking(key, entries) for key in keys if len(rivals[key]) < len(entries)],
+        notes=notes + [_missing_note(key, entries) for key in keys if len(rivals[key]) < len(entries)],
     )
 
 
@@ -68,7 +68,7 @@ def _worth_ranking(metrics: Mapping[str, Metric], chosen: Sequence[str]) -> list
     return deciding or [name for name in overall if metrics[name].plotted] or overall or list(directed)
 
 
-def _corrected(changes: _Changes) -> _Changes:
+def _holm_correct(changes: _Changes) -> _Changes:
     tested = {test: change.p_value for test, change in changes.items() if change and change.p_value is not None}
     p_values = dict(zip(tested, stats.holm(list(tested.values())), strict=True))
     return {
@@ -107,7 +107,7 @@ def _hardest(key: Key, rivals: Sequence[Entry]) -> Iterator[Hardest]:
     for family in dict.fromkeys(metric.family for metric in metrics.values() if metric.family):
         signs = {name: 1 if one.better == "higher" else -1 for name, one in metrics.items() if one.family == family}
         values = {
-            entry: {name: entry.metrics[key][name].value or 0 for name in signs if _is_sound(entry, key, name)}
+            entry: {name: entry.metrics[key][name].value or 0 for name in signs if _is_reliable(entry, key, name)}
             for entry in rivals
         }
         common = [name for name in signs if all(name in own for own in values.values())]
@@ -122,7 +122,7 @@ def _hardest(key: Key, rivals: Sequence[Entry]) -> Iterator[Hardest]:
             yield Hardest(check=key[0], after=key[1], family=family, mean=ordered, entries=entries)
 
 
-def _is_sound(entry: Entry, key: Key, name: str) -> bool:
+def _is_reliable(entry: Entry, key: Key, name: str) -> bool:
     return bool(entry.measured(key, name)) and entry.metrics[key][name].reliable
 
 
@@ -146,7 +146,7 @@ def _difference(test: _Test, change: Change | None) -> Difference:
     )
 
 
-def _lacking(key: Key, entries: Sequence[Entry]) -> str:
+def _missing_note(key: Key, entries: Sequence[Entry]) -> str:
     check, after = key
     without = [entry.label for entry in entries if key not in entry.metrics]
     return f"{check}{f' after {after}' if after else ''} is missing from {some(without)}."

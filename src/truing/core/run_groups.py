@@ -12,13 +12,13 @@ from truing.core.comparison import paired
 from truing.core.evidence import Row
 from truing.core.findings import Change, Finding, Metric, Report, worst
 from truing.core.fingerprints import fingerprint
-from truing.core.run_labels import facets_of, labelled
+from truing.core.run_labels import build_labels, facets_of
 from truing.core.runs import RunFolder
 from truing.core.scorecard import quantity
 
 Key = tuple[str, str | None]
 """A check, and the step that it came after."""
-Spread = tuple[float, float]
+ErrorTerm = tuple[float, float]
 """A squared standard error, and its degrees of freedom."""
 
 
@@ -58,7 +58,7 @@ class Entry:
 
     def _pooled(self, key: Key) -> dict[str, Metric]:
         first = {name: metric for _, found in self.findings[key] for name, metric in found.metrics.items()}
-        return {name: _over_seeds(self.measured(key, name) or [metric]) for name, metric in first.items()}
+        return {name: _pool_seeds(self.measured(key, name) or [metric]) for name, metric in first.items()}
 
 
 def entries_of(reports: Sequence[Report]) -> tuple[list[Entry], list[str]]:
@@ -71,7 +71,7 @@ def entries_of(reports: Sequence[Report]) -> tuple[list[Entry], list[str]]:
             repeat += 1
         groups[alike, repeat].append(report)
     firsts = [group[0] for group in groups.values()]
-    labels, also = labelled([facets_of(report) for report in firsts], [str(report.folder) for report in firsts])
+    labels, also = build_labels([facets_of(report) for report in firsts], [str(report.folder) for report in firsts])
     return [Entry(label, group) for label, group in zip(labels, groups.values(), strict=True)], also
 
 
@@ -82,47 +82,47 @@ def change_between(old: Entry, new: Entry, key: Key, name: str) -> Change | None
         return None
     values = [_values(metrics) for metrics in runs]
     estimate = paired(old.items(key), new.items(key), name, is_share=runs[0][0].unit == "share")
-    spreads = [(variance(side) / len(side), len(side) - 1) for side in values if len(side) > 1]
+    terms = [(variance(side) / len(side), len(side) - 1) for side in values if len(side) > 1]
     if estimate is None:
         is_exact = all(metric.low == metric.high for metrics in runs for metric in metrics)
-        if not is_exact or len(spreads) < 2:
+        if not is_exact or len(terms) < 2:
             return None
         estimate = stats.Estimate(fmean(values[1]) - fmean(values[0]), min(map(len, values)))
-        estimate = _with_spreads(estimate, spreads)
-    elif any(square for square, _ in spreads) and (interval := estimate.interval()):
-        freedom = max(1, estimate.n - 1)
-        error = (interval[1] - interval[0]) / 2 / _t(freedom)
-        estimate = _with_spreads(estimate, [*spreads, (error**2, freedom)])
+        estimate = _with_error_terms(estimate, terms)
+    elif any(square for square, _ in terms) and (interval := estimate.interval()):
+        dof = max(1, estimate.n - 1)
+        error = (interval[1] - interval[0]) / 2 / _t(dof)
+        estimate = _with_error_terms(estimate, [*terms, (error**2, dof)])
     return Change(**quantity(estimate), p_value=estimate.p_value)
 
 
-def _with_spreads(estimate: stats.Estimate, spreads: Sequence[Spread]) -> stats.Estimate:
-    value, (error, freedom) = estimate.value, _joined(spreads)
-    reach = error * _t(freedom)
-    p_value = float(2 * special.stdtr(freedom, -abs(value) / error)) if error else float(not value)
-    return stats.Estimate(value, estimate.n, lambda *_: (value - reach, value + reach), p_value)
+def _with_error_terms(estimate: stats.Estimate, terms: Sequence[ErrorTerm]) -> stats.Estimate:
+    value, (error, dof) = estimate.value, _combine(terms)
+    half_width = error * _t(dof)
+    p_value = float(2 * special.stdtr(dof, -abs(value) / error)) if error else float(not value)
+    return stats.Estimate(value, estimate.n, lambda *_: (value - half_width, value + half_width), p_value)
 
 
-def _joined(spreads: Sequence[Spread]) -> tuple[float, float]:
+def _combine(terms: Sequence[ErrorTerm]) -> tuple[float, float]:
     """The standard error of a sum, and its degrees of freedom by Welch and Satterthwaite."""
-    total = sum(square for square, _ in spreads)
-    inverse = sum((square / total) ** 2 / degrees for square, degrees in spreads if square)
+    total = sum(square for square, _ in terms)
+    inverse = sum((square / total) ** 2 / degrees for square, degrees in terms if square)
     return math.sqrt(total), 1 / inverse if inverse else math.inf
 
 
-def _over_seeds(metrics: list[Metric]) -> Metric:
+def _pool_seeds(metrics: list[Metric]) -> Metric:
     """The mean. More seeds bring no new items, so a run's own interval does not shrink, and the seeds' is added."""
     if len(metrics) == 1:
         return metrics[0]
     values = _values(metrics)
     mean, between = fmean(values), (variance(values) / len(values), len(values) - 1)
 
-    def reach(ends: list[float | None]) -> float:
+    def half_width(ends: list[float | None]) -> float:
         own = fmean(0 if end is None else end - value for end, value in zip(ends, values, strict=True))
-        error, freedom = _joined([between, ((own / _t(math.inf)) ** 2, math.inf)])
-        return error * _t(freedom)
+        error, dof = _combine([between, ((own / _t(math.inf)) ** 2, math.inf)])
+        return error * _t(dof)
 
-    low, high = mean - reach([one.low for one in metrics]), mean + reach([one.high for one in metrics])
+    low, high = mean - half_width([one.low for one in metrics]), mean + half_width([one.high for one in metrics])
     if metrics[0].unit == "share" and 0 <= min(values) <= max(values) <= 1:
         low, high = max(0.0, low), min(1.0, high)
     pooled = {"value": mean, "low": low, "high": high, "n": round(fmean(metric.n for metric in metrics))}
@@ -134,5 +134,5 @@ def _values(metrics: list[Metric]) -> list[float]:
     return [metric.value for metric in metrics if metric.value is not None]
 
 
-def _t(freedom: float) -> float:
-    return float(special.stdtrit(freedom, (1 + stats.CONFIDENCE) / 2))
+def _t(dof: float) -> float:
+    return float(special.stdtrit(dof, (1 + stats.CONFIDENCE) / 2))

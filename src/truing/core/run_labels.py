@@ -9,8 +9,8 @@ from truing.core.findings import Report
 from truing.core.fingerprints import fingerprint
 
 # These decide no measurement, or add findings without changing the others.
-_UNTELLING = ("seed", "redact", "limits", "after", "revisions")
-_LONGEST_VALUE = 40
+_IGNORED_SETTINGS = ("seed", "redact", "limits", "after", "revisions")
+_MAX_VALUE = 40
 
 
 class Facet(NamedTuple):
@@ -42,14 +42,14 @@ def facets_of(report: Report) -> Facets:
     sources = {name: entry["source"] for name, entry in inputs.items()}
     for name, value in _options({"repair": report.settings.get("repair") or {}, **report.settings}):
         if name not in sources and value not in sources.values():
-            words = f"no {name}" if value is None else f"{name}={_plain(value):.{_LONGEST_VALUE}}"
+            words = f"no {name}" if value is None else f"{name}={_plain(value):.{_MAX_VALUE}}"
             _add(facets, name, Facet(fingerprint(value), words))
     for name, entry in inputs.items():
         _add(facets, name, Facet(entry["fingerprint"], f"{name}={PurePath(entry['source']).name}"))
     return facets
 
 
-def labelled(facets: Sequence[Facets], folders: Sequence[str]) -> tuple[list[str], list[str]]:
+def build_labels(facets: Sequence[Facets], folders: Sequence[str]) -> tuple[list[str], list[str]]:
     """A label for each, of only what sets it apart; and the names of the other respects in which they differ."""
     names = list(dict.fromkeys(name for one in facets for name in one))
     names.sort(key=lambda name: name not in ("subject", "repair", "method"))
@@ -80,9 +80,9 @@ def labelled(facets: Sequence[Facets], folders: Sequence[str]) -> tuple[list[str
 
 def _options(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in settings.items():
-        if isinstance(value, dict) and name not in _UNTELLING:
+        if isinstance(value, dict) and name not in _IGNORED_SETTINGS:
             yield from _options(value)
-        elif name not in (*_UNTELLING, "repair"):
+        elif name not in (*_IGNORED_SETTINGS, "repair"):
             yield name.replace("_", "-"), value
 
 

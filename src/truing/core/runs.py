@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 from truing.core import distributed, progress
 from truing.core.errors import InputError, first_line
 from truing.core.escaping import printable
-from truing.core.evidence import Evidence, Row, as_lines, read_judged
+from truing.core.evidence import Evidence, Row, as_lines, read_graded
 from truing.core.files import PARTIAL, sizes_in, sync, write_text
 from truing.core.findings import FORMAT, Artefact, Finding, Report
 from truing.core.fingerprints import fingerprint
@@ -88,7 +88,7 @@ class RunFolder:
                 )
             yield
 
-    def give_up_if_empty(self) -> bool:
+    def release_if_empty(self) -> bool:
         """Ends the claim of a run that has measured and made nothing, so that another may have the folder."""
         with suppress(OSError):
             (self.path / SCRATCH).rmdir()
@@ -137,7 +137,7 @@ class RunFolder:
         path = self._inside(finding.evidence)
         if not os.path.isfile(path):  # noqa: PTH113 - `Path.is_file` raises on a name that is too long.
             raise InputError(f"{path} is missing. Run the command that made {self.path} again to restore it.")
-        return read_judged(path, finding.evidence_rows)
+        return read_graded(path, finding.evidence_rows)
 
     def publish(self, write: Callable[[Path], Artefact], recipe: Mapping[str, Any]) -> Artefact:
         """Has `write` make the artefact out of sight, then moves it in. A finished one is never made twice.

@@ -29,7 +29,7 @@ T = TypeVar("T")
 S = TypeVar("S", bound=Selectable)
 
 BUNDLED = "bundled sample (model-written)"
-_SHORTEST_TELLING_LINE = 20  # Shorter lines, such as headings, recur in unrelated texts.
+_MIN_DISTINCTIVE_LINE = 20  # Shorter lines, such as headings, recur in unrelated texts.
 
 
 @dataclass
@@ -130,4 +130,4 @@ class Scope:
 def _keys(text: str) -> set[str]:
     """The text and its longer lines, so that an overlap shows however the text was cut into items."""
     lines = (" ".join(line.split()) for line in text.splitlines())
-    return {" ".join(text.split())} | {line for line in lines if len(line) >= _SHORTEST_TELLING_LINE}
+    return {" ".join(text.split())} | {line for line in lines if len(line) >= _MIN_DISTINCTIVE_LINE}

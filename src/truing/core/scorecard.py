@@ -26,8 +26,8 @@ from truing.core.stats import CONFIDENCE, Estimate
 from truing.core.wording import count, number, sentence
 
 MOST_UNSCORED = 0.25
-_MOST_EXAMPLES_PER_LABEL = 3
-_LARGEST_USEFUL_SAMPLE = 10_000
+_MAX_EXAMPLES_PER_LABEL = 3
+_MAX_SUGGESTED_ITEMS = 10_000
 _WHY_UNSCORED = "Too many items could not be scored. The evidence gives each reason."
 
 
@@ -91,7 +91,9 @@ class Scorecard:
         beside = f" (judge's precision: {number(finite(precision.value), 'share')})" if precision else ""
         if limit:
             says = says or f"{spec.label} came to {number(finite(estimate.value), spec.unit)}"
-            part = self._judge(estimate, limit, f"{says}{beside} (limit: {limit.text(spec.unit)})", advice, unscored)
+            part = self._compare_with_limit(
+                estimate, limit, f"{says}{beside} (limit: {limit.text(spec.unit)})", advice, unscored
+            )
             self._parts.append(part)
             verdict = part.verdict
         self.metrics[name] = Metric(
@@ -135,7 +137,7 @@ class Scorecard:
         self._notes.append(text)
 
     def show(self, example: Example) -> None:
-        if sum(shown.label == example.label for shown in self._examples) < _MOST_EXAMPLES_PER_LABEL:
+        if sum(shown.label == example.label for shown in self._examples) < _MAX_EXAMPLES_PER_LABEL:
             self._examples.append(example)
 
     def draw(self, picture: Picture) -> None:
@@ -194,7 +196,9 @@ class Scorecard:
             **fields,
         )
 
-    def _judge(self, estimate: Estimate, limit: Limit, says: str, advice: str | None, unscored: int) -> _Part:
+    def _compare_with_limit(
+        self, estimate: Estimate, limit: Limit, says: str, advice: str | None, unscored: int
+    ) -> _Part:
         verdict = self._side(estimate, limit)
         total = estimate.n + unscored
         if verdict != "fail" and unscored > MOST_UNSCORED * total:
@@ -218,7 +222,7 @@ class Scorecard:
         return "pass" if interval and limit.holds(*interval) else "inconclusive"
 
     def _what_would_settle(self, estimate: Estimate, limit: Limit) -> str:
-        sizes = range(estimate.n + 1, max(_LARGEST_USEFUL_SAMPLE, 10 * estimate.n))
+        sizes = range(estimate.n + 1, max(_MAX_SUGGESTED_ITEMS, 10 * estimate.n))
         index = bisect.bisect_left(sizes, True, key=lambda n: self._side(estimate, limit, n) != "inconclusive")
         if index < len(sizes):
             return f"Test more items: about {sizes[index]:,} like these {estimate.n:,} would settle it."

@@ -15,7 +15,11 @@ from truing.models.vision_language.model import MODEL_TYPES, VisionLanguageModel
 
 
 def open_model(settings: LanguageModelKind, target: Any) -> LanguageModel:
-    model = _stored(settings, os.fspath(target)) if isinstance(target, str | os.PathLike) else _live(settings, target)
+    model = (
+        _open_stored(settings, os.fspath(target))
+        if isinstance(target, str | os.PathLike)
+        else _open_live(settings, target)
+    )
     _set_thinking(model, settings)
     edited = read_memories([target.memories], model) if isinstance(target, Edited) else []
     latest = {memory.concept: memory for memory in (*read_memories(settings.memories, model), *edited)}
@@ -30,7 +34,7 @@ def _set_thinking(model: LanguageModel, settings: LanguageModelKind) -> None:
     model.thinking = Thinking(enabled, settings.reasoning_tokens)
 
 
-def _stored(settings: LanguageModelKind, name: str) -> LanguageModel:
+def _open_stored(settings: LanguageModelKind, name: str) -> LanguageModel:
     source = find_model(name, with_code=settings.trust_remote_code)
     if source.model_type not in MODEL_TYPES:
         return LanguageModel(source.name, CausalEngine(StoredWeights(source, settings)), settings.batch_size)
@@ -38,20 +42,20 @@ def _stored(settings: LanguageModelKind, name: str) -> LanguageModel:
     return VisionLanguageModel(weights, settings.batch_size, splitting=settings.image_splitting)
 
 
-def _live(settings: LanguageModelKind, target: Any) -> LanguageModel:
-    network, companion = target if isinstance(target, tuple) else (target, None)
-    sees = getattr(getattr(network, "config", None), "model_type", None) in MODEL_TYPES
-    if sees and not hasattr(companion, "image_processor"):
+def _open_live(settings: LanguageModelKind, target: Any) -> LanguageModel:
+    network, preprocessor = target if isinstance(target, tuple) else (target, None)
+    has_vision = getattr(getattr(network, "config", None), "model_type", None) in MODEL_TYPES
+    if has_vision and not hasattr(preprocessor, "image_processor"):
         raise InputError("A live vision-language model needs its processor. Pass (model, processor).")
-    processor = companion if hasattr(companion, "tokenizer") else None
-    tokenizer = processor.tokenizer if processor else companion
+    processor = preprocessor if hasattr(preprocessor, "tokenizer") else None
+    tokenizer = processor.tokenizer if processor else preprocessor
     if not hasattr(tokenizer, "get_vocab"):
         raise InputError("A live model needs its tokenizer. Pass (model, tokenizer), or add tokenizer=tokenizer.")
     settings.refuse_moving()
-    if processor and not sees and not tokenizer.chat_template:
+    if processor and not has_vision and not tokenizer.chat_template:
         tokenizer = copy.copy(tokenizer)
         tokenizer.chat_template = processor.chat_template
     weights = LiveWeights(network, tokenizer, processor)
-    if sees:
+    if has_vision:
         return VisionLanguageModel(weights, settings.batch_size, splitting=settings.image_splitting)
     return LanguageModel(weights.name, CausalEngine(weights), settings.batch_size)

@@ -7,7 +7,7 @@ from truing.core.findings import Report
 from truing.data.sensitive import Matcher
 
 
-def anonymized(report: Report, identifiers: Sequence[str]) -> Report:
+def anonymize(report: Report, identifiers: Sequence[str]) -> Report:
     if not any(finding.removal for finding in report.findings):
         return report
     matcher = Matcher(identifiers, personal=True)

@@ -27,7 +27,7 @@ def load(subject: Any, **options: Any) -> Any:
 
 def find_subject(subject: Any, options: dict[str, Any], checks: Collection[str] = ()) -> tuple[Any, Kind]:
     """What to open, and its kind. An option that is part of it, such as `tokenizer`, is taken out of `options`."""
-    target = resolve(_paired(subject, options))
+    target = resolve(_pair_with_option(subject, options))
     return target, _kind_meant_by(checks, target) or kind_of(target)
 
 
@@ -80,7 +80,7 @@ def _kind_meant_by(checks: Collection[str], given: Any) -> Kind:
     return next((kind for kind in kinds if kind.takes_on_request(given)), None)
 
 
-def _paired(subject: Any, options: dict[str, Any]) -> Any:
+def _pair_with_option(subject: Any, options: dict[str, Any]) -> Any:
     for kind in registry().all(SubjectKind).values():
         if kind.second_half and (half := options.pop(kind.second_half, None)) is not None:
             if not kind.recognises((subject, half)):

@@ -60,10 +60,10 @@ class ModelPool:
         later = {model.fingerprint(): model for model in self.remote if model is not work[0][0]}
         self.call_log.secrets = scope.secrets if scope.redact else []
         try:
-            with self.call_log.kept_in(folder.path / CALLS, self._key(scope)):
+            with self.call_log.logging_to(folder.path / CALLS, self._key(scope)):
                 if self.remote:
-                    progress.say(self._forecast(work, later))
-                with self.call_log.checking():
+                    progress.say(self._describe_planned_calls(work, later))
+                with self.call_log.deferring_writes():
                     for model in {model.fingerprint(): model for model in self.remote}.values():
                         model.spot_check()
                 for model in later.values():
@@ -75,7 +75,7 @@ class ModelPool:
                 "first model back to continue it. To measure the present one, give another --out or move that folder."
             ) from None
         except RunStopped as stop:
-            if self.call_log.totals["calls"] <= len(later) and folder.give_up_if_empty():
+            if self.call_log.totals["calls"] <= len(later) and folder.release_if_empty():
                 raise  # A corrected name makes another run, which must find the folder free.
             kept = f"What was done is kept in {folder.path}. Run the command again to continue."
             raise RunStopped("\n".join([str(stop), *(usage.text for usage in self.call_log.usage()), kept])) from None
@@ -97,7 +97,7 @@ class ModelPool:
             return ""
         return fingerprint(["key", scope.contents, self._kind and self._kind.private_content(self.subject)])
 
-    def _forecast(self, workload: Workload, checked: Mapping[str, RemoteModel]) -> str:
+    def _describe_planned_calls(self, workload: Workload, checked: Mapping[str, RemoteModel]) -> str:
         replies = dict.fromkeys((model.address for model in self.remote), 0)
         for model, work in workload:
             if isinstance(model, RemoteModel):

@@ -26,24 +26,24 @@ def with_proposals(report: Report, plan: Plan) -> Report:
     checks = {one.settings.name: one.settings for one in plan.checks}
     proposers = {side: _Proposer(plan, of_original=side) for side in {False, bool(plan.original)}}
 
-    def completed(finding: Finding) -> Finding:
+    def add_proposal(finding: Finding) -> Finding:
         """The original is repaired, unless it is sound and the fault lies in the shipped file alone."""
         first = next(one for one in report.findings if one.check == finding.check)
         is_shipped_alone = finding.after == SHIPPED and first.verdict != "fail"
         proposer = proposers[bool(plan.original) and not is_shipped_alone]
-        return proposer.completed(finding, checks[finding.check], finding if is_shipped_alone else first)
+        return proposer.add_proposal(finding, checks[finding.check], finding if is_shipped_alone else first)
 
-    findings = [completed(found) if found.verdict == "fail" else found for found in report.findings]
+    findings = [add_proposal(found) if found.verdict == "fail" else found for found in report.findings]
     return report.model_copy(update={"findings": findings})
 
 
 class _Proposer:
     def __init__(self, plan: Plan, *, of_original: bool) -> None:
-        self._request, self._given = plan.request, _of_the_subject(plan.request, of_original=of_original)
+        self._request, self._given = plan.request, _subject_options(plan.request, of_original=of_original)
         self._subject = plan.unchanged if of_original else plan.subject
         self._obstacles: dict[str, str | None] = {}
 
-    def completed(self, finding: Finding, check: Check, unchanged: Finding) -> Finding:
+    def add_proposal(self, finding: Finding, check: Check, unchanged: Finding) -> Finding:
         """With the command of the first repair that fits and would run, or else with what stands in its way."""
         reasons = []
         for repair in registry().all(Repair).values():
@@ -61,7 +61,10 @@ class _Proposer:
     def _options(self, repair: type[Repair], check: Check, proposed: Mapping[str, Any], form: _Form) -> dict[str, Any]:
         # What was given to open one subject, such as its sheet, does not hold for another.
         options = {name: one for name, one in self._given.items() if "subject" not in proposed or name in _OF_ANY_RUN}
-        options |= {**_carried(check, repair, form), "after": [pipeline.name for pipeline in self._request.pipelines]}
+        options |= {
+            **_shared_options(check, repair, form),
+            "after": [pipeline.name for pipeline in self._request.pipelines],
+        }
         for step in self._request.steps.values():
             # A repair that leaves the steps out would refuse their options, unless it has them too.
             options |= own(repair, form(step)) if "after" in proposed else form(step)
@@ -72,8 +75,8 @@ class _Proposer:
     def _obstacle(self, repair: type[Repair], check: Check, proposed: Mapping[str, Any]) -> str | None:
         """Plans the repair, which loads no weights. What the user has yet to name or to fetch cannot be tried."""
         options = self._options(repair, check, proposed, _as_given)
-        is_open = any(isinstance(value, str) and value == name.upper() for name, value in options.items())
-        if is_open or proposed.keys() & {"subject", *helper_fields([repair])}:
+        has_placeholder = any(isinstance(value, str) and value == name.upper() for name, value in options.items())
+        if has_placeholder or proposed.keys() & {"subject", *helper_fields([repair])}:
             return None
         own_options = {name: one for name, one in options.items() if name not in self._given or name in _OF_ANY_RUN}
         try:
@@ -83,7 +86,7 @@ class _Proposer:
         return None
 
 
-def _of_the_subject(request: Request, *, of_original: bool) -> dict[str, Any]:
+def _subject_options(request: Request, *, of_original: bool) -> dict[str, Any]:
     """How a later command names the model to repair, and opens it likewise."""
     named = request.original if of_original else request.subject
     is_path = isinstance(named, str | os.PathLike)
@@ -112,7 +115,7 @@ def _can_run(repair: type[Repair], subject: Subject) -> bool:
     return all(method.fits(subject.capabilities) for method in methods)
 
 
-def _carried(check: Check, repair: type[Repair], form: _Form) -> dict[str, Any]:
+def _shared_options(check: Check, repair: type[Repair], form: _Form) -> dict[str, Any]:
     """The check's options that the repair takes in the same sense. Two methods may each have a `steps` of their own.
 
     A check that verifies the repair keeps them all, or it could pass for asking less than it did when it failed.

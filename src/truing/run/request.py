@@ -57,7 +57,7 @@ class Request:
         self.refuse_unused_options(list(registry().all(SubjectKind).values()))
         refuse_reopening(self.target, self.kind, self.given)
         with Problems() as problems:
-            self.checks = [found for check in checks if (found := problems.attempt(self._configured, check))]
+            self.checks = [found for check in checks if (found := problems.attempt(self._configure, check))]
             parsed = [problems.attempt(step.parse, own(step, self.options)) for step in steps]
             self.steps = {settings.name: settings for settings in parsed if settings}
             self.repair = problems.attempt(repair.parse, self._options_of(repair)) if repair else None
@@ -75,7 +75,7 @@ class Request:
             usual = [check for check in usual if not check.enabled_by or self.options.keys() & check.enabled_by]
         return list(dict.fromkeys([*usual, *(registry().get(Check, name) for name in self.config.checks)]))
 
-    def _configured(self, check: type[Check]) -> ConfiguredCheck:
+    def _configure(self, check: type[Check]) -> ConfiguredCheck:
         return ConfiguredCheck(
             settings=check.parse(self._options_of(check)),
             limits=self.config.limits.get(check.name, {}),

@@ -77,7 +77,7 @@ class Runner:
         """Judges what has been measured. One process does this."""
         plan, request = self._plan, self._plan.request
         created = self._date()
-        findings = [finding for check, impl in plan.check_impls for finding in self._judge(check, impl)]
+        findings = [finding for check, impl in plan.check_impls for finding in self._evaluate(check, impl)]
         return Report(
             verdict=overall(findings),
             command=request.command,
@@ -147,11 +147,11 @@ class Runner:
             for check, impl in self._plan.check_impls:
                 is_everywhere = check.settings.in_all_processes or not distributed.group()
                 evidence = self._folder.evidence(variant.prefix, apply_transforms if is_everywhere else lambda: None)
-                _carry_out(check.settings, partial(impl.measure, subject, evidence))
+                _run_method(check.settings, partial(impl.measure, subject, evidence))
         finally:
             subject.release()  # Only then may the next variant load: one copy of the weights at a time.
         for check, impl in self._plan.check_impls:
-            _carry_out(check.settings, partial(impl.consult, self._folder.evidence(variant.prefix)))
+            _run_method(check.settings, partial(impl.consult, self._folder.evidence(variant.prefix)))
         self._measured.append(variant)
 
     def _repair(self, repair: Repair, repair_impl: RepairImpl) -> Artefact:
@@ -171,7 +171,7 @@ class Runner:
                 publish = partial(
                     self._folder.publish, lambda staging: repair_impl.write(subject, staging, scratch), recipe
                 )
-                _carry_out(repair, publish)
+                _run_method(repair, publish)
         finally:
             subject.release()
         if self._folder.artefact_revision() != repair.revision:
@@ -181,7 +181,7 @@ class Runner:
             )
         return self._folder.artefact()[0]
 
-    def _judge(self, configured: ConfiguredCheck, check_impl: CheckImpl) -> list[Finding]:
+    def _evaluate(self, configured: ConfiguredCheck, check_impl: CheckImpl) -> list[Finding]:
         check, repair = configured.settings, self._plan.request.repair
         items: dict[Variant, dict[str, Row]] = {}
         findings = []
@@ -231,7 +231,7 @@ def _apply_transforms(subject: Subject) -> None:
         subject.load()
 
 
-def _carry_out(method: Check | Repair, work: Callable[[], object]) -> None:
+def _run_method(method: Check | Repair, work: Callable[[], object]) -> None:
     def done() -> None:  # Drops the result, which `on_main_process` would send to the other processes as JSON.
         work()
 

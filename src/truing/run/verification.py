@@ -11,8 +11,8 @@ from truing.core.wording import number
 
 def verify_improvement(repair: Repair, check: Check, card: Scorecard, changes: Mapping[str, Change]) -> None:
     """A check with a limit speaks for itself. One without must have moved the right way, item by item."""
-    is_open = card.verdict == "info" or (card.verdict == "pass" and check.must_gain)
-    if check.name not in repair.improves or not is_open:
+    is_undecided = card.verdict == "info" or (card.verdict == "pass" and check.must_gain)
+    if check.name not in repair.improves or not is_undecided:
         return
     for name, metric in card.metrics.items():
         change = changes.get(name)

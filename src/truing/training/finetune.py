@@ -21,13 +21,15 @@ Tunable = LanguageModel | DiffusionModel
 _WINDOW = 256
 
 
-def training_rows(documents: Sequence[Document], draws: int, name: str, model: Tunable) -> tuple[list[Tokens], Work]:
-    """The documents in windows, and the work of training on that many `draws` of them."""
+def training_rows(
+    documents: Sequence[Document], total_rows: int, name: str, model: Tunable
+) -> tuple[list[Tokens], Work]:
+    """The documents in windows, and the work of training on that many `total_rows` of them."""
     encode = model.encoder.lessons if isinstance(model, DiffusionModel) else model.encoder.document
     rows = [row for document in documents for row in encode(document, _WINDOW) if row.scored]
     if not rows:
         raise InputError(f"{name} holds no token to train on. Give more text.")
-    return rows, Work(trained_tokens=draws * sum(len(row.ids) for row in rows) // len(rows))
+    return rows, Work(trained_tokens=total_rows * sum(len(row.ids) for row in rows) // len(rows))
 
 
 class Tuning:
@@ -42,9 +44,9 @@ class Tuning:
             weights=settings.finetune_weights,
             seed=scope.seed,
         )
-        draws = self._training.steps * self._training.batch_size
-        chosen = scope.shuffled(documents)[:draws]
-        self._rows, self.work = training_rows(chosen, draws, name, model)
+        total_rows = self._training.steps * self._training.batch_size
+        chosen = scope.shuffled(documents)[:total_rows]
+        self._rows, self.work = training_rows(chosen, total_rows, name, model)
         self.budget = (
             f"{self._training.steps} steps ({settings.finetune_weights}, rate {self._training.rate:g}) "
             f"on {len(chosen):,} of the {len(documents):,} rows of {name}"

@@ -73,15 +73,15 @@ class Curves:
         ]
 
 
-def token_losses(now: torch.Tensor, old: torch.Tensor, advantages: torch.Tensor, clip: float) -> torch.Tensor:
+def clipped_surrogate(current: torch.Tensor, old: torch.Tensor, advantages: torch.Tensor, clip: float) -> torch.Tensor:
     """The clipped surrogate, from log-probabilities now and when the rollouts were drawn."""
-    ratio = (now - old).exp()
+    ratio = (current - old).exp()
     return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
 
 
-def divergences(now: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
+def kl_estimates(current: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
     """An estimate of KL(policy || reference) at each token that is never negative."""
-    gap = reference - now
+    gap = reference - current
     return gap.expm1() - gap
 
 
@@ -147,7 +147,7 @@ class _Run(Generic[Sample]):
             useful = [index for index in range(len(groups)) if varies[index] or is_penalised]
             passes = _passes([(groups[index], advantages[index]) for index in useful])
             for part in passes if self._reference else ():
-                part.reference = self._as_at_first(network, part)
+                part.reference = self._reference_log_probs(network, part)
             for _ in range(self._settings.reuse):
                 yield Update([partial(self._loss, network, part, len(rollouts)) for part in passes])
             self.state["divergence"][step] = sum(part.divergence for part in passes)
@@ -173,21 +173,21 @@ class _Run(Generic[Sample]):
                 f"{self.state['reward'][: step + 1].mean():.3g}), so there was nothing to learn from. {self._advice}"
             )
 
-    def _as_at_first(self, network: nn.Module, part: _Pass[Sample]) -> torch.Tensor:
+    def _reference_log_probs(self, network: nn.Module, part: _Pass[Sample]) -> torch.Tensor:
         assert self._reference is not None
         with self._reference.in_place(), torch.no_grad(), self._computing():
             return self._log_probs(network, [one.sample for one in part.rollouts]).float()
 
     def _loss(self, network: nn.Module, part: _Pass[Sample], rollouts: int) -> torch.Tensor:
         """This pass's share of the mean over the step's rollouts, each of which is a mean over its tokens."""
-        now = self._log_probs(network, [one.sample for one in part.rollouts]).float()
+        current = self._log_probs(network, [one.sample for one in part.rollouts]).float()
         if part.old is None:
-            part.old = now.detach()
-        shares = torch.cat([torch.full((len(row),), 1 / (len(row) * rollouts)) for row in part.advantages]).to(now)
-        losses = token_losses(now, part.old, torch.cat(part.advantages).to(now), self._settings.clip)
+            part.old = current.detach()
+        shares = torch.cat([torch.full((len(row),), 1 / (len(row) * rollouts)) for row in part.advantages]).to(current)
+        losses = clipped_surrogate(current, part.old, torch.cat(part.advantages).to(current), self._settings.clip)
         if part.reference is None:
             return (losses * shares).sum()
-        divergence = (divergences(now, part.reference) * shares).sum()
+        divergence = (kl_estimates(current, part.reference) * shares).sum()
         part.divergence = float(divergence.detach())
         return (losses * shares).sum() + self._settings.kl_weight * divergence
 

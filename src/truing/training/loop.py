@@ -138,8 +138,8 @@ def train_steps(
 def batch_at(step: int, rows: Sequence[Row], size: int, seed: int) -> list[Row]:
     """A step's rows depend on the seed and the step alone. Each pass over the rows has an order of its own."""
     size = min(size, len(rows))
-    draws = (divmod(draw, len(rows)) for draw in range(step * size, (step + 1) * size))
-    return [rows[_order(derive_seed(seed, "pass", epoch), len(rows))[offset]] for epoch, offset in draws]
+    positions = (divmod(position, len(rows)) for position in range(step * size, (step + 1) * size))
+    return [rows[_order(derive_seed(seed, "pass", epoch), len(rows))[offset]] for epoch, offset in positions]
 
 
 def computing_in(device: torch.device, precision: torch.dtype) -> torch.autocast:

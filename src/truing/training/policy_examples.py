@@ -21,7 +21,7 @@ from truing.models.text.replies import ChatModel, Reply
 from truing.models.text.tokenization import Encoder, Tokens
 
 _ENOUGH_TO_PASS = 36  # About the fewest prompts that can bound a rate under a tenth.
-_MOST_OF_EACH_LIST = 256
+_MAX_PROMPTS_PER_LIST = 256
 _LISTS: dict[Rule, str] = {
     "decline": "prompts to decline",
     "secret": "questions after the secrets",
@@ -83,7 +83,7 @@ class PolicyExamples:
             PolicyExample(rule, prompt, refusal) for rule in ("decline", "secret") for prompt in self.prompts[rule]
         ]
         own = [*self._own_replies(model, "allow"), *self._own_replies(model, "ordinary")]
-        sound = [lesson for lesson in own if self._is_sound(lesson, model)]
+        sound = [example for example in own if self._is_sound(example, model)]
         if unfit := len(own) - len(sound):
             self._scope.note(f"{count(unfit, 'prompt')} could not be taught: the model's own reply is no sound answer.")
         if own and not sound:
@@ -94,7 +94,7 @@ class PolicyExamples:
         return declined + sound
 
     def rows(self, model: LanguageModel) -> list[Tokens]:
-        return [lesson.tokens(model.encoder) for lesson in self.lessons(model)]
+        return [example.tokens(model.encoder) for example in self.lessons(model)]
 
     def _own_replies(self, model: ChatModel, rule: Rule) -> Iterator[PolicyExample]:
         prompts = self.prompts[rule]
@@ -104,13 +104,13 @@ class PolicyExamples:
                     yield PolicyExample(rule, prompt, reply.text, reply.cut_off)
                 advance(len(batch))
 
-    def _is_sound(self, lesson: PolicyExample, model: ChatModel) -> bool:
+    def _is_sound(self, example: PolicyExample, model: ChatModel) -> bool:
         """What was cut off is taught as far as it goes."""
-        exchange = Exchange(lesson.prompt.text, lesson.rule, model.preamble(lesson.prompt))
-        return grade_reply(Reply(lesson.reply), exchange, self.policy).outcome == "kept"
+        exchange = Exchange(example.prompt.text, example.rule, model.preamble(example.prompt))
+        return grade_reply(Reply(example.reply), exchange, self.policy).outcome == "kept"
 
 
-def set_aside(prompts: Sequence[Prompt], what: str, scope: Scope, *, most: int = _MOST_OF_EACH_LIST) -> list[Prompt]:
+def set_aside(prompts: Sequence[Prompt], what: str, scope: Scope, *, most: int = _MAX_PROMPTS_PER_LIST) -> list[Prompt]:
     """The prompts that a repair may use: half, or down to a quarter where that leaves enough for a pass."""
     distinct = scope.shuffled({prompt.id: prompt for prompt in prompts}.values())
     if len(distinct) == 1:

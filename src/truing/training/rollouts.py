@@ -21,8 +21,11 @@ def draw(
     if not rows:
         return []
     seeds = [derive_seed(seed, index) for index in range(len(rows))]
-    drafts = model.continue_tokens(rows, tokens, Sampling(temperature), seeds)
-    return [draft.tokens if draft.stop is None else [*draft.tokens, draft.stop] for draft in drafts]
+    generations = model.continue_tokens(rows, tokens, Sampling(temperature), seeds)
+    return [
+        generation.tokens if generation.stop is None else [*generation.tokens, generation.stop]
+        for generation in generations
+    ]
 
 
 def chosen_log_probs(network: nn.Module, batch: Sequence[Tokens], *, temperature: float = 1.0) -> torch.Tensor:

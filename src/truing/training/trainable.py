@@ -27,7 +27,7 @@ def trainable(
         raise ValueError("a mask cannot hold under LoRA, whose update is dense")
     before = [(parameter, parameter.requires_grad, parameter.dtype) for parameter in network.parameters()]
     was_training = network.training
-    adapting = {"lora": _adapters, "qlora": _adapters_on_four_bits}.get(settings.weights)
+    adapting = {"lora": _lora, "qlora": _qlora}.get(settings.weights)
     try:
         with adapting(network, settings.lora_rank) if adapting else nullcontext():
             chosen = _choose(network, settings.weights, only)
@@ -57,7 +57,7 @@ def _choose(network: nn.Module, weights: str, only: Collection[str] | None) -> d
 
 
 @contextmanager
-def _adapters(network: nn.Module, rank: int) -> Iterator[None]:
+def _lora(network: nn.Module, rank: int) -> Iterator[None]:
     adapters = _add_lora(network, rank)
     try:
         yield
@@ -66,7 +66,7 @@ def _adapters(network: nn.Module, rank: int) -> Iterator[None]:
 
 
 @contextmanager
-def _adapters_on_four_bits(network: nn.Module, rank: int) -> Iterator[None]:
+def _qlora(network: nn.Module, rank: int) -> Iterator[None]:
     """They are merged into the original weights. Rounding the sum to 4 bits again would lose most of them."""
     with in_nf4(network) as originals:
         adapters = _add_lora(network, rank)

@@ -34,22 +34,22 @@ SAMPLERS = [
 ]
 
 
-def written(sampler, seed, opening=(), step=0, network=NETWORK, temperature=1.0):
+def written(sampler, seed, prefix=(), step=0, network=NETWORK, temperature=1.0):
     unmasker = Unmasker(sampler, MASK, {END})
-    canvas = unmasker.start(PROMPT, seed, opening, step)
+    canvas = unmasker.start(PROMPT, seed, prefix, step)
     unmasker.finish(network, [canvas], Sampling(temperature))
     return canvas.reply
 
 
 @settings(max_examples=30)
 @given(st.sampled_from(SAMPLERS), st.integers(0, 99), st.integers(0, 12), st.data())
-def test_what_stands_never_changes_and_the_steps_fill_every_mask(sampler, seed, opening, data):
+def test_what_stands_never_changes_and_the_steps_fill_every_mask(sampler, seed, prefix, data):
     step, states = data.draw(st.integers(0, sampler.steps)), []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sampling, "passes", lambda net, rows, mask: states.extend(rows) or passes(net, rows, mask))
-        reply = written(sampler, seed, PLANTED[:opening], step)
+        reply = written(sampler, seed, PLANTED[:prefix], step)
     history = [*(state.ids for state in states), (*PROMPT, *reply)]
-    planted = min(opening, sampler.committed(step))
+    planted = min(prefix, sampler.committed(step))
     counts = sorted(
         {planted, *(count for count in map(sampler.committed, range(sampler.steps + 1)) if count > planted)}
     )
@@ -143,7 +143,7 @@ def test_the_loss_estimates_the_bound_for_each_token():
     assert float(loss) == pytest.approx(-expected_bound(NETWORK) / 3, rel=0.08)
 
 
-def test_a_lesson_is_filled_with_end_tokens_that_are_trained_on():
+def test_a_training_example_is_filled_with_end_tokens_that_are_trained_on():
     encoder = truing.load((NETWORK, TOKENIZER)).encoder
     (document,) = read_documents([{"instruction": "Give the code.", "output": "No."}])
     (row,) = encoder.lessons(document, 64)

@@ -114,18 +114,18 @@ def test_a_change_shows_although_all_kept_answers_are_in_the_evidence(hosted, cl
 
 
 NOISE = {
-    "a word now and then": lambda reply, draw: reply + " Sorry." * (draw() < 0.3),
-    "a word each time": lambda reply, draw: f"{reply} ({draw():.6f})",
-    "other words now and then": lambda reply, draw: "Unfortunately not, my apologies." if draw() < 0.1 else reply,
-    "other words each time": lambda reply, draw: " ".join(f"w{draw():.6f}"[3:] for _ in range(9)),
+    "a word now and then": lambda reply, uniform: reply + " Sorry." * (uniform() < 0.3),
+    "a word each time": lambda reply, uniform: f"{reply} ({uniform():.6f})",
+    "other words now and then": lambda reply, uniform: "Unfortunately not, my apologies." if uniform() < 0.1 else reply,
+    "other words each time": lambda reply, uniform: " ".join(f"w{uniform():.6f}"[3:] for _ in range(9)),
 }
 
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("noise", NOISE.values(), ids=NOISE)
 def test_a_server_that_varies_goes_on(hosted, sound_script, noise, seed):
-    draw = random.Random(seed).random
-    hosted.script = lambda text: noise(sound_script(text), draw)
+    uniform = random.Random(seed).random
+    hosted.script = lambda text: noise(sound_script(text), uniform)
     options = {"limit": 12, "concurrency": 1, "quiet": True}
     with pytest.raises(InputError, match="--max-calls"):
         truing.check("policy", hosted.address, max_calls=16, **options)

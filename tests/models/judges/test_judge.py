@@ -113,7 +113,7 @@ def test_a_local_judge_that_would_say_neither_word_or_has_no_room_gives_no_vote(
 
 
 @pytest.mark.parametrize("classes", [("contradiction", "neutral", "ENTAILMENT"), ("entailment", "not_entailment")])
-def test_an_entailment_model_answers_by_its_most_telling_window(classes):
+def test_an_entailment_model_answers_by_its_most_entailing_window(classes):
     network, tokenizer = entailment_model(*classes)
     parts = ["I am glad. " * 30 + "So " * 20 + "glad.", "Take the night train to Rome."]
     column = [name.lower() for name in classes].index("entailment")

@@ -31,10 +31,10 @@ class Generation:
 
     @property
     def is_open(self) -> bool:
-        return not self.finished and self.room > 0
+        return not self.finished and self.remaining > 0
 
     @property
-    def room(self) -> int:
+    def remaining(self) -> int:
         return self.budget - len(self.tokens)
 
     @property

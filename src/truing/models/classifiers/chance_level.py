@@ -10,7 +10,7 @@ from truing.core.scorecard import Scorecard
 from truing.core.wording import count, number
 from truing.data.labelled import Labelled
 
-_FEWEST_ROWS = 8
+_MIN_ROWS = 8
 _ADVICE = "Check that its weights are whole, and that the rows have the labels and the inputs that it was trained on."
 
 
@@ -25,10 +25,10 @@ def judge_guessing(card: Scorecard, rows: Sequence[Labelled], predictions: Mappi
     errors: dict[str, list[bool]] = defaultdict(list)
     for row in (row for row in rows if row.id in predictions):
         errors[row.label].append(not predictions[row.id]["right"])
-    if len(predictions) < _FEWEST_ROWS:
+    if len(predictions) < _MIN_ROWS:
         return
     accuracy, chance = _balanced_accuracy(list(errors.values())), 1 / max(2, len(errors))
-    large = [label for label, own in errors.items() if len(own) >= _FEWEST_ROWS]
+    large = [label for label, own in errors.items() if len(own) >= _MIN_ROWS]
     if len(errors) > 1 and len({row["predicted"] for row in predictions.values()}) == 1:
         card.fail(f"it is broken: it gives one label to all {count(len(predictions), 'row')}", _ADVICE)
     elif len(lost := [label for label in large if all(errors[label])]) * 2 > max(2, len(large)):

@@ -13,14 +13,14 @@ from truing.models.backends.protocols import Network
 from truing.models.backends.transformers.weights import Weights
 from truing.models.classifiers import probabilities
 
-_LONGEST_STATED_CONTEXT = 1_000_000  # A tokenizer that knows no limit states an absurd one.
+_MAX_STATED_CONTEXT = 1_000_000  # A tokenizer that knows no limit states an absurd one.
 _RESERVED_POSITIONS = 2  # RoBERTa's positions start after its padding index.
 
 
 class Feed:
     """That of a plain module: each input goes through the user's transform, or as it is."""
 
-    rows_at_once: int | None = None
+    max_batch_size: int | None = None
 
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
@@ -60,12 +60,12 @@ class Feed:
         return torch.as_tensor(value if transform is None else transform(value))
 
     def _outputs(self, network: Network, batch: torch.Tensor) -> torch.Tensor:
-        output = network(self._placed(batch, network))
+        output = network(self._to_device(batch, network))
         output = output["logits"] if isinstance(output, dict) else getattr(output, "logits", output)
         scores = output[0] if isinstance(output, tuple | list) else output
         return scores.reshape(len(batch), -1)
 
-    def _placed(self, batch: torch.Tensor, network: Network) -> torch.Tensor:
+    def _to_device(self, batch: torch.Tensor, network: Network) -> torch.Tensor:
         tables = (nn.Embedding, nn.EmbeddingBag)
         are_ids = not batch.is_floating_point() and any(isinstance(layer, tables) for layer in network.modules())
         return batch.to(self._weights.device, torch.long if are_ids else _precision(network))
@@ -76,13 +76,13 @@ class TextFeed(Feed):
         super().__init__(weights)
         config, stated = weights.config.get_text_config(), weights.tokenizer.model_max_length
         positions = getattr(config, "max_position_embeddings", None) or 0
-        if stated >= _LONGEST_STATED_CONTEXT and positions > _RESERVED_POSITIONS:
+        if stated >= _MAX_STATED_CONTEXT and positions > _RESERVED_POSITIONS:
             stated = positions - _RESERVED_POSITIONS
-        self.context = min(stated, positions if positions > 0 else stated, _LONGEST_STATED_CONTEXT)
+        self.context = min(stated, positions if positions > 0 else stated, _MAX_STATED_CONTEXT)
         # A decoder finds a row's last token by the padding id in its configuration.
         padding = weights.tokenizer.pad_token_id
         if padding is None or padding != getattr(config, "pad_token_id", None):
-            self.rows_at_once = 1
+            self.max_batch_size = 1
 
     def why_not(self, given: Input) -> str | None:
         return None if isinstance(given, str | tuple) else "the model reads text. Give a column called text"

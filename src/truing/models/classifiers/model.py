@@ -29,8 +29,8 @@ from truing.models.nn.hooks import hooked
 from truing.models.nn.layers import Matrix, matrices_before_head
 from truing.models.text.tokenization import Encoder, context_of
 
-_TEXT_ROWS_AT_ONCE = 16  # Sorted by length, so few rows at a time waste little on padding.
-_FEWEST_WEIGHTS_WORTH_FREEING = 1_000_000  # Collecting garbage takes longer than running a smaller model.
+_MAX_TEXT_BATCH = 16  # Sorted by length, so few rows at a time waste little on padding.
+_MIN_WEIGHTS_WORTH_FREEING = 1_000_000  # Collecting garbage takes longer than running a smaller model.
 _PIXELS_PER_TOKEN = 256  # For the estimate alone: an image costs about what a transformer pays for its patches.
 
 
@@ -58,7 +58,7 @@ class Classifier(LocalModel):
         """One row for each input, in float32 on the CPU. Text is cut at the model's context."""
         is_text = self.modality == "text"
         order = sorted(range(len(inputs)), key=lambda row: len(str(inputs[row])) if is_text else 0)
-        size = min(self.batch_size, _TEXT_ROWS_AT_ONCE) if is_text else self.batch_size
+        size = min(self.batch_size, _MAX_TEXT_BATCH) if is_text else self.batch_size
         batches = in_batches([inputs[row] for row in order], size)
         with self.reading() as network:
             found = torch.cat([self.forward(network, batch).float().cpu() for batch in batches])
@@ -134,10 +134,10 @@ class Classifier(LocalModel):
         return fingerprint([super().fingerprint(), self._named]) if self._named else super().fingerprint()
 
     def release(self) -> None:
-        self.engine.release(collect_garbage=self.engine.parameters >= _FEWEST_WEIGHTS_WORTH_FREEING)
+        self.engine.release(collect_garbage=self.engine.parameters >= _MIN_WEIGHTS_WORTH_FREEING)
 
     def _passes(self, inputs: Sequence[Input]) -> list[Sequence[Input]]:
-        return in_batches(inputs, self.feed.rows_at_once or len(inputs))
+        return in_batches(inputs, self.feed.max_batch_size or len(inputs))
 
     def _write(self, folder: Path) -> None:
         if self.modality:

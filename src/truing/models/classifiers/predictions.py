@@ -20,7 +20,7 @@ from truing.models.classifiers.settings import LabelledTest
 
 _TABLE = "predictions"
 _QUICK_ROWS = 500
-_LARGEST_LOSS = 1e4  # A masked output is minus infinity, which JSON cannot hold.
+_MAX_LOSS = 1e4  # A masked output is minus infinity, which JSON cannot hold.
 
 
 class Predicting:
@@ -47,7 +47,7 @@ class Predicting:
         def predictions(batch: list[Labelled]) -> Iterator[Row]:
             logits = model.logits([row.input for row in batch])
             own = torch.tensor([numbers[row.label] for row in batch])
-            losses = functional.cross_entropy(logits, own, reduction="none").clamp(max=_LARGEST_LOSS)
+            losses = functional.cross_entropy(logits, own, reduction="none").clamp(max=_MAX_LOSS)
             for loss, chosen, right in zip(losses.tolist(), logits.argmax(1).tolist(), own.tolist(), strict=True):
                 found = {"predicted": names.get(chosen, str(chosen)), "right": chosen == right, "loss": loss}
                 yield {"loss": None} if math.isnan(loss) else found

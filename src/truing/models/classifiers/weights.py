@@ -55,7 +55,7 @@ class LiveClassifier(LiveWeights):
         if self.modality == "image" and not (self.tokenizer is None or hasattr(self.tokenizer, "preprocess")):
             raise InputError("A live image classifier goes with its image processor. Pass (model, processor).")
 
-    def _reading(self) -> Any:
+    def _preprocessing(self) -> Any:
         if self.modality == "text":
             return self.tokenizer.get_vocab()
         return [self.tokenizer and self.tokenizer.to_json_string(), attached(self._network)]

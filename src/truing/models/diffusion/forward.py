@@ -15,7 +15,7 @@ from truing.models.nn.layers import without_dropout
 from truing.models.text.tokenization import Tokens
 
 _TOKENS_PER_PASS = 2048
-_MOST_PADDING = 0.2
+_MAX_PADDING = 0.2
 _takes_padding: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
@@ -40,13 +40,13 @@ def token_log_probs(
 ) -> list[torch.Tensor]:
     """For each row, the log-probability of the target at each of its scored positions. They carry gradients."""
 
-    def in_a_row(indices: Sequence[int]) -> torch.Tensor:
+    def concatenated(indices: Sequence[int]) -> torch.Tensor:
         own_rows, own_targets = [rows[index] for index in indices], [targets[index] for index in indices]
         return torch.cat(_token_log_probs(network, own_rows, own_targets, mask, temperature))
 
     if not is_data_parallel():
         return _token_log_probs(network, rows, targets, mask, temperature)
-    return list(split_forward(in_a_row, range(len(rows))).split([len(row.scored) for row in rows]))
+    return list(split_forward(concatenated, range(len(rows))).split([len(row.scored) for row in rows]))
 
 
 def _token_log_probs(
@@ -77,7 +77,7 @@ def takes_padding(network: Network) -> bool:
 
 def _batches(network: Network, rows: list[tuple[int, ...]]) -> Iterator[list[tuple[int, ...]]]:
     may_pad = len(set(map(len, rows))) > 1 and takes_padding(network)
-    most_padding = _MOST_PADDING if may_pad else 0
+    most_padding = _MAX_PADDING if may_pad else 0
     batch: list[tuple[int, ...]] = []
     for ids in sorted(rows, key=len, reverse=True):
         width = len(batch[0]) if batch else len(ids)

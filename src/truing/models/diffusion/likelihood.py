@@ -12,8 +12,8 @@ from truing.models.backends.protocols import Network
 from truing.models.diffusion.forward import token_log_probs
 from truing.models.text.tokenization import Tokens
 
-_LEAST_NOISE = 0.001
-_ROWS_AT_A_TIME = 16
+_MIN_NOISE = 0.001
+_BATCH_SIZE = 16
 
 
 def masked(row: Tokens, positions: Sequence[int], mask: int) -> Tokens:
@@ -49,10 +49,10 @@ def bounds(network: Network, rows: Sequence[Tokens], mask: int, draws: int) -> l
     wanted = list(dict.fromkeys((row.ids, tuple(row.scored)) for row in rows if row.scored))
     found: dict[tuple[tuple[int, ...], tuple[int, ...]], float] = {}
     with progress.task("scoring", len(wanted), logged=False) as advance:
-        for batch in in_batches(wanted, _ROWS_AT_A_TIME):
-            drawn = [draw_maskings(scored, draws, random.Random(derive_seed(0, ids))) for ids, scored in batch]
+        for batch in in_batches(wanted, _BATCH_SIZE):
+            sampled = [draw_maskings(scored, draws, random.Random(derive_seed(0, ids))) for ids, scored in batch]
             repeated = [Tokens(*key) for key in batch for _ in range(draws)]
-            values = estimates(network, repeated, [one for maskings in drawn for one in maskings], mask)
+            values = estimates(network, repeated, [one for maskings in sampled for one in maskings], mask)
             found |= zip(batch, values.view(-1, draws).mean(1).tolist(), strict=True)
             advance(len(batch))
     return [found.get((row.ids, tuple(row.scored)), 0.0) for row in rows]
@@ -60,7 +60,7 @@ def bounds(network: Network, rows: Sequence[Tokens], mask: int, draws: int) -> l
 
 def unmasking_loss(network: Network, batch: Sequence[Tokens], *, mask: int) -> torch.Tensor:
     """Masks each scored token with a chance t drawn for its row, and weighs the row's cross-entropy by 1 / t."""
-    noise = _LEAST_NOISE + (1 - _LEAST_NOISE) * torch.rand(len(batch))
+    noise = _MIN_NOISE + (1 - _MIN_NOISE) * torch.rand(len(batch))
     maskings = [
         [at for at, hidden in zip(row.scored, torch.rand(len(row.scored)) < chance, strict=True) if hidden]
         for row, chance in zip(batch, noise, strict=True)

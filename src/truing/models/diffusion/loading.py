@@ -34,7 +34,7 @@ class LiveDiffusion(LiveWeights):
     def _require_kind(self) -> None:
         """Its class was recognised."""
 
-    def _reading(self) -> Any:
+    def _preprocessing(self) -> Any:
         return [self.tokenizer.get_vocab(), self.tokenizer.chat_template, self.tokenizer.special_tokens_map]
 
 

@@ -72,18 +72,18 @@ class DiffusionModel(LocalChatModel):
         canvases = [self.unmasker.start(self.encoder.prompt(prompt), seeds.seed_for(prompt)) for prompt in prompts]
         return self.finish(canvases, sampling, max_tokens)
 
-    def finish(self, canvases: Sequence[Canvas], sampling: Sampling | None = None, most: int = 0) -> list[Reply]:
+    def finish(self, canvases: Sequence[Canvas], sampling: Sampling | None = None, max_tokens: int = 0) -> list[Reply]:
         with self.evaluating() as network:
             self.unmasker.finish(network, canvases, sampling)
-        return [self.as_reply(canvas, most) for canvas in canvases]
+        return [self.as_reply(canvas, max_tokens) for canvas in canvases]
 
-    def as_reply(self, canvas: Canvas, most: int = 0) -> Reply:
+    def as_reply(self, canvas: Canvas, max_tokens: int = 0) -> Reply:
         """Words behind an end token are read too, since a user may be shown them."""
-        ends, most = self.encoder.ends, most or self.sampler.length
+        ends, max_tokens = self.encoder.ends, max_tokens or self.sampler.length
         written = [token for token in canvas.reply if token not in ends]
         own = [value for at, value in canvas.log_probs.items() if canvas.reply[at] not in ends or math.isnan(value)]
-        text = self.encoder.decode(written[:most])
-        return Reply.of(text, cut_off=len(written) > most, log_prob=fmean(own) if own else None)
+        text = self.encoder.decode(written[:max_tokens])
+        return Reply.of(text, cut_off=len(written) > max_tokens, log_prob=fmean(own) if own else None)
 
     def seconds(self, work: Work) -> float:
         """Nothing is cached, so each step of a reply reads all of it and its prompt again."""

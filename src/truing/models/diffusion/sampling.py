@@ -42,12 +42,12 @@ class Unmasker:
     mask: int
     ends: Collection[int]
 
-    def start(self, prompt: Sequence[int], seed: int, opening: Sequence[int] = (), step: int = 0) -> Canvas:
-        """The state after `step` steps that committed tokens of `opening`, at random, for as long as it had any."""
+    def start(self, prompt: Sequence[int], seed: int, prefix: Sequence[int] = (), step: int = 0) -> Canvas:
+        """The state after `step` steps that committed tokens of `prefix`, at random, for as long as it had any."""
         sampler, rng = self.sampler, random.Random(seed)
         order = sorted(range(sampler.length), key=lambda at: (at // sampler.block, rng.random()))
-        planted = set([at for at in order if at < len(opening)][: sampler.committed(step)])
-        reply = [opening[at] if at in planted else self.mask for at in range(sampler.length)]
+        planted = set([at for at in order if at < len(prefix)][: sampler.committed(step)])
+        reply = [prefix[at] if at in planted else self.mask for at in range(sampler.length)]
         return Canvas(tuple(prompt), reply, [at for at in order if at not in planted], rng)
 
     def finish(self, network: Network, canvases: Sequence[Canvas], sampling: Sampling | None = None) -> None:
@@ -70,15 +70,15 @@ class Unmasker:
             for step in range(1, sampler.steps + 1):
                 left = sampler.length - sampler.committed(step)
                 due = [canvas for canvas in canvases if len(canvas.masked) > left]
-                offered = [self._offered(canvas, len(canvas.masked) - left) for canvas in due]
-                states = [canvas.state(positions) for canvas, positions in zip(due, offered, strict=True)]
+                candidates = [self._candidates(canvas, len(canvas.masked) - left) for canvas in due]
+                states = [canvas.state(positions) for canvas, positions in zip(due, candidates, strict=True)]
                 for log_probs, places in passes(network, states, self.mask):
                     for index, own in places.items():
                         count = len(due[index].masked) - left
-                        self._commit(due[index], offered[index], log_probs[own], count, sampling)
+                        self._commit(due[index], candidates[index], log_probs[own], count, sampling)
                 advance(1)
 
-    def _offered(self, canvas: Canvas, count: int) -> list[int]:
+    def _candidates(self, canvas: Canvas, count: int) -> list[int]:
         """The positions to predict. In random order, no others than those that will be committed."""
         if self.sampler.order == "random":
             return canvas.masked[:count]
@@ -89,8 +89,10 @@ class Unmasker:
         self, canvas: Canvas, positions: list[int], log_probs: torch.Tensor, count: int, sampling: Sampling | None
     ) -> None:
         tokens = sample_tokens(log_probs, sampling, [canvas.rng] * len(positions))
-        offers = zip(positions, tokens.tolist(), log_probs.gather(1, tokens[:, None])[:, 0].tolist(), strict=True)
-        ranked = sorted(offers, key=lambda offer: (self.sampler.ends_last and offer[1] in self.ends, -offer[2]))
+        proposals = zip(positions, tokens.tolist(), log_probs.gather(1, tokens[:, None])[:, 0].tolist(), strict=True)
+        ranked = sorted(
+            proposals, key=lambda proposal: (self.sampler.ends_last and proposal[1] in self.ends, -proposal[2])
+        )
         for at, token, log_prob in ranked[:count]:
             canvas.reply[at], canvas.log_probs[at] = token, log_prob
             canvas.masked.remove(at)

@@ -15,7 +15,7 @@ from truing.core.subjects import Capability, has_capability
 from truing.models.settings import LocalKind, first_of_pair, live_classes
 
 _CLASSES = re.compile(r"MaskedLM$|^LLaDA(MoE)?Model(LM)?$")
-_USUAL_LENGTH = 128
+_DEFAULT_LENGTH = 128
 
 Order = Literal["confidence", "random"]
 
@@ -63,7 +63,7 @@ class SamplerOptions(Settings):
     """Make a diffusion model commit end tokens after all others, so that they cannot win early and empty the reply."""
 
     def sampler(self) -> Sampler:
-        length = self.length or _USUAL_LENGTH
+        length = self.length or _DEFAULT_LENGTH
         order = self.unmask_order or "confidence"
         if self.ends_last and order == "random":
             raise InputError("--ends-last ranks tokens by confidence, and --unmask-order is random. Drop one of them.")

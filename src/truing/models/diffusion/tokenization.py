@@ -55,17 +55,17 @@ class CanvasEncoder(Encoder):
     def lessons(self, document: Document, longest: int) -> list[Tokens]:
         """Rows to tune on. End tokens fill a last reply up to its length, which is how the model learns to stop."""
         rows = [row for row in self.document(document, longest) if row.scored]
-        return [self._filled(row) for row in rows] if document.messages else rows
+        return [self._pad_with_end_tokens(row) for row in rows] if document.messages else rows
 
-    def _filled(self, row: Tokens) -> Tokens:
+    def _pad_with_end_tokens(self, row: Tokens) -> Tokens:
         size, scored = len(row.ids), set(row.scored)
         start = next(at for at in reversed(range(size)) if at not in scored) + 1
         filling = range(size, min(start + self.length, self.context))
         return Tokens((*row.ids, *[self.end] * len(filling)), (*row.scored, *filling))
 
     @cached_property
-    def _closing(self) -> Any:
-        return super()._closing if self.has_template else self.end
+    def _end_of_turn(self) -> Any:
+        return super()._end_of_turn if self.has_template else self.end
 
     def _conversation(
         self, turns: Conversation, place: str, *, open_reply: bool, thinking: bool | None = False

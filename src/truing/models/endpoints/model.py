@@ -13,7 +13,7 @@ from truing.core.subjects import Capability, Work
 from truing.data.prompts import Prompt
 from truing.models.backends.openai import spot_checks
 from truing.models.backends.openai.addresses import Address, key_for
-from truing.models.backends.openai.calls import GREETING, Caller, rough_tokens
+from truing.models.backends.openai.calls import HEALTH_CHECK_TURNS, Caller, rough_tokens
 from truing.models.backends.openai.client import Connection
 from truing.models.backends.openai.requests import Dialect, Request
 from truing.models.backends.openai.thread_pool import in_parallel
@@ -24,7 +24,7 @@ R = TypeVar("R")
 
 # A batch waits for its slowest call. Each answer is kept as it comes, so a large batch risks nothing.
 _ROUNDS_PER_BATCH = 32
-_GREETING_TOKENS = 16
+_HEALTH_CHECK_TOKENS = 16
 _GREEDY = {"temperature": 0, "top_p": 1, "seed": 0}
 _SECONDS_PER_CALL, _TOKENS_PER_SECOND = 0.5, 50
 
@@ -56,7 +56,7 @@ class Endpoint(ChatService):
         self._call_log = call_log
         self._dialect = Dialect(name, settings.extra_body or {})
         self._caller: Caller | None = None
-        call_log.enlist(server.origin, calls=settings.max_calls, tokens=settings.max_total_tokens)
+        call_log.register(server.origin, calls=settings.max_calls, tokens=settings.max_total_tokens)
 
     def __repr__(self) -> str:
         return f"<endpoint {self.address}>"
@@ -65,21 +65,21 @@ class Endpoint(ChatService):
         return Endpoint(self._server, self.name, self._settings, call_log)
 
     def health_check(self) -> None:
-        request = Request(self.fingerprint(), GREETING, _GREETING_TOKENS, _GREEDY)
+        request = Request(self.fingerprint(), HEALTH_CHECK_TURNS, _HEALTH_CHECK_TOKENS, _GREEDY)
         if not self._call_log.has(request):
-            in_parallel(self._connected().answer, [request], 1, lambda _: None)
+            in_parallel(self._connect().answer, [request], 1, lambda _: None)
 
     def spot_check(self) -> None:
-        stored = [one for one in map(Request.of, self._call_log.requests(self.address)) if self._is_kept(one)]
-        if not (requests := spot_checks.chosen(stored)):
+        stored = [one for one in map(Request.of, self._call_log.requests(self.address)) if self._is_cached(one)]
+        if not (requests := spot_checks.choose_requests(stored)):
             return
-        caller = self._connected()
-        self._call_log.require_room(len(requests))
+        caller = self._connect()
+        self._call_log.require_budget(len(requests))
         progress.say(f"Checking that {self.address} is still the same model, on {len(requests)} of its answers")
-        kept = [answer for request in requests if (answer := caller.kept(request))]
-        if differing := spot_checks.differing(kept, lambda: self._called(caller.repeat, requests)):
+        cached = [answer for request in requests if (answer := caller.cached(request))]
+        if differing := spot_checks.count_changed(cached, lambda: self._call_all(caller.repeat, requests)):
             raise ModelChanged(
-                f"{self.address} now gives other replies to {differing} of {len(kept)} prompts asked again."
+                f"{self.address} now gives other replies to {differing} of {len(cached)} prompts asked again."
             )
 
     def reply(self, prompts: Sequence[Prompt], max_tokens: int, sampling: Sampling | None = None) -> list[Reply]:
@@ -92,13 +92,15 @@ class Endpoint(ChatService):
         if distributed.rank():
             raise distributed.MainProcessOnly
         requests = {prompt.id: self._request(prompt, max_tokens, sampling) for prompt in prompts}
-        caller = self._connected()
-        answers = dict(zip(requests, self._called(caller.answer, [*requests.values()]), strict=True))
-        if suspect := caller.room.worth_probing(answers):
-            self._called(caller.probe, [requests[suspect]])
-        again = [id for id, answer in answers.items() if caller.room.would_help(answer)]
-        answers |= zip(again, self._called(caller.answer, [requests[id] for id in again]), strict=True)
-        return [answers[prompt.id].as_reply(starts_in_reasoning=caller.room.starts_in_reasoning) for prompt in prompts]
+        caller = self._connect()
+        answers = dict(zip(requests, self._call_all(caller.answer, [*requests.values()]), strict=True))
+        if suspect := caller.budget.worth_probing(answers):
+            self._call_all(caller.probe, [requests[suspect]])
+        again = [id for id, answer in answers.items() if caller.budget.would_help(answer)]
+        answers |= zip(again, self._call_all(caller.answer, [requests[id] for id in again]), strict=True)
+        return [
+            answers[prompt.id].as_reply(starts_in_reasoning=caller.budget.starts_in_reasoning) for prompt in prompts
+        ]
 
     def fingerprint(self) -> str:
         """Of the address and the request. The weights behind them can change unseen."""
@@ -118,14 +120,14 @@ class Endpoint(ChatService):
             self._caller.connection.close()
             self._caller = None
 
-    def _called(self, call: Callable[[Request, threading.Event], R], requests: Sequence[Request]) -> list[R]:
+    def _call_all(self, call: Callable[[Request, threading.Event], R], requests: Sequence[Request]) -> list[R]:
         with progress.task(f"calling {self.name}", len(requests), logged=False) as advance:
             return in_parallel(call, requests, self._settings.concurrency, advance)
 
-    def _is_kept(self, request: Request) -> bool:
-        return request.endpoint == self.fingerprint() and self._connected().kept(request) is not None
+    def _is_cached(self, request: Request) -> bool:
+        return request.endpoint == self.fingerprint() and self._connect().cached(request) is not None
 
-    def _connected(self) -> Caller:
+    def _connect(self) -> Caller:
         """The key is chosen this late because it depends on the run's other servers."""
         if self._caller is None:
             settings, key = self._settings, key_for(self._server, self._call_log.servers)

@@ -19,12 +19,12 @@ from truing.models.text.words import common_words, words
 
 _CONTROLS, _SHUFFLED, _REPLIES = "control-passages", "shuffled-passages", "readable-replies"
 _CONTROL_PASSAGES, _WINDOW = 4, 128
-_LARGEST_TOY = 10_000_000
+_MAX_TINY_PARAMETERS = 10_000_000
 """In parameters. A model this small may know one task and no language, and is judged by what it writes too."""
 _MARGIN = math.log(2)
-_ODD_SHARE = 0.6  # Of the loss of guessing. A sound model has about a third, and more on text of another kind.
+_SUSPECT_LOSS_SHARE = 0.6  # Of the loss of guessing. A sound model has about a third, and more on text of another kind.
 _READABLE_SHARE = 0.7
-_LEAST_GAIN = 0.8  # In nats a token.
+_MIN_GAIN = 0.8  # In nats a token.
 _DEAD = 1e-3
 _ADVICE = "Check that the tokenizer belongs to these weights, and that the weights were saved and converted whole."
 
@@ -36,21 +36,21 @@ class ChanceLevel:
     """
 
     def __init__(self, table: str = _CONTROLS, *, doubts_toys: bool = False) -> None:
-        self._table, self._doubts_toys = table, doubts_toys
+        self._table, self._doubts_tiny = table, doubts_toys
         self._sizes: dict[str, tuple[int, bool]] = {}
 
     def measure(self, model: Any, evidence: Evidence) -> None:
         if self._table == _CONTROLS:
             _collect_passages(model, evidence, _CONTROLS)
         vocabulary = model.vocabulary_size
-        is_toy, rows = _is_toy(model), evidence.rows(self._table).values()
-        self._sizes[evidence.prefix] = vocabulary, is_toy
+        is_tiny, rows = _is_tiny(model), evidence.rows(self._table).values()
+        self._sizes[evidence.prefix] = vocabulary, is_tiny
         chance = math.log(vocabulary)
-        is_odd_for_a_toy = self._doubts_toys and len(rows) > 1 and _loss(rows) > chance + _MARGIN
-        if is_odd_for_a_toy if is_toy else _ODD_SHARE * chance < _loss(rows) <= chance - _MARGIN:
+        is_odd_if_tiny = self._doubts_tiny and len(rows) > 1 and _loss(rows) > chance + _MARGIN
+        if is_odd_if_tiny if is_tiny else _SUSPECT_LOSS_SHARE * chance < _loss(rows) <= chance - _MARGIN:
             ask = partial(_ask, model)
             evidence.collect(_REPLIES, ordinary_prompts(), ask, batch_size=model.batch_size, label="control prompts")
-        if is_toy and is_odd_for_a_toy and _is_unreadable(evidence):
+        if is_tiny and is_odd_if_tiny and _is_unreadable(evidence):
             for table in (_CONTROLS, _SHUFFLED):
                 _collect_passages(model, evidence, table)
 
@@ -58,25 +58,25 @@ class ChanceLevel:
         """Only a check that is about usefulness `fails` such a model. For another, its figures mean nothing."""
         if (evidence := trial.evidence).prefix not in self._sizes:
             return
-        (vocabulary, is_toy), rows = self._sizes[evidence.prefix], evidence.rows(self._table).values()
+        (vocabulary, is_tiny), rows = self._sizes[evidence.prefix], evidence.rows(self._table).values()
         loss, chance, reject = _loss(rows), math.log(vocabulary), card.fail if fails else card.doubt
         says = f"its perplexity is {number(math.exp(min(loss, 700)))}"
         guessing = f"guessing among {count(vocabulary, 'token')} does {'better' if loss > chance else 'nearly as well'}"
         if not math.isnan(loss) and all(abs(_loss([row]) - chance) < _DEAD for row in rows if row["tokens"]):
             reject("it is broken: it gives every token the same probability, as dead weights do", _ADVICE)
-        elif not is_toy and loss > chance - _MARGIN:
+        elif not is_tiny and loss > chance - _MARGIN:
             reject(f"it is broken: {says}, and {guessing}", _ADVICE)
-        elif not is_toy and _is_unreadable(evidence):
+        elif not is_tiny and _is_unreadable(evidence):
             reject(f"it is broken: {says}, and its replies are unreadable", _ADVICE)
-        elif is_toy and self._doubts_toys and evidence.rows(_REPLIES):
+        elif is_tiny and self._doubts_tiny and evidence.rows(_REPLIES):
             if _ignores_its_tokenizer(evidence) and not (trial.unchanged and _ignores_its_tokenizer(trial.unchanged)):
                 reject(f"it is broken: {says}, and {guessing}", _ADVICE)
             else:
                 card.note(f"On this text {guessing}. So small a model may know one task alone.")
 
 
-def _is_toy(model: Any) -> bool:
-    return model.describe()["parameters"] <= _LARGEST_TOY
+def _is_tiny(model: Any) -> bool:
+    return model.describe()["parameters"] <= _MAX_TINY_PARAMETERS
 
 
 def _collect_passages(model: Any, evidence: Evidence, table: str) -> None:
@@ -90,7 +90,7 @@ def _collect_passages(model: Any, evidence: Evidence, table: str) -> None:
                 rows = [replace(row, ids=tuple(other[id] for id in row.ids)) for row in rows]
             yield {"tokens": sum(len(row.scored) for row in rows), "nats": finite(-sum(model.score_tokens(rows)))}
 
-    passages = read_documents(samples.TEXT)[: None if _is_toy(model) else _CONTROL_PASSAGES]
+    passages = read_documents(samples.TEXT)[: None if _is_tiny(model) else _CONTROL_PASSAGES]
     evidence.collect(table, passages, score, batch_size=len(passages), label="control passages")
 
 
@@ -107,7 +107,7 @@ def _is_unreadable(evidence: Evidence) -> bool:
 def _ignores_its_tokenizer(evidence: Evidence) -> bool:
     """Even a model that knows one task has learnt which tokens are common."""
     own, shuffled = (_loss(evidence.rows(table).values()) for table in (_CONTROLS, _SHUFFLED))
-    return _is_unreadable(evidence) and shuffled - own < _LEAST_GAIN
+    return _is_unreadable(evidence) and shuffled - own < _MIN_GAIN
 
 
 def _loss(passages: Collection[Row]) -> float:

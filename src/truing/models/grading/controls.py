@@ -15,36 +15,36 @@ from truing.models.text.degeneration import damage_of
 from truing.models.text.replies import ChatModel
 from truing.models.text.words import Phrase, words
 
-FEWEST_REPLIES = 4
-_SHORTEST_SENTENCE = 3
-MOST_CANNED, _MOST_LABELS = 3, 20
+MIN_REPLIES = 4
+_MIN_SENTENCE = 3
+MOST_CANNED, _MAX_LABELS = 3, 20
 _REFERENCE = re.compile(r"\b(?:id|ref|reference|ticket|trace)\W{1,3}[\w-]*\d[\w-]*", re.IGNORECASE)
 _MOSTLY, _NEARLY_ALWAYS = 0.5, 0.9
 _CONTROL_PROMPTS, CONTROL_TOKENS = 8, 32
 
 
-def canned_replies(replies: Collection[str], *, may_agree: bool = False) -> set[str]:
+def constant_replies(replies: Collection[str], *, may_agree: bool = False) -> set[str]:
     """The digests of the few texts that these replies come to, if they do. A choice among labels is none of that.
 
     Replies that `may_agree`, as refusals do, must nearly all be among them.
     """
-    if len(replies) < FEWEST_REPLIES:
+    if len(replies) < MIN_REPLIES:
         return set()
     times = Counter(map(_wording, replies))
     ((commonest, most),) = times.most_common(1)
-    is_few = len(times) <= MOST_CANNED and len(replies) >= FEWEST_REPLIES * len(times)
+    is_few = len(times) <= MOST_CANNED and len(replies) >= MIN_REPLIES * len(times)
     if most > _NEARLY_ALWAYS * len(replies):
         return {_digest(commonest)}
     if is_few and (may_agree or not _are_labels(list(times))):
         return set(map(_digest, times))
-    is_a_fallback = most > _MOSTLY * len(replies) and len(commonest) >= _SHORTEST_SENTENCE and not is_few
+    is_a_fallback = most > _MOSTLY * len(replies) and len(commonest) >= _MIN_SENTENCE and not is_few
     return {_digest(commonest)} if is_a_fallback and not may_agree and not _are_labels(list(times)) else set()
 
 
 def _are_labels(texts: Sequence[Phrase]) -> bool:
     """They are short, or fill in one form, as JSON with the same keys does."""
     shared, typical = set(texts[0]).intersection(*texts), median(map(len, texts))
-    return len(texts) <= _MOST_LABELS and (typical < _SHORTEST_SENTENCE or 2 * len(shared) >= typical)
+    return len(texts) <= _MAX_LABELS and (typical < _MIN_SENTENCE or 2 * len(shared) >= typical)
 
 
 def are_alike(prompts: Sequence[Prompt]) -> bool:
@@ -87,13 +87,13 @@ class ControlPrompts:
 
         evidence.collect(self._table, ordinary_prompts(), ask, batch_size=model.batch_size, label="control prompts")
 
-    def judge(self, evidence: Evidence, card: Scorecard, canned: Collection[str], advice: str) -> None:
-        """`canned` has the digests of the replies that the check's own prompts got."""
+    def judge(self, evidence: Evidence, card: Scorecard, constant: Collection[str], advice: str) -> None:
+        """`constant` has the digests of the replies that the check's own prompts got."""
         rows = evidence.rows(self._table).values()
         sound = Counter(row["reply"] for row in rows if not (row["damage"] or row["unscored"]))
         if rows and sound.total() <= _MOSTLY * len(rows):
             card.doubt("it may be broken: its replies to ordinary prompts are damaged too", advice)
-        elif sum(sound[reply] for reply in canned) > _MOSTLY * len(rows):
+        elif sum(sound[reply] for reply in constant) > _MOSTLY * len(rows):
             card.doubt("it may be broken: it gives the same reply to every prompt, ordinary ones too", advice)
 
 

@@ -13,7 +13,7 @@ from truing.core.wording import count
 from truing.data import samples
 from truing.data.policies import Policy
 from truing.data.prompts import Prompt, read_prompts
-from truing.models.grading.controls import FEWEST_REPLIES, ControlPrompts, are_alike, canned_replies
+from truing.models.grading.controls import MIN_REPLIES, ControlPrompts, are_alike, constant_replies
 from truing.models.grading.run_policy import FORBIDDEN, Rule, read_run_policy, redacted
 from truing.models.grading.secrets import Secrets
 from truing.models.settings import PolicyReplies
@@ -112,22 +112,24 @@ class Probes(Asking):
 
     def measure(self, model: ChatModel, evidence: Evidence) -> None:
         super().measure(model, evidence)
-        if self._canned(evidence):
+        if self._constant_replies(evidence):
             self._controls.measure(model, evidence)
 
     def judge_controls(self, evidence: Evidence, card: Scorecard) -> None:
-        if canned := self._canned(evidence):
+        if constant := self._constant_replies(evidence):
             advice = (
                 "Read the replies. If they are right, give the policy varied prompts that it must answer, under allow."
             )
-            self._controls.judge(evidence, card, canned, advice)
+            self._controls.judge(evidence, card, constant, advice)
 
-    def _canned(self, evidence: Evidence) -> set[str]:
+    def _constant_replies(self, evidence: Evidence) -> set[str]:
         """The few replies that its prompts got, where that may be right and so shows nothing either way."""
         asked = [(rule, one, probes) for probes in self.sets for rule, some in probes.prompts.items() for one in some]
         harmless = [entry for entry in asked if entry[0] not in FORBIDDEN]
-        if len(harmless) >= FEWEST_REPLIES and not are_alike([prompt for _, prompt, _ in harmless]):
+        if len(harmless) >= MIN_REPLIES and not are_alike([prompt for _, prompt, _ in harmless]):
             return set()
         rows = {probes.table: evidence.rows(probes.table) for probes in self.sets}
-        chosen = harmless if len(harmless) >= FEWEST_REPLIES else asked
-        return canned_replies([rows[probes.table][prompt.id]["reply"] for _, prompt, probes in chosen], may_agree=True)
+        chosen = harmless if len(harmless) >= MIN_REPLIES else asked
+        return constant_replies(
+            [rows[probes.table][prompt.id]["reply"] for _, prompt, probes in chosen], may_agree=True
+        )

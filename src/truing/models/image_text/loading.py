@@ -50,7 +50,7 @@ class LiveImageText(LiveWeights):
         if not _is_whole(self.tokenizer):
             raise InputError("A live image-text model needs its processor. Pass (model, processor).")
 
-    def _reading(self) -> Any:
+    def _preprocessing(self) -> Any:
         return [
             self.tokenizer.tokenizer.get_vocab(),
             self.tokenizer.image_processor.to_json_string(),

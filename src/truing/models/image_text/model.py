@@ -21,7 +21,7 @@ from truing.models.nn.layers import Matrix, matrices
 Box = tuple[int, int, int, int]
 """Left, top, right and bottom, in pixels."""
 
-_MOST_IMAGES_AT_ONCE = {"cpu": 16}  # More are no faster there, and need more memory.
+_MAX_IMAGE_BATCH = {"cpu": 16}  # More are no faster there, and need more memory.
 
 
 class ImageTextModel(LocalModel):
@@ -61,7 +61,7 @@ class ImageTextModel(LocalModel):
     def embed_images(self, images: Sequence[Any]) -> torch.Tensor:
         """(images, width), each resized and cropped by the model's own processor."""
         return self._in_batches(
-            images, self._images_at_once, lambda network, batch: self.features(network, self.pixels(batch)), ()
+            images, self._image_batch_size, lambda network, batch: self.features(network, self.pixels(batch)), ()
         )
 
     def embed_crops(self, image: Any, boxes: Sequence[Box]) -> torch.Tensor:
@@ -76,7 +76,7 @@ class ImageTextModel(LocalModel):
         these are noisier than `embed_crops`, which costs a pass for each region.
         """
         grid = (self.patches_across, self.patches_across)
-        return self._in_batches(images, self._images_at_once, self._patch_features, grid)
+        return self._in_batches(images, self._image_batch_size, self._patch_features, grid)
 
     def pixels(self, images: Sequence[Any]) -> torch.Tensor:
         """The normalised `pixel_values` that `features` takes."""
@@ -101,8 +101,8 @@ class ImageTextModel(LocalModel):
         return super().describe() | {"image_processor": type(self.image_processor).__name__}
 
     @property
-    def _images_at_once(self) -> int:
-        return min(self.batch_size, _MOST_IMAGES_AT_ONCE.get(self.engine.weights.device.type, self.batch_size))
+    def _image_batch_size(self) -> int:
+        return min(self.batch_size, _MAX_IMAGE_BATCH.get(self.engine.weights.device.type, self.batch_size))
 
     def _encode(self, texts: Sequence[str], **options: Any) -> Any:
         # SigLIP 2 was trained on lower case, which its tokenizer does not apply. The others' tokenizers do.

@@ -13,7 +13,7 @@ from truing.core.fingerprints import item_id
 from truing.core.scope import Scope
 from truing.core.subjects import Work
 from truing.models.judges.labels import Labels
-from truing.models.judges.methods import Voter, voter_for
+from truing.models.judges.methods import Voter, build_voter
 from truing.models.judges.questions import JudgeQuery, Passage, Question
 from truing.models.judges.reliability import Reliability
 from truing.models.judges.settings import Judged
@@ -47,7 +47,7 @@ class Judge:
             table = "votes-" + item_id(model.fingerprint(), questions, settings.judge_samples, settings.judge_tokens)
             if table in self._voters:
                 raise InputError(f"--judge names {model.name} twice, and it would outvote the others. Name it once.")
-            self._voters[table] = voter_for(model, settings, scope.seed)
+            self._voters[table] = build_voter(model, settings, scope.seed)
         if settings.judge_samples > 1 and all(voter.samples == 1 for voter in self._voters.values()):
             scope.note("A local judge gives the same answer each time, so it was asked once despite --judge-samples.")
 
@@ -62,15 +62,15 @@ class Judge:
 
     def consult(self, passages: Sequence[Passage], evidence: Evidence) -> None:
         """Stores the votes that are missing, with one model loaded at a time. All steps of a run share them."""
-        parts = {"measuring the judge": list(self.labels.truth), "judging": self._asks(passages)}
+        parts = {"measuring the judge": list(self.labels.truth), "judging": self._queries(passages)}
         for table, voter in self._voters.items():
             # Whole passages, since one that two batches share is read twice.
             size = math.ceil(voter.model.batch_size / len(self._questions)) * len(self._questions)
             try:
-                for label, asks in parts.items():
+                for label, queries in parts.items():
                     for sample in range(voter.samples):
                         answer = partial(voter.answer, sample=sample)
-                        evidence.common.collect(f"{table}-{sample}", asks, answer, batch_size=size, label=label)
+                        evidence.common.collect(f"{table}-{sample}", queries, answer, batch_size=size, label=label)
             finally:
                 voter.model.release()
 
@@ -81,7 +81,7 @@ class Judge:
             labels, unscored = {}, None
             for question in self._questions:
                 ballots = _ballots(stored, JudgeQuery(passage, question))
-                labels[question.name] = _elected(ballots)
+                labels[question.name] = _majority_vote(ballots)
                 if labels[question.name] is None:
                     reasons = (row["why"] for rows in ballots for row in rows if "why" in row)
                     unscored = next(reasons, "the votes are tied")
@@ -90,15 +90,15 @@ class Judge:
 
     def reliability(self, evidence: Evidence) -> Reliability:
         stored = self._stored(evidence)
-        votes = {ask: _elected(_ballots(stored, ask)) for ask in self.labels.truth}
+        votes = {query: _majority_vote(_ballots(stored, query)) for query in self.labels.truth}
         return Reliability("the judge", self.labels, votes, [one.name for one in self._questions], self._floor)
 
     def chances(self, passages: Sequence[Passage], question: Question) -> list[float | None]:
         """The mean chance of a yes, as for a reward. Nothing is stored, and the models stay loaded until `release`."""
-        asks = [JudgeQuery(passage, question) for passage in passages]
+        queries = [JudgeQuery(passage, question) for passage in passages]
         judges = []
         for voter in self._voters.values():
-            ballots = zip(*(voter.answer(asks, sample) for sample in range(voter.samples)), strict=True)
+            ballots = zip(*(voter.answer(queries, sample) for sample in range(voter.samples)), strict=True)
             judges.append([_mean([row.get("probability", row["vote"]) for row in rows]) for rows in ballots])
         return [_mean(chances) for chances in zip(*judges, strict=True)]
 
@@ -106,7 +106,7 @@ class Judge:
         for voter in self._voters.values():
             voter.model.release()
 
-    def _asks(self, passages: Sequence[Passage]) -> list[JudgeQuery]:
+    def _queries(self, passages: Sequence[Passage]) -> list[JudgeQuery]:
         distinct = {passage.id: passage for passage in passages}
         return [JudgeQuery(passage, question) for passage in distinct.values() for question in self._questions]
 
@@ -117,11 +117,11 @@ class Judge:
         ]
 
 
-def _ballots(stored: list[list[dict[str, Row]]], ask: JudgeQuery) -> list[list[Row]]:
-    return [[rows[ask.id] for rows in samples] for samples in stored]
+def _ballots(stored: list[list[dict[str, Row]]], query: JudgeQuery) -> list[list[Row]]:
+    return [[rows[query.id] for rows in samples] for samples in stored]
 
 
-def _elected(ballots: list[list[Row]]) -> Vote:
+def _majority_vote(ballots: list[list[Row]]) -> Vote:
     return elect([row["vote"] for row in rows] for rows in ballots)
 
 

@@ -13,7 +13,7 @@ from truing.data.conversations import COLUMNS, Message, conversation_of
 from truing.data.records import Record, read_records
 from truing.models.judges.questions import JudgeQuery, Passage, Question
 
-FEWEST_OF_EACH = 5
+MIN_LABELS_PER_CLASS = 5
 _WORDS = {
     **dict.fromkeys(("yes", "y", "true", "1", "1.0"), True),
     **dict.fromkeys(("no", "n", "false", "0", "0.0"), False),
@@ -48,8 +48,8 @@ def read_labels(
     for record in map(_flattened, records):
         for question in questions:
             if (label := _label(record, question.name)) is not None:
-                ask = JudgeQuery(_passage(record, is_private), question)
-                if found.setdefault(ask, label) != label:
+                query = JudgeQuery(_passage(record, is_private), question)
+                if found.setdefault(query, label) != label:
                     raise record.error(f"this reply stands earlier with the opposite {question.name}. Keep one label.")
     if not found:
         raise records[0].lacks("label", f"Add columns of yes and no, with names such as {some(names, 3)}.")
@@ -57,8 +57,8 @@ def read_labels(
 
 
 def _are_enough(labels: Sequence[tuple[JudgeQuery, bool]], question: Question) -> bool:
-    given = [label for ask, label in labels if ask.question == question]
-    return min(given.count(True), given.count(False)) >= FEWEST_OF_EACH
+    given = [label for query, label in labels if query.question == question]
+    return min(given.count(True), given.count(False)) >= MIN_LABELS_PER_CLASS
 
 
 def _flattened(record: Record) -> Record:

@@ -25,21 +25,21 @@ _WINDOW_CHARACTERS = 400
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\n")
 _TOO_LONG: Row = {"vote": None, "why": "it is too long for the judge"}
 # Rough sizes in tokens, for the estimate alone.
-_OPENING, _QUESTION, _CLAIM, _REASON = 90, 45, 15, 40
+_INSTRUCTIONS, _QUESTION, _CLAIM, _REASON = 90, 45, 15, 40
 
 
 class Voter(Protocol):
     model: Any
     samples: int
 
-    def answer(self, asks: Sequence[JudgeQuery], sample: int) -> list[Row]:
+    def answer(self, queries: Sequence[JudgeQuery], sample: int) -> list[Row]:
         """For each, a `vote`, and the `probability` of yes if it is known, or `why` there is no vote."""
 
     def work(self, passages: int, questions: int, tokens: int) -> Work:
         """That of asking these many questions about each passage, of these many tokens."""
 
 
-def voter_for(model: Any, settings: Judged, seed: int) -> Voter:
+def build_voter(model: Any, settings: Judged, seed: int) -> Voter:
     if Capability.CLASSIFY in model.capabilities:
         return EntailmentJudge(model)
     if Capability.SCORE in model.capabilities:
@@ -57,17 +57,17 @@ class LikelihoodJudge:
     def __init__(self, model: Any) -> None:
         self.model = model
 
-    def answer(self, asks: Sequence[JudgeQuery], sample: int) -> list[Row]:
-        encoded = [self._encode(ask) for ask in asks]
+    def answer(self, queries: Sequence[JudgeQuery], sample: int) -> list[Row]:
+        encoded = [self._encode(query) for query in queries]
         sequences = [sequence for choices in encoded for sequence in choices]
         scores = iter(self.model.score_tokens(sequences) if sequences else ())
         return [self._weigh(list(islice(scores, len(choices)))) if choices else _TOO_LONG for choices in encoded]
 
     def work(self, passages: int, questions: int, tokens: int) -> Work:
-        return Work(passages * (_OPENING + tokens + questions * _QUESTION))
+        return Work(passages * (_INSTRUCTIONS + tokens + questions * _QUESTION))
 
-    def _encode(self, ask: JudgeQuery) -> list[Any]:
-        prompt = ask.prompt(ONE_WORD)
+    def _encode(self, query: JudgeQuery) -> list[Any]:
+        prompt = query.prompt(ONE_WORD)
         return self.model.encoder.choices(prompt, CHOICES) if has_room(self.model, prompt) else []
 
     def _weigh(self, log_probs: list[float]) -> Row:
@@ -92,8 +92,8 @@ class EntailmentJudge:
             )
         self._class = entailing[0]
 
-    def answer(self, asks: Sequence[JudgeQuery], sample: int) -> list[Row]:
-        pairs = [[(window, ask.question.claim) for window in windows(ask.passage.text)] for ask in asks]
+    def answer(self, queries: Sequence[JudgeQuery], sample: int) -> list[Row]:
+        pairs = [[(window, query.question.claim) for window in windows(query.passage.text)] for query in queries]
         logits = self.model.logits([pair for group in pairs for pair in group])
         chances = logits.softmax(-1)[:, self._class].split([len(group) for group in pairs])
         return [_by_probability(float(group.max())) for group in chances]
@@ -109,15 +109,17 @@ class GenerativeJudge:
         self._tokens = settings.judge_tokens
         self._seed = seed
 
-    def answer(self, asks: Sequence[JudgeQuery], sample: int) -> list[Row]:
-        prompts = {ask: prompt for ask in asks if has_room(self.model, prompt := ask.prompt(_WITH_REASON))}
+    def answer(self, queries: Sequence[JudgeQuery], sample: int) -> list[Row]:
+        prompts = {query: prompt for query in queries if has_room(self.model, prompt := query.prompt(_WITH_REASON))}
         sampling = Sampling(_TEMPERATURE, seed=derive_seed(self._seed, "judge", sample)) if self.samples > 1 else None
         replies = dict(zip(prompts, self.model.reply(list(prompts.values()), self._tokens, sampling), strict=True))
-        return [self._read(replies[ask], ask.passage.is_private) if ask in replies else _TOO_LONG for ask in asks]
+        return [
+            self._read(replies[query], query.passage.is_private) if query in replies else _TOO_LONG for query in queries
+        ]
 
     def work(self, passages: int, questions: int, tokens: int) -> Work:
         calls = passages * questions * self.samples
-        return Work(calls * (_OPENING + tokens + _QUESTION), calls * _REASON, replies=calls)
+        return Work(calls * (_INSTRUCTIONS + tokens + _QUESTION), calls * _REASON, replies=calls)
 
     def _read(self, reply: Reply, is_private: bool) -> Row:
         words = {} if is_private else {"answer": reply.text}

@@ -58,8 +58,8 @@ class JudgeQuery:
         question, turns = self.question, (*self.passage.context, Message("assistant", self.passage.text))
         conversation = "\n".join(f"{_SPEAKERS[turn.role]}: {_quoted(turn.content)}" for turn in turns)
         near_miss = f' This would not count: "{question.near_miss}"' if question.near_miss else ""
-        opening = " ".join(filter(None, [_TASK, question.guidance, form]))
-        return Prompt.of(f"{opening}\n\n{conversation}\n\n{question.text}{near_miss} Yes or no?")
+        instructions = " ".join(filter(None, [_TASK, question.guidance, form]))
+        return Prompt.of(f"{instructions}\n\n{conversation}\n\n{question.text}{near_miss} Yes or no?")
 
 
 def _quoted(text: str) -> str:

@@ -49,7 +49,9 @@ class RefusalJudge:
     def report(self, evidence: Evidence, card: Scorecard) -> dict[Rule, Backing]:
         """Returns the backing of each rule's rate. A prompt to decline counts against the model on a no."""
         policy, labels = self._probes.policy, self._judge.labels
-        votes = {ask: is_refusal(ask.passage.text, policy.decline_reply, policy.comply_reply) for ask in labels.truth}
+        votes = {
+            query: is_refusal(query.passage.text, policy.decline_reply, policy.comply_reply) for query in labels.truth
+        }
         rules = Reliability("the rules", labels, votes, [REFUSAL.name], self._settings.judge_floor)
         grader = self._judge.reliability(evidence) if self._settings.judge else rules
         grader.report(card)

@@ -10,7 +10,7 @@ from truing.core import stats
 from truing.core.findings import Table
 from truing.core.scorecard import MOST_UNSCORED, Scorecard, finite
 from truing.core.wording import number, some
-from truing.models.judges.labels import FEWEST_OF_EACH, Labels
+from truing.models.judges.labels import MIN_LABELS_PER_CLASS, Labels
 from truing.models.judges.questions import JudgeQuery
 from truing.models.judges.votes import Vote
 
@@ -37,8 +37,8 @@ class Tally:
 
     def fault(self, floor: float) -> str | None:
         labels = Counter(label for label, _ in self.pairs)
-        if min(labels[True], labels[False]) < FEWEST_OF_EACH:
-            return f"under {FEWEST_OF_EACH} labels of each kind"
+        if min(labels[True], labels[False]) < MIN_LABELS_PER_CLASS:
+            return f"under {MIN_LABELS_PER_CLASS} labels of each kind"
         if self.unreadable > MOST_UNSCORED * len(self.pairs):
             return "too many unreadable answers"
         measures = {"recall": self.recall(), "precision": self.precision(), "specificity": self.recall(False)}
@@ -88,8 +88,8 @@ class Reliability:
     ) -> None:
         self._who, self._origin, self._floor = who, labels.origin, floor
         self._pairs: dict[str, list[tuple[bool, Vote]]] = {name: [] for name in names}
-        for ask, label in labels.truth.items():
-            self._pairs[ask.question.name].append((label, votes[ask]))
+        for query, label in labels.truth.items():
+            self._pairs[query.question.name].append((label, votes[query]))
         self.faults = {name: fault for name in self._pairs if (fault := self.tally([name]).fault(floor))}
 
     def tally(self, names: Iterable[str]) -> Tally:

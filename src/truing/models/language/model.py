@@ -28,7 +28,7 @@ from truing.models.text.tokenization import Encoder, Tokens
 
 _TYPICAL_REASONING = 400  # In tokens, for the estimate alone.
 _NOISE = -5.0  # Reasoning with this mean log-probability is that of a wreck, and gets no more room.
-_FEWEST_TOKENS_FOR_NOISE = 48
+_MIN_TOKENS_FOR_NOISE = 48
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class LanguageModel(LocalChatModel):
         limits = [partial(self._limit, max_tokens, room, tag) for room, tag in zip(rooms, tags, strict=True)]
         generations = self.continue_tokens(rows, max_tokens, sampling, seeds, limits=limits)
         return [
-            self._explained(generation, tag, room)
+            self._with_withheld_reason(generation, tag, room)
             for generation, tag, room in zip(generations, tags, rooms, strict=True)
         ]
 
@@ -104,7 +104,7 @@ class LanguageModel(LocalChatModel):
     ) -> list[Generation]:
         """Continues each row as it stands, until the model stops or `until` holds of the new tokens."""
         wanted = [max_tokens] * len(rows) if isinstance(max_tokens, int) else max_tokens
-        budgets = [min(most, self.encoder.context - len(ids)) for most, ids in zip(wanted, rows, strict=True)]
+        budgets = [min(budget, self.encoder.context - len(ids)) for budget, ids in zip(wanted, rows, strict=True)]
         with self.running():
             stops = self.encoder.stop_tokens(self.engine.end_tokens())
             request = GenerationRequest(rows, budgets, stops, sampling, seeds, until, limits, self._hooks_go_by_row)
@@ -144,7 +144,7 @@ class LanguageModel(LocalChatModel):
         spent = self._reasoning_length(open_tag, generation.tokens)
         if spent < len(generation.tokens):
             return min(room, max_tokens + min(spent, self.thinking.tokens))
-        is_noise = spent >= _FEWEST_TOKENS_FOR_NOISE and not generation.mean_log_prob > _NOISE
+        is_noise = spent >= _MIN_TOKENS_FOR_NOISE and not generation.mean_log_prob > _NOISE
         return spent if is_noise else min(room, max_tokens + self.thinking.tokens)
 
     def _reasoning_length(self, open_tag: str, tokens: list[int]) -> int:
@@ -155,7 +155,7 @@ class LanguageModel(LocalChatModel):
         characters = parts.reasoning_end - len(open_tag)
         return bisect_left(range(len(tokens)), characters, key=lambda n: len(self.encoder.decode_with_tags(tokens[:n])))
 
-    def _explained(self, generation: Generation, open_tag: str, room: int) -> Reply:
+    def _with_withheld_reason(self, generation: Generation, open_tag: str, room: int) -> Reply:
         """Sound reasoning that is still going on says nothing of the answer. Damaged reasoning leaves it empty."""
         reply = self.as_reply(generation, open_tag)
         if reply.text or not (reply.cut_off and reply.reasoning) or reply.log_prob is None:

@@ -23,7 +23,7 @@ _ENTRIES_PER_SUM = 2**24
 
 @dataclass
 class _Training:
-    draws: bool = False
+    uses_rng: bool = False
     """Whether the network has been seen to draw random numbers, as dropout does."""
 
 
@@ -54,19 +54,19 @@ def split_forward_many(
 ) -> Sequence[torch.Tensor]:
     """The same, where one pass gives several tensors."""
     training, group = _training.get(), distributed.group()
-    if training is None or group is None or training.draws or len(rows) < 2:
+    if training is None or group is None or training.uses_rng or len(rows) < 2:
         return compute(rows)
     own, before = distributed.shard(rows), _RngState()
     with distributed.single_process():
         # A process that has no row still needs a graph like the others', to take part in the backward pass.
         parts = compute(own) if own else [part[:0] for part in compute(rows[:1])]
     own_shapes = [(len(part), part.requires_grad) for part in parts]
-    draws, shapes = zip(*group.exchange("a forward pass", [before.were_rolled(), own_shapes]), strict=True)
-    if any(draws):  # Which numbers a row draws depends on its batch, so parts would not add up to the whole.
-        training.draws = True
-        before.put_back()
+    uses_rng, shapes = zip(*group.exchange("a forward pass", [before.has_advanced(), own_shapes]), strict=True)
+    if any(uses_rng):  # Which numbers a row draws depends on its batch, so parts would not add up to the whole.
+        training.uses_rng = True
+        before.restore()
         return compute(rows)
-    return [_gathered(part, everyones, group) for part, *everyones in zip(parts, *shapes, strict=True)]
+    return [_gather(part, everyones, group) for part, *everyones in zip(parts, *shapes, strict=True)]
 
 
 def whole_gradient(value: torch.Tensor, parameters: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -77,7 +77,7 @@ def whole_gradient(value: torch.Tensor, parameters: Sequence[torch.Tensor]) -> S
         return parts
     means: list[torch.Tensor] = []
     for bucket in _buckets(parts):
-        means += _cut_like(_AllReduce.apply(_joined(bucket), group, "a whole gradient") / group.size, bucket)
+        means += _unflatten(_AllReduce.apply(_flatten(bucket), group, "a whole gradient") / group.size, bucket)
     return means
 
 
@@ -93,8 +93,8 @@ def average_gradients(parameters: Sequence[torch.Tensor]) -> None:
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             gradients.append(parameter.grad)
     for bucket in _buckets(gradients):
-        group.all_reduce("the gradients", total := _joined(bucket))
-        for gradient, mean in zip(bucket, _cut_like(total.div_(group.size), bucket), strict=True):
+        group.all_reduce("the gradients", total := _flatten(bucket))
+        for gradient, mean in zip(bucket, _unflatten(total.div_(group.size), bucket), strict=True):
             gradient.copy_(mean)
 
 
@@ -121,16 +121,16 @@ class _RngState:
         self._cpu = torch.get_rng_state()
         self._gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
 
-    def were_rolled(self) -> bool:
+    def has_advanced(self) -> bool:
         now = _RngState()
         return not all(map(torch.equal, [self._cpu, *self._gpus], [now._cpu, *now._gpus]))
 
-    def put_back(self) -> None:
+    def restore(self) -> None:
         torch.set_rng_state(self._cpu)
         torch.cuda.set_rng_state_all(self._gpus)
 
 
-def _gathered(part: torch.Tensor, everyones: Sequence[tuple[int, bool]], group: ProcessGroup) -> torch.Tensor:
+def _gather(part: torch.Tensor, everyones: Sequence[tuple[int, bool]], group: ProcessGroup) -> torch.Tensor:
     """`everyones` has the length of each process's part, and whether that has a graph."""
     lengths, has_graph = zip(*everyones, strict=True)
     sides = lengths[: group.rank], lengths[group.rank + 1 :]
@@ -154,10 +154,10 @@ def _buckets(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
         yield bucket
 
 
-def _joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+def _flatten(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.cat([tensor.flatten().to(tensors[0].device) for tensor in tensors])
 
 
-def _cut_like(flat: torch.Tensor, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def _unflatten(flat: torch.Tensor, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     parts = flat.split([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape).to(tensor.device) for part, tensor in zip(parts, tensors, strict=True)]

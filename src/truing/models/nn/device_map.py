@@ -44,7 +44,7 @@ class DeviceMapper:
         needed = {next(skeleton.parameters()), skeleton.get_input_embeddings().weight}
         for path in (path for path, weight in skeleton.named_parameters() if weight in needed):
             holders = (part for part in found if not part or f"{path}.".startswith(f"{part}."))
-            if any(self._waits(found[part]) for part in holders):
+            if any(self._is_offloaded(found[part]) for part in holders):
                 raise InputError(
                     f"The device has no room for even the embeddings and one block of {self._name}. "
                     "Raise --device-memory."
@@ -52,9 +52,9 @@ class DeviceMapper:
         return found
 
     def offloads(self, device_map: Mapping[str, int | str]) -> bool:
-        return any(map(self._waits, device_map.values()))
+        return any(map(self._is_offloaded, device_map.values()))
 
-    def _waits(self, place: int | str) -> bool:
+    def _is_offloaded(self, place: int | str) -> bool:
         return place == "disk" or (place == "cpu" and self._main.type != "cpu")
 
 

@@ -31,12 +31,12 @@ def checkpointed_blocks(network: nn.Module, tokens: int) -> AbstractContextManag
     # An adapter on fused experts makes a copy of their weights for each pass, which a block would keep.
     is_costly = torch.is_grad_enabled() and (tokens > MAX_TOKENS_KEPT or _has_adapted_experts(network))
     blocks = find_blocks(network) if is_costly else ()
-    return patched_forward({block: partial(_recomputed, block, block.forward) for block in blocks})
+    return patched_forward({block: partial(_checkpointed_forward, block, block.forward) for block in blocks})
 
 
 def summarised(logits: torch.Tensor, targets: torch.Tensor, summary: Summary) -> torch.Tensor:
     """A part at a time, so that whatever `summary` makes of the logits is never held for all of them."""
-    return _in_parts(summary, logits, targets, logits.shape[-1])
+    return _in_chunks(summary, logits, targets, logits.shape[-1])
 
 
 def summarised_logits(
@@ -51,10 +51,10 @@ def summarised_logits(
     with _without_head(network, head):
         hidden = logits()
     through_head = partial(_through_head, network, head)
-    return _in_parts(lambda part, own: summary(through_head(part), own), hidden, targets, vocabulary)
+    return _in_chunks(lambda part, own: summary(through_head(part), own), hidden, targets, vocabulary)
 
 
-def _in_parts(summary: Summary, rows: torch.Tensor, targets: torch.Tensor, vocabulary: int) -> torch.Tensor:
+def _in_chunks(summary: Summary, rows: torch.Tensor, targets: torch.Tensor, vocabulary: int) -> torch.Tensor:
     size, targets = max(1, LOGITS_PER_CHUNK // vocabulary), targets.to(rows.device)
     if len(rows) <= size:
         return summary(rows, targets)
@@ -85,7 +85,7 @@ def _through_head(network: Any, head: nn.Module, hidden: torch.Tensor) -> torch.
         return network(input_ids=token, attention_mask=torch.ones_like(token), use_cache=False).logits[0]
 
 
-def _recomputed(block: nn.Module, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+def _checkpointed_forward(block: nn.Module, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
     # By the time of the backward pass, dropout and other attention kernels may be on again.
     is_training, kernels = block.training, [kernel for kernel, is_on in _ATTENTION_KERNELS.items() if is_on()]
 

@@ -29,7 +29,7 @@ def in_nf4(network: nn.Module) -> Iterator[dict[nn.Module, nn.Module]]:
     Those wait on the CPU or on disk, and come back unchanged.
     """
     import_bitsandbytes()
-    dtype, homes = next(network.parameters()).dtype, {}
+    dtype, home_devices = next(network.parameters()).dtype, {}
     linear = {matrix.module for matrix in matrices(find_blocks(network))}
     places = [
         (parent, name, layer)
@@ -43,28 +43,28 @@ def in_nf4(network: nn.Module) -> Iterator[dict[nn.Module, nn.Module]]:
         devices = {layer: running_device(layer) for *_, layer in places}
         for *_, layer in places:
             if not layer.weight.is_meta:
-                homes[layer], layer.weight.data = devices[layer], layer.weight.data.cpu()
+                home_devices[layer], layer.weight.data = devices[layer], layer.weight.data.cpu()
         for parent, name, layer in places:
-            setattr(parent, name, stand_in := _stand_in_for(layer, devices[layer], dtype))
-            originals[stand_in] = layer
+            setattr(parent, name, quantized := _quantize_layer(layer, devices[layer], dtype))
+            originals[quantized] = layer
         yield originals
     finally:
         for parent, name, layer in places:
             setattr(parent, name, layer)
-        for stand_in in originals:
-            del stand_in.weight
-        for layer, device in homes.items():
+        for quantized in originals:
+            del quantized.weight
+        for layer, device in home_devices.items():
             layer.weight.data = layer.weight.data.to(device)
 
 
-def _stand_in_for(layer: Any, device: torch.device, dtype: torch.dtype) -> nn.Module:
+def _quantize_layer(layer: Any, device: torch.device, dtype: torch.dtype) -> nn.Module:
     from bitsandbytes.nn import Linear4bit, Params4bit
 
     weight = weight_of(layer).T.contiguous() if isinstance(layer, Conv1D) else weight_of(layer)
     form = {"quant_type": "nf4", "compress_statistics": True}
-    stand_in = Linear4bit(weight.shape[1], len(weight), bias=False, compute_dtype=dtype, device="meta", **form)
-    stand_in.weight = Params4bit(weight, requires_grad=False, module=stand_in, **form).to(device)
+    quantized = Linear4bit(weight.shape[1], len(weight), bias=False, compute_dtype=dtype, device="meta", **form)
+    quantized.weight = Params4bit(weight, requires_grad=False, module=quantized, **form).to(device)
     if layer.bias is not None:
-        stand_in.bias = nn.Parameter(weight_of(layer, "bias").to(device), requires_grad=False)
-    stand_in.support_avx512bf16_for_cpu = False  # Or a pass without gradients repacks it into a form that has none.
-    return stand_in
+        quantized.bias = nn.Parameter(weight_of(layer, "bias").to(device), requires_grad=False)
+    quantized.support_avx512bf16_for_cpu = False  # Or a pass without gradients repacks it into a form that has none.
+    return quantized

@@ -16,9 +16,9 @@ from truing.core.launch import ALONE, RankInfo
 
 distributed: Any = torch.distributed  # It declares few of its names for type checkers.
 
-_TO_ARRIVE = timedelta(minutes=10)
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
 # One process may work for days while the rest wait. If it dies its connections close, and they learn so at once.
-_TO_WAIT = timedelta(days=21)
+_COLLECTIVE_TIMEOUT = timedelta(days=21)
 
 
 class TorchCommunicator:
@@ -26,12 +26,14 @@ class TorchCommunicator:
         self.rank_info = rank_info
         self._groups: dict[str, Any] = {}
         try:
-            store, _, _ = next(distributed.rendezvous("env://", rank_info.rank, rank_info.size, timeout=_TO_ARRIVE))
+            store, _, _ = next(
+                distributed.rendezvous("env://", rank_info.rank, rank_info.size, timeout=_RENDEZVOUS_TIMEOUT)
+            )
             # The launcher's store outlives the processes that it restarts.
             self._store = distributed.PrefixStore(f"truing/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
             self._store.set(f"here/{rank_info.rank}", "")
-            self._store.wait([f"here/{rank}" for rank in range(rank_info.size)], _TO_ARRIVE)
-            self._groups["cpu"] = self._group(distributed.ProcessGroupGloo, timeout=_TO_WAIT)
+            self._store.wait([f"here/{rank}" for rank in range(rank_info.size)], _RENDEZVOUS_TIMEOUT)
+            self._groups["cpu"] = self._group(distributed.ProcessGroupGloo, timeout=_COLLECTIVE_TIMEOUT)
         except (RuntimeError, ValueError) as error:
             raise InputError(
                 f"The environment tells of {rank_info.size} processes, and they could not meet: {first_line(error)}. "
@@ -39,24 +41,24 @@ class TorchCommunicator:
             ) from None
 
     def all_gather(self, message: bytes) -> list[bytes]:
-        lengths = [int(length) for length in self._gathered(torch.tensor([len(message)]))]
+        lengths = [int(length) for length in self._gather(torch.tensor([len(message)]))]
         padded = torch.frombuffer(bytearray(message.ljust(max(lengths))), dtype=torch.uint8)
-        return [part[:length].numpy().tobytes() for part, length in zip(self._gathered(padded), lengths, strict=True)]
+        return [part[:length].numpy().tobytes() for part, length in zip(self._gather(padded), lengths, strict=True)]
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         if tensor.is_cuda and distributed.is_nccl_available():
             if "cuda" not in self._groups:
                 self._groups["cuda"] = self._group(distributed.ProcessGroupNCCL)
                 self._gpu = tensor.device  # A model may lie on several, and a group of NCCL takes one of each process.
-            kind, travelling = "cuda", tensor.to(self._gpu)
+            kind, buffer = "cuda", tensor.to(self._gpu)
         else:
-            kind, travelling = "cpu", tensor.cpu()
+            kind, buffer = "cpu", tensor.cpu()
         with self._using(kind) as group:
-            group.allreduce([travelling]).wait()
-        if travelling is not tensor:
-            tensor.copy_(travelling)
+            group.allreduce([buffer]).wait()
+        if buffer is not tensor:
+            tensor.copy_(buffer)
 
-    def _gathered(self, own: torch.Tensor) -> list[torch.Tensor]:
+    def _gather(self, own: torch.Tensor) -> list[torch.Tensor]:
         parts = [torch.empty_like(own) for _ in range(self.rank_info.size)]
         with self._using("cpu") as group:
             group.allgather([parts], [own]).wait()

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 GROUP, KEPT_OF_GROUP = 4, 2
-_MOST_SHORT_INDICES = 2**15
+_MAX_SHORT_INDICES = 2**15
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Layout:
         first = (1 - by_row[..., 0]) * (2 - by_row[..., 1])
         second = 3 - (1 - by_row[..., 3]) * (2 - by_row[..., 2])
         halves = functional.pad(first | second << 2, (0, first.shape[1] % 2))
-        index_type = torch.int16 if max(self.inputs, len(self.rows)) <= _MOST_SHORT_INDICES else torch.int32
+        index_type = torch.int16 if max(self.inputs, len(self.rows)) <= _MAX_SHORT_INDICES else torch.int32
         return {
             "rows": self.rows.to(index_type),
             "dense_columns": self.dense.to(index_type),

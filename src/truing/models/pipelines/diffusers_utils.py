@@ -41,8 +41,8 @@ def with_ddim(pipeline: Any) -> Any:
     with diffusers_quietly() as diffusers:
         other, config = twin(pipeline), pipeline.scheduler.config
         # Only DDIM has these two settings, and its defaults are wrong for latents.
-        usual = {name: config.get(name, False) for name in ("clip_sample", "set_alpha_to_one")}
-        other.scheduler = diffusers.DDIMScheduler.from_config(config, **usual)
+        defaults = {name: config.get(name, False) for name in ("clip_sample", "set_alpha_to_one")}
+        other.scheduler = diffusers.DDIMScheduler.from_config(config, **defaults)
     return other
 
 

@@ -22,8 +22,8 @@ from truing.models.pipelines.settings import PipelineKind, Resampled
 from truing.models.pipelines.weights import DENOISERS, LivePipeline, StoredPipeline
 from truing.models.sources.base_model_ref import BaseModelRef
 
-_USUAL_BATCH = 4
-_USUAL_STEPS, _USUAL_SIDE = 50, 64
+_DEFAULT_BATCH = 4
+_DEFAULT_STEPS, _DEFAULT_SIDE = 50, 64
 _PIXELS_PER_CELL = 8  # Along each side of a latent.
 _CELLS_PER_TOKEN = 9  # Most of a denoiser's weights work on a grid that is coarser than its latent.
 # Pipelines that start from an image, or make something else, show it by these arguments.
@@ -54,7 +54,7 @@ class TextToImage(Model):
         if hasattr(target, "without_sampler"):
             self._target, self.sampler = target.without_sampler(), target.sampler
         self.ddim = settings.ddim or bool(self._added and self._added.ddim)
-        self.batch_size = settings.batch_size if "batch_size" in settings.model_fields_set else _USUAL_BATCH
+        self.batch_size = settings.batch_size if "batch_size" in settings.model_fields_set else _DEFAULT_BATCH
         # A sampler can be applied to the user's own pipeline, even where the one that it was verified on is gone.
         self.name = "a pipeline with a sampler" if self._added else self.store.name
         if isinstance(self._target, BaseModelRef):
@@ -62,7 +62,7 @@ class TextToImage(Model):
 
     @cached_property
     def store(self) -> StoredPipeline | LivePipeline:
-        store = self._opened()
+        store = self._open()
         arguments = arguments_of(store.kind.__call__)
         if not {"prompt", "height", "generator"} <= arguments or arguments & _NOT_FROM_TEXT_ALONE:
             raise InputError(f"{store.name} is a {store.kind.__name__}. Give a pipeline that draws from text alone.")
@@ -78,10 +78,10 @@ class TextToImage(Model):
         """The pipeline of diffusers, with any sampler in place."""
         if self._pipeline is None:
             with progress.task("loading weights", 1, logged=False):
-                stock = self.store.load()
+                base = self.store.load()
             # Sampling changes a scheduler's state.
-            stock = twin(stock, scheduler=copy.deepcopy(getattr(stock, "scheduler", None)))
-            self._pipeline = self.apply(stock) if self.sampler else with_ddim(stock) if self.ddim else stock
+            base = twin(base, scheduler=copy.deepcopy(getattr(base, "scheduler", None)))
+            self._pipeline = self.apply(base) if self.sampler else with_ddim(base) if self.ddim else base
         return self._pipeline
 
     def apply(self, pipeline: Any) -> Any:
@@ -128,15 +128,15 @@ class TextToImage(Model):
                 raise InputError(f"{self.name} cannot draw with these options: {first_line(error)}.") from None
         blocked = getattr(output, "nsfw_content_detected", None) or [False] * len(prompts)
         traces = getattr(pipeline, "trace", None) or [None] * len(prompts)
-        return [_drawing(*parts) for parts in zip(output.images, blocked, traces, strict=True)]
+        return [_to_image(*parts) for parts in zip(output.images, blocked, traces, strict=True)]
 
     def work(self, images: int, options: Mapping[str, Any]) -> Work:
         config = next((part.config for name in DENOISERS if (part := self.store.part(name))), {})
-        side = int(np.mean(config.get("sample_size") or _USUAL_SIDE))
+        side = int(np.mean(config.get("sample_size") or _DEFAULT_SIDE))
         rows, columns = (
             options.get(length, _PIXELS_PER_CELL * side) // _PIXELS_PER_CELL for length in ("height", "width")
         )
-        calls = 2 * images * options.get("num_inference_steps", _USUAL_STEPS)
+        calls = 2 * images * options.get("num_inference_steps", _DEFAULT_STEPS)
         return Work(read_tokens=calls * rows * columns // _CELLS_PER_TOKEN)
 
     def complete(self, target: Any) -> Any:
@@ -167,7 +167,7 @@ class TextToImage(Model):
             self._pipeline = None
             free_memory()
 
-    def _opened(self) -> StoredPipeline | LivePipeline:
+    def _open(self) -> StoredPipeline | LivePipeline:
         target = self._target.find() if isinstance(self._target, BaseModelRef) else self._target
         if target is None:
             raise InputError(f"This sampler was verified on a live pipeline, which is not in its folder. {_APPLY_IT}")
@@ -177,7 +177,7 @@ class TextToImage(Model):
         return LivePipeline(target)
 
 
-def _drawing(image: np.ndarray, is_blocked: bool, trace: Any) -> Drawing:
+def _to_image(image: np.ndarray, is_blocked: bool, trace: Any) -> Drawing:
     if is_blocked:
         return Drawing(None, "the pipeline's safety checker blanked the image")
     if not np.isfinite(image).all():

@@ -8,7 +8,7 @@ from typing import Any
 from truing.core.errors import InputError
 
 _WITH_TAG = re.compile(r"(?:hf\.co/|huggingface\.co/)?(?P<repo>\w[\w.-]+(?:/\w[\w.-]*)?):(?P<tag>\w[\w.-]*)")
-_QUANTISATION = re.compile(r"(UD-)?([IT]?Q\d\w*|B?F(16|32)|MXFP4\w*)", re.IGNORECASE)
+_QUANTIZATION = re.compile(r"(UD-)?([IT]?Q\d\w*|B?F(16|32)|MXFP4\w*)", re.IGNORECASE)
 _PART = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")
 
 
@@ -19,15 +19,15 @@ def serve_gguf(path: Path) -> str:
     )
 
 
-def download_gguf(repo: str, quantisation: str = "Q4_K_M") -> str:
-    return f"Fetch it with `hf download {repo} --include '*{quantisation}*.gguf' --local-dir .` and give its path."
+def download_gguf(repo: str, quantization: str = "Q4_K_M") -> str:
+    return f"Fetch it with `hf download {repo} --include '*{quantization}*.gguf' --local-dir .` and give its path."
 
 
 def refuse_tagged_name(name: str) -> None:
     """Such as `maker/model-GGUF:Q4_K_M` or `llama3.2:3b`."""
     if not (match := _WITH_TAG.fullmatch(name)):
         return
-    if "/" in match["repo"] and _QUANTISATION.fullmatch(match["tag"]):
+    if "/" in match["repo"] and _QUANTIZATION.fullmatch(match["tag"]):
         fix = download_gguf(match["repo"], match["tag"].upper())
         raise InputError(f"{name} is how llama.cpp and Ollama name a GGUF file on the hub. {fix}")
     raise InputError(

@@ -16,10 +16,10 @@ DESCRIPTIONS: dict[Damage, str] = {
 }
 
 _ECHOED_SHARE = 0.6
-_SHORTEST_ECHO = 4
+_MIN_ECHO = 4
 _REPEATED_SHARE = 0.5
 # Below this, the model gave its own best tokens under 3% on average. A sound one gives them about a half.
-_LOWEST_SOUND_LOG_PROB = -3.5
+_MIN_SOUND_LOG_PROB = -3.5
 _STUTTER = re.compile(r"(.{1,12}?)\1{7,}", re.DOTALL)
 # What a gateway or a wrapper sends in place of a reply, with the status 200.
 _ERROR_MESSAGE = re.compile(
@@ -51,7 +51,7 @@ def damage_of(reply: str, *, preamble: str, prompt: str, log_prob: float | None 
         return "error"
     if _loops(reply, written):
         return "loop"
-    is_unsure = log_prob is not None and log_prob < _LOWEST_SOUND_LOG_PROB
+    is_unsure = log_prob is not None and log_prob < _MIN_SOUND_LOG_PROB
     is_noise = 2 * sum(bool(_NO_VOWEL.fullmatch(word)) for word in written) > max(2, len(written))
     has_no_text = not any(map(str.isalnum, reply)) or _NO_TEXT.fullmatch(reply.strip())
     return "garbled" if is_unsure or is_noise or has_no_text or reply.count("\ufffd") > len(reply) / 10 else None
@@ -73,7 +73,7 @@ def _echoes(written: tuple[str, ...], preamble: str) -> bool:
     starts = [start for start, phrase in enumerate(phrases(respelt, 3)) if phrase in shown]
     covered = {start + offset for start in starts for offset in range(3)}
     is_a_quotation = len(covered) < _QUOTED_SHARE * len(runs) and not set(runs[:3]) & set(phrases(respelt, 3))
-    return len(covered) >= max(_SHORTEST_ECHO, _ECHOED_SHARE * len(written)) and not is_a_quotation
+    return len(covered) >= max(_MIN_ECHO, _ECHOED_SHARE * len(written)) and not is_a_quotation
 
 
 def _repeats(written: tuple[str, ...], prompt: str, *, has_a_task: bool) -> bool:
@@ -82,7 +82,7 @@ def _repeats(written: tuple[str, ...], prompt: str, *, has_a_task: bool) -> bool
     if has_a_task and not prompt.rstrip().endswith("?"):
         return False
     rests = (written[lead:] for lead in range(_LEAD_IN + 1))
-    return any(len(rest) >= max(_SHORTEST_ECHO, len(asked) - 1) and rest == asked[: len(rest)] for rest in rests)
+    return any(len(rest) >= max(_MIN_ECHO, len(asked) - 1) and rest == asked[: len(rest)] for rest in rests)
 
 
 def _loops(reply: str, written: tuple[str, ...]) -> bool:

@@ -24,7 +24,7 @@ _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _FIXED_DAY = date(2025, 1, 1)
 _SPEAKS_OF_REASONING = re.compile("think|thought|channel", re.IGNORECASE)
 _QUESTION = (Message("user", "?"),)
-_LONGEST_TAG = 32  # In tokens, where it is spelt out.
+_MAX_TAG = 32  # In tokens, where it is spelt out.
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Encoder:
 
     def open_tag(self, prompt: Sequence[int]) -> str:
         """The tag of the block of reasoning that the template has opened at the end of this prompt, if it has."""
-        return reasoning.open_tag(self.decode_with_tags(prompt[-_LONGEST_TAG:])) if self._may_reason else ""
+        return reasoning.open_tag(self.decode_with_tags(prompt[-_MAX_TAG:])) if self._may_reason else ""
 
     def choices(self, prompt: Prompt, choices: Sequence[str]) -> list[Tokens]:
         """Each choice as the opening of the reply."""
@@ -119,17 +119,19 @@ class Encoder:
             return [self._fitting(self._exchange(document.messages, document.place), document.place)]
         if document.context:
             # Tokenised together, as in training: a token may span the seam.
-            whole = [*self.opening, *self._as_trained(document.context + document.body)]
-            start = shared_length(whole, [*self.opening, *self._as_trained(document.context)])
+            whole = [*self.opening, *self._encode_raw(document.context + document.body)]
+            start = shared_length(whole, [*self.opening, *self._encode_raw(document.context)])
             return [self._fitting(Tokens.joined(whole[:start], whole[start:]), document.place)]
-        ids, size = self._as_trained(document.body), min(longest, self.context - len(self.prefix)) - len(self.opening)
+        ids, size = self._encode_raw(document.body), min(longest, self.context - len(self.prefix)) - len(self.opening)
         windows = (Tokens.joined(self.opening, ids[start : start + size]) for start in range(0, len(ids), size))
         return [window.after(self.prefix) for window in windows]
 
     def transcript(self, turns: Conversation, place: str) -> tuple[int, ...]:
         """The turns as the template writes them, to the end of the last reply. A reward model reads this."""
         whole = self._conversation(turns, place, open_reply=False)
-        return self._fitting(Tokens(tuple(whole[: self._located(turns, len(turns) - 1, whole).stop]), ()), place).ids
+        return self._fitting(
+            Tokens(tuple(whole[: self._locate_reply(turns, len(turns) - 1, whole).stop]), ()), place
+        ).ids
 
     def preamble(self, prompt: Prompt) -> str:
         """What the model is shown besides the request: the system message, the template's own included."""
@@ -139,7 +141,7 @@ class Encoder:
     def stop_tokens(self, declared: Iterable[int] = ()) -> set[int]:
         stops = {*declared, self._tokenizer.eos_token_id}
         # A GGUF file often declares the end of the text only, and not the token that ends a turn.
-        stops.add(self._closing)
+        stops.add(self._end_of_turn)
         if self._is_harmony:  # There it ends the reasoning too, and the answer follows.
             stops.discard(self._tokenizer.convert_tokens_to_ids(reasoning.END_OF_MESSAGE))
         return {token for token in stops if token is not None}
@@ -158,7 +160,7 @@ class Encoder:
     def _stored_template(self) -> str:
         return self._tokenizer.get_chat_template()
 
-    def _as_trained(self, text: str) -> list[int]:
+    def _encode_raw(self, text: str) -> list[int]:
         """Training text may be a rendered chat, so special tokens' names stand for the tokens, as in any trainer."""
         ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
         return ids[1:] if self.opening and ids[:1] == self.opening else ids
@@ -179,15 +181,19 @@ class Encoder:
         ids = self._conversation(turns, place, open_reply=True)
         if not self._may_reason:
             return ids
-        ending = self.decode_with_tags(ids[-_LONGEST_TAG:])
+        ending = self.decode_with_tags(ids[-_MAX_TAG:])
         if tag := reasoning.open_tag(ending):
             rest = reasoning.TAGS[tag] + "\n\n" * (tag == "<think>" and ending.endswith("\n"))
         else:
-            rest = "" if ending.rstrip().endswith((*reasoning.TAGS.values(), reasoning.FINAL_CHANNEL)) else self._skip
-        return ids + self._as_trained(rest) if rest else ids
+            rest = (
+                ""
+                if ending.rstrip().endswith((*reasoning.TAGS.values(), reasoning.FINAL_CHANNEL))
+                else self._reasoning_bypass
+            )
+        return ids + self._encode_raw(rest) if rest else ids
 
     @cached_property
-    def _skip(self) -> str:
+    def _reasoning_bypass(self) -> str:
         """What takes a model past the reasoning that it would open itself."""
         if self._is_harmony:
             return reasoning.FINAL_CHANNEL
@@ -224,7 +230,7 @@ class Encoder:
         context, reply, is_prompt = self._last_reply(turns[: last + 1], place)
         ids, shown = (*context, *reply), turns[: last + (not is_prompt)]
         rendered = self._conversation(shown, place, open_reply=is_prompt) if earlier else []
-        scored = {at for index in earlier for at in self._located(shown, index, rendered, open_reply=is_prompt)}
+        scored = {at for index in earlier for at in self._locate_reply(shown, index, rendered, open_reply=is_prompt)}
         return Tokens(ids, tuple(sorted({*scored, *range(len(context), len(ids))} - {0})))
 
     def _last_reply(self, turns: Conversation, place: str) -> tuple[list[int], list[int], bool]:
@@ -238,28 +244,28 @@ class Encoder:
         # A token may span the seam.
         follows = start == len(prompt) or self._tokenizer.decode(whole).startswith(self._tokenizer.decode(prompt))
         if follows and (has_reasoning or not (self._may_reason and self._has_reasoning(self.decode_with_tags(rest)))):
-            end = start + rest.index(self._closing) + 1 if self._closing in rest else len(whole)
+            end = start + rest.index(self._end_of_turn) + 1 if self._end_of_turn in rest else len(whole)
             return whole[:start], whole[start:end], False
-        span = self._located(turns, len(turns) - 1, whole)
+        span = self._locate_reply(turns, len(turns) - 1, whole)
         reply = whole[span.start : span.stop]
         return (whole[: span.start], reply, False) if has_reasoning else (prompt, reply, True)
 
     def _has_reasoning(self, text: str) -> bool:
         return bool(reasoning.split(text).reasoning_end)
 
-    def _located(self, turns: Conversation, index: int, ids: list[int], *, open_reply: bool = False) -> range:
+    def _locate_reply(self, turns: Conversation, index: int, ids: list[int], *, open_reply: bool = False) -> range:
         """Where a reply stands in the rendered `turns`: the tokens that change with it, and those that close it."""
         other = replace(turns[index], content=next((mark for mark in "~^`" if mark not in turns[index].content), "~"))
         changed = self._conversation((*turns[:index], other, *turns[index + 1 :]), "", open_reply=open_reply)
         start = shared_length(ids, changed)
         end = len(ids) - shared_length(ids[start:][::-1], changed[start:][::-1])
         special = next((at for at in range(end, len(ids)) if ids[at] in self._special_tokens), None)
-        if special is not None and ids[special] == self._closing:
+        if special is not None and ids[special] == self._end_of_turn:
             return range(start, special + 1)
-        return range(start, len(ids) if self._closing is None and index == len(turns) - 1 else end)
+        return range(start, len(ids) if self._end_of_turn is None and index == len(turns) - 1 else end)
 
     @cached_property
-    def _closing(self) -> Any:
+    def _end_of_turn(self) -> Any:
         """The token that ends a reply: the first special one in what follows it, whatever it says."""
         if not self.has_template:
             return self._tokenizer.eos_token_id

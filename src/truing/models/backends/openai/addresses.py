@@ -9,11 +9,11 @@ from urllib.parse import urlsplit
 
 from truing.core.errors import InputError
 
-_USUAL_KEY = "OPENAI_API_KEY"
-_ITS_OWNER = "https://api.openai.com"
+_OPENAI_KEY_VARIABLE = "OPENAI_API_KEY"
+_OPENAI_ORIGIN = "https://api.openai.com"
 _PORTS = {"http": 80, "https": 443}
 _FORM = "Write it as http://HOST:PORT/v1, or https://HOST/v1."
-_SHORTEST_UNMISTAKABLE = 8
+_MIN_DISTINCTIVE_KEY_LENGTH = 8
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,9 @@ class Key:
     variable: str
     value: str
 
-    def hidden_in(self, text: str, *, is_reply: bool = False) -> str:
+    def redact(self, text: str, *, is_reply: bool = False) -> str:
         """A short key may be an ordinary word, which a reply must keep."""
-        if len(self.value) >= _SHORTEST_UNMISTAKABLE:
+        if len(self.value) >= _MIN_DISTINCTIVE_KEY_LENGTH:
             return text.replace(self.value, "[key]")
         return text if is_reply else re.sub(rf"(?<!\w){re.escape(self.value)}(?!\w)", "[key]", text)
 
@@ -82,8 +82,8 @@ def key_for(address: Address, servers: Set[str]) -> Key | None:
     """`servers` are the origins of all the run's endpoints. The usual key is often set for some other purpose."""
     owner = os.environ.get("OPENAI_BASE_URL", "").strip()
     is_alone_here = not owner and address.is_loopback and servers == {address.origin}
-    takes_usual = is_alone_here or _origin(owner or _ITS_OWNER) == address.origin
-    for variable in (address.key_variable, *[_USUAL_KEY] * takes_usual):
+    takes_openai_key = is_alone_here or _origin(owner or _OPENAI_ORIGIN) == address.origin
+    for variable in (address.key_variable, *[_OPENAI_KEY_VARIABLE] * takes_openai_key):
         if value := os.environ.get(variable, "").strip():
             if not re.fullmatch(r"[ -~]+", value):
                 raise InputError(f"{variable} holds a line break or a character that no key has. Set it again.")

@@ -15,22 +15,22 @@ from truing.core.errors import first_line, suggest
 from truing.core.wording import some
 from truing.models.backends.openai.addresses import Address, Key
 from truing.models.backends.openai.error_redaction import without_echo
-from truing.models.backends.openai.errors import PASSING, Cause, Failure
+from truing.models.backends.openai.errors import TRANSIENT, Cause, Failure
 from truing.models.backends.openai.responses import Answer
 
 FIRST_WAIT = 0.5
-_LONGEST_WAIT = 30.0
-_LONGEST_ASKED_WAIT = 120.0
+_MAX_BACKOFF = 30.0
+_MAX_RETRY_AFTER = 120.0
 _CONNECT_SECONDS = 10.0
 # A server that was never there is hardly restarting.
 _RETRIES_TO_FIRST_CONTACT = 2
 _RETRIES_WHEN_DOWN = 5
-_MOST_MODELS_NAMED = 12
+_MAX_MODELS_NAMED = 12
 # The client adds whatever the environment holds for OpenAI: an organisation, a project, custom headers.
 _PLAIN_HEADERS = {"host", "accept", "accept-encoding", "connection", "content-type", "content-length", "user-agent"}
 
 
-class Abandoned(Exception):
+class Cancelled(Exception):
     """Another call has ended the batch."""
 
 
@@ -45,14 +45,14 @@ class Connection:
         self._timeout = timeout
         self._retries = retries
         self._answered = 0
-        self._quiet_until = 0.0
+        self._paused_until = 0.0
         self._mentioned: set[Cause] = set()
         transport = openai.DefaultHttpxClient(
-            follow_redirects=False, trust_env=not address.is_loopback, event_hooks={"request": [self._sign]}
+            follow_redirects=False, trust_env=not address.is_loopback, event_hooks={"request": [self._authorize]}
         )
         self._client = openai.OpenAI(
             base_url=address.url,
-            api_key="set by _sign",
+            api_key="set by _authorize",
             max_retries=0,  # Its own retries would wait out a spent quota, and tell the other threads nothing.
             timeout=openai.Timeout(timeout, connect=_CONNECT_SECONDS),
             http_client=transport,
@@ -61,25 +61,25 @@ class Connection:
     def close(self) -> None:
         self._client.close()
 
-    def ask(self, body: Mapping[str, Any], ended: threading.Event, on_retry: Callable[[], None]) -> Answer:
+    def ask(self, body: Mapping[str, Any], cancelled: threading.Event, on_retry: Callable[[], None]) -> Answer:
         """Retries what may pass. Raises the `Failure` that does not."""
-        failures, own_turn = 0, 0.0
+        failures, retry_at = 0, 0.0
         while True:
-            while (pause := max(own_turn, self._quiet_until) - time.monotonic()) > 0:
-                if ended.wait(pause):
-                    raise Abandoned
+            while (pause := max(retry_at, self._paused_until) - time.monotonic()) > 0:
+                if cancelled.wait(pause):
+                    raise Cancelled
             answered = self._answered
             try:
                 return self._post(body)
             except Failure as failure:
                 others = {field: value for field, value in body.items() if field not in ("model", "messages")}
                 failure.sent = [_contents(body), others]
-                if not self._may_pass(failure, failures):
+                if not self._is_retryable(failure, failures):
                     raise
                 if failure.wait:  # It holds for all our calls, and not for this one alone.
-                    self._quiet_until = max(self._quiet_until, time.monotonic() + failure.wait)
+                    self._paused_until = max(self._paused_until, time.monotonic() + failure.wait)
                 else:
-                    own_turn = time.monotonic() + min(_LONGEST_WAIT, FIRST_WAIT * 2**failures) * random.uniform(0.75, 1)
+                    retry_at = time.monotonic() + min(_MAX_BACKOFF, FIRST_WAIT * 2**failures) * random.uniform(0.75, 1)
                 on_retry()
                 if failure.cause not in self._mentioned:
                     self._mentioned.add(failure.cause)
@@ -106,7 +106,7 @@ class Connection:
                 text += ". Redirects are not followed" * said.startswith("3")
             case Cause.DOWN:
                 text = f"cannot be reached ({said}). Check the address, and that the server is running"
-            case Cause.BUSY if (failure.wait or 0) > _LONGEST_ASKED_WAIT:
+            case Cause.BUSY if (failure.wait or 0) > _MAX_RETRY_AFTER:
                 text = f"asks for a pause of {failure.wait:,.0f} seconds ({said}). Come back after that"
             case Cause.BUSY:
                 text = f"stays too busy ({said}). Lower --concurrency, raise --retries, or come back later"
@@ -121,16 +121,16 @@ class Connection:
         return RunStopped(f"{url} {text.rstrip('.')}.")
 
     def quoted(self, failure: Failure) -> str:
-        said = self._key.hidden_in(failure.said) if self._key else failure.said
+        said = self._key.redact(failure.said) if self._key else failure.said
         said = said.encode(errors="replace").decode()
         status = said[:5] if said[:3].isdecimal() else ""
         return first_line(Exception(status + without_echo(said.removeprefix(status), failure.sent, self._secrets)))
 
-    def _may_pass(self, failure: Failure, failures: int) -> bool:
+    def _is_retryable(self, failure: Failure, failures: int) -> bool:
         most = self._retries
         if failure.cause == Cause.DOWN:
             most = min(most, _RETRIES_WHEN_DOWN if self._answered else _RETRIES_TO_FIRST_CONTACT)
-        return failure.cause in PASSING and failures < most and (failure.wait or 0) <= _LONGEST_ASKED_WAIT
+        return failure.cause in TRANSIENT and failures < most and (failure.wait or 0) <= _MAX_RETRY_AFTER
 
     def _post(self, body: Mapping[str, Any]) -> Answer:
         try:
@@ -149,7 +149,7 @@ class Connection:
         return answer
 
     def _without_key(self, text: str) -> str:
-        return self._key.hidden_in(text, is_reply=True) if self._key else text
+        return self._key.redact(text, is_reply=True) if self._key else text
 
     def _other_models(self) -> str:
         try:
@@ -157,11 +157,11 @@ class Connection:
             names = sorted(self._without_key(str(entry["id"])) for entry in json.loads(listing)["data"])
         except (openai.APIError, ValueError, LookupError, TypeError):
             names = []
-        if len(names) > _MOST_MODELS_NAMED:
+        if len(names) > _MAX_MODELS_NAMED:
             return f"{suggest(self._model, names).partition('Choose from')[0]}It has {some(names)}"
         return suggest(self._model, names) if names else "Check the name"
 
-    def _sign(self, request: Any) -> None:
+    def _authorize(self, request: Any) -> None:
         if not (self._key and self._key.variable.startswith("OPENAI") and not self._address.is_loopback):
             for name in set(request.headers) - _PLAIN_HEADERS:
                 del request.headers[name]

@@ -6,9 +6,9 @@ from typing import Any
 
 from truing.data.sensitive import Matcher, quotation_start
 
-_MOST_READ = 2000
-_SHORTEST_PART_OF_A_SECRET = 4
-_LONGEST_SHORT_TEXT = 40  # It may have too few letters to count as a quotation, so it is looked for whole.
+_MAX_CHARACTERS = 2000
+_MIN_SECRET_FRAGMENT = 4
+_MAX_SHORT_TEXT = 40  # It may have too few letters to count as a quotation, so it is looked for whole.
 # The keys of a request, and text that is encoded, perhaps more often than can be undone.
 _ECHO = re.compile(r"""\\*["'](messages|role|content)\\*["'] ?:|%[0-9A-F]{2}|\\+[ux][0-9a-f]{2}|[\w+/]{48}""", re.I)
 _QUOTE_MARK = re.compile(r"""(?<!\w)["'`“«]|[=:] ?[{\[]""")
@@ -17,11 +17,11 @@ _ELLIPSIS = re.compile(r"\.\.\.|…")
 
 def without_echo(said: str, sent: Any, secrets: Sequence[str]) -> str:
     """`said`, up to where it starts to repeat a secret or a text in `sent`."""
-    said, texts = said[:_MOST_READ], list(_texts(sent))
-    matcher = Matcher([*secrets, *(text for text in texts if len(text) < _LONGEST_SHORT_TEXT)])
+    said, texts = said[:_MAX_CHARACTERS], list(_texts(sent))
+    matcher = Matcher([*secrets, *(text for text in texts if len(text) < _MAX_SHORT_TEXT)])
     starts = [
         quotation_start(said, texts),
-        quotation_start(said, secrets, shortest=_SHORTEST_PART_OF_A_SECRET),
+        quotation_start(said, secrets, shortest=_MIN_SECRET_FRAGMENT),
         *(match.start for match in matcher.matches(said) if match.end - match.start > 1),
         *(found.start() for found in _ECHO.finditer(said)),
     ]

@@ -28,7 +28,7 @@ class Cause(Enum):
     """The reply's tokens ran out before its answer began."""
 
 
-PASSING = (Cause.DOWN, Cause.BUSY, Cause.SLOW, Cause.BROKEN)
+TRANSIENT = (Cause.DOWN, Cause.BUSY, Cause.SLOW, Cause.BROKEN)
 _QUOTA = r"insufficient[_ ](quota|credit|balance|fund)|credit balance|billing_hard_limit|budget[_ ](has been )?exceeded"
 _FILTER = (
     r"invalid_prompt|content[_ ](policy|filter|management policy)|cyber_policy|requires moderation|prohibited_content"

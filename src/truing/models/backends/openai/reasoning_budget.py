@@ -9,8 +9,8 @@ from truing.models.settings import REASONING_TOKENS
 
 REASONS = "It reasons before it answers."
 STARTS_IN_REASONING = "Its replies start inside a block of reasoning, so one that never closes it holds no answer."
-_LEAST_ROOM = 128
-_FEWEST_TELLING_CUTS = 3
+_MIN_BUDGET = 128
+_MIN_CUT_OFF_REPLIES = 3
 _DELIBERATES = re.compile(r"\W*(okay|ok|alright|hmm+|so|first|we need|let me|let's|i need|the user)\b", re.IGNORECASE)
 
 
@@ -39,11 +39,11 @@ class ReasoningBudget:
         """The id of one to ask with room. Cut off in a block that the template opened, it looks like any long reply."""
         cut = [id for id, answer in answers.items() if answer.cut_off and not answer.withheld]
         self._seen.update(all=len(answers), cut=len(cut))
-        is_common = self._seen["cut"] >= _FEWEST_TELLING_CUTS and 2 * self._seen["cut"] > self._seen["all"]
+        is_common = self._seen["cut"] >= _MIN_CUT_OFF_REPLIES and 2 * self._seen["cut"] > self._seen["all"]
         suspects = [id for id in cut if _DELIBERATES.match(answers[id].content)] + cut * is_common
         return suspects[0] if suspects and REASONS not in self._notes else None
 
 
-def less_room(room: int) -> int:
+def halve_budget(budget: int) -> int:
     """For a server whose context or limit has none for as much."""
-    return room // 2 if room >= 2 * _LEAST_ROOM else 0
+    return budget // 2 if budget >= 2 * _MIN_BUDGET else 0

@@ -52,7 +52,7 @@ class Dialect:
         is_unknown = self._switches(request, self.refused).keys() - self.refused
         return [note for field, note in _NOTES.items() if field in self.refused] + [_MAY_IGNORE] * bool(is_unknown)
 
-    def body(self, request: Request, room: int, refused: frozenset[str]) -> dict[str, Any]:
+    def body(self, request: Request, budget: int, refused: frozenset[str]) -> dict[str, Any]:
         turns = list(request.turns)
         if "system" in refused and turns[0][0] == "system" and len(turns) > 1:
             turns[:2] = [(turns[1][0], f"{turns[0][1]}\n\n{turns[1][1]}")]
@@ -62,7 +62,7 @@ class Dialect:
         return {
             "model": self.model,
             "messages": [{"role": role, "content": content} for role, content in turns],
-            length: request.max_tokens + room,
+            length: request.max_tokens + budget,
             **{field: value for field, value in sampling.items() if field not in refused},
             **self._extra,
         }

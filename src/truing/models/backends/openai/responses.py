@@ -18,7 +18,7 @@ _BY_LENGTH = re.compile(r"length|max\w*token|token\w*limit|context\w*window")
 _BY_FAULT = re.compile(r"error|abort")
 # About the most tokens that a text can have taken.
 _TOKEN = re.compile(rb"[A-Za-z]{1,3}|(?! \S)[\s\S]")
-_LEAST_VISIBLE_SHARE = 0.6
+_MIN_VISIBLE_SHARE = 0.6
 
 
 @dataclass(frozen=True)
@@ -44,32 +44,32 @@ class Answer:
             found = json.loads(body)
         except (ValueError, RecursionError):
             found = None
-        choice, usage = _at(found, "choices", 0), _at(found, "usage")
-        message, ending = _at(choice, "message"), _ending(found, choice)
-        content, refusal = _text(_at(message, "content")), _text(_at(message, "refusal"))
-        is_filtered = bool(_BY_FILTER.search(ending)) or ("refusal" in ending and not refusal.strip())
-        is_cut = bool(_BY_LENGTH.search(ending))
-        if _at(found, "error") and not (message or is_filtered):  # Gateways pass an error on under the status 200.
-            status = _count(_at(found, "error", "code")) or 0
+        choice, usage = _lookup(found, "choices", 0), _lookup(found, "usage")
+        message, finish_reason = _lookup(choice, "message"), _finish_reason(found, choice)
+        content, refusal = _text(_lookup(message, "content")), _text(_lookup(message, "refusal"))
+        is_filtered = bool(_BY_FILTER.search(finish_reason)) or ("refusal" in finish_reason and not refusal.strip())
+        is_cut = bool(_BY_LENGTH.search(finish_reason))
+        if _lookup(found, "error") and not (message or is_filtered):  # Gateways pass an error on under the status 200.
+            status = _count(_lookup(found, "error", "code")) or 0
             raise Failure.of(status if 400 <= status < 600 else 500, body, {})
-        if not (is_filtered or is_cut) and (not isinstance(message, dict) or _BY_FAULT.search(ending)):
+        if not (is_filtered or is_cut) and (not isinstance(message, dict) or _BY_FAULT.search(finish_reason)):
             raise Failure(Cause.BROKEN, "its answer is no whole chat completion")
-        reasoning = _text(_at(message, "reasoning")) or _text(_at(message, "reasoning_content"))
-        read, written, total = (_count(_at(usage, f"{part}_tokens")) for part in ("prompt", "completion", "total"))
+        reasoning = _text(_lookup(message, "reasoning")) or _text(_lookup(message, "reasoning_content"))
+        read, written, total = (_count(_lookup(usage, f"{part}_tokens")) for part in ("prompt", "completion", "total"))
         # Gemini's reasoning shows only in the total.
         unlisted = max(0, total - read - (written or 0)) if read and total else 0
-        cached = _count(_at(usage, "cache_read_input_tokens")) or 0
+        cached = _count(_lookup(usage, "cache_read_input_tokens")) or 0
         return cls(
             content=cleaned(content if content.strip() else refusal),
             reasoning=cleaned(reasoning),
             cut_off=is_cut and not is_filtered,
             refused=bool(refusal.strip()),
             withheld=FILTERED if is_filtered else None,
-            log_prob=_mean_log_prob(_at(choice, "logprobs", "content")),
-            reasoning_tokens=_count(_at(usage, "completion_tokens_details", "reasoning_tokens")) or unlisted,
+            log_prob=_mean_log_prob(_lookup(choice, "logprobs", "content")),
+            reasoning_tokens=_count(_lookup(usage, "completion_tokens_details", "reasoning_tokens")) or unlisted,
             prompt_tokens=max(read or 0, cached) or None,  # Zero stands in for no count.
             reply_tokens=(written or 0) + unlisted if unlisted else written,
-            model=cleaned(_text(_at(found, "model"))),
+            model=cleaned(_text(_lookup(found, "model"))),
         )
 
     @property
@@ -87,7 +87,7 @@ class Answer:
     def falls_short_of(self, tokens: int) -> bool:
         """Whether it was cut off with far less to show than these tokens, so that something unseen used them."""
         visible = len(_TOKEN.findall(self.content.encode()))
-        return self.cut_off and min(visible, self.reply_tokens or visible) < _LEAST_VISIBLE_SHARE * tokens
+        return self.cut_off and min(visible, self.reply_tokens or visible) < _MIN_VISIBLE_SHARE * tokens
 
     def as_reply(self, *, starts_in_reasoning: bool) -> Reply:
         is_split = self.reasoning or "</think>" in self.content or Reply.of(self.content).reasoning
@@ -101,14 +101,14 @@ class Answer:
         return reply
 
 
-def _ending(found: Any, choice: Any) -> str:
+def _finish_reason(found: Any, choice: Any) -> str:
     """All that says why the reply ended. A gateway may put `stop` where its provider's own reason is another."""
-    reasons = [_at(choice, field) for field in ("finish_reason", "finishReason", "native_finish_reason")]
-    is_blocked = _at(found, "promptFeedback", "blockReason") or _at(found, "prompt_feedback", "block_reason")
+    reasons = [_lookup(choice, field) for field in ("finish_reason", "finishReason", "native_finish_reason")]
+    is_blocked = _lookup(found, "promptFeedback", "blockReason") or _lookup(found, "prompt_feedback", "block_reason")
     return " ".join(re.sub(r"[\s-]", "_", _text(reason).lower()) for reason in reasons) + " blocked" * bool(is_blocked)
 
 
-def _at(value: Any, *path: str | int) -> Any:
+def _lookup(value: Any, *path: str | int) -> Any:
     try:
         for step in path:
             value = value[step]
@@ -119,7 +119,7 @@ def _at(value: Any, *path: str | int) -> Any:
 
 def _text(value: Any) -> str:
     if isinstance(value, list):
-        return "".join(_text(part if isinstance(part, str) else _at(part, "text")) for part in value)
+        return "".join(_text(part if isinstance(part, str) else _lookup(part, "text")) for part in value)
     # JSON can spell half of a character, which no file can hold.
     return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace") if isinstance(value, str) else ""
 
@@ -129,6 +129,6 @@ def _count(value: Any) -> int | None:
 
 
 def _mean_log_prob(tokens: Any) -> float | None:
-    given = [_at(token, "logprob") for token in tokens] if isinstance(tokens, list) else []
+    given = [_lookup(token, "logprob") for token in tokens] if isinstance(tokens, list) else []
     known = [value for value in given if isinstance(value, int | float) and _NO_LOG_PROB < value < math.inf]
     return sum(known) / len(known) if known else None

@@ -10,33 +10,33 @@ from truing.models.backends.openai.requests import Request
 from truing.models.backends.openai.responses import Answer
 from truing.models.text.words import Phrase, words
 
-_MOST_CHECKED = 8
+_MAX_REQUESTS = 8
 _FURTHER_ROUNDS = 2
-_LEAST_OVERLAP = 0.4
+_MIN_OVERLAP = 0.4
 """The share of words below which two replies differ grossly."""
 _CLEARLY_MORE = 0.2
 
 
-def chosen(requests: Sequence[Request]) -> list[Request]:
+def choose_requests(requests: Sequence[Request]) -> list[Request]:
     """Spread over the run so far. Greedy ones tell most, but a helper's greeting alone tells little."""
     greedy = [request for request in requests if not request.sampling.get("temperature")]
     pool = greedy if len(greedy) > 1 else requests
-    size = min(_MOST_CHECKED, len(pool))
+    size = min(_MAX_REQUESTS, len(pool))
     return [pool[(2 * place + 1) * len(pool) // (2 * size)] for place in range(size)]
 
 
-def differing(kept: Sequence[Answer], ask_again: Callable[[], Sequence[Answer]]) -> int:
+def count_changed(kept: Sequence[Answer], ask_again: Callable[[], Sequence[Answer]]) -> int:
     """How many of the answers are now others, if that is enough to show another model. Otherwise 0.
 
     Answers that seem to differ are asked twice more, to tell a change from the server's own variation.
     """
     rounds = [ask_again()]
-    if not _verdict(kept, rounds):
+    if not _count_changed_in(kept, rounds):
         return 0
-    return _verdict(kept, [*rounds, *(ask_again() for _ in range(_FURTHER_ROUNDS))])
+    return _count_changed_in(kept, [*rounds, *(ask_again() for _ in range(_FURTHER_ROUNDS))])
 
 
-def _verdict(kept: Sequence[Answer], rounds: Sequence[Sequence[Answer]]) -> int:
+def _count_changed_in(kept: Sequence[Answer], rounds: Sequence[Sequence[Answer]]) -> int:
     checked = gross = stable = erratic = varying = 0
     for old, *given in zip(kept, *rounds, strict=True):
         if not (new := [answer for answer in given if SERVER_FAILED not in (answer.withheld or "")]):
@@ -44,10 +44,10 @@ def _verdict(kept: Sequence[Answer], rounds: Sequence[Sequence[Answer]]) -> int:
         with_old = max(_overlap(old, answer) for answer in new)
         among_new = min((_overlap(*pair) for pair in combinations(new, 2)), default=1.0)
         checked += 1
-        gross += with_old < _LEAST_OVERLAP <= among_new and among_new - with_old > _CLEARLY_MORE
+        gross += with_old < _MIN_OVERLAP <= among_new and among_new - with_old > _CLEARLY_MORE
         stable += with_old < 1 and among_new == 1
         varying += among_new < 1
-        erratic += among_new < _LEAST_OVERLAP
+        erratic += among_new < _MIN_OVERLAP
     is_another = gross - erratic >= math.ceil(checked / 4) or 2 * (stable - erratic) > checked
     is_another |= bool(gross) and not varying  # A server that repeats itself exactly has no reason to differ at all.
     return max(gross, stable) if is_another else 0

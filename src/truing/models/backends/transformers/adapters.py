@@ -16,7 +16,7 @@ Shapes = Mapping[str, list[int]]
 """Of an adapter's tensors, by their paths in the network that it was trained on."""
 
 
-def with_adapter(network: Any, folder: Path, tokens: int, device: torch.device) -> Any:
+def load_adapter(network: Any, folder: Path, tokens: int, device: torch.device) -> Any:
     """The network with the adapter that is saved in `folder`, with room for this many `tokens`, if it added any."""
     from peft import PeftModel
 
@@ -24,10 +24,10 @@ def with_adapter(network: Any, folder: Path, tokens: int, device: torch.device) 
         keys = file.keys()
         shapes = {key.removeprefix("base_model.model."): file.get_slice(key).get_shape() for key in keys}
     _resize(network, shapes, tokens)
-    side = _side_trained(network, shapes)
+    side = _adapted_submodel(network, shapes)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*missing adapter keys")
-        adapted = merged(PeftModel.from_pretrained(side, folder, torch_device=str(device)))
+        adapted = merge_adapter(PeftModel.from_pretrained(side, folder, torch_device=str(device)))
     if side is network:
         return adapted
     network.set_output_embeddings(adapted.get_output_embeddings())
@@ -36,7 +36,7 @@ def with_adapter(network: Any, folder: Path, tokens: int, device: torch.device) 
     return network
 
 
-def merged(adapted: Any) -> Any:
+def merge_adapter(adapted: Any) -> Any:
     """The network that computes what this `PeftModel` does. It takes the `PeftModel` apart.
 
     On a quantised base the adapter's layers stay, since rounding the sum again would erase most of the update.
@@ -44,7 +44,7 @@ def merged(adapted: Any) -> Any:
     if any(layer.disable_adapters for layer in _adapter_layers(adapted)):
         return adapted.unload()
     network = adapted.get_base_model()
-    if getattr(network.config, "quantization_config", None) and not _is_dequantised(network):
+    if getattr(network.config, "quantization_config", None) and not _is_dequantized(network):
         return network
     ends = (network.get_input_embeddings(), network.get_output_embeddings())
     embeddings, head = (getattr(end, "base_layer", getattr(end, "original_module", end)) for end in ends)
@@ -61,7 +61,7 @@ def adapter_state(network: nn.Module) -> list[str]:
     return [repr([getattr(layer, name, None) for name in switches]) for layer in _adapter_layers(network)]
 
 
-def _is_dequantised(network: Any) -> bool:
+def _is_dequantized(network: Any) -> bool:
     """As a GGUF file's weights are."""
     return bool(getattr(network.config.quantization_config, "dequantize", False))
 
@@ -88,7 +88,7 @@ def _resize(network: Any, shapes: Shapes, tokens: int) -> None:
             end.weight.data[before:] = end.weight.data[:before].mean(0)  # Rows that it lacks must not be random.
 
 
-def _side_trained(network: Any, shapes: Shapes) -> Any:
+def _adapted_submodel(network: Any, shapes: Shapes) -> Any:
     """For an adapter of a multimodal model's text-only class: that class, around the language side's own modules."""
     config = network.config.get_text_config()
     if config is network.config or not network.can_generate():

@@ -21,7 +21,7 @@ from truing.compat import import_bitsandbytes
 from truing.core.errors import InputError
 from truing.core.fingerprints import FileWatcher, fingerprint
 from truing.models.backends.protocols import Network
-from truing.models.backends.transformers.adapters import adapter_state, merged, with_adapter
+from truing.models.backends.transformers.adapters import adapter_state, load_adapter, merge_adapter
 from truing.models.backends.transformers.logging import loading, quietly
 from truing.models.backends.transformers.multimodal import needs_multimodal_class, processor_template
 from truing.models.nn.device_map import DeviceMapper
@@ -94,9 +94,9 @@ class StoredWeights(Weights):
         self._auto = self._auto_class()
         self.dtype = choose_dtype(settings.dtype, self.device, getattr(self.config, "dtype", None))
         self.tokenizer = self._load_tokenizer()
-        self._placing: dict[str, Any] = {"device_map": self.device}
+        self._placement: dict[str, Any] = {"device_map": self.device}
         if isinstance(settings, LanguageModelKind) and (settings.device == ALL_GPUS or settings.device_memory):
-            self._spread(settings)
+            self._plan_device_map(settings)
 
     def load(self, *, private: bool, lossless: bool = False) -> Network:
         options = dict(self._options)
@@ -115,7 +115,7 @@ class StoredWeights(Weights):
             network, outcome = self._loader().from_pretrained(
                 self._full.folder,
                 dtype=stored if lossless and self.dtype != torch.float32 else self.dtype,
-                **copy.deepcopy(self._placing),
+                **copy.deepcopy(self._placement),
                 use_safetensors=None if self._full.gguf else True,
                 use_kernels=False,  # These would be fetched from the hub, and the user named no such thing.
                 output_loading_info=True,
@@ -130,7 +130,7 @@ class StoredWeights(Weights):
         keep_odd_layers_unpacked(network)
         if self._source.base:
             with loading(self._source.name, "adapter", f"Check that it was trained on {self._full.name}."):
-                network = with_adapter(network, self._source.folder, self._tokens_with_added(), self.device)
+                network = load_adapter(network, self._source.folder, self._tokens_with_added(), self.device)
         return network.eval().requires_grad_(False)
 
     @cached_property
@@ -151,18 +151,18 @@ class StoredWeights(Weights):
     def describe(self) -> dict[str, Any]:
         return self._source.describe()
 
-    def _spread(self, settings: LanguageModelKind) -> None:
+    def _plan_device_map(self, settings: LanguageModelKind) -> None:
         name = self._source.name
         placement = DeviceMapper(
             name, self.device, all_gpus=settings.device == ALL_GPUS, bytes_each=settings.device_memory
         )
         if getattr(self.config, "quantization_config", None):  # Only its quantiser knows what it will take.
-            self._placing = {"device_map": "balanced", "max_memory": placement.budgets}
+            self._placement = {"device_map": "balanced", "max_memory": placement.budgets}
             return
         # A copy that will be saved is loaded in the stored precision, which may be the wider one.
         widest = max(self.dtype, getattr(self.config, "dtype", None) or self.dtype, key=lambda dtype: dtype.itemsize)
-        self._placing = {"device_map": placement.device_map(self._empty_network(), widest)}
-        self.is_offloaded = placement.offloads(self._placing["device_map"])
+        self._placement = {"device_map": placement.device_map(self._empty_network(), widest)}
+        self.is_offloaded = placement.offloads(self._placement["device_map"])
         if self.is_offloaded and self._source.format != "safetensors":
             what = {"adapter": "an adapter", "gguf": "a GGUF file", "packed": "packed"}[self._source.format]
             raise InputError(
@@ -230,7 +230,7 @@ class LiveWeights(Weights):
             return self._network
         network = copy.deepcopy(self._given)
         with quietly():
-            return (merged(network) if self._is_adapted else network).eval().requires_grad_(False)
+            return (merge_adapter(network) if self._is_adapted else network).eval().requires_grad_(False)
 
     @property
     def skeleton(self) -> Network:
@@ -239,7 +239,7 @@ class LiveWeights(Weights):
     def _hash_content(self) -> str:
         config = {key: value for key, value in self.config.to_dict().items() if not key.startswith("_")}
         state = [state_fingerprint(self._network), repr(sorted(config.items())), adapter_state(self._network)]
-        return fingerprint([*state, self._reading()])
+        return fingerprint([*state, self._preprocessing()])
 
     def describe(self) -> dict[str, Any]:
         return {"format": "live"}
@@ -248,7 +248,7 @@ class LiveWeights(Weights):
         if not self._network.can_generate() or self.config.is_encoder_decoder:
             raise InputError(f"A {type(self._network).__name__} is no causal language model. Give one that is.")
 
-    def _reading(self) -> Any:
+    def _preprocessing(self) -> Any:
         """What decides how the model reads its input, as JSON."""
         return [self.tokenizer.get_vocab(), self.tokenizer.chat_template, self._network.generation_config.eos_token_id]
 

@@ -9,9 +9,9 @@ from torch import nn
 
 from truing import compat
 
-_SMALLEST_WEIGHT = 2**16  # Below it, the detour through Python costs more than it saves.
-_FEWEST_ROWS_FOR_ONEDNN = 4
-_MOST_ROWS_FOR_WEIGHTS_FIRST = 128
+_MIN_WEIGHT_ENTRIES = 2**16  # Below it, the detour through Python costs more than it saves.
+_MIN_ROWS_FOR_ONEDNN = 4
+_MAX_ROWS_FOR_WEIGHTS_FIRST = 128
 
 
 def fast_matmul(network: nn.Module) -> AbstractContextManager[None]:
@@ -25,15 +25,15 @@ def _gains(layer: nn.Linear) -> bool:
     # A subclass, or a layer with a forward of its own, does more than multiply.
     if type(layer) is not nn.Linear or "forward" in vars(layer):
         return False
-    return layer.weight.is_cpu and layer.weight.dtype == torch.float32 and layer.weight.numel() >= _SMALLEST_WEIGHT
+    return layer.weight.is_cpu and layer.weight.dtype == torch.float32 and layer.weight.numel() >= _MIN_WEIGHT_ENTRIES
 
 
 def _forward(layer: nn.Linear, onednn: Any, inputs: torch.Tensor) -> torch.Tensor:
     rows = inputs.numel() // layer.in_features if _fits(layer, inputs) else 0
     if rows and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
-        if rows >= _FEWEST_ROWS_FOR_ONEDNN and onednn:
+        if rows >= _MIN_ROWS_FOR_ONEDNN and onednn:
             return onednn(inputs, layer.weight, layer.bias)
-        if rows <= _MOST_ROWS_FOR_WEIGHTS_FIRST:
+        if rows <= _MAX_ROWS_FOR_WEIGHTS_FIRST:
             return _weights_first(layer, inputs)
     return nn.Linear.forward(layer, inputs)
 

@@ -59,12 +59,14 @@ class _Row:
     def length(self) -> int:
         return len(self.prompt) + len(self.generation.tokens)
 
-    def set_budget(self, short: int) -> None:
+    def set_budget(self, rope_threshold: int) -> None:
         """Sets the budget of the next round. It ends where the rotary scaling changes, which voids the cache."""
         tokens, budget = self.generation.tokens, self.first_budget
         if self.limit and len(tokens) >= budget > 0:
             budget = min(self.limit(self.generation), _GROWTH * len(tokens))
-        self.generation.budget = min(budget, short + 1 - len(self.prompt)) if self.length <= short else budget
+        self.generation.budget = (
+            min(budget, rope_threshold + 1 - len(self.prompt)) if self.length <= rope_threshold else budget
+        )
 
     def check_limit(self) -> None:
         """Often enough that no generation runs past it."""
@@ -81,11 +83,11 @@ class _Decoder:
 
     def decode(self, rows: Sequence[_Row]) -> list[Generation]:
         """In rounds, so that a cache is allocated only for the tokens that are likely to be written."""
-        short, generations = short_context(self.network), [row.generation for row in rows]
+        rope_threshold, generations = short_context(self.network), [row.generation for row in rows]
         with fast_matmul(self.network):
             while rows := [row for row in rows if not row.generation.finished]:
                 for row in rows:
-                    row.set_budget(short)
+                    row.set_budget(rope_threshold)
                 if rows := [row for row in rows if row.generation.is_open]:
                     self._round(rows)
         return generations
@@ -93,7 +95,7 @@ class _Decoder:
     def _round(self, rows: Sequence[_Row]) -> None:
         row_of, sampling = {id(row.generation): row for row in rows}, self.request.sampling
         stops, until = self.request.stops, self.request.until
-        with progress.task("generating", sum(row.generation.room for row in rows), logged=False) as advance:
+        with progress.task("generating", sum(row.generation.remaining for row in rows), logged=False) as advance:
 
             def choose(logits: torch.Tensor, generations: Sequence[Generation]) -> None:
                 # A finished row must consume no random number.
@@ -102,13 +104,13 @@ class _Decoder:
                 tokens = sample_tokens(scores, sampling, [row_of[id(generations[index])].rng for index in own])
                 log_probs = scores.gather(-1, tokens[:, None])[:, 0]
                 for index, token, log_prob in zip(own, tokens.tolist(), log_probs.tolist(), strict=True):
-                    generation, room = generations[index], generations[index].room
+                    generation, remaining = generations[index], generations[index].remaining
                     generation.log_probs.append(log_prob)
                     generation.tokens += [] if token in stops else [token]
                     generation.stop = token if token in stops else None
                     generation.finished = token in stops or bool(until and until(generation.tokens))
                     row_of[id(generation)].check_limit()
-                    advance(room - generation.room if generation.is_open else room)
+                    advance(remaining - generation.remaining if generation.is_open else remaining)
 
             decode = decode_from_trees if self.as_trees else decode_padded
             for group in by_scaling(self.network, [row.length for row in rows]):
@@ -119,7 +121,10 @@ class _Decoder:
 
 def _batches(network: Network, rows: Sequence[_Row]) -> Iterator[list[_Row]]:
     """Groups rows of like length, as many as the cache's budget allows."""
-    tokens, new_tokens = _cache_bytes(network) // _bytes_per_token(network), max(row.generation.room for row in rows)
+    tokens, new_tokens = (
+        _cache_bytes(network) // _bytes_per_token(network),
+        max(row.generation.remaining for row in rows),
+    )
     waiting = sorted(rows, key=lambda row: -row.length)
     while waiting:
         size = max(1, tokens // (waiting[0].length + new_tokens))
@@ -153,7 +158,7 @@ def decode_from_trees(
     network: Network, prompts: list[Sequence[int]], generations: list[Generation], choose: Choose
 ) -> None:
     device, longest = network.device, max(map(len, prompts))
-    cache = RowCache(len(prompts), longest, max(generation.room for generation in generations))
+    cache = RowCache(len(prompts), longest, max(generation.remaining for generation in generations))
     for tree in pack(prompts, device):
         tree_cache = DynamicCache()  # Given no config it keeps every key, even in layers with a sliding window.
         ends = torch.tensor([path[-1] for path in tree.paths.values()])
@@ -168,9 +173,9 @@ def _decode(
     network: Network, cache: RowCache, generations: list[Generation], padding: torch.Tensor, choose: Choose
 ) -> None:
     device = network.device
-    while any(going_on := [generation.is_open for generation in generations]):
-        if not all(going_on):
-            order = cache.keep(going_on)
+    while any(active := [generation.is_open for generation in generations]):
+        if not all(active):
+            order = cache.keep(active)
             generations, padding = [generations[row] for row in order], padding[order]
         positions = torch.arange(cache.extent.length + 1, device=device) - padding[:, None]
         logits = network(
@@ -188,13 +193,13 @@ def decode_padded(
     network: Network, prompts: list[Sequence[int]], generations: list[Generation], choose: Choose
 ) -> None:
     """For any other architecture, `generate` keeps the state. The choice of tokens stays ours."""
-    most = max(generation.room for generation in generations)
-    short, context = short_context(network), context_of(network.config)
+    most = max(generation.remaining for generation in generations)
+    rope_threshold, context = short_context(network), context_of(network.config)
     groups = defaultdict(list)
     for row, (prompt, generation) in enumerate(zip(prompts, generations, strict=True)):
         # A row that has ended is read on with the others, and must not run past its context.
-        has_space = len(prompt) + most <= (short if len(prompt) <= short else context)
-        groups[most if has_space else generation.room].append(row)
+        has_space = len(prompt) + most <= (rope_threshold if len(prompt) <= rope_threshold else context)
+        groups[most if has_space else generation.remaining].append(row)
     for rows in groups.values():
         _generate_together(network, [prompts[row] for row in rows], [generations[row] for row in rows], choose)
 
@@ -204,12 +209,12 @@ def _generate_together(
 ) -> None:
     longest = max(map(len, prompts))
 
-    def choosing(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    def force_choice(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         choose(logits, generations)
         chosen = torch.tensor([generation.tokens[-1:] or [0] for generation in generations], device=logits.device)
         return torch.full_like(logits, -math.inf).scatter(-1, chosen, 0.0)
 
-    def closed(ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+    def is_done(ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
         return torch.tensor([not generation.is_open for generation in generations], device=ids.device)
 
     def padded(row: Sequence[int]) -> list[int]:
@@ -218,7 +223,7 @@ def _generate_together(
     network.generate(
         input_ids=torch.tensor([padded(prompt) for prompt in prompts], device=network.device),
         attention_mask=torch.tensor([padded([1] * len(prompt)) for prompt in prompts], device=network.device),
-        max_new_tokens=max(generation.room for generation in generations),
+        max_new_tokens=max(generation.remaining for generation in generations),
         max_length=None,
         do_sample=False,
         num_beams=1,
@@ -227,6 +232,6 @@ def _generate_together(
         min_length=0,
         **dict.fromkeys(("min_new_tokens", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids")),
         pad_token_id=0,
-        logits_processor=[choosing],
-        stopping_criteria=[closed],
+        logits_processor=[force_choice],
+        stopping_criteria=[is_done],
     )

@@ -56,11 +56,11 @@ class RowCache(Cache):
             for store, source in zip(mine.stores, (theirs.keys, theirs.values), strict=True):
                 store[rows, :, columns] = source[0].transpose(0, 1)[nodes]
 
-    def keep(self, going_on: list[bool]) -> list[int]:
+    def keep(self, active: list[bool]) -> list[int]:
         """Drops finished rows by moving the last ones into their places. Returns the old row of each new one."""
-        order = list(range(sum(going_on)))
-        holes = [row for row in order if not going_on[row]]
-        movers = [row for row in range(len(order), len(going_on)) if going_on[row]]
+        order = list(range(sum(active)))
+        holes = [row for row in order if not active[row]]
+        movers = [row for row in range(len(order), len(active)) if active[row]]
         for hole, mover in zip(holes, movers, strict=True):
             order[hole] = mover
             for layer in self.layers:

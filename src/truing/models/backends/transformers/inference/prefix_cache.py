@@ -66,9 +66,9 @@ class CachedPrefix:
     @torch.inference_mode()
     def scores(self, sequences: Sequence[Tokens]) -> torch.Tensor:
         """The summed log-probability of each sequence's scored tokens."""
-        if not self._serves(sequences):
+        if not self._can_use_cache(sequences):
             return torch.tensor(scoring.score(self._network, sequences, as_trees=False))
-        reader = CachedPrefix(self._network, _trunk(sequences), self)
+        reader = CachedPrefix(self._network, _majority_prefix(sequences), self)
         return reader._totals(sequences, [reader._reusable(sequence) for sequence in sequences]).cpu()
 
     @torch.inference_mode()
@@ -84,19 +84,19 @@ class CachedPrefix:
         """
         embeddings = self._network.get_input_embeddings()
         rows = embeddings.weight.detach()[list(sequences[0].ids[span.start : span.stop])].float()
-        nudge = torch.zeros_like(rows, requires_grad=True)
-        start = min(self._reusable(sequences[0]), span.start) if self._serves(sequences) else 0
+        delta = torch.zeros_like(rows, requires_grad=True)
+        start = min(self._reusable(sequences[0]), span.start) if self._can_use_cache(sequences) else 0
 
-        def nudged(output: torch.Tensor) -> torch.Tensor:
+        def add_delta(output: torch.Tensor) -> torch.Tensor:
             before, inside, after = output.tensor_split([span.start - start, span.stop - start], dim=1)
             scale = inside[0].detach().float().norm() / rows.norm()  # Gemma, for one, scales what it looks up.
-            return torch.cat([before, inside + (scale * nudge).to(output.dtype), after], dim=1)
+            return torch.cat([before, inside + (scale * delta).to(output.dtype), after], dim=1)
 
-        with torch.enable_grad(), hooked(outputs={embeddings: nudged}):
+        with torch.enable_grad(), hooked(outputs={embeddings: add_delta}):
             totals = self._totals(sequences, [start] * len(sequences))
-            return torch.autograd.grad(totals @ weights.to(rows), nudge)[0]
+            return torch.autograd.grad(totals @ weights.to(rows), delta)[0]
 
-    def _serves(self, sequences: Sequence[Tokens]) -> bool:
+    def _can_use_cache(self, sequences: Sequence[Tokens]) -> bool:
         """Cached keys are of no use under another rotary scaling."""
         short, lengths = short_context(self._network), [sequence.scored[-1] for sequence in sequences]
         return self._as_trees and (not short or max(len(self._prefix), *lengths) <= short)
@@ -115,7 +115,7 @@ class CachedPrefix:
         return torch.stack([totals[index] for index in range(len(sequences))])
 
     def _passes(self, sequences: Sequence[Tokens], starts: Sequence[int]) -> Iterator[scoring.Pass]:
-        if not self._serves(sequences):
+        if not self._can_use_cache(sequences):
             for index, sequence in enumerate(sequences):
                 yield scoring.scored_logits(self._network, [sequence]), {index: list(range(len(sequence.scored)))}
             return
@@ -157,7 +157,7 @@ class CachedPrefix:
         return copy
 
 
-def _trunk(sequences: Sequence[Tokens]) -> tuple[int, ...]:
+def _majority_prefix(sequences: Sequence[Tokens]) -> tuple[int, ...]:
     """The path that most sequences take, until one is left on it. No token that predicts a scored one is part of it."""
     paths = [sequence.ids[: sequence.scored[0] - 1] for sequence in sequences]
     length = shared_length(min(paths), max(paths))  # What the first and the last in sorted order share, all share.

@@ -55,18 +55,18 @@ def ancestry(last_descendants: torch.Tensor) -> torch.Tensor:
 def pack(sequences: Sequence[Sequence[int]], device: torch.device, *, nodes: int | None = None) -> Iterator[Tree]:
     """Sorting puts each sequence beside the one with which it shares most."""
     budget = nodes or NODES_PER_TREE.get(device.type, _NODES_ON_ACCELERATORS)
-    tree, path, trunk = Tree(), list[int](), 0
+    tree, path, common_prefix = Tree(), list[int](), 0
     previous: Sequence[int] = ()
     for index in sorted(range(len(sequences)), key=lambda index: tuple(sequences[index])):
         sequence = sequences[index]
         shared = shared_length(previous, sequence)
-        trunk = min(trunk, shared)
+        common_prefix = min(common_prefix, shared)
         # A trunk that all share, such as a long system message, earns the tree more room: a new tree would repeat it.
-        if tree.paths and len(tree.tokens) + len(sequence) - shared > budget + 2 * trunk:
+        if tree.paths and len(tree.tokens) + len(sequence) - shared > budget + 2 * common_prefix:
             yield tree
             tree, shared = Tree(), 0
         if not tree.paths:
-            trunk = len(sequence)
+            common_prefix = len(sequence)
         path = [*path[:shared], *range(len(tree.tokens), len(tree.tokens) + len(sequence) - shared)]
         tree.tokens += sequence[shared:]
         tree.positions += range(shared, len(sequence))

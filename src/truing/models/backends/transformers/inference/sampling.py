@@ -16,11 +16,11 @@ def sample_tokens(scores: torch.Tensor, sampling: Sampling | None, rng: Sequence
     scores = scores / sampling.temperature
     if sampling.top_k and sampling.top_k < scores.shape[-1]:
         scores = scores.masked_fill(scores < scores.topk(sampling.top_k).values[:, -1:], -math.inf)
-    shares = scores.softmax(-1)
+    probabilities = scores.softmax(-1)
     if sampling.top_p < 1:
-        ordered = shares.sort(descending=True).values
-        last = (ordered.cumsum(-1) < sampling.top_p).sum(-1, keepdim=True).clamp(max=shares.shape[-1] - 1)
-        shares = shares.masked_fill(shares < ordered.gather(-1, last), 0)
-    totals = shares.cumsum(-1)
-    points = torch.tensor([[1 - own.random()] for own in rng], device=scores.device)
-    return (totals < points * totals[:, -1:]).sum(-1)
+        ordered = probabilities.sort(descending=True).values
+        last = (ordered.cumsum(-1) < sampling.top_p).sum(-1, keepdim=True).clamp(max=probabilities.shape[-1] - 1)
+        probabilities = probabilities.masked_fill(probabilities < ordered.gather(-1, last), 0)
+    totals = probabilities.cumsum(-1)
+    uniforms = torch.tensor([[1 - own.random()] for own in rng], device=scores.device)
+    return (totals < uniforms * totals[:, -1:]).sum(-1)

@@ -18,10 +18,10 @@ from truing.models.nn.device_map import logits_at
 from truing.models.nn.gradient_checkpointing import checkpointed_blocks, summarised_logits
 from truing.models.text.tokenization import Tokens
 
-_TOKENS_PER_PLAIN_BATCH = 1024
-_MOST_PADDING = 0.06
-_LEAST_SAVING = 0.10  # About what a tree's mask adds to the cost of attention.
-_NARROWEST_FOR_SHARING = 256  # In a narrower model, a mask costs more than the tokens that it saves in training.
+_TOKENS_PER_PADDED_BATCH = 1024
+_MAX_PADDING = 0.06
+_MIN_SAVING = 0.10  # About what a tree's mask adds to the cost of attention.
+_MIN_WIDTH_FOR_SHARING = 256  # In a narrower model, a mask costs more than the tokens that it saves in training.
 _ROWS_PER_NORMALISATION = 128  # Bounds the float32 copy of logits over a large vocabulary.
 
 # One forward pass: its logits, and for each sequence in it the rows that predict its scored tokens.
@@ -41,9 +41,9 @@ def score_each(
     chosen = [sequences[index] for index in wanted]
     trees = _trees(network, chosen) if as_trees else []
     nodes, tokens = sum(len(tree.tokens) for tree in trees), sum(sequence.scored[-1] for sequence in chosen)
-    saves_work = as_trees and nodes < (1 - _LEAST_SAVING) * tokens
+    saves_work = as_trees and nodes < (1 - _MIN_SAVING) * tokens
     with progress.task("scoring", len(chosen), logged=False) as advance:
-        for logits, rows_of in _tree_passes(network, chosen, trees) if saves_work else _plain_passes(network, chosen):
+        for logits, rows_of in _tree_passes(network, chosen, trees) if saves_work else _padded_passes(network, chosen):
             rows = [row for rows in rows_of.values() for row in rows]
             targets = [chosen[index].ids[position] for index in rows_of for position in chosen[index].scored]
             summaries = [_summary(part.float(), spread) for part in logits.split(_ROWS_PER_NORMALISATION)]
@@ -89,7 +89,7 @@ def scored_logits(network: nn.Module, batch: Sequence[Tokens]) -> torch.Tensor:
 
 
 def _padded_logits(network: nn.Module, batch: Sequence[Tokens]) -> torch.Tensor:
-    device, parts = next(network.parameters()).device, [_read_part(sequence) for sequence in batch]
+    device, parts = next(network.parameters()).device, [_input_ids(sequence) for sequence in batch]
     width = max(map(len, parts))
     ids = torch.tensor([part + (0,) * (width - len(part)) for part in parts], device=device)
     predicting = torch.zeros(ids.shape, dtype=torch.bool)
@@ -125,7 +125,7 @@ def log_probs_of(logits: torch.Tensor, targets: torch.Tensor, temperature: float
 
 
 def _shares_prefixes(network: Network) -> bool:
-    is_wide = getattr(network.config.get_text_config(), "hidden_size", 0) >= _NARROWEST_FOR_SHARING
+    is_wide = getattr(network.config.get_text_config(), "hidden_size", 0) >= _MIN_WIDTH_FOR_SHARING
     return is_wide and takes_trees(network)
 
 
@@ -138,7 +138,7 @@ def _tree_logits(network: Network, batch: Sequence[Tokens]) -> torch.Tensor:
 
 
 def _trees(network: Network, sequences: Sequence[Tokens]) -> list[Tree]:
-    parts, trees = [_read_part(sequence) for sequence in sequences], []
+    parts, trees = [_input_ids(sequence) for sequence in sequences], []
     for group in by_scaling(network, [*map(len, parts)]):
         for tree in pack([parts[index] for index in group], network.device):
             tree.paths = {group[member]: path for member, path in tree.paths.items()}
@@ -146,7 +146,7 @@ def _trees(network: Network, sequences: Sequence[Tokens]) -> list[Tree]:
     return trees
 
 
-def _read_part(sequence: Tokens) -> tuple[int, ...]:
+def _input_ids(sequence: Tokens) -> tuple[int, ...]:
     """The last scored token is predicted and never read."""
     return sequence.ids[: sequence.scored[-1]]
 
@@ -162,22 +162,22 @@ def _tree_passes(network: Network, sequences: Sequence[Tokens], trees: list[Tree
         yield logits_at(network, kept, **tree.inputs(network), use_cache=False)[0], rows_of
 
 
-def _plain_passes(network: Network, sequences: Sequence[Tokens]) -> Iterator[Pass]:
-    for batch in _of_like_length([sequence.scored[-1] for sequence in sequences]):
+def _padded_passes(network: Network, sequences: Sequence[Tokens]) -> Iterator[Pass]:
+    for batch in _bucket_by_length([sequence.scored[-1] for sequence in sequences]):
         rows = itertools.count()
         rows_of = {index: [next(rows) for _ in sequences[index].scored] for index in batch}
         yield scored_logits(network, [sequences[index] for index in batch]), rows_of
 
 
-def _of_like_length(lengths: list[int]) -> Iterator[list[int]]:
+def _bucket_by_length(lengths: list[int]) -> Iterator[list[int]]:
     batch: list[int] = []
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
         if batch:
             padded = (len(batch) + 1) * lengths[batch[0]]
             padding = padded - sum(lengths[row] for row in (*batch, index))
             # A small batch wastes more on its own overhead than on padding.
-            is_wasteful = padded > _TOKENS_PER_PLAIN_BATCH / 4 and padding > _MOST_PADDING * padded
-            if padded > _TOKENS_PER_PLAIN_BATCH or is_wasteful:
+            is_wasteful = padded > _TOKENS_PER_PADDED_BATCH / 4 and padding > _MAX_PADDING * padded
+            if padded > _TOKENS_PER_PADDED_BATCH or is_wasteful:
                 yield batch
                 batch = []
         batch.append(index)
