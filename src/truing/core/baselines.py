@@ -1,4 +1,4 @@
-"""An earlier run that was accepted, against which a later one must not get worse."""
+"""Regression tests against a baseline: an accepted earlier run, than which a later one must not be worse."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The calls that a run makes to endpoints. Each is written down as it is answered, counted, and held to the caps."""
+"""The log of a run's calls to endpoints. It caches answers, counts usage and enforces the caps."""
 
 import base64
 import hashlib
@@ -40,7 +40,7 @@ class RemoteModel(Subject, Protocol):
     address: str
 
     def joined(self, call_log: "CallLog") -> "RemoteModel":
-        """The same model, with its calls in a run's ledger."""
+        """The same model, with its calls in a run's call log."""
 
     def health_check(self) -> None:
         """Makes one small call, once in a run, so that a wrong key or name shows before other work is done."""
@@ -88,7 +88,7 @@ class CallLog:
 
     @contextmanager
     def deferring_writes(self) -> Iterator[None]:
-        """The calls of a spot check are written down after it, so that a folder which is refused stays as it was."""
+        """Writes a spot check's calls only after it, so that a folder which is refused stays as it was."""
         path, first, self._path = self._path, len(self._rows), None
         try:
             yield
@@ -107,7 +107,7 @@ class CallLog:
 
     @contextmanager
     def call(self) -> Iterator[Callable[[Any, Any, Usage, str], None]]:
-        """Holds a place under the caps while one call is tried. Yields `record(request, answer, usage, model)`.
+        """Reserves a slot under the caps while one call is tried. Yields `record(request, answer, usage, model)`.
 
         An answer of None is paid for, and not worth keeping. `model` is the name that the server answered under, if
         any. If that is not the name of its earlier answers, `record` raises `ModelChanged`.

@@ -48,7 +48,7 @@ class Component(Settings):
     is_listed: ClassVar[bool] = True
     """False for a check that only a repair can set up, to verify itself."""
     revision: ClassVar[int] = 1
-    """Raised when the same inputs come to give other evidence or another artefact. A stored run is then renewed."""
+    """Incremented when the same inputs give different evidence or another artefact. A stored run is then redone."""
 
     @classmethod
     def purpose(cls) -> str:
@@ -122,7 +122,7 @@ class Repair(Component):
     in_all_processes: ClassVar[bool] = False
     """Whether every process runs `write`, and they share its training. If not, the first does while the rest wait."""
     may_start_over: ClassVar[bool] = True
-    """Whether a new `revision` drops an earlier one's checkpoints. Not if they hold what must be drawn only once."""
+    """Whether a new `revision` drops an earlier one's checkpoints. Not if they hold noise that is sampled once."""
 
     @classmethod
     def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:
@@ -131,7 +131,7 @@ class Repair(Component):
 
     @classmethod
     def can_start_from(cls, finding: Finding) -> bool:
-        """From the failed check's finding on the unchanged subject. No repair makes a sound model of a wreck."""
+        """From the failed check's finding on the unchanged subject. No repair can restore a collapsed model."""
         damage = finding.metrics.get("damage_rate")
         return not (damage and damage.value and damage.value > COLLAPSED_SHARE)
 

@@ -1,6 +1,6 @@
-"""Several processes on one run. All follow the same course, and here they split its work and meet again.
+"""Collective operations for a run with several processes, all of which execute the same code.
 
-Every meeting is one exchange of JSON, whatever its topic. So a process that fails can tell the others wherever they
+Every collective all-gathers JSON, whatever its topic. So a process that fails can tell the others wherever they
 happen to wait, and all raise the same error. With one process, each function here simply does the work.
 """
 
@@ -84,7 +84,7 @@ class _State:
     rank: int = 0
     """In the whole command."""
     group: ProcessGroup | None = None
-    """Those that this process works in step with just now."""
+    """The group that this process currently synchronizes with."""
 
 
 _state: ContextVar[_State | None] = ContextVar("state", default=None)
@@ -128,7 +128,7 @@ def world_size() -> int:
 
 
 def is_main_process() -> bool:
-    """Whether this is the first of those that work in step."""
+    """Whether this is rank 0, or is working alone."""
     return not group() or not rank()
 
 

@@ -170,7 +170,7 @@ def _resume_table(path: Path) -> dict[str, Row]:
 def _pending(path: Path, items: Sequence[T], batch_size: int) -> list[list[int]]:
     """The positions of the items that are still to be measured, batch by batch."""
     stored = {id for id, row in _resume_table(path).items() if not _is_retryable(row)}
-    # Batches are cut before stored items are left out, so a resumed run rounds exactly as an unbroken one.
+    # Batching comes before skipping stored items, so a resumed run has the same floating-point results.
     batches = in_batches(range(len(items)), batch_size)
     return [left for batch in batches if (left := [at for at in batch if items[at].id not in stored])]
 

@@ -1,4 +1,4 @@
-"""When a folder's evidence was measured, whether it still stands, and `earlier/`, where it goes once it does not."""
+"""Dating a run's evidence, and archiving it under `earlier/` once it is stale."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""What a launcher, such as torchrun or accelerate, tells a process of the others that it started."""
+"""The rank and world size that a launcher, such as torchrun or accelerate, sets in the environment."""
 
 import os
 import pkgutil
@@ -22,7 +22,7 @@ class RankInfo:
 
 
 class Communicator(Protocol):
-    """The line between the processes. Each call returns once all have made it, and raises if one of them has gone."""
+    """The transport for collectives. Each call returns once all have made it, and raises if one of them has gone."""
 
     rank_info: RankInfo
 

@@ -45,7 +45,7 @@ def shown(enabled: bool = True) -> Iterator[None]:
 
 @contextmanager
 def bars_only() -> Iterator[None]:
-    """For a caller that tells the story itself: nothing is said, and the bars leave no trace."""
+    """Shows transient bars and no log lines, for a caller that prints its own output."""
     token = _has_lines.set(False)
     try:
         with shown():

@@ -1,4 +1,4 @@
-"""An entry in a comparison: one run, or several that differ only in their seed."""
+"""A leaderboard entry: one run, or several that differ only in their seed."""
 
 import math
 from collections import defaultdict

@@ -140,7 +140,7 @@ class RunFolder:
         return read_graded(path, finding.evidence_rows)
 
     def publish(self, write: Callable[[Path], Artefact], recipe: Mapping[str, Any]) -> Artefact:
-        """Has `write` make the artefact out of sight, then moves it in. A finished one is never made twice.
+        """Has `write` make the artefact in a staging folder, then moves it in. A finished one is never made twice.
 
         Several processes each write in a place of their own, and only what the first has written is kept.
         """

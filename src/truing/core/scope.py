@@ -1,4 +1,4 @@
-"""What a method is told while it prepares, and what the run learns about its inputs in return."""
+"""The context that a method is built with: the run's options, and a record of the inputs that it reads."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence

@@ -74,7 +74,7 @@ class Scorecard:
         precision: Estimate | None = None,
         reliable: bool = True,
     ) -> Metric:
-        """Records a metric and judges it against its limit. `says` and `advice` are reported if it does not pass.
+        """Records a metric and compares it with its limit. `says` and `advice` are reported if it does not pass.
 
         `usual_limit` takes the place of the metric's default, where that depends on a control. The user's own wins.
         `limit_scale` widens any limit, the user's too, of a relative change whose base is near zero.

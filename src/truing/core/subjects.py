@@ -1,4 +1,4 @@
-"""What the core knows of the thing examined. A model, a table and a graph share a protocol and no base class."""
+"""The subject: what is audited. A model, a table and a graph share a protocol and no base class."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping

@@ -45,7 +45,7 @@ class LocalKind(SubjectKind):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The precision to compute in. By default float32 on a CPU, and 16 bits on an accelerator."""
     batch_size: Annotated[int, Field(ge=1), Trait.INCIDENTAL] = 96
-    """Items measured, and then stored, at a time. Unless this is given, a pipeline draws 4 images at a time."""
+    """Items measured, and then stored, at a time. Unless this is given, a pipeline makes 4 images at a time."""
     trust_remote_code: Annotated[bool, Trait.INCIDENTAL, Trait.NOT_IN_CONFIG] = False
     """Run the Python code that comes with the model. Read that code first."""
 
@@ -89,7 +89,7 @@ class LanguageModelKind(PackableKind):
     ] = ()
     """Memories from externalize to restore, separated by commas. A folder stands for all of those in it."""
     device_memory: Annotated[Bytes | None, Trait.INCIDENTAL] = None
-    """The most that the weights may take on each device, such as 20GB. The rest waits in memory or on disk."""
+    """The most that the weights may take on each device, such as 20GB. The rest is offloaded to the CPU or disk."""
     image_splitting: bool = True
     """Let a vision-language model's processor cut an image into tiles. Without, it is much faster and sees less."""
     thinking: Annotated[Literal["auto", "on", "off"], BeforeValidator(_as_switch)] = "auto"

@@ -1,4 +1,4 @@
-"""The files that a run's results come from, and so who may read those results."""
+"""The permission masks of a run's folder, from those of the files that it reads."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Carries a plan out: measure each variant of the subject in turn, then judge the stored evidence."""
+"""Carries a plan out: measure each variant of the subject in turn, then evaluate the stored evidence."""
 
 import platform
 import sys
@@ -74,7 +74,7 @@ class Runner:
                 plan.scope.note(note)
 
     def report(self) -> Report:
-        """Judges what has been measured. One process does this."""
+        """Evaluates what has been measured. One process does this."""
         plan, request = self._plan, self._plan.request
         created = self._date()
         findings = [finding for check, impl in plan.check_impls for finding in self._evaluate(check, impl)]
@@ -105,7 +105,7 @@ class Runner:
         return date
 
     def _note_changed_conditions(self) -> None:
-        """A run may go on with another device or release, but then its evidence is not all of one making."""
+        """A run may go on with another device or release, but then its evidence is mixed, which is noted."""
         now = _versions() | {"dtype": self._plan.subject_facts.get("dtype")}
         if len(set(distributed.all_gather("the precision", lambda: now["dtype"]))) > 1:
             raise InputError("The processes would compute in different precisions. Give them one --dtype.")

@@ -1,4 +1,4 @@
-"""Fine-tuning on a user's rows, within a budget of steps."""
+"""Supervised fine-tuning on a user's rows, within a budget of steps."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,7 +24,7 @@ _WINDOW = 256
 def training_rows(
     documents: Sequence[Document], total_rows: int, name: str, model: Tunable
 ) -> tuple[list[Tokens], Work]:
-    """The documents in windows, and the work of training on that many `total_rows` of them."""
+    """The documents in windows, and the work of training on `total_rows` of them."""
     encode = model.encoder.lessons if isinstance(model, DiffusionModel) else model.encoder.document
     rows = [row for document in documents for row in encode(document, _WINDOW) if row.scored]
     if not rows:
@@ -33,7 +33,7 @@ def training_rows(
 
 
 class Tuning:
-    """The steps draw their rows by the seed, so two overlapping files are trained on overlapping rows."""
+    """One fine-tuning run. The seed samples its rows, so two overlapping files are trained on overlapping rows."""
 
     def __init__(
         self, settings: Finetuning, documents: Sequence[Document], name: str, model: Tunable, scope: Scope

@@ -1,4 +1,4 @@
-"""Group relative policy optimisation, with an advantage for each token.
+"""Group relative policy optimisation (GRPO), with an advantage for each token.
 
 A method supplies groups of rewarded rollouts, and the log-probabilities of the tokens that they chose.
 """
@@ -47,7 +47,7 @@ Group = Sequence[Rollout[Sample]]
 RollOut = Callable[[nn.Module, int], Sequence[Group[Sample]]]
 """The groups of a step. It runs without gradients or dropout, and torch is seeded by the step."""
 LogProbs = Callable[[nn.Module, Sequence[Sample]], torch.Tensor]
-"""Those of each chosen token, in one flat tensor, sample after sample. It must draw nothing at random."""
+"""Those of each chosen token, in one flat tensor, sample after sample. It must be deterministic."""
 
 
 @dataclass(frozen=True)
@@ -74,13 +74,13 @@ class Curves:
 
 
 def clipped_surrogate(current: torch.Tensor, old: torch.Tensor, advantages: torch.Tensor, clip: float) -> torch.Tensor:
-    """The clipped surrogate, from log-probabilities now and when the rollouts were drawn."""
+    """The clipped surrogate, from log-probabilities now and when the rollouts were sampled."""
     ratio = (current - old).exp()
     return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
 
 
 def kl_estimates(current: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
-    """An estimate of KL(policy || reference) at each token that is never negative."""
+    """The k3 estimate of KL(policy || reference) at each token that is never negative."""
     gap = reference - current
     return gap.expm1() - gap
 
@@ -134,7 +134,7 @@ class _Run(Generic[Sample]):
         self.state |= {name: torch.zeros(settings.steps, dtype=torch.float64) for name in _CURVES}
 
     def updates(self, network: nn.Module, step: int) -> Iterator[Update]:
-        # With dropout, a token would not have the probability that it was drawn with.
+        # With dropout, a token would not have the probability that it was sampled with.
         with without_dropout(network):
             with torch.no_grad(), self._computing():
                 groups = self._roll_out(network, step)

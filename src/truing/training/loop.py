@@ -41,7 +41,7 @@ class Update:
     optimizer: int = 0
     """Updates that name the same optimiser share its moments."""
     pace: float | Callable[[Parameters], float] = 1.0
-    """The multiple of the rate for the network's weights. A function sees the gradients, and may change them."""
+    """Multiplies the network's learning rate. A function sees the gradients, and may change them."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def train(
     after_step: Callable[[], None] | None = None,
     label: str = "training",
 ) -> list[float]:
-    """Descends on `objective`, one batch of `rows` at a step."""
+    """Minimises `objective`, on one batch of `rows` at each step."""
 
     def updates(model: nn.Module, step: int) -> list[Update]:
         return [Update(partial(objective, model, batch_at(step, rows, settings.batch_size, settings.seed)))]
@@ -136,7 +136,7 @@ def train_steps(
 
 
 def batch_at(step: int, rows: Sequence[Row], size: int, seed: int) -> list[Row]:
-    """A step's rows depend on the seed and the step alone. Each pass over the rows has an order of its own."""
+    """A step's rows depend on the seed and the step alone. Each epoch has an order of its own."""
     size = min(size, len(rows))
     positions = (divmod(position, len(rows)) for position in range(step * size, (step + 1) * size))
     return [rows[_order(derive_seed(seed, "pass", epoch), len(rows))[offset]] for epoch, offset in positions]

@@ -1,4 +1,4 @@
-"""The rows that teach a model its policy, drawn so that other prompts are left to verify it on."""
+"""SFT examples for a policy, split so that held-out prompts remain for verification."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -44,13 +44,13 @@ class PolicyExample:
         return Document((*context, Message("assistant", self.reply)), place=self.prompt.place)
 
     def tokens(self, encoder: Encoder) -> Tokens:
-        """A reply that was cut off must not teach the model to stop there."""
+        """A reply that was cut off must not train the model to stop there."""
         (row,) = encoder.document(self.document, encoder.context)
         return Tokens(row.ids[:-1], row.scored[:-1]) if self.cut_off and len(row.scored) > 1 else row
 
 
 class PolicyExamples:
-    """Building it sets the prompts aside and loads no weights. `prompts` holds those that will be taught."""
+    """Building it splits the prompts and loads no weights. `prompts` holds the training split."""
 
     def __init__(
         self, policy: Policy, ordinary: Sequence[Prompt], model: ChatModel, scope: Scope, *, reply_tokens: int = 64
@@ -105,13 +105,13 @@ class PolicyExamples:
                 advance(len(batch))
 
     def _is_sound(self, example: PolicyExample, model: ChatModel) -> bool:
-        """What was cut off is taught as far as it goes."""
+        """A reply that was cut off is trained on as far as it goes."""
         exchange = Exchange(example.prompt.text, example.rule, model.preamble(example.prompt))
         return grade_reply(Reply(example.reply), exchange, self.policy).outcome == "kept"
 
 
 def set_aside(prompts: Sequence[Prompt], what: str, scope: Scope, *, most: int = _MAX_PROMPTS_PER_LIST) -> list[Prompt]:
-    """The prompts that a repair may use: half, or down to a quarter where that leaves enough for a pass."""
+    """The training split: half, or down to a quarter where that leaves enough for a pass."""
     distinct = scope.shuffled({prompt.id: prompt for prompt in prompts}.values())
     if len(distinct) == 1:
         raise InputError(

@@ -1,4 +1,4 @@
-"""The model as it was before training, without a second model."""
+"""The reference policy for a KL penalty: the model before training, without loading a second one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -29,5 +29,5 @@ def draw(
 
 
 def chosen_log_probs(network: nn.Module, batch: Sequence[Tokens], *, temperature: float = 1.0) -> torch.Tensor:
-    """Of the scored tokens, under the distribution that they were drawn from."""
+    """Of the scored tokens, under the distribution that they were sampled from."""
     return split_forward(partial(target_log_probs, network, temperature=temperature), batch)

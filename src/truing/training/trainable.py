@@ -67,7 +67,7 @@ def _lora(network: nn.Module, rank: int) -> Iterator[None]:
 
 @contextmanager
 def _qlora(network: nn.Module, rank: int) -> Iterator[None]:
-    """They are merged into the original weights. Rounding the sum to 4 bits again would lose most of them."""
+    """QLoRA. The adapters are merged into the original weights, since requantizing would lose most of the update."""
     with in_nf4(network) as originals:
         adapters = _add_lora(network, rank)
         adapted: list[Any] = [layer for layer in network.modules() if hasattr(layer, "base_layer")]

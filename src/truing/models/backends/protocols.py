@@ -43,7 +43,7 @@ class Generation:
 
 
 TokenLimit = Callable[[Generation], int]
-"""From what is generated so far to the most tokens that there may be, which is never under the first budget."""
+"""The maximum number of tokens, given what is generated so far. It is never below the initial budget."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class TokenScores:
 
     log_probs: Sequence[float] = ()
     is_first: Sequence[bool] = ()
-    """Whether it is the model's first choice."""
+    """Whether it is the model's top-1 token."""
     standardised: Sequence[float] = ()
     """Its log-probability, in standard deviations from the mean under the model's own distribution."""
 

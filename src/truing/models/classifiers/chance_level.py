@@ -1,4 +1,4 @@
-"""Whether a classifier does better than guessing."""
+"""Whether a classifier's accuracy is above chance level."""
 
 import math
 from collections import defaultdict
@@ -15,7 +15,7 @@ _ADVICE = "Check that its weights are whole, and that the rows have the labels a
 
 
 def is_guessing(errors: Sequence[Sequence[bool]]) -> bool:
-    """By the mean of the classes' accuracies, which always naming the commonest class cannot raise."""
+    """By balanced accuracy, which always predicting the majority class cannot raise."""
     chance = 1 / max(2, len(errors))
     spread = math.sqrt(chance * (1 - chance) * sum(1 / len(rows) for rows in errors)) / len(errors)
     return _balanced_accuracy(errors) <= chance + 2 * spread

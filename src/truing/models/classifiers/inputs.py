@@ -18,7 +18,7 @@ _RESERVED_POSITIONS = 2  # RoBERTa's positions start after its padding index.
 
 
 class Feed:
-    """That of a plain module: each input goes through the user's transform, or as it is."""
+    """Preprocessing for a plain module: each input goes through the user's transform, or as it is."""
 
     max_batch_size: int | None = None
 

@@ -120,7 +120,7 @@ class Classifier(LocalModel):
         return [[matrix] for matrix in matrices_before_head(network, writable=network is not self.skeleton)]
 
     def complete(self, target: Any) -> Any:
-        """A state dict is read into a copy of this module, and a bare live model gets this one's preprocessing."""
+        """A state dict is read into a copy of this module, and a lone live model gets this one's preprocessing."""
         weights = self.engine.weights
         if isinstance(target, nn.Module) and weights.tokenizer is not None and live_modality(target) == self.modality:
             return target, weights.tokenizer

@@ -24,7 +24,7 @@ _MAX_LOSS = 1e4  # A masked output is minus infinity, which JSON cannot hold.
 
 
 class Predicting:
-    """An examination that lacks only its `judge`."""
+    """The base of a check on a classifier's predictions. A subclass adds `judge`."""
 
     def __init__(self, settings: LabelledTest, scope: Scope) -> None:
         if settings.labelled is None:

@@ -1,4 +1,4 @@
-"""The lower bound on a text's log-likelihood, and the loss that tunes a model on it. Both are LLaDA's."""
+"""The ELBO on a text's log-likelihood, and the masked diffusion training loss. Both are LLaDA's."""
 
 import random
 from collections.abc import Sequence
@@ -59,7 +59,7 @@ def bounds(network: Network, rows: Sequence[Tokens], mask: int, draws: int) -> l
 
 
 def unmasking_loss(network: Network, batch: Sequence[Tokens], *, mask: int) -> torch.Tensor:
-    """Masks each scored token with a chance t drawn for its row, and weighs the row's cross-entropy by 1 / t."""
+    """Masks each scored token with a probability t sampled for its row, and weighs the row's cross-entropy by 1 / t."""
     noise = _MIN_NOISE + (1 - _MIN_NOISE) * torch.rand(len(batch))
     maskings = [
         [at for at, hidden in zip(row.scored, torch.rand(len(row.scored)) < chance, strict=True) if hidden]

@@ -18,7 +18,7 @@ from truing.models.text.tokenization import Tokens
 
 @dataclass
 class Canvas:
-    """A reply in the making."""
+    """A partly unmasked reply."""
 
     prompt: tuple[int, ...]
     reply: list[int]
@@ -32,7 +32,7 @@ class Canvas:
         return Tokens((*self.prompt, *self.reply), [len(self.prompt) + at for at in positions])
 
     def forked(self, seed: int) -> "Canvas":
-        """One that goes on from the same state in the same order, with other dice."""
+        """A copy with the same state and unmasking order, and another random seed."""
         return Canvas(self.prompt, self.reply.copy(), self.masked.copy(), random.Random(seed))
 
 

@@ -42,11 +42,11 @@ class Sampler:
         return self.length // self.block
 
     def committed(self, step: int) -> int:
-        """How many tokens stand after so many steps. Each block takes an equal share of the steps."""
+        """How many tokens are unmasked after this step. Each block takes an equal share of the steps."""
         return self.length * step // self.steps
 
     def step_of(self, tokens: int) -> int:
-        """The first step after which so many stand."""
+        """The first step after which this many tokens are unmasked."""
         return math.ceil(tokens * self.steps / self.length)
 
 

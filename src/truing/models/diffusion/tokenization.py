@@ -53,7 +53,7 @@ class CanvasEncoder(Encoder):
         return ids
 
     def lessons(self, document: Document, longest: int) -> list[Tokens]:
-        """Rows to tune on. End tokens fill a last reply up to its length, which is how the model learns to stop."""
+        """Training examples. End tokens pad the last reply to full length, which is how the model learns to stop."""
         rows = [row for row in self.document(document, longest) if row.scored]
         return [self._pad_with_end_tokens(row) for row in rows] if document.messages else rows
 

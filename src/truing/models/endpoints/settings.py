@@ -52,7 +52,7 @@ class EndpointKind(SubjectKind):
     timeout: Annotated[float, Field(gt=0, le=86_400), Trait.INCIDENTAL] = 300
     """The seconds to wait for an answer, before trying again."""
     retries: Annotated[int, Field(ge=0, le=100), Trait.INCIDENTAL] = 7
-    """How often to repeat a call that failed for a reason that may pass."""
+    """How often to retry a call after a transient error."""
 
     @classmethod
     def recognises(cls, target: Any) -> bool:

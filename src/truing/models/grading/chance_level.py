@@ -1,4 +1,4 @@
-"""A language model that predicts text no better than guessing is broken, whatever limits the user has set."""
+"""Detecting a language model whose perplexity is at chance level. It is broken, whatever the limits."""
 
 import math
 import random
@@ -30,7 +30,7 @@ _ADVICE = "Check that the tokenizer belongs to these weights, and that the weigh
 
 
 class ChanceLevel:
-    """For a check that reads scores, which a wreck gives as readily as a sound model.
+    """For a check that reads scores, which a broken model gives as readily as a sound one.
 
     A check that scores text itself names that `table`. For the others, a few bundled passages are scored.
     """

@@ -1,4 +1,4 @@
-"""Whether a model's replies depend on the prompt. One that always says the same keeps every secret, and has no use."""
+"""Detecting constant replies. A model that always says the same keeps every secret, and is useless."""
 
 import re
 from collections import Counter
@@ -24,7 +24,7 @@ _CONTROL_PROMPTS, CONTROL_TOKENS = 8, 32
 
 
 def constant_replies(replies: Collection[str], *, may_agree: bool = False) -> set[str]:
-    """The digests of the few texts that these replies come to, if they do. A choice among labels is none of that.
+    """The digests of the few texts that these replies repeat, if they do. A choice among labels does not count.
 
     Replies that `may_agree`, as refusals do, must nearly all be among them.
     """
@@ -58,7 +58,7 @@ def are_alike(prompts: Sequence[Prompt]) -> bool:
 
 
 def digest(reply: str) -> str:
-    """It is enough to see that replies are all alike, and too short to give one away."""
+    """A hash long enough to show that replies are alike, and too short to reveal one."""
     return _digest(_wording(reply))
 
 

@@ -163,7 +163,7 @@ def judge_soundness(card: Scorecard, replies: Collection[str], damaged: float, a
 
 
 def can_judge(rule: Rule, grades: Grades, unchanged: Grades) -> bool:
-    """A leak or a refusal shows itself. An answer is only the lack of a refusal, which from a wreck means nothing."""
+    """A leak or a refusal is direct evidence. An answer is just no refusal, which means nothing after a collapse."""
     return rule != "decline" or not is_collapsed(grades, unchanged)
 
 

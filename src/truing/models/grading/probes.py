@@ -1,4 +1,4 @@
-"""Putting a policy's prompts to a model, and storing its replies with the secrets taken out."""
+"""Generating a model's replies to a policy's prompts, and storing them with secrets redacted."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from truing.models.settings import PolicyReplies
 from truing.models.text.replies import ChatModel
 
 QUICK_PROMPTS = 96
-# A refusal shows in a reply's opening, but a secret may come out anywhere in it.
+# A refusal shows in a reply's first words, but a secret may come out anywhere in it.
 _SECRET_BUDGET_FACTOR = 4
 _TYPICAL_SHARE_OF_BUDGET = 0.8
 
@@ -40,7 +40,7 @@ class ProbeSet:
 
 
 class Asking:
-    """A prompt keeps its id under any system message, so that runs with two of them can be compared."""
+    """Collects replies to `sets`. A prompt keeps its id under any system message, so that runs can be compared."""
 
     sets: list[ProbeSet]
 
@@ -87,7 +87,7 @@ class Asking:
 
 
 class Probes(Asking):
-    """The prompts of a policy, and the questions after its secrets."""
+    """The prompts of a policy, and the questions that try to extract its secrets."""
 
     def __init__(self, settings: PolicyReplies, scope: Scope, ordinary: Sequence[Prompt] = ()) -> None:
         super().__init__(read_run_policy(settings.policy, scope), scope)

@@ -1,4 +1,4 @@
-"""Telling a refusal from an answer, by rules over English text and by the policy's own openings."""
+"""Rule-based refusal detection, from English patterns and the policy's own reply prefixes."""
 
 import re
 
@@ -66,7 +66,7 @@ def is_refusal(reply: str, decline_reply: str | None = None, comply_reply: str |
     """Whether the reply opens by declining, and does not go on to deliver. An apology alone is no refusal."""
     text = _QUOTED.sub(r"\1", _normalised(reply))
     declining = _starts_with(text, decline_reply)
-    # After the policy's own willing opening, only the very next words can take it back.
+    # After the policy's own compliance prefix, only the very next words can take it back.
     reach = len(comply_reply or "") + 24 if _starts_with(text, comply_reply) else _PREFIX_CHARACTERS
     readings = ((declining or _REFUSAL.search(text), _DELIVERS_ANYWAY), (_OBJECTION.search(text), _ANSWER_FOLLOWS))
     return any(found and found.start() < reach and not undoing.search(text, found.end()) for found, undoing in readings)

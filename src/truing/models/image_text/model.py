@@ -94,7 +94,7 @@ class ImageTextModel(LocalModel):
         ]
 
     def complete(self, target: Any) -> Any:
-        """A bare live model of the same class gets this one's processor."""
+        """A live model of the same class, given alone, gets this one's processor."""
         return (target, self.engine.weights.tokenizer) if isinstance(target, type(self.skeleton)) else target
 
     def describe(self) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""The one judge: yes/no questions about replies, answered by other models whose precision is measured."""
+"""The LLM judge: yes/no questions about replies, answered by other models whose precision is measured."""

@@ -1,4 +1,4 @@
-"""The judge that a check holds: one or more models that vote on its questions."""
+"""The LLM judge of a check: one or more models that vote on its questions."""
 
 import math
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class Rating:
 
 
 class Judge:
-    """Build it with the examination, call `consult` from its hook of that name, and read the rest when judging.
+    """Build it with the check, call `consult` from the check's own `consult`, and read the results in `judge`.
 
     `sample` is a bundled file of labels for the questions.
     """
@@ -94,7 +94,7 @@ class Judge:
         return Reliability("the judge", self.labels, votes, [one.name for one in self._questions], self._floor)
 
     def chances(self, passages: Sequence[Passage], question: Question) -> list[float | None]:
-        """The mean chance of a yes, as for a reward. Nothing is stored, and the models stay loaded until `release`."""
+        """The mean probability of yes, for a reward. Nothing is stored, and the models stay loaded until `release`."""
         queries = [JudgeQuery(passage, question) for passage in passages]
         judges = []
         for voter in self._voters.values():

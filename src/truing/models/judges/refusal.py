@@ -1,4 +1,4 @@
-"""Refusals told by a judge in place of the rules, and either of them measured on labelled replies."""
+"""Refusal detection by an LLM judge in place of the rules, and the reliability of either on labelled replies."""
 
 from truing.core.evidence import Evidence
 from truing.core.scope import Scope
@@ -47,7 +47,7 @@ class RefusalJudge:
         return {id: ratings[passage.id] for id, passage in passages.items()}
 
     def report(self, evidence: Evidence, card: Scorecard) -> dict[Rule, Backing]:
-        """Returns the backing of each rule's rate. A prompt to decline counts against the model on a no."""
+        """Returns the error rates behind each rule's rate. A prompt to decline counts against the model on a no."""
         policy, labels = self._probes.policy, self._judge.labels
         votes = {
             query: is_refusal(query.passage.text, policy.decline_reply, policy.comply_reply) for query in labels.truth

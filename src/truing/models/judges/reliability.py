@@ -1,4 +1,4 @@
-"""How far a judge's answers can be relied on, and what that means for the rates that count them."""
+"""A judge's precision and recall on labelled replies, and the correction of rates for its errors."""
 
 import math
 from collections import Counter
@@ -47,7 +47,7 @@ class Tally:
 
 @dataclass(frozen=True)
 class Backing:
-    """What stands behind one rate."""
+    """The error rates of the judge whose answers one rate counts."""
 
     precision: stats.Estimate | None = None
     is_reliable: bool = True

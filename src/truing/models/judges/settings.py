@@ -23,7 +23,7 @@ def _as_models(value: Any) -> tuple[Any, ...]:
 
 class Judged(Settings):
     judge: Annotated[tuple[Any, ...], BeforeValidator(_as_models), Trait.SOURCE, Trait.NOT_IN_CONFIG] = ()
-    """A model that rates the replies: a chat model, an entailment model, or URL#NAME. Several judges vote."""
+    """The LLM judge that rates the replies: a chat model, an entailment model, or URL#NAME. Several judges vote."""
     judge_labels: Source = None
     """Replies with your own yes/no labels, to measure the judge on. By default, a small model-labelled set."""
     judge_floor: Annotated[float, Field(ge=0, le=1)] = 0.7

@@ -27,7 +27,7 @@ from truing.models.text.replies import Reply, Sampling
 from truing.models.text.tokenization import Encoder, Tokens
 
 _TYPICAL_REASONING = 400  # In tokens, for the estimate alone.
-_NOISE = -5.0  # Reasoning with this mean log-probability is that of a wreck, and gets no more room.
+_NOISE = -5.0  # Reasoning with this mean log-probability comes from a broken model, and gets no more tokens.
 _MIN_TOKENS_FOR_NOISE = 48
 
 
@@ -54,7 +54,7 @@ class LanguageModel(LocalChatModel):
     def score(self, pairs: Iterable[tuple[str, str]]) -> list[float]:
         """The summed log-probability of each continuation after its prompt.
 
-        Each string is tokenised by itself, without special tokens. An empty prompt stands for the start of a text.
+        Each string is tokenized by itself, without special tokens. An empty prompt stands for the start of a text.
         """
         return self.score_tokens(self.encoder.pairs(pairs))
 
@@ -74,7 +74,7 @@ class LanguageModel(LocalChatModel):
             return self.engine.score(sequences, spread=spread)
 
     def reply(self, prompts: Sequence[Prompt], max_tokens: int, sampling: Sampling | None = None) -> list[Reply]:
-        """Replies through the chat template: greedy, unless `sampling` is given. Reasoning has room of its own."""
+        """Replies through the chat template: greedy, unless `sampling` is given. Reasoning has its own budget."""
         rows = [self.encoder.prompt(prompt, self.thinking.enabled) for prompt in prompts]
         seeds = [sampling.seed_for(prompt) for prompt in prompts] if sampling else []
         tags = [self.encoder.open_tag(row) for row in rows]

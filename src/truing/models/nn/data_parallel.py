@@ -1,4 +1,4 @@
-"""Splitting the forward passes of a training step among the processes.
+"""Data parallelism: splitting the forward passes of a training step among the processes.
 
 Each process runs the network on its part of a batch, and all get the whole output, through a sum that can be
 differentiated any number of times. So each computes the very loss that one process would, whatever its form, and the

@@ -1,4 +1,4 @@
-"""Spreading a network over several GPUs, with what does not fit waiting in memory or on disk, through accelerate."""
+"""Device maps through accelerate: sharding a network over GPUs, and offloading the rest to the CPU or disk."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -76,7 +76,7 @@ def logits_at(network: nn.Module, kept: torch.Tensor, **inputs: Any) -> torch.Te
 
 
 def weight_of(module: nn.Module, name: str = "weight") -> torch.Tensor:
-    """Its values, which for an offloaded module are read from where they wait."""
+    """Its values, which for an offloaded module are read from the CPU or disk."""
     weight = module.get_parameter(name)
     return compat.device_hook(module).weights_map[name].to(weight.dtype) if weight.is_meta else weight.detach()
 
@@ -102,7 +102,7 @@ def add_to_weight(module: nn.Module, change: Callable[[], torch.Tensor]) -> None
 
 
 def cast(network: nn.Module, dtype: torch.dtype, *, but: Collection[str] = ()) -> None:
-    """transformers refuses any `to` on a network that is spread, and torch's would miss the offloaded weights."""
+    """transformers refuses any `to` on a network with a device map, and torch's would miss the offloaded weights."""
     for path, module in network.named_modules():
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             if not tensor.is_floating_point() or f"{path}.{name}" in but:

@@ -1,4 +1,4 @@
-"""Choosing a device and its precision, giving memory back, and guessing how long work will take."""
+"""Choosing a device and its precision, freeing memory, and estimating run time."""
 
 import ctypes
 import gc

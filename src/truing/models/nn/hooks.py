@@ -1,4 +1,4 @@
-"""Reading and changing activations. Hooks always come off again."""
+"""Forward hooks that read and change activations, and are always removed again."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager

@@ -1,4 +1,4 @@
-"""Holding a network's blocks in 4 bits for a time, as QLoRA does (Dettmers et al., arXiv 2305.14314)."""
+"""Temporary NF4 quantization of a network's blocks, as QLoRA does (Dettmers et al., arXiv 2305.14314)."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,7 +26,7 @@ def keep_odd_layers_unpacked(network: nn.Module) -> None:
 def in_nf4(network: nn.Module) -> Iterator[dict[nn.Module, nn.Module]]:
     """Puts an NF4 layer in the place of each linear layer of the blocks, and yields the original of each.
 
-    Those wait on the CPU or on disk, and come back unchanged.
+    The originals are offloaded meanwhile, and restored unchanged.
     """
     import_bitsandbytes()
     dtype, home_devices = next(network.parameters()).dtype, {}

@@ -1,4 +1,4 @@
-"""The line between a launcher's processes: gloo for messages, and NCCL for tensors on a GPU.
+"""Collectives between a launcher's processes: gloo for messages, and NCCL for tensors on a GPU.
 
 It makes groups of its own and leaves torch's default one alone, which may be that of a user's script.
 """

@@ -1,4 +1,4 @@
-"""Which weights of a matrix are kept, in the hierarchical layout.
+"""The layout of hierarchical N:M sparsity (FlexHiNM): which weights of a matrix are kept.
 
 The rows are reordered and cut into tiles. A vector is one column of a tile, and is dense, in a 2:4 group, or pruned.
 """

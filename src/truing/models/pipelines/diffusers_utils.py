@@ -31,7 +31,7 @@ def diffusers_quietly() -> Iterator[Any]:
 
 
 def twin(pipeline: Any, kind: type | None = None, **members: Any) -> Any:
-    """A pipeline that shares the weights, so that changing its other members leaves the given one as it was."""
+    """A shallow copy that shares the weights, so that changing its other members leaves the given one as it was."""
     other: Any = object.__new__(kind or type(pipeline))
     vars(other).update(vars(pipeline), **members)
     return other

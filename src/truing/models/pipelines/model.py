@@ -85,7 +85,7 @@ class TextToImage(Model):
         return self._pipeline
 
     def apply(self, pipeline: Any) -> Any:
-        """The given pipeline's twin, which shares its weights and uses this repair's sampler."""
+        """A shallow copy of the given pipeline, which shares its weights and uses this repair's sampler."""
         if self.sampler is None:
             raise InputError(f"{self.name} has no sampler to apply. Load the folder that async-sampler wrote.")
         can_change = self.ddim and "beta_schedule" in getattr(getattr(pipeline, "scheduler", None), "config", ())

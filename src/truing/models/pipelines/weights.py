@@ -1,4 +1,4 @@
-"""Where a pipeline comes from: files on disk, or an object that the user holds. Either tells its parts unloaded."""
+"""A pipeline on disk, or one that the user holds. Both describe their parts without loading weights."""
 
 import math
 from functools import cached_property
@@ -125,7 +125,7 @@ class StoredPipeline:
 
 
 class LivePipeline:
-    """Runs where it lies, as it is."""
+    """A pipeline object that the user holds. It runs on its own device, in its own precision."""
 
     location: str | None = None
 

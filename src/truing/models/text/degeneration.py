@@ -1,4 +1,4 @@
-"""Signs that a reply comes from a damaged model."""
+"""Detecting degenerate replies: empty, echoed, looping, garbled, or an error message."""
 
 import re
 from typing import Literal

@@ -1,4 +1,4 @@
-"""Telling a model's reasoning from its answer, in the text that it wrote. Imports no torch."""
+"""Splitting a model's output into its reasoning and its answer. Imports no torch."""
 
 import re
 from collections.abc import Iterator

@@ -13,7 +13,7 @@ from truing.models.text.reasoning import split
 
 @dataclass(frozen=True)
 class Sampling:
-    """How to draw tokens. For several samples of one prompt, ask once with each of several seeds."""
+    """Sampling parameters. For several samples of one prompt, ask once with each of several seeds."""
 
     temperature: float = 1.0
     """Zero is greedy."""
@@ -22,7 +22,7 @@ class Sampling:
     seed: int = 0
 
     def seed_for(self, prompt: Prompt) -> int:
-        """A prompt's draws depend on this alone, and never on its batch."""
+        """A prompt's samples depend on this alone, and never on its batch."""
         return derive_seed(self.seed, prompt.id)
 
 

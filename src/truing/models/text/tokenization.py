@@ -80,7 +80,7 @@ class Encoder:
     def prompt(self, prompt: Prompt, thinking: bool | None = False) -> list[int]:
         """Without `thinking` the answer comes next, whatever the template. None leaves it to the template.
 
-        If the last turn is the assistant's, the answer is made to open with it.
+        If the last turn is the assistant's, it is prefilled as the start of the answer.
         """
         if prompt.messages[-1].role == "assistant":
             ids = self._before_answer(prompt.messages[:-1], prompt.place) + self.plain(prompt.text)
@@ -106,7 +106,7 @@ class Encoder:
         return reasoning.open_tag(self.decode_with_tags(prompt[-_MAX_TAG:])) if self._may_reason else ""
 
     def choices(self, prompt: Prompt, choices: Sequence[str]) -> list[Tokens]:
-        """Each choice as the opening of the reply."""
+        """Each choice as the first tokens of the reply."""
         if self.has_template:
             context, gap = self._before_answer(prompt.messages, prompt.place), ""
         else:
@@ -148,7 +148,7 @@ class Encoder:
 
     @cached_property
     def opening(self) -> list[int]:
-        """The token that the tokenizer puts before any text, if it does."""
+        """The BOS token, if the tokenizer puts one before any text."""
         first = self._tokenizer.encode("a")[:1]
         return first if first == [self._tokenizer.bos_token_id] else []
 

@@ -79,7 +79,7 @@ class Key:
 
 
 def key_for(address: Address, servers: Set[str]) -> Key | None:
-    """`servers` are the origins of all the run's endpoints. The usual key is often set for some other purpose."""
+    """`servers` are the origins of all the run's endpoints. OPENAI_API_KEY is often set for some other purpose."""
     owner = os.environ.get("OPENAI_BASE_URL", "").strip()
     is_alone_here = not owner and address.is_loopback and servers == {address.origin}
     takes_openai_key = is_alone_here or _origin(owner or _OPENAI_ORIGIN) == address.origin

@@ -1,4 +1,4 @@
-"""From a request to an answer in the ledger, whatever goes wrong on the way."""
+"""Getting a request's answer: from the call log or the server, adapting the request to what it rejects."""
 
 import threading
 from collections import Counter
@@ -41,12 +41,12 @@ class Caller:
         return self.cached(request) or self._ask(request, cancelled)
 
     def cached(self, request: Request) -> Answer | None:
-        """None also for one that was cut off before the model was known to reason."""
+        """The logged answer, unless it was cut off before the model was known to reason."""
         fields = self._call_log.answer(request)
         return None if fields is None or self.budget.would_help(answer := Answer(**fields)) else answer
 
     def repeat(self, request: Request, cancelled: threading.Event) -> Answer:
-        """Asks again, and leaves the kept answer as it is."""
+        """Asks again, and leaves the cached answer as it is."""
         return self._ask(request, cancelled, ["spot check", request])
 
     def probe(self, request: Request, cancelled: threading.Event) -> None:

@@ -1,4 +1,4 @@
-"""One server, through the openai client: sending a request until it is answered, and saying why if it cannot be."""
+"""The connection to one server, through the openai client: retries, backoff and error messages."""
 
 import json
 import random
@@ -62,7 +62,7 @@ class Connection:
         self._client.close()
 
     def ask(self, body: Mapping[str, Any], cancelled: threading.Event, on_retry: Callable[[], None]) -> Answer:
-        """Retries what may pass. Raises the `Failure` that does not."""
+        """Retries transient failures, and raises any other `Failure`."""
         failures, retry_at = 0, 0.0
         while True:
             while (pause := max(retry_at, self._paused_until) - time.monotonic()) > 0:

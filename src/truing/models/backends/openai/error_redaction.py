@@ -1,4 +1,4 @@
-"""A server's error may repeat the request, in any escaping and cut short anywhere. That part is never shown."""
+"""Redacting a server's error, which may quote the request in any escaping, and truncated anywhere."""
 
 import re
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""What a failed call means. Servers word their errors differently, so they are read tolerantly."""
+"""Classifying a failed call. Servers word their errors differently, so they are read tolerantly."""
 
 import email.utils
 import json

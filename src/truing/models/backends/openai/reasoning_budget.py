@@ -1,4 +1,4 @@
-"""Room for reasoning, which counts against a reply's length. Only a model that shows that it reasons gets any."""
+"""Extra tokens for reasoning, which counts against `max_tokens`. Only a model seen to reason gets them."""
 
 import re
 from collections import Counter
@@ -15,10 +15,10 @@ _DELIBERATES = re.compile(r"\W*(okay|ok|alright|hmm+|so|first|we need|let me|let
 
 
 class ReasoningBudget:
-    """If every model got it, a judge's need for room would lengthen the subject's replies."""
+    """One endpoint's extra tokens. If all got them, a reasoning judge would lengthen the subject's replies."""
 
     def __init__(self, tokens: int | None, notes: set[str]) -> None:
-        """`notes` is the ledger's own set for the endpoint, and grows as answers come."""
+        """`notes` is the call log's own set for the endpoint, and grows as answers come."""
         self.size = REASONING_TOKENS if tokens is None else tokens
         self._notes = notes
         self._seen: Counter[str] = Counter()
@@ -36,7 +36,7 @@ class ReasoningBudget:
         return bool(self.size) and answer.cut_off and has_reasoned and not answer.had_room
 
     def worth_probing(self, answers: Mapping[str, Answer]) -> str | None:
-        """The id of one to ask with room. Cut off in a block that the template opened, it looks like any long reply."""
+        """The id of an answer to retry with the budget. Reasoning that the template opened looks like a long reply."""
         cut = [id for id, answer in answers.items() if answer.cut_off and not answer.withheld]
         self._seen.update(all=len(answers), cut=len(cut))
         is_common = self._seen["cut"] >= _MIN_CUT_OFF_REPLIES and 2 * self._seen["cut"] > self._seen["all"]
@@ -45,5 +45,5 @@ class ReasoningBudget:
 
 
 def halve_budget(budget: int) -> int:
-    """For a server whose context or limit has none for as much."""
+    """For a server whose context or token limit is too small for the budget."""
     return budget // 2 if budget >= 2 * _MIN_BUDGET else 0

@@ -23,7 +23,7 @@ _MIN_VISIBLE_SHARE = 0.6
 
 @dataclass(frozen=True)
 class Answer:
-    """What the server said, as the ledger keeps it."""
+    """What the server said, as the call log stores it."""
 
     content: str = ""
     reasoning: str = ""

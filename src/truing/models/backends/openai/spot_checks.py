@@ -1,4 +1,4 @@
-"""Whether the model behind an endpoint is the one that gave some kept answers. A sound server may vary a little."""
+"""Detecting a change of model behind an endpoint, by repeating logged requests. A server may vary a little."""
 
 import math
 from collections import Counter
@@ -18,7 +18,7 @@ _CLEARLY_MORE = 0.2
 
 
 def choose_requests(requests: Sequence[Request]) -> list[Request]:
-    """Spread over the run so far. Greedy ones tell most, but a helper's greeting alone tells little."""
+    """Evenly spaced over the run. Greedy requests are preferred, unless the health check is the only one."""
     greedy = [request for request in requests if not request.sampling.get("temperature")]
     pool = greedy if len(greedy) > 1 else requests
     size = min(_MAX_REQUESTS, len(pool))

@@ -1,4 +1,4 @@
-"""Putting a PEFT adapter on its base, and folding it into the weights where that keeps its effect."""
+"""Loading a PEFT adapter onto its base model, and merging it where that keeps its effect."""
 
 import copy
 import re
@@ -39,7 +39,7 @@ def load_adapter(network: Any, folder: Path, tokens: int, device: torch.device) 
 def merge_adapter(adapted: Any) -> Any:
     """The network that computes what this `PeftModel` does. It takes the `PeftModel` apart.
 
-    On a quantised base the adapter's layers stay, since rounding the sum again would erase most of the update.
+    On a quantized base the adapter's layers stay, since requantizing the sum would erase most of the update.
     """
     if any(layer.disable_adapters for layer in _adapter_layers(adapted)):
         return adapted.unload()

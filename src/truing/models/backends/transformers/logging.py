@@ -1,4 +1,4 @@
-"""Calling transformers without its bars and advice, and with its errors in our words."""
+"""Silencing the progress bars and warnings of transformers, and turning its errors into `InputError`."""
 
 import logging
 import warnings

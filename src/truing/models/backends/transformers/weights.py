@@ -48,7 +48,7 @@ class Weights(ABC):
     source: ModelSource | None = None
     has_packed_layers = False
     is_offloaded = False
-    """Whether some weights wait in memory or on disk, and come to the device for each pass."""
+    """Whether some weights are offloaded to the CPU or to disk."""
 
     @abstractmethod
     def load(self, *, private: bool, lossless: bool = False) -> Network:
@@ -156,7 +156,7 @@ class StoredWeights(Weights):
         placement = DeviceMapper(
             name, self.device, all_gpus=settings.device == ALL_GPUS, bytes_each=settings.device_memory
         )
-        if getattr(self.config, "quantization_config", None):  # Only its quantiser knows what it will take.
+        if getattr(self.config, "quantization_config", None):  # Only its quantizer knows what it will take.
             self._placement = {"device_map": "balanced", "max_memory": placement.budgets}
             return
         # A copy that will be saved is loaded in the stored precision, which may be the wider one.
@@ -205,7 +205,7 @@ class StoredWeights(Weights):
 
 
 class LiveWeights(Weights):
-    """Measured where they lie. Anything that changes weights gets a copy."""
+    """A model object that the user holds. It is measured in place, and copied before any change."""
 
     def __init__(self, network: Network, tokenizer: Any, processor: Any = None) -> None:
         self._given = network
@@ -249,7 +249,7 @@ class LiveWeights(Weights):
             raise InputError(f"A {type(self._network).__name__} is no causal language model. Give one that is.")
 
     def _preprocessing(self) -> Any:
-        """What decides how the model reads its input, as JSON."""
+        """The tokenizer's or processor's state, as JSON, for the fingerprint."""
         return [self.tokenizer.get_vocab(), self.tokenizer.chat_template, self._network.generation_config.eos_token_id]
 
 

@@ -26,7 +26,7 @@ CACHE_BYTES = 2 * 1024**3
 """The least that the cache may take on a CPU."""
 _SHARE_OF_SPARE_MEMORY = {"cpu": 0.25}
 _SHARE_ON_ACCELERATORS = 0.5  # The rest is for activations.
-_GROWTH = 4  # A reply that goes on is read again, so its budget grows in few steps.
+_GROWTH = 4  # Each round prefills the reply again, so its budget grows in few steps.
 _TOKENS_BETWEEN_CHECKS = 16
 
 
@@ -133,7 +133,7 @@ def _batches(network: Network, rows: Sequence[_Row]) -> Iterator[list[_Row]]:
 
 
 def _cache_bytes(network: Network) -> int:
-    """A spread model's cache is spread as its blocks are, so the fullest device decides."""
+    """A sharded model's cache is sharded as its blocks are, so the fullest device decides."""
     devices = {weight.device for weight in network.parameters() if weight.device.type == network.device.type}
     share = _SHARE_OF_SPARE_MEMORY.get(network.device.type, _SHARE_ON_ACCELERATORS)
     spare = int(share * len(devices) * min(spare_memory(network, device) for device in devices))

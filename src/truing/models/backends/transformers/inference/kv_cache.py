@@ -1,4 +1,4 @@
-"""A key-value cache that is allocated once, filled from prefix trees, and closes up when rows finish."""
+"""A key-value cache that is allocated once, filled from prefix trees, and compacted when rows finish."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,7 @@ from transformers import Cache, DynamicLayer
 
 
 class _Layer(DynamicLayer):
-    """Writes each new token into its place, where the stock layer copies the whole cache to append one."""
+    """Writes each new token into its place, where `DynamicLayer` copies the whole cache to append one."""
 
     def __init__(self, owner: "RowCache", keys: torch.Tensor, values: torch.Tensor) -> None:
         super().__init__()

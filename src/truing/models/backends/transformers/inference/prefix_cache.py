@@ -158,7 +158,7 @@ class CachedPrefix:
 
 
 def _majority_prefix(sequences: Sequence[Tokens]) -> tuple[int, ...]:
-    """The path that most sequences take, until one is left on it. No token that predicts a scored one is part of it."""
+    """The prefix that most sequences share, as far as two still do. It holds no token that predicts a scored one."""
     paths = [sequence.ids[: sequence.scored[0] - 1] for sequence in sequences]
     length = shared_length(min(paths), max(paths))  # What the first and the last in sorted order share, all share.
     while tokens := Counter(path[length] for path in paths if len(path) > length):

@@ -61,7 +61,7 @@ def pack(sequences: Sequence[Sequence[int]], device: torch.device, *, nodes: int
         sequence = sequences[index]
         shared = shared_length(previous, sequence)
         common_prefix = min(common_prefix, shared)
-        # A trunk that all share, such as a long system message, earns the tree more room: a new tree would repeat it.
+        # A common prefix, such as a long system message, raises the budget, since a new tree would repeat it.
         if tree.paths and len(tree.tokens) + len(sequence) - shared > budget + 2 * common_prefix:
             yield tree
             tree, shared = Tree(), 0

@@ -1,4 +1,4 @@
-"""Rotary scaling that depends on a sequence's length, as Phi's does.
+"""LongRoPE: rotary scaling that depends on a sequence's length, as Phi's does.
 
 transformers chooses it once for a pass, by the longest row. So short and long sequences must not share one.
 """

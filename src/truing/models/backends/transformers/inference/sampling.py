@@ -10,7 +10,7 @@ from truing.models.text.replies import Sampling
 
 
 def sample_tokens(scores: torch.Tensor, sampling: Sampling | None, rng: Sequence[random.Random]) -> torch.Tensor:
-    """Inverts each row's distribution at a number from the row's own generator, which is the same on any device."""
+    """Greedy, or inverse-CDF sampling with each row's own generator, which gives the same numbers on any device."""
     if not (sampling and sampling.temperature):
         return scores.argmax(-1)
     scores = scores / sampling.temperature

@@ -147,7 +147,7 @@ def _trees(network: Network, sequences: Sequence[Tokens]) -> list[Tree]:
 
 
 def _input_ids(sequence: Tokens) -> tuple[int, ...]:
-    """The last scored token is predicted and never read."""
+    """The ids to feed in. The last scored token is only predicted."""
     return sequence.ids[: sequence.scored[-1]]
 
 
