@@ -18,14 +18,14 @@ _ADVICE = "Read the evidence of both runs. To accept the change, make this run t
 
 
 @dataclass(frozen=True)
-class BaselineFinding:
+class Accepted:
     metrics: dict[str, Metric]
     items: dict[str, Row]
 
 
 @dataclass(frozen=True)
 class Baseline:
-    findings: dict[str, dict[str, BaselineFinding]]
+    findings: dict[str, dict[str, Accepted]]
     """By check, and then by step, which is empty for the unchanged subject."""
     measured: Sequence[tuple[str, str | None]] = ()
     """The check and step of each finding there, also of checks that this run lacks."""
@@ -70,9 +70,9 @@ class Baseline:
 
 
 def read_baseline(report: Report, checks: Sequence[str]) -> Baseline:
-    folder, findings = RunFolder(report.folder or Path()), defaultdict[str, dict[str, BaselineFinding]](dict)
+    folder, findings = RunFolder(report.folder or Path()), defaultdict[str, dict[str, Accepted]](dict)
     for found in (found for found in report.findings if _was_measured(found) and found.check in checks):
-        findings[found.check][found.after or ""] = BaselineFinding(found.metrics, folder.items(found))
+        findings[found.check][found.after or ""] = Accepted(found.metrics, folder.items(found))
     if not findings:
         raise InputError(f"--baseline: {folder.path} did not run {listed(checks, ' or ')}. Give a run that did.")
     measured = [(found.check, found.after) for found in report.findings if _was_measured(found)]
@@ -80,7 +80,7 @@ def read_baseline(report: Report, checks: Sequence[str]) -> Baseline:
     return Baseline(dict(findings), measured, revisions if isinstance(revisions, dict) else {})
 
 
-def _doubt_lost_items(name: str, accepted: BaselineFinding, card: Scorecard) -> None:
+def _doubt_lost_items(name: str, accepted: Accepted, card: Scorecard) -> None:
     """An item that can no longer be scored drops out of its pair, and so would hide the change."""
     rows = [card.items[id] for id, row in accepted.items.items() if name in row["values"] and id in card.items]
     lost = sum("unscored" in row and name not in row["values"] for row in rows)
@@ -91,7 +91,7 @@ def _doubt_lost_items(name: str, accepted: BaselineFinding, card: Scorecard) -> 
         )
 
 
-def _compare_metric(name: str, accepted: BaselineFinding, card: Scorecard, tolerance: float | None, tests: int) -> None:
+def _compare_metric(name: str, accepted: Accepted, card: Scorecard, tolerance: float | None, tests: int) -> None:
     now, then = card.metrics[name], accepted.metrics[name]
     sign = 1 if now.better == "lower" else -1
     says = f"{now.label} went from {number(then.value, now.unit)} in the baseline to {number(now.value, now.unit)}"
