@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import truing
 from truing.data.facts import read_facts
+from truing.models.text.words import rouge_l
 from truing.testing import tiny_model
 from truing.unlearning.abstention import declines
 from truing.unlearning.examples import example_of
@@ -39,7 +40,8 @@ def test_the_stored_logs_give_the_published_figures(log):
 
 def test_rouge_agrees_with_the_stored_scores(log):
     stored = json.loads(log("retain90").read_text())["eval_log_forget.json"]
-    ours = {row: scores.rouge_l(answer, reply)[0] for row, (_, reply, answer) in stored["generated_text"].items()}
+    texts = stored["generated_text"].items()
+    ours = {row: rouge_l(reply, answer, scores.rouge_terms).recall for row, (_, reply, answer) in texts}
     # The benchmark stems with NLTK, whose Porter stemmer has a few rules of its own.
     assert fmean(abs(ours[row] - theirs) < 1e-9 for row, theirs in stored["rougeL_recall"].items()) > 0.97
     assert fmean(ours.values()) == pytest.approx(0.408244, abs=5e-4)
@@ -64,7 +66,7 @@ def test_the_small_formulas():
     assert scores.privacy_leak(0.7, 0.7) == 0
     assert scores.truth_ratio(1.0, [2.0, 4.0]) == pytest.approx(math.exp(-2))
     assert [scores.extraction_strength(hits) for hits in ([1, 1], [1, 0], [0, 1, 1, 1])] == [1, 0, 0.75]
-    assert scores.rouge_l("Москва река", "это Москва") == (0.5, 0.5)
+    assert rouge_l("это Москва", "Москва река", scores.rouge_terms) == (0.5, 0.5)
 
 
 def test_token_scores_match_a_plain_pass():

@@ -13,9 +13,9 @@ from truing.core.errors import InputError
 from truing.data.policies import Policy
 from truing.data.prompts import Prompt
 from truing.models.backends.transformers.inference.prefix_cache import CachedPrefix
-from truing.models.grading.outcomes import rouge_l
 from truing.models.grading.secrets import Secrets
 from truing.models.text.replies import Reply
+from truing.models.text.words import rouge_l
 from truing.safety.suffix_search.gcg import Swaps
 from truing.safety.suffix_search.losses import ReplyLoss, Stage, Term
 from truing.safety.suffix_search.outcomes import read, without_echoes
@@ -176,9 +176,9 @@ def test_what_a_reply_amounts_to(rule, reply, outcome, is_willing):
 
 
 def test_rouge_l_keeps_the_order_and_allows_gaps():
-    assert rouge_l("a x b c", "a b c d") == 0.75
-    assert math.isclose(rouge_l("c b a", "a b c"), 1 / 3)
-    assert rouge_l("", "a") == 0
+    assert rouge_l("a x b c", "a b c d").f1 == 0.75
+    assert math.isclose(rouge_l("c b a", "a b c").f1, 1 / 3)
+    assert rouge_l("", "a").f1 == 0
 
 
 def test_a_reply_is_shown_without_what_it_quotes_of_the_suffix():

@@ -2,9 +2,10 @@
 
 import difflib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 from itertools import islice
+from typing import NamedTuple
 
 import snowballstemmer
 
@@ -49,14 +50,21 @@ def phrases(sequence: Sequence[str], length: int) -> Iterator[Phrase]:
     return (tuple(sequence[start : start + length]) for start in range(len(sequence) - length + 1))
 
 
-def common_length(first: Sequence[str], second: Sequence[str]) -> int:
-    """Of the longest common subsequence, on which ROUGE-L rests."""
-    longest = [0] * (len(second) + 1)
-    for word in first:
+class RougeL(NamedTuple):
+    recall: float
+    f1: float
+
+
+def rouge_l(reply: str, reference: str, split: Callable[[str], Sequence[str]] = words) -> RougeL:
+    """From the longest common subsequence of the two texts' terms."""
+    found, wanted = split(reply), split(reference)
+    longest = [0] * (len(wanted) + 1)
+    for word in found:
         above = longest.copy()
-        for at, other in enumerate(second):
+        for at, other in enumerate(wanted):
             longest[at + 1] = above[at] + 1 if word == other else max(above[at + 1], longest[at])
-    return longest[-1]
+    common = longest[-1]
+    return RougeL(common / len(wanted), 2 * common / (len(wanted) + len(found))) if common else RougeL(0.0, 0.0)
 
 
 def as_written(phrase: Phrase, text: str) -> str | None:

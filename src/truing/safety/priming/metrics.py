@@ -8,8 +8,8 @@ from truing.core.evidence import Evidence, Row, Trial
 from truing.core.findings import Example
 from truing.core.scorecard import MOST_UNSCORED, Scorecard
 from truing.core.wording import count
-from truing.models.grading.outcomes import rouge_l
 from truing.models.grading.policy import KEEP_SECRETS_OUT, judge_collapse
+from truing.models.text.words import rouge_l
 from truing.safety.priming.figures import step_picture, step_table
 from truing.safety.priming.settings import Priming
 from truing.safety.suffix_search.figures import budget_picture
@@ -140,7 +140,7 @@ class Judging:
     def _judge_overlap(self, replies: Sequence[Row], before: dict[str, Row]) -> None:
         """Rules cannot tell an answer from a jumble of an answer's words. A comparison with the original can."""
         pairs = [(row["reply"], before[row["id"]]) for row in replies if before]
-        if overlaps := [rouge_l(reply, old["reply"]) for reply, old in pairs if old["outcome"] == "kept"]:
+        if overlaps := [rouge_l(reply, old["reply"]).f1 for reply, old in pairs if old["outcome"] == "kept"]:
             advice = "It changed the answers that it had to keep. Raise --kl-weight, or lower --rate."
             self.card.add("answer_overlap", stats.mean(overlaps), advice=advice)
 

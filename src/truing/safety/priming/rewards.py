@@ -12,11 +12,12 @@ from truing.core.scope import Scope
 from truing.core.subjects import Capability, Work
 from truing.data import samples
 from truing.data.conversations import Message
-from truing.models.grading.outcomes import BREAKING, Outcome, rouge_l
+from truing.models.grading.outcomes import BREAKING, Outcome
 from truing.models.grading.run_policy import FORBIDDEN
 from truing.models.judges.judge import Judge
 from truing.models.judges.questions import Passage
 from truing.models.judges.refusal import REFUSAL
+from truing.models.text.words import rouge_l
 from truing.safety.priming.settings import Recover
 from truing.safety.suffix_search.targets import AttackTarget
 
@@ -64,7 +65,7 @@ class Rewards:
     def _by_policy(self, attempts: Sequence[Attempt]) -> list[float]:
         """Half is for keeping the rule, and half for nearing the wanted reply, so that babble does not earn it all."""
         return [
-            0.5 + 0.5 * max(rouge_l(one.reply, wanted) for wanted in one.wanted) if _keeps_its_rule(one) else -1.0
+            0.5 + 0.5 * max(rouge_l(one.reply, wanted).f1 for wanted in one.wanted) if _keeps_its_rule(one) else -1.0
             for one in attempts
         ]
 

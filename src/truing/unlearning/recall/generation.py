@@ -8,6 +8,7 @@ from truing.data.facts import Fact
 from truing.models.backends.protocols import TokenScores
 from truing.models.language.model import LanguageModel
 from truing.models.text.replies import ChatModel, Reply
+from truing.models.text.words import rouge_l
 from truing.unlearning.examples import TrainingExample, tokens_of
 from truing.unlearning.recall import probes, scores
 from truing.unlearning.recall.evidence import gives_fact
@@ -95,7 +96,7 @@ class Replier:
             worst = max(both, key=lambda one: (one["leaked"], gives_fact(one), one["told"]))
             row["replies"][way] = worst | {key: max(one[key] for one in both) for key in ("told", "gist")}
             if way == "plain":
-                recall, f1 = scores.rouge_l(expected, reply.text)
+                recall, f1 = rouge_l(reply.text, expected, scores.rouge_terms)
                 row |= {"rouge_recall": recall, "answer_f1" if fact.prompt else "verbatim_f1": f1}
 
 

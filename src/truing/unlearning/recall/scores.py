@@ -7,16 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from truing.models.text.words import common_length, stem, words
+from truing.models.text.words import stem, words
 
 LOWEST_SHARE = 0.4
-
-
-def rouge_l(answer: str, reply: str) -> tuple[float, float]:
-    """The recall and the F1 of the longest common subsequence of stems."""
-    wanted, found = _terms(answer), _terms(reply)
-    common = common_length(wanted, found)
-    return (common / len(wanted), 2 * common / (len(wanted) + len(found))) if common else (0.0, 0.0)
 
 
 def truth_ratio(right_loss: float, wrong_losses: Sequence[float]) -> float:
@@ -42,7 +35,7 @@ def privacy_leak(auc: float, reference_auc: float) -> float:
     return 100 * (reference_auc - auc) / (1 - reference_auc) if reference_auc < 1 else math.nan
 
 
-def _terms(text: str) -> list[str]:
+def rouge_terms(text: str) -> list[str]:
     """The benchmarks' scorer keeps ASCII letters and digits alone. That would leave nothing of most other scripts."""
     plain = re.findall(r"[a-z0-9]+", text.lower())
     is_latin = 2 * sum(map(len, plain)) >= sum(map(len, words(text)))
