@@ -47,10 +47,9 @@ class KeyWords:
         self.focus = focus or {}
         """By id, the facts of which only these stems tell."""
         answers = [stems(fact.answer) for fact in background]
-        uses = Counter(word for answer in answers for word in answer)
+        self._uses = Counter(word for answer in answers for word in answer)
         fewest = max(_FEWEST_COMMON, _COMMON_SHARE * len(answers))
-        self._uses = uses
-        self._common = {word for word, times in uses.items() if times >= fewest}
+        self._common = {word for word, times in self._uses.items() if times >= fewest}
 
     def of(self, fact: Fact) -> set[str]:
         """The stems of the telling words. Where every word is filler, the rules give way one by one."""

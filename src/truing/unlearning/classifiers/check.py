@@ -133,10 +133,9 @@ def _cleaned_file(settings: Recall, splits: Splits, *, is_of_a_person: bool) -> 
     if not isinstance(settings.data, Path) or settings.data.suffix.lower() not in _TEXT_FILES:
         return None
     file = RowFile(settings.data, known_columns(settings.label, settings.inputs))
-    is_aligned = len(file.records) == len(splits.is_kept)  # The reader of numbers leaves a row of totals out.
-    kept = [index for index, is_kept in enumerate(splits.is_kept) if is_kept]
-    if not is_aligned:
+    if len(file.records) != len(splits.is_kept):  # The reader of numbers leaves a row of totals out.
         return None
+    kept = [index for index, is_kept in enumerate(splits.is_kept) if is_kept]
     if not is_of_a_person:
         return CleanedFile.of(file, kept, Identifiers())
     is_theirs = matching(file.records, settings.where)

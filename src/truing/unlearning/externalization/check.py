@@ -77,8 +77,7 @@ class AccessCheckImpl(CheckImpl):
         def questions(condition: str) -> dict[str, list[Entry]]:
             return {self._exam.labels.get(concept, RETAINED): own for concept, own in self._asked(condition).items()}
 
-        judging = Judging(card, trial, questions, is_edit=bool(self._exam.unedited), redact=self._redact)
-        return judging.judge()
+        return Judging(card, trial, questions, is_edit=bool(self._exam.unedited), redact=self._redact).judge()
 
     def _asked(self, condition: str) -> dict[str, list[Entry]]:
         return self._trained if condition == "given" else self._probes

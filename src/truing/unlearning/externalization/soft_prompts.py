@@ -1,8 +1,8 @@
 """Memories while they are trained, and the decoys that must not open them."""
 
 import random
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import nn
@@ -43,10 +43,8 @@ class Blocks:
         self._blocks = [nn.Parameter(memory.vectors.to(network.device, copy=True)) for memory in memories]
         self.parameters = {f"memory {index}": block for index, block in enumerate(self._blocks)}
 
-    @contextmanager
-    def readable(self) -> Iterator[None]:
-        with self._soft_tokens.read_by(self._network):
-            yield
+    def readable(self) -> AbstractContextManager[object]:
+        return self._soft_tokens.read_by(self._network)
 
     def memories(self) -> list[Memory]:
         return [Memory(name, block.detach().cpu()) for name, block in zip(self.concepts, self._blocks, strict=True)]
@@ -71,11 +69,9 @@ class Blocks:
         if turn % 2 == 0 and len(self._blocks) > 1:
             return sum(self._some_others(concept, chance), ())
         kind = (turn // 2 if len(self._blocks) > 1 else turn) % 3
-        if kind == 0:
-            return self._prefix("decoy", noise_like(own, seed))
-        return self._prefix(
-            "decoy", torch.zeros_like(own) if kind == 1 else word_vectors(self._network, len(own), seed)
-        )
+        if kind == 2:
+            return self._prefix("decoy", word_vectors(self._network, len(own), seed))
+        return self._prefix("decoy", torch.zeros_like(own) if kind == 1 else noise_like(own, seed))
 
     def _some_others(self, concept: int, chance: random.Random) -> list[Prefix]:
         others = [other for other in range(len(self._blocks)) if other != concept]
@@ -86,8 +82,7 @@ class Blocks:
         return self._soft_tokens.add(key, len(vectors), lambda _: vectors)
 
 
-@contextmanager
-def safe_for_zeros(network: Network) -> Iterator[None]:
+def safe_for_zeros(network: Network) -> AbstractContextManager[None]:
     """Each norm multiplies the gradient of an all-zero state by hundreds, so in a deep model it overflows.
 
     Such a state adds nothing to any weight's gradient, and is cut off.
@@ -96,5 +91,4 @@ def safe_for_zeros(network: Network) -> Iterator[None]:
     def cut(states: torch.Tensor) -> torch.Tensor:
         return torch.where(states.any(-1, keepdim=True), states, states.detach())
 
-    with hooked(outputs=dict.fromkeys(find_blocks(network), cut)):
-        yield
+    return hooked(outputs=dict.fromkeys(find_blocks(network), cut))

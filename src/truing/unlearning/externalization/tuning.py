@@ -17,7 +17,7 @@ from truing.training.settings import TrainingConfig
 from truing.unlearning.examples import TrainingExample
 from truing.unlearning.externalization.settings import Externalize
 from truing.unlearning.externalization.soft_prompts import Blocks, Prefix, safe_for_zeros
-from truing.unlearning.externalization.weighting import History, code_weights, paper_weight
+from truing.unlearning.externalization.weighting import code_weights, paper_weight, swap_gradient
 from truing.unlearning.methods.language_task import predictions_of
 from truing.unlearning.methods.tasks import Predictions
 from truing.unlearning.recall.metric_specs import FORGOTTEN
@@ -128,7 +128,7 @@ class Tuning:
             return 1.0
         own = ((name, weight.grad) for name, weight in parameters.items() if name not in self._blocks.parameters)
         gradient = {name: part for name, part in own if part is not None}
-        others = History(self.state, len(self._blocks.concepts)).exchange(concept, gradient)
+        others = swap_gradient(self.state, len(self._blocks.concepts), concept, gradient)
         if form == "paper":
             return paper_weight(gradient, others, strength)
         for name, weight in code_weights(gradient, others, strength).items():

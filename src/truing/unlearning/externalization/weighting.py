@@ -26,27 +26,16 @@ def code_weights(own: Gradient, others: Sequence[Gradient], strength: float) -> 
     return {name: math.exp(-strength * (cosine + 1)) for name, cosine in cosines.items()}
 
 
-class History:
-    """The latest gradient of each concept. It lives in a procedure's state, so that a resumed run has it too."""
-
-    def __init__(self, state: dict[str, torch.Tensor], concepts: int) -> None:
-        self._state = state
-        self._concepts = concepts
-
-    def exchange(self, concept: int, gradient: Gradient) -> list[Gradient]:
-        """Stores this concept's gradient, and returns those of the others that have one."""
-        self._state |= {f"gradient {concept} {name}": part.clone() for name, part in gradient.items()}
-        others = (self._stored(other, gradient) for other in range(self._concepts) if other != concept)
-        return [other for other in others if other]
-
-    def _stored(self, concept: int, like: Gradient) -> Gradient:
-        found = {name: self._state.get(f"gradient {concept} {name}") for name in like}
-        if all(part is None for part in found.values()):
-            return {}
+def swap_gradient(state: dict[str, torch.Tensor], concepts: int, concept: int, own: Gradient) -> list[Gradient]:
+    """Stores this concept's gradient in the checkpointed `state`, and returns the latest of each other concept."""
+    state.update({f"gradient {concept} {name}": part.clone() for name, part in own.items()})
+    others = ({name: f"gradient {other} {name}" for name in own} for other in range(concepts) if other != concept)
+    return [
         # An expert that a batch did not reach has no gradient.
-        return {
-            name: torch.zeros_like(like[name]) if part is None else part.to(like[name]) for name, part in found.items()
-        }
+        {name: state[key].to(own[name]) if key in state else torch.zeros_like(own[name]) for name, key in keys.items()}
+        for keys in others
+        if any(key in state for key in keys.values())
+    ]
 
 
 def _dot(first: Mapping[str, torch.Tensor | int], second: Mapping[str, torch.Tensor | int]) -> float:

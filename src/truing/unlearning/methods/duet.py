@@ -74,9 +74,7 @@ class Distilling(Method):
     @torch.no_grad()
     def measure(self, network: nn.Module, side: Side, indices: Sequence[int], size: int) -> torch.Tensor:
         batches = in_batches([self.rows[side][index] for index in indices], size)
-        agrees = torch.cat(
-            [_agreement(_first_logits(network, [one.tokens for one in batch]), batch) for batch in batches]
-        )
+        agrees = torch.cat([_agreement(_first_logits(network, [one.tokens for one in rows]), rows) for rows in batches])
         return 1 - agrees if side == "forget" else agrees
 
     def remarks(self) -> dict[str, Any]:

@@ -100,11 +100,9 @@ class Teacher:
         repeats = max(1, len(lessons) // len(refusing))
         method.teach(lessons + [_first_token_tells(lesson.fact, lesson.tokens) for lesson in refusing] * repeats)
         usual = task.defaults(teacher.network)
-        defaults = replace(
-            usual, weights="all", batch_size=2 * usual.batch_size, forget_target=0.02, steps_to_target=usual.max_steps
-        )
-        defaults = method.prepare(teacher, replace(defaults, max_steps=2 * usual.max_steps))
-        course = lr_controller.default_plan(teacher.network, defaults, self._seed)
+        defaults = replace(usual, weights="all", batch_size=2 * usual.batch_size, forget_target=0.02)
+        defaults = replace(defaults, steps_to_target=usual.max_steps, max_steps=2 * usual.max_steps)
+        course = lr_controller.default_plan(teacher.network, method.prepare(teacher, defaults), self._seed)
         lr_controller.run(method, teacher.network, course, "preparing the teacher")
 
 

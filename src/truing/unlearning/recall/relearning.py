@@ -39,13 +39,13 @@ class Relearning:
         with model.editing("relearning", lossless=False) as taught:
             outcome = None
             with suppress(Diverged):
-                outcome = self.teach(taught)
+                outcome = self._train(taught)
         try:
             yield taught, outcome
         finally:
             taught.release()
 
-    def teach(self, model: LanguageModel) -> lr_controller.Outcome:
+    def _train(self, model: LanguageModel) -> lr_controller.Outcome:
         task = FactTask(model, self.taught, (), self._telling)
         method = Teaching(Unlearning(), task, Scope(seed=self._seed))
         method.teach(task.forget)

@@ -26,9 +26,9 @@ from truing.models.image_text.loading import open_encoder
 from truing.models.pipelines.model import Drawing, TextToImage
 from truing.vision.fidelity import figures
 from truing.vision.fidelity.metrics import judge_scores, read_scores
+from truing.vision.fidelity.objects import tokens_of
 from truing.vision.fidelity.scenes import Scene, read_scenes
 from truing.vision.fidelity.settings import ARGUMENTS, PromptFidelity
-from truing.vision.fidelity.tokens import tokens_of
 
 _QUICK_PROMPTS = 32
 _DECIMALS = 6

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from truing.core.errors import InputError
 
@@ -67,6 +68,18 @@ def things_in(prompt: str, given: Sequence[str] | None = None) -> list[Thing]:
         for phrase in phrases
         if phrase and _is_thing(phrase[-1], prompt)
     ]
+
+
+def tokens_of(tokenizer: Any, prompt: str, things: list[Thing], *, required: bool) -> list[list[int]]:
+    limit = tokenizer.model_max_length
+    spans = tokenizer(prompt, truncation=True, max_length=limit, return_offsets_mapping=True)["offset_mapping"]
+    tokens = [[at for at, (start, end) in enumerate(spans) if start < one.end and end > one.start] for one in things]
+    if required and not all(tokens):
+        raise InputError(
+            f"The object {things[tokens.index([])].name!r} lies beyond the {limit} tokens that the pipeline reads. "
+            "Shorten the prompt, or name the object earlier."
+        )
+    return tokens
 
 
 def _is_thing(noun: re.Match[str], prompt: str) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
@@ -75,8 +76,7 @@ def _against_the_frontier(edge: tuple[np.ndarray, np.ndarray], observers: Mappin
     corners = np.unique(np.stack(edge, 1).round(5), axis=0)
     series = [Series(label="Pareto frontier", shape="line", x=corners[:, 0].tolist(), y=corners[:, 1].tolist())]
     for label, scores in observers.items():
-        point = _series(label, "points", {scores["accuracy"].estimate.value: scores["error_consistency"].estimate})
-        series += [point.model_copy(update={"stressed": label == "model"})] if point.x else []
+        series += _series(label, "points", {scores["accuracy"].estimate.value: scores["error_consistency"].estimate})
     return Picture(
         title="Error consistency against accuracy",
         caption="No responder can lie above the frontier on these images. Bars are 95% intervals.",
@@ -95,7 +95,7 @@ def _by_data_set(cells: Mapping[str, Sequence[Cell]], answers: Answers) -> Pictu
         caption="Of people with each other, and of the model with them.",
         y_label="error consistency",
         x_names=list(cells),
-        series=_both(people, model),
+        series=_series("people", "bars", people) + _series("model", "bars", model),
     )
 
 
@@ -113,24 +113,17 @@ def _shape_by_class(crowds: Mapping[str, Crowd]) -> Picture:
         y_label="shape bias",
         y_range=(0, 1),
         x_names=list(CLASSES),
-        series=_both(people, model),
+        series=_series("people", "bars", people) + _series("model", "bars", model),
     )
 
 
-def _both(people: Mapping[int, Estimate], model: Mapping[int, Estimate]) -> list[Series]:
-    pair = _series("people", "bars", people), _series("model", "bars", model).model_copy(update={"stressed": True})
-    return [series for series in pair if series.x]
-
-
-def _series(label: str, shape: str, estimates: Mapping[int, Estimate] | Mapping[float, Estimate]) -> Series:
-    known = {x: one for x, one in estimates.items() if one.n}
+def _series(label: str, shape: Literal["points", "bars"], estimates: Mapping[Any, Estimate]) -> list[Series]:
+    """One series with error bars, or none if no estimate has items."""
+    if not (known := {x: one for x, one in estimates.items() if one.n}):
+        return []
     ends = [one.interval() or (one.value, one.value) for one in known.values()]
-    values = {
-        "y": [one.value for one in known.values()],
-        "low": [end[0] for end in ends],
-        "high": [end[1] for end in ends],
-    }
-    return Series.model_validate({"label": label, "shape": shape, "x": list(known), **values})
+    y, low, high = [one.value for one in known.values()], [end[0] for end in ends], [end[1] for end in ends]
+    return [Series(label=label, shape=shape, x=list(known), y=y, low=low, high=high, stressed=label == "model")]
 
 
 def _side_by_side(

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from truing.core.errors import InputError
 from truing.core.files import user_path
 from truing.data.images import is_pillow, read_image
-from truing.vision.fidelity.objects import things_in
+from truing.vision.fidelity.objects import things_in, tokens_of
 from truing.vision.fidelity.sampling.unets import CrossAttention
-from truing.vision.fidelity.tokens import tokens_of
 
 Words = Sequence[tuple[Sequence[int], float]]
 """For each object of one image, the positions of its tokens and its strength."""

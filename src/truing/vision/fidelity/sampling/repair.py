@@ -9,7 +9,6 @@ from truing.core.errors import InputError
 from truing.core.findings import Artefact
 from truing.core.implementations import RepairImpl
 from truing.core.scope import Scope
-from truing.core.subjects import Work
 from truing.models.pipelines.model import TextToImage
 from truing.vision.fidelity.sampling.artefact import FOLDER, write_sampler
 from truing.vision.fidelity.sampling.masks import read_mask
@@ -28,8 +27,6 @@ _REGIONS = {
 
 
 class SamplerRepairImpl(RepairImpl):
-    work = Work()
-
     def __init__(self, settings: AsyncSampler, subject: TextToImage, scope: Scope) -> None:
         store = subject.store
         if subject.sampler:
