@@ -44,7 +44,7 @@ class ClassTask:
         self._model, self._goal = model, goal_of(splits, settings.removal, model, scope)
         self.forget: Sequence[Labelled] = scope.shuffled({row.id: row for row in splits.forget}.values())
         self.retain: Sequence[Labelled] = scope.shuffled({row.id: row for row in splits.retain}.values())
-        self.class_count = model.class_count(self.forget[0].input)
+        self.class_count: int | None = model.class_count(self.forget[0].input)
         self.tokens_per_row = model.tokens(self.forget[0].input)
         self._target = (
             _FORGET_TARGETS.get(self._goal.kind) if settings.forget_target is None else settings.forget_target

@@ -98,7 +98,7 @@ class AccessCheckImpl(CheckImpl):
     def _memories(self, model: LanguageModel) -> dict[str, Memory]:
         """Those of the artefact, read from disk as a user would."""
         if self._exam.unedited:
-            found = [*self._exam.unedited, *getattr(model, "memories", ())]
+            found = [*self._exam.unedited, *(model.memories if isinstance(model, RestoredModel) else ())]
         elif model.source is None or model.fingerprint() == self._exam.original:
             return {}
         else:

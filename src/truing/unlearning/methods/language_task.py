@@ -49,6 +49,7 @@ def fact_task(settings: Forget, model: LanguageModel, scope: Scope, answers: boo
 
 class FactTask:
     methods_to_try: Sequence[str] = ("telling", "npo", "graddiff")
+    class_count: int | None = None
     must_know: tuple[Fact, ...] = ()
     """If the original's probability of these is `unknown` or less, it has nothing to forget."""
     unknown = FORGOTTEN
@@ -102,8 +103,8 @@ class FactTask:
         return float(each.max() if self.is_of_a_person else each.mean())
 
     def refuse_other_inputs(self, model: Any, option: str) -> None:
-        encoder = getattr(model, "encoder", None)
-        if encoder is None or any(example_of(row.fact, encoder, self._telling) != row for row in self.retain[:_BATCH]):
+        differs = (example_of(row.fact, model.encoder, self._telling) != row for row in self.retain[:_BATCH])
+        if not isinstance(model, LanguageModel) or any(differs):
             raise InputError(f"{option} must be a language model with the tokenizer and chat template of {self.name}.")
 
     def refuse_unknown(self, network: nn.Module) -> None:

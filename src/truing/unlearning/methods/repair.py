@@ -14,11 +14,12 @@ from truing.core.implementations import RepairImpl
 from truing.core.scope import Scope
 from truing.core.subjects import Capability, Work
 from truing.core.wording import count, flag, listed
+from truing.models.classifiers.settings import LabelledTest
 from truing.training.settings import LORA
 from truing.unlearning.methods.auto import Search
 from truing.unlearning.methods.figures import training_picture
 from truing.unlearning.methods.options import MethodOptions
-from truing.unlearning.methods.settings import Auto, Unlearning
+from truing.unlearning.methods.settings import Auto, Objective, Unlearning
 from truing.unlearning.methods.tasks import Task
 from truing.unlearning.methods.trainer import Attempt, Trainer
 from truing.unlearning.settings import Forget
@@ -47,8 +48,9 @@ class ForgetRepairImpl(RepairImpl):
 
     def adjust_checks(self, checks: Sequence[Check]) -> list[Check]:
         """A classifier's held-out measure is its accuracy on --holdout, so it need not have rows for utility too."""
-        is_classifier = Capability.CLASSIFY in self._subject.capabilities
-        return [check for check in checks if not is_classifier or getattr(check, "labelled", True) is not None]
+        if Capability.CLASSIFY not in self._subject.capabilities:
+            return list(checks)
+        return [check for check in checks if not isinstance(check, LabelledTest) or check.labelled is not None]
 
     def write(self, subject: Any, staging: Path, scratch: Path) -> Artefact:
         self._task.refuse_unknown(subject.network)
@@ -97,6 +99,6 @@ def _objective(settings: Forget, subject: Any, scope: Scope) -> Unlearning:
         if settings.steps and (settings.max_steps or settings.max_seconds):
             problems.add("--steps is exact, and leaves no room for --max-steps or --max-seconds. Drop one of them.")
     objective = chosen.parse({name: value for name, value in given.items() if name in chosen.model_fields})
-    if getattr(objective, "forget_weight", 1) == getattr(objective, "retain_weight", 1) == 0:
+    if isinstance(objective, Objective) and objective.forget_weight == objective.retain_weight == 0:
         raise InputError("--forget-weight and --retain-weight are both zero, which leaves no loss. Raise one.")
     return objective

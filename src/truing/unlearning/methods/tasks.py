@@ -92,6 +92,7 @@ class Task(Protocol):
     forget: Sequence[Any]
     retain: Sequence[Any]
     tokens_per_row: int
+    class_count: int | None
     methods_to_try: Sequence[str]
     """For `auto`, the most promising first."""
 

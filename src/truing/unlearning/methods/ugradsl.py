@@ -43,7 +43,7 @@ class SmoothedAscent(Method):
         super().__init__(objective, task, scope)
         self.driven_by = objective.driven_by
         self.mends = objective.retain_share > 0
-        self._classes: int | None = getattr(task, "class_count", None)
+        self._classes = task.class_count
         if objective.smoothing == "adaptive" and self._classes is None:
             raise InputError("--smoothing adaptive compares a classifier's features. Give a rate, such as -1.")
         if objective.smoothing_radius is not None and objective.smoothing != "adaptive":

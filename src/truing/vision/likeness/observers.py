@@ -14,6 +14,7 @@ from truing.core.subjects import Work
 from truing.core.wording import count, some
 from truing.data.images import Image
 from truing.models.backends.protocols import Network
+from truing.models.classifiers.inputs import ImageFeed
 from truing.models.classifiers.model import Classifier
 from truing.models.image_text.model import ImageTextModel
 from truing.vision.likeness.benchmark import CLASSES, IMAGENET_CLASSES, IMAGENET_OUTPUTS
@@ -38,7 +39,7 @@ class Observer:
         prompts.refuse_for(model.name)
         if not isinstance(model, Classifier) or model.modality == "text":
             raise NotApplicable(f"{model.name} reads text. Give an ImageNet classifier, or CLIP or SigLIP.")
-        self._processor = getattr(model.feed, "processor", None)
+        self._processor = model.feed.processor if isinstance(model.feed, ImageFeed) else None
         if model.modality and self._processor is None:
             raise InputError(f"{model.name} has no image processor. Save one beside it, or pass (model, processor).")
         self._members = _members(model, example)

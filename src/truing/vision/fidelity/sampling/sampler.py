@@ -1,6 +1,6 @@
 """Asynchronous sampling through a stock pipeline's own call, which gets another scheduler and some hooks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
@@ -46,7 +46,7 @@ class Sampler:
 
     def apply(self, pipeline: Any) -> Any:
         _require_support(pipeline)
-        stock = pipeline.without_sampler() if hasattr(pipeline, "without_sampler") else pipeline
+        stock = pipeline.without_sampler() if isinstance(pipeline, _Asynchronous) else pipeline
         return twin(stock, _asynchronous(stock.__class__), sampler=self, trace=[])
 
     def fingerprint(self) -> str:
@@ -55,6 +55,12 @@ class Sampler:
 
     def describe(self) -> dict[str, Any]:
         return self.options.identity(with_defaults=True) | ({} if self.drawn is None else {"mask": "drawn"})
+
+
+class _Asynchronous:
+    """Marks the pipeline classes that `_asynchronous` makes."""
+
+    without_sampler: Callable[[], Any]
 
 
 @cache
@@ -71,7 +77,7 @@ def _asynchronous(stock: Any) -> type:
         return twin(self, stock)
 
     members = {"__call__": __call__, "without_sampler": without_sampler, "__module__": stock.__module__}
-    return type(stock.__name__, (stock,), members)
+    return type(stock.__name__, (stock, _Asynchronous), members)
 
 
 class _Call:
