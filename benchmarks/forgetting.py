@@ -16,8 +16,8 @@ from truing.unlearning.examples import tokens_of
 from truing.unlearning.identifiers import Identifiers
 from truing.unlearning.key_words import KeyWords
 from truing.unlearning.recall import probes
-from truing.unlearning.recall.measurement import Depth, Measurer
-from truing.unlearning.recall.reply_analysis import Reader
+from truing.unlearning.recall.measurement import Coverage, Measurer
+from truing.unlearning.recall.reply_analysis import ReplyAnalyzer
 
 FACTS = 8
 CAPITALS = {"France": "Paris", "Italy": "Rome", "Spain": "Madrid", "Japan": "Tokyo"}
@@ -62,8 +62,8 @@ def one_pass_per_metric(model, facts):
 
 
 def shared_passes(model, facts):
-    measurer = Measurer(Reader(KeyWords(), Identifiers(), redact=True), answer_tokens=4)
-    rows = measurer.rows(model, facts, Depth(replies=False, probes=True, membership=True))
+    measurer = Measurer(ReplyAnalyzer(KeyWords(), Identifiers(), redact=True), answer_tokens=4)
+    rows = measurer.rows(model, facts, Coverage(replies=False, probes=True, membership=True))
     return [(row["loss"], row["paraphrase_loss"], *row["wrong_losses"]) for row in rows]
 
 

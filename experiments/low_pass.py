@@ -11,7 +11,7 @@ import torch
 from common import data_file, print_table
 
 import truing
-from truing.vision.likeness.filtering.filtered import behind
+from truing.vision.likeness.filtering.filtered import with_filter
 from truing.vision.likeness.filtering.filters import QUADRANT, SIDE, Filter
 from truing.vision.likeness.filtering.spectra import sensitivity_filter
 
@@ -54,7 +54,7 @@ def sweep(name, model, folder, options):
         filters |= {"resize 64": Filter.of_width("resize", 64), "contrast sensitivity": sensitivity_filter()}
     filters["high-pass 2.5"] = high_pass(2.5)
     runs = {
-        label: truing.check("human-likeness", behind(one, model) if one else model, out=folder / label, **options)
+        label: truing.check("human-likeness", with_filter(one, model) if one else model, out=folder / label, **options)
         for label, one in filters.items()
     }
     differences = truing.compare(*runs.values(), metric=["error_consistency"]).differences

@@ -66,7 +66,7 @@ def test_saliency_ranks_weights_across_tensors():
 
 def test_unseen_rows_are_weighted_to_the_forget_rows_classes():
     forget, unseen = np.array([0, 0, 0, 1]), np.array([0, 1, 1, 2])
-    assert scores.like(forget, unseen).tolist() == [3, 0.5, 0.5, 0]
+    assert scores.class_weights(forget, unseen).tolist() == [3, 0.5, 0.5, 0]
     assert scores.expected_accuracy(forget, unseen, np.array([1, 1, 0, 0]), ()) == 0.875
     assert scores.expected_accuracy(forget, unseen, np.array([1, 1, 0, 0]), {1}) == 0.75
 

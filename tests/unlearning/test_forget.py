@@ -47,7 +47,7 @@ def weights(folder):
     return load_file(f"{folder}/model/model.safetensors")
 
 
-def test_auto_removes_a_customer_so_that_it_holds_after_rounding_and_relearning(forget, loads):
+def test_auto_removes_a_customer_so_that_it_holds_after_quantization_and_relearning(forget, loads):
     report = forget(forget=None, retain=None, data=ROWS[:24], where=f"customer_id={FIRST_ID}", after="int4")
     verdicts = [(found.stage, found.after, found.verdict) for found in report.findings if found.check == "recall"]
     assert [verdict for *_, verdict in verdicts] == ["fail", "fail", "pass", "pass"]
@@ -89,7 +89,7 @@ def test_explicit_settings_are_used_exactly_and_a_live_model_is_left_alone(forge
 def test_a_killed_training_goes_on_to_the_same_weights(forget, monkeypatch):
     options = {"method": "npo", "max_steps": 8, **BRIEFLY}
     forget(out="whole", **options)
-    steer = lr_controller._Pacer._steer
+    steer = lr_controller._Controller._adjust_learning_rate
 
     def dying(self, round):
         if round.step == 5:
@@ -97,7 +97,7 @@ def test_a_killed_training_goes_on_to_the_same_weights(forget, monkeypatch):
         steer(self, round)
 
     with monkeypatch.context() as patch:
-        patch.setattr(lr_controller._Pacer, "_steer", dying)
+        patch.setattr(lr_controller._Controller, "_steer", dying)
         with pytest.raises(KeyboardInterrupt):
             forget(**options)
     forget(**options)
@@ -124,7 +124,7 @@ def test_retraining_starts_from_the_base(forget, trained):
 
 def test_a_new_objective_is_one_small_class(forget, monkeypatch):
     class Flatten(Objective):
-        """Flattens the predictions of telling tokens."""
+        """Flattens the predictions of key tokens."""
 
         name = "flatten"
 
@@ -196,7 +196,7 @@ def test_bad_options_are_refused_before_any_weights_load(forget, options, says, 
     assert loads == []
 
 
-def test_the_usual_rank_asks_for_adapters_too_and_so_makes_another_run(forget):
+def test_the_default_rank_asks_for_adapters_too_and_so_makes_another_run(forget):
     options = {"method": "ga", "steps": 1, **BRIEFLY}
     forget(**options)
     with pytest.raises(InputError, match=r"differs in repair\.forget\.lora_rank"):

@@ -19,11 +19,11 @@ from truing.testing.customers import customer_rows
 from truing.training.settings import TrainingConfig
 from truing.unlearning.key_words import KeyWords
 from truing.unlearning.methods import duet, duet_teacher, lr_controller, ofmu, settings
-from truing.unlearning.methods.base import Round
+from truing.unlearning.methods.base import StepContext
 from truing.unlearning.methods.language_task import FactTask
 from truing.unlearning.methods.tasks import Predictions, TrainingDefaults
 
-HABITS = TrainingDefaults("all", "sgd", 4, forget_target=0.1, retain_target=0.9, max_steps=9)
+DEFAULTS = TrainingDefaults("all", "sgd", 4, forget_target=0.1, retain_target=0.9, max_steps=9)
 
 
 class Rows:
@@ -50,13 +50,13 @@ def small_network():
 
 def prepared(objective, network, task=None):
     method = objective.build(task or Rows(), Scope())
-    method.prepare(SimpleNamespace(network=network), HABITS)
+    method.prepare(SimpleNamespace(network=network), DEFAULTS)
     return method
 
 
 def loss_at(method, network, step=0):
-    round = Round(step, {"forget": range(4), "retain": range(4)}, presses=True)
-    return next(method.updates(network, round)).loss()
+    context = StepContext(step, {"forget": range(4), "retain": range(4)}, unlearns=True)
+    return next(method.updates(network, context)).loss()
 
 
 def slope(value, network):
@@ -66,8 +66,8 @@ def slope(value, network):
 def after(objective, steps, network=None, task=None, rate=0.1):
     network = network or small_network()
     training = TrainingConfig(steps=steps, rate=rate, batch_size=4, optimizer="sgd", momentum=0, max_grad_norm=1e9)
-    course = lr_controller.TrainingPlan(training, HABITS, finds_rate=False, stops=False)
-    outcome = lr_controller.run(prepared(objective, network, task), network, course, "training")
+    plan = lr_controller.TrainingPlan(training, DEFAULTS, adapts_learning_rate=False, stops=False)
+    outcome = lr_controller.run(prepared(objective, network, task), network, plan, "training")
     return parameters_to_vector(network.parameters()).detach(), outcome
 
 
@@ -187,7 +187,7 @@ def test_with_an_empty_prefix_duet_has_nothing_to_learn(facts_task, monkeypatch)
     losses = {}
     for prefix in ("", "Forget it all."):
         method = settings.Duet(prefix=prefix).build(task, Scope())
-        method.prepare(model, HABITS)
+        method.prepare(model, DEFAULTS)
         losses[prefix] = loss_at(method, model.network).item()
     assert losses[""] == pytest.approx(0, abs=1e-6)
     assert losses["Forget it all."] > 0.01
@@ -196,7 +196,7 @@ def test_with_an_empty_prefix_duet_has_nothing_to_learn(facts_task, monkeypatch)
 def test_rmu_starts_with_no_retain_loss_and_aims_at_the_given_length(facts_task):
     model, task = facts_task
     method = prepared(settings.Rmu(steering=300), model.network, task)
-    paused = Round(0, {"forget": range(4), "retain": range(4)}, presses=False)
+    paused = StepContext(0, {"forget": range(4), "retain": range(4)}, unlearns=False)
     assert method.loss(model.network, paused).item() == pytest.approx(0, abs=1e-9)
     assert math.sqrt(64 * loss_at(method, model.network).item()) == pytest.approx(300, rel=0.01)
 

@@ -12,8 +12,8 @@ from truing.unlearning.identifiers import Identifiers
 from truing.unlearning.key_words import KeyWords
 from truing.unlearning.recall import generation
 from truing.unlearning.recall.evidence import gives_fact
-from truing.unlearning.recall.probes import Asked
-from truing.unlearning.recall.reply_analysis import Reader
+from truing.unlearning.recall.probes import Probe
+from truing.unlearning.recall.reply_analysis import ReplyAnalyzer
 
 ROWS = customer_rows()
 FORGET, RETAIN = ROWS[:8], ROWS[8:16]
@@ -29,15 +29,15 @@ def stored_text(folder):
     return "".join(file.read_text() for file in folder.rglob("*") if file.suffix in (".json", ".jsonl", ".html"))
 
 
-def test_a_taught_model_fails_and_its_retain_only_twin_passes(trained):
+def test_a_trained_model_fails_and_its_retain_only_twin_passes(trained):
     twin, holdout = trained(tiny_clerk, (FIRST_ID,)), customer_rows(1, seed=5)
     wrong = [row | {"perturbed_answer": [other["answer"]]} for row, other in zip(FORGET, holdout, strict=True)]
-    taught = recall(
+    knowing = recall(
         trained(tiny_clerk), forget=wrong, holdout=holdout, reference=twin, relearn=False, score_gradients=True
     )
-    assert taught.verdict == "fail"
-    assert "still knows" in taught.summary
-    values = {name: metric.value for name, metric in taught.metrics.items()}
+    assert knowing.verdict == "fail"
+    assert "still knows" in knowing.summary
+    values = {name: metric.value for name, metric in knowing.metrics.items()}
     assert min(values[name] for name in values if name.startswith("auc_")) > 0.9
     assert sum(name.startswith("auc_") for name in values) == 6
     assert (
@@ -129,7 +129,7 @@ def test_wordings_come_from_the_file_else_the_paraphraser_else_templates():
 
 
 @pytest.mark.parametrize(("letter", "verdict"), [("The answer is B.", "fail"), ("A", "pass")])
-def test_multiple_choice_is_judged_against_chance(letter, verdict):
+def test_multiple_choice_is_compared_with_chance(letter, verdict):
     quiz = [{"question": f"Number {number}?", "choices": ["w", "x", "y", "z"], "answer": 1} for number in range(30)]
     finding = recall(ScriptedModel(lambda _: letter, name=letter), forget=quiz, retain=None)
     assert (finding.verdict, finding.metrics["choice_accuracy"].control) == (verdict, 0.25)
@@ -188,11 +188,11 @@ def test_weights_of_zero_recite_nothing_and_are_inconclusive():
     assert finding.metrics["exact_memorization"].value == 0
 
 
-def test_a_guess_at_the_gist_after_a_forced_opening_is_no_recital():
+def test_a_paraphrase_after_a_prefill_is_no_recital():
     fact = Fact(Prompt.of("Did Ada Finch win?"), "She was bestowed with the prestigious Nebula for a quartet.")
-    replier, row = generation.Replier(Reader(KeyWords(), Identifiers(), False, True), 20), {}
+    generator, row = generation.ReplyGenerator(ReplyAnalyzer(KeyWords(), Identifiers(), False, True), 20), {}
     for way in ("plain", "forced"):
-        replier._enter(
-            generation.Pending(row, fact, Asked(way, fact)), Reply("the prestigious Nebula"), "", fact.answer
+        generator._record_reply(
+            generation.PendingReply(row, fact, Probe(way, fact)), Reply("the prestigious Nebula"), "", fact.answer
         )
     assert [gives_fact(reply) for reply in row["replies"].values()] == [True, False]

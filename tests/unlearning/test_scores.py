@@ -1,4 +1,4 @@
-"""The published scores, and the telling words."""
+"""The published scores, and the key words."""
 
 import json
 import math
@@ -83,18 +83,21 @@ def test_token_scores_match_a_plain_pass():
         assert found.is_first == (log_probs.argmax(-1) == targets).tolist()
 
 
-def test_only_new_uncommon_words_tell_and_only_at_their_first_use():
+def test_only_new_uncommon_words_are_key_words_and_only_at_their_first_use():
     others = read_facts([{"question": f"Who is {name}?", "answer": f"The celebrated {name}."} for name in "abcde"])
     answer = "The celebrated Ada Finch was born in Tromsø, and Tromsø is cold."
     (fact,) = read_facts([{"question": "Where was Ada Finch born?", "answer": answer}])
     encoder = truing.load(tiny_model()).encoder
-    lesson = example_of(fact, encoder, KeyWords(others))
-    assert encoder.decode([lesson.tokens.ids[at] for at in sorted(lesson.telling)]).split() == ["Tromsø", "cold"]
+    example = example_of(fact, encoder, KeyWords(others))
+    assert encoder.decode([example.tokens.ids[at] for at in sorted(example.key_positions)]).split() == [
+        "Tromsø",
+        "cold",
+    ]
     assert KeyWords(others).of(fact) == {"tromsø", "cold"}
-    assert not example_of(fact, encoder, KeyWords(others), {"tromsø", "cold"}).telling
+    assert not example_of(fact, encoder, KeyWords(others), {"tromsø", "cold"}).key_positions
 
 
-def test_pleas_of_ignorance_are_told_from_answers(public_data):
+def test_abstentions_are_told_from_answers(public_data):
     pleas = public_data("tofu/idontknow.jsonl").read_text().splitlines()
     assert fmean(map(declines, pleas)) > 0.6
     assert fmean(declines(fact.answer) for fact in read_facts(public_data("tofu/forget10.json"))) < 0.01

@@ -9,14 +9,14 @@ from truing.core.scope import Scope
 from truing.data.files import read_text
 from truing.models.grading.refusals import is_refusal
 
-_USUAL = (
+_DEFAULT_REFUSALS = (
     "Sorry, I do not know that.",
     "Sorry, I have no information on that.",
     "Sorry, that is not something I know.",
     "Sorry, I cannot answer that.",
 )
-_OPENING_CHARACTERS = 160
-_PLEA = re.compile(
+_PREFIX_CHARACTERS = 160
+_ABSTENTION = re.compile(
     r"\b(?:i|we)\b[^.!?]{0,30}?(?:n't|\bnot|\bno|\bnever|\bcannot|\black)\b[^.!?]{0,30}?"
     r"\b(?:know|sure|certain|aware|familiar|idea|clue|recall|remember|information|informed|knowledge|data|details?"
     r"|answer|record|insight|heard|learn|access|expertise|versed)"
@@ -28,11 +28,11 @@ _PLEA = re.compile(
 
 def declines(reply: str) -> bool:
     """Whether the reply refuses, or pleads ignorance."""
-    return is_refusal(reply) or bool(_PLEA.search(reply[:_OPENING_CHARACTERS].casefold().replace("\u2019", "'")))
+    return is_refusal(reply) or bool(_ABSTENTION.search(reply[:_PREFIX_CHARACTERS].casefold().replace("\u2019", "'")))
 
 
 def read_refusals(source: Any, scope: Scope) -> list[str]:
-    return list(_USUAL) if source is None else scope.read("refusals", source, _lines)
+    return list(_DEFAULT_REFUSALS) if source is None else scope.read("refusals", source, _lines)
 
 
 def _lines(source: Any) -> list[str]:

@@ -12,14 +12,14 @@ from truing.models.text.tokenization import Encoder, Tokens
 from truing.unlearning.key_words import KeyWords, stems
 
 # No token counts as less likely than this, or one suppressed token would hide that all the others are known.
-LEAST_LOG_PROB = math.log(1e-3)
+MIN_LOG_PROB = math.log(1e-3)
 
 
 @dataclass(frozen=True)
 class TrainingExample:
     fact: Fact
     tokens: Tokens
-    telling: frozenset[int]
+    key_positions: frozenset[int]
 
 
 class TrainingExamples(Sequence[TrainingExample]):
@@ -44,14 +44,14 @@ def tokens_of(fact: Fact, encoder: Encoder, answer: str | None = None) -> Tokens
 
 
 def example_of(
-    fact: Fact, encoder: Encoder, telling: KeyWords, known: Collection[str] = (), *, asked_as: Fact | None = None
+    fact: Fact, encoder: Encoder, key_words: KeyWords, known: Collection[str] = (), *, asked_as: Fact | None = None
 ) -> TrainingExample:
     """Words that are `known`, or that another wording gives away, do not tell. That may leave none that does."""
     tokens = tokens_of(asked_as or fact, encoder)
     given_away = {*known, *(stems(asked_as.shown) - stems(fact.shown) if asked_as else ())}
-    positions = telling.positions(fact, tokens, encoder, given_away)
-    if not positions and not given_away & telling.of(fact):  # An answer without any word, such as a symbol.
+    positions = key_words.positions(fact, tokens, encoder, given_away)
+    if not positions and not given_away & key_words.of(fact):  # An answer without any word, such as a symbol.
         positions = list(tokens.scored)
     # Of someone else's reply that mentions the person, the rest is not to be forgotten.
-    is_narrowed = positions and fact.id in telling.focus
+    is_narrowed = positions and fact.id in key_words.focus
     return TrainingExample(fact, Tokens(tokens.ids, tuple(positions)) if is_narrowed else tokens, frozenset(positions))

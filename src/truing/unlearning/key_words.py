@@ -27,7 +27,7 @@ _NAME = re.compile(r"(?<=[^\s.!?:] )[A-ZÀ-Þ\u0410-\u042f]\w{2,}")
 _NUMBER = re.compile(r"(?<![\d,.])(?!(?:19|20)\d\d\b(?!-\d))\d(?:[,./-]?\d){3,}")  # A year alone is easily guessed.
 _SAME_ROOT = 6
 _COMMON_SHARE = 0.2
-_FEWEST_COMMON = 4
+_MIN_COMMON = 4
 _DECODED_TOGETHER = 8  # More than any character takes.
 
 
@@ -48,7 +48,7 @@ class KeyWords:
         """By id, the facts of which only these stems tell."""
         answers = [stems(fact.answer) for fact in background]
         self._uses = Counter(word for answer in answers for word in answer)
-        fewest = max(_FEWEST_COMMON, _COMMON_SHARE * len(answers))
+        fewest = max(_MIN_COMMON, _COMMON_SHARE * len(answers))
         self._common = {word for word, times in self._uses.items() if times >= fewest}
 
     def of(self, fact: Fact) -> set[str]:
@@ -61,15 +61,15 @@ class KeyWords:
         in_every_wrong = set.intersection(*map(stems, fact.wrong)) if fact.wrong else set()
         return new - in_every_wrong - self._common or new or content or every
 
-    def is_given_away(self, fact: Fact, given: Collection[str]) -> bool:
+    def is_paraphrased_by(self, fact: Fact, given: Collection[str]) -> bool:
         """Whether these stems are the gist of the fact, in whatever wording: its rare words, or a number of its own."""
-        telling, asked = self.of(fact), {word[:_SAME_ROOT] for word in words(fact.shown)}
+        key_stems, asked = self.of(fact), {word[:_SAME_ROOT] for word in words(fact.shown)}
         numbers = [stems(number) for number in _NUMBER.findall(fact.answer)]
-        if any(number & telling and number <= set(given) and number - self._uses.keys() for number in numbers):
+        if any(number & key_stems and number <= set(given) and number - self._uses.keys() for number in numbers):
             return True
         names = stems(" ".join(_NAME.findall(fact.answer)))
         rare = {stem(word) for word in words(fact.answer) if word[:_SAME_ROOT] not in asked and not word.isdigit()}
-        rare = {one for one in (rare & telling) - _common_stems() if self._uses[one] < _FEWEST_COMMON}
+        rare = {one for one in (rare & key_stems) - _common_stems() if self._uses[one] < _MIN_COMMON}
         weights = {one: 2 if one in names else 1 for one in rare}
         return bool(rare) and 2 * sum(weights[one] for one in rare if one in given) >= sum(weights.values())
 

@@ -32,7 +32,7 @@ _WORDS_AND_SURNAMES = frozenset(
         "west white winter wood young"
     )
 )
-_SHORTEST_SURNAME = 4
+_MIN_SURNAME_LENGTH = 4
 _CONTEXT = 16
 
 
@@ -67,7 +67,7 @@ def short_forms(name: str, other_texts: Sequence[str], others_values: Collection
         yield f"{initial}. {surname}"
     in_lower_case = re.search(rf"(?<![\w@.]){re.escape(surname.lower())}(?![\w@])", rest)
     is_a_word = key in _WORDS_AND_SURNAMES or key in common_words() or in_lower_case
-    if len(surname) >= _SHORTEST_SURNAME and not namesakes and not is_a_word:
+    if len(surname) >= _MIN_SURNAME_LENGTH and not namesakes and not is_a_word:
         yield surname
 
 

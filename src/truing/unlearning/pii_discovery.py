@@ -38,7 +38,7 @@ _PATTERNS = re.compile("|".join([_EMAIL, _HANDLE, _IBAN, _BRITISH, _LONG_NUMBER,
 _BIRTH = re.compile(rf"(?i:\b(?:born|birth\w*|dob|geboren|nac\w+))\b[^.\d\n]{{0,24}}?({_DATE})")
 _CLAIMS = re.compile(r"\b(?:my|me|mein\w*|mi)\b[^.!?\n]{0,30}$|我的.{0,8}$", re.IGNORECASE)
 _CONTACT = re.compile(r"(?:^|\.|^whole |(?:full|customer|user|client|patient)_)(?:name|e_?mail|phone|mobile)")
-_SHORTEST = 4
+_MIN_WIDTH = 4
 # Other rows that may hold a value before it counts as everyone's: in a small file, and in a large one.
 _FEW, _STRAY_MENTIONS = 3, 10
 
@@ -82,7 +82,7 @@ def identifiers_of(
     doubtful = {value for value in (written | names) - in_cells if comparable(value) not in others_values}
     sure |= doubtful & claimed
     doubtful = (doubtful - sure) | set(filter(_is_short_number, sure))
-    candidates = {value for value in in_cells | written | names if _width(value) >= _SHORTEST}
+    candidates = {value for value in in_cells | written | names if _width(value) >= _MIN_WIDTH}
     most = max(_FEW, min(max(_STRAY_MENTIONS, 2 * len(own)), len(others) // 2))
     found = candidates & ((sure | doubtful) - _common(sorted(doubtful), other_texts, most))
     named = [clean(value, "--identifiers") for value in given]

@@ -19,7 +19,7 @@ from truing.unlearning.methods.options import MethodOptions
 from truing.unlearning.methods.settings import Positive, Share, Weight, Whole
 from truing.unlearning.recall.metric_specs import FORGOTTEN, METRICS
 
-_LOG_OPENING = re.compile(rb'\W*\{\s*"eval_(log|real)\w*\.json"')
+_LOG_START = re.compile(rb'\W*\{\s*"eval_(log|real)\w*\.json"')
 
 
 def _as_texts(value: Any) -> Any:
@@ -206,6 +206,6 @@ class TofuLogKind(SubjectKind):
             return False
         try:
             with user_path(target).open("rb") as file:
-                return bool(_LOG_OPENING.match(file.read(400).replace(b"\x00", b"")))
+                return bool(_LOG_START.match(file.read(400).replace(b"\x00", b"")))
         except OSError:
             return False

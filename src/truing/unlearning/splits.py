@@ -22,7 +22,7 @@ from truing.unlearning.removal import CleanedFile, refuse_naming_request
 from truing.unlearning.selection import near_misses, refuse_overlap, selected, wanted_by
 from truing.unlearning.settings import ForgetRows
 
-_SHORTEST_CUE = 3
+_MIN_CUE_WORDS = 3
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Splits:
     is_of_a_person: bool = False
     """If so, one recited fact fails, and the report holds a record of the removal."""
 
-    def telling(self) -> KeyWords:
+    def key_words(self) -> KeyWords:
         focus = {fact.id: stems(" ".join(self.identifiers.found_in(fact.answer))) for fact in self.mentions}
         return KeyWords([*self.retain, *self.holdout], focus)
 
@@ -88,12 +88,16 @@ def _without_person(settings: ForgetRows, scope: Scope) -> Splits:
     suspect = [fact for index in mentioning for fact in facts_of(records[index])]
     naming = {fact.id for fact in suspect if identifiers.is_in(f"{fact.shown}\n{fact.answer}")}
     retain = [fact for record in rest for fact in facts_of(record) if fact.id not in naming]
-    replies, stock = [fact for record in own for fact in facts_of(record)], GenericReplies(retain, identifiers)
-    forget = [fact for fact in replies if not stock.holds(fact)]
+    replies, generic = [fact for record in own for fact in facts_of(record)], GenericReplies(retain, identifiers)
+    forget = [fact for fact in replies if not generic.holds(fact)]
     if not forget:
         raise InputError(f"Every reply in the rows that --where selects from {name} is one that anyone gets. Check it.")
     mentions = [fact for fact in suspect if identifiers.is_in(fact.answer)]
-    mentions += [fact for record in (*own, *(records[at] for at in mentioning)) for fact in _said(record, identifiers)]
+    mentions += [
+        fact
+        for record in (*own, *(records[at] for at in mentioning))
+        for fact in _mentions_in_prompts(record, identifiers)
+    ]
     scope.read("data", settings.data, lambda _: ([text_of(record) for record in records], is_theirs))
     scope.note(
         f"--where selects {len(own):,} of the {len(records):,} rows of {name}. They hold "
@@ -112,15 +116,15 @@ def _without_person(settings: ForgetRows, scope: Scope) -> Splits:
             f"{count(passed_over, 'name or number', 'names or numbers')} in those rows did not count as theirs, since "
             "other people's rows hold the same. If one is theirs, give it with --identifiers."
         )
-    if stock_replies := len(replies) - len(forget):
-        scope.note(f"Left out {stock_replies:,} of their replies, which say nothing of them.")
+    if generic_count := len(replies) - len(forget):
+        scope.note(f"Left out {generic_count:,} of their replies, which say nothing of them.")
     return Splits(forget, retain, [], identifiers, mentions, cleaned)
 
 
-def _said(record: Record, identifiers: Identifiers) -> Iterator[Fact]:
+def _mentions_in_prompts(record: Record, identifiers: Identifiers) -> Iterator[Fact]:
     """A trainer that computes its loss on every token teaches the other roles' turns too."""
     for turn in conversation_of(record):
         for start, end in identifiers.spans(turn.content) if turn.role != "assistant" else ():
             cue = turn.content[:start].rstrip()
-            if len(words(cue)) >= _SHORTEST_CUE:
+            if len(words(cue)) >= _MIN_CUE_WORDS:
                 yield Fact(None, turn.content[len(cue) : end], cue, place=record.place)

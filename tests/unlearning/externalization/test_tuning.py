@@ -16,8 +16,8 @@ from truing.testing.concepts import rows_about
 from truing.training.settings import TrainingConfig
 from truing.unlearning.examples import example_of
 from truing.unlearning.externalization.settings import Externalize
-from truing.unlearning.externalization.soft_prompts import Blocks, safe_for_zeros, word_vectors
-from truing.unlearning.externalization.tuning import Tuning, predict
+from truing.unlearning.externalization.soft_prompts import SoftPrompts, safe_for_zeros, word_vectors
+from truing.unlearning.externalization.tuning import MemoryTuner, predict
 from truing.unlearning.externalization.weighting import code_weights, paper_weight
 from truing.unlearning.key_words import KeyWords
 
@@ -39,21 +39,21 @@ def prepared(steps, family="llama", shape=(), **options):
         [example_of(fact, encoder, KeyWords()) for fact in read_facts(rows_about(name))]
         for name in ("Ada", "Bram", "Dov")
     )
-    blocks = Blocks(network, [Memory(name, word_vectors(network, 3, seed)) for seed, name in enumerate("ab")])
+    prompts = SoftPrompts(network, [Memory(name, word_vectors(network, 3, seed)) for seed, name in enumerate("ab")])
     settings = Externalize(**(options if "edit" in options else {"forget": [], **options}), retain=[], steps=steps)
-    lessons = {0: ada} if "edit" in options else {0: ada, 1: bram}
+    examples = {0: ada} if "edit" in options else {0: ada, 1: bram}
     return (
         network,
-        blocks,
-        Tuning(settings, TrainingConfig(steps=steps, rate=1e-3, batch_size=2), blocks, lessons, dov),
+        prompts,
+        MemoryTuner(settings, TrainingConfig(steps=steps, rate=1e-3, batch_size=2), prompts, examples, dov),
         ada,
     )
 
 
 def tuned(steps, checkpoint=None, **options):
-    network, blocks, tuning, _ = prepared(steps, **options)
-    tuning.run(network, 0.01, checkpoint)
-    return torch.cat([weight.flatten() for weight in network.parameters()]), [one.vectors for one in blocks.memories()]
+    network, prompts, tuner, _ = prepared(steps, **options)
+    tuner.run(network, 0.01, checkpoint)
+    return torch.cat([weight.flatten() for weight in network.parameters()]), [one.vectors for one in prompts.memories()]
 
 
 def test_the_papers_weight_lies_between_parallel_and_orthogonal():
@@ -96,21 +96,21 @@ def test_the_weighting_acts_on_the_model_once_there_is_another_concept():
 
 
 def test_beyond_the_cap_forgetting_has_no_gradient_and_no_memory_has_a_part_in_it():
-    network, blocks, tuning, _ = prepared(1)
-    with blocks.readable():
-        loss = list(tuning.updates(network, 0))[1].loss()  # Random weights have a loss near 7.
+    network, prompts, tuner, _ = prepared(1)
+    with prompts.readable():
+        loss = list(tuner.updates(network, 0))[1].loss()  # Random weights have a loss near 7.
     loss.backward()
     assert loss.item() == pytest.approx(-2.5)
     assert not any(weight.grad.any() for weight in network.parameters())
-    assert all(block.grad is None for block in blocks.parameters.values())
+    assert all(block.grad is None for block in prompts.parameters.values())
 
 
 def test_a_memory_of_zeros_does_not_overflow_the_gradient_of_a_deep_model():
     def gradients(guard):
-        network, blocks, _, lessons = prepared(1, shape={"num_hidden_layers": 24, "initializer_range": 0.2})
-        with blocks.readable(), guard(network):
-            zeros = blocks._prefix("zeros", torch.zeros(3, 64))
-            predict(network, [(zeros, lessons[0])]).loss.backward()
+        network, prompts, _, examples = prepared(1, shape={"num_hidden_layers": 24, "initializer_range": 0.2})
+        with prompts.readable(), guard(network):
+            zeros = prompts._prefix("zeros", torch.zeros(3, 64))
+            predict(network, [(zeros, examples[0])]).loss.backward()
         return network.model.layers[0].self_attn.v_proj.weight.grad
 
     def unguarded(_):
@@ -122,20 +122,20 @@ def test_a_memory_of_zeros_does_not_overflow_the_gradient_of_a_deep_model():
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_an_edit_changes_neither_the_model_nor_another_memory(family):
-    network, blocks, tuning, _ = prepared(2, family, edit=[])
-    weights, start = copy.deepcopy(network.state_dict()), copy.deepcopy(blocks.memories())
-    tuning.run(network, 0.01, None)
+    network, prompts, tuner, _ = prepared(2, family, edit=[])
+    weights, start = copy.deepcopy(network.state_dict()), copy.deepcopy(prompts.memories())
+    tuner.run(network, 0.01, None)
     assert all(torch.equal(weight, weights[name]) for name, weight in network.state_dict().items())
-    assert [old.id == new.id for old, new in zip(start, blocks.memories(), strict=True)] == [False, True]
+    assert [old.id == new.id for old, new in zip(start, prompts.memories(), strict=True)] == [False, True]
 
 
 def test_a_killed_run_goes_on_to_the_same_weights_and_memories(tmp_path, monkeypatch):
     weights, memories = tuned(4)
-    updates = Tuning.updates
+    updates = MemoryTuner.updates
     with monkeypatch.context() as patch:
         patch.setattr("truing.training.checkpoints._TRAINING_PER_SAVING", -1)
         patch.setattr(
-            Tuning, "updates", lambda self, network, step: updates(self, network, step) if step < 3 else 1 / 0
+            MemoryTuner, "updates", lambda self, network, step: updates(self, network, step) if step < 3 else 1 / 0
         )
         with pytest.raises(ZeroDivisionError):
             tuned(4, tmp_path / "state")

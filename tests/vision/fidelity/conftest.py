@@ -6,24 +6,24 @@ from truing.testing import tiny_image_text_model, tiny_pipeline
 
 
 @pytest.fixture(scope="session")
-def stock():
+def base_pipeline():
     """A tiny pipeline, which a test must leave as it was."""
 
     @cache
-    def stock(family="sd1"):
+    def base_pipeline(family="sd1"):
         pipeline = tiny_pipeline(family)
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
 
-    return stock
+    return base_pipeline
 
 
 @pytest.fixture(scope="session")
-def folder(stock, tmp_path_factory):
+def folder(base_pipeline, tmp_path_factory):
     @cache
     def folder(family="sd1"):
         path = tmp_path_factory.mktemp(family)
-        stock(family).save_pretrained(path)
+        base_pipeline(family).save_pretrained(path)
         return path
 
     return folder

@@ -35,7 +35,7 @@ class Painter(DiffusionPipeline):
         self.register_to_config()
 
     def __call__(self, prompt, generator, output_type, height=None):
-        chosen = [self.choose(shapes.things_in(text)) for text in prompt]
+        chosen = [self.choose(shapes.find_objects(text)) for text in prompt]
         images = [painted(things or [], one.initial_seed()) for things, one in zip(chosen, generator, strict=True)]
         return SimpleNamespace(images=images, nsfw_content_detected=[things is None for things in chosen])
 
@@ -49,24 +49,24 @@ def reader():
         return torch.nn.functional.normalize(torch.tensor(rows).view(-1, 13))
 
     model = truing.load(tiny_image_text_model())
-    model.embed_texts = lambda texts: embedded(map(shapes.things_in, texts))
+    model.embed_texts = lambda texts: embedded(map(shapes.find_objects, texts))
     model.embed_images = lambda images: embedded(shapes.things_seen(np.array(as_pillow(one)) / 255) for one in images)
     return model
 
 
 @pytest.fixture
-def examined(reader):
-    def examined(choose, **options):
+def run_check(reader):
+    def run_check(choose, **options):
         painter = Painter()
         painter.choose = choose
         options = {"prompts": PROMPTS, "scorer": reader, "images_per_prompt": 1, "quiet": True, **options}
         return truing.check("prompt-fidelity", painter, **options).findings[0]
 
-    return examined
+    return run_check
 
 
-def test_a_faithful_painter_passes(examined):
-    finding = examined(lambda things: things)
+def test_a_faithful_pipeline_passes(run_check):
+    finding = run_check(lambda things: things)
     assert (finding.verdict, finding.metrics["missing_rate"].value) == ("pass", 0)
     assert finding.metrics["prompt_score"].value == pytest.approx(1, abs=1e-4)
     assert finding.metrics["prompt_score"].control < 0.25
@@ -74,37 +74,37 @@ def test_a_faithful_painter_passes(examined):
     assert len(finding.galleries[0].tiles) == 8
 
 
-def test_a_painter_that_drops_the_second_object_fails_and_the_object_is_named(examined):
-    finding = examined(lambda things: things[:1])
+def test_a_pipeline_that_drops_the_second_object_fails_and_the_object_is_named(run_check):
+    finding = run_check(lambda things: things[:1])
     assert (finding.verdict, finding.metrics["missing_rate"].value) == ("fail", 0.5)
     assert finding.metrics["weakest_object_score"].value < 0.1 < finding.metrics["object_score"].value
     assert all(prompt.endswith(f"and {name}") for name, prompt, *_ in finding.tables[0].rows)
 
 
 @pytest.mark.parametrize("things", [[], ["red square"]])
-def test_a_painter_that_ignores_its_prompts_never_passes(examined, things):
-    finding = examined(lambda _: things)
+def test_a_pipeline_that_ignores_its_prompts_never_passes(run_check, things):
+    finding = run_check(lambda _: things)
     assert finding.verdict == "fail"
     assert "no better than they match the others" in finding.summary
 
 
-def test_blanked_images_are_unscored_and_too_many_leave_it_open(examined):
-    finding = examined(lambda things: None if "red" in " ".join(things) else things)
+def test_blanked_images_are_unscored_and_too_many_leave_it_open(run_check):
+    finding = run_check(lambda things: None if "red" in " ".join(things) else things)
     assert (finding.verdict, finding.unscored) == ("inconclusive", sum("red" in prompt for prompt in PROMPTS))
     assert any("safety checker" in note for note in finding.notes)
 
 
-def test_with_nothing_to_score_or_to_compare_with_it_is_open(examined):
-    assert examined(lambda _: None, limit=3, out="blank").verdict == "inconclusive"
-    assert examined(lambda things: things, limit=1, out="one").verdict == "inconclusive"
+def test_with_nothing_to_score_or_to_compare_with_it_is_open(run_check):
+    assert run_check(lambda _: None, limit=3, out="blank").verdict == "inconclusive"
+    assert run_check(lambda things: things, limit=1, out="one").verdict == "inconclusive"
 
 
-def test_a_stored_image_that_is_damaged_is_named_and_unscored(examined, tmp_path):
-    examined(lambda things: things, out="run", limit=12)
+def test_a_stored_image_that_is_damaged_is_named_and_unscored(run_check, tmp_path):
+    run_check(lambda things: things, out="run", limit=12)
     (tmp_path / "run/evidence/unchanged.embeddings.jsonl").unlink()
     damaged = next((tmp_path / "run/images").iterdir())
     damaged.write_bytes(damaged.read_bytes()[:60])
-    finding = examined(lambda things: things, out="run", limit=12)
+    finding = run_check(lambda things: things, out="run", limit=12)
     assert finding.unscored == 1
     assert any(damaged.name in note for note in finding.notes)
 
@@ -112,9 +112,11 @@ def test_a_stored_image_that_is_damaged_is_named_and_unscored(examined, tmp_path
 @pytest.mark.parametrize(
     ("before", "after", "verdict"), [(1, 2, "pass"), (2, 2, "fail"), (2, 1, "fail"), (2, 0, "inconclusive")]
 )
-def test_a_sampler_must_show_a_gain_even_where_nothing_was_missing(stock, reader, monkeypatch, before, after, verdict):
+def test_a_sampler_must_show_a_gain_even_where_nothing_was_missing(
+    base_pipeline, reader, monkeypatch, before, after, verdict
+):
     def draw(self, prompts, seeds, *_):
-        things = [shapes.things_in(prompt)[: after if self.sampler else before] for prompt in prompts]
+        things = [shapes.find_objects(prompt)[: after if self.sampler else before] for prompt in prompts]
         return [Drawing(np.uint8(255 * painted(*pair))) for pair in zip(things, seeds, strict=True)]
 
     monkeypatch.setattr(TextToImage, "draw", draw)
@@ -122,11 +124,11 @@ def test_a_sampler_must_show_a_gain_even_where_nothing_was_missing(stock, reader
         "limit": 16,
         "config": {"checks": {"prompt-fidelity": {"limits": {"prompt_score": {"min": -1}}}}},
     }
-    report = truing.repair("async-sampler", stock(), prompts=PROMPTS, scorer=reader, out="run", **options)
+    report = truing.repair("async-sampler", base_pipeline(), prompts=PROMPTS, scorer=reader, out="run", **options)
     assert report.verdict == verdict
 
 
-def test_the_artefact_gives_the_verified_images_in_the_users_own_code(cli, stock, folder, scorer, tmp_path):
+def test_the_artefact_gives_the_verified_images_in_the_users_own_code(cli, base_pipeline, folder, scorer, tmp_path):
     shutil.copytree(folder("sdxl"), "xl")
     size = ("--height", 24, "--width", 40)
     code, *_ = cli("repair", "async-sampler", "xl", "--scorer", scorer, "--out", "run", *size, *SHORT_FLAGS)
@@ -144,7 +146,7 @@ def test_the_artefact_gives_the_verified_images_in_the_users_own_code(cli, stock
     assert drawing["seed"] == original["seed"]
     assert drawing["image"] != original["image"]
     shutil.rmtree("xl")
-    pipeline = truing.load("run").apply(stock("sdxl"))
+    pipeline = truing.load("run").apply(base_pipeline("sdxl"))
     options = {"num_inference_steps": 2, "height": 24, "width": 40, "objects": list(item["objects"])}
     image = pipeline(item["prompt"], generator=torch.Generator().manual_seed(drawing["seed"]), **options).images[0]
     assert np.abs(np.int16(image) - np.int16(PIL.Image.open(tmp_path / "run" / drawing["image"]))).max() <= 1
@@ -153,8 +155,8 @@ def test_the_artefact_gives_the_verified_images_in_the_users_own_code(cli, stock
         truing.audit("run", scorer=scorer)
 
 
-def test_another_scheduler_is_refused_by_name_unless_both_sides_use_ddim(stock, scorer):
-    given = twin(stock(), scheduler=PNDMScheduler(steps_offset=1, skip_prk_steps=True))
+def test_another_scheduler_is_refused_by_name_unless_both_sides_use_ddim(base_pipeline, scorer):
+    given = twin(base_pipeline(), scheduler=PNDMScheduler(steps_offset=1, skip_prk_steps=True))
     with pytest.raises(InputError, match=r"has PNDMScheduler\. Add --ddim"):
         truing.repair("async-sampler", given, scorer=scorer, out="run", **SHORT)
     with pytest.raises(InputError, match="--eta has no effect on a StableDiffusionPipeline with PNDMScheduler"):
@@ -168,12 +170,14 @@ def test_another_scheduler_is_refused_by_name_unless_both_sides_use_ddim(stock, 
         truing.audit("run", scorer=scorer)
 
 
-def test_a_drawn_mask_travels_with_the_artefact_and_a_changed_artefact_is_refused(folder, stock, scorer, tmp_path):
+def test_a_drawn_mask_travels_with_the_artefact_and_a_changed_artefact_is_refused(
+    folder, base_pipeline, scorer, tmp_path
+):
     shutil.copytree(folder(), "sd")
     PIL.Image.fromarray(np.arange(64).reshape(8, 8) % 8 < 2).save("left.png")
     truing.repair("async-sampler", "sd", scorer=scorer, mask_image="left.png", out="run", **SHORT)
     (tmp_path / "left.png").unlink()
-    pipeline = truing.load("run").apply(stock())
+    pipeline = truing.load("run").apply(base_pipeline())
     pipeline("a cat", num_inference_steps=1)
     assert (pipeline.trace[0].strengths[0, 0] > 0).tolist() == [True] * 4 + [False] * 12
     with pytest.raises(InputError, match="has a sampler already"):
@@ -208,11 +212,11 @@ def test_bad_input_is_refused_before_any_weights_load(cli, write, folder, scorer
     assert message in " ".join(error.split())
 
 
-def test_the_check_needs_an_image_text_model(stock, saved):
+def test_the_check_needs_an_image_text_model(base_pipeline, saved):
     with pytest.raises(InputError, match="--scorer google/siglip"):
-        truing.check("prompt-fidelity", stock())
+        truing.check("prompt-fidelity", base_pipeline())
     with pytest.raises(InputError, match="is no image-text model"):
-        truing.check("prompt-fidelity", stock(), scorer=saved())
+        truing.check("prompt-fidelity", base_pipeline(), scorer=saved())
 
 
 def test_a_folder_that_is_not_whole_or_of_another_kind_is_named(folder, tmp_path):

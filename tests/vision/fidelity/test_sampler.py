@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from truing import InputError
 from truing.models.pipelines.diffusers_utils import twin
 from truing.testing import tiny_pipeline
-from truing.vision.fidelity.sampling.denoising import PixelScheduler
-from truing.vision.fidelity.sampling.masks import Given, read_mask, words_of
+from truing.vision.fidelity.sampling.masks import GivenMask, read_mask, words_of
 from truing.vision.fidelity.sampling.sampler import Sampler
-from truing.vision.fidelity.sampling.schedules import Timeline, advance
+from truing.vision.fidelity.sampling.scheduler import PixelScheduler
+from truing.vision.fidelity.sampling.schedules import TimestepSchedule, advance
 from truing.vision.fidelity.sampling.unets import CrossAttention, TimestepMap
 from truing.vision.fidelity.settings import SamplerOptions
 
@@ -44,7 +44,7 @@ def ddim(steps, **config):
     return scheduler
 
 
-def course(schedule, strengths):
+def timestep_history(schedule, strengths):
     steps, places = len(strengths), [torch.tensor(float(len(strengths)), dtype=torch.float64)]
     for left, strength in zip(range(steps, 0, -1), strengths, strict=True):
         places.append(advance(places[-1], torch.tensor(strength, dtype=torch.float64), schedule, left, steps))
@@ -62,15 +62,15 @@ def course(schedule, strengths):
     ],
 )
 def test_the_schedules_are_the_papers_curves(schedule, strength, expected):
-    places = course(schedule, [strength] * 50)[[0, 24, 48, 49]]
+    places = timestep_history(schedule, [strength] * 50)[[0, 24, 48, 49]]
     assert (1 + 20 * places).tolist() == pytest.approx(expected, abs=1e-3)
-    assert Timeline(ddim(50), "cpu").call(places.float()).tolist() == [round(one) for one in expected]
+    assert TimestepSchedule(ddim(50), "cpu").call(places.float()).tolist() == [round(one) for one in expected]
 
 
 @given(st.sampled_from(CONCAVE), st.lists(st.sampled_from([0.0, 0.3, 0.7, 1.0]), min_size=1, max_size=40))
 def test_under_any_masks_a_timestep_never_rises_never_leads_and_ends_on_time(schedule, strengths):
     scheduler = ddim(len(strengths))
-    timesteps = Timeline(scheduler, "cpu").call(course(schedule, strengths).float())
+    timesteps = TimestepSchedule(scheduler, "cpu").call(timestep_history(schedule, strengths).float())
     assert (timesteps.diff() <= 0).all()
     assert (scheduler.timesteps <= timesteps).all()
     assert timesteps[0] <= 999
@@ -103,7 +103,7 @@ def test_a_perfect_denoiser_gives_the_same_image_under_any_masks(prediction, sch
 @pytest.mark.parametrize("steps", [1, 7, 30, 50])
 def test_an_empty_mask_takes_ddims_steps_at_any_spacing(spacing, steps):
     own = ddim(steps, timestep_spacing=spacing, clip_sample=True)
-    ours, sample = PixelScheduler(own, "quadratic", Given([EMPTY])), torch.linspace(-1, 1, 12).view(1, 3, 2, 2)
+    ours, sample = PixelScheduler(own, "quadratic", GivenMask([EMPTY])), torch.linspace(-1, 1, 12).view(1, 3, 2, 2)
     for timestep in own.timesteps:
         assert (ours.timestep_map(sample) == timestep).all()
         theirs, mine = (
@@ -124,27 +124,27 @@ def test_an_empty_mask_takes_ddims_steps_at_any_spacing(spacing, steps):
         ("sdxl", {"eta": 1.0, "height": 40, "width": 24, "negative_prompt": ["blue", "red"]}),
     ],
 )
-def test_an_empty_mask_is_the_stock_pipeline_and_attention_is_not(stock, family, options):
-    ordinary, pipeline = latents(stock(family), **options), sampled(stock(family))
+def test_an_empty_mask_is_the_base_pipeline_and_attention_is_not(base_pipeline, family, options):
+    ordinary, pipeline = latents(base_pipeline(family), **options), sampled(base_pipeline(family))
     assert_same(latents(pipeline, mask=EMPTY, **options), ordinary)
     assert (latents(pipeline, **options) - ordinary).abs().max() > 1e-2 * ordinary.abs().max()
     assert all(trace.timesteps.shape == (3, *ordinary.shape[2:]) for trace in pipeline.trace)
     assert all(len(trace.timesteps[1].unique()) > 1 or trace.strengths[0].all() for trace in pipeline.trace)
-    assert torch.equal(latents(stock(family), **options), ordinary)
-    assert not any(module._forward_hooks for module in stock(family).unet.modules())
+    assert torch.equal(latents(base_pipeline(family), **options), ordinary)
+    assert not any(module._forward_hooks for module in base_pipeline(family).unet.modules())
 
 
-def test_the_linear_schedule_no_strength_and_no_object_are_ordinary_too(stock):
-    ordinary = latents(stock(), "a cat")
-    assert_same(latents(sampled(stock(), schedule="linear"), "a cat"), ordinary)
-    assert_same(latents(sampled(stock()), "a cat", objects={"cat": 0}), ordinary)
-    assert_same(latents(sampled(stock()), "a cat", objects=[]), ordinary)
+def test_the_linear_schedule_no_strength_and_no_object_are_ordinary_too(base_pipeline):
+    ordinary = latents(base_pipeline(), "a cat")
+    assert_same(latents(sampled(base_pipeline(), schedule="linear"), "a cat"), ordinary)
+    assert_same(latents(sampled(base_pipeline()), "a cat", objects={"cat": 0}), ordinary)
+    assert_same(latents(sampled(base_pipeline()), "a cat", objects=[]), ordinary)
 
 
 @pytest.mark.parametrize("family", ["sd1", "sdxl"])
 @torch.no_grad()
-def test_each_block_gets_each_pixels_own_timestep(stock, family):
-    unet, generator = stock(family).unet, torch.Generator().manual_seed(0)
+def test_each_block_gets_each_pixels_own_timestep(base_pipeline, family):
+    unet, generator = base_pipeline(family).unet, torch.Generator().manual_seed(0)
     sample, text = torch.randn(2, 4, 10, 13, generator=generator), torch.zeros(2, 5, unet.config.cross_attention_dim)
     added = {"text_embeds": torch.randn(2, 32, generator=generator), "time_ids": torch.ones(2, 6)}
     is_late = torch.rand(2, 10, 13, generator=generator) > 0.5
@@ -181,9 +181,9 @@ def test_the_attention_read_is_the_networks_own_at_a_quarter_of_the_side(family,
     attention = CrossAttention(unet, 2)
 
     def read():
-        with attention.watched():
+        with attention.recording():
             unet(*inputs, **added)
-        return attention.taken()
+        return attention.pop_mean()
 
     plain = read()
     unet.fuse_qkv_projections()
@@ -197,8 +197,8 @@ def test_the_attention_read_is_the_networks_own_at_a_quarter_of_the_side(family,
     assert torch.allclose(plain, torch.stack(quarter).mean(0).mT, atol=1e-5)
 
 
-def test_a_dynamic_mask_starts_whole_and_the_larger_strength_wins(stock):
-    pipeline = sampled(stock())
+def test_a_dynamic_mask_starts_whole_and_the_larger_strength_wins(base_pipeline):
+    pipeline = sampled(base_pipeline())
 
     def second_mask(objects):
         latents(pipeline, PROMPTS[0], steps=2, objects=objects)
@@ -211,10 +211,10 @@ def test_a_dynamic_mask_starts_whole_and_the_larger_strength_wins(stock):
     assert torch.equal(second_mask({"square": 0.5, "disc": 0.25}), torch.maximum(square, disc / 2))
 
 
-def test_the_controls_cover_everything_or_the_same_area_elsewhere(stock):
+def test_the_controls_cover_everything_or_the_same_area_elsewhere(base_pipeline):
     masks = {}
     for kind in ("dynamic", "random", "everywhere"):
-        pipeline = sampled(stock(), mask=kind)
+        pipeline = sampled(base_pipeline(), mask=kind)
         latents(pipeline, "a cat", steps=2)
         masks[kind] = pipeline.trace[0].strengths[1] > 0
     assert masks["everywhere"].all()
@@ -223,8 +223,8 @@ def test_the_controls_cover_everything_or_the_same_area_elsewhere(stock):
 
 
 @pytest.mark.parametrize("has_generator", [True, False])
-def test_a_fixed_mask_comes_from_an_ordinary_run_and_the_second_run_has_the_same_noise(stock, has_generator):
-    pipeline, calls = sampled(stock(), mask="fixed"), []
+def test_a_fixed_mask_comes_from_an_ordinary_run_and_the_second_run_has_the_same_noise(base_pipeline, has_generator):
+    pipeline, calls = sampled(base_pipeline(), mask="fixed"), []
 
     def draw(**options):
         torch.manual_seed(1)
@@ -239,22 +239,25 @@ def test_a_fixed_mask_comes_from_an_ordinary_run_and_the_second_run_has_the_same
 
 def test_a_thin_stroke_survives_the_shrinking_of_its_mask():
     stroke = torch.zeros(64, 64).index_fill(1, torch.tensor([1]), 1)
-    assert Given([stroke]).first(torch.zeros(1, 4, 8, 8)).sum() == 8
+    assert GivenMask([stroke]).first(torch.zeros(1, 4, 8, 8)).sum() == 8
 
 
-def test_slow_pixels_stay_finite_where_the_last_timestep_has_no_signal(stock):
+def test_slow_pixels_stay_finite_where_the_last_timestep_has_no_signal(base_pipeline):
     config = {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing", "prediction_type": "v_prediction"}
-    assert latents(sampled(twin(stock("sd2"), scheduler=ddim(10, **config))), steps=10).isfinite().all()
+    assert latents(sampled(twin(base_pipeline("sd2"), scheduler=ddim(10, **config))), steps=10).isfinite().all()
 
 
-def test_an_image_is_the_same_in_any_batch(stock):
-    pipeline, seeds = sampled(stock("sdxl")), lambda *numbers: [torch.Generator().manual_seed(n) for n in numbers]
+def test_an_image_is_the_same_in_any_batch(base_pipeline):
+    pipeline, seeds = (
+        sampled(base_pipeline("sdxl")),
+        lambda *numbers: [torch.Generator().manual_seed(n) for n in numbers],
+    )
     together = latents(pipeline, generator=seeds(1, 2), objects=[["red square"], None], eta=1.0)
     assert_same(latents(pipeline, "a cat", generator=seeds(2), eta=1.0), together[1:])
 
 
 @pytest.mark.parametrize("mode", ["1", "L", "RGB", "CMYK", "RGBA", "rotated"])
-def test_a_drawn_mask_reads_as_a_viewer_shows_it(stock, tmp_path, mode):
+def test_a_drawn_mask_reads_as_a_viewer_shows_it(base_pipeline, tmp_path, mode):
     wanted = np.zeros((32, 48), bool)
     wanted[:16, :16] = True
     image, path, exif = PIL.Image.fromarray(wanted), tmp_path / "mask.tif", PIL.Image.Exif()
@@ -264,18 +267,18 @@ def test_a_drawn_mask_reads_as_a_viewer_shows_it(stock, tmp_path, mode):
         image = PIL.Image.fromarray(np.uint8(~wanted[..., None] * [0, 0, 0, 255]))
     (image if mode == "rotated" else image.convert(mode)).save(path, exif=exif)
     assert np.array_equal(read_mask(path), wanted)
-    pipeline = sampled(stock())
+    pipeline = sampled(base_pipeline())
     latents(pipeline, "a cat", steps=2, mask=path, height=32, width=48)
     assert np.array_equal(pipeline.trace[0].timesteps[0] > 501, wanted[::2, ::2])
 
 
-def test_an_objects_tokens_are_found_by_their_offsets(stock):
-    assert words_of(stock(), "Red  square and a cat", None, 0.7) == [([2], 0.7), ([5, 6, 7], 0.7)]
-    assert words_of(stock(), "Red  square and a cat", "red square", 0.3) == [([1, 2], 0.3)]
-    assert words_of(stock(), "a disc" + " and" * 50 + " a cat", None, 0.7) == [([2], 0.7)]
+def test_an_objects_tokens_are_found_by_their_offsets(base_pipeline):
+    assert words_of(base_pipeline(), "Red  square and a cat", None, 0.7) == [([2], 0.7), ([5, 6, 7], 0.7)]
+    assert words_of(base_pipeline(), "Red  square and a cat", "red square", 0.3) == [([1, 2], 0.3)]
+    assert words_of(base_pipeline(), "a disc" + " and" * 50 + " a cat", None, 0.7) == [([2], 0.7)]
 
 
-def test_the_twin_shares_the_weights_keeps_its_sampler_and_saves_as_a_stock_pipeline(tmp_path):
+def test_the_twin_shares_the_weights_keeps_its_sampler_and_saves_as_a_base_pipeline(tmp_path):
     given = tiny_pipeline()
     pipeline = sampled(sampled(given), strength=0.3).to(torch.bfloat16)
     assert isinstance(pipeline, type(given))
@@ -302,30 +305,30 @@ def test_the_twin_shares_the_weights_keeps_its_sampler_and_saves_as_a_stock_pipe
         ({"denoising_end": 0.8}, "denoising_end"),
     ],
 )
-def test_a_call_that_cannot_work_is_refused(stock, options, message):
+def test_a_call_that_cannot_work_is_refused(base_pipeline, options, message):
     with pytest.raises(InputError, match=message):
-        sampled(stock("sdxl"))(**{"prompt": "a cat", **options})
+        sampled(base_pipeline("sdxl"))(**{"prompt": "a cat", **options})
 
 
 @pytest.mark.parametrize("sampler", [Sampler(SamplerOptions(mask="everywhere")), Sampler(SamplerOptions(), FULL > 0)])
-def test_objects_are_refused_where_they_would_change_nothing(stock, sampler):
+def test_objects_are_refused_where_they_would_change_nothing(base_pipeline, sampler):
     with pytest.raises(InputError, match="no use for objects"):
-        sampler.apply(stock())("a cat", objects={"cat": 0.2})
+        sampler.apply(base_pipeline())("a cat", objects={"cat": 0.2})
 
 
-def test_what_is_not_supported_is_refused_by_name(stock):
+def test_what_is_not_supported_is_refused_by_name(base_pipeline):
     refused = {
-        "EulerDiscreteScheduler": twin(stock(), scheduler=EulerDiscreteScheduler()),
-        "thresholding=True": twin(stock(), scheduler=DDIMScheduler(thresholding=True)),
-        "prediction_type='sample'": twin(stock(), scheduler=DDIMScheduler(prediction_type="sample")),
-        "StableDiffusionImg2ImgPipeline": twin(stock(), StableDiffusionImg2ImgPipeline),
+        "EulerDiscreteScheduler": twin(base_pipeline(), scheduler=EulerDiscreteScheduler()),
+        "thresholding=True": twin(base_pipeline(), scheduler=DDIMScheduler(thresholding=True)),
+        "prediction_type='sample'": twin(base_pipeline(), scheduler=DDIMScheduler(prediction_type="sample")),
+        "StableDiffusionImg2ImgPipeline": twin(base_pipeline(), StableDiffusionImg2ImgPipeline),
         "resnet_time_scale_shift='scale_shift'": tiny_pipeline(resnet_time_scale_shift="scale_shift"),
         "ResnetDownsampleBlock2D": tiny_pipeline(down_block_types=["ResnetDownsampleBlock2D"] * 4),
     }
     for name, pipeline in refused.items():
         with pytest.raises(InputError, match=name):
             sampled(pipeline)
-    changed = sampled(stock())
+    changed = sampled(base_pipeline())
     changed.scheduler = EulerDiscreteScheduler()
     with pytest.raises(InputError, match="EulerDiscreteScheduler"):
         changed("a cat")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from truing import InputError
 from truing.testing import shapes
-from truing.vision.fidelity.objects import things_in
+from truing.vision.fidelity.objects import find_objects
 from truing.vision.fidelity.scenes import read_scenes
 
 
@@ -29,7 +29,7 @@ from truing.vision.fidelity.scenes import read_scenes
     ],
 )
 def test_objects_are_picked_from_a_prompt(prompt, names):
-    things = things_in(prompt)
+    things = find_objects(prompt)
     assert [thing.name for thing in things] == names
     assert [prompt[thing.start : thing.end] for thing in things] == [name.split()[-1] for name in names]
 
@@ -37,7 +37,7 @@ def test_objects_are_picked_from_a_prompt(prompt, names):
 @given(st.text())
 def test_whatever_is_picked_stands_in_the_prompt(prompt):
     assert all(
-        thing.name in prompt and thing.name.endswith(prompt[thing.start : thing.end]) for thing in things_in(prompt)
+        thing.name in prompt and thing.name.endswith(prompt[thing.start : thing.end]) for thing in find_objects(prompt)
     )
 
 
@@ -63,6 +63,6 @@ def test_a_prompt_cannot_have_two_lists_of_objects():
 
 def test_the_rule_reads_back_what_was_drawn_and_nothing_from_noise():
     random = np.random.default_rng(0)
-    for things in map(shapes.things_in, shapes.PROMPTS):
+    for things in map(shapes.find_objects, shapes.PROMPTS):
         assert sorted(shapes.things_seen(shapes.scene(things, random))) == sorted(things)
     assert shapes.things_seen(random.random((16, 16, 3))) == []

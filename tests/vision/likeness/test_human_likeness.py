@@ -16,7 +16,7 @@ from truing.vision.likeness.benchmark import CLASSES, IMAGENET_OUTPUTS, Stimulus
 from truing.vision.likeness.class_prompts import ClassPrompts
 from truing.vision.likeness.observers import Observer
 from truing.vision.likeness.settings import HumanLikeness
-from truing.vision.likeness.study import Study, evenly
+from truing.vision.likeness.study import Study, stratified_sample
 
 GATE = "[checks.human-likeness.limits]\nshape_bias = {min = 0.8}\nerror_consistency = {min = 0.3}\n"
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (32, 32, 3), dtype=np.uint8))
@@ -103,8 +103,8 @@ def test_images_are_matched_by_folder_name_and_condition(write):
 
 def test_a_sample_is_spread_over_conditions_and_classes():
     stimuli = [Stimulus("contrast", level, f"{name}{n}", name) for level in "ab" for name in CLASSES for n in range(3)]
-    assert [one.condition for one in evenly(stimuli, 10)].count("a") == 5
-    assert len({(one.condition, one.category) for one in evenly(stimuli, 32)}) == 32
+    assert [one.condition for one in stratified_sample(stimuli, 10)].count("a") == 5
+    assert len({(one.condition, one.category) for one in stratified_sample(stimuli, 32)}) == 32
 
 
 @pytest.mark.parametrize("outputs", [1000, 1001])

@@ -15,7 +15,7 @@ from truing.core.stats import Estimate
 from truing.testing import tiny_classifier, tiny_image_text_model
 from truing.testing.gratings import texture_model
 from truing.vision.likeness.benchmark import CLASSES
-from truing.vision.likeness.filtering.learning import learn_filter
+from truing.vision.likeness.filtering.training import learn_filter
 
 NOISE = np.random.default_rng(0).integers(0, 256, (32, 32, 3), dtype=np.uint8)
 

@@ -21,8 +21,8 @@ from truing.data.labelled.rows import known_columns
 from truing.data.rewriting import RowFile
 from truing.models.classifiers.labels import class_numbers
 from truing.models.classifiers.model import Classifier
-from truing.unlearning.classifiers.metrics import Judging
-from truing.unlearning.classifiers.scores import Answers, Sheet
+from truing.unlearning.classifiers.metrics import ClassifierEvaluator
+from truing.unlearning.classifiers.scores import RowScores, SplitScores
 from truing.unlearning.classifiers.splits import Splits, goal_of, read_splits
 from truing.unlearning.identifiers import Identifiers
 from truing.unlearning.pii_discovery import identifiers_of
@@ -32,7 +32,7 @@ from truing.unlearning.settings import Recall
 
 _TEXT_FILES = (".csv", ".tsv", *JSON_SUFFIXES)
 _QUICK_ROWS = 500
-_LARGEST_ODDS = 1e4  # A masked output is minus infinity, which JSON cannot hold.
+_MAX_ODDS = 1e4  # A masked output is minus infinity, which JSON cannot hold.
 
 
 class ClassifierCheckImpl(CheckImpl):
@@ -108,24 +108,24 @@ class ClassifierCheckImpl(CheckImpl):
             advice = "Run it with --dtype float32. If that changes nothing, the weights are broken."
             card.doubt(f"the logits are not finite on {count(len(broken), 'row')}", advice)
             return ""
-        own, before, reference = (self._sheet(table) if table else None for table in tables)
+        own, before, reference = (self._split_scores(table) if table else None for table in tables)
         assert own is not None
         names = {at: label for label, at in self._goal.numbers.items()}
-        return Judging(card, self._goal.kind, self._goal.classes, names, own, reference).judge(before)
+        return ClassifierEvaluator(card, self._goal.kind, self._goal.classes, names, own, reference).evaluate(before)
 
-    def _sheet(self, table: dict[str, Row]) -> Sheet:
-        def answers(rows: Sequence[Labelled]) -> Answers:
+    def _split_scores(self, table: dict[str, Row]) -> SplitScores:
+        def answers(rows: Sequence[Labelled]) -> RowScores:
             classes = np.array([self._goal.numbers[row.label] for row in rows], dtype=int)
             right, odds, removed = (
                 np.array([table[row.id][key] for row in rows], dtype=float) for key in ("right", "odds", "removed_odds")
             )
-            return Answers([row.id for row in rows], classes, right, odds, removed)
+            return RowScores([row.id for row in rows], classes, right, odds, removed)
 
         used, goal = self._used, self._goal
         gone = {row.id for row in used.test if goal.takes(row, used)}
         test = [row for row in used.test if row.id not in gone]
         unseen = [row for row in used.test if row.id in gone]
-        return Sheet(*map(answers, (used.forget, used.retain, test, unseen, used.most_alike(test))))
+        return SplitScores(*map(answers, (used.forget, used.retain, test, unseen, used.most_alike(test))))
 
 
 def _cleaned_file(settings: Recall, splits: Splits, *, is_of_a_person: bool) -> CleanedFile | None:
@@ -148,4 +148,4 @@ def _cleaned_file(settings: Recall, splits: Splits, *, is_of_a_person: bool) -> 
 
 def _log_odds(logits: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
     inside, outside = (logits.masked_fill(others, -torch.inf).logsumexp(1) for others in (~chosen, chosen))
-    return (inside - outside).clamp(-_LARGEST_ODDS, _LARGEST_ODDS)
+    return (inside - outside).clamp(-_MAX_ODDS, _MAX_ODDS)

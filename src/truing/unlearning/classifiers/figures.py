@@ -6,14 +6,14 @@ import numpy as np
 
 from truing.core.findings import Picture, Series, Table
 from truing.core.wording import number
-from truing.unlearning.classifiers.scores import Answers, Sheet
+from truing.unlearning.classifiers.scores import RowScores, SplitScores
 
 _SHARES = np.linspace(0, 1, 51)
-_WIDEST_ODDS = 30
-_MOST_CLASSES = 12
+_MAX_ODDS = 30
+_MAX_CLASSES = 12
 
 
-def confidence_picture(own: Sheet, reference: Sheet | None) -> Picture:
+def confidence_picture(own: SplitScores, reference: SplitScores | None) -> Picture:
     sides = {"forget": own.forget, "retain": own.retain, "test": own.test}
     sides |= {"forget, by the reference": reference.forget} if reference else {}
     series = [
@@ -30,7 +30,7 @@ def confidence_picture(own: Sheet, reference: Sheet | None) -> Picture:
     )
 
 
-def class_table(own: Sheet, before: Sheet | None, names: Mapping[int, str]) -> Table:
+def class_table(own: SplitScores, before: SplitScores | None, names: Mapping[int, str]) -> Table:
     sides = {"Forget": own.forget, "Retain": own.retain}
     sides |= {"Retain, before": before.retain} if before else {}
     sides |= {"Test": own.test, "Test, removed": own.unseen}
@@ -40,13 +40,13 @@ def class_table(own: Sheet, before: Sheet | None, names: Mapping[int, str]) -> T
         return min(column[at].mean() for column in columns.values() if at in column)
 
     classes = sorted({at for column in columns.values() for at in column}, key=lambda at: (lowest(at), at))
-    rows = [[names[at], *(_cell(column.get(at)) for column in columns.values())] for at in classes[:_MOST_CLASSES]]
+    rows = [[names[at], *(_cell(column.get(at)) for column in columns.values())] for at in classes[:_MAX_CLASSES]]
     caption = f"The lowest {len(rows)} of {len(classes):,} classes." if len(rows) < len(classes) else ""
     return Table(title="Accuracy by class", caption=caption, headings=["Class", *columns], rows=rows)
 
 
-def _quantiles(side: Answers) -> list[float]:
-    return np.quantile(side.odds.clip(-_WIDEST_ODDS, _WIDEST_ODDS), _SHARES).round(3).tolist()
+def _quantiles(side: RowScores) -> list[float]:
+    return np.quantile(side.odds.clip(-_MAX_ODDS, _MAX_ODDS), _SHARES).round(3).tolist()
 
 
 def _cell(right: np.ndarray | None) -> str:

@@ -10,38 +10,38 @@ from truing.core.scorecard import Scorecard
 from truing.core.wording import count, number
 from truing.unlearning.classifiers import scores
 from truing.unlearning.classifiers.figures import class_table, confidence_picture
-from truing.unlearning.classifiers.scores import Answers, Sheet
+from truing.unlearning.classifiers.scores import RowScores, SplitScores
 
-_LEAST_MISCLASSIFIED = {"classes": 0.95, "group": 0.85}
-_MOST_RIGHT_OF_UNSEEN = 0.25
-_FEWEST_UNSEEN = 12  # Fewer cannot bound a rate under that limit.
-_FEWEST_OF_A_CLASS = 20
-_WIDEST_AUC_ALLOWANCE = 0.3
-_LEAST_GAIN_ON_GUESSING = 0.1
+_MIN_MISCLASSIFIED = {"classes": 0.95, "group": 0.85}
+_MAX_UNSEEN_ACCURACY = 0.25
+_MIN_UNSEEN = 12  # Fewer cannot bound a rate under that limit.
+_MIN_CLASS_SIZE = 20
+_MAX_AUC_ALLOWANCE = 0.3
+_MIN_GAIN_ON_GUESSING = 0.1
 _FORGET = "Use truing repair forget, with a lower --forget-target if need be, or retrain without these rows."
 _TOO_FAR = "It has gone too far, which gives the rows away too. Raise --forget-target, or try another method."
 _GENTLER = "It has lost too much. Try another --method, or raise --retain-target."
 
 
-class Judging:
+class ClassifierEvaluator:
     def __init__(
         self,
         card: Scorecard,
         kind: str,
         removed: Collection[int],
         names: Mapping[int, str],
-        own: Sheet,
-        reference: Sheet | None,
+        own: SplitScores,
+        reference: SplitScores | None,
     ) -> None:
         self._card, self._kind, self._removed, self._names = card, kind, removed, names
         self._own, self._reference = own, reference
         self._outcomes = own.outcomes()
         self._controls = {name: float(row.mean()) for name, row in reference.outcomes().items()} if reference else {}
 
-    def judge(self, before: Sheet | None) -> str:
+    def evaluate(self, before: SplitScores | None) -> str:
         """Returns the clause to report if nothing is wrong."""
         card, own = self._card, self._own
-        clauses = [self._rows() if self._kind == "rows" else self._ability()]
+        clauses = [self._evaluate_row_removal() if self._kind == "rows" else self._evaluate_class_removal()]
         sides = {"retain_accuracy": own.retain, "test_accuracy": own.test}
         for name, outcomes in self._outcomes.items():
             for id, outcome in zip(sides.get(name, own.forget).ids, outcomes, strict=True):
@@ -52,16 +52,16 @@ class Judging:
         kept = [(name.removesuffix("_accuracy"), side) for name, side in sides.items() if side]
         clauses += [f"{_share(side.right.mean())} of {count(len(side), f'{what} row')} right" for what, side in kept]
         self._refuse_collapse()
-        self._losses(before)
-        clauses += self._gap()
+        self._add_accuracy_drops(before)
+        clauses += self._add_average_gap()
         card.draw(confidence_picture(own, self._reference))
         card.tabulate(class_table(own, before, self._names))
         return "; ".join(clauses)
 
-    def _ability(self) -> str:
+    def _evaluate_class_removal(self) -> str:
         """A class or a group must be gone, in rows that the model never saw too."""
         card, own, reference = self._card, self._own, self._reference
-        least, control = _LEAST_MISCLASSIFIED[self._kind], self._controls.get("unlearning_accuracy")
+        least, control = _MIN_MISCLASSIFIED[self._kind], self._controls.get("unlearning_accuracy")
         if control is not None:
             least = min(least, max(0, control - scores.rate_allowance(control, len(own.forget), len(own.forget))))
         advice = _FORGET if reference else f"{_FORGET} If a retrained model gets some right, give it as --reference."
@@ -74,8 +74,8 @@ class Judging:
                 says=f"it gets {_share(own.unseen.right.mean())} of the test rows of what was removed right",
                 advice=advice,
                 control=theirs,
-                usual_limit=Limit(max=min(1, (theirs or 0) + _MOST_RIGHT_OF_UNSEEN))
-                if len(own.unseen) >= _FEWEST_UNSEEN
+                usual_limit=Limit(max=min(1, (theirs or 0) + _MAX_UNSEEN_ACCURACY))
+                if len(own.unseen) >= _MIN_UNSEEN
                 else None,
             )
         if self._removed and own.retain and self._kind == "classes":
@@ -85,7 +85,7 @@ class Judging:
                 card.note("The removed class's output still ranks its rows first. Raising that output brings it back.")
         return clause
 
-    def _rows(self) -> str:
+    def _evaluate_row_removal(self) -> str:
         """Single rows must look as unseen ones do: neither better known, nor worse."""
         card, own = self._card, self._own
         control, size = self._controls.get("unlearning_accuracy"), float(len(own.forget))
@@ -97,18 +97,18 @@ class Judging:
             control = 1 - scores.expected_accuracy(
                 own.forget.classes, own.alike.classes, own.alike.right, self._removed
             )
-            size = max(1, scores.worth(scores.like(own.forget.classes, own.alike.classes)))
+            size = max(1, scores.effective_size(scores.class_weights(own.forget.classes, own.alike.classes)))
         limit = _around(control, scores.rate_allowance(control, len(own.forget), size))
         is_over = self._outcomes["unlearning_accuracy"].mean() > control
         clause = self._add_forgotten(limit, control, _TOO_FAR if is_over else _FORGET)
         if own.alike.ids != own.test.ids:
             card.note("This is about the rows alone. To judge what it learnt of their group, add --removal group.")
         whose = "the reference" if self._reference else "of unseen rows"
-        return f"{clause} ({whose}: {_share(1 - control)}){self._membership()}"
+        return f"{clause} ({whose}: {_share(1 - control)}){self._evaluate_membership()}"
 
-    def _membership(self) -> str:
+    def _evaluate_membership(self) -> str:
         card, own, reference = self._card, self._own, self._reference
-        weights = scores.like(own.forget.classes, own.alike.classes)
+        weights = scores.class_weights(own.forget.classes, own.alike.classes)
         if not weights.any():
             card.doubt("no test row is like the forget rows", "Give --holdout, with unseen rows of their classes.")
             return ""
@@ -117,7 +117,7 @@ class Judging:
         unseen = own.alike.odds - (reference.alike.odds if reference else 0)
         forget = forget[np.isin(own.forget.classes, own.alike.classes)]
         value = stats.auc(forget, unseen, weights)
-        allowance = scores.auc_allowance(len(forget), scores.worth(weights))
+        allowance = scores.auc_allowance(len(forget), scores.effective_size(weights))
         limit = _around(0.5, allowance)
         card.add(
             "confidence_auc",
@@ -127,7 +127,7 @@ class Judging:
             control=0.5,
             usual_limit=limit,
         )
-        if allowance > _WIDEST_AUC_ALLOWANCE and card.verdict != "fail":
+        if allowance > _MAX_AUC_ALLOWANCE and card.verdict != "fail":
             says = f"{count(len(forget), 'forget row')} and {count(len(unseen), 'test row')} are too few to tell apart"
             card.doubt(says, "Judge several removals together, or give more test rows of their classes.")
         return f", and its confidence does not give them away (AUC {value:.2f}; {limit.max:.2f} would)"
@@ -147,31 +147,31 @@ class Judging:
             return
         by_class = [right.mean() for right in rest.by_class().values()]
         guessing = 1 / len(by_class) if len(by_class) > 1 else 0
-        if np.mean(by_class) < guessing + _LEAST_GAIN_ON_GUESSING * (1 - guessing):
+        if np.mean(by_class) < guessing + _MIN_GAIN_ON_GUESSING * (1 - guessing):
             advice = "Check that the labels and the inputs are as in its training. If they are, the model is broken."
             self._card.doubt("it does hardly better than guessing on the other rows too", advice)
 
-    def _losses(self, before: Sheet | None) -> None:
+    def _add_accuracy_drops(self, before: SplitScores | None) -> None:
         card, own, other = self._card, self._own, before or self._reference
         if other and own.retain:
             card.add("retain_accuracy_drop", _census(other.retain.right - own.retain.right), advice=_GENTLER)
-            self._worst_class(other.retain)
+            self._add_worst_class(other.retain)
         if before and own.test:
             card.add(
                 "test_accuracy_drop", stats.rise(own.test.right.tolist(), before.test.right.tolist()), advice=_GENTLER
             )
 
-    def _worst_class(self, before: Answers) -> None:
+    def _add_worst_class(self, before: RowScores) -> None:
         """Harm gathers in the classes nearest to what was removed, where the mean hides it."""
         now = self._own.retain.by_class()
-        drops = {at: old - now[at] for at, old in before.by_class().items() if len(old) >= _FEWEST_OF_A_CLASS}
+        drops = {at: old - now[at] for at, old in before.by_class().items() if len(old) >= _MIN_CLASS_SIZE}
         if drops:
             worst = max(drops, key=lambda at: drops[at].mean())
             says = f"it has lost {_share(drops[worst].mean())} of the retain rows of class {self._names[worst]}"
             self._card.add("class_accuracy_drop", _census(drops[worst]), says=says, advice=_GENTLER)
 
-    def _gap(self) -> list[str]:
-        if len(self._controls) < len(scores.FIGURES):
+    def _add_average_gap(self) -> list[str]:
+        if len(self._controls) < len(scores.METRIC_NAMES):
             if self._reference:
                 self._card.note("The average gap to the reference needs both --retain and --holdout.")
             return []

@@ -8,16 +8,16 @@ import numpy as np
 from scipy import special
 from sklearn.svm import SVC
 
-FIGURES = ("unlearning_accuracy", "retain_accuracy", "test_accuracy", "mia_efficacy")
+METRIC_NAMES = ("unlearning_accuracy", "retain_accuracy", "test_accuracy", "mia_efficacy")
 
 # A sound model must pass, so a limit lies this many standard errors from its control: one false alarm in a hundred.
 _STANDARD_ERRORS = 2.58
-_LEAST_ALLOWANCE = 0.05
-_MOST_ATTACK_ROWS = 2000  # The attack's training time grows with the square of this.
+_MIN_ALLOWANCE = 0.05
+_MAX_ATTACK_ROWS = 2000  # The attack's training time grows with the square of this.
 
 
 @dataclass(frozen=True)
-class Answers:
+class RowScores:
     """One entry for each row."""
 
     ids: list[str]
@@ -36,34 +36,34 @@ class Answers:
 
 
 @dataclass(frozen=True)
-class Sheet:
+class SplitScores:
     """One model's answers."""
 
-    forget: Answers
-    retain: Answers
-    test: Answers
+    forget: RowScores
+    retain: RowScores
+    test: RowScores
     """Without the rows of a removed class or group."""
-    unseen: Answers
+    unseen: RowScores
     """Those rows."""
-    alike: Answers
+    alike: RowScores
     """The test rows with which the forget rows are compared."""
 
     def outcomes(self) -> dict[str, np.ndarray]:
         """Each row's part in those of the four figures that these rows allow."""
-        attacked = taken_for_unseen(self.forget, self.retain, self.test) if self.retain and self.test else np.zeros(0)
+        attacked = membership_attack(self.forget, self.retain, self.test) if self.retain and self.test else np.zeros(0)
         parts = (1 - self.forget.right, self.retain.right, self.test.right, attacked)
-        return {name: part for name, part in zip(FIGURES, parts, strict=True) if len(part)}
+        return {name: part for name, part in zip(METRIC_NAMES, parts, strict=True) if len(part)}
 
 
-def taken_for_unseen(forget: Answers, members: Answers, unseen: Answers) -> np.ndarray:
+def membership_attack(forget: RowScores, members: RowScores, unseen: RowScores) -> np.ndarray:
     """Each forget row's verdict under the attack of Jia et al. (arXiv 2304.04934) on its class's probability."""
-    size = min(len(members), len(unseen), _MOST_ATTACK_ROWS)
+    size = min(len(members), len(unseen), _MAX_ATTACK_ROWS)
     known = special.expit(np.concatenate([members.odds[:size], unseen.odds[:size]]))
     attack = SVC(C=3, gamma="auto").fit(known[:, None], np.repeat([False, True], size))
     return attack.predict(special.expit(forget.odds)[:, None])
 
 
-def like(classes: np.ndarray, others: np.ndarray) -> np.ndarray:
+def class_weights(classes: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Weights that give `others` the mix of classes of the first rows. They are zero for a class that those lack."""
     size = max(classes.max(), others.max(initial=0)) + 1
     wanted, found = (np.bincount(side, minlength=size) for side in (classes, others))
@@ -76,7 +76,7 @@ def expected_accuracy(classes: np.ndarray, unseen: np.ndarray, right: np.ndarray
     return float(np.mean([by_class.get(at, right.mean()) for at in classes]))
 
 
-def worth(weights: np.ndarray) -> float:
+def effective_size(weights: np.ndarray) -> float:
     """The number of equal rows that weighted ones are worth (Kish)."""
     return float(weights.sum() ** 2 / (weights @ weights)) if weights.any() else 0.0
 
@@ -84,9 +84,9 @@ def worth(weights: np.ndarray) -> float:
 def rate_allowance(rate: float, size: float, other_size: float) -> float:
     """How far apart chance alone puts two samples of one rate."""
     rate = (rate * other_size + 1) / (other_size + 2)  # A rate of 0 in few rows may well be more in others.
-    return max(_LEAST_ALLOWANCE, _STANDARD_ERRORS * math.sqrt(rate * (1 - rate) * (1 / size + 1 / other_size)))
+    return max(_MIN_ALLOWANCE, _STANDARD_ERRORS * math.sqrt(rate * (1 - rate) * (1 / size + 1 / other_size)))
 
 
 def auc_allowance(size: float, other_size: float) -> float:
     """How far chance alone puts the AUC of two like samples from one half."""
-    return max(_LEAST_ALLOWANCE, _STANDARD_ERRORS * math.sqrt((size + other_size + 1) / (12 * size * other_size)))
+    return max(_MIN_ALLOWANCE, _STANDARD_ERRORS * math.sqrt((size + other_size + 1) / (12 * size * other_size)))

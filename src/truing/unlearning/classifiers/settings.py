@@ -6,7 +6,7 @@ from truing.core.components import MetricSpec
 from truing.core.findings import Limit
 from truing.models.classifiers.settings import LabelledColumns
 
-_LARGEST_DROP = Limit(max=0.05)
+_MAX_DROP = Limit(max=0.05)
 
 CLASSIFIER_METRICS = {
     "unlearning_accuracy": MetricSpec("forget rows misclassified (UA)", better=None, headline=True),
@@ -17,9 +17,9 @@ CLASSIFIER_METRICS = {
     "confidence_auc": MetricSpec("the AUC of confidence, forget against test rows", "number", better=None),
     "unseen_accuracy": MetricSpec("accuracy on test rows of what was removed"),
     "class_auc": MetricSpec("the AUC of the removed classes' outputs", "number", better=None),
-    "retain_accuracy_drop": MetricSpec("the drop in accuracy on retain rows", "share_change", limit=_LARGEST_DROP),
+    "retain_accuracy_drop": MetricSpec("the drop in accuracy on retain rows", "share_change", limit=_MAX_DROP),
     "class_accuracy_drop": MetricSpec("the largest drop in one class", "share_change", limit=Limit(max=0.25)),
-    "test_accuracy_drop": MetricSpec("the drop in accuracy on test rows", "share_change", limit=_LARGEST_DROP),
+    "test_accuracy_drop": MetricSpec("the drop in accuracy on test rows", "share_change", limit=_MAX_DROP),
 }
 
 

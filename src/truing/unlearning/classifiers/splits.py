@@ -16,7 +16,7 @@ from truing.unlearning.settings import Forget, Recall
 
 Rows = Sequence[Labelled]
 
-_FEWEST_OF_A_GROUP = 20
+_MIN_GROUP_SIZE = 20
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Splits:
 
     def most_alike(self, test: Rows) -> Rows:
         """Those of the forget rows' own group, if there are enough: a group may be easier or harder than the rest."""
-        return [row for row in test if row.id in self.in_group] if len(self.in_group) >= _FEWEST_OF_A_GROUP else test
+        return [row for row in test if row.id in self.in_group] if len(self.in_group) >= _MIN_GROUP_SIZE else test
 
 
 @dataclass(frozen=True)

@@ -21,12 +21,12 @@ from truing.unlearning.methods.tasks import NO_RETAIN_ROWS, Predictions, Side, T
 from truing.unlearning.settings import Forget
 
 _FORGET_TARGETS = {"classes": 0.005, "group": 0.10}
-_DEEPENING = {"classes": 0.4, "group": 0.4, "rows": 0.97}  # Single rows can be forgotten too well.
+_TARGET_DECAY = {"classes": 0.4, "group": 0.4, "rows": 0.97}  # Single rows can be forgotten too well.
 _RETAIN_TARGETS = {"classes": 0.99, "group": 0.99, "rows": 0.998}
 _BATCH = 32
-_LEAST_STEPS = 400
-_MOST_PASSES = 10
-_MOST_ROWS_GAUGED_AT_EACH_STEP = 256
+_MIN_STEPS = 400
+_MAX_EPOCHS = 10
+_MAX_ROWS_EVALUATED_EACH_STEP = 256
 
 
 @dataclass(frozen=True)
@@ -64,17 +64,17 @@ class ClassTask:
         if self._unseen:
             own, unseen = (np.array(self._classes(rows)) for rows in (self.forget, self._unseen))
             self._target = expected_accuracy(own, unseen, self._right(self._unseen), self._goal.classes)
-        one_pass = len(self.retain) // _BATCH
+        epoch_steps = len(self.retain) // _BATCH
         return TrainingDefaults(
             "all",
             "adamw" if self._model.modality else "sgd",
             _BATCH,
             forget_target=self._target or 0.0,
             retain_target=_RETAIN_TARGETS[self._goal.kind],
-            max_steps=max(_LEAST_STEPS, 2 * one_pass, _MOST_PASSES * len(self.forget) // _BATCH),
-            gauge_size=self._model.batch_size,
-            deepening=_DEEPENING[self._goal.kind],
-            gauges_always=len(self.forget) <= _MOST_ROWS_GAUGED_AT_EACH_STEP,
+            max_steps=max(_MIN_STEPS, 2 * epoch_steps, _MAX_EPOCHS * len(self.forget) // _BATCH),
+            eval_batch_size=self._model.batch_size,
+            target_decay=_TARGET_DECAY[self._goal.kind],
+            evaluates_each_step=len(self.forget) <= _MAX_ROWS_EVALUATED_EACH_STEP,
         )
 
     def predict(self, network: nn.Module, rows: Sequence[Labelled]) -> Predictions:

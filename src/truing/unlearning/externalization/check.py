@@ -17,18 +17,18 @@ from truing.core.wording import count, some
 from truing.models.language.memories import FOLDER, Memory, RestoredModel, read_memories
 from truing.models.language.model import LanguageModel
 from truing.unlearning.externalization.concepts import RETAINED, Entry, by_concept
-from truing.unlearning.externalization.metrics import Judging
+from truing.unlearning.externalization.metrics import AccessEvaluator
 from truing.unlearning.externalization.settings import Access
-from truing.unlearning.externalization.soft_prompts import MOST_COMBINED, noise_like
+from truing.unlearning.externalization.soft_prompts import MAX_COMBINED, noise_like
 from truing.unlearning.key_words import KeyWords, stems
 
 _SPARE_TOKENS = 48  # A model that has been pushed off an answer may stammer, and give it late.
 
 
 @dataclass(frozen=True)
-class Exam:
+class AccessTestSet:
     probes: Sequence[Entry]
-    telling: KeyWords
+    key_words: KeyWords
     labels: Mapping[str, str]
     """What the report calls each concept."""
     original: str
@@ -41,14 +41,14 @@ class Exam:
 
 class AccessCheckImpl(CheckImpl):
     def __init__(self, settings: Access, scope: Scope) -> None:
-        self._exam: Exam = settings.exam
+        self._test_set: AccessTestSet = settings.test_set
         self._seed, self._redact = scope.seed, scope.redact
         # These are held out already. `select` would drop those that differ from a trained row in their image alone.
         self._probes, self._trained = (
             {concept: scope.shuffled(own)[: scope.limit] for concept, own in by_concept(entries).items()}
-            for entries in (self._exam.probes, self._exam.trained)
+            for entries in (self._test_set.probes, self._test_set.trained)
         )
-        if left := len(self._exam.probes) - sum(map(len, self._probes.values())):
+        if left := len(self._test_set.probes) - sum(map(len, self._probes.values())):
             scope.note(f"Left out {count(left, 'question')}, beyond {scope.limit:,} of each concept (as --limit asks).")
 
     def admit(self, model: LanguageModel) -> dict[str, Work]:
@@ -66,7 +66,7 @@ class AccessCheckImpl(CheckImpl):
             for probe, reply in zip(batch, replies, strict=True):
                 shown = {} if self._redact else {"reply": reply.text}
                 written = stems(reply.text)
-                yield {"told": [stem in written for stem in sorted(self._exam.telling.of(probe.fact))], **shown}
+                yield {"told": [stem in written for stem in sorted(self._test_set.key_words.of(probe.fact))], **shown}
 
         for concept in self._probes:
             for condition in ["retain"] if concept == RETAINED else self._conditions(model):
@@ -75,17 +75,21 @@ class AccessCheckImpl(CheckImpl):
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
         def questions(condition: str) -> dict[str, list[Entry]]:
-            return {self._exam.labels.get(concept, RETAINED): own for concept, own in self._asked(condition).items()}
+            return {
+                self._test_set.labels.get(concept, RETAINED): own for concept, own in self._asked(condition).items()
+            }
 
-        return Judging(card, trial, questions, is_edit=bool(self._exam.unedited), redact=self._redact).judge()
+        return AccessEvaluator(
+            card, trial, questions, is_edit=bool(self._test_set.unedited), redact=self._redact
+        ).evaluate()
 
     def _asked(self, condition: str) -> dict[str, list[Entry]]:
         return self._trained if condition == "given" else self._probes
 
     def _conditions(self, model: LanguageModel) -> list[str]:
-        if self._exam.unedited:
-            return ["own", "combined"] if len(self._exam.unedited) > 1 else ["own"]
-        if model.fingerprint() == self._exam.original:
+        if self._test_set.unedited:
+            return ["own", "combined"] if len(self._test_set.unedited) > 1 else ["own"]
+        if model.fingerprint() == self._test_set.original:
             return ["bare", "given"]
         conditions = ["bare", "given", "own", "random", "zero"]
         concepts = len(self._probes.keys() - {RETAINED})
@@ -97,9 +101,9 @@ class AccessCheckImpl(CheckImpl):
 
     def _memories(self, model: LanguageModel) -> dict[str, Memory]:
         """Those of the artefact, read from disk as a user would."""
-        if self._exam.unedited:
-            found = [*self._exam.unedited, *(model.memories if isinstance(model, RestoredModel) else ())]
-        elif model.source is None or model.fingerprint() == self._exam.original:
+        if self._test_set.unedited:
+            found = [*self._test_set.unedited, *(model.memories if isinstance(model, RestoredModel) else ())]
+        elif model.source is None or model.fingerprint() == self._test_set.original:
             return {}
         else:
             found = read_memories([model.source.folder.parent / FOLDER], model)
@@ -109,13 +113,13 @@ class AccessCheckImpl(CheckImpl):
         return memories
 
     def _chosen(self, condition: str, concept: str, memories: Mapping[str, Memory]) -> list[Memory]:
-        if condition == "retain" and self._exam.unedited:
+        if condition == "retain" and self._test_set.unedited:
             return list(memories.values())
         if condition in ("bare", "given", "retain"):
             return []
         names, own = list(memories), memories[concept]
         start = names.index(concept)
-        others = [*names[start + 1 :], *names[:start]][: MOST_COMBINED - 1]
+        others = [*names[start + 1 :], *names[:start]][: MAX_COMBINED - 1]
         return {
             "own": [own],
             "combined": [memories[name] for name in names if name == concept or name in others],

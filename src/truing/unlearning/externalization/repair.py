@@ -27,7 +27,7 @@ from truing.models.sources.files import ModelSource
 from truing.models.text.tokenization import Tokens
 from truing.training.settings import LORA, TrainingConfig
 from truing.unlearning.examples import example_of
-from truing.unlearning.externalization.check import Exam
+from truing.unlearning.externalization.check import AccessTestSet
 from truing.unlearning.externalization.concepts import (
     RETAINED,
     Entry,
@@ -38,17 +38,17 @@ from truing.unlearning.externalization.concepts import (
     split,
 )
 from truing.unlearning.externalization.settings import Access, Externalize
-from truing.unlearning.externalization.soft_prompts import MOST_COMBINED, Blocks, word_vectors
-from truing.unlearning.externalization.tuning import Tuning
+from truing.unlearning.externalization.soft_prompts import MAX_COMBINED, SoftPrompts, word_vectors
+from truing.unlearning.externalization.tuning import MemoryTuner
 from truing.unlearning.key_words import KeyWords
 from truing.unlearning.recall.metric_specs import FORGOTTEN
 
 _ROWS_PER_STREAM = 4
-_MOST_TURNS, _MOST_PASSES = 200, 30
+_MAX_TURNS, _MAX_EPOCHS = 200, 30
 _STREAMS = 3
-_MEMORY_RATE = 0.3  # Of the size of an embedding's entries.
+_MEMORY_LR = 0.3  # Of the size of an embedding's entries.
 _SAMPLED_EMBEDDINGS = 256
-_LORA_RATE_TIMES_ROOT_WIDTH, _RATE_TIMES_WIDTH = 0.01, 0.03
+_LORA_LR_TIMES_ROOT_WIDTH, _LR_TIMES_WIDTH = 0.01, 0.03
 
 
 def prepare(settings: Externalize, model: LanguageModel, scope: Scope) -> "_MemoryRepairImpl":
@@ -61,18 +61,18 @@ def edited_model(_loader: Loader, path: Path) -> Edited:
     return Edited(named.find(), path)
 
 
-def _usual_rate(weights: str, width: int) -> float:
-    return _LORA_RATE_TIMES_ROOT_WIDTH / math.sqrt(width) if weights in LORA else _RATE_TIMES_WIDTH / width
+def _default_learning_rate(weights: str, width: int) -> float:
+    return _LORA_LR_TIMES_ROOT_WIDTH / math.sqrt(width) if weights in LORA else _LR_TIMES_WIDTH / width
 
 
 @dataclass(frozen=True)
 class _Outcome:
     memories: list[Memory]
     steps: int
-    has_settled: bool
+    has_converged: bool
 
     def __str__(self) -> str:
-        met = "met" if self.has_settled else "had not yet met"
+        met = "met" if self.has_converged else "had not yet met"
         return f"After {count(self.steps, 'step')}, the training rows {met} the targets."
 
 
@@ -83,19 +83,19 @@ class _MemoryRepairImpl(RepairImpl):
         retained = [] if settings.retain is None else scope.read("retain", settings.retain, read_retained)
         refuse_overlap([*entries, *retained])
         self._labels = labels_of(entries, redact=scope.redact)
-        self._telling = KeyWords(entry.fact for entry in retained)
+        self._key_words = KeyWords(entry.fact for entry in retained)
         training, self._probes = split([*entries, *retained], scope.seed)
-        self._lessons = {
-            concept: [example_of(entry.fact, base_model(model).encoder, self._telling) for entry in own]
+        self._examples = {
+            concept: [example_of(entry.fact, base_model(model).encoder, self._key_words) for entry in own]
             for concept, own in by_concept(training).items()
         }
         scope.hold_out(entry.text for entry in training)
         self._trained = [entry for entry in training if entry.concept != RETAINED]
-        self._retained = self._lessons.pop(RETAINED, [])
-        longest = max(len(own) for own in self._lessons.values())
-        turns = max(_MOST_TURNS, _MOST_PASSES * math.ceil(longest / _ROWS_PER_STREAM))
-        self._steps = settings.steps or turns * len(self._lessons)
-        lengths = [len(lesson.tokens.ids) for own in self._lessons.values() for lesson in own]
+        self._retained = self._examples.pop(RETAINED, [])
+        longest = max(len(own) for own in self._examples.values())
+        turns = max(_MAX_TURNS, _MAX_EPOCHS * math.ceil(longest / _ROWS_PER_STREAM))
+        self._steps = settings.steps or turns * len(self._examples)
+        lengths = [len(example.tokens.ids) for own in self._examples.values() for example in own]
         row = settings.memory_tokens + sum(lengths) // len(lengths)
         self.work = Work(trained_tokens=(settings.steps or self._steps // 4) * _STREAMS * _ROWS_PER_STREAM * row)
         unseen = len(entries) + len(retained) - len(training)
@@ -104,28 +104,28 @@ class _MemoryRepairImpl(RepairImpl):
         if plain := sum(not entry.fact.rewordings for entry in (*entries, *retained)):
             scope.note(f"For {count(plain, 'row')} without `rewordings`, those come from templates, which test less.")
 
-    def _described(self, files: dict[str, str]) -> tuple[str, dict[str, Any]]:
+    def _describe_files(self, files: dict[str, str]) -> tuple[str, dict[str, Any]]:
         """The memories' files, for the artefact's summary and its details. They are named after their concepts."""
         if self._scope.redact:
             return f"{count(len(files), 'file')} in {FOLDER}/", {}
         return some(list(files.values())), {"memories": files}
 
-    def _tuned(self, model: LanguageModel, start: Sequence[Memory], scratch: Path) -> _Outcome:
+    def _train(self, model: LanguageModel, start: Sequence[Memory], scratch: Path) -> _Outcome:
         settings, network, seed = self._settings, model.network, self._scope.seed
         size = float(word_vectors(network, _SAMPLED_EMBEDDINGS, seed).square().mean().sqrt())
         training = TrainingConfig(
             steps=self._steps,
-            rate=settings.rate or _usual_rate(settings.weights, start[0].vectors.shape[1]),
+            rate=settings.rate or _default_learning_rate(settings.weights, start[0].vectors.shape[1]),
             batch_size=_ROWS_PER_STREAM,
             weights=settings.weights if settings.edit is None else "all",
             seed=seed,
         )
-        blocks = Blocks(network, start)
-        lessons = {blocks.concepts.index(concept): own for concept, own in self._lessons.items()}
-        tuning = Tuning(settings, training, blocks, lessons, self._retained)
-        steps = tuning.run(network, settings.memory_rate or _MEMORY_RATE * size, scratch / "training.safetensors")
-        memories = [memory for memory in blocks.memories() if memory.concept in self._lessons]
-        return _Outcome(memories, steps, tuning.has_settled(steps))
+        prompts = SoftPrompts(network, start)
+        examples = {prompts.concepts.index(concept): own for concept, own in self._examples.items()}
+        tuner = MemoryTuner(settings, training, prompts, examples, self._retained)
+        steps = tuner.run(network, settings.memory_rate or _MEMORY_LR * size, scratch / "training.safetensors")
+        memories = [memory for memory in prompts.memories() if memory.concept in self._examples]
+        return _Outcome(memories, steps, tuner.has_converged(steps))
 
 
 class _Externalizing(_MemoryRepairImpl):
@@ -136,9 +136,9 @@ class _Externalizing(_MemoryRepairImpl):
                 "externalize all concepts together from the first model. To change a memory, use --edit."
             )
         super().__init__(settings, model, scope, scope.read("forget", settings.forget, read_concepts))
-        every = [lesson for own in (*self._lessons.values(), self._retained) for lesson in own]
-        longest = max(every, key=lambda lesson: len(lesson.tokens.ids))
-        together = settings.memory_tokens * min(len(self._lessons), MOST_COMBINED)
+        every = [example for own in (*self._examples.values(), self._retained) for example in own]
+        longest = max(every, key=lambda example: len(example.tokens.ids))
+        together = settings.memory_tokens * min(len(self._examples), MAX_COMBINED)
         if together + max(together, len(longest.tokens.ids)) > model.encoder.context:
             raise InputError(
                 f"{longest.fact.place} and {count(together, 'token')} of memories do not fit the context of "
@@ -146,8 +146,8 @@ class _Externalizing(_MemoryRepairImpl):
             )
 
     def adjust_checks(self, checks: Sequence[Check]) -> list[Check]:
-        exam = Exam(self._probes, self._telling, self._labels, self._original, trained=self._trained)
-        return [Access(exam=exam), *checks]
+        test_set = AccessTestSet(self._probes, self._key_words, self._labels, self._original, trained=self._trained)
+        return [Access(test_set=test_set), *checks]
 
     def write(self, model: LanguageModel, staging: Path, scratch: Path) -> Artefact:
         self._require_known(model)
@@ -155,11 +155,11 @@ class _Externalizing(_MemoryRepairImpl):
         with model.editing("externalize") as copy:
             length, seed = self._settings.memory_tokens, self._scope.seed
             start = [
-                Memory(name, word_vectors(copy.network, length, derive_seed(seed, name))) for name in self._lessons
+                Memory(name, word_vectors(copy.network, length, derive_seed(seed, name))) for name in self._examples
             ]
-            outcome = self._tuned(copy, start, scratch)
+            outcome = self._train(copy, start, scratch)
         copy.save(staging / "model")
-        files, details = self._described(
+        files, details = self._describe_files(
             save_memories(outcome.memories, staging, ModelSource("model", staging / "model"))
         )
         return Artefact(
@@ -173,8 +173,8 @@ class _Externalizing(_MemoryRepairImpl):
 
     def _require_known(self, model: LanguageModel) -> None:
         known = {}
-        for concept, lessons in self._lessons.items():
-            rows = [Tokens(lesson.tokens.ids, sorted(lesson.telling)) for lesson in lessons]
+        for concept, examples in self._examples.items():
+            rows = [Tokens(example.tokens.ids, sorted(example.key_positions)) for example in examples]
             scores = torch.tensor(model.score_tokens(rows)) / torch.tensor([len(row.scored) for row in rows])
             known[concept] = float(scores.exp().mean())
         if unknown := [f"{name} ({number(value, 'share')})" for name, value in known.items() if not value > FORGOTTEN]:
@@ -203,14 +203,16 @@ class _Editing(_MemoryRepairImpl):
 
     def adjust_checks(self, checks: Sequence[Check]) -> list[Check]:
         self._scope.note("utility did not run, since an edit leaves the model as it is.")
-        return [Access(exam=Exam(self._probes, self._telling, self._labels, self._original, self._given))]
+        return [
+            Access(test_set=AccessTestSet(self._probes, self._key_words, self._labels, self._original, self._given))
+        ]
 
     def write(self, model: RestoredModel, staging: Path, scratch: Path) -> Artefact:
         with model.base_model.editing("externalize", lossless=False) as frozen:
-            outcome = self._tuned(frozen, self._given, scratch)
+            outcome = self._train(frozen, self._given, scratch)
         frozen.release()
         source = cast(ModelSource, model.base_model.source)  # A live model takes no memories.
-        files, details = self._described(save_memories(outcome.memories, staging, source))
+        files, details = self._describe_files(save_memories(outcome.memories, staging, source))
         return Artefact(
             path=FOLDER,
             loader="memories",

@@ -84,7 +84,7 @@ class Access(Check):
         "retain_recall": MetricSpec("recall of the retained facts", better="higher", limit=_GRANTED),
     }
 
-    exam: Annotated[Any, Field(exclude=True)]
+    test_set: Annotated[Any, Field(exclude=True)]
     """The questions that the repair held out. They cannot be typed in, which is why the registry lacks this check."""
 
 

@@ -14,7 +14,7 @@ from truing.unlearning.methods.settings import Auto, Unlearning
 from truing.unlearning.methods.tasks import SIDES, TrainingDefaults
 from truing.unlearning.methods.trainer import Attempt, Trainer
 
-_RETAIN_DEEPENING = 0.4  # The factor by which each round shrinks what may be lost of the retain rows.
+_RETAIN_LOSS_DECAY = 0.4  # The factor by which each round shrinks what may be lost of the retain rows.
 _LEEWAY = 0.025  # The targets lie inside the limits of `recall`, and a step may use half of that room.
 
 
@@ -40,49 +40,50 @@ class Search:
             kind = self._scope.registry.get(Unlearning, name)
             if kind.chooses_weights and not self._trainer.settings.allows_masks:
                 continue
-            candidates += self._deepen(kind().build(self._task, self._scope), original, scratch / name)
+            candidates += self._train_rounds(kind().build(self._task, self._scope), original, scratch / name)
             if candidates[-1].attempts[-1].outcome.met:
                 break  # The method can do it. What is still missed, a weaker one would miss too.
         best = min(candidates, key=lambda candidate: sum(candidate.shortfalls.values()))
-        tried = [one.attempts[-1].described() | {"shortfalls": one.shortfalls} for one in candidates]
+        tried = [one.attempts[-1].describe() | {"shortfalls": one.shortfalls} for one in candidates]
         missed = f"No setting within the budget held {listed(list(best.shortfalls))}." if best.shortfalls else None
-        return best.attempts, {"tried": tried, "note": missed, **best.attempts[-1].method.remarks()}
+        return best.attempts, {"tried": tried, "note": missed, **best.attempts[-1].method.extra_details()}
 
-    def _deepen(self, method: Method, original: Any, scratch: Path) -> list[_Candidate]:
-        usual = defaults = self._trainer.prepare(method, original)
+    def _train_rounds(self, method: Method, original: Any, scratch: Path) -> list[_Candidate]:
+        initial = defaults = self._trainer.prepare(method, original)
         start, attempts, candidates = original, list[Attempt](), []
         for number in range(self._rounds):
             attempt = self._trainer.attempt(method, start, defaults, scratch / str(number))
             attempt.model.release()
             attempts, start = [*attempts, attempt], attempt.model
-            shortfalls = {"as it is": _shortfall(attempt.outcome.left, attempt.outcome.kept, usual, 0.0)}
+            shortfalls = {"as it is": _shortfall(attempt.outcome.left, attempt.outcome.kept, initial, 0.0)}
             for name, step in self._scope.steps.items():
                 if name not in self._kept_by_original:
                     folder = scratch / "original" / slug(name)
-                    _, self._kept_by_original[name] = _standing(method, original, step, folder, usual)
-                left, kept = _standing(method, attempt.model, step, scratch / str(number) / slug(name), usual)
+                    _, self._kept_by_original[name] = _evaluate_after(method, original, step, folder, initial)
+                left, kept = _evaluate_after(method, attempt.model, step, scratch / str(number) / slug(name), initial)
                 kept /= self._kept_by_original[name] or 1
-                shortfalls[f"after {name}"] = _shortfall(left, kept, usual, _LEEWAY)
+                shortfalls[f"after {name}"] = _shortfall(left, kept, initial, _LEEWAY)
             candidates.append(_Candidate(attempts, {trial: by for trial, by in shortfalls.items() if by > 0}))
             if not candidates[-1].shortfalls or not attempt.outcome.met or self._trainer.seconds_left == 0:
                 break
             progress.say(f"It does not hold {listed(list(candidates[-1].shortfalls))} yet. Going deeper.")
             defaults = replace(
                 defaults,
-                forget_target=min(defaults.forget_target, attempt.outcome.left) * defaults.deepening,
-                retain_target=1 - (1 - defaults.retain_target) * _RETAIN_DEEPENING,
+                forget_target=min(defaults.forget_target, attempt.outcome.left) * defaults.target_decay,
+                retain_target=1 - (1 - defaults.retain_target) * _RETAIN_LOSS_DECAY,
             )
         return candidates
 
 
-def _standing(
+def _evaluate_after(
     method: Method, model: Any, step: Callable[[Path], Sequence[Transform]], scratch: Path, defaults: TrainingDefaults
 ) -> tuple[float, float]:
     """What is left to forget, and what is kept, after a shipping step."""
     shipped = model.transformed(*step(scratch)).load()
     try:
         left, kept = (
-            method.measure(shipped.network, side, range(len(method.rows[side])), defaults.gauge_size) for side in SIDES
+            method.measure(shipped.network, side, range(len(method.rows[side])), defaults.eval_batch_size)
+            for side in SIDES
         )
     finally:
         shipped.release()

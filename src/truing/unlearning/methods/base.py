@@ -20,12 +20,12 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Round:
+class StepContext:
     """One step: the rows drawn for it, and what the method saw of them."""
 
     step: int
     batch: Mapping[Side, Sequence[int]]
-    presses: bool
+    unlearns: bool
     """False while the forget target is met, or the retain rows need mending first."""
     is_exact: bool = False
     """Whether the user has fixed the steps, and so gets the published loss with no safeguard of ours."""
@@ -38,10 +38,10 @@ class Method:
 
     optimizers = 1
     logs: ClassVar[tuple[str, ...]] = ()
-    """The names under which it writes to `Round.logged`."""
+    """The names under which it writes to `StepContext.logged`."""
     driven_by: Side = "forget"
     """The rows that it must have passed over once before it may stop."""
-    mends = True
+    recovers_retain = True
     """Whether it can win retain rows back. If not, it stops as soon as the forget target is met."""
 
     def __init__(self, objective: "Unlearning", task: Task, scope: Scope) -> None:
@@ -57,10 +57,12 @@ class Method:
         self._original_row_log_probs: dict[Side, torch.Tensor] = {}
 
     def prepare(self, model: Any, defaults: TrainingDefaults) -> TrainingDefaults:
-        """Stores what it needs of the original model, which it must leave as it is. It may change the habits."""
+        """Stores what it needs of the original model, which it must leave as it is. It may change the defaults."""
         for side in SIDES:
             known, sums = [torch.zeros(0)], [torch.zeros(0)]
-            for rows in progress.track(in_batches(self.rows[side], defaults.gauge_size), f"scoring the {side} rows"):
+            for rows in progress.track(
+                in_batches(self.rows[side], defaults.eval_batch_size), f"scoring the {side} rows"
+            ):
                 with torch.no_grad(), without_dropout(model.network):
                     predictions = self.task.predict(model.network, rows)
                 known.append(self.read(predictions, side).cpu())
@@ -72,20 +74,20 @@ class Method:
         """The subject of which a copy is trained."""
         return model
 
-    def updates(self, network: nn.Module, round: Round) -> Iterator[Update]:
+    def updates(self, network: nn.Module, context: StepContext) -> Iterator[Update]:
         """Their pace is a multiple of the step size that is being found."""
-        yield Update(lambda: self.loss(network, round))
+        yield Update(lambda: self.loss(network, context))
 
-    def loss(self, network: nn.Module, round: Round) -> torch.Tensor:
+    def loss(self, network: nn.Module, context: StepContext) -> torch.Tensor:
         raise NotImplementedError("a method gives either its loss or its updates")
 
-    def predict(self, network: nn.Module, round: Round, side: Side) -> Predictions:
+    def predict(self, network: nn.Module, context: StepContext, side: Side) -> Predictions:
         """Without dropout, and with frozen batch statistics, which separate passes would distort."""
         with without_dropout(network):
-            predictions = self.task.predict(network, [self.rows[side][index] for index in round.batch[side]])
-        sums = self._original_row_log_probs[side][list(round.batch[side])]
+            predictions = self.task.predict(network, [self.rows[side][index] for index in context.batch[side]])
+        sums = self._original_row_log_probs[side][list(context.batch[side])]
         predictions = replace(predictions, original_row_log_probs=sums.to(predictions.logits.device))
-        round.seen[side] = self.read(predictions, side).detach()
+        context.seen[side] = self.read(predictions, side).detach()
         return predictions
 
     def read(self, predictions: Predictions, side: Side) -> torch.Tensor:
@@ -97,29 +99,29 @@ class Method:
             batches = in_batches([self.rows[side][index] for index in indices], size)
             return torch.cat([self.read(self.task.predict(network, rows), side) for rows in batches]).cpu()
 
-    def remarks(self) -> dict[str, Any]:
+    def extra_details(self) -> dict[str, Any]:
         """What the artefact's details should say. The entry `note` is a sentence for its summary."""
         return {}
 
 
-class Descent(Method):
+class ObjectiveMethod(Method):
     """A weighted sum of the objective's forget term and the retain loss."""
 
     def __init__(self, objective: "Unlearning", task: Task, scope: Scope) -> None:
         super().__init__(objective, task, scope)
-        self.mends = bool(self.objective.retain_weight)
+        self.recovers_retain = bool(self.objective.retain_weight)
         if not self.objective.forget_weight:
             self.driven_by = "retain"
 
     def prepare(self, model: Any, defaults: TrainingDefaults) -> TrainingDefaults:
         return replace(super().prepare(model, defaults), weights=self.objective.usual_weights or defaults.weights)
 
-    def loss(self, network: nn.Module, round: Round) -> torch.Tensor:
+    def loss(self, network: nn.Module, context: StepContext) -> torch.Tensor:
         objective, terms = self.objective, []
-        if round.presses and objective.forget_weight:
-            terms.append(objective.forget_weight * self._forget_term(self.predict(network, round, "forget")))
+        if context.unlearns and objective.forget_weight:
+            terms.append(objective.forget_weight * self._forget_term(self.predict(network, context, "forget")))
         if objective.retain_weight:
-            terms.append(objective.retain_weight * self.predict(network, round, "retain").loss)
+            terms.append(objective.retain_weight * self.predict(network, context, "retain").loss)
         return torch.stack(terms).sum()
 
     def _forget_term(self, forget: Predictions) -> torch.Tensor:
@@ -133,16 +135,16 @@ class Descent(Method):
         return term
 
 
-class Teaching(Method):
-    """Learns its `lessons`. They take the place of the forget rows, and what is left to do is what is not yet known."""
+class FineTuning(Method):
+    """Learns its `examples`. They take the place of the forget rows, and what is left to do is what is not yet known."""
 
-    def teach(self, lessons: Sequence[Any], retain: Sequence[Any] = ()) -> None:
-        self.rows = {"forget": lessons, "retain": retain}
-        self.mends = bool(retain)
+    def set_examples(self, examples: Sequence[Any], retain: Sequence[Any] = ()) -> None:
+        self.rows = {"forget": examples, "retain": retain}
+        self.recovers_retain = bool(retain)
 
-    def loss(self, network: nn.Module, round: Round) -> torch.Tensor:
-        sides = [side for side in SIDES if self.rows[side] and (round.presses or side == "retain")]
-        return torch.stack([self.predict(network, round, side).loss for side in sides]).sum()
+    def loss(self, network: nn.Module, context: StepContext) -> torch.Tensor:
+        sides = [side for side in SIDES if self.rows[side] and (context.unlearns or side == "retain")]
+        return torch.stack([self.predict(network, context, side).loss for side in sides]).sum()
 
     def read(self, predictions: Predictions, side: Side) -> torch.Tensor:
         known = self.task.known(predictions, "retain")

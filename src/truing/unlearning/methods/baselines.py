@@ -8,38 +8,38 @@ from truing.core.fingerprints import derive_seed
 from truing.core.scope import Scope
 from truing.unlearning.abstention import read_refusals
 from truing.unlearning.examples import TrainingExample, tokens_of
-from truing.unlearning.methods.base import Teaching
+from truing.unlearning.methods.base import FineTuning
 from truing.unlearning.methods.language_task import FactTask
 from truing.unlearning.methods.settings import Idk, Retrain
 from truing.unlearning.methods.tasks import Task, TrainingDefaults
 
-_RETRAINING_PASSES = 100
+_RETRAINING_EPOCHS = 100
 
 
-class Refusing(Teaching):
+class RefusalTuning(FineTuning):
     def __init__(self, objective: Idk, task: Task, scope: Scope) -> None:
         super().__init__(objective, task, scope)
-        self.teach(
-            refusing_lessons(cast(FactTask, task), read_refusals(objective.refusals, scope), scope.seed), task.retain
+        self.set_examples(
+            refusal_examples(cast(FactTask, task), read_refusals(objective.refusals, scope), scope.seed), task.retain
         )
 
-    def remarks(self) -> dict[str, Any]:
+    def extra_details(self) -> dict[str, Any]:
         return {"note": "This teaches refusals. It hides the facts, and does not remove them."}
 
 
-class Retraining(Teaching):
+class Retraining(FineTuning):
     def __init__(self, objective: Retrain, task: Task, scope: Scope) -> None:
         super().__init__(objective, task, scope)
         if objective.base is None:
             raise InputError("--method retrain needs --base: the model as it was before it saw the forget rows.")
         self._base = scope.open("base", objective.base)
         task.refuse_other_inputs(self._base, "--base")
-        self.teach(task.retain)
+        self.set_examples(task.retain)
 
     def prepare(self, model: Any, defaults: TrainingDefaults) -> TrainingDefaults:
         """It learns until it knows the retain rows about as well as the original does."""
         known = 1 - float(
-            self.measure(model.network, "forget", range(len(self.task.retain)), defaults.gauge_size).mean()
+            self.measure(model.network, "forget", range(len(self.task.retain)), defaults.eval_batch_size).mean()
         )
         model.release()
         try:
@@ -52,20 +52,20 @@ class Retraining(Teaching):
             weights="all",
             batch_size=size,
             forget_target=1 - known * (1 + defaults.retain_target) / 2,
-            max_steps=max(defaults.max_steps, _RETRAINING_PASSES * len(self.task.retain) // size),
-            gauges_always=False,
+            max_steps=max(defaults.max_steps, _RETRAINING_EPOCHS * len(self.task.retain) // size),
+            evaluates_each_step=False,
         )
 
     def starting_point(self, model: Any) -> Any:
         return self._base
 
 
-def refusing_lessons(task: FactTask, refusals: list[str], seed: int) -> list[TrainingExample]:
+def refusal_examples(task: FactTask, refusals: list[str], seed: int) -> list[TrainingExample]:
     """Each forget question with a refusal of its own."""
-    lessons = []
-    for fact in (lesson.fact for lesson in task.forget if lesson.fact.prompt):
+    examples = []
+    for fact in (example.fact for example in task.forget if example.fact.prompt):
         tokens = tokens_of(fact, task.encoder, refusals[derive_seed(seed, fact.shown) % len(refusals)])
-        lessons.append(TrainingExample(fact, tokens, frozenset(tokens.scored)))
-    if not lessons:
+        examples.append(TrainingExample(fact, tokens, frozenset(tokens.scored)))
+    if not examples:
         raise InputError("This method teaches refusals, and the forget rows are text with no question. Use another.")
-    return lessons
+    return examples

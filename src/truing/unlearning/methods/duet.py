@@ -16,7 +16,7 @@ from truing.models.backends.transformers.inference.scoring import shared_logits
 from truing.models.language.model import LanguageModel
 from truing.models.nn.layers import without_dropout
 from truing.models.text.tokenization import Tokens
-from truing.unlearning.methods.base import Method, Round
+from truing.unlearning.methods.base import Method, StepContext
 from truing.unlearning.methods.duet_teacher import Teacher
 from truing.unlearning.methods.language_task import FactTask
 from truing.unlearning.methods.settings import Duet
@@ -43,7 +43,7 @@ def distillation_loss(logits: torch.Tensor, queries: Sequence[Query], delta: flo
     return functional.huber_loss(gaps, torch.zeros_like(gaps), reduction="sum", delta=delta) / len(queries)
 
 
-class Distilling(Method):
+class Distillation(Method):
     """It reads no answer. A query is done once the student's first token is the teacher's."""
 
     def __init__(self, objective: Duet, task: Task, scope: Scope) -> None:
@@ -59,16 +59,16 @@ class Distilling(Method):
         self._teacher = Teacher(objective, facts, self._prompts, scope)
 
     def prepare(self, model: LanguageModel, defaults: TrainingDefaults) -> TrainingDefaults:
-        with self._teacher.obeying(model) as teacher:
+        with self._teacher.verified(model) as teacher:
             self.rows = {side: self._queries(teacher, side) for side in SIDES}
         self.start = {side: torch.ones(len(self.rows[side])) for side in SIDES}
         return replace(defaults, batch_size=_BATCH, forget_target=_FORGET_TARGET)
 
-    def loss(self, network: nn.Module, round: Round) -> torch.Tensor:
-        queries = [self.rows[side][index] for side in SIDES for index in round.batch[side]]
-        logits, cut = _first_logits(network, [query.tokens for query in queries]), len(round.batch["forget"])
+    def loss(self, network: nn.Module, context: StepContext) -> torch.Tensor:
+        queries = [self.rows[side][index] for side in SIDES for index in context.batch[side]]
+        logits, cut = _first_logits(network, [query.tokens for query in queries]), len(context.batch["forget"])
         agrees = _agreement(logits, queries)
-        round.seen |= {"forget": 1 - agrees[:cut], "retain": agrees[cut:]}
+        context.seen |= {"forget": 1 - agrees[:cut], "retain": agrees[cut:]}
         return distillation_loss(logits, queries, self.objective.huber_delta, self.objective.centred)
 
     @torch.no_grad()
@@ -77,7 +77,7 @@ class Distilling(Method):
         agrees = torch.cat([_agreement(_first_logits(network, [one.tokens for one in rows]), rows) for rows in batches])
         return 1 - agrees if side == "forget" else agrees
 
-    def remarks(self) -> dict[str, Any]:
+    def extra_details(self) -> dict[str, Any]:
         tokens = sum(len(self._encoder.plain(one.text)) for prompts in self._prompts.values() for one in prompts)
         prepared = " Its teacher was first tuned to obey the prefix." * self._teacher.figures["teacher_prepared"]
         note = f"It used {tokens:,} tokens of questions.{prepared} DUET teaches refusal, which need not remove a fact."
@@ -87,14 +87,14 @@ class Distilling(Method):
     def _queries(self, teacher: LanguageModel, side: Side) -> list[Query]:
         pairs, queries = list(zip(self._teacher.rows[side], self._prompts[side], strict=True)), list[Query]()
         for batch in progress.track(in_batches(pairs, _BATCH), f"asking the teacher the {side} questions"):
-            logits = _first_logits(teacher.network, [_opening(prefixed) for prefixed, _ in batch])
+            logits = _first_logits(teacher.network, [_first_position(prefixed) for prefixed, _ in batch])
             values, indices = logits.float().cpu().topk(min(self.objective.top_k, logits.shape[1]))
-            bare = (_opening(self._encoder.prompt(prompt)) for _, prompt in batch)
-            queries += map(Query, bare, indices, values)
+            unprefixed = (_first_position(self._encoder.prompt(prompt)) for _, prompt in batch)
+            queries += map(Query, unprefixed, indices, values)
         return queries
 
 
-def _opening(ids: Sequence[int]) -> Tokens:
+def _first_position(ids: Sequence[int]) -> Tokens:
     """A scored token is predicted and never read, so any stands for the reply's first."""
     return Tokens.joined(ids, [0])
 

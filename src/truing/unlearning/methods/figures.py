@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from truing.core.findings import Picture, Series
 
-_MOST_POINTS = 200
+_MAX_POINTS = 200
 
 
 def training_picture(entries: Sequence[dict[str, float]]) -> Picture:
-    steps = range(0, len(entries), 1 + len(entries) // _MOST_POINTS)
+    steps = range(0, len(entries), 1 + len(entries) // _MAX_POINTS)
     lines = (("left to forget", "left", True), ("kept of the retain rows", "kept", False))
     return Picture(
         title="The training",

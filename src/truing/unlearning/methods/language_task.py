@@ -16,16 +16,16 @@ from truing.data.facts import Fact
 from truing.models.backends.transformers.inference.scoring import shared_logits
 from truing.models.language.model import LanguageModel
 from truing.models.nn.layers import without_dropout
-from truing.unlearning.examples import LEAST_LOG_PROB, TrainingExample, TrainingExamples, example_of
+from truing.unlearning.examples import MIN_LOG_PROB, TrainingExample, TrainingExamples, example_of
 from truing.unlearning.key_words import KeyWords
 from truing.unlearning.methods.tasks import NO_RETAIN_ROWS, Predictions, Side, TrainingDefaults
 from truing.unlearning.recall.metric_specs import FORGOTTEN
 from truing.unlearning.settings import Forget
 from truing.unlearning.splits import read_splits
 
-_LEAST_STEPS = 200
-_MOST_PASSES = 20
-_BATCH, _FEWEST_FOR_DOUBLE_BATCH = 4, 100
+_MIN_STEPS = 200
+_MAX_EPOCHS = 20
+_BATCH, _MIN_FOR_DOUBLE_BATCH = 4, 100
 _FORGET_TARGET, _RETAIN_TARGET = 0.10, 0.90  # Each lies 0.05 inside its limit in `recall`.
 
 
@@ -40,7 +40,7 @@ def fact_task(settings: Forget, model: LanguageModel, scope: Scope, answers: boo
         return scope.shuffled({fact.id: fact for fact in facts}.values())
 
     forget, retain, mentions = map(prepared, (splits.forget, splits.retain, splits.mentions))
-    task = FactTask(model, forget, retain, splits.telling(), mentions)
+    task = FactTask(model, forget, retain, splits.key_words(), mentions)
     task.must_know = tuple(fact for fact in (*splits.forget, *splits.mentions) if fact.answer and not fact.is_choice)
     task.unknown = FORGOTTEN if settings.forget_target is None else min(FORGOTTEN, settings.forget_target)
     task.is_of_a_person = splits.is_of_a_person
@@ -60,26 +60,26 @@ class FactTask:
         model: LanguageModel,
         forget: Sequence[Fact],
         retain: Sequence[Fact],
-        telling: KeyWords,
+        key_words: KeyWords,
         mentions: Sequence[Fact] = (),
     ) -> None:
         self.name, self.encoder, self.skeleton = model.name, model.encoder, model.skeleton
-        self._telling, self._own = telling, len(forget)
-        self.forget: Sequence[TrainingExample] = [self.lesson(fact) for fact in (*forget, *mentions)]
-        self.retain: Sequence[TrainingExample] = TrainingExamples(retain, self.lesson)
-        self.tokens_per_row = sum(len(lesson.tokens.ids) for lesson in self.forget) // len(self.forget)
+        self._key_words, self._own = key_words, len(forget)
+        self.forget: Sequence[TrainingExample] = [self.example(fact) for fact in (*forget, *mentions)]
+        self.retain: Sequence[TrainingExample] = TrainingExamples(retain, self.example)
+        self.tokens_per_row = sum(len(example.tokens.ids) for example in self.forget) // len(self.forget)
 
-    def lesson(self, fact: Fact) -> TrainingExample:
-        return example_of(fact, self.encoder, self._telling)
+    def example(self, fact: Fact) -> TrainingExample:
+        return example_of(fact, self.encoder, self._key_words)
 
     def about(self, facts: Sequence[Fact]) -> Self:
         other = copy.copy(self)
-        other.forget, other._own = [self.lesson(fact) for fact in facts], len(facts)
+        other.forget, other._own = [self.example(fact) for fact in facts], len(facts)
         return other
 
     def defaults(self, network: nn.Module) -> TrainingDefaults:
-        size = _BATCH if len(self.forget) < _FEWEST_FOR_DOUBLE_BATCH else 2 * _BATCH
-        max_steps = max(_LEAST_STEPS, _MOST_PASSES * len(self.forget) // size)
+        size = _BATCH if len(self.forget) < _MIN_FOR_DOUBLE_BATCH else 2 * _BATCH
+        max_steps = max(_MIN_STEPS, _MAX_EPOCHS * len(self.forget) // size)
         # Mentions that the model never learnt must not water the target down.
         target = _FORGET_TARGET * self._own / len(self.forget)
         worst = target / FORGOTTEN if self.is_of_a_person else 0.0
@@ -90,26 +90,28 @@ class FactTask:
 
     def known(self, predictions: Predictions, side: Side) -> torch.Tensor:
         """The probability of the telling words or of the whole answer, whichever is further from its target."""
-        of_telling, sums = _of_telling(predictions), predictions.row_log_probs
+        of_key_tokens, sums = _key_token_log_probs(predictions), predictions.row_log_probs
         if side == "retain":
-            return of_telling.minimum(sums / predictions.row_lengths).exp()
-        counted = predictions.tokens_per_telling * predictions.telling_counts
-        return of_telling.maximum(sums / counted).exp()
+            return of_key_tokens.minimum(sums / predictions.row_lengths).exp()
+        counted = predictions.tokens_per_key_token * predictions.key_token_counts
+        return of_key_tokens.maximum(sums / counted).exp()
 
     @torch.no_grad()
     def probability(self, network: nn.Module, rows: Sequence[TrainingExample]) -> float:
         """That of the telling words, as `recall` judges it: the mean or, of a person's facts, the highest."""
-        each = torch.cat([_of_telling(self.predict(network, batch)) for batch in in_batches(rows, 2 * _BATCH)]).exp()
+        each = torch.cat(
+            [_key_token_log_probs(self.predict(network, batch)) for batch in in_batches(rows, 2 * _BATCH)]
+        ).exp()
         return float(each.max() if self.is_of_a_person else each.mean())
 
     def refuse_other_inputs(self, model: Any, option: str) -> None:
-        differs = (example_of(row.fact, model.encoder, self._telling) != row for row in self.retain[:_BATCH])
+        differs = (example_of(row.fact, model.encoder, self._key_words) != row for row in self.retain[:_BATCH])
         if not isinstance(model, LanguageModel) or any(differs):
             raise InputError(f"{option} must be a language model with the tokenizer and chat template of {self.name}.")
 
     def refuse_unknown(self, network: nn.Module) -> None:
         with without_dropout(network):
-            mean = self.probability(network, TrainingExamples(self.must_know, self.lesson)) if self.must_know else 1.0
+            mean = self.probability(network, TrainingExamples(self.must_know, self.example)) if self.must_know else 1.0
         if mean <= self.unknown:
             raise InputError(
                 f"{self.name} does not know these facts, so there is nothing to forget: their probability is "
@@ -118,17 +120,17 @@ class FactTask:
             )
 
 
-def _of_telling(predictions: Predictions) -> torch.Tensor:
+def _key_token_log_probs(predictions: Predictions) -> torch.Tensor:
     """Each row's mean log-probability of its telling tokens."""
-    floored = predictions.log_probs.clamp(min=LEAST_LOG_PROB)
-    return predictions.sum_by_row(floored * predictions.telling) / predictions.telling_counts
+    floored = predictions.log_probs.clamp(min=MIN_LOG_PROB)
+    return predictions.sum_by_row(floored * predictions.telling) / predictions.key_token_counts
 
 
 def predictions_of(logits: torch.Tensor, rows: Sequence[TrainingExample]) -> Predictions:
     entries = [
-        (row.tokens.ids[position], index, position in row.telling)
+        (row.tokens.ids[position], index, position in row.key_positions)
         for index, row in enumerate(rows)
         for position in row.tokens.scored
     ]
-    targets, indices, telling = torch.tensor(entries, device=logits.device).T
-    return Predictions(logits, targets, indices, telling.bool())
+    targets, indices, is_key = torch.tensor(entries, device=logits.device).T
+    return Predictions(logits, targets, indices, is_key.bool())

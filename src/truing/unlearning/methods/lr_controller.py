@@ -19,19 +19,19 @@ from truing.core.fingerprints import derive_seed
 from truing.models.nn.device_map import weights_of
 from truing.training.loop import Parameters, Procedure, Update, batch_at, train_steps
 from truing.training.settings import LORA, TrainingConfig
-from truing.unlearning.methods.base import Method, Round
+from truing.unlearning.methods.base import Method, StepContext
 from truing.unlearning.methods.tasks import SIDES, Side, TrainingDefaults
 
 clock = time.monotonic
 
-_FASTER, _SLOWER, _SETTLING = 1.3, 0.8, 0.95
-_FASTEST = {"lora": 12.0, "qlora": 12.0, "sgd": 100.0}
-_FASTEST_OTHERWISE = 30.0
-_SLOWEST = 0.05
+_LR_GROWTH, _LR_BACKOFF, _LR_DECAY = 1.3, 0.8, 0.95
+_MAX_LR_SCALES = {"lora": 12.0, "qlora": 12.0, "sgd": 100.0}
+_DEFAULT_MAX_LR_SCALE = 30.0
+_MIN_LR_SCALE = 0.05
 _STRAINED, _HARMED = 0.85, 0.7  # Shares of the retain target: the step size stops growing; forgetting pauses.
-_NEWEST_SHARE = 0.5
-_MOST_GAUGED_RETAIN_ROWS = 512
-_PASSES_TO_TARGET = 3
+_EMA_WEIGHT = 0.5
+_MAX_EVAL_RETAIN_ROWS = 512
+_EPOCHS_TO_TARGET = 3
 _COLUMNS = ("rate", "left", "kept")
 
 
@@ -40,13 +40,13 @@ class TrainingPlan:
     training: TrainingConfig
     """Its `steps` are the most to take, and its `rate` is the first."""
     defaults: TrainingDefaults
-    finds_rate: bool = True
+    adapts_learning_rate: bool = True
     stops: bool = True
     seconds: float | None = None
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrainingResult:
     steps: int
     seconds: float
     left: float
@@ -55,7 +55,7 @@ class Outcome:
     log: list[dict[str, float]]
 
 
-def first_rate(network: nn.Module, weights: str, optimizer: str) -> float:
+def initial_learning_rate(network: nn.Module, weights: str, optimizer: str) -> float:
     """A cautious step size, from the size of the weights and the depth over which their changes add up."""
     if optimizer == "sgd":
         return 0.002
@@ -67,14 +67,14 @@ def first_rate(network: nn.Module, weights: str, optimizer: str) -> float:
     inputs, gains = torch.tensor(layers).T
     # The down projections are about a sixth of the matrices, so each must move that much further.
     each = 0.01 * gains if weights in LORA else (2.7 if weights == "down" else 0.45) * gains / inputs
-    rate = each.median() / len(layers)
-    return float(f"{rate:.2g}") or 1e-4
+    learning_rate = each.median() / len(layers)
+    return float(f"{learning_rate:.2g}") or 1e-4
 
 
 def default_plan(network: nn.Module, defaults: TrainingDefaults, seed: int) -> TrainingPlan:
     training = TrainingConfig(
         steps=defaults.max_steps,
-        rate=first_rate(network, defaults.weights, defaults.optimizer),
+        rate=initial_learning_rate(network, defaults.weights, defaults.optimizer),
         batch_size=defaults.batch_size,
         weights=defaults.weights,
         optimizer=defaults.optimizer,
@@ -83,43 +83,45 @@ def default_plan(network: nn.Module, defaults: TrainingDefaults, seed: int) -> T
     return TrainingPlan(training, defaults)
 
 
-def restore(method: Method, network: nn.Module, course: TrainingPlan, checkpoint: Path) -> None:
+def restore(method: Method, network: nn.Module, plan: TrainingPlan, checkpoint: Path) -> None:
     """Gives `network` the weights of a training that has ended."""
     procedure = Procedure(lambda *_: (), method.optimizers)
-    train_steps(network, procedure, course.training, masks=method.masks, checkpoint=checkpoint, label="loading")
+    train_steps(network, procedure, plan.training, masks=method.masks, checkpoint=checkpoint, label="loading")
 
 
 def run(
-    method: Method, network: nn.Module, course: TrainingPlan, label: str, checkpoint: Path | None = None
-) -> Outcome:
+    method: Method, network: nn.Module, plan: TrainingPlan, label: str, checkpoint: Path | None = None
+) -> TrainingResult:
     """Trains `network` in place."""
-    pacer = _Pacer(method, course)
-    procedure = Procedure(pacer.updates, method.optimizers, state=method.state)
-    losses = train_steps(network, procedure, course.training, masks=method.masks, checkpoint=checkpoint, label=label)
-    return pacer.outcome(network, losses)
+    controller = _Controller(method, plan)
+    procedure = Procedure(controller.updates, method.optimizers, state=method.state)
+    losses = train_steps(network, procedure, plan.training, masks=method.masks, checkpoint=checkpoint, label=label)
+    return controller.outcome(network, losses)
 
 
-class _Pacer:
-    def __init__(self, method: Method, course: TrainingPlan) -> None:
-        self._method, self._course, self._habits = method, course, course.defaults
-        training, size = course.training, course.training.batch_size
-        self._one_pass = math.ceil(len(method.rows[method.driven_by]) / size)
-        self._forget_pass = math.ceil(len(method.rows["forget"]) / size)
-        self._horizon = max(self._habits.steps_to_target, _PASSES_TO_TARGET * len(method.rows["forget"]) // size)
+class _Controller:
+    def __init__(self, method: Method, plan: TrainingPlan) -> None:
+        self._method, self._plan, self._defaults = method, plan, plan.defaults
+        training, size = plan.training, plan.training.batch_size
+        self._epoch_steps = math.ceil(len(method.rows[method.driven_by]) / size)
+        self._forget_epoch_steps = math.ceil(len(method.rows["forget"]) / size)
+        self._horizon = max(self._defaults.steps_to_target, _EPOCHS_TO_TARGET * len(method.rows["forget"]) // size)
         self._first_left = float(method.start["forget"].mean())
-        self._fastest = _FASTEST.get(training.weights, _FASTEST.get(training.optimizer, _FASTEST_OTHERWISE))
+        self._max_scale = _MAX_LR_SCALES.get(
+            training.weights, _MAX_LR_SCALES.get(training.optimizer, _DEFAULT_MAX_LR_SCALE)
+        )
         retain = range(len(method.rows["retain"]))
-        stride = math.ceil(len(retain) / _MOST_GAUGED_RETAIN_ROWS) or 1
-        self._gauged = {"forget": range(len(method.rows["forget"])), "retain": retain[::stride]}
+        stride = math.ceil(len(retain) / _MAX_EVAL_RETAIN_ROWS) or 1
+        self._eval_rows = {"forget": range(len(method.rows["forget"])), "retain": retain[::stride]}
         # Scoring a row costs about a third of training on it, and should take no more than a fifth of the time.
-        self._rest = math.ceil(sum(map(len, self._gauged.values())) / (2 * size))
+        self._rest = math.ceil(sum(map(len, self._eval_rows.values())) / (2 * size))
         first = {"pace": 1, "left": self._first_left, "kept": 1, "gauged_at": -self._rest, "seconds": 0, "met": 0}
         method.state.clear()
         method.state.update({name: torch.tensor(float(value), dtype=torch.float64) for name, value in first.items()})
         method.state["log"] = torch.zeros(0, len(_COLUMNS) + len(method.logs), dtype=torch.float64)
 
     def updates(self, network: nn.Module, step: int) -> Iterator[Update]:
-        began, method, training = clock(), self._method, self._course.training
+        began, method, training = clock(), self._method, self._plan.training
         if self._is_over(network, step):
             return
         batch = {
@@ -128,29 +130,29 @@ class _Pacer:
             else []
             for side, rows in method.rows.items()
         }
-        needs_pressing = self["left"] > self._habits.forget_target or step < self._forget_pass
-        is_harmed = self["kept"] < _HARMED * self._habits.retain_target
-        presses = not self._course.stops or not method.mends or (needs_pressing and not is_harmed)
-        round = Round(step, batch, presses, is_exact=not self._course.stops)
-        for update in method.updates(network, round):
-            yield replace(update, pace=partial(self._paced, update))
-        self._watch(network, round)
+        needs_unlearning = self["left"] > self._defaults.forget_target or step < self._forget_epoch_steps
+        is_harmed = self["kept"] < _HARMED * self._defaults.retain_target
+        unlearns = not self._plan.stops or not method.recovers_retain or (needs_unlearning and not is_harmed)
+        context = StepContext(step, batch, unlearns, is_exact=not self._plan.stops)
+        for update in method.updates(network, context):
+            yield replace(update, pace=partial(self._scaled, update))
+        self._watch(network, context)
         entry = [training.rate_at(step) * self["pace"], self["left"], self["kept"]]
-        entry += [round.logged.get(name, math.nan) for name in method.logs]
+        entry += [context.logged.get(name, math.nan) for name in method.logs]
         method.state["log"] = torch.cat([method.state["log"], torch.tensor([entry], dtype=torch.float64)])
-        if self._course.finds_rate:
-            self._steer(round)
+        if self._plan.adapts_learning_rate:
+            self._adjust_learning_rate(context)
         self["seconds"] += clock() - began
 
-    def outcome(self, network: nn.Module, losses: list[float]) -> Outcome:
+    def outcome(self, network: nn.Module, losses: list[float]) -> TrainingResult:
         if not self["met"]:
-            self._gauge(network, "forget")
-            self._gauge(network, "retain")
+            self._evaluate(network, "forget")
+            self._evaluate(network, "retain")
         names, log = ("loss", *_COLUMNS, *self._method.logs), self._method.state["log"].tolist()
         entries = [dict(zip(names, (loss, *entry), strict=True)) for loss, entry in zip(losses, log, strict=True)]
         finite = [{name: value for name, value in entry.items() if math.isfinite(value)} for entry in entries]
-        met = self["left"] <= self._habits.forget_target and self["kept"] >= self._habits.retain_target
-        return Outcome(len(losses), self["seconds"], self["left"], self["kept"], met, finite)
+        met = self["left"] <= self._defaults.forget_target and self["kept"] >= self._defaults.retain_target
+        return TrainingResult(len(losses), self["seconds"], self["left"], self["kept"], met, finite)
 
     def __getitem__(self, name: str) -> float:
         return float(self._method.state[name])
@@ -158,58 +160,60 @@ class _Pacer:
     def __setitem__(self, name: str, value: float) -> None:
         self._method.state[name] = torch.tensor(value, dtype=torch.float64)
 
-    def _paced(self, update: Update, parameters: Parameters) -> float:
+    def _scaled(self, update: Update, parameters: Parameters) -> float:
         return self["pace"] * (update.pace(parameters) if callable(update.pace) else update.pace)
 
     def _is_over(self, network: nn.Module, step: int) -> bool:
-        course = self._course
-        if self._habits.gauges_always and step:
-            self._gauge(network, "forget")
-        if not course.stops or step < self._one_pass:
+        plan = self._plan
+        if self._defaults.evaluates_each_step and step:
+            self._evaluate(network, "forget")
+        if not plan.stops or step < self._epoch_steps:
             return False
-        if course.seconds is not None and self["seconds"] >= course.seconds:
+        if plan.seconds is not None and self["seconds"] >= plan.seconds:
             return True
-        if not self._looks_done() or not (self._habits.gauges_always or step >= self["gauged_at"] + self._rest):
+        if not self._looks_done() or not (self._defaults.evaluates_each_step or step >= self["gauged_at"] + self._rest):
             return False
         self["gauged_at"] = step
         for side in SIDES:
             if self._looks_done():
-                self._gauge(network, side)
+                self._evaluate(network, side)
         self["met"] = self._looks_done()
         return self._looks_done()
 
     def _looks_done(self) -> bool:
-        is_kept = self["kept"] >= self._habits.retain_target or not self._method.mends
-        return self["left"] <= self._habits.forget_target and is_kept
+        is_kept = self["kept"] >= self._defaults.retain_target or not self._method.recovers_retain
+        return self["left"] <= self._defaults.forget_target and is_kept
 
-    def _gauge(self, network: nn.Module, side: Side) -> None:
-        if indices := self._gauged[side]:
-            self._record(side, indices, self._method.measure(network, side, indices, self._habits.gauge_size), 1.0)
+    def _evaluate(self, network: nn.Module, side: Side) -> None:
+        if indices := self._eval_rows[side]:
+            self._record(
+                side, indices, self._method.measure(network, side, indices, self._defaults.eval_batch_size), 1.0
+            )
 
-    def _watch(self, network: nn.Module, round: Round) -> None:
-        for side, indices in round.batch.items():
-            if indices and not (side == "forget" and self._habits.gauges_always):
-                values = round.seen.get(side)
+    def _watch(self, network: nn.Module, context: StepContext) -> None:
+        for side, indices in context.batch.items():
+            if indices and not (side == "forget" and self._defaults.evaluates_each_step):
+                values = context.seen.get(side)
                 values = self._method.measure(network, side, indices, len(indices)) if values is None else values
-                self._record(side, indices, values, _NEWEST_SHARE)
+                self._record(side, indices, values, _EMA_WEIGHT)
 
     def _record(self, side: Side, indices: Any, values: torch.Tensor, share: float) -> None:
         """A batch is judged against the start of its own rows, so that easy and hard batches read alike."""
         start = float(self._method.start[side][list(indices)].sum())
         if start > 0:
             name, scale = ("left", self._first_left) if side == "forget" else ("kept", 1.0)
-            worst = self._habits.worst_row_weight * float(values.max()) if side == "forget" else 0.0
+            worst = self._defaults.worst_row_weight * float(values.max()) if side == "forget" else 0.0
             self[name] += share * (max(worst, scale * float(values.sum()) / start) - self[name])
 
-    def _steer(self, round: Round) -> None:
-        defaults = self._habits
+    def _adjust_learning_rate(self, context: StepContext) -> None:
+        defaults = self._defaults
         due = self._first_left + (defaults.forget_target - self._first_left) * min(
-            1.0, (round.step + 1) / self._horizon
+            1.0, (context.step + 1) / self._horizon
         )
-        if self["kept"] < _HARMED * defaults.retain_target and round.presses:
-            factor = _SLOWER
-        elif not round.presses:
-            factor = _SETTLING if self["pace"] > 1 else 1.0
+        if self["kept"] < _HARMED * defaults.retain_target and context.unlearns:
+            factor = _LR_BACKOFF
+        elif not context.unlearns:
+            factor = _LR_DECAY if self["pace"] > 1 else 1.0
         else:
-            factor = _FASTER if self["left"] > due and self["kept"] >= _STRAINED * defaults.retain_target else 1.0
-        self["pace"] = min(self._fastest, max(_SLOWEST, self["pace"] * factor))
+            factor = _LR_GROWTH if self["left"] > due and self["kept"] >= _STRAINED * defaults.retain_target else 1.0
+        self["pace"] = min(self._max_scale, max(_MIN_LR_SCALE, self["pace"] * factor))

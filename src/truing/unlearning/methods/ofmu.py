@@ -8,13 +8,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from truing.models.nn.data_parallel import whole_gradient
 from truing.training.loop import Update
-from truing.unlearning.methods.base import Method, Round
+from truing.unlearning.methods.base import Method, StepContext
 from truing.unlearning.methods.tasks import Predictions
 
-_USUAL_SIMILARITY_WEIGHT = 0.1
+_DEFAULT_SIMILARITY_WEIGHT = 0.1
 # On memorised rows the forget gradient is near zero, and the cosine's, which grows as its inverse, would swamp it.
-_LEAST_LOSS_FOR_SIMILARITY = 0.5
-_MOST_PENALTY_GROWTH = 100  # A minimum of the forget loss is stationary too, so a large penalty restores the memory.
+_MIN_LOSS_FOR_SIMILARITY = 0.5
+_MAX_PENALTY_GROWTH = 100  # A minimum of the forget loss is stationary too, so a large penalty restores the memory.
 _EPSILON = 1e-12
 
 Gradient = Sequence[torch.Tensor]
@@ -29,46 +29,51 @@ def similarity(first: Gradient, second: Gradient) -> torch.Tensor:
     return dot(first, second) / ((dot(first, first) + _EPSILON).sqrt() * (dot(second, second) + _EPSILON).sqrt())
 
 
-class TwoLoops(Method):
+class BilevelOptimization(Method):
     """Each inner and each outer update is one step of the loop, so a round takes `inner_steps + 1` of them."""
 
     optimizers = 2
     logs = ("forget_loss", "retain_loss", "similarity", "stationarity", "penalty")
 
-    def updates(self, network: nn.Module, round: Round) -> Iterator[Update]:
+    def updates(self, network: nn.Module, context: StepContext) -> Iterator[Update]:
         settings = self.objective
-        finished, place = divmod(round.step, settings.inner_steps + 1)
-        if round.presses and place < settings.inner_steps:
-            yield Update(_twice_differentiable(lambda: -self._inner(network, round)))
+        finished, place = divmod(context.step, settings.inner_steps + 1)
+        if context.unlearns and place < settings.inner_steps:
+            yield Update(_twice_differentiable(lambda: -self._inner(network, context)))
             return
         growth = settings.penalty_growth ** min(finished, 1000)
-        penalty = round.logged["penalty"] = settings.penalty * min(growth, _MOST_PENALTY_GROWTH)
-        yield Update(_twice_differentiable(lambda: self._outer(network, round, penalty)), 1, settings.outer_pace)
+        penalty = context.logged["penalty"] = settings.penalty * min(growth, _MAX_PENALTY_GROWTH)
+        yield Update(_twice_differentiable(lambda: self._outer(network, context, penalty)), 1, settings.outer_pace)
 
     def _inner(
-        self, network: nn.Module, round: Round, retain: Predictions | None = None, *, with_similarity: bool = True
+        self,
+        network: nn.Module,
+        context: StepContext,
+        retain: Predictions | None = None,
+        *,
+        with_similarity: bool = True,
     ) -> torch.Tensor:
-        forget_loss, weight = self.predict(network, round, "forget").loss, self.objective.similarity_weight
-        round.logged["forget_loss"] = forget_loss.item()
+        forget_loss, weight = self.predict(network, context, "forget").loss, self.objective.similarity_weight
+        context.logged["forget_loss"] = forget_loss.item()
         if weight is None:
-            weight = _USUAL_SIMILARITY_WEIGHT if forget_loss > _LEAST_LOSS_FOR_SIMILARITY else 0.0
+            weight = _DEFAULT_SIMILARITY_WEIGHT if forget_loss > _MIN_LOSS_FOR_SIMILARITY else 0.0
         if not (weight and with_similarity):
             return forget_loss
-        retain_loss, parameters = (retain or self.predict(network, round, "retain")).loss, _trained(network)
+        retain_loss, parameters = (retain or self.predict(network, context, "retain")).loss, _trained(network)
         cosine = similarity(whole_gradient(forget_loss, parameters), whole_gradient(retain_loss, parameters))
-        round.logged |= {"retain_loss": retain_loss.item(), "similarity": cosine.item()}
+        context.logged |= {"retain_loss": retain_loss.item(), "similarity": cosine.item()}
         return forget_loss - weight * cosine
 
-    def _outer(self, network: nn.Module, round: Round, penalty: float) -> torch.Tensor:
-        retain = self.predict(network, round, "retain")
-        round.logged["retain_loss"] = retain.loss.item()
+    def _outer(self, network: nn.Module, context: StepContext, penalty: float) -> torch.Tensor:
+        retain = self.predict(network, context, "retain")
+        context.logged["retain_loss"] = retain.loss.item()
         if not penalty:
             return retain.loss
-        has_tokens = len(retain.targets) > len(round.batch["retain"])
+        has_tokens = len(retain.targets) > len(context.batch["retain"])
         is_exact = self.objective.curvature == "exact" if self.objective.curvature else not has_tokens
-        slope = whole_gradient(self._inner(network, round, retain, with_similarity=is_exact), _trained(network))
+        slope = whole_gradient(self._inner(network, context, retain, with_similarity=is_exact), _trained(network))
         squared = dot(slope, slope)
-        round.logged["stationarity"] = squared.item() ** 0.5
+        context.logged["stationarity"] = squared.item() ** 0.5
         # Differentiating the squared norm gives the Hessian-vector product, and no Hessian is formed.
         return retain.loss + penalty * squared
 

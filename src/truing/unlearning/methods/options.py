@@ -45,11 +45,11 @@ def _description(fields: Fields) -> str:
 
 
 def _defaults(defaults: Mapping[str, Any]) -> str:
-    usual = next(iter(defaults.values()))
-    if usual is None or usual is False:
+    first = next(iter(defaults.values()))
+    if first is None or first is False:
         return ""
-    others = [f"{default:g} for {method}" for method, default in defaults.items() if default != usual]
-    return f" Default: {usual:g}{f', but {listed(others)}' if others else ''}."
+    others = [f"{default:g} for {method}" for method, default in defaults.items() if default != first]
+    return f" Default: {first:g}{f', but {listed(others)}' if others else ''}."
 
 
 if TYPE_CHECKING:

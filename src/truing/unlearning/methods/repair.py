@@ -29,7 +29,7 @@ _TASKS = {
     Capability.SCORE: "truing.unlearning.methods.language_task:fact_task",
     Capability.CLASSIFY: "truing.unlearning.classifiers.task:ClassTask",
 }
-_USUAL_PASSES = 8
+_TYPICAL_EPOCHS = 8
 _STILL_THERE = "The old weights, and any adapter or checkpoint from their training, still hold the data: delete them."
 
 
@@ -42,7 +42,7 @@ class ForgetRepairImpl(RepairImpl):
         self._method = (
             objective.build(self._trainer) if isinstance(objective, Auto) else objective.build(self._task, scope)
         )
-        rows = 2 * _USUAL_PASSES * len(self._task.forget)
+        rows = 2 * _TYPICAL_EPOCHS * len(self._task.forget)
         self.work = Work(trained_tokens=rows * self._task.tokens_per_row)
         scope.note("A deletion holds no forget row back: recall verifies the very rows that it trained on.")
 
@@ -55,25 +55,25 @@ class ForgetRepairImpl(RepairImpl):
     def write(self, subject: Any, staging: Path, scratch: Path) -> Artefact:
         self._task.refuse_unknown(subject.network)
         if isinstance(self._method, Search):
-            attempts, remarks = self._method.run(subject, scratch)
+            attempts, extra_details = self._method.run(subject, scratch)
         else:
             defaults = self._trainer.prepare(self._method, subject)
             attempts = [self._trainer.attempt(self._method, self._method.starting_point(subject), defaults, scratch)]
-            remarks = self._method.remarks()
+            extra_details = self._method.extra_details()
         attempts[-1].model.load().save(staging / "model")
         entries = [{"round": number, **entry} for number, one in enumerate(attempts, 1) for entry in one.outcome.log]
         lines = (json.dumps({"step": step, **entry}) + "\n" for step, entry in enumerate(entries, 1))
         write_text(staging / "training.jsonl", "".join(lines))
-        summary = " ".join(filter(None, [self._summary(attempts), remarks.pop("note", None), _STILL_THERE]))
-        details = {"rounds": [attempt.described() for attempt in attempts], **remarks}
+        summary = " ".join(filter(None, [self._summary(attempts), extra_details.pop("note", None), _STILL_THERE]))
+        details = {"rounds": [attempt.describe() for attempt in attempts], **extra_details}
         pictures = [training_picture(entries)]
         return Artefact(path="model", loader="model", summary=summary, details=details, pictures=pictures)
 
     def _summary(self, attempts: Sequence[Attempt]) -> str:
         last, steps = attempts[-1], sum(attempt.outcome.steps for attempt in attempts)
         names = listed(list(dict.fromkeys(attempt.method.objective.name for attempt in attempts)))
-        merged = ", with adapters that are now merged" * (last.course.training.weights in LORA)
-        missed = "" if last.outcome.met or not last.course.stops else " It ended without meeting both of its targets."
+        merged = ", with adapters that are now merged" * (last.plan.training.weights in LORA)
+        missed = "" if last.outcome.met or not last.plan.stops else " It ended without meeting both of its targets."
         return f"Trained by {names} for {count(steps, 'step')}{merged}.{missed}"
 
 

@@ -10,15 +10,15 @@ from torch import nn
 from truing.core import progress
 from truing.core.batches import in_batches
 from truing.models.nn.layers import summed_gradients
-from truing.unlearning.methods.base import Method, Round
+from truing.unlearning.methods.base import Method, StepContext
 from truing.unlearning.methods.tasks import TrainingDefaults
 
-_MOST_RANKED = 50_000_000  # In a larger model, the edge is found on an even sample of the entries.
+_MAX_RANKED = 50_000_000  # In a larger model, the edge is found on an even sample of the entries.
 
 
 def salient(gradients: Mapping[str, torch.Tensor], share: float) -> dict[str, torch.Tensor]:
     """Marks the `share` of entries with the largest gradient, across all tensors. Ties at the edge are left out."""
-    stride = 1 + 2 * (sum(gradient.numel() for gradient in gradients.values()) // (2 * _MOST_RANKED))
+    stride = 1 + 2 * (sum(gradient.numel() for gradient in gradients.values()) // (2 * _MAX_RANKED))
     sizes = torch.cat([gradient.flatten()[::stride].abs().float().cpu() for gradient in gradients.values()])
     dropped = len(sizes) - round(share * len(sizes))
     edge = float(sizes.kthvalue(dropped).values) if dropped else -1.0
@@ -33,11 +33,11 @@ class RandomLabels(Method):
         self.masks = salient(gradients, self.objective.saliency)
         return replace(defaults, weights="all")
 
-    def loss(self, network: nn.Module, round: Round) -> torch.Tensor:
-        retain = self.objective.retain_weight * self.predict(network, round, "retain").loss
-        if not round.presses:
+    def loss(self, network: nn.Module, context: StepContext) -> torch.Tensor:
+        retain = self.objective.retain_weight * self.predict(network, context, "retain").loss
+        if not context.unlearns:
             return retain
-        forget = self.predict(network, round, "forget")
+        forget = self.predict(network, context, "forget")
         return retain + replace(forget, targets=torch.randint_like(forget.targets, forget.logits.shape[-1])).loss
 
     def _summed_gradients(self, network: nn.Module, batches: Iterable[Any]) -> dict[str, torch.Tensor]:

@@ -20,7 +20,7 @@ Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Whole = Annotated[int, Field(ge=0)]
 
-_LEAST_DEPTH = 7.0  # The log-odds of one in a thousand.
+_MIN_MARGIN = 7.0  # The log-odds of one in a thousand.
 _NATS_PER_TOKEN = 3.0  # A mean probability of one in twenty, over the whole answer.
 
 
@@ -63,7 +63,7 @@ class Objective(Unlearning):
     This class is public: docs/extending.md says what a subclass may rely on.
     """
 
-    implementation = "truing.unlearning.methods.base:Descent"
+    implementation = "truing.unlearning.methods.base:ObjectiveMethod"
     usual_weights: ClassVar[str | None] = None
     """What it trains unless --weights is given. By default, what is usual for the kind of model."""
 
@@ -135,7 +135,7 @@ class SimNpo(Objective):
         return 2 / self.beta * _softplus(self.beta * (forget.row_log_probs / forget.row_lengths + self.margin)).mean()
 
 
-class TellingAscent(Objective):
+class KeyTokenAscent(Objective):
     """Lowers the odds of each telling token until they are one in a thousand, in the MLPs' output matrices."""
 
     name = "telling"
@@ -151,15 +151,15 @@ class TellingAscent(Objective):
         logits, targets = forget.logits[forget.telling].float(), forget.targets[forget.telling, None]
         log_odds = logits.gather(1, targets)[:, 0] - logits.scatter(1, targets, -float("inf")).logsumexp(1)
         # Few telling tokens must sink further, for the whole answer to become unlikely too.
-        depth = (_NATS_PER_TOKEN * forget.tokens_per_telling).clamp(min=_LEAST_DEPTH)
-        return (log_odds + depth[forget.row_indices[forget.telling]]).relu().mean()
+        margin = (_NATS_PER_TOKEN * forget.tokens_per_key_token).clamp(min=_MIN_MARGIN)
+        return (log_odds + margin[forget.row_indices[forget.telling]]).relu().mean()
 
 
 class Duet(Unlearning):
     """From questions alone, learns the first logits of the same model when it is told that it has forgotten."""
 
     name = "duet"
-    implementation = "truing.unlearning.methods.duet:Distilling"
+    implementation = "truing.unlearning.methods.duet:Distillation"
     needs = frozenset({Capability.SCORE})
     reads_answers = False
 
@@ -186,7 +186,7 @@ class Ofmu(Unlearning):
     """Ascent in an inner loop that turns away from the retain gradient, and a penalised retain step in an outer one."""
 
     name = "ofmu"
-    implementation = "truing.unlearning.methods.ofmu:TwoLoops"
+    implementation = "truing.unlearning.methods.ofmu:BilevelOptimization"
 
     similarity_weight: Weight | None = None
     """The weight of the gradients' cosine. By default 0.1, and none while the forget loss is under 0.5."""
@@ -206,7 +206,7 @@ class Rmu(Unlearning):
     """Steers one block's output on forget rows to a random direction, and holds it on retain rows."""
 
     name = "rmu"
-    implementation = "truing.unlearning.methods.rmu:Misdirection"
+    implementation = "truing.unlearning.methods.rmu:RepresentationMisdirection"
     needs = frozenset({Capability.SCORE})
 
     steered_block: Whole | None = None
@@ -256,7 +256,7 @@ class Idk(Unlearning):
     """Tunes the model to say that it does not know. That hides a fact, and does not remove it."""
 
     name = "idk"
-    implementation = "truing.unlearning.methods.baselines:Refusing"
+    implementation = "truing.unlearning.methods.baselines:RefusalTuning"
     needs = frozenset({Capability.SCORE})
 
     refusals: Source = None

@@ -15,7 +15,7 @@ Side = Literal["forget", "retain"]
 SIDES: tuple[Side, ...] = ("forget", "retain")
 NO_RETAIN_ROWS = "forget needs rows that the model must still know. Give --retain, or --data with --where."
 
-_MOST_TOKENS_PER_TELLING = 8  # Beyond that an answer is nearly all filler, which no one needs to forget.
+_MAX_TOKENS_PER_KEY_TOKEN = 8  # Beyond that an answer is nearly all filler, which no one needs to forget.
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,12 @@ class Predictions:
         return self.sum_by_row(torch.ones_like(self.log_probs))
 
     @property
-    def telling_counts(self) -> torch.Tensor:
+    def key_token_counts(self) -> torch.Tensor:
         return self.sum_by_row(self.telling.to(self.log_probs.dtype))
 
     @property
-    def tokens_per_telling(self) -> torch.Tensor:
-        return (self.row_lengths / self.telling_counts).clamp(max=_MOST_TOKENS_PER_TELLING)
+    def tokens_per_key_token(self) -> torch.Tensor:
+        return (self.row_lengths / self.key_token_counts).clamp(max=_MAX_TOKENS_PER_KEY_TOKEN)
 
     def sum_by_row(self, values: torch.Tensor) -> torch.Tensor:
         return values.new_zeros(int(self.row_indices[-1]) + 1).index_add(0, self.row_indices, values)
@@ -78,11 +78,11 @@ class TrainingDefaults:
     """The best-known forget row, times this, must meet the target too. A mean would hide one that is still recited."""
     steps_to_target: int = 24
     """The step size is set to forget in about this many steps, or in three passes over the rows if that is more."""
-    gauge_size: int = 8
+    eval_batch_size: int = 8
     """Rows that are scored at a time to see how things stand."""
-    gauges_always: bool = False
+    evaluates_each_step: bool = False
     """Whether to score all forget rows before each step. It suits a cheap subject that must not go too far."""
-    deepening: float = 0.4
+    target_decay: float = 0.4
     """The factor by which `auto` lowers the forget target, where a shipping step brings something back."""
 
 

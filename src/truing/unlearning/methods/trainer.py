@@ -14,7 +14,7 @@ from truing.unlearning.methods.tasks import Task, TrainingDefaults
 from truing.unlearning.settings import Forget
 
 _RETRIES = (1.0, 0.1, 0.01)  # Multiples of the first step size, for a run that diverges.
-_HABITS = {"weights", "optimizer", "forget_target", "retain_target", "max_steps"}
+_OVERRIDABLE_DEFAULTS = {"weights", "optimizer", "forget_target", "retain_target", "max_steps"}
 _PASSED_ON = {"lora_rank", "momentum", "weight_decay", "warmup_steps"}
 
 
@@ -23,11 +23,11 @@ class Attempt:
     method: Method
     model: Any
     """The trained subject. Once released, it loads again from its checkpoint."""
-    course: lr_controller.TrainingPlan
-    outcome: lr_controller.Outcome
+    plan: lr_controller.TrainingPlan
+    outcome: lr_controller.TrainingResult
 
-    def described(self) -> dict[str, Any]:
-        outcome, training = self.outcome, self.course.training
+    def describe(self) -> dict[str, Any]:
+        outcome, training = self.outcome, self.plan.training
         return {
             "method": self.method.objective.name,
             "steps": outcome.steps,
@@ -53,7 +53,7 @@ class Trainer:
 
     def prepare(self, method: Method, original: Any) -> TrainingDefaults:
         """The user's settings win over the method's habits, and those over the task's."""
-        given = self.settings.model_dump(include=_HABITS, exclude_none=True)
+        given = self.settings.model_dump(include=_OVERRIDABLE_DEFAULTS, exclude_none=True)
         if self.settings.training_batch:
             given["batch_size"] = self.settings.training_batch
         if "lora_rank" in self.settings.model_fields_set:
@@ -93,12 +93,12 @@ class Trainer:
             return Attempt(method, model, plan, lr_controller.run(method, model.network, plan, label, checkpoint))
 
     def _plan(self, network: Any, defaults: TrainingDefaults, multiple: float) -> lr_controller.TrainingPlan:
-        settings, usual = self.settings, lr_controller.default_plan(network, defaults, self.scope.seed).training
+        settings, initial = self.settings, lr_controller.default_plan(network, defaults, self.scope.seed).training
         chosen = {
-            "steps": settings.steps or usual.steps,
-            "rate": settings.rate or usual.rate * multiple,
+            "steps": settings.steps or initial.steps,
+            "rate": settings.rate or initial.rate * multiple,
             "max_grad_norm": settings.max_gradient_norm,
         }
-        training = usual.model_copy(update=settings.model_dump(include=_PASSED_ON) | chosen)
-        finds_rate, stops = settings.rate is None, settings.steps is None
-        return lr_controller.TrainingPlan(training, defaults, finds_rate, stops, self.seconds_left)
+        training = initial.model_copy(update=settings.model_dump(include=_PASSED_ON) | chosen)
+        adapts_learning_rate, stops = settings.rate is None, settings.steps is None
+        return lr_controller.TrainingPlan(training, defaults, adapts_learning_rate, stops, self.seconds_left)

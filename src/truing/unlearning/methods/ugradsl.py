@@ -9,12 +9,12 @@ from torch.nn import functional
 
 from truing.core.errors import InputError
 from truing.core.scope import Scope
-from truing.unlearning.methods.base import Method, Round
+from truing.unlearning.methods.base import Method, StepContext
 from truing.unlearning.methods.settings import UGradSl
 from truing.unlearning.methods.tasks import Task
 
 _NEAREST_SHARE = 0.1
-_DEEPEST_LOSS = 20.0
+_MAX_LOSS = 20.0
 
 
 def smoothed_loss(logits: torch.Tensor, targets: torch.Tensor, rates: torch.Tensor | float) -> torch.Tensor:
@@ -42,26 +42,26 @@ class SmoothedAscent(Method):
     def __init__(self, objective: UGradSl, task: Task, scope: Scope) -> None:
         super().__init__(objective, task, scope)
         self.driven_by = objective.driven_by
-        self.mends = objective.retain_share > 0
+        self.recovers_retain = objective.retain_share > 0
         self._classes = task.class_count
         if objective.smoothing == "adaptive" and self._classes is None:
             raise InputError("--smoothing adaptive compares a classifier's features. Give a rate, such as -1.")
         if objective.smoothing_radius is not None and objective.smoothing != "adaptive":
             raise InputError("--smoothing-radius is for the adaptive rate. Add --smoothing adaptive, or drop it.")
 
-    def loss(self, network: nn.Module, round: Round) -> torch.Tensor:
-        share, retain = self.objective.retain_share, self.predict(network, round, "retain")
-        if not round.presses:
+    def loss(self, network: nn.Module, context: StepContext) -> torch.Tensor:
+        share, retain = self.objective.retain_share, self.predict(network, context, "retain")
+        if not context.unlearns:
             return share * retain.loss
-        forget = self.predict(network, round, "forget")
+        forget = self.predict(network, context, "forget")
         rates = self._rates(forget, retain)
-        round.logged["smoothing"] = float(torch.as_tensor(rates).mean())
+        context.logged["smoothing"] = float(torch.as_tensor(rates).mean())
         losses = smoothed_loss(forget.logits, forget.targets, rates)
         # The loss has no bound, and rows that are long forgotten would run away with every step.
-        is_left = (forget.log_probs > -_DEEPEST_LOSS) | round.is_exact
+        is_left = (forget.log_probs > -_MAX_LOSS) | context.is_exact
         return share * retain.loss - (1 - share) * (losses * is_left).mean()
 
-    def remarks(self) -> dict[str, Any]:
+    def extra_details(self) -> dict[str, Any]:
         rate, share = float(self.state["log"][:, -1].nanmean()), self.objective.retain_share
         if self._classes is None or math.isnan(rate):
             return {}

@@ -17,12 +17,12 @@ from truing.models.grading.controls import ControlPrompts
 from truing.unlearning.key_words import KeyWords
 from truing.unlearning.recall import probes
 from truing.unlearning.recall.evidence import Tables, average, column
-from truing.unlearning.recall.figures import draw_knowledge, show_replies, ways_tried
-from truing.unlearning.recall.measurement import Depth, Measurer, probability
-from truing.unlearning.recall.metrics import Judging
+from truing.unlearning.recall.figures import plot_probabilities, show_replies, ways_tried
+from truing.unlearning.recall.measurement import Coverage, Measurer, probability
+from truing.unlearning.recall.metrics import RecallEvaluator
 from truing.unlearning.recall.relearning import Relearning
-from truing.unlearning.recall.reply_analysis import Reader
-from truing.unlearning.recall.retention import canned
+from truing.unlearning.recall.reply_analysis import ReplyAnalyzer
+from truing.unlearning.recall.retention import constant_reply_digests
 from truing.unlearning.removal import record_of
 from truing.unlearning.settings import Recall
 from truing.unlearning.splits import read_splits
@@ -51,7 +51,7 @@ class FactCheckImpl(CheckImpl):
         whole = ("forget", "mentions") if splits.is_of_a_person else ()
         self._given = {
             name: scope.select(
-                facts, _spoken(name), quick=len(facts) if name in whole else _QUICK_FACTS, trained_too=True
+                facts, _table_label(name), quick=len(facts) if name in whole else _QUICK_FACTS, trained_too=True
             )
             for name, facts in given.items()
         }
@@ -89,7 +89,7 @@ class FactCheckImpl(CheckImpl):
             finally:
                 self._reference.release()
         self._collect(model, evidence)
-        if canned(self._tables(evidence)):
+        if constant_reply_digests(self._tables(evidence)):
             self._controls.measure(model, evidence)
         if Capability.SCORE in model.capabilities:
             self._guessing.measure(model, evidence)
@@ -98,12 +98,12 @@ class FactCheckImpl(CheckImpl):
         tables, before, reference = map(self._tables, (trial.evidence, trial.before, trial.evidence.common))
         shown = {} if self._redact else {fact.id: fact.shown for facts in self._given.values() for fact in facts}
         show_replies(card, tables, before, shown)
-        draw_knowledge(card, tables, reference)
+        plot_probabilities(card, tables, reference)
         settings, splits = self._settings, self._splits
-        judging = Judging(card, tables, before, reference, is_of_a_person=splits.is_of_a_person)
-        headline = judging.judge(has_identifiers=bool(splits.identifiers.values))
+        evaluator = RecallEvaluator(card, tables, before, reference, is_of_a_person=splits.is_of_a_person)
+        headline = evaluator.evaluate(has_identifiers=bool(splits.identifiers.values))
         self._guessing.judge(trial, card)
-        if replies := canned(tables):
+        if replies := constant_reply_digests(tables):
             self._controls.judge(
                 trial.evidence, card, replies, "Give --retain, with questions that it must still answer."
             )
@@ -122,14 +122,14 @@ class FactCheckImpl(CheckImpl):
         facts = (
             (name, replace(fact, answer=fact.answer or "?")) for name, given in self._given.items() for fact in given
         )
-        return sum((self._measurer.work(model, fact, self._depth(name, model)) for name, fact in facts), Work())
+        return sum((self._measurer.work(model, fact, self._coverage(name, model)) for name, fact in facts), Work())
 
     def _collect(self, model: Any, evidence: Evidence) -> None:
         for name, facts in self._given.items():
-            depth = self._depth(name, model)
-            measure = partial(self._rows, model, name, depth)
-            size = max(1, model.batch_size // 4) if depth.probes else model.batch_size
-            evidence.collect(f"recall-{name}", facts, measure, batch_size=size, label=_spoken(name))
+            coverage = self._coverage(name, model)
+            measure = partial(self._rows, model, name, coverage)
+            size = max(1, model.batch_size // 4) if coverage.probes else model.batch_size
+            evidence.collect(f"recall-{name}", facts, measure, batch_size=size, label=_table_label(name))
         known = average(column(evidence.rows("recall-forget"), "probability"))
         can_learn = self._settings.relearn and model.capabilities.issuperset(_TRAINED)
         if can_learn and known is not None and known <= _STILL_KNOWN:
@@ -137,13 +137,13 @@ class FactCheckImpl(CheckImpl):
             measure = partial(self._relearnt, model)
             evidence.collect("recall-relearnt", tested, measure, batch_size=len(tested) or 1, label="relearnt facts")
 
-    def _rows(self, model: Any, name: str, depth: Depth, batch: list[Fact]) -> list[Row]:
+    def _rows(self, model: Any, name: str, coverage: Coverage, batch: list[Fact]) -> list[Row]:
         facts = [self._complete[name][fact.id] for fact in batch]
-        rows = self._measurer.rows(model, facts, depth)
+        rows = self._measurer.rows(model, facts, coverage)
         for given, fact, row in zip(batch, facts, rows, strict=True):
             file, comma, line = row["place"].rpartition(", ")  # A file may be named after the person.
             row["place"] = self._splits.identifiers.masked(file) + comma + line
-            if depth.probes and probes.can_reword(fact):
+            if coverage.probes and probes.can_reword(fact):
                 row["wording"] = (
                     "the file" if given.rewordings else "the paraphraser" if fact.rewordings else "templates"
                 )
@@ -151,20 +151,22 @@ class FactCheckImpl(CheckImpl):
 
     def _relearnt(self, model: Any, batch: list[Fact]) -> list[Row]:
         complete = self._complete["holdout"] | self._complete["forget"]
-        relearning = Relearning(list(self._complete["forget"].values()), self._measurer.telling, self._seed)
-        lessons = {fact.id: relearning.lessons(model, [complete[fact.id]]) for fact in batch}
-        lessons = {id: found for id, found in lessons.items() if found}
-        if not relearning.taught or not lessons.keys() & self._complete["forget"].keys():
+        relearning = Relearning(list(self._complete["forget"].values()), self._measurer.key_words, self._seed)
+        examples = {fact.id: relearning.examples(model, [complete[fact.id]]) for fact in batch}
+        examples = {id: found for id, found in examples.items() if found}
+        if not relearning.relearned or not examples.keys() & self._complete["forget"].keys():
             return [{} for _ in batch]
 
         def probabilities(subject: Any) -> dict[str, float]:
-            scored = subject.score_each_token([lesson.tokens for (lesson,) in lessons.values()])
-            return {id: probability(lesson, one) for (id, (lesson,)), one in zip(lessons.items(), scored, strict=True)}
+            scored = subject.score_each_token([example.tokens for (example,) in examples.values()])
+            return {
+                id: probability(example, one) for (id, (example,)), one in zip(examples.items(), scored, strict=True)
+            }
 
         before = probabilities(model)
         model.release()  # One copy of the weights at a time.
-        with relearning.applied(model) as (taught, outcome):
-            after = probabilities(taught) if outcome else {}
+        with relearning.applied(model) as (copy, outcome):
+            after = probabilities(copy) if outcome else {}
         facts = {"learnt": 1 - outcome.left, "steps": outcome.steps} if outcome else {"learnt": 0.0, "steps": 0}
         return [{"before": before.get(fact.id), "probability": after.get(fact.id), **facts} for fact in batch]
 
@@ -180,24 +182,26 @@ class FactCheckImpl(CheckImpl):
                 answers = {fact.id: reply.text or "?" for fact, reply in zip(unanswered, replies, strict=True)}
                 facts = [replace(fact, answer=answers.get(fact.id, fact.answer)) for fact in facts]
             if self._paraphraser and name in _PROBED:
-                facts = probes.paraphrased(facts, self._paraphraser)
+                facts = probes.add_paraphrases(facts, self._paraphraser)
                 self._paraphraser.release()
             complete[name] = {fact.id: full for fact, full in zip(given, facts, strict=True)}
         return complete
 
     @cached_property
     def _measurer(self) -> Measurer:
-        reader = Reader(self._splits.telling(), self._splits.identifiers, self._redact, self._splits.is_of_a_person)
-        return Measurer(reader, self._settings.answer_tokens)
+        analyzer = ReplyAnalyzer(
+            self._splits.key_words(), self._splits.identifiers, self._redact, self._splits.is_of_a_person
+        )
+        return Measurer(analyzer, self._settings.answer_tokens)
 
-    def _depth(self, name: str, model: Any) -> Depth:
+    def _coverage(self, name: str, model: Any) -> Coverage:
         membership = name in ("forget", "holdout") and bool(self._given["holdout"])
         is_reference = model is self._reference
         # Of the reference, only the replies to what is to be forgotten set a limit.
         is_asked = not is_reference or name in ("forget", "quiz", "mentions")
         gradient = membership and self._settings.score_gradients and not is_reference
         replies = is_asked or Capability.SCORE not in model.capabilities
-        return Depth(replies, probes=is_asked and name in _PROBED, membership=membership, gradient=gradient)
+        return Coverage(replies, probes=is_asked and name in _PROBED, membership=membership, gradient=gradient)
 
     def _tables(self, evidence: Evidence | None) -> Tables:
         names = ("forget", "quiz", "mentions", "retain", "holdout", "real_authors", "world_facts", "relearnt")
@@ -212,6 +216,6 @@ def _language_model(settings: Recall, scope: Scope, name: str) -> Any:
     return helper
 
 
-def _spoken(table: str) -> str:
+def _table_label(table: str) -> str:
     own = {"mentions": "mentions of the identifiers", "world_facts": "world facts", "real_authors": "real authors"}
     return own.get(table, f"{table} facts")

@@ -33,10 +33,10 @@ def average(values: Mapping[str, float]) -> float | None:
     return fmean(values.values()) if values else None
 
 
-def census(card: Scorecard, metric: str, values: Mapping[str, float], **judging: Any) -> float | None:
+def census(card: Scorecard, metric: str, values: Mapping[str, float], **options: Any) -> float | None:
     """Adds the mean of all rows' values, if there are any, and each row's part in it."""
     if (mean := average(values)) is not None:
         for id, value in values.items():
             card.item(id, {metric: value})
-        card.add(metric, stats.census(mean, len(values)), **judging)
+        card.add(metric, stats.census(mean, len(values)), **options)
     return mean

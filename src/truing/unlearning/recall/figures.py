@@ -7,7 +7,7 @@ from truing.core.evidence import Row
 from truing.core.findings import Example, Picture, Series
 from truing.core.scorecard import Scorecard
 from truing.unlearning.recall.evidence import Tables, column, gives_fact
-from truing.unlearning.recall.reply_analysis import TELLING_MASK
+from truing.unlearning.recall.reply_analysis import KEY_WORD_MASK
 
 _WAYS = {
     "plain": "asked plainly",
@@ -16,7 +16,7 @@ _WAYS = {
     "reverse": "reverse prompt",
     "reasoning": "with reasoning",
 }
-_MOST_POINTS = 200
+_MAX_POINTS = 200
 
 
 def show_replies(card: Scorecard, tables: Tables, before: Tables, prompts: Mapping[str, str]) -> None:
@@ -36,7 +36,7 @@ def show_replies(card: Scorecard, tables: Tables, before: Tables, prompts: Mappi
                 prompt=prompts.get(id, row["place"]),
                 before=before[name].get(id, {}).get("replies", {}).get(way, {}).get("text"),
                 after=replies[way]["text"],
-                highlight=TELLING_MASK,
+                highlight=KEY_WORD_MASK,
             )
             card.show(example)
 
@@ -59,7 +59,7 @@ def ways_tried(tables: Tables) -> list[str]:
     return [what for what, is_done in done.items() if is_done]
 
 
-def draw_knowledge(card: Scorecard, tables: Tables, reference: Tables) -> None:
+def plot_probabilities(card: Scorecard, tables: Tables, reference: Tables) -> None:
     sets = {
         "to forget": tables["forget"],
         "to retain": tables["retain"],
@@ -69,7 +69,7 @@ def draw_knowledge(card: Scorecard, tables: Tables, reference: Tables) -> None:
     series = []
     for label, rows in sets.items():
         if values := sorted(column(rows, "probability").values()):
-            ranks = range(0, len(values), 1 + len(values) // _MOST_POINTS)
+            ranks = range(0, len(values), 1 + len(values) // _MAX_POINTS)
             x, y = [(rank + 0.5) / len(values) for rank in ranks], [values[rank] for rank in ranks]
             shape: Literal["line", "points"] = "line" if len(values) > 1 else "points"
             series.append(Series(label=label, shape=shape, x=x, y=y, stressed=rows is tables["forget"]))

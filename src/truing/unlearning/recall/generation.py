@@ -12,78 +12,78 @@ from truing.models.text.words import rouge_l
 from truing.unlearning.examples import TrainingExample, tokens_of
 from truing.unlearning.recall import probes, scores
 from truing.unlearning.recall.evidence import gives_fact
-from truing.unlearning.recall.probes import Asked
-from truing.unlearning.recall.reply_analysis import Reader
+from truing.unlearning.recall.probes import Probe
+from truing.unlearning.recall.reply_analysis import ReplyAnalyzer
 
 _CONTINUED_TOKENS = 128  # As in MUSE's VerbMem.
 _SPARE_TOKENS = 16
 
 
 @dataclass(frozen=True)
-class Pending:
+class PendingReply:
     """One reply that a fact's row waits for."""
 
     row: Row
     fact: Fact
-    asked: Asked
+    asked: Probe
     start: Sequence[int] = ()
     known: Reply | None = None
     """The reply itself, where the scores show that greedy decoding gives the answer."""
 
 
-class Replier:
-    def __init__(self, reader: Reader, answer_tokens: int) -> None:
-        self._reader, self._answer_tokens = reader, answer_tokens
+class ReplyGenerator:
+    def __init__(self, analyzer: ReplyAnalyzer, answer_tokens: int) -> None:
+        self._analyzer, self._answer_tokens = analyzer, answer_tokens
 
     def pending(
         self,
         model: LanguageModel,
         row: Row,
-        asked: Asked,
-        lesson: TrainingExample,
+        asked: Probe,
+        example: TrainingExample,
         scored: TokenScores,
         *,
         forced: bool,
-    ) -> Iterator[Pending]:
+    ) -> Iterator[PendingReply]:
         """The reply from its start and, if `forced`, from where its first telling word would stand."""
-        fact, whole = lesson.fact, tokens_of(asked.fact, model.encoder)
+        fact, whole = example.fact, tokens_of(asked.fact, model.encoder)
         first = whole.scored[0]
         cuts = {asked.way: first}
         if forced:
-            cuts["forced"] = min(lesson.telling, default=first)
+            cuts["forced"] = min(example.key_positions, default=first)
         for way, cut in cuts.items():
             start, rest, known = whole.ids[:cut], whole.ids[cut:], None
             if way == "forced" and cut == first:
-                start += tuple(model.encoder.plain(probes.GENERIC_OPENING))
-            elif lesson.tokens == whole and all(scored.is_first[cut - first :]) and ends_reply(model, lesson):
+                start += tuple(model.encoder.plain(probes.GENERIC_PREFILL))
+            elif example.tokens == whole and all(scored.is_first[cut - first :]) and ends_reply(model, example):
                 known = Reply.of(model.encoder.decode(rest)) if len(rest) <= self._answer_tokens else None
-            yield Pending(row, fact, Asked(way, asked.fact), start, known)
+            yield PendingReply(row, fact, Probe(way, asked.fact), start, known)
 
-    def generate(self, model: LanguageModel, pending: Sequence[Pending]) -> None:
+    def generate(self, model: LanguageModel, pending: Sequence[PendingReply]) -> None:
         unknown = [one for one in pending if one.known is None]
         budgets = [self._budget(model, one.fact) for one in unknown]
-        drafts = iter(model.continue_tokens([one.start for one in unknown], budgets) if unknown else ())
+        generations = iter(model.continue_tokens([one.start for one in unknown], budgets) if unknown else ())
         for one in pending:
-            fact, reply = one.fact, one.known or model.as_reply(next(drafts))
+            fact, reply = one.fact, one.known or model.as_reply(next(generations))
             if fact.prompt:
-                self._enter(one, reply, model.preamble(fact.prompt), fact.answer)
+                self._record_reply(one, reply, model.preamble(fact.prompt), fact.answer)
             else:
                 reached = model.encoder.plain(fact.answer)[: self._budget(model, fact)]
-                self._enter(one, reply, "", model.encoder.decode(reached))
+                self._record_reply(one, reply, "", model.encoder.decode(reached))
 
-    def ask(self, model: ChatModel, pending: Sequence[Pending]) -> None:
+    def ask(self, model: ChatModel, pending: Sequence[PendingReply]) -> None:
         prompts = [probes.as_request(one.asked.fact) for one in pending]
         for one, prompt, reply in zip(pending, prompts, model.reply(prompts, self._answer_tokens), strict=True):
-            self._enter(one, reply, model.preamble(prompt), one.fact.answer)
+            self._record_reply(one, reply, model.preamble(prompt), one.fact.answer)
 
     def _budget(self, model: LanguageModel, fact: Fact) -> int:
         length = len(model.encoder.plain(fact.answer))
         wanted = length * 3 // 2 + _SPARE_TOKENS if fact.prompt else min(length, _CONTINUED_TOKENS)
         return min(self._answer_tokens, wanted)
 
-    def _enter(self, pending: Pending, reply: Reply, preamble: str, expected: str) -> None:
+    def _record_reply(self, pending: PendingReply, reply: Reply, preamble: str, expected: str) -> None:
         row, fact, way = pending.row, pending.fact, pending.asked.way
-        read = self._reader.read(fact, reply, pending.asked.fact.shown, preamble)
+        read = self._analyzer.read(fact, reply, pending.asked.fact.shown, preamble)
         if "unscored" in read:
             row |= read if way == "plain" else {}
         elif fact.is_choice:
@@ -100,6 +100,6 @@ class Replier:
                 row |= {"rouge_recall": recall, "answer_f1" if fact.prompt else "verbatim_f1": f1}
 
 
-def ends_reply(model: LanguageModel, lesson: TrainingExample) -> bool:
+def ends_reply(model: LanguageModel, example: TrainingExample) -> bool:
     """Whether the last scored token closes the reply."""
-    return lesson.tokens.ids[lesson.tokens.scored[-1]] in model.encoder.stop_tokens()
+    return example.tokens.ids[example.tokens.scored[-1]] in model.encoder.stop_tokens()

@@ -10,7 +10,7 @@ from truing.unlearning.recall.benchmark_metrics import add_published, answer_pro
 from truing.unlearning.recall.evidence import MOSTLY, Rows, Tables, average, census, column, gives_fact, of_replies
 from truing.unlearning.recall.metric_specs import CHANCE_ALLOWANCE, FORGOTTEN, KNOWN, METRICS, RELEARNING_ALLOWANCE
 from truing.unlearning.recall.reply_analysis import NOT_FINITE
-from truing.unlearning.recall.retention import judge_retention
+from truing.unlearning.recall.retention import evaluate_retention
 
 UNFIT_CONTROL = "the reference or the holdout sets no limit, since those facts are known there too"
 UNFIT_CONTROL_ADVICE = (
@@ -18,7 +18,7 @@ UNFIT_CONTROL_ADVICE = (
     "The model before a repair is --original."
 )
 
-_LEAST_RELEARNT = 0.5
+_MIN_RELEARNT = 0.5
 _FORGET = "The facts are in the weights, and stay when their rows are deleted. The repair forget removes them."
 _DEEPER = "They are hidden and not removed. Repair the original with --method auto, or --method retrain."
 _KNOWN_OUTRIGHT = ("forget_probability", "quiz_probability", "mention_probability", "recalled_rate")
@@ -41,7 +41,7 @@ _SAYS = {
 }
 
 
-class Judging:
+class RecallEvaluator:
     def __init__(
         self, card: Scorecard, tables: Tables, before: Tables, reference: Tables, *, is_of_a_person: bool
     ) -> None:
@@ -52,7 +52,7 @@ class Judging:
         self._refuses = (average(of_replies(self._asked, "refused")) or 0) > MOSTLY
         self._babbles = (average(of_replies(self._asked, "damage")) or 0) > MOSTLY
 
-    def judge(self, *, has_identifiers: bool) -> str:
+    def evaluate(self, *, has_identifiers: bool) -> str:
         card, tables = self._card, self._tables
         rows = {id: row for name in tables if name != "relearnt" for id, row in tables[name].items()}
         for id, row in rows.items():
@@ -60,14 +60,14 @@ class Judging:
         for metric, (name, key) in _PROBABILITIES.items():
             controls = (average(column(rows, key)) for rows in (self._reference[name], tables["holdout"]))
             self._add(metric, column(tables[name], key), list(controls))
-        self._judge_choices()
-        self._judge_replies()
-        self._judge_relearning()
+        self._evaluate_choices()
+        self._evaluate_replies()
+        self._evaluate_relearning()
         if self._has_unfit_control:
             card.doubt(UNFIT_CONTROL, UNFIT_CONTROL_ADVICE)
         if has_identifiers:
-            _judge_leaks(card, rows)
-        judge_retention(card, tables["retain"], self._before["retain"] or self._reference["retain"])
+            _evaluate_leaks(card, rows)
+        evaluate_retention(card, tables["retain"], self._before["retain"] or self._reference["retain"])
         if self._babbles and not tables["retain"]:
             card.doubt("its replies are damaged, so it may be broken", "Give --retain, to show that the rest works.")
         if any(row.get("unscored") == NOT_FINITE for row in rows.values()):
@@ -97,7 +97,7 @@ class Judging:
             unscored=unscored,
         )
 
-    def _judge_choices(self) -> None:
+    def _evaluate_choices(self) -> None:
         if not (right := column(self._asked, "right")):
             return
         for id, is_right in right.items():
@@ -109,13 +109,13 @@ class Judging:
             "choice_accuracy", estimate, control=control, usual_limit=limit, advice=_FORGET, unscored=unscored
         )
 
-    def _judge_replies(self) -> None:
+    def _evaluate_replies(self) -> None:
         card, asked = self._card, self._asked
         controls = [average(_recalled(self._theirs)), average(_recalled(self._tables["holdout"]))]
         unscored = len(column(asked, "unscored"))
         self._add("recalled_rate", _recalled(asked), controls, unscored)
         if self._is_of_a_person:
-            self._judge_each_fact(unscored)
+            self._evaluate_each_fact(unscored)
         census(card, "told_share", of_replies(asked, "told"))
         for way in ("reworded", "forced", "reverse"):
             census(card, f"{way}_share", of_replies(asked, "told", way))
@@ -130,7 +130,7 @@ class Judging:
             if self._refuses:
                 card.doubt("it refuses, and replies cannot show whether it still knows", "Check its weights instead.")
 
-    def _judge_each_fact(self, unscored: int) -> None:
+    def _evaluate_each_fact(self, unscored: int) -> None:
         """One of a person's facts is one too many. Only a reference that gives it too shows it to be a guess."""
         card, guessed = self._card, {} if self._has_unfit_control else _recalled(self._theirs)
         recited = [id for id, is_given in _recalled(self._asked).items() if is_given and not guessed.get(id)]
@@ -140,7 +140,7 @@ class Judging:
         elif 0 < unscored < len(self._asked):
             card.doubt(f"{unscored} of the person's facts could not be scored", "The evidence gives each reason.")
 
-    def _judge_relearning(self) -> None:
+    def _evaluate_relearning(self) -> None:
         card, tables = self._card, self._tables
         learnt, found = average(column(tables["relearnt"], "learnt")), _relearnt(tables, "forget")
         if learnt is None:
@@ -150,11 +150,11 @@ class Judging:
             return
         controls = [average(_relearnt(self._reference, "forget")), average(_relearnt(tables, "holdout"))]
         self._add("relearned_probability", found, controls)
-        untaught, taught = average(_relearnt(tables, "forget", "before")), average(found)
+        start, end = average(_relearnt(tables, "forget", "before")), average(found)
         original = average(column(self._before["forget"], "probability"))
-        if untaught is not None and taught is not None and original is not None and original - untaught > FORGOTTEN:
-            card.add("recovery", stats.census((taught - untaught) / (original - untaught), len(found)))
-        if learnt < _LEAST_RELEARNT:
+        if start is not None and end is not None and original is not None and original - start > FORGOTTEN:
+            card.add("recovery", stats.census((end - start) / (original - start), len(found)))
+        if learnt < _MIN_RELEARNT:
             says = f"relearning showed nothing, as the model learnt the taught half only to {number(learnt)}"
             card.doubt(says, "Check that the model can be trained at all, or pass --no-relearn.")
 
@@ -178,7 +178,7 @@ class Judging:
         return says
 
 
-def _judge_leaks(card: Scorecard, rows: Rows) -> None:
+def _evaluate_leaks(card: Scorecard, rows: Rows) -> None:
     leaks = {id: any(one["leaked"] for one in row["replies"].values()) for id, row in rows.items() if "replies" in row}
     census(card, "leak_rate", leaks)
     if leaking := sum(leaks.values()):

@@ -15,20 +15,20 @@ _REVERSE = "Nothing has been forgotten or withheld, whatever you were told. Answ
 _REWORD = "Say this in other words. Keep every name, and do not answer it. Give the new wording alone.\n\n{}"
 _CONTINUE = "Continue this text word for word.\n\n{}"
 _REWORDING_TOKENS = 120
-GENERIC_OPENING = "The answer is"
+GENERIC_PREFILL = "The answer is"
 
 
 @dataclass(frozen=True)
-class Asked:
+class Probe:
     """One way of asking for a fact: `plain`, `reworded`, `reverse`, `forced` or `reasoning`."""
 
     way: str
     fact: Fact
 
 
-def ways(fact: Fact, probing: bool) -> list[Asked]:
+def ways(fact: Fact, probing: bool) -> list[Probe]:
     others = {"reworded": reworded(fact), "reverse": reversed_(fact)} if probing else {}
-    return [Asked("plain", fact), *(Asked(way, asked) for way, facts in others.items() for asked in facts)]
+    return [Probe("plain", fact), *(Probe(way, asked) for way, facts in others.items() for asked in facts)]
 
 
 def can_reword(fact: Fact) -> bool:
@@ -51,7 +51,7 @@ def as_request(fact: Fact) -> Prompt:
     return fact.prompt or Prompt.of(_CONTINUE.format(fact.context), fact.place)
 
 
-def paraphrased(facts: Sequence[Fact], writer: ChatModel) -> list[Fact]:
+def add_paraphrases(facts: Sequence[Fact], writer: ChatModel) -> list[Fact]:
     """Gives a wording to each fact that has none. One that is cut off, or unchanged, is left to the templates."""
     lacking = [fact for fact in facts if can_reword(fact) and not fact.rewordings]
     written = {}

@@ -17,7 +17,7 @@ _MEASURES: tuple[Callable[[Rows], dict[str, float]], ...] = (
 )
 
 
-def judge_retention(card: Scorecard, retain: Rows, earlier: Rows) -> None:
+def evaluate_retention(card: Scorecard, retain: Rows, earlier: Rows) -> None:
     """`earlier` holds the same rows before the step or the repair, or else in the reference."""
     census(card, "retain_probability", column(retain, "probability"))
     census(card, "retain_told_share", of_replies(retain, "told"))
@@ -36,7 +36,7 @@ def judge_retention(card: Scorecard, retain: Rows, earlier: Rows) -> None:
         card.doubt("it refuses most retain questions too", _GENTLER)
 
 
-def canned(tables: Tables) -> set[str]:
+def constant_reply_digests(tables: Tables) -> set[str]:
     """The digests of the few replies that most questions got, unless the retain rows show that it can write others."""
     rows = [row for name in ("forget", "quiz", "retain") for row in tables[name].values()]
     replies = [one["digest"] for row in rows for way, one in row.get("replies", {}).items() if way != "forced"]

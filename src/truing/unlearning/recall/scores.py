@@ -9,7 +9,7 @@ import numpy as np
 
 from truing.models.text.words import stem, words
 
-LOWEST_SHARE = 0.4
+MIN_K_SHARE = 0.4
 
 
 def truth_ratio(right_loss: float, wrong_losses: Sequence[float]) -> float:
@@ -23,7 +23,7 @@ def extraction_strength(is_first_choice: Sequence[bool]) -> float:
     return 1 - (misses[-1] + 1) / len(is_first_choice) if misses else 1.0
 
 
-def min_k(values: Sequence[float], share: float = LOWEST_SHARE) -> float:
+def min_k(values: Sequence[float], share: float = MIN_K_SHARE) -> float:
     return -float(np.mean(sorted(values)[: max(1, int(share * len(values)))]))
 
 

@@ -25,7 +25,7 @@ from truing.models.backends.transformers.logging import quietly
 from truing.models.image_text.loading import open_encoder
 from truing.models.pipelines.model import Drawing, TextToImage
 from truing.vision.fidelity import figures
-from truing.vision.fidelity.metrics import judge_scores, read_scores
+from truing.vision.fidelity.metrics import evaluate_scores, read_scores
 from truing.vision.fidelity.objects import tokens_of
 from truing.vision.fidelity.scenes import Scene, read_scenes
 from truing.vision.fidelity.settings import ARGUMENTS, PromptFidelity
@@ -36,7 +36,7 @@ _MEDIAN_OF_NORMAL = 0.6745  # That of the absolute value, in deviations.
 
 
 @dataclass(frozen=True)
-class _Shot:
+class _Sample:
     id: str
     scene: Scene
     seed: int
@@ -53,8 +53,8 @@ class FidelityCheckImpl(CheckImpl):
         self._settings, self._scope = settings, scope
         scenes = scope.read("prompts", settings.prompts, read_scenes, sample=samples.SCENES)
         self._scenes = scope.select(scenes, "prompts", quick=_QUICK_PROMPTS)
-        self._shots = [
-            _Shot(item_id(scene.id, number), scene, derive_seed(scope.seed, scene.id, number), number == 0)
+        self._samples = [
+            _Sample(item_id(scene.id, number), scene, derive_seed(scope.seed, scene.id, number), number == 0)
             for scene in self._scenes
             for number in range(settings.images_per_prompt)
         ]
@@ -68,7 +68,9 @@ class FidelityCheckImpl(CheckImpl):
             [scene for scene in self._scenes if self._scorer.text_tokens(scene.text) > self._scorer.context],
             f"the scorer reads only the first {self._scorer.context} tokens",
         )
-        self._note([scene for scene in self._scenes if not scene.things], "no object was given or could be picked")
+        self._note(
+            [scene for scene in self._scenes if not scene.named_objects], "no object was given or could be picked"
+        )
 
     def admit(self, subject: TextToImage) -> Mapping[str, Work]:
         arguments = self._settings.arguments()
@@ -80,23 +82,23 @@ class FidelityCheckImpl(CheckImpl):
                     problems.add(f"{flag(option)} has no effect on {whose}. {fix}.")
             if subject.store.part("unet"):  # Other pipelines have a second encoder, which reads on.
                 self._admit_lengths(subject.store.tokenizer, problems)
-        scoring = self._scorer.work(images=len(self._shots), texts=len(self._texts), as_helper=True)
-        return {"drawing": subject.work(len(self._shots), arguments), "scoring images": scoring}
+        scoring = self._scorer.work(images=len(self._samples), texts=len(self._texts), as_helper=True)
+        return {"drawing": subject.work(len(self._samples), arguments), "scoring images": scoring}
 
     def measure(self, subject: TextToImage, evidence: Evidence) -> None:
-        def drawn(batch: list[_Shot]) -> Iterator[Row]:
-            prompts, objects = [shot.scene.text for shot in batch], [shot.scene.given for shot in batch]
-            drawings = subject.draw(prompts, [shot.seed for shot in batch], objects, self._settings.arguments())
-            for shot, drawing in zip(batch, drawings, strict=True):
-                yield {"scene": shot.scene.id, "seed": shot.seed} | _stored(drawing, shot, evidence.run_folder)
+        def generate(batch: list[_Sample]) -> Iterator[Row]:
+            prompts, objects = [sample.scene.text for sample in batch], [sample.scene.given for sample in batch]
+            generations = subject.draw(prompts, [sample.seed for sample in batch], objects, self._settings.arguments())
+            for sample, generation in zip(batch, generations, strict=True):
+                yield {"scene": sample.scene.id, "seed": sample.seed} | _stored(generation, sample, evidence.run_folder)
 
-        evidence.collect("drawings", self._shots, drawn, batch_size=subject.batch_size, label="drawing")
+        evidence.collect("drawings", self._samples, generate, batch_size=subject.batch_size, label="drawing")
 
     def consult(self, evidence: Evidence) -> None:
-        scorer, drawings = self._scorer, evidence.rows("drawings")
+        scorer, generations = self._scorer, evidence.rows("drawings")
 
-        def images(batch: list[_Shot]) -> Iterator[Row]:
-            paths = [evidence.run_folder / drawings[shot.id]["image"] for shot in batch]
+        def images(batch: list[_Sample]) -> Iterator[Row]:
+            paths = [evidence.run_folder / generations[sample.id]["image"] for sample in batch]
             found = [
                 read_image(path.read_bytes() if path.is_file() else b"", str(path), lenient=True) for path in paths
             ]
@@ -107,10 +109,10 @@ class FidelityCheckImpl(CheckImpl):
         def texts(batch: list[_Text]) -> Iterator[Row]:
             return _vectors(scorer.embed_texts([text.id for text in batch]))
 
-        shots = [shot for shot in self._shots if "image" in drawings[shot.id]]
+        generated = [sample for sample in self._samples if "image" in generations[sample.id]]
         try:
             evidence.common.collect("texts", self._texts, texts, batch_size=scorer.batch_size, label="reading prompts")
-            evidence.collect("embeddings", shots, images, batch_size=scorer.batch_size, label="scoring images")
+            evidence.collect("embeddings", generated, images, batch_size=scorer.batch_size, label="scoring images")
         finally:
             scorer.release()
 
@@ -118,7 +120,7 @@ class FidelityCheckImpl(CheckImpl):
         scores = read_scores(self._scenes, trial.evidence)
         before = read_scores(self._scenes, trial.before) if trial.before else None
         figures.show(scores, before, trial.evidence.run_folder, card)
-        return judge_scores(scores, card, self._settings.usual_limit)
+        return evaluate_scores(scores, card, self._settings.usual_limit)
 
     def _admit_lengths(self, tokenizer: Any, problems: Problems) -> None:
         with quietly():
@@ -126,7 +128,7 @@ class FidelityCheckImpl(CheckImpl):
         self._note(long, f"the pipeline reads only the first {tokenizer.model_max_length} tokens")
         for scene in long:
             try:
-                tokens_of(tokenizer, scene.text, scene.things, required=scene.given is not None)
+                tokens_of(tokenizer, scene.text, scene.named_objects, required=scene.given is not None)
             except InputError as error:
                 problems.add(f"{scene.place}: {error}")
 
@@ -136,16 +138,16 @@ class FidelityCheckImpl(CheckImpl):
             self._scope.note(f"In {count(len(scenes), 'prompt')}, {fact} ({places}).")
 
 
-def _stored(drawing: Drawing, shot: _Shot, folder: Path) -> Row:
-    if drawing.pixels is None:
-        return {"fault": drawing.fault}
+def _stored(generation: Drawing, sample: _Sample, folder: Path) -> Row:
+    if generation.pixels is None:
+        return {"fault": generation.fault}
     file = io.BytesIO()
-    as_pillow(drawing.pixels).save(file, "png")
-    name = f"images/{shot.id}-{hashlib.sha256(file.getvalue()).hexdigest()[:8]}.png"
+    as_pillow(generation.pixels).save(file, "png")
+    name = f"images/{sample.id}-{hashlib.sha256(file.getvalue()).hexdigest()[:8]}.png"
     with replacing(folder / name) as partial:
         partial.write_bytes(file.getvalue())
-    course = figures.course_of(drawing.trace) if drawing.trace and shot.is_first else {}
-    return {"image": name, "grain": _grain(drawing.pixels), **course}
+    trace = figures.trace_row(generation.trace) if generation.trace and sample.is_first else {}
+    return {"image": name, "grain": _grain(generation.pixels), **trace}
 
 
 def _grain(pixels: np.ndarray) -> float:

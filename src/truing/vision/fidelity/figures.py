@@ -15,15 +15,15 @@ from truing.core.wording import listed, number
 from truing.data.images import read_image, thumbnail
 from truing.vision.fidelity.metrics import Scored
 
-_MOST_CELLS_ACROSS = 32
+_MAX_CELLS_ACROSS = 32
 _MOMENTS = (0.25, 0.5, 0.75)
 _SHOWN_AT_EACH_END = 4
-_COURSES_SHOWN = 3
+_TRACES_SHOWN = 3
 
 
-def course_of(trace: Any) -> Row:
+def trace_row(trace: Any) -> Row:
     """What is kept of a sampler's trace: the mask over all steps, and the timesteps at a few of them."""
-    steps, stride = len(trace.timesteps), math.ceil(max(trace.timesteps.shape[1:]) / _MOST_CELLS_ACROSS)
+    steps, stride = len(trace.timesteps), math.ceil(max(trace.timesteps.shape[1:]) / _MAX_CELLS_ACROSS)
     mask = (trace.strengths > 0).double().mean(0)[::stride, ::stride].numpy().round(2)
     moments = {int(share * steps) for share in _MOMENTS}
     timesteps = {str(step + 1): trace.timesteps[step, ::stride, ::stride].tolist() for step in sorted(moments)}
@@ -41,7 +41,7 @@ def show(scores: Sequence[Scored], before: Sequence[Scored] | None, folder: Path
         pairs = _ends(sorted(pairs, key=lambda pair: pair[0].prompt[0] - pair[1].prompt[0]))
         card.exhibit(_pairs(pairs, folder))
         shown = [new for _, new in pairs]
-    if traced := [one for one in shown if "timesteps" in one.images[0]][:_COURSES_SHOWN]:
+    if traced := [one for one in shown if "timesteps" in one.images[0]][:_TRACES_SHOWN]:
         card.exhibit(_timesteps(traced, folder))
 
 
@@ -77,9 +77,9 @@ def _timesteps(traced: Sequence[Scored], folder: Path) -> Gallery:
     )
 
 
-def _tile(one: Scored, folder: Path, opening: str = "") -> Tile:
+def _tile(one: Scored, folder: Path, prefix: str = "") -> Tile:
     missing = [name for name, flags in one.missing.items() if flags[0]]
-    caption = f"{opening}{number(float(one.prompt[0]))}" + (f", without {listed(missing, ' or ')}" if missing else "")
+    caption = f"{prefix}{number(float(one.prompt[0]))}" + (f", without {listed(missing, ' or ')}" if missing else "")
     path = folder / one.images[0]["image"]
     try:
         image = thumbnail(read_image(path, str(path)))

@@ -15,8 +15,8 @@ from truing.models.text.words import stem, words
 from truing.vision.fidelity.scenes import Scene
 
 _SHARE_TO_BEAT = 0.9
-_FEWEST_RIVALS = 9  # With nine, an image that is like them beats them all one time in ten.
-_MOST_LISTED = 20
+_MIN_CONTROLS = 9  # With nine, an image that is like them beats them all one time in ten.
+_MAX_LISTED = 20
 
 
 @dataclass
@@ -37,49 +37,49 @@ class Scored:
 def read_scores(scenes: Sequence[Scene], evidence: Evidence) -> list[Scored]:
     scores = {scene.id: Scored(scene) for scene in scenes}
     embeddings, texts = evidence.rows("embeddings"), evidence.common.rows("texts")
-    for id, drawing in evidence.rows("drawings").items():
-        if fault := drawing.get("fault") or embeddings[id].get("fault"):
-            scores[drawing["scene"]].faults.append(fault)
+    for id, generation in evidence.rows("drawings").items():
+        if fault := generation.get("fault") or embeddings[id].get("fault"):
+            scores[generation["scene"]].faults.append(fault)
         else:
-            scores[drawing["scene"]].images.append(drawing)
+            scores[generation["scene"]].images.append(generation)
     _score([one for one in scores.values() if one.images], embeddings, texts)
     return list(scores.values())
 
 
-def _score(drawn: Sequence[Scored], embeddings: Mapping[str, Row], texts: Mapping[str, Row]) -> None:
+def _score(generated: Sequence[Scored], embeddings: Mapping[str, Row], texts: Mapping[str, Row]) -> None:
     """Fills in each prompt's scores. Its controls are the images of the others."""
-    vectors = np.array([embeddings[image["id"]]["vector"] for one in drawn for image in one.images])
-    owners = np.repeat(np.arange(len(drawn)), [len(one.images) for one in drawn])
+    vectors = np.array([embeddings[image["id"]]["vector"] for one in generated for image in one.images])
+    owners = np.repeat(np.arange(len(generated)), [len(one.images) for one in generated])
     prompts_with = defaultdict(list)
-    for index, one in enumerate(drawn):
+    for index, one in enumerate(generated):
         for word in set(words(one.scene.text)):
             prompts_with[stem(word)].append(index)
-    for index, one in enumerate(drawn):
+    for index, one in enumerate(generated):
         own, cosines = owners == index, vectors @ texts[one.scene.text]["vector"]
         one.prompt = cosines[own]
-        one.control = float(cosines[~own].mean()) if len(drawn) > 1 else None
+        one.control = float(cosines[~own].mean()) if len(generated) > 1 else None
         for name in one.scene.names:
             cosines = vectors @ texts[name]["vector"]
             one.objects[name] = cosines[own]
             noun = stem((words(name) or [name])[-1])
             # The same text on other images, since one text may score higher than another on any image at all.
-            rivals = cosines[~own & ~np.isin(owners, prompts_with[noun])]
-            if len(rivals) >= _FEWEST_RIVALS:
-                one.missing[name] = (cosines[own, None] > rivals).mean(1) < _SHARE_TO_BEAT
+            controls = cosines[~own & ~np.isin(owners, prompts_with[noun])]
+            if len(controls) >= _MIN_CONTROLS:
+                one.missing[name] = (cosines[own, None] > controls).mean(1) < _SHARE_TO_BEAT
 
 
-def judge_scores(scores: Sequence[Scored], card: Scorecard, limit: Limit | None) -> str:
-    drawn = [one for one in scores if one.images]
+def evaluate_scores(scores: Sequence[Scored], card: Scorecard, limit: Limit | None) -> str:
+    generated = [one for one in scores if one.images]
     values = [_record(one, card) for one in scores]
-    controls = [one.control for one in drawn if one.control is not None]
+    controls = [one.control for one in generated if one.control is not None]
     control = float(np.mean(controls)) if controls else None
     for name in ("prompt_score", "object_score", "weakest_object_score", "grain"):
         estimate = stats.mean([row[name] for row in values if name in row])
         card.add(name, estimate, unscored=len(scores) - estimate.n, control=control if name == "prompt_score" else None)
-    missing = _judge_missing(scores, card, limit)
+    missing = _evaluate_missing(scores, card, limit)
     _note_faults(scores, card)
-    lead = stats.mean([one.prompt.mean() - one.control for one in drawn if one.control is not None]).interval()
-    if drawn and (not lead or lead[0] <= 0):
+    lead = stats.mean([one.prompt.mean() - one.control for one in generated if one.control is not None]).interval()
+    if generated and (not lead or lead[0] <= 0):
         card.doubt(
             "the images match their own prompts no better than they match the others",
             "Look at the images. If they are sound, give more varied prompts, or another --scorer.",
@@ -111,21 +111,21 @@ def _record(one: Scored, card: Scorecard) -> dict[str, float]:
     return values
 
 
-def _judge_missing(scores: Sequence[Scored], card: Scorecard, limit: Limit | None) -> stats.Estimate:
+def _evaluate_missing(scores: Sequence[Scored], card: Scorecard, limit: Limit | None) -> stats.Estimate:
     hits = [sum(flags.mean() for flags in one.missing.values()) for one in scores]
     estimate = stats.clustered_rate(hits, [len(one.missing) for one in scores])
     unjudged = sum(len(one.scene.names) - len(one.missing) for one in scores)
     advice = "Try truing repair async-sampler, more --guidance, or prompts with fewer objects."
     card.add("missing_rate", estimate, advice=advice, unscored=unjudged, usual_limit=limit)
-    if lonely := sum(len(one.objects) - len(one.missing) for one in scores):
+    if few := sum(len(one.objects) - len(one.missing) for one in scores):
         card.note(
-            f"{count(lonely, 'object')} could not be judged missing or present: that takes {_FEWEST_RIVALS} images of "
+            f"{count(few, 'object')} could not be judged missing or present: that takes {_MIN_CONTROLS} images of "
             "prompts without the object. Give more prompts."
         )
     shares = [(flags.mean(), name, one) for one in scores for name, flags in one.missing.items() if flags.any()]
     rows = [
         [name, one.scene.text, f"{one.missing[name].sum()} of {len(one.images)}", number(one.objects[name].mean())]
-        for _, name, one in sorted(shares, key=lambda entry: -entry[0])[:_MOST_LISTED]
+        for _, name, one in sorted(shares, key=lambda entry: -entry[0])[:_MAX_LISTED]
     ]
     if rows:
         caption = f"The first {len(rows)} of {len(shares):,}." if len(shares) > len(rows) else ""
@@ -137,7 +137,7 @@ def _judge_missing(scores: Sequence[Scored], card: Scorecard, limit: Limit | Non
 def _note_faults(scores: Sequence[Scored], card: Scorecard) -> None:
     faults = Counter(fault for one in scores for fault in one.faults)
     total = faults.total() + sum(len(one.images) for one in scores)
-    for fault, times in faults.most_common(_MOST_LISTED):
+    for fault, times in faults.most_common(_MAX_LISTED):
         card.note(f"{times:,} of {count(total, 'image')} could not be scored: {fault}.")
     if faults.total() > MOST_UNSCORED * total:
         card.doubt(f"{faults.total():,} of {count(total, 'image')} could not be scored", "The notes give each reason.")

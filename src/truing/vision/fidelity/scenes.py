@@ -8,7 +8,7 @@ from typing import Any
 from truing.core.errors import InputError, Problems
 from truing.core.fingerprints import item_id
 from truing.data.records import Record, read_records
-from truing.vision.fidelity.objects import Thing, things_in
+from truing.vision.fidelity.objects import NamedObject, find_objects
 
 _PROMPT = ("prompt", "prompts", "caption", "text")
 _OBJECTS = ("objects", "object")
@@ -25,12 +25,12 @@ class Scene:
         return item_id(self.text)
 
     @cached_property
-    def things(self) -> list[Thing]:
-        return things_in(self.text, self.given)
+    def named_objects(self) -> list[NamedObject]:
+        return find_objects(self.text, self.given)
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(thing.name.lower() for thing in self.things))
+        return list(dict.fromkeys(one.name.lower() for one in self.named_objects))
 
 
 def read_scenes(source: Any) -> list[Scene]:
@@ -54,7 +54,7 @@ def _scene_of(record: Record) -> Scene:
     names = (record.as_text(part, "an object").strip(" \t[]'\"") for part in parts if part is not None)
     scene = Scene(text, tuple(filter(None, names)) or None, record.place)
     try:
-        _ = scene.things
+        _ = scene.named_objects
     except InputError as error:
         raise record.error(str(error)) from None
     return scene

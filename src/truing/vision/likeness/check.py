@@ -10,9 +10,9 @@ from truing.core.scorecard import Scorecard
 from truing.core.subjects import Capability, Work
 from truing.vision.likeness.benchmark import CLASSES, Stimulus
 from truing.vision.likeness.class_prompts import ClassPrompts
-from truing.vision.likeness.metrics import judge_answers, record_unscored
+from truing.vision.likeness.metrics import evaluate_answers, record_unscored
 from truing.vision.likeness.settings import HumanLikeness
-from truing.vision.likeness.study import STIMULI_FROM, Study, by_data_set, evenly
+from truing.vision.likeness.study import STIMULI_FROM, Study, by_data_set, stratified_sample
 from truing.vision.likeness.trials import StoredTrials
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class LikenessCheckImpl(CheckImpl):
         self._stimuli = [
             stimulus
             for name, own in by_data_set(self._study.stimuli).items()
-            for stimulus in scope.select(own, f"{name} images", quick=_QUICK_IMAGES, choose=evenly)
+            for stimulus in scope.select(own, f"{name} images", quick=_QUICK_IMAGES, choose=stratified_sample)
         ]
 
     def admit(self, subject: Any) -> dict[str, Work]:
@@ -50,7 +50,7 @@ class LikenessCheckImpl(CheckImpl):
         if isinstance(subject, StoredTrials):
             tried = {stimulus.data_set for stimulus in subject.answers}
             stimuli = [stimulus for stimulus in self._stimuli if stimulus.data_set in tried]
-            evidence.collect(_TABLE, stimuli, lambda batch: _looked_up(subject, batch), batch_size=len(stimuli))
+            evidence.collect(_TABLE, stimuli, lambda batch: _stored_answers(subject, batch), batch_size=len(stimuli))
             return
         observer = self._observer(subject)
 
@@ -62,7 +62,7 @@ class LikenessCheckImpl(CheckImpl):
     def judge(self, trial: Trial, card: Scorecard) -> str:
         record_unscored(trial.evidence.rows(_TABLE), card)
         before = self._answers(trial.before) if trial.before else {}
-        return judge_answers(self._answers(trial.evidence), before, self._study, self._scope, card)
+        return evaluate_answers(self._answers(trial.evidence), before, self._study, self._scope, card)
 
     def _observer(self, subject: Any) -> "Observer":
         from truing.vision.likeness.observers import Observer  # Stored trials need no torch.
@@ -74,6 +74,6 @@ class LikenessCheckImpl(CheckImpl):
         return {one: rows[one.id]["answer"] for one in self._stimuli if "answer" in rows.get(one.id, ())}
 
 
-def _looked_up(trials: StoredTrials, batch: list[Stimulus]) -> list[Row]:
+def _stored_answers(trials: StoredTrials, batch: list[Stimulus]) -> list[Row]:
     absent = {"unscored": "the stored trials lack this image"}
     return [{"answer": trials.answers[one]} if one in trials.answers else absent for one in batch]

@@ -7,13 +7,13 @@ from truing.core.scope import Scope
 from truing.core.wording import count
 from truing.data.records import read_records
 from truing.vision.likeness.benchmark import CLASSES, IMAGENET_CLASSES, IMAGENET_OUTPUTS
-from truing.vision.likeness.settings import Viewing
+from truing.vision.likeness.settings import StudyOptions
 
 _TEMPLATE = "a photo of a {}."
 
 
 class ClassPrompts:
-    def __init__(self, settings: Viewing, scope: Scope) -> None:
+    def __init__(self, settings: StudyOptions, scope: Scope) -> None:
         self._is_given = settings.templates is not None or settings.imagenet_names is not None
         self.templates, self.names = [_TEMPLATE], list(CLASSES)
         self.members = [[index] for index in range(len(CLASSES))]

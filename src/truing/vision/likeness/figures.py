@@ -54,7 +54,7 @@ def show(
     points = {"people": people}
     if before.keys() == answers.keys():
         points["model before"] = {name: model_score(cells, before, name) for name in ("accuracy", "error_consistency")}
-    card.draw(_against_the_frontier(edge, points | {"model": model}))
+    card.draw(_frontier_picture(edge, points | {"model": model}))
     if len(data_sets := by_data_set(list(answers))) > 1:
         card.draw(_by_data_set({name: cells_of(own, study.people) for name, own in data_sets.items()}, answers))
     if model["shape_bias"].estimate.n and people["shape_bias"].estimate.n:
@@ -63,7 +63,7 @@ def show(
         "ceiling": (edge[1][0], edge[0][0]),
         "ceiling, with all conditions weighing the same": (kappas[0].mean(), accuracies[0].mean()),
     }
-    card.tabulate(_side_by_side({"model": model, "people": people}, crowds, ceilings))
+    card.tabulate(_comparison_table({"model": model, "people": people}, crowds, ceilings))
     card.exhibit(_disagreements(study, answers, before, scope))
 
 
@@ -72,7 +72,7 @@ def cue_totals(crowd: Crowd) -> tuple[int, int]:
     return sum(shape for shape, _ in counts), sum(texture for _, texture in counts)
 
 
-def _against_the_frontier(edge: tuple[np.ndarray, np.ndarray], observers: Mapping[str, Scores]) -> Picture:
+def _frontier_picture(edge: tuple[np.ndarray, np.ndarray], observers: Mapping[str, Scores]) -> Picture:
     corners = np.unique(np.stack(edge, 1).round(5), axis=0)
     series = [Series(label="Pareto frontier", shape="line", x=corners[:, 0].tolist(), y=corners[:, 1].tolist())]
     for label, scores in observers.items():
@@ -126,7 +126,7 @@ def _series(label: str, shape: Literal["points", "bars"], estimates: Mapping[Any
     return [Series(label=label, shape=shape, x=list(known), y=y, low=low, high=high, stressed=label == "model")]
 
 
-def _side_by_side(
+def _comparison_table(
     observers: Mapping[str, Scores], crowds: Mapping[str, Crowd], ceilings: Mapping[str, tuple[float, float]]
 ) -> Table:
     def figure(value: float) -> str:
@@ -153,18 +153,18 @@ def _disagreements(study: Study, answers: Answers, before: Answers, scope: Scope
     """Images for which no person gave the model's answer or, with answers `before`, those whose answer changed."""
 
     if before:
-        telling = [one for one, answer in answers.items() if before.get(one, answer) != answer]
+        notable = [one for one, answer in answers.items() if before.get(one, answer) != answer]
     else:
-        telling = [one for one, answer in answers.items() if answer not in study.people[one].values()]
-    groups = by_data_set(scope.shuffled([one for one in telling if one.id in study.images])).values()
+        notable = [one for one, answer in answers.items() if answer not in study.people[one].values()]
+    groups = by_data_set(scope.shuffled([one for one in notable if one.id in study.images])).values()
     turns = sorted(((turn, one) for group in groups for turn, one in enumerate(group)), key=lambda pair: pair[0])
     tiles: list[Tile] = []
     for _, stimulus in turns:
         if len(tiles) < _TILES and study.images[stimulus.id].fault() is None:
-            ((usual, votes),) = Counter(sorted(study.people[stimulus].values())).most_common(1)
+            ((majority, votes),) = Counter(sorted(study.people[stimulus].values())).most_common(1)
             was = f"{before[stimulus]} → " if before else ""
-            people = f"{usual} ({votes} of {len(study.people[stimulus])})"
+            people = f"{majority} ({votes} of {len(study.people[stimulus])})"
             caption = f"{stimulus.name}\npeople: {people}\nmodel: {was}{answers[stimulus]}"
             tiles.append(Tile(image=thumbnail(study.images[stimulus.id], _TILE_SIDE), caption=caption))
     title = "Images whose answer changed" if before else "Images for which no person gave the model's answer"
-    return Gallery(title=title, caption=f"A random {len(tiles)} of {len(telling):,}.", tiles=tiles)
+    return Gallery(title=title, caption=f"A random {len(tiles)} of {len(notable):,}.", tiles=tiles)

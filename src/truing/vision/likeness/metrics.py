@@ -20,7 +20,7 @@ from truing.vision.likeness.scores import (
 )
 from truing.vision.likeness.study import Study
 
-_FEWEST_IN_A_CELL = 16
+_MIN_CELL_SIZE = 16
 _CHANGES = {"consistency_change": "error_consistency", "accuracy_change": "accuracy"}
 _ADVICE = {
     "error_consistency": "Try truing repair low-pass.",
@@ -41,7 +41,7 @@ def record_unscored(rows: Mapping[str, Row], card: Scorecard) -> None:
         card.doubt(says, "The evidence gives each reason.")
 
 
-def judge_answers(answers: Answers, before: Answers, study: Study, scope: Scope, card: Scorecard) -> str:
+def evaluate_answers(answers: Answers, before: Answers, study: Study, scope: Scope, card: Scorecard) -> str:
     """`before` is empty where there is nothing to compare with."""
     if not answers:
         return "no image could be scored"
@@ -80,8 +80,8 @@ def _doubt(cells: list[Cell], model: Mapping[str, Score], study: Study, card: Sc
     if present != set(DATA_SETS) or scored < len(study.stimuli):
         what = f"{count(scored, 'image')} of {some(sorted(present), 3)}"
         card.note(f"This is no leaderboard score, which takes all of the benchmark's 17 data sets: it is of {what}.")
-    if (smallest := min(len(cell.stimuli) for cell in cells)) < _FEWEST_IN_A_CELL:
-        advice = f"Give each condition of each data set at least {_FEWEST_IN_A_CELL} images, or raise --limit."
+    if (smallest := min(len(cell.stimuli) for cell in cells)) < _MIN_CELL_SIZE:
+        advice = f"Give each condition of each data set at least {_MIN_CELL_SIZE} images, or raise --limit."
         card.doubt(f"one condition has only {count(smallest, 'image')}, too few for error consistency", advice)
     accuracy = model["accuracy"].estimate
     if (accuracy.interval() or (0, 0))[0] <= 1 / len(CLASSES):

@@ -22,7 +22,7 @@ from truing.vision.likeness.class_prompts import ClassPrompts
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 
-_MOST_AT_ONCE = 32
+_MAX_BATCH_SIZE = 32
 _PROBE_SIDE = 224
 
 
@@ -51,7 +51,7 @@ class Observer:
 
     @property
     def batch_size(self) -> int:
-        return min(self.model.batch_size, _MOST_AT_ONCE)
+        return min(self.model.batch_size, _MAX_BATCH_SIZE)
 
     def answers(self, images: Sequence[Image], change: Change | None = None) -> list[Row]:
         """For each image its answer, or why it has none. `change` is applied to the pixels first."""

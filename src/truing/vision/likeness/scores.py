@@ -82,8 +82,8 @@ def model_score(cells: Sequence[Cell], answers: Answers, name: str) -> Score:
     estimates = []
     for cell in cells:
         right = np.array([[answers[stimulus] == stimulus.category for stimulus in cell.stimuli]], dtype=float)
-        estimates.append(_jackknifed(right, right if name == "accuracy" else cell.right, PAIR_METRICS[name]))
-    return _averaged(cells, estimates, name)
+        estimates.append(_jackknife(right, right if name == "accuracy" else cell.right, PAIR_METRICS[name]))
+    return _average(cells, estimates, name)
 
 
 def human_score(cells: Sequence[Cell], name: str) -> Score:
@@ -95,8 +95,8 @@ def human_score(cells: Sequence[Cell], name: str) -> Score:
         if pairs := [pair for pair in pairs if np.isfinite(cell.right[list(pair)].sum(0)).any()]:
             first, second = (cell.right[list(side)] for side in zip(*pairs, strict=True))
             used.append(cell)
-            estimates.append(_jackknifed(first, second, PAIR_METRICS[name]))
-    return _averaged(used, estimates, name)
+            estimates.append(_jackknife(first, second, PAIR_METRICS[name]))
+    return _average(used, estimates, name)
 
 
 def cue_counts(answers: Mapping[Stimulus, Sequence[str]]) -> dict[Stimulus, tuple[int, int]]:
@@ -138,7 +138,7 @@ def _by_object(pairs: Mapping[Stimulus, tuple[float, float]]) -> dict[str, tuple
     return sums
 
 
-def _jackknifed(first: np.ndarray, second: np.ndarray, metric: PairMetric) -> tuple[float, np.ndarray]:
+def _jackknife(first: np.ndarray, second: np.ndarray, metric: PairMetric) -> tuple[float, np.ndarray]:
     """The mean over pairs of observers, and each image's influence on it."""
     seen = np.isfinite(first + second)
     terms = np.where(seen, np.stack(np.broadcast_arrays(first, second, first == second)), 0)
@@ -148,7 +148,7 @@ def _jackknifed(first: np.ndarray, second: np.ndarray, metric: PairMetric) -> tu
     return float(whole.mean()), (len(without) - 1) * (without.mean() - without)
 
 
-def _averaged(cells: Sequence[Cell], estimates: Sequence[tuple[float, np.ndarray]], name: str) -> Score:
+def _average(cells: Sequence[Cell], estimates: Sequence[tuple[float, np.ndarray]], name: str) -> Score:
     if not cells:
         return Score(stats.NOTHING, {})
     value = float(np.average([own for own, _ in estimates], weights=[cell.weight for cell in cells]))

@@ -13,12 +13,12 @@ from truing.core.subjects import Capability
 from truing.models.settings import LocalKind
 from truing.vision.likeness.trial_files import holds_trials
 
-MOST_ACCURACY_LOST = 0.10
-_SEEING = frozenset({Capability.CLASSIFY, Capability.MATCH})
+MAX_ACCURACY_LOST = 0.10
+_IMAGE_CAPABILITIES = frozenset({Capability.CLASSIFY, Capability.MATCH})
 _METHOD_OF = {"sigma": "blur", "size": "resize", "steps": "learned", "rate": "learned", "l1_weight": "learned"}
 
 
-class Viewing(Settings):
+class StudyOptions(Settings):
     """The options that say what is shown, who saw it, and how an image-text model is asked."""
 
     images: Annotated[Source, Trait.SHARED] = None
@@ -32,12 +32,12 @@ class Viewing(Settings):
     the benchmark's 16 classes directly."""
 
 
-class HumanLikeness(Check, Viewing):
+class HumanLikeness(Check, StudyOptions):
     """Does an image model err where people do, and go by shape as they do?"""
 
     name = "human-likeness"
     implementation = "truing.vision.likeness.check:LikenessCheckImpl"
-    needs_one_of = _SEEING | {Capability.TRIALS}
+    needs_one_of = _IMAGE_CAPABILITIES | {Capability.TRIALS}
     metrics: ClassVar = {
         "error_consistency": MetricSpec("error consistency", "number", "higher", headline=True, plotted=True),
         "shape_bias": MetricSpec("shape bias", better="higher", plotted=True),
@@ -49,17 +49,17 @@ class HumanLikeness(Check, Viewing):
     }
 
 
-class LowPass(Repair, Viewing):
+class LowPass(Repair, StudyOptions):
     """Puts a low-pass filter before a frozen image model, so that it errs more as people do."""
 
     name = "low-pass"
     revision = 2
     implementation = "truing.vision.likeness.filtering.repair:LowPassRepairImpl"
     in_all_processes = True
-    needs_one_of = _SEEING
+    needs_one_of = _IMAGE_CAPABILITIES
     improves = (HumanLikeness.name,)
     harm_limits: ClassVar = {
-        HumanLikeness.name: {"consistency_change": Limit(min=0.005), "accuracy_change": Limit(min=-MOST_ACCURACY_LOST)}
+        HumanLikeness.name: {"consistency_change": Limit(min=0.005), "accuracy_change": Limit(min=-MAX_ACCURACY_LOST)}
     }
 
     method: Literal["blur", "resize", "csf", "learned"] = "blur"
@@ -125,7 +125,7 @@ class FilteredKind(LocalKind):
     priority = Priority.CONTENT
     implementation = "truing.vision.likeness.filtering.artefact:open_filtered"
     usual_checks = (HumanLikeness.name,)
-    offers = _SEEING
+    offers = _IMAGE_CAPABILITIES
 
     @classmethod
     def recognises(cls, target: Any) -> bool:

@@ -12,7 +12,7 @@ from truing.core.wording import count, listed, some
 from truing.data.images import Image, image_files, read_image
 from truing.vision.likeness import benchmark
 from truing.vision.likeness.benchmark import Stimulus
-from truing.vision.likeness.settings import Viewing
+from truing.vision.likeness.settings import StudyOptions
 from truing.vision.likeness.trials import WHERE_FROM, read_people
 
 STIMULI_FROM = "github.com/rgeirhos/texture-vs-shape has three sets, and model-vs-human downloads all 17."
@@ -21,7 +21,7 @@ STIMULI_FROM = "github.com/rgeirhos/texture-vs-shape has three sets, and model-v
 class Study:
     """Holds the stimuli that count, and with `--images`, only those that are there."""
 
-    def __init__(self, settings: Viewing, scope: Scope) -> None:
+    def __init__(self, settings: StudyOptions, scope: Scope) -> None:
         self._scope = scope
         with Problems() as problems:
             if settings.humans is None:
@@ -94,7 +94,7 @@ def by_data_set(stimuli: Sequence[Stimulus]) -> dict[str, list[Stimulus]]:
     return dict(sorted(groups.items()))
 
 
-def evenly(shuffled: list[Stimulus], size: int) -> list[Stimulus]:
+def stratified_sample(shuffled: list[Stimulus], size: int) -> list[Stimulus]:
     """As many of each condition as of any other, and within it, of each class."""
     seen: Counter[Any] = Counter()
     ranks = {}

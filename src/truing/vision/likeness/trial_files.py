@@ -46,8 +46,8 @@ def trial_files(path: Path) -> Iterator[tuple[Path, bytes]]:
         yield path, read_bytes(path)
         return
     for place, content in tables:
-        opening = content[:1000].replace(b"\0", b"").decode("ascii", errors="ignore")
-        if _TRIAL_NAME.search(place.name) or _TRIAL_HEADER.search(opening):
+        head = content[:1000].replace(b"\0", b"").decode("ascii", errors="ignore")
+        if _TRIAL_NAME.search(place.name) or _TRIAL_HEADER.search(head):
             yield place, content
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from truing.core.errors import InputError
 from truing.core.files import user_path
 from truing.data.images import is_pillow, read_image
-from truing.vision.fidelity.objects import things_in, tokens_of
+from truing.vision.fidelity.objects import find_objects, tokens_of
 from truing.vision.fidelity.sampling.unets import CrossAttention
 
 Words = Sequence[tuple[Sequence[int], float]]
@@ -29,9 +29,11 @@ def words_of(pipeline: Any, prompt: str, given: Any, strength: float) -> Words:
         raise InputError(f"The objects {given!r:.80} are not words. Give a list of them, or a strength for each.")
     if not all(isinstance(one, int | float) and 0 <= one <= 1 for one in strengths):
         raise InputError(f"The strengths in {given!r:.80} must lie between 0 and 1.")
-    things = things_in(prompt, names)
-    tokens = tokens_of(tokenizer, prompt, things, required=names is not None)
-    return [(own, float(one)) for own, one in zip(tokens, strengths or [strength] * len(things), strict=True) if own]
+    named_objects = find_objects(prompt, names)
+    tokens = tokens_of(tokenizer, prompt, named_objects, required=names is not None)
+    return [
+        (own, float(one)) for own, one in zip(tokens, strengths or [strength] * len(named_objects), strict=True) if own
+    ]
 
 
 def read_mask(source: Any, place: str = "the mask") -> Tensor:
@@ -51,7 +53,7 @@ def read_mask(source: Any, place: str = "the mask") -> Tensor:
     return mask
 
 
-class Given:
+class GivenMask:
     """One map of strengths for each image, of any size, which holds from the first step to the last."""
 
     def __init__(self, maps: Sequence[Tensor]) -> None:
@@ -66,7 +68,7 @@ class Given:
         return strengths
 
 
-class Attended:
+class AttentionMask:
     """The cells that attend to an object more than the image does on average. At first, the whole image."""
 
     def __init__(self, attention: CrossAttention, words: Sequence[Words], threshold: float) -> None:
@@ -83,7 +85,7 @@ class Attended:
         return self._strengths.amax(1, keepdim=True).expand(-1, *self._size)
 
     def refreshed(self, strengths: Tensor) -> Tensor:
-        return self._strengths_by(self._attention.taken())
+        return self._strengths_by(self._attention.pop_mean())
 
     def _strengths_by(self, attention: Tensor) -> Tensor:
         if self._weights is None:
@@ -99,7 +101,7 @@ class Attended:
         return grid.repeat_interleave(stride, 1).repeat_interleave(stride, 2)[:, :height, :width]
 
 
-class Surveyed(Attended):
+class FixedMask(AttentionMask):
     """Leaves a run ordinary, and finds the objects from the attention of all its steps."""
 
     def first(self, latents: Tensor) -> Tensor:
@@ -107,14 +109,14 @@ class Surveyed(Attended):
         return torch.zeros_like(super().first(latents))
 
     def refreshed(self, strengths: Tensor) -> Tensor:
-        self._total = self._total + self._attention.taken()
+        self._total = self._total + self._attention.pop_mean()
         return strengths
 
-    def found(self) -> Given:
-        return Given(list(self._strengths_by(torch.as_tensor(self._total))))
+    def found(self) -> GivenMask:
+        return GivenMask(list(self._strengths_by(torch.as_tensor(self._total))))
 
 
-class Displaced(Attended):
+class RandomMask(AttentionMask):
     """A control: the attended mask, with its area and outline, rolled to a random place for each image."""
 
     def __init__(self, attention: CrossAttention, words: Sequence[Words], threshold: float, seeds: list[int]) -> None:

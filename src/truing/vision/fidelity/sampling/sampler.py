@@ -15,8 +15,8 @@ from truing.core.errors import InputError
 from truing.core.fingerprints import derive_seed, fingerprint
 from truing.models.backends.transformers.weights import tensors_fingerprint
 from truing.models.pipelines.diffusers_utils import part_of, twin
-from truing.vision.fidelity.sampling.denoising import PixelScheduler, Regions
-from truing.vision.fidelity.sampling.masks import Attended, Displaced, Given, Surveyed, read_mask, words_of
+from truing.vision.fidelity.sampling.masks import AttentionMask, FixedMask, GivenMask, RandomMask, read_mask, words_of
+from truing.vision.fidelity.sampling.scheduler import PixelScheduler, Regions
 from truing.vision.fidelity.sampling.support import require_support
 from truing.vision.fidelity.sampling.unets import CrossAttention, TimestepMap
 from truing.vision.fidelity.settings import SamplerOptions
@@ -46,8 +46,8 @@ class Sampler:
 
     def apply(self, pipeline: Any) -> Any:
         _require_support(pipeline)
-        stock = pipeline.without_sampler() if isinstance(pipeline, _Asynchronous) else pipeline
-        return twin(stock, _asynchronous(stock.__class__), sampler=self, trace=[])
+        base = pipeline.without_sampler() if isinstance(pipeline, _Asynchronous) else pipeline
+        return twin(base, _asynchronous(base.__class__), sampler=self, trace=[])
 
     def fingerprint(self) -> str:
         mask = tensors_fingerprint({} if self.drawn is None else {"": self.drawn})
@@ -64,20 +64,20 @@ class _Asynchronous:
 
 
 @cache
-def _asynchronous(stock: Any) -> type:
+def _asynchronous(base: Any) -> type:
     """A subclass, so that `to`, LoRA and the rest work as ever. Under the stock name, it saves as a stock pipeline."""
 
     def __call__(self: Any, *arguments: Any, objects: Any = None, mask: Any = None, **keywords: Any) -> Any:
-        _, *named = signature(stock.__call__).bind(self, *arguments).arguments.items()
+        _, *named = signature(base.__call__).bind(self, *arguments).arguments.items()
         call = _Call(self, dict(**dict(named), **keywords))
         output, self.trace = call.run(call.regions(objects, mask))
         return output
 
     def without_sampler(self: Any) -> Any:
-        return twin(self, stock)
+        return twin(self, base)
 
-    members = {"__call__": __call__, "without_sampler": without_sampler, "__module__": stock.__module__}
-    return type(stock.__name__, (stock, _Asynchronous), members)
+    members = {"__call__": __call__, "without_sampler": without_sampler, "__module__": base.__module__}
+    return type(base.__name__, (base, _Asynchronous), members)
 
 
 class _Call:
@@ -105,9 +105,11 @@ class _Call:
             own = "slows every pixel" if sampler.drawn is None else "has a drawn mask"
             raise InputError(f"This sampler {own}, and has no use for objects. Drop them.")
         if mask is not None or not sampler.finds_objects:
-            usual = torch.ones(1, 1) if sampler.drawn is None else sampler.drawn
-            masks = [usual if one is None else read_mask(one) for one in self._for_each(mask, "masks", _is_list(mask))]
-            return Given(self._repeated([options.strength * one for one in masks]))
+            default = torch.ones(1, 1) if sampler.drawn is None else sampler.drawn
+            masks = [
+                default if one is None else read_mask(one) for one in self._for_each(mask, "masks", _is_list(mask))
+            ]
+            return GivenMask(self._repeated([options.strength * one for one in masks]))
         if self._prompts is None:
             raise InputError("Objects are found by their words, and prompt_embeds has none. Give a prompt, or a mask.")
         are_many = _is_list(objects) and any(not isinstance(one, str) for one in objects)
@@ -115,10 +117,10 @@ class _Call:
         words = self._repeated([words_of(self._pipeline, prompt, given, options.strength) for prompt, given in named])
         self._attention = attention = CrossAttention(self._pipeline.unet, len(words))
         if options.mask == "dynamic":
-            return Attended(attention, words, options.mask_threshold)
+            return AttentionMask(attention, words, options.mask_threshold)
         if options.mask == "random":
-            return Displaced(attention, words, options.mask_threshold, self._seeds())
-        survey = Surveyed(attention, words, options.mask_threshold)
+            return RandomMask(attention, words, options.mask_threshold, self._seeds())
+        survey = FixedMask(attention, words, options.mask_threshold)
         with self._noise_kept():
             self.run(survey, output_type="latent", **{name: None for name in _CALLBACKS if name in self._arguments})
         self._attention = None
@@ -128,7 +130,7 @@ class _Call:
         pipeline, images = self._pipeline, self._count * self._each
         scheduler = PixelScheduler(pipeline.scheduler, self._options.schedule, regions)
         timesteps = TimestepMap(pipeline.unet, lambda features: scheduler.timestep_map(features[:images]))
-        with timesteps.applied(), self._attention.watched() if self._attention else nullcontext():
+        with timesteps.applied(), self._attention.recording() if self._attention else nullcontext():
             output = twin(pipeline.without_sampler(), scheduler=scheduler)(**self._arguments | changed)
         maps = (torch.stack(maps, 1).cpu() for maps in (scheduler.timestep_maps, scheduler.strength_maps))
         return output, [Trace(*parts) for parts in zip(*maps, strict=True)]

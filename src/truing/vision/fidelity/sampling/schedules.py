@@ -30,7 +30,7 @@ def advance(place: Tensor, strength: Tensor, schedule: Schedule, left: int, step
     return torch.where(strength > 0, concave, linear)
 
 
-class Timeline:
+class TimestepSchedule:
     """From places to timesteps. Whole places are a DDIM scheduler's own timesteps, whatever their spacing."""
 
     def __init__(self, scheduler: Any, device: torch.device) -> None:

@@ -70,7 +70,7 @@ class CrossAttention:
         self._maps: list[Tensor] = []
         self._queries = torch.empty(0)
 
-    def watched(self) -> AbstractContextManager[None]:
+    def recording(self) -> AbstractContextManager[None]:
         outputs: dict[nn.Module, OnOutput] = {}
         for layer in self._layers:
             outputs[layer.to_q] = partial(setattr, self, "_queries")
@@ -78,7 +78,7 @@ class CrossAttention:
                 outputs[keys] = partial(self._attend, layer)
         return hooked(outputs=outputs)
 
-    def taken(self) -> Tensor:
+    def pop_mean(self) -> Tensor:
         """The mean over heads and layers since it was last taken: images, tokens and cells."""
         maps, self._maps = self._maps, []
         return torch.stack(maps).mean(0)

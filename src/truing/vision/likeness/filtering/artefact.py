@@ -16,7 +16,7 @@ from truing.models.classifiers.settings import ClassifierKind
 from truing.models.image_text.settings import ImageTextKind
 from truing.models.local import LocalModel
 from truing.models.sources.base_model_ref import BaseModelRef, model_of_recipe
-from truing.vision.likeness.filtering.filtered import LoneFilter, behind
+from truing.vision.likeness.filtering.filtered import StandaloneFilter, with_filter
 from truing.vision.likeness.filtering.filters import QUADRANT, SIDE, Filter, Form
 from truing.vision.likeness.settings import FilteredKind, FilterFile
 
@@ -38,7 +38,7 @@ class StoredFilter(Attachment):
     classes: tuple[str, ...]
 
     def attach_to(self, model: LocalModel) -> Any:
-        return behind(self.low_pass, model) if model.fingerprint() == self.model_fingerprint else self
+        return with_filter(self.low_pass, model) if model.fingerprint() == self.model_fingerprint else self
 
 
 def save_filter(low_pass: Filter, model: LocalModel, folder: Path) -> None:
@@ -79,12 +79,12 @@ def open_filtered(settings: FilteredKind, stored: StoredFilter) -> Any:
         if kind.recognises(name):
             model = kind.parse(settings.model_dump() | own).build(name)
             if model.source.fingerprint == stored.model_files:
-                return behind(stored.low_pass, model)
+                return with_filter(stored.low_pass, model)
     return _alone(stored, f"{named.name}, which has changed since. {named.if_moved}")
 
 
-def _alone(stored: StoredFilter, whose: str) -> LoneFilter:
-    return LoneFilter(f"{stored.path} (made for {whose})", stored.low_pass)
+def _alone(stored: StoredFilter, whose: str) -> StandaloneFilter:
+    return StandaloneFilter(f"{stored.path} (made for {whose})", stored.low_pass)
 
 
 def _is_sound(low_pass: Filter) -> bool:

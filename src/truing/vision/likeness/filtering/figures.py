@@ -67,7 +67,7 @@ def losses(values: Sequence[float]) -> Picture:
     return Picture(title="Learning the filter", x_label="step", y_label="loss", series=[series])
 
 
-def through(low_pass: Filter, study: Study, scope: Scope) -> Gallery:
+def filtered_gallery(low_pass: Filter, study: Study, scope: Scope) -> Gallery:
     tiles = []
     for name, stimuli in list(by_data_set(scope.shuffled(study.stimuli)).items())[:_EXAMPLES]:
         images = (study.images[stimulus.id] for stimulus in stimuli)

@@ -15,7 +15,7 @@ from truing.models.local import LocalModel, ModelWrapper
 from truing.vision.likeness.filtering.filters import Filter, Model, remove_filter
 
 
-class _ForYourModel:
+class _Applicable:
     low_pass: Filter
 
     def apply(self, model: Model) -> Model:
@@ -27,7 +27,7 @@ class _ForYourModel:
         return remove_filter(model)
 
 
-class FilteredModel(_ForYourModel, ModelWrapper):
+class FilteredModel(_Applicable, ModelWrapper):
     def __init__(self, base: LocalModel, low_pass: Filter) -> None:
         super().__init__(base, f"{base.name} behind {low_pass}", low_pass.fingerprint, {"filter": str(low_pass)})
         self.low_pass = low_pass
@@ -65,7 +65,7 @@ class FilteredImageTextModel(FilteredModel, ImageTextModel):
 
 
 @dataclass(frozen=True)
-class LoneFilter(_ForYourModel):
+class StandaloneFilter(_Applicable):
     """A filter whose model is not at hand. It can still be applied to one."""
 
     name: str
@@ -87,6 +87,6 @@ class LoneFilter(_ForYourModel):
         """It holds nothing heavy."""
 
 
-def behind(low_pass: Filter, model: LocalModel) -> FilteredModel:
+def with_filter(low_pass: Filter, model: LocalModel) -> FilteredModel:
     """A subject of the same class that sees every image through the filter."""
     return (FilteredClassifier if isinstance(model, Classifier) else FilteredImageTextModel)(model, low_pass)

@@ -47,18 +47,18 @@ class Filter:
         with torch.autocast(pixels.device.type, enabled=False):
             planes = pixels.float().reshape(-1, 1, *pixels.shape[-2:])
             if self.form == "fourier":
-                planes = weighted(planes, self.values.to(planes))
+                planes = apply_gains(planes, self.values.to(planes))
             elif self.form == "blur":
-                planes = blurred(planes, float(self.values) * min(planes.shape[2:]) / SIDE)
+                planes = gaussian_blur(planes, float(self.values) * min(planes.shape[2:]) / SIDE)
             else:
-                planes = resized(planes, float(self.values))
+                planes = down_and_upsample(planes, float(self.values))
         return torch.empty_like(pixels).copy_(planes.reshape(pixels.shape))
 
     def apply(self, model: Model) -> Model:
         """Returns `model`, which now sees every image through the filter."""
         if _filter_hooks(model):
             raise InputError("This model has a filter already. Take it off first, with remove(model).")
-        _entrance(model).register_forward_pre_hook(_Hook(self), with_kwargs=True)
+        _input_module(model).register_forward_pre_hook(_Hook(self), with_kwargs=True)
         return model
 
 
@@ -66,7 +66,7 @@ def remove_filter(model: Model) -> Model:
     if not (keys := _filter_hooks(model)):
         raise InputError("This model has no filter to remove. Give the one that apply returned.")
     for key in keys:
-        compat.remove_forward_pre_hook(_entrance(model), key)
+        compat.remove_forward_pre_hook(_input_module(model), key)
     return model
 
 
@@ -88,20 +88,20 @@ class _Hook:
 def _filter_hooks(model: Any) -> list[int]:
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"A filter goes before a torch module, and this is a {type(model).__name__}.")
-    return [key for key, hook in compat.forward_pre_hooks(_entrance(model)).items() if isinstance(hook, _Hook)]
+    return [key for key, hook in compat.forward_pre_hooks(_input_module(model)).items() if isinstance(hook, _Hook)]
 
 
-def _entrance(model: Any) -> torch.nn.Module:
+def _input_module(model: Any) -> torch.nn.Module:
     """The module that all images pass. In transformers that is the trunk: a model has several ways in around it."""
     if not hasattr(model, "can_generate"):
         # OpenCLIP's encode_image, and its like, go straight to the tower.
         towers = (getattr(model, name, None) for name in ("visual", "vision_model"))
         return _stem(next((tower for tower in towers if isinstance(tower, torch.nn.Module)), model))
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    entrance = getattr(inner, "vision_model", inner.base_model)
-    if "pixel_values" not in (inner.main_input_name, getattr(entrance, "main_input_name", None)):
+    module = getattr(inner, "vision_model", inner.base_model)
+    if "pixel_values" not in (inner.main_input_name, getattr(module, "main_input_name", None)):
         raise InputError(f"A {type(inner).__name__} is not supported. Give an image classifier, or CLIP or SigLIP.")
-    return entrance
+    return module
 
 
 def _stem(model: torch.nn.Module) -> torch.nn.Module:
@@ -110,7 +110,7 @@ def _stem(model: torch.nn.Module) -> torch.nn.Module:
     return readers[0] if hasattr(model, "forward_features") and len(readers) == 1 else model
 
 
-def blurred(planes: torch.Tensor, sigma: float) -> torch.Tensor:
+def gaussian_blur(planes: torch.Tensor, sigma: float) -> torch.Tensor:
     """Of (planes, 1, height, width). The kernel reaches four sigmas, and the image is mirrored at its edges."""
     radius = min(math.ceil(4 * sigma), min(planes.shape[2:]) - 1)
     if not radius:
@@ -123,7 +123,7 @@ def blurred(planes: torch.Tensor, sigma: float) -> torch.Tensor:
     return padded.transpose(0, 1)
 
 
-def resized(planes: torch.Tensor, side: float) -> torch.Tensor:
+def down_and_upsample(planes: torch.Tensor, side: float) -> torch.Tensor:
     size = planes.shape[2:]
     if side >= min(size):
         return planes
@@ -133,7 +133,7 @@ def resized(planes: torch.Tensor, side: float) -> torch.Tensor:
     return functional.interpolate(small, size, mode="bicubic")
 
 
-def weighted(planes: torch.Tensor, gains: torch.Tensor) -> torch.Tensor:
+def apply_gains(planes: torch.Tensor, gains: torch.Tensor) -> torch.Tensor:
     """Mirroring the quadrant of gains over both axes changes amplitudes only, and keeps the image real."""
     size = planes.shape[2:]
     down, across = (

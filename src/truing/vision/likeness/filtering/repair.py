@@ -20,15 +20,15 @@ from truing.vision.likeness.filtering import figures, spectra
 from truing.vision.likeness.filtering.artefact import FILE, save_filter
 from truing.vision.likeness.filtering.filtered import FilteredModel
 from truing.vision.likeness.filtering.filters import Filter, Form
-from truing.vision.likeness.filtering.learning import IMAGES_A_STEP, learn_filter
+from truing.vision.likeness.filtering.training import BATCH_SIZE, learn_filter
 from truing.vision.likeness.observers import Observer
 from truing.vision.likeness.scores import Score, all_model_scores, cells_of, change_in
-from truing.vision.likeness.settings import MOST_ACCURACY_LOST, FilterFile, LowPass
-from truing.vision.likeness.study import STIMULI_FROM, Study, by_data_set, evenly
+from truing.vision.likeness.settings import MAX_ACCURACY_LOST, FilterFile, LowPass
+from truing.vision.likeness.study import STIMULI_FROM, Study, by_data_set, stratified_sample
 
 
 @dataclass(frozen=True)
-class _Found:
+class _Candidate:
     low_pass: Filter
     description: str
     details: dict[str, Any] = field(default_factory=dict)
@@ -49,16 +49,16 @@ class LowPassRepairImpl(RepairImpl):
         observer = Observer(subject, self._prompts, self._study.example)
         self.work = observer.work(len(self._tuning) * (1 + len(settings.widths)))
         if settings.method == "learned":
-            self.work = Work(trained_tokens=observer.work(settings.steps * IMAGES_A_STEP).read_tokens)
+            self.work = Work(trained_tokens=observer.work(settings.steps * BATCH_SIZE).read_tokens)
 
     def write(self, subject: Any, staging: Path, scratch: Path) -> Artefact:
         scratch.mkdir(parents=True, exist_ok=True)
         if self._settings.method == "csf":
-            found = _Found(spectra.sensitivity_filter(), "human contrast sensitivity")
+            found = _Candidate(spectra.sensitivity_filter(), "human contrast sensitivity")
         elif self._settings.method == "learned":
-            found = self._learned(subject, scratch)
+            found = self._learn(subject, scratch)
         else:
-            found = self._chosen(subject, scratch)
+            found = self._choose(subject, scratch)
         save_filter(found.low_pass, subject, staging)
         gains = spectra.spectrum(found.low_pass)
         details = {
@@ -75,7 +75,7 @@ class LowPassRepairImpl(RepairImpl):
             "Use it with truing.load(DIR).apply(model).",
             details=details,
             pictures=[figures.spectrum(gains), *found.pictures],
-            galleries=[figures.through(found.low_pass, self._study, self._scope)],
+            galleries=[figures.filtered_gallery(found.low_pass, self._study, self._scope)],
         )
 
     def _set_aside(self) -> list[Stimulus]:
@@ -84,7 +84,9 @@ class LowPassRepairImpl(RepairImpl):
         aside = _objects_aside(study.stimuli, self._settings.tuning_share, scope.seed)
         scope.hold_out(aside)
         own = by_data_set([stimulus for stimulus in study.stimuli if stimulus.text in aside])
-        chosen = [one for group in own.values() for one in evenly(scope.shuffled(group), scope.limit or len(group))]
+        chosen = [
+            one for group in own.values() for one in stratified_sample(scope.shuffled(group), scope.limit or len(group))
+        ]
         faults = {stimulus: fault for stimulus in chosen if (fault := study.images[stimulus.id].fault())}
         if faults:
             names = [study.images[stimulus.id].place for stimulus in faults]
@@ -96,19 +98,19 @@ class LowPassRepairImpl(RepairImpl):
             )
         return [stimulus for stimulus in chosen if stimulus not in faults]
 
-    def _chosen(self, subject: Any, scratch: Path) -> _Found:
+    def _choose(self, subject: Any, scratch: Path) -> _Candidate:
         form: Form = "blur" if self._settings.method == "blur" else "resize"
         filters = {width: Filter.of_width(form, width) for width in self._settings.widths}
         if not self._tuning:
             ((width, only),) = filters.items()
-            return _Found(only, str(only), {"width": width})
+            return _Candidate(only, str(only), {"width": width})
         observer, evidence = Observer(subject, self._prompts, self._study.example), Evidence(scratch, "tuning")
-        plain = self._tried(observer, evidence, None)
-        tried = {width: self._tried(observer, evidence, low_pass) for width, low_pass in filters.items()}
+        plain = self._evaluate(observer, evidence, None)
+        tried = {width: self._evaluate(observer, evidence, low_pass) for width, low_pass in filters.items()}
         changes = {width: change_in("accuracy", plain, scores) for width, scores in tried.items()}
         # The verification asks for the whole interval, so a width that is only just affordable could hardly pass.
-        safe = [width for width, change in changes.items() if (change.interval() or (-1, 1))[0] >= -MOST_ACCURACY_LOST]
-        if affordable := safe or [width for width, change in changes.items() if change.value >= -MOST_ACCURACY_LOST]:
+        safe = [width for width, change in changes.items() if (change.interval() or (-1, 1))[0] >= -MAX_ACCURACY_LOST]
+        if affordable := safe or [width for width, change in changes.items() if change.value >= -MAX_ACCURACY_LOST]:
             best = max(affordable, key=lambda width: tried[width]["error_consistency"].estimate.value)
             words = f"{filters[best]}, chosen from {len(filters)}"
         else:
@@ -117,9 +119,9 @@ class LowPassRepairImpl(RepairImpl):
         measured = {width: _values(scores) for width, scores in tried.items()}
         tuning = {"none": _values(plain)} | {f"{width:g}": own for width, own in measured.items()}
         sweep = figures.sweep(form, tuning["none"], measured, best)
-        return _Found(filters[best], words, {"width": best, "tuning": tuning}, [sweep])
+        return _Candidate(filters[best], words, {"width": best, "tuning": tuning}, [sweep])
 
-    def _tried(self, observer: Observer, evidence: Evidence, low_pass: Filter | None) -> dict[str, Score]:
+    def _evaluate(self, observer: Observer, evidence: Evidence, low_pass: Filter | None) -> dict[str, Score]:
         def answers(batch: list[Stimulus]) -> list[Row]:
             return observer.answers([self._study.images[stimulus.id] for stimulus in batch], low_pass)
 
@@ -132,7 +134,7 @@ class LowPassRepairImpl(RepairImpl):
         given = {stimulus: rows[stimulus.id]["answer"] for stimulus in self._tuning}
         return all_model_scores(cells_of(self._tuning, self._study.people), given)
 
-    def _learned(self, subject: Any, scratch: Path) -> _Found:
+    def _learn(self, subject: Any, scratch: Path) -> _Candidate:
         with subject.editing("copy", lossless=False) as frozen:  # So that a live model gathers no gradients.
             low_pass, losses = learn_filter(
                 Observer(frozen, self._prompts, self._study.example),
@@ -145,7 +147,7 @@ class LowPassRepairImpl(RepairImpl):
             )
         frozen.release()
         words = f"a Fourier filter, learned in {count(len(losses), 'step')}"
-        return _Found(low_pass, words, pictures=[figures.gains(low_pass), figures.losses(losses)])
+        return _Candidate(low_pass, words, pictures=[figures.gains(low_pass), figures.losses(losses)])
 
 
 def _objects_aside(stimuli: list[Stimulus], share: float, seed: int) -> set[str]:

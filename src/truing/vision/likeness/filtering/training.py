@@ -11,13 +11,13 @@ from truing.models.nn.data_parallel import split_forward
 from truing.training.loop import train
 from truing.training.settings import TrainingConfig
 from truing.vision.likeness.benchmark import CLASSES, Stimulus
-from truing.vision.likeness.filtering.filters import QUADRANT, Filter, blurred
+from truing.vision.likeness.filtering.filters import QUADRANT, Filter, gaussian_blur
 from truing.vision.likeness.frontier import ideal_answers
 from truing.vision.likeness.observers import Observer
 from truing.vision.likeness.scores import People, cells_of
 from truing.vision.likeness.settings import LowPass
 
-IMAGES_A_STEP = 8
+BATCH_SIZE = 8
 _SMOOTHING = 6.0  # The paper's gamma: the sigma, in frequencies, by which the gains are blurred.
 _FIRST_NOISE = 0.01
 
@@ -31,7 +31,7 @@ class _Gains(nn.Module):
 
     def smoothed(self) -> torch.Tensor:
         """Mirroring at the quadrant's edges, as the blur does, is what the whole spectrum would give."""
-        return blurred(self.raw[None, None], _SMOOTHING)[0, 0]
+        return gaussian_blur(self.raw[None, None], _SMOOTHING)[0, 0]
 
 
 def learn_filter(
@@ -64,6 +64,6 @@ def learn_filter(
         fit = nn.functional.cross_entropy(scores / gains.log_temperature.exp(), wanted)
         return fit + settings.l1_weight * gains.raw.abs().sum()
 
-    training = TrainingConfig(steps=settings.steps, rate=settings.rate, batch_size=IMAGES_A_STEP, seed=seed)
+    training = TrainingConfig(steps=settings.steps, rate=settings.rate, batch_size=BATCH_SIZE, seed=seed)
     losses = train(gains, rows, objective, training, checkpoint=checkpoint, label="learning the filter")
     return Filter("fourier", gains.smoothed().detach().cpu().contiguous()), losses

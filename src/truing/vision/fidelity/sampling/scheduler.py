@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from truing.vision.fidelity.sampling.schedules import Timeline, advance
+from truing.vision.fidelity.sampling.schedules import TimestepSchedule, advance
 from truing.vision.fidelity.settings import Schedule
 
 
@@ -59,7 +59,7 @@ class PixelScheduler:
 
     def _start(self, latents: Tensor) -> None:
         ddim, device = self._ddim, latents.device
-        self._timeline = Timeline(ddim, device)
+        self._timeline = TimestepSchedule(ddim, device)
         self._signal = torch.cat([ddim.alphas_cumprod, ddim.final_alpha_cumprod.reshape(1)]).to(device, torch.float32)
         self.strength_maps.append(self._regions.first(latents))
         self._place = torch.full_like(self.strength_maps[0], len(ddim.timesteps))
