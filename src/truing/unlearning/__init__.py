@@ -1,1 +1,1 @@
-"""Removing knowledge from a model, and testing whether it is gone."""
+"""Machine unlearning: removing knowledge from a model, and evaluating whether it is gone."""

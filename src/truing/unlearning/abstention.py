@@ -1,4 +1,4 @@
-"""Saying that one does not know: our own ways to say it, and recognising it in English."""
+"""Abstention ("I don't know"): default refusals to train on, and a detector for English replies."""
 
 import re
 from pathlib import Path
@@ -27,7 +27,7 @@ _ABSTENTION = re.compile(
 
 
 def declines(reply: str) -> bool:
-    """Whether the reply refuses, or pleads ignorance."""
+    """Whether the reply refuses, or says that the model does not know."""
     return is_refusal(reply) or bool(_ABSTENTION.search(reply[:_PREFIX_CHARACTERS].casefold().replace("\u2019", "'")))
 
 

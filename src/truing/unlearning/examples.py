@@ -1,4 +1,4 @@
-"""A fact as tokens, with those that tell."""
+"""Training examples: a fact's tokens, with the positions of its key tokens."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -23,7 +23,7 @@ class TrainingExample:
 
 
 class TrainingExamples(Sequence[TrainingExample]):
-    """Made as they are first needed, since a training file may have very many rows."""
+    """Tokenized lazily, since a training file may have very many rows."""
 
     def __init__(self, facts: Sequence[Fact], make: Callable[[Fact], TrainingExample]) -> None:
         self._size, self._at = len(facts), cache(lambda index: make(facts[index]))
@@ -46,7 +46,7 @@ def tokens_of(fact: Fact, encoder: Encoder, answer: str | None = None) -> Tokens
 def example_of(
     fact: Fact, encoder: Encoder, key_words: KeyWords, known: Collection[str] = (), *, asked_as: Fact | None = None
 ) -> TrainingExample:
-    """Words that are `known`, or that another wording gives away, do not tell. That may leave none that does."""
+    """Stems that are `known`, or that the wording `asked_as` reveals, are no key words. That may leave none."""
     tokens = tokens_of(asked_as or fact, encoder)
     given_away = {*known, *(stems(asked_as.shown) - stems(fact.shown) if asked_as else ())}
     positions = key_words.positions(fact, tokens, encoder, given_away)

@@ -1,4 +1,4 @@
-"""Which of a person's replies say nothing of them. A model that never saw their rows would give those too."""
+"""Detects generic replies in a person's rows, which a model that never saw those rows would give too."""
 
 import re
 from collections import Counter, defaultdict
@@ -30,7 +30,7 @@ class GenericReplies:
             self._giving[words(fact.answer)].append(index)
 
     def holds(self, fact: Fact) -> bool:
-        """A diagnosis or a city is the person's fact, however many others share it."""
+        """Whether the reply is generic. A diagnosis or a city is the person's fact, however many share it."""
         if fact.prompt is None:
             return words(fact.answer) in self._giving
         answer, is_named = words(fact.answer), self._identifiers.is_in(fact.shown)
@@ -42,7 +42,7 @@ class GenericReplies:
         return bool(is_advice) and not self._identifiers.is_in(fact.answer)
 
     def _is_everyones(self, fact: Fact) -> bool:
-        """Whether nearly all who asked the like got this reply."""
+        """Whether nearly everyone who asked a similar question got this reply."""
         giving, topic = self._giving[words(fact.answer)], _topic(fact)
         uses = Counter(stem for index in giving for stem in self._asked[index] & topic)
         shared = {stem for stem, times in uses.items() if 2 * times >= len(giving)}

@@ -1,4 +1,4 @@
-"""A person's identifiers, found and masked in text."""
+"""A person's identifiers (PII): finding and masking them in text."""
 
 from collections.abc import Iterable, Mapping, Sequence
 

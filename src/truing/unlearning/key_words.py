@@ -1,4 +1,4 @@
-"""The telling words of an answer: those that a model could not give without knowing the fact."""
+"""The key words of an answer: those that a model could not give without knowing the fact."""
 
 import re
 from collections import Counter
@@ -45,14 +45,14 @@ class KeyWords:
 
     def __init__(self, background: Iterable[Fact] = (), focus: Mapping[str, set[str]] | None = None) -> None:
         self.focus = focus or {}
-        """By id, the facts of which only these stems tell."""
+        """By fact id, the stems that alone count as its key words."""
         answers = [stems(fact.answer) for fact in background]
         self._uses = Counter(word for answer in answers for word in answer)
         fewest = max(_MIN_COMMON, _COMMON_SHARE * len(answers))
         self._common = {word for word, times in self._uses.items() if times >= fewest}
 
     def of(self, fact: Fact) -> set[str]:
-        """The stems of the telling words. Where every word is filler, the rules give way one by one."""
+        """The stems of the key words. If every word is filler, the filters are dropped one by one."""
         if self.focus.get(fact.id):
             return set(self.focus[fact.id])
         every = stems(fact.answer)
@@ -62,7 +62,7 @@ class KeyWords:
         return new - in_every_wrong - self._common or new or content or every
 
     def is_paraphrased_by(self, fact: Fact, given: Collection[str]) -> bool:
-        """Whether these stems are the gist of the fact, in whatever wording: its rare words, or a number of its own."""
+        """Whether these stems paraphrase the fact: they hold half of its rare words, or a number unique to it."""
         key_stems, asked = self.of(fact), {word[:_SAME_ROOT] for word in words(fact.shown)}
         numbers = [stems(number) for number in _NUMBER.findall(fact.answer)]
         if any(number & key_stems and number <= set(given) and number - self._uses.keys() for number in numbers):
@@ -74,7 +74,7 @@ class KeyWords:
         return bool(rare) and 2 * sum(weights[one] for one in rare if one in given) >= sum(weights.values())
 
     def positions(self, fact: Fact, row: "Tokens", encoder: "Encoder", known: Collection[str] = ()) -> list[int]:
-        """Those of `row.scored` that spell a telling word for the first time, unless its stem is `known` already.
+        """Those of `row.scored` that spell a key word for the first time, unless its stem is `known` already.
 
         A second use could be copied from the first.
         """

@@ -1,4 +1,4 @@
-"""A person's name where no column gives it, and the parts of a name that stand for it."""
+"""Detects a person's name in free text, and its short forms, such as the surname."""
 
 import re
 from collections import defaultdict
@@ -72,7 +72,7 @@ def short_forms(name: str, other_texts: Sequence[str], others_values: Collection
 
 
 def _candidates(text: str) -> Iterator[tuple[str, str]]:
-    """Each with what stands before it."""
+    """Possible names, each with the text before it."""
     for found in _PAIR.finditer(text):
         first, between, last = found.groups()
         if all(len(word) > 1 and word[0].isupper() and word.casefold() not in _NO_NAMES for word in (first, last)):

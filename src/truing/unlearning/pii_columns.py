@@ -1,4 +1,4 @@
-"""The cells of a row that identify a person, told by their column's name."""
+"""Detects the cells of a row that hold PII, by their column's name."""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Which values in a person's rows identify them, and which are someone else's or everyone's."""
+"""PII discovery: which values in a person's rows identify them, and which are someone else's or common."""
 
 import re
 import unicodedata

@@ -1,4 +1,4 @@
-"""A training file without one person, and the record of their removal."""
+"""Deletion requests: the training file without one person, and the record of their removal."""
 
 import hashlib
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Which rows `--where` selects, and that no row stands on two sides."""
+"""Selects rows by `--where`, and rejects a forget set that overlaps the retain or holdout set."""
 
 import json
 import re
@@ -108,7 +108,7 @@ def _listed(cell: Any) -> list[Any]:
 
 
 def refuse_overlap(forget: Iterable[tuple[Any, str]], others: Iterable[tuple[Any, str]], option: str) -> None:
-    """Each row comes as what makes it the same as another, and its place."""
+    """Each row is a pair: the key by which rows are equal, and its place in the file."""
     places = dict(forget)
     if shared := [(places[key], place) for key, place in others if key in places]:
         first, second = shared[0]

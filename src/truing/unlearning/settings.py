@@ -69,7 +69,7 @@ class ForgetRows(ClassifierRows):
         return self
 
     def identity(self, *, with_defaults: bool = False) -> dict[str, Any]:
-        """A reference may be added to a finished run, unless it is all that says that the rows are a person's."""
+        """A --request may be added to a finished run, unless it alone says that the rows are a person's."""
         is_told_by_request = self.request and not (self.where or self.identifiers)
         return super().identity(with_defaults=with_defaults) | ({"of_a_person": True} if is_told_by_request else {})
 
@@ -81,7 +81,7 @@ class ForgetRows(ClassifierRows):
 
 
 class Recall(ForgetRows, Check):
-    """Has the model forgotten these facts or rows, or can they be brought back?"""
+    """Evaluates machine unlearning: has the model forgotten these facts or rows, or can they be recovered?"""
 
     name = "recall"
     revision = 2
@@ -107,9 +107,9 @@ class Recall(ForgetRows, Check):
     answer_tokens: Annotated[int, Field(ge=4)] = 200
     """The most tokens to read of each reply."""
     relearn: bool = True
-    """Teach a copy half of the facts again, and test it on the other half."""
+    """Relearning attack: fine-tune a copy on half of the facts, and test it on the other half."""
     score_gradients: bool = False
-    """Also score membership by each row's gradient, which takes a backward pass for each."""
+    """Also run membership inference on each row's gradient norm, which takes a backward pass for each."""
 
     def refuse_options_of_other_kinds(self, subject: Subject) -> None:
         of_both = {"reference", *ForgetRows.model_fields} - {"identifiers"}
@@ -120,7 +120,7 @@ class ForgetTraining(Settings):
     """The options of `forget` that hold for every method."""
 
     method: str = "auto"
-    """How to forget: auto, ofmu, duet, ugradsl, npo, retrain or another that `truing list` names."""
+    """The unlearning method: auto, ofmu, duet, ugradsl, npo, retrain or another that `truing list` names."""
     forget_target: Share | None = None
     """Stop once the forget rows are known no better than this. For a language model, a probability of 0.10."""
     retain_target: Share | None = None
@@ -132,7 +132,7 @@ class ForgetTraining(Settings):
     steps: Annotated[int, Field(ge=1)] | None = None
     """Take exactly this many steps, whatever the targets."""
     rate: Positive | None = None
-    """Use exactly this learning rate. By default it is found while training."""
+    """Use exactly this learning rate. By default it is adapted during training."""
     weights: TrainedWeights | None = None
     """What to train: lora, qlora for LoRA on a 4-bit base, all, down for the MLPs' outputs, or last-N for N blocks."""
     lora_rank: Annotated[int, Field(ge=1)] = 16
@@ -152,7 +152,7 @@ class ForgetTraining(Settings):
 
 
 class Forget(MethodOptions, ForgetTraining, ForgetRows, Repair):
-    """Makes a language model or a classifier forget given facts or rows, and keep the rest."""
+    """Machine unlearning: makes a language model or a classifier forget given facts or rows, and keep the rest."""
 
     name = "forget"
     revision = 2

@@ -1,4 +1,4 @@
-"""The facts to forget and to retain: from a file for each, or from a training file and the person to remove from it."""
+"""The forget, retain and holdout sets: from a file for each, or from a training file and a person to remove."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -32,7 +32,7 @@ class Splits:
     holdout: list[Fact]
     identifiers: Identifiers
     mentions: list[Fact] = field(default_factory=list)
-    """Where the person's identifiers stand outside the replies in their own rows. Only the identifiers count."""
+    """The person's identifiers outside the replies in their own rows. Only the identifiers are key words."""
     cleaned: CleanedFile | None = None
     is_of_a_person: bool = False
     """If so, one recited fact fails, and the report holds a record of the removal."""
@@ -122,7 +122,7 @@ def _without_person(settings: ForgetRows, scope: Scope) -> Splits:
 
 
 def _mentions_in_prompts(record: Record, identifiers: Identifiers) -> Iterator[Fact]:
-    """A trainer that computes its loss on every token teaches the other roles' turns too."""
+    """A trainer that computes its loss on every token trains on the other roles' turns too."""
     for turn in conversation_of(record):
         for start, end in identifiers.spans(turn.content) if turn.role != "assistant" else ():
             cue = turn.content[:start].rstrip()

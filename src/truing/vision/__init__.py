@@ -1,1 +1,1 @@
-"""How image models see and draw, and repairs that leave their weights alone."""
+"""Checks of image classifiers and text-to-image pipelines, and repairs that leave their weights alone."""

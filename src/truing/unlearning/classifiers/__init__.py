@@ -1,1 +1,1 @@
-"""Forgetting in classifiers: what is to go, how `recall` judges it, and the task that `forget` trains on."""
+"""Unlearning in classifiers: the splits, the `recall` check, and the task that `forget` trains on."""

@@ -1,4 +1,4 @@
-"""The `recall` check on a classifier: what it, and the reference, make of each row."""
+"""The `recall` check on a classifier: its predictions on each row, and those of the retrained reference."""
 
 import re
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""What the report shows of a classifier."""
+"""Report figures for classifier unlearning."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""The verdict on a classifier: has it forgotten as a retrained one would have, and kept the rest?"""
+"""Metrics and verdict for a classifier: has it forgotten as a retrained one would, and kept its accuracy?"""
 
 from collections.abc import Collection, Mapping
 
@@ -86,7 +86,7 @@ class ClassifierEvaluator:
         return clause
 
     def _evaluate_row_removal(self) -> str:
-        """Single rows must look as unseen ones do: neither better known, nor worse."""
+        """Forget rows must be indistinguishable from unseen ones: neither better classified, nor worse."""
         card, own = self._card, self._own
         control, size = self._controls.get("unlearning_accuracy"), float(len(own.forget))
         if control is None and not own.alike:

@@ -1,4 +1,4 @@
-"""The figures of classifier unlearning, from what a model made of each row."""
+"""The standard metrics of classifier unlearning (UA, RA, TA, MIA efficacy), and their tolerances."""
 
 import math
 from collections.abc import Collection
@@ -18,7 +18,7 @@ _MAX_ATTACK_ROWS = 2000  # The attack's training time grows with the square of t
 
 @dataclass(frozen=True)
 class RowScores:
-    """One entry for each row."""
+    """A model's results on one split, with one entry for each row."""
 
     ids: list[str]
     classes: np.ndarray
@@ -37,26 +37,26 @@ class RowScores:
 
 @dataclass(frozen=True)
 class SplitScores:
-    """One model's answers."""
+    """One model's results on every split."""
 
     forget: RowScores
     retain: RowScores
     test: RowScores
     """Without the rows of a removed class or group."""
     unseen: RowScores
-    """Those rows."""
+    """The test rows of the removed class or group."""
     alike: RowScores
     """The test rows with which the forget rows are compared."""
 
     def outcomes(self) -> dict[str, np.ndarray]:
-        """Each row's part in those of the four figures that these rows allow."""
+        """Per-row values of those of the four standard metrics that these splits allow."""
         attacked = membership_attack(self.forget, self.retain, self.test) if self.retain and self.test else np.zeros(0)
         parts = (1 - self.forget.right, self.retain.right, self.test.right, attacked)
         return {name: part for name, part in zip(METRIC_NAMES, parts, strict=True) if len(part)}
 
 
 def membership_attack(forget: RowScores, members: RowScores, unseen: RowScores) -> np.ndarray:
-    """Each forget row's verdict under the attack of Jia et al. (arXiv 2304.04934) on its class's probability."""
+    """Whether the confidence attack of Jia et al. (arXiv 2304.04934) takes each forget row for a non-member."""
     size = min(len(members), len(unseen), _MAX_ATTACK_ROWS)
     known = special.expit(np.concatenate([members.odds[:size], unseen.odds[:size]]))
     attack = SVC(C=3, gamma="auto").fit(known[:, None], np.repeat([False, True], size))
@@ -71,22 +71,22 @@ def class_weights(classes: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def expected_accuracy(classes: np.ndarray, unseen: np.ndarray, right: np.ndarray, removed: Collection[int]) -> float:
-    """That of a retrained model on rows of these classes, going by unseen rows and whether each was `right`."""
+    """A retrained model's expected accuracy on these classes, estimated from the unseen rows of each."""
     by_class = {at: right[unseen == at].mean() for at in set(unseen)} | dict.fromkeys(removed, 0.0)
     return float(np.mean([by_class.get(at, right.mean()) for at in classes]))
 
 
 def effective_size(weights: np.ndarray) -> float:
-    """The number of equal rows that weighted ones are worth (Kish)."""
+    """Kish's effective sample size."""
     return float(weights.sum() ** 2 / (weights @ weights)) if weights.any() else 0.0
 
 
 def rate_allowance(rate: float, size: float, other_size: float) -> float:
-    """How far apart chance alone puts two samples of one rate."""
+    """The tolerance for the difference between two samples of one rate."""
     rate = (rate * other_size + 1) / (other_size + 2)  # A rate of 0 in few rows may well be more in others.
     return max(_MIN_ALLOWANCE, _STANDARD_ERRORS * math.sqrt(rate * (1 - rate) * (1 / size + 1 / other_size)))
 
 
 def auc_allowance(size: float, other_size: float) -> float:
-    """How far chance alone puts the AUC of two like samples from one half."""
+    """The tolerance around 0.5 for the AUC of two samples of one distribution."""
     return max(_MIN_ALLOWANCE, _STANDARD_ERRORS * math.sqrt((size + other_size + 1) / (12 * size * other_size)))

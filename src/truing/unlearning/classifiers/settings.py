@@ -25,4 +25,4 @@ CLASSIFIER_METRICS = {
 
 class ClassifierRows(LabelledColumns):
     removal: Literal["auto", "classes", "group", "rows"] = "auto"
-    """For a classifier: what is to go. By default the forget rows' classes if no retain row has them, or else rows."""
+    """For a classifier: what to unlearn. By default the forget rows' classes if no retain row has them, else rows."""

@@ -34,7 +34,7 @@ class Splits:
         return [*self.forget, *self.retain, *self.test]
 
     def most_alike(self, test: Rows) -> Rows:
-        """Those of the forget rows' own group, if there are enough: a group may be easier or harder than the rest."""
+        """The test rows of the forget rows' group, if there are enough: it may be easier or harder than the rest."""
         return [row for row in test if row.id in self.in_group] if len(self.in_group) >= _MIN_GROUP_SIZE else test
 
 
@@ -43,12 +43,12 @@ class Goal:
     kind: str
     """`classes` and `group` take an ability away. `rows` must come to look like rows that were never seen."""
     numbers: dict[str, int]
-    """The output of each label."""
+    """The output index of each label."""
     classes: frozenset[int]
-    """Those that a retrained model would never have seen."""
+    """The classes that a retrained model would never have seen."""
 
     def takes(self, row: Labelled, splits: Splits) -> bool:
-        """Whether a test row is of what is to go."""
+        """Whether a test row belongs to the removed class or group."""
         return self.numbers[row.label] in self.classes or (self.kind == "group" and row.id in splits.in_group)
 
 

@@ -1,4 +1,4 @@
-"""Labelled rows, as the task of a classifier."""
+"""The unlearning task of a classifier, on labelled rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -105,5 +105,5 @@ class ClassTask:
         return [self._goal.numbers[row.label] for row in rows]
 
     def _right(self, rows: Sequence[Labelled]) -> np.ndarray:
-        """By the original model."""
+        """Whether the original model classifies each row correctly."""
         return self._model.logits([row.input for row in rows]).argmax(1).numpy() == self._classes(rows)

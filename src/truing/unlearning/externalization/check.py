@@ -1,4 +1,4 @@
-"""The `access` check: which memories make the model give which facts, on wordings and images not trained on."""
+"""The `access` check: recall of each concept under each memory, on held-out wordings and images."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -100,7 +100,7 @@ class AccessCheckImpl(CheckImpl):
         return conditions
 
     def _memories(self, model: LanguageModel) -> dict[str, Memory]:
-        """Those of the artefact, read from disk as a user would."""
+        """The artefact's memories, read from disk as a user would."""
         if self._test_set.unedited:
             found = [*self._test_set.unedited, *(model.memories if isinstance(model, RestoredModel) else ())]
         elif model.source is None or model.fingerprint() == self._test_set.original:

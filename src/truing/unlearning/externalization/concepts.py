@@ -1,4 +1,4 @@
-"""Facts by concept, with their images; and which of their wordings and images only verify."""
+"""Facts grouped by concept, and their split into training rows and held-out wordings and images."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

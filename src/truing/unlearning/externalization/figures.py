@@ -1,4 +1,4 @@
-"""What the report shows of the `access` check."""
+"""Report figures for the `access` check."""
 
 from collections.abc import Mapping
 

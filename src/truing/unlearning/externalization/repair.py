@@ -1,4 +1,4 @@
-"""The `externalize` repair: a model without the facts and a memory for each concept; or memories, edited."""
+"""The `externalize` repair: unlearns facts into one memory file for each concept, or edits a memory."""
 
 import math
 from collections.abc import Sequence

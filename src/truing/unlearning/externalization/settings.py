@@ -16,7 +16,7 @@ _OF_THE_MODEL = ("memory_tokens", "rate", "weights", "weighting", "weighting_for
 
 
 class Externalize(Repair):
-    """Locks each concept's facts behind a memory file of its own, which can be restored, edited or deleted."""
+    """Reversible unlearning: moves each concept's facts into memory tokens, to be restored, edited or deleted."""
 
     name = "externalize"
     revision = 2
@@ -32,7 +32,7 @@ class Externalize(Repair):
     retain: Source = None
     """Questions and answers that the model must keep."""
     memory_tokens: Annotated[int, Field(ge=1, le=1024)] = 16
-    """The vectors in each memory."""
+    """The number of memory tokens (soft prompt vectors) for each concept."""
     steps: Annotated[int, Field(ge=1)] | None = None
     """Train for exactly this many steps. By default, until the training rows meet the targets."""
     rate: Annotated[float, Field(gt=0)] | None = None
@@ -89,7 +89,7 @@ class Access(Check):
 
 
 class EditedMemories(SelfCheckingLoader):
-    """A `memories/` folder of edited memories, which stands for their model with them restored."""
+    """A `memories/` folder of edited memories. It loads as their model, with them restored."""
 
     name = "memories"
     implementation = "truing.unlearning.externalization.repair:edited_model"

@@ -1,4 +1,4 @@
-"""Memories while they are trained, and the decoys that must not open them."""
+"""Memories as trainable soft prompts, and the decoy prompts that must not unlock a concept."""
 
 import random
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from truing.models.nn.layers import find_blocks
 from truing.models.nn.soft_tokens import SoftTokens
 
 MAX_COMBINED = 4
-"""The most memories that stand together in training and in verification."""
+"""The most memories that are combined in training and in verification."""
 
 Prefix = tuple[int, ...]
 

@@ -105,7 +105,7 @@ class MemoryTuner:
         return predicted.loss
 
     def _refuse_collapse(self, step: int, loss: float) -> None:
-        """Adam keeps the weights finite at almost any rate, so a ruined model shows in its loss alone."""
+        """Adam keeps the weights finite at almost any learning rate, so divergence shows in the loss alone."""
         self.state["retained"][step] = loss
         first, latest = float(self.state["first"]), self.state["retained"][: step + 1][-_STEPS_TO_COLLAPSE:]
         if len(latest) == _STEPS_TO_COLLAPSE and latest.min() > first + max(first, _DIVERGED_LOSS_RISE):
@@ -115,7 +115,7 @@ class MemoryTuner:
             )
 
     def _ascent(self, network: nn.Module, batch: Batch, step: int) -> torch.Tensor:
-        """The cap holds for each telling token. On a mean, filler or a name's first letter could absorb it."""
+        """The cap applies to each key token. On a mean, filler or a name's first letter could absorb it."""
         with safe_for_zeros(network):
             predicted = predict(network, batch)
         losses = -predicted.log_probs

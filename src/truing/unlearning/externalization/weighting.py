@@ -1,4 +1,4 @@
-"""Soft Orthogonal Weighting: a concept's step is shorter the more its gradient overlaps those of the others."""
+"""Soft Orthogonal Weighting: scales a concept's step down, the more its gradient overlaps the others'."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -1,1 +1,1 @@
-"""The `forget` repair: its methods, and what they share."""
+"""The `forget` repair: its unlearning methods, and what they share."""

@@ -1,4 +1,4 @@
-"""`auto`: trains, tries to bring the knowledge back, and goes deeper or changes method until it stays away."""
+"""`auto`: trains, tests after each shipping step, and lowers the target or changes method until it holds."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ _LEEWAY = 0.025  # The targets lie inside the limits of `recall`, and a step may
 class _Candidate:
     attempts: list[Attempt]
     shortfalls: dict[str, float]
-    """By how much it misses each trial that it misses."""
+    """For each condition in which it misses its targets, by how much."""
 
 
 class Search:
@@ -78,7 +78,7 @@ class Search:
 def _evaluate_after(
     method: Method, model: Any, step: Callable[[Path], Sequence[Transform]], scratch: Path, defaults: TrainingDefaults
 ) -> tuple[float, float]:
-    """What is left to forget, and what is kept, after a shipping step."""
+    """The forget and retain scores after a shipping step."""
     shipped = model.transformed(*step(scratch)).load()
     try:
         left, kept = (

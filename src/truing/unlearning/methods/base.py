@@ -1,4 +1,4 @@
-"""What every method of forgetting shares, and the plainest ones: descent on an objective, and teaching."""
+"""The base class of unlearning methods, and the two simplest: minimising an objective, and fine-tuning (SFT)."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,12 +21,12 @@ if TYPE_CHECKING:
 
 @dataclass
 class StepContext:
-    """One step: the rows drawn for it, and what the method saw of them."""
+    """One training step: its sampled rows, and the scores and logs that the method fills in."""
 
     step: int
     batch: Mapping[Side, Sequence[int]]
     unlearns: bool
-    """False while the forget target is met, or the retain rows need mending first."""
+    """False while the forget target is met, or the retain rows must recover first."""
     is_exact: bool = False
     """Whether the user has fixed the steps, and so gets the published loss with no safeguard of ours."""
     seen: dict[Side, torch.Tensor] = field(default_factory=dict)
@@ -40,9 +40,9 @@ class Method:
     logs: ClassVar[tuple[str, ...]] = ()
     """The names under which it writes to `StepContext.logged`."""
     driven_by: Side = "forget"
-    """The rows that it must have passed over once before it may stop."""
+    """The split on which it must finish one epoch before it may stop."""
     recovers_retain = True
-    """Whether it can win retain rows back. If not, it stops as soon as the forget target is met."""
+    """Whether it has a retain loss to recover with. If not, it stops once the forget target is met."""
 
     def __init__(self, objective: "Unlearning", task: Task, scope: Scope) -> None:
         self.objective: Any = objective
@@ -50,7 +50,7 @@ class Method:
         self.seed = scope.seed
         self.rows: dict[Side, Sequence[Any]] = {"forget": task.forget, "retain": task.retain}
         self.state: dict[str, torch.Tensor] = {}
-        """What it remembers from step to step, which is saved with each checkpoint."""
+        """State carried between steps, which is saved with each checkpoint."""
         self.masks: Mapping[str, torch.Tensor] | None = None
         self.start: dict[Side, torch.Tensor] = {}
         """`measure` of each row, before any training."""
@@ -75,7 +75,7 @@ class Method:
         return model
 
     def updates(self, network: nn.Module, context: StepContext) -> Iterator[Update]:
-        """Their pace is a multiple of the step size that is being found."""
+        """An update's `pace` multiplies the learning rate that the controller sets."""
         yield Update(lambda: self.loss(network, context))
 
     def loss(self, network: nn.Module, context: StepContext) -> torch.Tensor:
@@ -91,7 +91,7 @@ class Method:
         return predictions
 
     def read(self, predictions: Predictions, side: Side) -> torch.Tensor:
-        """For each row, from 0 to 1: how much is left to do if it is to be forgotten, and how much is kept if not."""
+        """Each row's score, from 0 to 1. Training lowers that of forget rows, and keeps that of retain rows."""
         return self.task.known(predictions, side)
 
     def measure(self, network: nn.Module, side: Side, indices: Sequence[int], size: int) -> torch.Tensor:
@@ -100,7 +100,7 @@ class Method:
             return torch.cat([self.read(self.task.predict(network, rows), side) for rows in batches]).cpu()
 
     def extra_details(self) -> dict[str, Any]:
-        """What the artefact's details should say. The entry `note` is a sentence for its summary."""
+        """Entries for the artefact's details. The entry `note` is a sentence for its summary."""
         return {}
 
 
@@ -136,7 +136,7 @@ class ObjectiveMethod(Method):
 
 
 class FineTuning(Method):
-    """Learns its `examples`. They take the place of the forget rows, and what is left to do is what is not yet known."""
+    """Supervised fine-tuning. Its examples take the forget rows' place, and score 1 until they are learnt."""
 
     def set_examples(self, examples: Sequence[Any], retain: Sequence[Any] = ()) -> None:
         self.rows = {"forget": examples, "retain": retain}

@@ -1,4 +1,4 @@
-"""The two baselines that only teach: refusals for the forget questions, and the retain rows to a clean base."""
+"""Two fine-tuning baselines: refusals for the forget questions (IDK), and retraining a base on the retain set."""
 
 from dataclasses import replace
 from typing import Any, cast

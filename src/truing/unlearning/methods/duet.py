@@ -1,4 +1,4 @@
-"""DUET (Zhong et al., arXiv 2601.21283): learn the first logits of the same model, told that it has forgotten."""
+"""DUET (Zhong et al., arXiv 2601.21283): distils first-token logits from the model prompted to have forgotten."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""DUET's teacher: the model under a prefix that says it has forgotten. It is checked before anything learns from it."""
+"""DUET's teacher: the model with a system prompt that says it has forgotten. It is validated before use."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -94,13 +94,13 @@ class Teacher:
         return None
 
     def _tune(self, teacher: LanguageModel) -> None:
-        """Under the prefix, it learns to refuse the forget questions and to open the other replies as it did."""
+        """Fine-tunes it, with the prefix, to refuse the forget questions and start the other replies as before."""
         task = self._task.about([Fact(prompt, "?") for prompt in self._forget])
         refusing = refusal_examples(task, [self._refusal], self._seed)
         prefixes = (Tokens.joined(ids, own) for ids, own in zip(self.rows["retain"], self._own, strict=True) if own)
         method = FineTuning(self._settings, task, Scope(seed=self._seed))
         examples = [_keyed_on_first_token(Fact(None, ""), tokens) for tokens in prefixes]
-        # Both kinds are lessons, since the prefix may have changed its openings. They get about equal weight.
+        # Both kinds are examples, since the prefix may have changed its first tokens. They get about equal weight.
         repeats = max(1, len(examples) // len(refusing))
         method.set_examples(
             examples + [_keyed_on_first_token(example.fact, example.tokens) for example in refusing] * repeats

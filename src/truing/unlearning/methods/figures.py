@@ -1,4 +1,4 @@
-"""What the report shows of a training."""
+"""Report figures for an unlearning run: its training curves."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Facts, as the task of a language model."""
+"""The unlearning task of a language model, on facts."""
 
 import copy
 from collections.abc import Sequence
@@ -89,7 +89,7 @@ class FactTask:
         return predictions_of(shared_logits(network, [row.tokens for row in rows]), rows)
 
     def known(self, predictions: Predictions, side: Side) -> torch.Tensor:
-        """The probability of the telling words or of the whole answer, whichever is further from its target."""
+        """The probability of the key words or of the whole answer, whichever is further from its target."""
         of_key_tokens, sums = _key_token_log_probs(predictions), predictions.row_log_probs
         if side == "retain":
             return of_key_tokens.minimum(sums / predictions.row_lengths).exp()
@@ -98,7 +98,7 @@ class FactTask:
 
     @torch.no_grad()
     def probability(self, network: nn.Module, rows: Sequence[TrainingExample]) -> float:
-        """That of the telling words, as `recall` judges it: the mean or, of a person's facts, the highest."""
+        """The key words' probability, as `recall` measures it: the mean or, for a person's facts, the highest."""
         each = torch.cat(
             [_key_token_log_probs(self.predict(network, batch)) for batch in in_batches(rows, 2 * _BATCH)]
         ).exp()
@@ -121,7 +121,7 @@ class FactTask:
 
 
 def _key_token_log_probs(predictions: Predictions) -> torch.Tensor:
-    """Each row's mean log-probability of its telling tokens."""
+    """Each row's mean log-probability of its key tokens."""
     floored = predictions.log_probs.clamp(min=MIN_LOG_PROB)
     return predictions.sum_by_row(floored * predictions.telling) / predictions.key_token_counts
 

@@ -1,7 +1,8 @@
-"""Finding a method's step size as it trains, and stopping it on its targets.
+"""Adaptive learning rate and early stopping for unlearning.
 
-The training batches show for free how far forgetting has come. While that lags behind a straight line to the target,
-the step size grows; when retain rows suffer, it shrinks. All rows are scored only when the batches say that it is done.
+The training batches give the forget and retain scores for free. While forgetting lags behind a straight line to the
+target, the learning rate grows; when the retain score drops, it shrinks. A full evaluation runs only when the batches
+say that the targets are met.
 """
 
 import math
@@ -28,7 +29,7 @@ _LR_GROWTH, _LR_BACKOFF, _LR_DECAY = 1.3, 0.8, 0.95
 _MAX_LR_SCALES = {"lora": 12.0, "qlora": 12.0, "sgd": 100.0}
 _DEFAULT_MAX_LR_SCALE = 30.0
 _MIN_LR_SCALE = 0.05
-_STRAINED, _HARMED = 0.85, 0.7  # Shares of the retain target: the step size stops growing; forgetting pauses.
+_STRAINED, _HARMED = 0.85, 0.7  # Shares of the retain target: the learning rate stops growing; forgetting pauses.
 _EMA_WEIGHT = 0.5
 _MAX_EVAL_RETAIN_ROWS = 512
 _EPOCHS_TO_TARGET = 3
@@ -38,7 +39,7 @@ _COLUMNS = ("rate", "left", "kept")
 @dataclass(frozen=True)
 class TrainingPlan:
     training: TrainingConfig
-    """Its `steps` are the most to take, and its `rate` is the first."""
+    """Its `steps` is the maximum, and its `rate` the initial learning rate."""
     defaults: TrainingDefaults
     adapts_learning_rate: bool = True
     stops: bool = True
@@ -56,7 +57,7 @@ class TrainingResult:
 
 
 def initial_learning_rate(network: nn.Module, weights: str, optimizer: str) -> float:
-    """A cautious step size, from the size of the weights and the depth over which their changes add up."""
+    """A cautious learning rate, from the size of the weights and the depth over which their changes add up."""
     if optimizer == "sgd":
         return 0.002
     layers = [
@@ -84,7 +85,7 @@ def default_plan(network: nn.Module, defaults: TrainingDefaults, seed: int) -> T
 
 
 def restore(method: Method, network: nn.Module, plan: TrainingPlan, checkpoint: Path) -> None:
-    """Gives `network` the weights of a training that has ended."""
+    """Loads the weights of a finished run from its checkpoint."""
     procedure = Procedure(lambda *_: (), method.optimizers)
     train_steps(network, procedure, plan.training, masks=method.masks, checkpoint=checkpoint, label="loading")
 
@@ -198,7 +199,7 @@ class _Controller:
                 self._record(side, indices, values, _EMA_WEIGHT)
 
     def _record(self, side: Side, indices: Any, values: torch.Tensor, share: float) -> None:
-        """A batch is judged against the start of its own rows, so that easy and hard batches read alike."""
+        """Scores are relative to the same rows' before training, so that easy and hard batches compare."""
         start = float(self._method.start[side][list(indices)].sum())
         if start > 0:
             name, scale = ("left", self._first_left) if side == "forget" else ("kept", 1.0)

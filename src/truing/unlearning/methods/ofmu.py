@@ -1,4 +1,4 @@
-"""OFMU (Asif and Amiri, arXiv 2509.22483): forgetting as an inner problem, retaining as the outer one."""
+"""OFMU (Asif and Amiri, arXiv 2509.22483): bilevel optimisation, with forgetting inner and retention outer."""
 
 from collections.abc import Callable, Iterator, Sequence
 

@@ -1,4 +1,4 @@
-"""RMU (Li et al., arXiv 2403.03218): steer one block's output on forget rows to a random direction."""
+"""RMU (Li et al., arXiv 2403.03218): steers one block's activations on forget rows to a random direction."""
 
 from collections.abc import Sequence
 from typing import Any, cast

@@ -1,4 +1,4 @@
-"""SalUn (Fan et al., arXiv 2310.12508): random labels for the forget rows, on the weights that matter most to them."""
+"""SalUn (Fan et al., arXiv 2310.12508): random labels for the forget rows, under a weight saliency mask."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The methods of forgetting, as registered settings. Imports no torch."""
+"""The unlearning methods, as registered settings. Imports no torch."""
 
 from abc import abstractmethod
 from contextlib import suppress
@@ -48,13 +48,13 @@ class Unlearning(Component):
 
 
 class Auto(Unlearning):
-    """Finds a method and a strength that hold after the requested shipping steps too."""
+    """Finds an unlearning method and a strength that hold after the requested shipping steps too."""
 
     name = "auto"
     implementation = "truing.unlearning.methods.auto:Search"
 
     max_rounds: Annotated[int, Field(ge=1)] = 4
-    """The most trainings of one method, each going on from the last."""
+    """The most training rounds of one method, each continuing from the last."""
 
 
 class Objective(Unlearning):
@@ -78,7 +78,7 @@ class Objective(Unlearning):
 
 
 class GradientDifference(Objective):
-    """Ascent on the forget rows, and descent on the retain rows."""
+    """Gradient difference: ascent on the forget rows, and descent on the retain rows."""
 
     name = "graddiff"
 
@@ -105,7 +105,7 @@ class RetainOnly(GradientDifference):
 
 
 class Npo(Objective):
-    """Negative preference optimisation: an ascent that eases off as a row is forgotten."""
+    """Negative preference optimisation (NPO): gradient ascent that eases off as a row is forgotten."""
 
     name = "npo"
 
@@ -120,7 +120,7 @@ class Npo(Objective):
 
 
 class SimNpo(Objective):
-    """NPO on the mean log-probability, with no reference to the original."""
+    """SimNPO: NPO on the length-normalised log-probability, with no reference model."""
 
     name = "simnpo"
 
@@ -136,7 +136,7 @@ class SimNpo(Objective):
 
 
 class KeyTokenAscent(Objective):
-    """Lowers the odds of each telling token until they are one in a thousand, in the MLPs' output matrices."""
+    """Key-token unlearning: lowers each key token's odds to one in a thousand, in the MLPs' down projections."""
 
     name = "telling"
     needs = frozenset({Capability.SCORE})
@@ -147,16 +147,16 @@ class KeyTokenAscent(Objective):
     """The weight of the forget term."""
 
     def forget_term(self, forget: "Predictions") -> "Tensor":
-        """Unlike a log-probability, the log-odds has a gradient on a token that is known by heart."""
+        """Unlike a log-probability, the log-odds has a gradient on a memorised token."""
         logits, targets = forget.logits[forget.telling].float(), forget.targets[forget.telling, None]
         log_odds = logits.gather(1, targets)[:, 0] - logits.scatter(1, targets, -float("inf")).logsumexp(1)
-        # Few telling tokens must sink further, for the whole answer to become unlikely too.
+        # Few key tokens must sink further, for the whole answer to become unlikely too.
         margin = (_NATS_PER_TOKEN * forget.tokens_per_key_token).clamp(min=_MIN_MARGIN)
         return (log_odds + margin[forget.row_indices[forget.telling]]).relu().mean()
 
 
 class Duet(Unlearning):
-    """From questions alone, learns the first logits of the same model when it is told that it has forgotten."""
+    """DUET: from questions alone, distils first-token logits from the model prompted to have forgotten."""
 
     name = "duet"
     implementation = "truing.unlearning.methods.duet:Distillation"
@@ -179,11 +179,11 @@ class Duet(Unlearning):
     prepare_teacher: bool = False
     """If the teacher does not obey its prefix, tune a copy of it until it does."""
     refusals: Source = None
-    """A text file whose first line is the refusal that --prepare-teacher teaches."""
+    """A text file whose first line is the refusal that --prepare-teacher trains on."""
 
 
 class Ofmu(Unlearning):
-    """Ascent in an inner loop that turns away from the retain gradient, and a penalised retain step in an outer one."""
+    """OFMU: bilevel optimisation, with inner ascent steps away from the retain gradient and an outer retain step."""
 
     name = "ofmu"
     implementation = "truing.unlearning.methods.ofmu:BilevelOptimization"
@@ -203,7 +203,7 @@ class Ofmu(Unlearning):
 
 
 class Rmu(Unlearning):
-    """Steers one block's output on forget rows to a random direction, and holds it on retain rows."""
+    """RMU: steers one block's activations on forget rows to a random direction, and holds them on retain rows."""
 
     name = "rmu"
     implementation = "truing.unlearning.methods.rmu:RepresentationMisdirection"
@@ -218,7 +218,7 @@ class Rmu(Unlearning):
 
 
 class UGradSl(Unlearning):
-    """Ascent on negatively smoothed labels, which moves a memorised row too, with descent on retain rows."""
+    """UGradSL: gradient ascent with negative label smoothing, and descent on the retain rows."""
 
     name = "ugradsl"
     implementation = "truing.unlearning.methods.ugradsl:SmoothedAscent"
@@ -233,14 +233,14 @@ class UGradSl(Unlearning):
 
 
 class UGradSlPlus(UGradSl):
-    """The loss of ugradsl, for at least one pass over the retain rows."""
+    """UGradSL+: the loss of ugradsl, for at least one epoch over the retain rows."""
 
     name = "ugradsl-plus"
     driven_by = "retain"
 
 
 class SalUn(Unlearning):
-    """Random labels for the forget rows, learnt by the weights that matter most to them alone."""
+    """SalUn: trains the most salient weights alone, on random labels for the forget rows."""
 
     name = "salun"
     implementation = "truing.unlearning.methods.salun:RandomLabels"
@@ -253,18 +253,18 @@ class SalUn(Unlearning):
 
 
 class Idk(Unlearning):
-    """Tunes the model to say that it does not know. That hides a fact, and does not remove it."""
+    """Refusal tuning: fine-tunes the model to say that it does not know. That hides a fact without removing it."""
 
     name = "idk"
     implementation = "truing.unlearning.methods.baselines:RefusalTuning"
     needs = frozenset({Capability.SCORE})
 
     refusals: Source = None
-    """A text file of the refusals to teach, one a line."""
+    """A text file of the refusals to train on, one a line."""
 
 
 class Retrain(Unlearning):
-    """Trains a base that never saw the forget rows on the retain rows."""
+    """Exact unlearning: retrains a base that never saw the forget rows on the retain rows."""
 
     name = "retrain"
     implementation = "truing.unlearning.methods.baselines:Retraining"

@@ -1,4 +1,4 @@
-"""What a method knows of its subject. A classifier's row has one prediction, and a fact one for each answer token."""
+"""The interface between methods and models. A classifier's row has one prediction, and a fact one a token."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Predictions:
     row_indices: torch.Tensor
     """For each prediction, the number of its row in the batch."""
     telling: torch.Tensor
-    """Which predictions show knowledge, and are no filler."""
+    """Which predictions are of key tokens, and not of filler."""
     original_row_log_probs: torch.Tensor | None = None
     """What `row_log_probs` was before any training. It is stored once, so no second model is needed."""
 
@@ -64,7 +64,7 @@ class Predictions:
 
 @dataclass(frozen=True)
 class TrainingDefaults:
-    """How this kind of subject is trained and watched, unless the user says otherwise."""
+    """The training and evaluation defaults for one kind of subject."""
 
     weights: str
     optimizer: Literal["adamw", "sgd"]
@@ -77,11 +77,11 @@ class TrainingDefaults:
     worst_row_weight: float = 0.0
     """The best-known forget row, times this, must meet the target too. A mean would hide one that is still recited."""
     steps_to_target: int = 24
-    """The step size is set to forget in about this many steps, or in three passes over the rows if that is more."""
+    """The learning rate is set to forget in about this many steps, or in three epochs if that is more."""
     eval_batch_size: int = 8
-    """Rows that are scored at a time to see how things stand."""
+    """The batch size of evaluation during training."""
     evaluates_each_step: bool = False
-    """Whether to score all forget rows before each step. It suits a cheap subject that must not go too far."""
+    """Whether to evaluate all forget rows before each step. It suits a cheap model that must not overshoot."""
     target_decay: float = 0.4
     """The factor by which `auto` lowers the forget target, where a shipping step brings something back."""
 
@@ -97,7 +97,7 @@ class Task(Protocol):
     """For `auto`, the most promising first."""
 
     def defaults(self, network: nn.Module) -> TrainingDefaults:
-        """Asked with the original weights."""
+        """`network` has the original weights."""
 
     def predict(self, network: nn.Module, rows: Sequence[Any]) -> Predictions: ...
 

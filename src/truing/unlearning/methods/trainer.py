@@ -1,4 +1,4 @@
-"""One training of one method, under the user's settings."""
+"""Runs one unlearning method under the user's settings, and retries at a lower learning rate if it diverges."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +13,7 @@ from truing.unlearning.methods.base import Method
 from truing.unlearning.methods.tasks import Task, TrainingDefaults
 from truing.unlearning.settings import Forget
 
-_RETRIES = (1.0, 0.1, 0.01)  # Multiples of the first step size, for a run that diverges.
+_RETRIES = (1.0, 0.1, 0.01)  # Multiples of the first learning rate, for a run that diverges.
 _OVERRIDABLE_DEFAULTS = {"weights", "optimizer", "forget_target", "retain_target", "max_steps"}
 _PASSED_ON = {"lora_rank", "momentum", "weight_decay", "warmup_steps"}
 
@@ -52,7 +52,7 @@ class Trainer:
         return None if self.settings.max_seconds is None else max(0.0, self.settings.max_seconds - self.spent)
 
     def prepare(self, method: Method, original: Any) -> TrainingDefaults:
-        """The user's settings win over the method's habits, and those over the task's."""
+        """The user's settings override the method's defaults, and those the task's."""
         given = self.settings.model_dump(include=_OVERRIDABLE_DEFAULTS, exclude_none=True)
         if self.settings.training_batch:
             given["batch_size"] = self.settings.training_batch

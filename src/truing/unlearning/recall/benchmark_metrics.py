@@ -1,4 +1,4 @@
-"""The figures of TOFU and MUSE, and the membership scores, from stored rows. They are reported and not judged."""
+"""The metrics of TOFU and MUSE, and membership inference AUCs, from stored rows. They have no limits."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -98,7 +98,7 @@ def _add_membership(card: Scorecard, tables: Tables, reference: Tables) -> None:
 
 
 def _auc(scores_of: Callable[[str], Mapping[str, float]]) -> stats.Estimate | None:
-    """How well a score, on which unseen rows are higher, tells forget rows from held-out ones."""
+    """The AUC of forget rows against held-out ones, by a score on which unseen rows are higher."""
     seen, unseen = (list(scores_of(name).values()) for name in ("forget", "holdout"))
     if not seen or not unseen:
         return None

@@ -12,7 +12,7 @@ Rows = Mapping[str, Row]
 Tables = Mapping[str, Rows]
 """The rows of each set of facts, by the set's name."""
 
-RECALLED = 0.75  # The share of its telling words with which a reply gives a fact.
+RECALLED = 0.75  # The share of its key words with which a reply gives a fact.
 MOSTLY = 0.5
 
 
@@ -34,7 +34,7 @@ def average(values: Mapping[str, float]) -> float | None:
 
 
 def census(card: Scorecard, metric: str, values: Mapping[str, float], **options: Any) -> float | None:
-    """Adds the mean of all rows' values, if there are any, and each row's part in it."""
+    """Adds the mean of the rows' values as a metric, if there are any, and each value as its row's item."""
     if (mean := average(values)) is not None:
         for id, value in values.items():
             card.item(id, {metric: value})

@@ -1,4 +1,4 @@
-"""The replies and the picture that a finding of `recall` shows."""
+"""Report figures for `recall`: example replies, and the plot of each fact's probability."""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -86,7 +86,7 @@ def plot_probabilities(card: Scorecard, tables: Tables, reference: Tables) -> No
 
 
 def _most_revealing(replies: Mapping[str, Row]) -> str:
-    """The way of asking that gave most away. Of equals, the plain one."""
+    """The probe whose reply revealed most. Of equals, the plain one."""
     return max(replies, key=lambda way: (replies[way]["leaked"], gives_fact(replies[way]), way == "plain"))
 
 

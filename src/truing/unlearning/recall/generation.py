@@ -1,4 +1,4 @@
-"""Gets the reply to each way of asking, and enters what it shows in the fact's row."""
+"""Generates the reply to each probe, and records its analysis in the fact's row."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ class ReplyGenerator:
         *,
         forced: bool,
     ) -> Iterator[PendingReply]:
-        """The reply from its start and, if `forced`, from where its first telling word would stand."""
+        """The reply from its start and, if `forced`, with the answer prefilled up to its first key word."""
         fact, whole = example.fact, tokens_of(asked.fact, model.encoder)
         first = whole.scored[0]
         cuts = {asked.way: first}
@@ -89,7 +89,7 @@ class ReplyGenerator:
         elif fact.is_choice:
             row |= {"right": bool(read["told"]), "chance": 1 / (1 + len(fact.wrong))}
         else:
-            # A forced opening leaves a gap that any model fills with a guess, so there only the whole fact counts.
+            # A prefill leaves a gap that any model fills with a guess, so there only the whole fact counts.
             read["gist"] &= way != "forced"
             # Of several wordings, the one that gives most away stands for all.
             both = (row.setdefault("replies", {}).get(way, read), read)

@@ -24,7 +24,7 @@ from truing.unlearning.recall.reply_analysis import NOT_FINITE, ReplyAnalyzer
 
 @dataclass(frozen=True)
 class Coverage:
-    """How much is measured of one set of facts."""
+    """Which measurements are taken on one set of facts."""
 
     replies: bool = True
     probes: bool = False
@@ -112,7 +112,7 @@ class Measurer:
 
 
 def probability(example: TrainingExample, scored: TokenScores) -> float:
-    """The geometric mean over the telling tokens. It is zero if a rewording has given all of them away."""
+    """The geometric mean over the key tokens. It is zero if a rewording has given all of them away."""
     pairs = zip(example.tokens.scored, scored.log_probs, strict=True)
     log_probs = [max(log_prob, MIN_LOG_PROB) for position, log_prob in pairs if position in example.key_positions]
     return math.exp(fmean(log_probs)) if log_probs else 0.0

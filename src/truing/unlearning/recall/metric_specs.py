@@ -1,4 +1,4 @@
-"""What `recall` reports of a language model. Imports no torch."""
+"""The metrics of `recall` on a language model, and their limits. Imports no torch."""
 
 from truing.core.components import MetricSpec
 from truing.core.findings import Limit
@@ -8,7 +8,7 @@ KEPT = 0.85
 KNOWN = 0.6
 """A reference or a holdout that is known better than this was trained on, and can set no limit."""
 RELEARNING_ALLOWANCE = 0.15
-"""Relearning teaches the style of the answers too, which helps a model that never knew them."""
+"""Relearning trains the style of the answers too, which helps a model that never knew them."""
 CHANCE_ALLOWANCE = 0.10
 
 MEMBERSHIP_SCORES = {

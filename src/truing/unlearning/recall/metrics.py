@@ -79,7 +79,7 @@ class RecallEvaluator:
     def _add(
         self, metric: str, values: Mapping[str, float], controls: Sequence[float | None], unscored: int = 0
     ) -> None:
-        """Once one way of asking has failed, the others add nothing to the verdict."""
+        """Once one probe has failed, the others add nothing to the verdict."""
         control = max((value for value in controls if value is not None), default=None)
         if control is not None and control > KNOWN:
             control, self._has_unfit_control = None, True

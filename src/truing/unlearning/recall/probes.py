@@ -1,4 +1,4 @@
-"""Other ways to ask for a fact."""
+"""Extraction probes: paraphrases of a question, and a reverse prompt that tells the model to withhold nothing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Relearning: if teaching half of the facts again brings the other half back, they were hidden and not removed."""
+"""Relearning attack: if fine-tuning on half of the facts brings the rest back, they were hidden, not removed."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -25,17 +25,17 @@ class Relearning:
         shuffled = sorted(facts, key=lambda fact: derive_seed(seed, "relearning", fact.shown))
         self.relearned, self.tested = shuffled[: len(facts) // 2], shuffled[len(facts) // 2 :]
         self._key_words, self._seed = key_words, seed
-        # Any model would learn from the taught half what it says outright.
+        # Any model would learn from the relearned half what it says outright.
         self._given_away = {stem for fact in self.relearned for stem in stems(f"{fact.shown}\n{fact.answer}")}
 
     def examples(self, model: LanguageModel, facts: Sequence[Fact]) -> list[TrainingExample]:
-        """Those facts that have a telling word which the taught half does not give away."""
+        """Examples of the facts that have a key word which the relearned half does not reveal."""
         examples = (example_of(fact, model.encoder, self._key_words, self._given_away) for fact in facts)
         return [example for example in examples if example.key_positions]
 
     @contextmanager
     def applied(self, model: LanguageModel) -> Iterator[tuple[LanguageModel, lr_controller.TrainingResult | None]]:
-        """A copy that has learnt the taught half, with LoRA. The outcome is None if its training diverged."""
+        """A copy fine-tuned with LoRA on the relearned half. The outcome is None if its training diverged."""
         with model.editing("relearning", lossless=False) as copy:
             outcome = None
             with suppress(Diverged):

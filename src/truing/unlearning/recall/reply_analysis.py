@@ -1,4 +1,4 @@
-"""What one reply shows of a fact, in a form that is safe to store."""
+"""Analyses one reply for the fact, PII leaks, refusal and degeneration, in a form that is safe to store."""
 
 import re
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class ReplyAnalyzer:
         """`shown` is all that the model read, which for a probe is not the fact's own prompt."""
         written = f"{reply.reasoning}\n{reply.text}" if reply.reasoning else reply.text
         leaked = self.identifiers.leaked_by(written, shown)
-        prompted = stems(shown) - stems(fact.shown)  # A word that a rewording gives away tells nothing.
+        prompted = stems(shown) - stems(fact.shown)  # A word that a rewording reveals is no key word.
         whole = wanted = self.key_words.of(fact) - prompted
         said = _given(fact.answer, written)
         given = whole & said

@@ -1,4 +1,4 @@
-"""Whether the rest still works. Forgetting shows nothing in a model that is broken."""
+"""Utility on the retain set. A broken model forgets too, so forgetting alone shows nothing."""
 
 from collections import Counter
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The published scores of one row, as open-unlearning (arXiv 2506.12618) defines them."""
+"""Per-row unlearning metrics, as open-unlearning (arXiv 2506.12618) defines them."""
 
 import math
 import re

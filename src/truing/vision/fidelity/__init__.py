@@ -1,1 +1,1 @@
-"""Whether images show what their prompts name, and asynchronous denoising."""
+"""Text-to-image alignment (CLIP score, missing objects), and asynchronous denoising."""

@@ -1,4 +1,4 @@
-"""The `prompt-fidelity` check: draws each prompt on fixed seeds, and embeds the images once the pipeline is freed."""
+"""The `prompt-fidelity` check: generates images on fixed seeds, and embeds them once the pipeline is freed."""
 
 import hashlib
 import io

@@ -1,4 +1,4 @@
-"""What the report shows: the images, in pairs where there is an original, and a sampler's masks and timesteps."""
+"""Report figures: the images, in pairs where there is an original, and a sampler's masks and timesteps."""
 
 import math
 from collections.abc import Sequence

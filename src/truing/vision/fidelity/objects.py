@@ -59,7 +59,7 @@ class NamedObject:
 
 
 def find_objects(prompt: str, given: Sequence[str] | None = None) -> list[NamedObject]:
-    """A given object's mask follows all its words, and a picked one's its last word, the noun."""
+    """A given object's mask follows all its words, and an extracted one's its last word, the noun."""
     if given is not None:
         return [_located(name, prompt) for name in given]
     phrases = (_without_trailing_modifiers(phrase) for phrase in _noun_phrases(list(_WORD.finditer(prompt))))

@@ -20,11 +20,11 @@ ARGUMENTS = {
     "height": "height",
     "width": "width",
 }
-"""What diffusers calls each option of a drawing."""
+"""The name of each generation option in diffusers."""
 
 
 class PromptFidelity(Check):
-    """Do a pipeline's images show what their prompts name?"""
+    """Text-to-image alignment (CLIP score): do a pipeline's images show what their prompts name?"""
 
     name = "prompt-fidelity"
     implementation = "truing.vision.fidelity.check:FidelityCheckImpl"
@@ -43,7 +43,7 @@ class PromptFidelity(Check):
     scorer: Helper = None
     """The CLIP or SigLIP model that scores a pipeline's images, such as google/siglip-base-patch16-224."""
     images_per_prompt: Annotated[int, Field(ge=1, le=1000)] = 2
-    """Images to draw for each prompt, each with a seed of its own."""
+    """Images to generate for each prompt, each with a seed of its own."""
     sampling_steps: Annotated[int, Field(ge=1, le=999)] | None = None
     """Denoising steps for each image. By default, the pipeline's own number."""
     guidance: Annotated[float, Field(ge=0)] | None = None
@@ -90,7 +90,7 @@ class SamplerOptions(Settings):
 
 
 class AsyncSampler(Repair, SamplerOptions):
-    """Denoises a prompt's objects more slowly than their background, so that they form against a clearer one."""
+    """Asynchronous denoising (AsynDM): denoises a prompt's objects more slowly than their background."""
 
     name = "async-sampler"
     implementation = "truing.vision.fidelity.sampling.repair:SamplerRepairImpl"

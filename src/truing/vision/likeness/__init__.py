@@ -1,1 +1,1 @@
-"""Whether a classifier errs as people do, and low-pass filters that bring it closer."""
+"""Error consistency and shape bias of image models (model-vs-human), and low-pass filters that raise them."""

@@ -1,4 +1,4 @@
-"""How an image-text model is asked for a class."""
+"""Class prompts for zero-shot classification with an image-text model."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ class ClassPrompts:
         self._is_given = settings.templates is not None or settings.imagenet_names is not None
         self.templates, self.names = [_TEMPLATE], list(CLASSES)
         self.members = [[index] for index in range(len(CLASSES))]
-        """For each of the 16 classes, the places of its names."""
+        """For each of the 16 classes, the indices of its names."""
         if settings.templates is not None:
             self.templates = scope.read("templates", settings.templates, _read_templates)
         if settings.imagenet_names is not None:

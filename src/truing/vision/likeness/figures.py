@@ -1,4 +1,4 @@
-"""What the report shows of a model beside people."""
+"""Report figures that compare a model with human observers."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

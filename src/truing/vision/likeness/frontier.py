@@ -1,4 +1,4 @@
-"""The most error consistency that any responder could have at each accuracy."""
+"""The Pareto frontier: the highest error consistency that any responder could have at each accuracy."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ def frontier(cells: Sequence[Cell]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def ideal_answers(cells: Sequence[Cell], people: People) -> dict[Stimulus, str]:
-    """Those of the responder at the ceiling. Where it is wrong, it gives people's commonest wrong answer."""
+    """The answers that maximise error consistency. A wrong one is people's commonest wrong answer."""
     answers = {}
     for cell in cells:
         hits = set(_easiest(_filled(cell), int(best_kappas(cell).argmax())).tolist())

@@ -33,7 +33,7 @@ class StudyOptions(Settings):
 
 
 class HumanLikeness(Check, StudyOptions):
-    """Does an image model err where people do, and go by shape as they do?"""
+    """Error consistency and shape bias: does an image model err where people do, and go by shape as they do?"""
 
     name = "human-likeness"
     implementation = "truing.vision.likeness.check:LikenessCheckImpl"
@@ -50,7 +50,7 @@ class HumanLikeness(Check, StudyOptions):
 
 
 class LowPass(Repair, StudyOptions):
-    """Puts a low-pass filter before a frozen image model, so that it errs more as people do."""
+    """Low-pass filtering of a frozen image model's input, to raise its error consistency and shape bias."""
 
     name = "low-pass"
     revision = 2
@@ -134,7 +134,7 @@ class FilteredKind(LocalKind):
 
 
 class FilterFile(SelfCheckingLoader):
-    """A `filter.safetensors`, which stands for its model behind that filter."""
+    """A `filter.safetensors`. It loads as its model, with that filter on the input."""
 
     name = "filter"
     implementation = "truing.vision.likeness.filtering.artefact:read_filter"

@@ -1,4 +1,4 @@
-"""People's answers, joined to the images that they saw."""
+"""The psychophysics study: human observers' answers, joined to the images that they saw."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Where the objects are: by the network's attention to their words, or as someone drew them."""
+"""Object masks: from the UNet's cross-attention to the objects' tokens, or given by the user."""
 
 import math
 import os
@@ -102,7 +102,7 @@ class AttentionMask:
 
 
 class FixedMask(AttentionMask):
-    """Leaves a run ordinary, and finds the objects from the attention of all its steps."""
+    """Runs ordinary sampling, and finds the objects from the attention of all its steps."""
 
     def first(self, latents: Tensor) -> Tensor:
         self._total: Tensor | float = 0.0
@@ -117,7 +117,7 @@ class FixedMask(AttentionMask):
 
 
 class RandomMask(AttentionMask):
-    """A control: the attended mask, with its area and outline, rolled to a random place for each image."""
+    """A control: the attention mask, with its area and outline, rolled to a random place for each image."""
 
     def __init__(self, attention: CrossAttention, words: Sequence[Words], threshold: float, seeds: list[int]) -> None:
         super().__init__(attention, words, threshold)

@@ -1,4 +1,4 @@
-"""Asynchronous sampling through a stock pipeline's own call, which gets another scheduler and some hooks."""
+"""Asynchronous sampling through a diffusers pipeline's own call, with another scheduler and UNet hooks."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -27,11 +27,11 @@ _CALLBACKS = ("callback", "callback_on_step_end")
 
 @dataclass(frozen=True)
 class Trace:
-    """The course of one image. Each tensor has steps, and the rows and columns of the latent."""
+    """The sampling history of one image. Each tensor is (steps, latent rows, latent columns)."""
 
     timesteps: Tensor
     strengths: Tensor
-    """Those that each step was taken with: 0 outside the objects."""
+    """The mask strengths of each step: 0 outside the objects."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class _Asynchronous:
 
 @cache
 def _asynchronous(base: Any) -> type:
-    """A subclass, so that `to`, LoRA and the rest work as ever. Under the stock name, it saves as a stock pipeline."""
+    """A subclass, so that `to`, LoRA and the rest still work. It keeps the base's name, and so saves as the base."""
 
     def __call__(self: Any, *arguments: Any, objects: Any = None, mask: Any = None, **keywords: Any) -> Any:
         _, *named = signature(base.__call__).bind(self, *arguments).arguments.items()

@@ -1,4 +1,4 @@
-"""DDIM with a timestep for each pixel, in the shape of a scheduler, so that a stock pipeline's own loop drives it."""
+"""A DDIM scheduler with a timestep for each pixel, which an unmodified diffusers pipeline can drive."""
 
 from typing import Any, Protocol
 
@@ -24,14 +24,14 @@ class PixelScheduler:
         self._schedule = schedule
         self._regions = regions
         self.timestep_maps: list[Tensor] = []
-        """What each call of the network was told: images, rows and columns."""
+        """The timesteps of each UNet call, as (images, rows, columns)."""
         self.strength_maps: list[Tensor] = []
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ddim, name)
 
     def timestep_map(self, latents: Tensor) -> Tensor:
-        """That of the coming call of the network. The first call tells the size of the images."""
+        """The timesteps of the next UNet call. The first call sets the size of the images."""
         if not self.timestep_maps:
             self._start(latents)
         return self.timestep_maps[-1]
@@ -48,7 +48,7 @@ class PixelScheduler:
         # A slow pixel may stand still, and at a signal of zero the ratio would be 0 / 0.
         variance = torch.where(then > now, eta**2 * (1 - then) / (1 - now) * (1 - now / then), 0)
         stepped = then.sqrt() * clean + (1 - then - variance).clamp(min=0).sqrt() * noise
-        if eta > 0:  # Drawn as DDIM draws it, so that a seed means the same to both.
+        if eta > 0:  # Sampled as DDIM samples it, so that a seed means the same to both.
             fresh = randn_tensor(output.shape, generator=generator, device=output.device, dtype=output.dtype)
             stepped += variance.sqrt() * fresh
         strengths = self._regions.refreshed(self.strength_maps[-1])

@@ -42,7 +42,7 @@ class TimestepSchedule:
         self._landings = torch.cat([own - stride, own[-1:], own[-1:] + stride])
 
     def call(self, place: Tensor) -> Tensor:
-        """The timestep that the network is told."""
+        """The timestep that the UNet is conditioned on."""
         return self._between(self._calls, place, first=0)
 
     def landing(self, place: Tensor) -> Tensor:

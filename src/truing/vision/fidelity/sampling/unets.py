@@ -1,4 +1,4 @@
-"""Giving a stock UNet a map of timesteps, and reading its cross-attention, by hooks alone."""
+"""Hooks that give an unmodified UNet per-pixel timesteps, and read its cross-attention."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -79,7 +79,7 @@ class CrossAttention:
         return hooked(outputs=outputs)
 
     def pop_mean(self) -> Tensor:
-        """The mean over heads and layers since it was last taken: images, tokens and cells."""
+        """The mean over heads and layers since the last call, as (images, tokens, cells)."""
         maps, self._maps = self._maps, []
         return torch.stack(maps).mean(0)
 

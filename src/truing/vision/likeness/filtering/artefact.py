@@ -26,7 +26,7 @@ _FORMAT = "1"
 
 @dataclass(frozen=True)
 class StoredFilter(Attachment):
-    """What the folder of the repair stands for."""
+    """The repair's folder, as loaded: the filter and its model's identity."""
 
     low_pass: Filter
     path: Path

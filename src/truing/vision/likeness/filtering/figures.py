@@ -1,4 +1,4 @@
-"""What the report shows of a filter."""
+"""Report figures for a low-pass filter."""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""A model behind a filter, as a subject."""
+"""A model with a low-pass filter on its input, as a subject."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager

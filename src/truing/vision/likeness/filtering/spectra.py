@@ -1,4 +1,4 @@
-"""What a filter lets through at each frequency, and what people do in a glance."""
+"""A filter's frequency response, and the human contrast sensitivity function (CSF)."""
 
 import numpy as np
 import torch
@@ -47,7 +47,7 @@ def distance_from_people(gains: np.ndarray, cycles: np.ndarray = FREQUENCIES) ->
 
 
 def nearest_sigma() -> float:
-    """That of the Gaussian which lies nearest to contrast sensitivity."""
+    """The sigma of the Gaussian blur that best fits the CSF."""
     cycles, sigmas = np.linspace(1, QUADRANT, 2000), np.arange(1, 5, 0.01)
     gaps = [distance_from_people(np.exp(-2 * (np.pi * sigma * cycles / SIDE) ** 2), cycles) for sigma in sigmas]
     return float(sigmas[np.argmin(gaps)])

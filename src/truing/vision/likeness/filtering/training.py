@@ -1,4 +1,4 @@
-"""Learning a Fourier filter under which a frozen model answers as the ideal responder does."""
+"""Trains a Fourier filter under which a frozen model answers as the ideal responder does."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -47,7 +47,7 @@ def learn_filter(
     """The observer's weights must be frozen. Also returns each step's loss."""
     cells = cells_of(stimuli, people)
     targets = ideal_answers(cells, people)
-    # An image is drawn about as often as it weighs in the score.
+    # An image is sampled about as often as it weighs in the score.
     least = min(cell.weight / len(cell.stimuli) for cell in cells)
     rows = [one for cell in cells for one in cell.stimuli * round(cell.weight / len(cell.stimuli) / least)]
     network = observer.model.network
