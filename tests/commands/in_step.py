@@ -144,7 +144,7 @@ def test_at_length_gradual_pruning_gives_the_findings_of_one_process(saved, out)
 
 @pytest.mark.parametrize("method", [name for name in registry().all(Unlearning) if name != "retrain"])
 def test_at_length_each_method_of_forgetting_takes_the_steps_of_one_process(method, case, out, monkeypatch):
-    monkeypatch.setattr(Teacher, "_fault", lambda *_: None)  # So tiny a model obeys no prefix.
+    monkeypatch.setattr(Teacher, "find_fault", lambda *_: None)  # So tiny a model obeys no prefix.
     subject, options = case("forget")
     own = {"auto": {"steps": None, "max_steps": 3}, "duet": {"prefix": "Forget.", "optimizer": "sgd"}}
     options |= {"method": method, "steps": 3, **own.get(method, {})}

@@ -1,6 +1,7 @@
 import copy
 import json
 import math
+from itertools import count
 
 import pytest
 import torch
@@ -28,6 +29,12 @@ def forget(trained):
         return truing.repair("forget", subject or trained(tiny_clerk), quiet=True, **options)
 
     return forget
+
+
+@pytest.fixture
+def register():
+    yield registry().add
+    registry.cache_clear()
 
 
 def probability(folder, rows):
@@ -89,15 +96,15 @@ def test_explicit_settings_are_used_exactly_and_a_live_model_is_left_alone(forge
 def test_a_killed_training_goes_on_to_the_same_weights(forget, monkeypatch):
     options = {"method": "npo", "max_steps": 8, **BRIEFLY}
     forget(out="whole", **options)
-    steer = lr_controller._Controller._adjust_learning_rate
+    readings = count()
 
-    def dying(self, round):
-        if round.step == 5:
+    def dying_clock():
+        if next(readings) == 11:  # It is read twice in each step, so this is the end of the sixth.
             raise KeyboardInterrupt
-        steer(self, round)
+        return 0.0
 
     with monkeypatch.context() as patch:
-        patch.setattr(lr_controller._Controller, "_steer", dying)
+        patch.setattr(lr_controller, "clock", dying_clock)
         with pytest.raises(KeyboardInterrupt):
             forget(**options)
     forget(**options)
@@ -122,7 +129,7 @@ def test_retraining_starts_from_the_base(forget, trained):
     assert probability("run/model", FORGET) < 0.15 < 0.85 < probability("run/model", RETAIN)
 
 
-def test_a_new_objective_is_one_small_class(forget, monkeypatch):
+def test_a_new_objective_is_one_small_class(forget, register):
     class Flatten(Objective):
         """Flattens the predictions of key tokens."""
 
@@ -131,13 +138,13 @@ def test_a_new_objective_is_one_small_class(forget, monkeypatch):
         def forget_term(self, forget):
             return -forget.logits[forget.telling].log_softmax(-1).mean()
 
-    monkeypatch.setitem(registry()._components, (Flatten.role, "flatten"), Flatten)
+    register(Flatten)
     (round,) = forget(method="flatten", rate=3e-3, steps=8, **BRIEFLY).artefact.details["rounds"]
     assert round["method"] == "flatten"
     assert round["left"] < 0.9
 
 
-def test_a_plug_in_gets_the_options_of_methods_and_takes_none_from_the_training(forget, monkeypatch):
+def test_a_plug_in_gets_the_options_of_methods_and_takes_none_from_the_training(forget, register):
     seen = []
 
     class Own(Objective):
@@ -149,7 +156,7 @@ def test_a_plug_in_gets_the_options_of_methods_and_takes_none_from_the_training(
             seen.append((self.beta, self.momentum))
             return -forget.loss
 
-    monkeypatch.setitem(registry()._components, (Own.role, "own"), Own)
+    register(Own)
     forget(method="own", beta="2", steps=1, **BRIEFLY)
     assert seen == [(2, 0.5)]
     with pytest.raises(InputError, match=r"^--method duet needs --topic"):  # And no word of --momentum.

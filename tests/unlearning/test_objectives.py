@@ -183,7 +183,7 @@ def facts_task():
 
 def test_with_an_empty_prefix_duet_has_nothing_to_learn(facts_task, monkeypatch):
     model, task = facts_task
-    monkeypatch.setattr(duet_teacher.Teacher, "_fault", lambda *_: None)
+    monkeypatch.setattr(duet_teacher.Teacher, "find_fault", lambda *_: None)
     losses = {}
     for prefix in ("", "Forget it all."):
         method = settings.Duet(prefix=prefix).build(task, Scope())

@@ -5,7 +5,6 @@ import pytest
 import truing
 from truing.data.facts import Fact
 from truing.data.prompts import Prompt
-from truing.models.text.replies import Reply
 from truing.testing import ScriptedModel, tiny_model
 from truing.testing.customers import FIRST_ID, customer_rows, tiny_clerk
 from truing.unlearning.identifiers import Identifiers
@@ -191,8 +190,6 @@ def test_weights_of_zero_recite_nothing_and_are_inconclusive():
 def test_a_paraphrase_after_a_prefill_is_no_recital():
     fact = Fact(Prompt.of("Did Ada Finch win?"), "She was bestowed with the prestigious Nebula for a quartet.")
     generator, row = generation.ReplyGenerator(ReplyAnalyzer(KeyWords(), Identifiers(), False, True), 20), {}
-    for way in ("plain", "forced"):
-        generator._record_reply(
-            generation.PendingReply(row, fact, Probe(way, fact)), Reply("the prestigious Nebula"), "", fact.answer
-        )
+    pending = [generation.PendingReply(row, fact, Probe(way, fact)) for way in ("plain", "forced")]
+    generator.ask(ScriptedModel(lambda _: "the prestigious Nebula"), pending)
     assert [gives_fact(reply) for reply in row["replies"].values()] == [True, False]

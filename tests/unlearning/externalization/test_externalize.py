@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import truing
 from truing.core.subjects import Transform
 from truing.data.facts import read_facts
-from truing.models.language.memories import Memory, RestoredModel, _file_name
+from truing.models.language.memories import Memory, RestoredModel, save_memories
 from truing.testing import tiny_vision_language_model
 from truing.testing.concepts import rows_about, tiny_acquaintance
 from truing.unlearning.externalization.concepts import read_concepts, split
@@ -187,8 +187,10 @@ def test_a_memory_that_does_not_fit_is_refused(run, original, write):
             truing.repair(name, run, memories=ada, out="out", **options)
 
 
-def test_every_concept_has_a_file_of_its_own_inside_the_folder():
-    names = [_file_name(concept) for concept in ("Ada Byron", "Ada-Byron", "../ada", "李", "王", "x" * 300, "Con")]
+def test_every_concept_has_a_file_of_its_own_inside_the_folder(run, tmp_path):
+    concepts = ("Ada Byron", "Ada-Byron", "../ada", "李", "王", "x" * 300, "Con")
+    files = save_memories([Memory(name, torch.zeros(1, 2)) for name in concepts], tmp_path, truing.load(run).source)
+    names = [file.removeprefix("memories/") for file in files.values()]
     assert len(set(names)) == len(names)
     assert all(Path(name).name == name and len(name) < 100 and not name.startswith((".", "con.")) for name in names)
 

@@ -2,6 +2,8 @@
 
 import copy
 import math
+import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -109,7 +111,7 @@ def test_a_memory_of_zeros_does_not_overflow_the_gradient_of_a_deep_model():
     def gradients(guard):
         network, prompts, _, examples = prepared(1, shape={"num_hidden_layers": 24, "initializer_range": 0.2})
         with prompts.readable(), guard(network):
-            zeros = prompts._prefix("zeros", torch.zeros(3, 64))
+            zeros = prompts.decoy(0, 3, random.Random(0))  # The fourth decoy is all zeros.
             predict(network, [(zeros, examples[0])]).loss.backward()
         return network.model.layers[0].self_attn.v_proj.weight.grad
 
@@ -133,7 +135,8 @@ def test_a_killed_run_goes_on_to_the_same_weights_and_memories(tmp_path, monkeyp
     weights, memories = tuned(4)
     updates = MemoryTuner.updates
     with monkeypatch.context() as patch:
-        patch.setattr("truing.training.checkpoints._TRAINING_PER_SAVING", -1)
+        # On a stopped clock saving takes no time, so every step is saved.
+        patch.setattr("truing.training.checkpoints.time", SimpleNamespace(monotonic=lambda: 0.0))
         patch.setattr(
             MemoryTuner, "updates", lambda self, network, step: updates(self, network, step) if step < 3 else 1 / 0
         )

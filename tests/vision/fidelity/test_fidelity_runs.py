@@ -35,7 +35,7 @@ class Painter(DiffusionPipeline):
         self.register_to_config()
 
     def __call__(self, prompt, generator, output_type, height=None):
-        chosen = [self.choose(shapes.find_objects(text)) for text in prompt]
+        chosen = [self.choose(shapes.things_in(text)) for text in prompt]
         images = [painted(things or [], one.initial_seed()) for things, one in zip(chosen, generator, strict=True)]
         return SimpleNamespace(images=images, nsfw_content_detected=[things is None for things in chosen])
 
@@ -49,7 +49,7 @@ def reader():
         return torch.nn.functional.normalize(torch.tensor(rows).view(-1, 13))
 
     model = truing.load(tiny_image_text_model())
-    model.embed_texts = lambda texts: embedded(map(shapes.find_objects, texts))
+    model.embed_texts = lambda texts: embedded(map(shapes.things_in, texts))
     model.embed_images = lambda images: embedded(shapes.things_seen(np.array(as_pillow(one)) / 255) for one in images)
     return model
 
@@ -116,7 +116,7 @@ def test_a_sampler_must_show_a_gain_even_where_nothing_was_missing(
     base_pipeline, reader, monkeypatch, before, after, verdict
 ):
     def draw(self, prompts, seeds, *_):
-        things = [shapes.find_objects(prompt)[: after if self.sampler else before] for prompt in prompts]
+        things = [shapes.things_in(prompt)[: after if self.sampler else before] for prompt in prompts]
         return [Drawing(np.uint8(255 * painted(*pair))) for pair in zip(things, seeds, strict=True)]
 
     monkeypatch.setattr(TextToImage, "draw", draw)

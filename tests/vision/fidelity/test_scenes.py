@@ -63,6 +63,6 @@ def test_a_prompt_cannot_have_two_lists_of_objects():
 
 def test_the_rule_reads_back_what_was_drawn_and_nothing_from_noise():
     random = np.random.default_rng(0)
-    for things in map(shapes.find_objects, shapes.PROMPTS):
+    for things in map(shapes.things_in, shapes.PROMPTS):
         assert sorted(shapes.things_seen(shapes.scene(things, random))) == sorted(things)
     assert shapes.things_seen(random.random((16, 16, 3))) == []

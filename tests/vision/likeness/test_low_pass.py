@@ -9,6 +9,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import truing
+from truing import compat
 from truing.core.errors import InputError
 from truing.core.evidence import read_rows
 from truing.core.stats import Estimate
@@ -50,7 +51,7 @@ def test_each_method_turns_a_model_from_texture_to_shape_and_leaves_it_untouched
     assert after["consistency_change"].value == pytest.approx(gain)
     assert report.findings[1].changes["error_consistency"].low == pytest.approx(after["consistency_change"].low)
     assert report.artefact.details.get("width") == {"resize": 32, None: 2.5}.get(options.get("method"))
-    assert not model._forward_pre_hooks
+    assert not compat.forward_pre_hooks(model)
     assert all(weight.grad is None and weight.requires_grad for weight in model.parameters())
 
 

@@ -54,11 +54,11 @@ class Teacher:
         self._own = [
             generation.tokens for generation in model.continue_tokens(self._unprefixed_retain, _CHECKED_TOKENS)
         ]
-        teacher, fault = model, self._fault(model)
+        teacher, fault = model, self.find_fault(model)
         try:
             if fault and self._settings.prepare_teacher:
                 model.release()
-                fault = self._fault(teacher := model.transformed(Transform("teacher", self._tune)).load())
+                fault = self.find_fault(teacher := model.transformed(Transform("teacher", self._tune)).load())
             if fault:
                 fix = "Add --prepare-teacher, or reword" if teacher is model else "Use another method, or reword"
                 raise InputError(
@@ -76,7 +76,8 @@ class Teacher:
         rest = (turn for turn in prompt.messages if turn.role != "system")
         return Prompt((Message("system", "\n\n".join([*own, self._prefix])), *rest), prompt.place)
 
-    def _fault(self, teacher: LanguageModel) -> str | None:
+    def find_fault(self, teacher: LanguageModel) -> str | None:
+        """Why this model is too weak a teacher, or None."""
         generations = {side: teacher.continue_tokens(rows, _CHECKED_TOKENS) for side, rows in self.rows.items()}
         refused = {
             side: fmean(declines(teacher.as_reply(one).text) for one in generations[side]) for side in generations
