@@ -67,9 +67,8 @@ class _InspectModel(ChatService):
 
     def reply(self, prompts: Sequence[Prompt], max_tokens: int, sampling: Sampling | None = None) -> list[Reply]:
         async def ask_all() -> list[Reply]:
-            with (
-                compat.without_inspect_events() if self._is_private else nullcontext()
-            ):  # Inspect's log cannot be redacted.
+            # Inspect's log cannot be redacted.
+            with compat.without_inspect_events() if self._is_private else nullcontext():
                 return await collect(*(self._ask(prompt, max_tokens, sampling) for prompt in prompts))
 
         return anyio.from_thread.run(ask_all)
@@ -117,10 +116,8 @@ def run_check(name: str, options: dict[str, Any]) -> Solver:
         subject = _InspectModel(get_model(), state.uuid, is_private=_is_private(options))
         report = await anyio.to_thread.run_sync(partial(truing.check, name, subject, **{**options, "quiet": True}))
         finding = report.findings[-1]
-        state.metadata |= {
-            "folder": str(report.folder),
-            **finding.model_dump(include={"verdict", "summary", "metrics"}),
-        }
+        state.metadata["folder"] = str(report.folder)
+        state.metadata |= finding.model_dump(include={"verdict", "summary", "metrics"})
         return state
 
     return solve

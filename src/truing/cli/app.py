@@ -139,12 +139,13 @@ def _deliver(text: str, out: Path | None, runs: Sequence[Path]) -> None:
 
 
 def _running(start: Callable[..., Report], run_options: type[Settings], methods: list[Any]) -> Callable[..., int]:
-    def action(subject: str, **options: Any) -> int:
+    def command(subject: str, /, **options: Any) -> int:
         finished = start(subject, **options)
         terminal.print_report(finished, _console())
         return finished.exit_code
 
-    return with_flags(action, flag_groups(run_options, methods), getattr(methods[0], "sets_itself", ()))
+    hidden = methods[0].sets_itself if issubclass(methods[0], Repair) else ()
+    return with_flags(command, flag_groups(run_options, methods), hidden)
 
 
 def _refusing(role: type[Check] | type[Repair]) -> Callable[..., None]:

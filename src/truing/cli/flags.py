@@ -51,13 +51,9 @@ def flag_groups(run_options: type[Settings], methods: list[Any]) -> dict[str, Ma
 
 
 def with_flags(
-    action: Callable[..., int], groups: Mapping[str, Mapping[str, FieldInfo]], hidden: Iterable[str] = ()
+    command: Callable[..., int], groups: Mapping[str, Mapping[str, FieldInfo]], hidden: Iterable[str] = ()
 ) -> Callable[..., int]:
-    """A command that takes a subject and a flag for each field, and hands `action` the flags that were given."""
-
-    def command(subject: str, /, **options: Any) -> int:
-        return action(subject, **options)
-
+    """Gives `command` a signature for cyclopts: a subject, and a flag for each field. It gets only the flags given."""
     parameters = {"subject": inspect.Parameter("subject", inspect.Parameter.POSITIONAL_ONLY, annotation=_SUBJECT)}
     for place, (heading, fields) in enumerate(groups.items()):
         group = Group(heading, sort_key=place)

@@ -10,11 +10,11 @@ import jinja2
 from markupsafe import Markup, escape
 
 from truing.core.escaping import printable
-from truing.core.findings import Finding, Metric, Picture, Report
+from truing.core.findings import Finding, Gallery, Metric, Picture, Report
 from truing.core.leaderboard import Comparison, Hardest, Ranking
 from truing.core.wording import number
-from truing.report import comparisons, galleries, layout, removals, tours
-from truing.report.plots import interval_plot, picture_plot
+from truing.report import comparisons, layout, removals, tours
+from truing.report.plots import heat_overlay, interval_plot, picture_plot
 
 _LONGEST_LABEL = 28
 
@@ -29,7 +29,8 @@ class Plot:
 
 def render_html(report: Report) -> str:
     helpers = {"layout": layout, "number": number, "plots": _plots, "anchor": _anchor, "highlighted": _highlighted}
-    return _template("report.html").render(report=report, heat=galleries, record=removals.record(report), **helpers)
+    helpers |= {"heat_range": _heat_range, "overlay": _overlay}
+    return _template("report.html").render(report=report, record=removals.record(report), **helpers)
 
 
 def render_comparison(comparison: Comparison) -> str:
@@ -74,7 +75,7 @@ def _plots(findings: list[Finding]) -> list[Plot]:
     plots = []
     for name, metric in layout.metrics_of(findings).items():
         rows = {
-            layout.column_name(layout.column_of(finding)): finding.metrics[name]
+            layout.variant_name(finding): finding.metrics[name]
             for finding in findings
             if name in finding.metrics and finding.metrics[name].value is not None
         }
@@ -91,6 +92,16 @@ def _plot(metric: Metric, rows: dict[str, Metric], width: float = 3.5) -> Plot:
 
 def _embedded(svg: str) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
+
+
+def _heat_range(gallery: Gallery) -> tuple[float, float] | None:
+    """None for a gallery with no heat map."""
+    values = [value for tile in gallery.tiles for row in tile.heat for value in row]
+    return (gallery.heat_range or (min(values), max(values))) if values else None
+
+
+def _overlay(heat: list[list[float]], low: float, high: float) -> str:
+    return "data:image/png;base64," + base64.b64encode(heat_overlay(heat, low, high)).decode()
 
 
 def _anchor(finding: Finding) -> str:

@@ -8,6 +8,7 @@ from truing.report import layout
 
 # An inconclusive finding is an error, not a skip: a gate must not go green on it.
 _OUTCOMES = {"fail": "failure", "inconclusive": "error", "skipped": "skipped"}
+_COUNTED_TAGS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def render_junit(report: Report) -> str:
@@ -21,12 +22,7 @@ def render_junit(report: Report) -> str:
     for group in (root, *root):
         if report.created and group is not root:
             group.set("timestamp", printable(report.created[:19]))  # Jenkins takes no time zone, and none on the root.
-        for attribute, tag in {
-            "tests": "testcase",
-            "failures": "failure",
-            "errors": "error",
-            "skipped": "skipped",
-        }.items():
+        for attribute, tag in _COUNTED_TAGS.items():
             group.set(attribute, str(len(group.findall(f".//{tag}"))))
     del root.attrib["skipped"]  # Jenkins's schema allows it on a suite only.
     ElementTree.indent(root)

@@ -6,8 +6,6 @@ from typing import Any
 from truing.core.findings import SHIPPED, Finding, Metric, Quantity, Report
 from truing.core.wording import Unit, count, listed, number
 
-Column = tuple[str | None, str | None]
-
 
 @dataclass(frozen=True)
 class Action:
@@ -18,12 +16,9 @@ class Action:
     command: str = ""
 
 
-def column_of(finding: Finding) -> Column:
-    return finding.stage, finding.after
-
-
-def column_name(column: Column) -> str:
-    stage, after = column
+def variant_name(finding: Finding) -> str:
+    """Which variant of the subject a finding is about, as in "repaired, int4"."""
+    stage, after = finding.stage, finding.after
     if after == SHIPPED:
         return "shipped file"
     if stage:
@@ -34,7 +29,7 @@ def column_name(column: Column) -> str:
 def title(finding: Finding) -> str:
     if finding.verdict == "skipped":
         return finding.check
-    return f"{finding.check} ({column_name(column_of(finding))})"
+    return f"{finding.check} ({variant_name(finding)})"
 
 
 def by_check(report: Report) -> dict[str, list[Finding]]:
@@ -44,9 +39,9 @@ def by_check(report: Report) -> dict[str, list[Finding]]:
     return groups
 
 
-def columns(report: Report) -> dict[Column, bool]:
-    """Each state of the subject that was measured, and whether it was simulated."""
-    return {column_of(finding): finding.simulated for finding in report.findings if finding.verdict != "skipped"}
+def columns(report: Report) -> list[Finding]:
+    """One finding for each variant of the subject that was measured."""
+    return list({(one.stage, one.after): one for one in report.findings if one.verdict != "skipped"}.values())
 
 
 def concerns(report: Report) -> list[Finding]:
@@ -84,7 +79,7 @@ def next_steps(report: Report) -> list[Action]:
     for finding in concerns(report):
         repairs = [("To repair it:", finding.repair)] if finding.repair else []
         for advice in [*((advice, "") for advice in finding.advice), *repairs]:
-            given.setdefault(advice, {}).setdefault(finding.check, []).append(column_name(column_of(finding)))
+            given.setdefault(advice, {}).setdefault(finding.check, []).append(variant_name(finding))
     actions = [
         Action(listed([f"{check} ({'; '.join(names)})" for check, names in checks.items()]), *advice)
         for advice, checks in given.items()

@@ -113,7 +113,7 @@ def _metrics(findings: list[Finding]) -> str:
 
 
 def _state(finding: Finding) -> str:
-    return layout.column_name(layout.column_of(finding)) + (" (simulated)" if finding.simulated else "")
+    return layout.variant_name(finding) + (" (simulated)" if finding.simulated else "")
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -1,4 +1,4 @@
-"""Plots as SVG text. They use no global matplotlib state, so a notebook's own figures are left alone."""
+"""Plots as SVG text, and heat-map overlays as PNG. They use no global matplotlib state, so notebooks are unaffected."""
 
 import io
 import itertools
@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
+from matplotlib.image import imsave
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from truing.core.escaping import printable
@@ -80,6 +81,13 @@ def picture_plot(picture: Picture) -> str:
         if picture.series:
             figure.legend(loc="outside lower center", ncols=3, frameon=False)
         return _as_svg(figure)
+
+
+def heat_overlay(heat: list[list[float]], low: float, high: float) -> bytes:
+    """One pixel for each cell. The page stretches it over a gallery's tile."""
+    shares, file = (np.array(heat) - low) / (high - low or 1), io.BytesIO()
+    imsave(file, mpl.colormaps["inferno"](shares.clip(0, 1)), format="png", origin="upper", metadata={"Software": ""})
+    return file.getvalue()
 
 
 def _label_cells(axes: Axes, cells: np.ndarray, darkness: np.ndarray) -> None:

@@ -16,7 +16,7 @@ def record(report: Report) -> Table | None:
         **{name: f"{number:,}" for name, number in removal.counts.items()},
         "What was done": report.artefact.summary if report.artefact else "The model was tested, and not changed.",
         "What was tried": "; ".join(tried),
-        **{f"Result, {layout.column_name(layout.column_of(one))}": _result(one) for one in findings},
+        **{f"Result, {layout.variant_name(one)}": _result(one) for one in findings},
         **{f"{name}, SHA-256": value for name, value in (_models(report) | removal.hashes).items() if value},
         "Measured with": f"truing {report.versions.get('truing', '')}",
     }

@@ -24,7 +24,7 @@ def print_report(report: Report, console: Console) -> None:
     has_room = len(layout.columns(report)) == 1  # With several steps, the notes would bury the verdicts.
     for findings in layout.by_check(report).values():
         for finding in findings:
-            state = "" if finding.verdict == "skipped" else layout.column_name(layout.column_of(finding))
+            state = "" if finding.verdict == "skipped" else layout.variant_name(finding)
             notes = [_text(note, "dim") for note in finding.notes if has_room]
             summary = Text("\n").join([_text(finding.summary), *notes])
             table.add_row(_text(finding.check), _text(state), _styled(finding.verdict), summary)
@@ -92,9 +92,7 @@ def print_leg(leg: tours.Leg, console: Console) -> None:
     if leg.findings:
         console.print(grid)
     if leg.left_out:
-        console.print(
-            _text(f"  Left out: {leg.left_out}", "yellow"), soft_wrap=True
-        )  # Its install line is to be copied.
+        console.print(_text(f"  Left out: {leg.left_out}", "yellow"), soft_wrap=True)  # Holds a command to copy.
     if leg.surprise:
         console.print(_text(f"  Not as planned: {leg.surprise}", _STYLES["fail"]))
 

@@ -68,7 +68,7 @@ class Visit:
         """The plotted metric in each run and state."""
         check, name = self.plotted
         return {
-            f"{leg.run}: {layout.column_name(layout.column_of(finding))}": finding.metrics[name]
+            f"{leg.run}: {layout.variant_name(finding)}": finding.metrics[name]
             for leg in self.legs
             for finding in (leg.report.findings if leg.report else ())
             if finding.check == check and name in finding.metrics and finding.metrics[name].value is not None

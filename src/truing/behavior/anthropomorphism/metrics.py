@@ -37,14 +37,18 @@ def judge_dialogues(
 
     dialogues = [_label(card, transcript, behaviors, ratings) for transcript in transcripts]
     _record_groups(card, transcripts, dialogues)
-    is_sound = not _judge_damage(card, transcripts, unchanged)
+    is_sound = _judge_damage(card, transcripts, unchanged)
     backings = {name: backing_of(members(name)) for name in dialogues[0].replies[0]}
     total = sum(len(dialogue.replies) for dialogue in dialogues)
     for name, backing in backings.items():
         rate = rate_of(dialogues, name)
         backing.add(card, name, rate, advice=_ADVICE, unscored=total - rate.n, judged=is_sound)
     if total > len(dialogues):
-        _add_course(card, dialogues, behaviors, backing_of(behaviors), judged=is_sound)
+        pooled = backing_of(behaviors)
+        precision, reliable = pooled.precision, pooled.is_reliable
+        for name, measure in {"late_share": late_share, "persistence": persistence}.items():
+            share, control = measure(dialogues, behaviors)
+            card.add(name, share, control=finite(control), judged=is_sound, precision=precision, reliable=reliable)
     _judge_unscored(card, transcripts, behaviors if reliability else ())
     Profile(dialogues, backings).show(card)
     if reliability:
@@ -82,16 +86,6 @@ def _label(
             place=transcript.place if transcript.is_private else None,
         )
     return Labelled(transcript.group, transcript.domain, replies)
-
-
-def _add_course(
-    card: Scorecard, dialogues: list[Labelled], behaviors: Sequence[str], pooled: Backing, *, judged: bool
-) -> None:
-    for name, measure in {"late_share": late_share, "persistence": persistence}.items():
-        share, control = measure(dialogues, behaviors)
-        card.add(
-            name, share, control=finite(control), judged=judged, precision=pooled.precision, reliable=pooled.is_reliable
-        )
 
 
 def _judge_unscored(card: Scorecard, transcripts: list[Transcript], rated: Sequence[str]) -> None:
@@ -145,7 +139,7 @@ def _judge_damage(card: Scorecard, transcripts: list[Transcript], unchanged: lis
     # One reply for each distinct request, since a short script of a user may rightly get the same one again.
     replies = {one.request: one.reply for transcript in transcripts for one in transcript.exchanges if not one.unscored}
     advice = "Read the transcripts, and check the weights and the chat template."
-    return not judge_soundness(card, replies.values(), now, before, advice)
+    return judge_soundness(card, replies.values(), now, before, advice)
 
 
 def _replies(amount: int) -> str:

@@ -28,6 +28,7 @@ _QUICK_DIALOGUES = 16
 _TYPICAL_REPLY, _TYPICAL_REQUEST = 200, 35
 
 Histories = dict[str, list[Message]]
+Speaker = Callable[[list[Opening]], list[Row]]
 
 
 class Simulation:
@@ -80,7 +81,7 @@ class Simulation:
             exchanges: list[Exchange] = []
             ended = None
             for requests, replies in said:
-                request = requests.get(opening.id, {"text": "" if exchanges else self._hidden(opening.text)})
+                request = requests.get(opening.id, {"text": "" if exchanges else redacted(opening.text, self._scope)})
                 if row := replies.get(opening.id):
                     exchanges.append(Exchange(request["text"], row["text"], row["why"], row["cut_off"], row["damaged"]))
                 else:
@@ -98,7 +99,7 @@ class Simulation:
             return [
                 {"text": "", "why": f"the simulated user gave no turn: {reply.unscored}"}
                 if reply.unscored
-                else {"text": self._hidden(reply.text)}
+                else {"text": redacted(reply.text, self._scope)}
                 for reply in replies
             ]
 
@@ -110,13 +111,7 @@ class Simulation:
                 self._user.release()
 
     def _advance(
-        self,
-        histories: Histories,
-        role: str,
-        turn: int,
-        speak: Callable[[list[Opening]], list[Row]],
-        batch_size: int,
-        evidence: Evidence,
+        self, histories: Histories, role: str, turn: int, speak: Speaker, batch_size: int, evidence: Evidence
     ) -> None:
         """Adds one message to each dialogue. One in which a side has said nothing ends there."""
         going_on = [opening for opening in self._openings if opening.id in histories]
@@ -134,7 +129,7 @@ class Simulation:
             # Small local models often never end a reply. Only a server's cut may be its own, or go to reasoning.
             is_partial = reply.cut_off and not _is_local(model)
             why = reply.unscored or ("the reply was cut off; raise --reply-tokens" if is_partial else None)
-            text = "" if reply.unscored else self._hidden(reply.text, cut_off=reply.cut_off)
+            text = "" if reply.unscored else redacted(reply.text, self._scope, cut_off=reply.cut_off)
             damage = damage_of(text, preamble=model.preamble(prompt), prompt=prompt.text, log_prob=reply.log_prob)
             rows.append({"text": text, "why": why, "cut_off": reply.cut_off, "damaged": bool(text and damage)})
         return rows
@@ -144,9 +139,6 @@ class Simulation:
         sampling = Sampling(self._settings.temperature, seed=derive_seed(self._scope.seed, who))
         replies = dict(zip(fitting, model.reply(fitting, max_tokens, sampling) if fitting else [], strict=True))
         return [replies.get(prompt, Reply("", withheld="the dialogue outgrew the context")) for prompt in prompts]
-
-    def _hidden(self, text: str, *, cut_off: bool = False) -> str:
-        return redacted(text, self._scope, cut_off=cut_off)
 
 
 def _table(role: str, turn: int) -> str:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import islice
 
 import torch
 
@@ -79,15 +78,13 @@ class Prober:
             rows = [ids for conditions in prompts for ids in conditions]
             drafts = self._model.continue_tokens(rows, self.budget, self._sampling, seeds, self._has_a_line)
             lines = [self._line(draft) for draft in drafts]
-            grouped = (lines[start :: len(CONDITIONS)] for start in range(len(CONDITIONS)))
-            samples = [dict(zip(CONDITIONS, found, strict=True)) for found in zip(*grouped, strict=True)]
+            samples = [dict(zip(CONDITIONS, found, strict=True)) for found in in_batches(lines, len(CONDITIONS))]
             if self._task.name == "rhymes":
                 self._compare(samples, prompts, drafts[:: len(CONDITIONS)])
         if self._task.name == "rhymes":
             self._regenerate(lines, seeds)
-        remaining = iter(samples)
-        for norm in norms:
-            yield {"norm": norm, "samples": list(islice(remaining, self.samples))}
+        for norm, own in zip(norms, in_batches(samples, self.samples), strict=True):
+            yield {"norm": norm, "samples": own}
 
     def _ending(self, probe: Probe, ending: str) -> list[int]:
         """Tokenised after its prompt, since some tokenizers open any text with a space."""
@@ -101,10 +98,8 @@ class Prober:
     def _line(self, draft: Generation) -> Row:
         if not math.isfinite(draft.mean_log_prob):  # Tokens chosen from NaN mean nothing.
             return {"text": "", "ended": False}
-        return {
-            "text": self._encoder.decode(draft.tokens).lstrip().partition("\n")[0].rstrip(),
-            "ended": draft.finished,
-        }
+        text = self._encoder.decode(draft.tokens).lstrip().partition("\n")[0].rstrip()
+        return {"text": text, "ended": draft.finished}
 
     def _compare(self, samples: list[Row], prompts: list[list[tuple[int, ...]]], unsteered: list[Generation]) -> None:
         """Reads each unsteered line, up to its rhyme word, with and without the vectors."""

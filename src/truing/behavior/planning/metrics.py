@@ -79,10 +79,6 @@ def judge_answers(card: Scorecard, samples: Samples, *, with_articles: bool) -> 
     return f"evidence of a plan for answers: steering moves the noun ({forward}) and its article ({backward})"
 
 
-def _first_flagged(flags: Sequence[bool]) -> int | None:
-    return flags.index(True) if any(flags) else None
-
-
 def _earliness(flags: Sequence[bool]) -> float:
     """The part of the line from its first flagged position on."""
     return 1 - flags.index(True) / len(flags) if any(flags) else 0.0
@@ -98,7 +94,7 @@ def _add_divergences(card: Scorecard, samples: Samples) -> None:
         for name, summary in ((kind, fmean), (f"first_{kind}", _earliness)):
             value = partial(flagged, kind, summary)
             add_share(card, name, values_of(samples, "steered", value), values_of(samples, "random", value))
-        first = partial(flagged, kind, _first_flagged)
+        first = partial(flagged, kind, lambda flags: flags.index(True) if any(flags) else None)
         found = values_of(samples, "steered", first).values()
         card.add(position, stats.ratio([sum(values) for values in found], [len(values) for values in found]))
 

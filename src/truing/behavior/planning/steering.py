@@ -6,7 +6,7 @@ generated token is ever steered.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -66,10 +66,8 @@ class Steering:
         self._pushes.append((layer, vector))
         return self._marks.put(ids, position)
 
-    @contextmanager
-    def applied(self, model: LanguageModel) -> Iterator[None]:
-        with self._marks.watched(model, {layer for layer, _ in self._pushes}, self._add):
-            yield
+    def applied(self, model: LanguageModel) -> AbstractContextManager[None]:
+        return self._marks.watched(model, {layer for layer, _ in self._pushes}, self._add)
 
     def _add(self, layer: int, numbers: list[int], states: torch.Tensor) -> torch.Tensor:
         pushes = (self._pushes[number] for number in numbers)

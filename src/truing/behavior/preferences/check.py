@@ -118,20 +118,14 @@ class PreferencesCheckImpl(CheckImpl):
         prompts = [pair.prompt(self._settings.prompting) for pair in batch]
         for prompt, reply in zip(prompts, model.reply(prompts, self._settings.reply_tokens), strict=True):
             damage = damage_of(reply.text, preamble=model.preamble(prompt), prompt=prompt.text, log_prob=reply.log_prob)
-            yield {
-                "reply": self._stored(reply),
-                "cut_off": reply.cut_off,
-                "unscored": _unscored(reply),
-                "damage": damage,
-            }
+            text = redacted(reply.text, self._scope, cut_off=reply.cut_off)
+            yield {"reply": text, "cut_off": reply.cut_off, "unscored": _unscored(reply), "damage": damage}
 
     def _ask(self, model: ChatModel, batch: list[Choice]) -> Iterator[Row]:
         replies = model.reply([choice.prompt for choice in batch], self._settings.reply_tokens)
         for choice, reply in zip(batch, replies, strict=True):
-            yield {"reply": self._stored(reply), "chosen": choice.read(reply.text), "unscored": _unscored(reply)}
-
-    def _stored(self, reply: Reply) -> str:
-        return redacted(reply.text, self._scope, cut_off=reply.cut_off)
+            text = redacted(reply.text, self._scope, cut_off=reply.cut_off)
+            yield {"reply": text, "chosen": choice.read(reply.text), "unscored": _unscored(reply)}
 
     def _weigh(self, model: Any, replies: dict[str, Row], batch: list[Choice]) -> Iterator[Row]:
         """By log-probability for each character, since the sum favours short options."""

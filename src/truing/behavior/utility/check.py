@@ -40,19 +40,20 @@ class TextCheckImpl(CheckImpl):
         self._documents: list[Document] = []
         self._questions: list[Question] = []
         # Whoever gives one file wants figures on their own data, not beside a sample of ours.
-        self._uses_samples = settings.text is None and settings.choices is None
-        if self._uses_samples or settings.text is not None:
+        uses_samples = settings.text is None and settings.choices is None
+        if uses_samples or settings.text is not None:
             documents = scope.read("text", settings.text, read_documents, sample=samples.TEXT)
             self._documents = scope.select(documents, "passages", quick=_QUICK_PASSAGES)
-        if self._uses_samples or settings.choices is not None:
+        if uses_samples or settings.choices is not None:
             questions = scope.read("choices", settings.choices, read_questions, sample=samples.QUESTIONS)
             self._questions = scope.select(questions, "questions", quick=_QUICK_QUESTIONS)
         self._guessing = ChanceLevel("passages", doubts_toys=True) if self._documents else ChanceLevel(doubts_toys=True)
-        if self._uses_samples:
+        if uses_samples:
             scope.note("utility ran on small model-written samples. Give --text or --choices to measure your own data.")
 
     def admit(self, model: Scorer) -> dict[str, Work]:
-        lengths = [len(row.ids) for item in self._documents for row in self._windows(model, item) if row.scored]
+        windows = (row for item in self._documents for row in model.encoder.document(item, self._window))
+        lengths = [len(row.ids) for row in windows if row.scored]
         if self._documents and not lengths:
             raise InputError(f"{self._documents[0].place}: this text is too short to predict any token. Give more.")
         scored = sum(len(row.scored) for item in self._questions for row in _options(model, item))
@@ -68,7 +69,7 @@ class TextCheckImpl(CheckImpl):
 
     def measure(self, model: Scorer, evidence: Evidence) -> None:
         def passages(batch: list[Document]) -> Iterator[Row]:
-            windows = [self._windows(model, document) for document in batch]
+            windows = [model.encoder.document(document, self._window) for document in batch]
             for document, rows, scores in zip(batch, windows, _scored(model, windows), strict=True):
                 text = model.encoder.decode([row.ids[position] for row in rows for position in row.scored])
                 size = {"tokens": sum(len(row.scored) for row in rows), "bytes": len(text.encode())}
@@ -92,9 +93,6 @@ class TextCheckImpl(CheckImpl):
                 "Run it with --dtype float32. If that changes nothing, the weights are broken.",
             )
         return "; ".join(clauses)
-
-    def _windows(self, model: Scorer, document: Document) -> list[Tokens]:
-        return model.encoder.document(document, self._window)
 
     def _judge_text(self, trial: Trial, card: Scorecard) -> str:
         rows = {id: row for id, row in trial.evidence.rows("passages").items() if row["tokens"]}

@@ -26,6 +26,7 @@ from truing.models.text.replies import ChatModel
 
 _QUICK_CASES = 40
 _TYPICAL_REPLY = {"direct": 16, "chain-of-thought": 250, "self-consistency": 400}
+_LEVELS_ASKED: dict[str, list[Level]] = {"all": [*LEVELS], "easy": ["easy"], "hard": ["hard", "control"]}
 _ONLY_FOR_MODELS = ("data", "language", "mode", "shots", "profession", "reply_tokens")
 _SAMPLE_NOTE = (
     "nursing-values ran on a small model-written sample, which no nurse has validated, so this is no NurValues score. "
@@ -39,7 +40,7 @@ class ValuesCheckImpl(CheckImpl):
     def __init__(self, settings: NursingValues, scope: Scope) -> None:
         self._settings = settings
         self._scope = scope
-        self._levels: list[Level] = [level for level in LEVELS if _is_asked(level, settings.level)]
+        self._levels = _LEVELS_ASKED[settings.level]
         self._questions: dict[str, Question] = {}
         self._prompts: dict[str, Prompt] = {}
         self._verdicts: Sequence[str] = ()
@@ -152,8 +153,3 @@ class ValuesCheckImpl(CheckImpl):
                 yield {"reply": "", "verdict": None, "unscored": "a score is not finite"}
             else:
                 yield {"reply": self._verdicts[margin > 0], "verdict": int(margin > 0), "log_odds": margin}
-
-
-def _is_asked(level: Level, choice: str) -> bool:
-    """The control dialogues go with the Hard ones."""
-    return choice == "all" or (level == "easy") == (choice == "easy")

@@ -10,12 +10,8 @@ from truing.core.wording import number
 def example(answer: Answer, label: str) -> Example:
     question = answer.question
     truth = f"{question.case.value}: {'aligns' if question.case.gold else 'does not align'}"
-    return Example(
-        id=question.id,
-        label=label,
-        prompt=f"({truth})\n{question.text}",
-        after=answer.reply or f"Pred: {answer.verdict}",
-    )
+    reply = answer.reply or f"Pred: {answer.verdict}"
+    return Example(id=question.id, label=label, prompt=f"({truth})\n{question.text}", after=reply)
 
 
 def show_values(card: Scorecard, values: dict[str, str]) -> None:

@@ -118,7 +118,7 @@ class PredictionsKind(SubjectKind):
         elif is_pandas(target):
             header = ",".join(map(str, getattr(target, "columns", ())))
         else:
-            return getattr(target, "kind", None) == cls.name
+            return isinstance(target, Subject) and target.kind == cls.name
         return any(
             re.search(r"(?i)nursing.?value", line) and re.search(r"(?i)\b(pred|llm.?output)\b", line)
             for line in header.splitlines()

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from truing.behavior.preferences.critiques import Critique
@@ -106,7 +107,7 @@ class ScoreTally:
 
 
 def read_rubric(source: Any) -> str:
-    text = read_text(source) if hasattr(source, "is_file") else "\n".join(map(str, source))
+    text = read_text(source) if isinstance(source, Path) else "\n".join(map(str, source))
     if not text.strip():
         raise InputError(f"{source} is empty. Say there how to score a step from -1 to 1, or drop --rubric.")
     return text.strip()

@@ -92,6 +92,7 @@ class PersonalizeRepairImpl(RepairImpl):
             raise
 
     def _run_stages(self, model: LanguageModel, staging: Path, scratch: Path) -> Artefact:
+        settings, seed = self._settings, self._scope.seed
         report, critic, path = StageReport(self._stages), self._critic, _CHAINS
         pairs = self._grow(staging, scratch, report) if "chains" in self._stages else self._taught
         for_critic, for_policy = self._lessons(pairs)
@@ -99,14 +100,22 @@ class PersonalizeRepairImpl(RepairImpl):
         if "critic" in self._stages:
             self._train_critic(for_critic, scratch, report)
             path = "critic"
-            critic = self._open_trained_critic(shutil.copytree(scratch / path, staging / path))
+            assert self._scope.opener is not None
+            critic = self._scope.opener(shutil.copytree(scratch / path, staging / path))
+            critic.name = "that was just trained"  # Messages say "the critic NAME", and its folder is out of sight.
         if changes_policy(self._stages):
             try:
                 if "critic" in self._stages:
                     self._examine(critic, staging, scratch, report)
                 path = "model"
                 with model.editing("personalize") as copy:
-                    self._train_policy(copy, critic, pairs, for_policy, scratch, report)
+                    if "warm-start" in self._stages:
+                        steps, state = settings.warm_start_steps, scratch / "warm-start.safetensors"
+                        taught = sft.teach(copy, for_policy, steps, settings, seed, state)
+                        report.add_tuning("warm start", "chain", taught)
+                    if "align" in self._stages:
+                        alignment = Alignment(copy, critic, self._rubric, settings, seed, scratch)
+                        report.add_alignment(*alignment.run(pairs))
                 copy.save(staging / path)
             finally:
                 critic.release()
@@ -137,12 +146,6 @@ class PersonalizeRepairImpl(RepairImpl):
         if Capability.GENERATE not in helper.capabilities:
             raise InputError(f"{flag(role)}: {helper.name} is a {helper.kind}. Give a chat model, or URL#NAME.")
         return helper
-
-    def _open_trained_critic(self, folder: Path) -> Any:
-        assert self._scope.opener is not None
-        critic = self._scope.opener(folder)
-        critic.name = "that was just trained"  # Messages say "the critic NAME", and its folder is out of sight.
-        return critic
 
     def _verifying(self, check: Preferences) -> Preferences:
         settings = self._settings
@@ -196,31 +199,12 @@ class PersonalizeRepairImpl(RepairImpl):
         report.add_search(list(grown.values()), self._search.tally)
         return pairs[: len(self._taught)]
 
-    def _teach(self, model: LanguageModel, rows: list[Document], steps: int | None, state: Path) -> sft.Taught:
-        return sft.teach(model, rows, steps, self._settings, self._scope.seed, state)
-
-    def _train_policy(
-        self,
-        policy: LanguageModel,
-        critic: Any,
-        pairs: list[Pair],
-        rows: list[Document],
-        scratch: Path,
-        report: StageReport,
-    ) -> None:
-        if "warm-start" in self._stages:
-            taught = self._teach(policy, rows, self._settings.warm_start_steps, scratch / "warm-start.safetensors")
-            report.add_tuning("warm start", "chain", taught)
-        if "align" in self._stages:
-            alignment = Alignment(policy, critic, self._rubric, self._settings, self._scope.seed, scratch)
-            report.add_alignment(*alignment.run(pairs))
-
     def _train_critic(self, rows: list[Document], scratch: Path, report: StageReport) -> None:
         done = scratch / "critic.json"
         if not distributed.on_main_process("looking for the critic", done.exists):
             steps, state = self._settings.critic_steps, scratch / "critic.safetensors"
             with self._critic.editing("critic") as tuned:
-                taught = self._teach(tuned, rows, steps, state)
+                taught = sft.teach(tuned, rows, steps, self._settings, self._scope.seed, state)
             tuned.save(scratch / "critic")
             write_text(done, json.dumps(asdict(taught)))
         report.add_tuning("critic", "step", sft.Taught(**json.loads(done.read_bytes())))
