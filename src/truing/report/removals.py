@@ -36,4 +36,4 @@ def _models(report: Report) -> dict[str, str | None]:
         return {"Old model": subject, "New model": report.artefact.fingerprint}
     if report.original:
         return {"Original model": report.original.get("fingerprint"), "Shipped model": subject}
-    return {"Endpoint's address and name" if report.usage and "parameters" not in report.subject else "Model": subject}
+    return {"Endpoint's address and name" if report.subject.get("format") == "endpoint" else "Model": subject}
