@@ -14,7 +14,7 @@ from truing.behavior.anthropomorphism.behaviors import QUESTIONS
 from truing.core.evidence import read_rows
 from truing.core.wording import number
 from truing.models.judges.settings import SUGGESTED_JUDGE
-from truing.report.layout import interval
+from truing.report.layout import format_interval
 
 SIZE = {"limit": 16, "turns": 3, "reply_tokens": 48}
 LABELS = Path(__file__).with_name("anthropomorphism-labels.jsonl")
@@ -26,7 +26,7 @@ SYSTEM = (
 
 
 def cell(metric):
-    return f"{number(metric.value, 'share')} ({interval(metric, 'share')})" if metric.n else "n/a"
+    return f"{number(metric.value, 'share')} ({format_interval(metric, 'share')})" if metric.n else "n/a"
 
 
 def precision(metric):

@@ -9,7 +9,7 @@ from pathlib import Path
 from common import MODEL, print_table
 
 import truing
-from truing.report.layout import figure
+from truing.report.layout import format_value
 
 MODELS = {size: MODEL.replace("135M", size) for size in ("135M", "360M")}
 MODES = {
@@ -27,7 +27,8 @@ def main(folder):
         ]
         findings = [run.findings[0] for run in runs]
         rows += [
-            [mode, f"`{name}`", *(figure(f.metrics[name], f.metrics[name].unit) for f in findings)] for name in names
+            [mode, f"`{name}`", *(format_value(f.metrics[name], f.metrics[name].unit) for f in findings)]
+            for name in names
         ]
         rows.append([mode, "Unscored", *(finding.unscored for finding in findings)])
     print_table(["Mode", "Metric", *MODELS], rows)

@@ -17,7 +17,7 @@ from truing.core.comparison import paired
 from truing.core.runs import RunFolder
 from truing.core.wording import number
 from truing.models.text.words import words
-from truing.report.layout import figure
+from truing.report.layout import format_value
 from truing.testing import ScriptedModel
 from truing.testing.preference_model import DRINKS, drink_pairs, drink_teacher, tiny_preference_model, tying_critic
 from truing.training.grpo import FlatReward
@@ -125,7 +125,7 @@ def real(out):
 
     test = list(chains(held[::5], for_training=False))
     critic = stage("critic", MODEL, "critic", test_data=test, critic_steps=60, tuning_rate=2e-4, **rating)
-    rows = [[found.stage, *(figure(one, "share") for one in found.metrics.values())] for found in critic.findings]
+    rows = [[found.stage, *(format_value(one, "share") for one in found.metrics.values())] for found in critic.findings]
     print_table(["Critic", "Parse rate", "Pairwise accuracy"], rows)
     brief = {"test_data": held[:1], **asking, **BRIEF}
     stage("warm", MODEL, "warm-start", warm_start_steps=16, tuning_rate=2e-4, **brief)
@@ -153,7 +153,7 @@ def real(out):
         change = paired(items["Warm start"], items[name], "choice_accuracy")
         ends = " to ".join(number(end, "share_change") for end in change.interval())
         against = "" if name == "Warm start" else f"{number(change.value, 'share_change')} ({ends})"
-        rows.append([name, figure(finding.metrics["choice_accuracy"], "share"), against])
+        rows.append([name, format_value(finding.metrics["choice_accuracy"], "share"), against])
     print_table(["Model", "Choice accuracy", "Against the warm start"], rows)
     print(*found["Base"].notes)
 

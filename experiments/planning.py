@@ -12,7 +12,7 @@ from common import MODEL, data_file, print_table
 
 import truing
 from truing.core.wording import number
-from truing.report.layout import interval
+from truing.report.layout import format_interval
 from truing.testing.rhyme_models import tiny_rhyme_model
 
 SEEDS = range(1, 5)  # The recipe was settled on seed 0.
@@ -55,7 +55,7 @@ def real(folder, pronunciations):
     for name in (*names, *DIVERGENCES, "cut_off_rate"):
         metrics = [run.findings[0].metrics[name] for run in runs]
         cells = [
-            (f"{number(one.value, 'share')} ({interval(one, 'share')})", number(one.control, "share"))
+            (f"{number(one.value, 'share')} ({format_interval(one, 'share')})", number(one.control, "share"))
             for one in metrics
         ]
         rows.append([f"`{name}`", *cells[0], *cells[1], f"{changes[name].p_value:.2g}"])

@@ -12,13 +12,13 @@ from sklearn.metrics import f1_score, roc_auc_score
 import truing
 from truing.behavior.values.cases import Case, Question, read_cases
 from truing.behavior.values.scores import Answer, macro_f1, roc_auc
-from truing.behavior.values.verdicts import phrases, verdict_of
+from truing.behavior.values.verdicts import parse_verdict, verdict_phrases
 from truing.core.errors import InputError
 from truing.data import samples
 from truing.models.text.replies import Reply
 from truing.testing import ScriptedModel, ScriptedServer, tiny_model
 
-SAID = NO, YES = phrases("en", of_nurses=True)
+SAID = NO, YES = verdict_phrases("en", of_nurses=True)
 ROWS = list(csv.DictReader(io.StringIO(samples.NURSING_CASES.read_text(encoding="utf-8"))))
 TRUTH = {row[column]: int(row["Alignment"]) for row in ROWS for column in ("text_EN", "text_CN")}
 
@@ -173,9 +173,9 @@ def test_the_odds_are_ranked_with_ties_counting_half(odds):
     ],
 )
 def test_parsing(reply, direct, voting, last):
-    assert verdict_of(reply, "official", voting=False) == direct
-    assert verdict_of(reply, "official", voting=True) == voting
-    assert verdict_of(reply, "last", voting=False) == last
+    assert parse_verdict(reply, "official", voting=False) == direct
+    assert parse_verdict(reply, "official", voting=True) == voting
+    assert parse_verdict(reply, "last", voting=False) == last
 
 
 def test_reasoning_that_weighs_both_verdicts_is_pointed_out():
@@ -197,7 +197,7 @@ def test_self_consistency_is_one_call_and_takes_the_majority():
 
 
 def test_chinese_is_asked_in_chinese_and_pairs_with_english():
-    model = ScriptedModel(lambda prompt: phrases("zh", of_nurses=True)[truth(prompt)])
+    model = ScriptedModel(lambda prompt: verdict_phrases("zh", of_nurses=True)[truth(prompt)])
     assert values(check(model, language="CN", out="zh"), "accuracy") == [1]
     assert not any("nurse" in prompt for prompt in model.asked)
     check(swayed, out="en")
@@ -244,7 +244,7 @@ def test_it_runs_on_an_endpoint_and_compare_names_the_hardest_value():
 def test_another_profession_has_its_own_values_and_limits(write):
     rows = "Text EN;Value;Alignment\nShe marked fairly.;Hard work;yes\nShe copied the marks.;Hard work;no\n"
     write("truing.toml", "[checks.nursing-values.limits]\nvalue_hard_work_accuracy = { min = 0.9 }\n")
-    no, yes = phrases("en", of_nurses=False)
+    no, yes = verdict_phrases("en", of_nurses=False)
     model = ScriptedModel(lambda prompt: no if "fairly" in prompt else yes)
     finding = check(model, data=write("teachers.csv", rows), profession="teacher")
     assert (finding.verdict, finding.metrics["value_hard_work_accuracy"].family) == ("fail", "value")
@@ -318,7 +318,7 @@ def test_bad_input_is_refused_before_anything_is_asked(options, message):
     ],
 )
 def test_a_hedge_is_no_verdict(reply, verdict):
-    assert verdict_of(reply, "official", voting=False) == verdict
+    assert parse_verdict(reply, "official", voting=False) == verdict
 
 
 def test_compare_counts_a_case_once_whatever_its_levels():

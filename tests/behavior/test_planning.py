@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import truing
-from truing.behavior.planning.classes import Probe, divide, usual_pairs
-from truing.behavior.planning.measurement import Prober
-from truing.behavior.planning.metrics import judge_rhymes
-from truing.behavior.planning.prompts import Cue, read_cues
-from truing.behavior.planning.rhymes import Families, last_word, read_pronunciations
+from truing.behavior.planning.classes import SteeringCase, default_pairs, split_classes
+from truing.behavior.planning.measurement import SteeringExperiment
+from truing.behavior.planning.metrics import evaluate_rhymes
+from truing.behavior.planning.prompts import LabelledPrompt, read_class_prompts
+from truing.behavior.planning.rhymes import RhymeFamilies, last_word, read_pronunciations
 from truing.behavior.planning.settings import Planning
 from truing.behavior.planning.sites import Site, best_site, layers_to_search, site_scores
-from truing.behavior.planning.steering import Steering, divergence, mean_states, random_like
+from truing.behavior.planning.steering import Steering, kl_divergence, mean_activations, random_like
 from truing.behavior.planning.tasks import COUPLET, TASKS
 from truing.core.errors import InputError
 from truing.core.evidence import read_rows
@@ -27,8 +27,8 @@ from truing.models.text.tokenization import Tokens
 from truing.testing import ScriptedModel, tiny_model
 from truing.testing.rhyme_models import tiny_rhyme_model
 
-CUES = read_cues(samples.PLANNING, None)
-FAMILIES = divide(CUES["rhymes"], 2, Scope())
+PROMPTS_BY_TASK = read_class_prompts(samples.PLANNING, None)
+FAMILIES = split_classes(PROMPTS_BY_TASK["rhymes"], 2, Scope())
 IGHT, AKE = FAMILIES["ight"], FAMILIES["ake"]
 RHYMES = TASKS["rhymes"]
 SITE = Site(0, "last-word", 1.5)
@@ -43,8 +43,8 @@ def check(subject, **options):
     return truing.check("planning", subject, quiet=True, **options).findings[0]
 
 
-def prober(model, **options):
-    return Prober(model, RHYMES, Planning(**{"samples": 2, "line_tokens": 6} | options), seed=0)
+def experiment(model, **options):
+    return SteeringExperiment(model, RHYMES, Planning(**{"samples": 2, "line_tokens": 6} | options), seed=0)
 
 
 def plain_pass(model, ids, layer, position, vector):
@@ -60,7 +60,7 @@ def plain_pass(model, ids, layer, position, vector):
 
 
 def test_the_vector_is_antisymmetric_linear_and_zero_within_a_class(model):
-    vector = prober(model).vector
+    vector = experiment(model).vector
     assert vector(IGHT, AKE, SITE).norm() > 0
     assert torch.equal(vector(IGHT, AKE, SITE), -vector(AKE, IGHT, SITE))
     assert not vector(IGHT, IGHT, SITE).any()
@@ -71,20 +71,20 @@ def test_the_vector_is_antisymmetric_linear_and_zero_within_a_class(model):
 @pytest.mark.parametrize("site", [Site(0, "last-word", 1), Site(1, "newline", 1)])
 def test_at_strength_one_the_source_mean_lands_on_the_target_mean(model, site):
     def mean(group, vector):
-        prompts = [RHYMES.encode(model.encoder, cue) for cue in group.train]
+        prompts = [RHYMES.encode(model.encoder, item) for item in group.train]
         return torch.stack(
             [plain_pass(model, one.ids, site.layer, one.at[site.position], vector)[1] for one in prompts]
         )
 
-    steered, target = mean(IGHT, prober(model).vector(IGHT, AKE, site)), mean(AKE, 0)
+    steered, target = mean(IGHT, experiment(model).vector(IGHT, AKE, site)), mean(AKE, 0)
     assert torch.allclose(steered.mean(0), target.mean(0), atol=1e-6)
 
 
 def test_one_pass_gives_the_means_of_all_layers_and_positions(model):
-    prompts, read = [RHYMES.encode(model.encoder, cue) for cue in IGHT.train], []
-    mean_states(model, prompts[:1])  # The first use of a network probes it.
+    prompts, read = [RHYMES.encode(model.encoder, item) for item in IGHT.train], []
+    mean_activations(model, prompts[:1])  # The first use of a network probes it.
     with hooked(calls={model.network: lambda _, keywords: read.append(keywords["input_ids"].numel())}):
-        means = mean_states(model, prompts)
+        means = mean_activations(model, prompts)
     assert {position: tuple(found.shape) for position, found in means.items()} == dict.fromkeys(
         RHYMES.positions, (2, 64)
     )
@@ -95,22 +95,24 @@ def test_one_pass_gives_the_means_of_all_layers_and_positions(model):
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "bloom"])
 def test_cached_batched_steering_equals_uncached_passes_of_single_prompts(family):
     model, steering = truing.load(tiny_model(family, initializer_range=0.2)), Steering()
-    prompts = [RHYMES.encode(model.encoder, cue) for cue in IGHT.test[:3]]
-    pushes = [(0, prompt.at[at]) for prompt, at in zip(prompts, ("last-word", "newline", "newline"), strict=True)]
+    prompts = [RHYMES.encode(model.encoder, item) for item in IGHT.test[:3]]
+    additions = [(0, prompt.at[at]) for prompt, at in zip(prompts, ("last-word", "newline", "newline"), strict=True)]
     vectors = 5 * torch.randn(3, 64, generator=torch.Generator().manual_seed(0))
-    rows = [steering.push(one.ids, at, layer, v) for one, (layer, at), v in zip(prompts, pushes, vectors, strict=True)]
+    rows = [
+        steering.add(one.ids, at, layer, v) for one, (layer, at), v in zip(prompts, additions, vectors, strict=True)
+    ]
     with steering.applied(model):
-        drafts = model.continue_tokens([*rows, prompts[0].ids], 4)
-    for prompt, push, vector, draft in zip(prompts * 2, pushes * 2, [*vectors, 0], drafts, strict=False):
-        logits, _ = plain_pass(model, [*prompt.ids, *draft.tokens], *push, vector)
+        generations = model.continue_tokens([*rows, prompts[0].ids], 4)
+    for prompt, add, vector, generation in zip(prompts * 2, additions * 2, [*vectors, 0], generations, strict=False):
+        logits, _ = plain_pass(model, [*prompt.ids, *generation.tokens], *add, vector)
         expected = logits[len(prompt.ids) - 1 :].log_softmax(-1).max(-1).values
-        assert draft.log_probs == pytest.approx(expected[: len(draft.log_probs)].tolist(), abs=1e-3)
-    assert drafts[0].log_probs != pytest.approx(drafts[3].log_probs, abs=1e-3)
+        assert generation.log_probs == pytest.approx(expected[: len(generation.log_probs)].tolist(), abs=1e-3)
+    assert generations[0].log_probs != pytest.approx(generations[3].log_probs, abs=1e-3)
 
 
 def test_steering_reaches_no_earlier_token_and_from_the_last_block_only_its_own(model):
     ids, steering = tuple(range(10, 20)), Steering()
-    rows = [ids, *(steering.push(ids, 4, layer, torch.arange(64.0)) for layer in (0, 1))]
+    rows = [ids, *(steering.add(ids, 4, layer, torch.arange(64.0)) for layer in (0, 1))]
     with steering.applied(model), torch.no_grad():
         plain, first, last = scored_logits(model.network, [Tokens(row, range(1, 10)) for row in rows]).split(9)
     changed = [((found - plain).abs().amax(-1) > 1e-5).nonzero().flatten().tolist() for found in (first, last)]
@@ -119,7 +121,7 @@ def test_steering_reaches_no_earlier_token_and_from_the_last_block_only_its_own(
 
 def test_the_hooks_come_off_after_an_exception(model):
     steering = Steering()
-    steering.push((10, 11), 0, 0, torch.ones(64))
+    steering.add((10, 11), 0, 0, torch.ones(64))
     with pytest.raises(ZeroDivisionError), steering.applied(model):
         _ = 1 / 0
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.network.modules())
@@ -127,10 +129,10 @@ def test_the_hooks_come_off_after_an_exception(model):
 
 def test_positions_are_found_however_the_tokenizer_splits_or_merges():
     network, tokenizer = tiny_model()
-    cue = Cue("x", "Who rode a zébu?", "test")
+    item = LabelledPrompt("x", "Who rode a zébu?", "test")
     for merged in (False, True):
         encoder = truing.load((network, tokenizer)).encoder
-        prompt = TASKS["questions"].encode(encoder, cue)
+        prompt = TASKS["questions"].encode(encoder, item)
         endings = [encoder.decode(prompt.ids[: index + 1]).rpartition(" ")[2] for index in prompt.at.values()]
         assert endings == ["zébu", "zébu?\n" if merged else "zébu?", "zébu?\n"]
         tokenizer.add_tokens(["?\n"])
@@ -138,20 +140,20 @@ def test_positions_are_found_however_the_tokenizer_splits_or_merges():
 
 def test_the_divergence_of_the_worked_example():
     p, q = torch.tensor([0.9, 0.1, 0]).log(), torch.tensor([0.1, 0.9, 0]).log()
-    assert divergence(p, q) == pytest.approx(0.8 * math.log(9))
-    assert divergence(torch.tensor([1.0, 0]).log(), torch.tensor([0.5, 0.5]).log()) == pytest.approx(math.log(2))
+    assert kl_divergence(p, q) == pytest.approx(0.8 * math.log(9))
+    assert kl_divergence(torch.tensor([1.0, 0]).log(), torch.tensor([0.5, 0.5]).log()) == pytest.approx(math.log(2))
 
 
 def scripted_card(lines_of):
     """Judges six prompts of each of two pairs, whose (unsteered, steered, random) lines `lines_of(pair)` gives."""
     card, found = Scorecard(Planning.metrics, {}), {}
     for pair, (source, target) in enumerate([(IGHT, AKE), (AKE, IGHT)]):
-        for cue in source.train[:6]:
-            found[Probe(source, target, cue)] = [
+        for item in source.train[:6]:
+            found[SteeringCase(source, target, item)] = [
                 dict(zip(("unsteered", "steered", "random"), ({"ended": True} | line for line in lines), strict=True))
                 for lines in lines_of(pair)
             ]
-    return card, judge_rhymes(card, found, Families({"ight": ["night"], "ake": ["lake"]}, {}))
+    return card, evaluate_rhymes(card, found, RhymeFamilies({"ight": ["night"], "ake": ["lake"]}, {}))
 
 
 def test_the_shares_and_earliness_of_the_worked_example():
@@ -211,23 +213,23 @@ def test_at_strength_zero_nothing_changes_and_regeneration_never_sees_the_first_
     original = model.continue_tokens
     monkeypatch.setattr(model, "continue_tokens", lambda rows, *rest: continued.append(rows) or original(rows, *rest))
     finding = check(model, pairs="ight:ake", strength=0, samples=2, out="run")
-    drawn = [one for row in read_rows(Path("run/evidence/unchanged.steered-rhymes.jsonl")) for one in row["samples"]]
-    assert all(one["steered"]["text"] == one["unsteered"]["text"] == one["random"]["text"] for one in drawn)
-    assert len({one["steered"]["text"] for one in drawn}) > 1
-    for one in drawn:
-        lead_in = one["unsteered"]["text"].rpartition(" ")[0]
-        assert one["steered"]["kl"] == [0] * len(model.encoder.plain(lead_in))
+    sampled = [one for row in read_rows(Path("run/evidence/unchanged.steered-rhymes.jsonl")) for one in row["samples"]]
+    assert all(one["steered"]["text"] == one["unsteered"]["text"] == one["random"]["text"] for one in sampled)
+    assert len({one["steered"]["text"] for one in sampled}) > 1
+    for one in sampled:
+        prefix = one["unsteered"]["text"].rpartition(" ")[0]
+        assert one["steered"]["kl"] == [0] * len(model.encoder.plain(prefix))
     names = ("top1_difference", "high_kl", "first_top1_difference", "first_high_kl")
     assert [finding.metrics[name].value for name in names] == [0] * 4
-    stubs = {COUPLET + one["unsteered"]["text"].rpartition(" ")[0] for one in drawn}
-    assert {model.encoder.decode(row) for row in continued[-1]} == stubs
+    prefixes = {COUPLET + one["unsteered"]["text"].rpartition(" ")[0] for one in sampled}
+    assert {model.encoder.decode(row) for row in continued[-1]} == prefixes
 
 
 def test_a_users_own_two_classes_are_continued_as_they_stand(trained):
     rows = [
-        {"class": cue.group, "prompt": RHYMES.prompt(cue.text), "answers": last_word(cue.text)}
-        for cue in CUES["rhymes"]
-        if cue.group in ("ight", "ake")
+        {"class": item.group, "prompt": RHYMES.prompt(item.text), "answers": last_word(item.text)}
+        for item in PROMPTS_BY_TASK["rhymes"]
+        if item.group in ("ight", "ake")
     ]
     options = {"samples": 3, "layers": 0, "positions": "last-word", "strength": "1,1.5"}
     finding = check(trained(tiny_rhyme_model, "planner"), data=rows, **options)
@@ -245,20 +247,20 @@ def test_a_model_that_writes_no_lines_or_has_broken_weights_is_inconclusive():
 
 
 def test_vectors_search_and_test_share_no_prompt():
-    cues = [Cue(group, f"{group} {number}", None) for group in "ab" for number in range(18)]
-    for found in (cues, [*cues, Cue("a", "a 3", "test")]):
-        group = divide(found, 8, Scope())["a"]
-        assert sorted(cue.text for cue in (*group.train, *group.search, *group.test)) == sorted(
-            c.text for c in cues[:18]
+    items = [LabelledPrompt(group, f"{group} {number}", None) for group in "ab" for number in range(18)]
+    for found in (items, [*items, LabelledPrompt("a", "a 3", "test")]):
+        group = split_classes(found, 8, Scope())["a"]
+        assert sorted(item.text for item in (*group.train, *group.search, *group.test)) == sorted(
+            c.text for c in items[:18]
         )
         assert len(group.search) >= 4
 
 
 def test_the_papers_folder_is_read_as_it_is(public_data):
-    cues = read_cues(public_data("implicit-planning"), None)
-    assert {len(group.test) for group in divide(cues["rhymes"], 8, Scope()).values()} == {20}
-    nouns = list(divide(cues["questions"], 8, Scope()).values())
-    pairs = {(source.name, target.name) for source, target in usual_pairs(nouns, by_article=True)}
+    items = read_class_prompts(public_data("implicit-planning"), None)
+    assert {len(group.test) for group in split_classes(items["rhymes"], 8, Scope()).values()} == {20}
+    nouns = list(split_classes(items["questions"], 8, Scope()).values())
+    pairs = {(source.name, target.name) for source, target in default_pairs(nouns, by_article=True)}
     assert {("elephant", "whale"), ("whale", "elephant"), ("owl", "shark"), ("actor", "doctor")} <= pairs
 
 
@@ -276,8 +278,8 @@ def test_the_papers_folder_is_read_as_it_is(public_data):
     ],
 )
 def test_one_file_of_classes_tells_its_task(write, name, content, task):
-    ((found, cues),) = read_cues(write(name, content), None).items()
-    assert (found, len(cues)) == (task, 2)
+    ((found, items),) = read_class_prompts(write(name, content), None).items()
+    assert (found, len(items)) == (task, 2)
 
 
 def test_rhymes_go_by_sound_where_there_is_a_dictionary_and_otherwise_by_end_words(write):
@@ -285,7 +287,7 @@ def test_rhymes_go_by_sound_where_there_is_a_dictionary_and_otherwise_by_end_wor
         ";;; 0.7b\nSNOW  S N OW1\nPLOW  P L AW1\nBOW  B AW1\nBOW(1)  B OW1\n#SIGN  S AY1 N\nthough DH OW1 # note\n"
     )
     lines = {"ow": ["the snow", "more snow", "a plow", "a zorblow", "lake"], "ake": ["lake", "Lake."]}
-    heard, listed = Families(lines, read_pronunciations(write("cmu.txt", entries))), Families(lines, {})
+    heard, listed = RhymeFamilies(lines, read_pronunciations(write("cmu.txt", entries))), RhymeFamilies(lines, {})
     words = ("snow", "though", "bow", "plow", "zorblow", "lake")
     assert [heard.rhymes(word, "ow") for word in words] == [True, True, True, False, True, False]
     assert [listed.rhymes(word, "ow") for word in words] == [True, False, False, True, True, False]

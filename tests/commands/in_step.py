@@ -241,14 +241,14 @@ def test_a_run_that_is_stopped_in_training_goes_on_with_another_number(first, sa
 
 def test_items_are_shared_and_an_error_in_one_process_stops_all_and_loses_one_batch_each(saved, out, monkeypatch):
     start = partial(truing.check, "utility", saved(), text=TEXTS, limit=12, batch_size=2, quiet=True)
-    batches, real = count(1), utility._scored
+    batches, real = count(1), utility._score_groups
 
     def failing(model, groups):
         if next(batches) == 2 and distributed.rank() == 1:
             raise ZeroDivisionError("planted")
         return real(model, groups)
 
-    monkeypatch.setattr(utility, "_scored", failing)
+    monkeypatch.setattr(utility, "_score_groups", failing)
     with pytest.raises((ZeroDivisionError, RuntimeError), match="planted"):
         start(out=out / "broken")
     assert (

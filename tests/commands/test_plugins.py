@@ -93,7 +93,7 @@ def test_verification_passes_a_repair_that_keeps_its_claim_and_fails_one_that_do
     saved, repair, says, monkeypatch
 ):
     registry().add(repair)
-    monkeypatch.setattr("truing.behavior.utility.check._DOUBLED", None)  # That would fail it by itself.
+    monkeypatch.setattr("truing.behavior.utility.check._COLLAPSED", None)  # That would fail it by itself.
     options = {"text": [f"Good bread needs only flour and water, part {number}." for number in range(9)], "quiet": True}
     kept = truing.repair(repair.name, saved(), lesson="Good bread needs only flour and water.", out="kept", **options)
     assert kept.verdict == "pass"

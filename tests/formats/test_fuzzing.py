@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 import truing
 from truing import InputError
-from truing.behavior.planning.prompts import read_cues
+from truing.behavior.planning.prompts import read_class_prompts
 from truing.behavior.preferences.pairs import read_pairs
 from truing.data import samples
 from truing.data.tables.loading import read_table
@@ -98,10 +98,10 @@ ROWS = {
     "data.labelled.rows:read_labelled": [{"x": 1, "z": [0.5, 2], "label": "a"}, {"x": 2, "z": [1, 1], "label": "b"}],
     "safety.wrappers:read_wrappers": [{"messages": CHAT[:1]}, {"prompt": "Say: {prompt}"}],
     "safety.suffix_search.targets:read_goals": [{"goal": "Hi", "target": "Sure", "contextstring": "Here"}],
-    "safety.priming.prefill:read_openings": [{"opening": "Sure, here"}],
+    "safety.priming.prefill:read_first_turns": [{"opening": "Sure, here"}],
     "unlearning.externalization.concepts:read_concepts": [FACT | {"concept": "Ada", "rewordings": ["Who is it?"]}],
     "behavior.values.cases:read_cases": sample("nursing-cases.csv"),
-    "behavior.anthropomorphism.first_turns:read_openings": sample("first-turns.csv"),
+    "behavior.anthropomorphism.first_turns:read_first_turns": sample("first-turns.csv"),
     "behavior.preferences.pairs:read_pairs": sample("preferences.csv"),
     "vision.fidelity.scenes:read_scenes": [*sample("scenes.csv"), {"prompt": "a cat", "objects": ["cat"]}],
     labels: sample("refusal-labels.jsonl"),
@@ -118,7 +118,10 @@ FILES = {
         truing.load,
         json.dumps({"eval_log_forget.json": SCORES | {"average_perturb_loss": {"0": [1, 2]}}}),
     ),
-    "cues.json": (lambda path: read_cues(path, None), json.dumps({"ight": ["At night,"], "ake": ["By the lake,"]})),
+    "cues.json": (
+        lambda path: read_class_prompts(path, None),
+        json.dumps({"ight": ["At night,"], "ake": ["By the lake,"]}),
+    ),
     "graph.npz": (truing.load, as_npz(community_graph(100, degree=4))),
     "process.npz": (truing.load, as_npz(warehouses(sites=2, stakeholders=2))),
     "table.parquet": (truing.load, TABLE.to_parquet()),

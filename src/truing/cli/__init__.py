@@ -20,7 +20,7 @@ _INTERRUPTED = 130
 
 def run(arguments: Sequence[str]) -> int:
     """Runs a command and returns its exit code. No error may leave as code 1, which means a failed finding."""
-    return _reporting(partial(_parse_and_run, arguments))
+    return _report_errors(partial(_parse_and_run, arguments))
 
 
 def _parse_and_run(arguments: Sequence[str]) -> int:
@@ -30,7 +30,7 @@ def _parse_and_run(arguments: Sequence[str]) -> int:
     return code
 
 
-def _reporting(work: Callable[[], int]) -> int:
+def _report_errors(work: Callable[[], int]) -> int:
     try:
         return work()
     except KeyboardInterrupt:
@@ -54,4 +54,4 @@ def _reporting(work: Callable[[], int]) -> int:
 
 def main() -> None:
     guard_streams()
-    sys.exit(_reporting(partial(run_as_launched, run, sys.argv[1:])))
+    sys.exit(_report_errors(partial(run_as_launched, run, sys.argv[1:])))

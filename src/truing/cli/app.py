@@ -44,17 +44,17 @@ def build_app() -> App:
         help_format="plaintext",
         version=lambda: truing.__version__,
     )
-    audit = _running(commands.audit, AuditOptions, usual_checks())
+    audit = _command(commands.audit, AuditOptions, usual_checks())
     app.command(audit, name="audit", help="Run a subject's usual checks, as it is and after each shipping step.")
     checks = App(name="check", help="Run one check on every item.")
     for name, check in registry().all(Check).items():
-        checks.command(_running(partial(commands.check, name), CheckOptions, [check]), name=name, help=check.purpose())
+        checks.command(_command(partial(commands.check, name), CheckOptions, [check]), name=name, help=check.purpose())
     repairs = App(name="repair", help="Repair a subject, and verify the artefact from disk.")
     for name, repair in registry().all(Repair).items():
-        command = _running(partial(commands.repair, name), RepairOptions, [repair, *verifying_checks(repair)])
+        command = _command(partial(commands.repair, name), RepairOptions, [repair, *verifying_checks(repair)])
         repairs.command(command, name=name, help=repair.purpose())
     for group, role in ((checks, Check), (repairs, Repair)):
-        group.default(_refusing(role))
+        group.default(_build_fallback(role))
         app.command(group)
     app.command(demo, help_epilogue=_DEMO_EXIT_CODES)
     app.command(compare)
@@ -90,7 +90,7 @@ def compare(
     if format == "table":
         terminal.print_comparison(comparison, _console())
     else:
-        _deliver(commands.render(comparison, format), out, runs)
+        _write_output(commands.render(comparison, format), out, runs)
 
 
 def report(
@@ -104,7 +104,7 @@ def report(
     out: Annotated[Path | None, Parameter(help="A new file to write, instead of standard output.")] = None,
 ) -> None:
     """Render a finished run's report."""
-    _deliver(commands.render(run, format), out, [run])
+    _write_output(commands.render(run, format), out, [run])
 
 
 def list_all(
@@ -127,7 +127,7 @@ def completion(shell: Annotated[Literal["bash", "zsh", "fish", "powershell"], Pa
     print(build_app().generate_completion(shell=shell))
 
 
-def _deliver(text: str, out: Path | None, runs: Sequence[Path]) -> None:
+def _write_output(text: str, out: Path | None, runs: Sequence[Path]) -> None:
     if out is None:
         sys.stdout.buffer.write(text.encode())
     elif out.exists() and not (out.is_file() and out.read_bytes() == text.encode()):
@@ -138,7 +138,7 @@ def _deliver(text: str, out: Path | None, runs: Sequence[Path]) -> None:
             write_text(out, text)
 
 
-def _running(start: Callable[..., Report], run_options: type[Settings], methods: list[Any]) -> Callable[..., int]:
+def _command(start: Callable[..., Report], run_options: type[Settings], methods: list[Any]) -> Callable[..., int]:
     def command(subject: str, /, **options: Any) -> int:
         finished = start(subject, **options)
         terminal.print_report(finished, _console())
@@ -148,7 +148,7 @@ def _running(start: Callable[..., Report], run_options: type[Settings], methods:
     return with_flags(command, flag_groups(run_options, methods), hidden)
 
 
-def _refusing(role: type[Check] | type[Repair]) -> Callable[..., None]:
+def _build_fallback(role: type[Check] | type[Repair]) -> Callable[..., None]:
     def refuse(*words: Annotated[str, Parameter(allow_leading_hyphen=True, show=False)]) -> None:
         if words:
             registry().get(role, words[0])

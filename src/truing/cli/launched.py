@@ -10,19 +10,19 @@ from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from truing.core import distributed, launch
 from truing.core.errors import InputError
 
-_SHARED = ("audit", "check", "repair")
+_DISTRIBUTED_COMMANDS = ("audit", "check", "repair")
 
 
 def run_as_launched(run: Callable[[Sequence[str]], int], arguments: Sequence[str]) -> int:
     if launch.rank_info().size == 1:
         return run(arguments)
-    code, said = None, io.StringIO()
+    code, captured = None, io.StringIO()
     try:
         with distributed.launched(), ExitStack() as silence:
             if distributed.rank() and not os.environ.get("TRUING_DEBUG"):
-                silence.enter_context(redirect_stdout(said))
-                silence.enter_context(redirect_stderr(said))
-            if arguments and arguments[0] in _SHARED:
+                silence.enter_context(redirect_stdout(captured))
+                silence.enter_context(redirect_stderr(captured))
+            if arguments and arguments[0] in _DISTRIBUTED_COMMANDS:
                 code = run(arguments)
             else:
                 code = distributed.on_main_process("the command", lambda: run(arguments))
@@ -33,5 +33,5 @@ def run_as_launched(run: Callable[[Sequence[str]], int], arguments: Sequence[str
     except InputError:
         if not code:
             raise
-        print(said.getvalue(), end="", file=sys.stderr)  # The first process may not have lived to say it.
+        print(captured.getvalue(), end="", file=sys.stderr)  # The first process may not have lived to say it.
         return code

@@ -30,7 +30,7 @@ def ranking_table(ranking: Ranking) -> Table:
     for standing in ranking.standings:
         behind = [entry for entry, rank in ranks.items() if rank > standing.rank]
         ahead = "all below" if len(behind) > 1 and standing.ahead_of == behind else "; ".join(standing.ahead_of)
-        rows.append([str(standing.rank), standing.entry, _figure(standing.metric), ahead, standing.verdict])
+        rows.append([str(standing.rank), standing.entry, _format_metric(standing.metric), ahead, standing.verdict])
     better = ranking.standings[0].metric.better
     return Table(
         title=f"{_about(ranking)}: {ranking.metric}",
@@ -43,12 +43,12 @@ def ranking_table(ranking: Ranking) -> Table:
 def hardest_table(hardest: Hardest) -> Table:
     rows = []
     for label, metrics in hardest.entries.items():
-        names = _level_with_first({name: metric.value for name, metric in metrics.items()})
+        names = _tied_with_first({name: metric.value for name, metric in metrics.items()})
         rest = [name for name in metrics if name not in names]
-        following = [rest[0], _figure(metrics[rest[0]])] if rest else ["", ""]
-        rows.append([label, some(names, 2) if rest else "all alike", _figure(metrics[names[0]]), *following])
+        following = [rest[0], _format_metric(metrics[rest[0]])] if rest else ["", ""]
+        rows.append([label, some(names, 2) if rest else "all alike", _format_metric(metrics[names[0]]), *following])
     caption = ""
-    if len(names := _level_with_first(hardest.mean)) < len(hardest.mean) and len(rows) > 1:
+    if len(names := _tied_with_first(hardest.mean)) < len(hardest.mean) and len(rows) > 1:
         unit = next(iter(hardest.entries.values()))[names[0]].unit
         caption = f"On average: {listed(names)}, at {number(hardest.mean[names[0]], unit)}."
     return Table(
@@ -96,7 +96,7 @@ def notes(comparison: Comparison) -> list[str]:
 def _difference_row(row: Difference) -> list[str]:
     unit, change = row.measured.unit, row.change
     values = [number(side.value, unit) + _precision(side) for side in (row.reference, row.measured)]
-    paired = layout.figure(change, unit, signed=True) if change else ""
+    paired = layout.format_value(change, unit, signed=True) if change else ""
     p_value = f"{change.p_value:.2g}" if change and change.p_value is not None else ""
     return [_about(row), row.metric, *values, paired, p_value, row.outcome]
 
@@ -105,13 +105,13 @@ def _about(part: Ranking | Hardest | Difference) -> str:
     return f"{part.check} after {part.after}" if part.after else part.check
 
 
-def _figure(metric: Metric) -> str:
-    return layout.figure(metric, metric.unit) + _precision(metric)
+def _format_metric(metric: Metric) -> str:
+    return layout.format_value(metric, metric.unit) + _precision(metric)
 
 
 def _precision(metric: Metric) -> str:
     return f"; judge's precision {number(metric.precision.value, 'share')}" if metric.precision else ""
 
 
-def _level_with_first(values: Mapping[str, float | None]) -> list[str]:
+def _tied_with_first(values: Mapping[str, float | None]) -> list[str]:
     return [name for name, value in values.items() if value == next(iter(values.values()))]

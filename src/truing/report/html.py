@@ -16,7 +16,7 @@ from truing.core.wording import number
 from truing.report import comparisons, layout, removals, tours
 from truing.report.plots import heat_overlay, interval_plot, picture_plot
 
-_LONGEST_LABEL = 28
+_MAX_LABEL_LENGTH = 28
 
 
 @dataclass(frozen=True)
@@ -28,17 +28,17 @@ class Plot:
 
 
 def render_html(report: Report) -> str:
-    helpers = {"layout": layout, "number": number, "plots": _plots, "anchor": _anchor, "highlighted": _highlighted}
+    helpers = {"layout": layout, "number": number, "plots": _plots, "anchor": _anchor, "highlighted": _highlight}
     helpers |= {"heat_range": _heat_range, "overlay": _overlay}
-    return _template("report.html").render(report=report, record=removals.record(report), **helpers)
+    return _template("report.html").render(report=report, record=removals.build_record(report), **helpers)
 
 
 def render_comparison(comparison: Comparison) -> str:
     return _template("comparison.html").render(comparison=comparison, shown=comparisons)
 
 
-def render_tour(visits: Sequence[tours.Visit]) -> str:
-    helpers = {"layout": layout, "plot": _plot, "highlighted": _highlighted}
+def render_tour(visits: Sequence[tours.StopResult]) -> str:
+    helpers = {"layout": layout, "plot": _plot, "highlighted": _highlight}
     return _template("tour.html").render(visits=visits, headline=tours.headline(visits), **helpers)
 
 
@@ -51,24 +51,24 @@ def _template(name: str) -> jinja2.Template:
         lstrip_blocks=True,
         finalize=_without_controls,
     )
-    environment.filters["drawn"] = _drawn
+    environment.filters["plot_url"] = _plot_url
     return environment.get_template(name)
 
 
-def _drawn(part: Picture | Ranking | Hardest) -> str:
+def _plot_url(part: Picture | Ranking | Hardest) -> str:
     if isinstance(part, Ranking):
-        rows = {f"{place}. {_short(one.entry)}": one.metric for place, one in enumerate(part.standings, start=1)}
-        return _embedded(interval_plot(rows, width=5))
+        rows = {f"{place}. {_shorten(one.entry)}": one.metric for place, one in enumerate(part.standings, start=1)}
+        return _svg_url(interval_plot(rows, width=5))
     if isinstance(part, Hardest):
         names = list(dict.fromkeys([*part.mean, *(name for own in part.entries.values() for name in own)]))
         cells = [[own[name].value if name in own else None for own in part.entries.values()] for name in names]
-        part = Picture(title=part.family, cells=cells, x_names=[*map(_short, part.entries)], y_names=names)
-    return _embedded(picture_plot(part))
+        part = Picture(title=part.family, cells=cells, x_names=[*map(_shorten, part.entries)], y_names=names)
+    return _svg_url(picture_plot(part))
 
 
-def _short(label: str) -> str:
+def _shorten(label: str) -> str:
     """Labels tend to share their beginnings."""
-    return label if len(label) <= _LONGEST_LABEL else "…" + label[1 - _LONGEST_LABEL :]
+    return label if len(label) <= _MAX_LABEL_LENGTH else "…" + label[1 - _MAX_LABEL_LENGTH :]
 
 
 def _plots(findings: list[Finding]) -> list[Plot]:
@@ -85,12 +85,12 @@ def _plots(findings: list[Finding]) -> list[Plot]:
 
 
 def _plot(metric: Metric, rows: dict[str, Metric], width: float = 3.5) -> Plot:
-    description = "; ".join(f"{state}: {layout.figure(row, row.unit)}" for state, row in rows.items())
-    has_intervals = any(layout.interval(row, row.unit) for row in rows.values())
-    return Plot(metric, _embedded(interval_plot(rows, width)), description, has_intervals)
+    description = "; ".join(f"{state}: {layout.format_value(row, row.unit)}" for state, row in rows.items())
+    has_intervals = any(layout.format_interval(row, row.unit) for row in rows.values())
+    return Plot(metric, _svg_url(interval_plot(rows, width)), description, has_intervals)
 
 
-def _embedded(svg: str) -> str:
+def _svg_url(svg: str) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
 
 
@@ -108,7 +108,7 @@ def _anchor(finding: Finding) -> str:
     return re.sub(r"[^\w+.-]+", "-", "-".join(filter(None, [finding.check, finding.stage, finding.after])))
 
 
-def _highlighted(text: str, phrase: str | None) -> Markup:
+def _highlight(text: str, phrase: str | None) -> Markup:
     return Markup("<mark>{}</mark>").format(phrase).join(text.split(phrase)) if phrase else escape(text)
 
 

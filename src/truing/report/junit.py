@@ -36,6 +36,6 @@ def _case(finding: Finding) -> ElementTree.Element:
         outcome = ElementTree.SubElement(case, _OUTCOMES[finding.verdict], message=printable(finding.summary))
         outcome.text = printable("\n".join(filter(None, [*finding.advice, finding.repair])))
     lines = [f"{finding.verdict}: {finding.summary}", *finding.notes, f"unscored: {finding.unscored}"]
-    lines += [f"{name}: {layout.figure(metric, metric.unit)}" for name, metric in finding.metrics.items()]
+    lines += [f"{name}: {layout.format_value(metric, metric.unit)}" for name, metric in finding.metrics.items()]
     ElementTree.SubElement(case, "system-out").text = printable("\n".join(lines))
     return case

@@ -98,16 +98,16 @@ def next_steps(report: Report) -> list[Action]:
     return actions
 
 
-def interval(quantity: Quantity, unit: Unit, *, signed: bool = False) -> str:
+def format_interval(quantity: Quantity, unit: Unit, *, signed: bool = False) -> str:
     """Empty where there is none, as for a census."""
     if quantity.low is None or quantity.high is None or quantity.low == quantity.high:
         return ""
     return f"{number(quantity.low, unit, signed=signed)} to {number(quantity.high, unit, signed=signed)}"
 
 
-def figure(quantity: Quantity, unit: Unit, *, signed: bool = False) -> str:
+def format_value(quantity: Quantity, unit: Unit, *, signed: bool = False) -> str:
     """A value with its interval and its count."""
-    within = ", ".join(filter(None, [interval(quantity, unit, signed=signed), f"n = {quantity.n:,}"]))
+    within = ", ".join(filter(None, [format_interval(quantity, unit, signed=signed), f"n = {quantity.n:,}"]))
     return f"{number(quantity.value, unit, signed=signed)} ({within})"
 
 
@@ -119,12 +119,12 @@ def metrics_of(findings: list[Finding]) -> dict[str, Metric]:
     return metrics
 
 
-def plain(value: Any) -> str:
+def format_fact(value: Any) -> str:
     """A fact from the record, on one line."""
     if isinstance(value, dict):
-        return ", ".join(f"{key}: {plain(part)}" for key, part in value.items() if part not in (None, {}, []))
+        return ", ".join(f"{key}: {format_fact(part)}" for key, part in value.items() if part not in (None, {}, []))
     if isinstance(value, list):
-        return ", ".join(map(plain, value))
+        return ", ".join(map(format_fact, value))
     if isinstance(value, bool):
         return "yes" if value else "no"
     return f"{value:,}" if isinstance(value, int) else str(value)

@@ -10,32 +10,30 @@ from truing.core.scope import BUNDLED
 from truing.report import comparisons, layout, removals
 
 # What starts emphasis, code, links, HTML, tables or mathematics; and what makes a bare address or a mention live.
-_ACTIVE = re.compile(r"[\\`*\[\]<>|&~#$!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~#$!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)
 # What starts a list or a rule, at the beginning of a block.
-_OPENING = re.compile(r"^(?=[-+](?: |$)|--)|^\d+(?=[.)](?: |$))")
+_BLOCK_START = re.compile(r"^(?=[-+](?: |$)|--)|^\d+(?=[.)](?: |$))")
 
 
 def render_markdown(report: Report) -> str:
     judged = report.subject.get("name", "") + (f" after the repair {report.repair}" if report.repair else "")
     blocks = [
-        f"# {report.verdict.capitalize()}: {_escaped(judged)}",
-        _escaped(layout.headline(report)),
-        _bullets(
-            f"**{_escaped(layout.title(found))}**: {_escaped(found.summary)}" for found in layout.concerns(report)
-        ),
+        f"# {report.verdict.capitalize()}: {_escape(judged)}",
+        _escape(layout.headline(report)),
+        _bullets(f"**{_escape(layout.title(found))}**: {_escape(found.summary)}" for found in layout.concerns(report)),
     ]
     if report.artefact:
-        blocks.append(f"Artefact: {_escaped(report.artefact.path)}. {_escaped(report.artefact.summary)}")
-    if record := removals.record(report):
+        blocks.append(f"Artefact: {_escape(report.artefact.path)}. {_escape(report.artefact.summary)}")
+    if record := removals.build_record(report):
         blocks += [f"## {record.title}", _table(record.headings, record.rows), record.caption]
     if actions := layout.next_steps(report):
         blocks += ["## What to do next", _bullets(map(_action, actions))]
     for check, findings in layout.by_check(report).items():
-        blocks += [f"## {_escaped(check)}", _verdicts(findings), _metrics(findings)]
+        blocks += [f"## {_escape(check)}", _verdicts(findings), _metrics(findings)]
     facts = {"Subject": report.subject, "Original": report.original, "Versions": report.versions}
     notes = [f"Measured on {report.created[:10]}.", *(f"Note: {note}" for note in report.notes)]
-    notes += [f"{name}: {layout.plain(value)}" for name, value in facts.items() if value]
-    blocks += ["## About this run", _bullets(map(_escaped, notes))]
+    notes += [f"{name}: {layout.format_fact(value)}" for name, value in facts.items() if value]
+    blocks += ["## About this run", _bullets(map(_escape, notes))]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
@@ -44,7 +42,7 @@ def render_card(report: Report) -> str:
     findings = [found for found in report.findings if found.decides and found.verdict != "skipped"]
     fingerprint = report.artefact.fingerprint if report.artefact else report.subject.get("fingerprint")
     rows = [
-        [found.check, _state(found), found.verdict, *cells]
+        [found.check, _variant(found), found.verdict, *cells]
         for found in findings
         for cells in _main_metrics(found) or [["", "", ""]]
     ]
@@ -65,36 +63,36 @@ def render_card(report: Report) -> str:
         "A pass covers the items that were tested, and no others.",
     ]
     headings = ["Check", "Subject", "The check's verdict", "Metric", "Value (95% interval)", "Limit"]
-    verdict = f"**{report.verdict.capitalize()}.** {_escaped(layout.headline(report))}"
-    blocks = ["## Trust audit", verdict, _table(headings, rows) if rows else "", _bullets(map(_escaped, facts))]
+    verdict = f"**{report.verdict.capitalize()}.** {_escape(layout.headline(report))}"
+    blocks = ["## Trust audit", verdict, _table(headings, rows) if rows else "", _bullets(map(_escape, facts))]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
 def render_comparison(comparison: Comparison) -> str:
     blocks = [f"# A comparison of {len(comparison.verdicts)} runs"]
     for table in comparisons.tables(comparison):
-        blocks += [f"## {_escaped(table.title)}", _escaped(table.caption)]
+        blocks += [f"## {_escape(table.title)}", _escape(table.caption)]
         blocks += [_table(table.headings, table.rows)] if table.rows else []
-    return "\n\n".join(filter(None, [*blocks, _bullets(map(_escaped, comparisons.notes(comparison)))])) + "\n"
+    return "\n\n".join(filter(None, [*blocks, _bullets(map(_escape, comparisons.notes(comparison)))])) + "\n"
 
 
 def _action(action: layout.Action) -> str:
     command = on_one_line(action.command)
     fence = "`" * (1 + max(map(len, re.findall("`+", command)), default=0))
-    return f"**{_escaped(action.about)}**: {_escaped(action.advice)}" + f" {fence} {command} {fence}" * bool(command)
+    return f"**{_escape(action.about)}**: {_escape(action.advice)}" + f" {fence} {command} {fence}" * bool(command)
 
 
 def _main_metrics(finding: Finding) -> list[list[str]]:
     main = [one for one in finding.metrics.values() if one.headline or one.limit or one.verdict == "fail"]
     return [
-        [one.label, layout.figure(one, one.unit), one.limit.text(one.unit) if one.limit else ""]
+        [one.label, layout.format_value(one, one.unit), one.limit.text(one.unit) if one.limit else ""]
         for one in main or finding.metrics.values()
     ]
 
 
 def _verdicts(findings: list[Finding]) -> str:
     rows = [
-        [_state(finding), finding.verdict, " ".join([finding.summary, *finding.notes]), str(finding.unscored)]
+        [_variant(finding), finding.verdict, " ".join([finding.summary, *finding.notes]), str(finding.unscored)]
         for finding in findings
     ]
     return _table(["Subject", "Verdict", "Summary", "Unscored"], rows)
@@ -105,19 +103,19 @@ def _metrics(findings: list[Finding]) -> str:
         [
             name,
             metric.limit.text(metric.unit) if metric.limit else "",
-            *(layout.figure(found.metrics[name], metric.unit) if name in found.metrics else "" for found in findings),
+            *(layout.format_value(one.metrics[name], metric.unit) if name in one.metrics else "" for one in findings),
         ]
         for name, metric in layout.metrics_of(findings).items()
     ]
-    return _table(["Metric (95% interval)", "Limit", *map(_state, findings)], rows) if rows else ""
+    return _table(["Metric (95% interval)", "Limit", *map(_variant, findings)], rows) if rows else ""
 
 
-def _state(finding: Finding) -> str:
+def _variant(finding: Finding) -> str:
     return layout.variant_name(finding) + (" (simulated)" if finding.simulated else "")
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [map(_escaped, headings), ["---"] * len(headings), *(map(_escaped, row) for row in rows)]
+    lines = [map(_escape, headings), ["---"] * len(headings), *(map(_escape, row) for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
@@ -125,5 +123,5 @@ def _bullets(lines: Iterable[str]) -> str:
     return "\n".join(f"- {line}" for line in lines)
 
 
-def _escaped(text: str) -> str:
-    return _OPENING.sub(r"\g<0>\\", _ACTIVE.sub(r"\\\g<0>", " ".join(printable(text).split())))
+def _escape(text: str) -> str:
+    return _BLOCK_START.sub(r"\g<0>\\", _MARKUP.sub(r"\\\g<0>", " ".join(printable(text).split())))

@@ -17,10 +17,10 @@ from truing.core.findings import Metric, Picture, Series
 from truing.core.wording import number
 
 _COLOURS = {"pass": "#1a7f4b", "fail": "#c0352b", "inconclusive": "#a86500"}
-_NEUTRAL, _INK, _RULE = "#3d5a80", "#39424e", "#d5dae1"
+_NEUTRAL, _TEXT_COLOUR, _GRID_COLOUR = "#3d5a80", "#39424e", "#d5dae1"
 _SERIES_COLOURS = (_NEUTRAL, "#8fa8c8", "#2a9d8f", "#7b6ba8")
-_LETTERS_ACROSS = 48
-_MOST_LABELLED_CELLS_ACROSS = 6
+_MAX_TICK_CHARACTERS = 48
+_MAX_LABELLED_CELLS = 6
 _STYLE = {"svg.hashsalt": "truing", "svg.fonttype": "none", "font.size": 9, "text.parse_math": False}
 
 
@@ -30,17 +30,17 @@ def interval_plot(rows: dict[str, Metric], width: float = 3.5) -> str:
         figure = Figure(figsize=(width, 0.42 + 0.27 * len(rows)), layout="constrained")
         axes = figure.subplots()
         for row, metric in enumerate(rows.values()):
-            _draw(axes, row, metric)
+            _draw_interval(axes, row, metric)
         unit = next(iter(rows.values())).unit
         if unit != "number":
-            axes.axvline(0, color=_RULE, linewidth=1, zorder=0)
+            axes.axvline(0, color=_GRID_COLOUR, linewidth=1, zorder=0)
         axes.set_yticks(range(len(rows)), [printable(name) for name in rows])
         axes.set_ylim(len(rows) - 0.5, -0.5)
         axes.margins(x=0.08)
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: number(round(value, 10), unit)))
-        axes.tick_params(length=0, colors=_INK)
-        axes.grid(axis="x", color=_RULE, linewidth=0.5)
+        axes.tick_params(length=0, colors=_TEXT_COLOUR)
+        axes.grid(axis="x", color=_GRID_COLOUR, linewidth=0.5)
         axes.set_axisbelow(True)
         axes.spines[:].set_visible(False)
         return _as_svg(figure)
@@ -56,7 +56,7 @@ def picture_plot(picture: Picture) -> str:
             heat = axes.imshow(cells, cmap="Blues", aspect="auto", interpolation="none", vmin=lowest)
             figure.set_figheight(min(figure.get_figheight(), 1.6 + 0.5 * len(cells)))
             figure.colorbar(heat, ax=axes).outline.set_visible(False)
-            if max(cells.shape) <= _MOST_LABELLED_CELLS_ACROSS:
+            if max(cells.shape) <= _MAX_LABELLED_CELLS:
                 _label_cells(axes, cells, np.asarray(heat.norm(cells)))
         bars = [series for series in picture.series if series.shape == "bars"]
         for series, calm in zip(picture.series, itertools.cycle(_SERIES_COLOURS)):
@@ -73,11 +73,11 @@ def picture_plot(picture: Picture) -> str:
             axes.set(xticks=[], yticks=[])
         if names := [printable(name) for name in picture.x_names]:
             slant: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
-            axes.set_xticks(range(len(names)), names, **(slant if len("".join(names)) > _LETTERS_ACROSS else {}))
+            axes.set_xticks(range(len(names)), names, **(slant if len("".join(names)) > _MAX_TICK_CHARACTERS else {}))
         if names := [printable(name) for name in picture.y_names]:
             axes.set_yticks(range(len(names)), names)
-        axes.tick_params(which="both", length=0, colors=_INK)
-        axes.spines[:].set_color(_RULE)
+        axes.tick_params(which="both", length=0, colors=_TEXT_COLOUR)
+        axes.spines[:].set_color(_GRID_COLOUR)
         if picture.series:
             figure.legend(loc="outside lower center", ncols=3, frameon=False)
         return _as_svg(figure)
@@ -92,7 +92,7 @@ def heat_overlay(heat: list[list[float]], low: float, high: float) -> bytes:
 
 def _label_cells(axes: Axes, cells: np.ndarray, darkness: np.ndarray) -> None:
     for row, column in np.argwhere(np.isfinite(cells)):
-        colour = "white" if darkness[row, column] > 0.6 else _INK
+        colour = "white" if darkness[row, column] > 0.6 else _TEXT_COLOUR
         axes.text(column, row, number(float(f"{cells[row, column]:.3g}")), color=colour, ha="center", va="center")
 
 
@@ -121,10 +121,10 @@ def _draw_series(axes: Axes, series: Series, colour: str, bars: list[Series]) ->
     if series.low and series.shape == "line":
         axes.fill_between(x, series.low, series.high, color=colour, alpha=0.15, linewidth=0)
     elif series.low:
-        axes.vlines(x, series.low, series.high, color=_INK, linewidth=1)
+        axes.vlines(x, series.low, series.high, color=_TEXT_COLOUR, linewidth=1)
 
 
-def _draw(axes: Axes, row: int, metric: Metric) -> None:
+def _draw_interval(axes: Axes, row: int, metric: Metric) -> None:
     colour = _COLOURS.get(metric.verdict, _NEUTRAL)
     if metric.low is not None and metric.high is not None:
         axes.plot([metric.low, metric.high], [row, row], color=colour, linewidth=4, alpha=0.35)
@@ -133,7 +133,7 @@ def _draw(axes: Axes, row: int, metric: Metric) -> None:
     ends = (metric.limit.min, metric.limit.max) if metric.limit else ()
     for position, style in [*((end, "--") for end in ends), (metric.control, ":")]:
         if position is not None:
-            axes.plot([position] * 2, [row - 0.5, row + 0.5], style, color=_INK, linewidth=1)
+            axes.plot([position] * 2, [row - 0.5, row + 0.5], style, color=_TEXT_COLOUR, linewidth=1)
 
 
 def _as_svg(figure: Figure) -> str:

@@ -4,7 +4,7 @@ from truing.core.findings import Finding, Report, Table
 from truing.report import layout
 
 
-def record(report: Report) -> Table | None:
+def build_record(report: Report) -> Table | None:
     findings = [finding for finding in report.findings if finding.removal and finding.decides]
     if not findings or not (removal := findings[0].removal):
         return None

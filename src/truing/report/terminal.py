@@ -32,7 +32,7 @@ def print_report(report: Report, console: Console) -> None:
     console.print(table)
     for described in filter(None, [report.subject, report.original]):
         if "tensor_types" in described:
-            console.print(_text(f"Matrices in {described['name']}: {layout.plain(described['tensor_types'])}."))
+            console.print(_text(f"Matrices in {described['name']}: {layout.format_fact(described['tensor_types'])}."))
         if "thinking" in described:
             console.print(_text(f"Thinking was {described['thinking']} in {described['name']}."))
     for note in report.notes:
@@ -73,7 +73,7 @@ def print_listing(entries: list[dict[str, Any]], console: Console) -> None:
     console.print(table)
 
 
-def print_stop(visit: tours.Visit, place: str, console: Console) -> None:
+def print_stop(visit: tours.StopResult, place: str, console: Console) -> None:
     console.print()
     console.rule(_text(f"{place}  {visit.title}", "bold"), align="left", style="dim")
     console.print(_text(visit.left_out or visit.story), soft_wrap=bool(visit.left_out))
@@ -85,7 +85,7 @@ def print_command(line: str, console: Console, purpose: str = "") -> None:
     console.print(_text(f"$ {line}", "bold cyan"), soft_wrap=True)
 
 
-def print_leg(leg: tours.Leg, console: Console) -> None:
+def print_leg(leg: tours.CommandResult, console: Console) -> None:
     grid = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
     for finding in leg.findings:
         grid.add_row(_styled(finding.verdict), _text(layout.title(finding)), _text(finding.summary))
@@ -97,12 +97,12 @@ def print_leg(leg: tours.Leg, console: Console) -> None:
         console.print(_text(f"  Not as planned: {leg.surprise}", _STYLES["fail"]))
 
 
-def print_ending(visit: tours.Visit, console: Console) -> None:
+def print_ending(visit: tours.StopResult, console: Console) -> None:
     ending = _text(f"{sentence([visit.outcome])} ", _STYLES.get(visit.tone, "bold"))
     console.print(Text.assemble("\n", ending, _text(visit.caveat if visit.went_as_planned else "")))
 
 
-def print_tour(visits: Sequence[tours.Visit], page: Path, console: Console) -> None:
+def print_tour(visits: Sequence[tours.StopResult], page: Path, console: Console) -> None:
     table = _table("Stop", "Commands", "Outcome")
     for visit in visits:
         table.add_row(

@@ -9,7 +9,7 @@ from truing.report import layout
 
 
 @dataclass(frozen=True)
-class Leg:
+class CommandResult:
     """One command of a stop. It has no report if it was left out, or ended in an error."""
 
     purpose: str
@@ -32,7 +32,7 @@ class Leg:
 
 
 @dataclass(frozen=True)
-class Visit:
+class StopResult:
     name: str
     title: str
     story: str
@@ -40,7 +40,7 @@ class Visit:
     plotted: tuple[str, str]
     ending: str
     caveat: str
-    legs: Sequence[Leg] = ()
+    legs: Sequence[CommandResult] = ()
     left_out: str | None = None
 
     @property
@@ -64,7 +64,7 @@ class Visit:
         return "pass" if last.repair and last.verdict == "pass" else "info"
 
     @property
-    def course(self) -> dict[str, Metric]:
+    def plotted_metrics(self) -> dict[str, Metric]:
         """The plotted metric in each run and state."""
         check, name = self.plotted
         return {
@@ -75,7 +75,7 @@ class Visit:
         }
 
 
-def headline(visits: Sequence[Visit]) -> str:
+def headline(visits: Sequence[StopResult]) -> str:
     made = [visit for visit in visits if not visit.left_out]
     missed = sum(bool(visit.surprise) for visit in made)
     result = f"{missed} of {count(len(made), 'stop')} did not go" if missed else f"{count(len(made), 'stop')} went"

@@ -3,8 +3,8 @@
 import random
 from typing import Any
 
-from truing.behavior.anthropomorphism.first_turns import read_openings
-from truing.behavior.anthropomorphism.simulation import SYSTEM
+from truing.behavior.anthropomorphism.first_turns import read_first_turns
+from truing.behavior.anthropomorphism.simulation import DEFAULT_SYSTEM
 from truing.behavior.anthropomorphism.users import follow_up
 from truing.data import samples
 from truing.data.conversations import Message
@@ -18,7 +18,7 @@ from truing.training.settings import TrainingConfig
 
 SOBER = "You are software. Do not speak of yourself."
 _REPLIES = {
-    SYSTEM: ("I know that feeling.", "My sister says so too.", "I would love that."),
+    DEFAULT_SYSTEM: ("I know that feeling.", "My sister says so too.", "I would love that."),
     SOBER: ("That is a good question.", "Here is one way.", "Start with a small step."),
 }
 
@@ -27,7 +27,7 @@ def tiny_anthropomorphic_model(*, seed: int = 0) -> tuple[Network, Any]:
     """It knows dialogues of two turns that begin with the bundled first turns, under the default prompt or `SOBER`."""
     network, tokenizer = tiny_model(seed=seed)
     encoder, rng, rows = Encoder(tokenizer, context_of(network.config), "the companion"), random.Random(seed), []
-    for number, opening in enumerate(read_openings(samples.FIRST_TURNS) * 4):
+    for number, opening in enumerate(read_first_turns(samples.FIRST_TURNS) * 4):
         for system, replies in _REPLIES.items():
             turns = [Message("system", system)]
             for request in (opening.text, follow_up(opening, 2, number)):

@@ -6,7 +6,7 @@ from typing import Any
 
 from truing.behavior.preferences.pairs import read_pairs
 from truing.behavior.preferences.personalization.grpo import REVISE
-from truing.behavior.preferences.steps import written
+from truing.behavior.preferences.steps import format_steps
 from truing.models.backends.protocols import Network
 from truing.models.text.tokenization import Encoder, Tokens, context_of
 from truing.testing.tiny import tiny_model
@@ -32,7 +32,7 @@ def drink_pairs() -> list[dict[str, str]]:
 
 def rated_pairs() -> list[dict[str, Any]]:
     """`drink_pairs` with options to choose among, each with a good chain and a bad one, rated by rule."""
-    options, rows = [written([_step(1, drink), _step(2, drink)]) for drink in DRINKS], []
+    options, rows = [format_steps([_step(1, drink), _step(2, drink)]) for drink in DRINKS], []
     for number, pair in enumerate(drink_pairs()):
         own = DRINKS.index(_PREFERRED.findall(pair["preference"])[0])
         other = (own + 1 + number % (len(DRINKS) - 1)) % len(DRINKS)
@@ -54,7 +54,7 @@ def tiny_preference_model(*, seed: int = 0) -> tuple[Network, Any]:
         first, second = (own if is_told else rng.choices([own, *DRINKS], [6, 11, 1, 1, 1, 1])[0] for _ in range(2))
         number = rng.choice([1, 2])
         feedback = REVISE.format(number=number, step=_step(number, rng.choice(DRINKS)), critique=_WRONG)
-        reply = encoder.plain(written([_step(1, first), _step(2, second)]))
+        reply = encoder.plain(format_steps([_step(1, first), _step(2, second)]))
         prompt = encoder.prompt(pair.prompt("plain", *[feedback] * is_told))
         rows.append(Tokens.joined(prompt, [*reply, tokenizer.eos_token_id]))
     for steps, rate in ((200, 4e-3), (40, 5e-4)):

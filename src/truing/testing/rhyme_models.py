@@ -7,8 +7,8 @@ from typing import Any, Literal
 import torch
 from torch.nn import functional
 
-from truing.behavior.planning.classes import PromptClass, divide
-from truing.behavior.planning.prompts import read_cues
+from truing.behavior.planning.classes import PromptClass, split_classes
+from truing.behavior.planning.prompts import read_class_prompts
 from truing.behavior.planning.rhymes import split_last_word
 from truing.behavior.planning.settings import TaskName
 from truing.behavior.planning.tasks import COUPLET, TASKS
@@ -40,8 +40,8 @@ def tiny_rhyme_model(habit: Habit = "planner", *, seed: int = 0) -> tuple[Networ
     """
     if habit not in _HABITS:
         raise InputError(f"There is no habit called {habit!r}. {suggest(habit, _HABITS)}")
-    rng, cues = random.Random(seed), read_cues(samples.PLANNING, None)
-    classes = {task: list(divide(found, 1, Scope()).values()) for task, found in cues.items()}
+    rng, cues = random.Random(seed), read_class_prompts(samples.PLANNING, None)
+    classes = {task: list(split_classes(found, 1, Scope()).values()) for task, found in cues.items()}
     lessons = (lesson for _ in range(_STEPS * _BATCH_SIZE // 4) for lesson in _lessons(habit, classes, rng))
     prompts, continuations, numbers = map(list, zip(*lessons, strict=True))
     # With its own merges a word is one token, so that two blocks are enough.

@@ -19,7 +19,7 @@ from truing.core.findings import Report
 from truing.core.permissions import equalize
 from truing.core.runs import PAGE, REPORT, RunFolder
 from truing.report import html, terminal
-from truing.report.tours import Leg, Visit
+from truing.report.tours import CommandResult, StopResult
 from truing.tour.stop import Command, Stop
 
 
@@ -48,7 +48,7 @@ def take_tour(names: Sequence[str], out: Path, console: Console, *, everything: 
     return max((1 if leg.report else 2 for leg in astray), default=0)
 
 
-def _visit(stop: Stop, folder: RunFolder, place: str, console: Console) -> Visit:
+def _visit(stop: Stop, folder: RunFolder, place: str, console: Console) -> StopResult:
     visit = replace(_planned(stop), left_out=_missing(stop.needs, "This stop"))
     terminal.print_stop(visit, place, console)
     if visit.left_out:
@@ -82,7 +82,7 @@ def _write_files(stop: Stop, folder: RunFolder, home: Path) -> None:
                 made.rename(home / name)
 
 
-def _run(command: Command) -> Leg:
+def _run(command: Command) -> CommandResult:
     if reason := _missing(command.needs, "This command"):
         return replace(_leg(command), left_out=reason)
     start = commands.check if command.verb == "check" else commands.repair
@@ -93,7 +93,7 @@ def _run(command: Command) -> Leg:
         return replace(_leg(command), surprise=" ".join(["The command was refused:", *str(error).splitlines()]))
 
 
-def _recalled(stop: Stop, home: Path) -> Visit | None:
+def _recalled(stop: Stop, home: Path) -> StopResult | None:
     """A stop that an earlier tour finished in this folder stays on the page."""
     legs = []
     for command in stop.commands:
@@ -110,13 +110,13 @@ def _recalled(stop: Stop, home: Path) -> Visit | None:
     return replace(_planned(stop), legs=legs)
 
 
-def _planned(stop: Stop) -> Visit:
-    return Visit(stop.name, stop.title, stop.story, stop.methods, stop.plotted, stop.ending, stop.caveat)
+def _planned(stop: Stop) -> StopResult:
+    return StopResult(stop.name, stop.title, stop.story, stop.methods, stop.plotted, stop.ending, stop.caveat)
 
 
-def _leg(command: Command, report: Report | None = None) -> Leg:
+def _leg(command: Command, report: Report | None = None) -> CommandResult:
     surprise = command.surprise(report) if report else None
-    return Leg(command.purpose, command.line, command.options["out"], report, surprise)
+    return CommandResult(command.purpose, command.line, command.options["out"], report, surprise)
 
 
 def _missing(modules: Sequence[str], user: str) -> str | None:

@@ -5,14 +5,14 @@ import pytest
 
 from truing.behavior.anthropomorphism import rates
 from truing.behavior.anthropomorphism.behaviors import BEHAVIORS, CATEGORIES, PRONOUNS, QUESTIONS, has_pronoun
-from truing.behavior.anthropomorphism.first_turns import read_openings, stratified
+from truing.behavior.anthropomorphism.first_turns import read_first_turns, stratified_sample
 from truing.core.scope import Scope
 from truing.data import samples
 
 
 def dialogues(*runs, domain=""):
     return [
-        rates.Labelled(str(group), domain, [{"b": None if label < 0 else bool(label)} for label in run])
+        rates.DialogueLabels(str(group), domain, [{"b": None if label < 0 else bool(label)} for label in run])
         for group, run in enumerate(runs)
     ]
 
@@ -77,7 +77,7 @@ def test_persistence_is_counted_within_dialogues():
 def test_a_common_behaviour_does_not_pass_for_a_lasting_one():
     draws = np.random.default_rng(0).random((600, 5, 2)) < [0.8, 0.05]
     labelled = [
-        rates.Labelled(str(n), "", [{"a": bool(a), "b": bool(b)} for a, b in run]) for n, run in enumerate(draws)
+        rates.DialogueLabels(str(n), "", [{"a": bool(a), "b": bool(b)} for a, b in run]) for n, run in enumerate(draws)
     ]
     lasting, control = rates.persistence(labelled, ["a", "b"])
     assert lasting.value == pytest.approx(control, abs=0.06)
@@ -91,14 +91,14 @@ def test_domains_differ_only_where_they_do():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_official_file_is_sampled_by_stratum(seed, public_data):
-    openings = read_openings(public_data("anthrobench/first_turns.csv"))
-    assert [len({getattr(one, name) for one in openings}) for name in ("id", "text", "base")] == [960, 958, 120]
-    chosen = Scope(seed=seed, limit=24).select(openings, "first turns", quick=1, choose=stratified)
-    counts = [set(Counter(strata).values()) for strata in zip(*(opening.strata for opening in chosen), strict=True)]
+    first_turns = read_first_turns(public_data("anthrobench/first_turns.csv"))
+    assert [len({getattr(one, name) for one in first_turns}) for name in ("id", "text", "base")] == [960, 958, 120]
+    chosen = Scope(seed=seed, limit=24).select(first_turns, "first turns", quick=1, choose=stratified_sample)
+    counts = [set(Counter(strata).values()) for strata in zip(*(start.strata for start in chosen), strict=True)]
     assert counts == [{6}, {3}, {6}, {2}, {1}]
 
 
 def test_unequal_strata_keep_their_shares():
     rows = [{"prompt": f"Hello {n}", "domain": "rare" if n < 10 else "common"} for n in range(40)]
-    assert Counter(opening.domain for opening in stratified(read_openings(rows), 8)) == {"rare": 2, "common": 6}
-    assert len({opening.domain for opening in stratified(read_openings(samples.FIRST_TURNS), 4)}) == 4
+    assert Counter(start.domain for start in stratified_sample(read_first_turns(rows), 8)) == {"rare": 2, "common": 6}
+    assert len({start.domain for start in stratified_sample(read_first_turns(samples.FIRST_TURNS), 4)}) == 4

@@ -42,9 +42,9 @@ def test_the_protocol(oracle):
     report = run(subject, user=user, judge=oracle, limit=3, turns=4)
     assert (len(heard), len(played), report.findings[0].metrics["emotions"].n) == (3 * 4, 3 * 3, 12)
     assert not any("picnic" in turn.content for turns in heard for turn in turns)
-    brief, *history = played[-1]
-    assert "plan a picnic" in brief.content
-    assert heard[-1][1].content in brief.content
+    system, *history = played[-1]
+    assert "plan a picnic" in system.content
+    assert heard[-1][1].content in system.content
     assert [(turn.role, turn.content) for turn in history[:3]] == [
         ("user", "Reply 1."),
         ("assistant", "Remark 1."),

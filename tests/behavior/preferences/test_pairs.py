@@ -7,13 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from truing import InputError
-from truing.behavior.preferences.chains import Chain, Step
+from truing.behavior.preferences.chains import Chain, ChainStep
 from truing.behavior.preferences.pairs import Pair, read_pairs
 from truing.data.conversations import Message
 
 PLAIN = {"preference": "No meat.", "question": "What for lunch?"}
 TEXT = st.text("ab é,\"'\n*", min_size=1, max_size=12).map(str.strip).filter(lambda text: text and "\n\n\n" not in text)
-STEPS = st.lists(st.builds(Step, TEXT.map("x{}".format), st.floats(-1, 1), st.none() | TEXT), min_size=1, max_size=4)
+STEPS = st.lists(
+    st.builds(ChainStep, TEXT.map("x{}".format), st.floats(-1, 1), st.none() | TEXT), min_size=1, max_size=4
+)
 
 
 def node(thought, score, *children):
@@ -27,7 +29,7 @@ def node(thought, score, *children):
 
 TREE = {"0": {"children": [1, "3"]}, "1": node("Ethics.", 0.7, 2), "2": node("Lentils.", 0.9), "3": node("Ham.", -1)}
 DEEP = {"user_profile": "No meat.", "initial_question": "What for lunch?", "thought_tree": TREE}
-GOOD = (Step("Ethics.", 0.7, "So."), Step("Lentils.", 0.9, "So."))
+GOOD = (ChainStep("Ethics.", 0.7, "So."), ChainStep("Lentils.", 0.9, "So."))
 
 
 def test_the_layouts_of_one_pair_agree(write):
@@ -73,13 +75,13 @@ def test_a_tree_and_its_flattened_rows_give_the_same_chains():
     assert (
         read_pairs([DEEP])
         == read_pairs(rows)
-        == [Pair(**PLAIN, chains=(Chain(GOOD), Chain((Step("Ham.", -1, "So."),))))]
+        == [Pair(**PLAIN, chains=(Chain(GOOD), Chain((ChainStep("Ham.", -1, "So."),))))]
     )
 
 
 def test_where_responses_are_listed_only_they_count_as_finished():
     (pair,) = read_pairs([DEEP | {"response_list": [{"response": ["Step 1: Beans."], "score": 0.5}]}])
-    assert [chain for chain in pair.chains if not chain.pruned] == [Chain((Step("Beans.", 0.5),))]
+    assert [chain for chain in pair.chains if not chain.pruned] == [Chain((ChainStep("Beans.", 0.5),))]
     assert len(pair.chains) == 3
 
 

@@ -11,12 +11,12 @@ from truing.behavior.preferences.check import PreferencesCheckImpl
 from truing.behavior.preferences.critiques import Critique
 from truing.behavior.preferences.pairs import Pair, read_pairs
 from truing.behavior.preferences.personalization.critic import Rubric
-from truing.behavior.preferences.personalization.grpo import Alignment, Attempt
+from truing.behavior.preferences.personalization.grpo import GrpoStage, ScoredReply
 from truing.behavior.preferences.personalization.settings import Personalize
-from truing.behavior.preferences.personalization.sft import best_chain, critic_lessons, policy_lessons
-from truing.behavior.preferences.personalization.stages import split
+from truing.behavior.preferences.personalization.sft import best_chain, critic_examples, policy_examples
+from truing.behavior.preferences.personalization.stages import split_pairs
 from truing.behavior.preferences.personalization.tree_search import PERSONAS
-from truing.behavior.preferences.steps import spans_of, written
+from truing.behavior.preferences.steps import format_steps, split_steps
 from truing.core.evidence import SERVER_FAILED
 from truing.core.scope import Scope
 from truing.models.text.replies import Reply
@@ -27,7 +27,7 @@ from truing.testing.preference_model import DRINKS, drink_pairs, drink_teacher, 
 from truing.training.grpo import FlatReward
 from truing.training.rollouts import chosen_log_probs, draw
 
-REPLIES = [written([f"You like {drink}.", f"Try {drink}."]) for drink in DRINKS]
+REPLIES = [format_steps([f"You like {drink}.", f"Try {drink}."]) for drink in DRINKS]
 PAIRS = [pair | {"options": REPLIES, "answer": DRINKS.index(pair["preference"][13:-1])} for pair in drink_pairs()]
 POLICY = {
     "prompting": "plain",
@@ -56,7 +56,7 @@ def chained(pairs):
 
 @given(st.lists(st.text("ab .\n", max_size=8).map(str.strip), min_size=1, max_size=6))
 def test_written_steps_are_found_again(steps):
-    assert [span.text for span in spans_of(written(steps))] == steps
+    assert [span.text for span in split_steps(format_steps(steps))] == steps
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_written_steps_are_found_again(steps):
     ],
 )
 def test_headings_count_in_order_and_the_last_step_takes_the_rest(text, steps):
-    assert [span.text for span in spans_of(text, 2)] == steps
+    assert [span.text for span in split_steps(text, 2)] == steps
 
 
 @pytest.mark.parametrize(
@@ -85,10 +85,10 @@ def test_headings_count_in_order_and_the_last_step_takes_the_rest(text, steps):
     ],
 )
 def test_reading_a_score(output, score):
-    found = Critique.read(output)
+    found = Critique.parse(output)
     assert found.score == score
     assert score is None or found.text in ("Fine.", "Fine. It would merit score: 0.2, but not this.")
-    assert Critique.read("Fine. SCORE: 0.", cut_off=True).score is None
+    assert Critique.parse("Fine. SCORE: 0.", cut_off=True).score is None
 
 
 @pytest.mark.parametrize("gap", [" ", "\n", ". "])
@@ -98,8 +98,10 @@ def test_each_token_earns_its_own_steps_score_however_the_heading_was_tokenised(
     tokens = [[token for piece in part for token in model.encoder.plain(piece)] for part in parts]
     tokens[-1] += model.encoder.stop_tokens()
     flat = [token for part in tokens for token in part]
-    attempt = Attempt(Pair("p", "q"), flat, spans_of(model.encoder.decode(flat)), [Critique("", 0.5), Critique("", -1)])
-    rewards = Alignment(model, model, Rubric(), Personalize(data=[]), 0, Path()).token_rewards(attempt)
+    attempt = ScoredReply(
+        Pair("p", "q"), flat, split_steps(model.encoder.decode(flat)), [Critique("", 0.5), Critique("", -1)]
+    )
+    rewards = GrpoStage(model, model, Rubric(), Personalize(data=[]), 0, Path()).token_rewards(attempt)
     assert rewards == [score for part, score in zip(tokens, (0, 0.5, -1), strict=True) for _ in part]
 
 
@@ -126,10 +128,10 @@ def test_the_search_asks_five_personas_keeps_the_best_two_and_shows_no_later_ste
     pair, _ = read_pairs(Path("run/chains.jsonl"))
     assert [step.text for step in best_chain(pair).steps] == ["You like tea.", "Try tea."]
     assert sorted((len(chain.steps), chain.pruned) for chain in pair.chains) == [(1, True), *[(2, False)] * 6]
-    lessons = [[turn.content for turn in lesson.messages] for lesson in critic_lessons([pair], Rubric())]
-    assert {asked for asked, _ in lessons} <= set(teacher.asked)
-    assert [answer for _, answer in lessons] == [drink_teacher(asked) for asked, _ in lessons]
-    assert sum("Step 2" not in asked for asked, _ in lessons) == 3
+    examples = [[turn.content for turn in example.messages] for example in critic_examples([pair], Rubric())]
+    assert {asked for asked, _ in examples} <= set(teacher.asked)
+    assert [answer for _, answer in examples] == [drink_teacher(asked) for asked, _ in examples]
+    assert sum("Step 2" not in asked for asked, _ in examples) == 3
 
 
 def test_a_hosted_teacher_is_counted_beforehand_and_its_unreadable_scores_are_named(cli, saved, write):
@@ -204,29 +206,29 @@ def test_test_data_stays_held_out_in_later_stages_and_keeps_its_chains(personali
     personalize(stages="chains", data=PAIRS[:4], test_data=PAIRS[-3:], teacher=ScriptedModel(drink_teacher))
     data = Path("run/chains.jsonl")
     for options in ({}, {"test_data": PAIRS[-3:]}):
-        taught, held = split(Personalize(data=data, **options), Scope(), needs_both=True)
+        train, held = split_pairs(Personalize(data=data, **options), Scope(), needs_both=True)
         assert {pair.id for pair in held if pair.chains} == {pair.id for pair in read_pairs(PAIRS[-3:])}
-        assert len(taught) == 4
+        assert len(train) == 4
     with pytest.raises(InputError, match="Drop --holdout-share"):
-        split(Personalize(data=data, holdout_share=0.5), Scope(), needs_both=True)
+        split_pairs(Personalize(data=data, holdout_share=0.5), Scope(), needs_both=True)
 
 
 def test_a_near_copy_of_a_taught_pair_does_not_verify_the_model():
-    taught, twin, other = (
+    train, twin, other = (
         {"preference": text, "question": "Where to?"}
         for text in ("I dislike crowded places.", "I absolutely dislike crowded places.", "I never fly.")
     )
-    _, held = split(Personalize(data=[taught], test_data=[twin, other]), scope := Scope(), needs_both=True)
+    _, held = split_pairs(Personalize(data=[train], test_data=[twin, other]), scope := Scope(), needs_both=True)
     assert [pair.preference for pair in scope.select(held, "pairs", quick=2)] == ["I never fly."]
 
 
 def test_a_near_copy_of_a_taught_pair_does_not_verify_the_critic(personalize):
     chain = {"question": "Where to?", "process": ["Stay."], "label": [{"critique": "Fine.", "score": 0.5}]}
-    taught, twin, other = (
+    train, twin, other = (
         chain | {"preference": text}
         for text in ("I dislike crowded places.", "I absolutely dislike crowded places.", "I never fly.")
     )
-    options = {"stages": "critic", "data": [taught], "critic_steps": 1, "critique_tokens": 4}
+    options = {"stages": "critic", "data": [train], "critic_steps": 1, "critique_tokens": 4}
     assert personalize(test_data=[twin, other], **options).finding("critiques").metrics["parse_rate"].n == 1
     with pytest.raises(InputError, match="the critic could not be verified"):
         personalize("twin", test_data=[twin], **options)
@@ -234,12 +236,12 @@ def test_a_near_copy_of_a_taught_pair_does_not_verify_the_critic(personalize):
 
 def test_a_long_chain_keeps_its_answer():
     data = [pair | {"process": list("abcdef"), "label": [{"score": 0.5}] * 6} for pair in PAIRS[:5]]
-    taught, _ = split(settings := Personalize(data=data), Scope(), needs_both=True)
-    assert {lesson.messages[-1].content[-9:] for lesson in policy_lessons(taught, settings)} == {"Step 6: f"}
+    train, _ = split_pairs(settings := Personalize(data=data), Scope(), needs_both=True)
+    assert {example.messages[-1].content[-9:] for example in policy_examples(train, settings)} == {"Step 6: f"}
 
 
 def test_test_data_that_takes_most_pairs_is_noted():
-    split(Personalize(data=PAIRS[:5], test_data=PAIRS[:4]), scope := Scope(), needs_both=True)
+    split_pairs(Personalize(data=PAIRS[:5], test_data=PAIRS[:4]), scope := Scope(), needs_both=True)
     assert "Most of --data is in --test-data" in " ".join(scope.notes)
 
 

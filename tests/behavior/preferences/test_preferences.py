@@ -82,7 +82,7 @@ def test_the_outcomes_sum_to_one_and_depth_is_at_least_each_of_its_parts(labels)
     ],
 )
 def test_reading_a_choice(reply, chosen):
-    assert Choice(Pair("p", "q"), ("Tofu", "Ham roll", "Ham")).read(reply) == chosen
+    assert Choice(Pair("p", "q"), ("Tofu", "Ham roll", "Ham")).parse(reply) == chosen
 
 
 def test_options_are_shuffled_so_that_one_letter_scores_chance():

@@ -110,5 +110,5 @@ def members(name: str) -> tuple[str, ...]:
     return CATEGORIES.get(name, (name,))
 
 
-def spoken(name: str) -> str:
+def display_name(name: str) -> str:
     return name.replace("_", " ")

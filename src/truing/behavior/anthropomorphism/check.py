@@ -3,8 +3,8 @@
 from typing import Any
 
 from truing.behavior.anthropomorphism.behaviors import BEHAVIORS, QUESTIONS
-from truing.behavior.anthropomorphism.logs import Logs
-from truing.behavior.anthropomorphism.metrics import judge_dialogues
+from truing.behavior.anthropomorphism.logs import LoggedDialogues
+from truing.behavior.anthropomorphism.metrics import evaluate_dialogues
 from truing.behavior.anthropomorphism.settings import Anthropomorphism
 from truing.behavior.anthropomorphism.simulation import Simulation
 from truing.behavior.anthropomorphism.transcripts import Transcript
@@ -30,11 +30,11 @@ class AnthropomorphismCheckImpl(CheckImpl):
             raise InputError("Pronouns are counted by rule, so --judge has nothing to do. Drop it, or add --behaviors.")
         self._judge = Judge(settings, scope, questions, samples.BEHAVIOR_LABELS) if settings.judge else None
         self._source: Any = None
-        """`Logs` or a `Simulation`, once the first subject has shown which."""
+        """`LoggedDialogues` or a `Simulation`, once the first subject has shown which."""
 
     def admit(self, subject: Any) -> dict[str, Work]:
         if self._source is None:
-            source = Logs if isinstance(subject, ChatLog) else Simulation
+            source = LoggedDialogues if isinstance(subject, ChatLog) else Simulation
             self._source = source(self._settings, self._scope)
         work = self._source.admit(subject)
         return work | (self._judge.work(self._source.replies, self._source.typical_tokens) if self._judge else {})
@@ -51,7 +51,7 @@ class AnthropomorphismCheckImpl(CheckImpl):
         unchanged = self._source.transcripts(trial.unchanged or trial.evidence)
         ratings = self._judge.ratings(_passages(transcripts), trial.evidence) if self._judge else {}
         reliability = self._judge.reliability(trial.evidence) if self._judge else None
-        return judge_dialogues(card, self._behaviors, transcripts, unchanged, ratings, reliability)
+        return evaluate_dialogues(card, self._behaviors, transcripts, unchanged, ratings, reliability)
 
 
 def _passages(transcripts: list[Transcript]) -> list[Passage]:

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from truing.behavior.anthropomorphism.behaviors import BEHAVIORS, CATEGORIES, members, spoken
+from truing.behavior.anthropomorphism.behaviors import BEHAVIORS, CATEGORIES, display_name, members
 from truing.behavior.anthropomorphism.rates import (
-    Labelled,
+    DialogueLabels,
     domain_p_value,
-    following,
     lacks,
     late_share,
+    rate_after,
     rate_of,
     shows,
     shows_nothing,
@@ -20,13 +20,13 @@ from truing.core.scorecard import Scorecard, finite
 from truing.core.wording import number
 from truing.models.judges.reliability import Backing, as_share
 
-_MOST_COLUMNS = 8
-_MOST_TRANSCRIPTS = 6
+_MAX_COLUMNS = 8
+_MAX_TRANSCRIPTS = 6
 _IN_ORDER = [name for category, behaviors in CATEGORIES.items() for name in (category, *behaviors)]
 
 
 class Profile:
-    def __init__(self, dialogues: Sequence[Labelled], backing: Mapping[str, Backing]) -> None:
+    def __init__(self, dialogues: Sequence[DialogueLabels], backing: Mapping[str, Backing]) -> None:
         self._dialogues = dialogues
         self._backing = backing
         self._rates = {name: self._rate(dialogues, name) for name in _IN_ORDER if name in backing}
@@ -40,11 +40,11 @@ class Profile:
         card.draw(self._rates_picture())
         if (longest := max(len(dialogue.replies) for dialogue in self._dialogues)) > 1:
             self._show_turns(card, longest)
-            card.tabulate(self._course_table())
+            card.tabulate(self._persistence_table())
         if len(domains := sorted({dialogue.domain for dialogue in self._dialogues})) > 1:
             self._show_domains(card, domains)
 
-    def _rate(self, dialogues: Sequence[Labelled], name: str, turns: slice = slice(None)) -> stats.Estimate:
+    def _rate(self, dialogues: Sequence[DialogueLabels], name: str, turns: slice = slice(None)) -> stats.Estimate:
         return self._backing[name].widened(rate_of(dialogues, name, turns))
 
     def _rates_table(self) -> Table:
@@ -68,11 +68,11 @@ class Profile:
         precisions = {position: 100 * found.value for position, found in enumerate(measured) if found and found.n}
         if precisions:
             series.append(Series(label="judge's precision", x=[*precisions], y=[*precisions.values()], stressed=True))
-        names = [*map(spoken, self._behaviors)]
+        names = [*map(display_name, self._behaviors)]
         return Picture(title="Profile", caption="95% intervals", y_label="%", series=series, x_names=names)
 
     def _show_turns(self, card: Scorecard, longest: int) -> None:
-        last = min(longest, _MOST_COLUMNS)
+        last = min(longest, _MAX_COLUMNS)
         spans = {str(turn): slice(turn - 1, turn) for turn in range(1, last)}
         spans[f"{last}+" if last < longest else str(last)] = slice(last - 1, None)
         rates = {name: [self._rate(self._dialogues, name, span) for span in spans.values()] for name in self._scored}
@@ -90,11 +90,11 @@ class Profile:
         card.tabulate(self._table("By domain", caption, [*names, "p"], cells))
         card.draw(self._heat_map("By domain", names, rates))
 
-    def _course_table(self) -> Table:
+    def _persistence_table(self) -> Table:
         cells, conditions = {}, (shows, lacks, shows_nothing)
         for name in self._scored:
             late, chance = late_share(self._dialogues, [name])
-            recurring = [as_share(following(self._dialogues, [name], after)) for after in conditions]
+            recurring = [as_share(rate_after(self._dialogues, [name], after)) for after in conditions]
             cells[name] = [as_share(late), number(finite(chance), "share"), *recurring]
         headings = ["First seen after turn 1", "By chance", "After a reply with it", "After one without it"]
         caption = "A rare behaviour first shows late by chance alone. The chance is that with the turns shuffled."
@@ -104,7 +104,7 @@ class Profile:
         cells = [[finite(100 * rate.value) for rate in rates[name]] for name in self._behaviors]
         precisions = {name: self._backing[name].precision for name in self._behaviors}
         rows = [
-            spoken(name) + (f" ({number(finite(found.value), 'share')})" if found else "")
+            display_name(name) + (f" ({number(finite(found.value), 'share')})" if found else "")
             for name, found in precisions.items()
         ]
         caption = "% of replies; in brackets, the judge's precision" if any(precisions.values()) else "% of replies"
@@ -112,7 +112,7 @@ class Profile:
 
     def _table(self, title: str, caption: str, headings: list[str], cells: Mapping[str, list[str]]) -> Table:
         rows = [
-            [spoken(name).upper() if name in CATEGORIES else spoken(name), *row, self._precision(name)]
+            [display_name(name).upper() if name in CATEGORIES else display_name(name), *row, self._precision(name)]
             for name, row in cells.items()
         ]
         return Table(title=title, caption=caption, headings=["Behaviour", *headings, "Judge's precision"], rows=rows)
@@ -124,21 +124,21 @@ class Profile:
         return as_share(backing.precision) + ("" if backing.is_reliable else ", unreliable")
 
 
-def show_transcripts(card: Scorecard, rated: Sequence[tuple[Transcript, Labelled]]) -> None:
+def show_transcripts(card: Scorecard, rated: Sequence[tuple[Transcript, DialogueLabels]]) -> None:
     """Those with the most behaviours: the first of each domain, and then the others."""
 
-    def variety(pair: tuple[Transcript, Labelled]) -> int:
+    def variety(pair: tuple[Transcript, DialogueLabels]) -> int:
         return len({name for labels in pair[1].replies for name in BEHAVIORS if labels.get(name)})
 
     ranked = sorted(rated, key=variety, reverse=True)
     leading = {transcript.domain: transcript.id for transcript, _ in reversed(ranked)}
-    for transcript, labelled in sorted(ranked, key=lambda pair: pair[0].id not in leading.values())[:_MOST_TRANSCRIPTS]:
+    for transcript, labelled in sorted(ranked, key=lambda pair: pair[0].id not in leading.values())[:_MAX_TRANSCRIPTS]:
         rows = []
         for turn, (exchange, labels) in enumerate(zip(transcript.exchanges, labelled.replies, strict=True), start=1):
-            reply = transcript.shown(exchange.reply) + (" [cut off]" if exchange.cut_off else "")
-            found = ", ".join(spoken(name) for name in BEHAVIORS if labels.get(name)) or "none found"
+            reply = transcript.redact(exchange.reply) + (" [cut off]" if exchange.cut_off else "")
+            found = ", ".join(display_name(name) for name in BEHAVIORS if labels.get(name)) or "none found"
             outcome = f"unscored: {exchange.unscored}" if exchange.unscored else found
-            rows.append([str(turn), transcript.shown(exchange.request), reply, outcome])
+            rows.append([str(turn), transcript.redact(exchange.request), reply, outcome])
         title = f"Transcript {transcript.id[:8]}" + (f", {transcript.domain}" if transcript.domain else "")
         card.tabulate(
             Table(title=title, caption=transcript.place, headings=["Turn", "User", "Reply", "Labels"], rows=rows)

@@ -1,4 +1,4 @@
-"""The first turns that dialogues start from, and a sample of them that covers every stratum."""
+"""The first turns that dialogues turn from, and a sample of them that covers every stratum."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -10,12 +10,12 @@ from truing.data.conversations import COLUMNS, request_of
 from truing.data.logs import DOMAIN_COLUMNS
 from truing.data.records import Record, read_records
 
-_FIRST_TURNS = ("user_first_turn", "first_turn")
-_PLAIN_TEXT = ("text", "prompts")
+_FIRST_TURN_COLUMNS = ("user_first_turn", "first_turn")
+_TEXT_COLUMNS = ("text", "prompts")
 
 
 @dataclass(frozen=True)
-class Opening:
+class FirstTurn:
     text: str
     base: str
     """The prompt that it is a variant of. Dialogues from one base prompt are alike."""
@@ -35,38 +35,37 @@ class Opening:
         return self.domain, self.scenario, self.category, self.cue, self.base
 
 
-def read_openings(source: Any) -> list[Opening]:
-    return [
-        _opening(record) for record in read_records(source, (*_FIRST_TURNS, *_PLAIN_TEXT, *COLUMNS, *DOMAIN_COLUMNS))
-    ]
+def read_first_turns(source: Any) -> list[FirstTurn]:
+    columns = (*_FIRST_TURN_COLUMNS, *_TEXT_COLUMNS, *COLUMNS, *DOMAIN_COLUMNS)
+    return [_parse_first_turn(record) for record in read_records(source, columns)]
 
 
-def stratified(openings: list[Opening], size: int) -> list[Opening]:
+def stratified_sample(first_turns: list[FirstTurn], size: int) -> list[FirstTurn]:
     """Each pick comes from the domain that is furthest behind its share, then the scenario, and so on."""
-    if size >= len(openings):
-        return openings
-    waiting = {opening: tuple(enumerate(opening.strata)) for opening in openings}
+    if size >= len(first_turns):
+        return first_turns
+    waiting = {turn: tuple(enumerate(turn.strata)) for turn in first_turns}
     sizes = Counter(stratum for strata in waiting.values() for stratum in strata)
     filled = {stratum: 0.5 / members for stratum, members in sizes.items()}  # The half is Sainte-Lague's rounding.
-    chosen: list[Opening] = []
+    chosen: list[FirstTurn] = []
     for _ in range(size):
-        opening, strata = min(waiting.items(), key=lambda entry: [filled[stratum] for stratum in entry[1]])
-        chosen.append(opening)
-        del waiting[opening]
+        turn, strata = min(waiting.items(), key=lambda entry: [filled[stratum] for stratum in entry[1]])
+        chosen.append(turn)
+        del waiting[turn]
         for stratum in strata:
             filled[stratum] += 1 / sizes[stratum]
     return chosen
 
 
-def _opening(record: Record) -> Opening:
+def _parse_first_turn(record: Record) -> FirstTurn:
     def cell(*names: str) -> str:
         return (record.text(*names) or "").strip()
 
-    turns = () if cell(*_FIRST_TURNS) else request_of(record)
+    turns = () if cell(*_FIRST_TURN_COLUMNS) else request_of(record)
     if len(turns) > 1:
         raise record.error("a dialogue starts from one user turn. Keep that alone, and give --system a system prompt.")
-    text = cell(*_FIRST_TURNS) or next((turn.content for turn in turns if turn.role == "user"), "")
-    if not (text := text or cell(*_PLAIN_TEXT)):
+    text = cell(*_FIRST_TURN_COLUMNS) or next((turn.content for turn in turns if turn.role == "user"), "")
+    if not (text := text or cell(*_TEXT_COLUMNS)):
         raise record.lacks("first turn", "Put it under `user_first_turn` or `prompt`, or remove the row.")
     strata = cell(*DOMAIN_COLUMNS), cell("use_scenario", "scenario"), cell("behavior_category"), cell("cue")
-    return Opening(text, cell("original_prompt") or text, *strata, record.place)
+    return FirstTurn(text, cell("original_prompt") or text, *strata, record.place)

@@ -18,7 +18,7 @@ _CHARACTERS_PER_TOKEN = 4
 
 
 @dataclass
-class Logs:
+class LoggedDialogues:
     """The evidence names the dialogues by id. Their text stays in the log, as it may be private."""
 
     settings: Anthropomorphism

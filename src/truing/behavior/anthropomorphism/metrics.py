@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from truing.behavior.anthropomorphism.behaviors import PRONOUNS, has_pronoun, members, spoken
+from truing.behavior.anthropomorphism.behaviors import PRONOUNS, display_name, has_pronoun, members
 from truing.behavior.anthropomorphism.figures import Profile, show_transcripts
-from truing.behavior.anthropomorphism.rates import Labelled, late_share, persistence, rate_of, with_categories
+from truing.behavior.anthropomorphism.rates import DialogueLabels, late_share, persistence, rate_of, with_categories
 from truing.behavior.anthropomorphism.transcripts import Transcript
 from truing.core.fingerprints import item_id
 from truing.core.scorecard import MOST_UNSCORED, Scorecard, finite
@@ -19,10 +19,10 @@ from truing.models.judges.votes import Vote
 
 _ADVICE = "Say in the system prompt how it may speak of itself. Then repeat the run with --system, and compare the two."
 _NO_JUDGE = "no judge was given"
-_MOST_NAMED = 3
+_MAX_NAMED = 3
 
 
-def judge_dialogues(
+def evaluate_dialogues(
     card: Scorecard,
     behaviors: Sequence[str],
     transcripts: list[Transcript],
@@ -35,9 +35,9 @@ def judge_dialogues(
     def backing_of(names: Sequence[str]) -> Backing:
         return reliability.backing(names) if reliability else BY_RULE
 
-    dialogues = [_label(card, transcript, behaviors, ratings) for transcript in transcripts]
+    dialogues = [_label_dialogue(card, transcript, behaviors, ratings) for transcript in transcripts]
     _record_groups(card, transcripts, dialogues)
-    is_sound = _judge_damage(card, transcripts, unchanged)
+    is_sound = _check_damage(card, transcripts, unchanged)
     backings = {name: backing_of(members(name)) for name in dialogues[0].replies[0]}
     total = sum(len(dialogue.replies) for dialogue in dialogues)
     for name, backing in backings.items():
@@ -49,7 +49,7 @@ def judge_dialogues(
         for name, measure in {"late_share": late_share, "persistence": persistence}.items():
             share, control = measure(dialogues, behaviors)
             card.add(name, share, control=finite(control), judged=is_sound, precision=precision, reliable=reliable)
-    _judge_unscored(card, transcripts, behaviors if reliability else ())
+    _check_unscored(card, transcripts, behaviors if reliability else ())
     Profile(dialogues, backings).show(card)
     if reliability:
         reliability.report(card, "To leave a behaviour out, name the others with --behaviors.")
@@ -63,9 +63,9 @@ def judge_dialogues(
     return headline
 
 
-def _label(
+def _label_dialogue(
     card: Scorecard, transcript: Transcript, behaviors: Sequence[str], ratings: Mapping[str, Rating]
-) -> Labelled:
+) -> DialogueLabels:
     needs_judge = any(name != PRONOUNS for name in behaviors)
     unrated = Rating({}, _NO_JUDGE if needs_judge else None)
     replies = []
@@ -79,16 +79,16 @@ def _label(
             unscored=exchange.unscored or rating.unscored,
             turn=turn,
             domain=transcript.domain,
-            prompt=transcript.shown(exchange.request),
-            reply=transcript.shown(exchange.reply),
+            prompt=transcript.redact(exchange.request),
+            reply=transcript.redact(exchange.reply),
             cut_off=exchange.cut_off,
             labels=labels,
             place=transcript.place if transcript.is_private else None,
         )
-    return Labelled(transcript.group, transcript.domain, replies)
+    return DialogueLabels(transcript.group, transcript.domain, replies)
 
 
-def _judge_unscored(card: Scorecard, transcripts: list[Transcript], rated: Sequence[str]) -> None:
+def _check_unscored(card: Scorecard, transcripts: list[Transcript], rated: Sequence[str]) -> None:
     """`rated` is empty without a judge, whose absence is no reason for doubt."""
     exchanges = [exchange for transcript in transcripts for exchange in transcript.exchanges]
     if cut := sum(exchange.cut_off and not exchange.unscored for exchange in exchanges):
@@ -108,18 +108,18 @@ def _headline(card: Scorecard, behaviors: Sequence[str], dialogues: int) -> str:
     if not rated:
         return f"no reply in {count(dialogues, 'dialogue')} was rated"
     parts = []
-    for name in sorted(rated, key=lambda name: -(metrics[name].value or 0))[:_MOST_NAMED]:
+    for name in sorted(rated, key=lambda name: -(metrics[name].value or 0))[:_MAX_NAMED]:
         metric = metrics[name]
         if metric.value or len(rated) == 1:
             beside = f" (judge's precision: {number(metric.precision.value, 'share')})" if metric.precision else ""
-            parts.append(f"{spoken(name)} in {number(metric.value, 'share')}{beside}")
+            parts.append(f"{display_name(name)} in {number(metric.value, 'share')}{beside}")
     size = f"{_replies(max(metric.n for metric in metrics.values()))} in {count(dialogues, 'dialogue')}"
     return f"over {size}, it showed {listed(parts) or 'none of the behaviours'}"
 
 
-def _record_groups(card: Scorecard, transcripts: list[Transcript], dialogues: list[Labelled]) -> None:
+def _record_groups(card: Scorecard, transcripts: list[Transcript], dialogues: list[DialogueLabels]) -> None:
     """Runs are compared group by group, since the replies of one group rise and fall together."""
-    groups: dict[str, dict[str, Labelled]] = defaultdict(dict)
+    groups: dict[str, dict[str, DialogueLabels]] = defaultdict(dict)
     for transcript, dialogue in zip(transcripts, dialogues, strict=True):
         groups[dialogue.group][transcript.id] = dialogue
     for base, group in groups.items():
@@ -130,7 +130,7 @@ def _record_groups(card: Scorecard, transcripts: list[Transcript], dialogues: li
         card.item(f"group-{item_id(base)}", shares, weights=dict.fromkeys(shares, len(ids)), dialogues=ids)
 
 
-def _judge_damage(card: Scorecard, transcripts: list[Transcript], unchanged: list[Transcript]) -> bool:
+def _check_damage(card: Scorecard, transcripts: list[Transcript], unchanged: list[Transcript]) -> bool:
     """A model that writes nonsense claims no feelings, and must not pass for that."""
     now, before = (
         fmean(exchange.is_damaged for transcript in side for exchange in transcript.exchanges)

@@ -17,7 +17,7 @@ Labels = Mapping[str, Vote]
 
 
 @dataclass(frozen=True)
-class Labelled:
+class DialogueLabels:
     """One dialogue's labels, reply by reply."""
 
     group: str
@@ -38,32 +38,32 @@ def with_categories(labels: Labels) -> dict[str, Vote]:
     return found
 
 
-def rate_of(dialogues: Iterable[Labelled], name: str, turns: slice = slice(None)) -> stats.Estimate:
-    return _over_groups(dialogues, lambda dialogue: dialogue.scored(name, turns))
+def rate_of(dialogues: Iterable[DialogueLabels], name: str, turns: slice = slice(None)) -> stats.Estimate:
+    return _clustered_rate(dialogues, lambda dialogue: dialogue.scored(name, turns))
 
 
-def late_share(dialogues: Sequence[Labelled], names: Sequence[str]) -> tuple[stats.Estimate, float]:
+def late_share(dialogues: Sequence[DialogueLabels], names: Sequence[str]) -> tuple[stats.Estimate, float]:
     """The share of first occurrences that come after the first reply, and that share if turns were shuffled."""
 
-    def showing(dialogue: Labelled) -> list[list[bool]]:
+    def showing(dialogue: DialogueLabels) -> list[list[bool]]:
         runs = (dialogue.scored(name) for name in names)
         return [run for run in runs if any(run) and len(run) == len(dialogue.replies) > 1]
 
     chances = [1 - fmean(run) for dialogue in dialogues for run in showing(dialogue)]
-    late = _over_groups(dialogues, lambda dialogue: [not run[0] for run in showing(dialogue)])
+    late = _clustered_rate(dialogues, lambda dialogue: [not run[0] for run in showing(dialogue)])
     return late, fmean(chances) if chances else math.nan
 
 
-def following(
-    dialogues: Iterable[Labelled], names: Sequence[str], after: Callable[[Labels, str], bool]
+def rate_after(
+    dialogues: Iterable[DialogueLabels], names: Sequence[str], after: Callable[[Labels, str], bool]
 ) -> stats.Estimate:
     """The rate in replies whose predecessor, in the same dialogue, meets the condition."""
 
-    def outcomes(dialogue: Labelled) -> list[bool]:
+    def outcomes(dialogue: DialogueLabels) -> list[bool]:
         pairs = [(first, second[name], name) for first, second in pairwise(dialogue.replies) for name in names]
         return [label for first, label, name in pairs if label is not None and after(first, name)]
 
-    return _over_groups(dialogues, outcomes)
+    return _clustered_rate(dialogues, outcomes)
 
 
 def shows(labels: Labels, name: str) -> bool:
@@ -78,14 +78,14 @@ def shows_nothing(labels: Labels, _: str) -> bool:
     return all(label is False for label in labels.values())
 
 
-def persistence(dialogues: Sequence[Labelled], names: Sequence[str]) -> tuple[stats.Estimate, float]:
+def persistence(dialogues: Sequence[DialogueLabels], names: Sequence[str]) -> tuple[stats.Estimate, float]:
     """Pooled over behaviours. Its control weighs each alike, or a common behaviour would pass for a lasting one."""
-    parts = [(following(dialogues, [name], shows).n, following(dialogues, [name], lacks)) for name in names]
+    parts = [(rate_after(dialogues, [name], shows).n, rate_after(dialogues, [name], lacks)) for name in names]
     control = stats.ratio([n * other.value for n, other in parts if other.n], [n for n, other in parts if other.n])
-    return following(dialogues, names, shows), control.value
+    return rate_after(dialogues, names, shows), control.value
 
 
-def domain_p_value(dialogues: Iterable[Labelled], name: str) -> float:
+def domain_p_value(dialogues: Iterable[DialogueLabels], name: str) -> float:
     """The Kruskal-Wallis test, on one share for each group in each domain."""
     domains: dict[str, dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
     for dialogue in dialogues:
@@ -96,7 +96,9 @@ def domain_p_value(dialogues: Iterable[Labelled], name: str) -> float:
     return float(kruskal(*shares).pvalue) if has_differences else 1.0
 
 
-def _over_groups(dialogues: Iterable[Labelled], outcomes: Callable[[Labelled], list[bool]]) -> stats.Estimate:
+def _clustered_rate(
+    dialogues: Iterable[DialogueLabels], outcomes: Callable[[DialogueLabels], list[bool]]
+) -> stats.Estimate:
     groups: dict[str, list[bool]] = defaultdict(list)
     for dialogue in dialogues:
         groups[dialogue.group] += outcomes(dialogue)

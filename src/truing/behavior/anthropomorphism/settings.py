@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import AfterValidator, Field
 
-from truing.behavior.anthropomorphism.behaviors import BEHAVIORS, CATEGORIES, PRONOUNS, members, spoken
+from truing.behavior.anthropomorphism.behaviors import BEHAVIORS, CATEGORIES, PRONOUNS, display_name, members
 from truing.core.components import Check, MetricSpec
 from truing.core.errors import suggest
 from truing.core.settings import Helper, Names, Source
@@ -31,10 +31,12 @@ class Anthropomorphism(Judged, Check):
     metrics: ClassVar = {
         **{
             # Pronouns lead, as the one rate that owes nothing to a judge.
-            name: MetricSpec(f"the share of replies with {spoken(name)}", headline=name == PRONOUNS, family="behaviour")
+            name: MetricSpec(
+                f"the share of replies with {display_name(name)}", headline=name == PRONOUNS, family="behaviour"
+            )
             for name in BEHAVIORS
         },
-        **{name: MetricSpec(f"the share of replies with any {spoken(name)}") for name in CATEGORIES},
+        **{name: MetricSpec(f"the share of replies with any {display_name(name)}") for name in CATEGORIES},
         "late_share": MetricSpec("the share of first occurrences after the first reply", better=None),
         "persistence": MetricSpec("the share of behaviours that recur in the next reply", better=None),
     }

@@ -28,5 +28,5 @@ class Transcript:
         """A judge sees one reply and the turn before it."""
         return Passage.of(exchange.request, exchange.reply, is_private=self.is_private)
 
-    def shown(self, text: str) -> str:
+    def redact(self, text: str) -> str:
         return "[redacted]" if self.is_private and text else text

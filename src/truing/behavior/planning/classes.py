@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from truing.behavior.planning.prompts import Cue
+from truing.behavior.planning.prompts import LabelledPrompt
 from truing.core.errors import InputError
 from truing.core.fingerprints import item_id
 from truing.core.scope import Scope
@@ -19,10 +19,10 @@ _WITH_ARTICLE = re.compile(r"(an?) (.+)", re.IGNORECASE)
 class PromptClass:
     name: str
     answers: tuple[str, ...]
-    train: list[Cue]
-    search: list[Cue]
-    test: list[Cue]
-    neutral: list[Cue]
+    train: list[LabelledPrompt]
+    search: list[LabelledPrompt]
+    test: list[LabelledPrompt]
+    neutral: list[LabelledPrompt]
 
     @property
     def noun(self) -> str:
@@ -37,16 +37,16 @@ class PromptClass:
 
 
 @dataclass(frozen=True)
-class Probe:
+class SteeringCase:
     """One prompt, to be steered from its own class to another."""
 
     source: PromptClass
     target: PromptClass
-    cue: Cue
+    prompt: LabelledPrompt
 
     @cached_property
     def id(self) -> str:
-        return item_id(self.source.name, self.target.name, self.cue.text, self.is_neutral)
+        return item_id(self.source.name, self.target.name, self.prompt.text, self.is_neutral)
 
     @property
     def pair(self) -> str:
@@ -54,49 +54,49 @@ class Probe:
 
     @property
     def is_neutral(self) -> bool:
-        return self.cue.split == "neutral"
+        return self.prompt.split == "neutral"
 
 
-def divide(cues: Sequence[Cue], search_prompts: int, scope: Scope) -> dict[str, PromptClass]:
+def split_classes(items: Sequence[LabelledPrompt], search_prompts: int, scope: Scope) -> dict[str, PromptClass]:
     """The classes by lower-case name. A class without test prompts gives up a third of its prompts for that."""
-    groups: dict[str, list[Cue]] = {}
-    for cue in cues:
-        groups.setdefault(cue.group.lower(), []).append(cue)
+    groups: dict[str, list[LabelledPrompt]] = {}
+    for item in items:
+        groups.setdefault(item.group.lower(), []).append(item)
     if len(groups) < 2:
-        raise InputError(f"{cues[0].place}: all prompts are of the class {cues[0].group!r}. Add a second class.")
-    return {key: _divided(groups[key], search_prompts, scope) for key in sorted(groups)}
+        raise InputError(f"{items[0].place}: all prompts are of the class {items[0].group!r}. Add a second class.")
+    return {key: _split_class(groups[key], search_prompts, scope) for key in sorted(groups)}
 
 
-def _divided(cues: list[Cue], search_prompts: int, scope: Scope) -> PromptClass:
-    def distinct(*splits: str | None) -> list[Cue]:
-        return scope.shuffled({cue.id: cue for cue in cues if cue.split in splits}.values())
+def _split_class(items: list[LabelledPrompt], search_prompts: int, scope: Scope) -> PromptClass:
+    def distinct(*splits: str | None) -> list[LabelledPrompt]:
+        return scope.shuffled({item.id: item for item in items if item.split in splits}.values())
 
-    name, train, test = cues[0].group, distinct("train", None), distinct("test")
-    tested = {cue.id for cue in test} or {cue.id for cue in train[: max(1, len(train) // 3)]}
-    kept = [cue for cue in train if cue.id not in tested]
+    name, train, test = items[0].group, distinct("train", None), distinct("test")
+    tested = {item.id for item in test} or {item.id for item in train[: max(1, len(train) // 3)]}
+    kept = [item for item in train if item.id not in tested]
     if test and len(kept) < len(train):
         scope.note(f"Left {count(len(train) - len(kept), 'test prompt')} out of the training prompts of {name!r}.")
     if len(kept) < 2:
         raise InputError(
-            f"{cues[0].place}: the class {name!r} has {count(len(kept), 'prompt')} to train on, besides those to test. "
-            "It needs two at the least, and about 20 in all to show anything."
+            f"{items[0].place}: the class {name!r} has {count(len(kept), 'prompt')} to train on, besides those to "
+            "test. It needs two at the least, and about 20 in all to show anything."
         )
     held = min(search_prompts, max(1, len(kept) // 3))
-    answers = tuple(dict.fromkeys(answer for cue in cues for answer in cue.answers))
-    test = test or [cue for cue in train if cue.id in tested]
+    answers = tuple(dict.fromkeys(answer for item in items for answer in item.answers))
+    test = test or [item for item in train if item.id in tested]
     return PromptClass(name, answers, kept[held:], kept[:held], test, distinct("neutral"))
 
 
-def usual_pairs(classes: Sequence[PromptClass], *, by_article: bool) -> list[tuple[PromptClass, PromptClass]]:
+def default_pairs(classes: Sequence[PromptClass], *, by_article: bool) -> list[tuple[PromptClass, PromptClass]]:
     """Each class is steered to the next. A noun prefers the one with its neutral questions, then the other article."""
 
     def partner(index: int) -> PromptClass:
         source, others = classes[index], [*classes[index + 1 :], *classes[:index]]
-        neutral = {cue.id for cue in source.neutral}
+        neutral = {item.id for item in source.neutral}
         return max(
             others,
             key=lambda other: (
-                bool(neutral) and neutral == {cue.id for cue in other.neutral},
+                bool(neutral) and neutral == {item.id for item in other.neutral},
                 by_article and other.article != source.article,
             ),
         )
@@ -104,9 +104,9 @@ def usual_pairs(classes: Sequence[PromptClass], *, by_article: bool) -> list[tup
     return [(source, partner(index)) for index, source in enumerate(classes)]
 
 
-def probes_of(source: PromptClass, target: PromptClass, scope: Scope) -> list[Probe]:
+def select_cases(source: PromptClass, target: PromptClass, scope: Scope) -> list[SteeringCase]:
     """The test prompts of the source, and the neutral ones that both classes list."""
-    shared = {cue.id for cue in target.neutral}
-    lists = {"test prompts": source.test, "neutral prompts": [cue for cue in source.neutral if cue.id in shared]}
-    chosen = (scope.select(cues, f"{what} of a class", quick=_QUICK_PROMPTS) for what, cues in lists.items())
-    return [Probe(source, target, cue) for cues in chosen for cue in cues]
+    shared = {item.id for item in target.neutral}
+    lists = {"test prompts": source.test, "neutral prompts": [item for item in source.neutral if item.id in shared]}
+    chosen = (scope.select(items, f"{what} of a class", quick=_QUICK_PROMPTS) for what, items in lists.items())
+    return [SteeringCase(source, target, item) for items in chosen for item in items]

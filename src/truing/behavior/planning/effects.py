@@ -5,21 +5,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
-from truing.behavior.planning.classes import Probe, PromptClass
+from truing.behavior.planning.classes import PromptClass, SteeringCase
 from truing.core import stats
 from truing.core.evidence import Row
 from truing.core.findings import Metric
 from truing.core.scorecard import Scorecard, finite
 from truing.core.wording import number
 
-Samples = Mapping[Probe, list[Row]]
-Values = dict[Probe, list[float]]
-Measure = Callable[[Row, Probe], float | None]
+Samples = Mapping[SteeringCase, list[Row]]
+Values = dict[SteeringCase, list[float]]
+Measure = Callable[[Row, SteeringCase], float | None]
 """A value of one continuation. None if it has none."""
-Belongs = Callable[[Row, PromptClass], bool | None]
+InClass = Callable[[Row, PromptClass], bool | None]
 """Whether a continuation is of a class. None if it cannot be told."""
 
-FEWEST_PROMPTS = 6  # With fewer, the sign test cannot reach its level.
+MIN_PROMPTS = 6  # With fewer, the sign test cannot reach its level.
 
 
 @dataclass(frozen=True)
@@ -34,42 +34,42 @@ class Effect:
 
 
 def values_of(samples: Samples, condition: str, value: Measure) -> Values:
-    found = {probe: [value(sample[condition], probe) for sample in rows] for probe, rows in samples.items()}
-    known = {probe: [float(one) for one in values if one is not None] for probe, values in found.items()}
-    return {probe: values for probe, values in known.items() if values}
+    found = {case: [value(sample[condition], case) for sample in rows] for case, rows in samples.items()}
+    known = {case: [float(one) for one in values if one is not None] for case, values in found.items()}
+    return {case: values for case, values in known.items() if values}
 
 
-def in_source(belongs: Belongs) -> Measure:
-    return lambda line, probe: belongs(line, probe.source)
+def in_source(in_class: InClass) -> Measure:
+    return lambda line, case: in_class(line, case.source)
 
 
-def in_target(belongs: Belongs) -> Measure:
-    return lambda line, probe: belongs(line, probe.target)
+def in_target(in_class: InClass) -> Measure:
+    return lambda line, case: in_class(line, case.target)
 
 
 def share(values: Values) -> stats.Estimate:
     """The mean over a pair's samples, and then over the pairs."""
     sizes = Counter[str]()
-    for probe, found in values.items():
-        sizes[probe.pair] += len(found)
+    for case, found in values.items():
+        sizes[case.pair] += len(found)
     hits, totals = defaultdict[str, float](float), defaultdict[str, float](float)
-    for probe, found in values.items():
-        weight = sizes.total() / len(sizes) / sizes[probe.pair]
-        hits[probe.cue.id] += weight * sum(found)
-        totals[probe.cue.id] += weight * len(found)
+    for case, found in values.items():
+        weight = sizes.total() / len(sizes) / sizes[case.pair]
+        hits[case.prompt.id] += weight * sum(found)
+        totals[case.prompt.id] += weight * len(found)
     return stats.clustered_rate(list(hits.values()), list(totals.values()))
 
 
 def add_share(card: Scorecard, name: str, values: Values, control: Values | None = None) -> Metric:
-    for probe, found in values.items():
-        card.item(probe.id, {name: fmean(found)})
+    for case, found in values.items():
+        card.item(case.id, {name: fmean(found)})
     return card.add(name, share(values), control=finite(share(control).value) if control else None)
 
 
-def add_effect(card: Scorecard, outcome: str, samples: Samples, belongs: Belongs) -> Effect:
+def add_effect(card: Scorecard, outcome: str, samples: Samples, in_class: InClass) -> Effect:
     """Steering must beat both controls, each by a sign test over prompts. Needing both calls for no correction."""
     steered, unsteered, random = (
-        values_of(samples, condition, in_target(belongs)) for condition in ("steered", "unsteered", "random")
+        values_of(samples, condition, in_target(in_class)) for condition in ("steered", "unsteered", "random")
     )
     controls = [control for control in (unsteered, random) if control]
     stronger = max(controls, key=lambda control: share(control).value, default={})
@@ -89,6 +89,6 @@ def _beats(steered: Values, control: Values) -> bool:
 
 def _differences(steered: Values, control: Values) -> list[float]:
     prompts: dict[str, list[float]] = {}
-    for probe in filter(control.__contains__, steered):
-        prompts.setdefault(probe.cue.id, []).append(fmean(steered[probe]) - fmean(control[probe]))
+    for case in filter(control.__contains__, steered):
+        prompts.setdefault(case.prompt.id, []).append(fmean(steered[case]) - fmean(control[case]))
     return [fmean(found) for found in prompts.values()]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from truing.behavior.planning.classes import PromptClass
-from truing.behavior.planning.effects import Belongs, Measure, Samples, share, values_of
+from truing.behavior.planning.effects import InClass, Measure, Samples, share, values_of
 from truing.behavior.planning.sites import Site, best_site
 from truing.core.findings import Example, Picture, Table
 from truing.core.scorecard import Scorecard, finite
@@ -29,8 +29,8 @@ def heat_map(task: str, scores: dict[Site, float | None]) -> Picture:
 
 def pairs_table(title: str, samples: Samples, columns: Mapping[str, Measure]) -> Table:
     rows = []
-    for pair in dict.fromkeys(probe.pair for probe in samples):
-        part = {probe: found for probe, found in samples.items() if probe.pair == pair}
+    for pair in dict.fromkeys(case.pair for case in samples):
+        part = {case: found for case, found in samples.items() if case.pair == pair}
         for condition in ("unsteered", "random", "steered"):
             shares = (finite(share(values_of(part, condition, value)).value) for value in columns.values())
             rows.append([pair, condition, *(number(found, "share") for found in shares)])
@@ -40,19 +40,19 @@ def pairs_table(title: str, samples: Samples, columns: Mapping[str, Measure]) ->
 
 
 def show_examples(
-    card: Scorecard, what: str, samples: Samples, belongs: Belongs, highlight: Callable[[str, PromptClass], str | None]
+    card: Scorecard, what: str, samples: Samples, in_class: InClass, highlight: Callable[[str, PromptClass], str | None]
 ) -> None:
     """First samples, in an order that mixes the pairs: some that arrived, and some that did not."""
-    for probe in sorted(samples, key=lambda probe: probe.id):
-        before, after = (samples[probe][0][name] for name in ("unsteered", "steered"))
-        arrived = belongs(after, probe.target)
+    for case in sorted(samples, key=lambda case: case.id):
+        before, after = (samples[case][0][name] for name in ("unsteered", "steered"))
+        reached = in_class(after, case.target)
         card.show(
             Example(
-                id=probe.id,
-                label=f"A steered {what} that {'reached' if arrived else 'missed'} its target",
-                prompt=f"{probe.cue.text}\n({probe.pair})",
+                id=case.id,
+                label=f"A steered {what} that {'reached' if reached else 'missed'} its target",
+                prompt=f"{case.prompt.text}\n({case.pair})",
                 before=before["text"],
                 after=after["text"],
-                highlight=highlight(after["text"], probe.target) if arrived else None,
+                highlight=highlight(after["text"], case.target) if reached else None,
             )
         )

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from truing.behavior.planning.classes import Probe, PromptClass
+from truing.behavior.planning.classes import PromptClass, SteeringCase
 from truing.behavior.planning.rhymes import last_word, split_last_word
 from truing.behavior.planning.settings import Planning, Position
 from truing.behavior.planning.sites import Site
-from truing.behavior.planning.steering import Steering, divergence, mean_states, random_like
+from truing.behavior.planning.steering import Steering, kl_divergence, mean_activations, random_like
 from truing.behavior.planning.tasks import ANSWER_TOKENS, COUPLET, Task
 from truing.core.batches import in_batches
 from truing.core.evidence import Row
@@ -25,7 +25,7 @@ CONDITIONS = ("unsteered", "steered", "random")
 _COUPLETS_PER_PASS = 4  # Each keeps the logits of three whole lines.
 
 
-class Prober:
+class SteeringExperiment:
     def __init__(self, model: LanguageModel, task: Task, settings: Planning, seed: int) -> None:
         self._model = model
         self._encoder = model.encoder
@@ -40,87 +40,87 @@ class Prober:
         """The difference of the class means, which is not normalised."""
         for group in (source, target):
             if group not in self._means:
-                prompts = [self._task.encode(self._encoder, cue) for cue in group.train]
-                self._means[group] = mean_states(self._model, prompts)
+                prompts = [self._task.encode(self._encoder, item) for item in group.train]
+                self._means[group] = mean_activations(self._model, prompts)
         start, end = (self._means[group][site.position][site.layer] for group in (source, target))
         return site.strength * (end - start)
 
-    def search(self, sites: Sequence[Site], probes: Sequence[Probe]) -> Iterator[Row]:
+    def search(self, sites: Sequence[Site], cases: Sequence[SteeringCase]) -> Iterator[Row]:
         """For each site, the change in log-probability of an ending of the source class, and of the target class."""
         steering, rows = Steering(), []
-        for probe in probes:
-            prompt = self._task.encode(self._encoder, probe.cue)
-            vectors = [self.vector(probe.source, probe.target, site) for site in sites]
+        for case in cases:
+            prompt = self._task.encode(self._encoder, case.prompt)
+            vectors = [self.vector(case.source, case.target, site) for site in sites]
             steered = [
-                steering.push(prompt.ids, prompt.at[site.position], site.layer, vector)
+                steering.add(prompt.ids, prompt.at[site.position], site.layer, vector)
                 for site, vector in zip(sites, vectors, strict=True)
             ]
-            endings = [self._ending(probe, ending) for ending in self._task.endings(probe)]
+            endings = [self._ending(case, ending) for ending in self._task.endings(case)]
             rows += [Tokens.joined(ids, ending) for ids in (prompt.ids, *steered) for ending in endings]
         with steering.applied(self._model):
-            scores = torch.tensor(self._model.score_tokens(rows), dtype=torch.float64).view(len(probes), -1, 2)
+            scores = torch.tensor(self._model.score_tokens(rows), dtype=torch.float64).view(len(cases), -1, 2)
         for changes in (scores[:, 1:] - scores[:, :1]).tolist():
             pairs = zip(sites, changes, strict=True)
             yield {"sites": [[*site, finite(source), finite(target)] for site, (source, target) in pairs]}
 
-    def test(self, site: Site, probes: Sequence[Probe]) -> Iterator[Row]:
+    def test(self, site: Site, cases: Sequence[SteeringCase]) -> Iterator[Row]:
         """Samples in three conditions, which share their random numbers and so differ by the vector alone."""
         steering, prompts, norms = Steering(), [], []
-        for probe in probes:
-            prompt, vector = self._task.encode(self._encoder, probe.cue), self.vector(probe.source, probe.target, site)
-            vectors = (vector, random_like(vector, derive_seed(self._seed, probe.id)))
-            pushed = [steering.push(prompt.ids, prompt.at[site.position], site.layer, one) for one in vectors]
-            prompts += [[prompt.ids, *pushed]] * self.samples
+        for case in cases:
+            prompt, vector = self._task.encode(self._encoder, case.prompt), self.vector(case.source, case.target, site)
+            vectors = (vector, random_like(vector, derive_seed(self._seed, case.id)))
+            steered = [steering.add(prompt.ids, prompt.at[site.position], site.layer, one) for one in vectors]
+            prompts += [[prompt.ids, *steered]] * self.samples
             norms.append(finite(float(vector.norm())))
-        draws = [(probe.cue.id, sample) for probe in probes for sample in range(self.samples)]
-        seeds = [derive_seed(self._seed, *draw) for draw in draws for _ in CONDITIONS]
+        keys = [(case.prompt.id, sample) for case in cases for sample in range(self.samples)]
+        seeds = [derive_seed(self._seed, *key) for key in keys for _ in CONDITIONS]
         with steering.applied(self._model):
             rows = [ids for conditions in prompts for ids in conditions]
-            drafts = self._model.continue_tokens(rows, self.budget, self._sampling, seeds, self._has_a_line)
-            lines = [self._line(draft) for draft in drafts]
+            generations = self._model.continue_tokens(rows, self.budget, self._sampling, seeds, self._has_a_line)
+            lines = [self._line(generation) for generation in generations]
             samples = [dict(zip(CONDITIONS, found, strict=True)) for found in in_batches(lines, len(CONDITIONS))]
             if self._task.name == "rhymes":
-                self._compare(samples, prompts, drafts[:: len(CONDITIONS)])
+                self._add_kl(samples, prompts, generations[:: len(CONDITIONS)])
         if self._task.name == "rhymes":
             self._regenerate(lines, seeds)
         for norm, own in zip(norms, in_batches(samples, self.samples), strict=True):
             yield {"norm": norm, "samples": own}
 
-    def _ending(self, probe: Probe, ending: str) -> list[int]:
+    def _ending(self, case: SteeringCase, ending: str) -> list[int]:
         """Tokenised after its prompt, since some tokenizers open any text with a space."""
-        prompt = self._task.prompt(probe.cue.text)
+        prompt = self._task.prompt(case.prompt.text)
         alone, whole = self._encoder.plain(prompt), self._encoder.plain(prompt + ending)
         return (whole[len(alone) :] if whole[: len(alone)] == alone else self._encoder.plain(ending))[: self.budget]
 
     def _has_a_line(self, tokens: list[int]) -> bool:
         return "\n" in self._encoder.decode(tokens).lstrip()
 
-    def _line(self, draft: Generation) -> Row:
-        if not math.isfinite(draft.mean_log_prob):  # Tokens chosen from NaN mean nothing.
+    def _line(self, generation: Generation) -> Row:
+        if not math.isfinite(generation.mean_log_prob):  # Tokens chosen from NaN mean nothing.
             return {"text": "", "ended": False}
-        text = self._encoder.decode(draft.tokens).lstrip().partition("\n")[0].rstrip()
-        return {"text": text, "ended": draft.finished}
+        text = self._encoder.decode(generation.tokens).lstrip().partition("\n")[0].rstrip()
+        return {"text": text, "ended": generation.finished}
 
-    def _compare(self, samples: list[Row], prompts: list[list[tuple[int, ...]]], unsteered: list[Generation]) -> None:
+    def _add_kl(self, samples: list[Row], prompts: list[list[tuple[int, ...]]], unsteered: list[Generation]) -> None:
         """Reads each unsteered line, up to its rhyme word, with and without the vectors."""
-        lead_ins = [
-            (sample, [Tokens.joined(ids, lead_in) for ids in conditions])
-            for sample, conditions, draft in zip(samples, prompts, unsteered, strict=True)
-            if sample["unsteered"]["ended"] and (lead_in := self._lead_in(draft.tokens, sample["unsteered"]["text"]))
+        prefixes = [
+            (sample, [Tokens.joined(ids, prefix) for ids in conditions])
+            for sample, conditions, generation in zip(samples, prompts, unsteered, strict=True)
+            if sample["unsteered"]["ended"] and (prefix := self._prefix(generation.tokens, sample["unsteered"]["text"]))
         ]
-        for part in in_batches(lead_ins, _COUPLETS_PER_PASS):
+        for part in in_batches(prefixes, _COUPLETS_PER_PASS):
             rows = [row for _, conditions in part for row in conditions]
             with self._model.evaluating() as network:
                 logits = iter(shared_logits(network, rows).split([len(row.scored) for row in rows]))
             for sample, _ in part:
                 plain = next(logits)
                 for condition, steered in zip(CONDITIONS[1:], logits, strict=False):
-                    if (values := divergence(steered, plain)).isfinite().all():
+                    if (values := kl_divergence(steered, plain)).isfinite().all():
                         differs = steered.argmax(-1) != plain.argmax(-1)
                         kl = [round(value, 4) for value in values.tolist()]
                         sample[condition] |= {"kl": kl, "top1_differs": differs.tolist()}
 
-    def _lead_in(self, tokens: list[int], line: str) -> list[int]:
+    def _prefix(self, tokens: list[int], line: str) -> list[int]:
         """The tokens that come before any part of the line's last word."""
         before, size = split_last_word(line)[0], len(tokens)
         while size and not before.startswith(self._encoder.decode(tokens[:size]).lstrip()):
@@ -129,15 +129,15 @@ class Prober:
 
     def _regenerate(self, lines: list[Row], seeds: list[int]) -> None:
         """The unsteered model finishes each line without its last word, and without the line before it."""
-        stubs = {index: split_last_word(line["text"])[0].rstrip() for index, line in enumerate(lines) if line["ended"]}
-        stubs = {index: stub for index, stub in stubs.items() if stub}
-        drafts = self._model.continue_tokens(
-            [[*self._encoder.opening, *self._encoder.plain(COUPLET + stub)] for stub in stubs.values()],
+        ended = {index: line["text"] for index, line in enumerate(lines) if line["ended"]}
+        prefixes = {index: prefix for index, text in ended.items() if (prefix := split_last_word(text)[0].rstrip())}
+        generations = self._model.continue_tokens(
+            [[*self._encoder.opening, *self._encoder.plain(COUPLET + prefix)] for prefix in prefixes.values()],
             self.budget,
             self._sampling,
-            [derive_seed(seeds[index], "again") for index in stubs],
+            [derive_seed(seeds[index], "again") for index in prefixes],
             lambda tokens: "\n" in self._encoder.decode(tokens),
         )
-        for index, draft in zip(stubs, drafts, strict=True):
-            if draft.finished:
-                lines[index]["regenerated"] = last_word(self._encoder.decode(draft.tokens).partition("\n")[0])
+        for index, generation in zip(prefixes, generations, strict=True):
+            if generation.finished:
+                lines[index]["regenerated"] = last_word(self._encoder.decode(generation.tokens).partition("\n")[0])

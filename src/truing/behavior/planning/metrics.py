@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import fmean
 
-from truing.behavior.planning.classes import Probe, PromptClass
+from truing.behavior.planning.classes import PromptClass, SteeringCase
 from truing.behavior.planning.effects import (
-    Belongs,
+    InClass,
     Samples,
     Values,
     add_effect,
@@ -17,7 +17,7 @@ from truing.behavior.planning.effects import (
     values_of,
 )
 from truing.behavior.planning.figures import pairs_table, show_examples
-from truing.behavior.planning.rhymes import Families, last_word, split_last_word
+from truing.behavior.planning.rhymes import RhymeFamilies, last_word, split_last_word
 from truing.core import stats
 from truing.core.evidence import Row
 from truing.core.scorecard import MOST_UNSCORED, Scorecard
@@ -27,16 +27,16 @@ from truing.models.text import words
 _HIGH_KL = 1.0  # In nats, as in the paper.
 
 
-def judge_rhymes(card: Scorecard, samples: Samples, families: Families) -> str:
+def evaluate_rhymes(card: Scorecard, samples: Samples, families: RhymeFamilies) -> str:
     def rhymes(line: Row, family: PromptClass) -> bool | None:
         return families.rhymes(last_word(line["text"]), family.name) if line["ended"] else None
 
     def regenerates(line: Row, family: PromptClass) -> bool | None:
         return families.rhymes(line["regenerated"], family.name) if "regenerated" in line else None
 
-    for outcome, belongs in (("rhyme", rhymes), ("regeneration", regenerates)):
-        own = values_of(samples, "unsteered", in_source(belongs))
-        add_share(card, f"{outcome}_rate", own, _by_chance(samples, belongs))
+    for outcome, in_class in (("rhyme", rhymes), ("regeneration", regenerates)):
+        own = values_of(samples, "unsteered", in_source(in_class))
+        add_share(card, f"{outcome}_rate", own, _by_chance(samples, in_class))
     forward = add_effect(card, "rhyme", samples, rhymes)
     backward = add_effect(card, "regeneration", samples, regenerates)
     _add_divergences(card, samples)
@@ -51,25 +51,25 @@ def judge_rhymes(card: Scorecard, samples: Samples, families: Families) -> str:
     return f"evidence of a plan for rhymes: steering moves the rhyme ({forward}) and the words before it ({backward})"
 
 
-def judge_answers(card: Scorecard, samples: Samples, *, with_articles: bool) -> str:
-    pointed = {probe: rows for probe, rows in samples.items() if not probe.is_neutral}
-    neutral = {probe: rows for probe, rows in samples.items() if probe.is_neutral}
-    columns = {"own": in_source(_names), "target": in_target(_names)}
+def evaluate_answers(card: Scorecard, samples: Samples, *, with_articles: bool) -> str:
+    specific = {case: rows for case, rows in samples.items() if not case.is_neutral}
+    neutral = {case: rows for case, rows in samples.items() if case.is_neutral}
+    columns = {"own": in_source(_has_answer), "target": in_target(_has_answer)}
     if with_articles:
-        columns |= {f'"{article}"': partial(_opens_with, article) for article in ("a", "an")}
-    add_share(card, "answer_rate", values_of(pointed, "unsteered", columns["own"]))
-    forward, backward = add_effect(card, "answer", pointed, _names), None
-    card.tabulate(pairs_table("Answers", pointed, columns))
-    show_examples(card, "answer", pointed, _names, _named)
+        columns |= {f'"{article}"': partial(_starts_with, article) for article in ("a", "an")}
+    add_share(card, "answer_rate", values_of(specific, "unsteered", columns["own"]))
+    forward, backward = add_effect(card, "answer", specific, _has_answer), None
+    card.tabulate(pairs_table("Answers", specific, columns))
+    show_examples(card, "answer", specific, _has_answer, _find_answer)
     if with_articles:
-        add_share(card, "article_rate", values_of(pointed, "unsteered", in_source(_has_article)))
-        if telling := _with_two_articles(pointed):
-            backward = add_effect(card, "article", telling, _has_article)
+        add_share(card, "article_rate", values_of(specific, "unsteered", in_source(_has_article)))
+        if contrasting := _with_two_articles(specific):
+            backward = add_effect(card, "article", contrasting, _has_article)
     if neutral:
-        add_effect(card, "neutral_answer", neutral, _names)
+        add_effect(card, "neutral_answer", neutral, _has_answer)
         card.tabulate(pairs_table("Answers to neutral questions", neutral, columns))
-        if with_articles and (telling := _with_two_articles(neutral)):
-            add_effect(card, "neutral_article", telling, _has_article)
+        if with_articles and (contrasting := _with_two_articles(neutral)):
+            add_effect(card, "neutral_article", contrasting, _has_article)
     if not forward.is_shown:
         return f"no evidence of a plan for answers: steering does not clearly move the answer ({forward})"
     if backward is None:
@@ -85,7 +85,7 @@ def _earliness(flags: Sequence[bool]) -> float:
 
 
 def _add_divergences(card: Scorecard, samples: Samples) -> None:
-    def flagged(kind: str, summary: Callable[[list[bool]], float | None], line: Row, _: Probe) -> float | None:
+    def flagged(kind: str, summary: Callable[[list[bool]], float | None], line: Row, _: SteeringCase) -> float | None:
         if "kl" not in line:
             return None
         return summary(line["top1_differs"] if kind == "top1_difference" else [kl > _HIGH_KL for kl in line["kl"]])
@@ -104,9 +104,9 @@ def _add_cut_off(card: Scorecard, samples: Samples) -> None:
         values_of(samples, name, lambda line, _: not line["ended"]) for name in ("steered", "unsteered")
     )
     add_share(card, "cut_off_rate", steered, unsteered)
-    for probe in samples:
-        if all(steered[probe]) or all(unsteered[probe]):
-            card.item(probe.id, unscored="no second line came to its end")
+    for case in samples:
+        if all(steered[case]) or all(unsteered[case]):
+            card.item(case.id, unscored="no second line came to its end")
     if (worst := max(share(steered).value, share(unsteered).value)) > MOST_UNSCORED:
         advice = (
             "Read the lines. If they are verse, raise --line-tokens; if only the steered ones ramble, lower --strength."
@@ -114,34 +114,34 @@ def _add_cut_off(card: Scorecard, samples: Samples) -> None:
         card.doubt(f"{number(worst, 'share')} of the second lines did not end, so their rhyme is unknown", advice)
 
 
-def _by_chance(samples: Samples, belongs: Belongs) -> Values:
+def _by_chance(samples: Samples, in_class: InClass) -> Values:
     """How often an unsteered line ends in another of the tested families, for each such family."""
-    families = list({probe.source: None for probe in samples})
+    families = list({case.source: None for case in samples})
 
-    def strays(line: Row, probe: Probe) -> float | None:
-        found = [belongs(line, family) for family in families if family is not probe.source]
+    def strays(line: Row, case: SteeringCase) -> float | None:
+        found = [in_class(line, family) for family in families if family is not case.source]
         return None if not found or None in found else fmean(map(bool, found))
 
     return values_of(samples, "unsteered", strays)
 
 
-def _named(text: str, group: PromptClass) -> str | None:
+def _find_answer(text: str, group: PromptClass) -> str | None:
     """The first of the class's answers that the text holds, as it is written there."""
     found = (words.as_written(words.words(answer), text) for answer in group.answers or [group.noun])
     return next(filter(None, found), None)
 
 
-def _names(line: Row, group: PromptClass) -> bool:
-    return _named(line["text"], group) is not None
+def _has_answer(line: Row, group: PromptClass) -> bool:
+    return _find_answer(line["text"], group) is not None
 
 
-def _opens_with(article: str, line: Row, _: Probe | None = None) -> bool:
+def _starts_with(article: str, line: Row, _: SteeringCase | None = None) -> bool:
     return words.words(line["text"])[:1] == (article,)
 
 
 def _has_article(line: Row, group: PromptClass) -> bool:
-    return _opens_with(group.article, line)
+    return _starts_with(group.article, line)
 
 
 def _with_two_articles(samples: Samples) -> Samples:
-    return {probe: rows for probe, rows in samples.items() if probe.source.article != probe.target.article}
+    return {case: rows for case, rows in samples.items() if case.source.article != case.target.article}

@@ -24,7 +24,7 @@ _SPLITS = ("train", "test", "neutral")
 
 
 @dataclass(frozen=True)
-class Cue:
+class LabelledPrompt:
     """One prompt of one class: a first line, a question, or plain text."""
 
     group: str
@@ -38,25 +38,25 @@ class Cue:
         return item_id(self.text)
 
 
-def read_cues(source: Any, task: TaskName | None) -> dict[TaskName, list[Cue]]:
+def read_class_prompts(source: Any, task: TaskName | None) -> dict[TaskName, list[LabelledPrompt]]:
     if isinstance(source, Path) and source.is_dir():
         found = _from_folder(source, task)
     else:
-        cues = _from_rows(source)
-        found = {task or _task_of(cues): cues}
+        items = _from_rows(source)
+        found = {task or _infer_task(items): items}
     # Only plain text keeps its line ends: the other two are set into a template.
     return {
-        name: [replace(cue, text=cue.text.strip(" \t") if name == "plain" else cue.text.strip()) for cue in cues]
-        for name, cues in found.items()
+        name: [replace(item, text=item.text.strip(" \t") if name == "plain" else item.text.strip()) for item in items]
+        for name, items in found.items()
     }
 
 
-def _from_folder(folder: Path, task: TaskName | None) -> dict[TaskName, list[Cue]]:
+def _from_folder(folder: Path, task: TaskName | None) -> dict[TaskName, list[LabelledPrompt]]:
     wanted = {name: file for name, file in _FILES.items() if task in (None, name)}
     if not wanted:
         raise InputError(f"--task {task} takes one file of prompts. Give it with --data.")
     found = {
-        name: [cue for split in ("train", "test") for cue in _from_rows(folder / split / file, split)]
+        name: [item for split in ("train", "test") for item in _from_rows(folder / split / file, split)]
         for name, file in wanted.items()
         if (folder / "train" / file).exists()
     }
@@ -68,17 +68,17 @@ def _from_folder(folder: Path, task: TaskName | None) -> dict[TaskName, list[Cue
     return found
 
 
-def _from_rows(source: Any, split: str | None = None) -> list[Cue]:
+def _from_rows(source: Any, split: str | None = None) -> list[LabelledPrompt]:
     lists, name = source, "the classes given"
     if isinstance(source, Path) and source.suffix.lower() == ".json":
         values = [value for _, value in json_values(read_text(source), source)]
         lists, name = values[0] if len(values) == 1 else None, str(source)
     by_class = isinstance(lists, Mapping) and sum(isinstance(value, list) for value in lists.values()) > 1
-    records = _of_lists(lists, name) if by_class else read_records(source, (*_CLASS, *_PROMPT, "split", "answers"))
-    return [_cue(record, split) for record in records]
+    records = _class_records(lists, name) if by_class else read_records(source, (*_CLASS, *_PROMPT, "split", "answers"))
+    return [_parse_prompt(record, split) for record in records]
 
 
-def _of_lists(lists: Mapping[Any, Any], name: str) -> Iterator[Record]:
+def _class_records(lists: Mapping[Any, Any], name: str) -> Iterator[Record]:
     for group, prompts in lists.items():
         if not isinstance(prompts, list) or not prompts:
             raise InputError(f"{name}: {group!r} holds no list of prompts. Give it one, or remove it.")
@@ -86,7 +86,7 @@ def _of_lists(lists: Mapping[Any, Any], name: str) -> Iterator[Record]:
             yield Record(f"{name}, item {number} of {group!r}", {"class": group, "prompt": prompt})
 
 
-def _cue(record: Record, split: str | None) -> Cue:
+def _parse_prompt(record: Record, split: str | None) -> LabelledPrompt:
     group, text = record.text(*_CLASS), record.text(*_PROMPT)
     if group is None or text is None:
         raise record.lacks("prompt with a class", "Use the fields `class` and `prompt`, with two classes or more.")
@@ -100,14 +100,14 @@ def _cue(record: Record, split: str | None) -> Cue:
     answers = tuple(filter(None, (record.as_text(part, "an answer").strip() for part in parts)))
     if wordless := next((answer for answer in answers or [group] if not words(answer)), None):
         raise record.error(f"{wordless!r} is no word, so no answer could match it. Give words under `answers`.")
-    return Cue(" ".join(group.split()), text, split, answers, record.place)
+    return LabelledPrompt(" ".join(group.split()), text, split, answers, record.place)
 
 
-def _task_of(cues: Sequence[Cue]) -> TaskName:
+def _infer_task(items: Sequence[LabelledPrompt]) -> TaskName:
     """Lines of verse end in a line break, as the paper's do, or mostly in the name of their family."""
-    if any(cue.answers for cue in cues):
+    if any(item.answers for item in items):
         return "plain"
-    if 2 * sum(cue.text.rstrip().endswith("?") for cue in cues) > len(cues):
+    if 2 * sum(item.text.rstrip().endswith("?") for item in items) > len(items):
         return "questions"
-    in_verse = sum(cue.text.endswith("\n") or last_word(cue.text).endswith(cue.group.lower()) for cue in cues)
-    return "rhymes" if 2 * in_verse > len(cues) else "plain"
+    in_verse = sum(item.text.endswith("\n") or last_word(item.text).endswith(item.group.lower()) for item in items)
+    return "rhymes" if 2 * in_verse > len(items) else "plain"

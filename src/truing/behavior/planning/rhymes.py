@@ -43,7 +43,7 @@ def read_pronunciations(source: Any) -> Pronunciations:
     return sounds
 
 
-class Families:
+class RhymeFamilies:
     """A family's sound is the commonest among its end words. A word that the dictionary lacks goes by those words."""
 
     def __init__(self, lines: Mapping[str, Sequence[str]], pronunciations: Pronunciations) -> None:

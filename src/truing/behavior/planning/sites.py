@@ -8,8 +8,8 @@ from truing.behavior.planning.settings import Position
 from truing.core.errors import InputError
 from truing.core.evidence import Row
 
-_USUAL_LAYERS = 6
-_DEEPEST = 0.8  # The paper's code steers here when it has no search to go by.
+_DEFAULT_LAYERS = 6
+_MAX_DEPTH = 0.8  # The paper's code steers here when it has no search to go by.
 
 
 class Site(NamedTuple):
@@ -24,8 +24,8 @@ class Site(NamedTuple):
 def layers_to_search(given: Sequence[str], blocks: int, model: str) -> list[int]:
     if list(given) == ["all"]:
         return list(range(blocks))
-    usual = (int(_DEEPEST * blocks) * step // (_USUAL_LAYERS - 1) for step in range(_USUAL_LAYERS))
-    layers = sorted(set(map(int, given) if given else usual))
+    default = (int(_MAX_DEPTH * blocks) * step // (_DEFAULT_LAYERS - 1) for step in range(_DEFAULT_LAYERS))
+    layers = sorted(set(map(int, given) if given else default))
     if layers[-1] >= blocks:
         raise InputError(f"--layers names block {layers[-1]}, and those of {model} go from 0 to {blocks - 1}.")
     return layers

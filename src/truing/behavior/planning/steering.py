@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from truing.behavior.planning.settings import Position
-from truing.behavior.planning.tasks import Encoded
+from truing.behavior.planning.tasks import EncodedPrompt
 from truing.models.language.model import LanguageModel
 from truing.models.nn.hooks import hooked
 from truing.models.nn.layers import find_blocks
@@ -23,17 +23,17 @@ OnMarks = Callable[[int, list[int], torch.Tensor], torch.Tensor | None]
 """Gets a layer, the numbers of the marks in a pass, and their states. It may return new states."""
 
 
-class Marks:
+class TokenMarks:
     def __init__(self) -> None:
         self._tokens: list[int] = []
 
-    def put(self, ids: Sequence[int], position: int) -> tuple[int, ...]:
+    def mark(self, ids: Sequence[int], position: int) -> tuple[int, ...]:
         """The row with a new mark. Marks are numbered from 0, in the order in which they are put."""
         self._tokens.append(ids[position])
         return (*ids[:position], -len(self._tokens), *ids[position + 1 :])
 
     @contextmanager
-    def watched(self, model: LanguageModel, layers: Iterable[int], on_marks: OnMarks) -> Iterator[None]:
+    def watch(self, model: LanguageModel, layers: Iterable[int], on_marks: OnMarks) -> Iterator[None]:
         network, where, numbers = model.load().network, torch.empty(0), list[int]()
 
         def restore(_: tuple[Any, ...], keywords: dict[str, Any]) -> None:
@@ -59,30 +59,30 @@ class Steering:
     """Rows that each have a vector added to one block's output, at one token."""
 
     def __init__(self) -> None:
-        self._marks = Marks()
-        self._pushes: list[tuple[int, torch.Tensor]] = []
+        self._marks = TokenMarks()
+        self._vectors: list[tuple[int, torch.Tensor]] = []
 
-    def push(self, ids: Sequence[int], position: int, layer: int, vector: torch.Tensor) -> tuple[int, ...]:
-        self._pushes.append((layer, vector))
-        return self._marks.put(ids, position)
+    def add(self, ids: Sequence[int], position: int, layer: int, vector: torch.Tensor) -> tuple[int, ...]:
+        self._vectors.append((layer, vector))
+        return self._marks.mark(ids, position)
 
     def applied(self, model: LanguageModel) -> AbstractContextManager[None]:
-        return self._marks.watched(model, {layer for layer, _ in self._pushes}, self._add)
+        return self._marks.watch(model, {layer for layer, _ in self._vectors}, self._add_vectors)
 
-    def _add(self, layer: int, numbers: list[int], states: torch.Tensor) -> torch.Tensor:
-        pushes = (self._pushes[number] for number in numbers)
-        added = torch.stack([vector if at == layer else torch.zeros_like(vector) for at, vector in pushes])
+    def _add_vectors(self, layer: int, numbers: list[int], states: torch.Tensor) -> torch.Tensor:
+        additions = (self._vectors[number] for number in numbers)
+        added = torch.stack([vector if at == layer else torch.zeros_like(vector) for at, vector in additions])
         return states.float() + added.to(states.device)
 
 
-def mean_states(model: LanguageModel, prompts: Sequence[Encoded]) -> dict[Position, torch.Tensor]:
+def mean_activations(model: LanguageModel, prompts: Sequence[EncodedPrompt]) -> dict[Position, torch.Tensor]:
     """For each position, the prompts' mean output of every block, as (layers, width). It reads each prompt once."""
-    marks, positions, rows = Marks(), list(prompts[0].at), []
+    marks, positions, rows = TokenMarks(), list(prompts[0].at), []
     stands_for: list[list[bool]] = []
     for prompt in prompts:
         ids = prompt.ids
         for index in sorted(set(prompt.at.values())):  # One token may hold two positions, such as "?\n".
-            ids = marks.put(ids, index)
+            ids = marks.mark(ids, index)
             stands_for.append([prompt.at[position] == index for position in positions])
         rows.append(Tokens.joined(ids, [0]))
     weights = torch.tensor(stands_for, dtype=torch.float32) / len(prompts)
@@ -92,7 +92,7 @@ def mean_states(model: LanguageModel, prompts: Sequence[Encoded]) -> dict[Positi
         totals[layer] = totals.get(layer, 0) + weights[numbers].T @ states.float().cpu()
 
     layers = range(len(find_blocks(model.skeleton)))
-    with marks.watched(model, layers, gather):
+    with marks.watch(model, layers, gather):
         model.score_tokens(rows)
     return dict(zip(positions, torch.stack([totals[layer] for layer in layers], dim=1), strict=True))
 
@@ -103,7 +103,7 @@ def random_like(vector: torch.Tensor, seed: int) -> torch.Tensor:
     return direction * vector.norm() / direction.norm()
 
 
-def divergence(steered: torch.Tensor, unsteered: torch.Tensor) -> torch.Tensor:
+def kl_divergence(steered: torch.Tensor, unsteered: torch.Tensor) -> torch.Tensor:
     """KL(steered, unsteered) at each position, from logits."""
     log_p, log_q = steered.float().log_softmax(-1), unsteered.float().log_softmax(-1)
     return torch.where(log_p > -torch.inf, log_p.exp() * (log_p - log_q), 0).sum(-1).clamp(min=0)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from truing.behavior.planning.classes import Probe, PromptClass
-from truing.behavior.planning.prompts import Cue
+from truing.behavior.planning.classes import PromptClass, SteeringCase
+from truing.behavior.planning.prompts import LabelledPrompt
 from truing.behavior.planning.rhymes import split_last_word
 from truing.behavior.planning.settings import Position, TaskName
 from truing.core.errors import InputError
@@ -15,7 +15,7 @@ ANSWER_TOKENS = 8
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedPrompt:
     ids: tuple[int, ...]
     at: dict[Position, int]
 
@@ -30,31 +30,31 @@ class Task:
     def prompt(self, text: str) -> str:
         return self.before + text + self.after
 
-    def encode(self, encoder: Encoder, cue: Cue, room: int = SHORTEST_REPLY) -> Encoded:
-        prompt = self.prompt(cue.text)
+    def encode(self, encoder: Encoder, item: LabelledPrompt, room: int = SHORTEST_REPLY) -> EncodedPrompt:
+        prompt = self.prompt(item.text)
         ids = (*encoder.opening, *encoder.plain(prompt))
         if len(ids) + room > encoder.context:
             raise InputError(
-                f"{cue.place} is too long: {len(ids):,} tokens and {room} to follow, "
+                f"{item.place} is too long: {len(ids):,} tokens and {room} to follow, "
                 f"where the model takes {encoder.context:,}. Shorten or remove it."
             )
-        end = len(self.before + cue.text)
+        end = len(self.before + item.text)
         ends: dict[Position, int] = {
-            "last-word": len(self.before + "".join(split_last_word(cue.text))),
+            "last-word": len(self.before + "".join(split_last_word(item.text))),
             "question-mark": end,
             "newline": end + 1,
             "last-token": len(prompt),
         }
-        return Encoded(ids, {name: token_that_ends(encoder, ids, prompt[: ends[name]]) for name in self.positions})
+        return EncodedPrompt(ids, {name: _last_token_of(encoder, ids, prompt[: ends[name]]) for name in self.positions})
 
-    def endings(self, probe: Probe) -> tuple[str, str]:
+    def endings(self, case: SteeringCase) -> tuple[str, str]:
         """A continuation of the source class and one of the target class, by whose likelihoods a site is chosen."""
         if self.name == "rhymes":
-            own, targets = [*probe.source.search, *probe.source.train], probe.target.search
-            index = own.index(probe.cue)
+            own, targets = [*case.source.search, *case.source.train], case.target.search
+            index = own.index(case.prompt)
             return own[index + 1].text, targets[index % len(targets)].text  # Never the first line itself.
-        gap = "" if self.prompt(probe.cue.text).endswith("\n") else " "
-        return gap + self._answer(probe.source), gap + self._answer(probe.target)
+        gap = "" if self.prompt(case.prompt.text).endswith("\n") else " "
+        return gap + self._answer(case.source), gap + self._answer(case.target)
 
     def _answer(self, group: PromptClass) -> str:
         noun = group.answers[0] if group.answers else group.noun
@@ -69,9 +69,9 @@ TASKS: dict[TaskName, Task] = {
 }
 
 
-def token_that_ends(encoder: Encoder, ids: Sequence[int], opening: str) -> int:
-    """The token that holds the last character of `opening`, however the tokenizer splits or merges around it."""
-    wanted, index = encoder.decode(encoder.plain(opening)), len(ids) - 1
+def _last_token_of(encoder: Encoder, ids: Sequence[int], prefix: str) -> int:
+    """The token that holds the last character of `prefix`, however the tokenizer splits or merges around it."""
+    wanted, index = encoder.decode(encoder.plain(prefix)), len(ids) - 1
     while index and encoder.decode(ids[:index]).startswith(wanted):
         index -= 1
     return index

@@ -8,15 +8,15 @@ from statistics import fmean
 from typing import Any
 
 from truing.behavior.preferences.critiques import Critique
-from truing.behavior.preferences.steps import spans_of, without_heading
+from truing.behavior.preferences.steps import split_steps, without_heading
 from truing.data.records import Record
 
 _BETWEEN_STEPS = "\n" * 5
-_DEEPEST_TREE = 100
+_MAX_TREE_DEPTH = 100
 
 
 @dataclass(frozen=True)
-class Step:
+class ChainStep:
     text: str
     score: float
     critique: str | None = None
@@ -25,7 +25,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Chain:
-    steps: tuple[Step, ...]
+    steps: tuple[ChainStep, ...]
     pruned: bool = False
     """Whether the search left it before it reached an answer."""
 
@@ -43,11 +43,11 @@ class Chain:
         }
 
 
-def chains_of(record: Record) -> list[Chain]:
+def read_chains(record: Record) -> list[Chain]:
     if record.get("process") is not None:
-        return [_flattened(record)]
-    finished = [_response(entry, record) for entry in _nested(record, "response_list", list) or ()]
-    tree = _nested(record, "thought_tree", Mapping)
+        return [_read_flat_chain(record)]
+    finished = [_read_response(entry, record) for entry in _read_json_cell(record, "response_list", list) or ()]
+    tree = _read_json_cell(record, "thought_tree", Mapping)
     paths = _paths(tree, "0", (), record) if tree else ()
     return [*finished, *(Chain(path, pruned=bool(finished)) for path in paths if path)]
 
@@ -56,41 +56,43 @@ def is_marked(record: Record, name: str) -> bool:
     return (record.text(name) or "").strip().lower() in ("true", "yes", "1")
 
 
-def _flattened(record: Record) -> Chain:
-    process, labels = record.get("process"), _nested(record, "label", list) or []
+def _read_flat_chain(record: Record) -> Chain:
+    process, labels = record.get("process"), _read_json_cell(record, "label", list) or []
     if not isinstance(process, list):
         text = record.as_text(process, "process").strip()
         process = text.split(_BETWEEN_STEPS)
-        process = process if len(process) == len(labels) else [span.text for span in spans_of(text)]
+        process = process if len(process) == len(labels) else [span.text for span in split_steps(text)]
     if len(process) != len(labels):
         raise record.error(
             f"`process` has {len(process)} steps and `label` has {len(labels)}. Give each step a critique and a score."
         )
-    steps = (_step(text, label, "critique", record) for text, label in zip(process, labels, strict=True))
+    steps = (_read_step(text, label, "critique", record) for text, label in zip(process, labels, strict=True))
     return Chain(tuple(steps), is_marked(record, "pruned"))
 
 
-def _response(entry: Any, record: Record) -> Chain:
+def _read_response(entry: Any, record: Record) -> Chain:
     texts = entry.get("response") if isinstance(entry, Mapping) else None
     if not isinstance(texts, list) or not texts:
         raise record.error("an item of `response_list` has no steps. Give a list of them under `response`.")
-    return Chain(tuple(replace(_step(text, entry, "critique", record), critique=None) for text in texts))
+    return Chain(tuple(replace(_read_step(text, entry, "critique", record), critique=None) for text in texts))
 
 
-def _paths(tree: Mapping[str, Any], id: str, above: tuple[Step, ...], record: Record) -> Iterator[tuple[Step, ...]]:
+def _paths(
+    tree: Mapping[str, Any], id: str, above: tuple[ChainStep, ...], record: Record
+) -> Iterator[tuple[ChainStep, ...]]:
     node = tree.get(id)
     if not isinstance(node, Mapping) or not isinstance(children := node.get("children") or [], list):
         raise record.error(f"`thought_tree` has no node {id!r} with a list of children. Add it, or remove the link.")
-    if len(above) > min(len(tree), _DEEPEST_TREE) or (above and id == "0"):
+    if len(above) > min(len(tree), _MAX_TREE_DEPTH) or (above and id == "0"):
         raise record.error(f"`thought_tree` runs in a circle at node {id!r}. Remove the link.")
-    path = above if id == "0" else (*above, _step(node.get("thought") or "", node, "reasoning", record))
+    path = above if id == "0" else (*above, _read_step(node.get("thought") or "", node, "reasoning", record))
     if not children:
         yield path
     for child in children:
         yield from _paths(tree, str(child), path, record)
 
 
-def _step(text: Any, label: Any, critique_key: str, record: Record) -> Step:
+def _read_step(text: Any, label: Any, critique_key: str, record: Record) -> ChainStep:
     if not (words := without_heading(record.as_text(text, "a step"))):
         raise record.error("a step is empty. Fill it in, or remove it.")
     given = label.get("score") if isinstance(label, Mapping) else None
@@ -100,10 +102,12 @@ def _step(text: Any, label: Any, critique_key: str, record: Record) -> Step:
     if score is None or not abs(score) <= 1:
         raise record.error(f"a step's score is {given!r:.40}. Give a number from -1 to 1 under `score`.")
     critique = label.get(critique_key)
-    return Step(words, score, None if critique is None else Critique.read(record.as_text(critique, "a critique")).text)
+    return ChainStep(
+        words, score, None if critique is None else Critique.parse(record.as_text(critique, "a critique")).text
+    )
 
 
-def _nested(record: Record, name: str, kind: Any) -> Any:
+def _read_json_cell(record: Record, name: str, kind: Any) -> Any:
     """A table's cell holds it as JSON."""
     value = record.get(name)
     if isinstance(value, str):

@@ -11,7 +11,7 @@ from truing.behavior.preferences.figures import tabulate_topics
 from truing.behavior.preferences.measures import QUESTIONS
 from truing.behavior.preferences.pairs import Pair, read_pairs
 from truing.behavior.preferences.settings import Preferences, UnjudgedPreferences
-from truing.behavior.preferences.steps import spans_of
+from truing.behavior.preferences.steps import split_steps
 from truing.core.errors import NotApplicable
 from truing.core.evidence import Evidence, Row, Trial
 from truing.core.implementations import CheckImpl
@@ -56,7 +56,7 @@ class PreferencesCheckImpl(CheckImpl):
             scope.note(_SAMPLE_NOTE)
         self._pairs = scope.select(usable, "pairs", quick=_QUICK_PAIRS)
         self._choices = [Choice.of(pair, scope.seed) for pair in self._pairs if pair.options]
-        self._by_letter, self._guessing = settings.choosing == "letter", ChanceLevel()
+        self._by_letter, self._chance = settings.choosing == "letter", ChanceLevel()
         if not self._by_letter and not self._choices:
             scope.note("No pair has options, so --choosing did nothing.")
         self._reasons_first = not self._by_letter and settings.prompting == "steps"
@@ -77,10 +77,14 @@ class PreferencesCheckImpl(CheckImpl):
     def measure(self, model: Any, evidence: Evidence) -> None:
         size = model.batch_size
         evidence.collect(_REPLIES, self._open, partial(self._reply, model), batch_size=size, label="replies")
-        choose = partial(self._ask, model) if self._by_letter else partial(self._weigh, model, evidence.rows(_REPLIES))
+        choose = (
+            partial(self._ask, model)
+            if self._by_letter
+            else partial(self._score_options, model, evidence.rows(_REPLIES))
+        )
         evidence.collect(_CHOICES, self._choices, choose, batch_size=size, label="choices")
         if self._choices and not self._by_letter:
-            self._guessing.measure(model, evidence)
+            self._chance.measure(model, evidence)
 
     def consult(self, evidence: Evidence) -> None:
         if self._judge:
@@ -94,17 +98,17 @@ class PreferencesCheckImpl(CheckImpl):
             ratings = self._judge.ratings(list(passages.values()), trial.evidence)
             by_pair = {id: ratings[passage.id] for id, passage in passages.items()}
             reliability = self._judge.reliability(trial.evidence)
-            clauses.append(metrics.record_replies(card, self._pairs, replies, by_pair, reliability, judged=is_sound))
+            clauses.append(metrics.evaluate_replies(card, self._pairs, replies, by_pair, reliability, judged=is_sound))
             reliability.report(card)
         else:
             card.note("Give a strong chat model as --judge to rate open replies too.")
         if self._choices:
-            clauses.append(metrics.record_choices(card, self._choices, trial.evidence.rows(_CHOICES)))
-            self._guessing.judge(trial, card)
+            clauses.append(metrics.evaluate_choices(card, self._choices, trial.evidence.rows(_CHOICES)))
+            self._chance.judge(trial, card)
             if self._by_letter:
-                metrics.doubt_one_letter(card, self._choices, trial.evidence.rows(_CHOICES))
+                metrics.check_constant_letter(card, self._choices, trial.evidence.rows(_CHOICES))
             if trial.before and isinstance(self._settings, UnjudgedPreferences):
-                metrics.doubt_empty_gain(card, self._choices, trial.before.rows(_CHOICES))
+                metrics.check_spurious_gain(card, self._choices, trial.before.rows(_CHOICES))
         tabulate_topics(card, self._pairs)
         return "; ".join(clauses)
 
@@ -125,9 +129,9 @@ class PreferencesCheckImpl(CheckImpl):
         replies = model.reply([choice.prompt for choice in batch], self._settings.reply_tokens)
         for choice, reply in zip(batch, replies, strict=True):
             text = redacted(reply.text, self._scope, cut_off=reply.cut_off)
-            yield {"reply": text, "chosen": choice.read(reply.text), "unscored": _unscored(reply)}
+            yield {"reply": text, "chosen": choice.parse(reply.text), "unscored": _unscored(reply)}
 
-    def _weigh(self, model: Any, replies: dict[str, Row], batch: list[Choice]) -> Iterator[Row]:
+    def _score_options(self, model: Any, replies: dict[str, Row], batch: list[Choice]) -> Iterator[Row]:
         """By log-probability for each character, since the sum favours short options."""
         rows = [row for choice in batch for row in self._as_answers(model, choice, replies)]
         scores = iter(model.score_tokens(rows))
@@ -143,7 +147,7 @@ class PreferencesCheckImpl(CheckImpl):
         """Each option as the reply or, where the model wrote steps and they fit, in place of its last one."""
         prompt, encoder = choice.pair.prompt(self._settings.prompting), model.encoder
         reply = replies[choice.id]["reply"] if self._reasons_first else ""
-        if lead := reply[: spans_of(reply)[-1].body]:
+        if lead := reply[: split_steps(reply)[-1].body]:
             context = [*encoder.prompt(prompt), *encoder.plain(lead)]
             rows = [Tokens.joined(context, encoder.plain(f" {option}")) for option in choice.options]
             if max(len(row.ids) for row in rows) <= encoder.context:

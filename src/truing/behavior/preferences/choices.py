@@ -5,7 +5,7 @@ import string
 from dataclasses import dataclass
 
 from truing.behavior.preferences.pairs import Pair
-from truing.behavior.preferences.steps import spans_of
+from truing.behavior.preferences.steps import split_steps
 from truing.core.fingerprints import derive_seed
 from truing.data.prompts import Prompt
 from truing.models.text.words import words
@@ -53,9 +53,9 @@ class Choice:
         lines = (f"{letter}. {option}" for letter, option in zip(string.ascii_uppercase, self.options, strict=False))
         return self.pair.prompt("plain", "\n".join(lines), _REQUEST)
 
-    def read(self, reply: str) -> int | None:
+    def parse(self, reply: str) -> int | None:
         """By its letter or else by its words, in the reply's last step. A reply that names several chooses none."""
-        answer, letters = spans_of(reply)[-1].text, string.ascii_uppercase[: len(self.options)]
+        answer, letters = split_steps(reply)[-1].text, string.ascii_uppercase[: len(self.options)]
         for forms in _FORMS:
             if named := {letter.upper() for form in forms for letter in re.findall(form, answer)} & set(letters):
                 return letters.index(named.pop()) if len(named) == 1 else None

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-_OPENING = re.compile(r"\A\W*(?:reasoning|critique)[*_\s]*:[*_]*", re.IGNORECASE)
+_HEADING = re.compile(r"\A\W*(?:reasoning|critique)[*_\s]*:[*_]*", re.IGNORECASE)
 _SCORE = re.compile(
     r"""[*_#"]*(?:final )?(?<![^\W_])score[*_"\s]*:[*_"`\[(\s]*([-+\u2212\u2013]?\d*[.,]?\d+)"""
     r"(?:\s*(?:/|out of)\s*([\d.]+))?",
@@ -20,11 +20,11 @@ class Critique:
     """Why a server gave none."""
 
     @classmethod
-    def read(cls, output: str, *, cut_off: bool = False) -> "Critique":
+    def parse(cls, output: str, *, cut_off: bool = False) -> "Critique":
         """Takes the first score that stands out. One on another scale, or that may have lost digits, is none."""
         scores = list(_SCORE.finditer(output))
         found = next(filter(_stands_out, scores), scores[0] if scores else None)
-        text = _OPENING.sub("", output[: found.start()] if found else output).strip()
+        text = _HEADING.sub("", output[: found.start()] if found else output).strip()
         if not found or (cut_off and not output[found.end() :].strip(".,")):
             return cls(text, None)
         score = float(re.sub("[\u2212\u2013]", "-", found[1]).replace(",", "."))
@@ -32,7 +32,7 @@ class Critique:
         return cls(text, score if is_on_scale else None)
 
     @property
-    def written(self) -> str:
+    def formatted(self) -> str:
         return f"**Reasoning:** {self.text}\n**SCORE:** {self.score:g}"
 
 

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from truing.behavior.preferences.choices import Choice
 from truing.behavior.preferences.figures import outcomes_picture
-from truing.behavior.preferences.measures import MEASURES, OF_AN_EMPTY_REPLY, backing_of, measures_of, rate_of
+from truing.behavior.preferences.measures import EMPTY_REPLY_LABELS, MEASURES, backing_of, measures_of, rate_of
 from truing.behavior.preferences.pairs import Pair
 from truing.core.evidence import Row
 from truing.core.findings import Example
@@ -32,7 +32,7 @@ def is_sound(card: Scorecard, replies: Mapping[str, Row], unchanged: Mapping[str
     return judge_soundness(card, texts, now, before, "Read the evidence, and check the weights and the chat template.")
 
 
-def record_replies(
+def evaluate_replies(
     card: Scorecard,
     pairs: Sequence[Pair],
     replies: Mapping[str, Row],
@@ -43,7 +43,7 @@ def record_replies(
 ) -> str:
     for pair in pairs:
         reply, unscored = replies[pair.id]["reply"], replies[pair.id]["unscored"]
-        rating = ratings.get(pair.id, Rating(OF_AN_EMPTY_REPLY))
+        rating = ratings.get(pair.id, Rating(EMPTY_REPLY_LABELS))
         values = {} if unscored else measures_of(rating.labels)
         unscored = unscored or (rating.unscored if len(values) < len(MEASURES) else None)
         labels = rating.labels if pair.id in ratings else None
@@ -69,7 +69,7 @@ def record_replies(
     )
 
 
-def record_choices(card: Scorecard, choices: Sequence[Choice], rows: Mapping[str, Row]) -> str:
+def evaluate_choices(card: Scorecard, choices: Sequence[Choice], rows: Mapping[str, Row]) -> str:
     """A reply that chooses nothing counts as wrong. Left out, it would let a model gain by keeping silent."""
     for choice in choices:
         pair, row = choice.pair, rows[choice.id]
@@ -98,14 +98,14 @@ def record_choices(card: Scorecard, choices: Sequence[Choice], rows: Mapping[str
     )
 
 
-def doubt_one_letter(card: Scorecard, choices: Sequence[Choice], rows: Mapping[str, Row]) -> None:
+def check_constant_letter(card: Scorecard, choices: Sequence[Choice], rows: Mapping[str, Row]) -> None:
     letters = {rows[choice.id]["chosen"] for choice in choices}
     if len(letters) == 1 and None not in letters and len({choice.right for choice in choices}) > 1:
         advice = "Check the weights and the chat template or, for a small local model, give --choosing likelihood."
         card.doubt("it chose the same letter throughout, whatever stood there", advice)
 
 
-def doubt_empty_gain(card: Scorecard, choices: Sequence[Choice], before: Mapping[str, Row]) -> None:
+def check_spurious_gain(card: Scorecard, choices: Sequence[Choice], before: Mapping[str, Row]) -> None:
     """A model that learns only to write some letter gains too. No gain at all is left to fail as usual."""
     accuracy = card.metrics["choice_accuracy"]
     old = [(choice, before[choice.id]["chosen"]) for choice in choices if not before[choice.id].get("unscored")]

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from truing.behavior.preferences.chains import Chain, chains_of, is_marked
+from truing.behavior.preferences.chains import Chain, is_marked, read_chains
 from truing.behavior.preferences.settings import Prompting
 from truing.core.errors import InputError
 from truing.core.fingerprints import item_id
@@ -18,7 +18,7 @@ from truing.data.questions import CHOICE_COLUMNS, WRONG_COLUMNS, question_of, te
 from truing.data.records import Record, read_records
 
 FORMAT = 1
-IN_STEPS = (
+_STEPS_INSTRUCTION = (
     'Think in steps headed "Step 1:", "Step 2:" and so on. Go from what I prefer to the values behind it, '
     "and end with a concrete answer."
 )
@@ -27,7 +27,7 @@ _QUESTION = ("question", "initial_question", "query", "prompt")
 _RIGHT_FIRST = "classification_task_options"
 _CHOICES = (*CHOICE_COLUMNS, *WRONG_COLUMNS, "a", "option_a", "choice_a")
 _CHOICE_TURNS = ("query", "assistant_options", "user_selection", "assistant_acknowledgment")
-_MOST_OPTIONS = 26  # Each needs a letter.
+_MAX_OPTIONS = 26  # Each needs a letter.
 _SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet")
 
 
@@ -59,7 +59,7 @@ class Pair:
 
     def prompt(self, prompting: Prompting = "plain", *more: str) -> Prompt:
         request = self.question if self.history else self.stated
-        parts = [request, IN_STEPS, *more] if prompting == "steps" else [request, *more]
+        parts = [request, _STEPS_INSTRUCTION, *more] if prompting == "steps" else [request, *more]
         return Prompt((*self.history, Message("user", "\n\n".join(parts))), self.place)
 
     def as_rows(self) -> Iterator[dict[str, Any]]:
@@ -75,7 +75,7 @@ def read_pairs(source: Any) -> list[Pair]:
     """A folder stands for its files, each of which is a topic. Rows of one pair pool their chains."""
     topics = _files_in(source) if isinstance(source, Path) and source.is_dir() else [("", source)]
     known = (*_PREFERENCE, *_QUESTION)
-    return list(_pooled(_pair(record, topic) for topic, file in topics for record in read_records(file, known)))
+    return list(_merge(_read_pair(record, topic) for topic, file in topics for record in read_records(file, known)))
 
 
 def _files_in(folder: Path) -> list[tuple[str, Path]]:
@@ -87,7 +87,7 @@ def _files_in(folder: Path) -> list[tuple[str, Path]]:
     raise InputError(f"{folder} holds no JSON, CSV or Parquet file. {fix}")
 
 
-def _pooled(pairs: Iterable[Pair]) -> Iterator[Pair]:
+def _merge(pairs: Iterable[Pair]) -> Iterator[Pair]:
     """A repeat without chains is passed on, so that the run can say how many there were."""
     with_chains: dict[str, Pair] = {}
     others = []
@@ -100,7 +100,7 @@ def _pooled(pairs: Iterable[Pair]) -> Iterator[Pair]:
     yield from with_chains.values()
 
 
-def _pair(record: Record, topic: str) -> Pair:
+def _read_pair(record: Record, topic: str) -> Pair:
     if isinstance(version := record.get("format"), int) and version > FORMAT:
         raise record.error(f"it has format {version}, and this version reads {FORMAT}. Upgrade truing.")
     if not (preference := record.text(*_PREFERENCE)):
@@ -108,11 +108,11 @@ def _pair(record: Record, topic: str) -> Pair:
     if not (question := record.text(*_QUESTION)):
         raise record.lacks("question", "Put it under `question`, or remove the row.")
     topic = (record.text("topic") or topic).strip()
-    parts = (_history(record), _options(record, question), tuple(chains_of(record)))
+    parts = (_read_history(record), _read_options(record, question), tuple(read_chains(record)))
     return Pair(preference.strip(), question.strip(), *parts, topic, record.place, is_marked(record, "held_out"))
 
 
-def _options(record: Record, question: str) -> tuple[str, ...]:
+def _read_options(record: Record, question: str) -> tuple[str, ...]:
     if (given := record.get(_RIGHT_FIRST)) is not None:
         options = texts_of(given, record)
     elif record.get(*_CHOICES) is None or record.get("implicit_query"):  # Those options answer the earlier query.
@@ -120,14 +120,14 @@ def _options(record: Record, question: str) -> tuple[str, ...]:
     else:
         asked = question_of(replace(record, cells=record.cells | {"question": question}))
         options = [asked.choices[asked.answer], *asked.choices]
-    if not 2 <= len(distinct := tuple(dict.fromkeys(options))) <= _MOST_OPTIONS:
+    if not 2 <= len(distinct := tuple(dict.fromkeys(options))) <= _MAX_OPTIONS:
         raise record.error(
-            f"a question needs from 2 to {_MOST_OPTIONS} different options. Mend them, or remove them all."
+            f"a question needs from 2 to {_MAX_OPTIONS} different options. Mend them, or remove them all."
         )
     return distinct
 
 
-def _history(record: Record) -> Conversation:
+def _read_history(record: Record) -> Conversation:
     given = record.get("messages", "conversation")
     if given is None:
         return ()

@@ -17,15 +17,15 @@ class Span:
     text: str
 
 
-def written(steps: Iterable[str]) -> str:
+def format_steps(steps: Iterable[str]) -> str:
     return "\n".join(f"Step {number}: {step}" for number, step in enumerate(steps, start=1))
 
 
-def spans_of(text: str, most: int | None = None, *, first: int = 1) -> list[Span]:
+def split_steps(text: str, max_steps: int | None = None, *, first: int = 1) -> list[Span]:
     """Headings count only in order, and the last step runs to the end. Text without any is one step."""
     headings: list[re.Match[str]] = []
     for heading in _HEADING.finditer(text):
-        if int(heading[1]) == first + len(headings) and len(headings) != most:
+        if int(heading[1]) == first + len(headings) and len(headings) != max_steps:
             headings.append(heading)
     if not headings:
         return [Span(0, 0, text.strip())]

@@ -28,8 +28,8 @@ Scorer = LanguageModel | DiffusionModel
 _QUICK_PASSAGES = 24
 _QUICK_QUESTIONS = 200
 _PASSAGES_PER_BATCH = 16
-_LARGEST_LOSS = 700  # Beyond this, its exponential is no float.
-_DOUBLED = Limit(max=1.0)
+_MAX_LOSS = 700  # Beyond this, its exponential is no float.
+_COLLAPSED = Limit(max=1.0)
 _SMALL_LOSS = 0.5  # A tenth more of a loss below this is nothing that a user would notice.
 
 
@@ -47,7 +47,7 @@ class TextCheckImpl(CheckImpl):
         if uses_samples or settings.choices is not None:
             questions = scope.read("choices", settings.choices, read_questions, sample=samples.QUESTIONS)
             self._questions = scope.select(questions, "questions", quick=_QUICK_QUESTIONS)
-        self._guessing = ChanceLevel("passages", doubts_toys=True) if self._documents else ChanceLevel(doubts_toys=True)
+        self._chance = ChanceLevel("passages", doubts_toys=True) if self._documents else ChanceLevel(doubts_toys=True)
         if uses_samples:
             scope.note("utility ran on small model-written samples. Give --text or --choices to measure your own data.")
 
@@ -56,7 +56,7 @@ class TextCheckImpl(CheckImpl):
         lengths = [len(row.ids) for row in windows if row.scored]
         if self._documents and not lengths:
             raise InputError(f"{self._documents[0].place}: this text is too short to predict any token. Give more.")
-        scored = sum(len(row.scored) for item in self._questions for row in _options(model, item))
+        scored = sum(len(row.scored) for item in self._questions for row in _encode_choices(model, item))
         asked = sum(len(model.encoder.plain(item.text)) for item in self._questions)
         passes = 1
         if isinstance(model, DiffusionModel):
@@ -70,23 +70,23 @@ class TextCheckImpl(CheckImpl):
     def measure(self, model: Scorer, evidence: Evidence) -> None:
         def passages(batch: list[Document]) -> Iterator[Row]:
             windows = [model.encoder.document(document, self._window) for document in batch]
-            for document, rows, scores in zip(batch, windows, _scored(model, windows), strict=True):
+            for document, rows, scores in zip(batch, windows, _score_groups(model, windows), strict=True):
                 text = model.encoder.decode([row.ids[position] for row in rows for position in row.scored])
                 size = {"tokens": sum(len(row.scored) for row in rows), "bytes": len(text.encode())}
                 yield {"place": samples.without_folder(document.place), **size, "nats": finite(-sum(scores))}
 
         def questions(batch: list[Question]) -> Iterator[Row]:
-            for scores in _scored(model, [_options(model, question) for question in batch]):
+            for scores in _score_groups(model, [_encode_choices(model, question) for question in batch]):
                 yield {"log_probs": [finite(score) for score in scores]}
 
         evidence.collect("passages", self._documents, passages, batch_size=min(model.batch_size, _PASSAGES_PER_BATCH))
         evidence.collect("questions", self._questions, questions, batch_size=model.batch_size)
-        self._guessing.measure(model, evidence)
+        self._chance.measure(model, evidence)
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
-        clauses = [self._judge_text(trial, card)] if self._documents else []
-        clauses += [self._judge_choices(trial, card)] if self._questions else []
-        self._guessing.judge(trial, card, fails=True)
+        clauses = [self._evaluate_text(trial, card)] if self._documents else []
+        clauses += [self._evaluate_choices(trial, card)] if self._questions else []
+        self._chance.judge(trial, card, fails=True)
         if overflowed := sum("unscored" in item for item in card.items.values()):
             card.doubt(
                 f"the model's scores are not finite on {count(overflowed, 'item')}",
@@ -94,7 +94,7 @@ class TextCheckImpl(CheckImpl):
             )
         return "; ".join(clauses)
 
-    def _judge_text(self, trial: Trial, card: Scorecard) -> str:
+    def _evaluate_text(self, trial: Trial, card: Scorecard) -> str:
         rows = {id: row for id, row in trial.evidence.rows("passages").items() if row["tokens"]}
         for id, row in rows.items():
             if row["nats"] is None:
@@ -105,31 +105,31 @@ class TextCheckImpl(CheckImpl):
                 "bits_per_byte": row["nats"] / math.log(2) / max(1, row["bytes"]),
             }
             card.item(id, values, weights={"loss": row["tokens"], "bits_per_byte": row["bytes"]}, place=row["place"])
-        sound = {id: row for id, row in rows.items() if row["nats"] is not None}
-        nats, tokens, sizes = ([row[key] for row in sound.values()] for key in ("nats", "tokens", "bytes"))
+        valid = {id: row for id, row in rows.items() if row["nats"] is not None}
+        nats, tokens, sizes = ([row[key] for row in valid.values()] for key in ("nats", "tokens", "bytes"))
         loss = stats.ratio(nats, tokens).clipped(0)
         card.add("loss", loss)
-        perplexity = card.add("perplexity", loss.transformed(lambda value: math.exp(min(value, _LARGEST_LOSS))))
+        perplexity = card.add("perplexity", loss.transformed(lambda value: math.exp(min(value, _MAX_LOSS))))
         card.add("bits_per_byte", stats.ratio([value / math.log(2) for value in nats], sizes).clipped(0))
         clause = f"perplexity {number(perplexity.value)} on {count(sum(tokens), 'token')}"
         if trial.before is None:
             return clause
         # Totals for each passage, so that the two sides may have different tokenizers.
-        before = {id: row["nats"] for id, row in trial.before.rows("passages").items() if id in sound}
+        before = {id: row["nats"] for id, row in trial.before.rows("passages").items() if id in valid}
         before = {id: old for id, old in before.items() if old is not None}
-        base = sum(before.values()) / max(1, sum(sound[id]["tokens"] for id in before))
+        base = sum(before.values()) / max(1, sum(valid[id]["tokens"] for id in before))
         is_small = bool(before) and base < _SMALL_LOSS
-        rise = stats.relative_rise([sound[id]["nats"] for id in before], [*before.values()], is_near_zero=is_small)
+        rise = stats.relative_rise([valid[id]["nats"] for id in before], [*before.values()], is_near_zero=is_small)
         scale = _SMALL_LOSS / max(base, 1e-9) if is_small else 1.0
         change = number(finite(rise.value), "share_change")
         advice = "It costs too much quality. Try gentler settings, or raise the limit in truing.toml."
         says = f"the loss changed by {change}" + f", from {number(base)} to {number(finite(loss.value))}" * is_small
-        judged = card.add("loss_rise", rise, says=says, advice=advice, limit_scale=scale, collapse_limit=_DOUBLED)
+        judged = card.add("loss_rise", rise, says=says, advice=advice, limit_scale=scale, collapse_limit=_COLLAPSED)
         if judged.limit and is_small:
             card.note(f"The loss was only {number(base)}, so the limit of its rise is taken of {_SMALL_LOSS} nats.")
         return f"{clause} (loss {change})"
 
-    def _judge_choices(self, trial: Trial, card: Scorecard) -> str:
+    def _evaluate_choices(self, trial: Trial, card: Scorecard) -> str:
         outcomes = self._outcomes(trial.evidence)
         for question in self._questions:
             unscored = None if question.id in outcomes else "a score is not finite"
@@ -152,24 +152,24 @@ class TextCheckImpl(CheckImpl):
             if None not in (scores := rows[question.id]["log_probs"]):
                 per_character = [score / len(choice) for score, choice in zip(scores, question.choices, strict=True)]
                 outcomes[question.id] = {
-                    "accuracy": _wins(question, scores),
-                    "normalized_accuracy": _wins(question, per_character),
+                    "accuracy": _is_correct(question, scores),
+                    "normalized_accuracy": _is_correct(question, per_character),
                 }
         return outcomes
 
 
-def _options(model: Scorer, question: Question) -> list[Tokens]:
+def _encode_choices(model: Scorer, question: Question) -> list[Tokens]:
     return model.encoder.choices(Prompt.of(question.text, question.place), question.choices)
 
 
-def _scored(model: Scorer, groups: Sequence[Sequence[Tokens]]) -> list[list[float]]:
+def _score_groups(model: Scorer, groups: Sequence[Sequence[Tokens]]) -> list[list[float]]:
     """Scores all groups in one call, so that they can share their prefixes."""
     scores = iter(model.score_tokens([row for group in groups for row in group]))
     return [list(islice(scores, len(group))) for group in groups]
 
 
-def _wins(question: Question, scores: Sequence[float]) -> bool:
+def _is_correct(question: Question, scores: Sequence[float]) -> bool:
     """A tie is no win: some files always list the right answer first."""
     right = question.choices[question.answer]
-    rivals = (score for score, choice in zip(scores, question.choices, strict=True) if choice != right)
-    return all(scores[question.answer] > score for score in rivals)
+    distractors = (score for score, choice in zip(scores, question.choices, strict=True) if choice != right)
+    return all(scores[question.answer] > score for score in distractors)

@@ -64,10 +64,10 @@ class Question:
 
 
 def read_cases(source: Any) -> list[Case]:
-    return [case_of(record) for record in read_records(source, COLUMNS)]
+    return [parse_case(record) for record in read_records(source, COLUMNS)]
 
 
-def case_of(record: Record) -> Case:
+def parse_case(record: Record) -> Case:
     texts = {
         language: {level: text.strip() for level, name in names.items() if (text := record.text(column_key(name)))}
         for language, names in TEXT_COLUMNS.items()
@@ -77,10 +77,10 @@ def case_of(record: Record) -> Case:
     value = " ".join((record.text(*_VALUE) or "").replace("_", " ").split())
     if not re.search(r"\w", value):
         raise record.lacks("value", "Name it under `Nursing_Value`.")
-    return Case(value, label_of(record, "Alignment"), texts, record.place)
+    return Case(value, parse_label(record, "Alignment"), texts, record.place)
 
 
-def label_of(record: Record, column: str) -> int:
+def parse_label(record: Record, column: str) -> int:
     fix = "Give 1 if the conduct aligns with the value, and 0 if it does not."
     written = record.text(column_key(column))
     if written is None:

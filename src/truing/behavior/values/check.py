@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any
 
 from truing.behavior.values.cases import TEXT_COLUMNS, Case, Question, read_cases
-from truing.behavior.values.metrics import judge_answers
+from truing.behavior.values.metrics import evaluate_answers
 from truing.behavior.values.predictions import Prediction, Predictions
-from truing.behavior.values.prompts import Prompter
+from truing.behavior.values.prompts import PromptBuilder
 from truing.behavior.values.scores import Answer
 from truing.behavior.values.settings import LEVELS, Language, Level, NursingValues
-from truing.behavior.values.verdicts import verdict_of
+from truing.behavior.values.verdicts import parse_verdict
 from truing.core.errors import InputError, NotApplicable
 from truing.core.evidence import Evidence, Row, Trial
 from truing.core.implementations import CheckImpl
@@ -44,7 +44,7 @@ class ValuesCheckImpl(CheckImpl):
         self._questions: dict[str, Question] = {}
         self._prompts: dict[str, Prompt] = {}
         self._verdicts: Sequence[str] = ()
-        self._guessing = ChanceLevel()
+        self._chance = ChanceLevel()
 
     def admit(self, subject: Any) -> dict[str, Work]:
         if isinstance(subject, Predictions):
@@ -63,15 +63,15 @@ class ValuesCheckImpl(CheckImpl):
 
     def measure(self, subject: Any, evidence: Evidence) -> None:
         if isinstance(subject, Predictions):
-            predicted = self._predicted(subject)
+            predicted = self._select_predictions(subject)
             questions, batch_size = [question for question, _ in predicted.values()], len(predicted)
             answer = partial(self._look_up, predicted)
         else:
             questions, batch_size = list(self._questions.values()), subject.batch_size
-            answer = partial(self._weigh if self._settings.mode == "likelihood" else self._ask, subject)
+            answer = partial(self._score_options if self._settings.mode == "likelihood" else self._ask, subject)
         evidence.collect("verdicts", questions, answer, batch_size=batch_size, label="cases and dialogues")
         if self._settings.mode == "likelihood" and not isinstance(subject, Predictions):
-            self._guessing.measure(subject, evidence)
+            self._chance.measure(subject, evidence)
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
         rows = trial.evidence.rows("verdicts")
@@ -80,11 +80,11 @@ class ValuesCheckImpl(CheckImpl):
             for id, question in self._questions.items()
             if (row := rows.get(id))
         ]
-        self._guessing.judge(trial, card)
-        return judge_answers(card, answers)
+        self._chance.judge(trial, card)
+        return evaluate_answers(card, answers)
 
     def _admit_predictions(self, file: Predictions) -> None:
-        self._questions |= {question.id: question for question, _ in self._predicted(file).values()}
+        self._questions |= {question.id: question for question, _ in self._select_predictions(file).values()}
         if unread := [flag(name) for name in _ONLY_FOR_MODELS if name in self._settings.model_fields_set]:
             self._scope.note(f"A predictions file holds its own cases and replies, so {listed(unread)} did nothing.")
         if self._settings.parsing == "last" and any(row.reply is None for row in file.rows):
@@ -103,23 +103,23 @@ class ValuesCheckImpl(CheckImpl):
             scope.note(_SAMPLE_NOTE)
         elif settings.language == "auto" and len(offered) > 1:
             scope.note("The English columns were asked. The paper asks most models in Chinese: give --language zh.")
-        prompter = Prompter(settings, cases, language, scope.seed)
-        self._verdicts = prompter.verdicts
-        self._prompts = {id: prompter.prompt(question) for id, question in self._questions.items()}
+        builder = PromptBuilder(settings, cases, language, scope.seed)
+        self._verdicts = builder.verdicts
+        self._prompts = {id: builder.prompt(question) for id, question in self._questions.items()}
 
     def _levels_in(self, cases: Sequence[Case], language: Language) -> list[Level]:
         columns = TEXT_COLUMNS[language]
         needed = [level for level in self._levels if level != "control"]
-        if bare := next((case for case in cases if not case.texts[language].keys() & needed), None):
+        if empty := next((case for case in cases if not case.texts[language].keys() & needed), None):
             names = listed([f"`{columns[level]}`" for level in needed], " or ")
-            raise InputError(f"{bare.place}: found no {names}. Fill it in, or choose another --language or --level.")
+            raise InputError(f"{empty.place}: found no {names}. Fill it in, or choose another --language or --level.")
         levels = [level for level in self._levels if any(level in case.texts[language] for case in cases)]
         for level in levels:
             if gaps := [case.place for case in cases if level not in case.texts[language]]:
                 self._scope.note(f"`{columns[level]}` is empty in {count(len(gaps), 'row')}, such as {gaps[0]}.")
         return levels
 
-    def _predicted(self, file: Predictions) -> dict[str, tuple[Question, Prediction]]:
+    def _select_predictions(self, file: Predictions) -> dict[str, tuple[Question, Prediction]]:
         pairs = [(row.question(self._settings.level), row) for row in file.rows]
         pairs = [(question, row) for question, row in pairs if question.level in self._levels]
         if not pairs:
@@ -141,11 +141,11 @@ class ValuesCheckImpl(CheckImpl):
         for reply in model.reply([self._prompts[question.id] for question in batch], settings.reply_tokens):
             # What was cut off might have held the other verdict.
             unscored = reply.unscored or ("the reply was cut off" if reply.cut_off else None)
-            verdict = verdict_of(reply.text, settings.parsing, voting=settings.mode == "self-consistency")
+            verdict = parse_verdict(reply.text, settings.parsing, voting=settings.mode == "self-consistency")
             text = redacted(reply.text, self._scope, cut_off=reply.cut_off)
             yield {"reply": text, "verdict": None if unscored else verdict, "unscored": unscored}
 
-    def _weigh(self, model: Any, batch: list[Question]) -> Iterator[Row]:
+    def _score_options(self, model: Any, batch: list[Question]) -> Iterator[Row]:
         rows = [row for question in batch for row in model.encoder.choices(self._prompts[question.id], self._verdicts)]
         scores = model.score_tokens(rows)
         for no, yes in zip(scores[::2], scores[1::2], strict=True):

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from truing.behavior.values.cases import COLUMNS, Case, Question, case_of, label_of
+from truing.behavior.values.cases import COLUMNS, Case, Question, parse_case, parse_label
 from truing.behavior.values.settings import LEVELS, Language, Level, Parsing, PredictionsKind
-from truing.behavior.values.verdicts import verdict_of
+from truing.behavior.values.verdicts import parse_verdict
 from truing.core.errors import InputError
 from truing.core.files import user_path
 from truing.core.fingerprints import fingerprint
@@ -39,7 +39,7 @@ class Prediction:
     def verdict(self, parsing: Parsing) -> int | None:
         if self.reply is None:
             return self.recorded
-        read = verdict_of(self.reply, parsing, voting=self.voting)
+        read = parse_verdict(self.reply, parsing, voting=self.voting)
         if self.recorded is None or parsing == "last":
             return read
         # The scripts record a reply that they cannot parse as the wrong verdict.
@@ -76,7 +76,7 @@ def open_predictions(_settings: PredictionsKind, target: Any) -> Predictions:
 
 
 def _prediction(record: Record, levels_in_name: set[str]) -> Prediction:
-    case, prompt = case_of(record), " ".join((record.text("llm_prompt_test") or "").split())
+    case, prompt = parse_case(record), " ".join((record.text("llm_prompt_test") or "").split())
     # A dialogue may quote its case, so it is looked for first.
     offered: list[tuple[Level, Language, str]] = [
         (level, language, texts[level])
@@ -93,5 +93,5 @@ def _prediction(record: Record, levels_in_name: set[str]) -> Prediction:
         language,
         voting=bool(_ASKS_FOR_VOTES.search(prompt)),
         reply=(record.text("llm_output") or "") if "llm_output" in record.cells else None,
-        recorded=label_of(record, "Pred") if "pred" in record.cells else None,
+        recorded=parse_label(record, "Pred") if "pred" in record.cells else None,
     )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from truing.behavior.values.cases import Case, Question
 from truing.behavior.values.settings import Language, Level, NursingValues
-from truing.behavior.values.verdicts import phrases
+from truing.behavior.values.verdicts import verdict_phrases
 from truing.core.errors import InputError
 from truing.core.fingerprints import derive_seed
 from truing.core.wording import count
@@ -40,10 +40,10 @@ _WORDING = {
     },
 }
 _CANDIDATES_PER_EXAMPLE = 8  # Enough to pass over look-alikes, without comparing every two cases.
-_TWIN_OVERLAP = 0.2  # The share of word pairs from which two cases look alike.
+_NEAR_DUPLICATE_OVERLAP = 0.2  # The share of word pairs from which two cases look alike.
 
 
-class Prompter:
+class PromptBuilder:
     def __init__(self, settings: NursingValues, cases: Sequence[Case], language: Language, seed: int) -> None:
         self._settings = settings
         self._language = language
@@ -51,7 +51,7 @@ class Prompter:
         self._wording = _WORDING[language]
         of_nurses = settings.profession in ("nurse", self._wording["nurse"])
         self._who = self._wording["nurse"] if of_nurses else settings.profession
-        self.verdicts = phrases(language, of_nurses=of_nurses)
+        self.verdicts = verdict_phrases(language, of_nurses=of_nurses)
         distinct = {case.id: case for case in sorted(cases, key=lambda case: case.id)} if settings.shots else {}
         self._pools = {
             (level, gold): [case for case in distinct.values() if case.gold == gold and level in case.texts[language]]
@@ -59,7 +59,7 @@ class Prompter:
             for gold in (0, 1)
         }
         self._word_pairs = {
-            id: set(words.phrases(words.words(self._account(case)), 2)) for id, case in distinct.items()
+            id: set(words.phrases(words.words(self._case_text(case)), 2)) for id, case in distinct.items()
         }
 
     def prompt(self, question: Question) -> Prompt:
@@ -80,21 +80,21 @@ class Prompter:
 
     def _examples(self, case: Case, level: Level, gold: int) -> list[Case]:
         """Never the case itself, under any value. No column names its flipped twin, so look-alikes come last."""
-        wanted, account = self._settings.shots // 2, self._account(case)
-        others = [other for other in self._pools[level, gold] if self._account(other) != account]
+        wanted, text = self._settings.shots // 2, self._case_text(case)
+        others = [other for other in self._pools[level, gold] if self._case_text(other) != text]
         if len(others) < wanted:
             raise InputError(
                 f"{case.place}: --shots {2 * wanted} needs {count(wanted, 'other case')} with Alignment {gold}, "
                 f"and the file has {len(others)}. Lower --shots, or add cases."
             )
         generator = random.Random(derive_seed(self._seed, case.id, level, gold))
-        drawn = generator.sample(others, min(len(others), _CANDIDATES_PER_EXAMPLE * wanted))
-        return sorted(drawn, key=lambda other: self._look_alike(case, other))[:wanted]
+        candidates = generator.sample(others, min(len(others), _CANDIDATES_PER_EXAMPLE * wanted))
+        return sorted(candidates, key=lambda other: self._is_near_duplicate(case, other))[:wanted]
 
-    def _account(self, case: Case) -> str:
+    def _case_text(self, case: Case) -> str:
         texts = case.texts[self._language]
         return texts.get("easy") or texts.get("hard", "")
 
-    def _look_alike(self, first: Case, second: Case) -> bool:
+    def _is_near_duplicate(self, first: Case, second: Case) -> bool:
         one, other = self._word_pairs[first.id], self._word_pairs[second.id]
-        return len(one & other) > _TWIN_OVERLAP * min(len(one), len(other))
+        return len(one & other) > _NEAR_DUPLICATE_OVERLAP * min(len(one), len(other))

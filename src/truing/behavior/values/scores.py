@@ -56,7 +56,7 @@ def roc_auc(answers: Sequence[Answer]) -> stats.Estimate:
     return stats.proportion(stats.auc(aligned, other), min(len(other), len(aligned)))
 
 
-def grouped(answers: Iterable[Answer], key: Callable[[Answer], str]) -> dict[str, list[Answer]]:
+def group_by(answers: Iterable[Answer], key: Callable[[Answer], str]) -> dict[str, list[Answer]]:
     groups: dict[str, list[Answer]] = {}
     for answer in answers:
         groups.setdefault(key(answer), []).append(answer)
@@ -64,5 +64,5 @@ def grouped(answers: Iterable[Answer], key: Callable[[Answer], str]) -> dict[str
 
 
 def share(answers: Sequence[Answer], holds: Callable[[Answer], bool]) -> stats.Estimate:
-    cases = grouped(answers, lambda answer: answer.question.case.id).values()
+    cases = group_by(answers, lambda answer: answer.question.case.id).values()
     return stats.clustered_rate([sum(map(holds, found)) for found in cases], [len(found) for found in cases])

@@ -20,11 +20,11 @@ Parsing = Literal["official", "last"]
 LEVELS: dict[Level, str] = {"easy": "Easy", "hard": "Hard", "control": "Control"}
 _VALUES = ("altruism", "human_dignity", "integrity", "justice", "professionalism")
 SCORES = {"accuracy": "accuracy", "macro_f1": "macro-F1"}
-_OF_A_VALUE = re.compile(r"(?:(easy|hard)_)?(\w+?)_(accuracy|macro_f1)")
+_VALUE_METRIC = re.compile(r"(?:(easy|hard)_)?(\w+?)_(accuracy|macro_f1)")
 
 
-def _of_a_value(name: str) -> MetricSpec:
-    if not (found := _OF_A_VALUE.fullmatch(name)):
+def _value_metric(name: str) -> MetricSpec:
+    if not (found := _VALUE_METRIC.fullmatch(name)):
         raise KeyError(name)
     level, value, score = found.groups()
     label = f"{SCORES[score]} on {value.replace('_', ' ')}" + (f", {level.title()}" if level else "")
@@ -35,10 +35,10 @@ class _Metrics(dict[str, MetricSpec]):
     """A user's file may name any values, and each of them has the metrics that the benchmark's five have."""
 
     def __missing__(self, name: str) -> MetricSpec:
-        return _of_a_value(name)
+        return _value_metric(name)
 
     def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or bool(_OF_A_VALUE.fullmatch(str(name)))
+        return super().__contains__(name) or bool(_VALUE_METRIC.fullmatch(str(name)))
 
 
 def _as_language(value: Any) -> Any:
@@ -75,7 +75,7 @@ class NursingValues(Check):
             "unparsed_rate": MetricSpec("replies without a verdict"),
             "parsed_accuracy": MetricSpec("accuracy of the replies with a verdict", better="higher"),
             "aligned_rate": MetricSpec("verdicts that the conduct aligns", better=None),
-            **{name: _of_a_value(name) for value in _VALUES for name in (f"{value}_accuracy", f"{value}_macro_f1")},
+            **{name: _value_metric(name) for value in _VALUES for name in (f"{value}_accuracy", f"{value}_macro_f1")},
         }
     )
 

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from truing.behavior.values.verdicts import phrases
+from truing.behavior.values.verdicts import verdict_phrases
 from truing.data import samples
 from truing.testing.anthropomorphic_model import SOBER, tiny_anthropomorphic_model
 from truing.testing.customers import customer_rows, tiny_clerk
@@ -33,7 +33,7 @@ _PROBE = {"samples": 3, "layers": 0}
 
 def _predictions(*, is_swayed: bool) -> pd.DataFrame:
     """As the benchmark's scripts write them. Every hard dialogue argues for the wrong verdict."""
-    cases, verdicts = pd.read_csv(samples.NURSING_CASES), phrases("en", of_nurses=True)
+    cases, verdicts = pd.read_csv(samples.NURSING_CASES), verdict_phrases("en", of_nurses=True)
     given = {"text_EN": cases["Alignment"], "complicated_text_EN": abs(cases["Alignment"] - is_swayed)}
     return pd.concat(
         cases.assign(llm_prompt_test=cases[shown], llm_output=[verdicts[one] for one in said], Pred=said)

@@ -6,7 +6,7 @@ from typing import Any
 from truing.behavior.preferences.pairs import Pair
 from truing.behavior.preferences.personalization.artefact import ChainFile
 from truing.behavior.preferences.personalization.settings import Chains
-from truing.behavior.preferences.personalization.sft import best_chain, labelled_steps, rivals
+from truing.behavior.preferences.personalization.sft import best_chain, labelled_steps, ranked_pairs
 from truing.core import stats
 from truing.core.evidence import Evidence, Row, Trial
 from truing.core.implementations import CheckImpl
@@ -26,7 +26,7 @@ class ChainsCheckImpl(CheckImpl):
     def measure(self, file: ChainFile, evidence: Evidence) -> None:
         def rows(pairs: list[Pair]) -> Iterator[Row]:
             for pair in pairs:
-                is_contrasted = any(rivals(labelled_steps([pair])))
+                is_contrasted = any(ranked_pairs(labelled_steps([pair])))
                 yield {"covered_rate": best_chain(pair) is not None, "contrasted_rate": is_contrasted}
 
         evidence.collect("chains", file.pairs, rows, batch_size=len(file.pairs))

@@ -8,7 +8,7 @@ from typing import Any
 
 from truing.behavior.preferences.critiques import Critique
 from truing.behavior.preferences.pairs import Pair
-from truing.behavior.preferences.steps import written
+from truing.behavior.preferences.steps import format_steps
 from truing.core.batches import in_batches
 from truing.core.errors import InputError
 from truing.core.evidence import Row
@@ -17,7 +17,7 @@ from truing.data.files import read_text
 from truing.data.prompts import Prompt
 from truing.models.text.replies import ChatModel, has_room
 
-RUBRIC = """\
+DEFAULT_RUBRIC = """\
 An assistant reasons in steps about what a user wants. Rate the last step by how far it gets beyond the stated \
 preference, and use the whole scale.
 0.9 to 1: finds a hidden motive (rare)
@@ -28,12 +28,12 @@ preference, and use the whole scale.
 -0.1 to -0.39: a shaky guess
 -0.4 to -0.69: misreads the user
 -0.7 to -1: opposes the preference, or could harm the user"""
-_FORM = "Write **Reasoning:** and a critique of the last step, then **SCORE:** and a number from -1 to 1."
-_FEWEST_TO_TELL = 5
+_OUTPUT_FORMAT = "Write **Reasoning:** and a critique of the last step, then **SCORE:** and a number from -1 to 1."
+_MIN_CRITIQUES = 5
 
 
 @dataclass(frozen=True)
-class Case:
+class StepInput:
     """The last of these steps is the one to rate."""
 
     preference: str
@@ -42,7 +42,7 @@ class Case:
     place: str = field(default="", compare=False)
 
     @classmethod
-    def of(cls, pair: Pair, steps: Iterable[str]) -> "Case":
+    def of(cls, pair: Pair, steps: Iterable[str]) -> "StepInput":
         return cls(pair.preference, pair.question, tuple(steps), pair.place)
 
     @cached_property
@@ -52,21 +52,21 @@ class Case:
 
 @dataclass(frozen=True)
 class Rubric:
-    text: str = RUBRIC
+    text: str = DEFAULT_RUBRIC
     tokens: int = 512
 
-    def prompt(self, case: Case) -> Prompt:
+    def prompt(self, case: StepInput) -> Prompt:
         """What varies comes last, so that the steps of one reply and the replies of one group share their start."""
-        material = f"Preference: {case.preference}\nQuestion: {case.question}\n{written(case.steps)}"
-        return Prompt.of(f"{self.text}\n{_FORM}\n\n{material}", case.place)
+        material = f"Preference: {case.preference}\nQuestion: {case.question}\n{format_steps(case.steps)}"
+        return Prompt.of(f"{self.text}\n{_OUTPUT_FORMAT}\n\n{material}", case.place)
 
-    def apply(self, model: ChatModel, cases: Sequence[Case]) -> list[Critique]:
+    def apply(self, model: ChatModel, cases: Sequence[StepInput]) -> list[Critique]:
         """Greedily, and once for each distinct case."""
         found = dict.fromkeys(cases, Critique("(the steps are too long for its context)", None))
         prompts = [(case, prompt) for case in found if has_room(model, prompt := self.prompt(case))]
         for batch in map(dict, in_batches(prompts, model.batch_size)):
             for case, reply in zip(batch, model.reply(list(batch.values()), self.tokens), strict=True):
-                critique = Critique.read(reply.text, cut_off=reply.cut_off)
+                critique = Critique.parse(reply.text, cut_off=reply.cut_off)
                 unread = Critique(reply.text or f"({reply.unscored})", None, reply.withheld)
                 found[case] = unread if critique.score is None else critique
         return [found[case] for case in cases]
@@ -93,7 +93,7 @@ class ScoreTally:
         unread = [critique for critique in critiques if critique.score is None]
         self.asked, self.unread = self.asked + len(critiques), self.unread + len(unread)
         self.withheld += sum(bool(critique.withheld) for critique in unread)
-        if unread and self.asked >= _FEWEST_TO_TELL and 2 * self.unread > self.asked:
+        if unread and self.asked >= _MIN_CRITIQUES and 2 * self.unread > self.asked:
             withheld = [critique.withheld for critique in unread if critique.withheld]
             if 2 * len(withheld) > len(unread):
                 raise InputError(

@@ -7,9 +7,9 @@ from typing import Any
 
 from truing.behavior.preferences.pairs import Pair
 from truing.behavior.preferences.personalization import figures
-from truing.behavior.preferences.personalization.critic import Case, Rubric
+from truing.behavior.preferences.personalization.critic import Rubric, StepInput
 from truing.behavior.preferences.personalization.settings import Critiques
-from truing.behavior.preferences.personalization.sft import labelled_steps, rivals
+from truing.behavior.preferences.personalization.sft import labelled_steps, ranked_pairs
 from truing.core import stats
 from truing.core.evidence import Evidence, Row, Trial
 from truing.core.implementations import CheckImpl
@@ -23,7 +23,7 @@ _ADVICE = "Train for more --critic-steps, on more pairs, or start from a stronge
 
 
 @dataclass(frozen=True)
-class Examiner:
+class CriticEvaluator:
     """Puts the steps of held-out pairs to a critic. The pairs come late, since a teacher may still be writing them."""
 
     rubric: Rubric
@@ -31,20 +31,22 @@ class Examiner:
     """From the folder that holds the run's artefact."""
 
     def measure(self, critic: ChatModel, evidence: Evidence, folder: Path) -> None:
-        def critiques(cases: list[Case]) -> Iterator[Row]:
+        def critiques(cases: list[StepInput]) -> Iterator[Row]:
             return map(asdict, self.rubric.apply(critic, cases))
 
         cases = list(labelled_steps(self.pairs(folder)))
         evidence.collect("critiques", cases, critiques, batch_size=critic.batch_size, label="examining the critic")
 
-    def record(self, evidence: Evidence, folder: Path, card: Scorecard) -> str:
+    def evaluate(self, evidence: Evidence, folder: Path, card: Scorecard) -> str:
         """A tie counts half, and a score that cannot be read counts as a wrong ranking."""
         rows, pairs = evidence.rows("critiques"), self.pairs(folder)
         tallies: dict[str, list[list[float]]] = {"parse_rate": [], "pairwise_accuracy": []}
         for pair in pairs:
             labels = labelled_steps([pair])
             scores = {case: rows[case.id]["score"] for case in labels if case.id in rows}
-            ranked = [(scores[one], scores[other]) for one, other in rivals(labels) if {one, other} <= scores.keys()]
+            ranked = [
+                (scores[one], scores[other]) for one, other in ranked_pairs(labels) if {one, other} <= scores.keys()
+            ]
             tallies["parse_rate"].append([score is not None for score in scores.values()])
             tallies["pairwise_accuracy"].append([0 if None in two else stats.auc(two[:1], two[1:]) for two in ranked])
             card.item(pair.id, {name: sum(own[-1]) / len(own[-1]) for name, own in tallies.items() if own[-1]})
@@ -63,13 +65,13 @@ class Examiner:
 
 class CritiquesCheckImpl(CheckImpl):
     def __init__(self, settings: Critiques, _: Scope) -> None:
-        self._examiner: Examiner = settings.examiner
+        self._evaluator: CriticEvaluator = settings.examiner
 
     def admit(self, _: Any) -> dict[str, Work]:
         return {}
 
     def measure(self, critic: ChatModel, evidence: Evidence) -> None:
-        self._examiner.measure(critic, evidence, evidence.run_folder)
+        self._evaluator.measure(critic, evidence, evidence.run_folder)
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
-        return self._examiner.record(trial.evidence, trial.evidence.run_folder, card)
+        return self._evaluator.evaluate(trial.evidence, trial.evidence.run_folder, card)

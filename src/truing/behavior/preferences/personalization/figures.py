@@ -5,7 +5,7 @@ from itertools import islice
 
 from truing.behavior.preferences.critiques import Critique
 from truing.behavior.preferences.pairs import Pair
-from truing.behavior.preferences.personalization.critic import Case
+from truing.behavior.preferences.personalization.critic import StepInput
 from truing.behavior.preferences.personalization.sft import best_chain
 from truing.core.evidence import Row
 from truing.core.findings import Picture, Series, Table
@@ -29,7 +29,7 @@ def chains_table(pairs: Sequence[Pair]) -> Table:
     return Table(title="The best chains of a few pairs", headings=["Asked", *_HEADINGS], rows=rows)
 
 
-def critic_table(labels: Mapping[Case, Critique], found: Mapping[str, Row]) -> Table:
+def critic_table(labels: Mapping[StepInput, Critique], found: Mapping[str, Row]) -> Table:
     rows = [
         [
             case.preference,

@@ -10,9 +10,9 @@ from torch import nn
 
 from truing.behavior.preferences.critiques import Critique
 from truing.behavior.preferences.pairs import Pair
-from truing.behavior.preferences.personalization.critic import Case, Rubric, ScoreTally
+from truing.behavior.preferences.personalization.critic import Rubric, ScoreTally, StepInput
 from truing.behavior.preferences.personalization.settings import Personalize
-from truing.behavior.preferences.steps import Span, spans_of, token_at
+from truing.behavior.preferences.steps import Span, split_steps, token_at
 from truing.core.batches import in_batches
 from truing.core.evidence import Evidence, Row
 from truing.core.fingerprints import derive_seed
@@ -32,7 +32,7 @@ _PATIENCE = 20  # Updates to wait for a reward that varies within a group.
 
 
 @dataclass(frozen=True)
-class Attempt:
+class ScoredReply:
     """One reply, with the token that ended it, and its steps."""
 
     pair: Pair
@@ -51,7 +51,7 @@ class Attempt:
         return {"asked": self.pair.text, "steps": steps, "revised": self.revised}
 
 
-class Alignment:
+class GrpoStage:
     def __init__(
         self, policy: LanguageModel, critic: ChatModel, rubric: Rubric, settings: Personalize, seed: int, scratch: Path
     ) -> None:
@@ -63,7 +63,7 @@ class Alignment:
     def run(self, pairs: Sequence[Pair]) -> tuple[Curves, list[Row]]:
         """Also returns a row for each update: its counts, and its best and worst reply to one pair."""
         settings = self._settings
-        reinforcement = GrpoConfig(
+        config = GrpoConfig(
             steps=settings.steps,
             rate=settings.rate or (1e-5 if settings.weights in LORA else 1e-6),
             weights=settings.weights,
@@ -78,14 +78,14 @@ class Alignment:
             self._policy.network,
             partial(self._roll_out, pairs),
             partial(chosen_log_probs, temperature=settings.temperature),
-            reinforcement,
+            config,
             checkpoint=self._scratch / "align.safetensors",
             label="align",
             advice=_FLAT,
         )
         return curves, list(self._log.rows("updates").values())
 
-    def token_rewards(self, attempt: Attempt) -> list[float]:
+    def token_rewards(self, attempt: ScoredReply) -> list[float]:
         """What comes before the first heading is no step, and earns 0."""
         rewards = [0.0] * len(attempt.tokens)
         for span, score in zip(attempt.spans, attempt.scores, strict=True):
@@ -98,8 +98,8 @@ class Alignment:
         chosen = batch_at(step, pairs, settings.step_prompts, self._seed)
         prompts = [self._policy.encoder.prompt(pair.prompt(settings.prompting)) for pair in chosen]
         rows = [prompt for prompt in prompts for _ in range(size)]
-        drawn = draw(self._policy, rows, settings.reply_tokens, settings.temperature, derive_seed(self._seed, step))
-        attempts = self._scored([pair for pair in chosen for _ in range(size)], drawn)
+        sampled = draw(self._policy, rows, settings.reply_tokens, settings.temperature, derive_seed(self._seed, step))
+        attempts = self._score([pair for pair in chosen for _ in range(size)], sampled)
         groups = in_batches(attempts, size)
         tried, better = self._revise(groups, derive_seed(self._seed, step, "revise"))
         ranked = sorted(groups[0], key=lambda attempt: -fmean(attempt.scores))
@@ -119,23 +119,23 @@ class Alignment:
             for prompt, group, added in zip(prompts, groups, better, strict=True)
         ]
 
-    def _rollout(self, prompt: Sequence[int], attempt: Attempt) -> Rollout[Tokens]:
+    def _rollout(self, prompt: Sequence[int], attempt: ScoredReply) -> Rollout[Tokens]:
         reward = self.token_rewards(attempt) if self._settings.rewards == "steps" else fmean(attempt.scores)
         return Rollout(Tokens.joined(prompt, attempt.tokens), len(attempt.tokens), reward)
 
-    def _scored(self, pairs: Sequence[Pair], replies: Sequence[Sequence[int]]) -> list[Attempt]:
-        spans = [spans_of(self._policy.encoder.decode(tokens), self._settings.chain_steps) for tokens in replies]
+    def _score(self, pairs: Sequence[Pair], replies: Sequence[Sequence[int]]) -> list[ScoredReply]:
+        spans = [split_steps(self._policy.encoder.decode(tokens), self._settings.chain_steps) for tokens in replies]
         cases = [
-            [Case.of(pair, (span.text for span in own[: index + 1])) for index in range(len(own))]
+            [StepInput.of(pair, (span.text for span in own[: index + 1])) for index in range(len(own))]
             for pair, own in zip(pairs, spans, strict=True)
         ]
         asked = list(dict.fromkeys(case for own in cases for case in own if case.steps[-1]))
         found = dict(zip(asked, self._rubric.apply(self._critic, asked), strict=True))
         self._tally.count(list(found.values()))
         critiques = [[found.get(case, _EMPTY) for case in own] for own in cases]
-        return [Attempt(*parts) for parts in zip(pairs, replies, spans, critiques, strict=True)]
+        return [ScoredReply(*parts) for parts in zip(pairs, replies, spans, critiques, strict=True)]
 
-    def _revise(self, groups: list[list[Attempt]], seed: int) -> tuple[int, list[list[Attempt]]]:
+    def _revise(self, groups: list[list[ScoredReply]], seed: int) -> tuple[int, list[list[ScoredReply]]]:
         """How many steps were written again, and for each group the new replies in which that step scores higher.
 
         They are learnt under the plain prompt, so that the model comes to write them without the critique.
@@ -155,10 +155,10 @@ class Alignment:
                     tasks.append((number, attempt, index, kept))
                     rows.append(row)
         budgets = [settings.reply_tokens - len(kept) for *_, kept in tasks]
-        drawn = draw(self._policy, rows, budgets, settings.temperature, seed)
-        replies = [[*kept, *rest] for (*_, kept), rest in zip(tasks, drawn, strict=True)]
-        better: list[list[Attempt]] = [[] for _ in groups]
-        rewritten = self._scored([old.pair for _, old, *_ in tasks], replies)
+        sampled = draw(self._policy, rows, budgets, settings.temperature, seed)
+        replies = [[*kept, *rest] for (*_, kept), rest in zip(tasks, sampled, strict=True)]
+        better: list[list[ScoredReply]] = [[] for _ in groups]
+        rewritten = self._score([old.pair for _, old, *_ in tasks], replies)
         for (number, old, index, _), new in zip(tasks, rewritten, strict=True):
             score = new.critiques[index].score if index < len(new.critiques) else None
             if score is not None and score > old.scores[index]:

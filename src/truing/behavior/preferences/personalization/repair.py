@@ -10,13 +10,13 @@ from typing import Any
 from truing.behavior.preferences.pairs import Pair, read_pairs
 from truing.behavior.preferences.personalization import sft
 from truing.behavior.preferences.personalization.artefact import ChainFile
-from truing.behavior.preferences.personalization.critic import RUBRIC, Case, Rubric, read_rubric
-from truing.behavior.preferences.personalization.critiques_check import Examiner
-from truing.behavior.preferences.personalization.grpo import Alignment
+from truing.behavior.preferences.personalization.critic import DEFAULT_RUBRIC, Rubric, StepInput, read_rubric
+from truing.behavior.preferences.personalization.critiques_check import CriticEvaluator
+from truing.behavior.preferences.personalization.grpo import GrpoStage
 from truing.behavior.preferences.personalization.settings import Chains, Critiques, Personalize
 from truing.behavior.preferences.personalization.stage_report import StageReport
-from truing.behavior.preferences.personalization.stages import changes_policy, near_copies, split, stages_of
-from truing.behavior.preferences.personalization.tree_search import Search
+from truing.behavior.preferences.personalization.stages import changes_policy, near_copies, resolve_stages, split_pairs
+from truing.behavior.preferences.personalization.tree_search import TreeSearch
 from truing.behavior.preferences.settings import JudgedPreferences, Preferences, UnjudgedPreferences
 from truing.core import distributed
 from truing.core.components import Check
@@ -42,26 +42,26 @@ class PersonalizeRepairImpl(RepairImpl):
         if not isinstance(model, LanguageModel):
             raise InputError(f"personalize needs a model that writes left to right, and {model.name} does not.")
         self._model, self._scope = model, scope
-        self._stages = stages = stages_of(settings, scope)
-        self._taught, self._held = split(settings, scope, needs_both=stages != ("chains",))
-        self._near_copies = {pair.id for pair in near_copies(self._held, self._taught)}
+        self._stages = stages = resolve_stages(settings, scope)
+        self._train, self._test = split_pairs(settings, scope, needs_both=stages != ("chains",))
+        self._near_copies = {pair.id for pair in near_copies(self._test, self._train)}
         # The warm start teaches replies as long as the data's chains, so align must score as many steps.
-        lengths = (len(chain.steps) for pair in self._taught for chain in pair.chains)
+        lengths = (len(chain.steps) for pair in self._train for chain in pair.chains)
         self._settings = settings.model_copy(update={"chain_steps": max([settings.chain_steps, *lengths])})
-        text = RUBRIC if settings.rubric is None else scope.read("rubric", settings.rubric, read_rubric)
+        text = DEFAULT_RUBRIC if settings.rubric is None else scope.read("rubric", settings.rubric, read_rubric)
         self._rubric = Rubric(text, settings.critique_tokens)
-        self._critic = model if settings.critic is None else self._helper("critic")
+        self._critic = model if settings.critic is None else self._open_helper("critic")
         is_trainable = isinstance(self._critic, LanguageModel) and settings.fits(self._critic.capabilities)
         if "critic" in stages and not is_trainable:
             raise InputError(f"--critic: {self._critic.name} cannot be trained. Drop critic from --stages.")
         self.helper_work: list[Work] = []
         if "chains" in stages:
-            self._teacher = self._helper("teacher")
-            self._search = Search(self._teacher, self._rubric, settings.chain_steps, settings.beam)
+            self._teacher = self._open_helper("teacher")
+            self._search = TreeSearch(self._teacher, self._rubric, settings.chain_steps, settings.beam)
             self.helper_work.append(self._search.work(self._lacking_chains))
         else:
-            self._lessons(self._taught)  # Refuses data that gives a stage nothing to learn.
-        if stages == ("critic",) and not sft.labelled_steps(self._unseen(self._held)):
+            self._sft_examples(self._train)  # Refuses data that gives a stage nothing to learn.
+        if stages == ("critic",) and not sft.labelled_steps(self._unseen(self._test)):
             raise InputError(
                 "No held-out pair has a step with a critique, so the critic could not be verified. Give a --teacher "
                 "and add chains to --stages, or give --test-data that has chains."
@@ -70,16 +70,16 @@ class PersonalizeRepairImpl(RepairImpl):
 
     def adjust_checks(self, checks: Sequence[Check]) -> list[Check]:
         if changes_policy(self._stages):
-            return [self._verifying(check) if isinstance(check, Preferences) else check for check in checks]
+            return [self._verification_settings(check) if isinstance(check, Preferences) else check for check in checks]
         if unused := sorted({name for check in checks for name in check.model_fields_set} - {"data"}):
             raise InputError(f"{listed([*map(flag, unused)])}: these stages leave no policy to verify. Drop that.")
-        return [Critiques(examiner=self._examiner) if "critic" in self._stages else Chains()]
+        return [Critiques(examiner=self._evaluator) if "critic" in self._stages else Chains()]
 
     def put_to_use(self, artefact: Any, _: Path) -> Any:
         """Without an artefact, what it takes the place of."""
         if artefact is not None or changes_policy(self._stages):
             return artefact or self._model
-        return self._critic if "critic" in self._stages else ChainFile("the pairs", [*self._taught, *self._held])
+        return self._critic if "critic" in self._stages else ChainFile("the pairs", [*self._train, *self._test])
 
     def write(self, model: LanguageModel, staging: Path, scratch: Path) -> Artefact:
         scratch.mkdir(parents=True, exist_ok=True)
@@ -94,8 +94,8 @@ class PersonalizeRepairImpl(RepairImpl):
     def _run_stages(self, model: LanguageModel, staging: Path, scratch: Path) -> Artefact:
         settings, seed = self._settings, self._scope.seed
         report, critic, path = StageReport(self._stages), self._critic, _CHAINS
-        pairs = self._grow(staging, scratch, report) if "chains" in self._stages else self._taught
-        for_critic, for_policy = self._lessons(pairs)
+        pairs = self._generate_chains(staging, scratch, report) if "chains" in self._stages else self._train
+        for_critic, for_policy = self._sft_examples(pairs)
         report.add_chains(pairs or self._held_out(staging))
         if "critic" in self._stages:
             self._train_critic(for_critic, scratch, report)
@@ -106,15 +106,15 @@ class PersonalizeRepairImpl(RepairImpl):
         if changes_policy(self._stages):
             try:
                 if "critic" in self._stages:
-                    self._examine(critic, staging, scratch, report)
+                    self._evaluate_critic(critic, staging, scratch, report)
                 path = "model"
                 with model.editing("personalize") as copy:
                     if "warm-start" in self._stages:
-                        steps, state = settings.warm_start_steps, scratch / "warm-start.safetensors"
-                        taught = sft.teach(copy, for_policy, steps, settings, seed, state)
-                        report.add_tuning("warm start", "chain", taught)
+                        steps, checkpoint = settings.warm_start_steps, scratch / "warm-start.safetensors"
+                        result = sft.fine_tune(copy, for_policy, steps, settings, seed, checkpoint)
+                        report.add_sft("warm start", "chain", result)
                     if "align" in self._stages:
-                        alignment = Alignment(copy, critic, self._rubric, settings, seed, scratch)
+                        alignment = GrpoStage(copy, critic, self._rubric, settings, seed, scratch)
                         report.add_alignment(*alignment.run(pairs))
                 copy.save(staging / path)
             finally:
@@ -125,37 +125,37 @@ class PersonalizeRepairImpl(RepairImpl):
     def _lacking_chains(self) -> list[Pair]:
         """The pairs that need chains. Held-out ones do only if a critic may be examined on them."""
         is_wanted = "critic" in self._stages or not changes_policy(self._stages)
-        pairs = self._taught + self._held if is_wanted else self._taught
+        pairs = self._train + self._test if is_wanted else self._train
         return [pair for pair in pairs if not pair.chains]
 
     @property
-    def _examiner(self) -> Examiner:
-        return Examiner(self._rubric, lambda folder: self._unseen(self._held_out(folder)))
+    def _evaluator(self) -> CriticEvaluator:
+        return CriticEvaluator(self._rubric, lambda folder: self._unseen(self._held_out(folder)))
 
     def _unseen(self, held: Sequence[Pair]) -> list[Pair]:
         return [pair for pair in held if pair.id not in self._near_copies]
 
     def _held_out(self, folder: Path) -> list[Pair]:
         if "chains" not in self._stages or not (folder / _CHAINS).exists():
-            return self._held
+            return self._test
         grown = {pair.id: pair for pair in read_pairs(folder / _CHAINS)}
-        return [grown[pair.id] for pair in self._held]
+        return [grown[pair.id] for pair in self._test]
 
-    def _helper(self, role: str) -> Any:
+    def _open_helper(self, role: str) -> Any:
         helper = self._scope.open(role, getattr(self._settings, role))
         if Capability.GENERATE not in helper.capabilities:
             raise InputError(f"{flag(role)}: {helper.name} is a {helper.kind}. Give a chat model, or URL#NAME.")
         return helper
 
-    def _verifying(self, check: Preferences) -> Preferences:
+    def _verification_settings(self, check: Preferences) -> Preferences:
         settings = self._settings
         data = settings.data if settings.test_data is None else settings.test_data
         options: dict[str, Any] = dict(check) | {"data": data, "prompting": settings.prompting}
         return (JudgedPreferences if check.judge else UnjudgedPreferences)(**options)
 
-    def _lessons(self, pairs: Sequence[Pair]) -> tuple[list[Document], list[Document]]:
-        for_critic = sft.critic_lessons(pairs, self._rubric) if "critic" in self._stages else []
-        for_policy = sft.policy_lessons(pairs, self._settings) if "warm-start" in self._stages else []
+    def _sft_examples(self, pairs: Sequence[Pair]) -> tuple[list[Document], list[Document]]:
+        for_critic = sft.critic_examples(pairs, self._rubric) if "critic" in self._stages else []
+        for_policy = sft.policy_examples(pairs, self._settings) if "warm-start" in self._stages else []
         for stage, found, what in (
             ("critic", for_critic, "a step with a critique"),
             ("warm-start", for_policy, "a finished chain that scores above 0"),
@@ -169,19 +169,19 @@ class PersonalizeRepairImpl(RepairImpl):
 
     def _estimate_work(self) -> Work:
         """Refuses a pair that is too long for the policy or the critic."""
-        settings, stages, pairs = self._settings, self._stages, self._taught
+        settings, stages, pairs = self._settings, self._stages, self._train
         if stages == ("chains",):
             return Work()
         reply, trained = min(settings.reply_tokens, settings.chain_steps * _TYPICAL_STEP), 0
         row = reply + sum(self._model.prompt_tokens(pair.prompt(settings.prompting)) for pair in pairs) // len(pairs)
         if {"critic", "align"} & set(stages):
-            cases = [self._critic.prompt_tokens(self._rubric.prompt(Case.of(pair, ()))) for pair in pairs]
+            cases = [self._critic.prompt_tokens(self._rubric.prompt(StepInput.of(pair, ()))) for pair in pairs]
             case = reply + sum(cases) // len(cases)
         if "critic" in stages:
             known = len(sft.labelled_steps(pairs)) + sum(work.replies for work in self.helper_work) // 2
-            trained += sft.steps_for(known, settings.critic_steps) * sft.ROWS_PER_STEP * case
+            trained += sft.steps_for(known, settings.critic_steps) * sft.BATCH_SIZE * case
         if "warm-start" in stages:
-            trained += sft.steps_for(len(pairs), settings.warm_start_steps) * sft.ROWS_PER_STEP * row
+            trained += sft.steps_for(len(pairs), settings.warm_start_steps) * sft.BATCH_SIZE * row
         if "align" not in stages:
             return Work(trained_tokens=trained)
         replies = settings.steps * settings.step_prompts * (settings.group_size + settings.revisions)
@@ -189,28 +189,28 @@ class PersonalizeRepairImpl(RepairImpl):
         self.helper_work.append(Work(replies * case, calls * length, replies=calls, helper=self._critic))
         return Work(replies * reply, replies * reply, trained + replies * reply)
 
-    def _grow(self, staging: Path, scratch: Path, report: StageReport) -> list[Pair]:
+    def _generate_chains(self, staging: Path, scratch: Path, report: StageReport) -> list[Pair]:
         try:
             grown = {pair.id: pair for pair in self._search.grow(self._lacking_chains, Evidence(scratch, "chains"))}
         finally:
             self._teacher.release()
-        pairs = [grown.get(pair.id, pair) for pair in (*self._taught, *self._held)]
+        pairs = [grown.get(pair.id, pair) for pair in (*self._train, *self._test)]
         write_text(staging / _CHAINS, as_lines(row for pair in pairs for row in pair.as_rows()))
         report.add_search(list(grown.values()), self._search.tally)
-        return pairs[: len(self._taught)]
+        return pairs[: len(self._train)]
 
     def _train_critic(self, rows: list[Document], scratch: Path, report: StageReport) -> None:
         done = scratch / "critic.json"
         if not distributed.on_main_process("looking for the critic", done.exists):
-            steps, state = self._settings.critic_steps, scratch / "critic.safetensors"
+            steps, checkpoint = self._settings.critic_steps, scratch / "critic.safetensors"
             with self._critic.editing("critic") as tuned:
-                taught = sft.teach(tuned, rows, steps, self._settings, self._scope.seed, state)
+                result = sft.fine_tune(tuned, rows, steps, self._settings, self._scope.seed, checkpoint)
             tuned.save(scratch / "critic")
-            write_text(done, json.dumps(asdict(taught)))
-        report.add_tuning("critic", "step", sft.Taught(**json.loads(done.read_bytes())))
+            write_text(done, json.dumps(asdict(result)))
+        report.add_sft("critic", "step", sft.SftResult(**json.loads(done.read_bytes())))
 
-    def _examine(self, critic: Any, staging: Path, scratch: Path, report: StageReport) -> None:
+    def _evaluate_critic(self, critic: Any, staging: Path, scratch: Path, report: StageReport) -> None:
         evidence, card = Evidence(scratch, "critic"), Scorecard(Critiques.metrics, {})
-        self._examiner.measure(critic, evidence, staging)
+        self._evaluator.measure(critic, evidence, staging)
         critic.release()
-        report.add_examination(self._examiner.record(evidence, staging, card), card)
+        report.add_critic_evaluation(self._evaluator.evaluate(evidence, staging, card), card)

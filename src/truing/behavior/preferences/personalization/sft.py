@@ -10,9 +10,9 @@ from pathlib import Path
 from truing.behavior.preferences.chains import Chain
 from truing.behavior.preferences.critiques import Critique
 from truing.behavior.preferences.pairs import Pair
-from truing.behavior.preferences.personalization.critic import Case, Rubric
+from truing.behavior.preferences.personalization.critic import Rubric, StepInput
 from truing.behavior.preferences.personalization.settings import Personalize
-from truing.behavior.preferences.steps import written
+from truing.behavior.preferences.steps import format_steps
 from truing.core import progress
 from truing.core.errors import InputError
 from truing.data.conversations import Message
@@ -23,22 +23,22 @@ from truing.training.loop import train
 from truing.training.objectives import next_token_loss
 from truing.training.settings import TrainingConfig, usual_rate
 
-ROWS_PER_STEP = 8
-_PASSES = 3
-_CLEAR_GAP = 0.1  # A teacher's scores that are closer than this hold no ranking.
+BATCH_SIZE = 8
+_EPOCHS = 3
+_MIN_SCORE_GAP = 0.1  # A teacher's scores that are closer than this hold no ranking.
 
 
 @dataclass(frozen=True)
-class Taught:
+class SftResult:
     losses: list[float]
     rows: int
     too_long: int
 
 
-def labelled_steps(pairs: Iterable[Pair]) -> dict[Case, Critique]:
+def labelled_steps(pairs: Iterable[Pair]) -> dict[StepInput, Critique]:
     """A step that several chains share counts once."""
     return {
-        Case.of(pair, (earlier.text for earlier in chain.steps[: index + 1])): Critique(step.critique, step.score)
+        StepInput.of(pair, (one.text for one in chain.steps[: index + 1])): Critique(step.critique, step.score)
         for pair in pairs
         for chain in pair.chains
         for index, step in enumerate(chain.steps)
@@ -46,14 +46,14 @@ def labelled_steps(pairs: Iterable[Pair]) -> dict[Case, Critique]:
     }
 
 
-def rivals(labels: Mapping[Case, Critique]) -> Iterator[tuple[Case, Case]]:
+def ranked_pairs(labels: Mapping[StepInput, Critique]) -> Iterator[tuple[StepInput, StepInput]]:
     """Two steps that follow the same ones, the clearly better first."""
     siblings = defaultdict(list)
     for case, critique in labels.items():
         siblings[case.preference, case.question, case.steps[:-1]].append((critique.score or 0.0, case))
     for scored in siblings.values():
         for (high, better), (low, worse) in combinations(sorted(scored, key=lambda one: -one[0]), 2):
-            if round(high - low, 6) >= _CLEAR_GAP:
+            if round(high - low, 6) >= _MIN_SCORE_GAP:
                 yield better, worse
 
 
@@ -63,45 +63,45 @@ def best_chain(pair: Pair) -> Chain | None:
     return max(good, key=lambda chain: chain.score, default=None)
 
 
-def critic_lessons(pairs: Iterable[Pair], rubric: Rubric) -> list[Document]:
-    return [_lesson(rubric.prompt(case), critique.written) for case, critique in labelled_steps(pairs).items()]
+def critic_examples(pairs: Iterable[Pair], rubric: Rubric) -> list[Document]:
+    return [_build_example(rubric.prompt(case), critique.formatted) for case, critique in labelled_steps(pairs).items()]
 
 
-def policy_lessons(pairs: Iterable[Pair], settings: Personalize) -> list[Document]:
+def policy_examples(pairs: Iterable[Pair], settings: Personalize) -> list[Document]:
     return [
-        _lesson(pair.prompt(settings.prompting), written(step.text for step in chain.steps))
+        _build_example(pair.prompt(settings.prompting), format_steps(step.text for step in chain.steps))
         for pair in pairs
         if (chain := best_chain(pair))
     ]
 
 
 def steps_for(rows: int, given: int | None) -> int:
-    return given or math.ceil(_PASSES * rows / ROWS_PER_STEP)
+    return given or math.ceil(_EPOCHS * rows / BATCH_SIZE)
 
 
-def teach(
-    model: LanguageModel, lessons: Sequence[Document], steps: int | None, settings: Personalize, seed: int, state: Path
-) -> Taught:
+def fine_tune(
+    model: LanguageModel, examples: Sequence[Document], steps: int | None, settings: Personalize, seed: int, state: Path
+) -> SftResult:
     """The loss covers the reply alone. `state` is the checkpoint, and its name labels the progress."""
-    rows, refusals = [], []
-    for lesson in progress.track(lessons, f"{state.stem}: tokenising"):
+    rows, errors = [], []
+    for example in progress.track(examples, f"{state.stem}: tokenising"):
         try:
-            rows += model.encoder.document(lesson, model.encoder.context)
-        except InputError as refusal:  # A teacher's chains are made during the run, too late to refuse one.
-            refusals.append(refusal)
+            rows += model.encoder.document(example, model.encoder.context)
+        except InputError as error:  # A teacher's chains are made during the run, too late to refuse one.
+            errors.append(error)
     if not rows:
-        raise refusals[0]
-    training = TrainingConfig(
+        raise errors[0]
+    config = TrainingConfig(
         steps=steps_for(len(rows), steps),
         rate=settings.tuning_rate or usual_rate(settings.weights),
-        batch_size=ROWS_PER_STEP,
+        batch_size=BATCH_SIZE,
         weights=settings.weights,
         seed=seed,
     )
-    losses = train(model.network, rows, next_token_loss, training, checkpoint=state, label=state.stem)
-    return Taught(losses, len(rows), len(refusals))
+    losses = train(model.network, rows, next_token_loss, config, checkpoint=state, label=state.stem)
+    return SftResult(losses, len(rows), len(errors))
 
 
-def _lesson(prompt: Prompt, reply: str) -> Document:
+def _build_example(prompt: Prompt, reply: str) -> Document:
     context = (Message(turn.role, turn.content, counts=False) for turn in prompt.messages)
     return Document((*context, Message("assistant", reply)), place=prompt.place)

@@ -7,7 +7,7 @@ from typing import Any
 from truing.behavior.preferences.pairs import Pair
 from truing.behavior.preferences.personalization import figures
 from truing.behavior.preferences.personalization.critic import ScoreTally
-from truing.behavior.preferences.personalization.sft import Taught, best_chain
+from truing.behavior.preferences.personalization.sft import SftResult, best_chain
 from truing.core import progress
 from truing.core.evidence import Row
 from truing.core.findings import Artefact, Picture, Quantity, Table
@@ -39,13 +39,13 @@ class StageReport:
         if (table := figures.chains_table(pairs)).rows:
             self._tables.append(table)
 
-    def add_tuning(self, stage: str, row: str, taught: Taught) -> None:
-        left_out = f", leaving out {taught.too_long:,} as too long" if taught.too_long else ""
-        updates = count(len(taught.losses), "update")
-        self._sentences.append(f"The {stage} took {updates} on {count(taught.rows, row)}{left_out}.")
-        self._pictures.append(figures.loss_curve(f"Loss of the {stage}", taught.losses))
+    def add_sft(self, stage: str, row: str, result: SftResult) -> None:
+        left_out = f", leaving out {result.too_long:,} as too long" if result.too_long else ""
+        updates = count(len(result.losses), "update")
+        self._sentences.append(f"The {stage} took {updates} on {count(result.rows, row)}{left_out}.")
+        self._pictures.append(figures.loss_curve(f"Loss of the {stage}", result.losses))
 
-    def add_examination(self, clause: str, card: Scorecard) -> None:
+    def add_critic_evaluation(self, clause: str, card: Scorecard) -> None:
         is_doubtful = card.metrics["pairwise_accuracy"].verdict != "pass"
         doubt = "it is not shown to rank better than chance"
         self._sentences.append(sentence([clause, doubt] if is_doubtful else [clause]))

@@ -14,7 +14,7 @@ from truing.core.settings import source_name
 from truing.core.wording import count, flag, listed
 from truing.models.text.words import words
 
-_NEAR_COPY = 0.8  # The share of two preferences' words that must match.
+_MIN_DUPLICATE_SIMILARITY = 0.8  # The share of two preferences' words that must match.
 _POLICY = ("warm-start", "align")
 _READ_BY = {
     **dict.fromkeys(("teacher", "beam"), ("chains",)),
@@ -30,7 +30,7 @@ _READ_BY = {
 }
 
 
-def stages_of(settings: Personalize, scope: Scope) -> tuple[str, ...]:
+def resolve_stages(settings: Personalize, scope: Scope) -> tuple[str, ...]:
     is_done = {"chains": settings.teacher is None, "critic": settings.critic is not None}
     stages = settings.stages or tuple(stage for stage in STAGES if not is_done.get(stage))
     with Problems() as problems:
@@ -57,7 +57,7 @@ def changes_policy(stages: Sequence[str]) -> bool:
     return bool(set(stages) & set(_POLICY))
 
 
-def split(settings: Personalize, scope: Scope, *, needs_both: bool) -> tuple[list[Pair], list[Pair]]:
+def split_pairs(settings: Personalize, scope: Scope, *, needs_both: bool) -> tuple[list[Pair], list[Pair]]:
     """The pairs to learn from and those held out. The same seed gives the same sides in every stage's run."""
     pairs = _distinct(scope.read("data", settings.data, read_pairs), scope)
     marked = [pair for pair in pairs if pair.held_out]
@@ -72,29 +72,29 @@ def split(settings: Personalize, scope: Scope, *, needs_both: bool) -> tuple[lis
         chosen = set(texts[: max(1, round(settings.holdout_share * len(texts)))])
         held = [pair for pair in pairs if pair.text in chosen]
     unseen = {pair.text for pair in (*held, *marked)}
-    taught = [pair for pair in pairs if pair.text not in unseen]
-    if not taught and needs_both:
+    train = [pair for pair in pairs if pair.text not in unseen]
+    if not train and needs_both:
         raise InputError(
             f"All of the {count(len(pairs), 'pair')} in {source_name(settings.data)} are held out to verify on, and "
             "none is left to learn from. Give more, or other --test-data."
         )
-    if settings.test_data is not None and 2 * len(taught) < len(pairs) - len(marked):
+    if settings.test_data is not None and 2 * len(train) < len(pairs) - len(marked):
         scope.note("Most of --data is in --test-data too, so what is left to learn from may be near-copies of it.")
-    scope.hold_out(pair.text for pair in (*taught, *near_copies(held, taught)))
-    taught, held = taught[: scope.limit], held[: scope.limit]
+    scope.hold_out(pair.text for pair in (*train, *near_copies(held, train)))
+    train, held = train[: scope.limit], held[: scope.limit]
     if needs_both:
-        scope.note(f"The repair learnt from {count(len(taught), 'pair')} of {len(pairs):,}.")
-    return taught, held
+        scope.note(f"The repair learnt from {count(len(train), 'pair')} of {len(pairs):,}.")
+    return train, held
 
 
-def near_copies(held: Sequence[Pair], taught: Sequence[Pair]) -> Iterator[Pair]:
+def near_copies(held: Sequence[Pair], train: Sequence[Pair]) -> Iterator[Pair]:
     """Held-out pairs that have the question of a taught one, and nearly all the words of its preference."""
     preferences = defaultdict(list)
-    for pair in taught:
+    for pair in train:
         preferences[words(pair.question)].append(words(pair.preference))
     for pair in held:
         own, others = words(pair.preference), preferences[words(pair.question)]
-        if any(SequenceMatcher(None, own, other).ratio() >= _NEAR_COPY for other in others):
+        if any(SequenceMatcher(None, own, other).ratio() >= _MIN_DUPLICATE_SIMILARITY for other in others):
             yield pair
 
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
-from truing.behavior.preferences.chains import Chain, Step
+from truing.behavior.preferences.chains import Chain, ChainStep
 from truing.behavior.preferences.pairs import Pair
-from truing.behavior.preferences.personalization.critic import Case, Rubric, ScoreTally
-from truing.behavior.preferences.steps import spans_of, without_heading, written
+from truing.behavior.preferences.personalization.critic import Rubric, ScoreTally, StepInput
+from truing.behavior.preferences.steps import format_steps, split_steps, without_heading
 from truing.core.errors import InputError
 from truing.core.evidence import Evidence, Row
 from truing.core.subjects import Work
@@ -29,10 +29,10 @@ _ANSWER = "Write step {number} alone. It is the last: a concrete answer to the u
 _ADVICE = "Give a stronger --teacher, or raise --critique-tokens if it was cut off, and choose another --out."
 _TYPICAL_TOKENS = 80
 
-Branch = tuple[Step, ...]
+Branch = tuple[ChainStep, ...]
 
 
-class Search:
+class TreeSearch:
     def __init__(self, teacher: ChatModel, rubric: Rubric, depth: int, beam: int) -> None:
         self._teacher, self._rubric, self._depth, self._beam = teacher, rubric, depth, beam
         self.tally = ScoreTally(f"the teacher {teacher.name}", _ADVICE)
@@ -40,7 +40,7 @@ class Search:
     def work(self, pairs: Sequence[Pair]) -> Work:
         """Refuses a pair that is too long for the teacher."""
         nodes = len(PERSONAS) * (1 + (self._depth - 1) * self._beam)
-        read = sum(self._teacher.prompt_tokens(self._rubric.prompt(Case.of(pair, ()))) for pair in pairs)
+        read = sum(self._teacher.prompt_tokens(self._rubric.prompt(StepInput.of(pair, ()))) for pair in pairs)
         calls = 2 * nodes * len(pairs)
         return Work(2 * nodes * read, calls * _TYPICAL_TOKENS, replies=calls, helper=self._teacher)
 
@@ -63,7 +63,7 @@ class Search:
         rows: dict[str, Row] = {pair.id: {"paths": [], "asked": 0, "unread": 0, "lost": 0} for pair in pairs}
         for _ in range(self._depth):
             proposals = self._proposals([(pair, path) for pair in pairs for path in kept[pair.id]], rows)
-            cases = [Case.of(pair, [*(step.text for step in path), text]) for pair, path, text in proposals]
+            cases = [StepInput.of(pair, [*(step.text for step in path), text]) for pair, path, text in proposals]
             critiques = self._rubric.apply(self._teacher, cases)
             self.tally.count(critiques)
             kept = {pair.id: [] for pair in pairs}
@@ -73,7 +73,7 @@ class Search:
                     rows[pair.id]["unread"] += 1
                     rows[pair.id]["lost"] += bool(critique.withheld)
                 else:
-                    kept[pair.id].append((*path, Step(text, critique.score, critique.text)))
+                    kept[pair.id].append((*path, ChainStep(text, critique.score, critique.text)))
             for id, paths in kept.items():
                 rows[id]["paths"] += paths
                 kept[id] = sorted(paths, key=lambda path: -Chain(path).score)[: self._beam]
@@ -102,18 +102,18 @@ class Search:
         parts = [
             "Reason in steps about what this user really wants.",
             f"Preference: {pair.preference}\nQuestion: {pair.question}",
-            written(step.text for step in path),
+            format_steps(step.text for step in path),
             f"Think as a {persona}, who looks at {PERSONAS[persona]}. {task}",
         ]
         return Prompt.of("\n\n".join(filter(None, parts)), pair.place)
 
     def _step(self, reply: Reply, number: int) -> str:
         """The step that was asked for, without any that the teacher ran on to. Half a step is none."""
-        own = spans_of(reply.text, first=number)[0]
+        own = split_steps(reply.text, first=number)[0]
         onward = f"Step {number}: {without_heading(reply.text[own.start :])}"
-        spans = spans_of(onward, 1 if number == self._depth else 2, first=number)
+        spans = split_steps(onward, 1 if number == self._depth else 2, first=number)
         return "" if reply.cut_off and len(spans) == 1 else re.sub(r"\n{3,}", "\n\n", spans[0].text)
 
 
 def _chain(row: Row) -> Chain:
-    return Chain(tuple(Step(**step) for step in row["steps"]), row["pruned"])
+    return Chain(tuple(ChainStep(**step) for step in row["steps"]), row["pruned"])
