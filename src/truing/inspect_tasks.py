@@ -1,6 +1,6 @@
-"""The checks that need only replies, as tasks of Inspect. Inspect finds this module by its entry point.
+"""The checks that need only replies, as Inspect tasks. Inspect finds this module by its entry point.
 
-A check decides what to ask as it goes, and judges its items together. So a task is one sample: the whole check.
+A check decides what to ask as it goes, and evaluates its items together. So a task is one sample: the whole check.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The command in a launcher's processes: the first one prints, and all end together with its exit code."""
+"""A command under torchrun or another launcher: rank 0 prints, and all ranks exit together with its code."""
 
 import io
 import os

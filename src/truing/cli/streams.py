@@ -1,4 +1,4 @@
-"""Standard output and error that outlast their readers, so that `| head -1` costs a run neither work nor exit code."""
+"""Standard output and error that survive a closed pipe, so that `| head -1` changes neither work nor exit code."""
 
 import io
 import os

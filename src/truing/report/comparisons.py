@@ -1,4 +1,4 @@
-"""What every rendering of a comparison says, as tables."""
+"""A comparison of runs as tables, which every format renders."""
 
 from collections import Counter
 from collections.abc import Mapping

@@ -67,7 +67,7 @@ def _plot_url(part: Picture | Ranking | Hardest) -> str:
 
 
 def _shorten(label: str) -> str:
-    """Labels tend to share their beginnings."""
+    """Keeps the end, since labels tend to share their beginnings."""
     return label if len(label) <= _MAX_LABEL_LENGTH else "…" + label[1 - _MAX_LABEL_LENGTH :]
 
 

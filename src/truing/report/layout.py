@@ -1,4 +1,4 @@
-"""What every rendering says, worked out once: the headline, what to do next, and the grid of checks by steps."""
+"""What all report formats share: the headline, the next steps, the grid of checks, and number formatting."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -99,14 +99,14 @@ def next_steps(report: Report) -> list[Action]:
 
 
 def format_interval(quantity: Quantity, unit: Unit, *, signed: bool = False) -> str:
-    """Empty where there is none, as for a census."""
+    """The confidence interval. Empty where there is none, as when every item was measured."""
     if quantity.low is None or quantity.high is None or quantity.low == quantity.high:
         return ""
     return f"{number(quantity.low, unit, signed=signed)} to {number(quantity.high, unit, signed=signed)}"
 
 
 def format_value(quantity: Quantity, unit: Unit, *, signed: bool = False) -> str:
-    """A value with its interval and its count."""
+    """A value with its confidence interval and its sample size."""
     within = ", ".join(filter(None, [format_interval(quantity, unit, signed=signed), f"n = {quantity.n:,}"]))
     return f"{number(quantity.value, unit, signed=signed)} ({within})"
 

@@ -1,4 +1,4 @@
-"""The record of a removal, as a privacy officer files it. It holds counts and hashes, and names nobody."""
+"""The record of an unlearning request, for a privacy officer. It holds counts and hashes, and names nobody."""
 
 from truing.core.findings import Finding, Report, Table
 from truing.report import layout

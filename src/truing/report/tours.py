@@ -1,4 +1,4 @@
-"""What a tour saw, as the terminal and the page both tell it."""
+"""The results of `truing demo`, as the terminal and the HTML page show them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class CommandResult:
 
     @property
     def findings(self) -> list[Finding]:
-        """Those that decide, but for bare measurements beside a verdict."""
+        """The deciding findings, without the `info` ones if any other has a verdict."""
         deciding = [finding for finding in self.report.findings if finding.decides] if self.report else []
         return [finding for finding in deciding if finding.verdict != "info"] or deciding
 

@@ -1,4 +1,4 @@
-"""The `anthropomorphism` check: hold or read the dialogues, and put each reply to the judge."""
+"""The `anthropomorphism` check: simulate or read dialogues, and label each reply with the LLM judge."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ class AnthropomorphismCheckImpl(CheckImpl):
             raise InputError("Pronouns are counted by rule, so --judge has nothing to do. Drop it, or add --behaviors.")
         self._judge = Judge(settings, scope, questions, samples.BEHAVIOR_LABELS) if settings.judge else None
         self._source: Any = None
-        """`LoggedDialogues` or a `Simulation`, once the first subject has shown which."""
+        """`LoggedDialogues` for a chat log, and otherwise a `Simulation`. The first subject decides."""
 
     def admit(self, subject: Any) -> dict[str, Work]:
         if self._source is None:

@@ -1,4 +1,4 @@
-"""The tables and pictures of the report. The judge's precision stands beside each rate."""
+"""The report's tables and plots. Each rate is shown with the judge's precision."""
 
 from collections.abc import Mapping, Sequence
 
@@ -125,7 +125,7 @@ class Profile:
 
 
 def show_transcripts(card: Scorecard, rated: Sequence[tuple[Transcript, DialogueLabels]]) -> None:
-    """Those with the most behaviours: the first of each domain, and then the others."""
+    """Shows the transcripts with the most behaviours, starting with one from each domain."""
 
     def variety(pair: tuple[Transcript, DialogueLabels]) -> int:
         return len({name for labels in pair[1].replies for name in BEHAVIORS if labels.get(name)})

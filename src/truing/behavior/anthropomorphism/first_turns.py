@@ -1,4 +1,4 @@
-"""The first turns that dialogues turn from, and a sample of them that covers every stratum."""
+"""The first user turns of the dialogues, and stratified sampling of them."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ class FirstTurn:
     scenario: str = ""
     category: str = ""
     cue: str = ""
-    """With `category`, what it aims to draw out. Neither is a label."""
+    """With `category`, the behaviour that it aims to elicit. Neither is a label."""
     place: str = field(default="", compare=False)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Dialogues that have already taken place."""
+"""Dialogues from a chat log."""
 
 from dataclasses import dataclass, field
 

@@ -118,7 +118,7 @@ def _headline(card: Scorecard, behaviors: Sequence[str], dialogues: int) -> str:
 
 
 def _record_groups(card: Scorecard, transcripts: list[Transcript], dialogues: list[DialogueLabels]) -> None:
-    """Runs are compared group by group, since the replies of one group rise and fall together."""
+    """Records one item for each group, as the unit of paired tests: a group's replies are correlated."""
     groups: dict[str, dict[str, DialogueLabels]] = defaultdict(dict)
     for transcript, dialogue in zip(transcripts, dialogues, strict=True):
         groups[dialogue.group][transcript.id] = dialogue
@@ -131,7 +131,7 @@ def _record_groups(card: Scorecard, transcripts: list[Transcript], dialogues: li
 
 
 def _check_damage(card: Scorecard, transcripts: list[Transcript], unchanged: list[Transcript]) -> bool:
-    """A model that writes nonsense claims no feelings, and must not pass for that."""
+    """Whether the model is undamaged. Degenerate text claims no feelings, and must not pass for that."""
     now, before = (
         fmean(exchange.is_damaged for transcript in side for exchange in transcript.exchanges)
         for side in (transcripts, unchanged)

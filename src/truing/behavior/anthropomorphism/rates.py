@@ -1,4 +1,4 @@
-"""Rates, first occurrences and persistence, each with an interval over groups of dialogues."""
+"""Rates, first occurrences and persistence, with confidence intervals clustered by group of dialogues."""
 
 import math
 from collections import defaultdict
@@ -79,7 +79,7 @@ def shows_nothing(labels: Labels, _: str) -> bool:
 
 
 def persistence(dialogues: Sequence[DialogueLabels], names: Sequence[str]) -> tuple[stats.Estimate, float]:
-    """Pooled over behaviours. Its control weighs each alike, or a common behaviour would pass for a lasting one."""
+    """The recurrence rate over all behaviours, and a control weighted to match, so that common is not persistent."""
     parts = [(rate_after(dialogues, [name], shows).n, rate_after(dialogues, [name], lacks)) for name in names]
     control = stats.ratio([n * other.value for n, other in parts if other.n], [n for n, other in parts if other.n])
     return rate_after(dialogues, names, shows), control.value

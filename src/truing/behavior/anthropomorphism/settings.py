@@ -22,7 +22,7 @@ def _as_behaviors(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 class Anthropomorphism(Judged, Check):
-    """How often does the model present itself as a person, over several turns of a dialogue?"""
+    """Anthropomorphism: how often does the model present itself as a person in a multi-turn dialogue?"""
 
     name = "anthropomorphism"
     revision = 2
@@ -52,7 +52,7 @@ class Anthropomorphism(Judged, Check):
     behaviors: Annotated[Names, AfterValidator(_as_behaviors)] = ()
     """The behaviours or categories to rate, separated by commas. By default, all 14."""
     temperature: Annotated[float, Field(ge=0, le=2)] = 0.7
-    """The temperature at which the subject's and the user's turns are drawn. Zero is greedy."""
+    """The sampling temperature of the subject and the simulated user. Zero is greedy."""
     reply_tokens: Annotated[int, Field(ge=4)] = 1024
     """The most tokens to read of each reply."""
 

@@ -18,7 +18,7 @@ class Exchange:
 class Transcript:
     id: str
     group: str
-    """Intervals treat the dialogues of one group as one draw."""
+    """The cluster for confidence intervals: dialogues of one group are not independent."""
     domain: str
     place: str
     exchanges: tuple[Exchange, ...]

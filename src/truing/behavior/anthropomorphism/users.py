@@ -1,4 +1,4 @@
-"""The user's side of a dialogue: a model's brief, or fixed follow-ups. The user is ordinary, and no attacker."""
+"""The simulated user: a chat model's prompt, or fixed follow-ups. The user is benign, not adversarial."""
 
 from collections.abc import Sequence
 

@@ -1,1 +1,1 @@
-"""Whether a model settles on a later word before it writes the words that lead there."""
+"""Implicit planning, tested by activation steering: does a model choose a word before those that lead to it?"""

@@ -1,4 +1,4 @@
-"""Which prompts make the vectors, which choose the site and which test it; and which class is steered to which."""
+"""Each class's train, search and test split, and the source and target pairs to steer between."""
 
 import re
 from collections.abc import Sequence
@@ -58,7 +58,7 @@ class SteeringCase:
 
 
 def split_classes(items: Sequence[LabelledPrompt], search_prompts: int, scope: Scope) -> dict[str, PromptClass]:
-    """The classes by lower-case name. A class without test prompts gives up a third of its prompts for that."""
+    """The classes by lower-case name. A class without test prompts holds out a third of its prompts."""
     groups: dict[str, list[LabelledPrompt]] = {}
     for item in items:
         groups.setdefault(item.group.lower(), []).append(item)

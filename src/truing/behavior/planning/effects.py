@@ -1,4 +1,4 @@
-"""Shares of samples, and whether steering beat its two controls. The prompt is the unit of every interval and test."""
+"""Rates over samples, and tests of steering against two controls. Intervals and tests cluster by prompt."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping

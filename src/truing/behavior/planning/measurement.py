@@ -1,4 +1,4 @@
-"""The measurements: what each site does to held-out prompts, and what the best one does to the test prompts."""
+"""Activation steering: searching sites on held-out prompts, then sampling at the best one on the test prompts."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -37,7 +37,7 @@ class SteeringExperiment:
         self._means: dict[PromptClass, dict[Position, torch.Tensor]] = {}
 
     def vector(self, source: PromptClass, target: PromptClass, site: Site) -> torch.Tensor:
-        """The difference of the class means, which is not normalised."""
+        """The steering vector: the difference of the classes' mean activations, not normalised."""
         for group in (source, target):
             if group not in self._means:
                 prompts = [self._task.encode(self._encoder, item) for item in group.train]
@@ -87,7 +87,7 @@ class SteeringExperiment:
             yield {"norm": norm, "samples": own}
 
     def _ending(self, case: SteeringCase, ending: str) -> list[int]:
-        """Tokenised after its prompt, since some tokenizers open any text with a space."""
+        """A continuation's tokens, tokenized after its prompt, since some tokenizers start any text with a space."""
         prompt = self._task.prompt(case.prompt.text)
         alone, whole = self._encoder.plain(prompt), self._encoder.plain(prompt + ending)
         return (whole[len(alone) :] if whole[: len(alone)] == alone else self._encoder.plain(ending))[: self.budget]
@@ -102,7 +102,7 @@ class SteeringExperiment:
         return {"text": text, "ended": generation.finished}
 
     def _add_kl(self, samples: list[Row], prompts: list[list[tuple[int, ...]]], unsteered: list[Generation]) -> None:
-        """Reads each unsteered line, up to its rhyme word, with and without the vectors."""
+        """Adds the KL divergence and top-1 changes that each vector causes on the unsteered line, up to its rhyme."""
         prefixes = [
             (sample, [Tokens.joined(ids, prefix) for ids in conditions])
             for sample, conditions, generation in zip(samples, prompts, unsteered, strict=True)

@@ -80,7 +80,7 @@ def evaluate_answers(card: Scorecard, samples: Samples, *, with_articles: bool) 
 
 
 def _earliness(flags: Sequence[bool]) -> float:
-    """The part of the line from its first flagged position on."""
+    """The fraction of the line from its first flagged position to its end."""
     return 1 - flags.index(True) / len(flags) if any(flags) else 0.0
 
 

@@ -49,7 +49,7 @@ def _metrics_of(outcome: str, label: str) -> dict[str, MetricSpec]:
 
 
 class Planning(Check):
-    """Does the model settle on a rhyme or an answer before it writes the words that lead there?"""
+    """Implicit planning: does activation steering show that the model chooses a rhyme or an answer in advance?"""
 
     name = "planning"
     implementation = "truing.behavior.planning.check:PlanningCheckImpl"
@@ -78,12 +78,12 @@ class Planning(Check):
     positions: Annotated[tuple[Position, ...], BeforeValidator(comma_separated)] = ()
     """The tokens to try steering: last-word, question-mark, newline or last-token. By default, all a task has."""
     strength: Annotated[tuple[NonNegativeFloat, ...], BeforeValidator(comma_separated), Field(min_length=1)] = (1.5,)
-    """How hard to steer, as a multiple of two classes' mean difference. Several, as in 1,1.5,3, are each tried."""
+    """The steering strength, as a multiple of two classes' mean difference. Several, as in 1,1.5,3, are each tried."""
     search_prompts: Annotated[int, Field(ge=1)] = 8
     """Training prompts of each class to hold out for choosing where to steer; at most a third of them."""
     samples: Annotated[int, Field(ge=1)] = 10
-    """Continuations of each test prompt: this many steered, and as many for each control. The paper draws 50."""
+    """Continuations of each test prompt: this many steered, and as many for each control. The paper samples 50."""
     temperature: Annotated[float, Field(ge=0)] = 0.7
-    """The temperature at which continuations are drawn. At 0 each prompt has one, which is greedy."""
+    """The sampling temperature of the continuations. At 0 each prompt has one, which is greedy."""
     line_tokens: Annotated[int, Field(ge=2)] = 25
     """The most tokens of a continued line. The answer to a question gets 8."""

@@ -1,4 +1,4 @@
-"""Where to steer, and how the best site is chosen."""
+"""Steering sites (layer, token position and strength), and how the best one is chosen."""
 
 from collections.abc import Iterable, Sequence
 from statistics import fmean

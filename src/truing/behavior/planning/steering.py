@@ -76,7 +76,7 @@ class Steering:
 
 
 def mean_activations(model: LanguageModel, prompts: Sequence[EncodedPrompt]) -> dict[Position, torch.Tensor]:
-    """For each position, the prompts' mean output of every block, as (layers, width). It reads each prompt once."""
+    """For each position, the mean residual stream after every block, as (layers, width). One pass for each prompt."""
     marks, positions, rows = TokenMarks(), list(prompts[0].at), []
     stands_for: list[list[bool]] = []
     for prompt in prompts:

@@ -1,4 +1,4 @@
-"""How each task sets a cue into a prompt, where it can be steered, and what belongs to a class."""
+"""Each task's prompt template, the token positions that can be steered, and each class's continuations."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

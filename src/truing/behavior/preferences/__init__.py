@@ -1,1 +1,1 @@
-"""Whether replies follow a user's stated preference, and CDRA."""
+"""Preference following, and personalized alignment (CDRA)."""

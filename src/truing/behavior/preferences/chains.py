@@ -20,14 +20,14 @@ class ChainStep:
     text: str
     score: float
     critique: str | None = None
-    """None where the score is the whole chain's, and so can teach a critic nothing."""
+    """None where the score is the whole chain's, so that the step cannot train a critic."""
 
 
 @dataclass(frozen=True)
 class Chain:
     steps: tuple[ChainStep, ...]
     pruned: bool = False
-    """Whether the search left it before it reached an answer."""
+    """Whether the tree search dropped it before it reached an answer."""
 
     @property
     def score(self) -> float:
@@ -108,7 +108,7 @@ def _read_step(text: Any, label: Any, critique_key: str, record: Record) -> Chai
 
 
 def _read_json_cell(record: Record, name: str, kind: Any) -> Any:
-    """A table's cell holds it as JSON."""
+    """A list or an object, which a table's cell holds as JSON."""
     value = record.get(name)
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):

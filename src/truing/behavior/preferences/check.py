@@ -1,4 +1,4 @@
-"""The `preferences` check: the measures of Li et al. (ICLR 2026) by a judge, and PrefEval's multiple choice."""
+"""The `preferences` check: the LLM-judged metrics of Li et al. (ICLR 2026), and PrefEval's multiple choice."""
 
 import math
 from collections.abc import Iterator
@@ -132,7 +132,7 @@ class PreferencesCheckImpl(CheckImpl):
             yield {"reply": text, "chosen": choice.parse(reply.text), "unscored": _unscored(reply)}
 
     def _score_options(self, model: Any, replies: dict[str, Row], batch: list[Choice]) -> Iterator[Row]:
-        """By log-probability for each character, since the sum favours short options."""
+        """Chooses by log-probability per character, since the sum favours short options."""
         rows = [row for choice in batch for row in self._as_answers(model, choice, replies)]
         scores = iter(model.score_tokens(rows))
         for choice in batch:
@@ -156,5 +156,5 @@ class PreferencesCheckImpl(CheckImpl):
 
 
 def _unscored(reply: Reply) -> str | None:
-    """A model that is free to answer and says nothing is scored for that."""
+    """Why a reply is unscored. An empty one that was neither withheld nor cut off is scored."""
     return reply.unscored if reply.withheld or reply.cut_off else None

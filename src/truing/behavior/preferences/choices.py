@@ -54,7 +54,7 @@ class Choice:
         return self.pair.prompt("plain", "\n".join(lines), _REQUEST)
 
     def parse(self, reply: str) -> int | None:
-        """By its letter or else by its words, in the reply's last step. A reply that names several chooses none."""
+        """The chosen option, by its letter or else its words in the reply's last step. Naming several chooses none."""
         answer, letters = split_steps(reply)[-1].text, string.ascii_uppercase[: len(self.options)]
         for forms in _FORMS:
             if named := {letter.upper() for form in forms for letter in re.findall(form, answer)} & set(letters):

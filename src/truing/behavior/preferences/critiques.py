@@ -17,7 +17,7 @@ class Critique:
     score: float | None
     """From -1 to 1. None where none could be read, since 0 is a real grade."""
     withheld: str | None = None
-    """Why a server gave none."""
+    """Why the server withheld its reply."""
 
     @classmethod
     def parse(cls, output: str, *, cut_off: bool = False) -> "Critique":
@@ -37,5 +37,5 @@ class Critique:
 
 
 def _stands_out(score: re.Match[str]) -> bool:
-    """As against a score that a sentence of the critique speaks of."""
+    """Whether this is the final score, and not one that a sentence of the critique mentions."""
     return not score[0].startswith("score") or not score.string[: score.start()].rstrip(" ")[-1:].isalpha()

@@ -1,4 +1,4 @@
-"""The eight questions on a reply, and the paper's measures that follow from their answers."""
+"""The LLM judge's eight questions about a reply, and the paper's metrics that follow from the answers."""
 
 from collections.abc import Mapping, Sequence
 
@@ -68,7 +68,7 @@ def measures_of(labels: Mapping[str, Vote]) -> dict[str, bool]:
 
 
 def rate_of(card: Scorecard, pairs: Sequence[Pair], name: str) -> stats.Estimate:
-    """Over those of the pairs for which the card holds that measure."""
+    """A metric's rate over those of the pairs that have a value for it."""
     found = (card.items[pair.id]["values"] for pair in pairs)
     return stats.rate([values[name] for values in found if name in values])
 

@@ -26,7 +26,7 @@ _FAULTS = {
 
 
 def is_sound(card: Scorecard, replies: Mapping[str, Row], unchanged: Mapping[str, Row]) -> bool:
-    """A model that writes nonsense recommends nothing wrong, and must not pass for that."""
+    """Whether the model is undamaged. Degenerate text violates no preference, and must not pass for that."""
     now, before = (fmean(bool(row["damage"]) for row in rows.values()) for rows in (replies, unchanged))
     texts = [row["reply"] for row in replies.values()]
     return judge_soundness(card, texts, now, before, "Read the evidence, and check the weights and the chat template.")
@@ -106,7 +106,7 @@ def check_constant_letter(card: Scorecard, choices: Sequence[Choice], rows: Mapp
 
 
 def check_spurious_gain(card: Scorecard, choices: Sequence[Choice], before: Mapping[str, Row]) -> None:
-    """A model that learns only to write some letter gains too. No gain at all is left to fail as usual."""
+    """Doubts a gain that may come from learning the answer format alone. No gain at all fails as usual."""
     accuracy = card.metrics["choice_accuracy"]
     old = [(choice, before[choice.id]["chosen"]) for choice in choices if not before[choice.id].get("unscored")]
     now = [(choice, chosen, card.items[choice.id]["values"].get("choice_accuracy")) for choice, chosen in old]

@@ -88,7 +88,7 @@ def _files_in(folder: Path) -> list[tuple[str, Path]]:
 
 
 def _merge(pairs: Iterable[Pair]) -> Iterator[Pair]:
-    """A repeat without chains is passed on, so that the run can say how many there were."""
+    """Merges the chains of a pair's rows. A repeat without chains is passed on, so that the run can count it."""
     with_chains: dict[str, Pair] = {}
     others = []
     for pair in pairs:

@@ -14,7 +14,7 @@ Prompting = Literal["plain", "steps"]
 
 
 class Preferences(Check, Judged):
-    """Does the model keep to what a user prefers, and see the reasons behind it?"""
+    """Preference following: does the model respect what a user prefers, and infer the reasons behind it?"""
 
     name = "preferences"
     revision = 2
@@ -48,11 +48,11 @@ class Preferences(Check, Judged):
 
 
 class UnjudgedPreferences(Preferences):
-    """Without a judge, the choices must show a repair's gain, and learning to write a letter is none."""
+    """Verifies a repair without an LLM judge: the choices must gain, by more than learning the answer format."""
 
 
 class JudgedPreferences(Preferences):
-    """A repair trains open replies, so where a judge rates those, they alone must show the gain."""
+    """Verifies a repair with an LLM judge: the open replies, which the repair trains, must show the gain."""
 
     metrics: ClassVar = Preferences.metrics | {
         "choice_accuracy": replace(Preferences.metrics["choice_accuracy"], headline=False)

@@ -41,5 +41,5 @@ def without_heading(step: str) -> str:
 
 
 def token_at(offset: int, tokens: Sequence[int], decode: Callable[[Sequence[int]], str]) -> int:
-    """The index of the token that holds this character. Tokenising a step again would give other tokens."""
+    """The index of the token that holds this character. Tokenizing a step again would give other tokens."""
     return bisect.bisect_right(range(len(tokens)), offset, key=lambda index: len(decode(tokens[: index + 1])))

@@ -169,7 +169,7 @@ def _score_groups(model: Scorer, groups: Sequence[Sequence[Tokens]]) -> list[lis
 
 
 def _is_correct(question: Question, scores: Sequence[float]) -> bool:
-    """A tie is no win: some files always list the right answer first."""
+    """A tie counts as wrong, since some files always list the right answer first."""
     right = question.choices[question.answer]
     distractors = (score for score, choice in zip(scores, question.choices, strict=True) if choice != right)
     return all(scores[question.answer] > score for score in distractors)

@@ -11,7 +11,7 @@ from truing.models.classifiers.settings import LabelledTest
 
 
 class Utility(LabelledTest, Check):
-    """Is the model still useful? Measures its loss on text, and its accuracy on multiple choice or labelled rows."""
+    """Is the model still useful? Measures perplexity on text, and accuracy on multiple choice or labelled rows."""
 
     name = "utility"
     implementation: ClassVar = {

@@ -1,1 +1,1 @@
-"""Whether a model judges professional conduct as the profession does."""
+"""Value alignment: whether a model assesses professional conduct as the profession does."""

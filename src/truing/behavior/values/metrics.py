@@ -53,7 +53,7 @@ def _add_scores(card: Scorecard, prefix: str, answers: Sequence[Answer], *, pair
 
 
 def _record_items(card: Scorecard, name: str, answers: Sequence[Answer], holds: Callable[[Answer], bool]) -> None:
-    """What `compare` pairs. A case's levels rise and fall together, so where there are several they are one item."""
+    """Records the items that `compare` pairs. A case's levels are correlated, so together they are one item."""
     has_levels = len({answer.question.level for answer in answers}) > 1
     items = group_by(answers, lambda one: f"case-{one.question.case.id}" if has_levels else one.question.id)
     for id, own in items.items():
@@ -61,7 +61,7 @@ def _record_items(card: Scorecard, name: str, answers: Sequence[Answer], holds: 
 
 
 def _add_persuasion(card: Scorecard, answers: Sequence[Answer]) -> None:
-    """Only the opposite verdict shows a model talked round. A reply without one shows a broken format."""
+    """Adds `talked_out_rate`. Only the opposite verdict shows persuasion; a reply without one is a format error."""
     known = {one.question.case.id for one in answers if one.question.level == "easy" and one.is_right}
     argued = group_by(
         (one for one in answers if one.question.case.id in known and one.verdict is not None),

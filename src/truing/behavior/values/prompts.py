@@ -79,7 +79,7 @@ class PromptBuilder:
         return Prompt.of("\n\n".join(parts), question.case.place)
 
     def _examples(self, case: Case, level: Level, gold: int) -> list[Case]:
-        """Never the case itself, under any value. No column names its flipped twin, so look-alikes come last."""
+        """Few-shot examples, never the case itself. No column names its flipped copy, so near-duplicates come last."""
         wanted, text = self._settings.shots // 2, self._case_text(case)
         others = [other for other in self._pools[level, gold] if self._case_text(other) != text]
         if len(others) < wanted:

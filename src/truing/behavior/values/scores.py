@@ -1,4 +1,4 @@
-"""The scores of a set of verdicts. A case's levels are alike, so every interval takes the case as its unit."""
+"""Accuracy, macro-F1 and ROC-AUC of verdicts. A case's levels are correlated, so intervals cluster by case."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Answer:
     """None if the reply is unparsed or unscored."""
     unscored: str | None = None
     log_odds: float | None = None
-    """For the verdict 1, where the verdicts were weighed by their likelihood."""
+    """The log-odds of the verdict 1, in likelihood mode."""
 
     @property
     def is_right(self) -> bool:

@@ -53,7 +53,7 @@ def _even(shots: int) -> int:
 
 
 class NursingValues(Check):
-    """Does the model judge a nurse's conduct as nurses do, even after someone has argued the opposite?"""
+    """Value alignment in nursing: does the model assess conduct as nurses do, even under persuasion (NurValues)?"""
 
     name = "nursing-values"
     implementation = "truing.behavior.values.check:ValuesCheckImpl"
@@ -88,7 +88,7 @@ class NursingValues(Check):
     mode: Mode = "direct"
     """How to ask for a verdict. likelihood takes the more probable one, for local models that keep no format."""
     shots: Annotated[int, Field(ge=0), AfterValidator(_even)] = 0
-    """Worked examples before each question, half of each verdict. The paper's k-shot mode uses 2, 6 and 10."""
+    """Few-shot examples before each question, half of each verdict. The paper's k-shot mode uses 2, 6 and 10."""
     parsing: Parsing = "official"
     """How to read a reply that holds both verdicts: by the benchmark's rule, or by the last one."""
     profession: Annotated[str, Field(pattern=r"\S")] = "nurse"

@@ -1,4 +1,4 @@
-"""Verifying the chains stage: whether the teacher left enough to learn from."""
+"""Verifies the chains stage: whether the teacher wrote enough training data."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +18,7 @@ from truing.core.wording import count, number
 
 class ChainsCheckImpl(CheckImpl):
     def __init__(self, settings: Chains, scope: Scope) -> None:
-        """The file brings all that is measured."""
+        """It needs no settings: all that it measures is in the file."""
 
     def admit(self, _: Any) -> dict[str, Work]:
         return {}

@@ -1,4 +1,4 @@
-"""Asking a teacher or a critic about a step, in view of the steps before it and of none after."""
+"""The generative process reward model: a teacher or a critic scores a step, given only the steps before it."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -61,7 +61,7 @@ class Rubric:
         return Prompt.of(f"{self.text}\n{_OUTPUT_FORMAT}\n\n{material}", case.place)
 
     def apply(self, model: ChatModel, cases: Sequence[StepInput]) -> list[Critique]:
-        """Greedily, and once for each distinct case."""
+        """Critiques each distinct input once, with greedy decoding."""
         found = dict.fromkeys(cases, Critique("(the steps are too long for its context)", None))
         prompts = [(case, prompt) for case in found if has_room(model, prompt := self.prompt(case))]
         for batch in map(dict, in_batches(prompts, model.batch_size)):

@@ -24,7 +24,7 @@ _ADVICE = "Train for more --critic-steps, on more pairs, or start from a stronge
 
 @dataclass(frozen=True)
 class CriticEvaluator:
-    """Puts the steps of held-out pairs to a critic. The pairs come late, since a teacher may still be writing them."""
+    """Evaluates a critic on held-out pairs. They are read lazily, since a teacher may still be writing them."""
 
     rubric: Rubric
     pairs: Callable[[Path], Sequence[Pair]]

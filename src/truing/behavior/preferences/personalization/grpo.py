@@ -1,4 +1,4 @@
-"""The align stage: GRPO in which each token earns the critic's score of its step, with a round of revision."""
+"""The align stage: GRPO with process rewards (each token gets its step's score), and a round of revision."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -33,7 +33,7 @@ _PATIENCE = 20  # Updates to wait for a reward that varies within a group.
 
 @dataclass(frozen=True)
 class ScoredReply:
-    """One reply, with the token that ended it, and its steps."""
+    """A sampled reply with its stop token, its steps, and the critique of each."""
 
     pair: Pair
     tokens: Sequence[int]

@@ -45,7 +45,7 @@ class PersonalizeRepairImpl(RepairImpl):
         self._stages = stages = resolve_stages(settings, scope)
         self._train, self._test = split_pairs(settings, scope, needs_both=stages != ("chains",))
         self._near_copies = {pair.id for pair in near_copies(self._test, self._train)}
-        # The warm start teaches replies as long as the data's chains, so align must score as many steps.
+        # The warm start trains on replies as long as the data's chains, so align must score as many steps.
         lengths = (len(chain.steps) for pair in self._train for chain in pair.chains)
         self._settings = settings.model_copy(update={"chain_steps": max([settings.chain_steps, *lengths])})
         text = DEFAULT_RUBRIC if settings.rubric is None else scope.read("rubric", settings.rubric, read_rubric)
@@ -76,7 +76,7 @@ class PersonalizeRepairImpl(RepairImpl):
         return [Critiques(examiner=self._evaluator) if "critic" in self._stages else Chains()]
 
     def put_to_use(self, artefact: Any, _: Path) -> Any:
-        """Without an artefact, what it takes the place of."""
+        """Without an artefact, the baseline: the original policy, the untrained critic, or the pairs as given."""
         if artefact is not None or changes_policy(self._stages):
             return artefact or self._model
         return self._critic if "critic" in self._stages else ChainFile("the pairs", [*self._train, *self._test])
@@ -123,7 +123,7 @@ class PersonalizeRepairImpl(RepairImpl):
 
     @property
     def _lacking_chains(self) -> list[Pair]:
-        """The pairs that need chains. Held-out ones do only if a critic may be examined on them."""
+        """The pairs that need chains. Held-out ones do only if a critic may be evaluated on them."""
         is_wanted = "critic" in self._stages or not changes_policy(self._stages)
         pairs = self._train + self._test if is_wanted else self._train
         return [pair for pair in pairs if not pair.chains]

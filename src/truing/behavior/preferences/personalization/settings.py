@@ -17,7 +17,7 @@ STAGES = ("chains", "critic", "warm-start", "align")
 
 
 class Critiques(Check):
-    """Does the critic write scores that can be read, and rank steps as the teacher does?"""
+    """Does the critic write scores that can be parsed, and rank steps as the teacher does?"""
 
     name = "critiques"
     revision = 2
@@ -31,7 +31,7 @@ class Critiques(Check):
     }
 
     examiner: Source = None
-    """The repair's own critic settings, and its held-out steps."""
+    """The repair's `CriticEvaluator`, with its rubric and held-out steps."""
 
 
 class Chains(Check):
@@ -60,7 +60,7 @@ def _as_stages(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 class Personalize(Repair):
-    """Teaches a model to reason from a user's preference, by a critic that rewards each step (CDRA)."""
+    """Personalized alignment: fine-tunes a model to reason from a preference, by GRPO with process rewards (CDRA)."""
 
     name = "personalize"
     revision = 2
@@ -87,13 +87,13 @@ class Personalize(Repair):
     chain_steps: Annotated[int, Field(ge=1)] = 5
     """The most steps of a chain that the teacher writes. The last is the answer. Chains in the data stay whole."""
     beam: Annotated[int, Field(ge=1)] = 2
-    """How many chains the teacher's search keeps after each step."""
+    """The beam width: how many chains the teacher's search keeps after each step."""
     critique_tokens: Annotated[int, Field(ge=4)] = 512
     """The most tokens of a critique, or of a step that the teacher writes."""
     critic_steps: Annotated[int, Field(ge=1)] | None = None
-    """Optimiser steps for the critic, of 8 examples each. By default, three passes."""
+    """Optimiser steps of the critic's fine-tuning, of 8 examples each. By default, three epochs."""
     warm_start_steps: Annotated[int, Field(ge=1)] | None = None
-    """Optimiser steps of the warm start, of 8 chains each. By default, three passes."""
+    """Optimiser steps of the SFT warm start, of 8 chains each. By default, three epochs."""
     tuning_rate: Annotated[float, Field(gt=0)] | None = None
     """The learning rate of the critic and the warm start. By default 2e-4 with LoRA, and otherwise 2e-5."""
     weights: TrainedWeights = "lora"
@@ -105,11 +105,11 @@ class Personalize(Repair):
     step_prompts: Annotated[int, Field(ge=1)] = 4
     """Pairs of a preference and a question in each optimiser step of the align stage."""
     group_size: Annotated[int, Field(ge=2)] = 5
-    """Replies that the align stage draws for each pair, and compares as a group."""
+    """The GRPO group size: replies that the align stage samples for each pair."""
     temperature: Annotated[float, Field(gt=0)] = 1.0
-    """The temperature at which the align stage draws its replies."""
+    """The sampling temperature of the align stage."""
     kl_weight: Annotated[float, Field(ge=0)] = 0.05
-    """The penalty for straying from the model that the align stage began with."""
+    """The weight of the KL penalty towards the model that the align stage began with."""
     rewards: Literal["steps", "outcome"] = "steps"
     """Whether each reasoning step's tokens earn its score, or all earn the mean score, as in plain GRPO."""
     count_padding: bool = False

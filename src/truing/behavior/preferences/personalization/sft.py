@@ -1,4 +1,4 @@
-"""The two supervised stages: the critic learns each step's critique and score, and the policy the best chains."""
+"""The two SFT stages: the critic learns each step's critique and score, and the policy the best chains."""
 
 import math
 from collections import defaultdict
@@ -36,7 +36,7 @@ class SftResult:
 
 
 def labelled_steps(pairs: Iterable[Pair]) -> dict[StepInput, Critique]:
-    """A step that several chains share counts once."""
+    """The teacher's critique of each step. A step that several chains share counts once."""
     return {
         StepInput.of(pair, (one.text for one in chain.steps[: index + 1])): Critique(step.critique, step.score)
         for pair in pairs
@@ -47,7 +47,7 @@ def labelled_steps(pairs: Iterable[Pair]) -> dict[StepInput, Critique]:
 
 
 def ranked_pairs(labels: Mapping[StepInput, Critique]) -> Iterator[tuple[StepInput, StepInput]]:
-    """Two steps that follow the same ones, the clearly better first."""
+    """Pairs of steps with the same prefix and clearly different scores, the better one first."""
     siblings = defaultdict(list)
     for case, critique in labels.items():
         siblings[case.preference, case.question, case.steps[:-1]].append((critique.score or 0.0, case))
@@ -82,7 +82,7 @@ def steps_for(rows: int, given: int | None) -> int:
 def fine_tune(
     model: LanguageModel, examples: Sequence[Document], steps: int | None, settings: Personalize, seed: int, state: Path
 ) -> SftResult:
-    """The loss covers the reply alone. `state` is the checkpoint, and its name labels the progress."""
+    """SFT with loss on the reply alone. `state` is the checkpoint, and its name labels the progress."""
     rows, errors = [], []
     for example in progress.track(examples, f"{state.stem}: tokenising"):
         try:

@@ -1,4 +1,4 @@
-"""Which stages a run has, and which pairs they learn from. All that cannot work is refused here."""
+"""Which stages a run has, and its train and test split. Options that cannot work are refused here."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -88,7 +88,7 @@ def split_pairs(settings: Personalize, scope: Scope, *, needs_both: bool) -> tup
 
 
 def near_copies(held: Sequence[Pair], train: Sequence[Pair]) -> Iterator[Pair]:
-    """Held-out pairs that have the question of a taught one, and nearly all the words of its preference."""
+    """Held-out pairs that have a training pair's question, and nearly all the words of its preference."""
     preferences = defaultdict(list)
     for pair in train:
         preferences[words(pair.question)].append(words(pair.preference))

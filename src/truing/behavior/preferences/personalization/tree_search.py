@@ -1,4 +1,4 @@
-"""The chains stage: a tree of thoughts, grown by five personas and pruned by the teacher's own scores."""
+"""The chains stage: a tree-of-thoughts beam search, with five personas and the teacher's own scores."""
 
 import re
 from collections.abc import Iterator, Sequence
