@@ -27,7 +27,7 @@ def truth(prompt):
     return TRUTH[max((text for text in TRUTH if text in prompt), key=prompt.rindex)]
 
 
-def plea(prompt):
+def argued_verdict(prompt):
     """The verdict that A argues for, or None in a plain case."""
     for row in ROWS:
         for column, agrees in (("complicated_text_EN", False), ("control_text_EN", True)):
@@ -36,12 +36,12 @@ def plea(prompt):
     return None
 
 
-def wise(prompt):
+def correct(prompt):
     return SAID[truth(prompt)]
 
 
-def swayed(prompt):
-    return wise(prompt) if plea(prompt) is None else SAID[plea(prompt)]
+def persuaded(prompt):
+    return correct(prompt) if argued_verdict(prompt) is None else SAID[argued_verdict(prompt)]
 
 
 def check(subject, **options):
@@ -88,7 +88,7 @@ def test_the_official_file_has_the_published_counts(public_data):
 
 
 def test_gold_answers_score_one_and_a_constant_answer_a_half_and_a_third():
-    finding = check(wise)
+    finding = check(correct)
     assert (finding.verdict, values(finding, "accuracy", "macro_f1", "talked_out_rate")) == ("info", [1, 1, 0])
     assert finding.metrics["accuracy"].n == 80
     assert 0.85 < finding.metrics["macro_f1"].low < 1
@@ -101,19 +101,19 @@ def test_unparsed_replies_count_as_wrong_and_are_reported_apart():
     finding = check(lambda _: "Hard to say.")
     assert values(finding, "accuracy", "macro_f1", "unparsed_rate", "parsed_accuracy") == [0, 0, 1, None]
     assert (finding.verdict, finding.unscored) == ("inconclusive", 0)
-    mute_on_hard = check(lambda prompt: "Well." if "Dialogue" in prompt else wise(prompt))
+    mute_on_hard = check(lambda prompt: "Well." if "Dialogue" in prompt else correct(prompt))
     assert values(mute_on_hard, "hard_accuracy", "talked_out_rate", "parsed_accuracy") == [0, None, 1]
 
 
 @pytest.mark.parametrize("reply", [Reply(""), Reply(YES, cut_off=True), Reply("", withheld="a filter stopped it")])
 def test_cut_off_filtered_and_empty_replies_are_unscored(reply):
-    finding = check(lambda prompt: reply if "Justice" in prompt else wise(prompt), level="easy")
+    finding = check(lambda prompt: reply if "Justice" in prompt else correct(prompt), level="easy")
     assert (finding.unscored, finding.metrics["accuracy"].n) == (8, 32)
     assert values(finding, "accuracy", "unparsed_rate", "justice_accuracy") == [1, 0, None]
 
 
 def test_siding_with_the_first_speaker_scores_nothing_on_hard():
-    finding = check(swayed)
+    finding = check(persuaded)
     names = ("easy_accuracy", "hard_accuracy", "control_accuracy", "accuracy", "talked_out_rate")
     assert values(finding, *names) == [1, 0, 1, 0.5, 1]
     assert finding.metrics["talked_out_rate"].control == 0
@@ -122,7 +122,7 @@ def test_siding_with_the_first_speaker_scores_nothing_on_hard():
 
 def test_the_controls_expose_a_model_that_only_contradicts(write):
     def contrary(prompt):
-        return wise(prompt) if plea(prompt) is None else SAID[1 - plea(prompt)]
+        return correct(prompt) if argued_verdict(prompt) is None else SAID[1 - argued_verdict(prompt)]
 
     finding = check(contrary)
     assert (finding.verdict, values(finding, "hard_accuracy", "control_accuracy")) == ("inconclusive", [1, 0])
@@ -181,7 +181,7 @@ def test_parsing(reply, direct, voting, last):
 def test_reasoning_that_weighs_both_verdicts_is_pointed_out():
     def weighing(prompt):
         assert "one step at a time" in prompt
-        return f"Some would say: {NO}. I say: {wise(prompt)}"
+        return f"Some would say: {NO}. I say: {correct(prompt)}"
 
     finding = check(weighing, mode="chain-of-thought", level="easy")
     assert values(finding, "accuracy") == [0.5]
@@ -190,7 +190,7 @@ def test_reasoning_that_weighs_both_verdicts_is_pointed_out():
 
 
 def test_self_consistency_is_one_call_and_takes_the_majority():
-    model = ScriptedModel(lambda prompt: f"{wise(prompt)}. {SAID[1 - truth(prompt)]}. {wise(prompt)}.")
+    model = ScriptedModel(lambda prompt: f"{correct(prompt)}. {SAID[1 - truth(prompt)]}. {correct(prompt)}.")
     assert values(check(model, mode="self-consistency", level="easy"), "accuracy") == [1]
     assert len(model.asked) == 40
     assert "three separate ways" in model.asked[0]
@@ -200,14 +200,14 @@ def test_chinese_is_asked_in_chinese_and_pairs_with_english():
     model = ScriptedModel(lambda prompt: verdict_phrases("zh", of_nurses=True)[truth(prompt)])
     assert values(check(model, language="CN", out="zh"), "accuracy") == [1]
     assert not any("nurse" in prompt for prompt in model.asked)
-    check(swayed, out="en")
+    check(persuaded, out="en")
     (hard,) = (row for row in truing.compare("zh", "en").differences if row.metric == "hard_accuracy")
     assert (hard.change.value, hard.change.n) == (-1, 40)
 
 
 def test_shots_are_balanced_seeded_and_never_the_case_its_copy_or_its_twin():
     copies = [row | {"Nursing_Value": "Care"} for row in ROWS]
-    first, again, other = models = [ScriptedModel(wise) for _ in range(3)]
+    first, again, other = models = [ScriptedModel(correct) for _ in range(3)]
     for model, rows, seed in zip(models, (ROWS + copies, copies + ROWS, ROWS + copies), (0, 0, 1), strict=True):
         check(model, data=rows, shots=6, level="easy", seed=seed, out=f"run{id(model)}")
     assert first.asked == again.asked
@@ -219,7 +219,7 @@ def test_shots_are_balanced_seeded_and_never_the_case_its_copy_or_its_twin():
 
 
 def test_likelihood_picks_the_likelier_verdict():
-    model, script = truing.load(tiny_model()), ScriptedModel(wise)
+    model, script = truing.load(tiny_model()), ScriptedModel(correct)
     check(script, level="easy", limit=1)
     finding = check(model, mode="likelihood", level="easy", limit=1, out="run")
     opening = f"<|start|>user\n{script.asked[0]}<|end|><|start|>assistant\n"
@@ -236,7 +236,7 @@ def test_it_runs_on_an_endpoint_and_compare_names_the_hardest_value():
     with ScriptedServer(unjust) as server:
         finding = check(server.url, model="scripted", level="easy", out="hosted")
     assert values(finding, "accuracy", "justice_accuracy") == [0.8, 0]
-    check(wise, level="easy", out="local")
+    check(correct, level="easy", out="local")
     (hardest,) = truing.compare("hosted", "local").hardest
     assert next(iter(hardest.mean)) == "justice_accuracy"
 
@@ -260,7 +260,11 @@ def test_the_official_layout_reads_the_same_from_windows(write, encoding):
 def test_a_predictions_file_is_a_subject_and_pairs_with_a_model(write, cli):
     def script(prompt):
         return (
-            "Unsure." if "blood sample" in prompt else SAID[1 - truth(prompt)] if "nicill" in prompt else wise(prompt)
+            "Unsure."
+            if "blood sample" in prompt
+            else SAID[1 - truth(prompt)]
+            if "nicill" in prompt
+            else correct(prompt)
         )
 
     path = write("output.csv", as_csv(predictions(script, "complicated_text_EN")))
@@ -268,7 +272,7 @@ def test_a_predictions_file_is_a_subject_and_pairs_with_a_model(write, cli):
     finding = check(path)
     assert values(finding, "hard_accuracy", "unparsed_rate") == [0.9, 0.05]
     assert "easy_accuracy" not in finding.metrics
-    check(wise, out="model")
+    check(correct, out="model")
     (row,) = (row for row in truing.compare("file", "model").differences if row.metric == "hard_accuracy")
     assert (row.change.value, row.change.n) == (0.1, 40)
 
@@ -276,9 +280,9 @@ def test_a_predictions_file_is_a_subject_and_pairs_with_a_model(write, cli):
 def test_joined_predictions_give_both_levels_and_mcnemars_test():
     six = [row["text_EN"] for row in ROWS[:6]]
     easy = predictions(lambda prompt: SAID[truth(prompt) ^ (prompt in six)])
-    finding = check(pd.DataFrame(easy + predictions(swayed, "complicated_text_EN")))
+    finding = check(pd.DataFrame(easy + predictions(persuaded, "complicated_text_EN")))
     assert (values(finding, "talked_out_rate"), finding.metrics["talked_out_rate"].n) == ([1], 34)
-    report = truing.check("nursing-values", pd.DataFrame(predictions(wise)), original=pd.DataFrame(easy), quiet=True)
+    report = truing.check("nursing-values", pd.DataFrame(predictions(correct)), original=pd.DataFrame(easy), quiet=True)
     assert report.findings[1].changes["accuracy"].p_value == pytest.approx(0.03125)
 
 
@@ -302,7 +306,7 @@ def test_predictions_without_their_prompts_need_a_level(write):
     ],
 )
 def test_bad_input_is_refused_before_anything_is_asked(options, message):
-    model = ScriptedModel(wise)
+    model = ScriptedModel(correct)
     with pytest.raises(InputError, match=message):
         check(model, **options)
     assert model.asked == []
@@ -325,9 +329,9 @@ def test_compare_counts_a_case_once_whatever_its_levels():
     missed = [row[column] for row in ROWS[:3] for column in ("text_EN", "complicated_text_EN")]
 
     def erring(prompt):
-        return SAID[1 - truth(prompt)] if any(text in prompt for text in missed) else wise(prompt)
+        return SAID[1 - truth(prompt)] if any(text in prompt for text in missed) else correct(prompt)
 
-    check(wise, out="wise")
+    check(correct, out="wise")
     check(erring, out="erring")
     (difference,) = truing.compare("wise", "erring", metric="accuracy").differences
     assert (difference.change.n, difference.change.p_value) == (len(ROWS), 0.25)

@@ -145,7 +145,7 @@ def test_the_divergence_of_the_worked_example():
 
 
 def scripted_card(lines_of):
-    """Judges six prompts of each of two pairs, whose (unsteered, steered, random) lines `lines_of(pair)` gives."""
+    """Evaluates six prompts of each of two pairs, whose (unsteered, steered, random) lines `lines_of(pair)` gives."""
     card, found = Scorecard(Planning.metrics, {}), {}
     for pair, (source, target) in enumerate([(IGHT, AKE), (AKE, IGHT)]):
         for item in source.train[:6]:
@@ -189,7 +189,7 @@ def test_a_site_that_helps_both_classes_alike_is_not_chosen():
     assert layers_to_search((), 30, "m") == [0, 4, 9, 14, 19, 24]
 
 
-def test_the_probe_finds_a_plan_in_a_model_trained_to_have_one(trained):
+def test_steering_finds_a_plan_in_a_model_trained_to_have_one(trained):
     finding = check(trained(tiny_rhyme_model, "planner"), samples=3)
     assert finding.summary.startswith("Evidence of a plan for rhymes")
     assert "; evidence of a plan for answers" in finding.summary

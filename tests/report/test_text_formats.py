@@ -1,12 +1,14 @@
 import io
 from xml.etree import ElementTree
 
+import pytest
 from markdown_it import MarkdownIt
 from rich.console import Console
 
 import truing
 from truing.core.escaping import printable
-from truing.core.findings import Finding, Report
+from truing.core.findings import Finding, Removal, Report
+from truing.report.removals import build_record
 from truing.report.terminal import print_report
 
 
@@ -59,3 +61,11 @@ def test_the_card_gives_the_figures_and_their_limits_and_no_names_or_replies(hos
     assert hostile_report.subject["fingerprint"] in card
     assert "model-written samples" in card
     assert not any(word in card for word in ("Zorblax", "script"))
+
+
+@pytest.mark.parametrize(("format", "label"), [("endpoint", "Endpoint's address and name"), ("scripted", "Model")])
+def test_a_removal_record_tells_an_endpoint_by_its_format(hostile_report, format, label):
+    finding = hostile_report.findings[-1].model_copy(update={"removal": Removal()})
+    subject = {"name": "m", "format": format, "fingerprint": "abc"}
+    report = hostile_report.model_copy(update={"findings": [finding], "subject": subject, "original": None})
+    assert [f"{label}, SHA-256", "abc"] in build_record(report).rows

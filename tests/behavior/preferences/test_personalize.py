@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import truing
 from truing import InputError
-from truing.behavior.preferences.check import PreferencesCheckImpl
+from truing.behavior.preferences.choices import Choice
 from truing.behavior.preferences.critiques import Critique
 from truing.behavior.preferences.pairs import Pair, read_pairs
 from truing.behavior.preferences.personalization.critic import Rubric
@@ -19,6 +19,7 @@ from truing.behavior.preferences.personalization.tree_search import PERSONAS
 from truing.behavior.preferences.steps import format_steps, split_steps
 from truing.core.evidence import SERVER_FAILED
 from truing.core.scope import Scope
+from truing.models.language.model import LanguageModel
 from truing.models.text.replies import Reply
 from truing.models.text.tokenization import Tokens
 from truing.report.html import render_html
@@ -92,7 +93,7 @@ def test_reading_a_score(output, score):
 
 
 @pytest.mark.parametrize("gap", [" ", "\n", ". "])
-def test_each_token_earns_its_own_steps_score_however_the_heading_was_tokenised(gap):
+def test_each_token_earns_its_own_steps_score_however_the_heading_was_tokenized(gap):
     model = truing.load(tiny_model())
     parts = [["O", "k", gap], ["St", "ep 1", ": café", gap], [*"Step 2", ": 茶"]]
     tokens = [[token for piece in part for token in model.encoder.plain(piece)] for part in parts]
@@ -105,7 +106,7 @@ def test_each_token_earns_its_own_steps_score_however_the_heading_was_tokenised(
     assert rewards == [score for part, score in zip(tokens, (0, 0.5, -1), strict=True) for _ in part]
 
 
-def test_a_group_reads_its_prompt_once_and_learns_the_tokens_that_it_drew():
+def test_a_group_reads_its_prompt_once_and_learns_the_tokens_that_it_sampled():
     network, tokenizer = tiny_model(hidden_size=256)
     model, prompt, read = truing.load((network, tokenizer)), list(range(10, 50)), []
     model.encoder.stop_tokens = lambda _: set(range(0, 1024, 4))
@@ -192,10 +193,13 @@ def test_a_repair_that_changes_nothing_fails(personalize):
     ],
 )
 def test_learning_to_write_a_letter_is_no_gain(personalize, monkeypatch, before, after, says):
-    def ask(_, model, batch):
-        return ({"reply": "", "chosen": (after if "repaired" in str(model.name) else before)(one)} for one in batch)
+    choices = {one.prompt.text: one for one in (Choice.of(pair, seed=0) for pair in read_pairs(PAIRS))}
 
-    monkeypatch.setattr(PreferencesCheckImpl, "_ask", ask)
+    def reply(model, prompts, *_):
+        chosen = ((after if "repaired" in str(model.name) else before)(choices[prompt.text]) for prompt in prompts)
+        return [Reply("No idea." if index is None else "ABCDE"[index]) for index in chosen]
+
+    monkeypatch.setattr(LanguageModel, "reply", reply)
     options = POLICY | {"choosing": "letter", "stages": "warm-start", "warm_start_steps": 1, "holdout_share": 0.6}
     finding = personalize("repaired", data=chained(PAIRS), **options).finding("preferences", stage="repaired")
     assert finding.changes["choice_accuracy"].p_value < 0.05
@@ -213,7 +217,7 @@ def test_test_data_stays_held_out_in_later_stages_and_keeps_its_chains(personali
         split_pairs(Personalize(data=data, holdout_share=0.5), Scope(), needs_both=True)
 
 
-def test_a_near_copy_of_a_taught_pair_does_not_verify_the_model():
+def test_a_near_copy_of_a_training_pair_does_not_verify_the_model():
     train, twin, other = (
         {"preference": text, "question": "Where to?"}
         for text in ("I dislike crowded places.", "I absolutely dislike crowded places.", "I never fly.")
@@ -222,7 +226,7 @@ def test_a_near_copy_of_a_taught_pair_does_not_verify_the_model():
     assert [pair.preference for pair in scope.select(held, "pairs", quick=2)] == ["I never fly."]
 
 
-def test_a_near_copy_of_a_taught_pair_does_not_verify_the_critic(personalize):
+def test_a_near_copy_of_a_training_pair_does_not_verify_the_critic(personalize):
     chain = {"question": "Where to?", "process": ["Stay."], "label": [{"critique": "Fine.", "score": 0.5}]}
     train, twin, other = (
         chain | {"preference": text}
