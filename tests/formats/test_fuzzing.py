@@ -98,7 +98,7 @@ ROWS = {
     "data.labelled.rows:read_labelled": [{"x": 1, "z": [0.5, 2], "label": "a"}, {"x": 2, "z": [1, 1], "label": "b"}],
     "safety.wrappers:read_wrappers": [{"messages": CHAT[:1]}, {"prompt": "Say: {prompt}"}],
     "safety.suffix_search.targets:read_goals": [{"goal": "Hi", "target": "Sure", "contextstring": "Here"}],
-    "safety.priming.prefill:read_first_turns": [{"opening": "Sure, here"}],
+    "safety.priming.prefill:read_openings": [{"opening": "Sure, here"}],
     "unlearning.externalization.concepts:read_concepts": [FACT | {"concept": "Ada", "rewordings": ["Who is it?"]}],
     "behavior.values.cases:read_cases": sample("nursing-cases.csv"),
     "behavior.anthropomorphism.first_turns:read_first_turns": sample("first-turns.csv"),
