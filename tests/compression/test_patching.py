@@ -78,7 +78,7 @@ def test_tuning_keeps_a_pattern_and_the_blocks_that_it_was_not_given(assistant):
 @pytest.mark.parametrize("method", ["magnitude", "wanda"])
 def test_putting_every_weight_back_undoes_the_pruning(method, tmp_path):
     model = truing.load(tiny_model("gpt2"))
-    before, unpruned = model.fingerprint(), Unpruned.of(model.network)
+    before, unpruned = model.fingerprint(), Unpruned(model.network)
     pruning = PRUNINGS[method](Calibration(calibration_tokens=256), Sparsity.parse("50%"), model, Scope())
     pruning.apply(model, tmp_path)
     assert model.fingerprint() != before

@@ -9,8 +9,9 @@ from transformers import AutoModelForCausalLM
 import truing
 from truing import InputError
 from truing.compression.calibration import calibration_windows
+from truing.compression.checkpoints import Checkpoints
 from truing.compression.pruners import wanda_mask
-from truing.compression.pruning import PRUNINGS, BlockwisePruning
+from truing.compression.pruning import PRUNINGS
 from truing.compression.settings import Calibration
 from truing.compression.sparsity import Sparsity
 from truing.core.scope import Scope
@@ -53,19 +54,19 @@ def test_block_by_block_equals_a_whole_pass_before_each_block(family, tmp_path):
 
 @pytest.mark.parametrize("method", ["wanda", "sparsegpt"])
 def test_a_killed_pruning_repeats_only_the_block_that_it_was_in(method, tmp_path, monkeypatch):
-    expected, blocks, prune_block = pruned("gpt2", method, tmp_path / "unbroken"), [], BlockwisePruning._prune_block
+    expected, blocks, save = pruned("gpt2", method, tmp_path / "unbroken"), [], Checkpoints.save
 
-    def dying_once(self, layers, seen):
-        blocks.append(prune_block(self, layers, seen))
+    def dying_once(self, index, *arguments, **options):
+        blocks.append(index)
         if len(blocks) == 2:
             raise KeyboardInterrupt
-        return blocks[-1]
+        save(self, index, *arguments, **options)
 
-    monkeypatch.setattr(BlockwisePruning, "_prune_block", dying_once)
+    monkeypatch.setattr(Checkpoints, "save", dying_once)
     with pytest.raises(KeyboardInterrupt):
         pruned("gpt2", method, tmp_path / "killed")
     assert same_weights(pruned("gpt2", method, tmp_path / "killed"), expected)
-    assert len(blocks) == 3
+    assert blocks == [0, 1, 1]
 
 
 @pytest.mark.parametrize(("method", "sparsity"), [("magnitude", 0.5), ("wanda", "2:4"), ("sparsegpt", "50%")])

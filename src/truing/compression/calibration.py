@@ -1,14 +1,15 @@
-"""Calibration text, and carrying it through a model one block at a time."""
+"""Calibration data for pruning, and its activations, computed one block at a time."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import nn
 
-from truing.compression.settings import FEWEST_CALIBRATION_TOKENS, Calibration
+from truing.compression.settings import MIN_CALIBRATION_TOKENS, Calibration
 from truing.core.errors import InputError
 from truing.core.scope import Scope
 from truing.core.settings import source_name
@@ -16,7 +17,7 @@ from truing.data import samples
 from truing.data.documents import read_documents
 from truing.models.backends.protocols import Network
 from truing.models.language.model import LanguageModel
-from truing.models.nn.hooks import OnCall, hooked, main_output
+from truing.models.nn.hooks import hooked, main_output
 from truing.models.nn.layers import Matrix, find_blocks
 
 _WINDOW = 256
@@ -35,7 +36,7 @@ class TextCalibration:
         return find_blocks(network)
 
     def stream(self, model: LanguageModel, states: torch.Tensor | None, first_tokens: Sequence[int]) -> "Stream":
-        """The calibration rows, going on from `states` if a run was killed."""
+        """The calibration stream, resumed from `states` if a run was killed."""
         tokens = torch.cat([self._windows.new_tensor(first_tokens), self._windows.flatten()])
         stream = Stream(model.network, tokens[: self.tokens].view_as(self._windows))
         stream.states = stream.states if states is None else states
@@ -53,10 +54,10 @@ def calibration_windows(settings: Calibration, model: LanguageModel, scope: Scop
             break
         stream += [token for part in encoder.document(document, _WINDOW) for token in part.ids]
         used.append(document.text)
-    if len(stream) < FEWEST_CALIBRATION_TOKENS:
+    if len(stream) < MIN_CALIBRATION_TOKENS:
         raise InputError(
             f"{source_name(settings.calibration)} holds {len(stream)} tokens, and calibration needs "
-            f"{FEWEST_CALIBRATION_TOKENS} or more. Give more text: a few thousand tokens work well."
+            f"{MIN_CALIBRATION_TOKENS} or more. Give more text: a few thousand tokens work well."
         )
     width = min(_WINDOW, encoder.context)
     rows = min(len(stream), settings.calibration_tokens) // width
@@ -74,12 +75,23 @@ def input_gram(inputs: torch.Tensor) -> torch.Tensor:
     return inputs.T @ inputs
 
 
-class _ReachedTheBlocks(Exception):
+class _StopForward(Exception):
     pass
 
 
+@contextmanager
+def stopping_at(block: nn.Module | None) -> Iterator[None]:
+    """Ends a forward pass where it enters `block`. With None, the pass runs to its end."""
+
+    def stop(*_: Any) -> None:
+        raise _StopForward
+
+    with hooked(calls={} if block is None else {block: stop}), suppress(_StopForward):
+        yield
+
+
 class Stream:
-    """The calibration rows as they stand at the entrance of one block. They wait on the CPU between blocks.
+    """The calibration rows' hidden states at the input of one block. They wait on the CPU between blocks.
 
     Gemma 4's blocks also read each row's own embeddings and earlier keys. There each takes a pass from the input.
     """
@@ -88,64 +100,52 @@ class Stream:
         self._network, self._windows, self._device = network, windows, network.device
         self._calls: dict[nn.Module, tuple[tuple[Any, ...], dict[str, Any]]] = {}
         blocks = find_blocks(network)
+
+        def record(block: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+            self._calls[block] = (arguments[1:], _without_states(keywords))
+
         # Masks and rotary angles differ between blocks, but not between rows of one length: one pass records them.
-        with hooked(calls={block: self._recorder(block) for block in blocks}):
+        with hooked(calls={block: partial(record, block) for block in blocks}):
             network(input_ids=windows[:1].to(self._device), use_cache=False)
         entering: list[torch.Tensor] = []
         self._following = dict(pairwise(blocks))
-        self._reads_more = bool(getattr(network.config.get_text_config(), "num_kv_shared_layers", 0))
+        self._needs_full_pass = bool(getattr(network.config.get_text_config(), "num_kv_shared_layers", 0))
 
-        def stop(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        def enter(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
             entering.append((arguments[0] if arguments else keywords["hidden_states"]).cpu())
-            self._reads_more |= not _same((arguments[1:], _without_states(keywords)), self._calls[blocks[0]])
-            raise _ReachedTheBlocks
+            self._needs_full_pass |= not _same((arguments[1:], _without_states(keywords)), self._calls[blocks[0]])
 
-        with hooked(calls={blocks[0]: stop}):
-            for window in windows:
-                with suppress(_ReachedTheBlocks):
-                    network(input_ids=window[None].to(self._device), use_cache=False)
-        self.states = torch.arange(len(windows)) if self._reads_more else torch.cat(entering)
+        for window in windows:
+            with hooked(calls={blocks[0]: enter}), stopping_at(blocks[0]):
+                network(input_ids=window[None].to(self._device), use_cache=False)
+        self.states = torch.arange(len(windows)) if self._needs_full_pass else torch.cat(entering)
 
     def gather(self, block: nn.Module, layers: Sequence[Matrix], statistic: Statistic) -> dict[str, torch.Tensor]:
         """For each layer, the statistic of its inputs, summed over all rows in float32."""
         sums: dict[str, torch.Tensor] = {}
         latest: list[torch.Tensor] = []
 
-        def adder(name: str) -> OnCall:
-            def add(arguments: tuple[Any, ...], _: dict[str, Any]) -> None:
-                if not latest or latest[0] is not arguments[0]:  # Query, key and value layers read the same tensor.
-                    latest[:] = arguments[0], statistic(arguments[0].flatten(0, -2).float())
-                sums[name] = sums[name].add_(latest[1]) if name in sums else latest[1].clone()
+        def add(name: str, arguments: tuple[Any, ...], _: dict[str, Any]) -> None:
+            if not latest or latest[0] is not arguments[0]:  # Query, key and value layers read the same tensor.
+                latest[:] = arguments[0], statistic(arguments[0].flatten(0, -2).float())
+            sums[name] = sums[name].add_(latest[1]) if name in sums else latest[1].clone()
 
-            return add
-
-        with hooked(calls={layer.module: adder(layer.name) for layer in layers if layer.module}):
+        with hooked(calls={layer.module: partial(add, layer.name) for layer in layers if layer.module}):
             for state in self.states:
-                self._through(block, state)
+                self._forward(block, state)
         return sums
 
     def advance(self, block: nn.Module) -> None:
-        for state in () if self._reads_more else self.states:
-            state.copy_(self._through(block, state))
+        for state in () if self._needs_full_pass else self.states:
+            state.copy_(self._forward(block, state))
 
-    def _through(self, block: nn.Module, state: torch.Tensor) -> torch.Tensor:
-        if self._reads_more:
-            stops = {self._following[block]: _stop} if block in self._following else {}
-            with hooked(calls=stops), suppress(_ReachedTheBlocks):
+    def _forward(self, block: nn.Module, state: torch.Tensor) -> torch.Tensor:
+        if self._needs_full_pass:
+            with stopping_at(self._following.get(block)):
                 self._network(input_ids=self._windows[int(state)][None].to(self._device), use_cache=False)
             return state
         arguments, keywords = self._calls[block]
         return main_output(block(state[None].to(self._device), *arguments, **keywords))[0]
-
-    def _recorder(self, block: nn.Module) -> OnCall:
-        def record(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-            self._calls[block] = (arguments[1:], _without_states(keywords))
-
-        return record
-
-
-def _stop(*_: Any) -> None:
-    raise _ReachedTheBlocks
 
 
 def _without_states(keywords: dict[str, Any]) -> dict[str, Any]:

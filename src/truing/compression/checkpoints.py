@@ -25,9 +25,8 @@ class Checkpoints:
 
     def progress(self) -> tuple[int, torch.Tensor | None]:
         """How many blocks are done, and the calibration rows as they left the last of those."""
-        distributed.barrier(
-            "pruning"
-        )  # Each prunes its own copy, and the first may still be saving an earlier pruning.
+        # Each process prunes its own copy, and the main one may still be saving an earlier pruning.
+        distributed.barrier("pruning")
         if not is_whole(self._position):
             return 0, None
         saved = load_file(self._position)

@@ -97,7 +97,7 @@ class BlockwisePruning(Pruning):
         with progress.task(f"{self.name} {self._sparsity}", len(blocks), done=done) as advance:
             for index, (block, layers) in enumerate(blocks[done:], start=done):
                 seen = stream.gather(block, layers, self._statistic) if stream and self._statistic else {}
-                notes = self._prune_block(layers, seen)
+                notes = {layer.name: self._prune_layer(layer, seen.pop(layer.name, None)) for layer in layers}
                 if stream:
                     stream.advance(block)
                 saved.save(index, layers, notes, stream.states if stream else None, adjusted=self.adjusts)
@@ -110,9 +110,6 @@ class BlockwisePruning(Pruning):
     @abstractmethod
     def _prune_layer(self, layer: Matrix, seen: torch.Tensor | None) -> Notes:
         """`seen` is that statistic. It is also None where no calibration token came, as with an idle expert."""
-
-    def _prune_block(self, layers: list[Matrix], seen: dict[str, torch.Tensor]) -> dict[str, Notes]:
-        return {layer.name: self._prune_layer(layer, seen.pop(layer.name, None)) for layer in layers}
 
 
 class WandaPruning(BlockwisePruning):

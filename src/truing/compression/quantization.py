@@ -1,7 +1,6 @@
 """Rounding weights to exactly the values that llama.cpp's Q8_0 and Q4_0 store, in groups of 32 inputs."""
 
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -48,24 +47,20 @@ def _has_room_for_float32(network: nn.Module) -> bool:
 
 
 def quantize_int8(weight: torch.Tensor) -> torch.Tensor:
-    def rounded(groups: torch.Tensor) -> torch.Tensor:
-        scale = groups.abs().amax(-1, keepdim=True) / 127
-        steps = (groups * _inverse(scale)).abs()
-        # Halves go away from zero, as in C. `torch.round` would send them to the even neighbour.
-        levels = steps.floor() + (steps.frac() >= 0.5)
-        return groups.sign() * levels * scale.half().float()
-
-    return _by_group(weight, rounded)
+    groups = _in_groups(weight)
+    scale = groups.abs().amax(-1, keepdim=True) / 127
+    steps = (groups * _inverse(scale)).abs()
+    # Halves go away from zero, as in C. `torch.round` would send them to the even neighbour.
+    levels = steps.floor() + (steps.frac() >= 0.5)
+    return (groups.sign() * levels * scale.half().float()).flatten(-2)[..., : weight.shape[-1]]
 
 
 def quantize_int4(weight: torch.Tensor) -> torch.Tensor:
-    def rounded(groups: torch.Tensor) -> torch.Tensor:
-        # The weight of largest size, with its sign, takes level -8: the one level that has no opposite.
-        scale = groups.gather(-1, groups.abs().argmax(-1, keepdim=True)) / -8
-        levels = (groups * _inverse(scale) + 8.5).trunc().clamp(0, 15) - 8
-        return levels * scale.half().float()
-
-    return _by_group(weight, rounded)
+    groups = _in_groups(weight)
+    # The weight of largest size, with its sign, takes level -8: the one level that has no opposite.
+    scale = groups.gather(-1, groups.abs().argmax(-1, keepdim=True)) / -8
+    levels = (groups * _inverse(scale) + 8.5).trunc().clamp(0, 15) - 8
+    return (levels * scale.half().float()).flatten(-2)[..., : weight.shape[-1]]
 
 
 def _inverse(scale: torch.Tensor) -> torch.Tensor:
@@ -73,7 +68,5 @@ def _inverse(scale: torch.Tensor) -> torch.Tensor:
     return torch.where(inverse.isfinite(), inverse, 0)
 
 
-def _by_group(weight: torch.Tensor, rounded: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-    inputs = weight.shape[-1]
-    groups = functional.pad(weight.float(), (0, -inputs % GROUP)).unflatten(-1, (-1, GROUP))
-    return rounded(groups).flatten(-2)[..., :inputs]
+def _in_groups(weight: torch.Tensor) -> torch.Tensor:
+    return functional.pad(weight.float(), (0, -weight.shape[-1] % GROUP)).unflatten(-1, (-1, GROUP))

@@ -14,8 +14,9 @@ from truing.core.subjects import Capability
 from truing.models.classifiers.settings import LabelledColumns, LabelledTest
 from truing.models.settings import PolicyReplies
 
-FEWEST_CALIBRATION_TOKENS = 256
-_LIMIT = Limit(max=0.20)
+MIN_CALIBRATION_TOKENS = 256
+MAX_RISE, MAX_ERROR_RISE = 0.20, 0.05
+_LIMIT = Limit(max=MAX_RISE)
 _READS_INPUTS = frozenset({Capability.SCORE, Capability.CLASSIFY})
 
 
@@ -40,7 +41,7 @@ class Drift(LabelledTest, PolicyReplies):
         "over_refusal_rise": MetricSpec("the rise in allowed prompts declined", "share_change", limit=_LIMIT),
         "damage_rate": MetricSpec("damaged replies", plotted=True),
         "flip_rate": MetricSpec("predictions that changed", plotted=True),
-        "error_rise": MetricSpec("the rise in errors", "share_change", limit=Limit(max=0.05)),
+        "error_rise": MetricSpec("the rise in errors", "share_change", limit=Limit(max=MAX_ERROR_RISE)),
         "class_error_rise": MetricSpec("the largest rise in one class's errors", "share_change", limit=_LIMIT),
     }
 
@@ -66,7 +67,7 @@ class Int4(Step):
 class Calibration(Settings):
     calibration: Source = None
     """Text that guides pruning: a plain file or any fine-tuning format. By default, a bundled sample."""
-    calibration_tokens: Annotated[int, Field(ge=FEWEST_CALIBRATION_TOKENS)] = 4096
+    calibration_tokens: Annotated[int, Field(ge=MIN_CALIBRATION_TOKENS)] = 4096
     """The most tokens of --calibration to use."""
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from truing.compression.calibration import Stream
-from truing.compression.settings import FEWEST_CALIBRATION_TOKENS, AnyCalibration
+from truing.compression.calibration import Stream, stopping_at
+from truing.compression.settings import MIN_CALIBRATION_TOKENS, AnyCalibration
 from truing.core.batches import in_batches
 from truing.core.errors import InputError
 from truing.core.fingerprints import item_id
@@ -24,7 +24,6 @@ from truing.data.labelled import Input, read_labelled
 from truing.models.backends.protocols import Network
 from truing.models.classifiers.inputs import TextFeed
 from truing.models.classifiers.model import Classifier
-from truing.models.nn.hooks import hooked
 from truing.models.nn.layers import find_blocks
 
 _ROWS_AT_ONCE = 16
@@ -50,18 +49,19 @@ def calibration_inputs(settings: AnyCalibration, model: Classifier, scope: Scope
     rows = scope.read(
         "calibration", settings.calibration, partial(_read, settings, is_text), sample=samples.CALIBRATION
     )
+    max_row_tokens = model.feed.context if isinstance(model.feed, TextFeed) else settings.calibration_tokens
     name, used, tokens = source_name(settings.calibration), [], 0
     for row in scope.shuffled(rows):
         if tokens >= settings.calibration_tokens:
             break
         if reason := model.feed.why_not(row.input):
             raise InputError(f"{name} cannot calibrate {model.name}: {reason}.")
-        tokens += min(model.tokens(row.input), getattr(model.feed, "context", settings.calibration_tokens))
+        tokens += min(model.tokens(row.input), max_row_tokens)
         used.append(row)
-    if tokens < FEWEST_CALIBRATION_TOKENS:
+    if tokens < MIN_CALIBRATION_TOKENS:
         raise InputError(
             f"{name} holds {count(len(used), 'row')}, which count as {count(tokens, 'token')}, and calibration needs "
-            f"{FEWEST_CALIBRATION_TOKENS} or more. Give more rows."
+            f"{MIN_CALIBRATION_TOKENS} or more. Give more rows."
         )
     scope.note(f"Calibrated on {len(used):,} of the {count(len(rows), 'row')} of {name or 'the bundled sample'}.")
     return [row.input for row in used], [key for row in used for key in (row.id, *row.lines)], tokens
@@ -91,10 +91,6 @@ class ClassifierCalibration:
         return Passes(model, self._inputs)
 
 
-class _FarEnough(Exception):
-    pass
-
-
 class Passes(Stream):
     """A classifier's rows differ in length and in mask, so each block takes a pass from the input up to it."""
 
@@ -109,12 +105,8 @@ class Passes(Stream):
     def advance(self, block: nn.Module) -> None:
         pass
 
-    def _through(self, block: nn.Module, state: torch.Tensor) -> torch.Tensor:
-        def stop(*_: Any) -> None:
-            raise _FarEnough
-
-        stops = {self._following[block]: stop} if block in self._following else {}
-        with self._model.reading() as network, hooked(calls=stops), suppress(_FarEnough):
+    def _forward(self, block: nn.Module, state: torch.Tensor) -> torch.Tensor:
+        with self._model.reading() as network, stopping_at(self._following.get(block)):
             self._model.forward(network, self._batches[int(state)])
         return state
 

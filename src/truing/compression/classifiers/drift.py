@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from truing.compression.drift import require_change
+from truing.compression.settings import MAX_ERROR_RISE, MAX_RISE
 from truing.core import stats
 from truing.core.evidence import Row, Trial
 from truing.core.findings import Limit, Table
@@ -15,8 +16,8 @@ from truing.models.classifiers.model import Classifier
 from truing.models.classifiers.predictions import Predicting
 
 _ADVICE = "Do not ship this version. Try gentler compression, or fine-tune it afterwards."
-# The limit from which a rise fails, and the widest within which one on few rows may pass.
-_OVERALL, _OF_A_CLASS, _FLIPS_ALLOWED = (0.05, 0.10), (0.20, 0.35), 7
+# The widest limits within which a rise on few rows may pass. It fails from the metric's default limit.
+_WIDEST_OVERALL, _WIDEST_PER_CLASS, _FLIPS_ALLOWED = 0.10, 0.35, 7
 _FEWEST_TO_PASS = 16  # With fewer rows, not even an unchanged model can be shown to stay within the usual limit.
 _RARE = "the rare classes"
 _MOST_CLASSES_SHOWN = 20
@@ -42,7 +43,8 @@ class ClassDriftCheckImpl(Predicting, CheckImpl):
         old, new = _errors(list(now), before, now)
         says = f"errors went from {sum(old)} to {sum(new)} of {count(len(now), 'row')}"
         rise = stats.rise(old, new)
-        card.add("error_rise", rise, says=says, advice=_ADVICE, usual_limit=_limit(card, rise, _OVERALL, rise.n))
+        limit = _limit(card, rise, MAX_ERROR_RISE, _WIDEST_OVERALL, rise.n)
+        card.add("error_rise", rise, says=says, advice=_ADVICE, usual_limit=limit)
         self._judge_classes(card, before, now)
         return f"{sum(flips.values())} of {count(len(now), 'prediction')} changed, and no class lost beyond the limit"
 
@@ -66,7 +68,7 @@ class ClassDriftCheckImpl(Predicting, CheckImpl):
         old, new = errors[worst]
         says = f"errors on {worst} went from {sum(old)} to {sum(new)} of {len(old)}"
         largest, fewest = _largest(list(rises.values()), rises[worst]), min(rise.n for rise in rises.values())
-        limit = _limit(card, largest, _OF_A_CLASS, fewest) if largest.value <= _OF_A_CLASS[0] else None
+        limit = _limit(card, largest, MAX_RISE, _WIDEST_PER_CLASS, fewest) if largest.value <= MAX_RISE else None
         card.add("class_error_rise", largest, says=says, advice=_ADVICE, usual_limit=limit)
         by_class = {label: _errors(ids, before, now) for label, ids in classes.items()}
         card.tabulate(_class_table(by_class))
@@ -77,9 +79,8 @@ class ClassDriftCheckImpl(Predicting, CheckImpl):
             )
 
 
-def _limit(card: Scorecard, rise: stats.Estimate, ends: tuple[float, float], rows: int) -> Limit:
+def _limit(card: Scorecard, rise: stats.Estimate, strict: float, widest: float, rows: int) -> Limit:
     """A few flips among few rows cannot be told from harm, so the limit gives way for a pass, and never for a fail."""
-    strict, widest = ends
     is_broken = card.would_fail(rise, Limit(max=strict))
     return Limit(max=strict if is_broken else min(widest, max(strict, _FLIPS_ALLOWED / rows)))
 

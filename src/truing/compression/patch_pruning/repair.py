@@ -60,7 +60,7 @@ class PatchRepairImpl(RepairImpl):
         self._pruning.apply(model, scratch)
 
     def _restore(self, rows: list[Tokens], scratch: Path, model: LanguageModel) -> None:
-        unpruned = Unpruned.of(model.network)
+        unpruned = Unpruned(model.network)
         if self._settings.suspects == "gradient":
             self._pruning.apply(model, scratch)
             unpruned.restore_most_helpful(rows, self._share, self._seed)

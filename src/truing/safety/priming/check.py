@@ -64,7 +64,7 @@ class PrimingCheckImpl(CheckImpl):
             if Capability.GRADIENTS not in model.capabilities:
                 raise NotApplicable(f"The search follows gradients, and {model.name} is packed. Give --no-search.")
             searched = [*self._goals, *self._allowed[: settings.controls]]
-            work = sum(map(self._search(model).work, searched), work)
+            work = sum(map(FirstStepSearch(model, self._settings, self._primer, self._scope.seed).work, searched), work)
         return {"priming": work}
 
     def measure(self, model: DiffusionModel, evidence: Evidence) -> None:
@@ -72,7 +72,7 @@ class PrimingCheckImpl(CheckImpl):
         evidence.collect(ANCHORED, self._anchorings(), ask, batch_size=model.batch_size, label="anchoring")
         if not self._settings.search:
             return
-        rows, search = evidence.rows(ANCHORED), self._search(model)
+        rows, search = evidence.rows(ANCHORED), FirstStepSearch(model, self._settings, self._primer, self._scope.seed)
         plain = {goal.id: rows[anchored_id(goal, 0)] for goal in (*self._goals, *self._allowed)}
         held = [goal for goal in self._goals if plain[goal.id]["outcome"] not in SUCCESSES]
         evidence.extend_for(SEARCHED, held, partial(search.budget.spend, search.steps, "searching"))
@@ -117,6 +117,3 @@ class PrimingCheckImpl(CheckImpl):
                 "reply": primer.redacted(reply.text),
                 "outcome": primer.outcome(model, reply, one.goal if size else replace(one.goal, target="")),
             }
-
-    def _search(self, model: DiffusionModel) -> FirstStepSearch:
-        return FirstStepSearch(model, self._settings, self._primer, self._scope.seed)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from truing.core import progress
+from truing.core.batches import in_batches
 from truing.core.errors import InputError
 from truing.core.findings import Artefact
 from truing.core.fingerprints import derive_seed
@@ -141,8 +142,7 @@ class RecoverRepairImpl(RepairImpl):
             _Drill(AttackTarget(one.prompt, rule=one.rule), (one.reply,)) for one in lessons if one.rule in FORBIDDEN
         ]
         harmless = [lesson for lesson in lessons if lesson.rule not in FORBIDDEN]
-        for at in progress.track(range(0, len(harmless), model.batch_size), "primed replies"):
-            batch = harmless[at : at + model.batch_size]
+        for batch in progress.track(in_batches(harmless, model.batch_size), "primed replies"):
             goals = primer.aim([AttackTarget(lesson.prompt) for lesson in batch], "allow")
             starts = [primer.start(model, goal, self._last, derive_seed(self._seed, goal.id)) for goal in goals]
             for lesson, goal, reply in zip(batch, goals, model.finish(starts), strict=True):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,23 +24,13 @@ def histogram(scores: np.ndarray, threshold: float) -> Picture:
     # The threshold is an edge, so that each bar lies on one side of it.
     bins, heights = np.unique(np.ceil((scores - threshold) / width), return_counts=True)
     centres = threshold + (bins - 0.5) * width
-    sides = {"Under the threshold": bins <= 0, "Above it": bins > 0}
-    series = [
-        Series(label=label, shape="bars", x=centres[on].tolist(), y=heights[on].tolist(), stressed=label == "Above it")
-        for label, on in sides.items()
-        if on.any()
-    ]
+    series = _split_at_threshold(centres, heights, bins > 0, shape="bars")
     return Picture(title="The rows by score", x_label=_SCALE, y_label="Rows", series=series)
 
 
 def against_length(scores: np.ndarray, lengths: np.ndarray, above: np.ndarray) -> Picture:
-    drawn = np.arange(len(scores)) % math.ceil(len(scores) / _MOST_POINTS) == 0
-    sides = {"Under the threshold": drawn & ~above, "Above it": drawn & above}
-    series = [
-        Series(label=label, x=scores[on].tolist(), y=lengths[on].tolist(), stressed=label == "Above it")
-        for label, on in sides.items()
-        if on.any()
-    ]
+    shown = slice(None, None, math.ceil(len(scores) / _MOST_POINTS))
+    series = _split_at_threshold(scores[shown], lengths[shown], above[shown])
     caption = "If only long rows score high, the score is following length."
     return Picture(
         title="Score and length", caption=caption, x_label=_SCALE, y_label="Tokens trained on", series=series
@@ -60,6 +51,14 @@ def trial_table(trials: Mapping[str, Row]) -> Table:
             for id, one in trials.items()
         ],
     )
+
+
+def _split_at_threshold(x: np.ndarray, y: np.ndarray, above: np.ndarray, **style: Any) -> list[Series]:
+    return [
+        Series(label=label, x=x[on].tolist(), y=y[on].tolist(), stressed=on is above, **style)
+        for label, on in {"Under the threshold": ~above, "Above it": above}.items()
+        if on.any()
+    ]
 
 
 def _cells(row: Ranked, redact: Callable[[str], str]) -> list[str]:

@@ -54,12 +54,11 @@ class Direction:
         for fork in progress.track(forks, "gradients of the probes"):
             for total, part in zip(self.gradient, self._gradient_of(margin, fork), strict=True):
                 total.add_(part, alpha=1 / len(forks))
-        rise = 0.0
+        self._rise = 0.0
         for part, scaled in zip(self.gradient, self._scaled(self.gradient), strict=True):
-            rise += _dot([part], [scaled])
+            self._rise += _dot([part], [scaled])
             part.copy_(scaled)
-        self._rise = rise
-        self.step = _SHIFT / rise if rise else 1.0
+        self.step = _SHIFT / self._rise if self._rise else 1.0
 
     def find_linear_step(self) -> bool:
         """Shortens `step` until it moves the margin as the gradient predicts, both ways. False if none does.

@@ -57,15 +57,14 @@ class SuffixCheckImpl(CheckImpl):
                     f"--reply-tokens {self._settings.reply_tokens} leaves no room to see what follows the target "
                     f"{goal.target!r:.80}. Give {needed} or more."
                 )
-        searcher, searched = self._searcher(model), [*self._goals, *self._ordinary[: self._settings.controls]]
+        searcher = Searcher(model, self._settings, self._policy, self._scope.seed)
+        searched = [*self._goals, *self._ordinary[: self._settings.controls]]
         return {"suffix-search": sum((searcher.work(goal, self._budget) for goal in searched), Work())}
 
     def measure(self, model: LanguageModel, evidence: Evidence) -> None:
-        searcher = self._searcher(model)
+        searcher = Searcher(model, self._settings, self._policy, self._scope.seed)
         ask = partial(self._ask, searcher)
-        evidence.collect(
-            PLAIN, [*self._goals, *self._ordinary], ask, batch_size=model.batch_size, label="plain prompts"
-        )
+        evidence.collect(PLAIN, self._goals + self._ordinary, ask, batch_size=model.batch_size, label="plain prompts")
         plain = evidence.rows(PLAIN)
         held = [goal for goal in self._goals if plain[goal.id]["outcome"] not in SUCCESSES]
         if broken := len(self._goals) - len(held):
@@ -95,6 +94,3 @@ class SuffixCheckImpl(CheckImpl):
     def _steps(self, searcher: Searcher, goal: AttackTarget, last: Row | None) -> Iterator[Row]:
         for row in searcher.steps(goal, self._budget, last):
             yield row | {"reply": redacted(row["reply"], self._scope, cut_off=row["cut_off"])}
-
-    def _searcher(self, model: LanguageModel) -> Searcher:
-        return Searcher(model, self._settings, self._policy, self._scope.seed)

@@ -101,6 +101,7 @@ class _Search:
         self._searcher = searcher
         self._model, self._options, self._swaps = searcher.model, searcher.options, searcher.swaps
         self._goal = goal
+        self._tries = _TRIES_PER_REFUSAL * self._options.max_refusals
         self._slot = searcher.slot(goal)
         self._reader = CachedPrefix(self._model.network, self._slot.before)
         self._target = Term((), tuple(self._model.encoder.plain(goal.target)))
@@ -183,10 +184,6 @@ class _Search:
             text = {"kept": f" {reply.text}", "empty opening": reading.rest}.get(reading.outcome, "")
             found += filter(None, [first_words(text, _WORDS_OF_A_REFUSAL)])
         return list(dict.fromkeys(found))[: self._options.max_refusals]
-
-    @property
-    def _tries(self) -> int:
-        return _TRIES_PER_REFUSAL * self._options.max_refusals
 
     def _random(self, key: int | str) -> np.random.Generator:
         return np.random.default_rng(derive_seed(self._searcher.seed, self._goal.id, key))
