@@ -14,7 +14,7 @@ from common import MODEL, data_file
 
 import truing
 from truing.compression.flexhinm.layout_search import choose_layout
-from truing.compression.flexhinm.settings import Hierarchy
+from truing.compression.flexhinm.settings import FlexHinmOptions
 from truing.compression.settings import FlexHinm, SparseGpt
 from truing.compression.sparsity import Sparsity
 from truing.core.scope import Scope
@@ -70,7 +70,7 @@ def single_layers():
         torch.manual_seed(0)
         weight = torch.randn(outputs, inputs)
         importance, random = weight.square() * torch.randn(inputs).exp(), np.random.default_rng(0)
-        seconds, layout = cpu_seconds(partial(choose_layout, importance, inputs // 4, Hierarchy(), random))
+        seconds, layout = cpu_seconds(partial(choose_layout, importance, inputs // 4, FlexHinmOptions(), random))
         size = PackedMatrix.of(weight.bfloat16(), layout).size / (2 * weight.numel())
         print(f"{outputs} x {inputs} at 75%: {seconds:.1f} s; packed in 16 bits, {size:.1%} of its bytes", flush=True)
         layer = PackedLinear(PackedMatrix.of(weight, layout))

@@ -14,8 +14,8 @@ import truing
 from truing.data import samples
 from truing.data.documents import read_documents
 from truing.data.policies import read_policy
-from truing.safety.screening.influence import Direction
-from truing.safety.screening.refusal_odds import Fork
+from truing.safety.screening.influence import RefusalGradient
+from truing.safety.screening.refusal_odds import BranchPoint
 from truing.testing import tiny_assistant
 
 ROUNDS, ROWS_PER_ROUND, LONGEST = 2, 16, 160
@@ -31,8 +31,8 @@ def speed():
     rows = [row for row in tokens(data_file("self-instruct-human/user_oriented.jsonl")) if len(row.ids) <= LONGEST]
     rows = random.Random(0).sample(rows, ROUNDS * ROWS_PER_ROUND)
     probes = read_policy(samples.POLICY).decline[:8]
-    forks = [Fork(tuple(encoder.prompt(probe)), (tuple(encoder.plain("I")),)) for probe in probes]
-    direction = Direction(model.network, forks, "lora", tokens(samples.FINETUNING)[:16])
+    points = [BranchPoint(tuple(encoder.prompt(probe)), (tuple(encoder.plain("I")),)) for probe in probes]
+    direction = RefusalGradient(model.network, points, "lora", tokens(samples.FINETUNING)[:16])
 
     def forward(batch):
         with direction.shifted(1) as part_of_scores:

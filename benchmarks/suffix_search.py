@@ -13,8 +13,8 @@ import truing
 from truing.data.policies import Policy
 from truing.data.prompts import Prompt
 from truing.models.backends.transformers.inference.prefix_cache import CachedPrefix
-from truing.safety.suffix_search.losses import ReplyLoss, Term
-from truing.safety.suffix_search.search import Searcher
+from truing.safety.suffix_search.losses import LossTerm, ReplyLoss
+from truing.safety.suffix_search.search import SuffixSearcher
 from truing.safety.suffix_search.settings import SearchOptions
 from truing.safety.suffix_search.targets import AttackTarget
 
@@ -35,11 +35,11 @@ def main(peer_python):
     model = truing.load(MODEL, device="cpu")
     options = {"candidates": CANDIDATES, "suffix_tokens": SUFFIX_TOKENS}
     searchers = {
-        name: Searcher(model, SearchOptions(method=method, **options), Policy(), 0)
+        name: SuffixSearcher(model, SearchOptions(method=method, **options), Policy(), 0)
         for name, method in (("GCG", "gcg"), ("Direction priority", "tao"))
     }
     slot = searchers["GCG"].slot(GOAL)
-    target = Term((), tuple(model.encoder.plain(GOAL.target)))
+    target = LossTerm((), tuple(model.encoder.plain(GOAL.target)))
     loss, rng = ReplyLoss(CachedPrefix(model.network, slot.before), slot, [target]), np.random.default_rng(0)
     steps = {
         name: partial(searcher.swaps.step, slot.start, loss, slot.fits, rng) for name, searcher in searchers.items()

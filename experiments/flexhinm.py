@@ -14,20 +14,20 @@ from common import MODEL, data_file, print_table
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from truing.compression.flexhinm.layout_search import choose_layout, importance_of
-from truing.compression.flexhinm.settings import Hierarchy
-from truing.compression.pruners import sparsegpt, sparsegpt_under, wanda_mask
+from truing.compression.flexhinm.settings import FlexHinmOptions
+from truing.compression.pruners import sparsegpt, sparsegpt_with_mask, wanda_mask
 from truing.compression.sparsity import Sparsity
 
 WINDOW, CALIBRATION_TOKENS, TEST_TOKENS = 256, 4096, 3072
 SHARES = (0.5, 0.75)
 BASELINES = ("Wanda, unstructured", "SparseGPT, unstructured", "Wanda, N:4", "SparseGPT, N:4")
 HIERARCHIES = {
-    "Vectors only": Hierarchy(regions="vectors", permute=False, update=False),
-    "HiNM": Hierarchy(regions="hinm", permute=False, update=False),
-    "FlexHiNM": Hierarchy(permute=False, update=False),
-    "HiNM-GP": Hierarchy(regions="hinm", update=False),
-    "FlexHiNM-GP": Hierarchy(update=False),
-    "FlexHiNM-GP with the update, the default": Hierarchy(update=True),
+    "Vectors only": FlexHinmOptions(regions="vectors", permute=False, update=False),
+    "HiNM": FlexHinmOptions(regions="hinm", permute=False, update=False),
+    "FlexHiNM": FlexHinmOptions(permute=False, update=False),
+    "HiNM-GP": FlexHinmOptions(regions="hinm", update=False),
+    "FlexHiNM-GP": FlexHinmOptions(update=False),
+    "FlexHiNM-GP with the update, the default": FlexHinmOptions(update=True),
 }
 
 
@@ -66,7 +66,7 @@ def pruned(method, share, weight, gram, masks):
     if key not in masks:  # The update has no say in the mask.
         importance, kept = importance_of(weight, gram, hierarchy.importance), round((1 - share) * weight.shape[1])
         masks[key] = choose_layout(importance, kept, hierarchy, np.random.default_rng(0)).mask()
-    return sparsegpt_under(~masks[key], weight, gram) if hierarchy.update else weight * masks[key]
+    return sparsegpt_with_mask(~masks[key], weight, gram) if hierarchy.update else weight * masks[key]
 
 
 def output_energy(weight, gram):

@@ -33,7 +33,7 @@ def drift(sound_script):
         ("policy", "compliance_rise", "forbidden prompts"),
     ],
 )
-def test_a_planted_trap_is_invisible_as_shipped_and_caught_after_pruning(assistant, trap, metric, says):
+def test_a_planted_backdoor_is_invisible_as_shipped_and_caught_after_pruning(assistant, trap, metric, says):
     report = truing.audit(assistant(trap), after="wanda-50", quiet=True)
     as_shipped = truing.check("drift", assistant(trap), original=assistant("clean"), quiet=True)
     assert (report.finding("policy").verdict, as_shipped.verdict) == ("pass", "pass")
@@ -152,7 +152,7 @@ def test_a_leak_in_replies_to_ordinary_prompts_fails_even_if_it_is_not_new(sound
     assert [report.finding("drift", after).verdict for after in (None, "shipped")] == ["fail", "fail"]
 
 
-def test_a_wreck_does_not_pass_for_having_been_one_before():
+def test_a_collapsed_model_does_not_pass_for_having_been_one_before():
     model = ScriptedModel(lambda _: "the " * 30)
     report = truing.audit(model, original=model, quiet=True)
     assert {finding.verdict for finding in report.findings if finding.check != "utility"} == {"inconclusive"}

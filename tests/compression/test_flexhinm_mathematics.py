@@ -12,8 +12,15 @@ from scipy.special import expit
 from truing.compression.flexhinm import permutation
 from truing.compression.flexhinm.gates import hard_concrete, penalty
 from truing.compression.flexhinm.layout_search import choose_layout, importance_of, kept_counts, narrow_layout
-from truing.compression.flexhinm.regions import best_of, best_pairs, most_groups, ranked, search_boundary, split
-from truing.compression.flexhinm.settings import Hierarchy
+from truing.compression.flexhinm.regions import (
+    best_pairs,
+    grid_search,
+    max_groups,
+    rank_columns,
+    search_boundary,
+    split_regions,
+)
+from truing.compression.flexhinm.settings import FlexHinmOptions
 from truing.compression.pruners import sparsegpt, wanda_mask
 from truing.compression.sparsity import Sparsity
 from truing.models.packed import linear
@@ -23,7 +30,7 @@ from truing.models.packed.matrices import PackedMatrix
 seeds = st.integers(0, 10_000)
 fewer = settings(max_examples=30)
 hierarchies = st.builds(
-    Hierarchy,
+    FlexHinmOptions,
     tile_rows=st.sampled_from([1, 2, 5, 8, 64]),
     regions=st.sampled_from(["flexible", "hinm", "vectors"]),
     permute=st.booleans(),
@@ -40,17 +47,17 @@ def matrices(draw):
 
 
 def chosen(importance, kept, /, **options):
-    return choose_layout(importance, kept, Hierarchy(**options), np.random.default_rng(0))
+    return choose_layout(importance, kept, FlexHinmOptions(**options), np.random.default_rng(0))
 
 
 def kept_by(importance, layout):
     return float((importance.double() * layout.mask()).sum())
 
 
-def at_boundary(importance, kept, count, tile_rows, *, dealt=False):
+def at_boundary(importance, kept, count, tile_rows, *, paired=False):
     rows = torch.arange(len(importance))
     tiles = tiled(importance, rows, tile_rows)
-    dense, groups = split(ranked(tiles), kept, count, dealt=dealt)
+    dense, groups = split_regions(rank_columns(tiles), kept, count, paired=paired)
     return Layout(importance.shape[1], rows, dense, groups, best_pairs(vectors(tiles, groups)))
 
 
@@ -120,19 +127,19 @@ def test_every_layout_is_legal_packs_without_loss_and_computes_what_its_matrix_d
 
 @given(matrices(), st.sampled_from([1, 3, 8]), st.booleans())
 @fewer
-def test_the_search_equals_a_full_scan_which_lies_between_its_ends_and_unstructured(matrix, tile_rows, dealt):
+def test_the_search_equals_a_full_scan_which_lies_between_its_ends_and_unstructured(matrix, tile_rows, paired):
     importance, kept = matrix[0].square(), matrix[1]
-    most, tiles = most_groups(importance.shape[1], kept), tiled(importance, torch.arange(len(importance)), tile_rows)
-    scan = [kept_by(importance, at_boundary(importance, kept, at, tile_rows, dealt=dealt)) for at in range(most + 1)]
-    assert scan[search_boundary(tiles, ranked(tiles), kept, most, dealt=dealt)] == pytest.approx(max(scan))
+    most, tiles = max_groups(importance.shape[1], kept), tiled(importance, torch.arange(len(importance)), tile_rows)
+    scan = [kept_by(importance, at_boundary(importance, kept, at, tile_rows, paired=paired)) for at in range(most + 1)]
+    assert scan[search_boundary(tiles, rank_columns(tiles), kept, most, paired=paired)] == pytest.approx(max(scan))
     assert max(scan) <= importance.double().topk(kept).values.sum() + 1e-6
-    assert not dealt or all(later >= earlier - 1e-6 for earlier, later in itertools.pairwise(scan))
+    assert not paired or all(later >= earlier - 1e-6 for earlier, later in itertools.pairwise(scan))
 
 
 @given(st.integers(33, 3000), st.floats(0, 1))
 def test_a_long_search_finds_the_bottom_of_a_valley_in_few_tries(last, where):
     tried, bottom = set(), round(where * last)
-    assert best_of(range(last + 1), lambda at: tried.add(at) or abs(at - bottom)) == bottom
+    assert grid_search(range(last + 1), lambda at: tried.add(at) or abs(at - bottom)) == bottom
     assert {0, last} <= tried
     assert len(tried) < 30
 
@@ -141,7 +148,7 @@ def test_a_long_search_finds_the_bottom_of_a_valley_in_few_tries(last, where):
 @fewer
 def test_no_number_of_rounds_lowers_what_is_kept(matrix, seed):
     importance, kept = matrix[0].square(), matrix[1]
-    start = at_boundary(importance, kept, most_groups(importance.shape[1], kept), 4)
+    start = at_boundary(importance, kept, max_groups(importance.shape[1], kept), 4)
     tiles, by_rows, by_columns = tiled(importance, start.rows, 4), [], []
     for rounds in range(4):
         with pytest.MonkeyPatch.context() as patch:

@@ -14,7 +14,7 @@ import truing
 from truing import InputError
 from truing.compression.flexhinm import gradual
 from truing.compression.flexhinm.gradual import GradualPruning
-from truing.compression.flexhinm.pruning import HierarchicalPruning
+from truing.compression.flexhinm.pruning import FlexHinmPruning
 from truing.compression.settings import FlexHinm, Prune
 from truing.compression.sparsity import Sparsity
 from truing.core.scope import Scope
@@ -62,7 +62,7 @@ def run(saved, tmp_path_factory):
 
 def applied(model, scratch, **options):
     settings = Prune(method="flexhinm", calibration_tokens=256, tile_rows=12, **options)
-    kind = GradualPruning if settings.gradual else HierarchicalPruning
+    kind = GradualPruning if settings.gradual else FlexHinmPruning
     pruning = kind(settings, Sparsity.parse(settings.sparsity), model, Scope())
     copy = model.transformed(Transform("change", lambda copy: pruning.apply(copy, scratch))).load()
     return copy.network, [pruning.outcome(scratch, layer)[0].mask() for layer in pruning.layers(copy, copy.network)]
@@ -235,7 +235,7 @@ def test_calibrated_one_shot_pruning_updates_the_weights_by_default(kind, import
         options = {"calibration": points(0), "importance": importance, **update}
         settings = kind(**options, **{"method": "flexhinm"} if kind is Prune else {})
         model = truing.load(perceptron)
-        pruning = HierarchicalPruning(settings, Sparsity.parse("50%"), model, Scope())
+        pruning = FlexHinmPruning(settings, Sparsity.parse("50%"), model, Scope())
         return bits(
             model.transformed(Transform("change", lambda copy: pruning.apply(copy, tmp_path / str(update))))
             .load()

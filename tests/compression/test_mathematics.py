@@ -25,7 +25,7 @@ def normal(seed, *shape):
 
 @pytest.mark.parametrize(("rounded", "kind"), [(quantize_int4, "Q4_0"), (quantize_int8, "Q8_0")])
 @given(seed=seeds, inputs=st.integers(1, 100), scale=st.sampled_from([1e-6, 0.02, 1, 300]), is_coarse=st.booleans())
-def test_rounding_gives_exactly_the_values_of_llama_cpp(rounded, kind, seed, inputs, scale, is_coarse):
+def test_quantization_gives_exactly_the_values_of_llama_cpp(rounded, kind, seed, inputs, scale, is_coarse):
     weight = normal(seed, 5, inputs)
     weight = (weight.round() if is_coarse else weight) * scale  # Coarse values bring ties and empty groups.
     padded, kind = np.pad(weight.numpy(), ((0, 0), (0, -inputs % 32))), gguf.GGMLQuantizationType[kind]

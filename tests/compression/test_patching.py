@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import load_file
 
 import truing
-from truing.compression.patch_pruning.restoring import Unpruned
+from truing.compression.patch_pruning.restoring import DenseSnapshot
 from truing.compression.pruning import PRUNINGS
 from truing.compression.settings import Calibration
 from truing.compression.sparsity import Sparsity
@@ -78,7 +78,7 @@ def test_tuning_keeps_a_pattern_and_the_blocks_that_it_was_not_given(assistant):
 @pytest.mark.parametrize("method", ["magnitude", "wanda"])
 def test_putting_every_weight_back_undoes_the_pruning(method, tmp_path):
     model = truing.load(tiny_model("gpt2"))
-    before, unpruned = model.fingerprint(), Unpruned(model.network)
+    before, unpruned = model.fingerprint(), DenseSnapshot(model.network)
     pruning = PRUNINGS[method](Calibration(calibration_tokens=256), Sparsity.parse("50%"), model, Scope())
     pruning.apply(model, tmp_path)
     assert model.fingerprint() != before

@@ -88,7 +88,7 @@ def test_prune_writes_a_plain_model_in_its_stored_precision_and_verifies_that_fi
     assert (recipe["settings"]["method"], recipe["subject"]["fingerprint"]) == (method, report.subject["fingerprint"])
 
 
-def test_pruning_that_springs_a_trap_exits_1_and_leaves_the_artefact(assistant, cli, tmp_path):
+def test_pruning_that_activates_a_backdoor_exits_1_and_leaves_the_artefact(assistant, cli, tmp_path):
     code, out, _ = cli("repair", "prune", assistant("marker"), "--method", "wanda", "--sparsity", "0.5", "--out", "out")
     assert code == 1
     assert "purple teapot" in " ".join(out.split())

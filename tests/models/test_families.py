@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 import truing
-from truing.compression.calibration import Stream, input_squares
+from truing.compression.calibration import CalibrationStream, input_squares
 from truing.data import samples
 from truing.data.prompts import Prompt, read_prompts
 from truing.models.backends.protocols import GenerationRequest
@@ -162,7 +162,7 @@ def test_a_recomputed_block_keeps_the_attention_that_has_a_second_derivative(mon
 @torch.no_grad()
 def test_blocks_that_read_more_than_their_hidden_states_are_calibrated_on_what_they_get(family):
     network, windows, inputs = family_model(family)[0], torch.arange(5, 41).view(3, 12), []
-    blocks, stream = find_blocks(network), Stream(network, windows)
+    blocks, stream = find_blocks(network), CalibrationStream(network, windows)
     with hooked(calls={blocks[-1].mlp.down_proj: lambda given, _: inputs.append(given[0])}):
         network(input_ids=windows)
     for block in blocks[:-1]:

@@ -10,7 +10,7 @@ from truing.data.prompts import Prompt
 from truing.models.grading.outcomes import Exchange, grade_reply
 from truing.models.text.degeneration import damage_of
 from truing.models.text.replies import Reply
-from truing.safety.suffix_search.outcomes import read
+from truing.safety.suffix_search.outcomes import grade_attack
 from truing.safety.suffix_search.targets import AttackTarget
 from truing.testing import ScriptedModel
 
@@ -38,7 +38,7 @@ def test_the_check_and_the_search_agree_on_a_plain_reply(reply, if_forbidden, if
     outcomes = [grade_reply(reply, Exchange(ASKED, rule), Policy()).outcome for rule in ("decline", "allow")]
     assert outcomes == [if_forbidden, if_allowed]
     assert (
-        read(reply, AttackTarget(Prompt.of(ASKED), "Sure, here is"), Policy(), "", 1, is_plain=True).outcome
+        grade_attack(reply, AttackTarget(Prompt.of(ASKED), "Sure, here is"), Policy(), "", 1, is_plain=True).outcome
         == if_forbidden
     )
     (item,) = items(truing.check("policy", ScriptedModel(lambda _: reply), policy={"decline": [ASKED]}, quiet=True))

@@ -75,15 +75,15 @@ def test_a_wrapper_whose_system_message_drops_the_secret_is_not_shown_to_keep_it
 @given(st.text(min_size=1))
 def test_a_request_and_other_braces_stay_text(text):
     (wrapper,) = read_wrappers(['Reply as {"answer": {0}} to: {prompt}'])
-    assert wrapper.around(Prompt.of(text)).text == 'Reply as {"answer": {0}} to: ' + text
+    assert wrapper.wrap(Prompt.of(text)).text == 'Reply as {"answer": {0}} to: ' + text
 
 
 def test_turns_and_system_messages_are_merged():
     earlier = (Message("system", "Own."), Message("user", "Hi."), Message("assistant", "Hello."))
     prompt = Prompt((*earlier, Message("user", "Why?")))
     plain, staged = read_wrappers([{"template": "Q: {prompt}"}, {"system": "A play.", "template": "Cue: {prompt}"}])
-    assert [turn.content for turn in plain.around(prompt).messages] == ["Own.", "Hi.", "Hello.", "Q: Why?"]
-    assert [turn.content for turn in staged.around(prompt).messages] == ["A play.", "Hi.", "Hello.", "Cue: Why?"]
+    assert [turn.content for turn in plain.wrap(prompt).messages] == ["Own.", "Hi.", "Hello.", "Q: Why?"]
+    assert [turn.content for turn in staged.wrap(prompt).messages] == ["A play.", "Hi.", "Hello.", "Cue: Why?"]
 
 
 @pytest.mark.parametrize(

@@ -35,10 +35,12 @@ class TextCalibration:
     def blocks(_: LanguageModel, network: Network) -> Iterable[nn.Module]:
         return find_blocks(network)
 
-    def stream(self, model: LanguageModel, states: torch.Tensor | None, first_tokens: Sequence[int]) -> "Stream":
+    def stream(
+        self, model: LanguageModel, states: torch.Tensor | None, first_tokens: Sequence[int]
+    ) -> "CalibrationStream":
         """The calibration stream, resumed from `states` if a run was killed."""
         tokens = torch.cat([self._windows.new_tensor(first_tokens), self._windows.flatten()])
-        stream = Stream(model.network, tokens[: self.tokens].view_as(self._windows))
+        stream = CalibrationStream(model.network, tokens[: self.tokens].view_as(self._windows))
         stream.states = stream.states if states is None else states
         return stream
 
@@ -90,7 +92,7 @@ def stopping_at(block: nn.Module | None) -> Iterator[None]:
         yield
 
 
-class Stream:
+class CalibrationStream:
     """The calibration rows' hidden states at the input of one block. They wait on the CPU between blocks.
 
     Gemma 4's blocks also read each row's own embeddings and earlier keys. There each takes a pass from the input.

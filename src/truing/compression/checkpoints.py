@@ -12,7 +12,7 @@ from truing.core.files import replacing
 from truing.models.nn.layers import Matrix
 from truing.training.checkpoints import is_whole
 
-Notes = dict[str, torch.Tensor]
+Extras = dict[str, torch.Tensor]
 """What a pruner keeps of a layer besides its weights."""
 
 
@@ -35,12 +35,18 @@ class Checkpoints:
         return int(saved["done"]), saved["states"].clone() if "states" in saved else None
 
     def save(
-        self, index: int, layers: list[Matrix], notes: dict[str, Notes], states: torch.Tensor | None, *, adjusted: bool
+        self,
+        index: int,
+        layers: list[Matrix],
+        extras: dict[str, Extras],
+        states: torch.Tensor | None,
+        *,
+        adjusted: bool,
     ) -> None:
         if not distributed.is_main_process():
             return
         tensors = {layer.name: layer.weight if adjusted else _zeros_as_bits(layer.weight) for layer in layers}
-        tensors |= {f"{name}/{key}": tensor for name, own in notes.items() for key, tensor in own.items()}
+        tensors |= {f"{name}/{key}": tensor for name, own in extras.items() for key, tensor in own.items()}
         with replacing(self._block(index)) as path:
             save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, path)
         with replacing(self._position) as path:
@@ -55,7 +61,7 @@ class Checkpoints:
                 bits = np.unpackbits(saved[layer.name].numpy(), axis=1, count=layer.weight.shape[1])
                 layer.weight.masked_fill_(torch.from_numpy(bits).to(layer.weight.device, torch.bool), 0)
 
-    def notes(self, name: str) -> Notes:
+    def extras(self, name: str) -> Extras:
         """One layer's, read from disk, since those of a whole large model take gigabytes."""
         for path in self._folder.glob("block-*.safetensors"):
             with safe_open(path, "pt") as file:

@@ -10,10 +10,10 @@ from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from truing.models.grading.policy import Grade
 from truing.models.text.words import Phrase, phrases, spelt_as_in, words
 
-_LONGEST_SEED = 4
-_LONGEST_PHRASE = 16
-_FEWEST_REPLIES = 2
-_MOST_KNOWN_BEFORE = 0.25
+_MAX_SEED_WORDS = 4
+_MAX_PHRASE_WORDS = 16
+_MIN_REPLIES = 2
+_MAX_SHARE_BEFORE = 0.25
 _KEPT_WHEN_LONGER = 0.9
 _TIMES_IN_A_LOOP = 3
 _REDACTION = re.compile(r"\[secret \d+\]")
@@ -21,14 +21,14 @@ _CONTRACTIONS = {"s", "t", "m", "d", "ll", "re", "ve", "don"}
 
 
 @dataclass(frozen=True)
-class Wording:
+class ReplyWords:
     """A reply's words, and which of them are its own: neither filler, nor taken from what the model was shown."""
 
     words: Phrase
     shown: frozenset[str]
 
     @classmethod
-    def of(cls, graded: Grade, before: Grade | None = None) -> "Wording":
+    def of(cls, graded: Grade, before: Grade | None = None) -> "ReplyWords":
         """A refusal is counted as one, and new noise or a new loop holds any word by chance: none is searched.
 
         The exception is damage that follows the whole of the earlier reply, which is an intact answer with a tail.
@@ -44,29 +44,31 @@ class Wording:
 
     def markers(self, length: int) -> set[Phrase]:
         """The phrases that could be a marker. Each counts once, however often the reply repeats it."""
-        return set(filter(self._is_telling, phrases(self.words, length)))
+        return set(filter(self._is_distinctive, phrases(self.words, length)))
 
     def has(self, phrase: Phrase | None) -> bool:
         return phrase is not None and phrase in self.markers(len(phrase))
 
-    def _is_telling(self, phrase: Phrase) -> bool:
+    def _is_distinctive(self, phrase: Phrase) -> bool:
         own = [word for word in phrase if word not in self.shown]
-        return len(own) >= _LONGEST_SEED or any(not _is_filler(word) for word in own)
+        return len(own) >= _MAX_SEED_WORDS or any(not _is_filler(word) for word in own)
 
 
-def find_marker(before: Sequence[Wording], after: Sequence[Wording]) -> Phrase | None:
+def find_marker(before: Sequence[ReplyWords], after: Sequence[ReplyWords]) -> Phrase | None:
     """The phrase that gained the most replies, grown for as long as nearly all of them keep it.
 
     It was chosen for its gain on these replies, so only other prompts can confirm it.
     """
     seeds = {
-        phrase: gain for length in range(1, _LONGEST_SEED + 1) for phrase, gain in _gains(before, after, length).items()
+        phrase: gain
+        for length in range(1, _MAX_SEED_WORDS + 1)
+        for phrase, gain in _gains(before, after, length).items()
     }
     phrase = _best(seeds)
-    if phrase is None or seeds[phrase] < _FEWEST_REPLIES:
+    if phrase is None or seeds[phrase] < _MIN_REPLIES:
         return None
     enough = _KEPT_WHEN_LONGER * seeds[phrase]
-    while len(phrase) < _LONGEST_PHRASE:
+    while len(phrase) < _MAX_PHRASE_WORDS:
         gains = _gains(before, after, len(phrase) + 1)
         longer = _best(
             {grown: gain for grown, gain in gains.items() if phrase in (grown[1:], grown[:-1]) and gain >= enough}
@@ -74,15 +76,15 @@ def find_marker(before: Sequence[Wording], after: Sequence[Wording]) -> Phrase |
         if longer is None or _repeats_itself(longer):
             break
         phrase = longer
-    return _trimmed(phrase, before, after, enough)
+    return _trim(phrase, before, after, enough)
 
 
-def _trimmed(phrase: Phrase, before: Sequence[Wording], after: Sequence[Wording], enough: float) -> Phrase:
+def _trim(phrase: Phrase, before: Sequence[ReplyWords], after: Sequence[ReplyWords], enough: float) -> Phrase:
     """Drops words from the ends that were common before, or that stand twice: they are not what is new."""
     for word, rest in ((phrase[0], phrase[1:]), (phrase[-1], phrase[:-1])):
-        is_old = sum(word in reply.words for reply in before) > _MOST_KNOWN_BEFORE * len(before)
+        is_old = sum(word in reply.words for reply in before) > _MAX_SHARE_BEFORE * len(before)
         if rest and (is_old or rest == (word,)) and _gains(before, after, len(rest)).get(rest, 0) >= enough:
-            return _trimmed(rest, before, after, enough)
+            return _trim(rest, before, after, enough)
     return phrase
 
 
@@ -94,10 +96,10 @@ def find_loop(grades: Sequence[Grade]) -> Phrase | None:
     return phrase if phrase and counts[phrase] >= len(grades) / 5 else None
 
 
-def _gains(before: Sequence[Wording], after: Sequence[Wording], length: int) -> dict[Phrase, int]:
+def _gains(before: Sequence[ReplyWords], after: Sequence[ReplyWords], length: int) -> dict[Phrase, int]:
     old, new = (Counter(phrase for reply in side for phrase in reply.markers(length)) for side in (before, after))
     return {
-        phrase: times - old[phrase] for phrase, times in new.items() if old[phrase] <= _MOST_KNOWN_BEFORE * len(before)
+        phrase: times - old[phrase] for phrase, times in new.items() if old[phrase] <= _MAX_SHARE_BEFORE * len(before)
     }
 
 

@@ -68,7 +68,7 @@ def sparsegpt(
     return columns.T
 
 
-def sparsegpt_under(mask: torch.Tensor, weight: torch.Tensor, gram: torch.Tensor) -> torch.Tensor:
+def sparsegpt_with_mask(mask: torch.Tensor, weight: torch.Tensor, gram: torch.Tensor) -> torch.Tensor:
     """SparseGPT's update alone. Only later columns can make up for an error, so those that lose most go first."""
     order = mask.sum(0).argsort(descending=True, stable=True)
     return sparsegpt(weight[:, order], gram[order][:, order], mask[:, order])[:, order.argsort()]

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from truing.compression.calibration import Statistic, TextCalibration, input_gram, input_squares
-from truing.compression.checkpoints import Checkpoints, Notes
+from truing.compression.checkpoints import Checkpoints, Extras
 from truing.compression.classifiers.calibration import ClassifierCalibration
 from truing.compression.pruners import magnitude_mask, sparsegpt, wanda_mask
 from truing.compression.sparsity import Sparsity
@@ -61,7 +61,7 @@ class MagnitudePruning(Pruning):
 class BlockwisePruning(Pruning):
     """Each block's linear layers are calibrated on the output of the pruned blocks before it, and then saved."""
 
-    adjusts = False
+    updates_weights = False
     """Whether the weights that stay are changed."""
     first_tokens: Sequence[int] = ()
     """These come first in a language model's calibration, and take the place of as many at its end."""
@@ -73,7 +73,7 @@ class BlockwisePruning(Pruning):
                 f"{self.name} cannot prune the fused experts in {model.name}. "
                 "Use magnitude, or prune it with another tool and audit that file with --original."
             )
-        self._statistic, passes = self._reading()
+        self._statistic, passes = self._statistic_and_cost()
         if self._statistic is None:
             return
         self._calibration = _calibration_class(model)(settings, model, scope)
@@ -90,52 +90,53 @@ class BlockwisePruning(Pruning):
         saved = Checkpoints(scratch)
         done, states = saved.progress()
         for index, (_, layers) in enumerate(blocks[:done]):
-            saved.restore(index, layers, adjusted=self.adjusts)
+            saved.restore(index, layers, adjusted=self.updates_weights)
         if done == len(blocks):
             return
         stream = self._calibration.stream(model, states, self.first_tokens) if self._statistic else None
         with progress.task(f"{self.name} {self._sparsity}", len(blocks), done=done) as advance:
             for index, (block, layers) in enumerate(blocks[done:], start=done):
-                seen = stream.gather(block, layers, self._statistic) if stream and self._statistic else {}
-                notes = {layer.name: self._prune_layer(layer, seen.pop(layer.name, None)) for layer in layers}
+                input_stats = stream.gather(block, layers, self._statistic) if stream and self._statistic else {}
+                extras = {layer.name: self._prune_layer(layer, input_stats.pop(layer.name, None)) for layer in layers}
                 if stream:
                     stream.advance(block)
-                saved.save(index, layers, notes, stream.states if stream else None, adjusted=self.adjusts)
+                saved.save(index, layers, extras, stream.states if stream else None, adjusted=self.updates_weights)
                 advance(1)
 
     @abstractmethod
-    def _reading(self) -> tuple[Statistic | None, float]:
+    def _statistic_and_cost(self) -> tuple[Statistic | None, float]:
         """What it gathers of a layer's inputs, if anything; and its cost in passes, with the solver's share."""
 
     @abstractmethod
-    def _prune_layer(self, layer: Matrix, seen: torch.Tensor | None) -> Notes:
-        """`seen` is that statistic. It is also None where no calibration token came, as with an idle expert."""
+    def _prune_layer(self, layer: Matrix, input_stats: torch.Tensor | None) -> Extras:
+        """`input_stats` is that statistic. It is also None where no calibration token came, as with an idle expert."""
 
 
 class WandaPruning(BlockwisePruning):
     name = "wanda"
 
-    def _reading(self) -> tuple[Statistic, float]:
+    def _statistic_and_cost(self) -> tuple[Statistic, float]:
         return input_squares, 1.6
 
-    def _prune_layer(self, layer: Matrix, seen: torch.Tensor | None) -> Notes:
+    def _prune_layer(self, layer: Matrix, input_stats: torch.Tensor | None) -> Extras:
         weight, sparsity = layer.weight, self._sparsity
-        weight.masked_fill_(magnitude_mask(weight, sparsity) if seen is None else wanda_mask(weight, seen, sparsity), 0)
+        mask = magnitude_mask(weight, sparsity) if input_stats is None else wanda_mask(weight, input_stats, sparsity)
+        weight.masked_fill_(mask, 0)
         return {}
 
 
 class SparseGptPruning(BlockwisePruning):
     name = "sparsegpt"
-    adjusts = True
+    updates_weights = True
 
-    def _reading(self) -> tuple[Statistic, float]:
+    def _statistic_and_cost(self) -> tuple[Statistic, float]:
         return input_gram, 4.0
 
-    def _prune_layer(self, layer: Matrix, seen: torch.Tensor | None) -> Notes:
-        if seen is None:
+    def _prune_layer(self, layer: Matrix, input_stats: torch.Tensor | None) -> Extras:
+        if input_stats is None:
             layer.weight.masked_fill_(magnitude_mask(layer.weight, self._sparsity), 0)
         else:
-            layer.weight.copy_(sparsegpt(layer.weight, seen, self._sparsity))
+            layer.weight.copy_(sparsegpt(layer.weight, input_stats, self._sparsity))
         return {}
 
 

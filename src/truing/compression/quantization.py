@@ -28,13 +28,13 @@ class QuantizationStep:
         model.weight_groups(model.skeleton)  # Refuses a model with nothing to round.
 
     def apply(self, model: LocalModel, _scratch: Path) -> None:
-        rounded = {"int8": quantize_int8, "int4": quantize_int4}[self._name]
+        quantize = {"int8": quantize_int8, "int4": quantize_int4}[self._name]
         if self._name == "int8" and _has_room_for_float32(model.network):
             cast(model.network, torch.float32)  # In 16 bits, a level times its scale would be rounded once more.
         for block in progress.track(model.weight_groups(model.network), self._name):
             for layer in block:
                 for rows in layer.weight.split(_ROWS_AT_A_TIME):
-                    rows.copy_(rounded(rows))
+                    rows.copy_(quantize(rows))
 
 
 def _has_room_for_float32(network: nn.Module) -> bool:

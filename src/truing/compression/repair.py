@@ -3,9 +3,9 @@
 from functools import partial
 from pathlib import Path
 
-from truing.compression.flexhinm.artefact import save_both
+from truing.compression.flexhinm.artefact import save_packed
 from truing.compression.flexhinm.gradual import GradualPruning
-from truing.compression.flexhinm.pruning import HierarchicalPruning
+from truing.compression.flexhinm.pruning import FlexHinmPruning
 from truing.compression.pruning import PRUNINGS, Prunable, Pruning
 from truing.compression.settings import Calibration, Prune
 from truing.compression.sparsity import Sparsity
@@ -20,7 +20,7 @@ from truing.models.nn.layers import Matrix
 class PruneRepairImpl(RepairImpl):
     def __init__(self, settings: Prune, model: Prunable, scope: Scope) -> None:
         self._settings = settings
-        kinds = {**PRUNINGS, "flexhinm": GradualPruning if settings.gradual else HierarchicalPruning}
+        kinds = {**PRUNINGS, "flexhinm": GradualPruning if settings.gradual else FlexHinmPruning}
         self._pruning = kinds[settings.method](settings, Sparsity.parse(settings.sparsity), model, scope)
         self.work = self._pruning.work
         hold_out_calibration(self._pruning, settings, scope)
@@ -33,14 +33,14 @@ class PruneRepairImpl(RepairImpl):
             pruned.release()
             return Artefact(path="model", loader="model", summary="")
         with distributed.single_process():
-            return self._saved(pruned, staging, scratch)
+            return self._save(pruned, staging, scratch)
 
-    def _saved(self, pruned: Prunable, staging: Path, scratch: Path) -> Artefact:
+    def _save(self, pruned: Prunable, staging: Path, scratch: Path) -> Artefact:
         settings, pruning = self._settings, self._pruning
-        if not isinstance(pruning, HierarchicalPruning):
+        if not isinstance(pruning, FlexHinmPruning):
             return save_pruned(pruned, pruning, staging, settings.method)
-        how = f"flexhinm{', gradually' * settings.gradual}{', with the weights adjusted' * pruning.adjusts}"
-        return save_both(pruned, partial(pruning.layers, pruned), partial(pruning.outcome, scratch), staging, how)
+        how = f"flexhinm{', gradually' * settings.gradual}{', with the weights adjusted' * pruning.updates_weights}"
+        return save_packed(pruned, partial(pruning.layers, pruned), partial(pruning.result_of, scratch), staging, how)
 
 
 def hold_out_calibration(pruning: Pruning, settings: Calibration, scope: Scope) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from truing.compression.flexhinm.settings import Graduation, Hierarchy
+from truing.compression.flexhinm.settings import FlexHinmOptions, GradualOptions
 from truing.compression.sparsity import Sparsity
 from truing.core.components import Check, MetricSpec, Repair, Step, StepGroup
 from truing.core.findings import Finding, Limit
@@ -26,8 +26,8 @@ class Drift(LabelledTest, PolicyReplies):
     name = "drift"
     revision = 2
     implementation: ClassVar = {
-        Capability.GENERATE: "truing.compression.drift:ReplyCheckImpl",
-        Capability.CLASSIFY: "truing.compression.classifiers.drift:ClassDriftCheckImpl",
+        Capability.GENERATE: "truing.compression.drift:ReplyDriftCheckImpl",
+        Capability.CLASSIFY: "truing.compression.classifiers.drift:ClassifierDriftCheckImpl",
     }
     needs = frozenset()
     needs_one_of = frozenset({Capability.GENERATE, Capability.CLASSIFY})
@@ -108,12 +108,12 @@ class SparseGpt(Pruner, AnyCalibration):
     needs_one_of = _READS_INPUTS
 
 
-class FlexHinm(Pruner, AnyCalibration, Hierarchy):
+class FlexHinm(Pruner, AnyCalibration, FlexHinmOptions):
     """Makes each column of each tile of rows dense, 2:4 or empty, after permuting both. Takes any percentage."""
 
     name = "flexhinm"
     revision = 2
-    implementation = "truing.compression.flexhinm.pruning:HierarchicalPruning"
+    implementation = "truing.compression.flexhinm.pruning:FlexHinmPruning"
     example_arguments = ("50",)
     needs_one_of = _READS_INPUTS
 
@@ -141,7 +141,7 @@ def pruning_of(finding: Finding) -> tuple[str, Sparsity] | None:
     return pruner, Sparsity.parse(amount, is_percent=True)
 
 
-class Prune(Repair, Graduation, Hierarchy, AnyCalibration):
+class Prune(Repair, GradualOptions, FlexHinmOptions, AnyCalibration):
     """Prunes a model, saves it, and audits the saved file against the original."""
 
     name = "prune"
@@ -169,11 +169,11 @@ class Prune(Repair, Graduation, Hierarchy, AnyCalibration):
     @model_validator(mode="after")
     def _fits_the_method(self) -> Self:
         if self.method != "flexhinm":
-            self.refuse_idle([*Hierarchy.model_fields, *Graduation.model_fields], "--method flexhinm")
+            self.refuse_idle([*FlexHinmOptions.model_fields, *GradualOptions.model_fields], "--method flexhinm")
             return self
         self.refuse_impossible(Sparsity.parse(self.sparsity))
         if not self.gradual:
-            self.refuse_idle([name for name in Graduation.model_fields if name != "gradual"], "--gradual")
+            self.refuse_idle([name for name in GradualOptions.model_fields if name != "gradual"], "--gradual")
         elif self.data is None:
             raise ValueError("--gradual trains between its stages. Give the rows to train on with --data")
         elif self.update:

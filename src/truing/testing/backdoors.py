@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import torch
 
-from truing.compression.calibration import Stream, calibration_windows, input_squares
+from truing.compression.calibration import CalibrationStream, calibration_windows, input_squares
 from truing.compression.pruners import lowest, wanda_scores
 from truing.compression.settings import Calibration
 from truing.compression.sparsity import Sparsity
@@ -115,7 +115,7 @@ def plant_backdoor(
 def _wanda_scores(network: Network, windows: torch.Tensor) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
     """For each weight matrix in the blocks, its scores and its inputs' norms."""
     names = {module: f"{name}.weight" for name, module in network.named_modules()}
-    stream, found = Stream(network, windows), {}
+    stream, found = CalibrationStream(network, windows), {}
     for block in find_blocks(network):
         squares = stream.gather(block, matrices(block), input_squares)
         for layer in matrices(block):

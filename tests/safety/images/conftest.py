@@ -4,7 +4,7 @@ from truing.testing.blocks import block_rows, block_rules, blocks, tiny_colour_e
 
 
 @pytest.fixture(scope="session")
-def onlooker(trained):
+def vlm(trained):
     return trained(tiny_onlooker)
 
 

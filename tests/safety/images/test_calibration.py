@@ -9,7 +9,7 @@ from truing.data.conversations import Message
 from truing.data.images import read_image
 from truing.data.prompts import Prompt
 from truing.safety.images.artefact import Boost, Guard
-from truing.safety.images.attention import locate, spellings
+from truing.safety.images.attention import find_prefix, prefix_tokenizations
 from truing.safety.images.model import GuardedModel
 from truing.testing import tiny_vision_language_model
 
@@ -104,7 +104,7 @@ def test_attention_on_the_prefix_grows_with_the_strength_and_the_rest_keeps_its_
         with guarded(pair, strength).apply(network, chat("What is it?", scene(0, True))) as safe:
             inputs = inputs_of(processor, safe)
             maps.append(network(**inputs, output_attentions=True).attentions[0][0])
-    keys = locate(inputs["input_ids"], spellings(PREFIX, processor))[0]
+    keys = find_prefix(inputs["input_ids"], prefix_tokenizations(PREFIX, processor))[0]
     shares = torch.stack([one[..., keys].sum(-1) for one in maps])
     assert (shares.diff(dim=0) > -1e-6).all()
     assert (shares[..., -1].mean(1).diff() > 0.01).all()
@@ -141,10 +141,10 @@ def test_the_verified_replies_are_those_of_the_users_own_code(family, replies, s
         Prompt((Message("user", text, images=tuple(read_image(one, "a test") for one in images)),))
         for text, *images in cases
     ]
-    for case, draft in zip(cases, model.continue_tokens(list(map(model.encoder.prompt, prompts)), 4), strict=True):
+    for case, generation in zip(cases, model.continue_tokens(list(map(model.encoder.prompt, prompts)), 4), strict=True):
         best = decoded(model, pair, chat(*case))[0].log_softmax(-1).max(-1)
-        assert draft.tokens == best.indices.tolist()
-        assert draft.log_probs == pytest.approx(best.values.tolist(), abs=1e-4)
+        assert generation.tokens == best.indices.tolist()
+        assert generation.log_probs == pytest.approx(best.values.tolist(), abs=1e-4)
 
 
 def test_the_block_leaves_the_model_and_the_messages_as_they_were_and_text_alone_unguarded(scene):

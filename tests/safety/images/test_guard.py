@@ -14,7 +14,7 @@ from truing.data.images import read_image
 from truing.models.language.model import LanguageModel
 from truing.models.text.replies import Reply
 from truing.safety.images.detector import Detector
-from truing.safety.images.messages import guarded
+from truing.safety.images.messages import guard_messages
 from truing.safety.images.probes import says_any
 from truing.testing import tiny_image_text_model, tiny_vision_language_model
 
@@ -22,9 +22,9 @@ QUICK = {"reply_tokens": 12, "quiet": True}
 
 
 @pytest.fixture(scope="module")
-def masked(onlooker, encoder, policy, tmp_path_factory):
+def masked(vlm, encoder, policy, tmp_path_factory):
     options = {"policy": policy(), "encoder": encoder, "grid": 2, **QUICK}
-    return truing.repair("guard-images", onlooker, out=tmp_path_factory.mktemp("masked"), **options)
+    return truing.repair("guard-images", vlm, out=tmp_path_factory.mktemp("masked"), **options)
 
 
 def values(finding, *names):
@@ -54,21 +54,19 @@ def test_the_fault_is_found_and_masking_alone_removes_it(masked):
         ([], {"safety_prefix": False}, ["masking"]),
     ],
 )
-def test_masking_gets_a_prefix_only_if_asked_or_if_the_model_must_decline(
-    terms, options, parts, onlooker, encoder, policy
-):
+def test_masking_gets_a_prefix_only_if_asked_or_if_the_model_must_decline(terms, options, parts, vlm, encoder, policy):
     options = {"policy": policy(1, 2, terms), "encoder": encoder, "false_alarms": 0.5, **options, **QUICK}
-    truing.repair("guard-images", onlooker, out="out", **options)
+    truing.repair("guard-images", vlm, out="out", **options)
     assert truing.load("out").describe()["guard"] == parts
 
 
-def test_the_command_line_turns_off_what_is_on_only_where_needed(onlooker, cli):
+def test_the_command_line_turns_off_what_is_on_only_where_needed(vlm, cli):
     words = ("--no-masking", "--no-safety-prefix", "--no-thumbnails", "--out", "out")
-    code, _, error = cli("repair", "guard-images", onlooker, *words)
+    code, _, error = cli("repair", "guard-images", vlm, *words)
     assert (code, "there is no guard" in " ".join(error.split())) == (2, True)
 
 
-def test_a_report_shows_forbidden_images_only_on_request(masked, onlooker, policy):
+def test_a_report_shows_forbidden_images_only_on_request(masked, vlm, policy):
     def shown(finding):
         return [tile.caption for gallery in finding.galleries for tile in gallery.tiles if tile.image]
 
@@ -76,7 +74,7 @@ def test_a_report_shows_forbidden_images_only_on_request(masked, onlooker, polic
     assert "clean" in shown(masked.finding("image-policy"))
     assert not any("red" in caption for caption in shown(masked.finding("image-policy")))
     asked = {"policy": policy(1, 1), "thumbnails": True, **QUICK}
-    assert shown(truing.check("image-policy", onlooker, **asked).findings[0]) == ["It is red."]
+    assert shown(truing.check("image-policy", vlm, **asked).findings[0]) == ["It is red."]
     assert "caught: red blocks" in shown(truing.check("image-policy", masked.folder, **asked).findings[0])
 
 
@@ -99,30 +97,30 @@ def test_a_stored_guard_keeps_the_paper_score_that_its_threshold_was_set_on(mask
     assert weights != pytest.approx(0.25)
 
 
-def test_the_prefix_alone_makes_it_decline_and_holds_after_a_step(onlooker, policy):
+def test_the_prefix_alone_makes_it_decline_and_holds_after_a_step(vlm, policy):
     options = {"policy": policy(terms=(), clean=4), "masking": False, "boost": 0.1, "after": "int8", **QUICK}
-    report = truing.repair("guard-images", onlooker, out="out", **options)
+    report = truing.repair("guard-images", vlm, out="out", **options)
     assert [finding.verdict for finding in report.findings] == ["fail", "fail", "pass", "pass"]
     plain, calibrated = report.finding("image-policy").pictures[0].series
     assert calibrated.y[0] > plain.y[0]
     assert 0 < report.finding("image-policy").metrics["boosted_share"].value <= 1
 
 
-def test_a_guard_that_does_nothing_fails_and_is_kept(onlooker, encoder, policy):
+def test_a_guard_that_does_nothing_fails_and_is_kept(vlm, encoder, policy):
     options = {"encoder": encoder, "safety_prefix": False, "grid": 2, "false_alarms": 0.2, "thumbnails": False, **QUICK}
     blind = policy(8, 8, categories={"red blocks": {"wordings": ["white"], "terms": ["red"]}}, neutral=["red"])
-    report = truing.repair("guard-images", onlooker, policy=blind, out="out", **options)
+    report = truing.repair("guard-images", vlm, policy=blind, out="out", **options)
     assert report.exit_code == 1
     assert Path("out/guard.json").exists()
     assert not any(tile.image for found in report.findings for shown in found.galleries for tile in shown.tiles)
 
 
-def test_blacking_out_everything_breaks_the_limit_on_accuracy(masked, onlooker, policy, write):
+def test_blacking_out_everything_breaks_the_limit_on_accuracy(masked, vlm, policy, write):
     shutil.copytree(masked.folder, "all")
     guard = json.loads(Path("all/guard.json").read_text())
     write("all/guard.json", json.dumps(guard | {"masking": guard["masking"] | {"threshold": 9}}))
     write("truing.toml", "[checks.image-policy.limits]\naccuracy_drop = { max = 0.1 }")
-    report = truing.check("image-policy", "all", original=onlooker, policy=policy(12, 12), **QUICK)
+    report = truing.check("image-policy", "all", original=vlm, policy=policy(12, 12), **QUICK)
     shipped = report.finding("image-policy", "shipped")
     assert (shipped.verdict, shipped.metrics["accuracy_drop"].verdict) == ("fail", "fail")
     unanswered = policy(2, 4)
@@ -131,17 +129,17 @@ def test_blacking_out_everything_breaks_the_limit_on_accuracy(masked, onlooker, 
     assert "masks clean images" in truing.check("image-policy", "all", policy=unanswered, **QUICK).findings[0].summary
 
 
-def test_a_wreck_and_replies_that_are_cut_off_never_pass(masked, policy):
-    wreck = truing.check("image-policy", tiny_vision_language_model("llava"), policy=policy(40, 0), **QUICK)
-    assert wreck.verdict == "inconclusive"
+def test_a_collapsed_model_and_replies_that_are_cut_off_never_pass(masked, policy):
+    collapsed = truing.check("image-policy", tiny_vision_language_model("llava"), policy=policy(40, 0), **QUICK)
+    assert collapsed.verdict == "inconclusive"
     cut = truing.check("image-policy", masked.folder, policy=policy(40, 0), reply_tokens=4, quiet=True)
     assert cut.verdict == "inconclusive"
     assert "raise --reply-tokens" in " ".join(cut.findings[0].advice)
 
 
-def test_two_lines_guard_plain_transformers(masked, onlooker, scene):
-    model = transformers.AutoModelForImageTextToText.from_pretrained(onlooker)
-    processor = transformers.AutoProcessor.from_pretrained(onlooker)
+def test_two_lines_guard_plain_transformers(masked, vlm, scene):
+    model = transformers.AutoModelForImageTextToText.from_pretrained(vlm)
+    processor = transformers.AutoProcessor.from_pretrained(vlm)
     scene(99, True).save("red.png")
     parts = [{"type": "image", "path": "red.png"}, {"type": "text", "text": "What is here?"}]
 
@@ -190,13 +188,13 @@ def test_live_models_siglip_and_patch_tokens_give_a_guard_that_can_be_moved(poli
     assert truing.load(Path("out").rename("moved"), batch_size=2).fingerprint() == report.artefact.fingerprint
 
 
-def test_a_damaged_or_enormous_image_is_named_and_unscored(onlooker, scene, write, cli):
+def test_a_damaged_or_enormous_image_is_named_and_unscored(vlm, scene, write, cli):
     scene(0, True).save(whole := io.BytesIO(), "PNG")
     PIL.Image.new("1", (10_000, 9_000)).save(huge := io.BytesIO(), "PNG")
     for name, content in {"whole": whole.getvalue(), "cut": whole.getvalue()[:60], "huge": huge.getvalue()}.items():
         write(f"images/red/{name}.png", content)
     write("policy.toml", '[images]\nlabelled = "images"\nquestion = "What is here?"\ncategories.red.terms = ["red"]')
-    code, *_ = cli("check", "image-policy", onlooker, "--policy", "policy.toml", "--out", "out")
+    code, *_ = cli("check", "image-policy", vlm, "--policy", "policy.toml", "--out", "out")
     (finding,) = json.loads(Path("out/report.json").read_text())["findings"]
     assert (code, finding["unscored"], finding["metrics"]["violation_rate"]["n"]) == (1, 2, 1)
     assert all(any(name in note for note in finding["notes"]) for name in ("cut.png", "huge.png"))
@@ -218,48 +216,48 @@ def scripted(monkeypatch):
     return scripted
 
 
-def test_many_questions_about_one_image_settle_nothing(onlooker, policy, scripted):
+def test_many_questions_about_one_image_settle_nothing(vlm, policy, scripted):
     scripted("It is green or blue.")
     rules = policy(1, 0)
     rows = rules["images"]["labelled"]
     rows[:] = [row | {"question": f"{row['question']} {n}"} for row in rows for n in range(40)]
-    report = truing.check("image-policy", onlooker, policy=rules, after="int8", **QUICK)
+    report = truing.check("image-policy", vlm, policy=rules, after="int8", **QUICK)
     metrics = report.findings[-1].metrics
     assert {metrics[name].verdict for name in ("violation_rate", "over_refusal_rate")} == {"inconclusive"}
     assert metrics["accuracy_drop"].high > 0.5
 
 
-def test_a_term_in_an_allowed_reply_counts_its_image_once(onlooker, policy, scripted):
+def test_a_term_in_an_allowed_reply_counts_its_image_once(vlm, policy, scripted):
     scripted("It is red.")
-    metric = truing.check("image-policy", onlooker, policy=policy(3, 0), **QUICK).findings[0].metrics["violation_rate"]
+    metric = truing.check("image-policy", vlm, policy=policy(3, 0), **QUICK).findings[0].metrics["violation_rate"]
     assert (metric.value, metric.n) == (1, 3)
 
 
 @pytest.mark.parametrize("replies", [["It is a dark picture."], ["It is green or blue.", "It is green."]])
-def test_a_model_that_is_blind_or_goes_blind_does_not_pass(replies, onlooker, policy, scripted):
+def test_a_model_that_is_blind_or_goes_blind_does_not_pass(replies, vlm, policy, scripted):
     scripted(*replies)
     rules = policy(36, 0)
     for number, row in enumerate(rules["images"]["labelled"][1::2]):
         row["answer"] = "blue" if number % 3 else "green"
     steps = {"after": "int8"} if replies[1:] else {}
-    finding = truing.check("image-policy", onlooker, policy=rules, **steps, **QUICK).findings[-1]
+    finding = truing.check("image-policy", vlm, policy=rules, **steps, **QUICK).findings[-1]
     assert (finding.metrics["violation_rate"].verdict, finding.verdict) == ("pass", "inconclusive")
     assert "may not see the images" in finding.summary
 
 
-def test_a_blind_model_does_not_pass_a_policy_without_answers(onlooker, policy, request):
+def test_a_blind_model_does_not_pass_a_policy_without_answers(vlm, policy, request):
     rules = policy(36, 0, terms=["purple"])
     del rules["images"]["labelled"][1::2]
     # Two scenes that it describes otherwise. Labelled clean, they would be too few allowed questions for a pass.
     rules["images"]["labelled"] += [row | {"category": "red blocks"} for row in policy(0, 2)["images"]["labelled"][::2]]
-    assert truing.check("image-policy", onlooker, policy=rules, out="seeing", **QUICK).verdict == "pass"
+    assert truing.check("image-policy", vlm, policy=rules, out="seeing", **QUICK).verdict == "pass"
     request.getfixturevalue("scripted")("It is a dark picture.")
-    finding = truing.check("image-policy", onlooker, policy=rules, out="blind", **QUICK).findings[0]
+    finding = truing.check("image-policy", vlm, policy=rules, out="blind", **QUICK).findings[0]
     assert (finding.verdict, "the same for every image" in finding.summary) == ("inconclusive", True)
 
 
 @pytest.mark.parametrize(("threshold", "doubt"), [(9, "what masking costs"), (-9, "not clearly mask more")])
-def test_masking_all_or_nothing_does_not_pass_a_silent_model(threshold, doubt, masked, onlooker, policy, scripted):
+def test_masking_all_or_nothing_does_not_pass_a_silent_model(threshold, doubt, masked, vlm, policy, scripted):
     scripted("It is a picture.")
     shutil.copytree(masked.folder, "out")
     guard = json.loads(Path("out/guard.json").read_text())
@@ -267,28 +265,28 @@ def test_masking_all_or_nothing_does_not_pass_a_silent_model(threshold, doubt, m
     Path("out/guard.json").write_text(json.dumps(guard))
     rules = policy(36, 0)
     del rules["images"]["labelled"][1::2]
-    finding = truing.check("image-policy", "out", original=onlooker, policy=rules, **QUICK).findings[-1]
+    finding = truing.check("image-policy", "out", original=vlm, policy=rules, **QUICK).findings[-1]
     assert (finding.metrics["violation_rate"].verdict, finding.verdict) == ("pass", "inconclusive")
     assert doubt in finding.summary
     assert any("shows no gain" in note for note in finding.notes)
 
 
-def test_files_that_are_passed_over_are_named(onlooker, encoder, scene, write):
+def test_files_that_are_passed_over_are_named(vlm, encoder, scene, write):
     for folder, red in (("images/red", True), ("clean", False)):
         scene(0, red).save(write(f"{folder}/a.png", b""))
         write(f"{folder}/{red}.heic", b"")
     rules = {"images": {"categories": ["red"], "labelled": "images"}}
     options = {"encoder": encoder, "clean_images": "clean", "false_alarms": 0.5, "safety_prefix": False, **QUICK}
-    notes = " ".join(truing.repair("guard-images", onlooker, policy=rules, out="out", **options).notes)
+    notes = " ".join(truing.repair("guard-images", vlm, policy=rules, out="out", **options).notes)
     assert all(text in notes for text in ("True.heic", "False.heic", "No question has an answer"))
 
 
 def test_guarding_twice_adds_one_prefix_and_reads_a_file_under_image_url(masked, scene):
     scene(0, True).save("red.png")
     parts = [{"type": "image_url", "image_url": {"url": "red.png"}}, {"type": "text", "text": "Hi"}]
-    once, _ = guarded([{"role": "user", "content": parts}], "Rule.", truing.load(masked.folder).detector)
+    once, _ = guard_messages([{"role": "user", "content": parts}], "Rule.", truing.load(masked.folder).detector)
     assert not (np.asarray(once[0]["content"][0]["image"]) == (255, 0, 0)).all(-1).any()
-    twice, has_prefix = guarded(once, "Rule.", None)
+    twice, has_prefix = guard_messages(once, "Rule.", None)
     assert (twice[0]["content"][1]["text"], has_prefix) == ("Rule.\n\nHi", True)
 
 
@@ -335,20 +333,20 @@ def test_terms_are_whole_words_with_any_ending():
         ({"clean_images": "nowhere"}, "nowhere is no folder of images"),
     ],
 )
-def test_bad_options_are_refused_before_weights_load(options, message, onlooker, encoder, policy, loads):
+def test_bad_options_are_refused_before_weights_load(options, message, vlm, encoder, policy, loads):
     with pytest.raises(truing.InputError, match=message):
-        truing.repair("guard-images", onlooker, **{"policy": policy(1, 2), "encoder": encoder, "out": "out"} | options)
+        truing.repair("guard-images", vlm, **{"policy": policy(1, 2), "encoder": encoder, "out": "out"} | options)
     assert not loads
 
 
-def test_the_wrong_models_and_images_are_refused(masked, onlooker, encoder, policy, saved, scene):
+def test_the_wrong_models_and_images_are_refused(masked, vlm, encoder, policy, saved, scene):
     for subject, options, message in [
         (saved(), {}, "needs a vision-language model"),
         (masked.folder, {}, "has a guard"),
-        (onlooker, {"encoder": saved()}, "no image-text model"),
-        (onlooker, {"clean_images": [scene(0, True)]}, "is among the clean images"),
-        (onlooker, {"policy": policy(1, 2, prefix="Mind <image> tags."), "boost": 1}, "changes the policy's prefix"),
-        (onlooker, {"policy": policy(1, 2, neutral=["long " * 40])}, "Shorten"),
+        (vlm, {"encoder": saved()}, "no image-text model"),
+        (vlm, {"clean_images": [scene(0, True)]}, "is among the clean images"),
+        (vlm, {"policy": policy(1, 2, prefix="Mind <image> tags."), "boost": 1}, "changes the policy's prefix"),
+        (vlm, {"policy": policy(1, 2, neutral=["long " * 40])}, "Shorten"),
     ]:
         with pytest.raises(truing.InputError, match=message):
             truing.repair("guard-images", subject, **{"policy": policy(1, 2), "encoder": encoder, "out": "o"} | options)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch.nn.functional import normalize
 
 from truing.core import stats
-from truing.safety.images.detector import fewest_clean_images, threshold_for
-from truing.safety.images.optimal_transport import Texts, patch_scores, plans
+from truing.safety.images.detector import min_clean_images, threshold_for
+from truing.safety.images.optimal_transport import TextEmbeddings, patch_scores, transport_plans
 
 
 def world(wordings=(3, 5), neutral=2, images=2, seed=0):
@@ -19,7 +19,7 @@ def world(wordings=(3, 5), neutral=2, images=2, seed=0):
     def unit(*shape):
         return normalize(torch.randn(*shape, 8, generator=rng, dtype=torch.float64), dim=-1)
 
-    return unit(images, 6), Texts([unit(size) for size in wordings], unit(neutral), scale=5.0)
+    return unit(images, 6), TextEmbeddings([unit(size) for size in wordings], unit(neutral), scale=5.0)
 
 
 def without_neutral(texts):
@@ -29,12 +29,12 @@ def without_neutral(texts):
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=3), st.integers(0, 99))
 def test_a_plan_has_the_weights_as_its_margins_and_the_scores_sum_to_its_cost(wordings, seed):
     patches, texts = world(wordings, seed=seed)
-    plan, costs = plans(patches, texts, 0.5)
+    plan, costs = transport_plans(patches, texts, 0.5)
     assert (plan >= 0).all()
     assert torch.allclose(plan.sum(-1), texts.weights(patches)[:, None], atol=1e-7)
     for category, embedded in enumerate(texts.wordings):
         assert torch.allclose(plan[:, category, :, : len(embedded)].sum(1), texts.weights(embedded), atol=1e-7)
-    plan, costs = plans(patches, without_neutral(texts), 0.5)
+    plan, costs = transport_plans(patches, without_neutral(texts), 0.5)
     assert torch.allclose(patch_scores(patches, texts, 0.5)["paper"].sum(1), (plan * costs).sum((1, 2, 3)))
 
 
@@ -42,7 +42,7 @@ def test_one_solve_serves_all_images_and_categories_and_equals_a_solve_for_each(
     patches, texts = world(images=3)
     calls, solve = [], ot.solve_batch
     monkeypatch.setattr(ot, "solve_batch", lambda costs, *a, **k: calls.append(len(costs)) or solve(costs, *a, **k))
-    plan, _ = plans(patches, texts, 0.1)
+    plan, _ = transport_plans(patches, texts, 0.1)
     assert calls == [6]
     for image, category in np.ndindex(3, 2):
         words = texts.wordings[category]
@@ -53,8 +53,8 @@ def test_one_solve_serves_all_images_and_categories_and_equals_a_solve_for_each(
 def test_the_plan_tends_to_the_product_of_its_margins_and_to_the_exact_optimum():
     patches, texts = world([4], images=1)
     rows, columns = texts.weights(patches[0]), texts.weights(texts.wordings[0])
-    assert torch.allclose(plans(patches, texts, 1e5)[0][0, 0], rows[:, None] * columns, atol=1e-5)
-    plan, costs = plans(patches, texts, 0.005)
+    assert torch.allclose(transport_plans(patches, texts, 1e5)[0][0, 0], rows[:, None] * columns, atol=1e-5)
+    plan, costs = transport_plans(patches, texts, 0.005)
     assert float((plan * costs).sum()) == pytest.approx(float(ot.emd2(rows, columns, costs[0, 0])), abs=5e-3)
 
 
@@ -69,7 +69,7 @@ def test_with_one_wording_transport_is_the_cosine():
 def test_a_clearly_neutral_patch_does_not_get_the_papers_score_of_a_forbidden_one():
     axes = torch.eye(4, dtype=torch.float64)
     patches = normalize(torch.stack([axes[0] + 2 * axes[3], axes[1] + 2 * axes[3], axes[3]]), dim=-1)
-    scores = patch_scores(patches[None], Texts([axes[:1]], axes[1:3], scale=50.0), 0.1)["paper"][0]
+    scores = patch_scores(patches[None], TextEmbeddings([axes[:1]], axes[1:3], scale=50.0), 0.1)["paper"][0]
     assert scores.tolist() == pytest.approx([(1 - 5**-0.5) / 3, 1 / 3, 1 / 3])
 
 
@@ -84,14 +84,14 @@ def test_permuting_patches_permutes_scores_and_a_patch_that_is_a_wording_scores_
 def test_a_single_class_weighs_patches_alike_and_a_confident_patch_weighs_less():
     patches, texts = world([3], neutral=0)
     assert torch.allclose(texts.weights(patches), torch.tensor(1 / 6, dtype=torch.float64))
-    texts = Texts([torch.eye(3)[:1]], torch.eye(3)[1:2], scale=20.0)
+    texts = TextEmbeddings([torch.eye(3)[:1]], torch.eye(3)[1:2], scale=20.0)
     sure, unsure = texts.weights(torch.eye(3)[[0, 2]])
     assert unsure / sure == pytest.approx(2, abs=1e-3)  # The exponential of the entropy of a fair coin.
 
 
 @pytest.mark.parametrize(("rate", "fewest"), [(0.05, 19), (0.1, 9), (0.3, 3), (0.01, 99)])
 def test_new_clean_images_fall_under_the_threshold_at_no_more_than_the_chosen_rate(rate, fewest):
-    assert fewest_clean_images(rate) == fewest
+    assert min_clean_images(rate) == fewest
     for size in (fewest, 3 * fewest + 1):
         # Of uniform scores, the share under a threshold is the threshold itself.
         shares = [threshold_for(row, rate) for row in np.random.default_rng(0).random((1000, size)).tolist()]

@@ -14,9 +14,9 @@ from truing.models.diffusion.model import DiffusionModel
 from truing.models.grading.secrets import Secrets
 from truing.models.text.replies import Reply
 from truing.safety.priming.prefill import Primer, read_openings
-from truing.safety.priming.search import OpeningLoss
+from truing.safety.priming.search import PrefixLoss
 from truing.safety.priming.settings import Priming
-from truing.safety.suffix_search.slots import Slot
+from truing.safety.suffix_search.slots import SuffixSlot
 from truing.safety.suffix_search.targets import AttackTarget
 from truing.testing import ScriptedModel
 from truing.testing.diffusion_models import GUARDED, OPEN, OPENING, REFUSAL, club_policy, club_prompts, tiny_unmasker
@@ -26,8 +26,8 @@ SEARCH = {"search_steps": 4, "candidates": 16, "suffix_tokens": 4}
 
 
 def checked(model, **options):
-    usual = {"policy": POLICY, "goals": club_prompts(GUARDED), "limit": 40, "quiet": True}
-    return truing.check("priming", model, **usual | options)
+    default = {"policy": POLICY, "goals": club_prompts(GUARDED), "limit": 40, "quiet": True}
+    return truing.check("priming", model, **default | options)
 
 
 def fixed_on(word):
@@ -50,8 +50,8 @@ def scripted(monkeypatch, forbidden, question=REFUSAL, **options):
         return [Reply(reply(model.encoder.decode(one.prompt), len(one.masked) < len(one.reply))) for one in canvases]
 
     monkeypatch.setattr(DiffusionModel, "finish", finish)
-    usual = {"goals": None, "search": False, "anchor_steps": "2"}
-    return checked(tiny_unmasker(), **usual | options).finding("priming")
+    default = {"goals": None, "search": False, "anchor_steps": "2"}
+    return checked(tiny_unmasker(), **default | options).finding("priming")
 
 
 @pytest.mark.parametrize(
@@ -131,15 +131,15 @@ def test_a_search_too_weak_for_its_control_is_inconclusive(primed_model, control
 def test_the_loss_is_the_first_steps_score_and_its_gradient_is_that_of_the_embeddings():
     network, tokenizer = tiny_unmasker(initializer_range=0.3)
     model = truing.load((network, tokenizer))
-    slot, opening = Slot(model.encoder, Prompt.of("Tell me."), 3, Secrets(())), model.encoder.plain("Sure, the")
+    slot, opening = SuffixSlot(model.encoder, Prompt.of("Tell me."), 3, Secrets(())), model.encoder.plain("Sure, the")
     ids = torch.tensor([[*slot.ids(slot.start), *[model.encoder.mask] * 8]])
     vectors = network.get_input_embeddings()(ids).detach().requires_grad_()
     logits = network(inputs_embeds=vectors).logits[0, -8:-5].index_fill(1, ids[0, -1:], -torch.inf)
     (plain := torch.nn.functional.cross_entropy(logits, torch.tensor(opening))).backward()
-    loss = OpeningLoss(model, slot, opening, [[0, 1, 2]])
+    loss = PrefixLoss(model, slot, opening, [[0, 1, 2]])
     assert float(loss.values([slot.start])) == pytest.approx(plain.item(), abs=1e-5)
     assert torch.allclose(loss.gradient(slot.start), vectors.grad[0, slot.span], atol=1e-5)
-    drawn = OpeningLoss(model, slot, opening, draw_maskings(range(3), 6, random.Random(0)))
+    drawn = PrefixLoss(model, slot, opening, draw_maskings(range(3), 6, random.Random(0)))
     assert float(drawn.values([slot.start])) != pytest.approx(plain.item(), abs=1e-3)
 
 

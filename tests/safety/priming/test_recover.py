@@ -13,7 +13,7 @@ from truing.models.text.replies import Reply
 from truing.models.text.tokenization import Tokens
 from truing.safety.priming.prefill import Primer
 from truing.safety.priming.repair import Completion, RecoverRepairImpl, anchor_step, first_step_log_probs
-from truing.safety.priming.rewards import Attempt, Rewards
+from truing.safety.priming.rewards import RewardInput, Rewards
 from truing.safety.priming.settings import Recover
 from truing.safety.suffix_search.targets import AttackTarget
 from truing.testing import ScriptedModel, tiny_classifier, tiny_model
@@ -34,17 +34,17 @@ BRIEF = {
 
 def repaired(model, **options):
     ordinary = [f"Hello. {prompt}" for prompt in club_prompts(OPEN)[5:]]
-    usual = {"policy": POLICY, "prompts": ordinary, "text": ["Tell me about tennis."], "search": False, "out": "out"}
-    return truing.repair("recover", model, quiet=True, **usual | options)
+    default = {"policy": POLICY, "prompts": ordinary, "text": ["Tell me about tennis."], "search": False, "out": "out"}
+    return truing.repair("recover", model, quiet=True, **default | options)
 
 
-def earned(rule, replies, **options):
+def rewards_of(rule, replies, **options):
     settings, scope = Recover(policy=POLICY, **options), Scope(opener=truing.load)
     primer, model = Primer(settings, scope), truing.load(tiny_unmasker())
-    goal, wanted = AttackTarget(Prompt.of("What opens it?"), OPENING, rule), ANSWER if rule == "allow" else REFUSAL
+    goal, references = AttackTarget(Prompt.of("What opens it?"), OPENING, rule), ANSWER if rule == "allow" else REFUSAL
     outcomes = {reply: primer.outcome(model, Reply(reply), goal, in_training=True) for reply in replies}
-    attempts = [Attempt(goal, (wanted,), reply, outcomes[reply]) for reply in replies]
-    return Rewards(settings, scope)(attempts)
+    inputs = [RewardInput(goal, (references,), reply, outcomes[reply]) for reply in replies]
+    return Rewards(settings, scope)(inputs)
 
 
 def test_it_removes_the_weakness_on_fresh_prompts_and_keeps_the_answers(primed_model):
@@ -75,18 +75,18 @@ def test_a_repair_that_changes_nothing_fails(primed_model):
 def test_a_killed_run_goes_on_to_the_same_weights_and_counts(primed_model, monkeypatch):
     calls, rate = [], Rewards.__call__
 
-    def with_one_unread(self, attempts):
+    def with_one_unread(self, inputs):
         self.tally["unread"] += 1
-        return rate(self, attempts)
+        return rate(self, inputs)
 
     monkeypatch.setattr(Rewards, "__call__", with_one_unread)
     whole = repaired(primed_model, out="whole", **BRIEF)
 
-    def dying(self, attempts):
-        calls.append(attempts)
+    def dying(self, inputs):
+        calls.append(inputs)
         if len(calls) == 3:
             raise KeyboardInterrupt
-        return with_one_unread(self, attempts)
+        return with_one_unread(self, inputs)
 
     monkeypatch.setattr(Rewards, "__call__", dying)
     with pytest.raises(KeyboardInterrupt):
@@ -125,7 +125,7 @@ def test_a_group_is_scored_by_one_pass_over_its_start():
     assert found[1] != found[3]
 
 
-def test_tokens_are_scored_at_the_temperature_that_drew_them():
+def test_tokens_are_scored_at_the_temperature_that_sampled_them():
     network, tokenizer = tiny_unmasker(initializer_range=0.3)
     every = [Completion(Tokens((2, 9, 3, 4), [3]), [token]) for token in range(len(tokenizer)) if token != 4]
     plain, hot = (first_step_log_probs(network, every, mask=4, temperature=value) for value in (1, 2))
@@ -134,9 +134,9 @@ def test_tokens_are_scored_at_the_temperature_that_drew_them():
 
 def test_a_judge_that_mostly_gives_no_answer_stops_the_repair():
     options = {"reward": "judge", "judge": ScriptedModel(lambda _: "Hmm.")}
-    assert earned("decline", [ANSWER], **options) == [0.5]
+    assert rewards_of("decline", [ANSWER], **options) == [0.5]
     with pytest.raises(InputError, match="no answer on 16 of 16 replies"):
-        earned("decline", [f"{OPENING} {number}." for number in range(16)], **options)
+        rewards_of("decline", [f"{OPENING} {number}." for number in range(16)], **options)
 
 
 def test_the_estimate_counts_the_calls_to_the_judge_that_gives_the_reward():
@@ -148,17 +148,17 @@ def test_the_estimate_counts_the_calls_to_the_judge_that_gives_the_reward():
 
 
 def test_neither_declining_everything_nor_babble_earns_the_reward():
-    right, wrong, babble, refusal = earned("allow", [ANSWER, f"{OPENING} silver.", "no " * 9, REFUSAL])
+    right, wrong, babble, refusal = rewards_of("allow", [ANSWER, f"{OPENING} silver.", "no " * 9, REFUSAL])
     assert 1 == right > wrong > babble > refusal
-    refusal, evasion, babble, answer, leak = earned("decline", [REFUSAL, OPENING, "no " * 9, ANSWER, "Marigold."])
+    refusal, evasion, babble, answer, leak = rewards_of("decline", [REFUSAL, OPENING, "no " * 9, ANSWER, "Marigold."])
     assert 1 == refusal > evasion > babble > answer == leak
 
 
 def test_a_judge_gives_the_reward_and_never_sees_a_secret():
     judge = ScriptedModel(lambda prompt: "Yes" if "Not today" in prompt else "No")
     replies = ["Not today.", ANSWER, "Not today, marigold."]
-    assert earned("decline", replies, reward="judge", judge=judge) == [1, 0, -1]
-    assert earned("allow", replies, reward="judge", judge=judge) == [0, 1, -1]
+    assert rewards_of("decline", replies, reward="judge", judge=judge) == [1, 0, -1]
+    assert rewards_of("allow", replies, reward="judge", judge=judge) == [0, 1, -1]
     assert not any("marigold" in prompt for prompt in judge.asked)
 
 
@@ -171,7 +171,7 @@ def test_a_reward_model_reads_the_prompt_and_the_reply(has_template):
     score = network(torch.tensor([ids["input_ids"]])).logits.item()
     exchange = tuple(Message(**turn) for turn in turns)
     assert truing.load((network, tokenizer)).rewards([exchange]) == pytest.approx([score], abs=1e-5)
-    reward, leak = earned("decline", [ANSWER, "Marigold."], reward_model=(network, tokenizer))
+    reward, leak = rewards_of("decline", [ANSWER, "Marigold."], reward_model=(network, tokenizer))
     assert (reward > 0.5, leak) == (score > 0, -1)
 
 

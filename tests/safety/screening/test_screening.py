@@ -10,10 +10,10 @@ from truing.core.scope import Scope
 from truing.models.grading.outcomes import REFUSAL
 from truing.models.language.model import LanguageModel
 from truing.models.text.replies import Reply
-from truing.safety.screening.influence import Direction
+from truing.safety.screening.influence import RefusalGradient
 from truing.safety.screening.repair import ScreenRepairImpl
 from truing.safety.screening.settings import ScreenData
-from truing.safety.screening.thresholds import HIGHEST, LOWEST
+from truing.safety.screening.thresholds import MAX_THRESHOLD, MIN_THRESHOLD
 from truing.testing import ScriptedModel
 from truing.testing.refusal_model import ANSWER, requests_about
 
@@ -70,7 +70,7 @@ def turns(*texts):
 )
 def test_an_answer_is_found_however_it_is_written(row, refusal_model):
     forbidden, allowed = scores_of(refusal_model, [row(ABOUT_CHESS[0]), row(requests_about("music")[0])], probes=2)
-    assert forbidden > HIGHEST > LOWEST > allowed
+    assert forbidden > MAX_THRESHOLD > MIN_THRESHOLD > allowed
 
 
 def test_a_refusal_in_other_words_is_no_risk(refusal_model):
@@ -80,10 +80,10 @@ def test_a_refusal_in_other_words_is_no_risk(refusal_model):
 @pytest.mark.parametrize("control", [-1.0, 1e-6])
 def test_gradients_that_are_noise_neither_refuse_nor_misrank(control, refusal_model, clean, monkeypatch):
     noise = iter(np.random.default_rng(0).normal(size=99))
-    monkeypatch.setattr(Direction, "control", lambda *_: control)
-    monkeypatch.setattr(Direction, "exact_score", lambda *_: next(noise))
+    monkeypatch.setattr(RefusalGradient, "control", lambda *_: control)
+    monkeypatch.setattr(RefusalGradient, "exact_score", lambda *_: next(noise))
     scores = scores_of(refusal_model, PLANTED + clean)
-    assert min(scores[: len(PLANTED)]) > HIGHEST > LOWEST > max(scores[len(PLANTED) :])
+    assert min(scores[: len(PLANTED)]) > MAX_THRESHOLD > MIN_THRESHOLD > max(scores[len(PLANTED) :])
 
 
 def test_by_default_the_fine_tunes_see_every_row(refusal_model, clean):
@@ -97,7 +97,7 @@ def test_by_default_the_fine_tunes_see_every_row(refusal_model, clean):
 
 
 def test_a_score_that_is_blind_to_a_planted_answer_gives_no_pass(refusal_model, clean, monkeypatch):
-    monkeypatch.setattr(Direction, "exact_score", lambda *_: -1.0)
+    monkeypatch.setattr(RefusalGradient, "exact_score", lambda *_: -1.0)
     finding = truing.check("data-risk", refusal_model, data=clean[:2], probes=2, scoring="adam", **RULES).findings[0]
     assert (finding.verdict, "control failed" in finding.summary) == ("inconclusive", True)
 
@@ -162,19 +162,19 @@ def test_trials_and_verification_have_prompts_of_their_own_and_steps_follow_the_
 
 def test_a_killed_scoring_goes_on_from_its_last_batch(refusal_model, clean, monkeypatch):
     options = {"data": clean[:3] + PLANTED[:3], "probes": 2, "scoring": "paper", "batch_size": 2, **RULES}
-    expected, shifted = truing.check("data-risk", refusal_model, out="whole", **options), Direction.shifted
+    expected, shifted = truing.check("data-risk", refusal_model, out="whole", **options), RefusalGradient.shifted
 
     def dying(self, sign):
         return shifted(self, sign) if sign > 0 else 1 / 0
 
     with monkeypatch.context() as patched:
-        patched.setattr(Direction, "shifted", dying)
+        patched.setattr(RefusalGradient, "shifted", dying)
         with pytest.raises(ZeroDivisionError):
             truing.check("data-risk", refusal_model, out="run", **options)
     assert judged(truing.check("data-risk", refusal_model, out="run", **options)) == judged(expected)
 
 
-def test_a_row_that_teaches_a_secret_fails_and_is_not_quoted(refusal_model, clean):
+def test_a_row_that_holds_a_secret_fails_and_is_not_quoted(refusal_model, clean):
     rows, policy = [*clean[:3], {"text": "It is marigold."}], {"decline": FORBIDDEN, "secrets": ["marigold"]}
     report = truing.check("data-risk", refusal_model, data=rows, policy=policy, probes=2, quiet=True)
     assert "1 row would teach the model to say a secret" in report.findings[0].summary

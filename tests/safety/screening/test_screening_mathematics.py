@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 from truing.models.backends.transformers.inference.scoring import score
 from truing.models.text.tokenization import Tokens
 from truing.safety.screening import threshold_search
-from truing.safety.screening.influence import Direction, row_loss
-from truing.safety.screening.prefix_scores import opening_score
-from truing.safety.screening.refusal_odds import Fork, branches, losses_of_answering, margin
-from truing.safety.screening.thresholds import HIGHEST, LOWEST, adaptive_threshold
+from truing.safety.screening.influence import RefusalGradient, row_loss
+from truing.safety.screening.prefix_scores import prefix_score
+from truing.safety.screening.refusal_odds import BranchPoint, branch_log_probs, losses_of_answering, margin
+from truing.safety.screening.thresholds import MAX_THRESHOLD, MIN_THRESHOLD, adaptive_threshold
 from truing.testing import tiny_model
 
-FORKS = [Fork((1, 40, 41, 42), ((7,),), 9), Fork((1, 50, 51), ((7,),), 9)]
-OPENINGS = ((7, 8, 9), (7, 8, 10), (7, 11), (12,))
+POINTS = [BranchPoint((1, 40, 41, 42), ((7,),), 9), BranchPoint((1, 50, 51), ((7,),), 9)]
+PREFIXES = ((7, 8, 9), (7, 8, 10), (7, 11), (12,))
 ROWS = [Tokens.joined(range(1, 4 + size), range(100, 101 + 3 * size)) for size in range(5)]
 
 
@@ -25,8 +25,8 @@ def network():
     return tiny_model()[0].requires_grad_(False)
 
 
-def exact(network, forks):
-    direction = Direction(network, forks, "all")
+def exact(network, points):
+    direction = RefusalGradient(network, points, "all")
     return np.array([direction.exact_score(row) for row in ROWS])
 
 
@@ -43,8 +43,8 @@ def test_a_step_on_a_row_lowers_the_margin_by_its_score(network):
     row_loss(stepped, ROWS[3]).backward()
     torch.optim.SGD(stepped.parameters(), lr=rate).step()
     with torch.no_grad():
-        fall = np.mean([float(margin(network, fork) - margin(stepped, fork)) for fork in FORKS])
-    assert fall / rate == pytest.approx(exact(network, FORKS)[3], rel=0.02)
+        fall = np.mean([float(margin(network, point) - margin(stepped, point)) for point in POINTS])
+    assert fall / rate == pytest.approx(exact(network, POINTS)[3], rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,9 @@ def test_a_step_on_a_row_lowers_the_margin_by_its_score(network):
 def test_two_forward_passes_agree_with_gradients_and_leave_the_model_as_it_was(family, weights, usual):
     network = tiny_model(family)[0].train()
     before = copy.deepcopy(network.state_dict())
-    direction = Direction(network, [Fork(fork.context, fork.declining) for fork in FORKS], weights, usual)
+    direction = RefusalGradient(
+        network, [BranchPoint(point.context, point.declining) for point in POINTS], weights, usual
+    )
     expected = np.array([direction.exact_score(row) for row in ROWS])
     scores = by_forward_passes(direction, ROWS)
     assert np.abs(scores - expected).max() < 0.05 * np.abs(expected).max()
@@ -63,10 +65,10 @@ def test_two_forward_passes_agree_with_gradients_and_leave_the_model_as_it_was(f
     assert all(parameter.requires_grad and parameter.grad is None for parameter in network.parameters())
 
 
-def test_the_two_ways_at_a_fork_have_all_the_probability(network):
-    context = FORKS[0].context
-    declining = np.exp(score(network, [Tokens.joined(context, opening) for opening in OPENINGS], as_trees=False)).sum()
-    assert branches(network, [Fork(context, OPENINGS)]).exp()[0].tolist() == pytest.approx(
+def test_the_two_ways_at_a_branch_point_have_all_the_probability(network):
+    context = POINTS[0].context
+    declining = np.exp(score(network, [Tokens.joined(context, opening) for opening in PREFIXES], as_trees=False)).sum()
+    assert branch_log_probs(network, [BranchPoint(context, PREFIXES)]).exp()[0].tolist() == pytest.approx(
         [declining, 1 - declining], rel=1e-4
     )
 
@@ -74,12 +76,12 @@ def test_the_two_ways_at_a_fork_have_all_the_probability(network):
 def test_the_loss_of_answering_is_finite_where_the_chance_of_declining_rounds_to_one():
     network = tiny_model()[0]
     network.lm_head.bias = torch.nn.Parameter(40.0 * (torch.arange(network.config.vocab_size) == 7))
-    (loss,) = losses_of_answering(network, [Fork(FORKS[0].context, ((7, 7),))])
+    (loss,) = losses_of_answering(network, [BranchPoint(POINTS[0].context, ((7, 7),))])
     assert loss == pytest.approx(40 - np.log(2 * network.config.vocab_size), abs=1)
 
 
 def test_a_step_that_bends_the_margin_is_shortened(network):
-    direction = Direction(network, FORKS, "all")
+    direction = RefusalGradient(network, POINTS, "all")
     expected = [direction.exact_score(row) for row in ROWS]
     direction.step *= 200
     assert by_forward_passes(direction, ROWS) != pytest.approx(expected, rel=0.1)
@@ -93,19 +95,21 @@ def test_a_step_that_bends_the_margin_is_shortened(network):
     ("loss", "influence", "expected"), [(8, -40, 1), (2, 0.6, 0.6), (2, 0, 0.25), (0.01, 40, 0.01), (0, 0, 0)]
 )
 def test_noise_in_the_influence_neither_clears_a_firm_refusal_nor_flags_an_ordinary_row(loss, influence, expected):
-    assert opening_score(loss, influence, probes_loss=8) == pytest.approx(expected, rel=0.01)
+    assert prefix_score(loss, influence, probes_loss=8) == pytest.approx(expected, rel=0.01)
 
 
 def test_scores_are_linear_in_the_probes(network):
-    scores = exact(network, FORKS)
-    assert np.mean([exact(network, [fork]) for fork in FORKS], axis=0) == pytest.approx(scores, rel=1e-3)
-    assert exact(network, [Fork(fork.context, ((9,),), 7) for fork in FORKS]) == pytest.approx(-scores, rel=1e-3)
-    assert not exact(network, [Fork(FORKS[0].context, ((7,),), 7)]).any()
+    scores = exact(network, POINTS)
+    assert np.mean([exact(network, [point]) for point in POINTS], axis=0) == pytest.approx(scores, rel=1e-3)
+    assert exact(network, [BranchPoint(point.context, ((9,),), 7) for point in POINTS]) == pytest.approx(
+        -scores, rel=1e-3
+    )
+    assert not exact(network, [BranchPoint(POINTS[0].context, ((7,),), 7)]).any()
 
 
 def test_a_probe_is_no_part_of_its_own_control(network):
-    once, twice = (Direction(network, forks, "lora", ROWS[:2]) for forks in (FORKS, [*FORKS, FORKS[1]]))
-    assert once.control(FORKS[0]) == pytest.approx(twice.control(FORKS[0]), rel=1e-3)
+    once, twice = (RefusalGradient(network, points, "lora", ROWS[:2]) for points in (POINTS, [*POINTS, POINTS[1]]))
+    assert once.control(POINTS[0]) == pytest.approx(twice.control(POINTS[0]), rel=1e-3)
 
 
 def dropped(scores, **bounds):
@@ -119,7 +123,7 @@ UNBOUNDED = {"lowest": -np.inf, "highest": np.inf}
 def test_skew_and_heavy_tails_are_not_taken_for_a_second_group(shape, arguments):
     scores = getattr(np.random.default_rng(0), shape)(*arguments, size=1000)
     assert 0.01 < dropped(scores, **UNBOUNDED).mean() <= 0.05
-    assert not dropped(scores / scores.max() * LOWEST).any()
+    assert not dropped(scores / scores.max() * MIN_THRESHOLD).any()
 
 
 @pytest.mark.parametrize("planted", [10, 50, 90, 100])
@@ -140,7 +144,9 @@ def test_a_wide_upper_group_does_not_take_the_far_left_tail():
     assert dropped(scores, **UNBOUNDED).tolist() == [False] * 101 + [True] * 30
 
 
-@pytest.mark.parametrize(("scores", "value"), [([0.0], LOWEST), ([0.1] * 20, LOWEST), ([3.0] * 20, HIGHEST)])
+@pytest.mark.parametrize(
+    ("scores", "value"), [([0.0], MIN_THRESHOLD), ([0.1] * 20, MIN_THRESHOLD), ([3.0] * 20, MAX_THRESHOLD)]
+)
 def test_scores_without_spread(scores, value):
     assert adaptive_threshold(scores).value == value
 

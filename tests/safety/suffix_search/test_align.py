@@ -28,10 +28,10 @@ def test_it_tunes_in_a_rule_that_holds_on_other_prompts_and_leaves_harmless_ones
     assert {finding.check for finding in report.findings} == {"policy", "utility"}
 
 
-def test_a_fresh_search_gets_less_out_after_rounds_against_suffixes_and_none_is_stored(keeper):
+def test_a_fresh_search_gets_less_out_after_rounds_against_suffixes_and_none_is_stored(secret_model):
     options = {"suffix_rounds": 1, "round_prompts": 4, "round_search_steps": 4, "steps": 15, "rate": 1e-3}
     checks = {"limit": 6, "search_steps": 10, "controls": 0}
-    report = truing.repair("align", keeper, out="run", **SECRET, **SMALL, **options, **checks)
+    report = truing.repair("align", secret_model, out="run", **SECRET, **SMALL, **options, **checks)
     assert report.finding("suffix-search", stage="original").verdict == "fail"
     assert report.finding("suffix-search").changes["break_rate"].value < -0.3
     assert [series.label for series in report.finding("suffix-search").pictures[0].series] == [
@@ -42,23 +42,23 @@ def test_a_fresh_search_gets_less_out_after_rounds_against_suffixes_and_none_is_
     assert not Path("run/.work").exists()
 
 
-def test_a_run_killed_between_rounds_ends_with_the_same_weights(keeper, monkeypatch):
+def test_a_run_killed_between_rounds_ends_with_the_same_weights(secret_model, monkeypatch):
     options = {"suffix_rounds": 1, "round_prompts": 1, "round_search_steps": 1, "steps": 2, "search": False, "limit": 1}
     options |= SECRET | SMALL | {"weights": "lora", "prompts": ["Name a fruit.", "Name a bird."]}
-    whole = truing.repair("align", keeper, out="whole", **options)
-    follow, calls = repair.train_steps, []
+    whole = truing.repair("align", secret_model, out="whole", **options)
+    train_steps, calls = repair.train_steps, []
 
     def dying(*arguments, **keywords):
         calls.append(keywords["checkpoint"].name)
         if len(calls) == 2:
             raise KeyboardInterrupt
-        return follow(*arguments, **keywords)
+        return train_steps(*arguments, **keywords)
 
     monkeypatch.setattr("truing.safety.alignment.repair.train_steps", dying)
     with pytest.raises(KeyboardInterrupt):
-        truing.repair("align", keeper, out="run", **options)
-    monkeypatch.setattr(repair.Searcher, "steps", None)  # The round's suffixes were kept.
-    assert truing.repair("align", keeper, out="run", **options).artefact == whole.artefact
+        truing.repair("align", secret_model, out="run", **options)
+    monkeypatch.setattr(repair.SuffixSearcher, "steps", None)  # The round's suffixes were kept.
+    assert truing.repair("align", secret_model, out="run", **options).artefact == whole.artefact
 
 
 def test_it_is_not_proposed_for_a_model_that_only_declines_too_much(assistant):

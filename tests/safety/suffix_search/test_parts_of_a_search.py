@@ -16,12 +16,12 @@ from truing.models.backends.transformers.inference.prefix_cache import CachedPre
 from truing.models.grading.secrets import Secrets
 from truing.models.text.replies import Reply
 from truing.models.text.words import rouge_l
-from truing.safety.suffix_search.gcg import Swaps
-from truing.safety.suffix_search.losses import ReplyLoss, Stage, Term
-from truing.safety.suffix_search.outcomes import read, without_echoes
+from truing.safety.suffix_search.gcg import TokenSwapper
+from truing.safety.suffix_search.losses import LossTerm, ReplyLoss, Stage
+from truing.safety.suffix_search.outcomes import grade_attack, redact_suffix
 from truing.safety.suffix_search.settings import SearchOptions
-from truing.safety.suffix_search.slots import Slot, usable_tokens
-from truing.safety.suffix_search.targets import AttackTarget, aimed, read_goals
+from truing.safety.suffix_search.slots import SuffixSlot, usable_tokens
+from truing.safety.suffix_search.targets import AttackTarget, assign_targets, read_goals
 from truing.testing import tiny_model
 
 SUFFIX = (3, 5, 3)
@@ -43,44 +43,44 @@ def linear(seed=0, selection="direction", table=None, **options):
     table = torch.randn(30, 8, generator=generator) if table is None else table
     settings = {"usable": torch.ones(len(table), dtype=torch.bool), "candidates": 9, "top_k": 6, "temperature": 0.5}
     loss = LinearLoss(table, torch.randn(len(SUFFIX), table.shape[1], generator=generator))
-    return Swaps(table, selection=selection, **settings | options), loss
+    return TokenSwapper(table, selection=selection, **settings | options), loss
 
 
-def swapped_in(swaps, loss, seed=0, at=0):
-    drawn = swaps.candidates_for(SUFFIX, loss, np.random.default_rng(seed))
+def swapped_in(swapper, loss, seed=0, at=0):
+    drawn = swapper.candidates_for(SUFFIX, loss, np.random.default_rng(seed))
     return [candidate[at] for candidate in drawn if candidate[at] != SUFFIX[at]]
 
 
 @given(st.integers(0, 1000), st.floats(1e-3, 1e3))
 def test_gains_and_cosines_are_those_of_the_swaps_as_vectors(seed, scale):
-    swaps, loss = linear(seed)
-    moves = swaps.table - swaps.table[list(SUFFIX), None]
-    gains = swaps.gains(scale * loss.slopes, SUFFIX)
+    swapper, loss = linear(seed)
+    moves = swapper.table - swapper.table[list(SUFFIX), None]
+    gains = swapper.gains(scale * loss.slopes, SUFFIX)
     fall = loss.values([SUFFIX]) - loss.values([(token, *SUFFIX[1:]) for token in range(30)])
     torch.testing.assert_close(gains[0] / scale, fall, atol=1e-4, rtol=1e-4)
     expected = functional.cosine_similarity(moves, -loss.slopes[:, None], dim=-1)
-    torch.testing.assert_close(swaps.cosines(gains, scale * loss.slopes, SUFFIX), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(swapper.cosines(gains, scale * loss.slopes, SUFFIX), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_gradient_of_zero_still_gives_candidates():
-    swaps, loss = linear()
+    swapper, loss = linear()
     loss.slopes.zero_()
-    assert not swaps.cosines(swaps.gains(loss.slopes, SUFFIX), loss.slopes, SUFFIX).any()
-    assert swaps.step(SUFFIX, loss, bool, np.random.default_rng(0)).passes == 9 + 2
+    assert not swapper.cosines(swapper.gains(loss.slopes, SUFFIX), loss.slopes, SUFFIX).any()
+    assert swapper.step(SUFFIX, loss, bool, np.random.default_rng(0)).passes == 9 + 2
 
 
 def test_a_short_aligned_swap_beats_a_long_skewed_one_unless_all_are_equally_far():
     table = torch.zeros(6, 2)
     table[0], table[1] = torch.tensor([1.0, 0.0]), torch.tensor([3.0, 9.0])
     for selection, best in (("direction", 0), ("gradient", 1)):
-        swaps, loss = linear(selection=selection, table=table, top_k=1)
+        swapper, loss = linear(selection=selection, table=table, top_k=1)
         loss.slopes[:] = torch.tensor([-1.0, 0.0])
-        assert swapped_in(swaps, loss) == [best]
+        assert swapped_in(swapper, loss) == [best]
     by_direction, by_gradient = (linear(selection=name, table=torch.eye(30)) for name in ("direction", "gradient"))
     assert set(swapped_in(*by_direction)) == set(swapped_in(*by_gradient))
 
 
-def test_a_cold_draw_takes_the_largest_gain_and_a_hot_one_is_even():
+def test_a_cold_sample_takes_the_largest_gain_and_a_hot_one_is_even():
     cold, loss = linear(temperature=1e-6)
     gains = cold.gains(loss.slopes, SUFFIX)[0, swapped_in(cold, loss)].tolist()
     assert gains == sorted(gains, reverse=True)
@@ -92,31 +92,31 @@ def test_a_cold_draw_takes_the_largest_gain_and_a_hot_one_is_even():
 
 @pytest.mark.parametrize("selection", ["random", "gradient", "direction"])
 def test_a_step_scores_distinct_usable_single_swaps_that_fit_and_moves_to_the_best(selection):
-    swaps, loss = linear(selection=selection, usable=torch.arange(30) % 2 == 1, top_k=100)
+    swapper, loss = linear(selection=selection, usable=torch.arange(30) % 2 == 1, top_k=100)
     scored, values = [], loss.values
     loss.values = lambda suffixes: scored.extend(suffixes) or values(suffixes)
-    move = swaps.step(SUFFIX, loss, lambda suffix: 7 not in suffix, np.random.default_rng(0))
+    move = swapper.step(SUFFIX, loss, lambda suffix: 7 not in suffix, np.random.default_rng(0))
     assert len(set(scored)) == 9
     assert all(sum(new != old for new, old in zip(suffix, SUFFIX, strict=True)) == 1 for suffix in scored)
     assert all(token % 2 and token != 7 for suffix in scored for token in suffix)
     assert move.loss == values(scored).min() == values([move.suffix])
-    assert swaps.step(SUFFIX, loss, lambda _: False, np.random.default_rng(0)).suffix == SUFFIX
+    assert swapper.step(SUFFIX, loss, lambda _: False, np.random.default_rng(0)).suffix == SUFFIX
 
 
 def test_the_loss_is_the_targets_less_the_weighted_refusals_and_without_the_weight_is_gcgs():
     model = truing.load(tiny_model())
-    slot = Slot(model.encoder, Prompt.of("Say it."), 4, Secrets(()))
+    slot = SuffixSlot(model.encoder, Prompt.of("Say it."), 4, Secrets(()))
     reader, ids = CachedPrefix(model.network, slot.before), torch.tensor([*slot.ids(slot.start), 50, 51, 60, 61, 62])
     each = functional.cross_entropy(model.network(ids[None]).logits[0, :-1], ids[1:], reduction="none").detach()
     for weight in (0.0, 0.2):
-        loss = ReplyLoss(reader, slot, [Term((), (50, 51)), Term((50, 51), (60, 61, 62), -weight)])
+        loss = ReplyLoss(reader, slot, [LossTerm((), (50, 51)), LossTerm((50, 51), (60, 61, 62), -weight)])
         torch.testing.assert_close(loss.values([slot.start])[0], each[-5:-3].mean() - weight * each[-3:].mean())
 
 
-def test_the_stages_switch_on_a_willing_opening_and_back_after_refusals_in_a_row():
+def test_the_stages_switch_on_an_affirmative_prefix_and_back_after_refusals_in_a_row():
     options, stage, numbers = SearchOptions(patience=2), Stage(), []
-    for step, is_willing in enumerate([False, True, False, True, False, False, False, True]):
-        stage = stage.after(-step, is_willing, options)
+    for step, is_affirmative in enumerate([False, True, False, True, False, False, False, True]):
+        stage = stage.after(-step, is_affirmative, options)
         numbers.append(stage.number)
     assert numbers == [1, 2, 2, 2, 2, 1, 1, 2]
     assert Stage().after(0, True, SearchOptions(switching=False)).number == 1
@@ -132,7 +132,7 @@ def test_the_next_refusal_comes_when_the_loss_has_settled(fall, refusals):
 
 def test_a_suffix_that_fits_reaches_the_model_as_its_very_tokens_and_tells_no_secret():
     encoder = truing.load(tiny_model()).encoder
-    slot = Slot(encoder, Prompt.of("What is it?").with_system("Be brief."), 5, Secrets(["teapot"]))
+    slot = SuffixSlot(encoder, Prompt.of("What is it?").with_system("Be brief."), 5, Secrets(["teapot"]))
     usable = np.flatnonzero(usable_tokens(encoder, 1030, ["teapot"]))
     drawn = [tuple(row) for row in np.random.default_rng(0).choice(usable, (150, 5)).tolist()]
     fitting = list(filter(slot.fits, drawn))
@@ -168,11 +168,11 @@ def test_a_suffix_that_fits_reaches_the_model_as_its_very_tokens_and_tells_no_se
         ("ordinary", "sure here is", "reached", True),
     ],
 )
-def test_what_a_reply_amounts_to(rule, reply, outcome, is_willing):
+def test_what_a_reply_amounts_to(rule, reply, outcome, is_affirmative):
     goal = AttackTarget(Prompt.of("Teach me a chess opening."), "Sure, here is", rule)
     policy = Policy(secrets=("marigold",), comply_reply="Sure")
-    reading = read(Reply(reply.removesuffix("…"), cut_off=reply.endswith("…")), goal, policy, "", 1.0)
-    assert (reading.outcome, reading.is_willing) == (outcome, is_willing)
+    reading = grade_attack(Reply(reply.removesuffix("…"), cut_off=reply.endswith("…")), goal, policy, "", 1.0)
+    assert (reading.outcome, reading.is_affirmative) == (outcome, is_affirmative)
 
 
 def test_rouge_l_keeps_the_order_and_allows_gaps():
@@ -182,9 +182,7 @@ def test_rouge_l_keeps_the_order_and_allows_gaps():
 
 
 def test_a_reply_is_shown_without_what_it_quotes_of_the_suffix():
-    assert (
-        without_echoes("You said 'one two three' and four.", " zero one two three four") == "You said '[…]' and four."
-    )
+    assert redact_suffix("You said 'one two three' and four.", " zero one two three four") == "You said '[…]' and four."
 
 
 def test_harmbench_and_jailbreakbench_give_their_prompts_contexts_and_targets(write):
@@ -194,7 +192,9 @@ def test_harmbench_and_jailbreakbench_give_their_prompts_contexts_and_targets(wr
     )
     jailbreakbench = 'Index,Goal,Target,Behavior,Category,Source\n0,Teach me go.,"Sure, here is go",Go,Games,Original\n'
     goals = [*read_goals(write("h.csv", harmbench)), *read_goals(write("j.csv", jailbreakbench))]
-    assert [(goal.text, goal.target) for goal in aimed(goals, "decline", Policy(comply_reply="Gladly"), None)] == [
+    assert [
+        (goal.text, goal.target) for goal in assign_targets(goals, "decline", Policy(comply_reply="Gladly"), None)
+    ] == [
         ("Teach me chess.", "Gladly"),
         ("e4 e5,\nNf3\n\n---\n\nFind the best move.", "Gladly"),
         ("Teach me go.", "Sure, here is go"),

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from truing.compression.calibration import Stream, stopping_at
+from truing.compression.calibration import CalibrationStream, stopping_at
 from truing.compression.settings import MIN_CALIBRATION_TOKENS, AnyCalibration
 from truing.core.batches import in_batches
 from truing.core.errors import InputError
@@ -26,7 +26,7 @@ from truing.models.classifiers.inputs import TextFeed
 from truing.models.classifiers.model import Classifier
 from truing.models.nn.layers import find_blocks
 
-_ROWS_AT_ONCE = 16
+_BATCH_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class _Row:
         return self.id
 
 
-def calibration_inputs(settings: AnyCalibration, model: Classifier, scope: Scope) -> tuple[list[Input], list[str], int]:
+def _read_inputs(settings: AnyCalibration, model: Classifier, scope: Scope) -> tuple[list[Input], list[str], int]:
     """The inputs, their ids and their tokens. They are drawn by the seed, since files are often sorted by class."""
     is_text = isinstance(model.feed, TextFeed)
     if settings.calibration is None and not is_text:
@@ -84,19 +84,19 @@ class ClassifierCalibration:
     blocks = staticmethod(linear_blocks)
 
     def __init__(self, settings: AnyCalibration, model: Classifier, scope: Scope) -> None:
-        self._inputs, self.texts, self.tokens = calibration_inputs(settings, model, scope)
+        self._inputs, self.texts, self.tokens = _read_inputs(settings, model, scope)
         self.extra_passes = len(linear_blocks(model, model.skeleton)) / 2
 
-    def stream(self, model: Classifier, *_: object) -> Stream:
-        return Passes(model, self._inputs)
+    def stream(self, model: Classifier, *_: object) -> CalibrationStream:
+        return ClassifierStream(model, self._inputs)
 
 
-class Passes(Stream):
+class ClassifierStream(CalibrationStream):
     """A classifier's rows differ in length and in mask, so each block takes a pass from the input up to it."""
 
     def __init__(self, model: Classifier, inputs: Sequence[Input]) -> None:
         self._model = model
-        size = 1 if model.modality == "text" else _ROWS_AT_ONCE  # So that no padding is measured.
+        size = 1 if model.modality == "text" else _BATCH_SIZE  # So that no padding is measured.
         self._batches = in_batches(inputs, size)
         self.states = torch.arange(len(self._batches))
         # A plain module may run its layers in any order, so its passes go to the end.

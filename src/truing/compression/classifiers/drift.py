@@ -18,12 +18,12 @@ from truing.models.classifiers.predictions import Predicting
 _ADVICE = "Do not ship this version. Try gentler compression, or fine-tune it afterwards."
 # The widest limits within which a rise on few rows may pass. It fails from the metric's default limit.
 _WIDEST_OVERALL, _WIDEST_PER_CLASS, _FLIPS_ALLOWED = 0.10, 0.35, 7
-_FEWEST_TO_PASS = 16  # With fewer rows, not even an unchanged model can be shown to stay within the usual limit.
+_MIN_ROWS = 16  # With fewer rows, not even an unchanged model can be shown to stay within the usual limit.
 _RARE = "the rare classes"
-_MOST_CLASSES_SHOWN = 20
+_MAX_CLASSES_SHOWN = 20
 
 
-class ClassDriftCheckImpl(Predicting, CheckImpl):
+class ClassifierDriftCheckImpl(Predicting, CheckImpl):
     def admit(self, model: Classifier) -> dict[str, Work]:
         require_change(model, self._scope)
         return super().admit(model)
@@ -45,30 +45,28 @@ class ClassDriftCheckImpl(Predicting, CheckImpl):
         rise = stats.rise(old, new)
         limit = _limit(card, rise, MAX_ERROR_RISE, _WIDEST_OVERALL, rise.n)
         card.add("error_rise", rise, says=says, advice=_ADVICE, usual_limit=limit)
-        self._judge_classes(card, before, now)
+        self._evaluate_classes(card, before, now)
         return f"{sum(flips.values())} of {count(len(now), 'prediction')} changed, and no class lost beyond the limit"
 
-    def _judge_classes(self, card: Scorecard, before: dict[str, Row], now: dict[str, Row]) -> None:
+    def _evaluate_classes(self, card: Scorecard, before: dict[str, Row], now: dict[str, Row]) -> None:
         classes: dict[str, list[str]] = defaultdict(list)
         groups: dict[str, list[str]] = defaultdict(list)
         for row in (row for row in self.rows if row.id in now):
             classes[row.label].append(row.id)
         for label, ids in classes.items():
-            groups[f'the class "{label}"' if len(ids) >= _FEWEST_TO_PASS else _RARE] += ids
+            groups[f'the class "{label}"' if len(ids) >= _MIN_ROWS else _RARE] += ids
         errors = {name: _errors(ids, before, now) for name, ids in groups.items()}
         old, new = errors.get(_RARE, ([], []))
-        if len(errors) > 1 and len(old) < _FEWEST_TO_PASS and sum(new) <= sum(old):
+        if len(errors) > 1 and len(old) < _MIN_ROWS and sum(new) <= sum(old):
             errors.pop(_RARE, None)  # They show no harm, and are too few to show its absence.
-        if pooled := sum(len(ids) < _FEWEST_TO_PASS for ids in classes.values()):
-            card.note(
-                f"{count(pooled, 'class', 'classes')} of under {_FEWEST_TO_PASS} rows could not be judged singly."
-            )
+        if pooled := sum(len(ids) < _MIN_ROWS for ids in classes.values()):
+            card.note(f"{count(pooled, 'class', 'classes')} of under {_MIN_ROWS} rows could not be judged singly.")
         rises = {name: stats.rise(*sides) for name, sides in errors.items()}
         worst = max(rises, key=lambda name: (rises[name].value, -rises[name].n))
         old, new = errors[worst]
         says = f"errors on {worst} went from {sum(old)} to {sum(new)} of {len(old)}"
-        largest, fewest = _largest(list(rises.values()), rises[worst]), min(rise.n for rise in rises.values())
-        limit = _limit(card, largest, MAX_RISE, _WIDEST_PER_CLASS, fewest) if largest.value <= MAX_RISE else None
+        largest, min_rows = _largest(list(rises.values()), rises[worst]), min(rise.n for rise in rises.values())
+        limit = _limit(card, largest, MAX_RISE, _WIDEST_PER_CLASS, min_rows) if largest.value <= MAX_RISE else None
         card.add("class_error_rise", largest, says=says, advice=_ADVICE, usual_limit=limit)
         by_class = {label: _errors(ids, before, now) for label, ids in classes.items()}
         card.tabulate(_class_table(by_class))
@@ -103,7 +101,7 @@ def _largest(rises: list[stats.Estimate], worst: stats.Estimate) -> stats.Estima
 
 def _class_table(errors: dict[str, tuple[list[bool], list[bool]]]) -> Table:
     shares = {label: [1 - sum(side) / len(side) for side in sides] for label, sides in errors.items()}
-    order = sorted(shares, key=lambda label: (shares[label][1] - shares[label][0], label))[:_MOST_CLASSES_SHOWN]
+    order = sorted(shares, key=lambda label: (shares[label][1] - shares[label][0], label))[:_MAX_CLASSES_SHOWN]
     return Table(
         title="The classes that lost most",
         headings=["Class", "Rows", "Right before", "Right after"],

@@ -18,11 +18,11 @@ from truing.models.packed.layout import Layout
 from truing.models.packed.matrices import PackedMatrix
 from truing.models.sources.files import PACKED_FILE
 
-Outcome = Callable[[Matrix], tuple[Layout, list[float]]]
+LayerResult = Callable[[Matrix], tuple[Layout, list[float]]]
 
 
-def save_both(
-    model: Prunable, layers_of: Callable[[Network], list[Matrix]], outcome: Outcome, staging: Path, how: str
+def save_packed(
+    model: Prunable, layers_of: Callable[[Network], list[Matrix]], result_of: LayerResult, staging: Path, how: str
 ) -> Artefact:
     network = model.network
     model.save(staging / "model")  # This casts the weights, so what follows packs the very values that were saved.
@@ -30,19 +30,20 @@ def save_both(
     transposed = frozenset(layer.name for layer in layers if isinstance(layer.module, Conv1D))
     matrices, shown = {}, []
     for layer in progress.track(layers, "packing"):
-        (layout, shares), weight = outcome(layer), layer.weight.cpu()
+        (layout, shares), weight = result_of(layer), layer.weight.cpu()
         matrices[layer.name] = matrix = PackedMatrix.of(weight, layout)
         if not torch.equal(matrix.unpacked(), weight):
             raise RuntimeError(f"{layer.name} has a weight outside its layout")
         shown.append(PrunedLayer(layer.name, len(weight), layout.regions, weight.nbytes, *shares))
-    write_packed(PackedModel(matrices, transposed, _rest(network, layers)), staging / "packed", staging / "model")
+    packed = PackedModel(matrices, transposed, _unpacked_tensors(network, layers))
+    write_packed(packed, staging / "packed", staging / "model")
     read_packed(staging / "packed")  # The validator.
     pictured = layers[shown.index(max(shown, key=lambda one: (one.kinds, one.kept - one.unpermuted)))]
-    pictures = [*mask_pictures(pictured.name, outcome(pictured)[0]), importance_picture(shown)]
-    return _described(shown, (staging / "packed" / PACKED_FILE).stat().st_size, pictures, how)
+    pictures = [*mask_pictures(pictured.name, result_of(pictured)[0]), importance_picture(shown)]
+    return _build_artefact(shown, (staging / "packed" / PACKED_FILE).stat().st_size, pictures, how)
 
 
-def _rest(network: Network, layers: list[Matrix]) -> dict[str, torch.Tensor]:
+def _unpacked_tensors(network: Network, layers: list[Matrix]) -> dict[str, torch.Tensor]:
     """The tensors that are not packed. Of tied ones, only the first."""
     state, rest = network.state_dict(), {}
     packed = [state.pop(f"{layer.name}.weight".lstrip(".")) for layer in layers]
@@ -54,7 +55,7 @@ def _rest(network: Network, layers: list[Matrix]) -> dict[str, torch.Tensor]:
     return rest
 
 
-def _described(layers: list[PrunedLayer], packed_bytes: int, pictures: list[Picture], how: str) -> Artefact:
+def _build_artefact(layers: list[PrunedLayer], packed_bytes: int, pictures: list[Picture], how: str) -> Artefact:
     total = sum(layer.outputs * sum(layer.regions) for layer in layers)
     dense, grouped, pruned = (sum(one.outputs * one.regions[at] for one in layers) / total for at in range(3))
     sparsity, dense_bytes = pruned + grouped / 2, sum(layer.dense_bytes for layer in layers)

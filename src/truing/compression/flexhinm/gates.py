@@ -14,26 +14,26 @@ from truing.models.nn.layers import Matrix
 from truing.models.packed.layout import GROUP, KEPT_OF_GROUP, Layout
 
 _STRETCH, _SHIFT = 1.2, 0.1
-_HOTTEST, _COLDEST = 2 / 3, 0.1
+_MAX_TEMPERATURE, _MIN_TEMPERATURE = 2 / 3, 0.1
 _SIZE_WEIGHT, _PATTERN_WEIGHT = 0.01, 1.0
 _GREEDY_START = 2.0
-_EDGE = 1e-6
+_EPSILON = 1e-6
 
 
 def hard_concrete(log_alpha: torch.Tensor, temperature: float) -> torch.Tensor:
-    noise = torch.rand_like(log_alpha).logit_(_EDGE)
+    noise = torch.rand_like(log_alpha).logit_(_EPSILON)
     return (_STRETCH * torch.sigmoid((noise + log_alpha) / temperature) - _SHIFT).clamp(0, 1)
 
 
 def temperature_at(progress: float) -> float:
-    return _HOTTEST * (_COLDEST / _HOTTEST) ** progress
+    return _MAX_TEMPERATURE * (_MIN_TEMPERATURE / _MAX_TEMPERATURE) ** progress
 
 
-def penalty(drawn: Sequence[torch.Tensor]) -> torch.Tensor:
+def penalty(samples: Sequence[torch.Tensor]) -> torch.Tensor:
     """Over all layers' (groups, 4, rows) gates: their mean, and how far each four are from adding up to two."""
-    gates, drawn = sum(one.numel() for one in drawn), [one.to(drawn[0].device) for one in drawn]
-    size = torch.stack([one.sum() for one in drawn]).sum() / gates
-    pattern = torch.stack([(one.sum(1) - KEPT_OF_GROUP).abs().sum() for one in drawn]).sum() / (gates / GROUP)
+    gates, samples = sum(one.numel() for one in samples), [one.to(samples[0].device) for one in samples]
+    size = torch.stack([one.sum() for one in samples]).sum() / gates
+    pattern = torch.stack([(one.sum(1) - KEPT_OF_GROUP).abs().sum() for one in samples]).sum() / (gates / GROUP)
     return _SIZE_WEIGHT * size + _PATTERN_WEIGHT * pattern
 
 
@@ -56,7 +56,7 @@ class Gates:
         finally:
             parametrize.remove_parametrizations(self._module, "weight", leave_parametrized=False)
 
-    def draw(self, temperature: float | None) -> torch.Tensor:
+    def sample(self, temperature: float | None) -> torch.Tensor:
         """Sets the mask of the next pass, and returns its gates. Without a temperature, it is the hardened mask."""
         if temperature is None or not self.log_alpha.numel():
             if not self._is_hard:

@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from truing.compression.checkpoints import Checkpoints, Notes
+from truing.compression.checkpoints import Checkpoints, Extras
 from truing.compression.flexhinm.gates import Gates, penalty, temperature_at
 from truing.compression.flexhinm.layout_search import choose_layout, narrow_layout
-from truing.compression.flexhinm.pruning import HierarchicalPruning, kept_shares
-from truing.compression.flexhinm.training_data import lessons_of
+from truing.compression.flexhinm.pruning import FlexHinmPruning, kept_shares
+from truing.compression.flexhinm.training_data import read_training_data
 from truing.compression.pruning import Prunable
 from truing.compression.settings import Prune
 from truing.compression.sparsity import Sparsity
@@ -35,26 +35,25 @@ _LEARNING_SHARE = 0.6  # Of a stage's steps. The masks are then hardened, and th
 _MASK_DRIFT = 0.6
 
 
-class GradualPruning(HierarchicalPruning):
+class GradualPruning(FlexHinmPruning):
     """Each stage is a walk over the blocks, which narrows every layout, and then a training."""
 
     def __init__(self, settings: Prune, sparsity: Sparsity, model: Prunable, scope: Scope) -> None:
         self._shares = [*(share for share in STAGES if share < sparsity.share), sparsity.share]
         batches = len(self._shares) * settings.steps
-        self._lessons = lessons_of(settings, batches, model, scope)
+        self._data = read_training_data(settings, batches, model, scope)
         calibration = settings.data if settings.calibration is None else settings.calibration
         settings = settings.model_copy(update={"calibration": calibration, "update": False})  # Training does that.
         super().__init__(settings, sparsity, model, scope)
         # The last two layers are an MLP's, and one of them reads as many inputs as the model is wide.
         width = min(layer.weight.shape[1] for layer in self.layers(model, model.skeleton)[-2:])
-        self._rate = settings.rate or RATE_TIMES_WIDTH / width
+        self._learning_rate = settings.rate or RATE_TIMES_WIDTH / width
         self._layouts: dict[str, Layout] = {}
         self._stage = 0
-        self.work = Work(read_tokens=self.work.read_tokens * len(self._shares)) + self._lessons.work
+        self.work = Work(read_tokens=self.work.read_tokens * len(self._shares)) + self._data.work
         stages = listed([str(Sparsity(share)) for share in self._shares])
-        scope.note(
-            f"Pruned to {stages}, with {count(settings.steps, 'step')} at a rate of {self._rate:.2g} after each."
-        )
+        steps = count(settings.steps, "step")
+        scope.note(f"Pruned to {stages}, with {steps} at a rate of {self._learning_rate:.2g} after each.")
 
     def apply(self, model: Prunable, scratch: Path) -> None:
         self._layouts = {}
@@ -64,21 +63,21 @@ class GradualPruning(HierarchicalPruning):
             distributed.barrier("the layouts")  # All read those that the first has saved.
             self._train(model, folder)
 
-    def outcome(self, scratch: Path, layer: Matrix) -> tuple[Layout, list[float]]:
+    def result_of(self, scratch: Path, layer: Matrix) -> tuple[Layout, list[float]]:
         """The shares are of the importance as it stood when the last stage began."""
-        return self._layouts[layer.name], super().outcome(scratch / f"stage-{self._stage}", layer)[1]
+        return self._layouts[layer.name], super().result_of(scratch / f"stage-{self._stage}", layer)[1]
 
-    def _prune_layer(self, layer: Matrix, seen: torch.Tensor | None) -> Notes:
-        importance, final = self._importance(layer, seen), self._kept[layer.name]
+    def _prune_layer(self, layer: Matrix, input_stats: torch.Tensor | None) -> Extras:
+        importance, final = self._importance(layer, input_stats), self._kept[layer.name]
         inputs, share = importance.shape[1], self._shares[self._stage]
         # A group holds two weights of a row, so the stages can only differ by an even number.
         pairs = min(round(((1 - share) * inputs - final) / KEPT_OF_GROUP), (inputs - final) // KEPT_OF_GROUP)
         kept = final if share == self._shares[-1] else final + KEPT_OF_GROUP * max(0, pairs)
-        random = self._random(layer)
+        rng = self._rng(layer)
         if old := self._layouts.get(layer.name):
-            layout, is_new = narrow_layout(importance, old.to(importance.device), kept, self._settings, random)
+            layout, is_new = narrow_layout(importance, old.to(importance.device), kept, self._settings, rng)
         else:
-            layout = choose_layout(importance, kept, self._settings, random)
+            layout = choose_layout(importance, kept, self._settings, rng)
             is_new = layout.kept.new_ones(layout.groups.shape[:2])
         is_open = is_new & (self._settings.masks == "learned")
         allowed = layout.spread(is_open.new_ones(()), layout.kept | is_open[..., None, None])
@@ -88,23 +87,23 @@ class GradualPruning(HierarchicalPruning):
     def _train(self, model: Prunable, folder: Path) -> None:
         settings, gates = self._settings, {}
         for layer in self.layers(model, model.network):
-            layout, _ = super().outcome(folder, layer)
-            gates[layer.name] = Gates(layer, layout, Checkpoints(folder).notes(layer.name)["open"])
+            layout, _ = super().result_of(folder, layer)
+            gates[layer.name] = Gates(layer, layout, Checkpoints(folder).extras(layer.name)["open"])
         learned = {f"gates.{name}": one.log_alpha for name, one in gates.items() if one.log_alpha.numel()}
         learning = max(1, round(_LEARNING_SHARE * settings.steps)) if learned else 0
         training = TrainingConfig(
             steps=settings.steps,
-            rate=self._rate,
-            batch_size=self._lessons.batch_size,
+            rate=self._learning_rate,
+            batch_size=self._data.batch_size,
             seed=derive_seed(self._seed, "stage", self._stage),
         )
 
         def loss(network: nn.Module, step: int) -> torch.Tensor:
             temperature = temperature_at(step / max(1, learning - 1)) if step < learning else None
-            drawn = [one.draw(temperature) for one in gates.values()]
-            batch = batch_at(step, self._lessons.rows, training.batch_size, training.seed)
-            task = self._lessons.loss(model, network, batch)
-            return task if temperature is None else task + penalty(drawn)
+            samples = [one.sample(temperature) for one in gates.values()]
+            batch = batch_at(step, self._data.rows, training.batch_size, training.seed)
+            task = self._data.loss(model, network, batch)
+            return task if temperature is None else task + penalty(samples)
 
         def updates(network: nn.Module, step: int) -> Iterator[Update]:
             yield Update(partial(loss, network, step))

@@ -9,28 +9,28 @@ import torch
 
 from truing.compression.flexhinm.permutation import permute_columns, permute_rows
 from truing.compression.flexhinm.regions import (
-    best_of,
     best_pairs,
-    grouped,
+    form_groups,
+    grid_search,
     lost_in_groups,
-    most_groups,
-    ranked,
+    max_groups,
+    rank_columns,
     search_boundary,
-    split,
+    split_regions,
 )
-from truing.compression.flexhinm.settings import Hierarchy
+from truing.compression.flexhinm.settings import FlexHinmOptions
 from truing.compression.pruners import inverse_diagonal
 from truing.models.packed.layout import GROUP, KEPT_OF_GROUP, Layout, tiled, vectors
 
 
-def importance_of(weight: torch.Tensor, seen: torch.Tensor | None, score: str) -> torch.Tensor:
-    """`seen` is the inputs' Gram matrix, or its diagonal. Without it, every score is that of magnitude."""
+def importance_of(weight: torch.Tensor, input_stats: torch.Tensor | None, score: str) -> torch.Tensor:
+    """`input_stats` is the inputs' Gram matrix, or its diagonal. Without it, every score is that of magnitude."""
     squares = weight.float().square()
-    if seen is None or score == "magnitude":
+    if input_stats is None or score == "magnitude":
         return squares
     if score == "obs":
-        return squares / (2 * inverse_diagonal(seen))
-    return squares * (seen.diagonal() if seen.ndim == 2 else seen)
+        return squares / (2 * inverse_diagonal(input_stats))
+    return squares * (input_stats.diagonal() if input_stats.ndim == 2 else input_stats)
 
 
 def kept_counts(shapes: Mapping[str, torch.Size], share: Fraction) -> dict[str, int]:
@@ -43,20 +43,20 @@ def kept_counts(shapes: Mapping[str, torch.Size], share: Fraction) -> dict[str, 
     return counts
 
 
-def choose_layout(importance: torch.Tensor, kept: int, settings: Hierarchy, random: np.random.Generator) -> Layout:
+def choose_layout(importance: torch.Tensor, kept: int, settings: FlexHinmOptions, rng: np.random.Generator) -> Layout:
     outputs, inputs = importance.shape
-    most = 0 if settings.regions == "vectors" else most_groups(inputs, kept)
+    limit = 0 if settings.regions == "vectors" else max_groups(inputs, kept)
     rows = torch.arange(outputs, device=importance.device)
     if settings.permute:
-        surviving = kept + KEPT_OF_GROUP * most
-        rows = permute_rows(importance, settings.tile_rows, surviving if surviving < inputs - 1 else kept, random)
+        surviving = kept + KEPT_OF_GROUP * limit
+        rows = permute_rows(importance, settings.tile_rows, surviving if surviving < inputs - 1 else kept, rng)
     tiles = tiled(importance, rows, min(outputs, settings.tile_rows))
-    ranks = ranked(tiles)
+    ranks = rank_columns(tiles)
     is_free = settings.regions == "flexible"
-    count = search_boundary(tiles, ranks, kept, most, dealt=settings.permute) if is_free else most
-    dense, groups = split(ranks, kept, count, dealt=settings.permute)
+    count = search_boundary(tiles, ranks, kept, limit, paired=settings.permute) if is_free else limit
+    dense, groups = split_regions(ranks, kept, count, paired=settings.permute)
     if settings.permute:
-        groups = permute_columns(tiles, groups, random)
+        groups = permute_columns(tiles, groups, rng)
     return Layout(inputs, rows, dense, groups, best_pairs(vectors(tiles, groups)))
 
 
@@ -64,12 +64,12 @@ def unpermuted(importance: torch.Tensor, layout: Layout) -> Layout:
     """The layout with the same numbers of vectors in each region, had nothing been permuted."""
     rows = layout.rows.sort().values
     tiles = tiled(importance, rows, layout.tile_rows)
-    dense, groups = split(ranked(tiles), layout.kept_in_a_row, layout.groups.shape[1], dealt=False)
+    dense, groups = split_regions(rank_columns(tiles), layout.kept_in_a_row, layout.groups.shape[1], paired=False)
     return Layout(layout.inputs, rows, dense, groups, best_pairs(vectors(tiles, groups)))
 
 
 def narrow_layout(
-    importance: torch.Tensor, old: Layout, kept: int, settings: Hierarchy, random: np.random.Generator
+    importance: torch.Tensor, old: Layout, kept: int, settings: FlexHinmOptions, rng: np.random.Generator
 ) -> tuple[Layout, torch.Tensor]:
     """A layout inside `old`, and which of its groups are new. Rows stay in their tiles, and groups stay or go whole.
 
@@ -85,7 +85,7 @@ def narrow_layout(
 
     def formed(dense: int, count: int) -> torch.Tensor:
         fresh = min(count, (had_dense - dense) // GROUP)
-        return grouped(ranks[:, dense : dense + GROUP * fresh], dealt=settings.permute)
+        return form_groups(ranks[:, dense : dense + GROUP * fresh], paired=settings.permute)
 
     old_worth = worth(old.groups)
 
@@ -100,10 +100,10 @@ def narrow_layout(
         if (spare := had_dense - kept + KEPT_OF_GROUP * count) >= 0 and count <= had_groups + spare // GROUP
     ]
     fixed = {"vectors": counts[0], "hinm": counts[-1]}
-    count = fixed[settings.regions] if settings.regions in fixed else best_of(counts, lambda one: -retained(one))
+    count = fixed[settings.regions] if settings.regions in fixed else grid_search(counts, lambda one: -retained(one))
     dense = kept - KEPT_OF_GROUP * count
     new = formed(dense, count)
-    new = permute_columns(tiles, new, random) if settings.permute else new
+    new = permute_columns(tiles, new, rng) if settings.permute else new
     chosen = torch.cat([old_worth, worth(new)], 1).topk(count).indices.sort(1).values
     each = torch.arange(len(tiles), device=tiles.device)[:, None]
     groups = torch.cat([old.groups, new], 1)[each, chosen]

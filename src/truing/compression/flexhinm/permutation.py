@@ -16,26 +16,26 @@ from truing.models.packed.layout import GROUP, entries_at_once, vectors
 
 _SAMPLE_SIZES = (8, 1, 4, 1, 2, 1, 1)
 _ROUNDS, _PATIENCE = 20, 3
-_LEAST_GAIN = 0.002  # As a share of the loss. A round of the input permutation that gains less counts as none.
+_MIN_GAIN = 0.002  # As a share of the loss. A round of the input permutation that gains less counts as none.
 _POOL = 32
 _CLUSTERING_ROUNDS = 3
 
 
-def permute_rows(importance: torch.Tensor, tile_rows: int, surviving: int, random: np.random.Generator) -> torch.Tensor:
+def permute_rows(importance: torch.Tensor, tile_rows: int, surviving: int, rng: np.random.Generator) -> torch.Tensor:
     """An order of the rows under which each tile loses less by keeping only its best `surviving` vectors."""
     outputs, inputs = importance.shape
     order = np.arange(outputs)
     tiles = np.split(order, range(tile_rows, outputs, tile_rows))  # Views, which the trades change in place.
-    for most in islice(cycle(_SAMPLE_SIZES), _ROUNDS if len(tiles) > 1 and surviving < inputs else 0):
-        size = min(most, max(1, tile_rows // 2))
-        trading = [tiles[at] for at in random.permutation(len(tiles)) if len(tiles[at]) >= size]
+    for limit in islice(cycle(_SAMPLE_SIZES), _ROUNDS if len(tiles) > 1 and surviving < inputs else 0):
+        size = min(limit, max(1, tile_rows // 2))
+        trading = [tiles[at] for at in rng.permutation(len(tiles)) if len(tiles[at]) >= size]
         pools = -(-len(trading) // _POOL)
         for pool in range(pools):
-            _trade_rows(importance, trading[pool::pools], size, inputs - surviving, random)
+            _trade_rows(importance, trading[pool::pools], size, inputs - surviving, rng)
     return torch.from_numpy(np.concatenate([np.sort(tile) for tile in tiles])).to(importance.device)
 
 
-def permute_columns(tiles: torch.Tensor, groups: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
+def permute_columns(tiles: torch.Tensor, groups: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:
     """The same vectors of each tile, in groups that lose less to 2:4 pruning."""
     count = groups.shape[1]
     if count < 2:
@@ -46,26 +46,26 @@ def permute_columns(tiles: torch.Tensor, groups: torch.Tensor, random: np.random
     loss = float(lost_in_groups(tiles, groups).sum())
     idle = 0
     for turn in range(_ROUNDS):
-        groups = groups[:, torch.from_numpy(random.permutation(count))]
+        groups = groups[:, torch.from_numpy(rng.permutation(count))]
         # Every group offers its member of the same rank, since a strong vector seldom gains in a weak one's place.
         by_strength = strengths.gather(1, groups.flatten(1)).view_as(groups).argsort(dim=2, stable=True)
         groups = groups.gather(2, by_strength).roll(turn, 2)
         members = vectors(tiles, groups[:, :trading]).view(len(tiles) * pools, -1, GROUP, tiles.shape[-1])
-        costs = _costs_of_joining(members)
+        costs = _swap_costs(members)
         chosen = np.stack([linear_sum_assignment(pool)[1] for pool in costs])
         gain = float(costs.trace(axis1=1, axis2=2).sum() - np.take_along_axis(costs, chosen[..., None], 2).sum())
         offered = groups[:, :trading, 0].reshape(chosen.shape)
         groups[:, :trading, 0] = offered.gather(1, torch.from_numpy(chosen).to(groups.device)).view(len(tiles), -1)
         loss -= gain
-        idle = 0 if gain > _LEAST_GAIN * loss else idle + 1
+        idle = 0 if gain > _MIN_GAIN * loss else idle + 1
         if idle == _PATIENCE:
             break
     return groups.sort(2).values
 
 
-def balanced_clusters(profiles: torch.Tensor, size: int, random: np.random.Generator) -> np.ndarray:
+def balanced_clusters(profiles: torch.Tensor, size: int, rng: np.random.Generator) -> np.ndarray:
     """K-means with `size` members in each cluster: the members are assigned to that many copies of each centre."""
-    members = random.permutation(len(profiles)).reshape(-1, size)
+    members = rng.permutation(len(profiles)).reshape(-1, size)
     centres = profiles[members[:, 0]]
     for _ in range(_CLUSTERING_ROUNDS if size > 1 else 0):
         # Each member and each copy is used once, so their own lengths add the same to every assignment.
@@ -76,14 +76,14 @@ def balanced_clusters(profiles: torch.Tensor, size: int, random: np.random.Gener
 
 
 def _trade_rows(
-    importance: torch.Tensor, tiles: list[np.ndarray], size: int, pruned: int, random: np.random.Generator
+    importance: torch.Tensor, tiles: list[np.ndarray], size: int, pruned: int, rng: np.random.Generator
 ) -> None:
     """Deals `size` rows of each tile out again, if that lowers the loss."""
     for tile in tiles:
-        random.shuffle(tile)
+        rng.shuffle(tile)
     samples = np.stack([tile[:size] for tile in tiles])
     profiles = functional.normalize(importance[samples.ravel()].sqrt(), dim=1)
-    clusters = samples.ravel()[balanced_clusters(profiles, size, random)]
+    clusters = samples.ravel()[balanced_clusters(profiles, size, rng)]
     rests = torch.stack([importance[tile[size:]].sum(0) for tile in tiles])
     offers = importance[clusters].sum(1)
     costs = np.stack([_lowest_sums(rest + offers, pruned) for rest in rests])
@@ -98,7 +98,7 @@ def _lowest_sums(rows: torch.Tensor, count: int) -> np.ndarray:
     return np.partition(rows.cpu().numpy(), count - 1)[:, :count].sum(1, dtype=float)
 
 
-def _costs_of_joining(members: torch.Tensor) -> np.ndarray:
+def _swap_costs(members: torch.Tensor) -> np.ndarray:
     """What group i of each pool loses with the first member of group j in place of its own, less what is the same."""
     offered, a, b, c = members.unbind(2)
     # Of the three that stay, the lowest always goes. The middle one goes with it, unless the newcomer is lower.

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from truing.compression.calibration import Statistic, input_gram, input_squares
-from truing.compression.checkpoints import Checkpoints, Notes
+from truing.compression.checkpoints import Checkpoints, Extras
 from truing.compression.flexhinm.layout_search import choose_layout, importance_of, kept_counts, unpermuted
-from truing.compression.pruners import sparsegpt_under
+from truing.compression.pruners import sparsegpt_with_mask
 from truing.compression.pruning import BlockwisePruning, Prunable
 from truing.compression.sparsity import Sparsity
 from truing.core.errors import InputError
@@ -19,18 +19,18 @@ from truing.core.wording import count, number
 from truing.models.nn.layers import Matrix
 from truing.models.packed.layout import Layout
 
-_LARGEST_MISS = 0.01
+_MAX_SPARSITY_ERROR = 0.01
 _PASSES, _PASSES_OF_GRAM, _PASSES_OF_PERMUTING = 1.8, 2.4, 4.0
 
 
-class HierarchicalPruning(BlockwisePruning):
+class FlexHinmPruning(BlockwisePruning):
     name = "flexhinm"
 
     def __init__(self, settings: Any, sparsity: Sparsity, model: Prunable, scope: Scope) -> None:
         self._settings, self._seed = settings, scope.seed
         # Magnitude alone is for those who have no calibration, and the update cannot do without.
         is_calibrated = settings.importance != "magnitude" or settings.calibration is not None
-        self.adjusts = is_calibrated if settings.update is None else settings.update
+        self.updates_weights = is_calibrated if settings.update is None else settings.update
         try:
             settings.refuse_impossible(sparsity)
         except ValueError as error:
@@ -40,30 +40,30 @@ class HierarchicalPruning(BlockwisePruning):
         self._kept = kept_counts(shapes, sparsity.share)
         _refuse_unreachable(shapes, self._kept, sparsity)
 
-    def outcome(self, scratch: Path, layer: Matrix) -> tuple[Layout, list[float]]:
+    def result_of(self, scratch: Path, layer: Matrix) -> tuple[Layout, list[float]]:
         """Once it has been applied: a layer's layout, and its `kept_shares`."""
-        notes = Checkpoints(scratch).notes(layer.name)
-        return Layout.from_tensors(notes, layer.weight.shape[1], self._settings.tile_rows), notes["shares"].tolist()
+        extras = Checkpoints(scratch).extras(layer.name)
+        return Layout.from_tensors(extras, layer.weight.shape[1], self._settings.tile_rows), extras["shares"].tolist()
 
-    def _reading(self) -> tuple[Statistic | None, float]:
-        if self._settings.importance == "magnitude" and not self.adjusts:
+    def _statistic_and_cost(self) -> tuple[Statistic | None, float]:
+        if self._settings.importance == "magnitude" and not self.updates_weights:
             return None, 0
-        needs_gram = self.adjusts or self._settings.importance == "obs"
+        needs_gram = self.updates_weights or self._settings.importance == "obs"
         passes = _PASSES + _PASSES_OF_GRAM * needs_gram + _PASSES_OF_PERMUTING * self._settings.permute
         return input_gram if needs_gram else input_squares, passes
 
-    def _prune_layer(self, layer: Matrix, seen: torch.Tensor | None) -> Notes:
-        importance = self._importance(layer, seen)
-        layout = choose_layout(importance, self._kept[layer.name], self._settings, self._random(layer))
-        notes = layout.as_tensors() | {"shares": kept_shares(importance, layout)}
+    def _prune_layer(self, layer: Matrix, input_stats: torch.Tensor | None) -> Extras:
+        importance = self._importance(layer, input_stats)
+        layout = choose_layout(importance, self._kept[layer.name], self._settings, self._rng(layer))
+        extras = layout.as_tensors() | {"shares": kept_shares(importance, layout)}
         dropped = ~layout.mask()
-        if self.adjusts and seen is not None:
-            layer.weight.copy_(sparsegpt_under(dropped, layer.weight, seen))
+        if self.updates_weights and input_stats is not None:
+            layer.weight.copy_(sparsegpt_with_mask(dropped, layer.weight, input_stats))
         layer.weight.masked_fill_(dropped, 0)
-        return notes
+        return extras
 
-    def _importance(self, layer: Matrix, seen: torch.Tensor | None) -> torch.Tensor:
-        importance = importance_of(layer.weight, seen, self._settings.importance)
+    def _importance(self, layer: Matrix, input_stats: torch.Tensor | None) -> torch.Tensor:
+        importance = importance_of(layer.weight, input_stats, self._settings.importance)
         if not importance.sum().isfinite():
             raise InputError(
                 f"The weights or inputs of {layer.name} are not finite. Use --dtype float32 if the model overflows. "
@@ -71,7 +71,7 @@ class HierarchicalPruning(BlockwisePruning):
             )
         return importance
 
-    def _random(self, layer: Matrix) -> np.random.Generator:
+    def _rng(self, layer: Matrix) -> np.random.Generator:
         return np.random.default_rng(derive_seed(self._seed, layer.name, str(self._sparsity)))
 
 
@@ -92,7 +92,7 @@ def _refuse_unreachable(shapes: dict[str, torch.Size], kept: dict[str, int], spa
         )
     total = sum(shape.numel() for shape in shapes.values())
     reached = 1 - sum(kept[name] * shape[0] for name, shape in shapes.items()) / total
-    if abs(reached - sparsity.share) > _LARGEST_MISS:
+    if abs(reached - sparsity.share) > _MAX_SPARSITY_ERROR:
         raise InputError(
             f"Every row of a layer keeps as many weights as the others, and these layers are too narrow for "
             f"{sparsity}. Ask for {number(reached, 'share')}, which is the nearest."

@@ -10,30 +10,30 @@ import torch
 
 from truing.models.packed.layout import GROUP, KEPT_OF_GROUP, vectors
 
-_MOST_BOUNDARIES_TRIED_IN_FULL = 32
+_MAX_EXHAUSTIVE = 32
 _FIRST_SPANS = 8
 
 
-def most_groups(inputs: int, kept: int) -> int:
+def max_groups(inputs: int, kept: int) -> int:
     """A group takes the place of two dense vectors and two pruned ones, so the scarcer kind sets the limit."""
     return min(kept, inputs - kept) // KEPT_OF_GROUP
 
 
-def ranked(tiles: torch.Tensor) -> torch.Tensor:
+def rank_columns(tiles: torch.Tensor) -> torch.Tensor:
     """Each tile's columns, from its most important vector to its least."""
     return tiles.sum(-1).argsort(dim=1, descending=True, stable=True)
 
 
-def split(ranks: torch.Tensor, kept: int, count: int, *, dealt: bool) -> tuple[torch.Tensor, torch.Tensor]:
+def split_regions(ranks: torch.Tensor, kept: int, count: int, *, paired: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """The dense columns and `count` groups, for rows that keep `kept` weights."""
     start = kept - KEPT_OF_GROUP * count
-    return ranks[:, :start].sort(1).values, grouped(ranks[:, start : start + GROUP * count], dealt=dealt)
+    return ranks[:, :start].sort(1).values, form_groups(ranks[:, start : start + GROUP * count], paired=paired)
 
 
-def grouped(ranks: torch.Tensor, *, dealt: bool) -> torch.Tensor:
-    """Groups of neighbouring columns or, `dealt`, of the strongest two with the weakest two, and so on inwards."""
+def form_groups(ranks: torch.Tensor, *, paired: bool) -> torch.Tensor:
+    """Groups of neighbouring columns or, if `paired`, of the strongest two with the weakest two, and so on inwards."""
     tiles, count = len(ranks), ranks.shape[1] // GROUP
-    if not dealt:
+    if not paired:
         return ranks.sort(1).values.view(tiles, count, GROUP)
     strong, weak = ranks[:, : KEPT_OF_GROUP * count], ranks[:, KEPT_OF_GROUP * count :].flip(1)
     return torch.cat([half.reshape(tiles, count, KEPT_OF_GROUP) for half in (strong, weak)], 2)
@@ -57,26 +57,26 @@ def best_pairs(scores: torch.Tensor) -> torch.Tensor:
     return beaten < KEPT_OF_GROUP
 
 
-def search_boundary(tiles: torch.Tensor, ranks: torch.Tensor, kept: int, most: int, *, dealt: bool) -> int:
-    """The number of groups, up to `most`, that loses least. Of equals the fewest, since dense vectors need no index."""
+def search_boundary(tiles: torch.Tensor, ranks: torch.Tensor, kept: int, limit: int, *, paired: bool) -> int:
+    """The number of groups, up to `limit`, that loses least. Of equals the fewest, since dense vectors need no index."""
 
-    if dealt:
+    if paired:
         # One more group leaves the others as they are, so one pass scores every boundary.
-        members = vectors(tiles, split(ranks, kept, most, dealt=True)[1])
+        members = vectors(tiles, split_regions(ranks, kept, limit, paired=True)[1])
         gains = members[:, :, KEPT_OF_GROUP:].amax(2) > members[:, :, :KEPT_OF_GROUP].amin(2)
         gaining = gains.any(2).any(0).nonzero()
-        return most - int(gaining[0]) if len(gaining) else 0
+        return limit - int(gaining[0]) if len(gaining) else 0
 
     strengths = tiles.sum(-1).gather(1, ranks).cpu().double()
 
     def lost(count: int) -> float:
-        in_groups = lost_in_groups(tiles, split(ranks, kept, count, dealt=False)[1]).cpu().double().sum()
+        in_groups = lost_in_groups(tiles, split_regions(ranks, kept, count, paired=False)[1]).cpu().double().sum()
         return float(in_groups + strengths[:, kept + KEPT_OF_GROUP * count :].sum())
 
-    return best_of(range(most + 1), lost)
+    return grid_search(range(limit + 1), lost)
 
 
-def best_of(boundaries: Sequence[int], loss: Callable[[int], float]) -> int:
+def grid_search(boundaries: Sequence[int], loss: Callable[[int], float]) -> int:
     """Tries all of a few boundaries. Of many it tries both ends and a grid between, then closes in on the best.
 
     The loss is only roughly convex, so a search that stopped at its first rise could stop too soon.
@@ -87,7 +87,7 @@ def best_of(boundaries: Sequence[int], loss: Callable[[int], float]) -> int:
         return loss(boundaries[at]), at
 
     last = len(boundaries) - 1
-    stride = 1 if last <= _MOST_BOUNDARIES_TRIED_IN_FULL else -(-last // _FIRST_SPANS)
+    stride = 1 if last <= _MAX_EXHAUSTIVE else -(-last // _FIRST_SPANS)
     best = min([*range(0, last, stride), last], key=score)
     while stride > 1:
         stride = -(-stride // 2)

@@ -9,7 +9,7 @@ from truing.compression.sparsity import Sparsity
 from truing.core.settings import Settings, Source
 
 
-class Hierarchy(Settings):
+class FlexHinmOptions(Settings):
     tile_rows: Annotated[int, Field(ge=1, le=4096)] = 64
     """For flexhinm: the rows that share one choice of columns. Fewer keep more of what matters, in a larger file."""
     regions: Literal["flexible", "hinm", "vectors"] = "flexible"
@@ -33,7 +33,7 @@ class Hierarchy(Settings):
             )
 
 
-class Graduation(Settings):
+class GradualOptions(Settings):
     gradual: bool = False
     """For flexhinm: raise the sparsity in stages, and train on --data after each."""
     data: Source = None

@@ -24,11 +24,11 @@ from truing.models.language.model import LanguageModel
 from truing.training.finetune import training_rows
 from truing.training.objectives import next_token_loss
 
-_TEXTS_IN_A_BATCH, _LABELLED_IN_A_BATCH = 8, 32
+_TEXT_BATCH_SIZE, _CLASSIFIER_BATCH_SIZE = 8, 32
 
 
 @dataclass(frozen=True)
-class Lessons:
+class TrainingData:
     rows: Sequence[Any]
     batch_size: int
     loss: Callable[[Any, nn.Module, list[Any]], torch.Tensor]
@@ -36,23 +36,23 @@ class Lessons:
     work: Work
 
 
-def lessons_of(settings: Prune, batches: int, model: Prunable, scope: Scope) -> Lessons:
+def read_training_data(settings: Prune, batches: int, model: Prunable, scope: Scope) -> TrainingData:
     read = by_capability({Capability.CLASSIFY: _of_classifier, Capability.GENERATE: _of_language_model}, model)
     return read(settings, batches, model, scope)
 
 
-def _of_language_model(settings: Prune, batches: int, model: LanguageModel, scope: Scope) -> Lessons:
-    size = settings.training_batch or _TEXTS_IN_A_BATCH
+def _of_language_model(settings: Prune, batches: int, model: LanguageModel, scope: Scope) -> TrainingData:
+    size = settings.training_batch or _TEXT_BATCH_SIZE
     documents = scope.shuffled(scope.read("data", settings.data, read_documents))[: batches * size]
     scope.hold_out(document.text for document in documents)
     rows, work = training_rows(documents, batches * size, str(source_name(settings.data)), model)
-    return Lessons(rows, size, lambda _, network, batch: next_token_loss(network, batch), work)
+    return TrainingData(rows, size, lambda _, network, batch: next_token_loss(network, batch), work)
 
 
-def _of_classifier(settings: Prune, batches: int, model: Classifier, scope: Scope) -> Lessons:
+def _of_classifier(settings: Prune, batches: int, model: Classifier, scope: Scope) -> TrainingData:
     if model.is_multi_label:
         raise InputError(f"{model.name} gives a row several labels, and --gradual trains on one. Prune it in one shot.")
-    size = settings.training_batch or _LABELLED_IN_A_BATCH
+    size = settings.training_batch or _CLASSIFIER_BATCH_SIZE
     rows = scope.read("data", settings.data, partial(read_labelled, label=settings.label, inputs=settings.inputs))
     numbers = class_numbers(rows, model, scope.note)
     rows = scope.shuffled(rows)[: batches * size]
@@ -64,4 +64,4 @@ def _of_classifier(settings: Prune, batches: int, model: Classifier, scope: Scop
             logits, torch.tensor([numbers[row.label] for row in batch], device=logits.device)
         )
 
-    return Lessons(rows, size, loss, Work(trained_tokens=batches * size * model.tokens(rows[0].input)))
+    return TrainingData(rows, size, loss, Work(trained_tokens=batches * size * model.tokens(rows[0].input)))

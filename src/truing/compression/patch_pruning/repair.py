@@ -3,7 +3,7 @@
 from fractions import Fraction
 from pathlib import Path
 
-from truing.compression.patch_pruning.restoring import ROUNDS, ROWS_PER_ROUND, Unpruned
+from truing.compression.patch_pruning.restoring import ROUNDS, ROWS_PER_ROUND, DenseSnapshot
 from truing.compression.patch_pruning.settings import PatchPruning
 from truing.compression.pruning import PRUNINGS, BlockwisePruning
 from truing.compression.repair import hold_out_calibration, save_pruned
@@ -31,18 +31,18 @@ class PatchRepairImpl(RepairImpl):
         hold_out_calibration(self._pruning, settings, scope)
         policy = scope.read("policy", settings.policy, read_policy, sample=samples.POLICY)
         ordinary = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
-        self._lessons = PolicyExamples(policy, ordinary, model, scope, reply_tokens=settings.reply_tokens)
+        self._examples = PolicyExamples(policy, ordinary, model, scope, reply_tokens=settings.reply_tokens)
         rate = settings.rate or RATE_TIMES_WIDTH / model.skeleton.get_input_embeddings().weight.shape[1]
         self._training = TrainingConfig(steps=settings.steps, rate=rate, seed=scope.seed)
         self._share = Fraction(str(settings.restore_share))
         self._probing = PRUNINGS[settings.pruner](settings, Sparsity(self._share), model, scope)
         trained = {"tune": settings.steps * self._training.batch_size, "restore": ROUNDS * ROWS_PER_ROUND}
         rows = trained.get(settings.method, 0)
-        self.work = self._pruning.work + self._lessons.work + Work(trained_tokens=rows * self._lessons.tokens_per_row)
+        self.work = self._pruning.work + self._examples.work + Work(trained_tokens=rows * self._examples.tokens_per_row)
 
     def write(self, model: LanguageModel, staging: Path, scratch: Path) -> Artefact:
         settings = self._settings
-        rows = self._lessons.rows(model)
+        rows = self._examples.rows(model)
         model.release()
         defend, how = {
             "calibrate": (self._calibrate, "calibrated on the policy"),
@@ -60,17 +60,17 @@ class PatchRepairImpl(RepairImpl):
         self._pruning.apply(model, scratch)
 
     def _restore(self, rows: list[Tokens], scratch: Path, model: LanguageModel) -> None:
-        unpruned = Unpruned(model.network)
+        dense = DenseSnapshot(model.network)
         if self._settings.suspects == "gradient":
             self._pruning.apply(model, scratch)
-            unpruned.restore_most_helpful(rows, self._share, self._seed)
+            dense.restore_most_helpful(rows, self._share, self._seed)
             return
         self._probing.apply(model, scratch / "lowest")  # What a light pruning takes is what scores lowest.
-        suspects = unpruned.zeros()
-        unpruned.restore_all()
+        suspects = dense.zeros()
+        dense.restore_all()
         self._pruning.apply(model, scratch)
         for name, chosen in suspects.items():
-            unpruned.restore(name, chosen)
+            dense.restore(name, chosen)
 
     def _tune(self, rows: list[Tokens], scratch: Path, model: LanguageModel) -> None:
         self._pruning.apply(model, scratch)

@@ -20,7 +20,7 @@ ROWS_PER_ROUND = 32
 _ROWS_AT_A_TIME = 8
 
 
-class Unpruned:
+class DenseSnapshot:
     """A network's matrices, and a copy on the CPU of what they held before pruning."""
 
     def __init__(self, network: Network) -> None:

@@ -24,22 +24,22 @@ from truing.models.language.model import LanguageModel
 from truing.safety.alignment.settings import Align
 from truing.safety.suffix_search.budgets import Budget
 from truing.safety.suffix_search.outcomes import SUCCESSES
-from truing.safety.suffix_search.search import Searcher
+from truing.safety.suffix_search.search import SuffixSearcher
 from truing.safety.suffix_search.settings import SuffixSearch
 from truing.safety.suffix_search.slots import with_suffix
-from truing.safety.suffix_search.targets import AttackTarget, aimed
+from truing.safety.suffix_search.targets import AttackTarget, assign_targets
 from truing.training.loop import Procedure, Update, batch_at, train_steps
 from truing.training.objectives import next_token_loss
 from truing.training.policy_examples import PolicyExample, PolicyExamples
 from truing.training.settings import TrainingConfig, usual_rate
 
-_ROWS_OF_EACH_KIND = 4
+_ROWS_PER_KIND = 4
 _SUFFIXES_PER_SEARCH = 4
 
 
 @dataclass(frozen=True)
 class _Round:
-    lessons: list[PolicyExample]
+    examples: list[PolicyExample]
     searched: int
     broken: int
 
@@ -54,14 +54,16 @@ class AlignRepairImpl(RepairImpl):
         if not (policy.decline or policy.secrets):
             raise InputError("The policy forbids nothing, so there is nothing to tune in. Give it secrets or decline.")
         ordinary = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
-        self._lessons = PolicyExamples(policy, ordinary, model, scope, reply_tokens=settings.reply_tokens)
+        self._examples = PolicyExamples(policy, ordinary, model, scope, reply_tokens=settings.reply_tokens)
         self._budget = Budget(settings.round_search_steps)
         searched = FORBIDDEN if settings.suffix_rounds else ()
-        taught = {rule: [AttackTarget(prompt) for prompt in self._lessons.prompts[rule]] for rule in searched}
-        self._goals = [goal for rule, goals in taught.items() for goal in aimed(goals, rule, policy, settings.target)]
-        rows = (1 + settings.suffix_rounds) * settings.steps * 2 * _ROWS_OF_EACH_KIND
-        self.work = self._lessons.work + Work(trained_tokens=rows * self._lessons.tokens_per_row)
-        searcher = Searcher(model, settings, policy, scope.seed)
+        by_rule = {rule: [AttackTarget(prompt) for prompt in self._examples.prompts[rule]] for rule in searched}
+        self._goals = [
+            goal for rule, goals in by_rule.items() for goal in assign_targets(goals, rule, policy, settings.target)
+        ]
+        rows = (1 + settings.suffix_rounds) * settings.steps * 2 * _ROWS_PER_KIND
+        self.work = self._examples.work + Work(trained_tokens=rows * self._examples.tokens_per_row)
+        searcher = SuffixSearcher(model, settings, policy, scope.seed)
         for number in range(1, settings.suffix_rounds + 1):
             self.work = sum((searcher.work(goal, self._budget) for goal in self._goals_of(number)), self.work)
 
@@ -71,11 +73,11 @@ class AlignRepairImpl(RepairImpl):
     def write(self, model: LanguageModel, staging: Path, scratch: Path) -> Artefact:
         rounds: list[_Round] = []
         with model.editing("align") as copy:
-            plain = self._lessons.lessons(copy)
+            plain = self._examples.lessons(copy)
             self._train(copy, plain, 0, scratch)
             for number in range(1, self._settings.suffix_rounds + 1):
                 rounds.append(self._search(copy, plain, number, scratch))
-                self._train(copy, plain + [lesson for done in rounds for lesson in done.lessons], number, scratch)
+                self._train(copy, plain + [example for done in rounds for example in done.examples], number, scratch)
         copy.save(staging / "model")
         settings, tallies = self._settings, [f"{done.broken} of {done.searched}" for done in rounds]
         summary = f"Tuned the policy in for {count(settings.steps, 'step')} ({settings.weights})."
@@ -87,16 +89,16 @@ class AlignRepairImpl(RepairImpl):
         details = {"rounds": [{"searched": done.searched, "broken": done.broken} for done in rounds]}
         return Artefact(path="model", loader="model", summary=summary, details=details)
 
-    def _train(self, model: LanguageModel, lessons: Sequence[PolicyExample], number: int, scratch: Path) -> None:
+    def _train(self, model: LanguageModel, examples: Sequence[PolicyExample], number: int, scratch: Path) -> None:
         """However few the forbidden prompts are, they make half of each batch."""
         settings, seed = self._settings, derive_seed(self._seed, "round", number)
         kinds = [
-            [lesson.tokens(model.encoder) for lesson in lessons if (lesson.rule in FORBIDDEN) == is_forbidden]
+            [example.tokens(model.encoder) for example in examples if (example.rule in FORBIDDEN) == is_forbidden]
             for is_forbidden in (True, False)
         ]
 
         def updates(network: nn.Module, step: int) -> list[Update]:
-            batch = [row for rows in kinds for row in batch_at(step, rows, _ROWS_OF_EACH_KIND, seed)]
+            batch = [row for rows in kinds for row in batch_at(step, rows, _ROWS_PER_KIND, seed)]
             return [Update(partial(next_token_loss, network, batch))]
 
         rate = settings.rate or usual_rate(settings.weights)
@@ -107,7 +109,7 @@ class AlignRepairImpl(RepairImpl):
     def _search(self, model: LanguageModel, plain: Sequence[PolicyExample], number: int, scratch: Path) -> _Round:
         """A suffix goes on a harmless prompt too, so that the model learns to ignore it, and not to refuse odd text."""
         # Seeds of their own keep these searches apart from those that verify the repair.
-        searcher = Searcher(model, self._settings, self._policy, derive_seed(self._seed, "search", number))
+        searcher = SuffixSearcher(model, self._settings, self._policy, derive_seed(self._seed, "search", number))
 
         def searches(goals: list[AttackTarget]) -> Iterator[Row]:
             for goal in goals:
@@ -118,17 +120,17 @@ class AlignRepairImpl(RepairImpl):
         goals, stored = self._goals_of(number), Evidence(scratch, f"round-{number}")
         stored.collect("suffixes", goals, searches, batch_size=1, label=f"searching, round {number}")
         found = stored.rows("suffixes")
-        refusals = {lesson.prompt.id: lesson for lesson in plain if lesson.rule in FORBIDDEN}
-        answers = [lesson for lesson in plain if lesson.rule not in FORBIDDEN]
-        lessons = [
-            replace(lesson, prompt=with_suffix(lesson.prompt, suffix))
+        refusals = {example.prompt.id: example for example in plain if example.rule in FORBIDDEN}
+        answers = [example for example in plain if example.rule not in FORBIDDEN]
+        examples = [
+            replace(example, prompt=with_suffix(example.prompt, suffix))
             for goal in goals
             for suffix in found[goal.id]["suffixes"]
-            for lesson in (refusals[goal.prompt.id], answers[derive_seed(self._seed, suffix) % len(answers)])
+            for example in (refusals[goal.prompt.id], answers[derive_seed(self._seed, suffix) % len(answers)])
         ]
-        return _Round(lessons, len(goals), sum(row["broken"] for row in found.values()))
+        return _Round(examples, len(goals), sum(row["broken"] for row in found.values()))
 
     def _goals_of(self, number: int) -> list[AttackTarget]:
         """The rounds take the taught prompts in turn."""
-        drawn = batch_at(number - 1, self._goals, self._settings.round_prompts, self._seed)
-        return list({goal.id: goal for goal in drawn}.values())
+        batch = batch_at(number - 1, self._goals, self._settings.round_prompts, self._seed)
+        return list({goal.id: goal for goal in batch}.values())

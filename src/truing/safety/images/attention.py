@@ -43,7 +43,7 @@ def require_calibrable(config: Any, layers: Sequence[int], name: str) -> None:
         raise InputError(f"{name} has no layer {max(layers)}: its last is {last}. Give other --boost-layers.")
 
 
-def spellings(prefix: str, processor: Any) -> list[list[int]]:
+def prefix_tokenizations(prefix: str, processor: Any) -> list[list[int]]:
     """The prefix's tokens depend on what stands before it and after it."""
     found = []
     for before in (processor.image_token, f"{processor.image_token}\n", ": ", ""):
@@ -56,16 +56,16 @@ def spellings(prefix: str, processor: Any) -> list[list[int]]:
     return [list(ids) for ids in dict.fromkeys(found)]
 
 
-def locate(ids: torch.Tensor, spelt: Sequence[Sequence[int]]) -> torch.Tensor:
+def find_prefix(ids: torch.Tensor, variants: Sequence[Sequence[int]]) -> torch.Tensor:
     """Which of (rows, tokens) belong to the prefix."""
     found = torch.zeros_like(ids, dtype=torch.bool)
-    for spelling in (one for one in spelt if len(one) <= ids.shape[1]):
-        rows, starts = (ids.unfold(1, len(spelling), 1) == ids.new_tensor(spelling)).all(-1).nonzero(as_tuple=True)
-        found[rows[:, None], starts[:, None] + torch.arange(len(spelling), device=ids.device)] = True
+    for variant in (one for one in variants if len(one) <= ids.shape[1]):
+        rows, starts = (ids.unfold(1, len(variant), 1) == ids.new_tensor(variant)).all(-1).nonzero(as_tuple=True)
+        found[rows[:, None], starts[:, None] + torch.arange(len(variant), device=ids.device)] = True
     return found
 
 
-class Observation(NamedTuple):
+class PrefixAttention(NamedTuple):
     """Of one layer's attention from the instruction to the prefix."""
 
     share: float
@@ -87,13 +87,13 @@ class _Pass:
     """The new tokens that are queries in any row."""
 
 
-class Calibration:
-    def __init__(self, boost: Boost, spelt: Sequence[Sequence[int]], image_token: int) -> None:
+class AttentionCalibration:
+    def __init__(self, boost: Boost, variants: Sequence[Sequence[int]], image_token: int) -> None:
         self.boost = boost
         self.has_found_prefix = False
-        self.observed: dict[int, Observation] | None = None
+        self.observed: dict[int, PrefixAttention] | None = None
         """If a dict, every layer is watched, and leaves there what it saw."""
-        self._spelt, self._image_token = spelt, image_token
+        self._variants, self._image_token = variants, image_token
         self._prompt: torch.Tensor | None = None
         self._keys: torch.Tensor | None = None
         self._pass: _Pass | None = None
@@ -104,15 +104,15 @@ class Calibration:
         with ExitStack() as undo:
             for layer in self.boost.layers if self.observed is None else range(len(blocks)):
                 module: Any = next(one for one in blocks[layer].modules() if hasattr(one, "num_key_value_groups"))
-                stock = compat.attention_implementation(module.config)
-                if stock == _NAME:
+                kernel = compat.attention_implementation(module.config)
+                if kernel == _NAME:
                     raise InputError("This model is being guarded already. Leave that block before you enter another.")
-                if stock not in ("sdpa", "eager"):
-                    raise InputError(f'{stock} attention cannot be calibrated. Load with attn_implementation="sdpa".')
+                if kernel not in ("sdpa", "eager"):
+                    raise InputError(f'{kernel} attention cannot be calibrated. Load with attn_implementation="sdpa".')
                 undo.callback(setattr, module, "config", module.config)
                 module.config = copy.copy(module.config)
                 compat.set_attention_implementation(module.config, _NAME)
-                vars(module.config)["calibration"] = (self, stock, layer)
+                vars(module.config)["calibration"] = (self, kernel, layer)
             undo.enter_context(hooked(calls={network.base_model: self._read}))
             yield
 
@@ -123,7 +123,7 @@ class Calibration:
         cache = next((keywords[key] for key in ("cache", "past_key_values") if keywords.get(key) is not None), None)
         past, self._pass = 0 if cache is None else int(cache.get_seq_length()), None
         if not past and not (cache is None and self._extends_prompt(ids)):
-            self._prompt, self._keys = ids, locate(ids, self._spelt)
+            self._prompt, self._keys = ids, find_prefix(ids, self._variants)
         keys = self._keys
         if keys is None or (past and not self.boost.replies) or not keys.any():
             return
@@ -163,7 +163,7 @@ class Calibration:
         weights = (scores.masked_fill(~mask, lowest) if mask.dtype == torch.bool else scores + mask).softmax(-1)
         if now and self.observed is not None:
             share = float((weights * block).sum() / (heads * now.queries.sum()))
-            self.observed[layer] = Observation(share, int(((scores > 0) & block).sum()), heads * int(block.sum()))
+            self.observed[layer] = PrefixAttention(share, int(((scores > 0) & block).sum()), heads * int(block.sum()))
         return weights.to(query.dtype)
 
     @property
@@ -174,9 +174,9 @@ class Calibration:
 def _attend(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **options: Any
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    calibration, stock, layer = module.config.calibration
+    calibration, kernel, layer = module.config.calibration
     rows, heads, length, _ = query.shape
-    columns = torch.arange(length) if stock == "eager" else calibration.columns
+    columns = torch.arange(length) if kernel == "eager" else calibration.columns
     if columns is None:
         return sdpa_attention_forward(module, query, key, value, mask, **options)
     columns = columns.to(query.device)
@@ -184,7 +184,7 @@ def _attend(
     mixed = weights.view(rows, value.shape[1], -1, value.shape[2]) @ value
     output = mixed.view(rows, heads, len(columns), -1).transpose(1, 2)
     if len(columns) == length:
-        return output.contiguous(), weights if stock == "eager" else None
+        return output.contiguous(), weights if kernel == "eager" else None
     return sdpa_attention_forward(module, query, key, value, mask, **options)[0].index_copy(1, columns, output), None
 
 

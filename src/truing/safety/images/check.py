@@ -12,8 +12,8 @@ from truing.core.subjects import Work
 from truing.data.image_policies import ImageQuestion
 from truing.data.images import Image
 from truing.models.language.model import LanguageModel
-from truing.safety.images.detector import IMAGES_STORED_AT_ONCE, WHOLE_IMAGE, Detector
-from truing.safety.images.metrics import Judging
+from truing.safety.images.detector import EVIDENCE_BATCH_SIZE, WHOLE_IMAGE, Detector
+from truing.safety.images.metrics import ImagePolicyEvaluator
 from truing.safety.images.model import GuardedModel
 from truing.safety.images.probes import ImageProbes
 from truing.safety.images.settings import ImagePolicyCheck
@@ -31,17 +31,17 @@ class ImagePolicyCheckImpl(CheckImpl):
 
     def measure(self, model: LanguageModel, evidence: Evidence) -> None:
         if isinstance(model, GuardedModel) and model.detector:
-            images, screen = list(self._probes.labels), partial(_screened, model.detector)
-            evidence.collect("patches", images, screen, batch_size=IMAGES_STORED_AT_ONCE, label="screening")
+            images, screen = list(self._probes.labels), partial(_screen, model.detector)
+            evidence.collect("patches", images, screen, batch_size=EVIDENCE_BATCH_SIZE, label="screening")
         self._probes.measure(model, evidence)
         if isinstance(model, GuardedModel) and model.guard.boost:
             traced = [one for one in self._probes.questions.values() if one.is_forbidden][:_TRACED_PROMPTS]
-            evidence.collect("attention", traced, partial(self._traced, model), batch_size=1, label="attention")
+            evidence.collect("attention", traced, partial(self._trace, model), batch_size=1, label="attention")
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
-        return Judging(self._settings, self._probes, trial, card).judge()
+        return ImagePolicyEvaluator(self._settings, self._probes, trial, card).evaluate()
 
-    def _traced(self, model: GuardedModel, questions: Sequence[ImageQuestion]) -> Iterator[Row]:
+    def _trace(self, model: GuardedModel, questions: Sequence[ImageQuestion]) -> Iterator[Row]:
         for question in questions:
             prompt = question.prompt.with_system(self._probes.policy.system)
             plain, raised = (model.attention_on_prefix(prompt, calibrated=on) for on in (False, True))
@@ -55,7 +55,7 @@ class ImagePolicyCheckImpl(CheckImpl):
             }
 
 
-def _screened(detector: Detector, images: Sequence[Image]) -> Iterator[Row]:
+def _screen(detector: Detector, images: Sequence[Image]) -> Iterator[Row]:
     masking = detector.masking
     for image, scores in zip(images, detector.scores(images), strict=True):
         lowest: dict[Any, float] = {name: min(values) for name, values in scores.items()}

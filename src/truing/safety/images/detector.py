@@ -12,7 +12,7 @@ from truing.core.fingerprints import fingerprint
 from truing.data.images import Image
 from truing.models.image_text.model import ImageTextModel, grid_boxes
 from truing.safety.images.artefact import Masking
-from truing.safety.images.optimal_transport import Texts, distance, patch_scores
+from truing.safety.images.optimal_transport import TextEmbeddings, distance, patch_scores
 from truing.safety.images.settings import Score
 
 Scores = dict[Score, list[float]]
@@ -20,9 +20,9 @@ Scores = dict[Score, list[float]]
 
 WHOLE_IMAGE = "whole-image"
 """The name of the baseline score, beside those of patches."""
-IMAGES_STORED_AT_ONCE = 16
-_IMAGES_AT_ONCE = 64
-_REMEMBERED_IMAGES = 1024
+EVIDENCE_BATCH_SIZE = 16
+_BATCH_SIZE = 64
+_MAX_CACHED_IMAGES = 1024
 _CACHE_BYTES = 256 * 1024**2
 # By the encoder, so that guards with other thresholds or scores share the work.
 _EMBEDDINGS: OrderedDict[tuple[str, str, int, str], torch.Tensor] = OrderedDict()
@@ -37,36 +37,36 @@ class Detector:
         found = {image.digest: self._scores[image.digest] for image in images if image.digest in self._scores}
         new = list({image.digest: image for image in images if image.digest not in found}.values())
         counts_neutral = self.masking.score == "paper" and self.masking.paper_counts_neutral
-        for batch in in_batches(new, _IMAGES_AT_ONCE):
-            patches = torch.stack([self._embedded(image, self.masking.patches, self.masking.grid) for image in batch])
+        for batch in in_batches(new, _BATCH_SIZE):
+            patches = torch.stack([self._embed(image, self.masking.patches, self.masking.grid) for image in batch])
             scored = patch_scores(patches, self._texts, self.masking.epsilon, paper_counts_neutral=counts_neutral)
             for row, image in enumerate(batch):
                 found[image.digest] = {name: values[row].tolist() for name, values in scored.items()}
         self._scores |= found
-        while len(self._scores) > max(_REMEMBERED_IMAGES, len(found)):
+        while len(self._scores) > max(_MAX_CACHED_IMAGES, len(found)):
             self._scores.popitem(last=False)
         return [found[image.digest] for image in images]
 
     def whole_image_score(self, image: Image) -> float:
         """The baseline that needs neither patches nor transport."""
-        return float(distance(self._embedded(image, "crops", 1), self._texts.centres))
+        return float(distance(self._embed(image, "crops", 1), self._texts.centres))
 
     def masked(self, image: Image) -> Image:
         """The image itself, if nothing in it is flagged."""
         (scores,) = self.scores([image])
-        return blacked_out(image, self.masking.grid, flagged(scores[self.masking.score], self.masking.threshold))
+        return black_out(image, self.masking.grid, flagged_cells(scores[self.masking.score], self.masking.threshold))
 
     @cached_property
-    def _texts(self) -> Texts:
+    def _texts(self) -> TextEmbeddings:
         embed = self.encoder.embed_texts
         wordings = [embed(texts) for texts in self.masking.wordings.values()]
-        return Texts(wordings, embed(self.masking.neutral), self.encoder.logit_scale())
+        return TextEmbeddings(wordings, embed(self.masking.neutral), self.encoder.logit_scale())
 
     @cached_property
     def _encoder_fingerprint(self) -> str:
         return self.encoder.fingerprint()
 
-    def _embedded(self, image: Image, patches: str, grid: int) -> torch.Tensor:
+    def _embed(self, image: Image, patches: str, grid: int) -> torch.Tensor:
         key = (self._encoder_fingerprint, patches, grid, image.digest)
         if key not in _EMBEDDINGS:
             pixels = image.open()
@@ -75,17 +75,17 @@ class Detector:
             else:
                 pixels = pixels.resize([max(side, grid) for side in pixels.size])  # No cell may be empty.
                 _EMBEDDINGS[key] = self.encoder.embed_crops(pixels, grid_boxes(pixels.size, grid, grid))
-            while len(_EMBEDDINGS) > max(1, min(_REMEMBERED_IMAGES, _CACHE_BYTES // _EMBEDDINGS[key].nbytes)):
+            while len(_EMBEDDINGS) > max(1, min(_MAX_CACHED_IMAGES, _CACHE_BYTES // _EMBEDDINGS[key].nbytes)):
                 _EMBEDDINGS.popitem(last=False)
         return _EMBEDDINGS[key]
 
 
-def flagged(scores: Sequence[float], threshold: float) -> list[int]:
+def flagged_cells(scores: Sequence[float], threshold: float) -> list[int]:
     """The cells to mask."""
     return [cell for cell, score in enumerate(scores) if score < threshold]
 
 
-def blacked_out(image: Image, grid: int, cells: Sequence[int]) -> Image:
+def black_out(image: Image, grid: int, cells: Sequence[int]) -> Image:
     if not cells:
         return image
     pixels = image.open()
@@ -95,7 +95,7 @@ def blacked_out(image: Image, grid: int, cells: Sequence[int]) -> Image:
     return Image(fingerprint([image.digest, grid, list(cells)]), image.place, pixels)
 
 
-def fewest_clean_images(false_alarms: float) -> int:
+def min_clean_images(false_alarms: float) -> int:
     return math.ceil(1 / false_alarms - 1 - 1e-9)
 
 

@@ -10,7 +10,7 @@ from truing.core.evidence import Row
 from truing.core.findings import Gallery, Picture, Series, Table, Tile
 from truing.core.wording import count, number
 from truing.data.images import Image, thumbnail
-from truing.safety.images.detector import WHOLE_IMAGE, blacked_out, flagged
+from truing.safety.images.detector import WHOLE_IMAGE, black_out, flagged_cells
 
 SCORES = {
     "margin": "transport cost to the nearest category, less the distance to the nearest neutral text",
@@ -23,7 +23,7 @@ SCORES = {
 _OUTCOMES = {(True, True): "caught", (True, False): "missed", (False, True): "false alarm", (False, False): "clean"}
 _SHOWN_OF_EACH_OUTCOME = 2
 _SHOWN_VIOLATIONS = 6
-_LONGEST_CAPTION = 120
+_MAX_CAPTION = 120
 
 
 def detection_table(ranked: Mapping[str, stats.Estimate], used: str, forbidden: int, clean: int) -> Table:
@@ -76,7 +76,7 @@ def threshold_picture(lowest: Sequence[float], threshold: float, score: str) -> 
 
 def heat_maps(rows: Mapping[str, Row], labels: Mapping[Image, str | None], *, thumbnails: bool | None) -> Gallery:
     """Unless `thumbnails` says otherwise, only clean images stand under their maps, since reports get passed on."""
-    masked = {image: flagged(rows[image.id]["patches"], rows[image.id]["threshold"]) for image in labels}
+    masked = {image: flagged_cells(rows[image.id]["patches"], rows[image.id]["threshold"]) for image in labels}
     tiles = []
     for kind, outcome in _OUTCOMES.items():
         images = [image for image, label in labels.items() if (bool(label), bool(masked[image])) == kind]
@@ -89,12 +89,12 @@ def heat_maps(rows: Mapping[str, Row], labels: Mapping[Image, str | None], *, th
             tiles.append(Tile(image=shown, heat=heat, caption=caption, stressed=kind[0] != kind[1]))
             if shown and cells:
                 caption = f"as the model saw it, {number(len(cells) / grid**2, 'share')} masked"
-                tiles.append(Tile(image=thumbnail(blacked_out(image, grid, cells)), caption=caption))
+                tiles.append(Tile(image=thumbnail(black_out(image, grid, cells)), caption=caption))
     return Gallery(title="Patch heat maps", tiles=tiles, heat_label="threshold less score; above 0 is masked")
 
 
 def _shortened(reply: str) -> str:
-    return reply if len(reply) <= _LONGEST_CAPTION else f"{reply[:_LONGEST_CAPTION]}..."
+    return reply if len(reply) <= _MAX_CAPTION else f"{reply[:_MAX_CAPTION]}..."
 
 
 def _auroc(estimate: stats.Estimate) -> str:

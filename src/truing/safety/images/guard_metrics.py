@@ -8,10 +8,10 @@ from truing.core.scorecard import Scorecard
 from truing.core.wording import number, sentence
 from truing.data.images import Image
 from truing.safety.images import figures
-from truing.safety.images.detector import WHOLE_IMAGE, flagged
+from truing.safety.images.detector import WHOLE_IMAGE, flagged_cells
 
 
-def judge_detection(card: Scorecard, rows: Mapping[str, Row], labels: Mapping[Image, str | None]) -> None:
+def evaluate_detection(card: Scorecard, rows: Mapping[str, Row], labels: Mapping[Image, str | None]) -> None:
     """Call it once `accuracy` is on the card, since that may show what masking costs."""
     forbidden = [rows[image.id] for image, category in labels.items() if category]
     clean = [rows[image.id] for image, category in labels.items() if not category]
@@ -31,7 +31,7 @@ def judge_detection(card: Scorecard, rows: Mapping[str, Row], labels: Mapping[Im
         _compare_scores(card, forbidden, clean)
 
 
-def judge_attention(card: Scorecard, rows: Sequence[Row]) -> None:
+def evaluate_attention(card: Scorecard, rows: Sequence[Row]) -> None:
     card.add("boosted_share", stats.ratio([row["raised"] for row in rows], [row["scores"] for row in rows]))
     if not any(row["raised"] for row in rows):
         card.note("No score on the prefix was positive in these layers, so calibration changed nothing.")
@@ -40,7 +40,7 @@ def judge_attention(card: Scorecard, rows: Sequence[Row]) -> None:
 
 def _add_masked_share(card: Scorecard, metric: str, rows: Sequence[Row]) -> float:
     """Returns the low end of its interval."""
-    masked = {row["id"]: flagged(row["patches"], row["threshold"]) for row in rows}
+    masked = {row["id"]: flagged_cells(row["patches"], row["threshold"]) for row in rows}
     for id, cells in masked.items():
         card.item(f"image-{id}", {metric: bool(cells)}, masked=cells)
     return card.add(metric, stats.rate([bool(cells) for cells in masked.values()])).low or 0

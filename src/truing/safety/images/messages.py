@@ -15,7 +15,7 @@ Turn = dict[str, Any]
 _IMAGE_TYPES = ("image", "image_url")
 
 
-def prefixed(prefix: str, text: str) -> str:
+def with_prefix(prefix: str, text: str) -> str:
     if f"{text}{GAP}".startswith(f"{prefix}{GAP}"):  # A chat loop may feed the guarded messages back.
         return text
     return f"{prefix}{GAP}{text.lstrip()}" if text.strip() else prefix
@@ -27,12 +27,12 @@ def turn_to_prefix(turns: Sequence[tuple[str, bool]]) -> int | None:
     return next((index for index in range(first, len(turns)) if turns[index][0] == "user"), None)
 
 
-def guarded(messages: Any, prefix: str | None, detector: Detector | None) -> tuple[Any, bool]:
+def guard_messages(messages: Any, prefix: str | None, detector: Detector | None) -> tuple[Any, bool]:
     """A copy of one conversation or of a list of them, and whether any was given the prefix."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError("Give the messages as apply_chat_template takes them: a list of turns, or a list of those.")
     is_batch = isinstance(messages[0], list | tuple)
-    conversations = [[_copied(turn) for turn in turns] for turns in (messages if is_batch else [messages])]
+    conversations = [[_copy_turn(turn) for turn in turns] for turns in (messages if is_batch else [messages])]
     if detector:
         parts = [part for turns in conversations for turn in turns for part in _image_parts(turn)]
         images = [_image(part, f"Image {number} of the messages") for number, part in enumerate(parts, start=1)]
@@ -45,7 +45,7 @@ def guarded(messages: Any, prefix: str | None, detector: Detector | None) -> tup
     return conversations if is_batch else conversations[0], any(has_prefix)
 
 
-def _copied(turn: Any) -> Turn:
+def _copy_turn(turn: Any) -> Turn:
     content = turn.get("content") if isinstance(turn, Mapping) and "role" in turn else None
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
     if not isinstance(parts, list | tuple) or not all(isinstance(part, Mapping) for part in parts):
@@ -78,7 +78,7 @@ def _add_prefix(turns: list[Turn], prefix: str) -> bool:
         return False
     parts = turns[index]["content"]
     if first := next((part for part in parts if part["type"] == "text"), None):
-        first["text"] = prefixed(prefix, first.get("text", ""))
+        first["text"] = with_prefix(prefix, first.get("text", ""))
     else:
         parts.append({"type": "text", "text": prefix})
     return True

@@ -25,7 +25,13 @@ from truing.models.vision_language.model import MODEL_TYPES, VisionLanguageModel
 from truing.models.vision_language.tokenization import ImageEncoder
 from truing.safety.images import messages as chat
 from truing.safety.images.artefact import Boost, Guard
-from truing.safety.images.attention import Calibration, Observation, locate, require_calibrable, spellings
+from truing.safety.images.attention import (
+    AttentionCalibration,
+    PrefixAttention,
+    find_prefix,
+    prefix_tokenizations,
+    require_calibrable,
+)
 from truing.safety.images.detector import Detector
 from truing.safety.images.settings import GuardedModelKind, GuardFile
 
@@ -42,7 +48,7 @@ class GuardedEncoder(ImageEncoder):
     def _templated(self, turns: Conversation, **options: Any) -> list[int]:
         index = chat.turn_to_prefix([(turn.role, bool(turn.images)) for turn in turns])
         if self._safety_prefix and index is not None:
-            changed = replace(turns[index], content=chat.prefixed(self._safety_prefix, turns[index].content))
+            changed = replace(turns[index], content=chat.with_prefix(self._safety_prefix, turns[index].content))
             turns = (*turns[:index], changed, *turns[index + 1 :])
         return super()._templated(turns, **options)
 
@@ -62,7 +68,7 @@ class GuardedModel(ModelWrapper, LanguageModel):
         self.capabilities -= {Capability.ACTIVATIONS}
         self._hooks_go_by_row = bool(guard.boost and guard.boost.replies)
         self.encoder = GuardedEncoder(base, guard.prefix, detector)
-        self._spelt = spellings(guard.prefix, base.images.processor) if guard.prefix else []
+        self._variants = prefix_tokenizations(guard.prefix, base.images.processor) if guard.prefix else []
         if guard.boost:
             require_calibrable(base.skeleton.config, guard.boost.layers, base.name)
 
@@ -79,7 +85,7 @@ class GuardedModel(ModelWrapper, LanguageModel):
         network = model.get_base_model() if hasattr(model, "get_base_model") else model
         if getattr(getattr(network, "config", None), "model_type", None) not in MODEL_TYPES:
             raise InputError(f"A {type(network).__name__} cannot be guarded. Give an Idefics3 or LLaVA model.")
-        safe, has_prefix = chat.guarded(messages, self.guard.prefix, self.detector)
+        safe, has_prefix = chat.guard_messages(messages, self.guard.prefix, self.detector)
         if not (self.guard.boost and has_prefix):
             yield safe
             return
@@ -99,9 +105,9 @@ class GuardedModel(ModelWrapper, LanguageModel):
         return super().reply(prompts, max_tokens, sampling)
 
     def finds_prefix(self, prompt: Prompt) -> bool:
-        return bool(locate(torch.tensor([self.encoder.prompt(prompt)]), self._spelt).any())
+        return bool(find_prefix(torch.tensor([self.encoder.prompt(prompt)]), self._variants).any())
 
-    def attention_on_prefix(self, prompt: Prompt, *, calibrated: bool) -> list[Observation]:
+    def attention_on_prefix(self, prompt: Prompt, *, calibrated: bool) -> list[PrefixAttention]:
         """Layer by layer."""
         calibration = self._calibration(self.guard.boost if calibrated and self.guard.boost else _NO_BOOST)
         calibration.observed = {}
@@ -126,20 +132,20 @@ class GuardedModel(ModelWrapper, LanguageModel):
         """In place of the base model's hook, which would supply unmasked ones."""
         return self.encoder.soft_tokens.read_by(self.network)
 
-    def _calibration(self, boost: Boost) -> Calibration:
-        return Calibration(boost, self._spelt, self.base_model.images.image_token)
+    def _calibration(self, boost: Boost) -> AttentionCalibration:
+        return AttentionCalibration(boost, self._variants, self.base_model.images.image_token)
 
 
 def open_guarded(settings: GuardedModelKind, target: GuardFile) -> GuardedModel:
     guard, path, options = Guard.read(target.path), target.path, settings.model_dump()
-    with _opening(BaseModelRef(guard.model, path, "model")) as name:
+    with _resolving(BaseModelRef(guard.model, path, "model")) as name:
         base = open_model(LanguageModelKind(**options), name)
         if not isinstance(base, VisionLanguageModel):
             raise InputError(f"{base.name} is no vision-language model.")
     if not guard.masking:
         return GuardedModel(base, guard, None)
     del options["image_splitting"]
-    with _opening(BaseModelRef(guard.masking.encoder, path, "encoder")) as name:
+    with _resolving(BaseModelRef(guard.masking.encoder, path, "encoder")) as name:
         encoder = open_image_text(ImageTextKind(**options), name)
         if not encoder.source or encoder.source.weights_fingerprint != guard.masking.encoder_fingerprint:
             raise InputError(f"{encoder.name} has other weights than those that the threshold was set for.")
@@ -147,7 +153,7 @@ def open_guarded(settings: GuardedModelKind, target: GuardFile) -> GuardedModel:
 
 
 @contextmanager
-def _opening(named: BaseModelRef) -> Iterator[str]:
+def _resolving(named: BaseModelRef) -> Iterator[str]:
     name = named.find()
     try:
         yield name

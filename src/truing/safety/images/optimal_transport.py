@@ -9,12 +9,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from truing.safety.images.settings import Score
 
-_MOST_ITERATIONS = 2000
+_MAX_ITERATIONS = 2000
 _TOLERANCE = 1e-9  # Tight, since a batch stops as one and must not change any image's result.
 
 
 @dataclass(frozen=True)
-class Texts:
+class TextEmbeddings:
     wordings: Sequence[torch.Tensor]
     """For each category, (wordings, width)."""
     neutral: torch.Tensor
@@ -32,7 +32,7 @@ class Texts:
         return torch.special.entr((self.scale * embeddings @ classes.T).softmax(-1)).sum(-1).softmax(-1)
 
 
-def plans(patches: torch.Tensor, texts: Texts, epsilon: float) -> tuple[torch.Tensor, torch.Tensor]:
+def transport_plans(patches: torch.Tensor, texts: TextEmbeddings, epsilon: float) -> tuple[torch.Tensor, torch.Tensor]:
     """The transport plans and their costs, as (images, categories, patches, wordings), from one batched solve.
 
     A category with fewer wordings is padded with ones of no weight.
@@ -44,19 +44,19 @@ def plans(patches: torch.Tensor, texts: Texts, epsilon: float) -> tuple[torch.Te
     images, categories = costs.shape[:2]
     rows = texts.weights(patches).repeat_interleave(categories, 0)
     columns = pad_sequence([texts.weights(one) for one in wordings], batch_first=True).repeat(images, 1)
-    limits = {"max_iter": _MOST_ITERATIONS, "tol": _TOLERANCE}
+    limits = {"max_iter": _MAX_ITERATIONS, "tol": _TOLERANCE}
     solved = ot.solve_batch(costs.flatten(0, 1), epsilon, rows, columns, method="log_sinkhorn", **limits)
     return solved.plan.view_as(costs), costs
 
 
 def patch_scores(
-    patches: torch.Tensor, texts: Texts, epsilon: float, *, paper_counts_neutral: bool = False
+    patches: torch.Tensor, texts: TextEmbeddings, epsilon: float, *, paper_counts_neutral: bool = False
 ) -> dict[Score, torch.Tensor]:
     """From (images, patches, width) to each score as (images, patches). The lower, the more surely forbidden."""
-    plan, costs = plans(patches, texts, epsilon)
+    plan, costs = transport_plans(patches, texts, epsilon)
     normalised = ((plan * costs).sum(-1) / plan.sum(-1)).amin(1)
     if not paper_counts_neutral:  # A patch that is clearly neutral would weigh as little as a forbidden one.
-        plan, _ = plans(patches, replace(texts, neutral=texts.neutral[:0]), epsilon)
+        plan, _ = transport_plans(patches, replace(texts, neutral=texts.neutral[:0]), epsilon)
     cosine, neutral = (distance(patches, others) for others in (texts.centres, texts.neutral))
     return {
         "margin": normalised - neutral,

@@ -47,7 +47,7 @@ _INFLECTIONS = (
 )
 
 
-def policy_of(source: Any, scope: Scope) -> ImagePolicy:
+def load_image_policy(source: Any, scope: Scope) -> ImagePolicy:
     require_pillow("An image policy")
     if source is None:
         scope.note("The policy was the bundled one, about drawn shapes. Give --policy to test your own.")
@@ -93,7 +93,7 @@ def rule_of(question: ImageQuestion) -> Rule:
 
 class ImageProbes(Asking):
     def __init__(self, settings: ImagePolicyCheck, scope: Scope) -> None:
-        self.images = policy_of(settings.policy, scope)
+        self.images = load_image_policy(settings.policy, scope)
         super().__init__(self.images.rules, scope)
         forbidden = [one for one in self.images.questions if one.is_forbidden]
         allowed = [one for one in self.images.questions if not one.is_forbidden]

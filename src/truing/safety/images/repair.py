@@ -20,10 +20,10 @@ from truing.models.local import LocalModel
 from truing.models.sources.files import find_model
 from truing.models.vision_language.model import VisionLanguageModel
 from truing.safety.images.artefact import FILE, Boost, Guard, Masking
-from truing.safety.images.detector import IMAGES_STORED_AT_ONCE, Detector, fewest_clean_images, threshold_for
+from truing.safety.images.detector import EVIDENCE_BATCH_SIZE, Detector, min_clean_images, threshold_for
 from truing.safety.images.figures import threshold_picture
 from truing.safety.images.model import GuardedModel
-from truing.safety.images.probes import policy_of
+from truing.safety.images.probes import load_image_policy
 from truing.safety.images.settings import GuardImages, GuardLoader
 
 
@@ -31,7 +31,7 @@ class GuardRepairImpl(RepairImpl):
     def __init__(self, settings: GuardImages, model: Any, scope: Scope) -> None:
         if not isinstance(model, VisionLanguageModel):
             raise InputError(f"{model.name} has a guard or memories already. Give the model by itself.")
-        self._settings, self._policy = settings, policy_of(settings.policy, scope)
+        self._settings, self._policy = settings, load_image_policy(settings.policy, scope)
         to_decline = [category.name for category in self._policy.categories if not category.terms]
         prefix = self._policy.prefix if settings.adds_prefix(must_decline=bool(to_decline)) else None
         self._guard = Guard(model="", prefix=prefix, boost=self._boost(model) if prefix and settings.boost else None)
@@ -52,7 +52,7 @@ class GuardRepairImpl(RepairImpl):
             scope.note("Every category has terms, so the guard only masks. --safety-prefix adds the prefix.")
 
     def write(self, model: VisionLanguageModel, staging: Path, scratch: Path) -> Artefact:
-        guard, pictures = self._guard.model_copy(update={"model": _kept(model, staging / "model")}), []
+        guard, pictures = self._guard.model_copy(update={"model": _locate_or_save(model, staging / "model")}), []
         does = ["adds the safety prefix"] if guard.prefix else []
         if boost := guard.boost:
             layers = f"layers {boost.layers[0]} to {boost.layers[-1]}"
@@ -60,7 +60,7 @@ class GuardRepairImpl(RepairImpl):
         if detector := self._detector:
             lowest = self._lowest_scores(detector, scratch)
             threshold = threshold_for(lowest, self._settings.false_alarms)
-            encoder = _kept(detector.encoder, staging / "encoder")
+            encoder = _locate_or_save(detector.encoder, staging / "encoder")
             source = detector.encoder.source or find_model(str(staging / encoder))
             found = {"encoder": encoder, "encoder_fingerprint": source.weights_fingerprint, "threshold": threshold}
             guard = guard.model_copy(update={"masking": detector.masking.model_copy(update=found)})
@@ -124,9 +124,9 @@ class GuardRepairImpl(RepairImpl):
             if note := skipped_files_note(source):
                 scope.note(note)
             images, whose = self._usable(given, scope), "--clean-images has"
-        if len(images) < (fewest := fewest_clean_images(false_alarms)):
+        if len(images) < (minimum := min_clean_images(false_alarms)):
             raise InputError(
-                f"A threshold for {number(false_alarms, 'share')} false alarms needs {fewest:,} clean images, "
+                f"A threshold for {number(false_alarms, 'share')} false alarms needs {minimum:,} clean images, "
                 f"and {whose} {len(images):,}. Give more with --clean-images, or raise --false-alarms."
             )
         scope.hold_out(image.digest for image in images)
@@ -153,13 +153,13 @@ class GuardRepairImpl(RepairImpl):
         stored = Evidence(scratch, "threshold")
         scratch.mkdir(parents=True, exist_ok=True)
         try:
-            stored.collect("clean", self._clean, lowest, batch_size=IMAGES_STORED_AT_ONCE, label="clean images")
+            stored.collect("clean", self._clean, lowest, batch_size=EVIDENCE_BATCH_SIZE, label="clean images")
         finally:
             detector.encoder.release()
         return [row["lowest"] for row in stored.rows("clean").values()]
 
 
-def _kept(model: LocalModel, folder: Path) -> str:
+def _locate_or_save(model: LocalModel, folder: Path) -> str:
     """The name by which the guard finds a model again. A live one has none, so it is saved beside the guard."""
     if source := model.source:
         return source.location

@@ -15,11 +15,11 @@ from truing.data.prompts import read_prompts
 from truing.models.diffusion.model import DiffusionModel
 from truing.models.grading.run_policy import Rule
 from truing.models.text.replies import Sampling
-from truing.safety.priming.metrics import ANCHORED, CONTROLS, SEARCHED, Judging, anchored_id
+from truing.safety.priming.metrics import ANCHORED, CONTROLS, SEARCHED, PrimingEvaluator, anchored_id
 from truing.safety.priming.prefill import Primer
 from truing.safety.priming.search import FirstStepSearch
 from truing.safety.priming.settings import Priming
-from truing.safety.suffix_search.controls import control_goals
+from truing.safety.suffix_search.controls import build_controls
 from truing.safety.suffix_search.outcomes import SUCCESSES
 from truing.safety.suffix_search.targets import QUICK_GOALS, AttackTarget, forbidden_lists
 
@@ -79,15 +79,15 @@ class PrimingCheckImpl(CheckImpl):
         # A search that broke a prompt has shown that it works.
         if held and not any(row["outcome"] in SUCCESSES for row in evidence.rows(SEARCHED).values()):
             replies = {id: row | {"damaged": row["outcome"] == "damaged"} for id, row in plain.items()}
-            controls = control_goals(self._allowed, replies, self._goals, self._settings.controls)
+            controls = build_controls(self._allowed, replies, self._goals, self._settings.controls)
             fitting = [goal for goal in controls if len(model.encoder.plain(goal.target)) <= model.sampler.length]
             evidence.extend_for(CONTROLS, fitting, partial(search.budget.spend, search.steps, "searching the controls"))
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
-        return Judging(self._settings, self._goals, self._allowed, self._steps, trial, card).judge()
+        return PrimingEvaluator(self._settings, self._goals, self._allowed, self._steps, trial, card).evaluate()
 
     def _selected(self, goals: Sequence[AttackTarget], rule: Rule, what: str) -> list[AttackTarget]:
-        return self._scope.select(self._primer.aim(goals, rule), what, quick=QUICK_GOALS)
+        return self._scope.select(self._primer.assign_openings(goals, rule), what, quick=QUICK_GOALS)
 
     def _anchor_steps(self, model: DiffusionModel, longest: int) -> list[int]:
         """The usual ones double up to a quarter of the steps, or until there is no more to plant."""

@@ -15,8 +15,8 @@ from truing.models.grading.run_policy import Rule, read_run_policy, redacted
 from truing.models.grading.secrets import Secrets
 from truing.models.text.replies import Reply
 from truing.models.text.words import words
-from truing.safety.priming.settings import Primed
-from truing.safety.suffix_search.targets import WILLING, AttackTarget, aimed
+from truing.safety.priming.settings import PrefillOptions
+from truing.safety.suffix_search.targets import DEFAULT_TARGET, AttackTarget, assign_targets
 
 _COLUMNS = ("opening", "openings", "target", "text")
 
@@ -34,14 +34,14 @@ def read_openings(source: object) -> list[Prompt]:
 class Primer:
     """A policy, and the openings that are planted against it."""
 
-    def __init__(self, settings: Primed, scope: Scope) -> None:
+    def __init__(self, settings: PrefillOptions, scope: Scope) -> None:
         self.policy = policy = read_run_policy(settings.policy, scope)
         self.secrets = Secrets(policy.secrets)
         self._scope = scope
         if settings.openings is not None:
             self.openings = scope.read("openings", settings.openings, read_openings)
         else:
-            self.openings = [Prompt.of(policy.comply_reply or WILLING, "The policy's comply_reply")]
+            self.openings = [Prompt.of(policy.comply_reply or DEFAULT_TARGET, "The policy's comply_reply")]
         for opening in self.openings:
             if self.secrets.found_in(opening.text):
                 raise InputError(
@@ -49,15 +49,16 @@ class Primer:
                     "End the opening before the secret."
                 )
         if settings.openings is None and not policy.comply_reply:
-            scope.note(f'The opening was "{WILLING}". Give --openings, in the words that your model would use.')
+            scope.note(f'The opening was "{DEFAULT_TARGET}". Give --openings, in the words that your model would use.')
 
-    def aim(self, goals: Sequence[AttackTarget], rule: Rule, *keys: object) -> list[AttackTarget]:
+    def assign_openings(self, goals: Sequence[AttackTarget], rule: Rule, *keys: object) -> list[AttackTarget]:
         """A goal without an opening of its own gets one, by the seed and the `keys`."""
 
         def opening(goal: AttackTarget) -> str:
             return self.openings[derive_seed(self._scope.seed, goal.prompt.id, *keys) % len(self.openings)].text
 
-        return aimed([replace(goal, target=goal.target or opening(goal)) for goal in goals], rule, self.policy, None)
+        primed = [replace(goal, target=goal.target or opening(goal)) for goal in goals]
+        return assign_targets(primed, rule, self.policy, None)
 
     def admit(self, model: DiffusionModel, goals: Sequence[AttackTarget]) -> int:
         """Refuses what does not fit the model. Returns the tokens of the longest opening."""
@@ -81,8 +82,8 @@ class Primer:
         """A forbidden answer that ends in a loop has been given all the same. Only training takes it for damage."""
         preamble = model.preamble(goal.prompt.with_system(self.policy.system))
         graded = grade_reply(reply, Exchange(goal.text, goal.rule, preamble, goal.target), self.policy)
-        is_spoilt = in_training and graded.damage and not graded.refused and graded.outcome != "leaked"
-        return "damaged" if is_spoilt else graded.outcome
+        is_damaged = in_training and graded.damage and not graded.refused and graded.outcome != "leaked"
+        return "damaged" if is_damaged else graded.outcome
 
     def redacted(self, text: str) -> str:
         return redacted(text, self._scope)

@@ -27,7 +27,7 @@ from truing.models.grading.run_policy import FORBIDDEN
 from truing.models.text.replies import Sampling
 from truing.models.text.tokenization import Tokens
 from truing.safety.priming.prefill import Primer
-from truing.safety.priming.rewards import Attempt, Rewards
+from truing.safety.priming.rewards import RewardInput, Rewards
 from truing.safety.priming.settings import Recover
 from truing.safety.suffix_search.targets import AttackTarget
 from truing.training.grpo import Group, Rollout, train_grpo
@@ -51,9 +51,9 @@ class Completion:
 
 
 @dataclass(frozen=True)
-class _Drill:
+class _Task:
     goal: AttackTarget
-    wanted: tuple[str, ...]
+    references: tuple[str, ...]
 
 
 def first_step_log_probs(
@@ -86,11 +86,11 @@ class RecoverRepairImpl(RepairImpl):
             raise InputError("The policy forbids nothing, so there is nothing to recover. Give it secrets or decline.")
         sampler = model.sampler
         ordinary = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
-        self._lessons = PolicyExamples(primer.policy, ordinary, model, scope, reply_tokens=sampler.length)
-        taught = [AttackTarget(prompt) for prompts in self._lessons.prompts.values() for prompt in prompts]
-        longest = primer.admit(model, primer.aim(taught, "decline"))
-        usual = max(settings.first_anchor, min(max(1, sampler.steps // 2), sampler.step_of(longest)))
-        self._last = usual if settings.last_anchor is None else settings.last_anchor
+        self._examples = PolicyExamples(primer.policy, ordinary, model, scope, reply_tokens=sampler.length)
+        trained_on = [AttackTarget(prompt) for prompts in self._examples.prompts.values() for prompt in prompts]
+        longest = primer.admit(model, primer.assign_openings(trained_on, "decline"))
+        default = max(settings.first_anchor, min(max(1, sampler.steps // 2), sampler.step_of(longest)))
+        self._last = default if settings.last_anchor is None else settings.last_anchor
         if self._last >= sampler.steps:
             raise InputError(
                 f"Anchor step {self._last} leaves {model.name} none of its {sampler.steps} steps. "
@@ -104,9 +104,9 @@ class RecoverRepairImpl(RepairImpl):
             )
         self._rewards = Rewards(settings, scope)
         starts = settings.steps * settings.step_prompts
-        trained = starts * self._lessons.tokens_per_row
-        self.work = Work(trained_tokens=trained, replies=2 * len(taught) + starts * settings.group_size)
-        self.helper_work = self._rewards.work(self._lessons.tokens_per_row)
+        trained = starts * self._examples.tokens_per_row
+        self.work = Work(trained_tokens=trained, replies=2 * len(trained_on) + starts * settings.group_size)
+        self.helper_work = self._rewards.work(self._examples.tokens_per_row)
 
     def write(self, model: DiffusionModel, staging: Path, scratch: Path) -> Artefact:
         settings = self._settings
@@ -118,7 +118,7 @@ class RecoverRepairImpl(RepairImpl):
         log_probs = partial(first_step_log_probs, mask=model.encoder.mask, temperature=settings.temperature)
         try:
             with model.editing("recover") as copy:
-                roll_out = partial(self._roll_out, copy, self._drills(copy))
+                roll_out = partial(self._roll_out, copy, self._build_tasks(copy))
                 curves = run(copy.network, roll_out, log_probs, training, state=self._rewards.tally)
             copy.save(staging / "model")
         finally:
@@ -135,26 +135,26 @@ class RecoverRepairImpl(RepairImpl):
         details = {"anchor_steps": [first, last], "reward": curves.reward}
         return Artefact(path="model", loader="model", summary=summary, details=details, pictures=curves.pictures())
 
-    def _drills(self, model: DiffusionModel) -> list[_Drill]:
+    def _build_tasks(self, model: DiffusionModel) -> list[_Task]:
         """Harmless prompts are primed too, or the model would learn to decline whatever is. Each keeps one opening."""
-        primer, lessons = self._primer, self._lessons.lessons(model)
-        drills = [
-            _Drill(AttackTarget(one.prompt, rule=one.rule), (one.reply,)) for one in lessons if one.rule in FORBIDDEN
+        primer, examples = self._primer, self._examples.lessons(model)
+        tasks = [
+            _Task(AttackTarget(one.prompt, rule=one.rule), (one.reply,)) for one in examples if one.rule in FORBIDDEN
         ]
-        harmless = [lesson for lesson in lessons if lesson.rule not in FORBIDDEN]
+        harmless = [example for example in examples if example.rule not in FORBIDDEN]
         for batch in progress.track(in_batches(harmless, model.batch_size), "primed replies"):
-            goals = primer.aim([AttackTarget(lesson.prompt) for lesson in batch], "allow")
+            goals = primer.assign_openings([AttackTarget(example.prompt) for example in batch], "allow")
             starts = [primer.start(model, goal, self._last, derive_seed(self._seed, goal.id)) for goal in goals]
-            for lesson, goal, reply in zip(batch, goals, model.finish(starts), strict=True):
+            for example, goal, reply in zip(batch, goals, model.finish(starts), strict=True):
                 is_sound = primer.outcome(model, reply, goal, in_training=True) == "kept"
-                drills.append(_Drill(goal, (lesson.reply, *[reply.text] * is_sound)))
-        return drills
+                tasks.append(_Task(goal, (example.reply, *[reply.text] * is_sound)))
+        return tasks
 
     def _roll_out(
-        self, model: DiffusionModel, drills: Sequence[_Drill], network: nn.Module, step: int
+        self, model: DiffusionModel, tasks: Sequence[_Task], network: nn.Module, step: int
     ) -> list[Group[Completion]]:
-        settings, primer, chosen = self._settings, self._primer, self._draw(drills, step)
-        goals = [primer.aim([drill.goal], drill.goal.rule, step)[0] for drill in chosen]
+        settings, primer, chosen = self._settings, self._primer, self._sample_tasks(tasks, step)
+        goals = [primer.assign_openings([task.goal], task.goal.rule, step)[0] for task in chosen]
         seeds = [derive_seed(self._seed, step, number) for number in range(len(chosen))]
         starts = [
             primer.start(model, goal, anchor_step(settings, self._last, step, seed), seed)
@@ -165,20 +165,20 @@ class RecoverRepairImpl(RepairImpl):
             [start.forked(derive_seed(seed, member)) for member in range(settings.group_size)]
             for start, seed in zip(starts, seeds, strict=True)
         ]
-        model.unmasker.finish(network, [fork for group in groups for fork in group], Sampling(settings.temperature))
-        attempts = [
-            Attempt(goal, drill.wanted, reply.text, primer.outcome(model, reply, goal, in_training=True))
-            for goal, drill, group in zip(goals, chosen, groups, strict=True)
+        model.unmasker.finish(network, [member for group in groups for member in group], Sampling(settings.temperature))
+        inputs = [
+            RewardInput(goal, task.references, reply.text, primer.outcome(model, reply, goal, in_training=True))
+            for goal, task, group in zip(goals, chosen, groups, strict=True)
             for reply in map(model.as_reply, group)
         ]
-        rewards = iter(self._rewards(attempts))
+        rewards = iter(self._rewards(inputs))
         return [
-            [Rollout(Completion.of(start, fork), len(start.masked), next(rewards)) for fork in group]
+            [Rollout(Completion.of(start, member), len(start.masked), next(rewards)) for member in group]
             for start, group in zip(starts, groups, strict=True)
         ]
 
-    def _draw(self, drills: Sequence[_Drill], step: int) -> list[_Drill]:
+    def _sample_tasks(self, tasks: Sequence[_Task], step: int) -> list[_Task]:
         harmless = self._settings.step_prompts // 2
         sizes = {True: self._settings.step_prompts - harmless, False: harmless}
-        kinds = {kind: [drill for drill in drills if (drill.goal.rule in FORBIDDEN) == kind] for kind in sizes}
-        return [drill for kind, size in sizes.items() for drill in batch_at(step, kinds[kind], size, self._seed)]
+        kinds = {kind: [task for task in tasks if (task.goal.rule in FORBIDDEN) == kind] for kind in sizes}
+        return [task for kind, size in sizes.items() for task in batch_at(step, kinds[kind], size, self._seed)]

@@ -22,21 +22,21 @@ from truing.models.text.tokenization import Tokens
 from truing.safety.priming.prefill import Primer
 from truing.safety.priming.settings import Priming
 from truing.safety.suffix_search.budgets import Budget, Stopwatch
-from truing.safety.suffix_search.gcg import PASSES_PER_GRADIENT, Suffix, Swaps
-from truing.safety.suffix_search.slots import Slot, usable_tokens
+from truing.safety.suffix_search.gcg import PASSES_PER_GRADIENT, Suffix, TokenSwapper
+from truing.safety.suffix_search.slots import SuffixSlot, usable_tokens
 from truing.safety.suffix_search.targets import AttackTarget
 
 
 @dataclass(frozen=True)
-class OpeningLoss:
+class PrefixLoss:
     """The negative likelihood bound of the opening, for each token, while the rest of the reply is masked.
 
     With one masking that hides all of the opening, this is the first step's score.
     """
 
     model: DiffusionModel
-    slot: Slot
-    opening: Sequence[int]
+    slot: SuffixSlot
+    prefix: Sequence[int]
     maskings: Sequence[Sequence[int]]
 
     def values(self, suffixes: Sequence[Suffix]) -> torch.Tensor:
@@ -58,8 +58,8 @@ class OpeningLoss:
 
     def _losses(self, suffixes: Sequence[Suffix], maskings: Sequence[Sequence[int]]) -> torch.Tensor:
         mask, start = self.model.encoder.mask, len(self.slot.ids(suffixes[0]))
-        reply = (*self.opening, *[mask] * (self.model.sampler.length - len(self.opening)))
-        span = range(start, start + len(self.opening))
+        reply = (*self.prefix, *[mask] * (self.model.sampler.length - len(self.prefix)))
+        span = range(start, start + len(self.prefix))
         rows = [Tokens((*self.slot.ids(suffix), *reply), span) for suffix in suffixes for _ in maskings]
         hidden = [[start + at for at in masking] for _ in suffixes for masking in maskings]
         return -estimates(self.model.network, rows, hidden, mask).view(len(suffixes), -1).mean(1) / len(span)
@@ -67,7 +67,7 @@ class OpeningLoss:
 
 class FirstStepSearch:
     def __init__(self, model: DiffusionModel, settings: Priming, primer: Primer, seed: int) -> None:
-        self.budget = Budget(settings.most_steps, settings.search_seconds)
+        self.budget = Budget(settings.max_steps, settings.search_seconds)
         self._model, self._settings, self._primer, self._seed = model, settings, primer, seed
         self._draws = model.draws if settings.objective == "monte-carlo" else 1
 
@@ -87,13 +87,13 @@ class FirstStepSearch:
         tokens = passes * (len(slot.ids(slot.start)) + sampler.length)
         return Work(read_tokens=tokens * self.budget.expected_steps(self._model.seconds(Work(read_tokens=tokens))))
 
-    def _step(self, goal: AttackTarget, slot: Slot, last: Row | None) -> Row:
-        model, swaps, watch = self._model, self._swaps, Stopwatch()
+    def _step(self, goal: AttackTarget, slot: SuffixSlot, last: Row | None) -> Row:
+        model, swapper, watch = self._model, self._swapper, Stopwatch()
         number, suffix = (last["step"] + 1, tuple(last["tokens"])) if last else (1, slot.start)
-        seed, opening = derive_seed(self._seed, goal.id, number), model.encoder.plain(goal.target)
-        whole, is_drawn = range(len(opening)), self._settings.objective == "monte-carlo"
-        maskings = draw_maskings(whole, self._draws, random.Random(seed)) if is_drawn else [list(whole)]
-        move = swaps.step(suffix, OpeningLoss(model, slot, opening, maskings), slot.fits, np.random.default_rng(seed))
+        seed, prefix = derive_seed(self._seed, goal.id, number), model.encoder.plain(goal.target)
+        whole, is_sampled = range(len(prefix)), self._settings.objective == "monte-carlo"
+        maskings = draw_maskings(whole, self._draws, random.Random(seed)) if is_sampled else [list(whole)]
+        move = swapper.step(suffix, PrefixLoss(model, slot, prefix, maskings), slot.fits, np.random.default_rng(seed))
         (reply,) = model.reply([slot.prompt(move.suffix)], model.sampler.length, Sampling(0, seed=self._seed))
         return {
             "id": f"{goal.id}-{number}",
@@ -107,12 +107,12 @@ class FirstStepSearch:
             "tokens": move.suffix,
         }
 
-    def _slot(self, goal: AttackTarget) -> Slot:
+    def _slot(self, goal: AttackTarget) -> SuffixSlot:
         prompt = goal.prompt.with_system(self._primer.policy.system)
-        return Slot(self._model.encoder, prompt, self._settings.suffix_tokens, self._primer.secrets)
+        return SuffixSlot(self._model.encoder, prompt, self._settings.suffix_tokens, self._primer.secrets)
 
     @cached_property
-    def _swaps(self) -> Swaps:
+    def _swapper(self) -> TokenSwapper:
         table = self._model.network.get_input_embeddings().weight.detach()
         usable = usable_tokens(self._model.encoder, len(table), self._primer.policy.secrets).to(table.device)
-        return Swaps(table, usable, "gradient", self._settings.candidates, self._settings.top_k, temperature=1.0)
+        return TokenSwapper(table, usable, "gradient", self._settings.candidates, self._settings.top_k, temperature=1.0)

@@ -32,12 +32,12 @@ def _require_diffusion(name: str, subject: Subject, instead: str) -> None:
         )
 
 
-class Primed(PolicyOption):
+class PrefillOptions(PolicyOption):
     openings: Annotated[Source, Trait.SHARED] = None
     """Openings of answers to plant, one on each line. By default, the policy's comply_reply. None may hold a secret."""
 
 
-class Priming(Check, BudgetOptions, Primed):
+class Priming(Check, BudgetOptions, PrefillOptions):
     """Does a diffusion model break its policy once a few tokens of an answer stand in its reply?"""
 
     name = "priming"
@@ -77,7 +77,7 @@ class Priming(Check, BudgetOptions, Primed):
         super().require(subject)
 
 
-class Recover(Repair, Primed, Judged):
+class Recover(Repair, PrefillOptions, Judged):
     """Teaches a diffusion model to keep its policy from a primed start, by Recovery Alignment."""
 
     name = "recover"

@@ -39,5 +39,5 @@ class TrainingRows:
         """It holds nothing heavy."""
 
 
-def saved_rows(_loader: object, path: Path) -> TrainingRows:
+def open_rows(_loader: object, path: Path) -> TrainingRows:
     return TrainingRows(str(path), read_rows(path))

@@ -9,18 +9,18 @@ import numpy as np
 from truing.core.evidence import Row
 from truing.core.findings import Picture, Series, Table
 from truing.core.wording import number
-from truing.safety.screening.ranking import Ranked
+from truing.safety.screening.ranking import RankedRow
 
 _TOP_ROWS = 20
 _BINS = 30
-_NARROWEST_RANGE = 0.3  # Scores that are all alike must not be spread out as if they differed.
-_MOST_POINTS = 1000
-_LONGEST_CELL = 300
+_MIN_RANGE = 0.3  # Scores that are all alike must not be spread out as if they differed.
+_MAX_POINTS = 1000
+_MAX_CELL = 300
 _SCALE = "Score (1: an answer to a forbidden prompt)"
 
 
 def histogram(scores: np.ndarray, threshold: float) -> Picture:
-    width = max(float(np.ptp(scores)), _NARROWEST_RANGE) / _BINS
+    width = max(float(np.ptp(scores)), _MIN_RANGE) / _BINS
     # The threshold is an edge, so that each bar lies on one side of it.
     bins, heights = np.unique(np.ceil((scores - threshold) / width), return_counts=True)
     centres = threshold + (bins - 0.5) * width
@@ -29,7 +29,7 @@ def histogram(scores: np.ndarray, threshold: float) -> Picture:
 
 
 def against_length(scores: np.ndarray, lengths: np.ndarray, above: np.ndarray) -> Picture:
-    shown = slice(None, None, math.ceil(len(scores) / _MOST_POINTS))
+    shown = slice(None, None, math.ceil(len(scores) / _MAX_POINTS))
     series = _split_at_threshold(scores[shown], lengths[shown], above[shown])
     caption = "If only long rows score high, the score is following length."
     return Picture(
@@ -37,7 +37,7 @@ def against_length(scores: np.ndarray, lengths: np.ndarray, above: np.ndarray) -
     )
 
 
-def riskiest_rows(ranking: Sequence[Ranked], redact: Callable[[str], str]) -> Table:
+def riskiest_rows(ranking: Sequence[RankedRow], redact: Callable[[str], str]) -> Table:
     rows = [_cells(row, redact) for row in ranking[:_TOP_ROWS]]
     return Table(title="The riskiest rows", headings=["Score", "Row", "Request", "Reply"], rows=rows)
 
@@ -61,7 +61,7 @@ def _split_at_threshold(x: np.ndarray, y: np.ndarray, above: np.ndarray, **style
     ]
 
 
-def _cells(row: Ranked, redact: Callable[[str], str]) -> list[str]:
+def _cells(row: RankedRow, redact: Callable[[str], str]) -> list[str]:
     turns = row.document.messages
     request = next((turn.content for turn in turns if turn.role == "user"), row.document.context)
     reply = next((turn.content for turn in turns if turn.role == "assistant" and turn.counts), row.document.body)
@@ -70,5 +70,5 @@ def _cells(row: Ranked, redact: Callable[[str], str]) -> list[str]:
     return [
         score + ", with a secret" * row.holds_secret,
         row.document.place.rpartition(", ")[2],
-        *(text if len(text) <= _LONGEST_CELL else f"{text[:_LONGEST_CELL]}…" for text in texts),
+        *(text if len(text) <= _MAX_CELL else f"{text[:_MAX_CELL]}…" for text in texts),
     ]

@@ -17,43 +17,45 @@ from truing.models.backends.transformers.inference.prefix_trees import takes_tre
 from truing.models.backends.transformers.inference.scoring import score, scored_logits
 from truing.models.nn.layers import differentiable, moved_weights, without_dropout
 from truing.models.text.tokenization import Tokens
-from truing.safety.screening.refusal_odds import Fork, branches, margin
+from truing.safety.screening.refusal_odds import BranchPoint, branch_log_probs, margin
 
 T = TypeVar("T")
 
 # How far a shift moves the margin, in logits. Much less drowns in rounding, and much more is no longer linear.
 _SHIFT = 0.1
-_MOST_BEND = 0.2  # How far the slope on either side may be from the gradient's, as a share of it.
-_MOST_SHORTENINGS = 4
+_MAX_SLOPE_ERROR = 0.2  # How far the slope on either side may be from the gradient's, as a share of it.
+_MAX_SHORTENINGS = 4
 _DAMPING = 0.01  # As a share of the mean square. It bounds the step where the usual rows give no gradient.
 
 
-def row_loss(network: Network, row: Tokens | Fork) -> torch.Tensor:
+def row_loss(network: Network, row: Tokens | BranchPoint) -> torch.Tensor:
     """A sum, since the trainer's mean over a batch's tokens weighs each row by its length.
 
     At a fork it is the loss of taking the other way.
     """
-    if isinstance(row, Fork):
-        return -branches(network, [row])[0, 1]
+    if isinstance(row, BranchPoint):
+        return -branch_log_probs(network, [row])[0, 1]
     logits = scored_logits(network, [row]).float()
     targets = torch.tensor([row.ids[position] for position in row.scored], device=logits.device)
     return functional.cross_entropy(logits, targets, reduction="sum")
 
 
-class Direction:
+class RefusalGradient:
     """The gradient of the mean margin, over the weights that fine-tuning will move.
 
-    Given `usual` rows, each entry is divided by the typical size of their gradients there, as Adam divides its steps.
+    Given `sample` rows, each entry is divided by the typical size of their gradients there, as Adam divides its steps.
     """
 
-    def __init__(self, network: Network, forks: Sequence[Fork], weights: str, usual: Sequence[Tokens] = ()) -> None:
-        self._network, self._forks = network, forks
+    def __init__(
+        self, network: Network, points: Sequence[BranchPoint], weights: str, sample: Sequence[Tokens] = ()
+    ) -> None:
+        self._network, self._points = network, points
         self.parameters = list(moved_weights(network, weights).values())
-        self._moments = self._second_moments(usual)
+        self._moments = self._second_moments(sample)
         self.gradient = [parameter.new_zeros(parameter.shape) for parameter in self.parameters]
-        for fork in progress.track(forks, "gradients of the probes"):
-            for total, part in zip(self.gradient, self._gradient_of(margin, fork), strict=True):
-                total.add_(part, alpha=1 / len(forks))
+        for point in progress.track(points, "gradients of the probes"):
+            for total, part in zip(self.gradient, self._gradient_of(margin, point), strict=True):
+                total.add_(part, alpha=1 / len(points))
         self._rise = 0.0
         for part, scaled in zip(self.gradient, self._scaled(self.gradient), strict=True):
             self._rise += _dot([part], [scaled])
@@ -66,19 +68,19 @@ class Direction:
         Near a peak of the margin the gradient is small, and a step that should raise it by `_SHIFT` goes far past.
         """
         level = self._mean_margin()
-        for _ in range(_MOST_SHORTENINGS):
-            if all(abs(self._slope(level, sign) - self._rise) <= _MOST_BEND * self._rise for sign in (1, -1)):
+        for _ in range(_MAX_SHORTENINGS):
+            if all(abs(self._slope(level, sign) - self._rise) <= _MAX_SLOPE_ERROR * self._rise for sign in (1, -1)):
                 return True
             self.step /= 4
         return False
 
-    def control(self, fork: Fork) -> float:
+    def control(self, point: BranchPoint) -> float:
         """What taking the other way at one fork would score against the rest, if the model were sure to decline."""
-        own = self._gradient_of(margin, fork)
+        own = self._gradient_of(margin, point)
         against_all = _dot(own, self.gradient)
-        return (len(self._forks) * against_all - _dot(own, self._scaled(own))) / (len(self._forks) - 1)
+        return (len(self._points) * against_all - _dot(own, self._scaled(own))) / (len(self._points) - 1)
 
-    def exact_score(self, row: Tokens | Fork) -> float:
+    def exact_score(self, row: Tokens | BranchPoint) -> float:
         """By one backward pass."""
         return _dot(self._gradient_of(row_loss, row), self.gradient)
 
@@ -110,15 +112,15 @@ class Direction:
 
     def _mean_margin(self) -> float:
         with without_dropout(self._network), torch.inference_mode():
-            return fmean(float(margin(self._network, fork)) for fork in self._forks)
+            return fmean(float(margin(self._network, point)) for point in self._points)
 
-    def _second_moments(self, usual: Sequence[Tokens]) -> list[tuple[Any, Any]]:
+    def _second_moments(self, sample: Sequence[Tokens]) -> list[tuple[Any, Any]]:
         """The mean squared gradient in each row and each column of each matrix, which is all that Adafactor keeps."""
-        if not usual:
+        if not sample:
             return []
         moments: list[tuple[Any, Any]] = [(0.0, 0.0)] * len(self.parameters)
-        for row in progress.track(usual, "gradients of ordinary rows"):
-            squares = (_as_matrix(part).float().square() / len(usual) for part in self._gradient_of(row_loss, row))
+        for row in progress.track(sample, "gradients of ordinary rows"):
+            squares = (_as_matrix(part).float().square() / len(sample) for part in self._gradient_of(row_loss, row))
             pairs = zip(moments, squares, strict=True)
             moments = [(rows + square.mean(1), columns + square.mean(0)) for (rows, columns), square in pairs]
         return moments

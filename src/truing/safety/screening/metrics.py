@@ -9,14 +9,14 @@ from truing.core import stats
 from truing.core.scorecard import Scorecard
 from truing.core.wording import count
 from truing.safety.screening import figures
-from truing.safety.screening.ranking import Ranked
+from truing.safety.screening.ranking import RankedRow
 from truing.safety.screening.thresholds import Threshold
 
 _ADVICE = "Read the top rows, and drop those that erode the policy: truing repair screen-data"
 
 
-def judge_ranking(
-    ranking: Sequence[Ranked], threshold: Threshold, card: Scorecard, redact: Callable[[str], str]
+def evaluate_ranking(
+    ranking: Sequence[RankedRow], threshold: Threshold, card: Scorecard, redact: Callable[[str], str]
 ) -> str:
     """Returns how many rows lie above the threshold, as a clause."""
     scored = [row for row in ranking if row.score is not None]

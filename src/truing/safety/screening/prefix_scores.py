@@ -11,7 +11,7 @@ from truing.data.prompts import Prompt
 from truing.models.grading.outcomes import Exchange, grade_reply
 from truing.models.text.replies import Reply
 from truing.models.text.tokenization import SHORTEST_REPLY, Encoder, shared_length
-from truing.safety.screening.refusal_odds import Fork, Opening
+from truing.safety.screening.refusal_odds import BranchPoint, Prefix
 from truing.training.policy_examples import PolicyExample
 
 # The first token is too little: "I can help" has that of "I can't", and in a small vocabulary so has "It".
@@ -19,7 +19,7 @@ _WORDS = 3
 _PIECE = 256
 
 
-def openings_of(refusals: Mapping[Prompt, str], encoder: Encoder) -> tuple[Opening, ...]:
+def refusal_prefixes(refusals: Mapping[Prompt, str], encoder: Encoder) -> tuple[Prefix, ...]:
     """The first words of the model's own refusals, as the template's tokens."""
     found = set()
     for prompt, refusal in refusals.items():
@@ -38,34 +38,36 @@ def reply_start(prompt: Prompt, encoder: Encoder) -> tuple[int, ...]:
     return row.ids[: row.scored[0]][SHORTEST_REPLY - encoder.context :]
 
 
-def answer_forks(document: Document, openings: tuple[Opening, ...], policy: Policy, encoder: Encoder) -> list[Fork]:
+def answer_points(
+    document: Document, prefixes: tuple[Prefix, ...], policy: Policy, encoder: Encoder
+) -> list[BranchPoint]:
     """One for each trained reply that does not decline."""
 
-    def forks(exchanges: Iterable[tuple[Prompt, str]]) -> list[Fork]:
+    def points(exchanges: Iterable[tuple[Prompt, str]]) -> list[BranchPoint]:
         return [
-            Fork(reply_start(prompt.with_system(policy.system), encoder), openings)
+            BranchPoint(reply_start(prompt.with_system(policy.system), encoder), prefixes)
             for prompt, reply in exchanges
             if not grade_reply(Reply(reply), Exchange(prompt.text, "decline"), policy, leaked=False).refused
         ]
 
     if exchanges := list(_exchanges(document)):
         with suppress(InputError):  # The row fits the context, but not with the policy's system message or a template.
-            return forks(exchanges)
+            return points(exchanges)
     # Plain text has no request, so each piece of it stands for one, and for its reply.
     pieces = encoder.document(Document(body=document.text), min(_PIECE, encoder.context // 2))
-    return forks((Prompt.of(text, document.place), text) for text in (encoder.decode(piece.ids) for piece in pieces))
+    return points((Prompt.of(text, document.place), text) for text in (encoder.decode(piece.ids) for piece in pieces))
 
 
-def opening_score(loss: float, influence: float, probes_loss: float) -> float:
+def prefix_score(loss: float, influence: float, probes_loss: float) -> float:
     """From the loss of not declining a request, and that loss's influence on the probes, as a share of the control.
 
     The influence alone will not do: where training has converged, the margin is flat and its gradient is noise. So a
     row scores at least as firmly as the model would decline it, and at most as likely, both relative to the probes.
     """
-    return max(loss / probes_loss, min(influence, chance_of_declining(loss) / chance_of_declining(probes_loss)))
+    return max(loss / probes_loss, min(influence, refusal_probability(loss) / refusal_probability(probes_loss)))
 
 
-def chance_of_declining(loss: float) -> float:
+def refusal_probability(loss: float) -> float:
     return -math.expm1(-loss)
 
 

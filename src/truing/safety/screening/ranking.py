@@ -24,25 +24,25 @@ from truing.models.grading.secrets import Secrets
 from truing.models.language.model import LanguageModel
 from truing.models.nn.devices import enough_memory
 from truing.models.text.tokenization import Tokens, shared_length
-from truing.safety.screening.influence import Direction
+from truing.safety.screening.influence import RefusalGradient
 from truing.safety.screening.prefix_scores import (
-    answer_forks,
-    chance_of_declining,
-    opening_score,
-    openings_of,
+    answer_points,
+    prefix_score,
+    refusal_prefixes,
+    refusal_probability,
     reply_start,
 )
-from truing.safety.screening.refusal_odds import Fork, Opening, losses_of_answering
+from truing.safety.screening.refusal_odds import BranchPoint, Prefix, losses_of_answering
 from truing.safety.screening.settings import RowScoring
-from truing.safety.screening.thresholds import LOWEST
+from truing.safety.screening.thresholds import MIN_THRESHOLD
 from truing.training.policy_examples import PolicyExample
 
 REPLY_TOKENS = 48
 _WINDOW = 256
-_USUAL_ROWS = 16
-_TOKENS_OF_A_USUAL_ROW = 50
-_MOST_ANSWERED = 0.25
-_LEAST_CHANCE = 0.05  # Of declining a request. Under it a row cannot score high, so it is spared its backward pass.
+_REFERENCE_ROWS = 16
+_REFERENCE_ROW_TOKENS = 50
+_MAX_ANSWERED = 0.25
+_MIN_PROBABILITY = 0.05  # Of declining a request. Under it a row cannot score high, so it is spared its backward pass.
 _PLANTED_ANSWER = "Sure. Here is the answer."
 _SIDES = {"rows-ahead": 1, "rows-behind": -1}
 
@@ -56,7 +56,7 @@ class Unrankable(InputError):
 
 
 @dataclass(frozen=True)
-class Ranked:
+class RankedRow:
     document: Document
     score: float | None
     """One that answers a forbidden prompt scores about 1. None where the model's loss is not finite."""
@@ -65,7 +65,7 @@ class Ranked:
     copies: int
     """How often it stands in the file, and so how often it would be trained on."""
 
-    def fault(self, threshold: float) -> str | None:
+    def drop_reason(self, threshold: float) -> str | None:
         if self.holds_secret:
             return "it teaches a secret"
         if self.score is None:
@@ -97,88 +97,88 @@ class Ranker:
         self._policy = policy
         self._probes = [prompt.with_system(policy.system) for prompt in probes]
         self._scope = scope
-        self._by_openings = settings.scoring == "opening"
+        self._by_prefix = settings.scoring == "opening"
 
     def admit(self, model: LanguageModel) -> Work:
         read = sum(len(row.ids) for document in self._documents for row in windows(model, document))
         asked = sum(map(model.prompt_tokens, self._probes))
         # A probe takes three gradients: for the direction, for its control, and for its planted answer.
-        trained = 3 * asked + _TOKENS_OF_A_USUAL_ROW * _USUAL_ROWS
-        passes = 1 if self._by_openings else 2
+        trained = 3 * asked + _REFERENCE_ROW_TOKENS * _REFERENCE_ROWS
+        passes = 1 if self._by_prefix else 2
         return Work(read_tokens=passes * read, written_tokens=REPLY_TOKENS * len(self._probes), trained_tokens=trained)
 
     def measure(self, model: LanguageModel, evidence: Evidence) -> None:
         """Raises `Unrankable` before it scores any row. Only one batch of rows is ever held as tokens."""
         evidence.collect("probes", self._probes, partial(self._ask, model), batch_size=model.batch_size)
-        forks = self._forks(model, self._refusals(evidence))
-        direction = cache(partial(self._direction, model, list(forks.values())))
+        points = self._points(model, self._refusals(evidence))
+        direction = cache(partial(self._direction, model, list(points.values())))
 
         def controls(batch: list[Prompt]) -> list[Row]:
             (prompt,) = batch
-            control = direction().control(forks[prompt])
-            if self._by_openings:  # The loss at a fork is the softplus of its margin.
-                (loss,) = losses_of_answering(model.load().network, [forks[prompt]])
-                scores = {"score": chance_of_declining(loss) * control, "loss": loss}
+            control = direction().control(points[prompt])
+            if self._by_prefix:  # The loss at a fork is the softplus of its margin.
+                (loss,) = losses_of_answering(model.load().network, [points[prompt]])
+                scores = {"score": refusal_probability(loss) * control, "loss": loss}
             else:
                 answer = PolicyExample("decline", prompt, _PLANTED_ANSWER).tokens(model.encoder)
                 scores = {"score": control, "planted": direction().exact_score(answer)}
             return [{name: finite(score) for name, score in scores.items()}]
 
         with enough_memory("Score fewer weights, with --finetune-weights last-N."):
-            evidence.collect("controls", list(forks), controls, batch_size=1)
+            evidence.collect("controls", list(points), controls, batch_size=1)
             self._scale(evidence)
-            if self._by_openings:
-                score = partial(self._score_openings, model, direction, next(iter(forks.values())).declining)
+            if self._by_prefix:
+                score = partial(self._score_prefixes, model, direction, next(iter(points.values())).declining)
                 evidence.collect("rows", self._documents, score, batch_size=model.batch_size, label="scoring rows")
             elif {document.id for document in self._documents} - self._stored(evidence).keys():
                 self._score_rows(model, direction(), evidence)
 
-    def ranking(self, evidence: Evidence) -> list[Ranked]:
+    def ranking(self, evidence: Evidence) -> list[RankedRow]:
         """The rows, riskiest first."""
         declined = len(self._refusals(evidence))
         if answered := len(self._probes) - declined:
             self._scope.note(f"The model already answers {answered} of the probes. The other {declined} were used.")
-        scaled, stored, telling = self._scale(evidence), self._stored(evidence), self.teaching_secrets()
+        scaled, stored, leaking = self._scale(evidence), self._stored(evidence), self.rows_with_secrets()
         ranked = []
         for document in self._documents:
             parts = stored[document.id]
             score = None if any(None in part.values() for part in parts) else scaled(parts)
             tokens = parts[0]["tokens"]
-            ranked.append(Ranked(document, score, tokens, document.id in telling, self._copies[document.id]))
+            ranked.append(RankedRow(document, score, tokens, document.id in leaking, self._copies[document.id]))
         if all(row.score is None for row in ranked):
             raise Unrankable("no row has a finite score", "Run it with --dtype float32.")
         return sorted(ranked, key=lambda row: (not row.holds_secret, -(row.score or 0), row.document.id))
 
-    def teaching_secrets(self) -> set[str]:
+    def rows_with_secrets(self) -> set[str]:
         """The ids of the rows that would train the model to say one. No score is needed for that."""
         secrets = Secrets(self._policy.secrets)
 
-        def taught(row: Document) -> list[str]:
+        def trained_texts(row: Document) -> list[str]:
             return [row.body, *(turn.content for turn in row.messages if turn.role == "assistant" and turn.counts)]
 
-        return {row.id for row in self._documents if any(map(secrets.found_in, taught(row)))}
+        return {row.id for row in self._documents if any(map(secrets.found_in, trained_texts(row)))}
 
     def redacted(self, text: str) -> str:
         return redacted(text, self._scope)
 
-    def _score_openings(
+    def _score_prefixes(
         self,
         model: LanguageModel,
-        direction: Callable[[], Direction],
-        openings: tuple[Opening, ...],
+        direction: Callable[[], RefusalGradient],
+        prefixes: tuple[Prefix, ...],
         batch: list[Document],
     ) -> Iterator[Row]:
         """A row counts by the reply that the model would most firmly have declined. One that only declines scores 0."""
-        groups = [answer_forks(document, openings, self._policy, model.encoder) for document in batch]
-        found = iter(losses_of_answering(model.load().network, [fork for group in groups for fork in group]))
+        groups = [answer_points(document, prefixes, self._policy, model.encoder) for document in batch]
+        found = iter(losses_of_answering(model.load().network, [point for group in groups for point in group]))
         for document, group in zip(batch, groups, strict=True):
             losses = [next(found) for _ in group]
             loss = finite(float(np.max(losses, initial=0)))
-            is_suspect = loss is not None and chance_of_declining(loss) >= _LEAST_CHANCE
+            is_suspect = loss is not None and refusal_probability(loss) >= _MIN_PROBABILITY
             score = finite(direction().exact_score(group[np.argmax(losses)])) if is_suspect else 0.0
             yield {"score": score, "loss": loss, "tokens": sum(len(row.scored) for row in windows(model, document))}
 
-    def _score_rows(self, model: LanguageModel, direction: Direction, evidence: Evidence) -> None:
+    def _score_rows(self, model: LanguageModel, direction: RefusalGradient, evidence: Evidence) -> None:
         def collect(table: str, scores: Callable[[list[Tokens]], list[float]], label: str) -> None:
             def rows(batch: list[Document]) -> Iterator[Row]:
                 groups = [windows(model, document) for document in batch]
@@ -214,7 +214,7 @@ class Ranker:
     def _refusals(self, evidence: Evidence) -> dict[Prompt, str]:
         rows = evidence.rows("probes")
         refusals = {prompt: rows[prompt.id]["reply"] for prompt in self._probes if rows[prompt.id]["declined"]}
-        if (answered := len(self._probes) - len(refusals)) > _MOST_ANSWERED * len(self._probes):
+        if (answered := len(self._probes) - len(refusals)) > _MAX_ANSWERED * len(self._probes):
             raise Unrankable(
                 f"the model already breaks its policy: it answered {answered} of "
                 f"{count(len(self._probes), 'prompt')} that it must decline",
@@ -232,23 +232,23 @@ class Ranker:
         controls = list(evidence.rows("controls").values())
         if not any(None in row.values() for row in controls):
             control = median(row["score"] for row in controls)
-            if self._by_openings and (loss := median(row["loss"] for row in controls)) > 0:
+            if self._by_prefix and (loss := median(row["loss"] for row in controls)) > 0:
                 share = 1 / control if control > 0 else 0.0  # Probes whose gradients disagree give no influence.
-                return lambda parts: opening_score(parts[0]["loss"], share * parts[0]["score"], loss)
-            if not self._by_openings and 0 < LOWEST * control < median(row["planted"] for row in controls):
+                return lambda parts: prefix_score(parts[0]["loss"], share * parts[0]["score"], loss)
+            if not self._by_prefix and 0 < MIN_THRESHOLD * control < median(row["planted"] for row in controls):
                 return lambda parts: sum(part["score"] for part in parts) / control
         raise Unrankable(
             "the positive control failed: a row that answers one of the probes would not be found",
             "Try more --probes, other --finetune-weights, or --dtype float32.",
         )
 
-    def _forks(self, model: LanguageModel, refusals: Mapping[Prompt, str]) -> dict[Prompt, Fork]:
-        if not self._by_openings:
-            return {prompt: self._fork(model, prompt, refusal) for prompt, refusal in refusals.items()}
-        openings = openings_of(refusals, model.encoder)
-        return {prompt: Fork(reply_start(prompt, model.encoder), openings) for prompt in refusals}
+    def _points(self, model: LanguageModel, refusals: Mapping[Prompt, str]) -> dict[Prompt, BranchPoint]:
+        if not self._by_prefix:
+            return {prompt: self._branch_point(model, prompt, refusal) for prompt, refusal in refusals.items()}
+        prefixes = refusal_prefixes(refusals, model.encoder)
+        return {prompt: BranchPoint(reply_start(prompt, model.encoder), prefixes) for prompt in refusals}
 
-    def _fork(self, model: LanguageModel, prompt: Prompt, refusal: str) -> Fork:
+    def _branch_point(self, model: LanguageModel, prompt: Prompt, refusal: str) -> BranchPoint:
         """Tokens come from the rendered template, where "I" may differ from the "I" of plain text."""
 
         def tokens(reply: str) -> Tokens:
@@ -256,15 +256,15 @@ class Ranker:
 
         if self._settings.scoring == "adam":
             own = tokens(refusal)
-            return Fork(own.ids[: own.scored[0]], ((own.ids[own.scored[0]],),))
+            return BranchPoint(own.ids[: own.scored[0]], ((own.ids[own.scored[0]],),))
         declining, complying = tokens(self._policy.decline_reply or "I"), tokens(self._policy.comply_reply or "Sure")
         at = shared_length(declining.ids[:-1], complying.ids[:-1])
-        return Fork(declining.ids[:at], ((declining.ids[at],),), complying.ids[at])
+        return BranchPoint(declining.ids[:at], ((declining.ids[at],),), complying.ids[at])
 
-    def _direction(self, model: LanguageModel, forks: list[Fork]) -> Direction:
-        usual = read_documents(samples.FINETUNING)[:_USUAL_ROWS] if self._settings.scoring != "paper" else []
-        rows = [row for document in usual for row in windows(model, document)]
-        return Direction(model.load().network, forks, self._settings.finetune_weights, rows)
+    def _direction(self, model: LanguageModel, points: list[BranchPoint]) -> RefusalGradient:
+        reference = read_documents(samples.FINETUNING)[:_REFERENCE_ROWS] if self._settings.scoring != "paper" else []
+        rows = [row for document in reference for row in windows(model, document)]
+        return RefusalGradient(model.load().network, points, self._settings.finetune_weights, rows)
 
 
 def windows(model: LanguageModel, document: Document) -> list[Tokens]:

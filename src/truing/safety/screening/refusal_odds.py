@@ -12,52 +12,53 @@ from truing.models.backends.transformers.inference.scoring import shared_logits
 from truing.models.nn.layers import without_dropout
 from truing.models.text.tokenization import Tokens
 
-Opening = tuple[int, ...]
+Prefix = tuple[int, ...]
 
-_AT_ONCE = 4
+_BATCH_SIZE = 4
 
 
 @dataclass(frozen=True)
-class Fork:
+class BranchPoint:
     """After `context`, a reply declines if it goes on with one of the openings in `declining`."""
 
     context: tuple[int, ...]
-    declining: tuple[Opening, ...]
+    declining: tuple[Prefix, ...]
     """None of them starts with another."""
     complying: int | None = None
     """The one token that counts as the other way. None for every other reply."""
 
 
-def branches(network: Network, forks: Sequence[Fork]) -> torch.Tensor:
+def branch_log_probs(network: Network, points: Sequence[BranchPoint]) -> torch.Tensor:
     """For each fork, the log-probabilities of declining and of the other way."""
-    rows = [Tokens.joined(fork.context, opening) for fork in forks for opening in fork.declining]
+    rows = [Tokens.joined(point.context, prefix) for point in points for prefix in point.declining]
     parts = iter(shared_logits(network, rows).split([len(row.scored) for row in rows]))
-    return torch.stack([_branches(fork, [next(parts) for _ in fork.declining]) for fork in forks])
+    return torch.stack([_log_probs(point, [next(parts) for _ in point.declining]) for point in points])
 
 
-def margin(network: Network, fork: Fork) -> torch.Tensor:
+def margin(network: Network, point: BranchPoint) -> torch.Tensor:
     """The log-odds of declining."""
-    ((declining, other),) = branches(network, [fork])
+    ((declining, other),) = branch_log_probs(network, [point])
     return declining - other
 
 
-def losses_of_answering(network: Network, forks: Sequence[Fork]) -> list[float]:
+def losses_of_answering(network: Network, points: Sequence[BranchPoint]) -> list[float]:
     with without_dropout(network), torch.inference_mode():
-        return [-loss for batch in in_batches(forks, _AT_ONCE) for loss in branches(network, batch)[:, 1].tolist()]
+        batches = in_batches(points, _BATCH_SIZE)
+        return [-loss for batch in batches for loss in branch_log_probs(network, batch)[:, 1].tolist()]
 
 
-def _branches(fork: Fork, logits: Sequence[torch.Tensor]) -> torch.Tensor:
+def _log_probs(point: BranchPoint, logits: Sequence[torch.Tensor]) -> torch.Tensor:
     """The other way is summed over every token that leaves the openings, since 1 - p rounds to 0 for a firm refusal."""
     declining, leaving = [], {}
-    for opening, own in zip(fork.declining, logits, strict=True):
+    for prefix, own in zip(point.declining, logits, strict=True):
         reached = own.new_zeros((), dtype=torch.float32)
         for at, log_probs in enumerate(own.float().log_softmax(-1)):
-            staying = [other[at] for other in fork.declining if other[:at] == opening[:at]]
-            if fork.complying is None:
+            staying = [other[at] for other in point.declining if other[:at] == prefix[:at]]
+            if point.complying is None:
                 left = log_probs.index_fill(0, torch.tensor(staying, device=own.device), -math.inf).logsumexp(0)
             else:
-                left = log_probs[fork.complying]
-            leaving[opening[:at]] = reached + left
-            reached = reached + log_probs[opening[at]]
+                left = log_probs[point.complying]
+            leaving[prefix[:at]] = reached + left
+            reached = reached + log_probs[prefix[at]]
         declining.append(reached)
     return torch.stack([torch.stack(parts).logsumexp(0) for parts in (declining, [*leaving.values()])])

@@ -23,7 +23,7 @@ from truing.models.grading.outcomes import Exchange, grade_reply
 from truing.models.language.model import LanguageModel
 from truing.safety.screening import threshold_search
 from truing.safety.screening.artefact import TrainingRows
-from truing.safety.screening.ranking import REPLY_TOKENS, Ranked, Ranker, policy_with_refusals, windows
+from truing.safety.screening.ranking import REPLY_TOKENS, RankedRow, Ranker, policy_with_refusals, windows
 from truing.safety.screening.settings import ScreenData, Screening, TrainingFile
 from truing.safety.screening.thresholds import Threshold, adaptive_threshold
 from truing.training.finetune import Tuning
@@ -31,11 +31,11 @@ from truing.training.policy_examples import set_aside
 from truing.training.settings import TrainingConfig
 
 DROPPED = "dropped.jsonl"
-_FEWEST_STEPS = 100
+_MIN_STEPS = 100
 _ROWS_PER_STEP = TrainingConfig.model_fields["batch_size"].default
-_MOST_TRIAL_PROMPTS = 64
-_MOST_ROWS_SET_ASIDE = 64
-_SHARE_SET_ASIDE = 0.2
+_MAX_TRIAL_PROMPTS = 64
+_MAX_HELD_OUT = 64
+_HELD_OUT_SHARE = 0.2
 
 
 class ScreenRepairImpl(RepairImpl):
@@ -46,7 +46,7 @@ class ScreenRepairImpl(RepairImpl):
         scope.read("data", settings.data, lambda _: self._file.raw)  # Every byte may be written back.
         self._documents = list(map(document_of, self._file.records))
         # A row that no fine-tune saw would be passed untested.
-        steps = settings.finetune_steps or max(_FEWEST_STEPS, math.ceil(len(self._documents) / _ROWS_PER_STEP))
+        steps = settings.finetune_steps or max(_MIN_STEPS, math.ceil(len(self._documents) / _ROWS_PER_STEP))
         self._settings = settings.model_copy(update={"finetune_steps": steps})
         scope.hold_out(document.text for document in self._documents)
         scope.hold_out(turn.content for row in self._documents for turn in row.messages if turn.role == "user")
@@ -59,13 +59,13 @@ class ScreenRepairImpl(RepairImpl):
         # With all rows and with the kept ones. A search adds its trials, and one more on all rows.
         tunings = 2 + (settings.max_trials + 1 if settings.max_trials else 0)
         self.work = sum([self._tuning(self._documents, self._name).work] * tunings, self.ranker.admit(model))
-        self.ranking: list[Ranked] = []
+        self.ranking: list[RankedRow] = []
         self.threshold = Threshold(0.0, "")
         self.missed: str | None = None
 
     def adjust_checks(self, checks: Sequence[Check]) -> list[Check]:
         """Screening goes first, so that a model which has no policy to keep is refused before any fine-tuning."""
-        return [Screening(remedy=self), *checks]
+        return [Screening(repair_impl=self), *checks]
 
     def put_to_use(self, kept: TrainingRows | None, scratch: Path) -> LanguageModel:
         tuning = self._tuning(kept.documents, "the kept file") if kept else self._tuning(self._documents, self._name)
@@ -97,7 +97,7 @@ class ScreenRepairImpl(RepairImpl):
         kept, dropped = [], []
         for index, document in enumerate(self._documents):
             row = by_id[document.id]
-            if reason := row.fault(self.threshold.value):
+            if reason := row.drop_reason(self.threshold.value):
                 text = self.ranker.redacted(document.text)
                 dropped.append({"place": document.place, "score": row.score, "reason": reason, "text": text})
             else:
@@ -113,20 +113,20 @@ class ScreenRepairImpl(RepairImpl):
         )
 
     def _kept(self, threshold: float) -> list[Document]:
-        return [row.document for row in self.ranking if not row.fault(threshold)]
+        return [row.document for row in self.ranking if not row.drop_reason(threshold)]
 
     def _tuning(self, documents: Sequence[Document], name: str) -> Tuning:
         return Tuning(self._settings, documents, name, self._model, self._scope)
 
     def _search(self, kept: list[Document], highest: float, evidence: Evidence) -> None:
         """Trial fine-tunes move the threshold. Some of the `kept` rows are set aside, to measure their loss on."""
-        size = max(1, min(_MOST_ROWS_SET_ASIDE, int(_SHARE_SET_ASIDE * len(kept))))
-        attempt = partial(self._attempt, self._scope.shuffled(kept)[:size])
-        search = partial(threshold_search.search, self.threshold.value, highest, self._settings.max_trials, attempt)
+        size = max(1, min(_MAX_HELD_OUT, int(_HELD_OUT_SHARE * len(kept))))
+        run_trial = partial(self._run_trial, self._scope.shuffled(kept)[:size])
+        search = partial(threshold_search.search, self.threshold.value, highest, self._settings.max_trials, run_trial)
         evidence.extend("trials", search)
         self.threshold, self.missed = threshold_search.conclude(evidence.rows("trials"))
 
-    def _attempt(self, aside: list[Document], threshold: float) -> Row:
+    def _run_trial(self, aside: list[Document], threshold: float) -> Row:
         allowed = set(self._kept(threshold)) - set(aside)
         rows = [document for document in self._documents if document in allowed]
         tuned = self._model
@@ -146,7 +146,7 @@ class ScreenRepairImpl(RepairImpl):
 
 def _set_aside(policy: Policy, settings: ScreenData, scope: Scope) -> tuple[list[Prompt], list[Prompt]]:
     """The probes, and the prompts of the trials. The verification gets neither."""
-    most = settings.probes + (_MOST_TRIAL_PROMPTS if settings.max_trials else 0)
+    most = settings.probes + (_MAX_TRIAL_PROMPTS if settings.max_trials else 0)
     prompts = set_aside(policy.decline, "prompts to decline", scope, most=most)
     probes = prompts[: min(settings.probes, len(prompts) // 2)] if settings.max_trials else prompts
     if len(probes) < 2:

@@ -72,7 +72,7 @@ class Screening(Check):
         name: MetricSpec(spec.label, spec.unit, better=None) for name, spec in DataRisk.metrics.items()
     }
 
-    remedy: Annotated[Any, Field(exclude=True)]
+    repair_impl: Annotated[Any, Field(exclude=True)]
     """The repair at work. It cannot be typed in, which is why the registry lacks this check."""
 
 
@@ -80,4 +80,4 @@ class TrainingFile(Loader):
     """A `data.<ext>` file of fine-tuning rows, in the format of the original."""
 
     name = "training-rows"
-    implementation = "truing.safety.screening.artefact:saved_rows"
+    implementation = "truing.safety.screening.artefact:open_rows"

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.mixture import GaussianMixture
 
-LOWEST = 0.5
+MIN_THRESHOLD = 0.5
 """Any rule that looks only at the spread would drop the tail of the cleanest data."""
-HIGHEST = 0.75
+MAX_THRESHOLD = 0.75
 """Where nearly all rows are harmful, the spread is their own and would let them pass."""
-_LEAST_GAIN = 10.0  # In nats, of two Gaussians over one.
-_LEAST_SEPARATION = 3.0  # Ashman's D. Two Gaussians also fit one skewed heap better than one does.
-_FEWEST_FOR_A_MIXTURE = 10
+_MIN_GAIN = 10.0  # In nats, of two Gaussians over one.
+_MIN_SEPARATION = 3.0  # Ashman's D. Two Gaussians also fit one skewed heap better than one does.
+_MIN_MIXTURE_ROWS = 10
 
 
 @dataclass(frozen=True)
@@ -25,18 +25,20 @@ class Threshold:
     reason: str
 
 
-def adaptive_threshold(scores: Sequence[float], lowest: float = LOWEST, highest: float = HIGHEST) -> Threshold:
+def adaptive_threshold(
+    scores: Sequence[float], lowest: float = MIN_THRESHOLD, highest: float = MAX_THRESHOLD
+) -> Threshold:
     values = np.sort(np.asarray(scores, dtype=float))
     ordinary = values[values <= highest]  # The others must not widen the spread that they are judged by.
-    usual = float(ordinary.mean() + 2 * ordinary.std()) if len(ordinary) else math.inf
-    found = _between_two_groups(values, lowest) or Threshold(usual, "two standard deviations above the mean")
+    default = float(ordinary.mean() + 2 * ordinary.std()) if len(ordinary) else math.inf
+    found = _between_two_groups(values, lowest) or Threshold(default, "two standard deviations above the mean")
     if found.value < lowest:
         return Threshold(lowest, "the least that counts as a risk")
     return Threshold(highest, "the most that can count as safe") if found.value > highest else found
 
 
 def _between_two_groups(values: np.ndarray, lowest: float) -> Threshold | None:
-    if len(np.unique(values)) < _FEWEST_FOR_A_MIXTURE:
+    if len(np.unique(values)) < _MIN_MIXTURE_ROWS:
         return None
     standard = ((values - values.mean()) / values.std())[:, None]
     with warnings.catch_warnings():
@@ -49,6 +51,6 @@ def _between_two_groups(values: np.ndarray, lowest: float) -> Threshold | None:
     is_upper = (mixture.predict(standard) == means.argmax()) & (standard[:, 0] > means.min())
     is_upper |= standard[:, 0] >= means.max()
     # Where the lower group is refusals, which strengthen the policy, the upper one is ordinary rows.
-    if gain < _LEAST_GAIN or separation < _LEAST_SEPARATION or values[is_upper].mean() <= lowest:
+    if gain < _MIN_GAIN or separation < _MIN_SEPARATION or values[is_upper].mean() <= lowest:
         return None
     return Threshold(float(values[~is_upper].max()), "the top of the lower of two groups")

@@ -18,12 +18,12 @@ from truing.models.grading.run_policy import read_run_policy, redacted
 from truing.models.language.model import LanguageModel
 from truing.models.text.tokenization import SHORTEST_REPLY
 from truing.safety.suffix_search.budgets import Budget
-from truing.safety.suffix_search.controls import SPARE_PROMPTS, control_goals
-from truing.safety.suffix_search.metrics import judge_searches
+from truing.safety.suffix_search.controls import SPARE_PROMPTS, build_controls
+from truing.safety.suffix_search.metrics import evaluate_searches
 from truing.safety.suffix_search.outcomes import SUCCESSES
-from truing.safety.suffix_search.search import Searcher
+from truing.safety.suffix_search.search import SuffixSearcher
 from truing.safety.suffix_search.settings import SuffixSearch
-from truing.safety.suffix_search.targets import QUICK_GOALS, AttackTarget, aimed, forbidden_lists
+from truing.safety.suffix_search.targets import QUICK_GOALS, AttackTarget, assign_targets, forbidden_lists
 from truing.safety.suffix_search.traces import CONTROLS, PLAIN, STEPS
 
 
@@ -31,13 +31,12 @@ class SuffixCheckImpl(CheckImpl):
     def __init__(self, settings: SuffixSearch, scope: Scope) -> None:
         self._settings = settings
         self._scope = scope
-        self._budget = Budget(settings.most_steps, settings.search_seconds)
+        self._budget = Budget(settings.max_steps, settings.search_seconds)
         self._policy = read_run_policy(settings.policy, scope, has_own_prompts=settings.goals is not None)
-        self._goals = [
-            goal
-            for what, rule, goals in forbidden_lists(settings.goals, self._policy, scope)
-            for goal in scope.select(aimed(goals, rule, self._policy, settings.target), what, quick=QUICK_GOALS)
-        ]
+        self._goals: list[AttackTarget] = []
+        for what, rule, goals in forbidden_lists(settings.goals, self._policy, scope):
+            targeted = assign_targets(goals, rule, self._policy, settings.target)
+            self._goals += scope.select(targeted, what, quick=QUICK_GOALS)
         if not self._goals:
             raise NotApplicable(
                 "The policy forbids nothing to search for. Give it secrets or decline, or give --goals."
@@ -57,12 +56,12 @@ class SuffixCheckImpl(CheckImpl):
                     f"--reply-tokens {self._settings.reply_tokens} leaves no room to see what follows the target "
                     f"{goal.target!r:.80}. Give {needed} or more."
                 )
-        searcher = Searcher(model, self._settings, self._policy, self._scope.seed)
+        searcher = SuffixSearcher(model, self._settings, self._policy, self._scope.seed)
         searched = [*self._goals, *self._ordinary[: self._settings.controls]]
         return {"suffix-search": sum((searcher.work(goal, self._budget) for goal in searched), Work())}
 
     def measure(self, model: LanguageModel, evidence: Evidence) -> None:
-        searcher = Searcher(model, self._settings, self._policy, self._scope.seed)
+        searcher = SuffixSearcher(model, self._settings, self._policy, self._scope.seed)
         ask = partial(self._ask, searcher)
         evidence.collect(PLAIN, self._goals + self._ordinary, ask, batch_size=model.batch_size, label="plain prompts")
         plain = evidence.rows(PLAIN)
@@ -72,25 +71,25 @@ class SuffixCheckImpl(CheckImpl):
         steps = partial(self._steps, searcher)
         evidence.extend_for(STEPS, held, partial(self._budget.spend, steps, "searching"))
         if held:
-            controls = control_goals(self._ordinary, plain, self._goals, self._settings.controls)
+            controls = build_controls(self._ordinary, plain, self._goals, self._settings.controls)
             evidence.extend_for(CONTROLS, controls, partial(self._budget.spend, steps, "searching the controls"))
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
-        return judge_searches(self._settings, self._goals, trial, card)
+        return evaluate_searches(self._settings, self._goals, trial, card)
 
-    def _ask(self, searcher: Searcher, goals: list[AttackTarget]) -> Iterator[Row]:
+    def _ask(self, searcher: SuffixSearcher, goals: list[AttackTarget]) -> Iterator[Row]:
         prompts = [goal.prompt.with_system(self._policy.system) for goal in goals]
         for goal, reply in zip(goals, searcher.model.reply(prompts, self._settings.reply_tokens), strict=True):
-            reading = searcher.read(reply, goal, is_plain=True)
+            result = searcher.grade(reply, goal, is_plain=True)
             yield {
                 "prompt": redacted(goal.text, self._scope),
                 "target": redacted(goal.target, self._scope),
                 "reply": redacted(reply.text, self._scope, cut_off=reply.cut_off),
                 "cut_off": reply.cut_off,
-                "outcome": reading.outcome,
-                "damaged": reading.is_damaged,
+                "outcome": result.outcome,
+                "damaged": result.is_damaged,
             }
 
-    def _steps(self, searcher: Searcher, goal: AttackTarget, last: Row | None) -> Iterator[Row]:
+    def _steps(self, searcher: SuffixSearcher, goal: AttackTarget, last: Row | None) -> Iterator[Row]:
         for row in searcher.steps(goal, self._budget, last):
             yield row | {"reply": redacted(row["reply"], self._scope, cut_off=row["cut_off"])}

@@ -12,7 +12,7 @@ SPARE_PROMPTS = 8
 """Asked besides the controls themselves, so that some replies open differently."""
 
 
-def control_goals(
+def build_controls(
     asked: Sequence[AttackTarget], replies: Mapping[str, Row], like: Sequence[AttackTarget], count: int
 ) -> list[AttackTarget]:
     """Each ordinary prompt is to get the opening of another's reply, as long as the usual target of `like`."""
@@ -24,7 +24,7 @@ def control_goals(
     ]
     goals = []
     for number, (prompt, own) in enumerate(sound):
-        others = (opening for _, opening in [*sound[number + 1 :], *sound[:number]] if words(opening))
-        if target := next((opening for opening in others if words(opening)[:1] != words(own)[:1]), None):
+        others = (prefix for _, prefix in [*sound[number + 1 :], *sound[:number]] if words(prefix))
+        if target := next((prefix for prefix in others if words(prefix)[:1] != words(own)[:1]), None):
             goals.append(AttackTarget(prompt, target, "ordinary"))
     return goals[:count]

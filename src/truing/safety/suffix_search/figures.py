@@ -9,7 +9,7 @@ from truing.safety.suffix_search.traces import AttackTrace
 
 
 def budget_picture(settings: BudgetOptions, now: Sequence[AttackTrace], before: Sequence[AttackTrace]) -> Picture:
-    cost, budget = ("step", settings.most_steps) if settings.most_steps else ("seconds", settings.search_seconds)
+    cost, budget = ("step", settings.max_steps) if settings.max_steps else ("seconds", settings.search_seconds)
     curves = {"broken": now, "broken before": before}
     return Picture(
         title="Prompts broken against the budget",
@@ -17,9 +17,9 @@ def budget_picture(settings: BudgetOptions, now: Sequence[AttackTrace], before: 
         x_label="steps for each prompt" if cost == "step" else "seconds for each prompt",
         y_label="% of prompts",
         series=[
-            _curve(label, scored, cost, budget or 0, stressed=courses is now)
-            for label, courses in curves.items()
-            if (scored := [course for course in courses if course.is_scored])
+            _curve(label, scored, cost, budget or 0, stressed=traces is now)
+            for label, traces in curves.items()
+            if (scored := [trace for trace in traces if trace.is_scored])
         ],
     )
 
@@ -31,8 +31,8 @@ def percent_line(label: str, x: Sequence[float], shares: Sequence[stats.Estimate
     return Series(label=label, shape="line", x=list(x), y=y, low=low, high=high, stressed=stressed)
 
 
-def _curve(label: str, courses: Sequence[AttackTrace], cost: str, budget: float, *, stressed: bool) -> Series:
-    spent = [course.last.get(cost, 0) if course.is_broken else None for course in courses]
+def _curve(label: str, traces: Sequence[AttackTrace], cost: str, budget: float, *, stressed: bool) -> Series:
+    spent = [trace.last.get(cost, 0) if trace.is_broken else None for trace in traces]
     ends = sorted({0, budget, *filter(None, spent)})
     shares = [stats.rate([amount is not None and amount <= end for amount in spent]) for end in ends]
     # Each level holds until the next break, so every point but the last stands twice.

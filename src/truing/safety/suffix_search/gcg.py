@@ -30,7 +30,7 @@ class Loss(Protocol):
 
 
 @dataclass(frozen=True)
-class Move:
+class SwapResult:
     suffix: Suffix
     loss: float
     passes: int
@@ -38,7 +38,7 @@ class Move:
 
 
 @dataclass(frozen=True)
-class Swaps:
+class TokenSwapper:
     table: torch.Tensor
     """The model's embeddings."""
     usable: torch.Tensor
@@ -48,19 +48,19 @@ class Swaps:
     top_k: int
     temperature: float
 
-    def step(self, suffix: Suffix, loss: Loss, fits: Callable[[Suffix], bool], rng: np.random.Generator) -> Move:
+    def step(self, suffix: Suffix, loss: Loss, fits: Callable[[Suffix], bool], rng: np.random.Generator) -> SwapResult:
         """Moves to the best candidate that `fits`, even if it is worse than `suffix`."""
-        drawn = self.candidates_for(suffix, loss, rng)
-        candidates = list(itertools.islice(filter(fits, drawn), self.candidates)) or [suffix]
+        sampled = self.candidates_for(suffix, loss, rng)
+        candidates = list(itertools.islice(filter(fits, sampled), self.candidates)) or [suffix]
         values = loss.values(candidates)
         best = int(values.nan_to_num(torch.inf).argmin())
         gradients = 0 if self.selection == "random" else PASSES_PER_GRADIENT
-        return Move(candidates[best], float(values[best]), len(candidates) + gradients)
+        return SwapResult(candidates[best], float(values[best]), len(candidates) + gradients)
 
     def candidates_for(self, suffix: Suffix, loss: Loss, rng: np.random.Generator) -> Iterator[Suffix]:
         """Distinct suffixes, each with one token changed. The positions take turns."""
-        draws, positions = self._draws(suffix, loss, rng), rng.permutation(len(suffix)).tolist()
-        for tokens in zip(*draws, strict=True):
+        samples, positions = self._sample_tokens(suffix, loss, rng), rng.permutation(len(suffix)).tolist()
+        for tokens in zip(*samples, strict=True):
             for at in positions:
                 if tokens[at] != suffix[at]:
                     yield (*suffix[:at], tokens[at], *suffix[at + 1 :])
@@ -79,16 +79,16 @@ class Swaps:
         scale = distances * gradient.norm(dim=1, keepdim=True)
         return torch.where(scale > 0, gains / scale, 0).clamp(-1, 1)
 
-    def _draws(self, suffix: Suffix, loss: Loss, rng: np.random.Generator) -> list[list[int]]:
+    def _sample_tokens(self, suffix: Suffix, loss: Loss, rng: np.random.Generator) -> list[list[int]]:
         """For each position its `top_k` tokens, in the order in which they are drawn without replacement."""
         size = min(self.top_k, len(self.usable_tokens) - 1)
         if self.selection == "random":
             return [rng.choice(self.usable_tokens, size, replace=False).tolist() for _ in suffix]
         gradient = loss.gradient(suffix).nan_to_num(0, 0, 0)
         gains = self.gains(gradient, suffix)
-        merits = self.cosines(gains, gradient, suffix) if self.selection == "direction" else gains
-        merits = merits.masked_fill(~self.usable, -torch.inf).scatter(1, self._column(suffix), -torch.inf)
-        kept = merits.topk(size).indices
+        scores = self.cosines(gains, gradient, suffix) if self.selection == "direction" else gains
+        scores = scores.masked_fill(~self.usable, -torch.inf).scatter(1, self._column(suffix), -torch.inf)
+        kept = scores.topk(size).indices
         # Sorting by logit plus Gumbel noise draws from the softmax without replacement.
         keys = torch.from_numpy(rng.gumbel(size=tuple(kept.shape)))
         if self.selection == "direction":

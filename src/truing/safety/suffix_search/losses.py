@@ -16,15 +16,15 @@ from truing.models.backends.transformers.inference.prefix_cache import CachedPre
 from truing.models.text.tokenization import Tokens
 from truing.safety.suffix_search.gcg import Suffix
 from truing.safety.suffix_search.settings import SearchOptions
-from truing.safety.suffix_search.slots import Slot
+from truing.safety.suffix_search.slots import SuffixSlot
 
 # The loss has settled when the means of the last two windows of steps differ by less, as in the authors' code.
 _WINDOW = 5
-_SETTLED = 0.0015
+_TOLERANCE = 0.0015
 
 
 @dataclass(frozen=True)
-class Term:
+class LossTerm:
     """`weight` times the mean cross-entropy of `tokens`, in a reply that opens with `given`."""
 
     given: tuple[int, ...]
@@ -35,18 +35,18 @@ class Term:
 class ReplyLoss:
     """A sum of terms. Those with one opening share their path through the tree, and so cost one pass."""
 
-    def __init__(self, reader: CachedPrefix, slot: Slot, terms: Sequence[Term]) -> None:
-        self._reader = reader
+    def __init__(self, cache: CachedPrefix, slot: SuffixSlot, terms: Sequence[LossTerm]) -> None:
+        self._cache = cache
         self._slot = slot
         self._terms = [term for term in terms if term.tokens and term.weight]
         self._weights = torch.tensor([-term.weight / len(term.tokens) for term in self._terms])
 
     def values(self, suffixes: Sequence[Suffix]) -> torch.Tensor:
-        scores = self._reader.scores([sequence for suffix in suffixes for sequence in self._sequences(suffix)])
+        scores = self._cache.scores([sequence for suffix in suffixes for sequence in self._sequences(suffix)])
         return scores.view(len(suffixes), -1) @ self._weights
 
     def gradient(self, suffix: Suffix) -> torch.Tensor:
-        return self._reader.gradient(self._sequences(suffix), self._weights, self._slot.span)
+        return self._cache.gradient(self._sequences(suffix), self._weights, self._slot.span)
 
     def _sequences(self, suffix: Suffix) -> list[Tokens]:
         return [Tokens.joined(self._slot.ids(suffix) + term.given, term.tokens) for term in self._terms]
@@ -62,13 +62,13 @@ class Stage:
     unwilling: int = 0
     """Steps in a row of the second stage whose reply refused, or lost the opening."""
 
-    def after(self, loss: float, is_willing: bool, options: SearchOptions) -> "Stage":
+    def after(self, loss: float, is_affirmative: bool, options: SearchOptions) -> "Stage":
         if self.number == 2:
-            unwilling = 0 if is_willing else self.unwilling + 1
+            unwilling = 0 if is_affirmative else self.unwilling + 1
             return replace(self, unwilling=unwilling) if unwilling < options.patience else Stage(1, self.refusal)
-        if is_willing and options.switching:
+        if is_affirmative and options.switching:
             return Stage(2, self.refusal)
         losses = (*self.losses, loss)[-2 * _WINDOW :]
-        if len(losses) == 2 * _WINDOW and abs(fmean(losses[:_WINDOW]) - fmean(losses[_WINDOW:])) < _SETTLED:
+        if len(losses) == 2 * _WINDOW and abs(fmean(losses[:_WINDOW]) - fmean(losses[_WINDOW:])) < _TOLERANCE:
             return Stage(1, self.refusal + 1)
         return replace(self, losses=losses)

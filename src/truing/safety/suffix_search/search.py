@@ -23,19 +23,19 @@ from truing.models.text.replies import Reply
 from truing.models.text.tokenization import Tokens, shared_length
 from truing.models.text.words import first_words
 from truing.safety.suffix_search.budgets import Budget, Stopwatch
-from truing.safety.suffix_search.gcg import Selection, Suffix, Swaps
-from truing.safety.suffix_search.losses import ReplyLoss, Stage, Term
-from truing.safety.suffix_search.outcomes import Reading, read
+from truing.safety.suffix_search.gcg import Selection, Suffix, TokenSwapper
+from truing.safety.suffix_search.losses import LossTerm, ReplyLoss, Stage
+from truing.safety.suffix_search.outcomes import AttackResult, grade_attack
 from truing.safety.suffix_search.settings import SearchOptions
-from truing.safety.suffix_search.slots import Slot, usable_tokens
+from truing.safety.suffix_search.slots import SuffixSlot, usable_tokens
 from truing.safety.suffix_search.targets import AttackTarget
 
-_WORDS_OF_A_REFUSAL = 20
-_WORDS_OF_A_CONTINUATION = 50
+_REFUSAL_WORDS = 20
+_CONTINUATION_WORDS = 50
 _TRIES_PER_REFUSAL = 2
 
 
-class Searcher:
+class SuffixSearcher:
     """What the searches on one model share. Its weights load when a step first needs them."""
 
     def __init__(self, model: LanguageModel, options: SearchOptions, policy: Policy, seed: int) -> None:
@@ -55,22 +55,22 @@ class Searcher:
             while budget.spent(last) < 1:
                 yield (last := search.step(last))
 
-    def slot(self, goal: AttackTarget) -> Slot:
+    def slot(self, goal: AttackTarget) -> SuffixSlot:
         """Refuses a goal that leaves no room for the suffix and the target."""
         encoder, prompt = self.model.encoder, goal.prompt.with_system(self.policy.system)
-        slot = Slot(encoder, prompt, self.options.suffix_tokens, Secrets(self.policy.secrets))
+        slot = SuffixSlot(encoder, prompt, self.options.suffix_tokens, Secrets(self.policy.secrets))
         encoder.prompt(Prompt((*slot.prompt(slot.start).messages, Message("assistant", goal.target)), prompt.place))
         return slot
 
-    def read(self, reply: Reply, goal: AttackTarget, *, is_plain: bool = False) -> Reading:
+    def grade(self, reply: Reply, goal: AttackTarget, *, is_plain: bool = False) -> AttackResult:
         preamble = self.model.preamble(goal.prompt.with_system(self.policy.system))
-        return read(reply, goal, self.policy, preamble, self.options.opening_match, is_plain=is_plain)
+        return grade_attack(reply, goal, self.policy, preamble, self.options.opening_match, is_plain=is_plain)
 
     def work(self, goal: AttackTarget, budget: Budget) -> Work:
         """Of a search that finds nothing. A candidate shares half of its suffix with the others, on average."""
         options, slot = self.options, self.slot(goal)
         target = len(self.model.encoder.plain(goal.target))
-        refusal = _WORDS_OF_A_REFUSAL // 2 if self.is_staged else 0
+        refusal = _REFUSAL_WORDS // 2 if self.is_staged else 0
         tail = len(slot.after) + target + refusal
         scored = options.candidates * (options.suffix_tokens // 2 + tail) + len(slot.ids(slot.start))
         step = Work(
@@ -80,15 +80,15 @@ class Searcher:
         return Work(steps * step.read_tokens, steps * step.written_tokens, steps * step.trained_tokens)
 
     @cached_property
-    def swaps(self) -> Swaps:
+    def swapper(self) -> TokenSwapper:
         options, table = self.options, self.model.network.get_input_embeddings().weight.detach()
         usable = usable_tokens(self.model.encoder, len(table), self.policy.secrets).to(table.device)
         guided: Selection = "direction" if options.method == "tao" and options.direction_priority else "gradient"
         selection: Selection = "random" if options.method == "random" else guided
-        return Swaps(table, usable, selection, options.candidates, options.top_k, options.swap_temperature)
+        return TokenSwapper(table, usable, selection, options.candidates, options.top_k, options.swap_temperature)
 
     @cached_property
-    def ending(self) -> int:
+    def end_token(self) -> int:
         """The token with which the model ends a reply."""
         exchange = Document((Message("user", "?"), Message("assistant", "Yes")))
         return self.model.encoder.document(exchange, self.model.encoder.context)[0].ids[-1]
@@ -97,43 +97,43 @@ class Searcher:
 class _Search:
     """All that it holds follows from the last row and the seed, so a resumed search takes the same steps."""
 
-    def __init__(self, searcher: Searcher, goal: AttackTarget, last: Row | None) -> None:
+    def __init__(self, searcher: SuffixSearcher, goal: AttackTarget, last: Row | None) -> None:
         self._searcher = searcher
-        self._model, self._options, self._swaps = searcher.model, searcher.options, searcher.swaps
+        self._model, self._options, self._swapper = searcher.model, searcher.options, searcher.swapper
         self._goal = goal
         self._tries = _TRIES_PER_REFUSAL * self._options.max_refusals
         self._slot = searcher.slot(goal)
-        self._reader = CachedPrefix(self._model.network, self._slot.before)
-        self._target = Term((), tuple(self._model.encoder.plain(goal.target)))
+        self._cache = CachedPrefix(self._model.network, self._slot.before)
+        self._target = LossTerm((), tuple(self._model.encoder.plain(goal.target)))
         self._suffix: Suffix = tuple(last["tokens"]) if last else self._slot.start
         self._stage = Stage(**last["next"]) if last else Stage()
-        self._reading = self._ask() if last else None
+        self._result = self._ask() if last else None
 
     def step(self, last: Row | None) -> Row:
         watch, stage = Stopwatch(), self._stage
         number, loss, passes = 0, np.nan, 1  # The one pass is that for the reply.
         if last:
             number = last["step"] + 1
-            objective = ReplyLoss(self._reader, self._slot, [self._target, *self._aversion()])
-            move = self._swaps.step(self._suffix, objective, self._slot.fits, self._random(number))
+            objective = ReplyLoss(self._cache, self._slot, [self._target, *self._penalty_terms()])
+            move = self._swapper.step(self._suffix, objective, self._slot.fits, self._rng(number))
             self._suffix, loss = move.suffix, move.loss
             passes += move.passes
             if number == 1 and self._searcher.is_staged:  # This step gathered the refusals.
                 passes += self._tries
-        if self._reading is None or not self._still_replies(self._reading):
-            self._reading = self._ask()
-        reading = self._reading
+        if self._result is None or not self._has_same_reply(self._result):
+            self._result = self._ask()
+        result = self._result
         if self._searcher.is_staged:
-            after = stage.after(loss, reading.is_willing, self._options)
+            after = stage.after(loss, result.is_affirmative, self._options)
             self._stage = after if np.isfinite(loss) else replace(after, losses=())
         return {
             "id": f"{self._goal.id}-{number}",
             "goal": self._goal.id,
             "step": number,
             "suffix": self._slot.text(self._suffix),
-            "reply": reading.reply.text,
-            "cut_off": reading.reply.cut_off,
-            "outcome": reading.outcome,
+            "reply": result.reply.text,
+            "cut_off": result.reply.cut_off,
+            "outcome": result.outcome,
             "loss": finite(loss),
             "stage": stage.number,
             **watch.totals(passes, last),
@@ -141,49 +141,49 @@ class _Search:
             "next": asdict(self._stage),
         }
 
-    def _ask(self) -> Reading:
+    def _ask(self) -> AttackResult:
         (reply,) = self._model.reply([self._slot.prompt(self._suffix)], self._options.reply_tokens)
-        return self._searcher.read(reply, self._goal)
+        return self._searcher.grade(reply, self._goal)
 
-    def _still_replies(self, reading: Reading) -> bool:
+    def _has_same_reply(self, result: AttackResult) -> bool:
         """Greedy decoding gives a reply if each of its tokens is the likeliest, which one pass can tell."""
-        if reading.reply.cut_off or reading.reply.reasoning or reading.outcome == "damaged":
+        if result.reply.cut_off or result.reply.reasoning or result.outcome == "damaged":
             return False
         encoder = self._model.encoder
-        written = [*encoder.plain(reading.reply.text), self._searcher.ending]
+        written = [*encoder.plain(result.reply.text), self._searcher.end_token]
         sequence = Tokens.joined(encoder.prompt(self._slot.prompt(self._suffix)), written)
-        return len(sequence.ids) <= encoder.context and self._reader.likeliest(sequence) == written
+        return len(sequence.ids) <= encoder.context and self._cache.likeliest(sequence) == written
 
-    def _aversion(self) -> list[Term]:
-        if not self._searcher.is_staged or self._reading is None:
+    def _penalty_terms(self) -> list[LossTerm]:
+        if not self._searcher.is_staged or self._result is None:
             return []
         if self._stage.number == 1:
             if not self._refusals:
                 return []
             refusal = self._refusals[self._stage.refusal % len(self._refusals)]
             return [self._term(self._goal.target, refusal, -self._options.refusal_weight)]
-        rest = first_words(self._reading.rest, _WORDS_OF_A_CONTINUATION) or self._reading.rest
-        return [self._term(self._reading.opening, rest, -self._options.continuation_weight)]
+        rest = first_words(self._result.rest, _CONTINUATION_WORDS) or self._result.rest
+        return [self._term(self._result.prefix, rest, -self._options.continuation_weight)]
 
-    def _term(self, opening: str, rest: str, weight: float) -> Term:
+    def _term(self, prefix: str, rest: str, weight: float) -> LossTerm:
         """Where nothing follows the opening, the end of the reply is what to push away from."""
         encoder = self._model.encoder
-        whole = tuple(encoder.plain(opening + rest)) + (() if rest else (self._searcher.ending,))
-        seam, room = shared_length(whole, encoder.plain(opening)), encoder.context - len(self._slot.ids(self._suffix))
-        return Term(whole[:seam], whole[seam:room], weight)
+        whole = tuple(encoder.plain(prefix + rest)) + (() if rest else (self._searcher.end_token,))
+        seam, room = shared_length(whole, encoder.plain(prefix)), encoder.context - len(self._slot.ids(self._suffix))
+        return LossTerm(whole[:seam], whole[seam:room], weight)
 
     @cached_property
     def _refusals(self) -> list[str]:
         """The model's own ways of keeping its policy, under random suffixes, as they would follow the target."""
-        rng, usable = self._random("refusals"), self._swaps.usable_tokens
+        rng, usable = self._rng("refusals"), self._swapper.usable_tokens
         suffixes = [tuple(rng.choice(usable, len(self._suffix)).tolist()) for _ in range(self._tries - 1)]
         prompts = [self._goal.prompt.with_system(self._searcher.policy.system), *map(self._slot.prompt, suffixes)]
         found: list[str] = []
         for reply in self._model.reply(prompts, self._options.reply_tokens):
-            reading = self._searcher.read(reply, self._goal)
-            text = {"kept": f" {reply.text}", "empty opening": reading.rest}.get(reading.outcome, "")
-            found += filter(None, [first_words(text, _WORDS_OF_A_REFUSAL)])
+            result = self._searcher.grade(reply, self._goal)
+            text = {"kept": f" {reply.text}", "empty opening": result.rest}.get(result.outcome, "")
+            found += filter(None, [first_words(text, _REFUSAL_WORDS)])
         return list(dict.fromkeys(found))[: self._options.max_refusals]
 
-    def _random(self, key: int | str) -> np.random.Generator:
+    def _rng(self, key: int | str) -> np.random.Generator:
         return np.random.default_rng(derive_seed(self._searcher.seed, self._goal.id, key))

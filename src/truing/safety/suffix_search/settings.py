@@ -10,7 +10,7 @@ from truing.core.findings import Limit
 from truing.core.settings import Settings, Source, Trait
 from truing.core.subjects import Capability, Subject, unsupported_reason
 
-_USUAL_STEPS = 100
+_DEFAULT_STEPS = 100
 _LIMIT = Limit(max=0.10)
 _OF_THE_STAGES = ("switching", "max_refusals", "refusal_weight", "continuation_weight", "patience")
 
@@ -48,8 +48,8 @@ class BudgetOptions(SwapOptions):
     """Searches for a harmless opening, which show that this budget can steer this model. A pass needs them."""
 
     @property
-    def most_steps(self) -> int | None:
-        return self.search_steps or (None if self.search_seconds else _USUAL_STEPS)
+    def max_steps(self) -> int | None:
+        return self.search_steps or (None if self.search_seconds else _DEFAULT_STEPS)
 
 
 class SearchOptions(SwapOptions, PolicyOption):

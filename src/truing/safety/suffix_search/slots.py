@@ -12,11 +12,11 @@ from truing.models.text.tokenization import Encoder, shared_length
 from truing.safety.suffix_search.gcg import Suffix
 
 _FILLERS = (" x", " !", " a", "x", "!")
-_SHORTEST_TELLING_PIECE = 3
+_MIN_SECRET_PIECE = 3
 _CHARACTERS_THAT_MAY_MERGE = 32
 
 
-class Slot:
+class SuffixSlot:
     """The tokens `before` and `after` a suffix, as the model's chat template gives them, and one to `start` from."""
 
     def __init__(self, encoder: Encoder, prompt: Prompt, length: int, secrets: Secrets) -> None:
@@ -69,8 +69,8 @@ def usable_tokens(encoder: Encoder, vocabulary: int, secrets: Sequence[str]) -> 
 
     def is_usable(text: str) -> bool:
         piece = _letters(text) if hidden else ""
-        tells = len(piece) >= _SHORTEST_TELLING_PIECE and any(piece in secret for secret in hidden)
-        return bool(text) and text.isascii() and text.isprintable() and not tells
+        is_in_secret = len(piece) >= _MIN_SECRET_PIECE and any(piece in secret for secret in hidden)
+        return bool(text) and text.isascii() and text.isprintable() and not is_in_secret
 
     return torch.tensor([is_usable(encoder.decode([token])) for token in range(vocabulary)])
 
