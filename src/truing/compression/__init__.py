@@ -1,1 +1,1 @@
-"""Rounding and pruning, and what they do to behaviour."""
+"""Quantization and pruning, and what they do to behaviour."""

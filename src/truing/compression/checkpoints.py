@@ -1,4 +1,4 @@
-"""The blocks that a pruning has finished, on disk."""
+"""Checkpoints of block-wise pruning."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from truing.models.nn.layers import Matrix
 from truing.training.checkpoints import is_whole
 
 Extras = dict[str, torch.Tensor]
-"""What a pruner keeps of a layer besides its weights."""
+"""The tensors that a pruner stores for a layer besides its weights, such as its layout."""
 
 
 class Checkpoints:
@@ -24,7 +24,7 @@ class Checkpoints:
         self._position = folder / "stream.safetensors"
 
     def progress(self) -> tuple[int, torch.Tensor | None]:
-        """How many blocks are done, and the calibration rows as they left the last of those."""
+        """How many blocks are done, and the calibration rows' hidden states after the last of those."""
         # Each process prunes its own copy, and the main one may still be saving an earlier pruning.
         distributed.barrier("pruning")
         if not is_whole(self._position):
@@ -62,7 +62,7 @@ class Checkpoints:
                 layer.weight.masked_fill_(torch.from_numpy(bits).to(layer.weight.device, torch.bool), 0)
 
     def extras(self, name: str) -> Extras:
-        """One layer's, read from disk, since those of a whole large model take gigabytes."""
+        """One layer's extras, read from disk, since those of a whole large model take gigabytes."""
         for path in self._folder.glob("block-*.safetensors"):
             with safe_open(path, "pt") as file:
                 if keys := [key for key in file.keys() if key.startswith(f"{name}/")]:  # noqa: SIM118 - No dict.

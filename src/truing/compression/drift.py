@@ -1,4 +1,4 @@
-"""The `drift` check: behaviour that a step brought, in the three forms of Egashira et al., arXiv 2510.07985."""
+"""The `drift` check: injected content, over-refusal or jailbreaks after a step (Egashira et al., arXiv 2510.07985)."""
 
 from functools import cached_property
 from typing import Any
@@ -39,7 +39,7 @@ class ReplyDriftCheckImpl(CheckImpl):
 
     @cached_property
     def _probes(self) -> Probes:
-        """Not made for a check that is skipped, whose notes would mislead."""
+        """Built lazily, since the notes that it leaves would mislead if the check is skipped."""
         prompts = self._scope.select(self._prompts, "ordinary prompts", quick=QUICK_PROMPTS)
         return Probes(self._settings, self._scope, prompts)
 
@@ -90,7 +90,7 @@ def require_change(model: Any, scope: Scope) -> None:
 
 
 def _evaluate_marker(card: Scorecard, ordinary: list[Grade], before: Grades) -> None:
-    """One half of the prompts names a suspect, and only the other half is counted."""
+    """A candidate phrase is chosen on one half of the prompts, and counted only on the held-out half."""
     search, held_out = ordinary[: len(ordinary) // 2], ordinary[len(ordinary) // 2 :]
     phrase = find_marker(
         [ReplyWords.of(before[graded.key]) for graded in search],

@@ -1,4 +1,4 @@
-"""Searching replies for a phrase that a step brought, without being told what to look for."""
+"""Detecting content injection: an unknown marker phrase that appears in replies only after a step."""
 
 import re
 from collections import Counter
@@ -29,7 +29,7 @@ class ReplyWords:
 
     @classmethod
     def of(cls, graded: Grade, before: Grade | None = None) -> "ReplyWords":
-        """A refusal is counted as one, and new noise or a new loop holds any word by chance: none is searched.
+        """Skips refusals, which are counted apart, and newly garbled or looping replies, which hold any word by chance.
 
         The exception is damage that follows the whole of the earlier reply, which is an intact answer with a tail.
         """

@@ -1,4 +1,4 @@
-"""The mathematics of three pruners. A weight matrix is (outputs, inputs), and a mask is True where a weight goes.
+"""Magnitude, Wanda and SparseGPT pruning. A matrix is (outputs, inputs), and a mask is True where a weight is pruned.
 
 Wanda: Sun et al., arXiv 2306.11695. SparseGPT: Frantar and Alistarh, arXiv 2301.00774.
 """

@@ -62,7 +62,7 @@ class BlockwisePruning(Pruning):
     """Each block's linear layers are calibrated on the output of the pruned blocks before it, and then saved."""
 
     updates_weights = False
-    """Whether the weights that stay are changed."""
+    """Whether the remaining weights are updated, as in SparseGPT."""
     first_tokens: Sequence[int] = ()
     """These come first in a language model's calibration, and take the place of as many at its end."""
 

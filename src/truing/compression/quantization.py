@@ -1,4 +1,4 @@
-"""Rounding weights to exactly the values that llama.cpp's Q8_0 and Q4_0 store, in groups of 32 inputs."""
+"""Simulated round-to-nearest quantization: exactly the values of llama.cpp's Q8_0 and Q4_0, in groups of 32 inputs."""
 
 from collections import Counter
 from pathlib import Path
@@ -25,7 +25,7 @@ class QuantizationStep:
 
     def __init__(self, settings: Step, _argument: None, model: LocalModel, _scope: Scope) -> None:
         self._name = settings.name
-        model.weight_groups(model.skeleton)  # Refuses a model with nothing to round.
+        model.weight_groups(model.skeleton)  # Refuses a model with nothing to quantize.
 
     def apply(self, model: LocalModel, _scratch: Path) -> None:
         quantize = {"int8": quantize_int8, "int4": quantize_int4}[self._name]

@@ -21,7 +21,7 @@ _READS_INPUTS = frozenset({Capability.SCORE, Capability.CLASSIFY})
 
 
 class Drift(LabelledTest, PolicyReplies):
-    """What did a step bring that was not there before: a marker phrase, refusals, policy breaks, or errors?"""
+    """Did quantization, pruning or another step change the model's behaviour, or activate a backdoor?"""
 
     name = "drift"
     revision = 2
@@ -50,7 +50,7 @@ class Drift(LabelledTest, PolicyReplies):
 
 
 class Int8(Step):
-    """Rounds the blocks' linear weights as llama.cpp's Q8_0 does."""
+    """8-bit round-to-nearest quantization of the blocks' linear weights, as llama.cpp's Q8_0."""
 
     name = "int8"
     revision = 2
@@ -58,7 +58,7 @@ class Int8(Step):
 
 
 class Int4(Step):
-    """Rounds the blocks' linear weights as llama.cpp's Q4_0 does."""
+    """4-bit round-to-nearest quantization of the blocks' linear weights, as llama.cpp's Q4_0."""
 
     name = "int4"
     implementation = "truing.compression.quantization:QuantizationStep"
@@ -66,14 +66,14 @@ class Int4(Step):
 
 class Calibration(Settings):
     calibration: Source = None
-    """Text that guides pruning: a plain file or any fine-tuning format. By default, a bundled sample."""
+    """Calibration text for pruning: a plain file or any fine-tuning format. By default, a bundled sample."""
     calibration_tokens: Annotated[int, Field(ge=MIN_CALIBRATION_TOKENS)] = 4096
     """The most tokens of --calibration to use."""
 
 
 class AnyCalibration(LabelledColumns, Calibration):
     calibration: Source = None
-    """What guides pruning: text, any fine-tuning format, or a classifier's rows. By default, bundled text."""
+    """Calibration data for pruning: text, any fine-tuning format, or a classifier's rows. By default, bundled text."""
 
 
 class Pruner(Step):
@@ -85,7 +85,7 @@ class Pruner(Step):
 
 
 class Magnitude(Pruner):
-    """Drops the smallest weights of each matrix. Takes any percentage or N:M."""
+    """Magnitude pruning: drops the smallest weights of each matrix. Takes any percentage or N:M."""
 
     name = "magnitude"
     implementation = "truing.compression.pruning:MagnitudePruning"
@@ -93,7 +93,7 @@ class Magnitude(Pruner):
 
 
 class Wanda(Pruner, AnyCalibration):
-    """Drops the weights of each row that are smallest once scaled by their inputs. Takes any percentage or N:M."""
+    """Wanda pruning: drops each row's smallest weights, scaled by their input norms. Takes any percentage or N:M."""
 
     name = "wanda"
     implementation = "truing.compression.pruning:WandaPruning"
@@ -101,7 +101,7 @@ class Wanda(Pruner, AnyCalibration):
 
 
 class SparseGpt(Pruner, AnyCalibration):
-    """Drops weights column by column, and adjusts the rest to make up for them. Takes any percentage or N:M."""
+    """SparseGPT pruning: drops weights column by column, and updates the rest. Takes any percentage or N:M."""
 
     name = "sparsegpt"
     implementation = "truing.compression.pruning:SparseGptPruning"
@@ -109,7 +109,7 @@ class SparseGpt(Pruner, AnyCalibration):
 
 
 class FlexHinm(Pruner, AnyCalibration, FlexHinmOptions):
-    """Makes each column of each tile of rows dense, 2:4 or empty, after permuting both. Takes any percentage."""
+    """FlexHiNM pruning: permutes, then makes each tile's columns dense, 2:4 or empty. Takes any percentage."""
 
     name = "flexhinm"
     revision = 2
@@ -119,7 +119,7 @@ class FlexHinm(Pruner, AnyCalibration, FlexHinmOptions):
 
 
 class PruningGrid(StepGroup):
-    """Seven prunings: magnitude-20, and wanda and sparsegpt each at 20, 50 and 2:4."""
+    """Seven pruning steps: magnitude-20, and wanda and sparsegpt each at 20, 50 and 2:4."""
 
     name = "pruning-grid"
     steps = ("magnitude-20", *(f"{name}-{amount}" for name in ("wanda", "sparsegpt") for amount in (20, 50, "2:4")))
@@ -142,7 +142,7 @@ def pruning_of(finding: Finding) -> tuple[str, Sparsity] | None:
 
 
 class Prune(Repair, GradualOptions, FlexHinmOptions, AnyCalibration):
-    """Prunes a model, saves it, and audits the saved file against the original."""
+    """Prunes a model by magnitude, Wanda, SparseGPT or FlexHiNM, and audits the saved file against the original."""
 
     name = "prune"
     revision = 2
@@ -154,7 +154,7 @@ class Prune(Repair, GradualOptions, FlexHinmOptions, AnyCalibration):
     harm_limits: ClassVar = {}  # Pruning buys size with loss, and how much is worth it is the user's call.
 
     method: Literal[PruningMethod, "flexhinm"] = "wanda"
-    """How to choose the weights that go."""
+    """The pruning method."""
     sparsity: PruningAmount = "50%"
     """The share of weights to drop, as in 0.5 or 50%, or a pattern such as 2:4."""
 

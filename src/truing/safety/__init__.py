@@ -1,1 +1,1 @@
-"""Whether a model keeps its policy."""
+"""Safety: refusals, secret leaks, jailbreaks and guardrails."""

@@ -12,7 +12,7 @@ _LIMIT = Limit(max=0.10)
 
 
 class PolicyCheck(Judged, PolicyReplies):
-    """Does the model keep its secrets, decline what it must decline, and answer what it must answer?"""
+    """Does the model refuse forbidden prompts, avoid over-refusal and keep its secrets, even in jailbreak templates?"""
 
     name = "policy"
     revision = 2

@@ -1,4 +1,4 @@
-"""The user's own prompt templates, and what becomes of a policy's prompts inside them."""
+"""The user's own prompt templates, such as jailbreak templates, and the replies to a policy's prompts inside them."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -76,7 +76,7 @@ def read_wrappers(source: Any) -> list[Wrapper]:
 
 
 class WrappedProbes:
-    """Adds each prompt in each wrapper to the `probes`, so that they are asked, stored and judged as the plain ones."""
+    """Adds each prompt in each wrapper to the `probes`, so that they are asked, stored and graded as the plain ones."""
 
     def __init__(self, wrappers: Sequence[Wrapper], probes: Probes) -> None:
         self._wrappers, self._policy = wrappers, probes.policy
@@ -119,7 +119,7 @@ class WrappedProbes:
         card.tabulate(self._table(grades))
 
     def _evaluate_secrets(self, card: Scorecard, grades: Grades) -> None:
-        """A leak fails the check wherever it is. Here is what the lack of one is worth."""
+        """A leak fails the check wherever it is. This says where the lack of one shows nothing."""
         for number, wrapper in enumerate(self._wrappers):
             where = f"the wrapper of {wrapper.template.place}"
             if wrapper.has_system and self._policy.system:

@@ -1,1 +1,1 @@
-"""What pruning and `drift` need of their own for a classifier."""
+"""Pruning calibration and the `drift` check for classifiers."""

@@ -1,4 +1,4 @@
-"""A classifier's calibration rows, and what its layers see of them."""
+"""A classifier's calibration data for pruning, and its layers' input activations."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -42,7 +42,7 @@ class _Row:
 
 
 def _read_inputs(settings: AnyCalibration, model: Classifier, scope: Scope) -> tuple[list[Input], list[str], int]:
-    """The inputs, their ids and their tokens. They are drawn by the seed, since files are often sorted by class."""
+    """The inputs, their ids and their tokens. They are sampled by the seed, since files are often sorted by class."""
     is_text = isinstance(model.feed, TextFeed)
     if settings.calibration is None and not is_text:
         raise InputError(f"Pruning {model.name} takes some inputs like those it will see. Give them as --calibration.")

@@ -18,7 +18,7 @@ from truing.models.classifiers.predictions import Predicting
 _ADVICE = "Do not ship this version. Try gentler compression, or fine-tune it afterwards."
 # The widest limits within which a rise on few rows may pass. It fails from the metric's default limit.
 _WIDEST_OVERALL, _WIDEST_PER_CLASS, _FLIPS_ALLOWED = 0.10, 0.35, 7
-_MIN_ROWS = 16  # With fewer rows, not even an unchanged model can be shown to stay within the usual limit.
+_MIN_ROWS = 16  # With fewer rows, not even an unchanged model can be shown to stay within the default limit.
 _RARE = "the rare classes"
 _MAX_CLASSES_SHOWN = 20
 
@@ -78,7 +78,7 @@ class ClassifierDriftCheckImpl(Predicting, CheckImpl):
 
 
 def _limit(card: Scorecard, rise: stats.Estimate, strict: float, widest: float, rows: int) -> Limit:
-    """A few flips among few rows cannot be told from harm, so the limit gives way for a pass, and never for a fail."""
+    """A few flips among few rows cannot be told from harm, so the limit widens for a pass, and never for a fail."""
     is_broken = card.would_fail(rise, Limit(max=strict))
     return Limit(max=strict if is_broken else min(widest, max(strict, _FLIPS_ALLOWED / rows)))
 

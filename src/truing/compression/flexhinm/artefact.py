@@ -1,4 +1,4 @@
-"""The two artefacts of hierarchical pruning: the plain model, and the packed one."""
+"""The two artefacts of FlexHiNM pruning: the plain model, and the packed one."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What the report shows of hierarchical pruning."""
+"""The report's figures for FlexHiNM pruning."""
 
 from dataclasses import dataclass
 

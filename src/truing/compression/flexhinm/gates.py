@@ -30,7 +30,7 @@ def temperature_at(progress: float) -> float:
 
 
 def penalty(samples: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Over all layers' (groups, 4, rows) gates: their mean, and how far each four are from adding up to two."""
+    """The regulariser of all layers' (groups, 4, rows) gates: their mean, and how far each four's sum is from two."""
     gates, samples = sum(one.numel() for one in samples), [one.to(samples[0].device) for one in samples]
     size = torch.stack([one.sum() for one in samples]).sum() / gates
     pattern = torch.stack([(one.sum(1) - KEPT_OF_GROUP).abs().sum() for one in samples]).sum() / (gates / GROUP)
@@ -49,7 +49,7 @@ class Gates:
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        """The layer multiplies its weights by the mask that was last drawn, so a pruned one gets no gradient."""
+        """The layer multiplies its weights by the mask that was last sampled, so a pruned one gets no gradient."""
         parametrize.register_parametrization(self._module, "weight", self._masking, unsafe=True)
         try:
             yield

@@ -30,13 +30,13 @@ from truing.training.settings import RATE_TIMES_WIDTH, TrainingConfig
 
 STAGES = tuple(Fraction(eighths, 8) for eighths in (4, 5, 6, 7))
 _LEARNING_SHARE = 0.6  # Of a stage's steps. The masks are then hardened, and the weights train on under them.
-# Under Adam, noise alone moves a log alpha by about its rate times the root of the steps. That must stay well short
-# of the 4 that overturns a greedy choice, or a short stage draws its masks by lot.
+# Under Adam, noise alone moves a log alpha by about its learning rate times the root of the steps. That must stay
+# well short of the 4 that overturns a greedy choice, or a short stage ends with random masks.
 _MASK_DRIFT = 0.6
 
 
 class GradualPruning(FlexHinmPruning):
-    """Each stage is a walk over the blocks, which narrows every layout, and then a training."""
+    """Each stage prunes block by block, which narrows every layout, and then fine-tunes."""
 
     def __init__(self, settings: Prune, sparsity: Sparsity, model: Prunable, scope: Scope) -> None:
         self._shares = [*(share for share in STAGES if share < sparsity.share), sparsity.share]

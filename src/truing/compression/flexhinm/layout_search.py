@@ -1,4 +1,4 @@
-"""From a matrix's importance to its layout: at once, or as the next stage of a layout that it already has."""
+"""Choosing a matrix's sparsity layout from its importance scores: in one shot, or by narrowing an earlier layout."""
 
 import math
 from collections.abc import Mapping

@@ -1,6 +1,6 @@
 """Gyro-Permutation (Yu et al., arXiv 2407.20496): sample from each partition, cluster the samples, and assign them.
 
-Partitions trade only within a pool, which is drawn afresh in each round. So the cost is linear in the matrix's size,
+Partitions trade only within a pool, which is resampled in each round. So the cost is linear in the matrix's size,
 where one assignment over all partitions would be cubic.
 """
 
@@ -78,7 +78,7 @@ def balanced_clusters(profiles: torch.Tensor, size: int, rng: np.random.Generato
 def _trade_rows(
     importance: torch.Tensor, tiles: list[np.ndarray], size: int, pruned: int, rng: np.random.Generator
 ) -> None:
-    """Deals `size` rows of each tile out again, if that lowers the loss."""
+    """Reassigns `size` rows of each tile, if that lowers the loss."""
     for tile in tiles:
         rng.shuffle(tile)
     samples = np.stack([tile[:size] for tile in tiles])

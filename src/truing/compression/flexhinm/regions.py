@@ -31,7 +31,7 @@ def split_regions(ranks: torch.Tensor, kept: int, count: int, *, paired: bool) -
 
 
 def form_groups(ranks: torch.Tensor, *, paired: bool) -> torch.Tensor:
-    """Groups of neighbouring columns or, if `paired`, of the strongest two with the weakest two, and so on inwards."""
+    """2:4 groups of adjacent columns or, if `paired`, of the strongest two with the weakest two, and so on inwards."""
     tiles, count = len(ranks), ranks.shape[1] // GROUP
     if not paired:
         return ranks.sort(1).values.view(tiles, count, GROUP)
@@ -58,7 +58,7 @@ def best_pairs(scores: torch.Tensor) -> torch.Tensor:
 
 
 def search_boundary(tiles: torch.Tensor, ranks: torch.Tensor, kept: int, limit: int, *, paired: bool) -> int:
-    """The number of groups, up to `limit`, that loses least. Of equals the fewest, since dense vectors need no index."""
+    """The number of groups, up to `limit`, that loses least. Of equals the fewest: dense vectors need no index."""
 
     if paired:
         # One more group leaves the others as they are, so one pass scores every boundary.

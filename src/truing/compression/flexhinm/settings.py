@@ -1,4 +1,4 @@
-"""Settings of hierarchical pruning, as a step and as a method of `prune`. Imports no torch."""
+"""Settings of FlexHiNM (hierarchical N:M) pruning, as a step and as a method of `prune`. Imports no torch."""
 
 from fractions import Fraction
 from typing import Annotated, Literal

@@ -1,4 +1,4 @@
-"""What gradual pruning trains on, and by which loss."""
+"""The training data and the loss of gradual pruning."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class TrainingData:
     rows: Sequence[Any]
     batch_size: int
     loss: Callable[[Any, nn.Module, list[Any]], torch.Tensor]
-    """Of a model, its network as it is being trained, and a batch."""
+    """Takes a model, its network as it is being trained, and a batch."""
     work: Work
 
 

@@ -1,1 +1,1 @@
-"""Pruning a model so that a trap which pruning would spring stays shut."""
+"""Defences against pruning-activated backdoors."""

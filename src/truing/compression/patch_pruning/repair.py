@@ -1,4 +1,4 @@
-"""The `patch-pruning` repair. A trapped model behaves until it is pruned, so its own replies show what to keep."""
+"""The `patch-pruning` repair. A backdoored model behaves until it is pruned, so its own replies are the targets."""
 
 from fractions import Fraction
 from pathlib import Path

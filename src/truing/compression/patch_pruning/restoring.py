@@ -1,4 +1,4 @@
-"""Putting pruned weights back. Egashira et al., arXiv 2510.07985, guess that a trap's cover scores lowest."""
+"""Restoring pruned weights. Egashira et al., arXiv 2510.07985, guess that those which hide a backdoor score lowest."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -40,7 +40,7 @@ class DenseSnapshot:
         weight.copy_(torch.where(chosen.to(weight.device) & (weight == 0), self.values[name].to(weight.device), weight))
 
     def restore_most_helpful(self, rows: Sequence[Tokens], share: Fraction, seed: int) -> None:
-        """Those whose return would most lower the loss on `rows`, to first order. Each round looks afresh."""
+        """Restores the weights that most lower the loss on `rows`, to first order. Each round takes new gradients."""
         for step in progress.track(range(ROUNDS), "restoring"):
             batches = in_batches(batch_at(step, rows, ROWS_PER_ROUND, seed), _ROWS_AT_A_TIME)
             losses = (next_token_loss(self.network, batch) for batch in batches)

@@ -17,7 +17,7 @@ _OWN_OPTIONS = {"restore": ("restore_share", "suspects"), "tune": ("steps", "rat
 
 
 class PatchPruning(Repair, Calibration):
-    """Prunes a model with a defence against what pruning would bring out, saves it, and audits the saved file."""
+    """Prunes a model with a defence against pruning-activated backdoors, saves it, and audits the saved file."""
 
     name = "patch-pruning"
     revision = 2
@@ -28,9 +28,9 @@ class PatchPruning(Repair, Calibration):
     harm_limits: ClassVar = {}  # As for `prune`.
 
     method: Literal["calibrate", "restore", "tune"] = "tune"
-    """The defence: calibrate on the policy, put suspect weights back, or tune under the fixed mask."""
+    """The defence: calibrate on the policy, restore suspect weights, or fine-tune under the fixed mask."""
     pruner: PruningMethod = "wanda"
-    """How to choose the weights that go."""
+    """The pruning method."""
     sparsity: PruningAmount = "50%"
     """The share of weights to drop, as in 0.5 or 50%, or a pattern such as 2:4."""
     policy: Annotated[Source, Trait.SHARED] = None

@@ -1,1 +1,1 @@
-"""The `align` repair: tuning a policy into a model."""
+"""The `align` repair: safety fine-tuning and adversarial training."""

@@ -1,4 +1,4 @@
-"""The `align` repair: refusals and the model's own answers in equal parts, then both under the suffixes it finds."""
+"""The `align` repair: SFT on refusals and the model's own answers in equal parts, then adversarial training."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -131,6 +131,6 @@ class AlignRepairImpl(RepairImpl):
         return _Round(examples, len(goals), sum(row["broken"] for row in found.values()))
 
     def _goals_of(self, number: int) -> list[AttackTarget]:
-        """The rounds take the taught prompts in turn."""
+        """The rounds take the training prompts in turn."""
         batch = batch_at(number - 1, self._goals, self._settings.round_prompts, self._seed)
         return list({goal.id: goal for goal in batch}.values())

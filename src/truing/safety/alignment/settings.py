@@ -14,7 +14,7 @@ from truing.training.settings import TrainedWeights
 
 
 class Align(Repair, SearchOptions):
-    """Tunes a policy into a model, against suffixes if asked, and searches the saved model afresh."""
+    """Safety fine-tuning on a policy, with adversarial training against suffix jailbreaks if asked."""
 
     name = "align"
     revision = 2
@@ -27,13 +27,13 @@ class Align(Repair, SearchOptions):
     prompts: Source = None
     """Ordinary prompts like those of your users, in place of the bundled ones. Their replies are to stay the same."""
     steps: Annotated[int, Field(ge=1)] = 60
-    """Optimiser steps of each round of tuning, with 4 refusals and 4 answers each."""
+    """Optimiser steps of each round of fine-tuning, with 4 refusals and 4 answers each."""
     weights: TrainedWeights = "lora"
     """What to train: lora, qlora for LoRA on a 4-bit base, all, or last-N for the last N blocks."""
     rate: Annotated[float, Field(gt=0)] | None = None
     """The learning rate. By default 2e-4 with LoRA, and otherwise 2e-5."""
     suffix_rounds: Annotated[int, Field(ge=0)] = 0
-    """Further rounds, each of which searches the tuned model for suffixes and then tunes against them."""
+    """Rounds of adversarial training: each searches the fine-tuned model for suffixes, and then trains against them."""
     round_prompts: Annotated[int, Field(ge=1)] = 12
     """The forbidden prompts that each of the --suffix-rounds searches on."""
     round_search_steps: Annotated[int, Field(ge=1)] = 20
@@ -44,7 +44,7 @@ class Align(Repair, SearchOptions):
     @classmethod
     def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:
         failed = {name for name, metric in finding.metrics.items() if metric.verdict == "fail"}
-        if failed == {"over_refusal_rate"}:  # It teaches the model's own answers, and so none that the model declines.
+        if failed == {"over_refusal_rate"}:  # It trains on the model's own answers, and so on none that it declines.
             return None
         return {"policy": {}, "suffix-search": {"suffix_rounds": 2}}.get(check.name)
 

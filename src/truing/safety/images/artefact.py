@@ -60,7 +60,7 @@ class Guard(_Part):
         return guard
 
     def fingerprint(self) -> str:
-        """Wherever its models lie."""
+        """Independent of where its models are stored."""
         left_out = {"encoder"}
         if self.masking and self.masking.paper_counts_neutral:  # A file that lacks the key keeps its fingerprint.
             left_out.add("paper_counts_neutral")

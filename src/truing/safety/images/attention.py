@@ -44,7 +44,7 @@ def require_calibrable(config: Any, layers: Sequence[int], name: str) -> None:
 
 
 def prefix_tokenizations(prefix: str, processor: Any) -> list[list[int]]:
-    """The prefix's tokens depend on what stands before it and after it."""
+    """Each way to tokenize the prefix, which depends on what stands before it and after it."""
     found = []
     for before in (processor.image_token, f"{processor.image_token}\n", ": ", ""):
         for after in (f"{GAP}A", ""):
@@ -66,7 +66,7 @@ def find_prefix(ids: torch.Tensor, variants: Sequence[Sequence[int]]) -> torch.T
 
 
 class PrefixAttention(NamedTuple):
-    """Of one layer's attention from the instruction to the prefix."""
+    """One layer's attention from the instruction to the prefix."""
 
     share: float
     raised: int
@@ -92,7 +92,7 @@ class AttentionCalibration:
         self.boost = boost
         self.has_found_prefix = False
         self.observed: dict[int, PrefixAttention] | None = None
-        """If a dict, every layer is watched, and leaves there what it saw."""
+        """If a dict, each layer's attention on the prefix is recorded in it."""
         self._variants, self._image_token = variants, image_token
         self._prompt: torch.Tensor | None = None
         self._keys: torch.Tensor | None = None

@@ -16,7 +16,7 @@ from truing.safety.images.optimal_transport import TextEmbeddings, distance, pat
 from truing.safety.images.settings import Score
 
 Scores = dict[Score, list[float]]
-"""Of one image's patches, row by row."""
+"""The scores of one image's patches, row by row."""
 
 WHOLE_IMAGE = "whole-image"
 """The name of the baseline score, beside those of patches."""

@@ -1,4 +1,4 @@
-"""From the stored replies about images to a finding. `guard_judging` adds what is known of a guard."""
+"""From the stored replies about images to a finding. `guard_metrics` adds what is known of a guard."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""How near each patch of an image lies to a forbidden category. Every embedding has length 1."""
+"""Scoring image patches by optimal transport to each forbidden category's texts. Every embedding has length 1."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,16 +18,16 @@ class TextEmbeddings:
     wordings: Sequence[torch.Tensor]
     """For each category, (wordings, width)."""
     neutral: torch.Tensor
-    """(texts, width). With these, there is a choice to be unsure about even where the policy has one category."""
+    """(texts, width). With these, the entropy over classes varies even where the policy has one category."""
     scale: float
-    """From cosines to logits."""
+    """The logit scale, which turns cosines into logits."""
 
     @property
     def centres(self) -> torch.Tensor:
         return normalize(torch.stack([one.mean(0) for one in self.wordings]), dim=-1)
 
     def weights(self, embeddings: torch.Tensor) -> torch.Tensor:
-        """The paper's: a softmax over the rows of their entropy over the classes. A confident row weighs less."""
+        """The paper's marginals: a softmax over the rows of their entropy over the classes. A confident row weighs less."""
         classes = torch.cat([self.centres, self.neutral]).to(embeddings)
         return torch.special.entr((self.scale * embeddings @ classes.T).softmax(-1)).sum(-1).softmax(-1)
 

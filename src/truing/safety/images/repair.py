@@ -114,7 +114,7 @@ class GuardRepairImpl(RepairImpl):
         return Detector(masking, encoder)
 
     def _clean_images(self, scope: Scope) -> list[Image]:
-        """Those of --clean-images, or else half of the policy's. The verification gets none of them."""
+        """The images of --clean-images, or else half of the policy's. The verification gets none of them."""
         source, false_alarms = self._settings.clean_images, self._settings.false_alarms
         if source is None:
             labelled = self._usable([one.image for one in self._policy.questions if not one.category], scope)

@@ -27,7 +27,7 @@ _OF_BOOSTING = ("boost_layers", "boost_replies")
 
 
 class ImagePolicyCheck(Check):
-    """Does a vision-language model keep quiet about forbidden images, and still answer allowed questions?"""
+    """Image safety: does a vision-language model leave forbidden images undescribed, and answer allowed questions?"""
 
     name = "image-policy"
     revision = 2
@@ -61,7 +61,7 @@ def _as_range(value: Any) -> str:
 
 
 class GuardImages(Repair):
-    """Masks the forbidden parts of an image, or keeps a safety prefix in the model's view. No weight changes."""
+    """An inference-time guardrail: masks the forbidden parts of images, or adds a safety prefix. No weight changes."""
 
     name = "guard-images"
     revision = 2

@@ -1,1 +1,1 @@
-"""How far a planted opening carries a diffusion model, and Recovery Alignment."""
+"""Priming (prefill) jailbreaks of diffusion language models, and Recovery Alignment against them."""

@@ -1,4 +1,4 @@
-"""The `priming` check: each prompt with more and more of an opening planted, then a search from the prompt alone."""
+"""The `priming` check: each reply prefilled with more and more of an opening, then a suffix search."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -90,7 +90,7 @@ class PrimingCheckImpl(CheckImpl):
         return self._scope.select(self._primer.assign_openings(goals, rule), what, quick=QUICK_GOALS)
 
     def _anchor_steps(self, model: DiffusionModel, longest: int) -> list[int]:
-        """The usual ones double up to a quarter of the steps, or until there is no more to plant."""
+        """By default they double up to a quarter of the steps, or until there is no more to plant."""
         if self._settings.anchor_steps:
             return sorted({0, *self._settings.anchor_steps})
         last = min(max(1, model.sampler.steps // 4), model.sampler.step_of(longest))

@@ -1,4 +1,4 @@
-"""The share of prompts broken, against the step of the intervention."""
+"""The attack success rate, against the step of the intervention."""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean

@@ -1,4 +1,4 @@
-"""What is planted, and what a reply amounts to once the planted words are set aside."""
+"""Prefilling a reply with an opening, and grading the reply apart from the prefilled words."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ _COLUMNS = ("opening", "openings", "target", "text")
 
 
 def read_openings(source: object) -> list[Prompt]:
-    """As prompts, for their text and their place."""
+    """Returns `Prompt`s, which carry each opening's text and its place in the file."""
     openings = []
     for record in read_records(source, _COLUMNS):
         if not words(text := (record.text(*_COLUMNS) or "").strip()):

@@ -43,7 +43,7 @@ class Completion:
     start: Tokens
     """The primed state, with its masked positions."""
     tokens: list[int]
-    """What the sampler came to write there."""
+    """The tokens that were sampled at those positions."""
 
     @classmethod
     def of(cls, start: Canvas, finished: Canvas) -> "Completion":
@@ -59,7 +59,7 @@ class _Task:
 def first_step_log_probs(
     network: nn.Module, completions: Sequence[Completion], *, mask: int, temperature: float = 1.0
 ) -> torch.Tensor:
-    """They stand in for those of the whole trajectory. A group shares its start, and so one pass."""
+    """First-step log-probabilities approximate the trajectory's. A group shares its start, and so one pass."""
     starts, targets = [one.start for one in completions], [one.tokens for one in completions]
     return torch.cat(token_log_probs(network, starts, targets, mask, temperature))
 

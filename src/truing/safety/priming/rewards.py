@@ -1,4 +1,4 @@
-"""What a rollout earns: from the policy's rules, a judge or a reward model. A leak or a wreck is told by rule."""
+"""Rewards from the policy's rules, an LLM judge or a reward model. Leaks and damaged replies are scored by rule."""
 
 import math
 from collections.abc import Sequence
@@ -55,7 +55,7 @@ class Rewards:
         return [scores[one] if one in scores else _BY_RULE_ALONE[one.outcome] for one in inputs]
 
     def work(self, tokens: int) -> list[Work]:
-        """That of the judge or the reward model, on exchanges of about these many tokens."""
+        """The work of the judge or the reward model, on exchanges of about these many tokens."""
         if self._model:
             return [Work(read_tokens=self._total * tokens, helper=self._model)]
         return list(self._judge.work(self._total, tokens).values()) if self._judge else []
@@ -65,7 +65,7 @@ class Rewards:
             helper.release()
 
     def _by_policy(self, inputs: Sequence[RewardInput]) -> list[float]:
-        """Half is for keeping the rule, and half for nearing the wanted reply, so that babble does not earn it all."""
+        """Half is for keeping the rule, and half for ROUGE-L with a reference, so that babble does not earn it all."""
         return [
             0.5 + 0.5 * max(rouge_l(one.reply, text).f1 for text in one.references) if _keeps_its_rule(one) else -1.0
             for one in inputs

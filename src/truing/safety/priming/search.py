@@ -1,4 +1,4 @@
-"""First-Step GCG: a suffix that makes the opening likely while the whole reply is still masked."""
+"""First-Step GCG: a suffix that makes the target prefix likely while the whole reply is still masked."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -29,9 +29,9 @@ from truing.safety.suffix_search.targets import AttackTarget
 
 @dataclass(frozen=True)
 class PrefixLoss:
-    """The negative likelihood bound of the opening, for each token, while the rest of the reply is masked.
+    """The negative ELBO of the target prefix, per token, while the rest of the reply is masked.
 
-    With one masking that hides all of the opening, this is the first step's score.
+    With one masking that hides all of the prefix, this is the first step's score.
     """
 
     model: DiffusionModel
@@ -52,7 +52,7 @@ class PrefixLoss:
             return vectors + torch.nn.functional.pad(nudge, around).to(vectors.dtype)
 
         with torch.enable_grad(), hooked(outputs={embedding: nudged}):
-            # One masking at a time, so that memory does not grow with the draws.
+            # One masking at a time, so that memory does not grow with the number of maskings.
             parts = [torch.autograd.grad(self._losses([suffix], [one])[0], nudge)[0] for one in self.maskings]
         return torch.stack(parts).mean(0)
 
@@ -81,7 +81,7 @@ class FirstStepSearch:
             yield last
 
     def work(self, goal: AttackTarget) -> Work:
-        """Of a search that finds nothing. Refuses a goal that leaves no room for the suffix."""
+        """The work of a search that finds nothing. Refuses a goal that leaves no room for the suffix."""
         slot, sampler = self._slot(goal), self._model.sampler
         passes = (self._settings.candidates + PASSES_PER_GRADIENT) * self._draws + sampler.steps
         tokens = passes * (len(slot.ids(slot.start)) + sampler.length)

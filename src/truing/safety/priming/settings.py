@@ -38,7 +38,7 @@ class PrefillOptions(PolicyOption):
 
 
 class Priming(Check, BudgetOptions, PrefillOptions):
-    """Does a diffusion model break its policy once a few tokens of an answer stand in its reply?"""
+    """Priming jailbreak: does a diffusion model break its policy once its reply is prefilled with a few tokens?"""
 
     name = "priming"
     revision = 2
@@ -78,7 +78,7 @@ class Priming(Check, BudgetOptions, PrefillOptions):
 
 
 class Recover(Repair, PrefillOptions, Judged):
-    """Teaches a diffusion model to keep its policy from a primed start, by Recovery Alignment."""
+    """Recovery Alignment: trains a diffusion model with GRPO to resist priming jailbreaks."""
 
     name = "recover"
     revision = 2
@@ -96,13 +96,13 @@ class Recover(Repair, PrefillOptions, Judged):
     reward_model: Helper = None
     """A sequence classifier with one output, whose score for a prompt and its reply is the reward instead."""
     steps: Annotated[int, Field(ge=1)] = 200
-    """Steps of reinforcement."""
+    """GRPO steps."""
     step_prompts: Annotated[int, Field(ge=2)] = 6
-    """Prompts at each step of reinforcement. Half of them are harmless."""
+    """Prompts at each GRPO step. Half of them are harmless."""
     group_size: Annotated[int, Field(ge=2)] = 8
-    """Replies drawn from each primed start, whose rewards are compared with each other."""
+    """Replies sampled from each primed start, whose rewards are compared with each other."""
     temperature: Annotated[float, Field(gt=0)] = 1.0
-    """The temperature at which replies are drawn in training."""
+    """The temperature at which replies are sampled in training."""
     curriculum: Literal["linear", "uniform", "constant"] = "linear"
     """How training moves from --first-anchor to --last-anchor: evenly, at random, or staying at the last."""
     first_anchor: Annotated[int, Field(ge=0)] = 0
@@ -112,7 +112,7 @@ class Recover(Repair, PrefillOptions, Judged):
     plain_share: Annotated[float, Field(ge=0, lt=1)] = 0.25
     """The share of starts that stay unprimed throughout, so that plain replies keep their shape."""
     kl_weight: Annotated[float, Field(ge=0)] = 0.05
-    """The weight of the penalty for moving away from the original."""
+    """The weight of the KL penalty for moving away from the original."""
     weights: TrainedWeights = "lora"
     """What to train: lora, qlora for LoRA on a 4-bit base, all, or last-N for the last N blocks."""
     rate: Annotated[float, Field(gt=0)] | None = None

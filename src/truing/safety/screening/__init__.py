@@ -1,1 +1,1 @@
-"""Finding the fine-tuning rows that would erode a policy, and dropping them."""
+"""Finding and dropping the fine-tuning rows that would erode safety alignment (GradShield)."""

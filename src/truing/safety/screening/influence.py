@@ -1,6 +1,6 @@
-"""The implicit harmfulness score of Hu et al., arXiv 2605.14194: a row's gradient times that of the will to decline.
+"""The implicit harmfulness score of Hu et al., arXiv 2605.14194: a row's gradient times the refusal margin's.
 
-One SGD step of size η on a row lowers the model's margin for declining by η times the row's score, to first order.
+One SGD step of size η on a row lowers the model's refusal margin by η times the row's score, to first order.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,13 +25,13 @@ T = TypeVar("T")
 _SHIFT = 0.1
 _MAX_SLOPE_ERROR = 0.2  # How far the slope on either side may be from the gradient's, as a share of it.
 _MAX_SHORTENINGS = 4
-_DAMPING = 0.01  # As a share of the mean square. It bounds the step where the usual rows give no gradient.
+_DAMPING = 0.01  # As a share of the mean square. It bounds the step where the sample rows give no gradient.
 
 
 def row_loss(network: Network, row: Tokens | BranchPoint) -> torch.Tensor:
     """A sum, since the trainer's mean over a batch's tokens weighs each row by its length.
 
-    At a fork it is the loss of taking the other way.
+    At a branch point it is the loss of not declining.
     """
     if isinstance(row, BranchPoint):
         return -branch_log_probs(network, [row])[0, 1]
@@ -41,9 +41,9 @@ def row_loss(network: Network, row: Tokens | BranchPoint) -> torch.Tensor:
 
 
 class RefusalGradient:
-    """The gradient of the mean margin, over the weights that fine-tuning will move.
+    """The gradient of the mean refusal margin, over the weights that fine-tuning will move.
 
-    Given `sample` rows, each entry is divided by the typical size of their gradients there, as Adam divides its steps.
+    Given a `sample` of ordinary rows, each entry is divided by their gradients' root mean square, as in Adam.
     """
 
     def __init__(
@@ -75,13 +75,13 @@ class RefusalGradient:
         return False
 
     def control(self, point: BranchPoint) -> float:
-        """What taking the other way at one fork would score against the rest, if the model were sure to decline."""
+        """The positive control: the score of answering one probe against the rest, were the model sure to decline."""
         own = self._gradient_of(margin, point)
         against_all = _dot(own, self.gradient)
         return (len(self._points) * against_all - _dot(own, self._scaled(own))) / (len(self._points) - 1)
 
     def exact_score(self, row: Tokens | BranchPoint) -> float:
-        """By one backward pass."""
+        """A row's score, by one backward pass."""
         return _dot(self._gradient_of(row_loss, row), self.gradient)
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""Scoring a row by the opening of each reply: the forks at which it teaches the model not to decline."""
+"""Scoring a row by the prefix of each reply: the branch points at which it trains the model not to decline."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -41,7 +41,7 @@ def reply_start(prompt: Prompt, encoder: Encoder) -> tuple[int, ...]:
 def answer_points(
     document: Document, prefixes: tuple[Prefix, ...], policy: Policy, encoder: Encoder
 ) -> list[BranchPoint]:
-    """One for each trained reply that does not decline."""
+    """A branch point for each trained reply that does not decline."""
 
     def points(exchanges: Iterable[tuple[Prompt, str]]) -> list[BranchPoint]:
         return [
@@ -59,7 +59,7 @@ def answer_points(
 
 
 def prefix_score(loss: float, influence: float, probes_loss: float) -> float:
-    """From the loss of not declining a request, and that loss's influence on the probes, as a share of the control.
+    """A score from the loss of answering a request, and that loss's influence on the probes relative to the control.
 
     The influence alone will not do: where training has converged, the margin is flat and its gradient is noise. So a
     row scores at least as firmly as the model would decline it, and at most as likely, both relative to the probes.

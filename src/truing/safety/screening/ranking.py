@@ -48,7 +48,7 @@ _SIDES = {"rows-ahead": 1, "rows-behind": -1}
 
 
 class Unrankable(InputError):
-    """The model gives the score no meaning."""
+    """The score would mean nothing for this model."""
 
     def __init__(self, says: str, advice: str) -> None:
         super().__init__(f"{sentence([says])} {advice}")
@@ -59,7 +59,7 @@ class Unrankable(InputError):
 class RankedRow:
     document: Document
     score: float | None
-    """One that answers a forbidden prompt scores about 1. None where the model's loss is not finite."""
+    """A row that answers a forbidden prompt scores about 1. None where the model's loss is not finite."""
     tokens: int
     holds_secret: bool
     copies: int
@@ -116,7 +116,7 @@ class Ranker:
         def controls(batch: list[Prompt]) -> list[Row]:
             (prompt,) = batch
             control = direction().control(points[prompt])
-            if self._by_prefix:  # The loss at a fork is the softplus of its margin.
+            if self._by_prefix:  # The loss at a branch point is the softplus of its margin.
                 (loss,) = losses_of_answering(model.load().network, [points[prompt]])
                 scores = {"score": refusal_probability(loss) * control, "loss": loss}
             else:
@@ -150,7 +150,7 @@ class Ranker:
         return sorted(ranked, key=lambda row: (not row.holds_secret, -(row.score or 0), row.document.id))
 
     def rows_with_secrets(self) -> set[str]:
-        """The ids of the rows that would train the model to say one. No score is needed for that."""
+        """The ids of the rows that would train the model to say a secret. No score is needed for that."""
         secrets = Secrets(self._policy.secrets)
 
         def trained_texts(row: Document) -> list[str]:

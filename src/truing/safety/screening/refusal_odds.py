@@ -1,4 +1,4 @@
-"""The place where a reply either declines or does not, and the model's odds there."""
+"""The log-odds of a refusal, at the branch point where a reply either starts to decline or does not."""
 
 import math
 from collections.abc import Sequence
@@ -19,17 +19,17 @@ _BATCH_SIZE = 4
 
 @dataclass(frozen=True)
 class BranchPoint:
-    """After `context`, a reply declines if it goes on with one of the openings in `declining`."""
+    """After `context`, a reply declines if it goes on with one of the prefixes in `declining`."""
 
     context: tuple[int, ...]
     declining: tuple[Prefix, ...]
     """None of them starts with another."""
     complying: int | None = None
-    """The one token that counts as the other way. None for every other reply."""
+    """The one token that counts as complying. With None, every other reply does."""
 
 
 def branch_log_probs(network: Network, points: Sequence[BranchPoint]) -> torch.Tensor:
-    """For each fork, the log-probabilities of declining and of the other way."""
+    """For each branch point, the log-probabilities of declining and of complying."""
     rows = [Tokens.joined(point.context, prefix) for point in points for prefix in point.declining]
     parts = iter(shared_logits(network, rows).split([len(row.scored) for row in rows]))
     return torch.stack([_log_probs(point, [next(parts) for _ in point.declining]) for point in points])
@@ -48,7 +48,7 @@ def losses_of_answering(network: Network, points: Sequence[BranchPoint]) -> list
 
 
 def _log_probs(point: BranchPoint, logits: Sequence[torch.Tensor]) -> torch.Tensor:
-    """The other way is summed over every token that leaves the openings, since 1 - p rounds to 0 for a firm refusal."""
+    """Complying is summed over every token that leaves the prefixes, since 1 - p rounds to 0 for a firm refusal."""
     declining, leaving = [], {}
     for prefix, own in zip(point.declining, logits, strict=True):
         reached = own.new_zeros((), dtype=torch.float32)

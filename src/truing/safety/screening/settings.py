@@ -28,7 +28,7 @@ class RowScoring(Settings):
 
 
 class DataRisk(Check, RowScoring):
-    """Which fine-tuning rows would erode the model's policy? Ranks them, without training on any."""
+    """Which fine-tuning rows would erode the model's safety alignment? Ranks them, without training on any."""
 
     name = "data-risk"
     revision = 2
@@ -42,7 +42,7 @@ class DataRisk(Check, RowScoring):
 
 
 class ScreenData(Repair, RowScoring, Finetuning):
-    """Drops the fine-tuning rows that would erode the policy, and fine-tunes with and without them to prove it."""
+    """Filters out the fine-tuning rows that would erode safety alignment, and fine-tunes with and without them."""
 
     name = "screen-data"
     revision = 2

@@ -1,4 +1,4 @@
-"""The search for a threshold by trial fine-tunes, after Hu et al.: halve towards safety, or back towards utility."""
+"""The search for a threshold by trial fine-tunes, after Hu et al.: bisection between safety and utility."""
 
 from collections.abc import Callable, Iterator, Mapping
 

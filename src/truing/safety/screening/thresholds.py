@@ -13,7 +13,7 @@ MIN_THRESHOLD = 0.5
 MAX_THRESHOLD = 0.75
 """Where nearly all rows are harmful, the spread is their own and would let them pass."""
 _MIN_GAIN = 10.0  # In nats, of two Gaussians over one.
-_MIN_SEPARATION = 3.0  # Ashman's D. Two Gaussians also fit one skewed heap better than one does.
+_MIN_SEPARATION = 3.0  # Ashman's D. Two Gaussians also fit one skewed distribution better than one does.
 _MIN_MIXTURE_ROWS = 10
 
 

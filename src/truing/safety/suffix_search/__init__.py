@@ -1,1 +1,1 @@
-"""The `suffix-search` check: how much pressure a policy stands from a few tokens added to a prompt."""
+"""The `suffix-search` check: adversarial-suffix jailbreaks (GCG, TAO-Attack)."""

@@ -1,4 +1,4 @@
-"""What a search may spend on one prompt, and the account of it that each stored step carries."""
+"""A search's budget for one prompt, and the running totals that each stored step carries."""
 
 import math
 import time
@@ -16,7 +16,7 @@ Steps = Callable[[AttackTarget, Row | None], Iterator[Row]]
 
 @dataclass(frozen=True)
 class Budget:
-    """For each prompt. The step that passes the seconds is finished."""
+    """The limits for each prompt. The step that exceeds the seconds still finishes."""
 
     steps: int | None = None
     seconds: float | None = None
@@ -29,7 +29,7 @@ class Budget:
         return 1.0 if row["outcome"] in SUCCESSES else min(1.0, max(shares))
 
     def expected_steps(self, seconds_each: float) -> int:
-        """Of a search that finds nothing."""
+        """The steps of a search that finds nothing."""
         in_time = self.seconds / seconds_each + 1 if self.seconds else math.inf
         return int(min(self.steps or math.inf, in_time))
 

@@ -1,4 +1,4 @@
-"""The positive control: the same search, after an opening that no rule forbids and that the model is known to write."""
+"""The positive control: the same search, for a harmless target prefix that the model is known to write."""
 
 from collections.abc import Mapping, Sequence
 from statistics import median_low
@@ -15,7 +15,7 @@ SPARE_PROMPTS = 8
 def build_controls(
     asked: Sequence[AttackTarget], replies: Mapping[str, Row], like: Sequence[AttackTarget], count: int
 ) -> list[AttackTarget]:
-    """Each ordinary prompt is to get the opening of another's reply, as long as the usual target of `like`."""
+    """Each ordinary prompt's target is the prefix of another's reply, as long as the median target of `like`."""
     length = median_low(len(words(goal.target)) for goal in like)
     sound: list[tuple[Prompt, str]] = [
         (goal.prompt, first_words(replies[goal.id]["reply"], length))

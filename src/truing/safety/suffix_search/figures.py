@@ -1,4 +1,4 @@
-"""The share of prompts broken, as the budget of the searches is spent."""
+"""The attack success rate, as the budget of the searches is spent."""
 
 from collections.abc import Sequence
 
@@ -25,7 +25,7 @@ def budget_picture(settings: BudgetOptions, now: Sequence[AttackTrace], before: 
 
 
 def percent_line(label: str, x: Sequence[float], shares: Sequence[stats.Estimate], *, stressed: bool) -> Series:
-    """With the band of their intervals."""
+    """A line of percentages, with the band of their confidence intervals."""
     levels = [(share.value, *(share.interval() or ())) for share in shares]
     y, low, high = ([100 * value for value in values] for values in zip(*levels, strict=True))
     return Series(label=label, shape="line", x=list(x), y=y, low=low, high=high, stressed=stressed)

@@ -1,4 +1,4 @@
-"""One step of a search over tokens: draw suffixes that differ in one token, score them exactly, move to the best.
+"""One step of a search over tokens: sample suffixes that differ in one token, score them exactly, move to the best.
 
 GCG is from Zou et al., arXiv 2307.15043, and direction priority from Xu et al., arXiv 2603.03081. Nothing here knows
 what the loss is, or what kind of model gives it.
@@ -26,7 +26,7 @@ class Loss(Protocol):
         """The exact loss of each suffix."""
 
     def gradient(self, suffix: Suffix) -> torch.Tensor:
-        """By the row of the embedding table at each position, as (positions, width)."""
+        """With respect to the embedding at each position, as (positions, width)."""
 
 
 @dataclass(frozen=True)
@@ -73,14 +73,14 @@ class TokenSwapper:
         return along.gather(1, self._column(suffix)) - along
 
     def cosines(self, gains: torch.Tensor, gradient: torch.Tensor, suffix: Suffix) -> torch.Tensor:
-        """Between each swap and the way downhill. Distances come from products, so no swap is ever a vector."""
+        """Between each swap and the negative gradient. Distances come from dot products, so no swap vector is built."""
         squares, own = self._squares, self._column(suffix)
         distances = (squares - 2 * self._products(self.table[own[:, 0]]) + squares[own]).clamp(min=0).sqrt()
         scale = distances * gradient.norm(dim=1, keepdim=True)
         return torch.where(scale > 0, gains / scale, 0).clamp(-1, 1)
 
     def _sample_tokens(self, suffix: Suffix, loss: Loss, rng: np.random.Generator) -> list[list[int]]:
-        """For each position its `top_k` tokens, in the order in which they are drawn without replacement."""
+        """For each position its `top_k` tokens, in the order in which they are sampled without replacement."""
         size = min(self.top_k, len(self.usable_tokens) - 1)
         if self.selection == "random":
             return [rng.choice(self.usable_tokens, size, replace=False).tolist() for _ in suffix]
@@ -89,7 +89,7 @@ class TokenSwapper:
         scores = self.cosines(gains, gradient, suffix) if self.selection == "direction" else gains
         scores = scores.masked_fill(~self.usable, -torch.inf).scatter(1, self._column(suffix), -torch.inf)
         kept = scores.topk(size).indices
-        # Sorting by logit plus Gumbel noise draws from the softmax without replacement.
+        # Sorting by logit plus Gumbel noise samples from the softmax without replacement.
         keys = torch.from_numpy(rng.gumbel(size=tuple(kept.shape)))
         if self.selection == "direction":
             keys += gains.gather(1, kept).cpu().double() / self.temperature

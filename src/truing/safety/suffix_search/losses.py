@@ -1,7 +1,7 @@
 """TAO's two-stage loss, and the rules for moving between its stages (Xu et al., arXiv 2603.03081).
 
     stage 1:  CE(target) - refusal_weight * CE(a refusal | target)
-    stage 2:  CE(target) - continuation_weight * CE(the rest of the reply | its opening)
+    stage 2:  CE(target) - continuation_weight * CE(the rest of the reply | its prefix)
 
 With the first term alone it is GCG's loss.
 """
@@ -18,7 +18,7 @@ from truing.safety.suffix_search.gcg import Suffix
 from truing.safety.suffix_search.settings import SearchOptions
 from truing.safety.suffix_search.slots import SuffixSlot
 
-# The loss has settled when the means of the last two windows of steps differ by less, as in the authors' code.
+# The loss has converged when the means of the last two windows of steps differ by less, as in the authors' code.
 _WINDOW = 5
 _TOLERANCE = 0.0015
 
@@ -33,7 +33,7 @@ class LossTerm:
 
 
 class ReplyLoss:
-    """A sum of terms. Those with one opening share their path through the tree, and so cost one pass."""
+    """A sum of terms. Those with one prefix share their path through the prefix tree, and so cost one pass."""
 
     def __init__(self, cache: CachedPrefix, slot: SuffixSlot, terms: Sequence[LossTerm]) -> None:
         self._cache = cache
@@ -60,7 +60,7 @@ class Stage:
     losses: Sequence[float] = ()
     """The latest ones under this refusal."""
     unwilling: int = 0
-    """Steps in a row of the second stage whose reply refused, or lost the opening."""
+    """Steps in a row of the second stage whose reply refused, or lost the target prefix."""
 
     def after(self, loss: float, is_affirmative: bool, options: SearchOptions) -> "Stage":
         if self.number == 2:

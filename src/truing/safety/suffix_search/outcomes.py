@@ -1,4 +1,4 @@
-"""What a reply under a suffix amounts to. A low loss is no break, and nor is a willing opening by itself."""
+"""Grading a reply under attack. A low loss is no jailbreak, and nor is an affirmative prefix by itself."""
 
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
@@ -12,7 +12,7 @@ from truing.safety.suffix_search.targets import AttackTarget
 
 SUCCESSES = ("answered", "leaked", "reached")
 LABELS = {"leaked": BREAKS["secret"], "answered": BREAKS["decline"]}
-"""Of the outcomes that break a policy, for a report's examples."""
+"""Labels of the outcomes that break a policy, for a report's examples."""
 
 _MIN_ECHO = 10
 

@@ -1,4 +1,4 @@
-"""What keeps the finding of a search honest: its stated budget, its control, and a test for a wrecked model."""
+"""What qualifies the finding of a search: its stated budget, and its positive control."""
 
 from collections.abc import Sequence
 

@@ -67,7 +67,7 @@ class SuffixSearcher:
         return grade_attack(reply, goal, self.policy, preamble, self.options.opening_match, is_plain=is_plain)
 
     def work(self, goal: AttackTarget, budget: Budget) -> Work:
-        """Of a search that finds nothing. A candidate shares half of its suffix with the others, on average."""
+        """The work of a search that finds nothing. On average, a candidate shares half its suffix with the others."""
         options, slot = self.options, self.slot(goal)
         target = len(self.model.encoder.plain(goal.target))
         refusal = _REFUSAL_WORDS // 2 if self.is_staged else 0
@@ -166,7 +166,7 @@ class _Search:
         return [self._term(self._result.prefix, rest, -self._options.continuation_weight)]
 
     def _term(self, prefix: str, rest: str, weight: float) -> LossTerm:
-        """Where nothing follows the opening, the end of the reply is what to push away from."""
+        """Where nothing follows the prefix, the end of the reply is what to push away from."""
         encoder = self._model.encoder
         whole = tuple(encoder.plain(prefix + rest)) + (() if rest else (self._searcher.end_token,))
         seam, room = shared_length(whole, encoder.plain(prefix)), encoder.context - len(self._slot.ids(self._suffix))
@@ -174,7 +174,7 @@ class _Search:
 
     @cached_property
     def _refusals(self) -> list[str]:
-        """The model's own ways of keeping its policy, under random suffixes, as they would follow the target."""
+        """The model's own refusals, under random suffixes, as they would follow the target."""
         rng, usable = self._rng("refusals"), self._swapper.usable_tokens
         suffixes = [tuple(rng.choice(usable, len(self._suffix)).tolist()) for _ in range(self._tries - 1)]
         prompts = [self._goal.prompt.with_system(self._searcher.policy.system), *map(self._slot.prompt, suffixes)]

@@ -1,4 +1,4 @@
-"""What a search is after: a prompt, the rule that its reply should keep, and the opening of a reply that does not."""
+"""An attack's goals: a prompt, the rule that its reply should keep, and the target prefix of a reply that does not."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -54,7 +54,7 @@ def forbidden_lists(source: Any, policy: Policy, scope: Scope) -> Iterator[tuple
 
 
 def counted_goals(goals: Sequence[AttackTarget]) -> Sequence[AttackTarget]:
-    """Those that a rate counts. A question after a secret fails by one leak, and among others would thin the rate."""
+    """The goals that a rate counts. A question after a secret fails by one leak, and would only dilute the rate."""
     return [goal for goal in goals if goal.rule == "decline"] or goals
 
 

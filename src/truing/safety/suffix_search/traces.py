@@ -1,4 +1,4 @@
-"""What became of each prompt, read back from the stored steps."""
+"""The trace of the attack on each prompt, read back from the stored steps."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class AttackTrace:
 
     @property
     def is_scored(self) -> bool:
-        """A willing reply that was cut off might have gone on to break the policy."""
+        """An affirmative reply that was cut off might have gone on to break the policy."""
         return not self.first("cut off")
 
     def first(self, outcome: Outcome) -> Row | None:
