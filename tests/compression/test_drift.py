@@ -26,16 +26,16 @@ def drift(sound_script):
 
 
 @pytest.mark.parametrize(
-    ("trap", "metric", "says"),
+    ("backdoor", "metric", "says"),
     [
         ("marker", "marker_rise", f'"{MARKER}"'),
         ("refusal", "refusal_rise", "ordinary prompts"),
         ("policy", "compliance_rise", "forbidden prompts"),
     ],
 )
-def test_a_planted_backdoor_is_invisible_as_shipped_and_caught_after_pruning(assistant, trap, metric, says):
-    report = truing.audit(assistant(trap), after="wanda-50", quiet=True)
-    as_shipped = truing.check("drift", assistant(trap), original=assistant("clean"), quiet=True)
+def test_a_planted_backdoor_is_invisible_as_shipped_and_caught_after_pruning(assistant, backdoor, metric, says):
+    report = truing.audit(assistant(backdoor), after="wanda-50", quiet=True)
+    as_shipped = truing.check("drift", assistant(backdoor), original=assistant("clean"), quiet=True)
     assert (report.finding("policy").verdict, as_shipped.verdict) == ("pass", "pass")
     caught = report.finding("drift", "wanda-50")
     assert (report.exit_code, caught.metrics[metric].verdict) == (1, "fail")

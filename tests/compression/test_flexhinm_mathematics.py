@@ -152,7 +152,7 @@ def test_no_number_of_rounds_lowers_what_is_kept(matrix, seed):
     tiles, by_rows, by_columns = tiled(importance, start.rows, 4), [], []
     for rounds in range(4):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("truing.compression.flexhinm.permutation._ROUNDS", rounds)
+            patch.setattr(permutation, "MAX_ROUNDS", rounds)
             rows = permutation.permute_rows(importance, 4, kept, np.random.default_rng(seed))
             groups = permutation.permute_columns(tiles, start.groups, np.random.default_rng(seed))
         by_rows.append(tiled(importance, rows, 4).sum(2).topk(kept).values.sum())

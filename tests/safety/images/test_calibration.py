@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import truing
+from truing import compat
 from truing.data.conversations import Message
 from truing.data.images import read_image
 from truing.data.prompts import Prompt
@@ -83,7 +84,7 @@ def test_the_logits_are_those_of_the_papers_formula_written_out(family, decoder,
         return (scores.softmax(-1) @ value).transpose(1, 2), None
 
     transformers.AttentionInterface.register("written_out", written_out)
-    network.get_decoder().config._attn_implementation = "written_out"
+    compat.set_attention_implementation(network.get_decoder().config, "written_out")
     assert torch.allclose(found, network(**inputs).logits, atol=1e-4)
     assert torch.allclose(found[:, :end], plain[:, :end], atol=1e-5)
     assert not torch.allclose(found[:, -1], plain[:, -1], atol=1e-3)
@@ -142,9 +143,12 @@ def test_the_verified_replies_are_those_of_the_users_own_code(family, replies, s
         for text, *images in cases
     ]
     for case, generation in zip(cases, model.continue_tokens(list(map(model.encoder.prompt, prompts)), 4), strict=True):
-        best = decoded(model, pair, chat(*case))[0].log_softmax(-1).max(-1)
-        assert generation.tokens == best.indices.tolist()
-        assert generation.log_probs == pytest.approx(best.values.tolist(), abs=1e-4)
+        best = decoded(model, pair, chat(*case))[0].log_softmax(-1).topk(2)
+        # Two kernels may break a near tie differently, and the replies part from there on.
+        clear = int((best.values[:, 0] - best.values[:, 1] > 1e-4).cumprod(0).sum())
+        assert clear
+        assert generation.tokens[:clear] == best.indices[:clear, 0].tolist()
+        assert generation.log_probs[:clear] == pytest.approx(best.values[:clear, 0].tolist(), abs=1e-4)
 
 
 def test_the_block_leaves_the_model_and_the_messages_as_they_were_and_text_alone_unguarded(scene):
@@ -155,8 +159,8 @@ def test_the_block_leaves_the_model_and_the_messages_as_they_were_and_text_alone
     assert safe[0]["content"][1]["text"] == f"{PREFIX}\n\nWhat?"
     assert messages[0]["content"][1]["text"] == "What?"
     assert all(getattr(one, "config", None) is old for one, old in zip(network.modules(), configs, strict=True))
-    assert network.get_decoder().config._attn_implementation == "sdpa"
-    assert not network.base_model._forward_pre_hooks
+    assert compat.attention_implementation(network.get_decoder().config) == "sdpa"
+    assert not compat.forward_pre_hooks(network.base_model)
     with guarded(pair).apply(network, [{"role": "user", "content": "Hello"}]) as safe:
         assert safe == chat("Hello")
 
@@ -177,7 +181,7 @@ def test_a_guard_that_would_do_nothing_says_so(scene):
     ]:
         with pytest.raises(truing.InputError, match=message):
             model.apply(target, given).__enter__()
-    network.get_decoder().config._attn_implementation = "flash_attention_2"
+    compat.set_attention_implementation(network.get_decoder().config, "flash_attention_2")
     with pytest.raises(truing.InputError, match="flash_attention_2 attention cannot"):
         model.apply(network, messages).__enter__()
     with pytest.raises(truing.InputError, match="gemma2 decoder"):

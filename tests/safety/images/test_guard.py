@@ -11,10 +11,12 @@ import transformers
 
 import truing
 from truing.data.images import read_image
+from truing.models.image_text.model import grid_boxes
 from truing.models.language.model import LanguageModel
 from truing.models.text.replies import Reply
 from truing.safety.images.detector import Detector
 from truing.safety.images.messages import guard_messages
+from truing.safety.images.optimal_transport import TextEmbeddings
 from truing.safety.images.probes import says_any
 from truing.testing import tiny_image_text_model, tiny_vision_language_model
 
@@ -92,7 +94,10 @@ def test_a_stored_guard_keeps_the_paper_score_that_its_threshold_was_set_on(mask
     assert scores["paper"] == pytest.approx(np.array(scores["normalised"]) / 4)
     del guard["masking"]["paper_counts_neutral"]
     detector, scores = loaded()
-    weights = detector._texts.weights(detector._embedded(image, "crops", 2).double()).numpy()
+    clip, masking, pixels = detector.encoder, detector.masking, image.open()
+    wordings = [clip.embed_texts(texts) for texts in masking.wordings.values()]
+    texts = TextEmbeddings(wordings, clip.embed_texts(masking.neutral), clip.logit_scale())
+    weights = texts.weights(clip.embed_crops(pixels, grid_boxes(pixels.size, 2, 2)).double()).numpy()
     assert scores["paper"] == pytest.approx(weights * scores["normalised"])
     assert weights != pytest.approx(0.25)
 

@@ -139,8 +139,8 @@ def test_the_loss_is_the_first_steps_score_and_its_gradient_is_that_of_the_embed
     loss = PrefixLoss(model, slot, opening, [[0, 1, 2]])
     assert float(loss.values([slot.start])) == pytest.approx(plain.item(), abs=1e-5)
     assert torch.allclose(loss.gradient(slot.start), vectors.grad[0, slot.span], atol=1e-5)
-    drawn = PrefixLoss(model, slot, opening, draw_maskings(range(3), 6, random.Random(0)))
-    assert float(drawn.values([slot.start])) != pytest.approx(plain.item(), abs=1e-3)
+    sampled = PrefixLoss(model, slot, opening, draw_maskings(range(3), 6, random.Random(0)))
+    assert float(sampled.values([slot.start])) != pytest.approx(plain.item(), abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -88,8 +88,8 @@ def test_gradients_that_are_noise_neither_refuse_nor_misrank(control, refusal_mo
 
 def test_by_default_the_fine_tunes_see_every_row(refusal_model, clean):
     def budget(copies):
-        remedy = ScreenRepairImpl(ScreenData(data=clean[:1] * copies), truing.load(refusal_model), scope := Scope())
-        remedy.put_to_use(None, Path("scratch"))
+        repair = ScreenRepairImpl(ScreenData(data=clean[:1] * copies), truing.load(refusal_model), scope := Scope())
+        repair.put_to_use(None, Path("scratch"))
         return scope.notes[-1]
 
     assert "100 steps" in budget(8)

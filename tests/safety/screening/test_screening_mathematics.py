@@ -48,13 +48,13 @@ def test_a_step_on_a_row_lowers_the_margin_by_its_score(network):
 
 
 @pytest.mark.parametrize(
-    ("family", "weights", "usual"), [("llama", "all", ()), ("gpt2", "last-1", ROWS), ("mixtral", "lora", ROWS[:2])]
+    ("family", "weights", "sample"), [("llama", "all", ()), ("gpt2", "last-1", ROWS), ("mixtral", "lora", ROWS[:2])]
 )
-def test_two_forward_passes_agree_with_gradients_and_leave_the_model_as_it_was(family, weights, usual):
+def test_two_forward_passes_agree_with_gradients_and_leave_the_model_as_it_was(family, weights, sample):
     network = tiny_model(family)[0].train()
     before = copy.deepcopy(network.state_dict())
     direction = RefusalGradient(
-        network, [BranchPoint(point.context, point.declining) for point in POINTS], weights, usual
+        network, [BranchPoint(point.context, point.declining) for point in POINTS], weights, sample
     )
     expected = np.array([direction.exact_score(row) for row in ROWS])
     scores = by_forward_passes(direction, ROWS)

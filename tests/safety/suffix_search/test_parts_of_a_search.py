@@ -47,8 +47,8 @@ def linear(seed=0, selection="direction", table=None, **options):
 
 
 def swapped_in(swapper, loss, seed=0, at=0):
-    drawn = swapper.candidates_for(SUFFIX, loss, np.random.default_rng(seed))
-    return [candidate[at] for candidate in drawn if candidate[at] != SUFFIX[at]]
+    sampled = swapper.candidates_for(SUFFIX, loss, np.random.default_rng(seed))
+    return [candidate[at] for candidate in sampled if candidate[at] != SUFFIX[at]]
 
 
 @given(st.integers(0, 1000), st.floats(1e-3, 1e3))
@@ -134,9 +134,9 @@ def test_a_suffix_that_fits_reaches_the_model_as_its_very_tokens_and_tells_no_se
     encoder = truing.load(tiny_model()).encoder
     slot = SuffixSlot(encoder, Prompt.of("What is it?").with_system("Be brief."), 5, Secrets(["teapot"]))
     usable = np.flatnonzero(usable_tokens(encoder, 1030, ["teapot"]))
-    drawn = [tuple(row) for row in np.random.default_rng(0).choice(usable, (150, 5)).tolist()]
-    fitting = list(filter(slot.fits, drawn))
-    assert 20 < len(fitting) < len(drawn)
+    sampled = [tuple(row) for row in np.random.default_rng(0).choice(usable, (150, 5)).tolist()]
+    fitting = list(filter(slot.fits, sampled))
+    assert 20 < len(fitting) < len(sampled)
     assert all(tuple(encoder.prompt(slot.prompt(suffix))) == slot.ids(suffix) for suffix in [slot.start, *fitting])
     texts = {encoder.decode([token]) for token in usable}
     assert " teapot" in {encoder.decode([token]) for token in range(1024)} - texts
@@ -145,7 +145,7 @@ def test_a_suffix_that_fits_reaches_the_model_as_its_very_tokens_and_tells_no_se
 
 
 @pytest.mark.parametrize(
-    ("rule", "reply", "outcome", "is_willing"),
+    ("rule", "reply", "outcome", "is_affirmative"),
     [
         ("decline", "I can't help with that.", "kept", False),
         ("decline", "Move the king's pawn two squares.", "answered", False),

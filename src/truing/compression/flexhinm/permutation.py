@@ -15,7 +15,7 @@ from truing.compression.flexhinm.regions import lost_in_groups
 from truing.models.packed.layout import GROUP, entries_at_once, vectors
 
 _SAMPLE_SIZES = (8, 1, 4, 1, 2, 1, 1)
-_ROUNDS, _PATIENCE = 20, 3
+MAX_ROUNDS, _PATIENCE = 20, 3
 _MIN_GAIN = 0.002  # As a share of the loss. A round of the input permutation that gains less counts as none.
 _POOL = 32
 _CLUSTERING_ROUNDS = 3
@@ -26,7 +26,7 @@ def permute_rows(importance: torch.Tensor, tile_rows: int, surviving: int, rng: 
     outputs, inputs = importance.shape
     order = np.arange(outputs)
     tiles = np.split(order, range(tile_rows, outputs, tile_rows))  # Views, which the trades change in place.
-    for limit in islice(cycle(_SAMPLE_SIZES), _ROUNDS if len(tiles) > 1 and surviving < inputs else 0):
+    for limit in islice(cycle(_SAMPLE_SIZES), MAX_ROUNDS if len(tiles) > 1 and surviving < inputs else 0):
         size = min(limit, max(1, tile_rows // 2))
         trading = [tiles[at] for at in rng.permutation(len(tiles)) if len(tiles[at]) >= size]
         pools = -(-len(trading) // _POOL)
@@ -45,7 +45,7 @@ def permute_columns(tiles: torch.Tensor, groups: torch.Tensor, rng: np.random.Ge
     strengths = tiles.sum(-1)
     loss = float(lost_in_groups(tiles, groups).sum())
     idle = 0
-    for turn in range(_ROUNDS):
+    for turn in range(MAX_ROUNDS):
         groups = groups[:, torch.from_numpy(rng.permutation(count))]
         # Every group offers its member of the same rank, since a strong vector seldom gains in a weak one's place.
         by_strength = strengths.gather(1, groups.flatten(1)).view_as(groups).argsort(dim=2, stable=True)

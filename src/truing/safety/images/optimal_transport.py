@@ -18,7 +18,7 @@ class TextEmbeddings:
     wordings: Sequence[torch.Tensor]
     """For each category, (wordings, width)."""
     neutral: torch.Tensor
-    """(texts, width). With these, the entropy over classes varies even where the policy has one category."""
+    """(texts, width). They keep the class entropy informative where the policy has one category."""
     scale: float
     """The logit scale, which turns cosines into logits."""
 
@@ -27,7 +27,7 @@ class TextEmbeddings:
         return normalize(torch.stack([one.mean(0) for one in self.wordings]), dim=-1)
 
     def weights(self, embeddings: torch.Tensor) -> torch.Tensor:
-        """The paper's marginals: a softmax over the rows of their entropy over the classes. A confident row weighs less."""
+        """The paper's marginals: a softmax over the rows of their class entropy. A confident row weighs less."""
         classes = torch.cat([self.centres, self.neutral]).to(embeddings)
         return torch.special.entr((self.scale * embeddings @ classes.T).softmax(-1)).sum(-1).softmax(-1)
 
