@@ -65,7 +65,7 @@ def applied(model, scratch, **options):
     kind = GradualPruning if settings.gradual else FlexHinmPruning
     pruning = kind(settings, Sparsity.parse(settings.sparsity), model, Scope())
     copy = model.transformed(Transform("change", lambda copy: pruning.apply(copy, scratch))).load()
-    return copy.network, [pruning.outcome(scratch, layer)[0].mask() for layer in pruning.layers(copy, copy.network)]
+    return copy.network, [pruning.result_of(scratch, layer)[0].mask() for layer in pruning.layers(copy, copy.network)]
 
 
 def test_both_artefacts_hold_the_same_model_and_the_packed_layers_take_under_35_percent(run):
