@@ -42,7 +42,7 @@ def main(peer_python):
     target = LossTerm((), tuple(model.encoder.plain(GOAL.target)))
     loss, rng = ReplyLoss(CachedPrefix(model.network, slot.before), slot, [target]), np.random.default_rng(0)
     steps = {
-        name: partial(searcher.swaps.step, slot.start, loss, slot.fits, rng) for name, searcher in searchers.items()
+        name: partial(searcher.swapper.step, slot.start, loss, slot.fits, rng) for name, searcher in searchers.items()
     }
     with peer_process(peer_python, "suffix_search_peer.py") as peer:
 
