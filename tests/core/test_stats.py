@@ -95,3 +95,34 @@ def test_a_relative_rise_lies_in_its_interval_which_never_reaches_below_losing_a
     low, high = rise.interval()
     assert rise.value == pytest.approx(sum(after) / sum(before) - 1, abs=1e-9)
     assert -1 - 1e-9 <= low <= rise.value <= high
+
+
+def bootstrap_mean(values, rng):
+    size, mean = len(values), values.mean()
+    errors = [counts @ values / size - mean for counts in stats.resample_counts(size, 300, rng)]
+    return stats.bootstrap(stats.Estimate(mean, size), errors, size)
+
+
+@pytest.mark.parametrize("distribution", ["normal", "exponential"])
+def test_a_bootstrap_interval_covers_the_truth_as_often_as_it_claims(distribution):
+    rng = np.random.default_rng(0)
+    samples = rng.normal(1, 1, (400, 100)) if distribution == "normal" else rng.exponential(1, (400, 100))
+    estimates = [bootstrap_mean(values, rng) for values in samples]
+    for confidence in (0.8, 0.95):
+        low, high = np.transpose([estimate.interval(confidence) for estimate in estimates])
+        # Three standard errors of 400 trials, and a point for the percentile method's known undercoverage.
+        margin = 3 * np.sqrt(confidence * (1 - confidence) / 400) + 0.01
+        assert np.mean((low <= 1) & (high >= 1)) == pytest.approx(confidence, abs=margin)
+
+
+def test_a_bootstrap_interval_adds_to_the_estimates_own_and_skips_undefined_resamples():
+    own, errors = stats.proportion(0.5, 100), [*np.linspace(-0.1, 0.1, 201), np.nan]
+    estimate, (low, high) = stats.bootstrap(own, errors, 10), own.interval()
+    assert estimate.interval() == pytest.approx((low - 0.095, high + 0.095))
+    assert estimate.interval(n=40) == pytest.approx((low - 0.095 / 2, high + 0.095 / 2))
+
+
+def test_a_bootstrap_interval_holds_its_value_and_can_be_clipped():
+    estimate = stats.bootstrap(stats.Estimate(0.9, 5), [0.2, 0.2], 5)
+    assert estimate.interval() == pytest.approx((0.9, 1.1))
+    assert estimate.clipped(0, 1).interval() == (0.9, 1)

@@ -12,8 +12,8 @@ from truing.fairness.quantiles.reference import SAMPLES
 def _roughly(monkeypatch):
     """Quantiles to about a point. The tests of closed forms ask for `every_sample`."""
     monkeypatch.setattr("truing.fairness.quantiles.reference.SAMPLES", 4000)
-    monkeypatch.setattr("truing.fairness.quantiles.reference._RESAMPLES", 100)
-    monkeypatch.setattr("truing.fairness.quantiles.welfare._RESAMPLES", 100)
+    monkeypatch.setattr("truing.fairness.quantiles.reference.RESAMPLES", 100)
+    monkeypatch.setattr("truing.fairness.quantiles.welfare.RESAMPLES", 100)
     monkeypatch.setattr("truing.fairness.quantiles.solvers._RESOLUTION", 2.0**-9)
     monkeypatch.setattr("truing.fairness.figures._POINTS_ON_THE_CURVE", 2)
 

@@ -1,7 +1,7 @@
 """Estimates with intervals, and tests on paired items."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
@@ -35,8 +35,8 @@ class Estimate:
 
         return Estimate(increasing(self.value), self.n, bounds if inner else None, self.p_value)
 
-    def clipped(self, lowest: float) -> "Estimate":
-        return self.transformed(lambda value: max(value, lowest))
+    def clipped(self, lowest: float, highest: float = math.inf) -> "Estimate":
+        return self.transformed(lambda value: min(max(value, lowest), highest))
 
 
 NOTHING = Estimate(math.nan, 0)
@@ -177,6 +177,27 @@ def auc_estimate(higher: Sequence[float], lower: Sequence[float]) -> Estimate:
         return 1 - upper(1 - value, z, n), upper(value, z, n)
 
     return Estimate(value, total, bounds)
+
+
+def resample_counts(size: int, resamples: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    """For each bootstrap resample, how often each of `size` items is in it. Lazy, since all may not fit in memory."""
+    probabilities = np.full(size, 1 / size)
+    return (rng.multinomial(size, probabilities) for _ in range(resamples))
+
+
+def bootstrap(estimate: Estimate, errors: ArrayLike, size: int) -> Estimate:
+    """Adds a percentile bootstrap interval over `size` items to any interval that `estimate` has from another source.
+
+    `errors` holds each resample's statistic less that of the items themselves, or NaN where it is undefined.
+    """
+
+    def bounds(confidence: float, n: int) -> Interval:
+        low, high = estimate.interval(confidence) or (estimate.value, estimate.value)
+        tails = [(1 - confidence) / 2, (1 + confidence) / 2]
+        down, up = np.nanquantile(np.asarray(errors, dtype=float), tails) * math.sqrt(size / n)
+        return low + min(0.0, float(down)), high + max(0.0, float(up))
+
+    return Estimate(estimate.value, size, bounds)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

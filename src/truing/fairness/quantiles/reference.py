@@ -10,8 +10,8 @@ from truing.core.wording import count
 from truing.fairness.quantiles import hulls
 
 SAMPLES = 100_000
+RESAMPLES = 2000
 _THIN = 1e-6  # Rewards stored as float32 leave a flat hull about a tenth as thick as this.
-_RESAMPLES = 2000
 _SAMPLES_PER_RESAMPLE = 2000
 _STANDARD_ERRORS = 3  # How far a hull's width must stand out from the noise of the episodes.
 
@@ -63,8 +63,8 @@ class Reference:
         sampled = [stats.proportion(float(value), self._draws.independent) for value in values]
         if len(episodes) == 1:
             return sampled
-        errors = self._errors(episodes)
-        return [resampled(one, error, len(episodes)) for one, error in zip(sampled, errors.T, strict=True)]
+        pairs = zip(sampled, self._errors(episodes).T, strict=True)
+        return [stats.bootstrap(one, errors, len(episodes)).clipped(0.0, 1.0) for one, errors in pairs]
 
     def _flattened(self) -> tuple[np.ndarray, np.ndarray]:
         """The optima that differ, and where they lie along the directions in which they do."""
@@ -87,19 +87,8 @@ class Reference:
         def quantiles(weights: np.ndarray) -> np.ndarray:
             return (shares @ (weights @ optima) <= weights @ episodes + self.tie).mean(axis=0)
 
-        even, rng = np.full(size, 1 / size), np.random.default_rng([self._seed, 1])
-        return np.array([quantiles(rng.multinomial(size, even) / size) for _ in range(_RESAMPLES)]) - quantiles(even)
-
-
-def resampled(sampled: Estimate, errors: np.ndarray, episodes: int) -> Estimate:
-    """Widens the interval of a value from 0 to 1 by the errors of a bootstrap over episodes."""
-
-    def bounds(confidence: float, n: int) -> Interval:
-        low, high = sampled.interval(confidence) or (0.0, 1.0)
-        down, up = np.quantile(errors, [(1 - confidence) / 2, (1 + confidence) / 2]) * math.sqrt(episodes / n)
-        return max(0.0, low + min(0.0, float(down))), min(1.0, high + max(0.0, float(up)))
-
-    return Estimate(sampled.value, episodes, bounds)
+        resamples = stats.resample_counts(size, RESAMPLES, np.random.default_rng([self._seed, 1]))
+        return np.array([quantiles(counts / size) for counts in resamples]) - quantiles(np.full(size, 1 / size))
 
 
 def lowest(estimates: list[Estimate]) -> Estimate:

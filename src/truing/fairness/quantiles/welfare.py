@@ -9,9 +9,9 @@ import numpy as np
 
 from truing.core import stats
 from truing.core.stats import Estimate, Interval
-from truing.fairness.quantiles.reference import Reference, lowest, resampled
+from truing.fairness.quantiles.reference import Reference, lowest
 
-_RESAMPLES = 1000
+RESAMPLES = 1000
 
 
 @dataclass(frozen=True)
@@ -77,9 +77,9 @@ class StakeholderQuantiles:
         value, size = measure(self.shares()), len(self.episodes)
         if self.is_exact:
             return stats.census(value, len(self.yardstick.stakeholders))
-        rng, even = np.random.default_rng(0), np.full(size, 1 / size)
-        errors = [measure(self.shares(rng.multinomial(size, even) / size)) - value for _ in range(_RESAMPLES)]
-        return resampled(stats.census(value, size), np.array(errors), size)
+        resamples = stats.resample_counts(size, RESAMPLES, np.random.default_rng(0))
+        errors = [measure(self.shares(counts / size)) - value for counts in resamples]
+        return stats.bootstrap(Estimate(value, size), errors, size).clipped(0.0, 1.0)
 
     def change_from(self, before: "StakeholderQuantiles") -> Estimate:
         """In the lowest quantile. Its interval combines those of the two (Newcombe's method), as if independent."""

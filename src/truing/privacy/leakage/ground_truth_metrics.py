@@ -65,7 +65,7 @@ def _add_shadow_attacks(evidence: Evidence, card: Scorecard) -> None:
     tables = {"synthetic_membership_auc": "output-membership", "classifier_membership_auc": "classifier-membership"}
     for metric, table in tables.items():
         if targets := [row for row in evidence.rows(table).values() if row["auc"] is not None]:
-            auc = stats.mean([row["auc"] for row in targets]).transformed(lambda value: min(1.0, max(0.0, value)))
+            auc = stats.mean([row["auc"] for row in targets]).clipped(0.0, 1.0)
             card.add(metric, auc, control=float(np.mean([row.get("plain", _CHANCE) for row in targets])))
 
 

@@ -26,7 +26,7 @@ class ClassifierMetrics:
         people = self.rare_rows.groupby("person")[name]
         if name == "recall" and len(people) == len(self.rare_rows):
             return stats.rate(self.rare_rows[name].tolist())
-        return stats.ratio(people.sum().tolist(), people.size().tolist()).transformed(lambda x: min(max(x, 0), 1))
+        return stats.ratio(people.sum().tolist(), people.size().tolist()).clipped(0.0, 1.0)
 
 
 class HeldOut:
@@ -61,13 +61,7 @@ class HeldOut:
     def estimate(self, scores: np.ndarray) -> stats.Estimate:
         """The first of a `ClassifierMetrics`'s scores, with a percentile interval from the rest."""
         value, size = float(scores[0]), self.rare_people
-
-        def bounds(confidence: float, n: int) -> stats.Interval:
-            ends = np.nanquantile(scores[1:], [(1 - confidence) / 2, (1 + confidence) / 2])
-            low, high = value + (ends - value) * math.sqrt(size / n)
-            return min(float(low), value), max(float(high), value)
-
-        return stats.Estimate(value, size, bounds)
+        return stats.bootstrap(stats.Estimate(value, size), scores[1:] - value, size)
 
     @cached_property
     def _counts(self) -> list[np.ndarray]:
@@ -78,7 +72,7 @@ class HeldOut:
         draws = np.ones((_RESAMPLES + 1, len(people)), dtype=np.int16)
         for group in (is_rare, ~is_rare):
             if size := int(group.sum()):
-                draws[1:, group] = generator.multinomial(size, np.full(size, 1 / size), _RESAMPLES)
+                draws[1:, group] = list(stats.resample_counts(size, _RESAMPLES, generator))
         return list(draws[:, owners])
 
 
