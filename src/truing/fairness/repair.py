@@ -23,15 +23,13 @@ from truing.fairness.problems.problem import Problem
 from truing.fairness.quantiles import solvers
 from truing.fairness.quantiles.reference import Reference
 from truing.fairness.rules import Rule
-from truing.fairness.settings import FairPolicy, Learning, MixtureFile
+from truing.fairness.settings import FairPolicy, Learning, MixtureFile, QuantileFairness
 
 _SECONDS_WORTH_KEEPING = 0.2
 _CALLS_PER_STAKEHOLDER = 8  # About what column generation takes, for the estimate of time.
 
 
 class FairPolicyRepairImpl(RepairImpl):
-    work = Work()
-
     def __init__(self, settings: FairPolicy, subject: Any, scope: Scope) -> None:
         self._settings, self._scope, self._problem = settings, scope, problem_of(subject)
         self._subject, self._learning = subject, learning_for(subject, settings)
@@ -46,14 +44,14 @@ class FairPolicyRepairImpl(RepairImpl):
             self._max_calls = math.inf
             calls = solvers.paper_rounds(size, settings.solver_tolerance) * solvers.halvings(settings.solver_tolerance)
         self.helper_work = [Work(replies=calls, helper=self._learner)]
-        if (
-            self._problem.kind == recognition.BLACK_BOX
-        ):  # Refuses a policy that cannot be saved, before all the others are found.
+        # Refuses a policy that cannot be saved, before all the others are found.
+        if self._problem.kind == recognition.BLACK_BOX:
             archives.digest(self._learner(np.eye(size)[0]))
 
     def adjust_checks(self, checks: Sequence[Check]) -> Sequence[Check]:
         for check in checks:
-            refuse_second_policy(self._subject, getattr(check, "policy", None))
+            if isinstance(check, QuantileFairness):
+                refuse_second_policy(self._subject, check.policy)
         options = Learning().model_dump() | self._checked_with
         return [check.model_copy(update=options) for check in checks]
 

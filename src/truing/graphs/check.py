@@ -62,8 +62,9 @@ class BatchingCheckImpl(CheckImpl):
     def admit(self, graph: Graph) -> dict[str, Work]:
         for note in graph.notes:
             self._scope.note(note)
-        trainer, grid = self._trainer(graph), grid_of(self._settings, graph)
-        self._admitted[graph] = trainer
+        judged = [self._nodes_to_evaluate(graph, split) for split in SPLITS]
+        self._admitted[graph] = trainer = Trainer(self._settings, self._network, graph, self._device, judged)
+        grid = grid_of(self._settings, graph)
         if len(grid) == 1:
             raise InputError(
                 f"{graph.name} has {len(graph.training):,} training nodes with at most {graph.largest_degree:,} "
@@ -102,10 +103,6 @@ class BatchingCheckImpl(CheckImpl):
 
     def _seed(self, number: int) -> int:
         return derive_seed(self._scope.seed, "batching", number)
-
-    def _trainer(self, graph: Graph) -> Trainer:
-        judged = [self._nodes_to_evaluate(graph, split) for split in SPLITS]
-        return Trainer(self._settings, self._network, graph, self._device, judged)
 
     def _nodes_to_evaluate(self, graph: Graph, split: str) -> np.ndarray:
         scope, nodes = self._scope, getattr(graph, split)

@@ -33,7 +33,7 @@ def show(sweep: Sweep, choice: Choice, settings: Batching, card: Scorecard) -> N
 def _figures(outcome: Outcome, choice: Choice) -> dict[str, object]:
     """For the evidence: a value for each run, where runs differ."""
     targets = choice.targets
-    fixed = {
+    fixed: dict[str, object] = {
         "batch_size": outcome.batch_size,
         "fan_out": outcome.setting.fan_out,
         "peak_bytes": outcome.peak,
@@ -41,7 +41,7 @@ def _figures(outcome: Outcome, choice: Choice) -> dict[str, object]:
         "sampling_term": outcome.probe["sampling"],
     }
     if not outcome.runs:
-        return dict(fixed)
+        return fixed
     spent = ("seconds", "cpu_seconds", "sampling_seconds", "nodes", "edges")
     return {
         **fixed,

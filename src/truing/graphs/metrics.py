@@ -49,15 +49,6 @@ def judge(sweep: Sweep, settings: Batching, card: Scorecard) -> str:
     return _recommendation(sweep, choice)
 
 
-def _loader_call(outcome: Outcome) -> str:
-    fan_outs = [outcome.setting.fan_out] * outcome.facts["hops"]
-    matrix = ", transform=ToSparseTensor(layout=torch.sparse_csr)" if outcome.facts["takes_matrix"] else ""
-    return (
-        f"NeighborLoader(data, input_nodes=train_idx, batch_size={outcome.batch_size}, num_neighbors={fan_outs}, "
-        f"shuffle=True{matrix})"
-    )
-
-
 def _beats_guessing(best: Outcome, guessing: float) -> bool:
     """The best of many settings and steps leads by luck even on random labels, so its whole interval must."""
     low, _ = _accuracy(best, "validation").interval() or (0.0, 1.0)
@@ -69,7 +60,14 @@ def _accuracy(outcome: Outcome, split: str) -> stats.Estimate:
 
 
 def _how(chosen: Outcome) -> str:
-    return "It needs no loader" if chosen.setting == FULL_GRAPH else f"Use {_loader_call(chosen)}"
+    if chosen.setting == FULL_GRAPH:
+        return "It needs no loader"
+    fan_outs = [chosen.setting.fan_out] * chosen.facts["hops"]
+    matrix = ", transform=ToSparseTensor(layout=torch.sparse_csr)" if chosen.facts["takes_matrix"] else ""
+    return (
+        f"Use NeighborLoader(data, input_nodes=train_idx, batch_size={chosen.batch_size}, num_neighbors={fan_outs}, "
+        f"shuffle=True{matrix})"
+    )
 
 
 def _recommendation(sweep: Sweep, choice: Choice) -> str:

@@ -127,7 +127,7 @@ class Trainer:
             self.descend(self.module(seed), Procedure(run.updates), seed, self.settings.steps + 1, setting.name)
         except Diverged:
             return {"diverged": True}
-        return run.evidence() | {"peak": self.peak(run.heaviest, limit)}
+        return {"curve": run.curve, "best": run.best, "peak": self.peak(run.heaviest, limit)}
 
     def evaluate(self, module: nn.Module) -> dict[str, tuple[float, np.ndarray]]:
         """Each split's loss, and which of its nodes are classed rightly, with all neighbours."""
@@ -190,8 +190,8 @@ class _Run:
         # Full-graph training moves the graph to the device once.
         self._fixed = trainer.inputs(next(self._batches)) if setting == FULL_GRAPH else None
         self._totals: Counter[str] = Counter()
-        self._curve: list[Row] = []
-        self._best: Row = {}
+        self.curve: list[Row] = []
+        self.best: Row = {}
         self._next_evaluation = 1
         self._last_gain = 0
         self._to_beat = {"accuracy": -np.inf, "loss": np.inf}
@@ -222,23 +222,20 @@ class _Run:
         if step == 0 or batch.size > self.heaviest.size:
             self.heaviest = batch
 
-    def evidence(self) -> Row:
-        return {"curve": self._curve, "best": self._best}
-
     def _evaluate(self, module: nn.Module, step: int) -> None:
         results = self._trainer.evaluate(module)
         (training_loss, _), (validation_loss, hits) = results["training"], results["validation"]
         accuracy = float(hits.mean())
-        self._curve.append({"step": step, "loss": training_loss, "accuracy": accuracy, **self._totals})
-        if accuracy > self._best.get("accuracy", -1):
-            self._best = {"step": step, "accuracy": accuracy, "gap": results["test"][0] - training_loss} | {
+        self.curve.append({"step": step, "loss": training_loss, "accuracy": accuracy, **self._totals})
+        if accuracy > self.best.get("accuracy", -1):
+            self.best = {"step": step, "accuracy": accuracy, "gap": results["test"][0] - training_loss} | {
                 split: base64.b64encode(np.packbits(results[split][1]).tobytes()).decode() for split in SPLITS[1:]
             }
         if accuracy > self._to_beat["accuracy"]:
             self._last_gain, self._to_beat["accuracy"] = step, accuracy + _LEAST_GAIN_IN_ACCURACY
         if validation_loss < self._to_beat["loss"]:
             self._last_gain = step
-            self._to_beat["loss"] = validation_loss - _LEAST_FALL_IN_LOSS * self._curve[0]["loss"]
+            self._to_beat["loss"] = validation_loss - _LEAST_FALL_IN_LOSS * self.curve[0]["loss"]
         self._next_evaluation = max(step + 1, int(step * EVALUATION_SPACING))
 
     def _has_settled(self, step: int) -> bool:
@@ -247,5 +244,5 @@ class _Run:
         return (
             step - self._last_gain >= max(_PATIENCE, self._last_gain / 2)
             and self._totals["trained_nodes"] >= len(self._trainer.graph.training)
-            and (target is None or min(point["loss"] for point in self._curve) <= target)
+            and (target is None or min(point["loss"] for point in self.curve) <= target)
         )

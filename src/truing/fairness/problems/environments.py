@@ -93,17 +93,16 @@ class Environment(Problem):
         return totals
 
     def adopt(self, policy: Any, place: str) -> Rule:
-        if hasattr(policy, "predict"):
-            policy = _predicting(policy)
-        if not callable(policy):
+        is_model = hasattr(policy, "predict")
+        if not is_model and not callable(policy):
             raise InputError(
                 f"{place} cannot act in {self.name}. Give the folder of a fair-policy repair or, from Python, "
                 "a function from an observation to an action, or a stable-baselines3 model."
             )
 
         def act(observation: Any) -> Any:
-            action, space = policy(observation), self._env.action_space
-            values = as_numbers(action, f"{place}: its action")
+            action = policy.predict(observation, deterministic=True)[0] if is_model else policy(observation)
+            values, space = as_numbers(action, f"{place}: its action"), self._env.action_space
             if self.actions.is_discrete and values.size == 1 and values.item() % 1 == 0 and int(values.item()) in space:
                 return int(values.item())
             if not self.actions.is_discrete and values.shape == space.shape:
@@ -143,10 +142,6 @@ class Environment(Problem):
         if learning.learner == "policy-iteration":
             raise InputError(f"policy-iteration needs transitions, which {self.name} does not give. Drop --learner.")
         return learner_for(self, learning, seed)
-
-
-def _predicting(model: Any) -> Any:
-    return lambda observation: model.predict(observation, deterministic=True)[0]
 
 
 def _copied(env: Any) -> Any:

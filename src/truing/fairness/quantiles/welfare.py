@@ -34,11 +34,6 @@ class Yardstick:
         is_flat = np.ptp(self.known.mean(axis=1), axis=0) <= self.reference.tie
         return [name for name, flat in zip(self.stakeholders, is_flat, strict=True) if flat]
 
-    def extremes(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each stakeholder's worst and best return, with these weights on the episodes."""
-        means = weights @ self.known
-        return means.min(axis=0), means.max(axis=0)
-
 
 @dataclass(frozen=True)
 class StakeholderQuantiles:
@@ -68,7 +63,8 @@ class StakeholderQuantiles:
     def shares(self, weights: np.ndarray | None = None) -> np.ndarray:
         """Each return, from 0 at the stakeholder's worst to 1 at its best. One who cannot gain has all that it can."""
         weights = np.full(len(self.episodes), 1 / len(self.episodes)) if weights is None else weights
-        worst, best = self.yardstick.extremes(weights)
+        means = weights @ self.yardstick.known
+        worst, best = means.min(axis=0), means.max(axis=0)
         has_a_stake = best - worst > self.yardstick.reference.tie
         shares = np.divide(weights @ self.episodes - worst, best - worst, np.ones(len(best)), where=has_a_stake)
         return shares.clip(0, 1)

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 from truing.core.errors import InputError
 from truing.core.evidence import Evidence, Row, Trial
@@ -34,17 +34,11 @@ class _Audits:
 
     def __init__(self, release: Release, seed: int) -> None:
         self.release = release
-        self._seed = seed
-        self._done: dict[str, ClassAudit] = {}
-
-    def __getitem__(self, name: str) -> ClassAudit:
-        if name not in self._done:
-            self._done[name] = ClassAudit.of(self.release, name, self._seed)
-        return self._done[name]
+        self.of = cache(partial(ClassAudit.of, release, seed=seed))
 
     @cached_property
     def records(self) -> bytes:
-        return records.as_csv(self.release, (self[name] for name in self.release.classes))
+        return records.as_csv(self.release, map(self.of, self.release.classes))
 
 
 class LeakageCheckImpl(CheckImpl):
@@ -69,7 +63,7 @@ class LeakageCheckImpl(CheckImpl):
         release.require_testable()
         audits = _Audits(release, self._scope.seed)
         # A release of new rows alone has one class. Any other such table was more likely given the wrong label.
-        if len(release.classes) == 1 and audits[name := next(iter(release.classes))].exposure is None:
+        if len(release.classes) == 1 and audits.of(name := next(iter(release.classes))).exposure is None:
             raise InputError(
                 f"{table.name}: the column {release.label} holds only one class, {name}, and its rows show no SMOTE "
                 "structure at this precision. Give --label the class column, or the table with all its classes."
@@ -85,10 +79,10 @@ class LeakageCheckImpl(CheckImpl):
         known = (audits for audits in self._admitted if audits.release.table is table)
         audits = next(known, None) or _Audits(Release(table, self._label), self._scope.seed)
         classes = [_Named(name) for name in audits.release.classes]
-        evidence.collect("classes", classes, lambda batch: [audits[batch[0].id].evidence()], batch_size=1)
+        evidence.collect("classes", classes, lambda batch: [audits.of(batch[0].id).evidence()], batch_size=1)
         if self._records_path:
             records.save(self._records_path, audits.records)
-            saved = sum(len(audits[name].records) for name in audits.release.classes)
+            saved = sum(len(audits.of(name).records) for name in audits.release.classes)
             self._scope.note(f"Wrote {count(saved, 'recovered record')} to {self._records_path}. Keep it private.")
         if self._truth and self._truth.shared_columns(audits.release):
             self._compare(self._truth, audits, evidence)
@@ -103,13 +97,13 @@ class LeakageCheckImpl(CheckImpl):
         evidence.collect(
             "truth",
             [_Named(name) for name in names],
-            lambda batch: [Pairing(truth, audits[batch[0].id]).evidence()],
+            lambda batch: [Pairing(truth, audits.of(batch[0].id)).evidence()],
             batch_size=1,
             label="comparison with the true rows",
         )
         # Shadow runs of SMOTE say nothing about a table that was made in some other way.
         for name in (name for name in names if name in oversampled):
-            self._infer_membership(Pairing(truth, audits[name]), stored[name], evidence)
+            self._infer_membership(Pairing(truth, audits.of(name)), stored[name], evidence)
 
     def _infer_membership(self, pairing: Pairing, row: Row, evidence: Evidence) -> None:
         real = pairing.real
@@ -117,18 +111,17 @@ class LeakageCheckImpl(CheckImpl):
             return
         ratio = row["rows"] / len(real) - row["is_mixed"]
         shadows = Shadows(row["name"], real, pairing.rest, ratio, self._targets, self._scope.seed)
-        targets = shadows.targets
         evidence.collect(
             "output-membership",
-            targets,
+            shadows.targets,
             lambda batch: map(shadows.against_output, batch),
             batch_size=1,
             label="membership, from SMOTE's output",
         )
         evidence.collect(
             "classifier-membership",
-            targets,
+            shadows.targets,
             shadows.against_classifiers,
-            batch_size=len(targets),
+            batch_size=len(shadows.targets),
             label="membership, from a classifier",
         )

@@ -66,20 +66,14 @@ class Pairing:
         self._columns = list(shared)
         self._positions = truth.rows.classes[audit.name]
         everyone = truth.rows.values[:, list(shared.values())]
-        self._complete = filled(everyone)
-        self._centre, spreads = self._complete.mean(axis=0), self._complete.std(axis=0)
+        complete = filled(everyone)
+        self._centre, spreads = complete.mean(axis=0), complete.std(axis=0)
         self._spreads = np.where(spreads > 0, spreads, 1)
         self._real = everyone[self._positions]
         self._released = audit.release.values[audit.rows][:, self._columns]
-
-    @property
-    def real(self) -> Floats:
-        return self._scaled(self._real)
-
-    @property
-    def rest(self) -> Floats:
+        self.real = self._scaled(self._real)
+        self.rest = self._scaled(np.delete(complete, self._positions, axis=0))
         """The true rows of all other classes."""
-        return self._scaled(np.delete(self._complete, self._positions, axis=0))
 
     def evidence(self) -> Row:
         audit, real, released = self._audit, self.real, self._scaled(self._released)

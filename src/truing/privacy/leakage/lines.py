@@ -1,6 +1,5 @@
 """Finding the segments that SMOTE drew: peel off every row that lies between two others, and see what is left."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Self
@@ -86,8 +85,8 @@ def totals(values: Floats, groups: Indices) -> Floats:
 
 def peel(points: Floats, space: Space) -> Indices:
     """The rows that lie between no two others: the real ones if they are there, or else the ends of each segment."""
-    left = np.concatenate([_thin(points, part, space, _WIDENING[0]) for part in _parts(points * space.weights)])
-    left.sort()
+    parts = _parts(points * space.weights, np.arange(len(points)))
+    left = np.sort(np.concatenate([_thin(points, part, space, _WIDENING[0]) for part in parts]))
     for neighbours in _WIDENING[1:]:
         left = _thin(points, left, space, neighbours)
     return left[strike_singly(points[left], np.arange(len(left)), space)]
@@ -101,16 +100,12 @@ def _thin(points: Floats, left: Indices, space: Space, neighbours: int) -> Indic
             return left
 
 
-def _parts(points: Floats) -> Iterator[Indices]:
+def _parts(points: Floats, rows: Indices) -> list[Indices]:
     """Halves the rows across their widest column until each part is small. Most of a segment stays in one part."""
-    pending = [np.arange(len(points))]
-    while pending:
-        part = pending.pop()
-        if len(part) <= _LARGEST_PART:
-            yield part
-        else:
-            column = points[part, points[part].std(axis=0).argmax()]
-            pending += np.array_split(part[np.argsort(column, kind="stable")], 2)
+    if len(rows) <= _LARGEST_PART:
+        return [rows]
+    order = np.argsort(points[rows, points[rows].std(axis=0).argmax()], kind="stable")
+    return [part for half in np.array_split(rows[order], 2) for part in _parts(points, half)]
 
 
 def strike_singly(

@@ -34,17 +34,17 @@ def patch(points: Floats, size: int, random: np.random.Generator) -> Indices:
     return np.sort(nearest(points[random.integers(len(points), size=1)], points, size)[0])
 
 
-def approximate_recall_bound(ratio: float, neighbours: int = NEIGHBOURS) -> float:
+def approximate_recall_bound(ratio: float) -> float:
     """The least expected recall of ReconSMOTE, given `ratio` new rows for each real one."""
-    return _bound(stats.poisson.sf(_ROWS_FOR_A_LINE - 1, ratio / neighbours), neighbours)
+    return _bound(stats.poisson.sf(_ROWS_FOR_A_LINE - 1, ratio / NEIGHBOURS))
 
 
-def recall_bound(real: int, new: int, mutual_share: float, neighbours: int = NEIGHBOURS) -> float:
+def recall_bound(real: int, new: int, mutual_share: float) -> float:
     """The same from the exact counts, and allowing for the segments that are drawn from both ends."""
-    one_way, mutual = stats.binom.sf(_ROWS_FOR_A_LINE - 1, new, np.array([1, 2]) / (real * neighbours))
-    return _bound((1 - mutual_share) * one_way + mutual_share * mutual, neighbours)
+    one_way, mutual = stats.binom.sf(_ROWS_FOR_A_LINE - 1, new, np.array([1, 2]) / (real * NEIGHBOURS))
+    return _bound((1 - mutual_share) * one_way + mutual_share * mutual)
 
 
-def _bound(seen: float, neighbours: int) -> float:
+def _bound(seen: float) -> float:
     """A record needs three of its k segments. If X are seen, then k p = E[X] <= 2 + (k - 2) P(X >= 3)."""
-    return max(0.0, float(neighbours * seen - 2) / (neighbours - 2))
+    return max(0.0, float(NEIGHBOURS * seen - 2) / (NEIGHBOURS - 2))

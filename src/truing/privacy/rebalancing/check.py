@@ -41,10 +41,8 @@ class ClassifierCheckImpl(CheckImpl):
 
     def measure(self, subject: Table | ClassWeights, evidence: Evidence) -> None:
         split, weighted = self._split, subject if isinstance(subject, ClassWeights) else None
-        if isinstance(subject, Table) and subject is not split.table:
-            training = subject.frame  # The release.
-        else:
-            training = split.cells(split.training)
+        release = subject if isinstance(subject, Table) and subject is not split.table else None
+        training = split.cells(split.training) if release is None else release.frame
 
         def scored(batch: list[_Item]) -> Iterator[Row]:
             asked = split.table.frame.loc[[item.row for item in batch]]

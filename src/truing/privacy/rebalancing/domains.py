@@ -27,7 +27,10 @@ class Categories:
 
     def decode(self, cells: np.ndarray, generator: np.random.Generator) -> pd.Series:
         values = pd.Series(self.names, dtype="str").reindex(cells).reset_index(drop=True)
-        return _whole_if_so(values.astype(float), self.names) if self.are_numbers else values
+        if not self.are_numbers:
+            return values
+        are_whole = all(name.removeprefix("-").isdigit() for name in self.names)
+        return values.astype(float).astype("Int64" if are_whole else float)
 
     def is_outside(self, values: pd.Series) -> np.ndarray:
         return (self.encode(values) == self.size) & values.notna().to_numpy()
@@ -75,7 +78,3 @@ class Range:
 
 
 Domain = Categories | Range
-
-
-def _whole_if_so(values: pd.Series, names: tuple[str, ...]) -> pd.Series:
-    return values.astype("Int64") if all(name.removeprefix("-").isdigit() for name in names) else values

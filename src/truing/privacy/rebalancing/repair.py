@@ -9,7 +9,6 @@ from truing.core.errors import InputError, NotApplicable
 from truing.core.findings import Artefact
 from truing.core.implementations import RepairImpl
 from truing.core.scope import Scope
-from truing.core.subjects import Work
 from truing.core.wording import count, flag, some
 from truing.data.tables import Table
 from truing.privacy.leakage.classes import ClassAudit
@@ -22,8 +21,6 @@ from truing.privacy.rebalancing.weights import write_weights
 
 
 class RebalanceRepairImpl(RepairImpl):
-    work = Work()
-
     def __init__(self, settings: Rebalance, table: Table, scope: Scope) -> None:
         label = table.column(settings.label)
         person_id = None if settings.person_id is None else table.column(settings.person_id)
