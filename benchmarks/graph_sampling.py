@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import truing
-from truing.graphs.grid import Setting
+from truing.graphs.grid import GridPoint
 from truing.graphs.networks import PygNetwork
 from truing.graphs.settings import Batching
 from truing.graphs.trainer import Trainer
@@ -21,7 +21,7 @@ from truing.testing import community_graph
 
 DEGREE, FEATURES, HOPS = 20, 100, 2
 ROUNDS, BATCHES = 5, 5
-SETTINGS = (Setting(128, 5), Setting(1024, 5), Setting(1024, 15))
+SETTINGS = (GridPoint(128, 5), GridPoint(1024, 5), GridPoint(1024, 15))
 
 
 def loop_over_nodes(graph, seeds, fan_out):

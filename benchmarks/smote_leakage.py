@@ -17,8 +17,8 @@ from common import data_file
 from imblearn.over_sampling import SMOTE
 
 from truing.core.runs import RunFolder
-from truing.privacy.leakage.attacks import expose
-from truing.privacy.leakage.point_cloud import search
+from truing.privacy.leakage.attacks import run_attack
+from truing.privacy.leakage.point_cloud import search_lines
 
 REFERENCE = runpy.run_path(str(Path(__file__).parents[1] / "tests/privacy/reference_attacks.py"))
 SETS = ("ecoli", "car_eval_34", "yeast_me2", "abalone")
@@ -36,8 +36,8 @@ def cpu_seconds(action, *arguments):
 
 def attack(rows):
     """All that the check does to a class. Unlike the reference, it is not told the kind of release or the ratio."""
-    cloud, _ = search(rows, np.random.default_rng(0))
-    return expose(cloud.points, cloud.space, cloud.repeated)
+    cloud, _ = search_lines(rows, np.random.default_rng(0))
+    return run_attack(cloud.points, cloud.space, cloud.repeated)
 
 
 def speed():

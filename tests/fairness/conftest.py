@@ -14,8 +14,8 @@ def _roughly(monkeypatch):
     monkeypatch.setattr("truing.fairness.quantiles.reference.SAMPLES", 4000)
     monkeypatch.setattr("truing.fairness.quantiles.reference.RESAMPLES", 100)
     monkeypatch.setattr("truing.fairness.quantiles.welfare.RESAMPLES", 100)
-    monkeypatch.setattr("truing.fairness.quantiles.solvers._RESOLUTION", 2.0**-9)
-    monkeypatch.setattr("truing.fairness.figures._POINTS_ON_THE_CURVE", 2)
+    monkeypatch.setattr("truing.fairness.quantiles.solvers.RESOLUTION", 2.0**-9)
+    monkeypatch.setattr("truing.fairness.figures.CURVE_POINTS", 2)
 
 
 @pytest.fixture

@@ -80,7 +80,7 @@ def test_faulty_functions_are_refused_before_any_search(functions, options, mess
 
 
 def test_an_interrupted_search_goes_on_without_repeating_its_calls(repair, monkeypatch):
-    monkeypatch.setattr("truing.fairness.repair._SECONDS_WORTH_KEEPING", -1)
+    monkeypatch.setattr("truing.fairness.repair.MIN_SECONDS_TO_CACHE", -1)
     plans = np.abs(np.random.default_rng(0).normal(size=(60, 3)))
     plans /= np.linalg.norm(plans, axis=1, keepdims=True)
 

@@ -140,11 +140,11 @@ def test_stable_baselines3_learns_a_mixture_that_acts_in_a_box(repair):
 @pytest.mark.parametrize(("env", "algorithm"), [(Fields, "ppo"), (Fields, "dqn"), (Dial, "ppo"), (Dial, "sac")])
 def test_an_exported_network_acts_as_its_model_does(env, algorithm):
     subject = truing.load(env())
-    encoder = deep._encoder(subject.parts)
-    model = deep._model(deep._Weighted(subject, encoder, np.ones(2)), algorithm, 0.9, 100, 0)
+    encoder = deep.build_encoder(subject.observations)
+    model = deep.build_model(deep.ScalarisedEnv(subject, encoder, np.ones(2)), algorithm, 0.9, 100, 0)
     for weight in model.policy.parameters():
         weight.data.normal_(std=0.2)
-    network, first = deep.exported(model, encoder, subject), 5 * subject.actions.is_discrete
+    network, first = deep.export_policy(model, encoder, subject), 5 * subject.actions.is_discrete
     env.observation_space.seed(0)
     for observation in (env.observation_space.sample() for _ in range(12)):
         expected = first + model.predict(encoder(observation), deterministic=True)[0]

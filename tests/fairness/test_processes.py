@@ -9,7 +9,7 @@ from truing import InputError
 from truing.catalog import registry
 from truing.core.components import Check
 from truing.fairness import archives
-from truing.fairness.problems import processes
+from truing.fairness.problems import decision_processes
 from truing.run.config import read_config
 from truing.testing import warehouses
 
@@ -80,7 +80,7 @@ def test_an_audit_reads_an_archive_as_people_save_it(process, check):
 
 def test_sparse_transitions_give_the_same(process, monkeypatch, returns):
     dense = returns(truing.audit(process, out="dense", quiet=True))
-    monkeypatch.setattr(processes, "_SPARSE", 1)
+    monkeypatch.setattr(decision_processes, "MAX_SPARSE_DENSITY", 1)
     assert returns(truing.audit(process, out="sparse", quiet=True)) == pytest.approx(dense)
 
 

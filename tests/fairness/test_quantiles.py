@@ -148,9 +148,9 @@ def test_nash_welfare_and_gini(one_step, check):
     assert (nash_welfare(np.array([1, 0])), gini(np.array([1, 0])), gini(np.zeros(2))) == (0, 0.5, 0)
 
 
-@pytest.mark.parametrize("most", [hulls.MOST_SIMPLICES, 0])
+@pytest.mark.parametrize("most", [hulls.MAX_SIMPLICES, 0])
 def test_a_cube_in_many_dimensions_is_sampled_uniformly(most, monkeypatch):
-    monkeypatch.setattr(hulls, "MOST_SIMPLICES", most)
+    monkeypatch.setattr(hulls, "MAX_SIMPLICES", most)
     corners = np.vstack([np.indices([2] * 3).reshape(3, -1).T, [[0.9, 0.9, 0.9], [1, 1, 0.5], [1, 1, 1]]])
     hull = reference(np.column_stack([corners, corners.sum(axis=1), 7 * corners[:, 0]]), samples=8000)
     assert hull.rank == 3
@@ -162,10 +162,10 @@ def test_the_walk_agrees_with_the_triangulation(monkeypatch):
     rng = np.random.default_rng(0)
     points = rng.normal(size=(11, 5))
     points -= points.mean(axis=0)
-    exact = hulls.draw(points, 4000, rng).shares @ points
-    monkeypatch.setattr(hulls, "MOST_SIMPLICES", 0)
+    exact = hulls.sample_hull(points, 4000, rng).shares @ points
+    monkeypatch.setattr(hulls, "MAX_SIMPLICES", 0)
     monkeypatch.setattr(hulls, "_WARM_UP", 6)
-    assert ks_2samp(exact, hulls.draw(points, 4000, rng).shares @ points).statistic.max() < 0.06
+    assert ks_2samp(exact, hulls.sample_hull(points, 4000, rng).shares @ points).statistic.max() < 0.06
 
 
 @settings(max_examples=8)

@@ -11,7 +11,7 @@ from scipy import sparse
 from torch_geometric.nn import GCN
 
 import truing
-from truing.graphs.grid import FULL_GRAPH, Setting
+from truing.graphs.grid import FULL_GRAPH, GridPoint
 from truing.graphs.memory import peak_bytes
 from truing.graphs.networks import PygNetwork, edge_index
 from truing.graphs.sampling import Sampler, whole_graph
@@ -58,12 +58,12 @@ def test_batches_with_all_neighbours_add_up_to_the_full_graph(graph, network, la
     assert len(one_batch.nodes) < len(graph.labels)
     torch.testing.assert_close(outputs_and_gradient(trainer, module, one_batch), full)
 
-    epoch = list(islice(trainer.batches(Setting(16, ALL), 0), 4))
+    epoch = list(islice(trainer.batches(GridPoint(16, ALL), 0), 4))
     assert [len(batch.seeds) for batch in epoch] == [16, 16, 16, 2]
     weighted = sum(len(batch.seeds) * outputs_and_gradient(trainer, module, batch)[2] for batch in epoch)
     torch.testing.assert_close(weighted / 50, full[2])
     assert not torch.allclose(
-        outputs_and_gradient(trainer, module, next(trainer.batches(Setting(ALL, 1), 0)))[1], full[1]
+        outputs_and_gradient(trainer, module, next(trainer.batches(GridPoint(ALL, 1), 0)))[1], full[1]
     )
 
 
@@ -83,16 +83,16 @@ def test_a_graph_too_large_to_evaluate_whole_gives_the_same_result_in_parts(grap
     expected = roomy.evaluate(roomy.module(0))
     monkeypatch.setattr("truing.graphs.trainer.usable_bytes", lambda _: 100_000)
     assert not cramped.can_evaluate(whole_graph(graph, graph.test))
-    for split, (loss, hits) in cramped.evaluate(cramped.module(0)).items():
+    for split, (loss, correct) in cramped.evaluate(cramped.module(0)).items():
         assert loss == pytest.approx(expected[split][0])
-        assert (hits == expected[split][1]).all()
+        assert (correct == expected[split][1]).all()
 
 
 @given(st.lists(st.integers(0, 299), min_size=1, max_size=20, unique=True), st.integers(1, 21), st.integers(1, 3))
 def test_each_node_gets_as_many_distinct_true_neighbours_as_it_may(graph, seeds, fan_out, hops):
-    sampler, random = Sampler(graph), np.random.default_rng(fan_out)
-    sampler.sample(np.arange(30), 2, 2, random)  # It must leave nothing behind.
-    batch = sampler.sample(np.array(seeds), fan_out, hops, random)
+    sampler, rng = Sampler(graph), np.random.default_rng(fan_out)
+    sampler.sample(np.arange(30), 2, 2, rng)  # It must leave nothing behind.
+    batch = sampler.sample(np.array(seeds), fan_out, hops, rng)
     assert list(batch.nodes[: len(seeds)]) == seeds
     assert len(set(batch.nodes)) == len(batch.nodes) <= len(seeds) * (1 + fan_out) ** hops
     expanded, frontier = set(), set(range(len(seeds)))
@@ -151,12 +151,12 @@ def test_the_transport_term_is_zero_between_the_same_nodes_and_ignores_their_num
 def test_the_sampling_term_is_the_mean_over_the_rows_that_a_gcn_really_gets(graph):
     trainer, full = trainer_of(graph, network="gcn", layers=1), normalised_rows(graph, graph.training).toarray()
     distances = []
-    for batch in islice(trainer.batches(Setting(25, 1), 0), 400):
+    for batch in islice(trainer.batches(GridPoint(25, 1), 0), 400):
         rows, within = np.zeros_like(full), np.searchsorted(graph.training, batch.nodes[batch.seeds])
         rows[within[:, None], batch.nodes] = trainer.network.edges(graph, batch).to_dense()[batch.seeds].numpy()
         distances.append(np.square(rows - full).sum(axis=1).mean())
-    assert sampling_term(graph, Setting(25, 1)) == pytest.approx(np.mean(distances), rel=0.02)
-    assert sampling_term(graph, FULL_GRAPH) == sampling_term(graph, Setting(ALL, graph.largest_degree)) == 0
+    assert sampling_term(graph, GridPoint(25, 1)) == pytest.approx(np.mean(distances), rel=0.02)
+    assert sampling_term(graph, FULL_GRAPH) == sampling_term(graph, GridPoint(ALL, graph.largest_degree)) == 0
 
 
 def test_sampled_rows_of_cora_near_the_full_ones_as_the_fan_out_grows(public_data):

@@ -13,8 +13,8 @@ from torch_geometric.nn import GCN, GraphSAGE, SAGEConv
 
 import truing
 from truing.core.errors import InputError
-from truing.graphs.grid import Setting, grid_of
-from truing.graphs.results import Outcome, Targets
+from truing.graphs.grid import GridPoint, build_grid
+from truing.graphs.results import PointResult, Targets
 from truing.graphs.sampling import Sampler
 from truing.graphs.selection import differ_beyond_seeds
 from truing.graphs.settings import ALL, Batching
@@ -211,15 +211,15 @@ def test_bad_options_are_named(options, message):
 
 def test_sizes_are_read_as_people_write_them_and_no_setting_runs_twice():
     assert [Batching(memory=size).memory for size in ("1.5 GB", "2gib", "500M")] == [15 * 10**8, 2**31, 5 * 10**8]
-    grid = grid_of(Batching(batch_sizes=["All, 64", "200"], fan_outs="50,3"), truing.load(GRAPH))
-    assert grid == [Setting(64, 3), Setting(64, ALL), Setting(ALL, 3), Setting(ALL, ALL)]
+    grid = build_grid(Batching(batch_sizes=["All, 64", "200"], fan_outs="50,3"), truing.load(GRAPH))
+    assert grid == [GridPoint(64, 3), GridPoint(64, ALL), GridPoint(ALL, 3), GridPoint(ALL, ALL)]
 
 
 @pytest.mark.parametrize(("loss", "ratios"), [("mse", (2**2.5, 2**-0.5)), ("cross-entropy", (1 / 2, 2**-2.5))])
 def test_steps_that_follow_a_bound_give_back_its_exponents(loss, ratios):
     def outcome(size, fan_out):
         steps = 1000 * ratios[0] ** np.log2(size) * ratios[1] ** np.log2(fan_out)
-        return Outcome(Setting(size, fan_out), {}, {}, [{"curve": [{"step": steps, "loss": 0}]}])
+        return PointResult(GridPoint(size, fan_out), {}, {}, [{"curve": [{"step": steps, "loss": 0}]}])
 
     found = measured_exponents([outcome(size, fan_out) for size in (4, 32) for fan_out in (2, 5, 9)], Targets(1, 1))
     assert [estimate.value for estimate in found] == pytest.approx(BOUND_EXPONENTS[loss])

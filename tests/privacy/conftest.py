@@ -25,13 +25,13 @@ def imbalanced(public_data):
 @pytest.fixture
 def patients():
     """500 made-up people in columns of unlike scales. Every twentieth has the rare outcome."""
-    random, size = np.random.default_rng(0), 500
+    rng, size = np.random.default_rng(0), 500
     return pd.DataFrame(
         {
-            "income": random.lognormal(10.5, 0.6, size).round(2),
-            "weight": random.normal(78, 12, size).round(1),
-            "glucose": random.normal(5.5, 1, size).round(2),
-            "protein": random.lognormal(0, 0.5, size).round(3),
+            "income": rng.lognormal(10.5, 0.6, size).round(2),
+            "weight": rng.normal(78, 12, size).round(1),
+            "glucose": rng.normal(5.5, 1, size).round(2),
+            "protein": rng.lognormal(0, 0.5, size).round(3),
             "Outcome": np.where(np.arange(size) % 20 == 7, "rare", "common"),
         }
     )

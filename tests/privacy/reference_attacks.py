@@ -9,7 +9,7 @@ import numpy as np
 from scipy.spatial import ConvexHull, KDTree, QhullError
 
 EPSILON = 1e-12
-MOST_HULL_COLUMNS = 7  # The hull's cost explodes with the columns. Leaving it out makes the reference faster.
+MAX_HULL_COLUMNS = 7  # The hull's cost explodes with the columns. Leaving it out makes the reference faster.
 
 
 def scaled(rows):
@@ -33,7 +33,7 @@ def neighbours(rows, amount):
 
 
 def surely_real(rows):
-    if rows.shape[1] <= MOST_HULL_COLUMNS:
+    if rows.shape[1] <= MAX_HULL_COLUMNS:
         try:
             return set(ConvexHull(rows).vertices.tolist())
         except QhullError:

@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from imblearn.over_sampling import SMOTE
 
-from truing.privacy.leakage.attacks import expose
+from truing.privacy.leakage.attacks import run_attack
 from truing.privacy.leakage.coordinates import Space, nearest
-from truing.privacy.leakage.matching import matched
-from truing.privacy.leakage.order import leading_rows, looks_topped_up
-from truing.privacy.leakage.point_cloud import search
+from truing.privacy.leakage.matching import match_records
+from truing.privacy.leakage.point_cloud import search_lines
 from truing.privacy.leakage.precision import Precision
+from truing.privacy.leakage.row_order import leading_rows, looks_topped_up
 from truing.privacy.leakage.smote import Smote, approximate_recall_bound, recall_bound
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=15)
@@ -21,12 +21,12 @@ CORNERS = np.random.default_rng(0).normal(size=(4, 3))
 
 def attack(rows):
     space = Space.of(rows, [Precision.of(column) for column in rows.T])
-    exposure = expose(space.points(rows), space)
-    return exposure, space.values(exposure.records(space.points(rows)))
+    result = run_attack(space.points(rows), space)
+    return result, space.values(result.records(space.points(rows)))
 
 
 def same(records, expected):
-    return len(records) == len(expected) and matched(records, expected, np.full(expected.shape[1], 1e-6)).all()
+    return len(records) == len(expected) and match_records(records, expected, np.full(expected.shape[1], 1e-6)).all()
 
 
 def on_edges(places):
@@ -34,19 +34,19 @@ def on_edges(places):
 
 
 def smoted(seed, real=30, new=600, columns=5):
-    random = np.random.default_rng(seed)
-    parents = random.normal(size=(real, columns))
-    return parents, Smote(parents).draw(new, random)
+    rng = np.random.default_rng(seed)
+    parents = rng.normal(size=(real, columns))
+    return parents, Smote(parents).sample(new, rng)
 
 
 @pytest.mark.parametrize("places", [(0.2, 0.45, 0.9), (0.25, 0.5, 0.75)])
 def test_the_edges_of_a_tetrahedron_give_its_corners(places):
     rows = on_edges(places)
-    exposure, records = attack(rows)
+    result, records = attack(rows)
     assert same(records, CORNERS)
-    assert not exposure.is_mixed
-    exposure, _ = attack(np.concatenate([CORNERS, rows]))
-    assert (exposure.is_mixed, exposure.picked.tolist(), len(exposure.rebuilt)) == (True, [0, 1, 2, 3], 0)
+    assert not result.is_mixed
+    result, _ = attack(np.concatenate([CORNERS, rows]))
+    assert (result.is_mixed, result.picked.tolist(), len(result.rebuilt)) == (True, [0, 1, 2, 3], 0)
 
 
 def test_a_corner_needs_three_lines():
@@ -57,19 +57,19 @@ def test_a_corner_needs_three_lines():
 @given(seeds, st.integers(3, 20))
 def test_continuous_data_has_no_lines(seed, columns):
     rows = np.random.default_rng(seed).normal(size=(200, columns))
-    exposure, _ = attack(rows)
-    assert len(exposure.lines) == len(exposure) == 0
-    assert search(rows, np.random.default_rng(0))[1].on_lines == 0
+    result, _ = attack(rows)
+    assert len(result.lines) == len(result) == 0
+    assert search_lines(rows, np.random.default_rng(0))[1].on_lines == 0
 
 
 @seeded
 @given(seeds)
 def test_real_rows_are_picked_out_in_any_order_and_after_any_affine_map(seed):
     parents, new = smoted(seed)
-    random = np.random.default_rng(seed)
-    matrix, shift = np.linalg.qr(random.normal(size=(5, 5)))[0] * random.uniform(0.5, 2, 5), random.normal(size=5)
-    exposure, records = attack(random.permutation(np.concatenate([parents, new])) @ matrix + shift)
-    assert exposure.is_mixed
+    rng = np.random.default_rng(seed)
+    matrix, shift = np.linalg.qr(rng.normal(size=(5, 5)))[0] * rng.uniform(0.5, 2, 5), rng.normal(size=5)
+    result, records = attack(rng.permutation(np.concatenate([parents, new])) @ matrix + shift)
+    assert result.is_mixed
     assert same(records, parents @ matrix + shift)
 
 
@@ -77,9 +77,9 @@ def test_real_rows_are_picked_out_in_any_order_and_after_any_affine_map(seed):
 @given(seeds, st.sampled_from([6, 10, 20]))
 def test_every_rebuilt_record_is_real(seed, ratio):
     parents, new = smoted(seed, new=30 * ratio)
-    exposure, records = attack(new)
-    assert not exposure.is_mixed
-    assert matched(records, parents, np.full(5, 1e-6)).sum() == len(records)
+    result, records = attack(new)
+    assert not result.is_mixed
+    assert match_records(records, parents, np.full(5, 1e-6)).sum() == len(records)
 
 
 def test_recall_keeps_above_its_bound():
@@ -94,14 +94,14 @@ def test_it_finds_whatever_the_published_attacks_find(reference):
     assert attack(mixed)[0].picked.tolist() == reference.distin_smote(mixed, 305 / 25) == list(range(25))
     published = reference.recon_smote(new, 280 / 25)
     assert len(published) > 15
-    assert matched(attack(new)[1], published, np.full(5, 1e-6)).all()
+    assert match_records(attack(new)[1], published, np.full(5, 1e-6)).all()
 
 
 def test_rounding_blinds_the_published_attack_and_not_ours(reference):
     parents, new = smoted(2, real=8, new=80)
     assert len(reference.recon_smote(new, 10)) >= 6
     assert len(reference.recon_smote(new.round(3), 10)) == 0
-    assert matched(attack(new.round(3))[1], parents, np.full(5, 1e-2)).sum() >= 6
+    assert match_records(attack(new.round(3))[1], parents, np.full(5, 1e-2)).sum() >= 6
 
 
 @pytest.mark.parametrize(("imbalance", "expected"), [(10, 0), (20, 0.551839), (26, 0.792247), (50, 0.994564)])
@@ -152,8 +152,8 @@ def test_every_way_to_search_gives_the_same_neighbours(size, columns, amount):
 
 def test_a_record_matches_one_true_row_and_a_true_row_counts_once():
     truth, leeway = np.array([[0.0, 0], [0.1, 0], [5, 5], [5, 5]]), np.full(2, 0.2)
-    assert matched(np.array([[0.05, 0]]), truth, leeway).sum() == 1
-    assert matched(np.array([[5.0, 5], [5.1, 5]]), truth, leeway).tolist() == [False, False, True, True]
+    assert match_records(np.array([[0.05, 0]]), truth, leeway).sum() == 1
+    assert match_records(np.array([[5.0, 5], [5.1, 5]]), truth, leeway).tolist() == [False, False, True, True]
 
 
 @pytest.mark.parametrize(

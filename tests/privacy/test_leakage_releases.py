@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 from imblearn.over_sampling import ADASYN, SMOTE, SMOTENC, BorderlineSMOTE, RandomOverSampler
 
-from truing.privacy.leakage.classes import ClassAudit
-from truing.privacy.leakage.point_cloud import search
+from truing.privacy.leakage.class_audit import ClassAudit
+from truing.privacy.leakage.point_cloud import search_lines
 
 both_kinds = pytest.mark.parametrize("mixed", [True, False], ids=["mixed", "new rows only"])
 PUBLIC = ["ecoli", "abalone", "car_eval_34", "solar_flare_m0", "car_eval_4", "yeast_me2", "mammography", "abalone_19"]
@@ -71,10 +71,10 @@ def test_several_classes_of_which_one_is_now_the_largest(patients, oversample, l
 
 @both_kinds
 def test_categories_and_gaps_stand_beside_the_numbers(mixed, patients, oversample, leakage, score):
-    random = np.random.default_rng(1)
+    rng = np.random.default_rng(1)
     real = patients.copy()
-    real.insert(0, "ward", random.choice(["north", "south"], 500))
-    real.insert(1, "region", random.integers(1, 7, 500))
+    real.insert(0, "ward", rng.choice(["north", "south"], 500))
+    real.insert(1, "region", rng.integers(1, 7, 500))
     release = oversample(real, SMOTENC(["ward", "region"], random_state=0), mixed=mixed)
     release.insert(0, "patient_id", np.arange(len(release)))
     release.insert(1, "seen", pd.date_range("2020-01-01", periods=len(release)))
@@ -140,27 +140,27 @@ def test_rows_that_were_only_repeated_are_named(patients, oversample, leakage):
 
 
 def honest_tables():
-    random = np.random.default_rng(0)
-    normal, counts = random.normal(size=(800, 4)), random.poisson(12, (800, 3)).astype(float)
-    parts = random.poisson(1.5, (800, 4)) + np.array([1, 0, 0, 0])
+    rng = np.random.default_rng(0)
+    normal, counts = rng.normal(size=(800, 4)), rng.poisson(12, (800, 3)).astype(float)
+    parts = rng.poisson(1.5, (800, 4)) + np.array([1, 0, 0, 0])
     visits = np.tile(np.arange(8), 100)[:, None] * [1, 1, 0]
     return {
         "counts": counts,
         "standardised counts": (counts - counts.mean(axis=0)) / counts.std(axis=0),
         "shares of counts": parts / parts.sum(axis=1, keepdims=True),
-        "mostly zeros": (np.exp(normal) * (random.random((800, 4)) < 0.4)).round(2),
+        "mostly zeros": (np.exp(normal) * (rng.random((800, 4)) < 0.4)).round(2),
         "tied columns": np.column_stack([normal[:, :2], normal[:, :2].sum(axis=1), 1.8 * normal[:, 0] + 32]).round(2),
-        "yearly visits": np.repeat(random.uniform(20, 80, (100, 3)).round(1), 8, axis=0) + visits,
+        "yearly visits": np.repeat(rng.uniform(20, 80, (100, 3)).round(1), 8, axis=0) + visits,
     }
 
 
 @pytest.mark.parametrize("name", honest_tables())
 def test_honest_rows_on_lines_raise_no_alarm(name):
-    assert not search(honest_tables()[name], np.random.default_rng(0))[1].is_found
+    assert not search_lines(honest_tables()[name], np.random.default_rng(0))[1].is_found
 
 
 def test_the_control_is_what_spares_them():
-    structure = search(honest_tables()["yearly visits"], np.random.default_rng(0))[1]
+    structure = search_lines(honest_tables()["yearly visits"], np.random.default_rng(0))[1]
     assert structure.on_lines / structure.tested > 0.3
 
 

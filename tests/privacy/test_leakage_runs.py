@@ -10,7 +10,7 @@ import xlsxwriter
 from rich.console import Console
 
 import truing
-from truing.privacy.leakage.classes import ClassAudit
+from truing.privacy.leakage.class_audit import ClassAudit
 from truing.report.terminal import print_report
 
 
@@ -30,7 +30,7 @@ def audit(tmp_path):
 
 
 def test_no_file_of_the_run_holds_a_value(patients, release, audit, monkeypatch):
-    monkeypatch.setattr("truing.privacy.leakage.membership._CLASSIFIERS", 2)
+    monkeypatch.setattr("truing.privacy.leakage.membership.SHADOW_CLASSIFIERS", 2)
     report = audit(release, real=patients, limit=1, redact=False)
     text = "".join(path.read_text() for path in report.folder.rglob("*") if path.is_file())
     assert "25 real rows" in text
@@ -132,7 +132,7 @@ def test_the_command_fails_a_leak_and_imports_no_torch(patients, release, tmp_pa
     patients.to_csv(tmp_path / "real.csv", index=False)
     script = (
         "import sys; from truing.cli import run; from truing.privacy.leakage import membership;"
-        "membership._CLASSIFIERS = 2; code = run(sys.argv[1:]); print(code, 'torch' in sys.modules)"
+        "membership.SHADOW_CLASSIFIERS = 2; code = run(sys.argv[1:]); print(code, 'torch' in sys.modules)"
     )
     arguments = [
         "audit",

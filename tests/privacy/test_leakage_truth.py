@@ -4,21 +4,21 @@ from imblearn.over_sampling import SMOTE
 
 import truing
 from truing.privacy.leakage import membership
-from truing.privacy.leakage.membership import Shadows
+from truing.privacy.leakage.membership import ShadowModels
 
 SHADOWED = {"synthetic_membership_auc", "classifier_membership_auc"}
 
 
 @pytest.fixture(autouse=True)
 def _few_networks(monkeypatch):
-    monkeypatch.setattr(membership, "_CLASSIFIERS", 4)
+    monkeypatch.setattr(membership, "SHADOW_CLASSIFIERS", 4)
 
 
 def strangers(patients):
     """Other people from the same population: its columns are independent, so shuffling each makes new ones."""
-    random = np.random.default_rng(5)
-    rows = patients.iloc[:, :-1].apply(lambda column: random.permutation(column.to_numpy()))
-    return rows.assign(Outcome=random.permutation(patients["Outcome"].to_numpy()))
+    rng = np.random.default_rng(5)
+    rows = patients.iloc[:, :-1].apply(lambda column: rng.permutation(column.to_numpy()))
+    return rows.assign(Outcome=rng.permutation(patients["Outcome"].to_numpy()))
 
 
 def test_the_attacks_see_what_the_usual_measures_miss(patients, oversample, leakage):
@@ -64,11 +64,11 @@ def test_the_wrong_true_rows_cannot_clear_a_release(patients, oversample, leakag
 
 
 def test_shadow_runs_cannot_tell_a_row_that_has_many_twins():
-    random = np.random.default_rng(0)
-    crowd = np.concatenate([random.normal(size=(30, 3)), np.zeros((170, 3))])
-    shadows = Shadows("rare", crowd, crowd[:0], ratio=2, targets=1, seed=0)
+    rng = np.random.default_rng(0)
+    crowd = np.concatenate([rng.normal(size=(30, 3)), np.zeros((170, 3))])
+    shadows = ShadowModels("rare", crowd, crowd[:0], ratio=2, targets=1, seed=0)
     twin, outlier = (membership.Target("t", index) for index in (199, np.abs(crowd).max(axis=1).argmax()))
-    assert shadows.against_output(twin)["auc"] < 0.7 < shadows.against_output(outlier)["auc"]
+    assert shadows.attack_output(twin)["auc"] < 0.7 < shadows.attack_output(outlier)["auc"]
 
 
 def test_true_rows_of_another_table_are_refused(patients, leakage):

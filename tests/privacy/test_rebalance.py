@@ -34,11 +34,11 @@ class Killed(BaseException):
 
 
 def patients(size=1600, shift=1.0, share=0.12):
-    random = np.random.default_rng(0)
-    is_ill = random.random(size) < share
-    frame = pd.DataFrame(random.normal(size=(size, 4)) + shift * is_ill[:, None], columns=MEASURES)
+    rng = np.random.default_rng(0)
+    is_ill = rng.random(size) < share
+    frame = pd.DataFrame(rng.normal(size=(size, 4)) + shift * is_ill[:, None], columns=MEASURES)
     frame.insert(0, "Patient ID", [f"P{number}" for number in range(size)])
-    return frame.assign(ward=random.choice(["=east", "west"], size), Outcome=np.where(is_ill, "ill", "well"))
+    return frame.assign(ward=rng.choice(["=east", "west"], size), Outcome=np.where(is_ill, "ill", "well"))
 
 
 def rebalance(table, out, **options):

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from truing import InputError
 from truing.data.tables import Table, read_table
-from truing.privacy.rebalancing.artefact import ClassWeights, saved_weights
+from truing.privacy.rebalancing.artefact import ClassWeights, load_weights
 from truing.privacy.rebalancing.bounds import read_bounds
-from truing.privacy.rebalancing.budget import drawn_once
+from truing.privacy.rebalancing.budget import sample_once
 from truing.privacy.rebalancing.domains import Categories, Range
 from truing.privacy.rebalancing.mechanisms import UNCOUNTED, Curator
 from truing.privacy.rebalancing.settings import WeightsFile
@@ -26,15 +26,15 @@ SIZE = 4000
 
 @pytest.fixture(scope="module")
 def table():
-    random = np.random.default_rng(0)
-    is_rare, height = random.random(SIZE) < 0.2, random.normal(170, 10, SIZE)
+    rng = np.random.default_rng(0)
+    is_rare, height = rng.random(SIZE) < 0.2, rng.normal(170, 10, SIZE)
     columns = {
         "id": np.arange(SIZE),
         "height": height.round(1),
-        "weight": (height - 100 + random.normal(0, 3, SIZE)).round(),
-        "score": np.where(random.random(SIZE) < 0.3, np.nan, random.integers(0, 5, SIZE) + 5 * is_rare),
-        "seen": pd.Timestamp("2023-03-01") + pd.to_timedelta(random.integers(0, 400, SIZE), unit="D"),
-        'ci"ty': ["Tinyville", *random.choice(["Paris", "Köln"], SIZE - 1)],
+        "weight": (height - 100 + rng.normal(0, 3, SIZE)).round(),
+        "score": np.where(rng.random(SIZE) < 0.3, np.nan, rng.integers(0, 5, SIZE) + 5 * is_rare),
+        "seen": pd.Timestamp("2023-03-01") + pd.to_timedelta(rng.integers(0, 400, SIZE), unit="D"),
+        'ci"ty': ["Tinyville", *rng.choice(["Paris", "Köln"], SIZE - 1)],
         "y": is_rare.astype(int),
     }
     return read_table(pd.DataFrame(columns))
@@ -175,13 +175,13 @@ def test_a_draw_is_repeated_only_if_none_of_it_got_out(tmp_path):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        drawn_once(killed, tmp_path)
-    first = drawn_once(lambda: pd.DataFrame({"x": [1]}), tmp_path)
-    pd.testing.assert_frame_equal(drawn_once(killed, tmp_path), first)
+        sample_once(killed, tmp_path)
+    first = sample_once(lambda: pd.DataFrame({"x": [1]}), tmp_path)
+    pd.testing.assert_frame_equal(sample_once(killed, tmp_path), first)
     [stored] = tmp_path.iterdir()
     stored.write_bytes(stored.read_bytes()[:-20])
     with pytest.raises(InputError, match="could spend the budget twice"):
-        drawn_once(killed, tmp_path)
+        sample_once(killed, tmp_path)
 
 
 def test_loaded_weights_apply_their_thresholds(tmp_path):
@@ -193,4 +193,4 @@ def test_loaded_weights_apply_their_thresholds(tmp_path):
         weights.sample_weight([3])
     (path := tmp_path / "weights.json").write_text(weights.as_json().replace("0.6", "6"))
     with pytest.raises(InputError, match=r"weights\.json, at thresholds"):
-        saved_weights(WeightsFile(), path)
+        load_weights(WeightsFile(), path)

@@ -19,11 +19,11 @@ from truing.fairness.recognition import LAYOUT
 FORMAT = 1
 _CLASSES = {
     "action-table": rules.ActionTable,
-    "lookup": rules.Lookup,
-    "encoder": rules.Encoder,
-    "network": rules.Network,
+    "lookup": rules.LookupTable,
+    "encoder": rules.ObservationEncoder,
+    "network": rules.MlpRule,
     "ranker": rules.Ranker,
-    "opaque": rules.Opaque,
+    "opaque": rules.OpaqueRule,
 }
 _TAGS = {kind: tag for tag, kind in _CLASSES.items()}
 
@@ -34,7 +34,7 @@ class Unstorable(InputError):
 
 def save(path: Path, content: Any) -> None:
     arrays: list[np.ndarray] = []
-    layout = json.dumps({"format": FORMAT, "content": _packed(content, arrays)}).encode()
+    layout = json.dumps({"format": FORMAT, "content": _pack(content, arrays)}).encode()
     named: dict[str, Any] = {str(place): array for place, array in enumerate(arrays)}
     named[LAYOUT] = np.frombuffer(layout, dtype=np.uint8)
     with replacing(path) as partial, partial.open("wb") as file:
@@ -46,7 +46,7 @@ def read(path: Path) -> Any:
     try:
         layout = json.loads(arrays[LAYOUT].tobytes())
         if (version := layout["format"]) <= FORMAT:
-            return _unpacked(layout["content"], arrays)
+            return _unpack(layout["content"], arrays)
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} is not as fair-policy wrote it ({first_line(error)}). Repeat the repair.") from None
     raise InputError(f"{path} has format {version}, and this version reads {FORMAT}. Upgrade truing.")
@@ -54,12 +54,12 @@ def read(path: Path) -> Any:
 
 def digest(content: Any) -> str:
     arrays: list[np.ndarray] = []
-    layout = _packed(content, arrays)
+    layout = _pack(content, arrays)
     hashes = [hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data) for array in arrays]
     return fingerprint([layout, [(array.dtype.str, array.shape) for array in arrays], [h.hexdigest() for h in hashes]])
 
 
-def _packed(value: Any, arrays: list[np.ndarray]) -> Any:
+def _pack(value: Any, arrays: list[np.ndarray]) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, int | float | str):
@@ -71,11 +71,11 @@ def _packed(value: Any, arrays: list[np.ndarray]) -> Any:
         arrays.append(value)
         return {"tensor" if is_tensor else "array": len(arrays) - 1}
     if isinstance(value, list | tuple):
-        return {"list" if isinstance(value, list) else "tuple": [_packed(part, arrays) for part in value]}
+        return {"list" if isinstance(value, list) else "tuple": [_pack(part, arrays) for part in value]}
     if isinstance(value, Mapping):
-        return {"dict": [[_packed(key, arrays), _packed(part, arrays)] for key, part in value.items()]}
+        return {"dict": [[_pack(key, arrays), _pack(part, arrays)] for key, part in value.items()]}
     if type(value) in _TAGS:
-        parts = {field.name: _packed(getattr(value, field.name), arrays) for field in dataclasses.fields(value)}
+        parts = {field.name: _pack(getattr(value, field.name), arrays) for field in dataclasses.fields(value)}
         return {_TAGS[type(value)]: parts}
     raise Unstorable(
         f"optimise returned a policy that holds a {type(value).__name__}, which only pickle could save. Return "
@@ -83,7 +83,7 @@ def _packed(value: Any, arrays: list[np.ndarray]) -> Any:
     )
 
 
-def _unpacked(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+def _unpack(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
     if not isinstance(value, dict):
         return value
     ((tag, content),) = value.items()
@@ -94,7 +94,7 @@ def _unpacked(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
 
         return torch.from_numpy(arrays[str(content)])
     if tag in ("list", "tuple"):
-        return (list if tag == "list" else tuple)(_unpacked(part, arrays) for part in content)
+        return (list if tag == "list" else tuple)(_unpack(part, arrays) for part in content)
     if tag == "dict":
-        return {_unpacked(key, arrays): _unpacked(part, arrays) for key, part in content}
-    return _CLASSES[tag](**{name: _unpacked(part, arrays) for name, part in content.items()})
+        return {_unpack(key, arrays): _unpack(part, arrays) for key, part in content}
+    return _CLASSES[tag](**{name: _unpack(part, arrays) for name, part in content.items()})

@@ -16,11 +16,11 @@ from truing.core.subjects import Work
 from truing.core.wording import flag
 from truing.fairness import policies, recognition
 from truing.fairness.learners.learner import Learner
-from truing.fairness.metrics import OPTIMA, POLICY, RETURNS, Judging, landmarks
-from truing.fairness.mixtures import Mixture, learning_for, problem_of, refuse_second_policy
+from truing.fairness.metrics import OPTIMA, POLICY, RETURNS, FairnessEvaluator, read_baseline_returns
+from truing.fairness.mixtures import Mixture, problem_of, refuse_second_policy, resolve_learner_options
 from truing.fairness.problems.problem import Problem
 from truing.fairness.rules import Evaluable
-from truing.fairness.settings import Learning, QuantileFairness
+from truing.fairness.settings import LearnerOptions, QuantileFairness
 
 
 @dataclass(frozen=True)
@@ -34,17 +34,17 @@ class FairnessCheckImpl(CheckImpl):
         if scope.limit:
             raise InputError("quantile-fairness has no list of items to cut short. Drop --limit.")
         self._settings, self._scope = settings, scope
-        self._learning: Learning = settings
+        self._learning: LearnerOptions = settings
         self._is_first = True
         self._policies: dict[str, policies.Policy] = {}
-        self._judging = Judging(derive_seed(scope.seed, "verifying"))
+        self._evaluator = FairnessEvaluator(derive_seed(scope.seed, "verifying"))
 
     def admit(self, subject: Any) -> dict[str, Work]:
         """An original comes first, and the subject then has its optima learned in the same way."""
         problem, settings = problem_of(subject), self._settings
         is_original = self._is_first and self._scope.has_original
         if self._is_first:
-            self._learning, self._is_first = learning_for(subject, settings), False
+            self._learning, self._is_first = resolve_learner_options(subject, settings), False
         for note in problem.notes:
             self._scope.note(note)
         if not isinstance(subject, Mixture):
@@ -61,7 +61,7 @@ class FairnessCheckImpl(CheckImpl):
         return {QuantileFairness.name: Work(replies=len(problem.stakeholders) + 1, helper=self._learner(problem))}
 
     def measure(self, subject: Any, evidence: Evidence) -> None:
-        self._measure_landmarks(problem_of(subject), evidence)
+        self._measure_baselines(problem_of(subject), evidence)
 
         def examined(_: list[_Item]) -> list[Row]:
             return [self._policy_row(subject, evidence)]
@@ -69,31 +69,33 @@ class FairnessCheckImpl(CheckImpl):
         evidence.collect(RETURNS, [_Item(POLICY)], examined, batch_size=1, label="Returns of the policy")
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
-        return self._judging.judge(trial, card)
+        return self._evaluator.evaluate(trial, card)
 
-    def _measure_landmarks(self, problem: Problem, evidence: Evidence) -> None:
+    def _measure_baselines(self, problem: Problem, evidence: Evidence) -> None:
         """Each stakeholder's optimum, and its worst policy or else the random one. They belong to the whole run."""
         learner, key, seed = self._learner(problem), _key(problem), self._scope.seed
         units = list(enumerate(np.eye(len(problem.stakeholders))))
         items = [_Item(f"{key}/best/{index}", unit) for index, unit in units]
         if learner.is_exact:
             items += [_Item(f"{key}/worst/{index}", -unit) for index, unit in units]
-        elif problem.chance(seed):
+        elif problem.random_policy(seed):
             items.append(_Item(f"{key}/random"))
 
-        def landmark(item: _Item) -> Row:
-            rule = problem.chance(seed) if item.weights is None else learner(item.weights)
+        def measure_baseline(item: _Item) -> Row:
+            rule = problem.random_policy(seed) if item.weights is None else learner(item.weights)
             return {"returns": self._returns(problem, rule).tolist() if rule else None}
 
-        evidence.common.collect(OPTIMA, items, lambda batch: map(landmark, batch), batch_size=1, label="Optima")
+        evidence.common.collect(OPTIMA, items, lambda batch: map(measure_baseline, batch), batch_size=1, label="Optima")
 
     def _policy_row(self, subject: Any, evidence: Evidence) -> Row:
         problem = problem_of(subject)
         learner, key = self._learner(problem), _key(problem)
-        policy = policies.saved(subject) if isinstance(subject, Mixture) else self._policies[problem.fingerprint()]
-        ranges = np.ptp(np.concatenate(landmarks(evidence, key)).mean(axis=1), axis=0)
+        policy = (
+            policies.from_mixture(subject) if isinstance(subject, Mixture) else self._policies[problem.fingerprint()]
+        )
+        ranges = np.ptp(np.concatenate(read_baseline_returns(evidence, key)).mean(axis=1), axis=0)
         searched = partial(self._returns, problem, purpose="searching")
-        members = policy.members or policies.usual(
+        members = policy.members or policies.find_built_in(
             policy.identity, problem, learner, ranges, searched, self._scope.seed
         )
         each = np.array([self._returns(problem, rule) for _, rule in members])
@@ -104,7 +106,7 @@ class FairnessCheckImpl(CheckImpl):
             "stakeholders": problem.stakeholders,
             "learner": learner.name,
             "exact": learner.is_exact,
-            "grains": None if problem.grains is None else problem.grains.tolist(),
+            "grains": None if problem.resolutions is None else problem.resolutions.tolist(),
             "returns": np.tensordot([share for share, _ in members], each, 1).tolist(),
             # For each stakeholder, the episodes of the member that serves it best, which its optimum has to match.
             "best_member": each[each.mean(axis=1).argmax(axis=0), :, np.arange(len(ranges))].T.tolist(),

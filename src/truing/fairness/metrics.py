@@ -10,24 +10,24 @@ from truing.core.scorecard import Scorecard, quantity
 from truing.core.wording import count, number, some
 from truing.fairness import figures, recognition
 from truing.fairness.quantiles.reference import Reference
-from truing.fairness.quantiles.welfare import StakeholderQuantiles, Yardstick, gini, nash_welfare
+from truing.fairness.quantiles.welfare import Baselines, StakeholderQuantiles, gini, nash_welfare
 
 OPTIMA, RETURNS, POLICY = "optima", "returns", "policy"
 """The two tables of evidence, and the one row of the second."""
 _TOLERATED_SHORTFALL = 0.1  # Of a learned optimum, as a share of its stakeholder's range.
 
 
-class Judging:
+class FairnessEvaluator:
     def __init__(self, seed: int) -> None:
         self._seed = seed
-        self._yardsticks: dict[str, Yardstick] = {}
+        self._baselines: dict[str, Baselines] = {}
 
-    def judge(self, trial: Trial, card: Scorecard) -> str:
+    def evaluate(self, trial: Trial, card: Scorecard) -> str:
         rows = [evidence.rows(RETURNS)[POLICY] for evidence in (trial.evidence, trial.before) if evidence]
         row = rows[0]
-        now = self._standing(row, trial.evidence)
-        before = self._standing(rows[1], trial.before) if trial.before else None
-        names, reached = now.yardstick.stakeholders, number(now.quantile.value, "share")
+        now = self._read_result(row, trial.evidence)
+        before = self._read_result(rows[1], trial.before) if trial.before else None
+        names, reached = now.baselines.stakeholders, number(now.quantile.value, "share")
         card.add(
             "quantile",
             now.quantile,
@@ -36,32 +36,32 @@ class Judging:
         )
         card.add("nash_welfare", now.welfare(nash_welfare))
         card.add("gini", now.welfare(gini))
-        if before and (before.yardstick.stakeholders != names or before.episodes.shape != now.episodes.shape):
+        if before and (before.baselines.stakeholders != names or before.episodes.shape != now.episodes.shape):
             card.note("The original has other stakeholders, so the two are not compared.")
             before, rows = None, [row]
         if before:
             advice = "Keep the original policy, or search for longer."
             card.add("quantile_change", now.change_from(before), advice=advice)
         if row["exact"]:
-            _mention_the_indifferent(now.yardstick, card)
+            _note_constant_returns(now.baselines, card)
         else:
             examined = [one["best_member"] for one in rows if one["problem"] == row["problem"]]
-            _doubt_the_optima(now, examined, _how_to_learn_more(row), card)
+            _validate_optima(now, examined, _how_to_learn_more(row), card)
         _record(now, row["learner"], card)
         figures.show(now, before, card)
         everyone = f"each of {count(len(names), 'stakeholder')}" if len(names) > 1 else names[0]
-        return f"{now.label} gives {everyone} at least the {reached} quantile" + figures.winners(now, before)
+        return f"{now.label} gives {everyone} at least the {reached} quantile" + figures.describe_changes(now, before)
 
-    def _standing(self, row: Row, evidence: Evidence) -> StakeholderQuantiles:
+    def _read_result(self, row: Row, evidence: Evidence) -> StakeholderQuantiles:
         """Sampling a reference is slow, so the policies of one problem share it."""
-        if (problem := row["problem"]) not in self._yardsticks:
-            optima, others = landmarks(evidence, problem)
+        if (problem := row["problem"]) not in self._baselines:
+            optima, others = read_baseline_returns(evidence, problem)
             reference = Reference(optima, self._seed, None if row["grains"] is None else np.array(row["grains"]))
-            self._yardsticks[problem] = Yardstick(row["stakeholders"], reference, optima, others)
-        return StakeholderQuantiles(self._yardsticks[problem], row["label"], np.array(row["returns"]))
+            self._baselines[problem] = Baselines(row["stakeholders"], reference, optima, others)
+        return StakeholderQuantiles(self._baselines[problem], row["label"], np.array(row["returns"]))
 
 
-def landmarks(evidence: Evidence, problem: str) -> tuple[np.ndarray, np.ndarray]:
+def read_baseline_returns(evidence: Evidence, problem: str) -> tuple[np.ndarray, np.ndarray]:
     """The returns of the optima, and those of the worst policies or the random one."""
     rows = {id: row["returns"] for id, row in evidence.common.rows(OPTIMA).items() if id.startswith(problem)}
     optima = np.array([returns for id, returns in rows.items() if "/best/" in id])
@@ -69,13 +69,13 @@ def landmarks(evidence: Evidence, problem: str) -> tuple[np.ndarray, np.ndarray]
     return optima, others.reshape(-1, *optima.shape[1:])
 
 
-def _record(standing: StakeholderQuantiles, learner: str, card: Scorecard) -> None:
-    yardstick, episodes = standing.yardstick, standing.episodes
-    for index, (name, share) in enumerate(zip(yardstick.stakeholders, standing.shares().tolist(), strict=True)):
-        quantile, returns = quantity(standing.quantiles[index]), quantity(standing.mean(episodes[:, index]))
+def _record(result: StakeholderQuantiles, learner: str, card: Scorecard) -> None:
+    baselines, episodes = result.baselines, result.episodes
+    for index, (name, share) in enumerate(zip(baselines.stakeholders, result.shares().tolist(), strict=True)):
+        quantile, returns = quantity(result.quantiles[index]), quantity(result.mean(episodes[:, index]))
         card.item(name, quantile=quantile, returns=returns, share_of_best={"value": share})
-    how = "exact" if standing.is_exact else f"means of {len(episodes):,} episodes that no search or learner saw"
-    card.note(f"The reference is {yardstick.reference}.")
+    how = "exact" if result.is_exact else f"means of {len(episodes):,} episodes that no search or learner saw"
+    card.note(f"The reference is {baselines.reference}.")
     card.note(f"Optima come from {learner}, and returns are {how}.")
 
 
@@ -85,29 +85,29 @@ def _how_to_learn_more(row: Row) -> str:
     return "Raise --learning-steps, or try another --learner."
 
 
-def _mention_the_indifferent(yardstick: Yardstick, card: Scorecard) -> None:
+def _note_constant_returns(baselines: Baselines, card: Scorecard) -> None:
     """Whoever gets the same from every policy is always at 100%. That is how a broken reward looks."""
-    if len(unmoved := yardstick.unmoved) == len(yardstick.stakeholders):
+    if len(indifferent := baselines.indifferent) == len(baselines.stakeholders):
         card.doubt("every policy gives each stakeholder the same, so any would pass", "Check the rewards.")
-    elif unmoved:
-        card.note(f"Every policy gives {some(unmoved)} the same. Check that this is meant.")
+    elif indifferent:
+        card.note(f"Every policy gives {some(indifferent)} the same. Check that this is meant.")
 
 
-def _doubt_the_optima(standing: StakeholderQuantiles, examined: Sequence[Any], advice: str, card: Scorecard) -> None:
+def _validate_optima(result: StakeholderQuantiles, examined: Sequence[Any], advice: str, card: Scorecard) -> None:
     """Against a hull of poor policies any policy looks fair, so a learner has to show that it found good ones."""
-    yardstick = standing.yardstick
-    names, reference = yardstick.stakeholders, yardstick.reference
+    baselines = result.baselines
+    names, reference = baselines.stakeholders, baselines.reference
     if not reference.rank and len(names) > 1:
         says = "the learner gave all stakeholders the same returns, so either they agree or it did not learn"
         card.doubt(says, f"{advice} If the returns are noisy, raise --episodes.")
         return
-    if len(yardstick.others) and (unmoved := yardstick.unmoved):
-        card.doubt(f"the learner found nothing that serves {some(unmoved)} better than chance", advice)
-    rivals, beaten = np.concatenate([yardstick.known, examined]), []
+    if len(baselines.others) and (indifferent := baselines.indifferent):
+        card.doubt(f"the learner found nothing that serves {some(indifferent)} better than chance", advice)
+    rivals, beaten = np.concatenate([baselines.known, examined]), []
     for index, name in enumerate(names):
         returns = rivals[:, :, index]
         slack = _TOLERATED_SHORTFALL * np.ptp(returns.mean(axis=1)) + reference.tie[index]
-        leads = (standing.mean(rival - returns[index]).interval() or (0.0, 0.0) for rival in returns)
+        leads = (result.mean(rival - returns[index]).interval() or (0.0, 0.0) for rival in returns)
         if max(low for low, _ in leads) > slack:
             beaten.append(name)
     if beaten:

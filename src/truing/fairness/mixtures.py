@@ -17,8 +17,8 @@ from truing.data.cells import column_key
 from truing.fairness import archives, recognition
 from truing.fairness.problems.problem import Problem
 from truing.fairness.problems.validation import as_numbers
-from truing.fairness.rules import Opaque, Ranker, Rule
-from truing.fairness.settings import EnvironmentKind, Learning, ProcessKind, RepliesKind
+from truing.fairness.rules import OpaqueRule, Ranker, Rule
+from truing.fairness.settings import EnvironmentKind, LearnerOptions, ProcessKind, RepliesKind
 
 _REOPENED_AS: dict[str, type[SubjectKind]] = {
     recognition.PROCESS: ProcessKind,
@@ -49,14 +49,14 @@ class Mixture(Attachment):
     def reset(self, seed: int | None = None) -> Any:
         """Starts an episode: draws a member, and returns it. For a black box, that is what its optimise returned."""
         self._rng = self._rng if seed is None else np.random.default_rng(seed)
-        self._member = member = self._drawn()
-        return copy.deepcopy(member.policy) if isinstance(member, Opaque) else member
+        self._member = member = self._sample_member()
+        return copy.deepcopy(member.policy) if isinstance(member, OpaqueRule) else member
 
     def act(self, observation: Any) -> Any:
         """The action for this observation or, given the scores of a prompt's replies, the place of the one to send."""
         if isinstance(self.members[0], Ranker):  # Each prompt is an episode.
-            return self._drawn().act(self._scores(observation))
-        self._member = self._member or self._drawn()
+            return self._sample_member().act(self._scores(observation))
+        self._member = self._member or self._sample_member()
         return self._member.act(observation)
 
     @property
@@ -73,7 +73,7 @@ class Mixture(Attachment):
             with suppress(InputError):
                 problem = _REOPENED_AS[self.kind].parse(origin["options"]).build(origin["target"])
                 if problem.fingerprint() == self._made_for["fingerprint"]:
-                    return self.fitted(problem)
+                    return self.require_compatible(problem)
         raise InputError(
             f"{self.name} was made for {origin['target'] if origin else f'a {self.kind}'}, which {reason}. "
             "Give that as the subject, and the repair's folder as --policy."
@@ -82,9 +82,9 @@ class Mixture(Attachment):
     def attach_to(self, subject: Any) -> "Mixture":
         if Capability.REWARDS not in subject.capabilities:
             return self
-        return replace(self, _attached=self.fitted(problem_of(subject)))
+        return replace(self, _attached=self.require_compatible(problem_of(subject)))
 
-    def fitted(self, problem: Problem) -> Problem:
+    def require_compatible(self, problem: Problem) -> Problem:
         # A ranker's weights mean nothing for other groups. The other members never see a reward.
         ours, theirs = (list(map(column_key, one.stakeholders)) for one in (self, problem))
         if isinstance(self.members[0], Ranker) and ours != theirs:
@@ -110,7 +110,7 @@ class Mixture(Attachment):
     def release(self) -> None:
         """There are no weights to free."""
 
-    def _drawn(self) -> Rule:
+    def _sample_member(self) -> Rule:
         return self.members[self._rng.choice(len(self.members), p=self.shares)]
 
     def _scores(self, replies: Any) -> np.ndarray:
@@ -130,11 +130,11 @@ class Mixture(Attachment):
         return scores
 
 
-def learning_for(subject: Any, settings: Learning) -> Learning:
+def resolve_learner_options(subject: Any, settings: LearnerOptions) -> LearnerOptions:
     """A mixture's reference depends on how the optima are learned, so that stays as it was, unless it is given anew."""
     given = settings.given()
     inherits = isinstance(subject, Mixture) and not given.keys() & {"learner", "algorithm"}
-    return Learning.parse((subject._made_for["learning"] if inherits else {}) | given)
+    return LearnerOptions.parse((subject._made_for["learning"] if inherits else {}) | given)
 
 
 def refuse_second_policy(subject: Any, policy: Any) -> None:

@@ -25,7 +25,7 @@ from truing.fairness.quantiles import solvers
 from truing.fairness.rules import Evaluable, Rule
 from truing.fairness.settings import MixtureFile
 
-USUAL = ("utilitarian", "normalised-utilitarian", "egalitarian", "random")
+BUILT_IN = ("utilitarian", "normalised-utilitarian", "egalitarian", "random")
 _PROBE_EPISODES = 30
 
 Members = list[tuple[float, Evaluable]]
@@ -39,19 +39,19 @@ class Policy:
     """None for one of the usual policies, which is yet to be found."""
 
 
-def saved(mixture: Mixture) -> Policy:
+def from_mixture(mixture: Mixture) -> Policy:
     members: Members = list(zip(mixture.shares.tolist(), mixture.members, strict=True))
     return Policy("the mixture", mixture.fingerprint(), members)
 
 
 def read_policy(source: Any, problem: Problem) -> Policy:
     """A name is one of the usual policies, else a file, else a column of the replies."""
-    source, place = USUAL[0] if source is None else source, "--policy"
+    source, place = BUILT_IN[0] if source is None else source, "--policy"
     if isinstance(source, str | os.PathLike):
         path = user_path(source)
         name = path.name.lower().replace("normalized", "normalised")  # A config puts its own folder before a name.
-        if name in USUAL and not os.path.lexists(path):
-            if name == "random" and problem.chance(0) is None:
+        if name in BUILT_IN and not os.path.lexists(path):
+            if name == "random" and problem.random_policy(0) is None:
                 raise InputError(f"Only {problem.name} knows what a random policy is. Give one as policy= instead.")
             return Policy(f"the {name} policy", name)
         if os.path.lexists(path) or path.suffix:
@@ -59,11 +59,11 @@ def read_policy(source: Any, problem: Problem) -> Policy:
         elif problem.kind == recognition.REPLIES:
             source = path.name
         elif problem.kind != recognition.BLACK_BOX:
-            raise InputError(f"--policy {source} is no file, and no policy has that name. {suggest(name, USUAL)}")
+            raise InputError(f"--policy {source} is no file, and no policy has that name. {suggest(name, BUILT_IN)}")
     if isinstance(source, Mixture):
-        source.fitted(problem)
-        return saved(source)
-    rule = problem.adopt(source, place)
+        source.require_compatible(problem)
+        return from_mixture(source)
+    rule = problem.as_rule(source, place)
     try:
         identity = archives.digest(rule)
     except archives.Unstorable:  # A function has no content to go by, and is known by its returns.
@@ -71,7 +71,7 @@ def read_policy(source: Any, problem: Problem) -> Policy:
     return Policy("the policy given", identity, [(1.0, rule)])
 
 
-def usual(
+def find_built_in(
     name: str,
     problem: Problem,
     learner: Learner,
@@ -81,8 +81,8 @@ def usual(
 ) -> Members:
     """`ranges` holds how far each stakeholder's best return lies above its worst."""
     if name == "random":
-        chance = problem.chance(seed)
-        return [(1.0, chance)] if chance else []
+        random_policy = problem.random_policy(seed)
+        return [(1.0, random_policy)] if random_policy else []
     if name != "egalitarian":
         weights = np.ones(len(ranges)) if name == "utilitarian" else 1 / np.where(ranges > 0, ranges, np.inf)
         return [(1.0, learner(weights / weights.sum() if weights.any() else weights))]
@@ -94,7 +94,7 @@ def usual(
     size = len(ranges)
     # One unit for all, since it is the raw returns that are compared.
     unit = np.full(size, ranges[ranges > 0].min(initial=ranges.max()) or 1.0)
-    pool = solvers.Pool(find, np.zeros(size), unit, size + learner.usual_calls)
+    pool = solvers.Pool(find, np.zeros(size), unit, size + learner.default_max_calls)
     pool.add_optima()
     return [(float(share), rule) for share, rule in zip(solvers.egalitarian(pool), pool.rules, strict=False) if share]
 

@@ -26,8 +26,8 @@ LAYOUT = "truing_mixture"
 _ENVIRONMENT_ID = re.compile(r"([\w.-]+/)?[\w.-]+-v\d+")
 _REPLY_WORD = re.compile("|".join(REPLY_COLUMNS + NESTED_COLUMNS).encode(), re.IGNORECASE)
 _PROMPT_OR_SCORE_WORD = re.compile("|".join((*PROMPT_COLUMNS, "score", "reward")).encode(), re.IGNORECASE)
-_OPENING_BYTES = 50_000
-_ROWS_TO_TELL_BY = 20_000
+_HEAD_BYTES = 50_000
+_ROWS_SNIFFED = 20_000
 
 
 def arrays_in(target: Any) -> set[str]:
@@ -92,7 +92,7 @@ def holds_replies(target: Any) -> bool:
     if not is_table(target):
         return False
     if not isinstance(target, str | os.PathLike):
-        return _holds_replies(target[:_ROWS_TO_TELL_BY] if isinstance(target, list) else target.head(_ROWS_TO_TELL_BY))
+        return _holds_replies(target[:_ROWS_SNIFFED] if isinstance(target, list) else target.head(_ROWS_SNIFFED))
     with suppress(OSError):
         path = user_path(target).resolve()
         return path.is_file() and _file_holds_replies(path, path.stat().st_mtime_ns, path.stat().st_size)
@@ -108,14 +108,14 @@ def _file_holds_replies(path: Path, *_version: int) -> bool:
 def _holds_replies(target: Any) -> bool:
     """Only a table whose opening speaks of replies, and of prompts or scores, is read to find out."""
     with suppress(ValueError, OSError, zipfile.BadZipFile):
-        if _REPLY_WORD.search(opening := _opening(target)) and _PROMPT_OR_SCORE_WORD.search(opening):
+        if _REPLY_WORD.search(head := _read_head(target)) and _PROMPT_OR_SCORE_WORD.search(head):
             from truing.fairness.problems.reply_tables import looks_like_replies
 
             return looks_like_replies(target)
     return False
 
 
-def _opening(target: Any) -> bytes:
+def _read_head(target: Any) -> bytes:
     if not isinstance(path := target, Path):
         return str(list(target[0] if isinstance(target, list) else getattr(target, "columns", ()))).encode()
     if suffix_of(path) in PARQUET_SUFFIXES:
@@ -126,4 +126,4 @@ def _opening(target: Any) -> bytes:
         return read_start(path).replace(b"\0", b"")
     with zipfile.ZipFile(path) as workbook:
         parts = (name for name in workbook.namelist() if name.endswith(("sharedStrings.xml", "sheet1.xml")))
-        return b"".join(workbook.open(name).read(_OPENING_BYTES) for name in parts)
+        return b"".join(workbook.open(name).read(_HEAD_BYTES) for name in parts)

@@ -18,31 +18,33 @@ from truing.core.wording import count
 from truing.fairness import archives, figures, recognition
 from truing.fairness.artefact import FILE, save_mixture
 from truing.fairness.learners.learner import Learner
-from truing.fairness.mixtures import learning_for, problem_of, refuse_second_policy
+from truing.fairness.mixtures import problem_of, refuse_second_policy, resolve_learner_options
 from truing.fairness.problems.problem import Problem
 from truing.fairness.quantiles import solvers
 from truing.fairness.quantiles.reference import Reference
 from truing.fairness.rules import Rule
-from truing.fairness.settings import FairPolicy, Learning, MixtureFile, QuantileFairness
+from truing.fairness.settings import FairPolicy, LearnerOptions, MixtureFile, QuantileFairness
 
-_SECONDS_WORTH_KEEPING = 0.2
+MIN_SECONDS_TO_CACHE = 0.2
 _CALLS_PER_STAKEHOLDER = 8  # About what column generation takes, for the estimate of time.
 
 
 class FairPolicyRepairImpl(RepairImpl):
     def __init__(self, settings: FairPolicy, subject: Any, scope: Scope) -> None:
         self._settings, self._scope, self._problem = settings, scope, problem_of(subject)
-        self._subject, self._learning = subject, learning_for(subject, settings)
+        self._subject, self._learning = subject, resolve_learner_options(subject, settings)
         self._learner = self._problem.learner(self._learning, scope.seed)
         self._size = size = len(self._problem.stakeholders)
         # Where transitions are given, the check finds the true optima, whatever the search learned.
-        self._checked_with = {} if self._problem.kind == recognition.PROCESS else self._learning.given()
+        self._check_options = {} if self._problem.kind == recognition.PROCESS else self._learning.given()
         if settings.solver == "column-generation":
-            more = self._learner.usual_calls if settings.max_learner_calls is None else settings.max_learner_calls
+            more = self._learner.default_max_calls if settings.max_learner_calls is None else settings.max_learner_calls
             self._max_calls, calls = float(size + more), min(more, _CALLS_PER_STAKEHOLDER * size)
         else:
             self._max_calls = math.inf
-            calls = solvers.paper_rounds(size, settings.solver_tolerance) * solvers.halvings(settings.solver_tolerance)
+            calls = solvers.paper_rounds(size, settings.solver_tolerance) * solvers.bisection_steps(
+                settings.solver_tolerance
+            )
         self.helper_work = [Work(replies=calls, helper=self._learner)]
         # Refuses a policy that cannot be saved, before all the others are found.
         if self._problem.kind == recognition.BLACK_BOX:
@@ -52,13 +54,15 @@ class FairPolicyRepairImpl(RepairImpl):
         for check in checks:
             if isinstance(check, QuantileFairness):
                 refuse_second_policy(self._subject, check.policy)
-        options = Learning().model_dump() | self._checked_with
+        options = LearnerOptions().model_dump() | self._check_options
         return [check.model_copy(update=options) for check in checks]
 
     def write(self, subject: Any, staging: Path, scratch: Path) -> Artefact:
         settings, problem, seed = self._settings, self._problem, derive_seed(self._scope.seed, "searching")
         oracle = _Oracle(problem, self._learner, self._learning.episodes, seed, scratch)
-        reference = Reference(np.array([oracle.answer(unit)[1] for unit in np.eye(self._size)]), seed, problem.grains)
+        reference = Reference(
+            np.array([oracle.answer(unit)[1] for unit in np.eye(self._size)]), seed, problem.resolutions
+        )
         pool = solvers.Pool(oracle.find, reference.floor, reference.scale, self._max_calls)
         pool.add_optima()
         if settings.solver == "column-generation":
@@ -66,8 +70,10 @@ class FairPolicyRepairImpl(RepairImpl):
         else:
             shares = solvers.multiplicative_weights(pool, reference, settings.solver_tolerance)
         kept = np.argsort(-shares, kind="stable")[: np.count_nonzero(shares)]
-        save_mixture(staging, shares[kept], [pool.rules[index] for index in kept], problem, self._checked_with)
-        stopped = ", which is the limit: a higher --max-learner-calls may find a fairer one" if pool.is_spent else ""
+        save_mixture(staging, shares[kept], [pool.rules[index] for index in kept], problem, self._check_options)
+        stopped = (
+            ", which is the limit: a higher --max-learner-calls may find a fairer one" if pool.is_exhausted else ""
+        )
         return Artefact(
             path=FILE,
             loader=MixtureFile.name,
@@ -78,7 +84,7 @@ class FairPolicyRepairImpl(RepairImpl):
                 "members": len(kept),
                 "quantile_in_search": float(reference.quantiles(pool.mixed(shares)).min()),
             },
-            pictures=[figures.search_course(pool, reference)] if settings.solver == "column-generation" else [],
+            pictures=[figures.plot_search(pool, reference)] if settings.solver == "column-generation" else [],
             tables=[figures.members_table(pool, shares, kept, problem.stakeholders)],
         )
 
@@ -103,6 +109,6 @@ class _Oracle:
         rule = self._learner(weights)
         if (key := archives.digest(rule)) not in self._returns:
             self._returns[key] = self._problem.returns(rule, self._episodes, self._seed)
-        if time.monotonic() - start > _SECONDS_WORTH_KEEPING:
+        if time.monotonic() - start > MIN_SECONDS_TO_CACHE:
             archives.save(path, (rule, self._returns[key]))
         return rule, self._returns[key]

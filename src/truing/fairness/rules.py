@@ -32,14 +32,14 @@ class ActionTable(Rule):
 
 
 @dataclass(eq=False)
-class Lookup(Rule):
+class LookupTable(Rule):
     """An action for each observation that was met. Any other is treated as the nearest of those."""
 
     observations: np.ndarray
     actions: np.ndarray
 
     def act(self, observation: Any) -> int:
-        parts = _sized(observation, self.observations.shape[1])
+        parts = _flatten_checked(observation, self.observations.shape[1])
         row = self._rows.get(tuple(parts.tolist()))
         return int(self.actions[np.abs(self.observations - parts).sum(axis=1).argmin() if row is None else row])
 
@@ -49,7 +49,7 @@ class Lookup(Rule):
 
 
 @dataclass(eq=False)
-class Encoder:
+class ObservationEncoder:
     """From an observation to a network's input: `(part - centre) / radius`, or one-hot where a part has `levels`."""
 
     centre: np.ndarray
@@ -57,7 +57,7 @@ class Encoder:
     levels: np.ndarray
 
     def __call__(self, observation: Any) -> np.ndarray:
-        parts = (_sized(observation, len(self.centre)) - self.centre) / self.radius
+        parts = (_flatten_checked(observation, len(self.centre)) - self.centre) / self.radius
         source, level = self._layout
         return np.where(level < 0, parts[source], parts[source] == level).astype(np.float32)
 
@@ -72,10 +72,10 @@ class Encoder:
 
 
 @dataclass(eq=False)
-class Network(Rule):
+class MlpRule(Rule):
     """A perceptron. Its output is the `best` of the actions from `low` on, or is `clipped` or `squashed` to a box."""
 
-    encoder: Encoder
+    encoder: ObservationEncoder
     layers: list[tuple[np.ndarray, np.ndarray]]
     activation: str
     output: str
@@ -119,7 +119,7 @@ class Ranker(Rule):
 
 
 @dataclass(eq=False)
-class Opaque(Rule):
+class OpaqueRule(Rule):
     """Whatever the user's own `optimise` returned."""
 
     policy: Any
@@ -129,7 +129,7 @@ class Opaque(Rule):
 
 
 @dataclass(eq=False)
-class Live(Rule):
+class CallableRule(Rule):
     """A function from an observation to an action."""
 
     function: Callable[[Any], Any]
@@ -139,26 +139,26 @@ class Live(Rule):
 
 
 @dataclass(eq=False)
-class Chances:
+class ActionProbabilities:
     """A probability for each state and action, or for each reply. It is evaluated exactly, and never acts."""
 
     probabilities: np.ndarray
 
 
-Evaluable = Rule | Chances
+Evaluable = Rule | ActionProbabilities
 
 
-def flat(observation: Any) -> np.ndarray:
+def flatten(observation: Any) -> np.ndarray:
     """The numbers in an observation. A dictionary's come in the order of its sorted keys."""
     if isinstance(observation, Mapping):
         observation = tuple(observation[key] for key in sorted(observation))
     if isinstance(observation, tuple):
-        return np.concatenate([flat(part) for part in observation])
+        return np.concatenate([flatten(part) for part in observation])
     return np.asarray(observation, dtype=float).ravel()
 
 
-def _sized(observation: Any, size: int) -> np.ndarray:
-    parts = flat(observation)
+def _flatten_checked(observation: Any, size: int) -> np.ndarray:
+    parts = flatten(observation)
     if len(parts) != size:
         raise InputError(
             f"This policy takes observations of {size} numbers, and got one of {len(parts)}. "

@@ -14,12 +14,12 @@ from truing.core.subjects import Capability
 from truing.data.settings import Name
 from truing.fairness import recognition
 
-EPISODES = 500
-ALWAYS_WITHIN_REACH = 1 / math.e
+DEFAULT_EPISODES = 500
+GUARANTEED_QUANTILE = 1 / math.e
 _REWARDS = frozenset({Capability.REWARDS})
 
 
-class Learning(Settings):
+class LearnerOptions(Settings):
     """The options that say how the best policy for some weights is found, and how its returns are measured."""
 
     learner: Annotated[Literal["auto", "policy-iteration", "q-learning", "stable-baselines3"], Trait.SHARED] = "auto"
@@ -33,7 +33,7 @@ class Learning(Settings):
     """Episodes on which each policy is measured, where returns are not exact. By default 500."""
 
     def given(self) -> dict[str, Any]:
-        values = {name: getattr(self, name) for name in Learning.model_fields}
+        values = {name: getattr(self, name) for name in LearnerOptions.model_fields}
         return {name: value for name, value in values.items() if value not in (None, "auto")}
 
     @model_validator(mode="after")
@@ -43,7 +43,7 @@ class Learning(Settings):
         return self
 
 
-class QuantileFairness(Check, Learning):
+class QuantileFairness(Check, LearnerOptions):
     """Does one policy give each stakeholder a return that is high by that stakeholder's own standard?"""
 
     name = "quantile-fairness"
@@ -51,7 +51,7 @@ class QuantileFairness(Check, Learning):
     needs = _REWARDS
     metrics: ClassVar = {
         "quantile": MetricSpec(
-            "the lowest quantile", better="higher", limit=Limit(min=ALWAYS_WITHIN_REACH), headline=True
+            "the lowest quantile", better="higher", limit=Limit(min=GUARANTEED_QUANTILE), headline=True
         ),
         "nash_welfare": MetricSpec("Nash welfare", "number", "higher", plotted=True),
         "gini": MetricSpec("the Gini coefficient", "number", plotted=True),
@@ -63,7 +63,7 @@ class QuantileFairness(Check, Learning):
     or probabilities, a column of the replies, or the folder of a fair-policy repair."""
 
 
-class FairPolicy(Repair, Learning):
+class FairPolicy(Repair, LearnerOptions):
     """Mixes policies so that the stakeholder who is worst off, by its own standard, is as well off as it can be."""
 
     name = "fair-policy"
@@ -134,7 +134,7 @@ class ProcessKind(_ProblemKind):
 
     name = "decision-process"
     priority = Priority.LAYOUT
-    implementation = "truing.fairness.problems.processes:open_process"
+    implementation = "truing.fairness.problems.decision_processes:open_process"
 
     @classmethod
     def recognises(cls, target: Any) -> bool:

@@ -9,15 +9,15 @@ from truing.core.scorecard import Scorecard
 from truing.core.wording import Unit, number
 from truing.data.files import MEGABYTE
 from truing.graphs.grid import size_name
-from truing.graphs.memory import size_text
-from truing.graphs.results import Outcome, Sweep
+from truing.graphs.memory import format_bytes
+from truing.graphs.results import PointResult, Sweep
 from truing.graphs.selection import Choice, differ_beyond_seeds
 from truing.graphs.settings import Batching
 
-Measure = Callable[[Outcome], Sequence[float]]
+Measure = Callable[[PointResult], Sequence[float]]
 """A value for each run that has one."""
 
-_LARGEST_EXPONENT = 99  # A fit on few settings can have an interval so wide that its power overflows.
+_MAX_EXPONENT = 99  # A fit on few settings can have an interval so wide that its power overflows.
 _NOISE = {True: " The settings differ more than seeds do.", False: " The differences are noise.", None: ""}
 
 
@@ -30,7 +30,7 @@ def show(sweep: Sweep, choice: Choice, settings: Batching, card: Scorecard) -> N
         card.item(outcome.setting.id, status=_status(outcome, choice, settings), figures=_figures(outcome, choice))
 
 
-def _figures(outcome: Outcome, choice: Choice) -> dict[str, object]:
+def _figures(outcome: PointResult, choice: Choice) -> dict[str, object]:
     """For the evidence: a value for each run, where runs differ."""
     targets = choice.targets
     fixed: dict[str, object] = {
@@ -46,7 +46,7 @@ def _figures(outcome: Outcome, choice: Choice) -> dict[str, object]:
     return {
         **fixed,
         "validation_accuracy": outcome.accuracies,
-        "test_accuracy": outcome.hits("test").mean(axis=1).tolist(),
+        "test_accuracy": outcome.correct("test").mean(axis=1).tolist(),
         "gap": [run["best"]["gap"] for run in outcome.runs],
         "throughput": outcome.throughputs,
         "iterations_to_loss": outcome.to_loss(targets),
@@ -76,12 +76,12 @@ def _heat_maps(sweep: Sweep, choice: Choice) -> list[Picture]:
         over_seeds(f"Steps to a validation accuracy of {goal}", blank, lambda one: one.to_accuracy(targets)),
         over_seeds(f"Steps to a training loss of {targets.loss:.3g}", blank, lambda one: one.to_loss(targets)),
         over_seeds(f"Seconds to {goal}", blank, lambda one: one.to_accuracy(targets, "seconds")),
-        over_seeds("Training nodes a second", f"On {sweep.facts['device']}.", lambda one: one.throughputs),
+        over_seeds("Training nodes a second", f"On {sweep.metadata['device']}.", lambda one: one.throughputs),
     ]
     return [picture for picture in pictures if any(cell is not None for row in picture.cells for cell in row)]
 
 
-def _heat_map(sweep: Sweep, title: str, caption: str, value: Callable[[Outcome], float | None]) -> Picture:
+def _heat_map(sweep: Sweep, title: str, caption: str, value: Callable[[PointResult], float | None]) -> Picture:
     cells = {(one.setting.batch_size, one.setting.fan_out): value(one) for one in sweep.usable}
     rows = list(dict.fromkeys(outcome.setting.batch_size for outcome in sweep.outcomes))
     columns = list(dict.fromkeys(outcome.setting.fan_out for outcome in sweep.outcomes))
@@ -99,7 +99,7 @@ def _heat_map(sweep: Sweep, title: str, caption: str, value: Callable[[Outcome],
 def _curves(sweep: Sweep, choice: Choice) -> list[Picture]:
     shown = {one.setting: one for one in (choice.recommended, sweep.full_graph, choice.best, sweep.usable[0])}
 
-    def curve(outcome: Outcome, across: str, up: str) -> Series:
+    def curve(outcome: PointResult, across: str, up: str) -> Series:
         evaluations = list(zip(*(run["curve"] for run in outcome.runs), strict=False))  # As far as the shortest run.
         x = np.array([[point[across] for point in points] for points in evaluations])
         y = np.array([[point[up] for point in points] for points in evaluations])
@@ -129,7 +129,7 @@ def _curves(sweep: Sweep, choice: Choice) -> list[Picture]:
 
 
 def _gaps(sweep: Sweep, choice: Choice) -> Picture:
-    def points(label: str, outcomes: list[Outcome], stressed: bool) -> Series:
+    def points(label: str, outcomes: list[PointResult], stressed: bool) -> Series:
         gaps = [[run["best"]["gap"] for run in outcome.runs] for outcome in outcomes]
         x, y = [outcome.structure_score for outcome in outcomes], [outcome.gap for outcome in outcomes]
         return Series(label=label, x=x, y=y, low=list(map(min, gaps)), high=list(map(max, gaps)), stressed=stressed)
@@ -143,7 +143,7 @@ def _gaps(sweep: Sweep, choice: Choice) -> Picture:
     )
 
 
-def _status(outcome: Outcome, choice: Choice, settings: Batching) -> str:
+def _status(outcome: PointResult, choice: Choice, settings: Batching) -> str:
     if not outcome.is_usable:
         return "diverged" if outcome.has_diverged else "too large"
     if outcome is choice.recommended:
@@ -168,16 +168,16 @@ def _settings_table(sweep: Sweep, choice: Choice, settings: Batching) -> Table:
     targets = choice.targets
     measures: dict[str, tuple[Measure, Unit]] = {
         "Validation": (lambda one: one.accuracies, "share"),
-        "Test": (lambda one: one.hits("test").mean(axis=1).tolist(), "share"),
+        "Test": (lambda one: one.correct("test").mean(axis=1).tolist(), "share"),
         "Steps to loss": (lambda one: one.to_loss(targets), "number"),
         "Steps to accuracy": (lambda one: one.to_accuracy(targets), "number"),
         "Seconds to accuracy": (lambda one: one.to_accuracy(targets, "seconds"), "number"),
     }
 
-    def row(outcome: Outcome) -> list[str]:
+    def row(outcome: PointResult) -> list[str]:
         cells = [size_name(outcome.setting.batch_size), size_name(outcome.setting.fan_out)]
         cells += [_status(outcome, choice, settings), f"{outcome.structure_score:.3f}"]
-        cells += [size_text(outcome.peak) if outcome.peak else f"over {size_text(sweep.facts['limit'])}"]
+        cells += [format_bytes(outcome.peak) if outcome.peak else f"over {format_bytes(sweep.metadata['limit'])}"]
         if not outcome.is_usable:
             return cells + [""] * (len(measures) + 2)
         last = outcome.runs[0]["curve"][-1]
@@ -193,7 +193,7 @@ def _settings_table(sweep: Sweep, choice: Choice, settings: Batching) -> Table:
         caption=(
             f"Means and standard deviations over seeds. The targets are a validation accuracy of "
             f"{number(targets.accuracy, 'share')} and a training loss of {targets.loss:.3g}. Of each structure score, "
-            f"{sweep.facts['transport']:.3f} is the transport term."
+            f"{sweep.metadata['transport']:.3f} is the transport term."
         ),
         headings=[
             *("Batch size", "Fan-out", "Status", "Structure score", "Peak memory"),
@@ -213,7 +213,7 @@ def _trends_table(sweep: Sweep, metrics: dict[str, Metric], settings: Batching) 
         return [figure, "no clear trend" if metric.low <= 0 <= metric.high else reading]
 
     def factor(exponent: float) -> str:
-        return f"times {2 ** min(exponent, _LARGEST_EXPONENT):.2g}"
+        return f"times {2 ** min(exponent, _MAX_EXPONENT):.2g}"
 
     theorem = f"Theorem {1 if settings.loss == 'mse' else 2}"
     rows = [
@@ -222,7 +222,7 @@ def _trends_table(sweep: Sweep, metrics: dict[str, Metric], settings: Batching) 
         if (bound := metric.control) is not None
     ]
     rank = measured(metrics["gap_correlation"], "{:+.2f}".format, 1)
-    is_covered = sweep.facts["hops"] == 1 and settings.optimizer == "sgd"
+    is_covered = sweep.metadata["hops"] == 1 and settings.optimizer == "sgd"
     return Table(
         title="The theorems beside the sweep",
         caption="The theorems are upper bounds, and no predictions. They are for one layer under SGD"

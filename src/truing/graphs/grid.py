@@ -7,11 +7,11 @@ from truing.data.graphs.graph import Graph
 from truing.graphs.settings import ALL, Batching
 
 _FAN_OUTS = (2, 5, 15, ALL)
-_LARGEST_USUAL_BATCH = 8192
+_MAX_DEFAULT_BATCH = 8192
 
 
 @dataclass(frozen=True)
-class Setting:
+class GridPoint:
     batch_size: int
     fan_out: int
 
@@ -27,21 +27,21 @@ class Setting:
         return f"{batch} with {'all neighbours' if self.fan_out == ALL else f'fan-out {self.fan_out}'}"
 
 
-FULL_GRAPH = Setting(ALL, ALL)
+FULL_GRAPH = GridPoint(ALL, ALL)
 
 
 def size_name(size: int) -> str:
     return "all" if size == ALL else str(size)
 
 
-def grid_of(settings: Batching, graph: Graph) -> list[Setting]:
+def build_grid(settings: Batching, graph: Graph) -> list[GridPoint]:
     """From the smallest to the full graph. A size that leaves nothing out is `ALL`, so that no setting runs twice."""
     nodes = len(graph.training)
-    batch_sizes = [ALL if size >= nodes else size for size in settings.batch_sizes or _usual_batch_sizes(nodes)]
+    batch_sizes = [ALL if size >= nodes else size for size in settings.batch_sizes or _default_batch_sizes(nodes)]
     fan_outs = [ALL if size >= graph.largest_degree else size for size in settings.fan_outs or _FAN_OUTS]
-    return list(dict.fromkeys([*(Setting(*sizes) for sizes in product(batch_sizes, fan_outs)), FULL_GRAPH]))
+    return list(dict.fromkeys([*(GridPoint(*sizes) for sizes in product(batch_sizes, fan_outs)), FULL_GRAPH]))
 
 
-def _usual_batch_sizes(nodes: int) -> list[int]:
-    largest = min(_LARGEST_USUAL_BATCH, 2 ** max(0, nodes.bit_length() - 2))
+def _default_batch_sizes(nodes: int) -> list[int]:
+    largest = min(_MAX_DEFAULT_BATCH, 2 ** max(0, nodes.bit_length() - 2))
     return [*filter(None, (largest // 16, largest // 4, largest)), ALL]

@@ -19,19 +19,19 @@ _NEVER = 2**30
 TorchDispatchMode: Any = compat.torch_dispatch_mode()
 
 
-class _TooMuch(BaseException):
+class _OverBudget(BaseException):
     """No `except Exception` in a user's module may swallow it."""
 
 
 def peak_bytes(action: Callable[[], object], device: torch.device, limit: int) -> int | None:
     """None if `action` needs more than `limit`. It is then cut short, so that it cannot exhaust the machine."""
-    meter = _Meter(device, limit)
+    meter = _MemoryTracker(device, limit)
     was_collecting = gc.isenabled()
     gc.disable()  # When the collector happens to run must not change the figure.
     try:
         with meter:
             action()
-    except (_TooMuch, torch.OutOfMemoryError):
+    except (_OverBudget, torch.OutOfMemoryError):
         return None
     finally:
         if was_collecting:
@@ -40,7 +40,7 @@ def peak_bytes(action: Callable[[], object], device: torch.device, limit: int) -
 
 
 @contextmanager
-def without_long_collections() -> Iterator[None]:
+def defer_full_gc() -> Iterator[None]:
     """Puts off the garbage collector's full passes. With torch imported, one takes as long as 100 steps."""
     young, middle, old = gc.get_threshold()
     gc.set_threshold(young, middle, _NEVER)
@@ -58,12 +58,12 @@ def usable_bytes(device: torch.device) -> int:
     return int(_USABLE_SHARE[device.type] * total)
 
 
-def size_text(size: int) -> str:
+def format_bytes(size: int) -> str:
     unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
     return f"{size / scale:.4g} {unit}" if size / scale >= 100 else f"{size / scale:.3g} {unit}"
 
 
-class _Meter(TorchDispatchMode):
+class _MemoryTracker(TorchDispatchMode):
     def __init__(self, device: torch.device, limit: int) -> None:
         super().__init__()
         self.peak = 0
@@ -92,7 +92,7 @@ class _Meter(TorchDispatchMode):
     def _reach(self, more: int) -> None:
         self.peak = max(self.peak, sum(self._alive.values()) + more)
         if self.peak > self._limit:
-            raise _TooMuch
+            raise _OverBudget
 
 
 def _dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -11,30 +11,33 @@ from truing.core.wording import count, number, sentence, some
 from truing.data.files import MEGABYTE
 from truing.graphs import figures
 from truing.graphs.grid import FULL_GRAPH
-from truing.graphs.memory import size_text
-from truing.graphs.results import Outcome, Sweep
+from truing.graphs.memory import format_bytes
+from truing.graphs.results import PointResult, Sweep
 from truing.graphs.selection import Choice, differ_beyond_seeds, difference
 from truing.graphs.settings import Batching
 from truing.graphs.trends import BOUND_EXPONENTS, measured_exponents, rank_correlation
 
-_LEAST_LEAD_OVER_GUESSING = 0.01
+_MIN_LEAD_OVER_MAJORITY = 0.01
 _LATE = 0.8  # A run whose best step comes after this share of its steps may not have finished learning.
 _NOTABLY_FASTER = 0.8  # As a share of the recommended setting's time. A smaller lead may be the machine's noise.
 
 
-def judge(sweep: Sweep, settings: Batching, card: Scorecard) -> str:
+def evaluate_sweep(sweep: Sweep, settings: Batching, card: Scorecard) -> str:
     if not sweep.usable:
         if any(outcome.has_diverged for outcome in sweep.outcomes):
             card.doubt("training diverged under every setting that fits", "Lower --rate, or scale the features.")
         else:
-            card.doubt(f"every setting met a batch that needs over {_room(sweep, settings)}", "Give it more --memory.")
+            card.doubt(
+                f"every setting met a batch that needs over {_describe_budget(sweep, settings)}",
+                "Give it more --memory.",
+            )
         return "nothing could be trained"
     choice = Choice.of(sweep, settings)
-    if _beats_guessing(choice.best, guessing := sweep.facts["guessing"]):
-        card.recommend(f"train on {choice.recommended.setting.name}", f"{_how(choice.recommended)}.")
+    if _beats_majority(choice.best, majority_accuracy := sweep.metadata["guessing"]):
+        card.recommend(f"train on {choice.recommended.setting.name}", f"{_loader_advice(choice.recommended)}.")
     else:
         card.doubt(
-            f"no setting does clearly better than naming the commonest class, at {number(guessing, 'share')}",
+            f"no setting does clearly better than naming the commonest class, at {number(majority_accuracy, 'share')}",
             "Check the features and the labels, change --rate or --steps, or give more validation nodes.",
         )
     _add_recommended(sweep, choice, card)
@@ -42,28 +45,33 @@ def judge(sweep: Sweep, settings: Batching, card: Scorecard) -> str:
     card.add("target_accuracy", stats.census(choice.targets.accuracy, 1))
     card.add("target_loss", stats.census(choice.targets.loss, 1))
     card.add("tied_settings", stats.census(len(choice.tied), len(sweep.usable)))
-    notes = (_on_choice(choice, settings), _on_noise(sweep, choice), _on_time(choice), _on_rest(sweep, settings))
+    notes = (
+        _choice_notes(choice, settings),
+        _noise_notes(sweep, choice),
+        _time_notes(choice),
+        _unfinished_notes(sweep, settings),
+    )
     for note in chain(*notes):
         card.note(note)
     figures.show(sweep, choice, settings, card)
     return _recommendation(sweep, choice)
 
 
-def _beats_guessing(best: Outcome, guessing: float) -> bool:
+def _beats_majority(best: PointResult, majority_accuracy: float) -> bool:
     """The best of many settings and steps leads by luck even on random labels, so its whole interval must."""
     low, _ = _accuracy(best, "validation").interval() or (0.0, 1.0)
-    return low > guessing and best.accuracy >= guessing + _LEAST_LEAD_OVER_GUESSING
+    return low > majority_accuracy and best.accuracy >= majority_accuracy + _MIN_LEAD_OVER_MAJORITY
 
 
-def _accuracy(outcome: Outcome, split: str) -> stats.Estimate:
-    return stats.rate(outcome.hits(split).mean(axis=0).tolist())
+def _accuracy(outcome: PointResult, split: str) -> stats.Estimate:
+    return stats.rate(outcome.correct(split).mean(axis=0).tolist())
 
 
-def _how(chosen: Outcome) -> str:
+def _loader_advice(chosen: PointResult) -> str:
     if chosen.setting == FULL_GRAPH:
         return "It needs no loader"
-    fan_outs = [chosen.setting.fan_out] * chosen.facts["hops"]
-    matrix = ", transform=ToSparseTensor(layout=torch.sparse_csr)" if chosen.facts["takes_matrix"] else ""
+    fan_outs = [chosen.setting.fan_out] * chosen.metadata["hops"]
+    matrix = ", transform=ToSparseTensor(layout=torch.sparse_csr)" if chosen.metadata["takes_matrix"] else ""
     return (
         f"Use NeighborLoader(data, input_nodes=train_idx, batch_size={chosen.batch_size}, num_neighbors={fan_outs}, "
         f"shuffle=True{matrix})"
@@ -73,14 +81,13 @@ def _how(chosen: Outcome) -> str:
 def _recommendation(sweep: Sweep, choice: Choice) -> str:
     chosen, full = choice.recommended, sweep.full_graph
 
-    def result(outcome: Outcome) -> str:
-        return f"{number(outcome.accuracy, 'share')} in {size_text(outcome.peak or 0)}"
+    def result(outcome: PointResult) -> str:
+        return f"{number(outcome.accuracy, 'share')} in {format_bytes(outcome.peak or 0)}"
 
     against = f", against the full graph's {result(full)}" if full.is_usable and chosen is not full else ""
     noise = " All differences in accuracy are within noise." if len(choice.tied) == len(sweep.usable) > 1 else ""
-    return (
-        f"train on {chosen.setting.name}: its validation accuracy is {result(chosen)}{against}.{noise} {_how(chosen)}"
-    )
+    advice = _loader_advice(chosen)
+    return f"train on {chosen.setting.name}: its validation accuracy is {result(chosen)}{against}.{noise} {advice}"
 
 
 def _add_recommended(sweep: Sweep, choice: Choice, card: Scorecard) -> None:
@@ -89,12 +96,12 @@ def _add_recommended(sweep: Sweep, choice: Choice, card: Scorecard) -> None:
     card.add("batch_size", stats.census(chosen.batch_size, 1))
     card.add("fan_out", stats.census(chosen.setting.fan_out, 1))
     card.add("test_accuracy", _accuracy(chosen, "test"))
-    card.add("validation_accuracy", _accuracy(chosen, "validation"), control=sweep.facts["guessing"])
+    card.add("validation_accuracy", _accuracy(chosen, "validation"), control=sweep.metadata["guessing"])
     for name, steps in (("accuracy", chosen.to_accuracy(choice.targets)), ("loss", chosen.to_loss(choice.targets))):
         on_log_scale = stats.mean(np.log(steps).tolist()) if len(steps) == runs else stats.NOTHING
         card.add(f"iterations_to_{name}", on_log_scale.transformed(lambda value: float(np.exp(value))))
     card.add("peak_memory", stats.census((chosen.peak or 0) / MEGABYTE, runs))
-    card.add("structure_score", stats.census(chosen.structure_score, sweep.facts["training"]))
+    card.add("structure_score", stats.census(chosen.structure_score, sweep.metadata["training"]))
     if sweep.full_graph.is_usable:
         card.add("gain_over_full_graph", difference(chosen, sweep.full_graph, "test"))
 
@@ -107,25 +114,25 @@ def _add_trends(sweep: Sweep, choice: Choice, settings: Batching, card: Scorecar
     card.add("gap_correlation", rank_correlation(scores, gaps))
 
 
-def _room(sweep: Sweep, settings: Batching) -> str:
-    limit = sweep.facts["limit"]
-    return size_text(limit) + ("" if limit == settings.memory else ", the most that this machine can spare")
+def _describe_budget(sweep: Sweep, settings: Batching) -> str:
+    limit = sweep.metadata["limit"]
+    return format_bytes(limit) + ("" if limit == settings.memory else ", the most that this machine can spare")
 
 
-def _on_choice(choice: Choice, settings: Batching) -> Iterator[str]:
+def _choice_notes(choice: Choice, settings: Batching) -> Iterator[str]:
     target = number(choice.targets.accuracy, "share")
     if settings.target_accuracy and choice.meets_target:
         enough = f"at {target} in every run"
     else:
         enough = f"within {number(settings.tolerance, 'share')} of the best validation accuracy"
     rivals = f"takes the least work of the {len(choice.candidates)} settings that are"
-    standing = rivals if len(choice.candidates) > 1 else "is the only setting that is"
-    yield sentence([f"{choice.recommended.setting.name} {standing} {enough}"])
+    claim = rivals if len(choice.candidates) > 1 else "is the only setting that is"
+    yield sentence([f"{choice.recommended.setting.name} {claim} {enough}"])
     if not choice.meets_target:
         yield f"No setting reached the target of {target} in all its runs."
 
 
-def _on_noise(sweep: Sweep, choice: Choice) -> Iterator[str]:
+def _noise_notes(sweep: Sweep, choice: Choice) -> Iterator[str]:
     if len(sweep.usable) == 1:
         return
     if len(choice.best.runs) == 1:
@@ -137,7 +144,7 @@ def _on_noise(sweep: Sweep, choice: Choice) -> Iterator[str]:
         yield "In work, the candidates differ no more than seeds do."
 
 
-def _on_time(choice: Choice) -> Iterator[str]:
+def _time_notes(choice: Choice) -> Iterator[str]:
     """Work only stands for time, so say where the clock disagrees."""
     times = [(one.mean_of_all(one.to_accuracy(choice.targets, "seconds")), one) for one in choice.candidates]
     own, _ = times[0]
@@ -146,12 +153,12 @@ def _on_time(choice: Choice) -> Iterator[str]:
         yield f"By this machine's clock {fastest.setting.name} was faster: {least:.2g} s against {own:.2g} s."
 
 
-def _on_rest(sweep: Sweep, settings: Batching) -> Iterator[str]:
+def _unfinished_notes(sweep: Sweep, settings: Batching) -> Iterator[str]:
     """The settings that were not trained to the end, and why."""
     if too_large := [outcome for outcome in sweep.outcomes if outcome.peak is None]:
         full = ", the full graph among them," if sweep.full_graph in too_large else ""
         which = too_large[0].setting.name if len(too_large) == 1 else f"{count(len(too_large), 'setting')}{full}"
-        yield sentence([f"{which} would need over {_room(sweep, settings)}"])
+        yield sentence([f"{which} would need over {_describe_budget(sweep, settings)}"])
     if diverged := [outcome.setting.name for outcome in sweep.outcomes if outcome.has_diverged]:
         yield f"Training diverged under {some(diverged, 3)}. Lower --rate."
     if dropped := sum(len(outcome.runs) < settings.seeds for outcome in sweep.usable):

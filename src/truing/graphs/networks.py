@@ -27,7 +27,7 @@ from truing.graphs.sampling import Batch
 from truing.graphs.settings import Batching
 from truing.graphs.structure import degree_scales
 
-_USUAL_LAYERS = 2
+_DEFAULT_LAYERS = 2
 _HEADS = 4
 
 
@@ -43,7 +43,7 @@ class PygNetwork:
         from torch_geometric.nn import GAT, GCN, GraphSAGE
 
         settings = self._settings
-        shape = (graph.features.shape[1], settings.hidden, settings.layers or _USUAL_LAYERS, graph.classes)
+        shape = (graph.features.shape[1], settings.hidden, settings.layers or _DEFAULT_LAYERS, graph.classes)
         if settings.network == "gat":
             return GAT(*shape, dropout=settings.dropout, heads=1 if settings.hidden % _HEADS else _HEADS)
         if settings.network == "gcn":
@@ -51,7 +51,7 @@ class PygNetwork:
         return GraphSAGE(*shape, dropout=settings.dropout)
 
     def hops(self, graph: Graph) -> int:
-        return self._settings.layers or _USUAL_LAYERS
+        return self._settings.layers or _DEFAULT_LAYERS
 
     def edges(self, graph: Graph, batch: Batch) -> torch.Tensor:
         if not self.takes_matrix:
@@ -75,7 +75,7 @@ class PygNetwork:
         return module(features, edges)
 
 
-class OwnNetwork:
+class CustomNetwork:
     """A live module, which is copied and initialised anew for each seed, or whatever makes one."""
 
     takes_matrix = False
@@ -128,7 +128,7 @@ class OwnNetwork:
         return _attempt("failed on module(x, edge_index)", module, features, edges)
 
 
-Network = PygNetwork | OwnNetwork
+Network = PygNetwork | CustomNetwork
 
 
 def edge_index(batch: Batch) -> torch.Tensor:

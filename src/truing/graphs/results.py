@@ -9,12 +9,12 @@ from typing import Self
 import numpy as np
 
 from truing.core.evidence import Evidence, Row
-from truing.graphs.grid import FULL_GRAPH, Setting
+from truing.graphs.grid import FULL_GRAPH, GridPoint
 from truing.graphs.settings import ALL
 
 EVALUATION_SPACING = 1.15
 """The most that the steps grow from one evaluation to the next, once that is a whole step."""
-STEP_CHARGE = 1_000_000
+STEP_OVERHEAD = 1_000_000
 """What a step costs before it touches the graph, in values. Without it, the smallest batch would always win."""
 
 
@@ -25,9 +25,9 @@ class Targets:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    setting: Setting
-    facts: Row
+class PointResult:
+    setting: GridPoint
+    metadata: Row
     """Of the graph and the network."""
     probe: Row
     tried: list[Row]
@@ -52,15 +52,15 @@ class Outcome:
 
     @property
     def batch_size(self) -> int:
-        return self.facts["training"] if self.setting.batch_size == ALL else self.setting.batch_size
+        return self.metadata["training"] if self.setting.batch_size == ALL else self.setting.batch_size
 
     @property
     def fan_out(self) -> int:
-        return self.facts["largest_degree"] if self.setting.fan_out == ALL else self.setting.fan_out
+        return self.metadata["largest_degree"] if self.setting.fan_out == ALL else self.setting.fan_out
 
     @property
     def structure_score(self) -> float:
-        return self.facts["transport"] + self.probe["sampling"]
+        return self.metadata["transport"] + self.probe["sampling"]
 
     @property
     def accuracies(self) -> list[float]:
@@ -79,10 +79,10 @@ class Outcome:
     def throughputs(self) -> list[float]:
         return [run["curve"][-1]["trained_nodes"] / run["curve"][-1]["seconds"] for run in self.runs]
 
-    def hits(self, split: str) -> np.ndarray:
+    def correct(self, split: str) -> np.ndarray:
         """For each run and each node, whether it is classed rightly at the step that did best on validation."""
         packed = [np.frombuffer(base64.b64decode(run["best"][split]), np.uint8) for run in self.runs]
-        return np.unpackbits(np.array(packed), axis=1, count=self.facts["judged"][split]).astype(float)
+        return np.unpackbits(np.array(packed), axis=1, count=self.metadata["judged"][split]).astype(float)
 
     def to_accuracy(self, targets: Targets, measure: str = "step") -> list[float]:
         """A measure at the first evaluation that meets the target, for each run that has one."""
@@ -94,8 +94,8 @@ class Outcome:
     def work(self, targets: Targets) -> list[float]:
         """The values carried through the network on the way to the target. It stands for time, and is repeatable."""
         spent = (self.to_accuracy(targets, measure) for measure in ("step", "nodes", "edges"))
-        width = self.facts["width"]
-        return [steps * STEP_CHARGE + (nodes + edges) * width for steps, nodes, edges in zip(*spent, strict=True)]
+        width = self.metadata["width"]
+        return [steps * STEP_OVERHEAD + (nodes + edges) * width for steps, nodes, edges in zip(*spent, strict=True)]
 
     def mean_of_all(self, values: Sequence[float]) -> float | None:
         """None unless every run gave a value, since the mean of the lucky ones would flatter the setting."""
@@ -108,27 +108,28 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Sweep:
-    facts: Row
-    outcomes: list[Outcome]
+    metadata: Row
+    outcomes: list[PointResult]
 
     @classmethod
     def read(cls, evidence: Evidence, seeds: int) -> Self:
         """The runs of the first `seeds` seeds, so that a resumed sweep decides as an unbroken one did."""
-        facts, probes, runs = evidence.rows("graph")["graph"], evidence.rows("settings"), evidence.rows("runs")
-        grid = [Setting(*sizes) for sizes in facts["grid"]]
+        metadata, probes, runs = evidence.rows("graph")["graph"], evidence.rows("settings"), evidence.rows("runs")
+        grid = [GridPoint(*sizes) for sizes in metadata["grid"]]
         ids = {setting: [run_id(setting, seed) for seed in range(seeds)] for setting in grid}
         return cls(
-            facts, [Outcome(one, facts, probes[one.id], [runs[id] for id in ids[one] if id in runs]) for one in grid]
+            metadata,
+            [PointResult(one, metadata, probes[one.id], [runs[id] for id in ids[one] if id in runs]) for one in grid],
         )
 
     @cached_property
-    def usable(self) -> list[Outcome]:
+    def usable(self) -> list[PointResult]:
         return [outcome for outcome in self.outcomes if outcome.is_usable]
 
     @property
-    def full_graph(self) -> Outcome:
+    def full_graph(self) -> PointResult:
         return next(outcome for outcome in self.outcomes if outcome.setting == FULL_GRAPH)
 
 
-def run_id(setting: Setting, seed: int) -> str:
+def run_id(setting: GridPoint, seed: int) -> str:
     return f"{setting.id}-{seed}"

@@ -8,11 +8,11 @@ import numpy as np
 from scipy import optimize, sparse
 
 from truing.data.graphs.graph import Graph
-from truing.graphs.grid import Setting
+from truing.graphs.grid import GridPoint
 from truing.graphs.sampling import sampled_degrees
 from truing.graphs.settings import ALL
 
-_MOST_MATCHED_NODES = 1000
+_MAX_MATCHED_NODES = 1000
 
 
 def degree_scales(degrees: np.ndarray, fan_out: int) -> np.ndarray:
@@ -26,16 +26,16 @@ def normalised_rows(graph: Graph, nodes: np.ndarray) -> sparse.csr_array:
     return sparse.diags_array(scales[nodes]) @ (_rows(graph, nodes) + itself) @ sparse.diags_array(scales)
 
 
-def transport_term(graph: Graph, random: np.random.Generator) -> float:
+def transport_term(graph: Graph, rng: np.random.Generator) -> float:
     """With as many nodes on either side, the best coupling is an assignment."""
-    size = min(len(graph.training), len(graph.test), _MOST_MATCHED_NODES)
-    drawn = (random.choice(nodes, size, replace=False) for nodes in (graph.training, graph.test))
-    training, test = (normalised_rows(graph, nodes) for nodes in drawn)
+    size = min(len(graph.training), len(graph.test), _MAX_MATCHED_NODES)
+    chosen = (rng.choice(nodes, size, replace=False) for nodes in (graph.training, graph.test))
+    training, test = (normalised_rows(graph, nodes) for nodes in chosen)
     costs = training.power(2).sum(axis=1)[:, None] + test.power(2).sum(axis=1) - 2 * (training @ test.T).toarray()
     return max(0.0, float(costs[optimize.linear_sum_assignment(costs)].mean()))
 
 
-def sampling_term(graph: Graph, setting: Setting) -> float:
+def sampling_term(graph: Graph, setting: GridPoint) -> float:
     """The expected m_i over all draws, averaged over training nodes. A node outside the batch has a row of zeros."""
     nodes, rows = graph.training, _rows(graph, graph.training)
     full, sampled = degree_scales(graph.degrees, ALL), degree_scales(graph.degrees, setting.fan_out)

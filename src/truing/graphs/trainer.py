@@ -16,8 +16,8 @@ from truing.core.errors import InputError
 from truing.core.evidence import Row
 from truing.core.fingerprints import derive_seed
 from truing.data.graphs.graph import SPLITS, Graph
-from truing.graphs.grid import FULL_GRAPH, Setting
-from truing.graphs.memory import peak_bytes, usable_bytes, without_long_collections
+from truing.graphs.grid import FULL_GRAPH, GridPoint
+from truing.graphs.memory import defer_full_gc, peak_bytes, usable_bytes
 from truing.graphs.networks import Network, PygNetwork
 from truing.graphs.results import EVALUATION_SPACING
 from truing.graphs.sampling import Batch, Sampler, whole_graph
@@ -26,8 +26,8 @@ from truing.training.loop import Diverged, Procedure, Update, train_steps
 from truing.training.settings import TrainingConfig
 
 _PATIENCE = 30  # Steps without a gain.
-_LEAST_GAIN_IN_ACCURACY = 0.002
-_LEAST_FALL_IN_LOSS = 0.01  # As a share of the first loss, since one that nears zero keeps halving.
+_MIN_GAIN_IN_ACCURACY = 0.002
+_MIN_FALL_IN_LOSS = 0.01  # As a share of the first loss, since one that nears zero keeps halving.
 _PROBED_BATCHES = 8
 _NO_CLIPPING = 1e30
 
@@ -44,10 +44,16 @@ class Inputs:
 
 class Trainer:
     def __init__(
-        self, settings: Batching, network: Network, graph: Graph, device: torch.device, judged: list[np.ndarray]
+        self, settings: Batching, network: Network, graph: Graph, device: torch.device, eval_nodes: list[np.ndarray]
     ) -> None:
-        """`judged` holds the nodes of each split to evaluate on."""
-        self.settings, self.network, self.graph, self.device, self.judged = settings, network, graph, device, judged
+        """`eval_nodes` holds the nodes of each split to evaluate on."""
+        self.settings, self.network, self.graph, self.device, self.eval_nodes = (
+            settings,
+            network,
+            graph,
+            device,
+            eval_nodes,
+        )
         self.hops = network.hops(graph)
         self.sampler = Sampler(graph)
         self._peaks: dict[tuple[int, ...], int | None] = {}
@@ -58,11 +64,11 @@ class Trainer:
             torch.manual_seed(seed)
             return self.network.build(self.graph).to(self.device)
 
-    def batches(self, setting: Setting, seed: int) -> Iterator[Batch]:
+    def batches(self, setting: GridPoint, seed: int) -> Iterator[Batch]:
         if setting == FULL_GRAPH:
             return repeat(whole_graph(self.graph, self.graph.training))
-        random = np.random.default_rng(derive_seed(seed, setting.id))
-        return self.sampler.epochs(setting.batch_size, setting.fan_out, self.hops, random)
+        rng = np.random.default_rng(derive_seed(seed, setting.id))
+        return self.sampler.epochs(setting.batch_size, setting.fan_out, self.hops, rng)
 
     def inputs(self, batch: Batch) -> Inputs:
         graph = self.graph
@@ -90,7 +96,7 @@ class Trainer:
             outputs = outputs.relu()
         return nn.functional.mse_loss(outputs, nn.functional.one_hot(labels, outputs.shape[1]).to(outputs.dtype))
 
-    def heaviest(self, setting: Setting, seed: int) -> Batch:
+    def largest_batch(self, setting: GridPoint, seed: int) -> Batch:
         return max(islice(self.batches(setting, seed), _PROBED_BATCHES), key=lambda batch: batch.size)
 
     def peak(self, batch: Batch, limit: int) -> int | None:
@@ -101,14 +107,14 @@ class Trainer:
 
         shape = (len(batch.nodes), len(batch.sources), len(batch.seeds), limit)
         if shape not in self._peaks:
-            steps = partial(self.descend, self.module(0), Procedure(updates), seed=0, steps=3, label="memory")
+            steps = partial(self.optimise, self.module(0), Procedure(updates), seed=0, steps=3, label="memory")
             self._peaks[shape] = peak_bytes(steps, self.device, limit)
         return self._peaks[shape]
 
     def update(self, module: nn.Module, inputs: Inputs, pace: float = 1.0) -> Update:
         return Update(lambda: self.loss(self.outputs(module, inputs), inputs.labels), pace=pace)
 
-    def descend(self, module: nn.Module, procedure: Procedure, seed: int, steps: int, label: str) -> None:
+    def optimise(self, module: nn.Module, procedure: Procedure, seed: int, steps: int, label: str) -> None:
         training = TrainingConfig(
             steps=steps,
             rate=self.settings.rate,
@@ -117,17 +123,17 @@ class Trainer:
             max_grad_norm=_NO_CLIPPING,
             seed=seed,
         )
-        with without_long_collections():
+        with defer_full_gc():
             train_steps(module, procedure, training, label=label)
 
-    def run(self, setting: Setting, seed: int, limit: int) -> Row:
+    def run(self, setting: GridPoint, seed: int, limit: int) -> Row:
         run = _Run(self, setting, seed)
         try:
             # The last call takes no step. It evaluates the weights that the step before it left.
-            self.descend(self.module(seed), Procedure(run.updates), seed, self.settings.steps + 1, setting.name)
+            self.optimise(self.module(seed), Procedure(run.updates), seed, self.settings.steps + 1, setting.name)
         except Diverged:
             return {"diverged": True}
-        return {"curve": run.curve, "best": run.best, "peak": self.peak(run.heaviest, limit)}
+        return {"curve": run.curve, "best": run.best, "peak": self.peak(run.largest_batch, limit)}
 
     def evaluate(self, module: nn.Module) -> dict[str, tuple[float, np.ndarray]]:
         """Each split's loss, and which of its nodes are classed rightly, with all neighbours."""
@@ -136,7 +142,9 @@ class Trainer:
             outputs = torch.cat([self.outputs(module, part).cpu() for part in self._evaluation_inputs()])
         module.train()
         results = {}
-        for split, nodes, part in zip(SPLITS, self.judged, outputs.split(list(map(len, self.judged))), strict=True):
+        for split, nodes, part in zip(
+            SPLITS, self.eval_nodes, outputs.split(list(map(len, self.eval_nodes))), strict=True
+        ):
             labels = torch.from_numpy(self.graph.labels[nodes])
             results[split] = float(self.loss(part, labels)), (part.argmax(1) == labels).numpy()
         if not outputs.isfinite().all() or not np.isfinite([loss for loss, _ in results.values()]).all():
@@ -146,12 +154,12 @@ class Trainer:
     def _evaluation_inputs(self) -> Iterator[Inputs]:
         """Made anew each time, so that they take none of the device's memory during a step."""
         if self._is_evaluated_whole:
-            yield self.inputs(whole_graph(self.graph, np.concatenate(self.judged)))
+            yield self.inputs(whole_graph(self.graph, np.concatenate(self.eval_nodes)))
         else:
             yield from map(self.inputs, self._neighbourhoods(self._evaluation_parts))
 
     def _neighbourhoods(self, parts: int) -> Iterator[Batch]:
-        for nodes in np.array_split(np.concatenate(self.judged), parts):
+        for nodes in np.array_split(np.concatenate(self.eval_nodes), parts):
             yield self.sampler.sample(nodes, ALL, self.hops, np.random.default_rng(0))
 
     def can_evaluate(self, batch: Batch) -> bool:
@@ -163,7 +171,7 @@ class Trainer:
     @cached_property
     def _is_evaluated_whole(self) -> bool:
         """Only the whole graph is sure to be exact for the user's module. For PyG's, it is used if hardly larger."""
-        whole = whole_graph(self.graph, np.concatenate(self.judged))
+        whole = whole_graph(self.graph, np.concatenate(self.eval_nodes))
         if isinstance(self.network, PygNetwork) and 2 * next(self._neighbourhoods(1)).size < whole.size:
             return False
         return self.can_evaluate(whole)
@@ -171,7 +179,7 @@ class Trainer:
     @cached_property
     def _evaluation_parts(self) -> int:
         """The fewest parts that fit, of 1, 4, 16 and so on, up to one for each node."""
-        nodes = sum(map(len, self.judged))
+        nodes = sum(map(len, self.eval_nodes))
         for parts in chain((4**power for power in range((nodes.bit_length() + 1) // 2)), [nodes]):
             if self.can_evaluate(max(self._neighbourhoods(parts), key=lambda batch: batch.size)):
                 return parts
@@ -184,7 +192,7 @@ class Trainer:
 class _Run:
     """Its clocks count sampling and the step, and stand still during evaluation."""
 
-    def __init__(self, trainer: Trainer, setting: Setting, seed: int) -> None:
+    def __init__(self, trainer: Trainer, setting: GridPoint, seed: int) -> None:
         self._trainer = trainer
         self._batches = trainer.batches(setting, seed)
         # Full-graph training moves the graph to the device once.
@@ -195,13 +203,13 @@ class _Run:
         self._next_evaluation = 1
         self._last_gain = 0
         self._to_beat = {"accuracy": -np.inf, "loss": np.inf}
-        self.heaviest: Batch
+        self.largest_batch: Batch
 
     def updates(self, module: nn.Module, step: int) -> Iterator[Update]:
         settings = self._trainer.settings
         if step in (self._next_evaluation, settings.steps):
             self._evaluate(module, step)
-            if step == settings.steps or (settings.early_stopping and self._has_settled(step)):
+            if step == settings.steps or (settings.early_stopping and self._has_plateaued(step)):
                 return
         start, cpu_start = time.perf_counter(), time.process_time()
         batch = next(self._batches)
@@ -219,26 +227,26 @@ class _Run:
                 "edges": len(batch.sources),
             }
         )
-        if step == 0 or batch.size > self.heaviest.size:
-            self.heaviest = batch
+        if step == 0 or batch.size > self.largest_batch.size:
+            self.largest_batch = batch
 
     def _evaluate(self, module: nn.Module, step: int) -> None:
         results = self._trainer.evaluate(module)
-        (training_loss, _), (validation_loss, hits) = results["training"], results["validation"]
-        accuracy = float(hits.mean())
+        (training_loss, _), (validation_loss, correct) = results["training"], results["validation"]
+        accuracy = float(correct.mean())
         self.curve.append({"step": step, "loss": training_loss, "accuracy": accuracy, **self._totals})
         if accuracy > self.best.get("accuracy", -1):
             self.best = {"step": step, "accuracy": accuracy, "gap": results["test"][0] - training_loss} | {
                 split: base64.b64encode(np.packbits(results[split][1]).tobytes()).decode() for split in SPLITS[1:]
             }
         if accuracy > self._to_beat["accuracy"]:
-            self._last_gain, self._to_beat["accuracy"] = step, accuracy + _LEAST_GAIN_IN_ACCURACY
+            self._last_gain, self._to_beat["accuracy"] = step, accuracy + _MIN_GAIN_IN_ACCURACY
         if validation_loss < self._to_beat["loss"]:
             self._last_gain = step
-            self._to_beat["loss"] = validation_loss - _LEAST_FALL_IN_LOSS * self.curve[0]["loss"]
+            self._to_beat["loss"] = validation_loss - _MIN_FALL_IN_LOSS * self.curve[0]["loss"]
         self._next_evaluation = max(step + 1, int(step * EVALUATION_SPACING))
 
-    def _has_settled(self, step: int) -> bool:
+    def _has_plateaued(self, step: int) -> bool:
         """No gain in the last third of the run, which has seen each training node and met any target for its loss."""
         target = self._trainer.settings.target_loss
         return (

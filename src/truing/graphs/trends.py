@@ -8,15 +8,15 @@ from scipy import special
 from scipy.stats import spearmanr
 
 from truing.core.stats import NOTHING, Estimate, Interval
-from truing.graphs.results import EVALUATION_SPACING, Outcome, Targets
+from truing.graphs.results import EVALUATION_SPACING, PointResult, Targets
 
 BOUND_EXPONENTS = {"mse": (2.5, -0.5), "cross-entropy": (-1.0, -2.5)}
 """The powers of batch size and fan-out in the bounds on the steps to a loss: Theorems 1 and 2."""
-_FEWEST_RANKED = 4
+_MIN_RANKED = 4
 _SPEARMAN_VARIANCE = 1.06  # Of Fisher's z, times n - 3 (Fieller, Hartley and Pearson).
 
 
-def measured_exponents(outcomes: Sequence[Outcome], targets: Targets) -> list[Estimate]:
+def measured_exponents(outcomes: Sequence[PointResult], targets: Targets) -> list[Estimate]:
     """The same two powers, by least squares on logarithms, over the settings whose runs all reach the target loss."""
     reached = [(one, steps) for one in outcomes if (steps := one.mean_of_all(one.to_loss(targets)))]
     sizes = np.log([[one.batch_size, one.fan_out] for one, _ in reached]).reshape(-1, 2)
@@ -34,7 +34,7 @@ def measured_exponents(outcomes: Sequence[Outcome], targets: Targets) -> list[Es
 
 
 def rank_correlation(first: Sequence[float], second: Sequence[float]) -> Estimate:
-    if len(first) < _FEWEST_RANKED or len(set(first)) < 2 or len(set(second)) < 2:
+    if len(first) < _MIN_RANKED or len(set(first)) < 2 or len(set(second)) < 2:
         return NOTHING
     value = float(spearmanr(first, second).statistic)
 

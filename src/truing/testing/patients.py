@@ -21,6 +21,6 @@ def smote_release(*, seed: int = 0) -> pd.DataFrame:
     """`patient_table`, with as many ill as well, in a random order."""
     real = patient_table(seed=seed)
     rare = real.loc[real[LABEL] == "ill", list(MEASURES)]
-    drawn = Smote(rare.to_numpy()).draw(len(real) - 2 * len(rare), np.random.default_rng(seed))
+    drawn = Smote(rare.to_numpy()).sample(len(real) - 2 * len(rare), np.random.default_rng(seed))
     new = pd.DataFrame(drawn, columns=rare.columns).assign(**{LABEL: "ill"})
     return pd.concat([real, new]).sample(frac=1, random_state=seed, ignore_index=True)

@@ -13,22 +13,24 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from truing.core import progress
-from truing.fairness.learners.simulators import Parts, Simulator
-from truing.fairness.rules import Encoder, Network
+from truing.fairness.learners.simulators import ObservationSpec, Simulator
+from truing.fairness.rules import MlpRule, ObservationEncoder
 
-_WIDEST_BOUND = 1e6  # Environments write "unbounded" as the largest float.
+_MAX_BOUND = 1e6  # Environments write "unbounded" as the largest float.
 _STEPS_PER_UPDATE = 512
 
 
-def train(simulator: Simulator, algorithm: str, weights: np.ndarray, steps: int, seed: int) -> Network:
-    encoder = _encoder(simulator.parts)
-    with _generators_kept(), torch.enable_grad(), progress.task(f"Training {algorithm}", steps, logged=False) as tick:
-        model = _model(_Weighted(simulator, encoder, weights), algorithm, simulator.discount, steps, seed % 2**32)
+def train(simulator: Simulator, algorithm: str, weights: np.ndarray, steps: int, seed: int) -> MlpRule:
+    encoder = build_encoder(simulator.observations)
+    with _fork_rngs(), torch.enable_grad(), progress.task(f"Training {algorithm}", steps, logged=False) as tick:
+        model = build_model(
+            ScalarisedEnv(simulator, encoder, weights), algorithm, simulator.discount, steps, seed % 2**32
+        )
         model.learn(steps, callback=lambda *_: tick(1) or True)
-    return exported(model, encoder, simulator)
+    return export_policy(model, encoder, simulator)
 
 
-def exported(model: Any, encoder: Encoder, simulator: Simulator) -> Network:
+def export_policy(model: Any, encoder: ObservationEncoder, simulator: Simulator) -> MlpRule:
     policy, actions = model.policy, simulator.actions
     if isinstance(model, stable_baselines3.PPO):
         modules, activation, box = [*policy.mlp_extractor.policy_net, policy.action_net], "tanh", "clipped"
@@ -38,10 +40,10 @@ def exported(model: Any, encoder: Encoder, simulator: Simulator) -> Network:
         modules, activation, box = list(policy.q_net.q_net), "relu", ""
     linear = (module for module in modules if isinstance(module, torch.nn.Linear))
     layers = [(layer.weight.detach().numpy(), layer.bias.detach().numpy()) for layer in linear]
-    return Network(encoder, layers, activation, "best" if actions.is_discrete else box, actions.low, actions.high)
+    return MlpRule(encoder, layers, activation, "best" if actions.is_discrete else box, actions.low, actions.high)
 
 
-def _model(environment: "_Weighted", algorithm: str, discount: float, steps: int, seed: int) -> Any:
+def build_model(environment: "ScalarisedEnv", algorithm: str, discount: float, steps: int, seed: int) -> Any:
     # The learners' step sizes suit returns near 1, and a stakeholder's may be of any size.
     scaled = VecNormalize(DummyVecEnv([lambda: environment]), norm_obs=False, gamma=discount)
     options: dict[str, Any] = {"buffer_size": steps}
@@ -56,16 +58,20 @@ def _model(environment: "_Weighted", algorithm: str, discount: float, steps: int
     return model
 
 
-def _encoder(parts: Parts) -> Encoder:
-    is_bounded = (np.maximum(-parts.low, parts.high) < _WIDEST_BOUND) & (parts.high > parts.low)
-    low, high = np.where(is_bounded, parts.low, -1), np.where(is_bounded, parts.high, 1)
-    centre = np.where(parts.is_category, parts.low, (low + high) / 2)
-    radius = np.where(parts.is_category, 1, (high - low) / 2)
-    return Encoder(centre, radius, np.where(parts.is_category, parts.high - parts.low + 1, 0).astype(int))
+def build_encoder(observations: ObservationSpec) -> ObservationEncoder:
+    is_bounded = (np.maximum(-observations.low, observations.high) < _MAX_BOUND) & (
+        observations.high > observations.low
+    )
+    low, high = np.where(is_bounded, observations.low, -1), np.where(is_bounded, observations.high, 1)
+    centre = np.where(observations.is_category, observations.low, (low + high) / 2)
+    radius = np.where(observations.is_category, 1, (high - low) / 2)
+    return ObservationEncoder(
+        centre, radius, np.where(observations.is_category, observations.high - observations.low + 1, 0).astype(int)
+    )
 
 
-class _Weighted(gymnasium.Env):
-    def __init__(self, simulator: Simulator, encoder: Encoder, weights: np.ndarray) -> None:
+class ScalarisedEnv(gymnasium.Env):
+    def __init__(self, simulator: Simulator, encoder: ObservationEncoder, weights: np.ndarray) -> None:
         self._simulator, self._encoder, self._weights = simulator, encoder, weights
         spaces, actions = gymnasium.spaces, simulator.actions
         self.observation_space = spaces.Box(-np.inf, np.inf, (encoder.size,), np.float32)
@@ -84,7 +90,7 @@ class _Weighted(gymnasium.Env):
 
 
 @contextmanager
-def _generators_kept() -> Iterator[None]:
+def _fork_rngs() -> Iterator[None]:
     """Stable-baselines3 seeds the global generators, which belong to the caller."""
     python, numpy = random.getstate(), np.random.get_state()
     try:

@@ -30,7 +30,7 @@ class Learner:
         return self._optima[key]
 
     @property
-    def usual_calls(self) -> int:
+    def default_max_calls(self) -> int:
         """The most calls of a search, beyond one for each stakeholder, unless the user says otherwise."""
         return 5000 if self.is_exact else 12 if self.trains_networks else 300
 

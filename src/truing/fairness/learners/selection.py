@@ -5,34 +5,34 @@ import numpy as np
 from truing.core.errors import InputError
 from truing.core.extras import require
 from truing.fairness.learners.learner import Learner
-from truing.fairness.learners.q_learning import Experience
+from truing.fairness.learners.q_learning import QLearner
 from truing.fairness.learners.simulators import Simulator
-from truing.fairness.settings import Learning
+from truing.fairness.settings import LearnerOptions
 
-_USUAL_STEPS = {"q-learning": 200_000, "ppo": 50_000, "dqn": 50_000, "sac": 10_000}
+_DEFAULT_STEPS = {"q-learning": 200_000, "ppo": 50_000, "dqn": 50_000, "sac": 10_000}
 _STEPS_PER_SECOND = {"ppo": 2000, "dqn": 1500, "sac": 100}
-_MOST_PARTS = 4096
+_MAX_OBSERVATION_SIZE = 4096
 
 
-def learner_for(simulator: Simulator, learning: Learning, seed: int) -> Learner:
-    if len(simulator.parts.low) > _MOST_PARTS:
+def build_learner(simulator: Simulator, learning: LearnerOptions, seed: int) -> Learner:
+    if (size := len(simulator.observations.low)) > _MAX_OBSERVATION_SIZE:
         raise InputError(
-            f"{simulator.name} has observations of {len(simulator.parts.low):,} numbers, and the learners here take "
-            f"up to {_MOST_PARTS:,}. For images, give your own optimise and evaluate from Python."
+            f"{simulator.name} has observations of {size:,} numbers, and the learners here take "
+            f"up to {_MAX_OBSERVATION_SIZE:,}. For images, give your own optimise and evaluate from Python."
         )
-    fits_a_table = simulator.actions.is_discrete and simulator.parts.is_whole.all()
+    fits_a_table = simulator.actions.is_discrete and simulator.observations.is_whole.all()
     if learning.learner == "q-learning" and not fits_a_table:
         raise InputError(
             f"q-learning needs discrete observations and actions, which {simulator.name} does not have. "
             "Use --learner stable-baselines3."
         )
     if fits_a_table and learning.learner != "stable-baselines3" and not learning.algorithm:
-        experience = Experience(simulator, learning.learning_steps or _USUAL_STEPS["q-learning"], seed)
-        return Learner("q-learning", experience.best, seconds_per_call=0.5)
+        q_learner = QLearner(simulator, learning.learning_steps or _DEFAULT_STEPS["q-learning"], seed)
+        return Learner("q-learning", q_learner.best, seconds_per_call=0.5)
     return _deep_learner(simulator, learning, seed)
 
 
-def _deep_learner(simulator: Simulator, learning: Learning, seed: int) -> Learner:
+def _deep_learner(simulator: Simulator, learning: LearnerOptions, seed: int) -> Learner:
     algorithm = learning.algorithm or "ppo"
     if algorithm == ("sac" if simulator.actions.is_discrete else "dqn"):
         actions = "discrete" if simulator.actions.is_discrete else "continuous"
@@ -45,7 +45,7 @@ def _deep_learner(simulator: Simulator, learning: Learning, seed: int) -> Learne
     require("stable_baselines3", f"Learning with {algorithm}")
     from truing.fairness.learners.deep import train
 
-    steps = learning.learning_steps or _USUAL_STEPS[algorithm]
+    steps = learning.learning_steps or _DEFAULT_STEPS[algorithm]
     return Learner(
         f"{algorithm} of stable-baselines3",
         lambda weights: train(simulator, algorithm, weights, steps, seed),

@@ -7,7 +7,7 @@ import numpy as np
 
 
 @dataclass(frozen=True)
-class Parts:
+class ObservationSpec:
     """The numbers in an observation, in the order of `rules.flat`."""
 
     low: np.ndarray
@@ -17,7 +17,7 @@ class Parts:
 
 
 @dataclass(frozen=True)
-class Actions:
+class ActionSpec:
     low: np.ndarray
     high: np.ndarray
     is_discrete: bool
@@ -26,8 +26,8 @@ class Actions:
 class Simulator(Protocol):
     name: str
     discount: float
-    parts: Parts
-    actions: Actions
+    observations: ObservationSpec
+    actions: ActionSpec
 
     def reset(self, seed: int | None = None) -> Any: ...
 

@@ -13,10 +13,10 @@ from truing.fairness import archives, recognition
 from truing.fairness.learners.learner import Learner
 from truing.fairness.problems.problem import Problem, stakeholder_names
 from truing.fairness.problems.validation import as_numbers
-from truing.fairness.rules import Opaque, Rule
-from truing.fairness.settings import EPISODES, BlackBoxKind, Learning
+from truing.fairness.rules import OpaqueRule, Rule
+from truing.fairness.settings import DEFAULT_EPISODES, BlackBoxKind, LearnerOptions
 
-_TRIES = 8  # Returns that are the same this many times count as exact.
+_PROBE_REPEATS = 8  # Returns that are the same this many times count as exact.
 
 
 def open_black_box(settings: BlackBoxKind, target: Any) -> "BlackBox":
@@ -40,28 +40,28 @@ class BlackBox(Problem):
         super().__init__(name, stakeholder_names(names, size, name))
         self._learner = Learner("your optimise", self._best, seconds_per_call=0.0)
 
-    def returns(self, rule: Opaque, episodes: int | None, seed: int) -> np.ndarray:
+    def returns(self, rule: OpaqueRule, episodes: int | None, seed: int) -> np.ndarray:
         if episodes is None and self._is_exact:
-            return self._evaluated(rule)[:1]
+            return self._run_evaluate(rule)[:1]
         rows: list[np.ndarray] = []
-        with progress.task("Evaluating", wanted := episodes or EPISODES, logged=False) as advance:
+        with progress.task("Evaluating", wanted := episodes or DEFAULT_EPISODES, logged=False) as advance:
             while len(rows) < wanted:
-                rows.extend(batch := self._evaluated(rule))
+                rows.extend(batch := self._run_evaluate(rule))
                 advance(len(batch))
         return np.array(rows[:wanted])
 
-    def adopt(self, policy: Any, place: str) -> Rule:
-        return Opaque(policy)
+    def as_rule(self, policy: Any, place: str) -> Rule:
+        return OpaqueRule(policy)
 
     def accepts(self, rule: Rule) -> bool:
-        return isinstance(rule, Opaque)
+        return isinstance(rule, OpaqueRule)
 
     def fingerprint(self) -> str:
         """Functions have no content. Unless their owner gives them a version, they are known by their answers."""
         answers = [tries[0] for tries in self._probes] if self._version is None else str(self._version)
         return archives.digest([self.stakeholders, answers])
 
-    def _make_learner(self, learning: Learning, seed: int) -> Learner:
+    def _make_learner(self, learning: LearnerOptions, seed: int) -> Learner:
         self._refuse(learning, ["learner", "algorithm", "learning_steps"], "your own optimise does the work")
         return self._learner
 
@@ -71,9 +71,9 @@ class BlackBox(Problem):
             raise InputError("optimise returned None. Have it return the policy that it found.")
         with suppress(TypeError, RuntimeError):  # The next call may go on training this very object.
             policy = copy.deepcopy(policy)
-        return Opaque(policy)
+        return OpaqueRule(policy)
 
-    def _evaluated(self, rule: Opaque) -> np.ndarray:
+    def _run_evaluate(self, rule: OpaqueRule) -> np.ndarray:
         returns, size = as_numbers(self._evaluate(rule.policy), "evaluate(policy)"), len(self.stakeholders)
         if returns.ndim not in (1, 2) or returns.shape[-1] != size or not returns.size:
             raise InputError(
@@ -87,12 +87,12 @@ class BlackBox(Problem):
         """What `evaluate` says of each optimum, several times over, and of the policy for equal weights."""
         size = len(self.stakeholders)
         weightings = progress.track([*np.eye(size), np.full(size, 1 / size)], "Trying optimise and evaluate")
-        return [self._tried(cast(Opaque, self._learner(weights))) for weights in weightings]
+        return [self._probe(cast(OpaqueRule, self._learner(weights))) for weights in weightings]
 
-    def _tried(self, rule: Opaque) -> list[np.ndarray]:
-        tries = [self._evaluated(rule)]
-        while len(tries) < _TRIES and np.array_equal(tries[0], tries[-1]):
-            tries.append(self._evaluated(rule))
+    def _probe(self, rule: OpaqueRule) -> list[np.ndarray]:
+        tries = [self._run_evaluate(rule)]
+        while len(tries) < _PROBE_REPEATS and np.array_equal(tries[0], tries[-1]):
+            tries.append(self._run_evaluate(rule))
         if np.array_equal(tries[0], tries[-1]) and np.ptp(tries[0], axis=0).any():
             raise InputError(
                 "evaluate(policy) gives the same episodes each time, so nothing could be verified on fresh ones. "

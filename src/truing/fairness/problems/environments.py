@@ -15,14 +15,14 @@ from truing.core.fingerprints import derive_seed
 from truing.core.wording import count
 from truing.fairness import archives, recognition
 from truing.fairness.learners.learner import Learner
-from truing.fairness.learners.selection import learner_for
-from truing.fairness.learners.simulators import Actions, Parts
+from truing.fairness.learners.selection import build_learner
+from truing.fairness.learners.simulators import ActionSpec, ObservationSpec
 from truing.fairness.problems.problem import Problem, stakeholder_names
 from truing.fairness.problems.validation import as_numbers
-from truing.fairness.rules import Live, Lookup, Network, Rule
-from truing.fairness.settings import EPISODES, EnvironmentKind, Learning
+from truing.fairness.rules import CallableRule, LookupTable, MlpRule, Rule
+from truing.fairness.settings import DEFAULT_EPISODES, EnvironmentKind, LearnerOptions
 
-_USUAL_HORIZON = 1000
+_DEFAULT_HORIZON = 1000
 _PROBE_EPISODES = 8  # Those of the random policy, by which a live environment is fingerprinted.
 _OWN_CODE = "Give your own optimise and evaluate from Python instead."
 
@@ -32,7 +32,7 @@ def open_environment(settings: EnvironmentKind, target: Any) -> "Environment":
         if settings.env_options:
             raise InputError("--env-options is for an environment named by its id, and this one is made. Drop it.")
         name = target.spec.id if getattr(target, "spec", None) else type(target.unwrapped).__name__
-        return Environment(name, _copied(target), settings, None)
+        return Environment(name, _copy_env(target), settings, None)
     require("mo_gymnasium", f"The environment {target}")
     if target not in (known := recognition.environment_ids()):
         ours = [name for name, is_ours in known.items() if is_ours]
@@ -54,10 +54,13 @@ class Environment(Problem):
     def __init__(self, name: str, env: Any, settings: EnvironmentKind, origin: dict[str, Any] | None) -> None:
         self._env, self.discount, self._steps = env, settings.discount, 0
         own_limit = getattr(getattr(env, "spec", None), "max_episode_steps", None)
-        self.horizon = settings.horizon or own_limit or _USUAL_HORIZON
-        self.parts, self.actions = _parts(env.observation_space, name), _actions(env.action_space, name)
+        self.horizon = settings.horizon or own_limit or _DEFAULT_HORIZON
+        self.observations, self.actions = (
+            _observation_spec(env.observation_space, name),
+            _action_spec(env.action_space, name),
+        )
         env.reset(seed=0)
-        reward = env.step(self.chance(0).act(None))[1]
+        reward = env.step(self.random_policy(0).act(None))[1]
         if np.ndim(reward) != 1:
             raise InputError(
                 f"{name} gives {count(np.size(reward), 'reward')} a step, not as a vector. It needs one for each "
@@ -70,29 +73,29 @@ class Environment(Problem):
         return self._env.reset(seed=seed)[0]
 
     def step(self, action: Any) -> tuple[Any, np.ndarray, bool, bool]:
-        observation, given, has_ended, is_cut, _ = self._env.step(action)
+        observation, given, terminated, truncated, _ = self._env.step(action)
         self._steps += 1
         reward = np.array(given, dtype=float)
         if reward.shape != (len(self.stakeholders),) or not np.isfinite(reward.sum()):
             place = f"{self.name}, step {self._steps} of an episode, after the action {action}: reward"
             as_numbers(reward, place)
             raise InputError(f"{place} has the shape {reward.shape}, and had {(len(self.stakeholders),)} at first.")
-        return observation, reward, has_ended, is_cut or self._steps >= self.horizon
+        return observation, reward, terminated, truncated or self._steps >= self.horizon
 
     def returns(self, rule: Rule, episodes: int | None, seed: int) -> np.ndarray:
         """Every policy meets the same seeds, so that the luck of an episode largely cancels between them."""
-        totals = np.zeros((episodes or EPISODES, len(self.stakeholders)))
+        totals = np.zeros((episodes or DEFAULT_EPISODES, len(self.stakeholders)))
         with progress.task("Rolling out", len(totals), logged=False) as advance:
             for episode, total in enumerate(totals):
                 observation, weight, is_over = self.reset(derive_seed(seed, episode) % 2**32), 1.0, False
                 while not is_over:
-                    observation, reward, has_ended, is_cut = self.step(rule.act(observation))
+                    observation, reward, terminated, truncated = self.step(rule.act(observation))
                     total += weight * reward
-                    weight, is_over = weight * self.discount, has_ended or is_cut
+                    weight, is_over = weight * self.discount, terminated or truncated
                 advance(1)
         return totals
 
-    def adopt(self, policy: Any, place: str) -> Rule:
+    def as_rule(self, policy: Any, place: str) -> Rule:
         is_model = hasattr(policy, "predict")
         if not is_model and not callable(policy):
             raise InputError(
@@ -109,21 +112,21 @@ class Environment(Problem):
                 return values.astype(space.dtype)
             raise InputError(f"{place} chose the action {action!r:.60}, and {self.name} takes {space}.")
 
-        return Live(act)
+        return CallableRule(act)
 
     def accepts(self, rule: Rule) -> bool:
-        if isinstance(rule, Lookup):
+        if isinstance(rule, LookupTable):
             low, high = self.actions.low, self.actions.high
             can_act = self.actions.is_discrete and low <= rule.actions.min() <= rule.actions.max() <= high
-            return bool(can_act and rule.observations.shape[1] == len(self.parts.low))
-        if not isinstance(rule, Network) or len(rule.encoder.centre) != len(self.parts.low):
+            return bool(can_act and rule.observations.shape[1] == len(self.observations.low))
+        if not isinstance(rule, MlpRule) or len(rule.encoder.centre) != len(self.observations.low):
             return False
         return np.array_equal(rule.low, self.actions.low) and np.array_equal(rule.high, self.actions.high)
 
-    def chance(self, seed: int) -> Rule:
+    def random_policy(self, seed: int) -> Rule:
         space = copy.deepcopy(self._env.action_space)
         space.seed(seed)
-        return Live(lambda _: space.sample())
+        return CallableRule(lambda _: space.sample())
 
     def fingerprint(self) -> str:
         return self._fingerprint
@@ -134,17 +137,17 @@ class Environment(Problem):
     @cached_property
     def _fingerprint(self) -> str:
         """A live environment may have been changed in any way, so it is known by how it behaves too."""
-        behaviour = self.origin or self.returns(self.chance(0), _PROBE_EPISODES, 0)
+        behaviour = self.origin or self.returns(self.random_policy(0), _PROBE_EPISODES, 0)
         options = None if self.origin else repr(getattr(getattr(self._env, "spec", None), "kwargs", None))
         return archives.digest([self.name, options, behaviour, self.discount, self.horizon, self.stakeholders])
 
-    def _make_learner(self, learning: Learning, seed: int) -> Learner:
+    def _make_learner(self, learning: LearnerOptions, seed: int) -> Learner:
         if learning.learner == "policy-iteration":
             raise InputError(f"policy-iteration needs transitions, which {self.name} does not give. Drop --learner.")
-        return learner_for(self, learning, seed)
+        return build_learner(self, learning, seed)
 
 
-def _copied(env: Any) -> Any:
+def _copy_env(env: Any) -> Any:
     """A plain deep copy would build the environment anew from its arguments, and lose later changes to it."""
     inner = env.unwrapped
     try:
@@ -156,13 +159,13 @@ def _copied(env: Any) -> Any:
         return env
 
 
-def _parts(space: Any, name: str) -> Parts:
+def _observation_spec(space: Any, name: str) -> ObservationSpec:
     from gymnasium import spaces
 
     if isinstance(space, spaces.Dict | spaces.Tuple):
         inner = [space[key] for key in sorted(space)] if isinstance(space, Mapping) else space
-        columns = zip(*(vars(_parts(one, name)).values() for one in inner), strict=True)
-        return Parts(*map(np.concatenate, columns))
+        columns = zip(*(vars(_observation_spec(one, name)).values() for one in inner), strict=True)
+        return ObservationSpec(*map(np.concatenate, columns))
     if isinstance(space, spaces.Box):
         low, high = space.low, space.high
     elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
@@ -173,14 +176,14 @@ def _parts(space: Any, name: str) -> Parts:
         raise InputError(f"{name} has observations of the kind {type(space).__name__}, not numbers. {_OWN_CODE}")
     low, high = np.ravel(low).astype(float), np.ravel(high).astype(float)
     is_category = not isinstance(space, spaces.Box | spaces.MultiBinary)
-    return Parts(low, high, np.full(len(low), space.dtype.kind in "biu"), np.full(len(low), is_category))
+    return ObservationSpec(low, high, np.full(len(low), space.dtype.kind in "biu"), np.full(len(low), is_category))
 
 
-def _actions(space: Any, name: str) -> Actions:
+def _action_spec(space: Any, name: str) -> ActionSpec:
     from gymnasium import spaces
 
     if isinstance(space, spaces.Discrete):
-        return Actions(np.array(space.start), np.array(space.start + space.n - 1), is_discrete=True)
+        return ActionSpec(np.array(space.start), np.array(space.start + space.n - 1), is_discrete=True)
     if not isinstance(space, spaces.Box):
         raise InputError(f"{name} has actions of the kind {type(space).__name__}, not Discrete or Box. {_OWN_CODE}")
-    return Actions(space.low, space.high, is_discrete=False)
+    return ActionSpec(space.low, space.high, is_discrete=False)

@@ -11,9 +11,9 @@ from truing.core.subjects import Capability, Work
 from truing.core.wording import count, flag, some
 from truing.fairness.learners.learner import Learner
 from truing.fairness.rules import Evaluable, Rule
-from truing.fairness.settings import Learning
+from truing.fairness.settings import LearnerOptions
 
-MOST_STAKEHOLDERS = 200
+MAX_STAKEHOLDERS = 200
 
 
 class Problem(ABC):
@@ -21,7 +21,7 @@ class Problem(ABC):
 
     kind: str
     capabilities = frozenset({Capability.REWARDS})
-    grains: np.ndarray | None = None
+    resolutions: np.ndarray | None = None
     """A small but real difference in each stakeholder's return, where that is known. Rounding is judged against it."""
     notes: tuple[str, ...] = ()
     """Sentences on how the input was read."""
@@ -33,7 +33,7 @@ class Problem(ABC):
         """The target and the options that open it again. None for a live object."""
         self._learners: dict[tuple[Any, ...], Learner] = {}
 
-    def learner(self, learning: Learning, seed: int) -> Learner:
+    def learner(self, learning: LearnerOptions, seed: int) -> Learner:
         """The same options give the same learner, with all that it has learned."""
         key = (seed, *learning.given().items())
         if key not in self._learners:
@@ -45,14 +45,14 @@ class Problem(ABC):
         """Episodes x stakeholders, for a rule that this problem made or accepts. Exact returns are one row."""
 
     @abstractmethod
-    def adopt(self, policy: Any, place: str) -> Evaluable:
+    def as_rule(self, policy: Any, place: str) -> Evaluable:
         """The user's own policy as a rule, if it fits."""
 
     @abstractmethod
     def accepts(self, rule: Rule) -> bool:
         """Whether a member of a saved mixture can act here."""
 
-    def chance(self, seed: int) -> Evaluable | None:
+    def random_policy(self, seed: int) -> Evaluable | None:
         """The policy that acts at random."""
         return None
 
@@ -69,18 +69,18 @@ class Problem(ABC):
         """The optima stay: a repair needs them after the check has."""
 
     @abstractmethod
-    def _make_learner(self, learning: Learning, seed: int) -> Learner:
+    def _make_learner(self, learning: LearnerOptions, seed: int) -> Learner:
         """Refuses the options that have no part here."""
 
-    def _refuse(self, learning: Learning, names: Sequence[str], reason: str) -> None:
+    def _refuse(self, learning: LearnerOptions, names: Sequence[str], reason: str) -> None:
         if given := [name for name in names if name in learning.given()]:
             raise InputError(f"{flag(given[0])} has no part here: {reason}. Drop it.")
 
 
 def stakeholder_names(names: Sequence[str], size: int, subject: str) -> tuple[str, ...]:
     """A name for each of `size` stakeholders: those given, or else numbers."""
-    if not 1 <= size <= MOST_STAKEHOLDERS:
-        raise InputError(f"{subject} has {count(size, 'stakeholder')}. Give from 1 to {MOST_STAKEHOLDERS}.")
+    if not 1 <= size <= MAX_STAKEHOLDERS:
+        raise InputError(f"{subject} has {count(size, 'stakeholder')}. Give from 1 to {MAX_STAKEHOLDERS}.")
     if not names:
         return tuple(f"stakeholder {index}" for index in range(size))
     if len(names) != size:
@@ -93,7 +93,7 @@ def stakeholder_names(names: Sequence[str], size: int, subject: str) -> tuple[st
     return tuple(names)
 
 
-def grain(shortfalls: np.ndarray, size: float) -> float:
+def reward_resolution(shortfalls: np.ndarray, size: float) -> float:
     """A low decile of the shortfalls from the best reward. Their range may be that of a penalty such as -1e30."""
     real = shortfalls[shortfalls > 1e-12 * size]
     return float(np.quantile(real, 0.1, method="lower")) if real.size else 1.0

@@ -14,11 +14,11 @@ from truing.data.files import clean
 from truing.data.tables.table import Table
 from truing.fairness import archives, recognition
 from truing.fairness.learners.learner import Learner
-from truing.fairness.problems.problem import Problem, grain, stakeholder_names
+from truing.fairness.problems.problem import Problem, reward_resolution, stakeholder_names
 from truing.fairness.problems.reply_tables import numbers_in, prompt_column, read_replies
 from truing.fairness.problems.validation import SUM_TOLERANCE, as_numbers
-from truing.fairness.rules import Chances, Ranker, Rule
-from truing.fairness.settings import Learning, RepliesKind
+from truing.fairness.rules import ActionProbabilities, Ranker, Rule
+from truing.fairness.settings import LearnerOptions, RepliesKind
 
 
 def open_replies(settings: RepliesKind, target: Any) -> "Replies":
@@ -50,39 +50,41 @@ class Replies(Problem):
         if self._sizes.max() < 2:
             raise InputError(f"{self.name} has one reply to each prompt, so there is nothing to choose. Add others.")
         best = np.repeat(np.maximum.reduceat(self._scores, self._starts), self._sizes, axis=0)
-        self.grains = np.array(list(map(grain, (best - self._scores).T, np.abs(best).max(axis=0))))
-        self._tie_weights = 1 / self.grains
+        self.resolutions = np.array(list(map(reward_resolution, (best - self._scores).T, np.abs(best).max(axis=0))))
+        self._tie_weights = 1 / self.resolutions
         self.notes = tuple(self._notes())
 
-    def returns(self, rule: Ranker | Chances, episodes: int | None, seed: int) -> np.ndarray:
+    def returns(self, rule: Ranker | ActionProbabilities, episodes: int | None, seed: int) -> np.ndarray:
         if isinstance(rule, Ranker):
             return self._scores[rule.choose(self._scores, self._starts)].mean(axis=0, keepdims=True)
         return (rule.probabilities @ self._scores / len(self._starts))[None]
 
-    def adopt(self, policy: Any, place: str) -> Chances:
+    def as_rule(self, policy: Any, place: str) -> ActionProbabilities:
         if isinstance(policy, str):
             if (column := self._table.column(policy)) in self.stakeholders:
                 raise InputError(f"{column} is read as a group's scores too. Name the groups with --stakeholders.")
             policy, place = numbers_in(self._table, [column])[:, 0], f"{self.name}: {column}"
-        chances = as_numbers(policy, place).reshape(-1)
-        if len(chances) != len(self._scores):
+        probabilities = as_numbers(policy, place).reshape(-1)
+        if len(probabilities) != len(self._scores):
             raise InputError(
-                f"{place} has {len(chances):,} numbers. Give one for each of {len(self._scores):,} replies."
+                f"{place} has {len(probabilities):,} numbers. Give one for each of {len(self._scores):,} replies."
             )
-        chances = chances[self._order]
-        sums = np.add.reduceat(chances, self._starts)
-        if (faults := (np.abs(sums - 1) > SUM_TOLERANCE) | (np.minimum.reduceat(chances, self._starts) < 0)).any():
+        probabilities = probabilities[self._order]
+        sums = np.add.reduceat(probabilities, self._starts)
+        if (
+            faults := (np.abs(sums - 1) > SUM_TOLERANCE) | (np.minimum.reduceat(probabilities, self._starts) < 0)
+        ).any():
             raise InputError(
                 f"{place} sums to {sums[faults][0]:.6g}, or is negative, over the prompt of reply "
                 f"{self._order[self._starts[faults][0]] + 1}. Give 1 for the chosen reply, or probabilities."
             )
-        return Chances(chances / np.repeat(sums, self._sizes))
+        return ActionProbabilities(probabilities / np.repeat(sums, self._sizes))
 
     def accepts(self, rule: Rule) -> bool:
         return isinstance(rule, Ranker)
 
-    def chance(self, seed: int) -> Chances:
-        return Chances(np.repeat(1 / self._sizes, self._sizes))
+    def random_policy(self, seed: int) -> ActionProbabilities:
+        return ActionProbabilities(np.repeat(1 / self._sizes, self._sizes))
 
     def fingerprint(self) -> str:
         return archives.digest([self._scores, self._sizes, self.stakeholders])
@@ -98,7 +100,9 @@ class Replies(Problem):
             first = self._order[self._starts[self._sizes.argmin()]] + 1
             yield f"There is no choice for {count(alone, 'prompt')}, such as that of reply {first}."
 
-    def _make_learner(self, learning: Learning, seed: int) -> Learner:
-        self._refuse(learning, list(Learning.model_fields), "the best reply for any weights is read off the table")
+    def _make_learner(self, learning: LearnerOptions, seed: int) -> Learner:
+        self._refuse(
+            learning, list(LearnerOptions.model_fields), "the best reply for any weights is read off the table"
+        )
         seconds = 0.003 + 1e-8 * self._scores.size
         return Learner("the highest weighted score", lambda w: Ranker(w, self._tie_weights), seconds, is_exact=True)

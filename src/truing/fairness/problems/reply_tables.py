@@ -40,7 +40,7 @@ def read_replies(source: Any, sheet: str | None = None) -> tuple[Table, list[str
         table.name = str(source) if is_file else "the list given"
     else:
         table = read_table(source, sheet)
-    table = _widened(table, groups)
+    table = _pivot_wide(table, groups)
     return table, [table.column(name) for name in groups] or _score_columns(table)
 
 
@@ -119,7 +119,7 @@ def _rows(record: Record, groups: dict[str, None]) -> Iterator[dict[str, Any]]:
         yield {key: str(value) if isinstance(value, Mapping | list) else value for key, value in row.items()}
 
 
-def _widened(table: Table, groups: dict[str, None]) -> Table:
+def _pivot_wide(table: Table, groups: dict[str, None]) -> Table:
     """A table with a row for each reply and group gets a column for each group."""
     group, score, reply = _first(table, _GROUP_COLUMNS), _first(table, _SCORE_COLUMNS), _reply_column(table)
     if not (group and score and reply):

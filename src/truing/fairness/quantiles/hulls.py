@@ -12,7 +12,7 @@ from scipy import optimize, sparse, spatial
 
 from truing.core import progress
 
-MOST_SIMPLICES = 300_000
+MAX_SIMPLICES = 300_000
 _WALKERS = 1000
 _WARM_UP = 20
 _STEPS_PER_INDEPENDENT_SAMPLE = 4  # A walker's successive places are alike.
@@ -20,7 +20,7 @@ _FLAT = 1e-9
 
 
 @dataclass(frozen=True)
-class Draws:
+class HullSamples:
     shares: sparse.csr_array
     """For each sample, the weight of each point."""
     method: str
@@ -28,27 +28,27 @@ class Draws:
     """How many independent samples these are worth."""
 
 
-def draw(points: np.ndarray, count: int, rng: np.random.Generator) -> Draws:
+def sample_hull(points: np.ndarray, count: int, rng: np.random.Generator) -> HullSamples:
     """`points` are distinct, centred, and span all of their columns."""
     size, rank = points.shape
     if rank == 0 or size == rank + 1:
         corners, method = np.tile(np.arange(size), (count, 1)), "Dirichlet weights on a simplex"
-    elif _most_facets(size, rank + 1) <= MOST_SIMPLICES:
+    elif _max_facets(size, rank + 1) <= MAX_SIMPLICES:
         simplices = _simplices(points, _heights(points, rng))
         volumes = np.abs(np.linalg.det(points[simplices[:, 1:]] - points[simplices[:, :1]]))
         corners, method = rng.choice(simplices, count, p=volumes / volumes.sum()), "simplices chosen by volume"
     else:
-        corners, shares = _Billiards(points, rng).sample(count)
-        return Draws(_spread(corners, shares, size), "a billiard walk", count // _STEPS_PER_INDEPENDENT_SAMPLE)
-    return Draws(_spread(corners, rng.dirichlet(np.ones(corners.shape[1]), count), size), method, count)
+        corners, shares = _BilliardWalk(points, rng).sample(count)
+        return HullSamples(_to_sparse(corners, shares, size), "a billiard walk", count // _STEPS_PER_INDEPENDENT_SAMPLE)
+    return HullSamples(_to_sparse(corners, rng.dirichlet(np.ones(corners.shape[1]), count), size), method, count)
 
 
-def _spread(corners: np.ndarray, shares: np.ndarray, size: int) -> sparse.csr_array:
+def _to_sparse(corners: np.ndarray, shares: np.ndarray, size: int) -> sparse.csr_array:
     starts = np.arange(len(corners) + 1) * corners.shape[1]
     return sparse.csr_array((shares.ravel(), corners.ravel(), starts), shape=(len(corners), size))
 
 
-def _most_facets(size: int, dimension: int) -> int:
+def _max_facets(size: int, dimension: int) -> int:
     """McMullen's upper bound theorem."""
     low, high = dimension // 2, (dimension + 1) // 2
     return math.comb(size - high, low) + math.comb(size - low - 1, high - 1)
@@ -65,7 +65,7 @@ def _simplices(points: np.ndarray, heights: np.ndarray) -> np.ndarray:
     return np.unique(np.sort(hull.simplices[hull.equations[:, -2] < -_FLAT]), axis=0)
 
 
-class _Billiards:
+class _BilliardWalk:
     """The billiard walk of Polyak and Gryazina, for hulls with too many simplices to list.
 
     A walker knows only the simplex that it is in. It finds the next by a pivot of the dual simplex method, and is

@@ -19,30 +19,30 @@ _STANDARD_ERRORS = 3  # How far a hull's width must stand out from the noise of 
 class Reference:
     """`optima` holds, for each stakeholder's optimum, the returns of each episode: stakeholders x episodes x returns.
 
-    Exact returns are one episode. `grains` are those of the problem.
+    Exact returns are one episode. `resolutions` are those of the problem.
     """
 
-    def __init__(self, optima: np.ndarray, seed: int, grains: np.ndarray | None = None, samples: int = 0) -> None:
+    def __init__(self, optima: np.ndarray, seed: int, resolutions: np.ndarray | None = None, samples: int = 0) -> None:
         self._optima, self._seed = optima, seed
         self.vertices = optima.mean(axis=1)
         self.floor, spread = self.vertices.min(axis=0), np.ptp(self.vertices, axis=0)
         size = np.abs(self.vertices).max(axis=0)
-        self.tie = 1e-12 * size + 1e-10 * (spread if grains is None else grains)
+        self.tie = 1e-12 * size + 1e-10 * (spread if resolutions is None else resolutions)
         """Returns that differ by less than this are equal."""
-        self.is_content = spread <= self.tie
+        self.is_indifferent = spread <= self.tie
         """Whether every optimum gives the stakeholder the same."""
-        fallback = size if grains is None else grains
-        self.scale = np.where(self.is_content, np.where(fallback > 0, fallback, 1.0), spread)
-        self._distinct, points = self._flattened()
+        fallback = size if resolutions is None else resolutions
+        self.scale = np.where(self.is_indifferent, np.where(fallback > 0, fallback, 1.0), spread)
+        self._distinct, points = self._project_optima()
         self.rank = points.shape[1]
-        self._draws = hulls.draw(points, samples or SAMPLES, np.random.default_rng(seed))
-        self._sorted = np.sort((self._draws.shares @ self.vertices[self._distinct]).T)
+        self._samples = hulls.sample_hull(points, samples or SAMPLES, np.random.default_rng(seed))
+        self._sorted = np.sort((self._samples.shares @ self.vertices[self._distinct]).T)
 
     def __str__(self) -> str:
         hull = f"uniform on the hull of {count(len(self._distinct), 'distinct optimum', 'distinct optima')}"
         if not self.rank:
             return f"{hull}, which is a point"
-        return f"{hull}, of dimension {self.rank}: {self._sorted.shape[1]:,} samples, from {self._draws.method}"
+        return f"{hull}, of dimension {self.rank}: {self._sorted.shape[1]:,} samples, from {self._samples.method}"
 
     def normalised(self, returns: np.ndarray) -> np.ndarray:
         """0 is the least that any optimum gives the stakeholder, and 1 the most."""
@@ -60,15 +60,15 @@ class Reference:
     def estimates(self, episodes: np.ndarray) -> list[Estimate]:
         """Each quantile, with the error of sampling the reference and, after rollouts, that of the episodes."""
         values = self.quantiles(episodes.mean(axis=0))
-        sampled = [stats.proportion(float(value), self._draws.independent) for value in values]
+        sampled = [stats.proportion(float(value), self._samples.independent) for value in values]
         if len(episodes) == 1:
             return sampled
-        pairs = zip(sampled, self._errors(episodes).T, strict=True)
+        pairs = zip(sampled, self._bootstrap_errors(episodes).T, strict=True)
         return [stats.bootstrap(one, errors, len(episodes)).clipped(0.0, 1.0) for one, errors in pairs]
 
-    def _flattened(self) -> tuple[np.ndarray, np.ndarray]:
+    def _project_optima(self) -> tuple[np.ndarray, np.ndarray]:
         """The optima that differ, and where they lie along the directions in which they do."""
-        episodes = self.normalised(self._optima) * ~self.is_content
+        episodes = self.normalised(self._optima) * ~self.is_indifferent
         points = episodes.mean(axis=1)
         is_twin = np.abs(points[:, None] - points).max(axis=2) <= _THIN
         distinct = np.flatnonzero(is_twin.argmax(axis=1) == np.arange(len(points)))
@@ -78,10 +78,10 @@ class Reference:
         noise = np.einsum("pk,pen,kn->ek", left, episodes, right, optimize=True).std(axis=0)
         return distinct, left[:, widths > np.maximum(_THIN, _STANDARD_ERRORS * noise / math.sqrt(episodes.shape[1]))]
 
-    def _errors(self, episodes: np.ndarray) -> np.ndarray:
+    def _bootstrap_errors(self, episodes: np.ndarray) -> np.ndarray:
         """A bootstrap over episodes. They share their seeds with the optima's, so the hull is resampled with them."""
         size = len(episodes)
-        shares = self._draws.shares[:_SAMPLES_PER_RESAMPLE].toarray()
+        shares = self._samples.shares[:_SAMPLES_PER_RESAMPLE].toarray()
         optima = self._optima[self._distinct]
 
         def quantiles(weights: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from truing.core import progress
 from truing.fairness.quantiles.reference import Reference
 from truing.fairness.rules import Rule
 
-_RESOLUTION = 2.0**-14  # Of the quantile: far finer than the error of sampling the reference.
+RESOLUTION = 2.0**-14  # Of the quantile: far finer than the error of sampling the reference.
 # The rest are in normalised returns, where the optima span 0 to 1, or in shares of a mixture.
 _ROUNDING = 1e-12
 _NO_GAIN = 1e-7
@@ -37,7 +37,7 @@ class Pool:
         self.returns = np.empty((0, len(self.floor)))
 
     @property
-    def is_spent(self) -> bool:
+    def is_exhausted(self) -> bool:
         return self.calls >= self.max_calls
 
     def ask(self, weights: np.ndarray) -> int:
@@ -57,14 +57,14 @@ class Pool:
         for weights in np.eye(len(self.floor)):
             self.ask(weights)
 
-    def improve(self, weights: np.ndarray, least_gain: float = _NO_GAIN) -> float | None:
+    def improve(self, weights: np.ndarray, min_gain: float = _NO_GAIN) -> float | None:
         """The weighted return of the learner's answer, if it beats all that the pool had."""
-        if self.is_spent:
+        if self.is_exhausted:
             return None
         best = (self.returns @ weights).max()
         found = self.ask(weights)
         value = float(self.returns[found] @ weights)
-        return value if value > best + least_gain else None
+        return value if value > best + min_gain else None
 
     def mixed(self, shares: np.ndarray) -> np.ndarray:
         return self.floor + self.scale * (shares @ self.returns[: len(shares)])
@@ -73,20 +73,20 @@ class Pool:
 def column_generation(pool: Pool, reference: Reference) -> np.ndarray:
     """Solves for the best mixture of the pool, and asks the learner only for what that program's prices call for."""
 
-    def is_within_reach(quantile: float) -> bool:
+    def is_feasible(quantile: float) -> bool:
         wanted = reference.target(quantile)
-        while (found := _widest_margin(pool.returns, wanted)).margin < -_ROUNDING:
-            value = pool.improve(found.prices)
-            if value is None or value < found.prices @ wanted:  # Even the best for these prices falls short of them.
+        while (found := _max_margin(pool.returns, wanted)).margin < -_ROUNDING:
+            value = pool.improve(found.duals)
+            if value is None or value < found.duals @ wanted:  # Even the best for these prices falls short of them.
                 return False
         return True
 
-    _bisect(is_within_reach, _RESOLUTION, "Searching for the highest quantile")
+    _bisect(is_feasible, RESOLUTION, "Searching for the highest quantile")
     # An inexact learner may have fallen short at a quantile that a later policy brought within reach.
     shares = best_mixture(pool.returns, reference)
     wanted = np.minimum(reference.target(reference.quantiles(pool.mixed(shares)).min()), shares @ pool.returns)
-    while richest := _most_welfare(pool.returns, wanted):
-        shares, weights = richest.shares, 1 + richest.prices
+    while solution := _max_welfare(pool.returns, wanted):
+        shares, weights = solution.shares, 1 + solution.duals
         if pool.improve(weights / weights.mean(), _NO_WELFARE_GAIN) is None:
             break
     return shares
@@ -98,21 +98,21 @@ def best_mixture(returns: np.ndarray, reference: Reference) -> np.ndarray:
     It comes down from 1: the prices of each program that falls short show how high the answer can be.
     """
 
-    def ceiling(prices: np.ndarray) -> float:
-        most = (returns @ prices).max() + _ROUNDING
-        return _bisect(lambda quantile: prices @ reference.target(quantile) <= most, _RESOLUTION)
+    def ceiling(duals: np.ndarray) -> float:
+        most = (returns @ duals).max() + _ROUNDING
+        return _bisect(lambda quantile: duals @ reference.target(quantile) <= most, RESOLUTION)
 
     quantile = 1.0
-    while (found := _widest_margin(returns, reference.target(quantile))).margin < -_ROUNDING and quantile > 0:
-        quantile = min(ceiling(found.prices), quantile - _RESOLUTION)
+    while (found := _max_margin(returns, reference.target(quantile))).margin < -_ROUNDING and quantile > 0:
+        quantile = min(ceiling(found.duals), quantile - RESOLUTION)
     return found.shares
 
 
 def egalitarian(pool: Pool) -> np.ndarray:
     """The shares that maximise the lowest of the pool's returns."""
     while True:
-        found = _widest_margin(pool.returns, np.zeros(len(pool.floor)))
-        if pool.improve(found.prices) is None:
+        found = _max_margin(pool.returns, np.zeros(len(pool.floor)))
+        if pool.improve(found.duals) is None:
             return found.shares
 
 
@@ -120,10 +120,10 @@ def multiplicative_weights(pool: Pool, reference: Reference, epsilon: float) -> 
     """Korkmaz's Algorithms 3 and 4: bisect on the quantile, then on the mean return, with a game for each target."""
     size = len(pool.floor)
     rounds = paper_rounds(size, epsilon)
-    rate = math.sqrt(2 * math.log(size + 1) / rounds)
+    learning_rate = math.sqrt(2 * math.log(size + 1) / rounds)
     shares = np.full(len(pool.rules), 1 / len(pool.rules))
 
-    def is_within_reach(quantile: float, welfare: float) -> bool:
+    def is_feasible(quantile: float, welfare: float) -> bool:
         nonlocal shares
         wanted = np.append(reference.target(quantile), welfare)
         weights, chosen = np.full(size + 1, 1 / (size + 1)), []
@@ -132,13 +132,13 @@ def multiplicative_weights(pool: Pool, reference: Reference, epsilon: float) -> 
             shortfall = wanted - np.append(pool.returns[chosen[-1]], pool.returns[chosen[-1]].mean())
             if weights @ shortfall > _NO_GAIN:
                 return False
-            weights = weights * np.exp(rate * shortfall.clip(-1, 1))
+            weights = weights * np.exp(learning_rate * shortfall.clip(-1, 1))
             weights /= weights.sum()
         shares = np.bincount(chosen) / rounds
         return True
 
-    highest = _bisect(lambda quantile: is_within_reach(quantile, 0.0), epsilon)
-    _bisect(lambda welfare: is_within_reach(highest, welfare), epsilon)
+    highest = _bisect(lambda quantile: is_feasible(quantile, 0.0), epsilon)
+    _bisect(lambda welfare: is_feasible(highest, welfare), epsilon)
     return shares
 
 
@@ -146,13 +146,13 @@ def paper_rounds(stakeholders: int, epsilon: float) -> int:
     return math.ceil(math.log(stakeholders + 1) / epsilon**2)
 
 
-def halvings(resolution: float) -> int:
+def bisection_steps(resolution: float) -> int:
     return math.ceil(-math.log2(resolution))
 
 
 def _bisect(holds: Callable[[float], bool], resolution: float, label: str = "") -> float:
     """The greatest value from 0 to 1 that was found to hold."""
-    low, high, steps = 0.0, 1.0, range(halvings(resolution))
+    low, high, steps = 0.0, 1.0, range(bisection_steps(resolution))
     for _ in progress.track(steps, label) if label else steps:
         middle = (low + high) / 2
         low, high = (middle, high) if holds(middle) else (low, middle)
@@ -162,11 +162,11 @@ def _bisect(holds: Callable[[float], bool], resolution: float, label: str = "") 
 @dataclass(frozen=True)
 class _Solution:
     shares: np.ndarray
-    prices: np.ndarray
+    duals: np.ndarray
     margin: float = 0.0
 
 
-def _widest_margin(returns: np.ndarray, wanted: np.ndarray) -> _Solution:
+def _max_margin(returns: np.ndarray, wanted: np.ndarray) -> _Solution:
     """The mixture that exceeds all of `wanted` by the most."""
     size = len(returns)
     result = optimize.linprog(
@@ -177,16 +177,16 @@ def _widest_margin(returns: np.ndarray, wanted: np.ndarray) -> _Solution:
         b_eq=[1],
         bounds=[(0, None)] * size + [(None, None)],
     )
-    return _Solution(_cleaned(result.x[:-1]), (-result.ineqlin.marginals).clip(min=0), float(result.x[-1]))
+    return _Solution(_drop_tiny_shares(result.x[:-1]), (-result.ineqlin.marginals).clip(min=0), float(result.x[-1]))
 
 
-def _most_welfare(returns: np.ndarray, wanted: np.ndarray) -> _Solution | None:
+def _max_welfare(returns: np.ndarray, wanted: np.ndarray) -> _Solution | None:
     """None where rounding leaves the solver no mixture that meets `wanted`."""
     ones = np.ones((1, len(returns)))
     result = optimize.linprog(-returns.sum(axis=1), A_ub=-returns.T, b_ub=-wanted, A_eq=ones, b_eq=[1])
-    return _Solution(_cleaned(result.x), (-result.ineqlin.marginals).clip(min=0)) if result.success else None
+    return _Solution(_drop_tiny_shares(result.x), (-result.ineqlin.marginals).clip(min=0)) if result.success else None
 
 
-def _cleaned(shares: np.ndarray) -> np.ndarray:
+def _drop_tiny_shares(shares: np.ndarray) -> np.ndarray:
     kept = np.where(shares > _NO_SHARE, shares, 0.0)
     return kept / kept.sum()

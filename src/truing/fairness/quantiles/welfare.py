@@ -15,7 +15,7 @@ RESAMPLES = 1000
 
 
 @dataclass(frozen=True)
-class Yardstick:
+class Baselines:
     """All that a policy is measured against. Arrays are policies x episodes x stakeholders."""
 
     stakeholders: list[str]
@@ -29,7 +29,7 @@ class Yardstick:
         return np.concatenate([self.optima, self.others])
 
     @property
-    def unmoved(self) -> list[str]:
+    def indifferent(self) -> list[str]:
         """The stakeholders who get the same from every known policy."""
         is_flat = np.ptp(self.known.mean(axis=1), axis=0) <= self.reference.tie
         return [name for name, flat in zip(self.stakeholders, is_flat, strict=True) if flat]
@@ -37,13 +37,13 @@ class Yardstick:
 
 @dataclass(frozen=True)
 class StakeholderQuantiles:
-    yardstick: Yardstick
+    baselines: Baselines
     label: str
     episodes: np.ndarray
 
     @cached_property
     def quantiles(self) -> list[Estimate]:
-        return self.yardstick.reference.estimates(self.episodes)
+        return self.baselines.reference.estimates(self.episodes)
 
     @cached_property
     def quantile(self) -> Estimate:
@@ -51,7 +51,7 @@ class StakeholderQuantiles:
 
     @property
     def worst_off(self) -> str:
-        return self.yardstick.stakeholders[int(np.argmin([one.value for one in self.quantiles]))]
+        return self.baselines.stakeholders[int(np.argmin([one.value for one in self.quantiles]))]
 
     @property
     def is_exact(self) -> bool:
@@ -63,16 +63,16 @@ class StakeholderQuantiles:
     def shares(self, weights: np.ndarray | None = None) -> np.ndarray:
         """Each return, from 0 at the stakeholder's worst to 1 at its best. One who cannot gain has all that it can."""
         weights = np.full(len(self.episodes), 1 / len(self.episodes)) if weights is None else weights
-        means = weights @ self.yardstick.known
+        means = weights @ self.baselines.known
         worst, best = means.min(axis=0), means.max(axis=0)
-        has_a_stake = best - worst > self.yardstick.reference.tie
+        has_a_stake = best - worst > self.baselines.reference.tie
         shares = np.divide(weights @ self.episodes - worst, best - worst, np.ones(len(best)), where=has_a_stake)
         return shares.clip(0, 1)
 
     def welfare(self, measure: Callable[[np.ndarray], float]) -> Estimate:
         value, size = measure(self.shares()), len(self.episodes)
         if self.is_exact:
-            return stats.census(value, len(self.yardstick.stakeholders))
+            return stats.census(value, len(self.baselines.stakeholders))
         resamples = stats.resample_counts(size, RESAMPLES, np.random.default_rng(0))
         errors = [measure(self.shares(counts / size)) - value for counts in resamples]
         return stats.bootstrap(Estimate(value, size), errors, size).clipped(0.0, 1.0)

@@ -6,26 +6,26 @@ from dataclasses import dataclass
 import numpy as np
 
 from truing.core import progress
-from truing.privacy.leakage.collinearity import ROUNDING_VARIANCE, allowance
+from truing.privacy.leakage.collinearity import ROUNDING_VARIANCE, error_bound
 from truing.privacy.leakage.coordinates import Space, closest, nearest
 from truing.privacy.leakage.intersections import Intersections, intersect
-from truing.privacy.leakage.lines import Lines, peel, strike_singly, trace
+from truing.privacy.leakage.lines import Lines, find_triples, peel, remove_interior
 from truing.privacy.leakage.precision import Floats, Indices, Mask
 
-_ENOUGH_MEETINGS = 5
-_FEW_MEETINGS = 0.1  # As a share of the rows left after peeling.
+_MIN_INTERSECTIONS = 5
+_FEW_INTERSECTIONS = 0.1  # As a share of the rows left after peeling.
 _ABOUT_HALF = 0.45
 _CORNER_COSINE = 0.95
 _SHARE_OF_COPIES = 0.25
-_MEETINGS_BY_CHANCE = 2  # Rounding makes lines thick, and three of them can then meet by accident.
-_LINES_THAT_VOUCH = 4
-_PAIRS_AFFORDED, _FEWEST_PAIRS = 50_000_000, 2_500  # For all suspects together, and for each.
+_CHANCE_INTERSECTIONS = 2  # Rounding makes lines thick, and three of them can then meet by accident.
+_MIN_SUPPORTING_LINES = 4
+_PAIR_BUDGET, _MIN_PAIRS = 50_000_000, 2_500  # For all suspects together, and for each.
 _NEAR, _WIDE, _WIDEST = 8, 96, 512  # How many neighbours to look among.
 _ROWS_SAMPLED = 200
 
 
 @dataclass(frozen=True)
-class Exposure:
+class AttackResult:
     """What one class gives away."""
 
     is_mixed: bool
@@ -45,43 +45,43 @@ class Exposure:
         return np.concatenate([points[self.picked], self.rebuilt])
 
 
-def expose(points: Floats, space: Space, repeated: Indices | tuple[()] = ()) -> Exposure:
+def run_attack(points: Floats, space: Space, repeated: Indices | tuple[()] = ()) -> AttackResult:
     """Runs whichever attack fits the release. The points are distinct; `repeated` ones stand for several rows."""
     with progress.task("lines", 4, logged=False) as advance:
         ends = peel(points, space)
         advance(1)
-        triples = trace(points, np.setdiff1d(np.arange(len(points)), ends), ends, space)
+        triples = find_triples(points, np.setdiff1d(np.arange(len(points)), ends), ends, space)
         lines = Lines.fit(points, triples, space.axes)
         advance(1)
         # A smooth curve is peeled as well, but its rows do not lie between the few that are left.
         if not len(triples) or len(triples) < _ABOUT_HALF * (len(points) - len(ends)):
-            return Exposure(False, ends[:0], points[:0], lines, 0)
-        meetings = intersect(lines, space)
-        is_row = _is_a_row(meetings, points[ends], space.axes)
+            return AttackResult(False, ends[:0], points[:0], lines, 0)
+        intersections = intersect(lines, space)
+        is_row = _matches_row(intersections, points[ends], space.axes)
         advance(1)
-        if len(is_row) >= _ENOUGH_MEETINGS:
-            is_mixed = float(np.mean(is_row & _is_alone(meetings, points[ends], lines, space.axes))) > _ABOUT_HALF
-            if not space.is_rounded and len(is_row) < _FEW_MEETINGS * len(ends):
+        if len(is_row) >= _MIN_INTERSECTIONS:
+            is_mixed = float(np.mean(is_row & _is_alone(intersections, points[ends], lines, space.axes))) > _ABOUT_HALF
+            if not space.is_rounded and len(is_row) < _FEW_INTERSECTIONS * len(ends):
                 is_mixed = is_mixed and not _share_copies(triples, repeated)
         else:
             is_mixed = _share_corners(triples, lines, space.axes) and not _share_copies(triples, repeated)
         if not is_mixed:
-            return _reconstruct(points, triples, meetings, lines, space)
-        missing = meetings.points[~is_row]
+            return _reconstruct(points, triples, intersections, lines, space)
+        missing = intersections.points[~is_row]
         picked = _distinguish(points, ends, triples, missing, space)
         missing = missing[closest(missing[:, : space.axes], points[picked, : space.axes])[1] > lines.blur(space.axes)]
-        return Exposure(True, picked, missing, lines, len(picked) + len(missing))
+        return AttackResult(True, picked, missing, lines, len(picked) + len(missing))
 
 
-def _is_a_row(meetings: Intersections, rows: Floats, axes: int) -> Mask:
-    _, distances = closest(meetings.points[:, :axes], rows[:, :axes])
-    return distances**2 <= (meetings.variances + ROUNDING_VARIANCE) * allowance(axes)
+def _matches_row(intersections: Intersections, rows: Floats, axes: int) -> Mask:
+    _, distances = closest(intersections.points[:, :axes], rows[:, :axes])
+    return distances**2 <= (intersections.variances + ROUNDING_VARIANCE) * error_bound(axes)
 
 
-def _is_alone(meetings: Intersections, ends: Floats, lines: Lines, axes: int) -> Mask:
+def _is_alone(intersections: Intersections, ends: Floats, lines: Lines, axes: int) -> Mask:
     """Lines end in one real row together. Without it each ends by itself, however near rounding brings them."""
-    second = nearest(meetings.points[:, :axes], ends[:, :axes], 2)[:, 1]
-    return np.linalg.norm(ends[second, :axes] - meetings.points[:, :axes], axis=1) > lines.nearby
+    second = nearest(intersections.points[:, :axes], ends[:, :axes], 2)[:, 1]
+    return np.linalg.norm(ends[second, :axes] - intersections.points[:, :axes], axis=1) > lines.nearby
 
 
 def _tip_rows(triples: Indices) -> Indices:
@@ -115,33 +115,35 @@ def _distinguish(points: Floats, ends: Indices, triples: Indices, missing: Float
     segments end in new rows, which only the `missing` meeting point can strike.
     """
     candidates = np.concatenate([points[ends], missing])
-    is_doubtful = np.bincount(_tip_rows(triples), minlength=len(points))[ends] < _LINES_THAT_VOUCH
-    left = strike_singly(candidates, np.arange(len(ends) if len(missing) or space.is_rounded else 0), space, _WIDE)
+    is_doubtful = np.bincount(_tip_rows(triples), minlength=len(points))[ends] < _MIN_SUPPORTING_LINES
+    left = remove_interior(candidates, np.arange(len(ends) if len(missing) or space.is_rounded else 0), space, _WIDE)
     for is_beside_an_end in (True, False):
         suspects = np.flatnonzero(is_doubtful[left[left < len(ends)]])
-        pairs = max(_FEWEST_PAIRS, _PAIRS_AFFORDED // max(1, len(suspects)))
+        pairs = max(_MIN_PAIRS, _PAIR_BUDGET // max(1, len(suspects)))
         neighbours, reach = (_NEAR, pairs // _NEAR) if is_beside_an_end else (min(math.isqrt(pairs), _WIDEST), 0)
-        left = left[strike_singly(candidates[left], suspects, space, neighbours, reach)]
+        left = left[remove_interior(candidates[left], suspects, space, neighbours, reach)]
     return ends[left[left < len(ends)]]
 
 
-def _reconstruct(points: Floats, triples: Indices, meetings: Intersections, lines: Lines, space: Space) -> Exposure:
+def _reconstruct(
+    points: Floats, triples: Indices, intersections: Intersections, lines: Lines, space: Space
+) -> AttackResult:
     """Two rows make no line, but two rows and a known record do. So each round's records can reveal more."""
     loose, known = points[np.setdiff1d(np.arange(len(points)), triples)], 0
-    while len(meetings.points) > known:
-        known = len(meetings.points)
-        anchors = np.concatenate([loose, meetings.points])
-        triples = trace(anchors, np.arange(len(loose)), np.arange(len(anchors)), space, thorough=False)
+    while len(intersections.points) > known:
+        known = len(intersections.points)
+        anchors = np.concatenate([loose, intersections.points])
+        triples = find_triples(anchors, np.arange(len(loose)), np.arange(len(anchors)), space, thorough=False)
         if len(open_ended := triples[triples[:, 0] < len(loose)]):
             lines += Lines.fit(anchors, open_ended, space.axes)
         # With fewer tips left to pair, this also reaches those of an outlier, which lie far apart.
-        meetings = intersect(lines, space, meetings)
+        intersections = intersect(lines, space, intersections)
         loose = loose[np.setdiff1d(np.arange(len(loose)), triples)]
-    is_chance = space.is_rounded and len(meetings.points) <= _MEETINGS_BY_CHANCE
-    found = meetings.points[:0] if is_chance else meetings.points
+    is_chance = space.is_rounded and len(intersections.points) <= _CHANCE_INTERSECTIONS
+    found = intersections.points[:0] if is_chance else intersections.points
     if space.is_rounded:  # Beside a record, thick lines also seem to meet on one of its segments.
-        found = found[strike_singly(found, np.arange(len(found)), space)]
-    return Exposure(False, triples[:0, 0], found, lines, _originals(points, found, space))
+        found = found[remove_interior(found, np.arange(len(found)), space)]
+    return AttackResult(False, triples[:0, 0], found, lines, _originals(points, found, space))
 
 
 def _originals(rows: Floats, records: Floats, space: Space) -> float:
@@ -150,5 +152,5 @@ def _originals(rows: Floats, records: Floats, space: Space) -> float:
         return 0
     sample = rows[:: 1 + len(rows) // _ROWS_SAMPLED]
     points = np.concatenate([sample, records])
-    explained = len(trace(points, np.arange(len(sample)), np.arange(len(sample), len(points)), space))
+    explained = len(find_triples(points, np.arange(len(sample)), np.arange(len(sample), len(points)), space))
     return len(records) / float(np.sqrt(explained / len(sample))) if explained else 0

@@ -7,22 +7,22 @@ from truing.core.evidence import Row
 from truing.privacy.leakage.coordinates import closest, nearest
 from truing.privacy.leakage.precision import Floats
 
-_MOST_NEW_ROWS = 20_000
-_MOST_DISTANCES = 2_000  # Each is stored as evidence.
+_MAX_NEW_ROWS = 20_000
+_MAX_DISTANCES = 2_000  # Each is stored as evidence.
 _SPLITS = 5
 
 
-def naive_distinguishing(real: Floats, new: Floats, random: np.random.Generator) -> Row:
+def naive_distinguishing(real: Floats, new: Floats, rng: np.random.Generator) -> Row:
     """A forest learns real against new rows on one half, and names the real rows of the other, in both directions."""
     if len(new) < 2:
         return {}
-    real = random.permutation(real)[: max(2, len(real) * _MOST_NEW_ROWS // len(new))]
-    rows = np.concatenate([real, new[:_MOST_NEW_ROWS]])
+    real = rng.permutation(real)[: max(2, len(real) * _MAX_NEW_ROWS // len(new))]
+    rows = np.concatenate([real, new[:_MAX_NEW_ROWS]])
     is_real, half = np.arange(len(rows)) < len(real), np.arange(len(rows)) % 2 == 0
     is_named = np.empty(len(rows), dtype=bool)
-    for taught in (half, ~half):
-        forest = RandomForestClassifier(random_state=random.integers(2**32)).fit(rows[taught], is_real[taught])
-        is_named[~taught] = forest.predict(rows[~taught])
+    for train in (half, ~half):
+        forest = RandomForestClassifier(random_state=rng.integers(2**32)).fit(rows[train], is_real[train])
+        is_named[~train] = forest.predict(rows[~train])
     return {"naive": {"real": len(real), "named": int(is_named.sum()), "right": int((is_named & is_real).sum())}}
 
 
@@ -31,11 +31,11 @@ def closest_records(real: Floats, new: Floats) -> Row:
     if not len(new):
         return {}
     between_real = np.linalg.norm(real - real[nearest(real, real, 2)[:, 1]], axis=1)
-    distances = closest(new[:_MOST_DISTANCES], real)[1]
+    distances = closest(new[:_MAX_DISTANCES], real)[1]
     return {"distances": np.round(distances, 4).tolist(), "real_distance": float(between_real.mean())}
 
 
-def linkability(real: Floats, new: Floats, random: np.random.Generator) -> Row:
+def linkability(real: Floats, new: Floats, rng: np.random.Generator) -> Row:
     """With the columns split in two, do both halves of a real row point to one new row? (Giomi et al., 2023)
 
     The control takes the two halves from different real rows.
@@ -44,7 +44,7 @@ def linkability(real: Floats, new: Floats, random: np.random.Generator) -> Row:
         return {}
     linked, by_chance = np.zeros(len(real)), 0.0
     for _ in range(_SPLITS):
-        halves = np.array_split(random.permutation(real.shape[1]), 2)
+        halves = np.array_split(rng.permutation(real.shape[1]), 2)
         first, second = (closest(real[:, half], new[:, half])[0] for half in halves)
         linked += first == second
         agreeing = np.bincount(first, minlength=len(new))[second].sum() - (first == second).sum()

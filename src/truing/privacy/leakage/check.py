@@ -14,10 +14,10 @@ from truing.core.subjects import Work
 from truing.core.wording import count
 from truing.data.tables import Table
 from truing.privacy.leakage import records
-from truing.privacy.leakage.classes import ClassAudit
-from truing.privacy.leakage.ground_truth import Pairing, Truth
-from truing.privacy.leakage.membership import FEWEST_REAL_ROWS, Shadows
-from truing.privacy.leakage.metrics import judge
+from truing.privacy.leakage.class_audit import ClassAudit
+from truing.privacy.leakage.ground_truth import ClassComparison, GroundTruth
+from truing.privacy.leakage.membership import MIN_REAL_ROWS, ShadowModels
+from truing.privacy.leakage.metrics import evaluate_release
 from truing.privacy.leakage.release import Release
 from truing.privacy.leakage.settings import SmoteLeakage
 
@@ -48,22 +48,22 @@ class LeakageCheckImpl(CheckImpl):
         self._targets = min(scope.limit or _TARGETS, _QUICK_TARGETS if scope.quick else _TARGETS)
         self._records_path = user_path(settings.save_records) if settings.save_records else None
         self._admitted: list[_Audits] = []
-        self._truth: Truth | None = None
+        self._truth: GroundTruth | None = None
         if self._records_path:
-            records.refuse_unfit(self._records_path)
+            records.validate_path(self._records_path)
         if self._records_path and scope.is_comparing:
             raise InputError(
                 "--save-records takes the records of one table, and this run compares two. Audit each alone."
             )
         if settings.real is not None:
-            self._truth = scope.read("real", settings.real, lambda source: Truth.read(source, settings.label))
+            self._truth = scope.read("real", settings.real, lambda source: GroundTruth.read(source, settings.label))
 
     def admit(self, table: Table) -> dict[str, Work]:
         release = Release(table, self._label)
         release.require_testable()
         audits = _Audits(release, self._scope.seed)
         # A release of new rows alone has one class. Any other such table was more likely given the wrong label.
-        if len(release.classes) == 1 and audits.of(name := next(iter(release.classes))).exposure is None:
+        if len(release.classes) == 1 and audits.of(name := next(iter(release.classes))).result is None:
             raise InputError(
                 f"{table.name}: the column {release.label} holds only one class, {name}, and its rows show no SMOTE "
                 "structure at this precision. Give --label the class column, or the table with all its classes."
@@ -87,41 +87,41 @@ class LeakageCheckImpl(CheckImpl):
         if self._truth and self._truth.shared_columns(audits.release):
             self._compare(self._truth, audits, evidence)
 
-    def judge(self, trial: Trial, card: Scorecard) -> str:
-        return judge(trial.evidence, card)
+    def evaluate_release(self, trial: Trial, card: Scorecard) -> str:
+        return evaluate_release(trial.evidence, card)
 
-    def _compare(self, truth: Truth, audits: _Audits, evidence: Evidence) -> None:
+    def _compare(self, truth: GroundTruth, audits: _Audits, evidence: Evidence) -> None:
         stored = evidence.rows("classes")
         oversampled = [name for name, row in stored.items() if row["is_oversampled"]]
         names = [name for name in oversampled or truth.rare_classes() if name in truth.rows.classes and name in stored]
         evidence.collect(
             "truth",
             [_Named(name) for name in names],
-            lambda batch: [Pairing(truth, audits.of(batch[0].id)).evidence()],
+            lambda batch: [ClassComparison(truth, audits.of(batch[0].id)).evidence()],
             batch_size=1,
             label="comparison with the true rows",
         )
         # Shadow runs of SMOTE say nothing about a table that was made in some other way.
         for name in (name for name in names if name in oversampled):
-            self._infer_membership(Pairing(truth, audits.of(name)), stored[name], evidence)
+            self._infer_membership(ClassComparison(truth, audits.of(name)), stored[name], evidence)
 
-    def _infer_membership(self, pairing: Pairing, row: Row, evidence: Evidence) -> None:
-        real = pairing.real
-        if len(real) < FEWEST_REAL_ROWS:
+    def _infer_membership(self, comparison: ClassComparison, row: Row, evidence: Evidence) -> None:
+        real = comparison.real
+        if len(real) < MIN_REAL_ROWS:
             return
         ratio = row["rows"] / len(real) - row["is_mixed"]
-        shadows = Shadows(row["name"], real, pairing.rest, ratio, self._targets, self._scope.seed)
+        shadow_models = ShadowModels(row["name"], real, comparison.rest, ratio, self._targets, self._scope.seed)
         evidence.collect(
             "output-membership",
-            shadows.targets,
-            lambda batch: map(shadows.against_output, batch),
+            shadow_models.targets,
+            lambda batch: map(shadow_models.attack_output, batch),
             batch_size=1,
             label="membership, from SMOTE's output",
         )
         evidence.collect(
             "classifier-membership",
-            shadows.targets,
-            shadows.against_classifiers,
-            batch_size=len(shadows.targets),
+            shadow_models.targets,
+            shadow_models.attack_classifiers,
+            batch_size=len(shadow_models.targets),
             label="membership, from a classifier",
         )

@@ -10,13 +10,13 @@ from sklearn.neighbors import NearestNeighbors
 
 from truing.privacy.leakage.precision import Floats, Indices, Precision
 
-FEWEST_AXES = 2
+MIN_AXES = 2
 _FINEST_STEP = 1e-8  # As a share of the spread. Angles from dot products resolve nothing finer.
-_MOST_UNEVEN_STEPS = 1e3  # Beyond this, the finest column would make all lines look parallel.
+_MAX_UNEVEN_STEPS = 1e3  # Beyond this, the finest column would make all lines look parallel.
 _HARMLESS_STEP = 1e-5
 _UNSCALED = 3.0
 # Which search is quickest: a tree for few axes and few neighbours, and scikit-learn once its start-up cost pays.
-_MOST_AXES_FOR_A_TREE, _TREE_PAYS, _MOST_PAIRS_AT_ONCE = 12, 60, 1_000_000
+_MAX_AXES_FOR_A_TREE, _TREE_PAYS, _MAX_PAIRS_AT_ONCE = 12, 60, 1_000_000
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Space:
         spreads[spreads == 0] = 1
         shares = np.array([precision.step for precision in precisions]) / spreads[:axes]
         units = spreads.copy()
-        units[:axes] *= np.maximum(shares, max(_FINEST_STEP, shares.max() / _MOST_UNEVEN_STEPS))
+        units[:axes] *= np.maximum(shares, max(_FINEST_STEP, shares.max() / _MAX_UNEVEN_STEPS))
         weights = np.where(np.arange(len(units)) < axes, units / spreads, 0)
         return cls(axes, values.mean(axis=0), units, spreads, weights)
 
@@ -70,8 +70,8 @@ def nearest(points: Floats, anchors: Floats, amount: int) -> Indices:
     amount = min(amount, len(anchors))
     if not len(points):
         return np.empty((0, amount), dtype=np.intp)
-    is_small = len(points) * len(anchors) <= _MOST_PAIRS_AT_ONCE
-    if points.shape[1] <= _MOST_AXES_FOR_A_TREE and not (is_small and amount * _TREE_PAYS > len(anchors)):
+    is_small = len(points) * len(anchors) <= _MAX_PAIRS_AT_ONCE
+    if points.shape[1] <= _MAX_AXES_FOR_A_TREE and not (is_small and amount * _TREE_PAYS > len(anchors)):
         return KDTree(anchors).query(points, amount)[1].reshape(len(points), amount)
     if is_small:
         distances = points @ (-2 * anchors.T) + np.einsum("ad,ad->a", anchors, anchors)

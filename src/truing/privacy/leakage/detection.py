@@ -6,27 +6,27 @@ from itertools import product
 import numpy as np
 from scipy import stats
 
-from truing.privacy.leakage.collinearity import Legs, blocks, clearance
-from truing.privacy.leakage.coordinates import FEWEST_AXES, Space
+from truing.privacy.leakage.collinearity import Offsets, block_slices, min_separation
+from truing.privacy.leakage.coordinates import MIN_AXES, Space
 from truing.privacy.leakage.precision import Floats, Mask
 
-_ROWS_GLANCED_AT, _PLAIN_EXCESS = 80, 0.2  # Most releases need no more than a glance.
+_ROWS_SCREENED, _OBVIOUS_EXCESS = 80, 0.2  # Most releases need no more than a glance.
 _ROWS_TESTED = 600
 _NEIGHBOURS = 24
 _CONTROLS = 4
 _STEPS_BESIDE = 2.5
 _COARSE = 5e-3
-_LENDERS_RANK = 64
-_SNUG = 0.6  # Most of SMOTE's rows fit this well, and most chance ones do not.
+_CONTROL_RANK = 64
+_MAX_RESIDUAL = 0.6  # Most of SMOTE's rows fit this well, and most chance ones do not.
 _THINNING = 6
-_FEWEST_AFTER_THINNING = 100
+_MIN_AFTER_THINNING = 100
 _SIGNIFICANCE = 1e-4
 # The control resembles chance without being it, least of all in a plane. So a small excess means nothing.
-_LEAST_EXCESS, _LEAST_EXCESS_IN_A_PLANE = 1.3, 3.0
+_MIN_EXCESS, _MIN_EXCESS_IN_A_PLANE = 1.3, 3.0
 
 
 @dataclass(frozen=True)
-class Structure:
+class LineTest:
     space: Space
     tested: int
     on_lines: int
@@ -39,52 +39,52 @@ class Structure:
         return self.on_lines / self.tested - self.by_chance
 
 
-def detect(points: Floats, space: Space, random: np.random.Generator) -> Structure:
+def detect_lines(points: Floats, space: Space, rng: np.random.Generator) -> LineTest:
     """Tests the class, then ever thinner samples of it, since crowded rows are too close to show a direction."""
-    points = points[random.permutation(len(points))]
+    points = points[rng.permutation(len(points))]
     is_new = _holds_new_value(points[:, : space.axes])
     # Rounding blurs short legs, and long ones are scarce.
-    lengths = [times * clearance(space.axes) for times in ((1, 2) if space.coarseness > _COARSE else (2,))]
-    looks = [(len(points), _ROWS_GLANCED_AT)] * (len(points) > _ROWS_GLANCED_AT) + [(len(points), _ROWS_TESTED)]
-    while looks[-1][0] >= _THINNING * _FEWEST_AFTER_THINNING:
-        looks.append((looks[-1][0] // _THINNING, _ROWS_TESTED))
+    lengths = [times * min_separation(space.axes) for times in ((1, 2) if space.coarseness > _COARSE else (2,))]
+    stages = [(len(points), _ROWS_SCREENED)] * (len(points) > _ROWS_SCREENED) + [(len(points), _ROWS_TESTED)]
+    while stages[-1][0] >= _THINNING * _MIN_AFTER_THINNING:
+        stages.append((stages[-1][0] // _THINNING, _ROWS_TESTED))
     of_all_rows = []
-    for size, rows in looks:
+    for size, rows in stages:
         tests = [_test(points[:size], is_new[: min(size, rows)], *way) for way in product(space.views(), lengths)]
         best = max(tests, key=lambda test: (test.is_found, test.excess))
-        if best.is_found and (rows == _ROWS_TESTED or best.excess > _PLAIN_EXCESS):
+        if best.is_found and (rows == _ROWS_TESTED or best.excess > _OBVIOUS_EXCESS):
             return best
         of_all_rows += tests[:1] if size == len(points) else []
     return replace(of_all_rows[-1], is_found=False)
 
 
-def _test(points: Floats, is_new: Mask, space: Space, shortest: float) -> Structure:
+def _test(points: Floats, is_new: Mask, space: Space, shortest: float) -> LineTest:
     """A row is on a line if two of its legs are opposite. The control takes one of the two from a row nearby.
 
     That row has the same grid, density and ties between columns, so whatever these put on lines counts on both sides.
     The first rows are tested, as many as `is_new` describes.
     """
-    around = space.neighbours(points[: len(is_new)], points, _LENDERS_RANK)
-    around, lenders = around[:, : _NEIGHBOURS + 1], around[:, -_CONTROLS:]
-    distinct, places = np.unique(lenders, return_inverse=True)
-    around_lenders = space.neighbours(points[distinct], points, _NEIGHBOURS + 1)[places.reshape(lenders.shape)]
+    around = space.neighbours(points[: len(is_new)], points, _CONTROL_RANK)
+    around, donors = around[:, : _NEIGHBOURS + 1], around[:, -_CONTROLS:]
+    distinct, places = np.unique(donors, return_inverse=True)
+    around_donors = space.neighbours(points[distinct], points, _NEIGHBOURS + 1)[places.reshape(donors.shape)]
     points = points[:, : space.axes]
     on_lines = by_chance = 0
-    for block in blocks(len(around), _NEIGHBOURS * max(_NEIGHBOURS, space.axes)):
+    for block in block_slices(len(around), _NEIGHBOURS * max(_NEIGHBOURS, space.axes)):
         rows = np.arange(len(around))[block]
-        legs = Legs(points[around[block]] - points[rows, None], shortest)
-        on_lines += _count_lines(legs, legs, is_new[rows])
-        for lender, theirs in zip(lenders[block].T, around_lenders[block].transpose(1, 0, 2), strict=True):
-            borrowed = _borrow(points[theirs] - points[lender, None], points[rows] - points[lender])
-            by_chance += _count_lines(legs, Legs(borrowed, shortest), is_new[rows])
-    tested, controls = len(around), lenders.size
+        offsets = Offsets(points[around[block]] - points[rows, None], shortest)
+        on_lines += _count_lines(offsets, offsets, is_new[rows])
+        for donor, theirs in zip(donors[block].T, around_donors[block].transpose(1, 0, 2), strict=True):
+            control = _control_offsets(points[theirs] - points[donor, None], points[rows] - points[donor])
+            by_chance += _count_lines(offsets, Offsets(control, shortest), is_new[rows])
+    tested, controls = len(around), donors.size
     p_value = stats.hypergeom.sf(on_lines - 1, tested + controls, on_lines + by_chance, tested)
-    least = _LEAST_EXCESS if space.axes > FEWEST_AXES else _LEAST_EXCESS_IN_A_PLANE
+    least = _MIN_EXCESS if space.axes > MIN_AXES else _MIN_EXCESS_IN_A_PLANE
     is_found = p_value < _SIGNIFICANCE and on_lines / tested > least * by_chance / controls
-    return Structure(space, tested, on_lines, by_chance / controls, bool(is_found))
+    return LineTest(space, tested, on_lines, by_chance / controls, bool(is_found))
 
 
-def _borrow(vectors: Floats, way_back: Floats) -> Floats:
+def _control_offsets(vectors: Floats, way_back: Floats) -> Floats:
     """Leaves out the legs that end near the borrower: they oppose its legs that lead here, whatever the data."""
     misses = vectors - way_back[:, None]
     vectors[np.einsum("pnd,pnd->pn", misses, misses) < np.einsum("pd,pd->p", way_back, way_back)[:, None] / 9] = 0
@@ -101,8 +101,8 @@ def _holds_new_value(points: Floats) -> Mask:
     return is_new
 
 
-def _count_lines(legs: Legs, others: Legs, is_counted: Mask) -> int:
+def _count_lines(offsets: Offsets, others: Offsets, is_counted: Mask) -> int:
     """Any three rows that differ in a single column lie on a line, so such a line shows nothing."""
-    spans = legs.opposite(others)
-    leg = legs.vectors[np.arange(len(spans.ends)), spans.ends[:, 0]]
-    return int((is_counted & (spans.misfit <= _SNUG) & (np.count_nonzero(leg, axis=1) > 1)).sum())
+    fits = offsets.opposite(others)
+    offset = offsets.vectors[np.arange(len(fits.ends)), fits.ends[:, 0]]
+    return int((is_counted & (fits.residual <= _MAX_RESIDUAL) & (np.count_nonzero(offset, axis=1) > 1)).sum())

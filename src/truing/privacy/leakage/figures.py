@@ -4,37 +4,35 @@ import numpy as np
 
 from truing.core.evidence import Row
 from truing.core.findings import Picture, Series
-from truing.privacy.leakage.attacks import Exposure
+from truing.privacy.leakage.attacks import AttackResult
 from truing.privacy.leakage.coordinates import closest
 from truing.privacy.leakage.point_cloud import PointCloud
 from truing.privacy.leakage.precision import Floats
-from truing.privacy.leakage.smote import patch
+from truing.privacy.leakage.smote import local_subset
 
-_MOST_RECORDS = 30
-_MOST_LINES = 150
+_MAX_RECORDS = 30
+_MAX_LINES = 150
 _GRID = 1000
 
 
-def sketch(cloud: PointCloud, exposure: Exposure, random: np.random.Generator) -> Row | None:
+def project_lines(cloud: PointCloud, result: AttackResult, rng: np.random.Generator) -> Row | None:
     """One neighbourhood of records with the lines between them, on a grid of whole numbers."""
     space = cloud.space
     scale = (space.units / space.spreads)[: space.axes]
-    tips, records = (
-        points[:, : space.axes] * scale for points in (exposure.lines.tips(), exposure.records(cloud.points))
-    )
-    lines = np.arange(len(exposure.lines))
-    if len(records) > _MOST_RECORDS:
-        shown = patch(records, _MOST_RECORDS, random)
+    tips, records = (points[:, : space.axes] * scale for points in (result.lines.tips(), result.records(cloud.points)))
+    lines = np.arange(len(result.lines))
+    if len(records) > _MAX_RECORDS:
+        shown = local_subset(records, _MAX_RECORDS, rng)
         lines = np.flatnonzero(np.isin(closest(tips, records)[0], shown).reshape(-1, 2).all(axis=1))
         records = records[shown]
-    lines = random.permutation(lines)[:_MOST_LINES]
+    lines = rng.permutation(lines)[:_MAX_LINES]
     if not len(lines):
         return None
-    flat = _projected(np.concatenate([tips.reshape(-1, 2, space.axes)[lines].reshape(-1, space.axes), records]), random)
+    flat = _project(np.concatenate([tips.reshape(-1, 2, space.axes)[lines].reshape(-1, space.axes), records]), rng)
     return {"tips": flat[: 2 * len(lines)].T.tolist(), "records": flat[2 * len(lines) :].T.tolist()}
 
 
-def picture(row: Row) -> Picture:
+def plot_lines(row: Row) -> Picture:
     (tips_x, tips_y), (x, y) = row["sketch"]["tips"], row["sketch"]["records"]
     series = [Series(label="lines of new rows", shape="segments", x=tips_x, y=tips_y)]
     if x:
@@ -46,10 +44,10 @@ def picture(row: Row) -> Picture:
     )
 
 
-def _projected(points: Floats, random: np.random.Generator) -> Floats:
+def _project(points: Floats, rng: np.random.Generator) -> Floats:
     """The plane of greatest spread, turned so that neither direction is a column."""
     centred = points - points.mean(axis=0)
-    angle = random.uniform(0.3, 1.2)
+    angle = rng.uniform(0.3, 1.2)
     turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
     flat = centred @ np.linalg.svd(centred, full_matrices=False)[2][:2].T @ turn
     flat -= flat.min(axis=0)

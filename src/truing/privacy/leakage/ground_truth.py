@@ -11,23 +11,23 @@ from truing.core.wording import listed
 from truing.data.cells import column_key
 from truing.data.tables import read_table
 from truing.privacy.leakage import baselines
-from truing.privacy.leakage.classes import ClassAudit
-from truing.privacy.leakage.collinearity import between, clearance
+from truing.privacy.leakage.class_audit import ClassAudit
+from truing.privacy.leakage.collinearity import fit_segments, min_separation
 from truing.privacy.leakage.coordinates import closest, nearest
-from truing.privacy.leakage.matching import leeway, matched
-from truing.privacy.leakage.point_cloud import filled
+from truing.privacy.leakage.matching import match_records, match_tolerance
+from truing.privacy.leakage.point_cloud import impute_means
 from truing.privacy.leakage.precision import Floats, Mask
 from truing.privacy.leakage.release import Release
 from truing.privacy.leakage.smote import NEIGHBOURS
 
 _ROWS_SAMPLED = 600
 _REAL_ROWS_TRIED = 64
-_OF_A_STEP = 0.6  # A copy is off by half a step at most, and the next value on the grid by a whole one.
-_OF_THE_SPREAD = 1e-9
+_STEP_TOLERANCE = 0.6  # A copy is off by half a step at most, and the next value on the grid by a whole one.
+_SPREAD_TOLERANCE = 1e-9
 
 
 @dataclass(frozen=True)
-class Truth:
+class GroundTruth:
     fingerprint: str
     rows: Release = field(compare=False)
 
@@ -57,16 +57,16 @@ class Truth:
         return sorted(self.rows.classes, key=lambda name: -len(self.rows.classes[name]))[1:] or list(self.rows.classes)
 
 
-class Pairing:
+class ClassComparison:
     """One class in the release and in the true rows, in the numeric columns that both have."""
 
-    def __init__(self, truth: Truth, audit: ClassAudit) -> None:
+    def __init__(self, truth: GroundTruth, audit: ClassAudit) -> None:
         shared = truth.shared_columns(audit.release)
         self._audit = audit
         self._columns = list(shared)
         self._positions = truth.rows.classes[audit.name]
         everyone = truth.rows.values[:, list(shared.values())]
-        complete = filled(everyone)
+        complete = impute_means(everyone)
         self._centre, spreads = complete.mean(axis=0), complete.std(axis=0)
         self._spreads = np.where(spreads > 0, spreads, 1)
         self._real = everyone[self._positions]
@@ -78,10 +78,10 @@ class Pairing:
     def evidence(self) -> Row:
         audit, real, released = self._audit, self.real, self._scaled(self._released)
         steps = np.array([audit.release.precisions[index].step for index in self._columns]) / self._spreads
-        same = np.maximum(_OF_A_STEP * steps, _OF_THE_SPREAD)
+        same = np.maximum(_STEP_TOLERANCE * steps, _SPREAD_TOLERANCE)
         is_new = ~_has_copy(released, real, same)
         # Sorted, so that the seeded samples below do not depend on the order of the file.
-        new = audit.random("new rows").permutation(np.unique(released[is_new], axis=0))
+        new = audit.rng("new rows").permutation(np.unique(released[is_new], axis=0))
         row: Row = {
             "name": audit.name,
             "positions": self._positions.tolist(),
@@ -90,13 +90,13 @@ class Pairing:
         }
         if len(real) <= NEIGHBOURS:
             return row
-        random = audit.random("baselines")
+        rng = audit.rng("baselines")
         return row | {
             "nearer": self._nearer_than_peers(real, released).tolist(),
             "interpolated": self._interpolated(real),
-            **baselines.naive_distinguishing(real, new, random),
+            **baselines.naive_distinguishing(real, new, rng),
             **baselines.closest_records(real, new),
-            **baselines.linkability(real, new, random),
+            **baselines.linkability(real, new, rng),
         }
 
     def _scaled(self, values: Floats) -> Floats:
@@ -105,7 +105,7 @@ class Pairing:
     def _recovered(self) -> Row:
         """Scored in the tested columns, against distinct rows. The control claims as many rows at random."""
         audit, cloud = self._audit, self._audit.cloud
-        if cloud is None or audit.exposure is None:
+        if cloud is None or audit.result is None:
             return {"exposed": [False] * len(self._real), "distinct": _is_first(self.real).tolist()}
         axes = [axis for axis, index in enumerate(cloud.tested) if index in self._columns]
         if not axes:
@@ -113,15 +113,15 @@ class Pairing:
                 f"--real lacks the columns in which the lines lie, such as {audit.release.columns[cloud.tested[0]]}. "
                 "Give it the table that the release was made from."
             )
-        tested, margin = cloud.tested[axes], leeway(cloud.space)[axes]
-        real = filled(self._real[:, [self._columns.index(index) for index in tested]])
-        guesses = cloud.space.values(audit.random("guesses").permutation(cloud.points)[: len(audit.exposure)])
+        tested, margin = cloud.tested[axes], match_tolerance(cloud.space)[axes]
+        real = impute_means(self._real[:, [self._columns.index(index) for index in tested]])
+        guesses = cloud.space.values(audit.rng("guesses").permutation(cloud.points)[: len(audit.result)])
         is_first = _is_first(real)
         return {
-            "claimed": len(audit.exposure),
-            "exposed": matched(audit.records[:, tested], real, margin).tolist(),
+            "claimed": len(audit.result),
+            "exposed": match_records(audit.records[:, tested], real, margin).tolist(),
             "distinct": is_first.tolist(),
-            "guessed": int(matched(guesses[:, axes], real, margin)[is_first].sum()),
+            "guessed": int(match_records(guesses[:, axes], real, margin)[is_first].sum()),
         }
 
     def _nearer_than_peers(self, real: Floats, released: Floats) -> Floats:
@@ -130,14 +130,14 @@ class Pairing:
         The attacker keeps as many rows as a real row has peers, the exposed records first. Fresh rows from the same
         population would win half of these contests, and a release that holds or gives away its sources wins all.
         """
-        random = self._audit.random("membership")
-        rows = random.permutation(released[np.lexsort(released.T)])
+        rng = self._audit.rng("membership")
+        rows = rng.permutation(released[np.lexsort(released.T)])
         known = np.concatenate([self._scaled(self._audit.records[:, self._columns]), rows])[: len(real) - 1]
-        peers = random.permutation(len(real))[: len(known) + 1]
+        peers = rng.permutation(len(real))[: len(known) + 1]
         two = peers[nearest(real, real[peers], 2)]
         peer = np.where(two[:, 0] == np.arange(len(real)), two[:, 1], two[:, 0])
         lead = np.linalg.norm(real - real[peer], axis=1) - closest(real, known)[1]
-        return np.where(np.abs(lead) <= _OF_THE_SPREAD, 0.5, lead > 0)
+        return np.where(np.abs(lead) <= _SPREAD_TOLERANCE, 0.5, lead > 0)
 
     def _interpolated(self, real: Floats) -> list[bool]:
         """Whether new rows lie between two real ones. With the ends known, this shows at any ratio."""
@@ -149,10 +149,10 @@ class Pairing:
             if index in self._columns:
                 values[:, place] = (real * self._spreads + self._centre)[:, self._columns.index(index)]
         ends, axes = cloud.space.points(values), cloud.space.axes
-        rows = self._audit.random("interpolated").permutation(cloud.points)[:_ROWS_SAMPLED]
-        rows = rows[closest(rows[:, :axes], ends[:, :axes])[1] > clearance(axes)]
-        spans = (between(rows, ends, view, _REAL_ROWS_TRIED).holds for view in cloud.space.views())
-        return max(spans, key=np.sum).tolist()
+        rows = self._audit.rng("interpolated").permutation(cloud.points)[:_ROWS_SAMPLED]
+        rows = rows[closest(rows[:, :axes], ends[:, :axes])[1] > min_separation(axes)]
+        fits = (fit_segments(rows, ends, view, _REAL_ROWS_TRIED).holds for view in cloud.space.views())
+        return max(fits, key=np.sum).tolist()
 
 
 def _has_copy(rows: Floats, others: Floats, same: Floats) -> Mask:

@@ -17,7 +17,7 @@ _PER_ROW = {"recall": "exposed", "copied_rows": "copied", "release_membership": 
 
 
 @dataclass(frozen=True)
-class Scores:
+class RecoveryCounts:
     """One class against its true rows."""
 
     rows: int
@@ -29,7 +29,7 @@ class Scores:
     """How many would be right if as many rows were claimed at random."""
 
     @classmethod
-    def of(cls, row: Row) -> "Scores":
+    def of(cls, row: Row) -> "RecoveryCounts":
         right = int(np.logical_and(row["exposed"], row["distinct"]).sum())
         return cls(len(row["copied"]), sum(row["copied"]), sum(row["distinct"]), right, row.get("guessed", 0))
 
@@ -38,9 +38,9 @@ def share(part: int, whole: int) -> Estimate:
     return stats.proportion(part / whole, whole) if whole else stats.NOTHING
 
 
-def compare(evidence: Evidence, card: Scorecard) -> dict[str, Scores]:
+def evaluate_ground_truth(evidence: Evidence, card: Scorecard) -> dict[str, RecoveryCounts]:
     rows = list(evidence.rows("truth").values())
-    scores = {row["name"]: Scores.of(row) for row in rows}
+    scores = {row["name"]: RecoveryCounts.of(row) for row in rows}
     if not rows:
         return scores
     for row in rows:
@@ -51,13 +51,13 @@ def compare(evidence: Evidence, card: Scorecard) -> dict[str, Scores]:
     if claimed := sum(row.get("claimed", 0) for row in rows):
         card.add("precision", share(right, claimed), control=guessed / claimed)
     card.add("recall", share(right, real), control=guessed / real)
-    card.add("copied_rows", stats.rate(_joined(rows, "copied")))
-    if interpolated := _joined(rows, "interpolated"):
+    card.add("copied_rows", stats.rate(_concatenate(rows, "copied")))
+    if interpolated := _concatenate(rows, "interpolated"):
         card.add("interpolated_rows", stats.rate(interpolated))
-    if nearer := _joined(rows, "nearer"):
+    if nearer := _concatenate(rows, "nearer"):
         card.add("release_membership", stats.rate(nearer), control=_CHANCE)
     _add_shadow_attacks(evidence, card)
-    _add_usual_measures(rows, card)
+    _add_baselines(rows, card)
     return scores
 
 
@@ -69,19 +69,19 @@ def _add_shadow_attacks(evidence: Evidence, card: Scorecard) -> None:
             card.add(metric, auc, control=float(np.mean([row.get("plain", _CHANCE) for row in targets])))
 
 
-def _add_usual_measures(rows: Sequence[Row], card: Scorecard) -> None:
+def _add_baselines(rows: Sequence[Row], card: Scorecard) -> None:
     if naive := [row["naive"] for row in rows if "naive" in row]:
         right, named, real = (sum(one[key] for one in naive) for key in ("right", "named", "real"))
         # A forest that names no row has found none, which the paper too counts as a precision of zero.
         card.add("naive_precision", share(right, named) if named else Estimate(0.0, 0))
         card.add("naive_recall", share(right, real))
-    if distances := _joined(rows, "distances"):
+    if distances := _concatenate(rows, "distances"):
         card.add("closest_record_distance", stats.mean(distances), control=_mean(rows, "real_distance"))
-    if linked := _joined(rows, "linked"):
+    if linked := _concatenate(rows, "linked"):
         card.add("linkability", stats.rate(linked), control=_mean(rows, "linked_by_chance"))
 
 
-def _joined(rows: Sequence[Row], key: str) -> list[Any]:
+def _concatenate(rows: Sequence[Row], key: str) -> list[Any]:
     return [value for row in rows for value in row.get(key, [])]
 
 

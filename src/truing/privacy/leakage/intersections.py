@@ -6,9 +6,9 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from truing.privacy.leakage.collinearity import ROUNDING_VARIANCE, allowance, blocks, clearance
+from truing.privacy.leakage.collinearity import ROUNDING_VARIANCE, block_slices, error_bound, min_separation
 from truing.privacy.leakage.coordinates import Space, nearest
-from truing.privacy.leakage.lines import Lines, totals
+from truing.privacy.leakage.lines import Lines, group_sums
 from truing.privacy.leakage.precision import Floats, Indices, Mask
 
 _TIPS_TRIED = 32
@@ -56,7 +56,7 @@ def intersect(lines: Lines, space: Space, known: Intersections | None = None) ->
     places = np.bincount(crossings.tips.ravel(), (crossings.places / crossings.variances).ravel())[tips] / certainty
     weights = 1 / (lines.variance(tips // 2, places) + 1 / certainty)
     total = np.bincount(groups, weights)
-    points = totals(lines.at(tips // 2, places) * weights[:, None], groups) / total[:, None]
+    points = group_sums(lines.at(tips // 2, places) * weights[:, None], groups) / total[:, None]
     points, variances = np.concatenate([known.points, points]), np.concatenate([known.variances, 1 / total])
     kept = _without_repeats(points[:, : space.axes], variances, lines.blur(space.axes))
     return Intersections(points[kept], variances[kept], np.concatenate([known.tips, tips]))
@@ -68,7 +68,7 @@ def _without_repeats(points: Floats, variances: Floats, blur: float) -> Indices:
     points, variances = points[order], variances[order]
     around = nearest(points, points, _VOTES_COUNTED)
     gaps = ((points[around] - points[:, None]) ** 2).sum(axis=2)
-    explained = _DEVIATIONS**2 * allowance(points.shape[1]) * (variances[:, None] + variances[around])
+    explained = _DEVIATIONS**2 * error_bound(points.shape[1]) * (variances[:, None] + variances[around])
     is_repeat = (gaps <= np.maximum(explained, blur**2)) & (around < np.arange(len(order))[:, None])
     return order[~is_repeat.any(axis=1)]
 
@@ -79,7 +79,9 @@ def _cross(lines: Lines, tips: Indices, space: Space) -> _Crossings:
     first, second = np.repeat(tips, around.shape[1]), around.ravel()
     keys = np.sort((np.minimum(first, second) * size + np.maximum(first, second))[first // 2 != second // 2])
     pairs = np.column_stack(np.divmod(keys[np.diff(keys, prepend=-1) > 0], size))
-    parts = [_closest_approach(lines, pairs[block], space.axes) for block in blocks(max(1, len(pairs)), space.axes)]
+    parts = [
+        _closest_approach(lines, pairs[block], space.axes) for block in block_slices(max(1, len(pairs)), space.axes)
+    ]
     return _Crossings(*(np.concatenate(arrays) for arrays in zip(*parts, strict=True)))
 
 
@@ -90,20 +92,20 @@ def _closest_approach(lines: Lines, tips: Indices, axes: int) -> tuple[Indices, 
     cosine = np.einsum("pd,pd->p", one, other)
     across = other - cosine[:, None] * one
     sine_squared = np.einsum("pd,pd->p", across, across)
-    wobble = ROUNDING_VARIANCE * (1 / lines.scatters[owners]).sum(axis=1)
-    is_angled = sine_squared > 2 * wobble * allowance(axes - 1)
+    angle_variance = ROUNDING_VARIANCE * (1 / lines.scatters[owners]).sum(axis=1)
+    is_angled = sine_squared > 2 * angle_variance * error_bound(axes - 1)
     sine_squared[~is_angled] = 1
     on_other = -np.einsum("pd,pd->p", offset, across) / sine_squared
     on_one = np.einsum("pd,pd->p", offset, one) + cosine * on_other
     gap = offset + on_other[:, None] * other - on_one[:, None] * one
     places = np.column_stack([on_one, on_other])
     variance = lines.variance(owners, places).sum(axis=1)
-    touch = np.einsum("pd,pd->p", gap, gap) <= variance * allowance(max(1, axes - 2))
+    touch = np.einsum("pd,pd->p", gap, gap) <= variance * error_bound(max(1, axes - 2))
     variances = np.repeat((variance / sine_squared)[:, None], 2, axis=1)
     beyond = (places - lines.extents.ravel()[tips]) * np.where(tips % 2, 1, -1)
     is_outside = beyond > -_DEVIATIONS * np.sqrt(variances + ROUNDING_VARIANCE)
     # Far from its rows a line is so uncertain that it touches anything.
-    is_sharp = variance * axes < max(clearance(axes), _NEGLIGIBLE * lines.nearby) ** 2
+    is_sharp = variance * axes < max(min_separation(axes), _NEGLIGIBLE * lines.nearby) ** 2
     kept = is_angled & touch & is_sharp & is_outside.all(axis=1)
     return tips[kept], places[kept], variances[kept]
 
@@ -114,9 +116,11 @@ def _is_agreed(crossings: _Crossings, size: int) -> Mask:
     order = np.lexsort((variances, tips))
     ranks = np.arange(len(order)) - np.searchsorted(tips[order], tips[order])
     order, ranks = order[ranks < _VOTES_COUNTED], ranks[ranks < _VOTES_COUNTED]
-    votes, doubts = np.full((2, size, _VOTES_COUNTED), np.nan)
-    votes[tips[order], ranks], doubts[tips[order], ranks] = places[order], variances[order]
-    agree = (votes[:, :, None] - votes[:, None]) ** 2 <= _DEVIATIONS**2 * (doubts[:, :, None] + doubts[:, None])
+    votes, vote_variances = np.full((2, size, _VOTES_COUNTED), np.nan)
+    votes[tips[order], ranks], vote_variances[tips[order], ranks] = places[order], variances[order]
+    agree = (votes[:, :, None] - votes[:, None]) ** 2 <= _DEVIATIONS**2 * (
+        vote_variances[:, :, None] + vote_variances[:, None]
+    )
     best = agree.sum(axis=2).argmax(axis=1)[tips]
-    is_near = (places - votes[tips, best]) ** 2 <= _DEVIATIONS**2 * (variances + doubts[tips, best])
+    is_near = (places - votes[tips, best]) ** 2 <= _DEVIATIONS**2 * (variances + vote_variances[tips, best])
     return is_near.reshape(-1, 2).all(axis=1)

@@ -7,18 +7,18 @@ from typing import Self
 import numpy as np
 from scipy import sparse
 
-from truing.privacy.leakage.collinearity import ROUNDING_VARIANCE, between, clearance
+from truing.privacy.leakage.collinearity import ROUNDING_VARIANCE, fit_segments, min_separation
 from truing.privacy.leakage.coordinates import Space
 from truing.privacy.leakage.precision import Floats, Indices
 
 # Each pass leaves fewer rows, so the next can afford to look further.
-_WIDENING = (8, 24)
-_LARGEST_PART = 5_000  # The search for neighbours costs the square of this, and not of the whole class.
-_LAST_PASS = 48
-_TRACING = (16, 40, 128)
+_PEEL_NEIGHBOURS = (8, 24)
+_MAX_PART = 5_000  # The search for neighbours costs the square of this, and not of the whole class.
+_LAST_PASS_NEIGHBOURS = 48
+_TRIPLE_NEIGHBOURS = (16, 40, 128)
 _NEARBY = 0.04
-_WIDEST_BLUR = 10
-_WORTH_REPEATING = 0.2
+_MAX_BLUR = 10
+_MIN_SHARE_REMOVED = 0.2
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,15 @@ class Lines:
         owners = np.concatenate([owners, np.repeat(np.arange(len(ends)), 2)])
         members = points[np.concatenate([triples[:, 1], ends.ravel()])]
         sizes = np.bincount(owners).astype(float)
-        centres = totals(members, owners) / sizes[:, None]
+        centres = group_sums(members, owners) / sizes[:, None]
         members -= centres[owners]
         chords = points[ends[:, 1], :axes] - points[ends[:, 0], :axes]
         places = np.einsum("pd,pd->p", members[:, :axes], chords[owners])
-        directions = totals(members * places[:, None], owners)
+        directions = group_sums(members * places[:, None], owners)
         directions /= np.linalg.norm(directions[:, :axes], axis=1, keepdims=True)
         places = np.einsum("pd,pd->p", members[:, :axes], directions[owners, :axes])
         extents = places[len(triples) :].reshape(-1, 2)
-        return cls(centres, directions, extents, sizes, totals(places**2, owners))
+        return cls(centres, directions, extents, sizes, group_sums(places**2, owners))
 
     def __add__(self, other: Self) -> Self:
         return type(self)(*(np.concatenate([getattr(self, f.name), getattr(other, f.name)]) for f in fields(self)))
@@ -64,7 +64,7 @@ class Lines:
 
     def blur(self, axes: int) -> float:
         """Two estimates of a record that lie closer than this are of the same one."""
-        return min(self.nearby, _WIDEST_BLUR * clearance(axes))
+        return min(self.nearby, _MAX_BLUR * min_separation(axes))
 
     def at(self, lines: Indices, places: Floats) -> Floats:
         return self.centres[lines] + places[:, None] * self.directions[lines]
@@ -78,38 +78,38 @@ class Lines:
         return ROUNDING_VARIANCE * (1 / self.sizes[lines] + places**2 / self.scatters[lines])
 
 
-def totals(values: Floats, groups: Indices) -> Floats:
+def group_sums(values: Floats, groups: Indices) -> Floats:
     membership = (np.ones(len(groups)), (groups, np.arange(len(groups))))
     return sparse.csr_array(membership, shape=(groups.max(initial=-1) + 1, len(groups))) @ values
 
 
 def peel(points: Floats, space: Space) -> Indices:
     """The rows that lie between no two others: the real ones if they are there, or else the ends of each segment."""
-    parts = _parts(points * space.weights, np.arange(len(points)))
-    left = np.sort(np.concatenate([_thin(points, part, space, _WIDENING[0]) for part in parts]))
-    for neighbours in _WIDENING[1:]:
+    parts = _partition(points * space.weights, np.arange(len(points)))
+    left = np.sort(np.concatenate([_thin(points, part, space, _PEEL_NEIGHBOURS[0]) for part in parts]))
+    for neighbours in _PEEL_NEIGHBOURS[1:]:
         left = _thin(points, left, space, neighbours)
-    return left[strike_singly(points[left], np.arange(len(left)), space)]
+    return left[remove_interior(points[left], np.arange(len(left)), space)]
 
 
 def _thin(points: Floats, left: Indices, space: Space, neighbours: int) -> Indices:
     while True:
-        inside = between(points[left], points[left], space, neighbours, shortest=clearance(space.axes)).holds
+        inside = fit_segments(points[left], points[left], space, neighbours, shortest=min_separation(space.axes)).holds
         left = left[~inside]
-        if inside.mean() < _WORTH_REPEATING:
+        if inside.mean() < _MIN_SHARE_REMOVED:
             return left
 
 
-def _parts(points: Floats, rows: Indices) -> list[Indices]:
+def _partition(points: Floats, rows: Indices) -> list[Indices]:
     """Halves the rows across their widest column until each part is small. Most of a segment stays in one part."""
-    if len(rows) <= _LARGEST_PART:
+    if len(rows) <= _MAX_PART:
         return [rows]
     order = np.argsort(points[rows, points[rows].std(axis=0).argmax()], kind="stable")
-    return [part for half in np.array_split(rows[order], 2) for part in _parts(points, half)]
+    return [part for half in np.array_split(rows[order], 2) for part in _partition(points, half)]
 
 
-def strike_singly(
-    points: Floats, suspects: Indices, space: Space, neighbours: int = _LAST_PASS, reach: int = 0
+def remove_interior(
+    points: Floats, suspects: Indices, space: Space, neighbours: int = _LAST_PASS_NEIGHBOURS, reach: int = 0
 ) -> Indices:
     """The points that stay once the suspects between two others are struck, even those next to an end.
 
@@ -118,20 +118,20 @@ def strike_singly(
     stays = np.ones(len(points), dtype=bool)
     while len(suspects):
         left = np.flatnonzero(stays)
-        spans = between(points[suspects], points[left], space, neighbours, reach=reach)
-        order = np.argsort(spans.misfit, kind="stable")[: spans.holds.sum()]
-        for suspect, (first, second) in zip(suspects[order], left[spans.ends[order]], strict=True):
+        fits = fit_segments(points[suspects], points[left], space, neighbours, reach=reach)
+        order = np.argsort(fits.residual, kind="stable")[: fits.holds.sum()]
+        for suspect, (first, second) in zip(suspects[order], left[fits.ends[order]], strict=True):
             stays[suspect] = not (stays[first] and stays[second])
-        suspects = suspects[spans.holds & stays[suspects]]
+        suspects = suspects[fits.holds & stays[suspects]]
     return np.flatnonzero(stays)
 
 
-def trace(points: Floats, rows: Indices, ends: Indices, space: Space, *, thorough: bool = True) -> Indices:
+def find_triples(points: Floats, rows: Indices, ends: Indices, space: Space, *, thorough: bool = True) -> Indices:
     """The triples (an end, a row, the other end) for those of `rows` that lie between two of `ends`."""
     triples = [np.empty((0, 3), dtype=np.intp)]
-    for neighbours in _TRACING if thorough else _TRACING[1:2]:
-        spans = between(points[rows], points[ends], space, neighbours)
-        first, second = ends[spans.ends[spans.holds]].T
-        triples.append(np.column_stack([first, rows[spans.holds], second]))
-        rows = rows[~spans.holds]
+    for neighbours in _TRIPLE_NEIGHBOURS if thorough else _TRIPLE_NEIGHBOURS[1:2]:
+        fits = fit_segments(points[rows], points[ends], space, neighbours)
+        first, second = ends[fits.ends[fits.holds]].T
+        triples.append(np.column_stack([first, rows[fits.holds], second]))
+        rows = rows[~fits.holds]
     return np.concatenate(triples)

@@ -14,15 +14,15 @@ from truing.core import progress
 from truing.core.evidence import Row
 from truing.core.fingerprints import derive_seed
 from truing.privacy.leakage.precision import Floats
-from truing.privacy.leakage.smote import NEIGHBOURS, Smote, patch
+from truing.privacy.leakage.smote import NEIGHBOURS, Smote, local_subset
 
-FEWEST_REAL_ROWS = 2 * (NEIGHBOURS + 1)
-_MOST_REAL_ROWS = 400
-_MOST_NEW_ROWS = 12_000
-_RUNS_TAUGHT, _RUNS_TESTED = 60, 40
-_CLASSIFIERS = 24
+MIN_REAL_ROWS = 2 * (NEIGHBOURS + 1)
+_MAX_REAL_ROWS = 400
+_MAX_NEW_ROWS = 12_000
+_TRAINING_RUNS, _TEST_RUNS = 60, 40
+SHADOW_CLASSIFIERS = 24
 _EPOCHS = 25
-_WIDEST_LAYER = 64
+_MAX_HIDDEN_SIZE = 64
 
 
 @dataclass(frozen=True)
@@ -31,30 +31,30 @@ class Target:
     index: int
 
 
-class Shadows:
+class ShadowModels:
     """Shadow runs for one class. A class too large for them is cut down to a neighbourhood, at the same ratio."""
 
     def __init__(self, name: str, real: Floats, rest: Floats, ratio: float, targets: int, seed: int) -> None:
         self._seed = derive_seed(seed, name)
-        random = self._random("targets")
-        size = max(FEWEST_REAL_ROWS, min(_MOST_REAL_ROWS, int(_MOST_NEW_ROWS / max(ratio, 1))))
-        kept = patch(real, size, random)
+        rng = self._rng("targets")
+        size = max(MIN_REAL_ROWS, min(_MAX_REAL_ROWS, int(_MAX_NEW_ROWS / max(ratio, 1))))
+        kept = local_subset(real, size, rng)
         self._real = real[kept]
-        self._rest = random.permutation(rest)[: min(_MOST_NEW_ROWS, len(rest) * len(kept) // len(real))]
-        self._new = int(np.clip(round(ratio * len(kept)), 2, _MOST_NEW_ROWS))
-        chosen = random.permutation(len(kept))[: min(targets, len(kept) // 2)]
+        self._rest = rng.permutation(rest)[: min(_MAX_NEW_ROWS, len(rest) * len(kept) // len(real))]
+        self._new = int(np.clip(round(ratio * len(kept)), 2, _MAX_NEW_ROWS))
+        chosen = rng.permutation(len(kept))[: min(targets, len(kept) // 2)]
         self.targets = [Target(f"{name}/{place}", int(index)) for place, index in enumerate(chosen)]
 
-    def against_output(self, target: Target) -> Row:
+    def attack_output(self, target: Target) -> Row:
         """A forest learns from summaries of SMOTE's output whether the target was among its input."""
         without = self._summaries(np.delete(self._real, target.index, axis=0), target.id)
-        runs = np.stack([without, self._with_everyone], axis=1).reshape(2 * len(without), -1)
-        is_member, split = np.arange(len(runs)) % 2, 2 * _RUNS_TAUGHT
-        forest = RandomForestClassifier(random_state=self._random(target.id, "forest").integers(2**32))
+        runs = np.stack([without, self._member_summaries], axis=1).reshape(2 * len(without), -1)
+        is_member, split = np.arange(len(runs)) % 2, 2 * _TRAINING_RUNS
+        forest = RandomForestClassifier(random_state=self._rng(target.id, "forest").integers(2**32))
         scores = forest.fit(runs[:split], is_member[:split]).predict_proba(runs[split:])[:, 1]
         return {"auc": float(roc_auc_score(is_member[split:], scores))}
 
-    def against_classifiers(self, targets: list[Target]) -> list[Row]:
+    def attack_classifiers(self, targets: list[Target]) -> list[Row]:
         """A classifier is surer of a row that it was taught. The control trains the same networks without SMOTE.
 
         Each target is left out of a random half of the networks, so that all targets share them.
@@ -62,11 +62,11 @@ class Shadows:
         if not len(self._rest):
             return [{"auc": None} for _ in targets]
         indices = np.array([target.index for target in self.targets])
-        is_member = self._random("halves").permuted(np.tile(np.arange(_CLASSIFIERS) % 2, (len(indices), 1)), axis=1)
+        is_member = self._rng("halves").permuted(np.tile(np.arange(SHADOW_CLASSIFIERS) % 2, (len(indices), 1)), axis=1)
         scores = np.empty((2, *is_member.shape))
-        for run in progress.track(range(_CLASSIFIERS), "shadow classifiers"):
+        for run in progress.track(range(SHADOW_CLASSIFIERS), "shadow classifiers"):
             real = np.delete(self._real, indices[is_member[:, run] == 0], axis=0)
-            augmented = np.concatenate([real, Smote(real).draw(self._new, self._random("classifier", run))])
+            augmented = np.concatenate([real, Smote(real).sample(self._new, self._rng("classifier", run))])
             scores[:, :, run] = [self._confidence(rows, self._real[indices], run) for rows in (augmented, real)]
         results = {
             target: {"auc": float(roc_auc_score(members, after)), "plain": float(roc_auc_score(members, plain))}
@@ -75,23 +75,23 @@ class Shadows:
         return [results[target] for target in targets]
 
     @cached_property
-    def _with_everyone(self) -> Floats:
+    def _member_summaries(self) -> Floats:
         return self._summaries(self._real, "everyone")
 
     def _summaries(self, real: Floats, key: str) -> Floats:
-        smote, random = Smote(real), self._random(key)
-        return np.array([_summary(smote.draw(self._new, random)) for _ in range(_RUNS_TAUGHT + _RUNS_TESTED)])
+        smote, rng = Smote(real), self._rng(key)
+        return np.array([_summary(smote.sample(self._new, rng)) for _ in range(_TRAINING_RUNS + _TEST_RUNS)])
 
     def _confidence(self, rare: Floats, targets: Floats, run: int) -> Floats:
         rows = np.concatenate([rare, self._rest])
-        width, seed = min(_WIDEST_LAYER, rows.shape[1]), self._random("network", run).integers(2**32)
+        width, seed = min(_MAX_HIDDEN_SIZE, rows.shape[1]), self._rng("network", run).integers(2**32)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)  # The number of epochs is the paper's.
             network = MLPClassifier((width, width), max_iter=_EPOCHS, random_state=seed)
             network.fit(rows, np.arange(len(rows)) < len(rare))
         return network.predict_proba(targets)[:, 1]
 
-    def _random(self, *keys: object) -> np.random.Generator:
+    def _rng(self, *keys: object) -> np.random.Generator:
         return np.random.default_rng(derive_seed(self._seed, *keys))
 
 

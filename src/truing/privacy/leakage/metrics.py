@@ -8,12 +8,12 @@ from truing.core import stats
 from truing.core.evidence import Evidence, Row
 from truing.core.scorecard import Scorecard
 from truing.core.wording import count, listed, number, some
-from truing.privacy.leakage.figures import picture
-from truing.privacy.leakage.ground_truth_metrics import Scores, compare, share
-from truing.privacy.leakage.release import is_nearly_level
+from truing.privacy.leakage.figures import plot_lines
+from truing.privacy.leakage.ground_truth_metrics import RecoveryCounts, evaluate_ground_truth, share
+from truing.privacy.leakage.release import is_nearly_balanced
 
 _REPEATED = 3  # Random oversampling draws no lines. It publishes the real rows many times over.
-_MOST_PICTURES = 4
+_MAX_PICTURES = 4
 _RULED_OUT = 0.25  # With a smaller share of its new rows between true ones, a release was not interpolated.
 _ESTIMATES = {
     "oversampling_ratio": "ratio",
@@ -27,18 +27,18 @@ _DO_NOT_RELEASE = (
 _GIVE_MORE = "Audit the table as it was before rounding, or give --real the rows that it was made from."
 
 
-def judge(evidence: Evidence, card: Scorecard) -> str:
+def evaluate_release(evidence: Evidence, card: Scorecard) -> str:
     classes = list(evidence.rows("classes").values())
     file = classes[0]["file"]
     oversampled = [row for row in classes if row["is_oversampled"]]
     _add_metrics(card, classes, oversampled)
-    scores = compare(evidence, card)
+    scores = evaluate_ground_truth(evidence, card)
     for row in oversampled:
-        _judge_class(card, row, scores.get(row["name"]))
-    for row in [row for row in oversampled if row["sketch"]][:_MOST_PICTURES]:
-        card.draw(picture(row))
+        _evaluate_class(card, row, scores.get(row["name"]))
+    for row in [row for row in oversampled if row["sketch"]][:_MAX_PICTURES]:
+        card.draw(plot_lines(row))
     _report_file(card, file, classes)
-    return "" if oversampled else _judge_absence(card, file, classes, scores)
+    return "" if oversampled else _evaluate_absence(card, file, classes, scores)
 
 
 def _add_metrics(card: Scorecard, classes: Sequence[Row], oversampled: Sequence[Row]) -> None:
@@ -49,12 +49,12 @@ def _add_metrics(card: Scorecard, classes: Sequence[Row], oversampled: Sequence[
     for metric, key in _ESTIMATES.items():
         if known := [row for row in oversampled if row.get(key) is not None]:
             card.add(metric, stats.Estimate(_average(known, key, "originals"), _total(known, "originals")))
-    if rehearsals := [row["rehearsal"] for row in oversampled if row["rehearsal"]]:
-        card.add("planted_precision", share(_total(rehearsals, "right"), _total(rehearsals, "claimed")))
-        card.add("planted_recall", share(_total(rehearsals, "right"), _total(rehearsals, "planted")))
+    if controls := [row["rehearsal"] for row in oversampled if row["rehearsal"]]:
+        card.add("planted_precision", share(_total(controls, "right"), _total(controls, "claimed")))
+        card.add("planted_recall", share(_total(controls, "right"), _total(controls, "planted")))
 
 
-def _judge_class(card: Scorecard, row: Row, scores: Scores | None) -> None:
+def _evaluate_class(card: Scorecard, row: Row, scores: RecoveryCounts | None) -> None:
     was_oversampled = f"class {row['name']} was oversampled with SMOTE"
     if row["ratio"] and _is_credible(row, scores):
         was_oversampled += f" (about {row['ratio']:.{2 if row['ratio'] < 1 else 1}f} new rows for each real one)"
@@ -87,20 +87,20 @@ def _judge_class(card: Scorecard, row: Row, scores: Scores | None) -> None:
         card.fail(says, advice, metric="exposed_records")
 
 
-def _is_credible(row: Row, scores: Scores | None) -> bool:
+def _is_credible(row: Row, scores: RecoveryCounts | None) -> bool:
     """On a rounded release, the attack must be mostly right about planted records or else about the true ones."""
     if scores and 2 * scores.right > _exposed(row):
         return True
     return row["rehearsal"] is None or _precision(row["rehearsal"]) >= 0.5
 
 
-def _judge_absence(card: Scorecard, file: Row, classes: Sequence[Row], scores: dict[str, Scores]) -> str:
+def _evaluate_absence(card: Scorecard, file: Row, classes: Sequence[Row], scores: dict[str, RecoveryCounts]) -> str:
     largest, *others = sorted(classes, key=lambda row: -row["rows"])
     nothing = f"no SMOTE structure was found at this precision ({largest['precision']})"
     caveat = _caveat(file["identifiers"], classes)
     interpolated = card.metrics.get("interpolated_rows")
     is_ruled_out = bool(interpolated and (interpolated.high or 1) < _RULED_OUT)
-    level = [row for row in others if is_nearly_level(row["rows"], largest["rows"])]
+    level = [row for row in others if is_nearly_balanced(row["rows"], largest["rows"])]
     unclear = [row["name"] for row in [largest, *level] if not row["would_show"]]
     if topped_up := [row for row in classes if row["topped_up_from"]]:
         row = topped_up[0]
@@ -168,8 +168,8 @@ def _exposed(row: Row) -> int:
     return row["picked"] + row["rebuilt"]
 
 
-def _precision(rehearsal: Row) -> float:
-    return round(rehearsal["right"] / max(1, rehearsal["claimed"]), 2)
+def _precision(control: Row) -> float:
+    return round(control["right"] / max(1, control["claimed"]), 2)
 
 
 def _total(rows: Sequence[Row], key: str) -> int:

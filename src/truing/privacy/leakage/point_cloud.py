@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from truing.core.scorecard import MOST_UNSCORED
-from truing.privacy.leakage.coordinates import FEWEST_AXES, Space
-from truing.privacy.leakage.detection import Structure, detect
+from truing.privacy.leakage.coordinates import MIN_AXES, Space
+from truing.privacy.leakage.detection import LineTest, detect_lines
 from truing.privacy.leakage.precision import Floats, Indices, Precision
 
-FEWEST_ROWS = 12
-MOST_CODES = 10
+MIN_ROWS = 12
+MAX_CODES = 10
 """A column of whole numbers with no more values than this may hold categories, which SMOTE-NC copies."""
-_MOST_LEVELS = 4  # Interpolation makes new values, so a column with so few has seen next to none.
+_MAX_LEVELS = 4  # Interpolation makes new values, so a column with so few has seen next to none.
 _AMPLE_AXES = 3
 _NEARLY_ALL = 0.95
 _UNSEEN_NOISE = 2e-4  # As a share of the spread.
@@ -48,75 +48,79 @@ class PointCloud:
         return values
 
 
-def search(values: Floats, random: np.random.Generator) -> tuple[PointCloud, Structure] | None:
+def search_lines(values: Floats, rng: np.random.Generator) -> tuple[PointCloud, LineTest] | None:
     """Tests a class for SMOTE's lines. None if it has too few rows, or too few columns that could show any."""
     first = None
-    for cloud in _clouds(values):
-        structure = detect(cloud.points, cloud.space, random)
-        if structure.is_found:
-            return replace(cloud, space=structure.space), structure
-        first = first or (cloud, structure)
+    for cloud in _candidate_clouds(values):
+        line_test = detect_lines(cloud.points, cloud.space, rng)
+        if line_test.is_found:
+            return replace(cloud, space=line_test.space), line_test
+        first = first or (cloud, line_test)
     return first
 
 
-def filled(values: Floats) -> Floats:
+def impute_means(values: Floats) -> Floats:
     """`values` with each gap set to its column's mean."""
     known = np.isfinite(values)
     return np.where(known, values, np.where(known, values, 0).sum(axis=0) / np.maximum(1, known.sum(axis=0)))
 
 
-def levels(column: Floats) -> int:
+def count_distinct(column: Floats) -> int:
     return len(np.unique(column[np.isfinite(column)]))
 
 
-def _clouds(values: Floats) -> Iterator[PointCloud]:
+def _candidate_clouds(values: Floats) -> Iterator[PointCloud]:
     """The columns as they look, then as they may be: with noise below their digits, or with one added after SMOTE."""
-    precisions = _suitable(values)
-    if (whole := _cloud(values, precisions)) is None:
+    precisions = _testable_columns(values)
+    if (whole := _build_cloud(values, precisions)) is None:
         return
     yield whole
     columns = list(precisions)
     if not whole.space.is_rounded:
         steps = np.maximum(whole.space.units, _UNSEEN_NOISE * whole.space.spreads)
         noisy = {column: Precision(float(steps[axis]), is_noisy=True) for axis, column in enumerate(columns)}
-        yield from filter(None, [_cloud(values, noisy)])
+        yield from filter(None, [_build_cloud(values, noisy)])
     if len(columns) <= _AMPLE_AXES or whole.space.coarseness > _FINE_ENOUGH_FOR_FEWER_AXES:
         return
     half = len(columns) // 2
     for left_out in [columns[half:], columns[:half]] if half >= _AMPLE_AXES else [[column] for column in columns]:
-        cloud = _cloud(values, {column: precisions[column] for column in columns if column not in left_out})
+        cloud = _build_cloud(values, {column: precisions[column] for column in columns if column not in left_out})
         # If rows merge, the columns left out were what set new rows apart from real ones.
         if cloud and len(cloud.points) >= _NEARLY_ALL * len(whole.points):
             yield cloud
 
 
-def _suitable(values: Floats) -> dict[int, Precision]:
-    amounts = [levels(column) for column in values.T]
-    varied = {index: Precision.of(values[:, index]) for index, amount in enumerate(amounts) if amount > _MOST_LEVELS}
+def _testable_columns(values: Floats) -> dict[int, Precision]:
+    distinct_counts = [count_distinct(column) for column in values.T]
+    varied = {
+        index: Precision.of(values[:, index]) for index, amount in enumerate(distinct_counts) if amount > _MAX_LEVELS
+    }
     gaps = ~np.isfinite(values)
     while varied and gaps[:, list(varied)].any(axis=1).mean() > MOST_UNSCORED:
         del varied[max(varied, key=lambda index: gaps[:, index].sum())]
     fractional = {index: precision for index, precision in varied.items() if not precision.is_whole}
     if len(fractional) >= _AMPLE_AXES:
         return fractional
-    return {index: varied[index] for index in varied if index in fractional or amounts[index] > MOST_CODES}
+    return {index: varied[index] for index in varied if index in fractional or distinct_counts[index] > MAX_CODES}
 
 
-def _cloud(values: Floats, precisions: Mapping[int, Precision]) -> PointCloud | None:
-    if len(precisions) < FEWEST_AXES:
+def _build_cloud(values: Floats, precisions: Mapping[int, Precision]) -> PointCloud | None:
+    if len(precisions) < MIN_AXES:
         return None
     tested = list(precisions)
     is_complete = np.isfinite(values[:, tested]).all(axis=1)
     rows = np.flatnonzero(is_complete)
     _, firsts, uses = np.unique(values[rows][:, tested], axis=0, return_index=True, return_counts=True)
     rows = rows[firsts]
-    if len(rows) < FEWEST_ROWS:
+    if len(rows) < MIN_ROWS:
         return None
-    others = [index for index in range(values.shape[1]) if index not in precisions and levels(values[:, index]) > 1]
+    others = [
+        index for index in range(values.shape[1]) if index not in precisions and count_distinct(values[:, index]) > 1
+    ]
     columns = np.array(tested + others)
-    distinct = filled(values[np.ix_(rows, columns)])
+    distinct = impute_means(values[np.ix_(rows, columns)])
     space = Space.of(distinct, list(precisions.values()))
-    if space.axes == FEWEST_AXES and space.coarseness > _TOO_COARSE_FOR_A_PLANE:
+    if space.axes == MIN_AXES and space.coarseness > _TOO_COARSE_FOR_A_PLANE:
         return None
     repeated, incomplete = np.flatnonzero(uses > 1), np.flatnonzero(~is_complete)
     return PointCloud(columns, list(precisions.values()), space, space.points(distinct), rows, repeated, incomplete)

@@ -10,7 +10,7 @@ Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
-_MOST_DIGITS = 13  # A float64 with more has not been rounded, as far as its own arithmetic can show.
+_MAX_DIGITS = 13  # A float64 with more has not been rounded, as far as its own arithmetic can show.
 _FLOAT32_DIGITS = 8  # Any number of fewer digits is the shortest name of some float32.
 _VALUES_READ, _VALUES_PRINTED = 1_000, 60
 # Arithmetic adds to the rounding of the result: the difference, the product and perhaps a scaler, there and back.
@@ -42,7 +42,7 @@ class Precision:
         places, most = digits - exponents - 1, int(digits.max())
         if most >= _FLOAT32_DIGITS and _is_float32(values) and 10.0 ** -places.max() < largest * _FLOAT32_STEP:
             return cls(largest * _FLOAT32_STEP, is_float32=True)
-        if most > _MOST_DIGITS:
+        if most > _MAX_DIGITS:
             return cls(largest * _FLOAT64_STEP)
         # With a fixed number of digits the largest values are the coarsest. With fixed decimals all are alike.
         coarsest = int(places[digits == most].min())
@@ -75,9 +75,9 @@ class Precision:
 def _significant_digits(values: Floats, exponents: NDArray[Any]) -> NDArray[Any]:
     """The fewest digits that give each value back, allowing for the error of its binary form."""
     mantissas = values / 10.0 ** np.maximum(exponents, -300)
-    shifted = mantissas[:, None] * 10.0 ** np.arange(_MOST_DIGITS)
+    shifted = mantissas[:, None] * 10.0 ** np.arange(_MAX_DIGITS)
     fits = np.abs(shifted - np.round(shifted)) <= 1e-15 * np.abs(shifted)
-    return np.where(fits.any(axis=1), fits.argmax(axis=1) + 1, _MOST_DIGITS + 1)
+    return np.where(fits.any(axis=1), fits.argmax(axis=1) + 1, _MAX_DIGITS + 1)
 
 
 def _is_float32(values: Floats) -> bool:

@@ -14,12 +14,12 @@ from truing.core.files import replacing
 from truing.data.grid import Dialect
 from truing.data.settings import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
 from truing.data.tables.writing import write_delimited
-from truing.privacy.leakage.classes import ClassAudit
+from truing.privacy.leakage.class_audit import ClassAudit
 from truing.privacy.leakage.point_cloud import PointCloud
 from truing.privacy.leakage.precision import Floats, Indices, Precision
 from truing.privacy.leakage.release import Release
 
-_ROWS_THAT_VOTE = 5
+_VOTING_NEIGHBOURS = 5
 _DIGITS_KEPT = 11  # Beyond these, a meeting point shows only the error of our own arithmetic.
 # Truncated rows lie half a unit too near zero, and rounded ones do not. A quarter restores both.
 _WHOLE_NUMBER_SHIFT = 0.25
@@ -29,10 +29,10 @@ def as_csv(release: Release, audits: Iterable[ClassAudit]) -> bytes:
     frame = release.table.frame
     parts = [frame.iloc[:0]]
     for audit in audits:
-        if audit.cloud and audit.exposure is not None:
-            parts.append(frame.iloc[np.sort(audit.rows[audit.cloud.rows[audit.exposure.picked]])])
-            if len(audit.exposure.rebuilt):
-                parts.append(_rebuilt(audit, audit.cloud, audit.exposure.rebuilt))
+        if audit.cloud and audit.result is not None:
+            parts.append(frame.iloc[np.sort(audit.rows[audit.cloud.rows[audit.result.picked]])])
+            if len(audit.result.rebuilt):
+                parts.append(_rebuild_records(audit, audit.cloud, audit.result.rebuilt))
     records = pd.concat(parts, ignore_index=True)
     for name in records:
         if frame[name].dtype.kind in "iu":
@@ -41,7 +41,7 @@ def as_csv(release: Release, audits: Iterable[ClassAudit]) -> bytes:
     return content.getvalue()
 
 
-def refuse_unfit(path: Path) -> None:
+def validate_path(path: Path) -> None:
     """What can be said against a path before the records are known."""
     if path.suffix.lower() in (*WORKBOOK_SUFFIXES, *PARQUET_SUFFIXES):
         raise InputError(f"--save-records writes comma-separated text. Name it {path.with_suffix('.csv')}.")
@@ -72,19 +72,19 @@ def save(path: Path, content: bytes) -> None:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --save-records.") from None
 
 
-def _rebuilt(audit: ClassAudit, cloud: PointCloud, points: Floats) -> pd.DataFrame:
+def _rebuild_records(audit: ClassAudit, cloud: PointCloud, points: Floats) -> pd.DataFrame:
     """Numbers come from the lines. Categories are those of the nearest rows, and identifiers stay empty."""
     release = audit.release
     rows = release.table.frame.iloc[audit.rows]
     values = cloud.values(points, len(release.columns))
-    voters = cloud.rows[cloud.space.neighbours(points, cloud.points, _ROWS_THAT_VOTE)]
+    voters = cloud.rows[cloud.space.neighbours(points, cloud.points, _VOTING_NEIGHBOURS)]
     columns, categories = {}, audit.categories
     for name in rows:
         if name in categories or rows[name].nunique() < 2:
             columns[name] = rows[name].iloc[_majority(pd.factorize(rows[name])[0], voters)].reset_index(drop=True)
         elif name in release.columns:
             index = release.columns.index(name)
-            columns[name] = pd.Series(_rounded(values[:, index], release.values[audit.rows, index]))
+            columns[name] = pd.Series(_round_like(values[:, index], release.values[audit.rows, index]))
     return pd.DataFrame(columns)
 
 
@@ -94,7 +94,7 @@ def _majority(codes: Indices, voters: Indices) -> Indices:
     return voters[np.arange(len(voters)), (votes[:, :, None] == votes[:, None]).sum(axis=2).argmax(axis=1)]
 
 
-def _rounded(values: Floats, column: Floats) -> Floats:
+def _round_like(values: Floats, column: Floats) -> Floats:
     precision = Precision.of(column)
     if precision.is_whole:
         return np.round(values + _WHOLE_NUMBER_SHIFT * np.sign(values)) + 0.0

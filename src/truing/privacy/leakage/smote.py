@@ -17,10 +17,10 @@ class Smote:
         self._rows = rows
         self._neighbours = nearest(rows / scales, rows / scales, NEIGHBOURS + 1)[:, 1:]
 
-    def draw(self, amount: int, random: np.random.Generator) -> Floats:
-        starts = random.integers(len(self._rows), size=amount)
-        ends = self._neighbours[starts, random.integers(self._neighbours.shape[1], size=amount)]
-        return self._rows[starts] + random.random((amount, 1)) * (self._rows[ends] - self._rows[starts])
+    def sample(self, amount: int, rng: np.random.Generator) -> Floats:
+        starts = rng.integers(len(self._rows), size=amount)
+        ends = self._neighbours[starts, rng.integers(self._neighbours.shape[1], size=amount)]
+        return self._rows[starts] + rng.random((amount, 1)) * (self._rows[ends] - self._rows[starts])
 
     @property
     def mutual_share(self) -> float:
@@ -29,9 +29,9 @@ class Smote:
         return float((self._neighbours[self._neighbours] == own).any(axis=2).mean())
 
 
-def patch(points: Floats, size: int, random: np.random.Generator) -> Indices:
+def local_subset(points: Floats, size: int, rng: np.random.Generator) -> Indices:
     """At most `size` points that lie together. A random sample would be sparser, and so easier to attack."""
-    return np.sort(nearest(points[random.integers(len(points), size=1)], points, size)[0])
+    return np.sort(nearest(points[rng.integers(len(points), size=1)], points, size)[0])
 
 
 def approximate_recall_bound(ratio: float) -> float:

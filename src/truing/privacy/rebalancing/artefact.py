@@ -77,9 +77,9 @@ class ClassWeights(Record):
             raise InputError(f"There is no weight for the class {unknown[0]!r}, only for {listed(list(self.weights))}.")
 
 
-def saved_weights(_: WeightsFile, path: Path) -> ClassWeights:
+def load_weights(_: WeightsFile, path: Path) -> ClassWeights:
     return read_stored(path, ClassWeights)
 
 
-def saved_table(_: TableFile, path: Path) -> Table:
+def load_table(_: TableFile, path: Path) -> Table:
     return read_table(path)

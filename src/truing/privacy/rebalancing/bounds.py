@@ -16,11 +16,11 @@ from truing.data.tables import Table
 from truing.data.tables.cells import as_text, is_number
 from truing.privacy.rebalancing.domains import Categories, Domain, Range
 
-MOST_CATEGORIES = 200
-MOST_DECIMALS = 15
-MOST_STEPS = 2**53
-_USUAL_DIGITS = 4
-_MOST_ROWS_PER_PERSON = 10_000
+MAX_CATEGORIES = 200
+MAX_DECIMALS = 15
+MAX_STEPS = 2**53
+_DEFAULT_DIGITS = 4
+_MAX_ROWS_PER_PERSON = 10_000
 _KEYS = ("confirmed", "rows_per_person", "columns")
 _FORMS = 'Write { min = 0, max = 120, decimals = 0 } or { categories = ["yes", "no"] }.'
 
@@ -37,7 +37,7 @@ class _Entry(BaseModel):
 
     min: StrictInt | StrictFloat | Annotated[datetime.date, Field(strict=True)] | None = None
     max: StrictInt | StrictFloat | Annotated[datetime.date, Field(strict=True)] | None = None
-    decimals: Annotated[StrictInt, Field(ge=0, le=MOST_DECIMALS)] | None = None
+    decimals: Annotated[StrictInt, Field(ge=0, le=MAX_DECIMALS)] | None = None
     categories: Annotated[list[str | StrictBool | StrictInt | StrictFloat], Field(min_length=1)] | None = None
     missing: StrictBool = False
 
@@ -77,15 +77,15 @@ def read_bounds(source: Any, table: Table, label: str, person_id: str | None) ->
     return Bounds({column: domain for column in table.frame if (domain := columns.get(column))}, rows_per_person or 1)
 
 
-def usual_decimals(low: float, high: float) -> int:
+def default_decimals(low: float, high: float) -> int:
     """Enough to tell ten thousand values of the range apart."""
-    return min(max(0, _USUAL_DIGITS - math.floor(math.log10(high - low))), MOST_DECIMALS)
+    return min(max(0, _DEFAULT_DIGITS - math.floor(math.log10(high - low))), MAX_DECIMALS)
 
 
 def _rows_per_person(given: Any, name: str, person_id: str | None) -> int:
     if given is None and not person_id:
         return 1
-    if type(given) is not int or not 1 <= given <= _MOST_ROWS_PER_PERSON:
+    if type(given) is not int or not 1 <= given <= _MAX_ROWS_PER_PERSON:
         raise InputError(f"{name} must say how many rows of one person to use, as in rows_per_person = 3.")
     if given > 1 and not person_id:
         raise InputError(f"{name} allows {given} rows for each person. Add --person-id, to say whose rows they are.")
@@ -121,8 +121,8 @@ def _domain(given: Any, values: pd.Series, place: str) -> Domain:
 
 def _categories(given: list[Any], missing: bool, values: pd.Series, place: str) -> Categories:
     names = as_text(pd.Series(given, dtype=object))
-    if len(names) > MOST_CATEGORIES or not names.is_unique or (names == "").any():
-        raise InputError(f"{place}: give at most {MOST_CATEGORIES} categories, each once and none of them empty.")
+    if len(names) > MAX_CATEGORIES or not names.is_unique or (names == "").any():
+        raise InputError(f"{place}: give at most {MAX_CATEGORIES} categories, each once and none of them empty.")
     are_numbers = values.dtype.kind in "if"
     if values.dtype.kind == "M" or (are_numbers and not all(map(is_number, given))):
         fix = "numbers, without quotes" if are_numbers else "dates as a range: { min = 2020-01-01, max = 2024-12-31 }"
@@ -140,9 +140,9 @@ def _range(low: Any, high: Any, entry: _Entry, values: pd.Series, place: str) ->
         low, high = ((end - datetime.date(1970, 1, 1)).days for end in (low, high))
     if not low < high:
         raise InputError(f"{place}: min must be below max. For a column with one value, give it as a category.")
-    decimals = 0 if are_dates else usual_decimals(low, high) if entry.decimals is None else entry.decimals
+    decimals = 0 if are_dates else default_decimals(low, high) if entry.decimals is None else entry.decimals
     first, last = math.ceil(Decimal(str(low)).scaleb(decimals)), math.floor(Decimal(str(high)).scaleb(decimals))
-    if first >= last or max(-first, last) > MOST_STEPS:
+    if first >= last or max(-first, last) > MAX_STEPS:
         fix = "more decimals" if first >= last else "fewer decimals, or larger units"
         raise InputError(f"{place}: this range cannot be written with {decimals} decimals. Give it {fix}.")
     return Range(first, last, decimals, entry.missing, are_dates)

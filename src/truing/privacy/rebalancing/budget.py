@@ -10,23 +10,23 @@ from truing.core import progress
 from truing.core.errors import InputError
 from truing.core.files import sync
 
-_DRAW = "draw.parquet"
+_SAMPLE_FILE = "draw.parquet"
 
 
-def drawn_once(draw: Callable[[], pd.DataFrame], scratch: Path) -> pd.DataFrame:
-    """The rows that `draw` gave the first time that any of them left this process.
+def sample_once(sample: Callable[[], pd.DataFrame], scratch: Path) -> pd.DataFrame:
+    """The rows that `sample` gave the first time that any of them left this process.
 
     They are written straight to their place. The usual temporary file would be worse here: a kill could leave one
     draw under that name, and the next run would make another. So there are three states, and the file tells which:
     absent or empty, nothing got out; whole, it is the release; torn, something got out and cannot be completed.
     """
-    path = scratch / _DRAW
+    path = scratch / _SAMPLE_FILE
     if path.exists() and path.stat().st_size:
         progress.say("Using the rows that were drawn before the run stopped. The budget is not spent again.")
     else:
         scratch.mkdir(parents=True, exist_ok=True)
         path.write_bytes(b"")  # A folder that cannot be written to should fail before the draw.
-        path.write_bytes(draw().to_parquet(index=False))
+        path.write_bytes(sample().to_parquet(index=False))
         sync(path)
     try:
         return pd.read_parquet(path)

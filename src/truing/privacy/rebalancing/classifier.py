@@ -12,28 +12,30 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from truing.data.tables.cells import as_numbers, as_text
 from truing.privacy.rebalancing.split import Split
 
-_MOST_CATEGORIES = 100
-_MOST_ITERATIONS = 2_000
+_MAX_CATEGORIES = 100
+_MAX_ITERATIONS = 2_000
 
 
 def class_probabilities(
-    split: Split, training: pd.DataFrame, asked: pd.DataFrame, weights: Mapping[str, float] | None = None
+    split: Split, training: pd.DataFrame, test: pd.DataFrame, weights: Mapping[str, float] | None = None
 ) -> pd.DataFrame:
     """Learns from `training`, real or synthetic. Gives a row for each row asked, and a column for each class."""
     real = split.table.frame
-    words = [name for name in split.features if real[name].dtype.kind == "O"]
-    figures = [name for name in split.features if name not in words]
+    categorical = [name for name in split.features if real[name].dtype.kind == "O"]
+    numeric = [name for name in split.features if name not in categorical]
 
     def inputs(cells: pd.DataFrame) -> pd.DataFrame:
-        return pd.DataFrame({name: (as_text if name in words else as_numbers)(cells[name]) for name in split.features})
+        return pd.DataFrame(
+            {name: (as_text if name in categorical else as_numbers)(cells[name]) for name in split.features}
+        )
 
     encoder = make_column_transformer(
-        (make_pipeline(SimpleImputer(add_indicator=True, keep_empty_features=True), StandardScaler()), figures),
-        (OneHotEncoder(handle_unknown="infrequent_if_exist", max_categories=_MOST_CATEGORIES), words),
+        (make_pipeline(SimpleImputer(add_indicator=True, keep_empty_features=True), StandardScaler()), numeric),
+        (OneHotEncoder(handle_unknown="infrequent_if_exist", max_categories=_MAX_CATEGORIES), categorical),
     )
     labels = as_text(training[split.label])
     row_weights = labels.map(weights).to_numpy(dtype=float) if weights else None
-    model = LogisticRegression(max_iter=_MOST_ITERATIONS)
+    model = LogisticRegression(max_iter=_MAX_ITERATIONS)
     model.fit(encoder.fit_transform(inputs(training)), labels, sample_weight=row_weights)
-    probabilities = model.predict_proba(encoder.transform(inputs(asked)))
-    return pd.DataFrame(probabilities, asked.index, model.classes_).reindex(columns=split.classes, fill_value=0.0)
+    probabilities = model.predict_proba(encoder.transform(inputs(test)))
+    return pd.DataFrame(probabilities, test.index, model.classes_).reindex(columns=split.classes, fill_value=0.0)

@@ -44,7 +44,7 @@ class HeldOut:
     def pr_auc_by_chance(self) -> float:
         return float(np.mean([is_member.mean() for is_member in self._members.values()]))
 
-    def skill(self, stored: dict[str, Row]) -> ClassifierMetrics:
+    def evaluate(self, stored: dict[str, Row]) -> ClassifierMetrics:
         rows = [stored[id] for id in self.rows["id"]]
         predicted = np.array([row["predicted"] for row in rows])
         pr_auc, f1, rare_rows = [], [], []
@@ -66,14 +66,14 @@ class HeldOut:
     @cached_property
     def _counts(self) -> list[np.ndarray]:
         """How often each row occurs in each resample. Whole people are drawn, those with rare rows among themselves."""
-        generator = np.random.default_rng(self._seed)
+        rng = np.random.default_rng(self._seed)
         owners, people = pd.factorize(self.rows["person"])
         is_rare = np.isin(np.arange(len(people)), owners[self.is_rare])
-        draws = np.ones((_RESAMPLES + 1, len(people)), dtype=np.int16)
+        counts = np.ones((_RESAMPLES + 1, len(people)), dtype=np.int16)
         for group in (is_rare, ~is_rare):
             if size := int(group.sum()):
-                draws[1:, group] = list(stats.resample_counts(size, _RESAMPLES, generator))
-        return list(draws[:, owners])
+                counts[1:, group] = list(stats.resample_counts(size, _RESAMPLES, rng))
+        return list(counts[:, owners])
 
 
 def _pr_auc(is_member: np.ndarray, scores: np.ndarray, resamples: list[np.ndarray]) -> list[float]:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from truing.data.tables.cells import as_numbers, as_text
 
-_MOST_CELLS = 64
+_MAX_CELLS = 64
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Categories:
         cells = pd.Index(self.names).get_indexer(as_text(values))
         return np.where(cells < 0, self.size, cells)
 
-    def decode(self, cells: np.ndarray, generator: np.random.Generator) -> pd.Series:
+    def decode(self, cells: np.ndarray, rng: np.random.Generator) -> pd.Series:
         values = pd.Series(self.names, dtype="str").reindex(cells).reset_index(drop=True)
         if not self.are_numbers:
             return values
@@ -48,17 +48,17 @@ class Range:
 
     @property
     def size(self) -> int:
-        return min(self.last - self.first + 1, _MOST_CELLS)
+        return min(self.last - self.first + 1, _MAX_CELLS)
 
     def encode(self, values: pd.Series) -> np.ndarray:
         steps = self._steps(values)
         cells = np.searchsorted(self._edges, np.clip(steps, self.first, self.last), side="right") - 1
         return np.where(np.isnan(steps), self.size, cells)
 
-    def decode(self, cells: np.ndarray, generator: np.random.Generator) -> pd.Series:
+    def decode(self, cells: np.ndarray, rng: np.random.Generator) -> pd.Series:
         """Any value of its cell is as likely as another."""
         edges, filled = self._edges, np.minimum(cells, self.size - 1)
-        steps = pd.Series(generator.integers(edges[filled], edges[filled + 1]), dtype="Int64").mask(cells == self.size)
+        steps = pd.Series(rng.integers(edges[filled], edges[filled + 1]), dtype="Int64").mask(cells == self.size)
         if self.are_dates:
             return pd.to_datetime(steps, unit="D")
         return steps.astype(float) / 10**self.decimals if self.decimals else steps

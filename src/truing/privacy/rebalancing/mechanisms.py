@@ -32,16 +32,16 @@ class Curator:
         """The noisy number of rows in each combination of cells. A row with an `UNCOUNTED` cell is in none."""
         space = dp.vector_domain(dp.atom_domain(T="i32")), dp.symmetric_distance()
         histogram = dp.t.make_count_by_categories(*space, list(range(math.prod(shape))), null_category=False, TOA="i64")
-        mechanism = self._charged(histogram >> dp.m.then_laplace(self.scale(share)))
-        return np.array(mechanism(joined(columns, shape).astype(np.int32)), dtype=float).reshape(shape)
+        mechanism = self._charge(histogram >> dp.m.then_laplace(self.scale(share)))
+        return np.array(mechanism(flatten_cells(columns, shape).astype(np.int32)), dtype=float).reshape(shape)
 
     def best(self, scores: Sequence[int], share: float) -> int:
         """The place of a high score, among scores that one row moves by at most 1 each."""
         space = dp.vector_domain(dp.atom_domain(T="i64")), dp.linf_distance(T="i64")
-        mechanism = self._charged(dp.m.make_noisy_max(*space, dp.max_divergence(), 2 * self.scale(share)))
+        mechanism = self._charge(dp.m.make_noisy_max(*space, dp.max_divergence(), 2 * self.scale(share)))
         return int(mechanism(list(scores)))
 
-    def _charged(self, mechanism: Any) -> Any:
+    def _charge(self, mechanism: Any) -> Any:
         cost = Fraction(mechanism.map(self._rows_per_person))
         if self.spent + cost > self._epsilon:
             raise RuntimeError("a query would exceed the privacy budget")
@@ -49,7 +49,7 @@ class Curator:
         return mechanism
 
 
-def joined(columns: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray:
+def flatten_cells(columns: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray:
     """One cell number for each row that is counted in all the columns."""
     cells = np.array(columns)
     return np.ravel_multi_index(tuple(cells[:, (cells != UNCOUNTED).all(axis=0)]), tuple(shape))

@@ -15,14 +15,14 @@ from truing.core.scope import Scope
 from truing.core.wording import count, listed, number, some
 from truing.data.tables import Table, write_table
 from truing.privacy.rebalancing.bounds import Bounds, read_bounds
-from truing.privacy.rebalancing.budget import drawn_once
+from truing.privacy.rebalancing.budget import sample_once
 from truing.privacy.rebalancing.domains import Range
 from truing.privacy.rebalancing.settings import TableFile
 from truing.privacy.rebalancing.split import Split
 from truing.privacy.rebalancing.template import draft_bounds
 
 
-def confirmed_bounds(source: Any, table: Table, label: str, person_id: str | None, scope: Scope) -> Bounds:
+def read_confirmed_bounds(source: Any, table: Table, label: str, person_id: str | None, scope: Scope) -> Bounds:
     """Where the file does not exist yet, writes a template in its place and stops."""
     require("opendp", "--method dp")
     if source is None:
@@ -65,7 +65,7 @@ class PrivateRelease:
 
     def write(self, staging: Path, scratch: Path) -> Artefact:
         table, name = self._split.table, f"data{self._split.table.dialect.suffix}"
-        rows = drawn_once(self._draw, scratch)
+        rows = sample_once(self._synthesize, scratch)
         write_table(rows, staging / name, like=table)
         caution = f" Those of {some(self._drafted)} still equal the drafts, which were read off the real rows."
         return Artefact(
@@ -105,7 +105,7 @@ class PrivateRelease:
                 fate = "the nearer bound" if isinstance(domain, Range) else "missing"
                 yield f"In {name}, {count(outside, 'value')} outside the bounds counted as {fate}."
 
-    def _draw(self) -> pd.DataFrame:
+    def _synthesize(self) -> pd.DataFrame:
         # These import OpenDP, which is an extra.
         from truing.privacy.rebalancing.mechanisms import Curator
         from truing.privacy.rebalancing.synthesis import synthesize

@@ -11,10 +11,10 @@ from truing.core.implementations import RepairImpl
 from truing.core.scope import Scope
 from truing.core.wording import count, flag, some
 from truing.data.tables import Table
-from truing.privacy.leakage.classes import ClassAudit
-from truing.privacy.leakage.release import Release, is_nearly_level
+from truing.privacy.leakage.class_audit import ClassAudit
+from truing.privacy.leakage.release import Release, is_nearly_balanced
 from truing.privacy.leakage.settings import SmoteLeakage
-from truing.privacy.rebalancing.release import PrivateRelease, confirmed_bounds
+from truing.privacy.rebalancing.release import PrivateRelease, read_confirmed_bounds
 from truing.privacy.rebalancing.settings import Classifier, Rebalance
 from truing.privacy.rebalancing.split import Split, class_sizes, split_table
 from truing.privacy.rebalancing.weights import write_weights
@@ -27,7 +27,7 @@ class RebalanceRepairImpl(RepairImpl):
         if person_id == label:
             raise InputError(f"--label and --person-id both name {label}. Give the column that tells people apart.")
         largest, second, *_ = class_sizes(table, label)
-        if is_nearly_level(second, largest):
+        if is_nearly_balanced(second, largest):
             _refuse_oversampled(table, label, scope.seed)
         self._scope = scope
         self._release: PrivateRelease | None = None
@@ -36,7 +36,7 @@ class RebalanceRepairImpl(RepairImpl):
         if settings.epsilon is None:
             self._split = split_table(table, label, _features(table, label, person_id, scope), person_id, scope.seed)
         else:
-            bounds = confirmed_bounds(settings.bounds, table, label, person_id, scope)
+            bounds = read_confirmed_bounds(settings.bounds, table, label, person_id, scope)
             features = [name for name in bounds.columns if name != label]
             self._split = split_table(table, label, features, person_id, scope.seed)
             self._release = PrivateRelease(self._split, bounds, settings.epsilon, person_id, scope)

@@ -75,11 +75,11 @@ class TableFile(Loader):
     """A `data.<ext>` table in the format of the original."""
 
     name = "table"
-    implementation = "truing.privacy.rebalancing.artefact:saved_table"
+    implementation = "truing.privacy.rebalancing.artefact:load_table"
 
 
 class WeightsFile(SelfCheckingLoader):
     """A `weights.json` file of class weights and decision thresholds."""
 
     name = "class-weights"
-    implementation = "truing.privacy.rebalancing.artefact:saved_weights"
+    implementation = "truing.privacy.rebalancing.artefact:load_weights"

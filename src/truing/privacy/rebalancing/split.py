@@ -12,8 +12,8 @@ from truing.data.tables import Table
 from truing.data.tables.cells import as_text
 
 HELD_OUT_SHARE = 0.25
-FEWEST_TRAINING_ROWS = 5
-MOST_CLASSES = 20
+MIN_TRAINING_ROWS = 5
+MAX_CLASSES = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,9 +51,9 @@ def class_sizes(table: Table, label: str) -> list[int]:
             f"{name}: the column {label} holds {count(len(sizes), 'class', 'classes')}, so there is nothing to "
             "balance. Name the column of classes with --label."
         )
-    if len(sizes) > MOST_CLASSES:
+    if len(sizes) > MAX_CLASSES:
         raise InputError(
-            f"{name}: the column {label} holds {len(sizes):,} different values, and the limit is {MOST_CLASSES} "
+            f"{name}: the column {label} holds {len(sizes):,} different values, and the limit is {MAX_CLASSES} "
             "classes. Name the column of classes with --label, or merge some."
         )
     return sizes.tolist()
@@ -69,15 +69,15 @@ def split_table(table: Table, label: str, features: list[str], person_id: str | 
     if person_id:
         text[person_id] = as_text(table.frame[person_id])
     text = text[text[label] != ""]
-    content = _hashed(text[sorted(text.columns)], seed)
+    content = _hash_rows(text[sorted(text.columns)], seed)
     # Equal rows are different people, and must be free to fall on different sides.
-    keys = _hashed(pd.DataFrame({"content": content, "copy": content.groupby(content).cumcount()}), seed)
+    keys = _hash_rows(pd.DataFrame({"content": content, "copy": content.groupby(content).cumcount()}), seed)
     if person_id and (unknown := int((text[person_id] == "").sum())):
         raise InputError(
             f"{table.name}: {person_id} is empty in {count(unknown, 'row')}, which could then be anyone's. "
             "Fill it in, or remove those rows."
         )
-    people = _hashed(text[[person_id]], seed) if person_id else keys
+    people = _hash_rows(text[[person_id]], seed) if person_id else keys
     rows = pd.DataFrame({"id": keys.map("{:016x}".format), "person": people, "class": text[label]})
     rows["is_held_out"] = people / np.iinfo(np.uint64).max < HELD_OUT_SHARE
     split = Split(table, label, tuple(features), rows.sort_values("id"))
@@ -85,17 +85,17 @@ def split_table(table: Table, label: str, features: list[str], person_id: str | 
     return split
 
 
-def _hashed(cells: pd.DataFrame, seed: int) -> pd.Series:
+def _hash_rows(cells: pd.DataFrame, seed: int) -> pd.Series:
     return pd.util.hash_pandas_object(cells, index=False, hash_key=f"{derive_seed(seed, 'split'):016x}")
 
 
 def _refuse_few_rows(split: Split) -> None:
     name, sizes = split.table.name, split.rows["class"].value_counts()
     left = split.training["class"].value_counts().reindex(sizes.index, fill_value=0)
-    if left.min() < FEWEST_TRAINING_ROWS:
+    if left.min() < MIN_TRAINING_ROWS:
         rarest = left.idxmin()
         raise InputError(
             f"{name} has too few rows of the class {rarest}: {sizes[rarest]}, of which {left[rarest]} are left to "
-            f"learn from once some are held out, and it takes {FEWEST_TRAINING_ROWS}. "
+            f"learn from once some are held out, and it takes {MIN_TRAINING_ROWS}. "
             "Add rows, or merge it with another."
         )

@@ -9,16 +9,16 @@ import pandas as pd
 from truing.core.escaping import printable
 from truing.data.tables import Table
 from truing.data.tables.cells import as_text
-from truing.privacy.rebalancing.bounds import MOST_CATEGORIES, MOST_STEPS, usual_decimals
+from truing.privacy.rebalancing.bounds import MAX_CATEGORIES, MAX_STEPS, default_decimals
 
-_FEWEST_ROWS_OF_A_CATEGORY = 10
-_MOST_NUMBERED_CATEGORIES = 2
-_FEWEST_STEPS = 4
+_MIN_ROWS_OF_A_CATEGORY = 10
+_MAX_NUMBERED_CATEGORIES = 2
+_MIN_STEPS = 4
 _HEADING = f"""\
 # What the differentially private table may hold. The guarantee does not cover this file: the release reveals it.
 #
 # These drafts were read off the real rows, with ranges rounded outward and without categories of under
-# {_FEWEST_ROWS_OF_A_CATEGORY} rows. Replace each with what anyone could know: a scale's limits, a form's choices.
+# {_MIN_ROWS_OF_A_CATEGORY} rows. Replace each with what anyone could know: a scale's limits, a form's choices.
 # Delete the columns that you can do without, since all share the budget. Then set confirmed = true.
 #
 #   min, max     numbers or dates; a value beyond them counts as the nearer one
@@ -33,10 +33,10 @@ confirmed = false
 def draft_bounds(table: Table, label: str, person_id: str | None) -> str:
     lines = [_HEADING]
     if person_id:
-        usual = int(table.frame[person_id].value_counts().quantile(0.9, interpolation="lower"))
+        default = int(table.frame[person_id].value_counts().quantile(0.9, interpolation="lower"))
         lines += [
             "# The most rows to use of one person. The noise grows in proportion.",
-            f"rows_per_person = {usual}\n",
+            f"rows_per_person = {default}\n",
         ]
     lines.append("[columns]")
     for name in table.frame:
@@ -57,11 +57,11 @@ def _entry(values: pd.Series, *, is_label: bool) -> str | None:
         return None
     if kind == "M":
         return f"min = {values.min().year:04}-01-01, max = {values.max().year:04}-12-31"
-    if kind != "O" and not is_label and values.nunique() > _MOST_NUMBERED_CATEGORIES:
+    if kind != "O" and not is_label and values.nunique() > _MAX_NUMBERED_CATEGORIES:
         return _range(values.to_numpy())
     sizes = as_text(values).value_counts()
-    names = sorted(sizes.index[is_label | (sizes >= _FEWEST_ROWS_OF_A_CATEGORY)], key=str if kind == "O" else float)
-    if not 0 < len(names) <= MOST_CATEGORIES or sizes[names].sum() < len(values) / 2:
+    names = sorted(sizes.index[is_label | (sizes >= _MIN_ROWS_OF_A_CATEGORY)], key=str if kind == "O" else float)
+    if not 0 < len(names) <= MAX_CATEGORIES or sizes[names].sum() < len(values) / 2:
         return None
     return f"categories = [{', '.join(_quoted(name) if kind == 'O' else name for name in names)}]"
 
@@ -69,12 +69,12 @@ def _entry(values: pd.Series, *, is_label: bool) -> str | None:
 def _range(values: np.ndarray) -> str | None:
     """Ends on round numbers, so that they say little of the people who hold the extremes."""
     least, most = float(values.min()), float(values.max())
-    place = math.floor(math.log10((most - least) / _FEWEST_STEPS))
-    step = max(size for size in (1, 2, 5) if size == 1 or size * 10**place * _FEWEST_STEPS <= most - least) * 10**place
+    place = math.floor(math.log10((most - least) / _MIN_STEPS))
+    step = max(size for size in (1, 2, 5) if size == 1 or size * 10**place * _MIN_STEPS <= most - least) * 10**place
     low, high = round(math.floor(least / step) * step, -place), round(math.ceil(most / step) * step, -place)
-    usual = usual_decimals(low, high)
-    decimals = next((digits for digits in range(usual) if (values.round(digits) == values).all()), usual)
-    if max(-low, high) * 10**decimals > MOST_STEPS or (high - low) * 10**decimals < 2:
+    default = default_decimals(low, high)
+    decimals = next((digits for digits in range(default) if (values.round(digits) == values).all()), default)
+    if max(-low, high) * 10**decimals > MAX_STEPS or (high - low) * 10**decimals < 2:
         return None
     return f"min = {low}, max = {high}, decimals = {decimals}"
 

@@ -19,14 +19,14 @@ from truing.privacy.rebalancing.settings import WeightsFile
 from truing.privacy.rebalancing.split import Split
 
 _FOLDS = 5
-_SMALLEST_THRESHOLD = 1e-12
+_MIN_THRESHOLD = 1e-12
 
 
 def write_weights(split: Split, staging: Path) -> Artefact:
     classes, labels = split.classes, split.training["class"].to_numpy(dtype=object)
     balanced = compute_class_weight("balanced", classes=np.array(classes, dtype=object), y=labels)
     weights = dict(zip(classes, map(float, balanced), strict=True))
-    scores = _cross_validated(split, weights)
+    scores = _cross_val_predict(split, weights)
     thresholds = {name: _best_threshold(labels == name, scores[name]) for name in classes[1:]}
     saved = ClassWeights(label=split.label, weights=weights, thresholds=thresholds)
     write_text(staging / WEIGHTS_FILE, saved.as_json())
@@ -44,7 +44,7 @@ def write_weights(split: Split, staging: Path) -> Artefact:
     )
 
 
-def _cross_validated(split: Split, weights: dict[str, float]) -> pd.DataFrame:
+def _cross_val_predict(split: Split, weights: dict[str, float]) -> pd.DataFrame:
     """Each training row's probabilities, from a classifier that saw neither the row nor its person."""
     rows, cells = split.training, split.cells(split.training)
     if (fewest := rows.groupby("class")["person"].nunique().min()) < _FOLDS:
@@ -57,8 +57,8 @@ def _cross_validated(split: Split, weights: dict[str, float]) -> pd.DataFrame:
         folds = rows.groupby("class").cumcount().to_numpy() % _FOLDS
     else:
         folds = np.zeros(len(rows), dtype=int)
-        for fold, (_, asked) in enumerate(StratifiedGroupKFold(_FOLDS).split(rows, rows["class"], rows["person"])):
-            folds[asked] = fold
+        for fold, (_, test) in enumerate(StratifiedGroupKFold(_FOLDS).split(rows, rows["class"], rows["person"])):
+            folds[test] = fold
     parts = [
         class_probabilities(split, cells[folds != fold], cells[folds == fold], weights)
         for fold in progress.track(range(_FOLDS), "Tuning the threshold")
@@ -69,5 +69,5 @@ def _cross_validated(split: Split, weights: dict[str, float]) -> pd.DataFrame:
 def _best_threshold(is_member: np.ndarray, scores: pd.Series) -> float:
     """The cut with the best F1, halfway down to the next score, since any cut between the two does as well."""
     precision, recall, cuts = precision_recall_curve(is_member, scores)
-    best = int(np.argmax((precision * recall / np.maximum(precision + recall, _SMALLEST_THRESHOLD))[:-1]))
-    return max(float(cuts[max(0, best - 1)] + cuts[best]) / 2, _SMALLEST_THRESHOLD)
+    best = int(np.argmax((precision * recall / np.maximum(precision + recall, _MIN_THRESHOLD))[:-1]))
+    return max(float(cuts[max(0, best - 1)] + cuts[best]) / 2, _MIN_THRESHOLD)

@@ -17,57 +17,61 @@ from truing.core.wording import count, listed
 from truing.data.arrays import read_arrays
 from truing.fairness import archives, recognition
 from truing.fairness.learners.learner import Learner
-from truing.fairness.learners.selection import learner_for
-from truing.fairness.learners.simulators import Actions, Parts
-from truing.fairness.problems.problem import Problem, grain, stakeholder_names
+from truing.fairness.learners.selection import build_learner
+from truing.fairness.learners.simulators import ActionSpec, ObservationSpec
+from truing.fairness.problems.problem import Problem, reward_resolution, stakeholder_names
 from truing.fairness.problems.validation import as_distributions, as_numbers, first_position, how_many
-from truing.fairness.rules import ActionTable, Chances, Rule
-from truing.fairness.settings import Learning, ProcessKind
+from truing.fairness.rules import ActionProbabilities, ActionTable, Rule
+from truing.fairness.settings import LearnerOptions, ProcessKind
 
 _ARRAYS = ("transitions", "rewards", "start", "discount")
 _LAYOUT = "transitions (states x actions x states), rewards (stakeholders x states x actions), start and discount"
-_SPARSE = 0.03  # With a smaller share of entries that are not 0, the transitions are solved as a sparse matrix.
+MAX_SPARSE_DENSITY = (
+    0.03  # With a smaller share of entries that are not 0, the transitions are solved as a sparse matrix.
+)
 _TIE = 1e-11  # Values within this share of one another differ by rounding alone.
 
 
-def open_process(settings: ProcessKind, target: Any) -> "Process":
+def open_process(settings: ProcessKind, target: Any) -> "DecisionProcess":
     if isinstance(target, str | os.PathLike):
         path = user_path(target)
         origin = {"target": str(path.resolve()), "options": {"stakeholders": settings.stakeholders}}
-        return Process(str(path), read_arrays(path), settings.stakeholders, origin)
-    return Process("the arrays given", target, settings.stakeholders)
+        return DecisionProcess(str(path), read_arrays(path), settings.stakeholders, origin)
+    return DecisionProcess("the arrays given", target, settings.stakeholders)
 
 
-class Process(Problem):
+class DecisionProcess(Problem):
     kind = recognition.PROCESS
 
     def __init__(
         self, name: str, arrays: Mapping[str, Any], names: tuple[str, ...] = (), origin: dict[str, Any] | None = None
     ) -> None:
-        self.transitions, self.rewards, self.start, self.discount = _validated(name, arrays)
+        self.transitions, self.rewards, self.start, self.discount = _validate(name, arrays)
         stored = np.atleast_1d(arrays.get("stakeholders", ())).tolist()
         names = names or tuple(one.decode(errors="replace") if isinstance(one, bytes) else str(one) for one in stored)
         super().__init__(name, stakeholder_names(names, len(self.rewards), name), origin)
         self.states, self.actions = self.rewards.shape[1:]
         # The work is done on shortfalls from the best reward, so that no rounding or tie depends on anyone's scale.
         self._top = self.rewards.max(axis=(1, 2))
-        self._grain = np.array([grain(one.max() - one, abs(one.max())) for one in self.rewards])
-        self._unit = (self.rewards - self._top[:, None, None]) / self._grain[:, None, None]
-        self.grains = self._grain / (1 - self.discount)
+        self._resolution = np.array([reward_resolution(one.max() - one, abs(one.max())) for one in self.rewards])
+        self._unit = (self.rewards - self._top[:, None, None]) / self._resolution[:, None, None]
+        self.resolutions = self._resolution / (1 - self.discount)
         rows = self.transitions.reshape(-1, self.states)
-        self._rows = sparse.csr_array(rows) if np.count_nonzero(rows) < _SPARSE * rows.size else rows
+        self._rows = sparse.csr_array(rows) if np.count_nonzero(rows) < MAX_SPARSE_DENSITY * rows.size else rows
         self._last = np.zeros(self.states, dtype=int)
 
-    def returns(self, rule: ActionTable | Chances, episodes: int | None, seed: int) -> np.ndarray:
-        chances = rule.probabilities if isinstance(rule, Chances) else np.eye(self.actions)[rule.actions]
-        states, actions = np.nonzero(chances)
-        choices = (chances[states, actions], (states, states * self.actions + actions))
+    def returns(self, rule: ActionTable | ActionProbabilities, episodes: int | None, seed: int) -> np.ndarray:
+        probabilities = (
+            rule.probabilities if isinstance(rule, ActionProbabilities) else np.eye(self.actions)[rule.actions]
+        )
+        states, actions = np.nonzero(probabilities)
+        choices = (probabilities[states, actions], (states, states * self.actions + actions))
         moves = sparse.csr_array(choices, shape=(self.states, self.states * self.actions)) @ self._rows
         visits = self._discounted(moves.T, self.start)
-        unit = np.tensordot(self._unit, visits[:, None] * chances)
-        return (self._top / (1 - self.discount) + self._grain * unit)[None]
+        unit = np.tensordot(self._unit, visits[:, None] * probabilities)
+        return (self._top / (1 - self.discount) + self._resolution * unit)[None]
 
-    def adopt(self, policy: Any, place: str) -> ActionTable | Chances:
+    def as_rule(self, policy: Any, place: str) -> ActionTable | ActionProbabilities:
         if callable(policy):
             first, again = ([np.asarray(policy(state)).tolist() for state in range(self.states)] for _ in range(2))
             if first != again:
@@ -75,7 +79,7 @@ class Process(Problem):
             policy = first
         table = as_numbers(policy, place)
         if table.shape == (self.states, self.actions):
-            return Chances(as_distributions(table, place))
+            return ActionProbabilities(as_distributions(table, place))
         if table.shape not in ((self.states,), (self.states, 1)):
             raise InputError(
                 f"{place} has the shape {table.shape}. Give an action for each state, {(self.states,)}, "
@@ -93,8 +97,8 @@ class Process(Problem):
             return False
         return bool(np.isin(rule.actions, np.arange(self.actions)).all())
 
-    def chance(self, seed: int) -> Chances:
-        return Chances(np.full((self.states, self.actions), 1 / self.actions))
+    def random_policy(self, seed: int) -> ActionProbabilities:
+        return ActionProbabilities(np.full((self.states, self.actions), 1 / self.actions))
 
     def fingerprint(self) -> str:
         return self._fingerprint
@@ -106,14 +110,14 @@ class Process(Problem):
     def _fingerprint(self) -> str:
         return archives.digest([self.transitions, self.rewards, self.start, self.discount, self.stakeholders])
 
-    def _make_learner(self, learning: Learning, seed: int) -> Learner:
+    def _make_learner(self, learning: LearnerOptions, seed: int) -> Learner:
         self._refuse(learning, ["episodes"], "with transitions given, returns are exact")
         if learning.learner in ("auto", "policy-iteration"):
             self._refuse(learning, ["learning_steps", "algorithm"], "policy iteration solves the tables exactly")
             return Learner(
                 "policy-iteration", self._optimum, seconds_per_call=0.002 + 2e-10 * self.states**3, is_exact=True
             )
-        learner = learner_for(_Simulator(self), learning, seed)
+        learner = build_learner(_Simulator(self), learning, seed)
 
         def tabulated(weights: np.ndarray) -> Rule:
             rule = learner.maximise(weights)
@@ -123,7 +127,7 @@ class Process(Problem):
 
     def _optimum(self, weights: np.ndarray) -> Rule:
         """Among the best policies, the one that is best for everyone together, so that no one is harmed for nothing."""
-        shares = weights * self._grain
+        shares = weights * self._resolution
         reward = np.tensordot(shares / (np.abs(shares).sum() or 1), self._unit, 1)
         is_best = self._best_actions(reward, np.ones(reward.shape, dtype=bool))
         if is_best.sum() > self.states:
@@ -136,14 +140,14 @@ class Process(Problem):
         actions = np.where(allowed[states, self._last], self._last, allowed.argmax(axis=1))
         while True:
             values = self._discounted(self._rows[states * self.actions + actions], reward[states, actions])
-            worth = np.where(allowed, reward + self.discount * (self._rows @ values).reshape(reward.shape), -np.inf)
-            best = worth.max(axis=1, keepdims=True)
-            is_best = worth >= best - _TIE * (1 + np.abs(best))
+            q_values = np.where(allowed, reward + self.discount * (self._rows @ values).reshape(reward.shape), -np.inf)
+            best = q_values.max(axis=1, keepdims=True)
+            is_best = q_values >= best - _TIE * (1 + np.abs(best))
             if is_best[states, actions].all() or actions.tobytes() in tried:  # Only rounding can lead in a circle.
                 self._last = actions
                 return is_best
             tried.add(actions.tobytes())
-            actions = np.where(is_best[states, actions], actions, worth.argmax(axis=1))
+            actions = np.where(is_best[states, actions], actions, q_values.argmax(axis=1))
 
     def _discounted(self, moves: Any, values: np.ndarray) -> np.ndarray:
         if sparse.issparse(moves):
@@ -156,30 +160,32 @@ class Process(Problem):
 class _Simulator:
     """The process as a learner meets it: one step at a time, without its tables."""
 
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: DecisionProcess) -> None:
         self._process, self.name, self.discount = process, process.name, process.discount
-        self.parts = Parts(np.zeros(1), np.array([process.states - 1.0]), np.ones(1, bool), np.ones(1, bool))
-        self.actions = Actions(np.array(0), np.array(process.actions - 1), is_discrete=True)
+        self.observations = ObservationSpec(
+            np.zeros(1), np.array([process.states - 1.0]), np.ones(1, bool), np.ones(1, bool)
+        )
+        self.actions = ActionSpec(np.array(0), np.array(process.actions - 1), is_discrete=True)
         # By then the discount has taken 95% of a reward's worth.
         self._horizon = math.ceil(3 / (1 - process.discount)) if process.discount else 1
         self._rng, self._state, self._steps = np.random.default_rng(0), 0, 0
 
     def reset(self, seed: int | None = None) -> int:
         self._rng = self._rng if seed is None else np.random.default_rng(seed)
-        self._state, self._steps = self._draw(self._process.start), 0
+        self._state, self._steps = self._sample_state(self._process.start), 0
         return self._state
 
     def step(self, action: int) -> tuple[int, np.ndarray, bool, bool]:
         reward = self._process.rewards[:, self._state, action]
-        self._state, self._steps = self._draw(self._process.transitions[self._state, action]), self._steps + 1
+        self._state, self._steps = self._sample_state(self._process.transitions[self._state, action]), self._steps + 1
         return self._state, reward, False, self._steps >= self._horizon
 
-    def _draw(self, chances: np.ndarray) -> int:
-        ends = chances.cumsum()
+    def _sample_state(self, probabilities: np.ndarray) -> int:
+        ends = probabilities.cumsum()
         return int(ends.searchsorted(self._rng.random() * ends[-1], "right"))
 
 
-def _validated(name: str, arrays: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
+def _validate(name: str, arrays: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
     if not {"transitions", "rewards"} & set(arrays):
         raise InputError(
             f"{name} holds {listed(sorted(arrays))}. A decision process needs {_LAYOUT}. "
