@@ -1,1 +1,1 @@
-"""Policies that serve several stakeholders."""
+"""Fairness in multi-objective reinforcement learning: policies that serve several stakeholders."""

@@ -17,6 +17,7 @@ from truing.fairness import rules
 from truing.fairness.recognition import LAYOUT
 
 FORMAT = 1
+# These tags and the classes' field names are stored and hashed, so renaming one changes the format.
 _CLASSES = {
     "action-table": rules.ActionTable,
     "lookup": rules.LookupTable,

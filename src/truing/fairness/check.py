@@ -1,4 +1,4 @@
-"""`quantile-fairness`: where each stakeholder's return stands among those of all compromises between the optima."""
+"""`quantile-fairness`: each stakeholder's return, as a quantile among all mixtures of the optimal policies."""
 
 from dataclasses import dataclass
 from functools import partial

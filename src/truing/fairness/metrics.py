@@ -86,7 +86,7 @@ def _how_to_learn_more(row: Row) -> str:
 
 
 def _note_constant_returns(baselines: Baselines, card: Scorecard) -> None:
-    """Whoever gets the same from every policy is always at 100%. That is how a broken reward looks."""
+    """A stakeholder with the same return under every policy is always at 100%, which suggests a broken reward."""
     if len(indifferent := baselines.indifferent) == len(baselines.stakeholders):
         card.doubt("every policy gives each stakeholder the same, so any would pass", "Check the rewards.")
     elif indifferent:

@@ -29,7 +29,7 @@ _REOPENED_AS: dict[str, type[SubjectKind]] = {
 
 @dataclass(eq=False)
 class Mixture(Attachment):
-    """One member is drawn for each episode and acts throughout it. Drawing at each step would give other returns."""
+    """One member is sampled for each episode and acts throughout it. Sampling at each step would change the returns."""
 
     name: str
     shares: np.ndarray
@@ -47,7 +47,7 @@ class Mixture(Attachment):
         self._member: Rule | None = None
 
     def reset(self, seed: int | None = None) -> Any:
-        """Starts an episode: draws a member, and returns it. For a black box, that is what its optimise returned."""
+        """Starts an episode: samples a member, and returns it. For a black box, that is what its optimise returned."""
         self._rng = self._rng if seed is None else np.random.default_rng(seed)
         self._member = member = self._sample_member()
         return copy.deepcopy(member.policy) if isinstance(member, OpaqueRule) else member

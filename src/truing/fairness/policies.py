@@ -1,4 +1,4 @@
-"""The policy under examination: a usual way to settle between stakeholders, a saved mixture, or the user's own."""
+"""The policy to check: a built-in one such as the utilitarian, a saved mixture, or the user's own."""
 
 import io
 import os
@@ -36,7 +36,7 @@ class Policy:
     label: str
     identity: str
     members: Members | None = None
-    """None for one of the usual policies, which is yet to be found."""
+    """None for a built-in policy, which is yet to be found."""
 
 
 def from_mixture(mixture: Mixture) -> Policy:
@@ -45,7 +45,7 @@ def from_mixture(mixture: Mixture) -> Policy:
 
 
 def read_policy(source: Any, problem: Problem) -> Policy:
-    """A name is one of the usual policies, else a file, else a column of the replies."""
+    """A name is a built-in policy, else a file, else a column of the replies."""
     source, place = BUILT_IN[0] if source is None else source, "--policy"
     if isinstance(source, str | os.PathLike):
         path = user_path(source)

@@ -1,4 +1,4 @@
-"""Telling this package's subjects from all others, cheaply and without importing what they need."""
+"""Recognising this package's subjects, cheaply and without importing what they need."""
 
 import difflib
 import os
@@ -106,7 +106,7 @@ def _file_holds_replies(path: Path, *_version: int) -> bool:
 
 
 def _holds_replies(target: Any) -> bool:
-    """Only a table whose opening speaks of replies, and of prompts or scores, is read to find out."""
+    """A table is parsed only if its first bytes mention replies, and prompts or scores."""
     with suppress(ValueError, OSError, zipfile.BadZipFile):
         if _REPLY_WORD.search(head := _read_head(target)) and _PROMPT_OR_SCORE_WORD.search(head):
             from truing.fairness.problems.reply_tables import looks_like_replies

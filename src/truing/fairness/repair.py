@@ -90,7 +90,7 @@ class FairPolicyRepairImpl(RepairImpl):
 
 
 class _Oracle:
-    """The learner's answers with their returns. Those that took long are kept on disk, for a run that is resumed."""
+    """The learner's policies with their returns. Slow ones are cached on disk, for a run that is resumed."""
 
     def __init__(self, problem: Problem, learner: Learner, episodes: int | None, seed: int, scratch: Path) -> None:
         self._problem, self._learner, self._episodes = problem, learner, episodes

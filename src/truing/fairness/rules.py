@@ -1,4 +1,4 @@
-"""Policies as plain arrays, which are saved without pickle and act without the library that learned them."""
+"""Decision rules: policies as plain arrays, saved without pickle, that act without the library that trained them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -73,7 +73,7 @@ class ObservationEncoder:
 
 @dataclass(eq=False)
 class MlpRule(Rule):
-    """A perceptron. Its output is the `best` of the actions from `low` on, or is `clipped` or `squashed` to a box."""
+    """An MLP policy. Its output is the `best` of the actions from `low` on, or is `clipped` or `squashed` to a box."""
 
     encoder: ObservationEncoder
     layers: list[tuple[np.ndarray, np.ndarray]]

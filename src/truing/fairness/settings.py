@@ -20,7 +20,7 @@ _REWARDS = frozenset({Capability.REWARDS})
 
 
 class LearnerOptions(Settings):
-    """The options that say how the best policy for some weights is found, and how its returns are measured."""
+    """Options for training the best policy for given weights, and for measuring its returns."""
 
     learner: Annotated[Literal["auto", "policy-iteration", "q-learning", "stable-baselines3"], Trait.SHARED] = "auto"
     """What finds the best policy for a weighted sum of the rewards. auto takes the first that the subject allows."""
@@ -44,7 +44,7 @@ class LearnerOptions(Settings):
 
 
 class QuantileFairness(Check, LearnerOptions):
-    """Does one policy give each stakeholder a return that is high by that stakeholder's own standard?"""
+    """Fairness in multi-objective reinforcement learning: is each stakeholder's return high by its own standard?"""
 
     name = "quantile-fairness"
     implementation = "truing.fairness.check:FairnessCheckImpl"
@@ -64,7 +64,7 @@ class QuantileFairness(Check, LearnerOptions):
 
 
 class FairPolicy(Repair, LearnerOptions):
-    """Mixes policies so that the stakeholder who is worst off, by its own standard, is as well off as it can be."""
+    """Fair multi-objective reinforcement learning: finds the mixture of policies that maximises the lowest quantile."""
 
     name = "fair-policy"
     implementation = "truing.fairness.repair:FairPolicyRepairImpl"
@@ -130,7 +130,7 @@ class MixtureKind(SubjectKind):
 
 
 class ProcessKind(_ProblemKind):
-    """A decision process: an .npz archive or a dictionary of transitions, rewards, start and discount."""
+    """A Markov decision process: an .npz archive or a dictionary of transitions, rewards, start and discount."""
 
     name = "decision-process"
     priority = Priority.LAYOUT
@@ -149,7 +149,7 @@ class EnvironmentKind(_ProblemKind):
     implementation = "truing.fairness.problems.environments:open_environment"
 
     discount: Annotated[float, Field(ge=0, lt=1)] = 0.99
-    """For an environment: what a reward is worth one step later, as a share of its worth now."""
+    """For an environment: the discount factor, or what a reward is worth one step later."""
     horizon: Annotated[int, Field(ge=1)] | None = None
     """For an environment: the most steps of an episode. By default its own limit, or else 1,000."""
     env_options: Annotated[dict[str, Any] | None, BeforeValidator(_as_options), Trait.NOT_IN_CONFIG] = None

@@ -1,1 +1,1 @@
-"""How to train a graph network."""
+"""Full-graph or mini-batch training of graph neural networks."""

@@ -1,4 +1,4 @@
-"""The settings to try. The full graph is the corner where both batch size and fan-out are `ALL`."""
+"""The grid of batch sizes and fan-outs. The full graph is the corner where both are `ALL`."""
 
 from dataclasses import dataclass
 from itertools import product

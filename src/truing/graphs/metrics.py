@@ -58,7 +58,7 @@ def evaluate_sweep(sweep: Sweep, settings: Batching, card: Scorecard) -> str:
 
 
 def _beats_majority(best: PointResult, majority_accuracy: float) -> bool:
-    """The best of many settings and steps leads by luck even on random labels, so its whole interval must."""
+    """The best of many settings and steps beats the majority class by luck, so its whole interval must."""
     low, _ = _accuracy(best, "validation").interval() or (0.0, 1.0)
     return low > majority_accuracy and best.accuracy >= majority_accuracy + _MIN_LEAD_OVER_MAJORITY
 
@@ -145,7 +145,7 @@ def _noise_notes(sweep: Sweep, choice: Choice) -> Iterator[str]:
 
 
 def _time_notes(choice: Choice) -> Iterator[str]:
-    """Work only stands for time, so say where the clock disagrees."""
+    """Work is only a proxy for time, so note where the wall clock disagrees."""
     times = [(one.mean_of_all(one.to_accuracy(choice.targets, "seconds")), one) for one in choice.candidates]
     own, _ = times[0]
     least, fastest = min(times, key=lambda pair: pair[0] or np.inf)

@@ -1,4 +1,4 @@
-"""The network to train: one of PyG's, or the user's own. Each is called with features and a subgraph's edges."""
+"""The GNN to train: one of PyG's, or the user's own. Each is called with features and a subgraph's edges."""
 
 import copy
 import hashlib
@@ -76,7 +76,7 @@ class PygNetwork:
 
 
 class CustomNetwork:
-    """A live module, which is copied and initialised anew for each seed, or whatever makes one."""
+    """The user's module, which is copied and reinitialised for each seed, or a factory that builds one."""
 
     takes_matrix = False
 

@@ -15,7 +15,7 @@ from truing.graphs.settings import ALL
 EVALUATION_SPACING = 1.15
 """The most that the steps grow from one evaluation to the next, once that is a whole step."""
 STEP_OVERHEAD = 1_000_000
-"""What a step costs before it touches the graph, in values. Without it, the smallest batch would always win."""
+"""The fixed cost of a step, in units of work. Without it, the smallest batch would always win."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class PointResult:
         return [run["curve"][-1]["trained_nodes"] / run["curve"][-1]["seconds"] for run in self.runs]
 
     def correct(self, split: str) -> np.ndarray:
-        """For each run and each node, whether it is classed rightly at the step that did best on validation."""
+        """For each run and each node, whether it is classified correctly at the best validation step."""
         packed = [np.frombuffer(base64.b64decode(run["best"][split]), np.uint8) for run in self.runs]
         return np.unpackbits(np.array(packed), axis=1, count=self.metadata["judged"][split]).astype(float)
 
@@ -92,7 +92,7 @@ class PointResult:
         return self._on_reaching(lambda point: point["loss"] <= targets.loss, "step")
 
     def work(self, targets: Targets) -> list[float]:
-        """The values carried through the network on the way to the target. It stands for time, and is repeatable."""
+        """The feature values processed until the target is reached: a repeatable proxy for time."""
         spent = (self.to_accuracy(targets, measure) for measure in ("step", "nodes", "edges"))
         width = self.metadata["width"]
         return [steps * STEP_OVERHEAD + (nodes + edges) * width for steps, nodes, edges in zip(*spent, strict=True)]

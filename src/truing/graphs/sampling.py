@@ -40,7 +40,7 @@ class Sampler:
         self._position = np.full(len(graph.labels), _UNSEEN, dtype=graph.sources.dtype)
 
     def sample(self, seeds: np.ndarray, fan_out: int, hops: int, rng: np.random.Generator) -> Batch:
-        """The distinct `seeds` come first. Each node draws its neighbours once, at the hop after it is found."""
+        """The distinct `seeds` come first. Each node samples its neighbours once, at the hop after it is found."""
         found, sources, targets = [seeds], [], []
         self._position[seeds] = np.arange(len(seeds))
         size = len(seeds)
@@ -66,7 +66,7 @@ class Sampler:
     def _sample_neighbours(
         self, nodes: np.ndarray, fan_out: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The neighbours that each node draws, one node after another, and how many those are."""
+        """Each node's sampled neighbours, concatenated, and their counts."""
         starts = self._graph.starts.take(nodes)
         degrees = self._graph.starts.take(nodes + 1) - starts
         counts = sampled_degrees(degrees, fan_out)

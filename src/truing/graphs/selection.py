@@ -1,4 +1,4 @@
-"""Dropping, tying and recommending settings. Nothing here reads a test node or a clock."""
+"""Model selection: dropping, tying and recommending settings. Nothing here reads a test node or a clock."""
 
 import math
 from collections.abc import Sequence
@@ -60,7 +60,7 @@ def select_survivors(sweep: Sweep, settings: Batching) -> list[PointResult]:
 
 
 def difference(one: PointResult, other: PointResult, split: str) -> stats.Estimate:
-    """In accuracy, paired by node."""
+    """The difference in accuracy, paired by node."""
     changes = one.correct(split).mean(axis=0) - other.correct(split).mean(axis=0)
     return stats.mean(changes.tolist())
 

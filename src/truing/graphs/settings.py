@@ -26,7 +26,7 @@ Count = Annotated[int, Field(ge=1)]
 
 
 class Batching(Check):
-    """Should a graph network train on the full graph or on mini-batches, and with which batch size and fan-out?"""
+    """Should a graph neural network train on the full graph or on mini-batches, with which batch size and fan-out?"""
 
     name = "batching"
     implementation = "truing.graphs.check:BatchingCheckImpl"
@@ -63,13 +63,13 @@ class Batching(Check):
     layers: Annotated[int, Field(ge=1, le=16)] | None = None
     """The graph network's number of layers, and so of hops. By default 2, or the PyG layers of your --module."""
     hidden: Count = 64
-    """The width between the graph network's layers."""
+    """The graph network's hidden size."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """The share of the graph network's hidden values to drop in training."""
+    """The graph network's dropout probability."""
     loss: Literal["cross-entropy", "mse"] = "cross-entropy"
     """The graph network's training loss. MSE is against one-hot labels."""
     optimizer: Literal["adam", "sgd"] = "adam"
-    """What trains the graph network: Adam, or SGD without momentum."""
+    """The graph network's optimiser: Adam, or SGD without momentum."""
     rate: Annotated[float, Field(gt=0)] = 0.01
     """The learning rate, which is the same for every batch size and fan-out."""
     steps: Count = 300

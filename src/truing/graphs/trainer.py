@@ -136,7 +136,7 @@ class Trainer:
         return {"curve": run.curve, "best": run.best, "peak": self.peak(run.largest_batch, limit)}
 
     def evaluate(self, module: nn.Module) -> dict[str, tuple[float, np.ndarray]]:
-        """Each split's loss, and which of its nodes are classed rightly, with all neighbours."""
+        """Each split's loss, and which of its nodes are classified correctly, with all neighbours."""
         module.eval()
         with torch.no_grad():
             outputs = torch.cat([self.outputs(module, part).cpu() for part in self._evaluation_inputs()])
@@ -190,7 +190,7 @@ class Trainer:
 
 
 class _Run:
-    """Its clocks count sampling and the step, and stand still during evaluation."""
+    """The state of one training run. Its timers count sampling and the step, and not evaluation."""
 
     def __init__(self, trainer: Trainer, setting: GridPoint, seed: int) -> None:
         self._trainer = trainer
@@ -247,7 +247,7 @@ class _Run:
         self._next_evaluation = max(step + 1, int(step * EVALUATION_SPACING))
 
     def _has_plateaued(self, step: int) -> bool:
-        """No gain in the last third of the run, which has seen each training node and met any target for its loss."""
+        """No gain in the last third of a run that has seen each training node and met any target loss."""
         target = self._trainer.settings.target_loss
         return (
             step - self._last_gain >= max(_PATIENCE, self._last_gain / 2)

@@ -1,1 +1,1 @@
-"""What finds the best policy for a weighted sum of the rewards."""
+"""RL algorithms that find the best policy for a weighted sum of the rewards."""

@@ -1,4 +1,4 @@
-"""Stable-baselines3 as the learner. What it learns is copied into plain arrays."""
+"""Deep RL with stable-baselines3. The trained policy is exported to plain arrays."""
 
 import random
 from collections.abc import Iterator
@@ -44,7 +44,7 @@ def export_policy(model: Any, encoder: ObservationEncoder, simulator: Simulator)
 
 
 def build_model(environment: "ScalarisedEnv", algorithm: str, discount: float, steps: int, seed: int) -> Any:
-    # The learners' step sizes suit returns near 1, and a stakeholder's may be of any size.
+    # The learners' learning rates suit returns near 1, and a stakeholder's may be of any size.
     scaled = VecNormalize(DummyVecEnv([lambda: environment]), norm_obs=False, gamma=discount)
     options: dict[str, Any] = {"buffer_size": steps}
     if algorithm == "ppo":

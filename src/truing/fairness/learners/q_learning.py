@@ -1,4 +1,4 @@
-"""Tabular Q-learning from replay. It is off-policy, so one stretch of exploring serves all weights on the rewards."""
+"""Tabular Q-learning from replay. It is off-policy, so one exploration run serves all weights on the rewards."""
 
 import math
 import random
@@ -15,7 +15,7 @@ from truing.fairness.rules import LookupTable, flatten
 
 _CURIOSITY_DISCOUNT = 0.95
 _CURIOSITY_LEARNING_RATE = 0.5
-_EPSILON = 0.1  # The share of the exploring that passes over curiosity.
+_EPSILON = 0.1  # The share of exploration steps that act at random.
 _TOLERANCE = 1e-7  # As a share of the range of the rewards.
 _MAX_SWEEPS = 100_000
 _STEPS_PER_TICK = 1000
@@ -39,7 +39,7 @@ class QLearner:
         self._actions = int(simulator.actions.high) - self._first + 1
 
     def best(self, weights: np.ndarray) -> LookupTable:
-        """Applies the update to all stored steps at once, until the values settle."""
+        """The greedy policy after Q-iteration over all stored steps has converged."""
         replay, discount = self._replay, self._simulator.discount
         reward, is_known = replay.rewards @ weights, replay.is_tried.any(axis=1)
         untried_mask = np.where(replay.is_tried, 0, -np.inf)
@@ -65,7 +65,7 @@ class QLearner:
         return _ReplayBuffer(np.array(list(states)), tries.reshape(-1, self._actions) > 0, means, moves)
 
     def _explore(self, states: dict[tuple[float, ...], int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Follows a second table of values, whose only reward is that of trying what has seldom been tried."""
+        """Count-based exploration: follows a second Q-table, rewarded only for seldom tried actions."""
         simulator, rng = self._simulator, random.Random(self._seed)
         curiosity: list[list[float]] = []
         tries: dict[int, int] = {}

@@ -1,4 +1,4 @@
-"""What a learner needs to know of the world that it takes steps in."""
+"""The environment interface that a learner trains in."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -8,7 +8,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class ObservationSpec:
-    """The numbers in an observation, in the order of `rules.flat`."""
+    """Bounds and types of an observation's components, in the order of `rules.flatten`."""
 
     low: np.ndarray
     high: np.ndarray
@@ -32,4 +32,4 @@ class Simulator(Protocol):
     def reset(self, seed: int | None = None) -> Any: ...
 
     def step(self, action: Any) -> tuple[Any, np.ndarray, bool, bool]:
-        """The observation, the rewards, whether the episode has ended, and whether it was cut off."""
+        """The observation, the reward vector, `terminated` and `truncated`."""

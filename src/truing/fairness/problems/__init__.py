@@ -1,1 +1,1 @@
-"""The subjects: choices of policy, with a reward for each stakeholder."""
+"""The subjects: multi-objective decision problems, with a reward for each stakeholder."""

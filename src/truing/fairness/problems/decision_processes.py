@@ -158,7 +158,7 @@ class DecisionProcess(Problem):
 
 
 class _Simulator:
-    """The process as a learner meets it: one step at a time, without its tables."""
+    """The MDP as an environment: one step at a time, without its tables."""
 
     def __init__(self, process: DecisionProcess) -> None:
         self._process, self.name, self.discount = process, process.name, process.discount

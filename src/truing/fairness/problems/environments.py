@@ -83,7 +83,7 @@ class Environment(Problem):
         return observation, reward, terminated, truncated or self._steps >= self.horizon
 
     def returns(self, rule: Rule, episodes: int | None, seed: int) -> np.ndarray:
-        """Every policy meets the same seeds, so that the luck of an episode largely cancels between them."""
+        """Rollouts with common random numbers: every policy gets the same seeds, so most noise cancels between them."""
         totals = np.zeros((episodes or DEFAULT_EPISODES, len(self.stakeholders)))
         with progress.task("Rolling out", len(totals), logged=False) as advance:
             for episode, total in enumerate(totals):

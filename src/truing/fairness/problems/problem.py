@@ -17,12 +17,12 @@ MAX_STAKEHOLDERS = 200
 
 
 class Problem(ABC):
-    """A choice of policy, with a reward for each stakeholder."""
+    """A multi-objective decision problem, with a reward for each stakeholder."""
 
     kind: str
     capabilities = frozenset({Capability.REWARDS})
     resolutions: np.ndarray | None = None
-    """A small but real difference in each stakeholder's return, where that is known. Rounding is judged against it."""
+    """A small but real difference in each stakeholder's return, if known. Tolerances for ties scale with it."""
     notes: tuple[str, ...] = ()
     """Sentences on how the input was read."""
 
@@ -53,7 +53,7 @@ class Problem(ABC):
         """Whether a member of a saved mixture can act here."""
 
     def random_policy(self, seed: int) -> Evaluable | None:
-        """The policy that acts at random."""
+        """The uniformly random policy, where there is one."""
         return None
 
     @abstractmethod
@@ -70,7 +70,7 @@ class Problem(ABC):
 
     @abstractmethod
     def _make_learner(self, learning: LearnerOptions, seed: int) -> Learner:
-        """Refuses the options that have no part here."""
+        """Builds the learner, and refuses the options that do not apply to this problem."""
 
     def _refuse(self, learning: LearnerOptions, names: Sequence[str], reason: str) -> None:
         if given := [name for name in names if name in learning.given()]:

@@ -1,4 +1,4 @@
-"""Candidate replies as a subject: the one-step case, in which a policy chooses a reply to each prompt."""
+"""Candidate replies as a subject: a contextual bandit, in which a policy chooses a reply to each prompt."""
 
 import os
 from collections.abc import Iterator

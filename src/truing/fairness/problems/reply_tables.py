@@ -72,7 +72,7 @@ def numbers_in(table: Table, names: Sequence[str]) -> np.ndarray:
 
 
 def _score_columns(table: Table) -> list[str]:
-    """Those named as scores or rewards, if there are several. Otherwise all that hold numbers and keep no books."""
+    """Columns named as scores or rewards, if there are several. Otherwise all numeric ones that are not metadata."""
     taken = {prompt_column(table), _reply_column(table)}
     keys = {name: key for name in table.frame if name not in taken and not _NEVER.search(key := column_key(name))}
     if len(named := [name for name, key in keys.items() if _SCORE.search(key) and _is_numeric(table, name, 0)]) > 1:
@@ -120,7 +120,7 @@ def _rows(record: Record, groups: dict[str, None]) -> Iterator[dict[str, Any]]:
 
 
 def _pivot_wide(table: Table, groups: dict[str, None]) -> Table:
-    """A table with a row for each reply and group gets a column for each group."""
+    """Pivots a long table, with a row for each reply and group, to a column for each group."""
     group, score, reply = _first(table, _GROUP_COLUMNS), _first(table, _SCORE_COLUMNS), _reply_column(table)
     if not (group and score and reply):
         return table

@@ -1,1 +1,1 @@
-"""The mathematics, on returns alone: the reference, where a policy stands in it, and the fairest mixture."""
+"""The mathematics, on returns alone: the reference distribution, a policy's quantiles, and the fairest mixture."""

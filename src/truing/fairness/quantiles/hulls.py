@@ -25,7 +25,7 @@ class HullSamples:
     """For each sample, the weight of each point."""
     method: str
     independent: int
-    """How many independent samples these are worth."""
+    """The effective sample size."""
 
 
 def sample_hull(points: np.ndarray, count: int, rng: np.random.Generator) -> HullSamples:

@@ -1,4 +1,4 @@
-"""The distribution that quantiles refer to: uniform on the convex hull of the stakeholders' optimal returns."""
+"""The reference distribution of the quantiles: uniform on the convex hull of the stakeholders' optimal returns."""
 
 import math
 
@@ -67,7 +67,7 @@ class Reference:
         return [stats.bootstrap(one, errors, len(episodes)).clipped(0.0, 1.0) for one, errors in pairs]
 
     def _project_optima(self) -> tuple[np.ndarray, np.ndarray]:
-        """The optima that differ, and where they lie along the directions in which they do."""
+        """The distinct optima, and their coordinates along the principal axes of their hull."""
         episodes = self.normalised(self._optima) * ~self.is_indifferent
         points = episodes.mean(axis=1)
         is_twin = np.abs(points[:, None] - points).max(axis=2) <= _THIN
@@ -92,7 +92,7 @@ class Reference:
 
 
 def lowest(estimates: list[Estimate]) -> Estimate:
-    """The least of several. Any of them may be low by chance, so the upper end is corrected for their number."""
+    """The minimum of several estimates. Any may be low by chance, so the upper end has a Bonferroni correction."""
 
     def bounds(confidence: float, n: int) -> Interval:
         strict = 1 - (1 - confidence) / len(estimates)

@@ -1,4 +1,4 @@
-"""Searches for the mixture with the highest lowest quantile. They see a policy only through its returns."""
+"""Solvers for the mixture that maximises the lowest quantile. They see a policy only through its returns."""
 
 import math
 from collections.abc import Callable
@@ -41,7 +41,7 @@ class Pool:
         return self.calls >= self.max_calls
 
     def ask(self, weights: np.ndarray) -> int:
-        """Calls the learner with weights on the scaled returns, and gives the place of its answer."""
+        """Calls the learner with weights on the scaled returns, and returns the index of its policy."""
         self.calls += 1
         raw = weights / self.scale
         rule, returns = self.find(raw / raw.sum())
@@ -71,13 +71,13 @@ class Pool:
 
 
 def column_generation(pool: Pool, reference: Reference) -> np.ndarray:
-    """Solves for the best mixture of the pool, and asks the learner only for what that program's prices call for."""
+    """Solves a linear program over the pool, and asks the learner for the best policy under its dual variables."""
 
     def is_feasible(quantile: float) -> bool:
         wanted = reference.target(quantile)
         while (found := _max_margin(pool.returns, wanted)).margin < -_ROUNDING:
             value = pool.improve(found.duals)
-            if value is None or value < found.duals @ wanted:  # Even the best for these prices falls short of them.
+            if value is None or value < found.duals @ wanted:  # Even the best for these duals falls short of them.
                 return False
         return True
 
@@ -95,7 +95,7 @@ def column_generation(pool: Pool, reference: Reference) -> np.ndarray:
 def best_mixture(returns: np.ndarray, reference: Reference) -> np.ndarray:
     """The shares of these normalised returns that give the highest lowest quantile.
 
-    It comes down from 1: the prices of each program that falls short show how high the answer can be.
+    It descends from 1: the duals of each infeasible program give an upper bound on the answer.
     """
 
     def ceiling(duals: np.ndarray) -> float:
@@ -181,7 +181,7 @@ def _max_margin(returns: np.ndarray, wanted: np.ndarray) -> _Solution:
 
 
 def _max_welfare(returns: np.ndarray, wanted: np.ndarray) -> _Solution | None:
-    """None where rounding leaves the solver no mixture that meets `wanted`."""
+    """The mixture with the most total return that meets `wanted`, or None if rounding makes that infeasible."""
     ones = np.ones((1, len(returns)))
     result = optimize.linprog(-returns.sum(axis=1), A_ub=-returns.T, b_ub=-wanted, A_eq=ones, b_eq=[1])
     return _Solution(_drop_tiny_shares(result.x), (-result.ineqlin.marginals).clip(min=0)) if result.success else None

@@ -1,4 +1,4 @@
-"""How a policy serves each stakeholder, from stored returns alone."""
+"""A policy's quantiles and welfare metrics, from stored returns alone."""
 
 import math
 from collections.abc import Callable
@@ -16,7 +16,7 @@ RESAMPLES = 1000
 
 @dataclass(frozen=True)
 class Baselines:
-    """All that a policy is measured against. Arrays are policies x episodes x stakeholders."""
+    """The reference and the known policies' returns. Arrays are policies x episodes x stakeholders."""
 
     stakeholders: list[str]
     reference: Reference
@@ -61,7 +61,7 @@ class StakeholderQuantiles:
         return stats.census(float(values[0]), 1) if self.is_exact else stats.mean(values.tolist())
 
     def shares(self, weights: np.ndarray | None = None) -> np.ndarray:
-        """Each return, from 0 at the stakeholder's worst to 1 at its best. One who cannot gain has all that it can."""
+        """Each return, min-max scaled from the stakeholder's worst to its best. It is 1 where those are equal."""
         weights = np.full(len(self.episodes), 1 / len(self.episodes)) if weights is None else weights
         means = weights @ self.baselines.known
         worst, best = means.min(axis=0), means.max(axis=0)
@@ -78,7 +78,7 @@ class StakeholderQuantiles:
         return stats.bootstrap(Estimate(value, size), errors, size).clipped(0.0, 1.0)
 
     def change_from(self, before: "StakeholderQuantiles") -> Estimate:
-        """In the lowest quantile. Its interval combines those of the two (Newcombe's method), as if independent."""
+        """The change in the lowest quantile. Its interval combines the two (Newcombe's method), as if independent."""
         new, old = self.quantile, before.quantile
         change = new.value - old.value
         if np.array_equal(self.episodes, before.episodes):

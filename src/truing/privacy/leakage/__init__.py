@@ -1,1 +1,1 @@
-"""The `smote-leakage` check: whether the real rows behind an oversampled table can be picked out or rebuilt."""
+"""The `smote-leakage` check: reconstruction and membership inference attacks on oversampled tables."""

@@ -26,17 +26,17 @@ _ROWS_SAMPLED = 200
 
 @dataclass(frozen=True)
 class AttackResult:
-    """What one class gives away."""
+    """What DistinSMOTE or ReconSMOTE recovered from one class."""
 
     is_mixed: bool
-    """Whether real rows stand among the new ones."""
+    """Whether the release holds real rows as well as synthetic ones."""
     picked: Indices
-    """The rows that are real."""
+    """The rows that were identified as real."""
     rebuilt: Floats
-    """The records that are not among the rows, as points."""
+    """The reconstructed records, which are not among the rows, as points."""
     lines: Lines
     originals: float
-    """About how many real rows SMOTE drew from. Zero where nothing shows it."""
+    """The estimated number of real rows behind SMOTE's output, or zero if unknown."""
 
     def __len__(self) -> int:
         return len(self.picked) + len(self.rebuilt)
@@ -79,7 +79,7 @@ def _matches_row(intersections: Intersections, rows: Floats, axes: int) -> Mask:
 
 
 def _is_alone(intersections: Intersections, ends: Floats, lines: Lines, axes: int) -> Mask:
-    """Lines end in one real row together. Without it each ends by itself, however near rounding brings them."""
+    """Whether one end alone lies near each intersection, as where its lines share a real row."""
     second = nearest(intersections.points[:, :axes], ends[:, :axes], 2)[:, 1]
     return np.linalg.norm(ends[second, :axes] - intersections.points[:, :axes], axis=1) > lines.nearby
 
@@ -109,10 +109,10 @@ def _share_copies(triples: Indices, repeated: Indices | tuple[()]) -> bool:
 
 
 def _distinguish(points: Floats, ends: Indices, triples: Indices, missing: Floats, space: Space) -> Indices:
-    """A last and widest look at the ends that few lines vouch for.
+    """DistinSMOTE's last pass: a wider search around the ends that few lines support.
 
     An outlier's segments reach far into the crowd. And where a real row was left out, as by a later split, its
-    segments end in new rows, which only the `missing` meeting point can strike.
+    segments end in new rows, which only the `missing` intersection can remove.
     """
     candidates = np.concatenate([points[ends], missing])
     is_doubtful = np.bincount(_tip_rows(triples), minlength=len(points))[ends] < _MIN_SUPPORTING_LINES
@@ -128,7 +128,7 @@ def _distinguish(points: Floats, ends: Indices, triples: Indices, missing: Float
 def _reconstruct(
     points: Floats, triples: Indices, intersections: Intersections, lines: Lines, space: Space
 ) -> AttackResult:
-    """Two rows make no line, but two rows and a known record do. So each round's records can reveal more."""
+    """ReconSMOTE, iterated: two rows and a known record make a line, so each round's records can reveal more."""
     loose, known = points[np.setdiff1d(np.arange(len(points)), triples)], 0
     while len(intersections.points) > known:
         known = len(intersections.points)
@@ -147,7 +147,7 @@ def _reconstruct(
 
 
 def _originals(rows: Floats, records: Floats, space: Space) -> float:
-    """A row lies between two known records about as often as the square of the share of records that are known."""
+    """Estimates the number of real rows: the share of rows between two known records is about the recall squared."""
     if len(records) < 2:
         return 0
     sample = rows[:: 1 + len(rows) // _ROWS_SAMPLED]

@@ -1,4 +1,4 @@
-"""The usual privacy measures. Each compares rows one with one, and so misses what the lines give away."""
+"""Baseline privacy metrics. Each compares single rows, and so misses what SMOTE's lines leak."""
 
 import numpy as np
 from sklearn.ensemble import RandomForestClassifier
@@ -13,7 +13,7 @@ _SPLITS = 5
 
 
 def naive_distinguishing(real: Floats, new: Floats, rng: np.random.Generator) -> Row:
-    """A forest learns real against new rows on one half, and names the real rows of the other, in both directions."""
+    """A random forest classifies rows as real or synthetic, with two-fold cross-validation."""
     if len(new) < 2:
         return {}
     real = rng.permutation(real)[: max(2, len(real) * _MAX_NEW_ROWS // len(new))]
@@ -27,7 +27,7 @@ def naive_distinguishing(real: Floats, new: Floats, rng: np.random.Generator) ->
 
 
 def closest_records(real: Floats, new: Floats) -> Row:
-    """The distance from each new row to the closest real one, beside that between real rows, in standard deviations."""
+    """Distance to closest record (DCR) of each synthetic row, and that between real rows, in standard deviations."""
     if not len(new):
         return {}
     between_real = np.linalg.norm(real - real[nearest(real, real, 2)[:, 1]], axis=1)
@@ -36,7 +36,7 @@ def closest_records(real: Floats, new: Floats) -> Row:
 
 
 def linkability(real: Floats, new: Floats, rng: np.random.Generator) -> Row:
-    """With the columns split in two, do both halves of a real row point to one new row? (Giomi et al., 2023)
+    """Linkability attack (Giomi et al., 2023): do both halves of a real row's columns point to one synthetic row?
 
     The control takes the two halves from different real rows.
     """

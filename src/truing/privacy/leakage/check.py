@@ -30,7 +30,7 @@ class _Named:
 
 
 class _Audits:
-    """The classes of one table, each attacked when first needed and then kept, since evidence holds no values."""
+    """A cache of each class's audit, since the stored evidence holds no values."""
 
     def __init__(self, release: Release, seed: int) -> None:
         self.release = release

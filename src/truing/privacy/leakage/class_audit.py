@@ -1,4 +1,4 @@
-"""Everything that the release alone shows about one class."""
+"""The attacks and controls on one class, from the release alone."""
 
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
@@ -58,7 +58,7 @@ class ClassAudit:
 
     @property
     def ratio(self) -> float | None:
-        """New rows for each real one."""
+        """The oversampling ratio: synthetic rows for each real one."""
         if self.result is None or not self.result.originals:
             return None
         return (len(self.rows) - len(self.result.picked)) / self.result.originals

@@ -1,4 +1,4 @@
-"""The one test behind both attacks: does a point lie between two others, as far as rounding can tell?"""
+"""The collinearity test behind both attacks: does a point lie between two others, within rounding error?"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -33,14 +33,14 @@ def error_bound(freedom: Floats | int) -> Floats:
 
 
 def min_separation(axes: int) -> float:
-    """A neighbour nearer than this shows no direction: with it, a point lies on a line to almost anything."""
+    """The least distance at which a neighbour gives a direction. A nearer one is collinear with almost anything."""
     return _SEPARATION_FACTOR * float(np.sqrt(2 * ROUNDING_VARIANCE * error_bound(axes - 1)))
 
 
 def fit_segments(
     points: Floats, anchors: Floats, space: Space, neighbours: int, *, reach: int = 0, shortest: float = 0
 ) -> SegmentFits:
-    """Looks among each point's nearest anchors, leaving out those within `shortest` of it.
+    """Finds the pair of nearest anchors that each point lies best between, ignoring those within `shortest` of it.
 
     With `reach`, one of the two may be any of that many nearest.
     """
@@ -76,7 +76,7 @@ class Offsets:
         self.directions = vectors / np.where(self.lengths > shortest, self.lengths, np.inf)[..., None]
 
     def opposite(self, others: "Offsets") -> SegmentFits:
-        """Of each point's legs and the other legs, the pair that comes closest to forming one straight line."""
+        """For each point, the pair of one of these offsets and one of `others` that is closest to collinear."""
         cosines = self.directions @ np.ascontiguousarray(others.directions.transpose(0, 2, 1))
         partners = cosines.argmin(axis=2)
         each = np.arange(len(cosines))

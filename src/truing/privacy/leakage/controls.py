@@ -39,7 +39,7 @@ def would_show(values: Floats, precisions: Sequence[Precision], rng: np.random.G
 def run_planted_control(
     cloud: PointCloud, result: AttackResult, ratio: float, rng: np.random.Generator
 ) -> PlantedControl:
-    """Makes a like release from the records just recovered, and scores the attack on that, where the truth is known."""
+    """Oversamples the recovered records into a similar release, and scores the attack on that known ground truth."""
     space, parents = cloud.space, result.records(cloud.points)
     if len(parents) < MIN_ROWS:
         parents = rng.permutation(cloud.points)[: max(MIN_ROWS, round(len(cloud.points) / (1 + ratio)))]

@@ -51,7 +51,7 @@ class Space:
         return self.coarseness > _HARMLESS_STEP
 
     def views(self) -> list["Space"]:
-        """SMOTE chose its neighbours either in the file's own units or after scaling. The file does not say which."""
+        """The raw and the standardised metric: the file does not say in which SMOTE chose its neighbours."""
         raw = replace(self, weights=self.units / self.spreads.max())
         return [raw, self] if self.spreads.max() > _UNSCALED * self.spreads.min() else [raw]
 

@@ -1,4 +1,4 @@
-"""Whether a class holds more rows on lines than honest data of its kind would."""
+"""The significance test for SMOTE: whether a class has more collinear rows than chance explains."""
 
 from dataclasses import dataclass, replace
 from itertools import product
@@ -10,7 +10,7 @@ from truing.privacy.leakage.collinearity import Offsets, block_slices, min_separ
 from truing.privacy.leakage.coordinates import MIN_AXES, Space
 from truing.privacy.leakage.precision import Floats, Mask
 
-_ROWS_SCREENED, _OBVIOUS_EXCESS = 80, 0.2  # Most releases need no more than a glance.
+_ROWS_SCREENED, _OBVIOUS_EXCESS = 80, 0.2  # A quick screen settles most releases.
 _ROWS_TESTED = 600
 _NEIGHBOURS = 24
 _CONTROLS = 4
@@ -43,7 +43,7 @@ def detect_lines(points: Floats, space: Space, rng: np.random.Generator) -> Line
     """Tests the class, then ever thinner samples of it, since crowded rows are too close to show a direction."""
     points = points[rng.permutation(len(points))]
     is_new = _holds_new_value(points[:, : space.axes])
-    # Rounding blurs short legs, and long ones are scarce.
+    # Rounding blurs short offsets, and long ones are scarce.
     lengths = [times * min_separation(space.axes) for times in ((1, 2) if space.coarseness > _COARSE else (2,))]
     stages = [(len(points), _ROWS_SCREENED)] * (len(points) > _ROWS_SCREENED) + [(len(points), _ROWS_TESTED)]
     while stages[-1][0] >= _THINNING * _MIN_AFTER_THINNING:
@@ -59,7 +59,7 @@ def detect_lines(points: Floats, space: Space, rng: np.random.Generator) -> Line
 
 
 def _test(points: Floats, is_new: Mask, space: Space, shortest: float) -> LineTest:
-    """A row is on a line if two of its legs are opposite. The control takes one of the two from a row nearby.
+    """A row is on a line if two of its offsets are opposite. The control takes one of the two from a donor nearby.
 
     That row has the same grid, density and ties between columns, so whatever these put on lines counts on both sides.
     The first rows are tested, as many as `is_new` describes.
@@ -85,7 +85,7 @@ def _test(points: Floats, is_new: Mask, space: Space, shortest: float) -> LineTe
 
 
 def _control_offsets(vectors: Floats, way_back: Floats) -> Floats:
-    """Leaves out the legs that end near the borrower: they oppose its legs that lead here, whatever the data."""
+    """The donor's offsets, less those that end near the tested row: they oppose its own, whatever the data."""
     misses = vectors - way_back[:, None]
     vectors[np.einsum("pnd,pnd->pn", misses, misses) < np.einsum("pd,pd->p", way_back, way_back)[:, None] / 9] = 0
     return vectors

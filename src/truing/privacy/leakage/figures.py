@@ -1,4 +1,4 @@
-"""The plot of the lines and their meeting points. It is a projection without scales, so it holds no values."""
+"""The plot of the lines and their intersections. It is a projection without scales, so it holds no values."""
 
 import numpy as np
 
@@ -45,7 +45,7 @@ def plot_lines(row: Row) -> Picture:
 
 
 def _project(points: Floats, rng: np.random.Generator) -> Floats:
-    """The plane of greatest spread, turned so that neither direction is a column."""
+    """The first two principal components, rotated so that neither axis is a column."""
     centred = points - points.mean(axis=0)
     angle = rng.uniform(0.3, 1.2)
     turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])

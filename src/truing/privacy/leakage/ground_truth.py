@@ -1,4 +1,4 @@
-"""A release beside the true rows: what the attacks got right, and what it gives away whatever made it."""
+"""Comparing a release with the real rows: the attacks' precision and recall, and leaks that need no SMOTE."""
 
 from dataclasses import dataclass, field
 from typing import Any, Self

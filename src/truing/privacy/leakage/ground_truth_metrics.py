@@ -1,4 +1,4 @@
-"""The metrics that the true rows add. None has a limit of its own."""
+"""The metrics that need the real rows (`--real`). None has a limit of its own."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _PER_ROW = {"recall": "exposed", "copied_rows": "copied", "release_membership": 
 
 @dataclass(frozen=True)
 class RecoveryCounts:
-    """One class against its true rows."""
+    """How many of one class's real rows were copied or recovered."""
 
     rows: int
     copied: int

@@ -1,4 +1,4 @@
-"""Where lines meet. A record lies at or beyond the last row of each of its segments, never among the rows."""
+"""Intersecting the fitted lines. A record lies at or beyond the last row of each of its segments."""
 
 from dataclasses import dataclass
 
@@ -63,7 +63,7 @@ def intersect(lines: Lines, space: Space, known: Intersections | None = None) ->
 
 
 def _without_repeats(points: Floats, variances: Floats, blur: float) -> Indices:
-    """Rounding can split the lines of one record into two groups. The surer of their points stays."""
+    """Rounding can split one record's lines into two groups. Keeps the intersection with the lower variance."""
     order = np.argsort(variances, kind="stable")
     points, variances = points[order], variances[order]
     around = nearest(points, points, _VOTES_COUNTED)

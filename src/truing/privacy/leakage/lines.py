@@ -1,4 +1,4 @@
-"""Finding the segments that SMOTE drew: peel off every row that lies between two others, and see what is left."""
+"""Finding SMOTE's segments: peel off every row that lies between two others, and fit lines between the rest."""
 
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -59,7 +59,7 @@ class Lines:
 
     @cached_property
     def nearby(self) -> float:
-        """A distance that is next to nothing beside the length of a usual line."""
+        """A distance that is negligible beside the median length of a line."""
         return _NEARBY * float(np.median(np.diff(self.extents)))
 
     def blur(self, axes: int) -> float:
@@ -111,7 +111,7 @@ def _partition(points: Floats, rows: Indices) -> list[Indices]:
 def remove_interior(
     points: Floats, suspects: Indices, space: Space, neighbours: int = _LAST_PASS_NEIGHBOURS, reach: int = 0
 ) -> Indices:
-    """The points that stay once the suspects between two others are struck, even those next to an end.
+    """The points left after removing each suspect that lies between two others, even next to an end.
 
     Two rows a rounding step apart each lie between the other and something else, so only the better fit may go.
     """

@@ -1,4 +1,4 @@
-"""The paper's two membership-inference attacks. They rerun SMOTE on the true rows, with and without a target."""
+"""The paper's two membership inference attacks, with shadow runs of SMOTE with and without a target row."""
 
 import warnings
 from dataclasses import dataclass
@@ -55,7 +55,7 @@ class ShadowModels:
         return {"auc": float(roc_auc_score(is_member[split:], scores))}
 
     def attack_classifiers(self, targets: list[Target]) -> list[Row]:
-        """A classifier is surer of a row that it was taught. The control trains the same networks without SMOTE.
+        """A classifier is more confident on its training rows. The control trains the same networks without SMOTE.
 
         Each target is left out of a random half of the networks, so that all targets share them.
         """

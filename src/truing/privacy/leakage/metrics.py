@@ -134,7 +134,7 @@ def _evaluate_absence(card: Scorecard, file: Row, classes: Sequence[Row], scores
 
 
 def _caveat(identifiers: Sequence[str], classes: Sequence[Row]) -> str:
-    """What a table without SMOTE may still give away."""
+    """The caveat on a pass: what a table without SMOTE may still leak."""
     named = "no column looks like an identifier"
     if identifiers:
         named = f"{some(identifiers)} {'look like identifiers' if identifiers[1:] else 'looks like an identifier'}"

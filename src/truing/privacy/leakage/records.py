@@ -20,7 +20,7 @@ from truing.privacy.leakage.precision import Floats, Indices, Precision
 from truing.privacy.leakage.release import Release
 
 _VOTING_NEIGHBOURS = 5
-_DIGITS_KEPT = 11  # Beyond these, a meeting point shows only the error of our own arithmetic.
+_DIGITS_KEPT = 11  # Beyond these, an intersection shows only the error of our own arithmetic.
 # Truncated rows lie half a unit too near zero, and rounded ones do not. A quarter restores both.
 _WHOLE_NUMBER_SHIFT = 0.25
 
@@ -42,7 +42,7 @@ def as_csv(release: Release, audits: Iterable[ClassAudit]) -> bytes:
 
 
 def validate_path(path: Path) -> None:
-    """What can be said against a path before the records are known."""
+    """Refuses an unusable path before the attack runs."""
     if path.suffix.lower() in (*WORKBOOK_SUFFIXES, *PARQUET_SUFFIXES):
         raise InputError(f"--save-records writes comma-separated text. Name it {path.with_suffix('.csv')}.")
     if path.is_dir():
@@ -89,7 +89,7 @@ def _rebuild_records(audit: ClassAudit, cloud: PointCloud, points: Floats) -> pd
 
 
 def _majority(codes: Indices, voters: Indices) -> Indices:
-    """For each group of voters, the nearest of those who hold its commonest code."""
+    """Majority vote: for each group of neighbours, the nearest one that holds its commonest code."""
     votes = codes[voters]
     return voters[np.arange(len(voters)), (votes[:, :, None] == votes[:, None]).sum(axis=2).argmax(axis=1)]
 

@@ -1,4 +1,4 @@
-"""What the order of the rows gives away. Oversamplers keep the real rows first, and append the new ones by class."""
+"""Leakage through row order. Oversamplers keep the real rows first, and append the synthetic ones by class."""
 
 from collections.abc import Mapping
 
@@ -28,7 +28,7 @@ def leading_rows(classes: Mapping[str, Indices]) -> dict[str, int]:
 
 
 def looks_topped_up(name: str, leading: Mapping[str, int], classes: Mapping[str, Indices]) -> bool:
-    """Whether an appended block is most of its class, and brings it level with one that has none."""
+    """Whether an appended block is most of its class, and balances it with a class that has none."""
     size = len(classes[name])
     is_balanced = any(
         abs(len(rows) - size) <= _BALANCE_TOLERANCE * size for other, rows in classes.items() if other not in leading

@@ -10,7 +10,7 @@ from truing.data.settings import Name
 
 
 class SmoteLeakage(Check):
-    """Can the real records behind a table that was balanced with SMOTE be picked out or rebuilt?"""
+    """Reconstruction and membership inference: can the real records behind a SMOTE-balanced table be recovered?"""
 
     name = "smote-leakage"
     implementation = "truing.privacy.leakage.check:LeakageCheckImpl"

@@ -1,1 +1,1 @@
-"""The `rebalance` repair: what to use in place of SMOTE."""
+"""The `rebalance` repair: class weights or a differentially private table, in place of SMOTE."""

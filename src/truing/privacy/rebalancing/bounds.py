@@ -113,7 +113,7 @@ def _domain(given: Any, values: pd.Series, place: str) -> Domain:
         domain = _range(entry.min, entry.max, entry, values, place)
     else:
         raise InputError(f"{place}: give either min and max, or categories. {_FORMS}")
-    # A slip of the pen would otherwise cost the whole budget.
+    # A typo would otherwise cost the whole budget.
     if domain.is_outside(values).sum() > values.count() / 2:
         raise InputError(f"{place}: most of the column's values lie outside these. Check their units and spelling.")
     return domain

@@ -14,10 +14,10 @@ _SAMPLE_FILE = "draw.parquet"
 
 
 def sample_once(sample: Callable[[], pd.DataFrame], scratch: Path) -> pd.DataFrame:
-    """The rows that `sample` gave the first time that any of them left this process.
+    """Calls `sample` at most once: a resumed run gets the rows that first left the process.
 
     They are written straight to their place. The usual temporary file would be worse here: a kill could leave one
-    draw under that name, and the next run would make another. So there are three states, and the file tells which:
+    sample under that name, and the next run would make another. So there are three states, and the file tells which:
     absent or empty, nothing got out; whole, it is the release; torn, something got out and cannot be completed.
     """
     path = scratch / _SAMPLE_FILE

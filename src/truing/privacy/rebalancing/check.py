@@ -1,4 +1,4 @@
-"""The check that `rebalance` brings along: a classifier's skill on held-out real rows, before and after."""
+"""The utility check of `rebalance`: a classifier's scores on held-out real rows, before and after."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -94,7 +94,7 @@ class ClassifierCheckImpl(CheckImpl):
     def _evaluate_ranking(
         self, after: ClassifierMetrics, before: ClassifierMetrics, card: Scorecard, compared: str, *, is_judged: bool
     ) -> None:
-        """A release must teach a classifier more than chance, provided that the real rows do."""
+        """A classifier trained on the release must beat chance, provided that one trained on the real rows does."""
         limit, control = Classifier.metrics["roc_auc"].limit, before.mean("roc_auc").interval()
         if is_judged and not (limit and control and limit.holds(*control)):
             is_judged = False

@@ -19,7 +19,7 @@ _MAX_ITERATIONS = 2_000
 def class_probabilities(
     split: Split, training: pd.DataFrame, test: pd.DataFrame, weights: Mapping[str, float] | None = None
 ) -> pd.DataFrame:
-    """Learns from `training`, real or synthetic. Gives a row for each row asked, and a column for each class."""
+    """Fits on `training`, real or synthetic, and predicts a probability for each row of `test` and each class."""
     real = split.table.frame
     categorical = [name for name in split.features if real[name].dtype.kind == "O"]
     numeric = [name for name in split.features if name not in categorical]

@@ -1,4 +1,4 @@
-"""How well a classifier finds the rare classes among held-out rows, with intervals from resampling their people."""
+"""PR-AUC, ROC-AUC, recall and F1 of the rare classes on held-out rows, with a bootstrap over people."""
 
 import math
 from dataclasses import dataclass
@@ -65,7 +65,7 @@ class HeldOut:
 
     @cached_property
     def _counts(self) -> list[np.ndarray]:
-        """How often each row occurs in each resample. Whole people are drawn, those with rare rows among themselves."""
+        """Each row's count in each resample. People are resampled whole, stratified by whether they have a rare row."""
         rng = np.random.default_rng(self._seed)
         owners, people = pd.factorize(self.rows["person"])
         is_rare = np.isin(np.arange(len(people)), owners[self.is_rare])

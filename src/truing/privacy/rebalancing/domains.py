@@ -56,7 +56,7 @@ class Range:
         return np.where(np.isnan(steps), self.size, cells)
 
     def decode(self, cells: np.ndarray, rng: np.random.Generator) -> pd.Series:
-        """Any value of its cell is as likely as another."""
+        """Samples a value uniformly within each cell."""
         edges, filled = self._edges, np.minimum(cells, self.size - 1)
         steps = pd.Series(rng.integers(edges[filled], edges[filled + 1]), dtype="Int64").mask(cells == self.size)
         if self.are_dates:

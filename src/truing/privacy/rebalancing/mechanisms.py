@@ -16,7 +16,7 @@ _MARGIN = 1 + 1e-9  # OpenDP rounds each cost up, so the noise is a hair wider t
 
 
 class Curator:
-    """Answers questions about rows, of which one person has at most `rows_per_person`, until epsilon is used up."""
+    """Answers private queries until epsilon is spent. One person has at most `rows_per_person` of the rows."""
 
     def __init__(self, epsilon: float, rows_per_person: int) -> None:
         dp.enable_features("contrib")
@@ -25,7 +25,7 @@ class Curator:
         self.spent = Fraction()
 
     def scale(self, share: float) -> float:
-        """The typical error of a count that costs this share of the budget."""
+        """The Laplace scale of a count that costs this share of the budget."""
         return _MARGIN * self._rows_per_person / (share * self._epsilon)
 
     def counts(self, columns: Sequence[np.ndarray], shape: Sequence[int], share: float) -> np.ndarray:
@@ -36,7 +36,7 @@ class Curator:
         return np.array(mechanism(flatten_cells(columns, shape).astype(np.int32)), dtype=float).reshape(shape)
 
     def best(self, scores: Sequence[int], share: float) -> int:
-        """The place of a high score, among scores that one row moves by at most 1 each."""
+        """Report noisy max: the index of a high score, among scores of sensitivity 1."""
         space = dp.vector_domain(dp.atom_domain(T="i64")), dp.linf_distance(T="i64")
         mechanism = self._charge(dp.m.make_noisy_max(*space, dp.max_divergence(), 2 * self.scale(share)))
         return int(mechanism(list(scores)))

@@ -13,7 +13,7 @@ from truing.data.settings import Name
 
 
 class Rebalance(Repair):
-    """Balances a real table's classes without SMOTE: by weights for training, or as a private table for release."""
+    """Balances classes without SMOTE: class weights for training, or a differentially private table for release."""
 
     name = "rebalance"
     implementation = "truing.privacy.rebalancing.repair:RebalanceRepairImpl"
@@ -68,7 +68,7 @@ class Classifier(Check):
     }
 
     split: Annotated[Any, Field(exclude=True)]
-    """The repair's own division of the rows. It cannot be typed in, which is why the registry lacks this check."""
+    """The repair's train/test split. It cannot be typed in, which is why the registry lacks this check."""
 
 
 class TableFile(Loader):

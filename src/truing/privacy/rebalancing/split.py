@@ -1,4 +1,4 @@
-"""Which rows a repair may see, and which are held out to verify it."""
+"""The train/test split: which rows a repair may see, and which are held out to verify it."""
 
 from dataclasses import dataclass
 

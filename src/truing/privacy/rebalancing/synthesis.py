@@ -1,7 +1,7 @@
-"""A balanced synthetic table from noisy counts.
+"""A balanced, differentially private synthetic table from noisy marginals.
 
-Each column is drawn given the class and, where the rarest class is large enough to afford it, given one other column.
-That is a Bayesian network as in PrivBayes (Zhang et al., 2017), whose links are chosen as in MST (McKenna et al.,
+Each column is sampled given the class and, where the rarest class is large enough to afford it, given one other column.
+That is a Bayesian network as in PrivBayes (Zhang et al., 2017), whose edges are chosen as in MST (McKenna et al.,
 2021). Real rows reach the result only through the `Curator`, and what is done with its answers costs no privacy.
 """
 
@@ -125,7 +125,7 @@ def _class_sizes(tables: list[np.ndarray]) -> np.ndarray:
 
 
 def _conditionals(table: np.ndarray, sizes: np.ndarray, overall: np.ndarray, noise: float) -> np.ndarray:
-    """The odds of each bin by class and parent. Where noise drowns the counts, they lean on a broader estimate."""
+    """Weights of each bin given class and parent. Where noise drowns the counts, they shrink to a broader estimate."""
     counts = np.array([_project_counts(part, size) for part, size in zip(table, sizes, strict=True)])
     by_class = _normalise(counts.sum(axis=1, keepdims=True) + noise * overall)
     if table.shape[1] == 1:
@@ -146,7 +146,7 @@ def _normalise(weights: np.ndarray) -> np.ndarray:
 
 
 def _sample_categorical(weights: np.ndarray, given: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """For each entry of `given`, a column of that row of `weights`."""
+    """For each entry of `given`, samples a column from that row of `weights`."""
     sampled = np.empty_like(given)
     for row, places in pd.Series(given).groupby(given).indices.items():
         sampled[places] = rng.choice(weights.shape[1], len(places), p=_normalise(weights[row]))

@@ -45,7 +45,7 @@ def write_weights(split: Split, staging: Path) -> Artefact:
 
 
 def _cross_val_predict(split: Split, weights: dict[str, float]) -> pd.DataFrame:
-    """Each training row's probabilities, from a classifier that saw neither the row nor its person."""
+    """Out-of-fold probabilities for each training row, with all of a person's rows in one fold."""
     rows, cells = split.training, split.cells(split.training)
     if (fewest := rows.groupby("class")["person"].nunique().min()) < _FOLDS:
         raise InputError(
@@ -67,7 +67,7 @@ def _cross_val_predict(split: Split, weights: dict[str, float]) -> pd.DataFrame:
 
 
 def _best_threshold(is_member: np.ndarray, scores: pd.Series) -> float:
-    """The cut with the best F1, halfway down to the next score, since any cut between the two does as well."""
+    """The threshold with the best F1, halfway down to the next score, since any between the two does as well."""
     precision, recall, cuts = precision_recall_curve(is_member, scores)
     best = int(np.argmax((precision * recall / np.maximum(precision + recall, _MIN_THRESHOLD))[:-1]))
     return max(float(cuts[max(0, best - 1)] + cuts[best]) / 2, _MIN_THRESHOLD)
