@@ -89,7 +89,7 @@ class BatchingCheckImpl(CheckImpl):
         kept = [one.setting for one in select_survivors(Sweep.read(evidence, seeds=1), self._settings)]
         self._train(trainer, evidence, kept, range(1, self._settings.seeds), "further seeds")
 
-    def evaluate_sweep(self, trial: Trial, card: Scorecard) -> str:
+    def judge(self, trial: Trial, card: Scorecard) -> str:
         return evaluate_sweep(Sweep.read(trial.evidence, self._settings.seeds), self._settings, card)
 
     def _train(self, trainer: Trainer, evidence: Evidence, grid: list[GridPoint], seeds: range, label: str) -> None:

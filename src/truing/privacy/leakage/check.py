@@ -87,7 +87,7 @@ class LeakageCheckImpl(CheckImpl):
         if self._truth and self._truth.shared_columns(audits.release):
             self._compare(self._truth, audits, evidence)
 
-    def evaluate_release(self, trial: Trial, card: Scorecard) -> str:
+    def judge(self, trial: Trial, card: Scorecard) -> str:
         return evaluate_release(trial.evidence, card)
 
     def _compare(self, truth: GroundTruth, audits: _Audits, evidence: Evidence) -> None:
