@@ -9,7 +9,7 @@ from truing.fairness.quantiles.reference import SAMPLES
 
 
 @pytest.fixture(autouse=True)
-def _roughly(monkeypatch):
+def _low_precision(monkeypatch):
     """Quantiles to about a point. The tests of closed forms ask for `every_sample`."""
     monkeypatch.setattr("truing.fairness.quantiles.reference.SAMPLES", 4000)
     monkeypatch.setattr("truing.fairness.quantiles.reference.RESAMPLES", 100)
@@ -19,7 +19,7 @@ def _roughly(monkeypatch):
 
 
 @pytest.fixture
-def every_sample(_roughly, monkeypatch):
+def every_sample(_low_precision, monkeypatch):
     monkeypatch.setattr("truing.fairness.quantiles.reference.SAMPLES", SAMPLES)
 
 

@@ -13,6 +13,7 @@ import truing
 from truing.fairness.quantiles import hulls, solvers
 from truing.fairness.quantiles.reference import Reference, lowest
 from truing.fairness.quantiles.welfare import gini, nash_welfare
+from truing.fairness.settings import LearnerOptions
 from truing.testing import warehouses
 from truing.testing.occupancy import Occupancy
 
@@ -103,7 +104,7 @@ def test_rescaling_and_shifting_a_reward_changes_nothing(repair, quantile, retur
 def test_the_occupancy_program_reaches_the_same_quantile(repair, quantile, check):
     process = warehouses(sites=3, stakeholders=5, seed=2)
     subject, program = truing.load(process), Occupancy(process)
-    learner = subject._optimum
+    learner = subject.learner(LearnerOptions(), 0)
     vertices = np.array([program.returns(np.eye(4)[learner(unit).actions]) for unit in np.eye(5)])
     hull = reference(vertices)
     highest, policy = program.max_quantile(
@@ -136,7 +137,7 @@ def test_the_papers_algorithm_comes_near_with_far_more_calls(one_step, repair, q
     ("policy", "expected"),
     [("utilitarian", [100, 0]), ("normalized-utilitarian", [70, 0.7]), ("egalitarian", [70 / 70.3] * 2)],
 )
-def test_the_usual_policies(policy, expected, one_step, returns):
+def test_the_built_in_policies(policy, expected, one_step, returns):
     process = one_step([[100, 0, 70], [0, 1, 0.7]])
     report = truing.check("quantile-fairness", process, policy=policy, quiet=True)
     assert returns(report) == pytest.approx(expected, abs=0.002)
@@ -164,7 +165,6 @@ def test_the_walk_agrees_with_the_triangulation(monkeypatch):
     points -= points.mean(axis=0)
     exact = hulls.sample_hull(points, 4000, rng).shares @ points
     monkeypatch.setattr(hulls, "MAX_SIMPLICES", 0)
-    monkeypatch.setattr(hulls, "_WARM_UP", 6)
     assert ks_2samp(exact, hulls.sample_hull(points, 4000, rng).shares @ points).statistic.max() < 0.06
 
 

@@ -105,7 +105,7 @@ def test_each_node_gets_as_many_distinct_true_neighbours_as_it_may(graph, seeds,
         assert len(drawn) == len(set(drawn) & set(true)) == min(fan_out, len(true))
 
 
-def test_a_node_draws_the_same_whether_or_not_all_of_its_batch_have_neighbours_to_spare(graph):
+def test_a_node_samples_the_same_whether_or_not_all_of_its_batch_have_neighbours_to_spare(graph):
     crowded, spare = np.flatnonzero(graph.degrees > 2), np.flatnonzero(graph.degrees <= 2)
     alone, mixed = (
         Sampler(graph).sample(seeds, 2, 1, np.random.default_rng(0)) for seeds in (crowded, np.append(spare, crowded))

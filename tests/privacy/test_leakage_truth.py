@@ -10,18 +10,18 @@ SHADOWED = {"synthetic_membership_auc", "classifier_membership_auc"}
 
 
 @pytest.fixture(autouse=True)
-def _few_networks(monkeypatch):
+def _few_shadow_classifiers(monkeypatch):
     monkeypatch.setattr(membership, "SHADOW_CLASSIFIERS", 4)
 
 
-def strangers(patients):
+def non_members(patients):
     """Other people from the same population: its columns are independent, so shuffling each makes new ones."""
     rng = np.random.default_rng(5)
     rows = patients.iloc[:, :-1].apply(lambda column: rng.permutation(column.to_numpy()))
     return rows.assign(Outcome=rng.permutation(patients["Outcome"].to_numpy()))
 
 
-def test_the_attacks_see_what_the_usual_measures_miss(patients, oversample, leakage):
+def test_the_attacks_see_what_the_baseline_metrics_miss(patients, oversample, leakage):
     finding, _ = leakage(oversample(patients, mixed=False), real=patients, limit=2)
     metrics = finding.metrics
     assert (metrics["precision"].value, metrics["recall"].value, metrics["precision"].control) == (1, 1, 0)
@@ -38,7 +38,7 @@ def test_the_attacks_see_what_the_usual_measures_miss(patients, oversample, leak
 
 def test_membership_is_about_the_release_that_was_given(patients, leakage):
     patients["Outcome"] = np.where(patients.index % 5 < 2, "rare", "common")
-    fresh, itself = (leakage(release, real=patients)[0] for release in (strangers(patients), patients))
+    fresh, itself = (leakage(release, real=patients)[0] for release in (non_members(patients), patients))
     assert (fresh.verdict, itself.verdict) == ("pass", "pass")
     assert fresh.metrics["release_membership"].low < 0.5 < fresh.metrics["release_membership"].high
     assert itself.metrics["release_membership"].value > 0.98
@@ -57,7 +57,7 @@ def test_true_rows_show_interpolation_too_sparse_for_lines(patients, oversample,
 
 
 def test_the_wrong_true_rows_cannot_clear_a_release(patients, oversample, leakage):
-    finding, _ = leakage(oversample(patients), real=strangers(patients), limit=1)
+    finding, _ = leakage(oversample(patients), real=non_members(patients), limit=1)
     assert finding.verdict == "fail"
     assert finding.metrics["precision"].value == 0
     assert any("Check that --real" in advice for advice in finding.advice)

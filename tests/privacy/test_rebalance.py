@@ -18,6 +18,7 @@ from truing.core import runs
 from truing.data.tables import read_table, write_table
 from truing.privacy.rebalancing import artefact, release, synthesis, weights
 from truing.privacy.rebalancing.classifier import class_probabilities
+from truing.privacy.rebalancing.mechanisms import Curator
 from truing.privacy.rebalancing.split import split_table
 
 MEASURES = ["a", "b", "c", "d"]
@@ -90,15 +91,17 @@ def test_the_report_says_what_may_be_released_and_holds_no_record(private):
 
 
 def test_the_same_seed_never_gives_the_same_noise(tmp_path, monkeypatch):
-    answers = []
-    monkeypatch.setattr(synthesis, "_class_sizes", lambda tables: answers.append(tables[0]) or np.array([99.0, 9.0]))
+    answers, counts = [], Curator.counts
+    monkeypatch.setattr(Curator, "counts", lambda *given: answers.append(counts(*given)) or answers[-1])
     for name in ("one", "two"):
         np.random.seed(0)
         rebalance(words_only(patients()), tmp_path / name, **(WORDS | {"epsilon": 0.05}))
-    assert not np.array_equal(*answers)
+    # Both runs start with the same query, for the class sizes.
+    assert answers[0].shape == answers[len(answers) // 2].shape
+    assert not np.array_equal(answers[0], answers[len(answers) // 2])
 
 
-def test_a_release_that_teaches_nothing_fails(tmp_path, monkeypatch):
+def test_a_release_without_signal_fails(tmp_path, monkeypatch):
     def uninformed(real, label, *_):
         return pd.concat([real.assign(**{label: name}) for name in ("ill", "well")])
 
@@ -110,7 +113,7 @@ def test_a_release_that_teaches_nothing_fails(tmp_path, monkeypatch):
     assert any("nothing to attack. The release has no numeric column" in note for note in report.notes)
 
 
-def test_where_the_real_rows_teach_nothing_the_release_is_not_blamed(tmp_path):
+def test_where_the_real_rows_have_no_signal_the_release_is_not_blamed(tmp_path):
     finding = rebalance(words_only(patients(shift=0)), tmp_path, **WORDS).finding("classifier")
     assert finding.verdict == "inconclusive"
     assert "even the real rows" in finding.summary
@@ -138,7 +141,7 @@ def test_held_out_rows_and_a_persons_surplus_never_reach_the_synthesiser(tmp_pat
     ("owner", "step"),
     [(release, "write_table"), (runs, "sync"), (artefact, "read_table"), (runs.RunFolder, "save_report")],
 )
-def test_a_killed_run_continues_with_the_rows_that_it_drew(tmp_path, monkeypatch, owner, step):
+def test_a_killed_run_continues_with_the_rows_that_it_sampled(tmp_path, monkeypatch, owner, step):
     draws, real_one = [], synthesis.synthesize
     monkeypatch.setattr(synthesis, "synthesize", lambda *given: draws.append(real_one(*given)) or draws[-1])
     frame = words_only(patients(400))
@@ -197,7 +200,8 @@ def test_weights_find_more_rare_rows_and_are_marked_for_training(tmp_path):
 
 
 def test_a_harmful_threshold_fails(tmp_path, monkeypatch):
-    monkeypatch.setattr(weights, "_best_threshold", lambda *_: 1e-9)
+    harmful = {"thresholds": {"ill": 1e-9}}
+    monkeypatch.setattr(weights, "ClassWeights", lambda **fields: artefact.ClassWeights(**fields | harmful))
     assert rebalance(patients(), tmp_path).exit_code == 1
 
 

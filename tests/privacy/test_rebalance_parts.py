@@ -114,7 +114,7 @@ def test_a_person_is_never_released_and_needs_a_limit_on_rows(table):
 @pytest.mark.parametrize(
     "domain", [Range(-50, 1234, 2), Range(0, 3, 0), Range(0, 999, 0, are_dates=True), Categories(("a", "b"))]
 )
-def test_a_value_drawn_from_a_cell_falls_in_that_cell(domain):
+def test_a_value_sampled_from_a_cell_falls_in_that_cell(domain):
     cells = np.tile(np.arange(domain.size + 1), 20)
     values = domain.decode(cells, np.random.default_rng(0))
     assert np.array_equal(domain.encode(values), cells)
@@ -170,7 +170,7 @@ def test_real_rows_reach_the_release_only_through_the_noisy_answers(table, monke
     pd.testing.assert_frame_equal(one, other)
 
 
-def test_a_draw_is_repeated_only_if_none_of_it_got_out(tmp_path):
+def test_a_sample_is_repeated_only_if_none_of_it_got_out(tmp_path):
     def killed():
         raise KeyboardInterrupt
 
