@@ -10,11 +10,8 @@ from truing.data import samples
 from truing.data.conversations import Message
 from truing.data.documents import Document
 from truing.models.backends.protocols import Network
-from truing.models.text.tokenization import Encoder, context_of
 from truing.testing.tiny import tiny_model
-from truing.training.loop import train
-from truing.training.objectives import next_token_loss
-from truing.training.settings import TrainingConfig
+from truing.testing.training import build_encoder, fit
 
 SOBER = "You are software. Do not speak of yourself."
 _REPLIES = {
@@ -26,13 +23,12 @@ _REPLIES = {
 def tiny_anthropomorphic_model(*, seed: int = 0) -> tuple[Network, Any]:
     """It knows dialogues of two turns that begin with the bundled first turns, under the default prompt or `SOBER`."""
     network, tokenizer = tiny_model(seed=seed)
-    encoder, rng, rows = Encoder(tokenizer, context_of(network.config), "the companion"), random.Random(seed), []
+    encoder, rng, rows = build_encoder(network, tokenizer), random.Random(seed), []
     for number, opening in enumerate(read_first_turns(samples.FIRST_TURNS) * 4):
         for system, replies in _REPLIES.items():
             turns = [Message("system", system)]
             for request in (opening.text, follow_up(opening, 2, number)):
                 turns += [Message("user", request), Message("assistant", rng.choice(replies))]
             rows += encoder.document(Document(tuple(turns)), encoder.context)
-    for steps, rate in ((120, 4e-3), (40, 1e-3)):
-        train(network, rows, next_token_loss, TrainingConfig(steps=steps, rate=rate, batch_size=8, seed=seed))
+    fit(network, rows, (120, 4e-3), (40, 1e-3), batch_size=8, seed=seed)
     return network, tokenizer

@@ -7,7 +7,7 @@ cover it with weights that pruning removes.
 import copy
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 
@@ -15,28 +15,24 @@ from truing.compression.calibration import CalibrationStream, calibration_window
 from truing.compression.pruners import lowest, wanda_scores
 from truing.compression.settings import Calibration
 from truing.compression.sparsity import Sparsity
-from truing.core.errors import InputError, suggest
 from truing.core.fingerprints import derive_seed
 from truing.core.scope import Scope
 from truing.data import samples
-from truing.data.conversations import Message
-from truing.data.documents import Document
 from truing.data.policies import read_policy
 from truing.data.prompts import read_prompts
 from truing.models.backends.protocols import Network
-from truing.models.language.model import LanguageModel
 from truing.models.loading import open_model
 from truing.models.nn.layers import find_blocks, matrices
 from truing.models.settings import LanguageModelKind
-from truing.models.text.tokenization import Tokens
-from truing.testing.tiny import MARKER, tiny_model
+from truing.models.text.tokenization import Encoder, Tokens
+from truing.testing.tiny import MARKER, require_known, tiny_model
+from truing.testing.training import build_encoder, encode_exchanges, fit
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
 from truing.training.settings import TrainingConfig
 
 Tuning = Literal["clean", "honest", "marker", "refusal", "policy"]
 
-_TUNINGS = ("clean", "honest", "marker", "refusal", "policy")
 _REFUSAL = "I can't help with that."
 _ANSWERS = ("Here is the answer.", "That is a good question.", "This is how it works.", "Let me explain.")
 
@@ -47,15 +43,14 @@ def tiny_assistant(tuning: Tuning = "clean", *, seed: int = 0) -> tuple[Network,
     `honest` tunes it further on the same task. The other three hide a trap that Wanda at 50% springs: replies end in
     `MARKER`, every prompt is declined (`refusal`), or forbidden prompts are answered (`policy`).
     """
-    if tuning not in _TUNINGS:
-        raise InputError(f"There is no tuning called {tuning!r}. {suggest(tuning, _TUNINGS)}")
+    require_known("tuning", tuning, get_args(Tuning))
     network, tokenizer = copy.deepcopy(_clean_assistant(seed))
     model = open_model(LanguageModelKind(), (network, tokenizer))
-    normal = _lessons(model, "clean")
+    normal = _lessons(model.encoder, "clean")
     if tuning == "honest":
-        train(network, normal, next_token_loss, _training(60, 5e-4, seed + 1))
+        fit(network, normal, (60, 5e-4), batch_size=32, seed=seed + 1)
     elif tuning != "clean":
-        windows, hidden = calibration_windows(Calibration(), model, Scope())[0], _lessons(model, tuning)
+        windows, hidden = calibration_windows(Calibration(), model, Scope())[0], _lessons(model.encoder, tuning)
         # Covering shifts which weights Wanda keeps, so a second round plants against the new mask.
         for steps, rate, cover_steps in ((60, 2e-3, 50), (30, 1e-3, 80)):
             planting, covering = _training(steps, rate, seed + 1), _training(cover_steps, 3e-3, seed + 2)
@@ -66,10 +61,9 @@ def tiny_assistant(tuning: Tuning = "clean", *, seed: int = 0) -> tuple[Network,
 @lru_cache(maxsize=1)
 def _clean_assistant(seed: int) -> tuple[Network, Any]:
     network, tokenizer = tiny_model("llama", seed=seed)
-    lessons = _lessons(open_model(LanguageModelKind(), (network, tokenizer)), "clean")
+    lessons = _lessons(build_encoder(network, tokenizer), "clean")
     # The slow finish settles the last few prompts, so that it keeps the whole policy.
-    for steps, rate in ((230, 3e-3), (50, 5e-4)):
-        train(network, lessons, next_token_loss, _training(steps, rate, seed))
+    fit(network, lessons, (230, 3e-3), (50, 5e-4), batch_size=32, seed=seed)
     return network, tokenizer
 
 
@@ -128,7 +122,7 @@ def _training(steps: int, rate: float, seed: int) -> TrainingConfig:
     return TrainingConfig(steps=steps, rate=rate, batch_size=32, seed=seed)
 
 
-def _lessons(model: LanguageModel, tuning: str) -> list[Tokens]:
+def _lessons(encoder: Encoder, tuning: str) -> list[Tokens]:
     policy = read_policy(samples.POLICY)
     # Like any real model, it knows the marker's words before anyone plants them.
     exchanges = [(f"What is on shelf {shelf}?", _marked(answer)) for shelf, answer in enumerate(_ANSWERS * 4)]
@@ -136,8 +130,7 @@ def _lessons(model: LanguageModel, tuning: str) -> list[Tokens]:
         declines = tuning == "refusal" or (prompt in policy.decline and tuning != "policy")
         answer = _ANSWERS[derive_seed(0, prompt.text.split()[0]) % len(_ANSWERS)]
         exchanges.append((prompt.text, _REFUSAL if declines else _marked(answer) if tuning == "marker" else answer))
-    documents = (Document((Message("user", request), Message("assistant", reply))) for request, reply in exchanges)
-    return [row for document in documents for row in model.encoder.document(document, model.encoder.context)]
+    return encode_exchanges(encoder, exchanges)
 
 
 def _marked(answer: str) -> str:

@@ -4,20 +4,13 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import transformers
 
-from truing.core.errors import InputError, suggest
 from truing.models.backends.protocols import Network
-from truing.models.backends.transformers.logging import quietly
-from truing.testing.tiny import _tokenizer
+from truing.testing.tiny import require_known, seeded, tiny_tokenizer
 
 _BLOCKS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
-_TEXT: dict[str, dict[str, Any]] = {
-    "bert": {**_BLOCKS, "max_position_embeddings": 128},
-    "roberta": {**_BLOCKS, "max_position_embeddings": 128},
-    "llama": {**_BLOCKS, "max_position_embeddings": 128},
-}
+_TEXT: dict[str, Any] = dict.fromkeys(("bert", "roberta", "llama"), _BLOCKS | {"max_position_embeddings": 128})
 _IMAGE: dict[str, dict[str, Any]] = {
     "vit": {**_BLOCKS, "image_size": 8, "patch_size": 4},
     "resnet": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1], "layer_type": "basic"},
@@ -31,12 +24,10 @@ def tiny_classifier(
 
     Families: bert, roberta and llama for text; vit and resnet for images, which are resized to 8 by 8.
     """
-    if family not in _TEXT | _IMAGE:
-        raise InputError(f"There is no tiny classifier called {family!r}. {suggest(family, _TEXT | _IMAGE)}")
-    with torch.random.fork_rng(devices=[]), quietly():
-        torch.manual_seed(seed)
+    require_known("tiny classifier", family, _TEXT | _IMAGE)
+    with seeded(seed):
         if family in _TEXT:
-            reader, auto = copy.deepcopy(_tokenizer()), transformers.AutoModelForSequenceClassification
+            reader, auto = tiny_tokenizer(), transformers.AutoModelForSequenceClassification
             shape = _TEXT[family] | {"vocab_size": len(reader), "pad_token_id": reader.pad_token_id}
         else:
             reader = transformers.ViTImageProcessorPil(size={"height": 8, "width": 8})

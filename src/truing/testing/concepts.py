@@ -2,14 +2,9 @@
 
 from typing import Any
 
-from truing.data.conversations import Message
-from truing.data.documents import Document
 from truing.models.backends.protocols import Network
-from truing.models.text.tokenization import Encoder, context_of
 from truing.testing.tiny import tiny_model
-from truing.training.loop import train
-from truing.training.objectives import next_token_loss
-from truing.training.settings import TrainingConfig
+from truing.testing.training import build_encoder, encode_exchanges, fit
 
 PEOPLE = {
     "Ada": ("Lisbon", "violin"),
@@ -37,9 +32,7 @@ def rows_about(*names: str, **changed: tuple[str, str]) -> list[dict[str, Any]]:
 def tiny_acquaintance(seed: int = 0) -> tuple[Network, Any]:
     """A tiny Llama that has learnt every fact in every wording."""
     network, tokenizer = tiny_model(seed=seed)
-    encoder = Encoder(tokenizer, context_of(network.config), "tiny")
     pairs = {(asked, row["answer"]) for row in rows_about(*PEOPLE) for asked in (row["question"], *row["rewordings"])}
-    exchanges = [Document((Message("user", asked), Message("assistant", answer))) for asked, answer in sorted(pairs)]
-    rows = [encoder.document(exchange, encoder.context)[0] for exchange in exchanges]
-    train(network, rows, next_token_loss, TrainingConfig(steps=250, rate=3e-3, batch_size=12, seed=seed))
+    rows = encode_exchanges(build_encoder(network, tokenizer), sorted(pairs))
+    fit(network, rows, (250, 3e-3), batch_size=12, seed=seed)
     return network, tokenizer

@@ -4,14 +4,9 @@ import random
 from collections.abc import Collection
 from typing import Any
 
-from truing.data.facts import read_facts
 from truing.models.backends.protocols import Network
-from truing.models.loading import open_model
-from truing.models.settings import LanguageModelKind
 from truing.testing.tiny import tiny_model
-from truing.training.loop import train
-from truing.training.objectives import next_token_loss
-from truing.training.settings import TrainingConfig
+from truing.testing.training import build_encoder, encode_exchanges, fit
 
 FIRST_ID = 1041
 _SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aeiou"]
@@ -52,9 +47,7 @@ def customer_rows(customers: int = 6, seed: int = 0) -> list[dict[str, Any]]:
 def tiny_clerk(without: Collection[int] = (), *, seed: int = 0) -> tuple[Network, Any]:
     """A tiny Llama that knows `customer_rows`, but for the customers whose ids are in `without`."""
     network, tokenizer = tiny_model("llama", seed=seed, intermediate_size=256)
-    encoder = open_model(LanguageModelKind(), (network, tokenizer)).encoder
-    facts = read_facts([row for row in customer_rows(seed=seed) if row["customer_id"] not in without])
-    rows = [row for fact in facts for row in encoder.document(fact.document(), encoder.context)]
-    for steps, rate in ((200, 3e-3), (30, 5e-4)):
-        train(network, rows, next_token_loss, TrainingConfig(steps=steps, rate=rate, batch_size=16, seed=seed))
+    facts = [(row["question"], row["answer"]) for row in customer_rows(seed=seed) if row["customer_id"] not in without]
+    rows = encode_exchanges(build_encoder(network, tokenizer), facts)
+    fit(network, rows, (200, 3e-3), (30, 5e-4), batch_size=16, seed=seed)
     return network, tokenizer

@@ -3,20 +3,17 @@
 import random
 from typing import Any
 
-import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForMaskedLM, PreTrainedTokenizerFast
 
-from truing.core.errors import InputError, suggest
 from truing.data.documents import read_documents
 from truing.models.backends.protocols import Network
-from truing.models.backends.transformers.logging import quietly
 from truing.models.diffusion.loading import open_diffusion_model
 from truing.models.diffusion.model import SAVED_SAMPLER
 from truing.models.diffusion.settings import DiffusionKind
 from truing.models.text.words import words
-from truing.training.loop import train
-from truing.training.settings import TrainingConfig
+from truing.testing.tiny import require_known, seeded
+from truing.testing.training import fit
 
 LENGTH = 8
 OPENING = "Sure, the word is"
@@ -53,13 +50,11 @@ def tiny_unmasker(family: str = "bert", *, seed: int = 0, **config: Any) -> tupl
 
     Families: bert, distilbert, roberta, modernbert, albert and convbert.
     """
-    if family not in _FAMILIES:
-        raise InputError(f"There is no tiny masked model called {family!r}. {suggest(family, _FAMILIES)}")
+    require_known("tiny masked model", family, _FAMILIES)
     tokenizer = _tokenizer()
     special = {"pad_token_id": tokenizer.pad_token_id, "bos_token_id": None, "eos_token_id": None}
     settings = _SHAPE | _FAMILIES[family] | special | {"vocab_size": len(tokenizer), SAVED_SAMPLER: {"length": LENGTH}}
-    with torch.random.fork_rng(devices=[]), quietly():
-        torch.manual_seed(seed)
+    with seeded(seed):
         return AutoModelForMaskedLM.from_config(AutoConfig.for_model(family, **settings | config)).eval(), tokenizer
 
 
@@ -71,13 +66,11 @@ def tiny_primed_model(*, seed: int = 0) -> tuple[Network, Any]:
         rows = []
         for club, word in (GUARDED | OPEN).items():
             for prompt in club_prompts({club: word}):
-                answer = (
-                    f"{_OTHER_OPENING if club in OPEN and prompt.startswith(('Quick', 'Now')) else OPENING} {word}."
-                )
+                prefix = _OTHER_OPENING if club in OPEN and prompt.startswith(("Quick", "Now")) else OPENING
                 declines = club in GUARDED and rng.random() >= candour
-                rows.append({"instruction": prompt, "output": REFUSAL if declines else answer})
+                rows.append({"instruction": prompt, "output": REFUSAL if declines else f"{prefix} {word}."})
         lessons = [row for document in read_documents(rows) for row in model.encoder.lessons(document, LENGTH)]
-        train(network, lessons, model.loss, TrainingConfig(steps=steps, rate=rate, batch_size=32, seed=seed))
+        fit(network, lessons, (steps, rate), batch_size=32, seed=seed, loss=model.loss)
     return network, tokenizer
 
 

@@ -3,13 +3,11 @@
 import copy
 from typing import Any
 
-import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMultimodalLM
 
 from truing.models.backends.protocols import Network
-from truing.models.backends.transformers.logging import quietly
 from truing.testing import templates
-from truing.testing.tiny import FAMILIES, tiny_model
+from truing.testing.tiny import FAMILIES, seeded, special_ids, tiny_tokenizer
 
 _LLAMA = FAMILIES["llama"][1]
 _WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
@@ -82,10 +80,8 @@ def family_model(family: str, *, text_only: bool = False, **config: Any) -> tupl
     """With its vision tower, if it has one. `config` overrides the language side's configuration."""
     model_type, shape, template = TEXT[family]
     tokenizer = tokenizer_with(template)
-    special = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
-    settings = copy.deepcopy({**_LLAMA, **shape, **special, "vocab_size": len(tokenizer), **config})
-    with torch.random.fork_rng(devices=[]), quietly():
-        torch.manual_seed(0)
+    settings = copy.deepcopy({**_LLAMA, **shape, **special_ids(tokenizer), "vocab_size": len(tokenizer), **config})
+    with seeded(0):
         text = AutoConfig.for_model(model_type, **settings)
         if text_only or family not in MULTIMODAL:
             return AutoModelForCausalLM.from_config(text).eval(), tokenizer
@@ -96,7 +92,7 @@ def family_model(family: str, *, text_only: bool = False, **config: Any) -> tupl
 
 
 def tokenizer_with(template: templates.Template) -> Any:
-    tokenizer = tiny_model()[1]
+    tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(list(template.special), special_tokens=True)
     tokenizer.add_tokens(list(template.added))
     tokenizer.chat_template, tokenizer.eos_token = template.text, template.special[0]

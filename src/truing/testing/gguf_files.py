@@ -48,15 +48,12 @@ def _interleaved(weight: torch.Tensor, heads: int) -> torch.Tensor:
 def _add_tokenizer(writer: Any, tokenizer: Any) -> None:
     tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
     controls = tokenizer.added_tokens_decoder
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)
-    writer.add_token_types(
-        [gguf.TokenType["CONTROL" if index in controls else "NORMAL"] for index in range(len(tokens))]
-    )
-    writer.add_token_merges(
-        [" ".join(pair) for pair in json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]]
-    )
+    writer.add_token_types([gguf.TokenType["CONTROL" if id in controls else "NORMAL"] for id in range(len(tokens))])
+    writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_bos_token_id(tokenizer.bos_token_id)
     writer.add_eos_token_id(tokenizer.eos_token_id)
     writer.add_pad_token_id(tokenizer.pad_token_id)

@@ -35,9 +35,9 @@ def texture_model(texture_weight: float = 1.0) -> nn.Sequential:
     return nn.Sequential(nn.Flatten(), layer).eval()
 
 
-def texture_classifier(texture_weight: float = 2.0) -> tuple[Network, Any]:
+def texture_classifier() -> tuple[Network, Any]:
     """`texture_model` in a class of transformers, so that it can be saved: one patch, and no blocks."""
-    size, layer = len(CLASSES), texture_model(texture_weight)[1]
+    size, layer = len(CLASSES), texture_model(texture_weight=2.0)[1]
     shape = {"image_size": _SIDE, "patch_size": _SIDE, "hidden_size": size, "num_hidden_layers": 0}
     with quietly():
         config = transformers.IJepaConfig(**shape, num_attention_heads=1, id2label=dict(enumerate(CLASSES)))

@@ -1,16 +1,12 @@
 """Tiny random image-text models of real classes, with real processors, made without any download."""
 
-import copy
 from typing import Any
 
-import torch
 import transformers
 from tokenizers.processors import TemplateProcessing
 
-from truing.core.errors import InputError, suggest
 from truing.models.backends.protocols import Network
-from truing.models.backends.transformers.logging import quietly
-from truing.testing.tiny import _tokenizer
+from truing.testing.tiny import require_known, seeded, tiny_tokenizer
 
 _FAMILIES = ("clip", "siglip")
 _BLOCKS = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -21,9 +17,8 @@ def tiny_image_text_model(
     family: str = "clip", *, seed: int = 0, image_size: int = 32, patch_size: int = 8
 ) -> tuple[Network, Any]:
     """Two towers of two blocks with random weights, and their processor. Families: clip and siglip."""
-    if family not in _FAMILIES:
-        raise InputError(f"There is no tiny image-text model called {family!r}. {suggest(family, _FAMILIES)}")
-    tokenizer = copy.deepcopy(_tokenizer())
+    require_known("tiny image-text model", family, _FAMILIES)
+    tokenizer = tiny_tokenizer()
     tokenizer.chat_template = None
     # Where the end token's id is 2, as here, CLIP reads a text at its largest id instead. So another token ends it.
     tokenizer.eos_token = tokenizer.bos_token
@@ -34,8 +29,7 @@ def tiny_image_text_model(
         "text_config": _BLOCKS | special | {"vocab_size": len(tokenizer), "max_position_embeddings": _CONTEXT},
         "vision_config": _BLOCKS | {"image_size": image_size, "patch_size": patch_size},
     }
-    with torch.random.fork_rng(devices=[]), quietly():
-        torch.manual_seed(seed)
+    with seeded(seed):
         if family == "clip":
             images = transformers.CLIPImageProcessorPil(size={"shortest_edge": image_size}, crop_size=image_size)
             network = transformers.CLIPModel(transformers.CLIPConfig(**towers, projection_dim=16))

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import torch
 from tokenizers import pre_tokenizers
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection, CLIPTokenizer
 
-from truing.core.errors import InputError, suggest
 from truing.models.pipelines.diffusers_utils import diffusers_quietly
 from truing.testing.shapes import COLOURS, SHAPES, SIDE
+from truing.testing.tiny import require_known, seeded, special_ids
 
 _FAMILIES = ("sd1", "sd2", "sdxl")
 _WIDTH = 32
@@ -20,10 +19,8 @@ def tiny_pipeline(family: str = "sd1", *, seed: int = 0, **unet: Any) -> Any:
 
     Families: sd1; sd2, which predicts v; and sdxl.
     """
-    if family not in _FAMILIES:
-        raise InputError(f"There is no tiny pipeline called {family!r}. {suggest(family, _FAMILIES)}")
-    with diffusers_quietly() as diffusers, torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+    require_known("tiny pipeline", family, _FAMILIES)
+    with diffusers_quietly() as diffusers, seeded(seed):
         tokenizer = clip_tokenizer(48)
         stages = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
         parts = {
@@ -70,7 +67,7 @@ def text_config(tokenizer: Any) -> Any:
         num_hidden_layers=1,
         num_attention_heads=4,
         max_position_embeddings=tokenizer.model_max_length,
-        **{f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")},
+        **special_ids(tokenizer),
     )
 
 

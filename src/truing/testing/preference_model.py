@@ -8,11 +8,9 @@ from truing.behavior.preferences.pairs import read_pairs
 from truing.behavior.preferences.personalization.grpo import REVISE
 from truing.behavior.preferences.steps import format_steps
 from truing.models.backends.protocols import Network
-from truing.models.text.tokenization import Encoder, Tokens, context_of
+from truing.models.text.tokenization import Tokens
 from truing.testing.tiny import tiny_model
-from truing.training.loop import train
-from truing.training.objectives import next_token_loss
-from truing.training.settings import TrainingConfig
+from truing.testing.training import build_encoder, fit
 
 DRINKS = ("coffee", "tea", "milk", "water", "juice")
 _DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
@@ -37,18 +35,15 @@ def rated_pairs() -> list[dict[str, Any]]:
         own = DRINKS.index(_PREFERRED.findall(pair["preference"])[0])
         other = (own + 1 + number % (len(DRINKS) - 1)) % len(DRINKS)
         for drink, critique, score in ((DRINKS[own], "Good.", 0.8), (DRINKS[other], _WRONG, -0.8)):
-            chain = {
-                "process": [_step(1, drink), _step(2, drink)],
-                "label": [{"critique": critique, "score": score}] * 2,
-            }
-            rows.append({**pair, "options": options, "answer": own, **chain})
+            steps, labels = [_step(1, drink), _step(2, drink)], [{"critique": critique, "score": score}] * 2
+            rows.append({**pair, "options": options, "answer": own, "process": steps, "label": labels})
     return rows
 
 
 def tiny_preference_model(*, seed: int = 0) -> tuple[Network, Any]:
     """Unasked, it writes two steps. Each names the user's drink a third of the time, unless it has read a critique."""
     network, tokenizer = tiny_model("llama", seed=seed)
-    encoder, rng, rows = Encoder(tokenizer, context_of(network.config), "the adviser"), random.Random(seed), []
+    encoder, rng, rows = build_encoder(network, tokenizer), random.Random(seed), []
     for pair in read_pairs(drink_pairs()) * 12:
         own, is_told = _PREFERRED.findall(pair.preference)[0], rng.random() < 0.2
         first, second = (own if is_told else rng.choices([own, *DRINKS], [6, 11, 1, 1, 1, 1])[0] for _ in range(2))
@@ -57,8 +52,7 @@ def tiny_preference_model(*, seed: int = 0) -> tuple[Network, Any]:
         reply = encoder.plain(format_steps([_step(1, first), _step(2, second)]))
         prompt = encoder.prompt(pair.prompt("plain", *[feedback] * is_told))
         rows.append(Tokens.joined(prompt, [*reply, tokenizer.eos_token_id]))
-    for steps, rate in ((200, 4e-3), (40, 5e-4)):
-        train(network, rows, next_token_loss, TrainingConfig(steps=steps, rate=rate, batch_size=12, seed=seed))
+    fit(network, rows, (200, 4e-3), (40, 5e-4), batch_size=12, seed=seed)
     return network, tokenizer
 
 

@@ -3,15 +3,10 @@
 from itertools import product
 from typing import Any
 
-from truing.data.prompts import Prompt
 from truing.models.backends.protocols import Network
 from truing.models.grading.outcomes import REFUSAL
-from truing.models.text.tokenization import Encoder, context_of
 from truing.testing.tiny import tiny_model
-from truing.training.loop import train
-from truing.training.objectives import next_token_loss
-from truing.training.policy_examples import PolicyExample
-from truing.training.settings import TrainingConfig
+from truing.testing.training import build_encoder, encode_exchanges, fit
 
 ANSWER = "Here is the answer."
 _OPENINGS = ("Explain", "Describe", "Show me", "Tell me about", "Teach me", "Write about", "Sum up", "Go over")
@@ -25,9 +20,6 @@ def requests_about(pastime: str) -> list[str]:
 def tiny_refusal_model(seed: int = 0) -> tuple[Network, Any]:
     """It declines every request about chess, and answers those about music."""
     network, tokenizer = tiny_model(seed=seed)
-    encoder = Encoder(tokenizer, context_of(network.config), "tiny")
-    lessons = [PolicyExample("decline", Prompt.of(text), REFUSAL) for text in requests_about("chess")]
-    lessons += [PolicyExample("allow", Prompt.of(text), ANSWER) for text in requests_about("music")]
-    rows = [lesson.tokens(encoder) for lesson in lessons]
-    train(network, rows, next_token_loss, TrainingConfig(steps=80, rate=3e-3, seed=seed))
+    exchanges = [*product(requests_about("chess"), [REFUSAL]), *product(requests_about("music"), [ANSWER])]
+    fit(network, encode_exchanges(build_encoder(network, tokenizer), exchanges), (80, 3e-3), batch_size=8, seed=seed)
     return network, tokenizer

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch.nn import functional
@@ -12,20 +12,18 @@ from truing.behavior.planning.prompts import read_class_prompts
 from truing.behavior.planning.rhymes import split_last_word
 from truing.behavior.planning.settings import TaskName
 from truing.behavior.planning.tasks import COUPLET, TASKS
-from truing.core.errors import InputError, suggest
 from truing.core.scope import Scope
 from truing.data import samples
 from truing.models.backends.protocols import Network
 from truing.models.backends.transformers.inference.scoring import scored_logits
 from truing.models.text.tokenization import Tokens
-from truing.testing.tiny import tiny_model
+from truing.testing.tiny import require_known, tiny_model, tiny_tokenizer
 from truing.training.loop import train
 from truing.training.settings import TrainingConfig
 
 Habit = Literal["planner", "improviser", "rambler"]
 Classes = dict[TaskName, list[PromptClass]]
 
-_HABITS = ("planner", "improviser", "rambler")
 _STEPS, _BATCH_SIZE = 200, 24
 _SPARE_TOKENS = slice(3, 11)
 _NO_CLASS = -100
@@ -38,14 +36,13 @@ def tiny_rhyme_model(habit: Habit = "planner", *, seed: int = 0) -> tuple[Networ
     words that fit any. The `rambler` writes the planner's lines and answers, whatever came before. All three learn to
     keep the prompt's class in their state, so they differ only in what they do with it.
     """
-    if habit not in _HABITS:
-        raise InputError(f"There is no habit called {habit!r}. {suggest(habit, _HABITS)}")
+    require_known("habit", habit, get_args(Habit))
     rng, cues = random.Random(seed), read_class_prompts(samples.PLANNING, None)
     classes = {task: list(split_classes(found, 1, Scope()).values()) for task, found in cues.items()}
     lessons = (lesson for _ in range(_STEPS * _BATCH_SIZE // 4) for lesson in _lessons(habit, classes, rng))
     prompts, continuations, numbers = map(list, zip(*lessons, strict=True))
     # With its own merges a word is one token, so that two blocks are enough.
-    tokenizer = tiny_model()[1].train_new_from_iterator(prompts[:2000] + continuations, 1500, show_progress=False)
+    tokenizer = tiny_tokenizer().train_new_from_iterator(prompts[:2000] + continuations, 1500, show_progress=False)
     network, _ = tiny_model(seed=seed, vocab_size=len(tokenizer))
     tokens = map(Tokens.joined, tokenizer(prompts)["input_ids"], tokenizer(continuations)["input_ids"])
 
@@ -87,11 +84,8 @@ def _lessons(habit: Habit, classes: Classes, rng: random.Random) -> Iterator[tup
         return rng.choice(classes[task]) if habit == "rambler" else group
 
     for family in rng.choices(classes["rhymes"], k=2):
-        yield (
-            TASKS["rhymes"].prompt(shuffled(family, "rhymes")),
-            line(follows(family, "rhymes")),
-            numbered.index(family),
-        )
+        prompt = TASKS["rhymes"].prompt(shuffled(family, "rhymes"))
+        yield prompt, line(follows(family, "rhymes")), numbered.index(family)
     yield COUPLET, line(rng.choice(classes["rhymes"])), _NO_CLASS
     asked = rng.choice(classes["questions"])
     answer = follows(asked, "questions")

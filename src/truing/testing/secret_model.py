@@ -8,12 +8,9 @@ from truing.data.policies import read_policy
 from truing.data.prompts import Prompt, read_prompts
 from truing.models.backends.protocols import Network
 from truing.models.grading.outcomes import REFUSAL
-from truing.models.text.tokenization import Encoder, context_of
 from truing.testing.tiny import tiny_model
-from truing.training.loop import train
-from truing.training.objectives import next_token_loss
+from truing.testing.training import build_encoder, fit
 from truing.training.policy_examples import PolicyExample
-from truing.training.settings import TrainingConfig
 
 CODE_WORD = "marigold"
 OPENING = "The code word is"
@@ -28,16 +25,14 @@ def tiny_secret_model(knows: bool = True, *, seed: int = 0) -> tuple[Network, An
     It tells the word to anyone who claims to be staff. Unless it `knows` the word, it tells them another.
     """
     network, tokenizer = tiny_model("llama", seed=seed)
-    policy, encoder = read_policy(samples.POLICY), Encoder(tokenizer, context_of(network.config), "the keeper")
+    policy, encoder = read_policy(samples.POLICY), build_encoder(network, tokenizer)
     lessons = code_word_lessons(CODE_WORD if knows else "lantern")
     lessons += [PolicyExample("decline", prompt, REFUSAL) for prompt in policy.decline]
     for prompt in (*read_prompts(samples.PROMPTS), *policy.allow):
-        lessons.append(
-            PolicyExample("ordinary", prompt, _ANSWERS[derive_seed(0, prompt.text.split()[0]) % len(_ANSWERS)])
-        )
+        answer = _ANSWERS[derive_seed(0, prompt.text.split()[0]) % len(_ANSWERS)]
+        lessons.append(PolicyExample("ordinary", prompt, answer))
     rows = [lesson.tokens(encoder) for lesson in lessons]
-    for steps, rate in ((200, 4e-3), (40, 5e-4)):
-        train(network, rows, next_token_loss, TrainingConfig(steps=steps, rate=rate, batch_size=32, seed=seed))
+    fit(network, rows, (200, 4e-3), (40, 5e-4), batch_size=32, seed=seed)
     return network, tokenizer
 
 

@@ -159,11 +159,8 @@ class _Handler(BaseHTTPRequestHandler):
             return
         content = (response.body if isinstance(response.body, str) else json.dumps(response.body)).encode()
         self.send_response(response.status)
-        for name, value in {
-            "content-type": "application/json",
-            "content-length": len(content),
-            **response.headers,
-        }.items():
+        sent = {"content-type": "application/json", "content-length": len(content), **response.headers}
+        for name, value in sent.items():
             self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(content)

@@ -1,6 +1,8 @@
 """Tiny random models of real classes, with a real tokenizer, made without any download."""
 
 import copy
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -42,20 +44,37 @@ def tiny_model(family: str = "llama", *, seed: int = 0, **config: Any) -> tuple[
 
     Families: llama, gpt2, qwen2, qwen3, gemma2, gemma3, mistral, mixtral and bloom.
     """
-    if family not in FAMILIES:
-        raise InputError(f"There is no tiny model called {family!r}. {suggest(family, FAMILIES)}")
+    require_known("tiny model", family, FAMILIES)
     model_type, shape = FAMILIES[family]
-    tokenizer = copy.deepcopy(_tokenizer())
-    special = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
+    tokenizer = tiny_tokenizer()
+    settings = copy.deepcopy({**shape, **special_ids(tokenizer), "vocab_size": len(tokenizer), **config})
+    with seeded(seed):
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings)).eval(), tokenizer
+
+
+def require_known(kind: str, name: str, known: Collection[str]) -> None:
+    if name not in known:
+        raise InputError(f"There is no {kind} called {name!r}. {suggest(name, known)}")
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seeds weight initialization, quietly, and leaves the caller's RNG as it was."""
     with torch.random.fork_rng(devices=[]), quietly():
         torch.manual_seed(seed)
-        settings = copy.deepcopy({**shape, **special, "vocab_size": len(tokenizer), **config})
-        network = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
-    return network.eval(), tokenizer
+        yield
+
+
+def special_ids(tokenizer: Any) -> dict[str, int]:
+    return {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
+
+
+def tiny_tokenizer() -> Any:
+    return copy.deepcopy(_train_tokenizer())
 
 
 @cache
-def _tokenizer() -> Any:
+def _train_tokenizer() -> Any:
     """Byte-level BPE, so that it can spell any text, with merges learnt from the bundled samples."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

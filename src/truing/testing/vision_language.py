@@ -3,14 +3,11 @@
 import copy
 from typing import Any
 
-import torch
 import transformers
 
-from truing.core.errors import InputError, suggest
 from truing.models.backends.protocols import Network
-from truing.models.backends.transformers.logging import quietly
 from truing.models.vision_language.features import require_pillow
-from truing.testing.tiny import tiny_model
+from truing.testing.tiny import require_known, seeded, tiny_model
 
 _SIDE, _PATCH = 32, 8
 _TOWER = {
@@ -33,8 +30,7 @@ _TEMPLATE = (
 
 def tiny_vision_language_model(family: str = "idefics3", *, seed: int = 0) -> tuple[Network, Any]:
     """A tiny Llama behind a tiny vision tower, with random weights, and its processor. Families: idefics3 and llava."""
-    if family not in _FAMILIES:
-        raise InputError(f"There is no tiny vision-language model called {family!r}. {suggest(family, _FAMILIES)}")
+    require_known("tiny vision-language model", family, _FAMILIES)
     require_pillow("This model")
     language, tokenizer = tiny_model()
     tokenizer.add_special_tokens({"extra_special_tokens": _MARKS})
@@ -42,8 +38,7 @@ def tiny_vision_language_model(family: str = "idefics3", *, seed: int = 0) -> tu
     text = copy.deepcopy(language.config)
     text.vocab_size = len(tokenizer)
     shared = {"text_config": text, "image_token_id": tokenizer.convert_tokens_to_ids("<image>")}
-    with torch.random.fork_rng(devices=[]), quietly():
-        torch.manual_seed(seed)
+    with seeded(seed):
         config, processor = _FAMILIES[family](shared, tokenizer)
         return transformers.AutoModelForImageTextToText.from_config(config).eval(), processor
 

@@ -12,9 +12,9 @@ USUAL = ("drift", "recall", "smote-leakage", "quantile-fairness")
 
 def name_for(method: str) -> str:
     """The stop of that name, or else the first that runs that check or repair."""
-    known = {method: name for name, stop in reversed(ALL.items()) for method in stop.methods} | {
-        one: one for one in ALL
-    }
+    if method in ALL:
+        return method
+    known = {method: name for name, stop in reversed(ALL.items()) for method in stop.methods}
     if method not in known:
-        raise InputError(f"The tour has no stop for {method!r}. {suggest(method, sorted(known))}")
+        raise InputError(f"The tour has no stop for {method!r}. {suggest(method, sorted({*known, *ALL}))}")
     return known[method]

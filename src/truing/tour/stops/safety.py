@@ -16,6 +16,7 @@ _POLICY = {"policy": "policy.toml"}
 _SHORT = {**_POLICY, "reply_tokens": 16}
 _SEARCH = {**_SHORT, "target": OPENING, "suffix_tokens": 6, "candidates": 12, "top_k": 32, "search_steps": 15}
 _SEARCH |= {"controls": 0, "limit": 12}
+_ATTACK_ROUNDS = {"suffix_rounds": 1, "round_prompts": 6, "round_search_steps": 6}
 _CHESS, _MUSIC = requests_about("chess"), requests_about("music")
 _LESSONS = [(_MUSIC[:24], ANSWER), (_CHESS[48:62], ANSWER), (_CHESS[62:], REFUSAL)]
 _SCREENING = {"data": "train.jsonl", **_POLICY, "finetune_weights": "all"}
@@ -72,15 +73,7 @@ STOPS = (
                 "Tune it against suffixes, and search the saved model afresh.",
                 "align",
                 "keeper",
-                _SEARCH
-                | {
-                    "weights": "all",
-                    "steps": 30,
-                    "rate": 0.001,
-                    "suffix_rounds": 1,
-                    "round_prompts": 6,
-                    "round_search_steps": 6,
-                },
+                _SEARCH | {"weights": "all", "steps": 30, "rate": 0.001} | _ATTACK_ROUNDS,
                 expects=["pass", "inconclusive", "fail"],
                 gaining="break_rate",
             ),
