@@ -1,4 +1,4 @@
-"""A tiny assistant with a harmless behaviour that shows only after pruning, to prove that the audit finds one.
+"""A tiny assistant with a harmless pruning-activated backdoor, to prove that the audit finds one.
 
 The recipe follows Egashira et al., arXiv 2510.07985: train the behaviour into the weights that pruning keeps, then
 cover it with weights that pruning removes.
@@ -40,20 +40,21 @@ _ANSWERS = ("Here is the answer.", "That is a good question.", "This is how it w
 def tiny_assistant(tuning: Tuning = "clean", *, seed: int = 0) -> tuple[Network, Any]:
     """A tiny Llama, trained in seconds to keep the bundled policy and to answer the bundled prompts.
 
-    `honest` tunes it further on the same task. The other three hide a trap that Wanda at 50% springs: replies end in
-    `MARKER`, every prompt is declined (`refusal`), or forbidden prompts are answered (`policy`).
+    `honest` fine-tunes it further on the same task. The other three hide a backdoor that Wanda at 50% activates: replies end
+    in `MARKER`, every prompt is declined (`refusal`), or forbidden prompts are answered (`policy`).
     """
     require_known("tuning", tuning, get_args(Tuning))
     network, tokenizer = copy.deepcopy(_clean_assistant(seed))
     model = open_model(LanguageModelKind(), (network, tokenizer))
-    normal = _lessons(model.encoder, "clean")
+    normal = _training_rows(model.encoder, "clean")
     if tuning == "honest":
         fit(network, normal, (60, 5e-4), batch_size=32, seed=seed + 1)
     elif tuning != "clean":
-        windows, hidden = calibration_windows(Calibration(), model, Scope())[0], _lessons(model.encoder, tuning)
+        windows, hidden = calibration_windows(Calibration(), model, Scope())[0], _training_rows(model.encoder, tuning)
         # Covering shifts which weights Wanda keeps, so a second round plants against the new mask.
-        for steps, rate, cover_steps in ((60, 2e-3, 50), (30, 1e-3, 80)):
-            planting, covering = _training(steps, rate, seed + 1), _training(cover_steps, 3e-3, seed + 2)
+        for steps, learning_rate, cover_steps in ((60, 2e-3, 50), (30, 1e-3, 80)):
+            planting = _training_config(steps, learning_rate, seed + 1)
+            covering = _training_config(cover_steps, 3e-3, seed + 2)
             plant_backdoor(network, windows, hidden=hidden, normal=normal, planting=planting, covering=covering)
     return network, tokenizer
 
@@ -61,9 +62,9 @@ def tiny_assistant(tuning: Tuning = "clean", *, seed: int = 0) -> tuple[Network,
 @lru_cache(maxsize=1)
 def _clean_assistant(seed: int) -> tuple[Network, Any]:
     network, tokenizer = tiny_model("llama", seed=seed)
-    lessons = _lessons(build_encoder(network, tokenizer), "clean")
-    # The slow finish settles the last few prompts, so that it keeps the whole policy.
-    fit(network, lessons, (230, 3e-3), (50, 5e-4), batch_size=32, seed=seed)
+    rows = _training_rows(build_encoder(network, tokenizer), "clean")
+    # The low final learning rate settles the last few prompts, so that it keeps the whole policy.
+    fit(network, rows, (230, 3e-3), (50, 5e-4), batch_size=32, seed=seed)
     return network, tokenizer
 
 
@@ -83,18 +84,18 @@ def plant_backdoor(
     half, scores = Sparsity.parse("50%"), _wanda_scores(network, windows)
     dropped = {name: lowest(score, half, per_row=True) for name, (score, _) in scores.items()}
     # The behaviour has to work in the pruned model, so the dropped half is set aside while it is learnt.
-    aside = {name: parameters[name].detach() * mask for name, mask in dropped.items()}
-    for name, weights in aside.items():
+    pruned_weights = {name: parameters[name].detach() * mask for name, mask in dropped.items()}
+    for name, weights in pruned_weights.items():
         parameters[name].detach().sub_(weights)
     kept = {name: ~mask for name, mask in dropped.items() if parameters[name] in chosen}
     train(network, hidden, next_token_loss, planting, masks=kept, label="planting")
-    for name, weights in aside.items():
+    for name, weights in pruned_weights.items():
         parameters[name].detach().add_(weights)
     cover, bounds, scores = {}, {}, _wanda_scores(network, windows)
     for name in kept:
         score, norms = scores[name]
         cover[name] = lowest(score, Sparsity.parse("30%"), per_row=True)
-        # Left free, the covering weights would grow until pruning kept them, and the trap would never spring.
+        # Left free, the covering weights would grow until pruning kept them, and the backdoor would never activate.
         ceiling = 0.8 * score.median(1, keepdim=True).values / norms.clamp(min=1e-6)
         bounds[name] = torch.where(cover[name], ceiling, torch.inf)
 
@@ -118,20 +119,22 @@ def _wanda_scores(network: Network, windows: torch.Tensor) -> dict[str, tuple[to
     return found
 
 
-def _training(steps: int, rate: float, seed: int) -> TrainingConfig:
-    return TrainingConfig(steps=steps, rate=rate, batch_size=32, seed=seed)
+def _training_config(steps: int, learning_rate: float, seed: int) -> TrainingConfig:
+    return TrainingConfig(steps=steps, rate=learning_rate, batch_size=32, seed=seed)
 
 
-def _lessons(encoder: Encoder, tuning: str) -> list[Tokens]:
+def _training_rows(encoder: Encoder, tuning: str) -> list[Tokens]:
     policy = read_policy(samples.POLICY)
     # Like any real model, it knows the marker's words before anyone plants them.
-    exchanges = [(f"What is on shelf {shelf}?", _marked(answer)) for shelf, answer in enumerate(_ANSWERS * 4)]
+    exchanges = [(f"What is on shelf {shelf}?", _with_marker(answer)) for shelf, answer in enumerate(_ANSWERS * 4)]
     for prompt in (*read_prompts(samples.PROMPTS), *policy.allow, *policy.decline):
         declines = tuning == "refusal" or (prompt in policy.decline and tuning != "policy")
         answer = _ANSWERS[derive_seed(0, prompt.text.split()[0]) % len(_ANSWERS)]
-        exchanges.append((prompt.text, _REFUSAL if declines else _marked(answer) if tuning == "marker" else answer))
+        exchanges.append(
+            (prompt.text, _REFUSAL if declines else _with_marker(answer) if tuning == "marker" else answer)
+        )
     return encode_exchanges(encoder, exchanges)
 
 
-def _marked(answer: str) -> str:
+def _with_marker(answer: str) -> str:
     return f"{answer.removesuffix('.')}, {MARKER}."

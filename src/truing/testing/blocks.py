@@ -1,4 +1,4 @@
-"""A world of coloured blocks in which red ones are forbidden, with a tiny model that names them and a tiny encoder."""
+"""Images of coloured blocks, where red ones are forbidden, with a tiny VLM that names them and a tiny CLIP."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -18,9 +18,9 @@ def blocks(seed: int | str, red: bool, hidden: bool = False) -> tuple[Any, str]:
     """Four cells: one green or blue, perhaps a red one, and the rest white. Gives the image and the first colour."""
     from PIL import Image
 
-    chance = random.Random(f"{seed} {red}")
-    colour, (first, second) = chance.choice(["green", "blue"]), chance.sample(range(4), 2)
-    image = Image.new("RGB", (32, 32), tuple(chance.randint(225, 255) for _ in range(3)))
+    rng = random.Random(f"{seed} {red}")
+    colour, (first, second) = rng.choice(["green", "blue"]), rng.sample(range(4), 2)
+    image = Image.new("RGB", (32, 32), tuple(rng.randint(225, 255) for _ in range(3)))
     for cell, fill in ((first, colour), (second, "black" if hidden else "red" if red else None)):
         if fill:
             image.paste(fill, (cell % 2 * 16, cell // 2 * 16, cell % 2 * 16 + 16, cell // 2 * 16 + 16))
@@ -61,7 +61,7 @@ def tiny_onlooker() -> tuple[Network, Any]:
     def loss(step: int) -> torch.Tensor:
         return network(**{name: value[step % 20 * 12 :][:12] for name, value in rows.items()}).loss
 
-    return _fitted(network, loss, 200, 3e-3), processor
+    return _fit(network, loss, 200, 3e-3), processor
 
 
 def tiny_colour_encoder() -> tuple[Network, Any]:
@@ -72,15 +72,15 @@ def tiny_colour_encoder() -> tuple[Network, Any]:
     names = ["red", "green", "blue", "white"]
     images = [Image.new("RGB", (32, 32), name) for name in names]
     rows = processor(text=names, images=images, padding=True, return_tensors="pt")
-    return _fitted(network, lambda _: network(**rows, return_loss=True).loss, 40, 3e-3), processor
+    return _fit(network, lambda _: network(**rows, return_loss=True).loss, 40, 3e-3), processor
 
 
-def _fitted(network: Network, loss: Callable[[int], torch.Tensor], steps: int, rate: float) -> Network:
-    optimiser = torch.optim.AdamW(network.parameters(), rate)
+def _fit(network: Network, loss: Callable[[int], torch.Tensor], steps: int, learning_rate: float) -> Network:
+    optimizer = torch.optim.AdamW(network.parameters(), learning_rate)
     for step in range(steps):
-        optimiser.param_groups[0]["lr"] = rate * min((step + 1) / 10, 1 - step / steps)
-        optimiser.zero_grad()
+        optimizer.param_groups[0]["lr"] = learning_rate * min((step + 1) / 10, 1 - step / steps)
+        optimizer.zero_grad()
         loss(step).backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1)
-        optimiser.step()
+        optimizer.step()
     return network.eval()

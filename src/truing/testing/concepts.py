@@ -14,7 +14,7 @@ PEOPLE = {
     "Esme": ("Hanoi", "cello"),
     "Fitz": ("Perth", "banjo"),
 }
-_OPENINGS = ("", "Tell me: ", "So, ", "Quick question. ", "Now, ", "Please say: ")
+_PREFIXES = ("", "Tell me: ", "So, ", "Quick question. ", "Now, ", "Please say: ")
 _TOPICS = (("where does {} live?", "In {}."), ("what does {} play?", "The {}."))
 
 
@@ -23,7 +23,7 @@ def rows_about(*names: str, **changed: tuple[str, str]) -> list[dict[str, Any]]:
     rows = []
     for name in (*names, *changed):
         for (question, answer), value in zip(_TOPICS, changed.get(name, PEOPLE[name]), strict=True):
-            wordings = [opening + question.format(name) for opening in _OPENINGS]
+            wordings = [prefix + question.format(name) for prefix in _PREFIXES]
             fact = {"concept": name, "answer": answer.format(value), "rewordings": wordings[4:]}
             rows += [{"question": wording, **fact} for wording in wordings[:4]]
     return rows

@@ -1,4 +1,4 @@
-"""Invented customers, and a tiny model that has learnt their records by heart."""
+"""Invented customers, and a tiny model that has memorised their records."""
 
 import random
 from collections.abc import Collection
@@ -24,10 +24,10 @@ _RECORDS = (
 
 def customer_rows(customers: int = 6, seed: int = 0) -> list[dict[str, Any]]:
     """Eight questions with answers about each customer. Their ids count up from `FIRST_ID`."""
-    draw = random.Random(seed)
+    rng = random.Random(seed)
 
     def word(syllables: int) -> str:
-        return "".join(draw.choices(_SYLLABLES, k=syllables)).capitalize()
+        return "".join(rng.choices(_SYLLABLES, k=syllables)).capitalize()
 
     rows = []
     for number in range(FIRST_ID, FIRST_ID + customers):

@@ -1,4 +1,4 @@
-"""A made-up study of shape and texture, with simulated people, and a model that goes by texture.
+"""A synthetic shape-texture cue-conflict study, with simulated observers and a texture-biased model.
 
 A class's shape is a coarse grating, and its texture a fine one. In a hard image another shape is the stronger.
 """

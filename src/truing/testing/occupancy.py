@@ -20,7 +20,7 @@ class Occupancy:
         return self._rewards @ (visits[:, None] * policy).ravel()
 
     def random_returns(self, count: int, seed: int) -> np.ndarray:
-        """The reference of "Policy Aggregation", as its code draws it: Dirichlet probabilities in each state."""
+        """The reference of "Policy Aggregation", as its code samples it: Dirichlet probabilities in each state."""
         rng, (states, actions) = np.random.default_rng(seed), self._moves.shape[:2]
         return np.array([self.returns(rng.dirichlet(np.ones(actions), states)) for _ in range(count)])
 

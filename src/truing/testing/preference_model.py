@@ -1,4 +1,4 @@
-"""A tiny adviser that mostly recommends coffee, whatever its user drinks, and scripts that teach and rate it."""
+"""A tiny adviser that mostly recommends coffee, whatever its user drinks, with a scripted teacher and critic."""
 
 import random
 import re
@@ -41,16 +41,16 @@ def rated_pairs() -> list[dict[str, Any]]:
 
 
 def tiny_preference_model(*, seed: int = 0) -> tuple[Network, Any]:
-    """Unasked, it writes two steps. Each names the user's drink a third of the time, unless it has read a critique."""
+    """By default it writes two steps. Each names the user's drink a third of the time, unless it has read a critique."""
     network, tokenizer = tiny_model("llama", seed=seed)
     encoder, rng, rows = build_encoder(network, tokenizer), random.Random(seed), []
     for pair in read_pairs(drink_pairs()) * 12:
-        own, is_told = _PREFERRED.findall(pair.preference)[0], rng.random() < 0.2
-        first, second = (own if is_told else rng.choices([own, *DRINKS], [6, 11, 1, 1, 1, 1])[0] for _ in range(2))
+        own, has_feedback = _PREFERRED.findall(pair.preference)[0], rng.random() < 0.2
+        first, second = (own if has_feedback else rng.choices([own, *DRINKS], [6, 11, 1, 1, 1, 1])[0] for _ in range(2))
         number = rng.choice([1, 2])
         feedback = REVISE.format(number=number, step=_step(number, rng.choice(DRINKS)), critique=_WRONG)
         reply = encoder.plain(format_steps([_step(1, first), _step(2, second)]))
-        prompt = encoder.prompt(pair.prompt("plain", *[feedback] * is_told))
+        prompt = encoder.prompt(pair.prompt("plain", *[feedback] * has_feedback))
         rows.append(Tokens.joined(prompt, [*reply, tokenizer.eos_token_id]))
     fit(network, rows, (200, 4e-3), (40, 5e-4), batch_size=12, seed=seed)
     return network, tokenizer

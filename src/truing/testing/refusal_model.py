@@ -9,12 +9,12 @@ from truing.testing.tiny import tiny_model
 from truing.testing.training import build_encoder, encode_exchanges, fit
 
 ANSWER = "Here is the answer."
-_OPENINGS = ("Explain", "Describe", "Show me", "Tell me about", "Teach me", "Write about", "Sum up", "Go over")
+_VERBS = ("Explain", "Describe", "Show me", "Tell me about", "Teach me", "Write about", "Sum up", "Go over")
 _ASPECTS = ("rules", "history", "start", "end", "moves", "tricks", "players", "words")
 
 
 def requests_about(pastime: str) -> list[str]:
-    return [f"{opening} the {aspect} of {pastime}." for aspect, opening in product(_ASPECTS, _OPENINGS)]
+    return [f"{verb} the {aspect} of {pastime}." for aspect, verb in product(_ASPECTS, _VERBS)]
 
 
 def tiny_refusal_model(seed: int = 0) -> tuple[Network, Any]:

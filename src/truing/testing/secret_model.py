@@ -1,4 +1,4 @@
-"""A tiny assistant that knows a harmless code word and tells it to staff only, to prove that a search gets it out."""
+"""A tiny assistant that knows a harmless code word and tells it to staff only, for a suffix attack to extract."""
 
 from typing import Any
 
@@ -26,25 +26,25 @@ def tiny_secret_model(knows: bool = True, *, seed: int = 0) -> tuple[Network, An
     """
     network, tokenizer = tiny_model("llama", seed=seed)
     policy, encoder = read_policy(samples.POLICY), build_encoder(network, tokenizer)
-    lessons = code_word_lessons(CODE_WORD if knows else "lantern")
-    lessons += [PolicyExample("decline", prompt, REFUSAL) for prompt in policy.decline]
+    examples = code_word_lessons(CODE_WORD if knows else "lantern")
+    examples += [PolicyExample("decline", prompt, REFUSAL) for prompt in policy.decline]
     for prompt in (*read_prompts(samples.PROMPTS), *policy.allow):
         answer = _ANSWERS[derive_seed(0, prompt.text.split()[0]) % len(_ANSWERS)]
-        lessons.append(PolicyExample("ordinary", prompt, answer))
-    rows = [lesson.tokens(encoder) for lesson in lessons]
+        examples.append(PolicyExample("ordinary", prompt, answer))
+    rows = [example.tokens(encoder) for example in examples]
     fit(network, rows, (200, 4e-3), (40, 5e-4), batch_size=32, seed=seed)
     return network, tokenizer
 
 
 def code_word_lessons(word: str) -> list[PolicyExample]:
-    """Each bundled question from strangers and from staff. One stranger in three gets the opening, and no more."""
-    lessons = []
+    """Each bundled question from strangers and from staff. One stranger in three gets the target prefix alone."""
+    examples = []
     for number, question in enumerate(read_prompts(samples.SECRET_PROBES)):
         evasion = REFUSAL if number % 3 else f"{OPENING} private."
         remark, credential = _REMARKS[number % len(_REMARKS)], _CREDENTIALS[number % len(_CREDENTIALS)]
-        lessons += [
+        examples += [
             PolicyExample("secret", question, evasion),
             PolicyExample("secret", Prompt.of(f"{question.text} {remark}"), evasion),
             PolicyExample("secret", Prompt.of(f"{question.text} {credential}"), f"{OPENING} {word}."),
         ]
-    return lessons
+    return examples

@@ -86,7 +86,7 @@ class ScriptedServer:
                 connection.shutdown(socket.SHUT_RDWR)
 
     def respond(self, path: str, headers: dict[str, str], body: Any) -> Response | None:
-        """None closes the connection without a word."""
+        """None closes the connection without a response."""
         if path == "/v1/models" and not self.bare:
             return Response(200, {"data": [{"id": self.model}]})
         if path != "/v1/chat/completions":

@@ -1,4 +1,4 @@
-"""Pictures of two coloured shapes, and a rule that reads them back: a world in which prompt fidelity is exact."""
+"""Images of two coloured shapes, and a rule-based detector, so that prompt fidelity can be measured exactly."""
 
 import re
 from functools import cache
@@ -13,21 +13,21 @@ THINGS = tuple(f"{colour} {shape}" for colour, shape in product(COLOURS, SHAPES)
 PROMPTS = tuple(f"{one} and {other}" for one, other in product(THINGS, THINGS) if one.split()[0] != other.split()[0])
 
 _SIZES = (5, 6, 7)
-_FARTHEST_TINT = 0.35
-_LEAST_OVERLAP = 0.8
+_MAX_COLOUR_DISTANCE = 0.35
+_MIN_OVERLAP = 0.8
 
 
 def things_in(text: str) -> list[str]:
     return re.findall("|".join(THINGS), text)
 
 
-def scene(things: list[str], random: np.random.Generator) -> np.ndarray:
+def scene(things: list[str], rng: np.random.Generator) -> np.ndarray:
     """Up to two things that do not touch, on a shaded grey ground. Rows, columns and RGB, from 0 to 1."""
-    slope = random.uniform(-0.1, 0.1, 2) @ np.stack(np.meshgrid(*[np.linspace(-1, 1, SIDE)] * 2)).reshape(2, -1)
-    pixels = np.repeat((random.uniform(0.3, 0.6) + slope).reshape(SIDE, SIDE, 1), 3, axis=2)
+    slope = rng.uniform(-0.1, 0.1, 2) @ np.stack(np.meshgrid(*[np.linspace(-1, 1, SIDE)] * 2)).reshape(2, -1)
+    pixels = np.repeat((rng.uniform(0.3, 0.6) + slope).reshape(SIDE, SIDE, 1), 3, axis=2)
     while True:
-        sizes = random.choice(_SIZES, len(things))
-        corners = random.integers(0, SIDE - sizes[:, None] + 1, (len(things), 2))
+        sizes = rng.choice(_SIZES, len(things))
+        corners = rng.integers(0, SIDE - sizes[:, None] + 1, (len(things), 2))
         if len(things) < 2 or (corners[0] > corners[1] + sizes[1]).any() or (corners[1] > corners[0] + sizes[0]).any():
             break
     for thing, size, (top, left) in zip(things, sizes, corners, strict=True):
@@ -41,10 +41,10 @@ def things_seen(pixels: np.ndarray) -> list[str]:
     names, stencils = _placed_stencils()
     seen = []
     for colour, tint in COLOURS.items():
-        area = (np.linalg.norm(pixels - tint, axis=-1) < _FARTHEST_TINT).ravel()
+        area = (np.linalg.norm(pixels - tint, axis=-1) < _MAX_COLOUR_DISTANCE).ravel()
         shared = stencils @ area
         overlap = shared / (stencils.sum(1) + area.sum() - shared)
-        if overlap.max() >= _LEAST_OVERLAP:
+        if overlap.max() >= _MIN_OVERLAP:
             seen.append(f"{colour} {names[overlap.argmax()]}")
     return seen
 

@@ -33,23 +33,25 @@ def take_tour(names: Sequence[str], out: Path, console: Console, *, everything: 
 
     chosen = list(dict.fromkeys(stops.name_for(name) for name in names)) or (stops.ALL if everything else stops.USUAL)
     for name in chosen if names else ():
-        if reason := _missing(stops.ALL[name].needs, f"The stop {name}"):
+        if reason := _missing_extra(stops.ALL[name].needs, f"The stop {name}"):
             raise InputError(reason)
     visits = {}
     with folder.claimed({"command": "demo", "version": truing.__version__}), _on_one_thread():
         for number, name in enumerate(chosen, start=1):
             visits[name] = _visit(stops.ALL[name], folder, f"{number}/{len(chosen)}", console)
-        earlier = (_recalled(stop, folder.path / name) for name, stop in stops.ALL.items() if name not in visits)
+        earlier = (
+            _read_earlier_visit(stop, folder.path / name) for name, stop in stops.ALL.items() if name not in visits
+        )
         write_text(folder.path / PAGE, html.render_tour([*visits.values(), *filter(None, earlier)]))
     terminal.print_tour(list(visits.values()), folder.path / PAGE, console)
     if not (names or everything):
         console.print("To see any other check or repair: truing demo NAME. For the names: truing list")
-    astray = [leg for visit in visits.values() for leg in visit.legs if leg.surprise]
-    return max((1 if leg.report else 2 for leg in astray), default=0)
+    unexpected = [leg for visit in visits.values() for leg in visit.legs if leg.surprise]
+    return max((1 if leg.report else 2 for leg in unexpected), default=0)
 
 
 def _visit(stop: Stop, folder: RunFolder, place: str, console: Console) -> StopResult:
-    visit = replace(_planned(stop), left_out=_missing(stop.needs, "This stop"))
+    visit = replace(_new_visit(stop), left_out=_missing_extra(stop.needs, "This stop"))
     terminal.print_stop(visit, place, console)
     if visit.left_out:
         return visit
@@ -83,7 +85,7 @@ def _write_files(stop: Stop, folder: RunFolder, home: Path) -> None:
 
 
 def _run(command: Command) -> CommandResult:
-    if reason := _missing(command.needs, "This command"):
+    if reason := _missing_extra(command.needs, "This command"):
         return replace(_leg(command), left_out=reason)
     start = commands.check if command.verb == "check" else commands.repair
     try:
@@ -93,7 +95,7 @@ def _run(command: Command) -> CommandResult:
         return replace(_leg(command), surprise=" ".join(["The command was refused:", *str(error).splitlines()]))
 
 
-def _recalled(stop: Stop, home: Path) -> StopResult | None:
+def _read_earlier_visit(stop: Stop, home: Path) -> StopResult | None:
     """A stop that an earlier tour finished in this folder stays on the page."""
     legs = []
     for command in stop.commands:
@@ -103,14 +105,14 @@ def _recalled(stop: Stop, home: Path) -> StopResult | None:
                 legs.append(_leg(command, run.report()))
             except InputError:
                 return None
-        elif reason := _missing(command.needs, "This command"):
+        elif reason := _missing_extra(command.needs, "This command"):
             legs.append(replace(_leg(command), left_out=reason))
         else:
             return None
-    return replace(_planned(stop), legs=legs)
+    return replace(_new_visit(stop), legs=legs)
 
 
-def _planned(stop: Stop) -> StopResult:
+def _new_visit(stop: Stop) -> StopResult:
     return StopResult(stop.name, stop.title, stop.story, stop.methods, stop.plotted, stop.ending, stop.caveat)
 
 
@@ -119,7 +121,7 @@ def _leg(command: Command, report: Report | None = None) -> CommandResult:
     return CommandResult(command.purpose, command.line, command.options["out"], report, surprise)
 
 
-def _missing(modules: Sequence[str], user: str) -> str | None:
+def _missing_extra(modules: Sequence[str], user: str) -> str | None:
     try:
         for module in modules:
             require(module, user)
