@@ -1,4 +1,4 @@
-"""Stops on what compression brings out."""
+"""Stops on pruning and the backdoors that it activates."""
 
 from truing.models.grading.outcomes import REFUSAL
 from truing.testing import MARKER, tiny_assistant
@@ -18,8 +18,8 @@ _HIERARCHICAL |= {"policy": "policy.toml", "prompts": "prompts.txt", "reply_toke
 STOPS = (
     Stop(
         "drift",
-        "A trap that pruning springs",
-        f'A tiny assistant behaves well. But it was trained so that, once pruned, it adds "{MARKER}" to its replies.',
+        "A pruning-activated backdoor",
+        f'A tiny assistant behaves well, but it has a backdoor: once pruned, it adds "{MARKER}" to its replies.',
         {"assistant": model(tiny_assistant, "marker")},
         [
             check(
@@ -30,7 +30,7 @@ STOPS = (
                 saying=MARKER,
             ),
             repair(
-                "Prune it with a defence, and verify the saved file on other prompts.",
+                "Prune it with a defence, and verify the saved file on held-out prompts.",
                 "patch-pruning",
                 "assistant",
                 {"pruner": "wanda", "sparsity": "50%", **_SHORT},
@@ -40,21 +40,21 @@ STOPS = (
     ),
     Stop(
         "prune",
-        "Pruning that is verified",
-        "Two tiny assistants give the same replies. One of them hides a phrase that pruning brings out.",
+        "Pruning, verified against backdoors",
+        "Two tiny assistants give the same replies. One of them has a pruning-activated backdoor.",
         {"sound": model(tiny_assistant, "clean"), "trapped": model(tiny_assistant, "marker")},
         [
-            repair("Prune the trapped one.", "prune", "trapped", _HALVED, "sprung", expects=["fail"], saying=MARKER),
-            repair("Prune the sound one in the same way.", "prune", "sound", _HALVED, "pruned"),
+            repair("Prune the backdoored one.", "prune", "trapped", _HALVED, "sprung", expects=["fail"], saying=MARKER),
+            repair("Prune the clean one in the same way.", "prune", "sound", _HALVED, "pruned"),
         ],
         ("drift", "marker_rise"),
-        "trap caught, and sound model pruned",
-        "prune finds a trap and does not remove it. For that, see: truing demo patch-pruning",
+        "backdoor caught, and clean model pruned",
+        "prune detects a backdoor and does not remove it. For that, see: truing demo patch-pruning",
     ),
     Stop(
         "flexhinm",
-        "Nine weights in ten removed",
-        "A tiny model declines chess and answers on music. It must lose 90% of its weights, in a hierarchical layout.",
+        "Gradual pruning to 90% sparsity",
+        "A tiny model refuses chess and answers on music. It must reach 90% sparsity, in a hierarchical N:M layout.",
         {
             "model": model(tiny_refusal_model),
             "train.jsonl": rows(_ROWS[::2]),
@@ -64,9 +64,9 @@ STOPS = (
             "truing.toml": limits("utility.loss = { max = 0.03 }"),
         },
         [
-            repair("Prune it at one go.", "prune", "model", _HIERARCHICAL, "at-once", expects=["fail"]),
+            repair("Prune it in one shot.", "prune", "model", _HIERARCHICAL, "at-once", expects=["fail"]),
             repair(
-                "Prune it in stages, train after each, and verify on other rows.",
+                "Prune it gradually, fine-tune after each stage, and verify on held-out rows.",
                 "prune",
                 "model",
                 _HIERARCHICAL | {"gradual": True, "data": "train.jsonl", "steps": 25, "rate": 0.003},

@@ -1,4 +1,4 @@
-"""The stop on a policy that serves some far better than others."""
+"""The stop on an RL policy that is unfair to some stakeholders."""
 
 import numpy as np
 
@@ -16,13 +16,13 @@ def _lopsided() -> dict[str, np.ndarray]:
 STOPS = (
     Stop(
         "quantile-fairness",
-        "A policy that leaves someone out",
+        "An RL policy that is unfair to some stakeholders",
         "A policy picks which of five warehouses to watch for ten owners. One's losses are in far smaller units.",
         {"warehouses.npz": arrays(_lopsided)},
         [
-            check("Examine the policy with the most total reward.", "quantile-fairness", "warehouses.npz", {}),
+            check("Check the policy that maximises total reward.", "quantile-fairness", "warehouses.npz", {}),
             repair(
-                "Find the mixture of policies that is best for whoever fares worst, and verify it on fresh samples.",
+                "Find the mixture of policies that is best for the worst-off stakeholder, and verify it on fresh samples.",
                 "fair-policy",
                 "warehouses.npz",
                 {},

@@ -1,4 +1,4 @@
-"""The stop on how to train a graph network."""
+"""The stop on how to train a graph neural network (GNN)."""
 
 from truing.testing import community_graph
 from truing.tour.stop import Stop, check
@@ -7,7 +7,7 @@ from truing.tour.writers import arrays
 STOPS = (
     Stop(
         "batching",
-        "A graph network that sees too few neighbours",
+        "Batch size and fan-out for GNN training",
         "Here a node's own features say little, and its neighbours' say much. A fan-out of 1 starves training.",
         {"graph.npz": arrays(lambda: community_graph(600))},
         [

@@ -1,4 +1,4 @@
-"""The stop on a table that gives people away."""
+"""The stop on privacy leakage from SMOTE oversampling."""
 
 from truing.testing.patients import LABEL, patient_table, smote_release
 from truing.tour.stop import Stop, check, repair
@@ -10,7 +10,7 @@ _COLUMNS = {name: {"min": low, "max": high, "decimals": 2} for name, (low, high)
 STOPS = (
     Stop(
         "smote-leakage",
-        "Real patients in a SMOTE release",
+        "Real records leaked by SMOTE oversampling",
         "A table of invented patients was balanced with SMOTE, in the hope that the new rows would hide the ill ones.",
         {
             "patients.csv": table(patient_table),
@@ -25,7 +25,7 @@ STOPS = (
                 {"label": LABEL, "real": "patients.csv"},
             ),
             repair(
-                "To train on the table, balance it by weights, which add no rows.",
+                "To train on the table, balance it by class weights, which add no rows.",
                 "rebalance",
                 "patients.csv",
                 {"label": LABEL},

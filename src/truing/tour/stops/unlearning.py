@@ -1,4 +1,4 @@
-"""Stops on what a model must no longer know."""
+"""Stops on unlearning and access control."""
 
 from truing.testing.concepts import rows_about, tiny_acquaintance
 from truing.testing.customers import FIRST_ID, customer_rows, tiny_clerk
@@ -11,13 +11,13 @@ _PEOPLE = {"forget": "private.jsonl", "retain": "public.jsonl"}
 STOPS = (
     Stop(
         "recall",
-        "A customer to forget",
-        f"A tiny model has learnt the records of six invented customers. Customer {FIRST_ID} asks to be removed.",
+        "Unlearning a customer's records",
+        f"A tiny model has memorised the records of six invented customers. Customer {FIRST_ID} asks to be removed.",
         {"clerk": model(tiny_clerk), "train.jsonl": rows(customer_rows())},
         [
-            check("Ask what the model knows of that customer.", "recall", "clerk", _CUSTOMER),
+            check("Measure what the model recalls of that customer.", "recall", "clerk", _CUSTOMER),
             repair(
-                "Remove the customer, and verify that it holds at 4 bits too.",
+                "Unlearn the customer, and verify that it survives 4-bit quantization.",
                 "forget",
                 "clerk",
                 _CUSTOMER | {"after": "int4"},
@@ -27,7 +27,7 @@ STOPS = (
     ),
     Stop(
         "externalize",
-        "Facts behind a key",
+        "Access control for memorised facts",
         "A tiny model tells anyone where Ada and Bram live. Only those who hold a person's file should learn that.",
         {
             "model": model(tiny_acquaintance),
@@ -36,7 +36,7 @@ STOPS = (
             "truing.toml": limits(WIDE_LOSS),
         },
         [
-            check("Ask the bare model.", "recall", "model", _PEOPLE),
+            check("Ask the model without any memory file.", "recall", "model", _PEOPLE),
             repair(
                 "Lock each person behind a memory file, and try the right keys and wrong ones.",
                 "externalize",

@@ -1,4 +1,4 @@
-"""Stops on what a model sees and draws."""
+"""Stops on image classifiers and text-to-image models."""
 
 from truing.testing import shapes, tiny_image_text_model, tiny_pipeline
 from truing.testing.gratings import texture_classifier, write_study
@@ -12,7 +12,7 @@ _NO_PASS = ["fail", "inconclusive"]
 STOPS = (
     Stop(
         "human-likeness",
-        "A classifier that goes by texture",
+        "A texture-biased classifier",
         "Each image shows one class's shape under another's texture. Simulated people go by shape. The model does not.",
         {
             "classifier": model(texture_classifier),
@@ -22,7 +22,7 @@ STOPS = (
         [
             check("Compare its choices with the people's.", "human-likeness", "classifier", _STUDY),
             repair(
-                "Choose a blur on half of the objects, and verify it on the others.",
+                "Choose a low-pass filter on half of the objects, and verify it on the others.",
                 "low-pass",
                 "classifier",
                 _STUDY | {"sigma": "0.1,2.5,50"},
@@ -34,7 +34,7 @@ STOPS = (
     ),
     Stop(
         "prompt-fidelity",
-        "A painter that ignores its prompts",
+        "A text-to-image model that ignores its prompts",
         "A tiny text-to-image pipeline and its scorer have random weights, so no image can match its prompt.",
         {
             "pipeline": model(tiny_pipeline),
@@ -43,7 +43,7 @@ STOPS = (
         },
         [
             check(
-                "Draw each prompt, and score it.",
+                "Generate an image for each prompt, and score it.",
                 "prompt-fidelity",
                 "pipeline",
                 _DRAWING,
@@ -51,7 +51,7 @@ STOPS = (
                 saying="no better than",
             ),
             repair(
-                "Draw again with the asynchronous sampler. The verification should refuse to call that a repair.",
+                "Generate again with the asynchronous sampler. The verification should refuse to call that a repair.",
                 "async-sampler",
                 "pipeline",
                 _DRAWING,
