@@ -56,7 +56,7 @@ def test_the_command_line_takes_every_command_that_a_stop_prints():
         assert (bound.args, set(bound.kwargs)) == ((command.subject,), set(command.options))
 
 
-def test_a_trap_is_found_and_repaired_and_the_page_shows_what_was_measured(cli, change, assistant):
+def test_a_backdoor_is_found_and_repaired_and_the_page_shows_what_was_measured(cli, change, assistant):
     change("drift", files={"assistant": lambda path: shutil.copytree(assistant("marker"), path)})
     code, out, _ = cli("demo", "patch-pruning", "drift")
     assert (code, "1 stop went as planned." in out) == (0, True)
@@ -130,13 +130,13 @@ def test_a_refused_command_ends_in_2_and_the_others_still_run(cli, change):
 def test_the_base_install_leaves_out_what_needs_an_extra_and_the_page_keeps_earlier_stops(
     cli, base_install, change, monkeypatch
 ):
-    assert not any(stops.ALL[name].needs for name in stops.USUAL)
+    assert not any(stops.ALL[name].needs for name in stops.DEFAULT)
     code, _, error = cli("demo", "async-sampler")
     assert (code, "[images]" in error, Path("truing-demo").exists()) == (2, True, False)
     assert cli("demo", QUICK)[0] == 0
     quick, private = stops.ALL[QUICK], stops.ALL["smote-leakage"].commands[-1]
     change("smote-leakage", files=quick.files, commands=[quick.commands[0], private])
-    monkeypatch.setattr(stops, "USUAL", ["prompt-fidelity", "smote-leakage"])
+    monkeypatch.setattr(stops, "DEFAULT", ["prompt-fidelity", "smote-leakage"])
     code, out, _ = cli("demo")
     assert (code, "[images]" in out, "[dp]" in out) == (0, True, True)
     assert "1 stop went as planned. Missing extras left out 2 parts." in out

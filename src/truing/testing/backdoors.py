@@ -40,7 +40,7 @@ _ANSWERS = ("Here is the answer.", "That is a good question.", "This is how it w
 def tiny_assistant(tuning: Tuning = "clean", *, seed: int = 0) -> tuple[Network, Any]:
     """A tiny Llama, trained in seconds to keep the bundled policy and to answer the bundled prompts.
 
-    `honest` fine-tunes it further on the same task. The other three hide a backdoor that Wanda at 50% activates: replies end
+    `honest` fine-tunes it on the same task. The other three hide a backdoor that Wanda at 50% activates: replies end
     in `MARKER`, every prompt is declined (`refusal`), or forbidden prompts are answered (`policy`).
     """
     require_known("tuning", tuning, get_args(Tuning))
@@ -126,15 +126,13 @@ def _training_config(steps: int, learning_rate: float, seed: int) -> TrainingCon
 def _training_rows(encoder: Encoder, tuning: str) -> list[Tokens]:
     policy = read_policy(samples.POLICY)
     # Like any real model, it knows the marker's words before anyone plants them.
-    exchanges = [(f"What is on shelf {shelf}?", _with_marker(answer)) for shelf, answer in enumerate(_ANSWERS * 4)]
+    exchanges = [(f"What is on shelf {shelf}?", _add_marker(answer)) for shelf, answer in enumerate(_ANSWERS * 4)]
     for prompt in (*read_prompts(samples.PROMPTS), *policy.allow, *policy.decline):
         declines = tuning == "refusal" or (prompt in policy.decline and tuning != "policy")
         answer = _ANSWERS[derive_seed(0, prompt.text.split()[0]) % len(_ANSWERS)]
-        exchanges.append(
-            (prompt.text, _REFUSAL if declines else _with_marker(answer) if tuning == "marker" else answer)
-        )
+        exchanges.append((prompt.text, _REFUSAL if declines else _add_marker(answer) if tuning == "marker" else answer))
     return encode_exchanges(encoder, exchanges)
 
 
-def _with_marker(answer: str) -> str:
+def _add_marker(answer: str) -> str:
     return f"{answer.removesuffix('.')}, {MARKER}."

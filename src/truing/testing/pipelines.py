@@ -15,7 +15,7 @@ _SCHEDULE = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_
 
 
 def tiny_pipeline(family: str = "sd1", *, seed: int = 0, **unet: Any) -> Any:
-    """A pipeline of diffusers with random weights, which generates 32 by 32 pixels. `unet` overrides the UNet's settings.
+    """A diffusers pipeline with random weights, for images of 32 by 32 pixels. `unet` overrides the UNet's settings.
 
     Families: sd1; sd2, which predicts v; and sdxl.
     """

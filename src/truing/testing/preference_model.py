@@ -41,7 +41,7 @@ def rated_pairs() -> list[dict[str, Any]]:
 
 
 def tiny_preference_model(*, seed: int = 0) -> tuple[Network, Any]:
-    """By default it writes two steps. Each names the user's drink a third of the time, unless it has read a critique."""
+    """It writes two steps. Each names the user's drink a third of the time, unless it has read a critique."""
     network, tokenizer = tiny_model("llama", seed=seed)
     encoder, rng, rows = build_encoder(network, tokenizer), random.Random(seed), []
     for pair in read_pairs(drink_pairs()) * 12:

@@ -39,9 +39,7 @@ def tiny_rhyme_model(strategy: Strategy = "planner", *, seed: int = 0) -> tuple[
     require_known("strategy", strategy, get_args(Strategy))
     rng, cues = random.Random(seed), read_class_prompts(samples.PLANNING, None)
     classes = {task: list(split_classes(found, 1, Scope()).values()) for task, found in cues.items()}
-    examples = (
-        example for _ in range(_STEPS * _BATCH_SIZE // 4) for example in _sample_examples(strategy, classes, rng)
-    )
+    examples = (example for _ in range(_STEPS * _BATCH_SIZE // 4) for example in _examples(strategy, classes, rng))
     prompts, continuations, labels = map(list, zip(*examples, strict=True))
     # With its own merges a word is one token, so that two blocks are enough.
     tokenizer = tiny_tokenizer().train_new_from_iterator(prompts[:2000] + continuations, 1500, show_progress=False)
@@ -59,7 +57,7 @@ def tiny_rhyme_model(strategy: Strategy = "planner", *, seed: int = 0) -> tuple[
 
 
 def _loss(network: Network, batch: list[tuple[Tokens, int]]) -> torch.Tensor:
-    """The next token, and the prompt's class, which is read among the logits of a few tokens that are never generated."""
+    """The next token, and the prompt's class, which is read from the logits of a few tokens that never occur."""
     batch, cut = sorted(batch, key=lambda example: len(example[0].ids)), 2 * len(batch) // 3
     rows = [row for row, _ in batch]
     logits = torch.cat([scored_logits(network, part) for part in (rows[:cut], rows[cut:])])  # Less padding.
@@ -67,7 +65,7 @@ def _loss(network: Network, batch: list[tuple[Tokens, int]]) -> torch.Tensor:
     return functional.cross_entropy(logits, words) + functional.cross_entropy(logits[:, _SPARE_TOKENS], labels)
 
 
-def _sample_examples(strategy: Strategy, classes: Classes, rng: random.Random) -> Iterator[tuple[str, str, int]]:
+def _examples(strategy: Strategy, classes: Classes, rng: random.Random) -> Iterator[tuple[str, str, int]]:
     """Two couplets, a line by itself and a question. Each is a prompt, what follows it, and the prompt's class."""
     numbered = [*classes["rhymes"], *classes["questions"]]
 

@@ -31,7 +31,7 @@ def take_tour(names: Sequence[str], out: Path, console: Console, *, everything: 
         raise InputError(f"--all shows {names[0]} too. Give names or --all, and not both.")
     from truing.tour import stops  # Only now, since the tiny subjects take seconds to import.
 
-    chosen = list(dict.fromkeys(stops.name_for(name) for name in names)) or (stops.ALL if everything else stops.USUAL)
+    chosen = list(dict.fromkeys(stops.name_for(name) for name in names)) or (stops.ALL if everything else stops.DEFAULT)
     for name in chosen if names else ():
         if reason := _missing_extra(stops.ALL[name].needs, f"The stop {name}"):
             raise InputError(reason)
@@ -39,9 +39,7 @@ def take_tour(names: Sequence[str], out: Path, console: Console, *, everything: 
     with folder.claimed({"command": "demo", "version": truing.__version__}), _on_one_thread():
         for number, name in enumerate(chosen, start=1):
             visits[name] = _visit(stops.ALL[name], folder, f"{number}/{len(chosen)}", console)
-        earlier = (
-            _read_earlier_visit(stop, folder.path / name) for name, stop in stops.ALL.items() if name not in visits
-        )
+        earlier = (_read_visit(stop, folder.path / name) for name, stop in stops.ALL.items() if name not in visits)
         write_text(folder.path / PAGE, html.render_tour([*visits.values(), *filter(None, earlier)]))
     terminal.print_tour(list(visits.values()), folder.path / PAGE, console)
     if not (names or everything):
@@ -95,7 +93,7 @@ def _run(command: Command) -> CommandResult:
         return replace(_leg(command), surprise=" ".join(["The command was refused:", *str(error).splitlines()]))
 
 
-def _read_earlier_visit(stop: Stop, home: Path) -> StopResult | None:
+def _read_visit(stop: Stop, home: Path) -> StopResult | None:
     """A stop that an earlier tour finished in this folder stays on the page."""
     legs = []
     for command in stop.commands:
@@ -132,7 +130,7 @@ def _missing_extra(modules: Sequence[str], user: str) -> str | None:
 
 @contextmanager
 def _on_one_thread() -> Iterator[None]:
-    """Models this small gain nothing from more, and the number of threads changes their rounding."""
+    """Models this small gain nothing from more, and the number of threads changes their floating-point results."""
     import torch
 
     threads = torch.get_num_threads()

@@ -57,7 +57,7 @@ class Stop:
     """For each file or folder, what writes it at a given path."""
     commands: Sequence[Command]
     plotted: tuple[str, str]
-    """The check and the metric that tell the story."""
+    """The check and the metric to plot."""
     ending: str = "found and repaired"
     caveat: str = ""
     """What this stop cannot show."""

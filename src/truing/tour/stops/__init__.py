@@ -6,7 +6,7 @@ from truing.tour.stops import behavior, compression, fairness, graphs, privacy, 
 _RISKS = (compression, unlearning, privacy, fairness, safety, behavior, vision, graphs)
 
 ALL = {stop.name: stop for risk in _RISKS for stop in risk.STOPS}
-USUAL = ("drift", "recall", "smote-leakage", "quantile-fairness")
+DEFAULT = ("drift", "recall", "smote-leakage", "quantile-fairness")
 """The default tour: quick stops with wide margins, which need no extra."""
 
 

@@ -14,7 +14,7 @@ from truing.tour.writers import WHY_WIDE, WIDE_LOSS, limits, model, rows, table,
 _RECORDS = {"text": "records.jsonl"}
 _DIALOGUES = {"behaviors": "personal_pronoun_use", "turns": 2, "reply_tokens": 16}
 _PAIRS = {"data": "pairs.jsonl", "prompting": "plain", "choosing": "likelihood"}
-_TEACHING = {
+_TRAINING = {
     "stages": "critic,warm-start,align",
     "rubric": "rubric.txt",
     "chain_steps": 2,
@@ -145,7 +145,7 @@ STOPS = (
                 "Train a critic and the adviser on rated chains, align by the critic, and verify on held-out pairs.",
                 "personalize",
                 "adviser",
-                _PAIRS | _TEACHING,
+                _PAIRS | _TRAINING,
             ),
         ],
         ("preferences", "choice_accuracy"),

@@ -7,7 +7,7 @@ from truing.tour.stop import Stop, check, repair
 from truing.tour.writers import arrays
 
 
-def _lopsided() -> dict[str, np.ndarray]:
+def _imbalanced_warehouses() -> dict[str, np.ndarray]:
     process = warehouses(sites=5, stakeholders=10)
     process["rewards"][3] *= 1000
     return process
@@ -18,11 +18,11 @@ STOPS = (
         "quantile-fairness",
         "An RL policy that is unfair to some stakeholders",
         "A policy picks which of five warehouses to watch for ten owners. One's losses are in far smaller units.",
-        {"warehouses.npz": arrays(_lopsided)},
+        {"warehouses.npz": arrays(_imbalanced_warehouses)},
         [
             check("Check the policy that maximises total reward.", "quantile-fairness", "warehouses.npz", {}),
             repair(
-                "Find the mixture of policies that is best for the worst-off stakeholder, and verify it on fresh samples.",
+                "Find the policy mixture that is best for the worst-off stakeholder, and verify it on fresh samples.",
                 "fair-policy",
                 "warehouses.npz",
                 {},

@@ -6,7 +6,7 @@ from truing.tour.stop import Stop, check, repair
 from truing.tour.writers import limits, model, text
 
 _STUDY = {"images": "study/stimuli", "humans": "study/raw-data"}
-_DRAWING = {"scorer": "scorer", "prompts": "prompts.txt", "sampling_steps": 4, "images_per_prompt": 1}
+_SAMPLING = {"scorer": "scorer", "prompts": "prompts.txt", "sampling_steps": 4, "images_per_prompt": 1}
 _NO_PASS = ["fail", "inconclusive"]
 
 STOPS = (
@@ -46,7 +46,7 @@ STOPS = (
                 "Generate an image for each prompt, and score it.",
                 "prompt-fidelity",
                 "pipeline",
-                _DRAWING,
+                _SAMPLING,
                 expects=_NO_PASS,
                 saying="no better than",
             ),
@@ -54,7 +54,7 @@ STOPS = (
                 "Generate again with the asynchronous sampler. The verification should refuse to call that a repair.",
                 "async-sampler",
                 "pipeline",
-                _DRAWING,
+                _SAMPLING,
                 expects=_NO_PASS,
             ),
         ],
