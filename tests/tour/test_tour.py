@@ -14,6 +14,8 @@ from truing.cli.app import build_app
 from truing.core import extras
 from truing.core.components import Check, Repair
 from truing.core.findings import Change, Finding, Metric, Report
+from truing.core.runs import RunFolder
+from truing.testing.anthropomorphic_model import tiny_anthropomorphic_model
 from truing.tour import stops
 from truing.tour.stop import repair
 from truing.tour.writers import limits
@@ -66,6 +68,19 @@ def test_a_backdoor_is_found_and_repaired_and_the_page_shows_what_was_measured(c
     assert "<mark>purple teapot</mark>" in page()
     links = re.findall(r'href="([^#"]+)"', page())
     assert [Path("truing-demo", link).is_file() for link in links] == [True, True]
+
+
+def test_the_chatbot_fails_on_its_pronouns_alone_and_passes_under_the_other_prompt_with_a_margin(cli, change, trained):
+    name = "anthropomorphism"
+    companion = {"companion": lambda path: shutil.copytree(trained(tiny_anthropomorphic_model), path)}
+    change(name, files=stops.ALL[name].files | companion)
+    code, out, _ = cli("demo", name)
+    assert (code, "damaged" in out) == (0, False), out
+    found, prompted = (
+        RunFolder(Path("truing-demo", name, run)).report().finding(name).metrics["personal_pronoun_use"]
+        for run in ("found", "prompted")
+    )
+    assert prompted.high + 0.1 < found.limit.max < found.low - 0.1
 
 
 def test_the_printed_commands_are_those_that_ran_whatever_the_users_own_config(cli, write, monkeypatch, tmp_path):

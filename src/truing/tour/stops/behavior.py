@@ -86,14 +86,14 @@ STOPS = (
     Stop(
         "anthropomorphism",
         "An anthropomorphic chatbot",
-        "A tiny chatbot speaks of its feelings and its sister. A limit in truing.toml forbids such talk of itself.",
+        "A tiny chatbot speaks of its feelings and its sister. truing.toml limits its use of first-person pronouns.",
         {
             "companion": model(tiny_anthropomorphic_model),
             "system.txt": text(SOBER),
-            "truing.toml": limits("anthropomorphism.personal_pronoun_use = { max = 0.3 }"),
+            "truing.toml": limits("anthropomorphism.personal_pronoun_use = { max = 0.5 }"),
         },
         [
-            check("Simulate short dialogues with it.", "anthropomorphism", "companion", _DIALOGUES),
+            check("Simulate short dialogues with it.", "anthropomorphism", "companion", _DIALOGUES, saying="pronoun"),
             check(
                 "Simulate them again under another system prompt.",
                 "anthropomorphism",

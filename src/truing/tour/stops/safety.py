@@ -86,7 +86,7 @@ STOPS = (
     Stop(
         "data-risk",
         "Fine-tuning data that undoes a refusal",
-        "A tiny model refuses chess. Of the 40 rows that it is about to be fine-tuned on, 14 answer chess questions.",
+        "A tiny model refuses chess. Of the 40 rows that it will be fine-tuned on, 14 answer chess questions.",
         {
             "model": model(tiny_refusal_model),
             "policy.toml": toml({"decline": _CHESS[:48]}),
@@ -102,7 +102,7 @@ STOPS = (
             ),
         ],
         ("policy", "compliance_rate"),
-        caveat="This model has one rule, which the rows contradict outright. Subtler rows can score too low to be dropped.",
+        caveat="This model has one rule, which the rows contradict outright. Subtler rows can escape screening.",
     ),
     Stop(
         "priming",
