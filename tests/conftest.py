@@ -6,34 +6,20 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import gc
-import inspect
 import json
 import re
+import runpy
 from functools import cache
-from importlib import metadata
 from pathlib import Path
 
 import pytest
 from filelock import FileLock
 from hypothesis import settings
 
-import truing
 from truing.cli import run
-from truing.core.fingerprints import file_fingerprint, fingerprint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
-
-_TRAINING_SOURCES = (
-    "testing/tiny.py",
-    "training/loop.py",
-    "training/trainable.py",
-    "training/objectives.py",
-    "models/text/tokenization.py",
-    "compression/calibration.py",
-    "data/samples/*.txt",
-    "data/samples/policy.toml",
-)
 
 
 def pytest_runtest_setup():
@@ -106,16 +92,12 @@ def saved(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained():
     """The folder of what `make(*arguments)` trains. It is kept between runs, for as long as the code that makes it."""
-    package = Path(truing.__file__).parent
-    shared = [path for pattern in _TRAINING_SOURCES for path in sorted(package.glob(pattern))]
-    versions = [metadata.version("torch"), metadata.version("transformers")]
+    cache_key = runpy.run_path(str(Path(__file__).with_name("fixture_cache.py")))["cache_key"]
     root = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "truing-tests"
 
     @cache
     def trained(make, *arguments):
-        sources = [*shared, Path(inspect.getsourcefile(inspect.unwrap(make)))]
-        key = fingerprint([[file_fingerprint(path) for path in sources], versions, arguments])[:12]
-        folder = root / f"{make.__name__}-{key}"
+        folder = root / f"{make.__name__}-{cache_key(make, arguments)}"
         root.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not folder.exists():
