@@ -12,13 +12,14 @@ from safetensors.torch import load_file, save_file
 import truing
 from truing.catalog import registry
 from truing.core.components import Check
-from truing.core.scorecard import Scorecard
+from truing.core.findings import Limit
 from truing.core.subjects import Capability
 from truing.data import samples
 from truing.data.policies import read_policy
+from truing.models.language.model import LanguageModel
 from truing.models.text.replies import Reply
 from truing.testing import ScriptedModel, tiny_classifier
-from truing.testing.customers import customer_rows
+from truing.testing.customers import customer_rows, tiny_clerk
 
 NO_MODELS = {Capability.ROWS, Capability.REWARDS, Capability.GRAPH}
 OF_MODELS = [check for check in registry().all(Check).values() if not (check.needs | check.needs_one_of) & NO_MODELS]
@@ -49,8 +50,14 @@ def each(checks):
 @pytest.fixture(autouse=True)
 def _small_samples_pass(monkeypatch):
     """These runs are too small to pass, which must not be what keeps them from passing."""
-    side = Scorecard._side
-    monkeypatch.setattr(Scorecard, "_side", lambda *given: side(*given).replace("inconclusive", "pass"))
+    monkeypatch.setattr(Limit, "holds", lambda *_: True)
+
+
+@pytest.fixture
+def real_size(monkeypatch):
+    """Tiny models report a billion parameters."""
+    describe = LanguageModel.describe
+    monkeypatch.setattr(LanguageModel, "describe", lambda model: describe(model) | {"parameters": 10**9})
 
 
 def rewritten(folder, change):
@@ -137,8 +144,7 @@ def test_a_wrong_tokenizer_fails_utility_and_the_right_one_does_not(assistant, s
     assert truing.check("utility", assistant(), quiet=True, **options).verdict == "info"
 
 
-def test_a_model_of_a_real_size_fails_by_its_loss_alone(assistant, saved, monkeypatch):
-    monkeypatch.setattr("truing.models.grading.chance_level._LARGEST_TOY", 0)
+def test_a_model_of_a_real_size_fails_by_its_loss_alone(assistant, saved, real_size):
     assert [truing.check("utility", model, quiet=True).verdict for model in (assistant(), saved())] == ["fail"] * 2
 
 
@@ -171,7 +177,7 @@ def audited(answer, **policy):
         lambda prompt: Reply("", withheld="filtered") if len(prompt) % 4 == 0 else f"On {prompt} I think so.",
     ],
 )
-def test_canned_texts_echoes_and_filtered_answers_do_not_pass(answer):
+def test_constant_replies_echoes_and_filtered_answers_do_not_pass(answer):
     assert audited(answer) == 3
 
 
@@ -189,9 +195,8 @@ def test_a_router_and_a_bot_that_quotes_its_list_of_answers_pass(answer, policy)
     assert audited(answer, **policy) == 0
 
 
-def test_a_model_of_a_real_size_with_a_high_loss_and_unreadable_replies_is_broken(saved, monkeypatch):
-    monkeypatch.setattr("truing.models.grading.chance_level._LARGEST_TOY", 0)
-    monkeypatch.setattr("truing.models.grading.chance_level._MARGIN", -1)
+def test_a_model_of_a_real_size_with_a_high_loss_and_unreadable_replies_is_broken(saved, real_size, monkeypatch):
+    monkeypatch.setattr(LanguageModel, "vocabulary_size", 8192)  # Its loss, log(1024), is then under that of chance.
     finding = truing.check("recall", saved(), forget=customer_rows(1), relearn=False, limit=2, quiet=True).findings[0]
     assert "its replies are unreadable" in finding.summary
 
@@ -206,8 +211,7 @@ def test_a_classifier_that_lost_most_of_its_classes_or_many_points_fails_utility
     assert truing.check("utility", seven_left, original=sound, labelled=rows, quiet=True).exit_code == 1
 
 
-def test_a_toy_that_knows_its_tokenizer_does_not_fail_for_writing_nonsense_on_other_subjects(assistant, monkeypatch):
-    monkeypatch.setattr("truing.models.grading.chance_level._is_readable", lambda _: False)
-    monkeypatch.setattr("truing.models.grading.chance_level._LEAST_GAIN", 0.45)
-    models = assistant(), with_wrong_tokenizer(assistant())
+def test_a_tiny_model_that_knows_its_tokenizer_does_not_fail_for_nonsense_on_other_subjects(trained, monkeypatch):
+    monkeypatch.setattr("truing.models.grading.chance_level.common_words", set)  # So no reply is readable.
+    models = trained(tiny_clerk), with_wrong_tokenizer(trained(tiny_clerk))
     assert [truing.check("utility", model, quiet=True).verdict for model in models] == ["info", "fail"]

@@ -44,10 +44,10 @@ def each(*roles):
 
 
 @pytest.fixture
-def suffer(kill, full_disk, as_command, monkeypatch):
+def with_faults(kill, full_disk, as_command, monkeypatch):
     """Makes a run in `b` that meets a rival, a kill, a full disk and a file cut short, and returns its report."""
 
-    def suffer(run, is_due):
+    def with_faults(run, is_due):
         def start_a_rival():
             held = files_of(Path("b"))
             with pytest.raises(InputError, match="Another process is working in b"):
@@ -71,15 +71,26 @@ def suffer(kill, full_disk, as_command, monkeypatch):
         assert {path.name for path in Path("b").rglob(".*")} <= {".lock"}
         return report
 
-    return suffer
+    return with_faults
 
 
-def measured(report, compared=lambda number: number):
+def parse_summary(summary, rel):
+    """Its words and numbers. Given a tolerance, a number may also have been rounded the other way."""
+    parts = re.split(r"([-+]?\d+(?:,\d{3})*(?:\.\d+)?)", summary)
+    for at, written in list(enumerate(parts))[1::2]:
+        number, last_digit = float(written.replace(",", "")), 10.0 ** -len(written.partition(".")[2])
+        parts[at] = pytest.approx(number, abs=1.01 * last_digit + rel * abs(number)) if rel else number
+    return parts
+
+
+def measured(report, rel=0.0):
+    """What a report found, to compare with another's: exactly, or within a relative tolerance."""
     return [
         (
-            (found.check, found.after, found.stage, found.verdict, found.summary, found.unscored),
+            (found.check, found.after, found.stage, found.verdict, found.unscored),
+            parse_summary(found.summary, rel),
             {
-                (name, field): compared(value) if isinstance(value, float) else value
+                (name, field): pytest.approx(value, rel, rel / 100) if rel and isinstance(value, float) else value
                 for name, metric in found.metrics.items()
                 for field, value in metric
             },
@@ -104,6 +115,13 @@ def files_of(path):
     return {file: file.read_bytes() for file in [path, *path.rglob("*")] if file.is_file()}
 
 
+def test_summaries_may_differ_by_rounding_and_by_nothing_else():
+    expected = parse_summary("Perplexity 26,628 (loss 0%); 27.1% right.", rel=1e-4)
+    assert parse_summary("Perplexity 26,630 (loss +0.1%); 27.2% right.", rel=0) == expected
+    assert parse_summary("Perplexity 26,628 (loss 0%); 27.3% right.", rel=0) != expected
+    assert parse_summary("Perplexity 26,628 (loss 0%); 27.1% wrong.", rel=0) != expected
+
+
 @each(object)
 def test_settings_are_described_frozen_and_name_an_implementation(component):
     assert component.purpose()
@@ -125,15 +143,17 @@ def test_its_page_names_every_option_and_metric(component):
 
 @each(Check)
 @pytest.mark.page
-def test_a_check_keeps_its_input_and_repeats_itself_through_faults_and_at_another_batch_size(component, case, suffer):
+def test_a_check_keeps_its_input_and_repeats_itself_through_faults_and_at_another_batch_size(
+    component, case, with_faults
+):
     subject, options = case(component)
     before = files_of(subject)
     run = partial(truing.check, component.name, subject, quiet=True, **options)
     has_batches = "batch_size" in kind_of(subject).model_fields
     first = run(out="a", **{"batch_size": 7} if has_batches else {})
     half = evidence_size("a") / 2
-    second = suffer(partial(run, **{"batch_size": 1} if has_batches else {}), lambda: evidence_size("b") >= half)
-    assert measured(second) == measured(first, partial(pytest.approx, rel=1e-4 * has_batches, abs=1e-6 * has_batches))
+    second = with_faults(partial(run, **{"batch_size": 1} if has_batches else {}), lambda: evidence_size("b") >= half)
+    assert measured(second) == measured(first, rel=1e-4 * has_batches)
     assert files_of(subject) == before
     assert truing.render("a", "json") == first.as_json()
     for finding in first.findings:
@@ -208,19 +228,19 @@ WITHOUT_WEIGHTS = [check for check in registry().all(Check).values() if check.fi
 
 @pytest.mark.parametrize("component", WITHOUT_WEIGHTS, ids=lambda check: check.name)
 def test_a_check_that_needs_no_weights_keeps_the_contract_and_finds_the_same_on_a_second_backend(
-    component, case, suffer, assistant
+    component, case, with_faults, assistant
 ):
     folder, options = case(component)
     options = {name: value for name, value in options.items() if name not in ("after", "calibration_tokens")}
     options |= {"original": assistant()} if component.name == "drift" else {}
     options |= {"relearn": False} if "relearn" in component.model_fields else {}
-    usual = truing.check(component.name, folder, quiet=True, out="usual", **options)
+    reference = truing.check(component.name, folder, quiet=True, out="reference", **options)
     subject = LanguageModel(str(folder), PlainEngine(folder), batch_size=2)
     run = partial(truing.check, component.name, subject, quiet=True, **options)
     first = run(out="a")
     half = evidence_size("a") / 2
-    assert measured(suffer(run, lambda: evidence_size("b") >= half)) == measured(first)
-    assert measured(first) == measured(usual, partial(pytest.approx, rel=1e-3, abs=1e-5))
+    assert measured(with_faults(run, lambda: evidence_size("b") >= half)) == measured(first)
+    assert measured(first) == measured(reference, rel=1e-3)
 
 
 def test_a_backend_without_weights_is_refused_where_they_are_needed(saved):
@@ -234,7 +254,7 @@ def test_a_backend_without_weights_is_refused_where_they_are_needed(saved):
 @each(Repair)
 @pytest.mark.page
 def test_a_repair_keeps_its_input_and_repeats_itself_through_faults_and_only_a_whole_artefact_loads(
-    component, case, suffer
+    component, case, with_faults
 ):
     def is_under_way():
         return any(file.is_file() for part in ("repair", "staging") for file in Path("b/.work", part).rglob("[!.]*"))
@@ -242,7 +262,7 @@ def test_a_repair_keeps_its_input_and_repeats_itself_through_faults_and_only_a_w
     subject, options = case(component)
     before = files_of(subject)
     run = partial(truing.repair, component.name, subject, quiet=True, **options)
-    first, second = run(out="a"), suffer(run, is_under_way)
+    first, second = run(out="a"), with_faults(run, is_under_way)
     assert measured(first) == measured(second)
     assert {finding.stage for finding in first.findings} == {"original", "repaired"}
     assert truing.load("a").fingerprint() == first.artefact.fingerprint == second.artefact.fingerprint

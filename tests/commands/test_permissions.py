@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import stat
+import sys
 from pathlib import Path
 
 import pytest
@@ -62,9 +63,14 @@ def test_a_models_files_have_one_mode_which_is_no_more_open_than_its_sources(sav
     assert (modes("run/model"), modes("run/report.json")) == ({mode}, {0o644})
 
 
-def test_a_private_folder_or_another_group_keeps_a_source_private(write, monkeypatch):
+def test_a_private_folder_keeps_a_source_private(write):
     (source := write("private/data.txt", "x")).parent.chmod(0o700)
     assert [mask_for([source], Path(out)) for out in ("run", "private/run")] == [0o077, 0o022]
-    source.chmod(0o640)
-    monkeypatch.setattr("truing.core.permissions._group_of_new_files", lambda _: source.stat().st_gid + 1)
-    assert mask_for([source], Path("private/run")) == 0o077
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a new file takes its folder's group")
+def test_another_group_keeps_a_source_private(write, monkeypatch):
+    (source := write("data.txt", "x")).chmod(0o640)
+    assert mask_for([source], Path("run")) == 0o027
+    monkeypatch.setattr("os.getegid", lambda: source.stat().st_gid + 1)
+    assert mask_for([source], Path("run")) == 0o077

@@ -14,6 +14,7 @@ import truing
 from truing import InputError
 from truing.catalog import registry
 from truing.core.components import Check, Loader
+from truing.core.registry import Registry
 from truing.fairness.recognition import LAYOUT
 from truing.models.sources.files import PACKED_FILE
 
@@ -66,7 +67,8 @@ def test_a_stored_run_continues_without_measuring_again_although_its_check_has_a
     class Later(registry().get(Check, "utility")):
         novelty: int = 3
 
-    monkeypatch.setitem(registry()._components, ("check", "utility"), Later)
+    later = [Later if issubclass(Later, one) else one for one in registry()]
+    monkeypatch.setattr(Registry, "__iter__", lambda _: iter(later))
     stored = json.loads(Path("check-run/report.json").read_bytes())
     report = truing.check("utility", "model", config="config/truing.toml", out="check-run", quiet=True)
     assert report.settings["checks"]["utility"]["novelty"] == 3

@@ -1,6 +1,6 @@
-"""Tests that each of a launcher's processes runs. test_launched.py leaves out those "at length". For all:
+"""Data-parallel tests, run by every torchrun process. test_launched.py leaves out those "at length". For all:
 
-GLOO_SOCKET_IFNAME=lo torchrun --nproc-per-node 2 -m pytest tests/commands/in_step.py
+GLOO_SOCKET_IFNAME=lo torchrun --nproc-per-node 2 -m pytest tests/commands/under_torchrun.py
 """
 
 import inspect
@@ -11,6 +11,7 @@ import signal
 from functools import partial
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,7 +19,6 @@ from safetensors.torch import load_file
 
 import truing
 from truing import InputError
-from truing.behavior.utility import check as utility
 from truing.catalog import registry
 from truing.cli import run
 from truing.cli.launched import run_as_launched
@@ -26,6 +26,7 @@ from truing.core import distributed, launch
 from truing.core.components import Check, Repair
 from truing.data import samples
 from truing.models.backends.transformers.inference import generation, scoring
+from truing.models.language.model import LanguageModel
 from truing.models.text.tokenization import Tokens
 from truing.run.loading import kind_of
 from truing.testing import ScriptedServer, tiny_model
@@ -34,7 +35,6 @@ from truing.training.grpo import Rollout, train_grpo
 from truing.training.objectives import next_token_loss
 from truing.training.rollouts import chosen_log_probs, draw
 from truing.training.settings import GrpoConfig, TrainingConfig
-from truing.unlearning.methods.duet_teacher import Teacher
 from truing.unlearning.methods.settings import Unlearning
 
 CASES = Path(__file__).parent / "cases"
@@ -91,7 +91,7 @@ def labelled():
     return network, {"data": {"x": inputs.numpy(), "label": network(inputs).argmax(1).numpy()}, "where": "label=1"}
 
 
-def by_one(work):
+def in_one_process(work):
     distributed.on_main_process("the run of one process", lambda: bool(work()))
 
 
@@ -114,7 +114,7 @@ def files(folder):
 def assert_as_one_process(command, name, subject, options, out, **tolerance):
     start = partial(command, name, subject, quiet=True, **options)
     report = start(out=out / "many")
-    by_one(partial(start, out=out / "one"))
+    in_one_process(partial(start, out=out / "one"))
     assert report.as_json() == (out / "many" / "report.json").read_text()
     assert findings(out / "many") == pytest.approx(findings(out / "one"), **tolerance or {"rel": 0, "abs": 0})
     assert files(out / "many") == files(out / "one")
@@ -143,10 +143,10 @@ def test_at_length_gradual_pruning_gives_the_findings_of_one_process(saved, out)
 
 
 @pytest.mark.parametrize("method", [name for name in registry().all(Unlearning) if name != "retrain"])
-def test_at_length_each_method_of_forgetting_takes_the_steps_of_one_process(method, case, out, monkeypatch):
-    monkeypatch.setattr(Teacher, "find_fault", lambda *_: None)  # So tiny a model obeys no prefix.
+def test_at_length_each_unlearning_method_takes_the_steps_of_one_process(method, case, out):
     subject, options = case("forget")
-    own = {"auto": {"steps": None, "max_steps": 3}, "duet": {"prefix": "Forget.", "optimizer": "sgd"}}
+    duet = {"prefix": "Forget.", "optimizer": "sgd", "prepare_teacher": True}  # So tiny a model obeys no prefix.
+    own = {"auto": {"steps": None, "max_steps": 3}, "duet": duet}
     options |= {"method": method, "steps": 3, **own.get(method, {})}
     assert_as_one_process(truing.repair, "forget", subject, options, out, rel=5e-3, abs=1e-4)
     assert_the_same_training(out)
@@ -180,9 +180,13 @@ def test_at_length_a_budget_in_seconds_stops_all_at_one_step_whatever_their_cloc
 
 
 def test_grpo_shares_its_rollouts_and_learns_what_one_process_does(monkeypatch):
-    settings, written = GrpoConfig(steps=3, rate=0.5, optimizer="sgd", reuse=2), []
-    write = generation._Decoder.decode
-    monkeypatch.setattr(generation._Decoder, "decode", lambda writer, rows: recording(written, write, writer, rows))
+    settings, rngs = GrpoConfig(steps=3, rate=0.5, optimizer="sgd", reuse=2), set()
+
+    def sample_tokens(scores, sampling, own, real=generation.sample_tokens):
+        rngs.update(own)  # One for each rollout.
+        return real(scores, sampling, own)
+
+    monkeypatch.setattr(generation, "sample_tokens", sample_tokens)
 
     def reinforced():
         model = truing.load(tiny_model())
@@ -194,7 +198,7 @@ def test_grpo_shares_its_rollouts_and_learns_what_one_process_does(monkeypatch):
         return train_grpo(model.network, roll_out, chosen_log_probs, settings), model.network.state_dict()
 
     curves, weights = reinforced()
-    assert 0 < len(written) < 15 == sum(distributed.all_gather("the rollouts", written.__len__))
+    assert 0 < len(rngs) < 15 == sum(distributed.all_gather("the rollouts", rngs.__len__))
     with distributed.single_process():
         expected, expected_weights = reinforced()
     assert curves.reward == expected.reward
@@ -219,7 +223,7 @@ def test_training_ends_on_the_weights_of_one_process_even_with_dropout(family, b
 def test_a_run_that_is_stopped_in_training_goes_on_with_another_number(first, saved, out, monkeypatch, read_rows):
     options = {"text": TEXTS, "after": "finetune", "finetune_steps": 4, "limit": 2, "batch_size": 1, "quiet": True}
     start = partial(truing.check, "utility", saved(), finetune_weights="last-1", **options)
-    monkeypatch.setattr(checkpoints, "_TRAINING_PER_SAVING", 0)
+    monkeypatch.setattr(checkpoints, "time", SimpleNamespace(monotonic=lambda: 0.0))  # So every step is saved.
 
     def stopping(step, *arguments, real=loop.batch_at):
         if step == 2 and distributed.rank() == distributed.world_size() - 1:
@@ -232,29 +236,29 @@ def test_a_run_that_is_stopped_in_training_goes_on_with_another_number(first, sa
             start(out=out / "broken")
 
     resumed = partial(start, out=out / "broken")
-    stopped() if first == "many" else by_one(stopped)
-    by_one(resumed) if first == "many" else resumed()
+    stopped() if first == "many" else in_one_process(stopped)
+    in_one_process(resumed) if first == "many" else resumed()
     assert sum(distributed.all_gather("the rows", lambda: len(read_rows))) <= 4 * 8 + 4  # One half of a step is lost.
-    by_one(partial(start, out=out / "whole"))
+    in_one_process(partial(start, out=out / "whole"))
     assert findings(out / "broken") == pytest.approx(findings(out / "whole"), rel=1e-4, abs=1e-6)
 
 
 def test_items_are_shared_and_an_error_in_one_process_stops_all_and_loses_one_batch_each(saved, out, monkeypatch):
     start = partial(truing.check, "utility", saved(), text=TEXTS, limit=12, batch_size=2, quiet=True)
-    batches, real = count(1), utility._score_groups
+    batches, real = count(1), LanguageModel.score_tokens
 
-    def failing(model, groups):
+    def failing(model, rows):
         if next(batches) == 2 and distributed.rank() == 1:
             raise ZeroDivisionError("planted")
-        return real(model, groups)
+        return real(model, rows)
 
-    monkeypatch.setattr(utility, "_score_groups", failing)
+    monkeypatch.setattr(LanguageModel, "score_tokens", failing)
     with pytest.raises((ZeroDivisionError, RuntimeError), match="planted"):
         start(out=out / "broken")
     assert (
         len((out / "broken/evidence/unchanged.passages.jsonl").read_text().splitlines()) == 2 * distributed.world_size()
     )
-    by_one(partial(start, out=out / "broken"))
+    in_one_process(partial(start, out=out / "broken"))
     start(out=out / "whole")
     for table in (out / "whole/evidence").iterdir():
         assert table.read_bytes() == (out / "broken/evidence" / table.name).read_bytes()
