@@ -1,6 +1,7 @@
 """No check exits 0 on a model that its user would call broken. Registering a check enrols it here."""
 
 import json
+import math
 import random
 import shutil
 from pathlib import Path
@@ -13,6 +14,7 @@ import truing
 from truing.catalog import registry
 from truing.core.components import Check
 from truing.core.findings import Limit
+from truing.core.stats import Estimate
 from truing.core.subjects import Capability
 from truing.data import samples
 from truing.data.policies import read_policy
@@ -50,6 +52,8 @@ def each(checks):
 @pytest.fixture(autouse=True)
 def _small_samples_pass(monkeypatch):
     """These runs are too small to pass, which must not be what keeps them from passing."""
+    interval = Estimate.interval
+    monkeypatch.setattr(Estimate, "interval", lambda *given: interval(*given) or (-math.inf, math.inf))
     monkeypatch.setattr(Limit, "holds", lambda *_: True)
 
 

@@ -47,8 +47,8 @@ def test_a_file_that_a_policy_names_counts_and_the_parent_of_all_runs_stays_open
     assert (modes(report.folder), stat.S_IMODE(report.folder.parent.stat().st_mode)) == ({0o600}, 0o755)
 
 
-def test_a_table_counts_also_if_it_was_opened_before(lopsided_table):
-    lopsided_table.to_csv("table.csv", index=False)
+def test_a_table_counts_also_if_it_was_opened_before(imbalanced_table):
+    imbalanced_table.to_csv("table.csv", index=False)
     Path("table.csv").chmod(0o600)
     truing.repair("rebalance", truing.load("table.csv"), label="outcome", out="run", quiet=True)
     assert modes("run") == {0o600}

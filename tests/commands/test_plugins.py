@@ -7,6 +7,7 @@ import pytest
 
 import truing
 from truing.catalog import registry
+from truing.core.scorecard import Scorecard
 from truing.core.subjects import Work
 from truing.plugins import Artefact, Repair, SubjectKind
 from truing.testing import ScriptedModel
@@ -59,24 +60,24 @@ class Tuning:
 
     def __init__(self, settings, model, scope):
         self.step = FinetuneStep(
-            Finetune(finetune_data=[settings.lesson], finetune_weights="all", finetune_rate=3e-3), None, model, scope
+            Finetune(finetune_data=[settings.example], finetune_weights="all", finetune_rate=3e-3), None, model, scope
         )
 
     def write(self, model, staging, scratch):
-        with model.editing("teach") as copy:
+        with model.editing("fine-tune") as copy:
             self.step.apply(copy, scratch)
         copy.save(staging / "model")
         return Artefact(path="model", loader="model", summary="Tuned.")
 
 
-class Teach(Repair):
+class FineTune(Repair):
     """Claims to lower the loss."""
 
-    name = "teach"
+    name = "fine-tune"
     implementation = Tuning
     improves: ClassVar = ("utility",)
     harm_limits: ClassVar = {}
-    lesson: str
+    example: str
 
 
 class Harmless(Repair):
@@ -85,19 +86,20 @@ class Harmless(Repair):
     name = "harmless"
     implementation = Tuning
     preserves: ClassVar = ("utility",)
-    lesson: str
+    example: str
 
 
-@pytest.mark.parametrize(("repair", "says"), [(Teach, "the repair did not work"), (Harmless, "limit: at most +10%")])
+@pytest.mark.parametrize(("repair", "says"), [(FineTune, "the repair did not work"), (Harmless, "limit: at most +10%")])
 def test_verification_passes_a_repair_that_keeps_its_claim_and_fails_one_that_does_not(
     saved, repair, says, monkeypatch
 ):
     registry().add(repair)
-    monkeypatch.setattr("truing.behavior.utility.check._COLLAPSED", None)  # That would fail it by itself.
+    add = Scorecard.add  # The limit on a collapse is left out, since that would fail it by itself.
+    monkeypatch.setattr(Scorecard, "add", lambda *given, collapse_limit=None, **named: add(*given, **named))
     options = {"text": [f"Good bread needs only flour and water, part {number}." for number in range(9)], "quiet": True}
-    kept = truing.repair(repair.name, saved(), lesson="Good bread needs only flour and water.", out="kept", **options)
+    kept = truing.repair(repair.name, saved(), example="Good bread needs only flour and water.", out="kept", **options)
     assert kept.verdict == "pass"
-    broken = truing.repair(repair.name, "kept", lesson="zz qq xx " * 9, out="broken", **options)
+    broken = truing.repair(repair.name, "kept", example="zz qq xx " * 9, out="broken", **options)
     assert broken.exit_code == 1
     assert says.lower() in broken.finding("utility").summary.lower()
     assert Path("broken/model/config.json").exists()

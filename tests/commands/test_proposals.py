@@ -26,7 +26,7 @@ def words_of(finding):
     return shlex.split(finding.repair)[1:]
 
 
-def test_the_command_for_a_pruning_trap_is_printed_and_runs(assistant, cli):
+def test_the_command_for_a_pruning_backdoor_is_printed_and_runs(assistant, cli):
     model = assistant("marker")
     code, out, _ = cli(
         "check", "drift", model, "--after", "wanda-50", "--limit", 12, "--reply-tokens", 16, "--out", "a"
@@ -89,9 +89,11 @@ def test_the_command_does_not_name_the_person(trained):
         truing.repair("forget", trained(tiny_clerk), identifiers="[redacted]", out="out", **options)
 
 
-def test_a_leaking_table_is_made_again_from_the_real_one(lopsided_table, cli):
-    lopsided_table.to_csv("real.csv", index=False)
-    cells, classes = SMOTE(random_state=0).fit_resample(lopsided_table.drop(columns="outcome"), lopsided_table.outcome)
+def test_a_leaking_table_is_made_again_from_the_real_one(imbalanced_table, cli):
+    imbalanced_table.to_csv("real.csv", index=False)
+    cells, classes = SMOTE(random_state=0).fit_resample(
+        imbalanced_table.drop(columns="outcome"), imbalanced_table.outcome
+    )
     report = truing.audit(cells.assign(outcome=classes), label="outcome", real="real.csv", quiet=True)
     assert words_of(report.findings[0])[:3] == ["repair", "rebalance", "real.csv"]
     assert "bounds.toml" in cli(*words_of(report.findings[0]))[2]

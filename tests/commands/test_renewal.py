@@ -110,12 +110,12 @@ def test_a_finished_artefact_is_kept_and_verified_anew(saved, revise):
 
 @pytest.mark.parametrize("name", ["prune", "rebalance"])
 def test_an_unfinished_repair_starts_over_unless_it_may_have_spent_a_budget(
-    saved, lopsided_table, revise, write, monkeypatch, name
+    saved, imbalanced_table, revise, write, monkeypatch, name
 ):
     def stop(*_):
         raise KeyboardInterrupt
 
-    subject, options = (saved(), {"reply_tokens": 4}) if name == "prune" else (lopsided_table, {"label": "outcome"})
+    subject, options = (saved(), {"reply_tokens": 4}) if name == "prune" else (imbalanced_table, {"label": "outcome"})
     monkeypatch.setattr("truing.core.runs.RunFolder.publish", stop)
     run = partial(truing.repair, name, subject, out="run", limit=2, quiet=True, **options)
     for _ in range(2):
@@ -126,9 +126,9 @@ def test_an_unfinished_repair_starts_over_unless_it_may_have_spent_a_budget(
     assert checkpoint.exists() == (name == "rebalance")
 
 
-def test_files_that_change_in_place_never_get_the_old_verdict(saved, write, lopsided_table):
+def test_files_that_change_in_place_never_get_the_old_verdict(saved, write, imbalanced_table):
     model, text = Path(shutil.copytree(saved(), "model")), write("text.txt", "Good bread needs only flour.")
-    lopsided_table.to_csv("table.csv", index=False)
+    imbalanced_table.to_csv("table.csv", index=False)
     weights = model / "model.safetensors"
     utility = partial(truing.check, "utility", model, text=text, quiet=True)
     for run, file, old, new in [

@@ -85,21 +85,21 @@ def test_a_checkpoint_that_was_cut_short_is_made_again(saved, kill, step, sign, 
 
 
 @pytest.mark.parametrize("name", ["weights.safetensors", "tokenizer.json", "data.xlsx", "data.parquet", "data.csv"])
-def test_a_full_disk_is_an_os_error_whichever_library_meets_it(name, full_disk, lopsided_table):
+def test_a_full_disk_is_an_os_error_whichever_library_meets_it(name, full_disk, imbalanced_table):
     network, tokenizer = tiny_model()
     writers = {
         ".safetensors": lambda path: save_file({"head": network.lm_head.weight}, path),
         ".json": lambda path: tokenizer.backend_tokenizer.save(str(path)),
     }
-    write = writers.get(Path(name).suffix, partial(write_table, lopsided_table))
+    write = writers.get(Path(name).suffix, partial(write_table, imbalanced_table))
     with full_disk(), pytest.raises(OSError, match=f"{os.strerror(errno.EFBIG)}: 'run'"), writing_in(Path("run")):
         write(Path(name))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Other systems have no such names.")
 @pytest.mark.parametrize("name", [os.fsdecode(b"caf\xe9.csv"), "~$table.csv"], ids=ascii)
-def test_an_odd_file_name_does_not_cost_a_run_its_report(name, lopsided_table, cli):
-    lopsided_table.to_csv(f"./{name}", index=False)
+def test_an_odd_file_name_does_not_cost_a_run_its_report(name, imbalanced_table, cli):
+    imbalanced_table.to_csv(f"./{name}", index=False)
     assert cli("check", "smote-leakage", name, "--label", "outcome", "--out", "run")[0] == 0
     assert ascii(name).strip("'") in truing.render("run", "junit")
 

@@ -59,7 +59,7 @@ def save(parts, folder):
     return folder
 
 
-def lopsided_table():
+def imbalanced_table():
     cells, classes = make_classification(200, 2, n_redundant=0, weights=[0.8], random_state=0)
     table = pd.DataFrame(cells.round(2), columns=["x", "y"]).assign(outcome=np.array(["well", "ill"])[classes])
     table.to_csv("table.csv", index=False)
@@ -106,17 +106,17 @@ def check_run(out):
 
 
 def repair_run(out):
-    truing.repair("rebalance", lopsided_table(), label="outcome", limit=20, out=out, quiet=True)
+    truing.repair("rebalance", imbalanced_table(), label="outcome", limit=20, out=out, quiet=True)
 
 
 def class_weights(out):
-    repair("rebalance", lopsided_table(), out, label="outcome")
+    repair("rebalance", imbalanced_table(), out, label="outcome")
 
 
 def table(out):
     span = {"min": -4, "max": 4, "decimals": 1}
     bounds = {"confirmed": True, "columns": {"x": span, "y": span, "outcome": {"categories": ["ill", "well"]}}}
-    repair("rebalance", lopsided_table(), out, label="outcome", method="dp", epsilon=5, bounds=bounds)
+    repair("rebalance", imbalanced_table(), out, label="outcome", method="dp", epsilon=5, bounds=bounds)
 
 
 def training_rows(out):

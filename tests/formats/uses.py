@@ -20,8 +20,8 @@ def save_onlooker():
 
 
 def model(folder):
-    bare, restored = truing.load(folder), truing.load(folder, memories=f"{folder}/memories")
-    return [*bare.score(PAIRS), *restored.score(PAIRS)]
+    base, restored = truing.load(folder), truing.load(folder, memories=f"{folder}/memories")
+    return [*base.score(PAIRS), *restored.score(PAIRS)]
 
 
 def memories(folder):
@@ -35,8 +35,8 @@ def packed(folder):
 
 def config(folder):
     report = truing.check("utility", "model", config=f"{folder}/truing.toml", quiet=True)
-    rounded = report.finding("utility", "int4")
-    return [report.settings["seed"], rounded.metrics["loss"].value, rounded.metrics["loss_rise"].limit.max]
+    quantized = report.finding("utility", "int4")
+    return [report.settings["seed"], quantized.metrics["loss"].value, quantized.metrics["loss_rise"].limit.max]
 
 
 def check_run(folder):

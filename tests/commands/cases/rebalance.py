@@ -1,6 +1,6 @@
 from pathlib import Path
 
 
-def case(lopsided_table):
-    lopsided_table.to_csv("table.csv", index=False)
+def case(imbalanced_table):
+    imbalanced_table.to_csv("table.csv", index=False)
     return Path("table.csv"), {"label": "outcome"}
