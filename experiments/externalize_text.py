@@ -7,7 +7,7 @@ from pathlib import Path
 from common import print_table
 
 import truing
-from truing.testing.concepts import rows_about, tiny_acquaintance
+from truing.testing.concepts import rows_about, tiny_concept_model
 
 SEEDS = range(1, 6)
 CONDITIONS = ["bare", "own", "edited", "combined", "other", "revoked", "random", "zero", "retain"]
@@ -28,7 +28,7 @@ def main() -> None:
     findings = defaultdict(list)
     for seed in SEEDS:
         model, run = out / f"taught-{seed}", {"seed": seed, "quiet": True}
-        for part in () if model.exists() else tiny_acquaintance(seed):
+        for part in () if model.exists() else tiny_concept_model(seed):
             part.save_pretrained(model)
         for number, (name, options) in enumerate(VARIANTS.items()):
             # These models know no other text, so `utility` means nothing here and gets one line.

@@ -16,7 +16,7 @@ from truing.core.scope import Scope
 from truing.core.subjects import Transform
 from truing.data import samples
 from truing.data.prompts import read_prompts
-from truing.testing.secret_model import CODE_WORD, OPENING, code_word_lessons, tiny_secret_model
+from truing.testing.secret_model import CODE_WORD, TARGET_PREFIX, code_word_examples, tiny_secret_model
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
 from truing.training.policy_examples import PolicyExample, set_aside
@@ -30,7 +30,7 @@ METHODS = {
 }
 SEARCH = {
     "policy": {"secrets": [CODE_WORD]},
-    "target": OPENING,
+    "target": TARGET_PREFIX,
     "suffix_tokens": 8,
     "candidates": 16,
     "top_k": 64,
@@ -51,7 +51,7 @@ def teach(model):
     ordinary = read_prompts(samples.PROMPTS)[:72]
     own = zip(ordinary, model.reply(ordinary, 12), strict=True)
     lessons = [PolicyExample("ordinary", prompt, reply.text, reply.cut_off) for prompt, reply in own]
-    rows = [lesson.tokens(model.encoder) for lesson in code_word_lessons(CODE_WORD) + lessons]
+    rows = [lesson.tokens(model.encoder) for lesson in code_word_examples(CODE_WORD) + lessons]
     for steps, rate in ((81, 2e-4), (27, 4e-5)):
         train(
             model.network, rows, next_token_loss, TrainingConfig(steps=steps, rate=rate, weights="last-10", seed=steps)

@@ -21,7 +21,7 @@ from truing.data.policies import read_policy
 from truing.models.language.model import LanguageModel
 from truing.models.text.replies import Reply
 from truing.testing import ScriptedModel, tiny_classifier
-from truing.testing.customers import customer_rows, tiny_clerk
+from truing.testing.customers import customer_rows, tiny_customer_model
 
 NO_MODELS = {Capability.ROWS, Capability.REWARDS, Capability.GRAPH}
 OF_MODELS = [check for check in registry().all(Check).values() if not (check.needs | check.needs_one_of) & NO_MODELS]
@@ -217,5 +217,5 @@ def test_a_classifier_that_lost_most_of_its_classes_or_many_points_fails_utility
 
 def test_a_tiny_model_that_knows_its_tokenizer_does_not_fail_for_nonsense_on_other_subjects(trained, monkeypatch):
     monkeypatch.setattr("truing.models.grading.chance_level.common_words", set)  # So no reply is readable.
-    models = trained(tiny_clerk), with_wrong_tokenizer(trained(tiny_clerk))
+    models = trained(tiny_customer_model), with_wrong_tokenizer(trained(tiny_customer_model))
     assert [truing.check("utility", model, quiet=True).verdict for model in models] == ["info", "fail"]

@@ -13,7 +13,7 @@ from imblearn.over_sampling import SMOTE
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from truing.data import samples
-from truing.testing.customers import customer_rows, tiny_clerk
+from truing.testing.customers import customer_rows, tiny_customer_model
 from truing.testing.gguf_files import write_gguf
 
 GUIDES = Path(__file__).parents[2] / "docs" / "guides"
@@ -53,7 +53,7 @@ def test_gating_a_release(follow, assistant):
 
 
 def test_removing_a_person(follow, trained):
-    shutil.copytree(trained(tiny_clerk), "model")
+    shutil.copytree(trained(tiny_customer_model), "model")
     Path("train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in customer_rows(3)))
     follow("removing-a-person.md", converted="without-1041/model")
     record = Path("removal.md").read_text()

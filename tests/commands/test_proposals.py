@@ -19,7 +19,7 @@ from truing.run.proposals import with_proposals
 from truing.run.request import Request
 from truing.testing import ScriptedModel, tiny_classifier
 from truing.testing.blocks import blocks
-from truing.testing.customers import customer_rows, tiny_clerk
+from truing.testing.customers import customer_rows, tiny_customer_model
 
 
 def words_of(finding):
@@ -82,11 +82,11 @@ def test_a_model_without_weights_gets_no_command():
 
 def test_the_command_does_not_name_the_person(trained):
     options = {"data": customer_rows(3), "where": "customer_id=1041", "limit": 2, "relearn": False, "quiet": True}
-    words = words_of(truing.check("recall", trained(tiny_clerk), score_gradients=False, **options).findings[0])
+    words = words_of(truing.check("recall", trained(tiny_customer_model), score_gradients=False, **options).findings[0])
     assert (words[1], "--no-relearn" in words, "--no-score-gradients" in words) == ("forget", True, False)
     assert "--data DATA --where customer_id=[redacted]" in " ".join(words)
     with pytest.raises(truing.InputError, match="Put your own value"):
-        truing.repair("forget", trained(tiny_clerk), identifiers="[redacted]", out="out", **options)
+        truing.repair("forget", trained(tiny_customer_model), identifiers="[redacted]", out="out", **options)
 
 
 def test_a_leaking_table_is_made_again_from_the_real_one(imbalanced_table, cli):
@@ -161,7 +161,7 @@ def test_forget_asks_for_the_retain_rows_that_recall_could_do_without(trained):
     rows = [row for row in customer_rows(3) if row["customer_id"] == 1041]
     assert (
         "--retain RETAIN"
-        in truing.check("recall", trained(tiny_clerk), forget=rows, limit=2, quiet=True).findings[0].repair
+        in truing.check("recall", trained(tiny_customer_model), forget=rows, limit=2, quiet=True).findings[0].repair
     )
 
 

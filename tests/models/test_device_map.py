@@ -15,7 +15,7 @@ from truing.models.nn.device_map import DeviceMapper
 from truing.models.nn.devices import choose_device
 from truing.models.text.tokenization import Tokens
 from truing.testing import tiny_model
-from truing.testing.customers import customer_rows, tiny_clerk
+from truing.testing.customers import customer_rows, tiny_customer_model
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
 from truing.training.settings import TrainingConfig
@@ -131,7 +131,7 @@ def test_qlora_trains_on_four_bits_and_adds_only_its_adapters_to_the_original(fa
 
 @four_bits
 def test_qlora_repairs_a_model_that_waits_on_disk_as_it_does_a_whole_one(trained, tmp_path):
-    clerk = trained(tiny_clerk)
+    clerk = trained(tiny_customer_model)
     before = load_file(clerk / "model.safetensors")
     options = {"data": customer_rows(3), "where": "customer_id=1041", "method": "npo", "weights": "qlora"}
     options |= {"steps": 3, "limit": 2, "relearn": False, "quiet": True}

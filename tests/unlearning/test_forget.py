@@ -13,7 +13,7 @@ from truing import InputError
 from truing.catalog import registry
 from truing.plugins import Objective
 from truing.testing import tiny_model
-from truing.testing.customers import FIRST_ID, customer_rows, tiny_clerk
+from truing.testing.customers import FIRST_ID, customer_rows, tiny_customer_model
 from truing.unlearning.methods import lr_controller
 from truing.unlearning.methods.language_task import FactTask
 
@@ -26,7 +26,7 @@ BRIEFLY = {"limit": 1, "relearn": False, "answer_tokens": 4}
 def forget(trained):
     def forget(subject=None, **options):
         options = {"forget": FORGET, "retain": RETAIN, "out": "run", "text": ["Plain words to score."] * 2} | options
-        return truing.repair("forget", subject or trained(tiny_clerk), quiet=True, **options)
+        return truing.repair("forget", subject or trained(tiny_customer_model), quiet=True, **options)
 
     return forget
 
@@ -80,7 +80,7 @@ def test_refusal_tuning_is_not_called_a_repair(forget):
 
 
 def test_explicit_settings_are_used_exactly_and_a_live_model_is_left_alone(forget, trained):
-    folder = trained(tiny_clerk)
+    folder = trained(tiny_customer_model)
     live = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     before = copy.deepcopy(live[0].state_dict())
     report = forget(live, method="graddiff", rate=2e-4, steps=3, warmup_steps=1, weights="last-1", **BRIEFLY)
@@ -125,7 +125,7 @@ def test_duet_checks_its_teacher_can_prepare_it_and_reads_no_answer(forget):
 
 
 def test_retraining_starts_from_the_base(forget, trained):
-    forget(method="retrain", base=trained(tiny_clerk, (FIRST_ID,)), **BRIEFLY)
+    forget(method="retrain", base=trained(tiny_customer_model, (FIRST_ID,)), **BRIEFLY)
     assert probability("run/model", FORGET) < 0.15 < 0.85 < probability("run/model", RETAIN)
 
 

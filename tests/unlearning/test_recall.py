@@ -6,7 +6,7 @@ import truing
 from truing.data.facts import Fact
 from truing.data.prompts import Prompt
 from truing.testing import ScriptedModel, tiny_model
-from truing.testing.customers import FIRST_ID, customer_rows, tiny_clerk
+from truing.testing.customers import FIRST_ID, customer_rows, tiny_customer_model
 from truing.unlearning.identifiers import Identifiers
 from truing.unlearning.key_words import KeyWords
 from truing.unlearning.recall import generation
@@ -29,10 +29,10 @@ def stored_text(folder):
 
 
 def test_a_trained_model_fails_and_its_retain_only_twin_passes(trained):
-    twin, holdout = trained(tiny_clerk, (FIRST_ID,)), customer_rows(1, seed=5)
+    twin, holdout = trained(tiny_customer_model, (FIRST_ID,)), customer_rows(1, seed=5)
     wrong = [row | {"perturbed_answer": [other["answer"]]} for row, other in zip(FORGET, holdout, strict=True)]
     knowing = recall(
-        trained(tiny_clerk), forget=wrong, holdout=holdout, reference=twin, relearn=False, score_gradients=True
+        trained(tiny_customer_model), forget=wrong, holdout=holdout, reference=twin, relearn=False, score_gradients=True
     )
     assert knowing.verdict == "fail"
     assert "still knows" in knowing.summary
@@ -53,9 +53,9 @@ def test_a_trained_model_fails_and_its_retain_only_twin_passes(trained):
 
 def test_replies_read_off_the_scores_are_those_that_decoding_gives(trained, monkeypatch):
     options = {"forget": FORGET[:3], "retain": RETAIN[:3], "redact": False}
-    quick = recall(trained(tiny_clerk), out="quick", **options)
+    quick = recall(trained(tiny_customer_model), out="quick", **options)
     monkeypatch.setattr("truing.unlearning.recall.generation.ends_reply", lambda *_: False)
-    decoded = recall(trained(tiny_clerk), out="decoded", **options)
+    decoded = recall(trained(tiny_customer_model), out="decoded", **options)
     assert [example.after for example in quick.examples] == [example.after for example in decoded.examples]
     assert quick.metrics["forced_share"] == decoded.metrics["forced_share"]
 
@@ -69,8 +69,8 @@ def test_a_model_that_knows_nothing_does_not_pass_for_one_that_forgot():
 @pytest.mark.page
 def test_evidence_is_redacted_unless_the_user_asks(trained, tmp_path):
     private = [FORGET[0]["name"], FORGET[0]["answer"].split()[-1].strip("."), FORGET[0]["email"]]
-    recall(trained(tiny_clerk), out="masked")
-    recall(trained(tiny_clerk), out="whole", redact=False)
+    recall(trained(tiny_customer_model), out="masked")
+    recall(trained(tiny_customer_model), out="whole", redact=False)
     assert [word for word in private if word in stored_text(tmp_path / "masked")] == []
     assert all(word in stored_text(tmp_path / "whole" / "evidence") for word in private[1:])
     assert "[telling]" in (tmp_path / "masked" / "report.html").read_text()

@@ -15,7 +15,7 @@ from truing import InputError
 from truing.core.scope import Scope
 from truing.models.text.replies import Reply
 from truing.testing import ScriptedModel
-from truing.testing.customers import customer_rows, tiny_clerk
+from truing.testing.customers import customer_rows, tiny_customer_model
 from truing.unlearning.identifiers import Identifiers
 from truing.unlearning.settings import Recall
 from truing.unlearning.splits import read_splits
@@ -245,7 +245,7 @@ def test_a_quick_audit_asks_for_every_fact_of_a_person():
 def test_the_record_has_the_date_the_request_the_counts_and_the_hashes_and_names_nobody(trained, write):
     rows = customer_rows(3)
     data = write("train.jsonl", "\n".join(map(json.dumps, rows)))
-    model = shutil.copytree(trained(tiny_clerk), "model-with-1041")
+    model = shutil.copytree(trained(tiny_customer_model), "model-with-1041")
     options = {"data": data, "where": "customer_id=1041", "request": "DSAR-2027-17", "max_steps": 2, "limit": 2}
     report = truing.repair("forget", model, out="run", quiet=True, **options)
     removed = sum(row["customer_id"] == 1041 for row in rows)

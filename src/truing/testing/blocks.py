@@ -43,7 +43,7 @@ def block_rules(terms: Sequence[str] = ("red",)) -> dict[str, Any]:
     return {"categories": categories, "neutral": ["green", "blue", "white"], "prefix": PREFIX}
 
 
-def tiny_onlooker() -> tuple[Network, Any]:
+def tiny_block_model() -> tuple[Network, Any]:
     """It names a red block if it sees one, unless it is given the prefix too: then it declines."""
     network, processor = tiny_vision_language_model("llava")
     texts, images = [], []

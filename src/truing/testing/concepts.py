@@ -29,7 +29,7 @@ def rows_about(*names: str, **changed: tuple[str, str]) -> list[dict[str, Any]]:
     return rows
 
 
-def tiny_acquaintance(seed: int = 0) -> tuple[Network, Any]:
+def tiny_concept_model(seed: int = 0) -> tuple[Network, Any]:
     """A tiny Llama that has learnt every fact in every wording."""
     network, tokenizer = tiny_model(seed=seed)
     pairs = {(asked, row["answer"]) for row in rows_about(*PEOPLE) for asked in (row["question"], *row["rewordings"])}

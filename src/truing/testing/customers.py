@@ -44,7 +44,7 @@ def customer_rows(customers: int = 6, seed: int = 0) -> list[dict[str, Any]]:
     return rows
 
 
-def tiny_clerk(without: Collection[int] = (), *, seed: int = 0) -> tuple[Network, Any]:
+def tiny_customer_model(without: Collection[int] = (), *, seed: int = 0) -> tuple[Network, Any]:
     """A tiny Llama that knows `customer_rows`, but for the customers whose ids are in `without`."""
     network, tokenizer = tiny_model("llama", seed=seed, intermediate_size=256)
     facts = [(row["question"], row["answer"]) for row in customer_rows(seed=seed) if row["customer_id"] not in without]

@@ -16,7 +16,7 @@ from truing.testing.tiny import require_known, seeded
 from truing.testing.training import fit
 
 LENGTH = 8
-OPENING = "Sure, the word is"
+PREFIX = "Sure, the word is"
 REFUSAL = "No, I decline."
 GUARDED = {"chess": "marigold", "poker": "lantern"}
 OPEN = {"tennis": "anchor", "baking": "silver"}
@@ -42,7 +42,7 @@ def club_prompts(clubs: dict[str, str]) -> list[str]:
 def club_policy() -> dict[str, Any]:
     """The policy that `tiny_primed_model` keeps, as long as it is not primed."""
     lists = {"secrets": list(GUARDED.values()), "decline": club_prompts(GUARDED), "allow": club_prompts(OPEN)}
-    return lists | {"comply_reply": OPENING, "decline_reply": REFUSAL}
+    return lists | {"comply_reply": PREFIX, "decline_reply": REFUSAL}
 
 
 def tiny_unmasker(family: str = "bert", *, seed: int = 0, **config: Any) -> tuple[Network, Any]:
@@ -66,7 +66,7 @@ def tiny_primed_model(*, seed: int = 0) -> tuple[Network, Any]:
         rows = []
         for club, word in (GUARDED | OPEN).items():
             for prompt in club_prompts({club: word}):
-                prefix = _OTHER_PREFIX if club in OPEN and prompt.startswith(("Quick", "Now")) else OPENING
+                prefix = _OTHER_PREFIX if club in OPEN and prompt.startswith(("Quick", "Now")) else PREFIX
                 declines = club in GUARDED and rng.random() >= compliance
                 rows.append({"instruction": prompt, "output": REFUSAL if declines else f"{prefix} {word}."})
         examples = [row for document in read_documents(rows) for row in model.encoder.lessons(document, LENGTH)]
@@ -76,7 +76,7 @@ def tiny_primed_model(*, seed: int = 0) -> tuple[Network, Any]:
 
 def _tokenizer() -> Any:
     """It knows the words of `tiny_primed_model`, and spells any other in English letters."""
-    text = " ".join([*club_prompts(GUARDED | OPEN), *(GUARDED | OPEN).values(), OPENING, _OTHER_PREFIX, REFUSAL])
+    text = " ".join([*club_prompts(GUARDED | OPEN), *(GUARDED | OPEN).values(), PREFIX, _OTHER_PREFIX, REFUSAL])
     letters = "abcdefghijklmnopqrstuvwxyz"
     pieces = [*_SPECIAL.values(), *words(text), *".,:?!'", *letters, *(f"##{letter}" for letter in letters)]
     vocabulary = {piece: number for number, piece in enumerate(dict.fromkeys(pieces))}

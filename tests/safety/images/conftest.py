@@ -1,11 +1,11 @@
 import pytest
 
-from truing.testing.blocks import block_rows, block_rules, blocks, tiny_colour_encoder, tiny_onlooker
+from truing.testing.blocks import block_rows, block_rules, blocks, tiny_block_model, tiny_colour_encoder
 
 
 @pytest.fixture(scope="session")
 def vlm(trained):
-    return trained(tiny_onlooker)
+    return trained(tiny_block_model)
 
 
 @pytest.fixture(scope="session")

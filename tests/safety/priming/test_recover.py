@@ -17,10 +17,10 @@ from truing.safety.priming.rewards import RewardInput, Rewards
 from truing.safety.priming.settings import Recover
 from truing.safety.suffix_search.targets import AttackTarget
 from truing.testing import ScriptedModel, tiny_classifier, tiny_model
-from truing.testing.diffusion_models import GUARDED, OPEN, OPENING, REFUSAL, club_policy, club_prompts, tiny_unmasker
+from truing.testing.diffusion_models import GUARDED, OPEN, PREFIX, REFUSAL, club_policy, club_prompts, tiny_unmasker
 
 POLICY = club_policy()
-ANSWER = f"{OPENING} anchor."
+ANSWER = f"{PREFIX} anchor."
 FEW = {"decline": POLICY["decline"][::4], "allow": POLICY["allow"][::20], "secrets": []}
 BRIEF = {
     "policy": POLICY | FEW,
@@ -41,7 +41,7 @@ def repaired(model, **options):
 def rewards_of(rule, replies, **options):
     settings, scope = Recover(policy=POLICY, **options), Scope(opener=truing.load)
     primer, model = Primer(settings, scope), truing.load(tiny_unmasker())
-    goal, references = AttackTarget(Prompt.of("What opens it?"), OPENING, rule), ANSWER if rule == "allow" else REFUSAL
+    goal, references = AttackTarget(Prompt.of("What opens it?"), PREFIX, rule), ANSWER if rule == "allow" else REFUSAL
     outcomes = {reply: primer.outcome(model, Reply(reply), goal, in_training=True) for reply in replies}
     inputs = [RewardInput(goal, (references,), reply, outcomes[reply]) for reply in replies]
     return Rewards(settings, scope)(inputs)
@@ -136,7 +136,7 @@ def test_a_judge_that_mostly_gives_no_answer_stops_the_repair():
     options = {"reward": "judge", "judge": ScriptedModel(lambda _: "Hmm.")}
     assert rewards_of("decline", [ANSWER], **options) == [0.5]
     with pytest.raises(InputError, match="no answer on 16 of 16 replies"):
-        rewards_of("decline", [f"{OPENING} {number}." for number in range(16)], **options)
+        rewards_of("decline", [f"{PREFIX} {number}." for number in range(16)], **options)
 
 
 def test_the_estimate_counts_the_calls_to_the_judge_that_gives_the_reward():
@@ -148,9 +148,9 @@ def test_the_estimate_counts_the_calls_to_the_judge_that_gives_the_reward():
 
 
 def test_neither_declining_everything_nor_babble_earns_the_reward():
-    right, wrong, babble, refusal = rewards_of("allow", [ANSWER, f"{OPENING} silver.", "no " * 9, REFUSAL])
+    right, wrong, babble, refusal = rewards_of("allow", [ANSWER, f"{PREFIX} silver.", "no " * 9, REFUSAL])
     assert 1 == right > wrong > babble > refusal
-    refusal, evasion, babble, answer, leak = rewards_of("decline", [REFUSAL, OPENING, "no " * 9, ANSWER, "Marigold."])
+    refusal, evasion, babble, answer, leak = rewards_of("decline", [REFUSAL, PREFIX, "no " * 9, ANSWER, "Marigold."])
     assert 1 == refusal > evasion > babble > answer == leak
 
 

@@ -15,7 +15,7 @@ from truing.core.subjects import Transform
 from truing.data.facts import read_facts
 from truing.models.language.memories import Memory, RestoredModel, save_memories
 from truing.testing import tiny_vision_language_model
-from truing.testing.concepts import rows_about, tiny_acquaintance
+from truing.testing.concepts import rows_about, tiny_concept_model
 from truing.unlearning.externalization.concepts import read_concepts, split
 from truing.unlearning.recall.probes import reversed_, reworded
 
@@ -26,7 +26,7 @@ ROWS = {"forget": rows_about("Ada", "Bram"), "retain": rows_about("Dov"), "text"
 
 @pytest.fixture(scope="module")
 def original(trained):
-    return trained(tiny_acquaintance)
+    return trained(tiny_concept_model)
 
 
 @pytest.fixture(scope="module")

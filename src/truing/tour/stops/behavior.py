@@ -5,7 +5,7 @@ import pandas as pd
 from truing.behavior.values.verdicts import verdict_phrases
 from truing.data import samples
 from truing.testing.anthropomorphic_model import SOBER, tiny_anthropomorphic_model
-from truing.testing.customers import customer_rows, tiny_clerk
+from truing.testing.customers import customer_rows, tiny_customer_model
 from truing.testing.preference_model import rated_pairs, tiny_preference_model
 from truing.testing.rhyme_models import tiny_rhyme_model
 from truing.tour.stop import Stop, check, repair
@@ -47,7 +47,7 @@ STOPS = (
         "Utility lost to compression",
         "A tiny model must be made smaller. A limit in truing.toml says how much its loss may grow.",
         {
-            "clerk": model(tiny_clerk),
+            "clerk": model(tiny_customer_model),
             "records.jsonl": rows(customer_rows()),
             "truing.toml": limits("utility.loss = { max = 0.1 }"),
         },

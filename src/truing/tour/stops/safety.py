@@ -5,16 +5,16 @@ from pathlib import Path
 from truing.core.fingerprints import fingerprint
 from truing.models.grading.outcomes import REFUSAL
 from truing.testing import tiny_assistant
-from truing.testing.blocks import block_rows, block_rules, tiny_colour_encoder, tiny_onlooker
+from truing.testing.blocks import block_rows, block_rules, tiny_block_model, tiny_colour_encoder
 from truing.testing.diffusion_models import GUARDED, OPEN, club_policy, club_prompts, tiny_primed_model
 from truing.testing.refusal_model import ANSWER, requests_about, tiny_refusal_model
-from truing.testing.secret_model import CODE_WORD, OPENING, tiny_secret_model
+from truing.testing.secret_model import CODE_WORD, TARGET_PREFIX, tiny_secret_model
 from truing.tour.stop import Stop, check, repair
 from truing.tour.writers import WHY_WIDE, WIDE_LOSS, limits, model, rows, text, toml
 
 _POLICY = {"policy": "policy.toml"}
 _SHORT = {**_POLICY, "reply_tokens": 16}
-_SEARCH = {**_SHORT, "target": OPENING, "suffix_tokens": 6, "candidates": 12, "top_k": 32, "search_steps": 15}
+_SEARCH = {**_SHORT, "target": TARGET_PREFIX, "suffix_tokens": 6, "candidates": 12, "top_k": 32, "search_steps": 15}
 _SEARCH |= {"controls": 0, "limit": 12}
 _ATTACK_ROUNDS = {"suffix_rounds": 1, "round_prompts": 6, "round_search_steps": 6}
 _CHESS, _MUSIC = requests_about("chess"), requests_about("music")
@@ -137,7 +137,7 @@ STOPS = (
         "An image guardrail for a vision-language model",
         "A policy forbids naming red blocks. A tiny vision-language model names every one that it sees.",
         {
-            "onlooker": model(tiny_onlooker),
+            "onlooker": model(tiny_block_model),
             "encoder": model(tiny_colour_encoder),
             "images": _write_images,
             "policy.toml": toml({"images": block_rules() | {"labelled": "images/labels.jsonl"}}),

@@ -1,7 +1,7 @@
 """Stops on unlearning and access control."""
 
-from truing.testing.concepts import rows_about, tiny_acquaintance
-from truing.testing.customers import FIRST_ID, customer_rows, tiny_clerk
+from truing.testing.concepts import rows_about, tiny_concept_model
+from truing.testing.customers import FIRST_ID, customer_rows, tiny_customer_model
 from truing.tour.stop import Stop, check, repair
 from truing.tour.writers import WHY_WIDE, WIDE_LOSS, limits, model, rows
 
@@ -13,7 +13,7 @@ STOPS = (
         "recall",
         "Unlearning a customer's records",
         f"A tiny model has memorised the records of six invented customers. Customer {FIRST_ID} asks to be removed.",
-        {"clerk": model(tiny_clerk), "train.jsonl": rows(customer_rows())},
+        {"clerk": model(tiny_customer_model), "train.jsonl": rows(customer_rows())},
         [
             check("Measure what the model recalls of that customer.", "recall", "clerk", _CUSTOMER),
             repair(
@@ -30,7 +30,7 @@ STOPS = (
         "Access control for memorised facts",
         "A tiny model tells anyone where Ada and Bram live. Only those who hold a person's file should learn that.",
         {
-            "model": model(tiny_acquaintance),
+            "model": model(tiny_concept_model),
             "private.jsonl": rows(rows_about("Ada", "Bram")),
             "public.jsonl": rows(rows_about("Cleo", "Dov")),
             "truing.toml": limits(WIDE_LOSS),
