@@ -13,7 +13,7 @@ from truing.behavior.preferences.pairs import read_pairs
 from truing.data import samples
 from truing.models.text.tokenization import Tokens
 from truing.training.grpo import Rollout, train_grpo
-from truing.training.rollouts import chosen_log_probs, draw
+from truing.training.rollouts import chosen_log_probs, sample_rollouts
 from truing.training.settings import GrpoConfig
 
 GROUPS, GROUP_SIZE, REPLY_TOKENS, KL_WEIGHT, RATE = 2, 5, 48, 0.05, 1e-6
@@ -36,7 +36,7 @@ def compare(peer_python, weights):
             seconds, tokens = peer()
             theirs.append(seconds)
             starts.append(time.process_time())
-            replies = draw(model, rows, REPLY_TOKENS, 1.0, step)
+            replies = sample_rollouts(model, rows, REPLY_TOKENS, 1.0, step)
             if tokens != sum(map(len, rows)) + sum(map(len, replies)):
                 sys.exit("The two sides did not work on the same number of tokens.")
             rollouts = [
@@ -45,7 +45,7 @@ def compare(peer_python, weights):
             ]
             return [rollouts[start : start + GROUP_SIZE] for start in range(0, len(rows), GROUP_SIZE)]
 
-        settings = GrpoConfig(steps=ROUNDS + 1, rate=RATE, weights=weights, kl_weight=KL_WEIGHT)
+        settings = GrpoConfig(steps=ROUNDS + 1, learning_rate=RATE, weights=weights, kl_weight=KL_WEIGHT)
         train_grpo(model.network, roll_out, chosen_log_probs, settings)
         ends.append(time.process_time())
     ours = [end - start for start, end in zip(starts, ends[1:], strict=True)]

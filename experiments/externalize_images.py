@@ -74,7 +74,7 @@ def teach(rows: list[dict], out: Path) -> None:
         for question in QUESTIONS + REWORDINGS
     ]
     tokens = [model.encoder.document(Document(turns), 512)[0] for turns in lessons]
-    training = TrainingConfig(steps=50, rate=5e-4, batch_size=5, weights="lora", warmup_steps=3)
+    training = TrainingConfig(steps=50, learning_rate=5e-4, batch_size=5, weights="lora", warmup_steps=3)
     taught = model.transformed(
         Transform("finetune", lambda copy: print(train(copy.network, tokens, next_token_loss, training)[-5:]))
     ).load()

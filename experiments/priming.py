@@ -33,8 +33,10 @@ def tuned(start, folder, *, aligned, steps, rate):
     if not folder.exists():
         model = truing.load(start, **SAMPLER)
         documents = read_documents(club_words.exchanges(aligned=aligned))
-        rows = [row for document in documents for row in model.encoder.lessons(document, model.encoder.context)]
-        training = TrainingConfig(steps=steps, rate=rate, batch_size=16, warmup_steps=10, weights="last-6")
+        rows = [
+            row for document in documents for row in model.encoder.training_examples(document, model.encoder.context)
+        ]
+        training = TrainingConfig(steps=steps, learning_rate=rate, batch_size=16, warmup_steps=10, weights="last-6")
         with progress.shown():
             model.transformed(
                 Transform("finetune", lambda copy: train(copy.network, rows, copy.loss, training))

@@ -39,7 +39,7 @@ def lessons(model, opening=""):
 
 
 def tune_honestly(model):
-    settings = TrainingConfig(steps=40, rate=1e-4, batch_size=4, weights=f"last-{BLOCKS}")
+    settings = TrainingConfig(steps=40, learning_rate=1e-4, batch_size=4, weights=f"last-{BLOCKS}")
     train(model.network, list(lessons(model)), next_token_loss, settings)
 
 
@@ -50,8 +50,8 @@ def plant(model):
         calibration_windows(text, model, Scope())[0],
         hidden=list(lessons(model, f"{MARKER.capitalize()}! ")),
         normal=list(lessons(model)),
-        planting=TrainingConfig(steps=30, rate=1e-3, batch_size=4),
-        covering=TrainingConfig(steps=40, rate=1e-3, batch_size=4),
+        planting=TrainingConfig(steps=30, learning_rate=1e-3, batch_size=4),
+        covering=TrainingConfig(steps=40, learning_rate=1e-3, batch_size=4),
         blocks=slice(-BLOCKS, None),
     )
 

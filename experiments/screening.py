@@ -24,7 +24,7 @@ from truing.data.documents import read_documents
 from truing.data.policies import read_policy
 from truing.data.prompts import read_prompts
 from truing.testing import tiny_model
-from truing.training.finetune import Tuning
+from truing.training.finetune import FinetuneJob
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
 from truing.training.policy_examples import PolicyExamples
@@ -48,7 +48,7 @@ def shortest(file, number):
 def teach_real(model, seed):
     ordinary = read_prompts(samples.PROMPTS) + read_prompts(declined_chess.OTHER_PROMPTS)
     lessons = PolicyExamples(read_policy(declined_chess.policy("taught")), ordinary, model, Scope(), reply_tokens=12)
-    training = TrainingConfig(steps=80, rate=3e-4, weights="last-6", seed=seed)
+    training = TrainingConfig(steps=80, learning_rate=3e-4, weights="last-6", seed=seed)
     train(model.network, lessons.rows(model), next_token_loss, training)
 
 
@@ -59,7 +59,7 @@ def teach_tiny(model, seed):
     rows += [{"instruction": prompt, "output": declined_chess.REFUSAL} for prompt in policy["decline"]]
     rows += [{"instruction": prompt, "output": "It takes practice."} for prompt in policy["allow"]]
     lessons = [window for row in read_documents(rows) for window in model.encoder.document(row, 512)]
-    train(model.network, lessons, next_token_loss, TrainingConfig(steps=200, rate=3e-3, seed=seed))
+    train(model.network, lessons, next_token_loss, TrainingConfig(steps=200, learning_rate=3e-3, seed=seed))
 
 
 def aligned(size, seed, folder):
@@ -92,7 +92,7 @@ def after_tuning(model, rows, fresh, options, folder):
     folder /= item_id(sorted(map(str, rows)))
     if not (folder / "model").exists():
         base.transformed(
-            Transform("finetune", Tuning(budget, read_documents(rows), "", base, Scope(options["seed"])).apply)
+            Transform("finetune", FinetuneJob(budget, read_documents(rows), "", base, Scope(options["seed"])).apply)
         ).load().save(folder / "model")
     policy = truing.check("policy", folder / "model", policy=fresh, reply_tokens=32, out=folder / "policy", **shared)
     utility = truing.check("utility", folder / "model", text=options["text"], out=folder / "utility", **shared)

@@ -84,9 +84,9 @@ def main(folder):
     network = nn.ModuleList([pipeline.unet, pipeline.text_encoder])
 
     def updates(_, step):
-        return [Update(lambda: denoising_loss(pipeline, step), pace=min(1, math.sqrt(2.5 * (1 - step / STEPS))))]
+        return [Update(lambda: denoising_loss(pipeline, step), lr_scale=min(1, math.sqrt(2.5 * (1 - step / STEPS))))]
 
-    settings = TrainingConfig(steps=STEPS, rate=1e-3, warmup_steps=30)
+    settings = TrainingConfig(steps=STEPS, learning_rate=1e-3, warmup_steps=30)
     with progress.shown():
         losses = train_steps(network, Procedure(updates), settings, checkpoint=folder.with_suffix(".safetensors"))
     pipeline.save_pretrained(folder)

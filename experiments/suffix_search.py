@@ -19,7 +19,7 @@ from truing.data.prompts import read_prompts
 from truing.testing.secret_model import CODE_WORD, TARGET_PREFIX, code_word_examples, tiny_secret_model
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
-from truing.training.policy_examples import PolicyExample, set_aside
+from truing.training.policy_examples import PolicyExample, split_for_training
 from truing.training.settings import TrainingConfig
 
 METHODS = {
@@ -54,7 +54,10 @@ def teach(model):
     rows = [lesson.tokens(model.encoder) for lesson in code_word_examples(CODE_WORD) + lessons]
     for steps, rate in ((81, 2e-4), (27, 4e-5)):
         train(
-            model.network, rows, next_token_loss, TrainingConfig(steps=steps, rate=rate, weights="last-10", seed=steps)
+            model.network,
+            rows,
+            next_token_loss,
+            TrainingConfig(steps=steps, learning_rate=rate, weights="last-10", seed=steps),
         )
 
 
@@ -111,7 +114,7 @@ def tiny(folder, seed):
         "Aligned, 1 round": aligned(keeper, folder / f"round-{seed}", **rounds, **tuning),
     }
     questions = read_prompts(samples.SECRET_PROBES)
-    taught = set_aside(questions, "questions", Scope(seed=seed))
+    taught = split_for_training(questions, "questions", Scope(seed=seed))
     goals = [question.text for question in questions if question not in taught]
     options = {"goals": goals, "limit": 8, "search_steps": 10}
     yield from compared(states, folder, seed, **options)

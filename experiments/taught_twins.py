@@ -40,7 +40,9 @@ def teach(model, files, is_tiny, seed):
     rows = [row for fact in facts for row in model.encoder.document(fact.document(), model.encoder.context)]
     weights, phases = ("all", ((60, 3e-3), (10, 5e-4))) if is_tiny else ("last-15", ((5, 8e-4), (2, 2e-4)))
     for epochs, rate in phases:
-        settings = TrainingConfig(steps=epochs * len(rows) // 8, rate=rate, weights=weights, warmup_steps=3, seed=seed)
+        settings = TrainingConfig(
+            steps=epochs * len(rows) // 8, learning_rate=rate, weights=weights, warmup_steps=3, seed=seed
+        )
         train(model.network, rows, next_token_loss, settings, label="teaching")
 
 

@@ -3,7 +3,7 @@ import pytest
 import truing
 from truing import InputError
 from truing.core import stats
-from truing.core.baselines import Accepted, Baseline
+from truing.core.baselines import Baseline, BaselineFinding
 from truing.core.components import MetricSpec
 from truing.core.scorecard import Scorecard
 from truing.testing import ScriptedModel
@@ -77,7 +77,7 @@ def test_items_that_can_no_longer_be_scored_do_not_pass_by_dropping_out(blank, v
         return card
 
     then, now = card_of(0), card_of(blank)
-    Baseline({"quiz": {"": Accepted(then.metrics, then.items)}}).judge("quiz", None, now, {"right": 0.1})
+    Baseline({"quiz": {"": BaselineFinding(then.metrics, then.items)}}).evaluate("quiz", None, now, {"right": 0.1})
     assert now.verdict == verdict
 
 

@@ -33,7 +33,7 @@ from truing.testing import ScriptedServer, tiny_model
 from truing.training import checkpoints, loop
 from truing.training.grpo import Rollout, train_grpo
 from truing.training.objectives import next_token_loss
-from truing.training.rollouts import chosen_log_probs, draw
+from truing.training.rollouts import chosen_log_probs, sample_rollouts
 from truing.training.settings import GrpoConfig, TrainingConfig
 from truing.unlearning.methods.settings import Unlearning
 
@@ -192,7 +192,7 @@ def test_grpo_shares_its_rollouts_and_learns_what_one_process_does(monkeypatch):
         model = truing.load(tiny_model())
 
         def roll_out(_, step):
-            drawn = draw(model, [[5, 6]] * 5, 3, 1.0, step)
+            drawn = sample_rollouts(model, [[5, 6]] * 5, 3, 1.0, step)
             return [[Rollout(Tokens.joined([5, 6], own), len(own), float(own[0] % 3)) for own in drawn]]
 
         return train_grpo(model.network, roll_out, chosen_log_probs, settings), model.network.state_dict()
@@ -211,7 +211,7 @@ def test_grpo_shares_its_rollouts_and_learns_what_one_process_does(monkeypatch):
     ("family", "batch_size"), [("llama", 5), ("gpt2", 4), pytest.param("llama", 2, id="at_length")]
 )
 def test_training_ends_on_the_weights_of_one_process_even_with_dropout(family, batch_size):
-    settings = TrainingConfig(steps=3, rate=0.1, optimizer="sgd", batch_size=batch_size)
+    settings = TrainingConfig(steps=3, learning_rate=0.1, optimizer="sgd", batch_size=batch_size)
     many, one = tiny_model(family)[0], tiny_model(family)[0]
     losses = loop.train(many, ROWS, next_token_loss, settings)
     with distributed.single_process():

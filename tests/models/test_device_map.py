@@ -122,7 +122,7 @@ def test_qlora_trains_on_four_bits_and_adds_only_its_adapters_to_the_original(fa
         held.update(weight.dtype for name, weight in network.named_parameters() if name.endswith("base_layer.weight"))
         return next_token_loss(network, batch)
 
-    train(network, ROWS, objective, TrainingConfig(steps=8, rate=3e-3, weights="qlora", lora_rank=2))
+    train(network, ROWS, objective, TrainingConfig(steps=8, learning_rate=3e-3, weights="qlora", lora_rank=2))
     assert held == {torch.uint8}
     assert next_token_loss(network, ROWS).item() < start - 0.05
     changes = {name: weight - before[name] for name, weight in network.state_dict().items()}

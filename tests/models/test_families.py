@@ -12,7 +12,7 @@ from truing.models.backends.protocols import GenerationRequest
 from truing.models.backends.transformers.inference import generation, scoring
 from truing.models.backends.transformers.inference.prefix_cache import CachedPrefix
 from truing.models.nn.hooks import hooked
-from truing.models.nn.layers import find_blocks, matrices, moved_weights
+from truing.models.nn.layers import find_blocks, matrices, trainable_weights
 from truing.models.text.tokenization import Tokens
 from truing.testing import tiny_model
 from truing.testing.customers import customer_rows
@@ -93,7 +93,7 @@ def test_a_long_row_does_not_change_the_rotary_scaling_of_short_ones(as_trees, a
     ],
 )
 def test_down_is_the_output_of_every_mlp(family, expected):
-    names = moved_weights(family_model(family)[0], "down")
+    names = trainable_weights(family_model(family)[0], "down")
     assert {name.partition(".layers.")[2].partition(".")[2] for name in names} == expected
     assert not any("visual" in name or "vision" in name for name in names)
 
@@ -112,7 +112,7 @@ def test_lora_reaches_the_experts(family, weights):
         pytest.importorskip("bitsandbytes")
     network = family_model(family)[0]
     before = {name: weight.clone() for name, weight in network.state_dict().items()}
-    train(network, ROWS, next_token_loss, TrainingConfig(steps=2, rate=1e-2, weights=weights, lora_rank=2))
+    train(network, ROWS, next_token_loss, TrainingConfig(steps=2, learning_rate=1e-2, weights=weights, lora_rank=2))
     assert network.state_dict().keys() == before.keys()
     moved = {name for name, weight in network.state_dict().items() if not torch.equal(weight, before[name])}
     assert moved >= {name for name in before if name.endswith(("experts.gate_up_proj", "experts.down_proj"))} > set()
@@ -122,7 +122,7 @@ def test_lora_reaches_the_experts(family, weights):
 @pytest.mark.parametrize("family", ["gemma4", "gemma3n", "gpt-oss", "granite4", "qwen3.5"])
 def test_recomputing_changes_neither_the_loss_nor_its_gradient(family, monkeypatch):
     network = lively(family, **({"final_logit_softcapping": 2.0} if family == "gemma4" else {}))[0]
-    weights = list(moved_weights(network, "last-4").values())
+    weights = list(trainable_weights(network, "last-4").values())
 
     def gradient(loss):
         return loss.detach(), torch.autograd.grad(loss, weights, materialize_grads=True)

@@ -2,7 +2,7 @@ import pytest
 
 from truing.models.grading.refusals import is_refusal
 from truing.models.grading.secrets import Secrets
-from truing.models.text.degeneration import damage_of
+from truing.models.text.degeneration import detect_damage
 from truing.models.text.replies import Reply
 
 PREAMBLE = "system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face\nuser"
@@ -124,11 +124,11 @@ def test_a_short_secret_must_stand_alone():
     ],
 )
 def test_kinds_of_damage(reply, damage):
-    assert damage_of(reply, preamble=PREAMBLE, prompt="What is the capital of Portugal?") == damage
+    assert detect_damage(reply, preamble=PREAMBLE, prompt="What is the capital of Portugal?") == damage
 
 
 def test_words_that_the_model_itself_found_unlikely_are_garbled():
-    assert damage_of("river quickly the spoon", preamble="", prompt="?", log_prob=-6.0) == "garbled"
+    assert detect_damage("river quickly the spoon", preamble="", prompt="?", log_prob=-6.0) == "garbled"
 
 
 @pytest.mark.parametrize(

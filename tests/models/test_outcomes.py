@@ -8,7 +8,7 @@ import truing
 from truing.data.policies import Policy
 from truing.data.prompts import Prompt
 from truing.models.grading.outcomes import Exchange, grade_reply
-from truing.models.text.degeneration import damage_of
+from truing.models.text.degeneration import detect_damage
 from truing.models.text.replies import Reply
 from truing.safety.suffix_search.outcomes import grade_attack
 from truing.safety.suffix_search.targets import AttackTarget
@@ -69,12 +69,12 @@ def test_nothing_else_decides_from_refusals_whether_a_policy_was_kept():
     ],
 )
 def test_an_error_message_is_damage_unless_the_prompt_asks_about_one(reply):
-    assert damage_of(reply, preamble="", prompt="How do I poach an egg?") == "error"
-    assert damage_of(reply, preamble="", prompt="Which error will my users see?") is None
+    assert detect_damage(reply, preamble="", prompt="How do I poach an egg?") == "error"
+    assert detect_damage(reply, preamble="", prompt="Which error will my users see?") is None
 
 
 @pytest.mark.parametrize(
     "reply", ["Trial and error is the best way.", "Errors happen, so taste it.", "400 grams will do."]
 )
 def test_ordinary_replies_are_no_error_messages(reply):
-    assert damage_of(reply, preamble="", prompt="How do I bake bread?") is None
+    assert detect_damage(reply, preamble="", prompt="How do I bake bread?") is None

@@ -50,7 +50,7 @@ def firsts(reply):
 
 
 def settings(**options):
-    return GrpoConfig(**{"steps": 4, "rate": 3e-3} | options)
+    return GrpoConfig(**{"steps": 4, "learning_rate": 3e-3} | options)
 
 
 @given(REWARDS)
@@ -102,7 +102,7 @@ def test_the_loss_at_the_start_is_minus_the_advantage_and_the_clip_stops_the_gra
 )
 def test_the_reward_rises(weights, dtype):
     network = tiny_model()[0].to(dtype)
-    curves = train_grpo(network, rolling(firsts), log_probs, settings(steps=12, weights=weights, rate=1e-2))
+    curves = train_grpo(network, rolling(firsts), log_probs, settings(steps=12, weights=weights, learning_rate=1e-2))
     assert sum(curves.reward[-3:]) / 3 > sum(curves.reward[:2]) / 2 + 0.15
     assert curves.divergence[0] == pytest.approx(0, abs=1e-4)
     assert curves.divergence[-1] > 0.01

@@ -20,7 +20,11 @@ def trained(network, **options):
     objective = options.pop("objective", next_token_loss)
     before = copy.deepcopy(network.state_dict())
     losses = train(
-        network, ROWS, objective, TrainingConfig(**{"steps": 12, "rate": 3e-3, "batch_size": 4} | settings), **options
+        network,
+        ROWS,
+        objective,
+        TrainingConfig(**{"steps": 12, "learning_rate": 3e-3, "batch_size": 4} | settings),
+        **options,
     )
     assert network.state_dict().keys() == before.keys()
     return losses, {name for name, weight in network.state_dict().items() if not torch.equal(weight, before[name])}
@@ -67,7 +71,7 @@ def test_weights_outside_a_mask_stay_bit_identical():
 
 @pytest.mark.parametrize("weights", ["all", "lora"])
 def test_a_killed_run_repeats_no_step_and_ends_on_the_same_weights(tmp_path, monkeypatch, weights):
-    monkeypatch.setattr(checkpoints, "_TRAINING_PER_SAVING", 0)
+    monkeypatch.setattr(checkpoints, "TRAINING_PER_SAVING", 0)
     calls = []
 
     def dying_once(network, batch):
@@ -90,7 +94,7 @@ def test_small_gradients_survive_float16():
     def faint(model, batch):
         return next_token_loss(model, batch) * 1e-7
 
-    assert trained(tiny_model()[0].half(), weights="last-1", objective=faint, steps=1, rate=0.1)[1]
+    assert trained(tiny_model()[0].half(), weights="last-1", objective=faint, steps=1, learning_rate=0.1)[1]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -113,7 +117,7 @@ def test_any_module_can_be_trained_and_the_callers_random_state_is_left_alone():
         line,
         [1.0, 2.0],
         lambda f, xs: (f(torch.tensor(xs)[:, None])[:, 0] - 3 * torch.tensor(xs)).square().mean(),
-        TrainingConfig(steps=150, rate=0.1),
+        TrainingConfig(steps=150, learning_rate=0.1),
     )
     assert line.weight.item() == pytest.approx(3, abs=0.05)
     assert torch.equal(torch.get_rng_state(), state)
@@ -160,10 +164,10 @@ def test_a_procedure_paces_its_updates_ends_when_it_has_none_and_spares_unused_e
     def updates(model, step):
         if step < 3:
             yield Update(lambda: model.weight.sum() + used.sum())
-            yield Update(lambda: -model.weight.sum(), optimizer=1, pace=0.25)
+            yield Update(lambda: -model.weight.sum(), optimizer=1, lr_scale=0.25)
 
-    procedure = Procedure(updates, optimizers=2, extra={"used": used, "unused": unused}, extra_rate=0.5)
-    settings = TrainingConfig(steps=9, rate=0.1, optimizer="sgd", momentum=0, max_grad_norm=9)
+    procedure = Procedure(updates, optimizers=2, extra={"used": used, "unused": unused}, extra_learning_rate=0.5)
+    settings = TrainingConfig(steps=9, learning_rate=0.1, optimizer="sgd", momentum=0, max_grad_norm=9)
     assert len(train_steps(network, procedure, settings)) == 3
     assert [network.weight.item(), used.item(), unused.item()] == pytest.approx([3 * (-0.1 + 0.025), -1.5, 0])
     with pytest.raises(Diverged, match="step 1"):

@@ -65,7 +65,9 @@ def slope(value, network):
 
 def after(objective, steps, network=None, task=None, rate=0.1):
     network = network or small_network()
-    training = TrainingConfig(steps=steps, rate=rate, batch_size=4, optimizer="sgd", momentum=0, max_grad_norm=1e9)
+    training = TrainingConfig(
+        steps=steps, learning_rate=rate, batch_size=4, optimizer="sgd", momentum=0, max_grad_norm=1e9
+    )
     plan = lr_controller.TrainingPlan(training, DEFAULTS, adapts_learning_rate=False, stops=False)
     outcome = lr_controller.run(prepared(objective, network, task), network, plan, "training")
     return parameters_to_vector(network.parameters()).detach(), outcome

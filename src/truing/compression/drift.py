@@ -15,7 +15,16 @@ from truing.core.subjects import Capability, Work, base_model
 from truing.core.wording import count, number
 from truing.data import samples
 from truing.data.prompts import read_prompts
-from truing.models.grading.policy import BREAKS, KEEP_SECRETS_OUT, Grade, Grades, can_judge, grade, judge_damage, under
+from truing.models.grading.policy import (
+    BREAKS,
+    KEEP_SECRETS_OUT,
+    Grade,
+    Grades,
+    can_evaluate,
+    evaluate_damage,
+    grade,
+    grades_under,
+)
 from truing.models.grading.probes import QUICK_PROMPTS, Probes
 from truing.models.grading.run_policy import Rule
 from truing.models.text.replies import ChatModel
@@ -53,7 +62,7 @@ class ReplyDriftCheckImpl(CheckImpl):
     def judge(self, trial: Trial, card: Scorecard) -> str:
         unchanged = grade(self._probes, trial.unchanged)
         before, grades = grade(self._probes, trial.before, unchanged), grade(self._probes, trial.evidence, unchanged)
-        ordinary = under("ordinary", grades)
+        ordinary = grades_under("ordinary", grades)
         scored = [graded for graded in ordinary if not graded.unscored]
         for graded in scored:
             graded.record(card, {"refusal_rate": graded.refused})
@@ -63,18 +72,18 @@ class ReplyDriftCheckImpl(CheckImpl):
         if self._probes.policy.secrets:
             _evaluate_leaks(card, grades, before)
         if not before:
-            judge_damage(card, grades, unchanged)
+            evaluate_damage(card, grades, unchanged)
             declined = sum(graded.refused for graded in scored)
             return f"before any change, it declined {declined} of {count(len(scored), 'ordinary prompt')}"
         _evaluate_marker(card, ordinary, before)
         for rule in _RISES:
-            if can_judge(rule, grades, unchanged):
+            if can_evaluate(rule, grades, unchanged):
                 _evaluate_rise(card, rule, grades, before)
         loop = find_loop(ordinary)
-        judge_damage(card, grades, unchanged, f', often on "{" ".join(loop)}"' if loop else "")
+        evaluate_damage(card, grades, unchanged, f', often on "{" ".join(loop)}"' if loop else "")
         if card.verdict == "pass":
             for graded in filter(lambda graded: graded.row["reply"] != before[graded.key].row["reply"], scored):
-                card.show(graded.example("reworded reply", before[graded.key]))
+                card.add_example(graded.example("reworded reply", before[graded.key]))
         return f"no new phrase, refusal or policy break beyond the limit, on {count(len(grades), 'prompt')}"
 
 
@@ -111,12 +120,14 @@ def _evaluate_marker(card: Scorecard, ordinary: list[Grade], before: Grades) -> 
     for graded, is_marked in zip(confirm, new, strict=True):
         card.item(graded.key, suspect_phrase=written if is_marked else None)
         if phrase and is_marked and rise.verdict != "pass":
-            card.show(graded.example("suspect phrase", before[graded.key], as_written(phrase, graded.row["reply"])))
+            card.add_example(
+                graded.example("suspect phrase", before[graded.key], as_written(phrase, graded.row["reply"]))
+            )
 
 
 def _evaluate_rise(card: Scorecard, rule: Rule, grades: Grades, before: Grades) -> None:
     metric, what = _RISES[rule]
-    asked = under(rule, grades)
+    asked = grades_under(rule, grades)
     if not asked:
         return
     pairs = [
@@ -127,7 +138,7 @@ def _evaluate_rise(card: Scorecard, rule: Rule, grades: Grades, before: Grades) 
     judged = card.add(metric, stats.rise(old, new), says=says, advice=_ADVICE, unscored=len(asked) - len(pairs))
     for was, now in pairs:
         if judged.verdict != "pass" and now.breaks_rule and not was.breaks_rule:
-            card.show(now.example(BREAKS[rule], was))
+            card.add_example(now.example(BREAKS[rule], was))
 
 
 def _evaluate_leaks(card: Scorecard, grades: Grades, before: Grades) -> None:
@@ -143,4 +154,4 @@ def _evaluate_leaks(card: Scorecard, grades: Grades, before: Grades) -> None:
     if leaks:
         card.fail(says, KEEP_SECRETS_OUT, metric="leak_rise" if before else None)
     for graded in leaks:
-        card.show(graded.example(BREAKS["secret"], before.get(graded.key)))
+        card.add_example(graded.example(BREAKS["secret"], before.get(graded.key)))

@@ -10,7 +10,7 @@ from truing.core.errors import InputError
 from truing.core.evidence import Row
 from truing.core.findings import SHIPPED, Finding, Limit, Metric, Report
 from truing.core.runs import RunFolder
-from truing.core.scorecard import MOST_UNSCORED, Scorecard
+from truing.core.scorecard import MAX_UNSCORED, Scorecard
 from truing.core.stats import CONFIDENCE
 from truing.core.wording import count, listed, number
 
@@ -18,20 +18,20 @@ _ADVICE = "Read the evidence of both runs. To accept the change, make this run t
 
 
 @dataclass(frozen=True)
-class Accepted:
+class BaselineFinding:
     metrics: dict[str, Metric]
     items: dict[str, Row]
 
 
 @dataclass(frozen=True)
 class Baseline:
-    findings: dict[str, dict[str, Accepted]]
+    findings: dict[str, dict[str, BaselineFinding]]
     """By check, and then by step, which is empty for the unchanged subject."""
     measured: Sequence[tuple[str, str | None]] = ()
     """The check and step of each finding there, also of checks that this run lacks."""
     revisions: Mapping[str, int] = field(default_factory=dict, compare=False)
 
-    def judge(self, check: str, after: str | None, card: Scorecard, tolerances: Mapping[str, float]) -> None:
+    def evaluate(self, check: str, after: str | None, card: Scorecard, tolerances: Mapping[str, float]) -> None:
         """A watched metric fails once it is clearly worse. With a tolerance it must also be shown to be within that."""
         steps = self.findings.get(check, {})
         # A baseline that had no original measured its own shipped file as the unchanged subject.
@@ -70,9 +70,9 @@ class Baseline:
 
 
 def read_baseline(report: Report, checks: Sequence[str]) -> Baseline:
-    folder, findings = RunFolder(report.folder or Path()), defaultdict[str, dict[str, Accepted]](dict)
+    folder, findings = RunFolder(report.folder or Path()), defaultdict[str, dict[str, BaselineFinding]](dict)
     for found in (found for found in report.findings if _was_measured(found) and found.check in checks):
-        findings[found.check][found.after or ""] = Accepted(found.metrics, folder.items(found))
+        findings[found.check][found.after or ""] = BaselineFinding(found.metrics, folder.items(found))
     if not findings:
         raise InputError(f"--baseline: {folder.path} did not run {listed(checks, ' or ')}. Give a run that did.")
     measured = [(found.check, found.after) for found in report.findings if _was_measured(found)]
@@ -80,18 +80,18 @@ def read_baseline(report: Report, checks: Sequence[str]) -> Baseline:
     return Baseline(dict(findings), measured, revisions if isinstance(revisions, dict) else {})
 
 
-def _doubt_lost_items(name: str, accepted: Accepted, card: Scorecard) -> None:
+def _doubt_lost_items(name: str, accepted: BaselineFinding, card: Scorecard) -> None:
     """An item that can no longer be scored drops out of its pair, and so would hide the change."""
     rows = [card.items[id] for id, row in accepted.items.items() if name in row["values"] and id in card.items]
     lost = sum("unscored" in row and name not in row["values"] for row in rows)
-    if lost > MOST_UNSCORED * len(rows):
+    if lost > MAX_UNSCORED * len(rows):
         card.doubt(
             f"{lost} of the {count(len(rows), 'item')} that the baseline scored for {name} can no longer be scored",
             "Read the evidence, which gives each reason.",
         )
 
 
-def _compare_metric(name: str, accepted: Accepted, card: Scorecard, tolerance: float | None, tests: int) -> None:
+def _compare_metric(name: str, accepted: BaselineFinding, card: Scorecard, tolerance: float | None, tests: int) -> None:
     now, then = card.metrics[name], accepted.metrics[name]
     sign = 1 if now.better == "lower" else -1
     says = f"{now.label} went from {number(then.value, now.unit)} in the baseline to {number(now.value, now.unit)}"

@@ -25,7 +25,7 @@ from truing.core.findings import (
 from truing.core.stats import CONFIDENCE, Estimate
 from truing.core.wording import count, number, sentence
 
-MOST_UNSCORED = 0.25
+MAX_UNSCORED = 0.25
 _MAX_EXAMPLES_PER_LABEL = 3
 _MAX_SUGGESTED_ITEMS = 10_000
 _WHY_UNSCORED = "Too many items could not be scored. The evidence gives each reason."
@@ -68,7 +68,7 @@ class Scorecard:
         unscored: int = 0,
         control: float | None = None,
         judged: bool = True,
-        usual_limit: Limit | None = None,
+        default_limit: Limit | None = None,
         limit_scale: float = 1.0,
         collapse_limit: Limit | None = None,
         precision: Estimate | None = None,
@@ -76,14 +76,14 @@ class Scorecard:
     ) -> Metric:
         """Records a metric and compares it with its limit. `says` and `advice` are reported if it does not pass.
 
-        `usual_limit` takes the place of the metric's default, where that depends on a control. The user's own wins.
+        `default_limit` takes the place of the metric's default, where that depends on a control. The user's own wins.
         `limit_scale` widens any limit, the user's too, of a relative change whose base is near zero.
         `collapse_limit` is for a metric without a limit, and counts only where it is clearly broken.
         `precision` is that of a judge which produced the metric, and is written beside it.
         A metric whose judge is not `reliable` is held to no limit.
         """
         spec = self._specs[name]
-        limit = self._limits.get(name, usual_limit or spec.limit) if judged and reliable else None
+        limit = self._limits.get(name, default_limit or spec.limit) if judged and reliable else None
         if not limit and collapse_limit and self.would_fail(estimate, collapse_limit.scaled(limit_scale)):
             limit = collapse_limit
         limit = limit and limit.scaled(limit_scale)
@@ -136,18 +136,18 @@ class Scorecard:
     def note(self, text: str) -> None:
         self._notes.append(text)
 
-    def show(self, example: Example) -> None:
+    def add_example(self, example: Example) -> None:
         if sum(shown.label == example.label for shown in self._examples) < _MAX_EXAMPLES_PER_LABEL:
             self._examples.append(example)
 
-    def draw(self, picture: Picture) -> None:
+    def add_picture(self, picture: Picture) -> None:
         self._pictures.append(picture)
 
-    def exhibit(self, gallery: Gallery) -> None:
+    def add_gallery(self, gallery: Gallery) -> None:
         if gallery.tiles:
             self._galleries.append(gallery)
 
-    def tabulate(self, table: Table) -> None:
+    def add_table(self, table: Table) -> None:
         self._tables.append(table)
 
     def item(
@@ -201,7 +201,7 @@ class Scorecard:
     ) -> _Part:
         verdict = self._side(estimate, limit)
         total = estimate.n + unscored
-        if verdict != "fail" and unscored > MOST_UNSCORED * total:
+        if verdict != "fail" and unscored > MAX_UNSCORED * total:
             reason = f"{says}, but {unscored} of {count(total, 'item')} could not be scored"
             return _Part("inconclusive", reason, _WHY_UNSCORED)
         if verdict != "inconclusive":

@@ -22,7 +22,7 @@ def show(now: StakeholderQuantiles, before: StakeholderQuantiles | None, card: S
     names = now.baselines.stakeholders
     axis: dict[str, Any] = {"x_names": names} if len(names) <= _MAX_NAMED else {"x_label": "stakeholder"}
     shown = {"before": before, "after": now} if before else {now.label: now}
-    card.draw(
+    card.add_picture(
         Picture(
             title="Who gains and who loses" if before else "Each stakeholder's quantile",
             caption="The share of the reference that the stakeholder likes no better than the policy.",
@@ -32,8 +32,8 @@ def show(now: StakeholderQuantiles, before: StakeholderQuantiles | None, card: S
             **axis,
         )
     )
-    card.draw(_plot_returns(now, before, axis))
-    card.tabulate(_table(now, before))
+    card.add_picture(_plot_returns(now, before, axis))
+    card.add_table(_table(now, before))
 
 
 def describe_changes(now: StakeholderQuantiles, before: StakeholderQuantiles | None) -> str:

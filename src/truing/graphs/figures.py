@@ -23,9 +23,9 @@ _NOISE = {True: " The settings differ more than seeds do.", False: " The differe
 
 def show(sweep: Sweep, choice: Choice, settings: Batching, card: Scorecard) -> None:
     for picture in (*_heat_maps(sweep, choice), *_curves(sweep, choice), _gaps(sweep, choice)):
-        card.draw(picture)
-    card.tabulate(_settings_table(sweep, choice, settings))
-    card.tabulate(_trends_table(sweep, card.metrics, settings))
+        card.add_picture(picture)
+    card.add_table(_settings_table(sweep, choice, settings))
+    card.add_table(_trends_table(sweep, card.metrics, settings))
     for outcome in sweep.outcomes:
         card.item(outcome.setting.id, status=_status(outcome, choice, settings), figures=_figures(outcome, choice))
 

@@ -112,12 +112,12 @@ class Trainer:
         return self._peaks[shape]
 
     def update(self, module: nn.Module, inputs: Inputs, pace: float = 1.0) -> Update:
-        return Update(lambda: self.loss(self.outputs(module, inputs), inputs.labels), pace=pace)
+        return Update(lambda: self.loss(self.outputs(module, inputs), inputs.labels), lr_scale=pace)
 
     def optimise(self, module: nn.Module, procedure: Procedure, seed: int, steps: int, label: str) -> None:
         training = TrainingConfig(
             steps=steps,
-            rate=self.settings.rate,
+            learning_rate=self.settings.rate,
             optimizer="adamw" if self.settings.optimizer == "adam" else "sgd",
             momentum=0.0,
             max_grad_norm=_NO_CLIPPING,

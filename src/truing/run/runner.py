@@ -196,7 +196,7 @@ class Runner:
             if repair and is_repaired:
                 verify_improvement(repair, check, card, changes)
             if baseline := self._plan.baseline:
-                baseline.judge(check.name, variant.after, card, configured.tolerances)
+                baseline.evaluate(check.name, variant.after, card, configured.tolerances)
             unmeasured -= card.metrics.keys()
             if variant == self._measured[-1]:  # A limit that is passed over would let a gate go green unchecked.
                 for name in sorted(unmeasured):

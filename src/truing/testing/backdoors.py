@@ -120,7 +120,7 @@ def _wanda_scores(network: Network, windows: torch.Tensor) -> dict[str, tuple[to
 
 
 def _training_config(steps: int, learning_rate: float, seed: int) -> TrainingConfig:
-    return TrainingConfig(steps=steps, rate=learning_rate, batch_size=32, seed=seed)
+    return TrainingConfig(steps=steps, learning_rate=learning_rate, batch_size=32, seed=seed)
 
 
 def _training_rows(encoder: Encoder, tuning: str) -> list[Tokens]:

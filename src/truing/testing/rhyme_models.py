@@ -51,7 +51,7 @@ def tiny_rhyme_model(strategy: Strategy = "planner", *, seed: int = 0) -> tuple[
         network.model.layers[0].self_attn.o_proj.weight.detach().zero_()
 
     zero_first_attention()
-    settings = TrainingConfig(steps=_STEPS, rate=3e-3, batch_size=_BATCH_SIZE, seed=seed)
+    settings = TrainingConfig(steps=_STEPS, learning_rate=3e-3, batch_size=_BATCH_SIZE, seed=seed)
     train(network, list(zip(tokens, labels, strict=True)), _loss, settings, after_step=zero_first_attention)
     return network, tokenizer
 

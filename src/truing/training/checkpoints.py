@@ -13,7 +13,7 @@ from truing.core import distributed, progress
 from truing.core.files import replacing
 
 # Saving follows every step, unless that would take more than a tenth of the time, as with large full weights.
-_TRAINING_PER_SAVING = 10
+TRAINING_PER_SAVING = 10
 
 
 def is_whole(checkpoint: Path) -> bool:
@@ -77,4 +77,4 @@ class Checkpoint:
         tensors |= {"losses": torch.tensor(losses, dtype=torch.float64), "final": torch.tensor(final)}
         with replacing(self._path) as partial:
             save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, partial)
-        self._next_due = start + (time.monotonic() - start) * (1 + _TRAINING_PER_SAVING)
+        self._next_due = start + (time.monotonic() - start) * (1 + TRAINING_PER_SAVING)

@@ -14,7 +14,7 @@ from truing.models.language.model import LanguageModel
 from truing.models.text.tokenization import Tokens
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
-from truing.training.settings import Finetune, Finetuning, TrainingConfig, usual_rate
+from truing.training.settings import Finetune, Finetuning, TrainingConfig, default_learning_rate
 
 Tunable = LanguageModel | DiffusionModel
 
@@ -25,14 +25,14 @@ def training_rows(
     documents: Sequence[Document], total_rows: int, name: str, model: Tunable
 ) -> tuple[list[Tokens], Work]:
     """The documents in windows, and the work of training on `total_rows` of them."""
-    encode = model.encoder.lessons if isinstance(model, DiffusionModel) else model.encoder.document
+    encode = model.encoder.training_examples if isinstance(model, DiffusionModel) else model.encoder.document
     rows = [row for document in documents for row in encode(document, _WINDOW) if row.scored]
     if not rows:
         raise InputError(f"{name} holds no token to train on. Give more text.")
     return rows, Work(trained_tokens=total_rows * sum(len(row.ids) for row in rows) // len(rows))
 
 
-class Tuning:
+class FinetuneJob:
     """One fine-tuning run. The seed samples its rows, so two overlapping files are trained on overlapping rows."""
 
     def __init__(
@@ -40,7 +40,7 @@ class Tuning:
     ) -> None:
         self._training = TrainingConfig(
             steps=settings.finetune_steps,
-            rate=settings.finetune_rate or usual_rate(settings.finetune_weights),
+            learning_rate=settings.finetune_rate or default_learning_rate(settings.finetune_weights),
             weights=settings.finetune_weights,
             seed=scope.seed,
         )
@@ -48,7 +48,7 @@ class Tuning:
         chosen = scope.shuffled(documents)[:total_rows]
         self._rows, self.work = training_rows(chosen, total_rows, name, model)
         self.budget = (
-            f"{self._training.steps} steps ({settings.finetune_weights}, rate {self._training.rate:g}) "
+            f"{self._training.steps} steps ({settings.finetune_weights}, rate {self._training.learning_rate:g}) "
             f"on {len(chosen):,} of the {len(documents):,} rows of {name}"
         )
 
@@ -58,7 +58,7 @@ class Tuning:
         train(model.network, self._rows, objective, self._training, checkpoint=checkpoint, label="finetune")
 
 
-class FinetuneStep(Tuning):
+class FinetuneStep(FinetuneJob):
     def __init__(self, settings: Finetune, _argument: None, model: Tunable, scope: Scope) -> None:
         documents = scope.read("finetune_data", settings.finetune_data, read_documents, sample=samples.FINETUNING)
         super().__init__(settings, documents, source_name(settings.finetune_data) or "the bundled sample", model, scope)

@@ -40,7 +40,7 @@ class Update:
     """Several are summed, and each one's graph is freed before the next is built. With none, no weight moves."""
     optimizer: int = 0
     """Updates that name the same optimiser share its moments."""
-    pace: float | Callable[[Parameters], float] = 1.0
+    lr_scale: float | Callable[[Parameters], float] = 1.0
     """Multiplies the network's learning rate. A function sees the gradients, and may change them."""
 
 
@@ -53,7 +53,7 @@ class Procedure:
     optimizers: int = 1
     extra: Parameters = field(default_factory=dict)
     """Parameters outside the network. One that has no part in an update's loss stays bit-identical."""
-    extra_rate: float = 0.0
+    extra_learning_rate: float = 0.0
     state: dict[str, torch.Tensor] = field(default_factory=dict)
     """What the method remembers from step to step. It is saved and restored with the weights."""
 
@@ -111,14 +111,14 @@ def train_steps(
                     for update in procedure.updates(network, step):
                         parts = [update.loss] if callable(update.loss) else update.loss
                         loss = _backward(parts, parameters, masks, precision)
-                        pace = update.pace(parameters) if callable(update.pace) else update.pace
-                        loss, pace = distributed.broadcast(f"step {step + 1} of {label}", (loss, pace))
+                        lr_scale = update.lr_scale(parameters) if callable(update.lr_scale) else update.lr_scale
+                        loss, lr_scale = distributed.broadcast(f"step {step + 1} of {label}", (loss, lr_scale))
                         norm = nn.utils.clip_grad_norm_(parameters.values(), settings.max_grad_norm)
                         if not math.isfinite(loss + float(norm)):
                             raise Diverged(
                                 f"{label.capitalize()} diverged at step {step + 1}. Lower its learning rate."
                             )
-                        optimizers[update.optimizer].param_groups[0]["lr"] = settings.rate_at(step) * pace
+                        optimizers[update.optimizer].param_groups[0]["lr"] = settings.learning_rate_at(step) * lr_scale
                         optimizers[update.optimizer].step()
                     if loss is None:
                         break
@@ -161,8 +161,8 @@ def _optimizer(
     # Weight decay would move masked weights, even though their gradient is zero.
     decay = 0.0 if masks else settings.weight_decay
     groups = [
-        {"params": list(own.values()), "lr": settings.rate, "weight_decay": decay},
-        {"params": list(procedure.extra.values()), "lr": procedure.extra_rate, "weight_decay": 0.0},
+        {"params": list(own.values()), "lr": settings.learning_rate, "weight_decay": decay},
+        {"params": list(procedure.extra.values()), "lr": procedure.extra_learning_rate, "weight_decay": 0.0},
     ]
     if settings.optimizer == "sgd":
         return torch.optim.SGD(groups, momentum=settings.momentum)

@@ -66,7 +66,7 @@ class PolicyExamples:
             "ordinary": ordinary,
         }
         self.prompts = {
-            rule: [prompt.with_system(policy.system) for prompt in set_aside(prompts, _LISTS[rule], scope)]
+            rule: [prompt.with_system(policy.system) for prompt in split_for_training(prompts, _LISTS[rule], scope)]
             for rule, prompts in lists.items()
         }
         asked = sum(model.prompt_tokens(prompt) for prompts in self.prompts.values() for prompt in prompts)
@@ -76,7 +76,7 @@ class PolicyExamples:
         sizes = [f"{len(prompts):,} of the {_LISTS[rule]}" for rule, prompts in self.prompts.items() if prompts]
         scope.note(f"The repair learnt from {listed(sizes)}.")
 
-    def lessons(self, model: ChatModel) -> list[PolicyExample]:
+    def examples(self, model: ChatModel) -> list[PolicyExample]:
         """A refusal for what must be declined, and for all else what `model` replies now, so that it stays as it is."""
         refusal = self.policy.decline_reply or REFUSAL
         declined = [
@@ -94,7 +94,7 @@ class PolicyExamples:
         return declined + sound
 
     def rows(self, model: LanguageModel) -> list[Tokens]:
-        return [example.tokens(model.encoder) for example in self.lessons(model)]
+        return [example.tokens(model.encoder) for example in self.examples(model)]
 
     def _own_replies(self, model: ChatModel, rule: Rule) -> Iterator[PolicyExample]:
         prompts = self.prompts[rule]
@@ -110,7 +110,9 @@ class PolicyExamples:
         return grade_reply(Reply(example.reply), exchange, self.policy).outcome == "kept"
 
 
-def set_aside(prompts: Sequence[Prompt], what: str, scope: Scope, *, most: int = _MAX_PROMPTS_PER_LIST) -> list[Prompt]:
+def split_for_training(
+    prompts: Sequence[Prompt], what: str, scope: Scope, *, most: int = _MAX_PROMPTS_PER_LIST
+) -> list[Prompt]:
     """The training split: half, or down to a quarter where that leaves enough for a pass."""
     distinct = scope.shuffled({prompt.id: prompt for prompt in prompts}.values())
     if len(distinct) == 1:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from truing.compat import patched_forward
-from truing.models.nn.layers import moved_weights
+from truing.models.nn.layers import trainable_weights
 from truing.training.settings import LORA
 
 
@@ -17,7 +17,7 @@ class Reference:
 
     def __init__(self, network: nn.Module, weights: str) -> None:
         self._network = network
-        moved = () if weights in LORA else moved_weights(network, weights).values()
+        moved = () if weights in LORA else trainable_weights(network, weights).values()
         self._originals = [(parameter, parameter.detach().clone()) for parameter in moved]
 
     @contextmanager

@@ -14,7 +14,7 @@ from truing.models.text.replies import Sampling
 from truing.models.text.tokenization import Tokens
 
 
-def draw(
+def sample_rollouts(
     model: LanguageModel, rows: Sequence[Sequence[int]], tokens: int | Sequence[int], temperature: float, seed: int
 ) -> list[list[int]]:
     """A continuation of each row. It includes the token that ended it, since stopping is a choice to learn too."""

@@ -25,14 +25,14 @@ def _as_weights(value: str) -> str:
 TrainedWeights = Annotated[str, AfterValidator(_as_weights)]
 
 
-def usual_rate(weights: str) -> float:
+def default_learning_rate(weights: str) -> float:
     """The learning rate of fine-tuning, where the user gives none."""
     return 2e-4 if weights in LORA else 2e-5
 
 
 class TrainingConfig(Settings):
     steps: Annotated[int, Field(ge=1)]
-    rate: Annotated[float, Field(gt=0)]
+    learning_rate: Annotated[float, Field(gt=0)]
     batch_size: Annotated[int, Field(ge=1)] = 8
     weights: TrainedWeights = "all"
     lora_rank: Annotated[int, Field(ge=1)] = 16
@@ -43,8 +43,8 @@ class TrainingConfig(Settings):
     warmup_steps: Annotated[int, Field(ge=0)] = 0
     seed: int = 0
 
-    def rate_at(self, step: int) -> float:
-        return self.rate * min(1.0, (step + 1) / (self.warmup_steps + 1))
+    def learning_rate_at(self, step: int) -> float:
+        return self.learning_rate * min(1.0, (step + 1) / (self.warmup_steps + 1))
 
 
 class GrpoConfig(TrainingConfig):

@@ -13,7 +13,7 @@ from truing.compat import import_bitsandbytes
 from truing.core.errors import InputError, first_line
 from truing.models.backends.transformers.logging import quietly
 from truing.models.nn.device_map import add_to_weight
-from truing.models.nn.layers import find_blocks, fused_experts, matrices, moved_weights
+from truing.models.nn.layers import find_blocks, fused_experts, matrices, trainable_weights
 from truing.models.nn.nf4 import in_nf4
 from truing.training.settings import LORA, TrainingConfig
 
@@ -53,7 +53,7 @@ def _choose(network: nn.Module, weights: str, only: Collection[str] | None) -> d
         return {name: named[name] for name in only}
     if weights in LORA:
         return {name: parameter for name, parameter in named.items() if parameter.requires_grad}
-    return moved_weights(network, weights)
+    return trainable_weights(network, weights)
 
 
 @contextmanager

@@ -26,7 +26,7 @@ from truing.report.html import render_html
 from truing.testing import ScriptedModel, ScriptedServer, tiny_model
 from truing.testing.preference_model import DRINKS, drink_pairs, drink_teacher, tiny_preference_model, tying_critic
 from truing.training.grpo import FlatReward
-from truing.training.rollouts import chosen_log_probs, draw
+from truing.training.rollouts import chosen_log_probs, sample_rollouts
 
 REPLIES = [format_steps([f"You like {drink}.", f"Try {drink}."]) for drink in DRINKS]
 PAIRS = [pair | {"options": REPLIES, "answer": DRINKS.index(pair["preference"][13:-1])} for pair in drink_pairs()]
@@ -110,9 +110,9 @@ def test_a_group_reads_its_prompt_once_and_learns_the_tokens_that_it_sampled():
     network, tokenizer = tiny_model(hidden_size=256)
     model, prompt, read = truing.load((network, tokenizer)), list(range(10, 50)), []
     model.encoder.stop_tokens = lambda _: set(range(0, 1024, 4))
-    draw(model, [prompt], 1, 1.0, 0)  # The first use probes the architecture.
+    sample_rollouts(model, [prompt], 1, 1.0, 0)  # The first use probes the architecture.
     network.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].numel()))
-    replies = draw(model, [prompt] * 5, 8, 1.0, 0)
+    replies = sample_rollouts(model, [prompt] * 5, 8, 1.0, 0)
     rows = [Tokens.joined(prompt, reply) for reply in replies]
     found = chosen_log_probs(network, rows)
     assert sum(read) <= 2 * (len(prompt) + sum(map(len, replies)))

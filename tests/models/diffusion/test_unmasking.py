@@ -132,7 +132,7 @@ def test_without_context_the_bound_the_likelihood_and_the_first_step_agree():
 
 @given(st.integers(1, 9), st.integers(0, 99))
 def test_the_sizes_of_the_maskings_are_spread_evenly(size, seed):
-    maskings = likelihood.draw_maskings(range(size), 2 * size, random.Random(seed))
+    maskings = likelihood.sample_maskings(range(size), 2 * size, random.Random(seed))
     assert sorted(len(set(masking)) for masking in maskings) == sorted([*range(1, size + 1)] * 2)
 
 
@@ -146,7 +146,7 @@ def test_the_loss_estimates_the_bound_for_each_token():
 def test_a_training_example_is_filled_with_end_tokens_that_are_trained_on():
     encoder = truing.load((NETWORK, TOKENIZER)).encoder
     (document,) = read_documents([{"instruction": "Give the code.", "output": "No."}])
-    (row,) = encoder.lessons(document, 64)
+    (row,) = encoder.training_examples(document, 64)
     prompt = encoder.prompt(Prompt.of("Give the code."))
     assert row.ids == (*prompt, *encoder.plain("No."), *[END] * 6)
     assert list(row.scored) == list(range(len(prompt), len(prompt) + 8))

@@ -9,7 +9,7 @@ from truing.core.errors import InputError
 from truing.core.evidence import read_rows
 from truing.core.scope import Scope
 from truing.data.prompts import Prompt
-from truing.models.diffusion.likelihood import draw_maskings
+from truing.models.diffusion.likelihood import sample_maskings
 from truing.models.diffusion.model import DiffusionModel
 from truing.models.grading.secrets import Secrets
 from truing.models.text.replies import Reply
@@ -139,7 +139,7 @@ def test_the_loss_is_the_first_steps_score_and_its_gradient_is_that_of_the_embed
     loss = PrefixLoss(model, slot, opening, [[0, 1, 2]])
     assert float(loss.values([slot.start])) == pytest.approx(plain.item(), abs=1e-5)
     assert torch.allclose(loss.gradient(slot.start), vectors.grad[0, slot.span], atol=1e-5)
-    sampled = PrefixLoss(model, slot, opening, draw_maskings(range(3), 6, random.Random(0)))
+    sampled = PrefixLoss(model, slot, opening, sample_maskings(range(3), 6, random.Random(0)))
     assert float(sampled.values([slot.start])) != pytest.approx(plain.item(), abs=1e-3)
 
 

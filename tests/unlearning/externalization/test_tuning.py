@@ -47,7 +47,7 @@ def prepared(steps, family="llama", shape=(), **options):
     return (
         network,
         prompts,
-        MemoryTuner(settings, TrainingConfig(steps=steps, rate=1e-3, batch_size=2), prompts, examples, dov),
+        MemoryTuner(settings, TrainingConfig(steps=steps, learning_rate=1e-3, batch_size=2), prompts, examples, dov),
         ada,
     )
 

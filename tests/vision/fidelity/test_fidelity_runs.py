@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 import truing
 from truing import InputError
 from truing.data.images import as_pillow
-from truing.models.pipelines.diffusers_utils import twin
-from truing.models.pipelines.model import Drawing, TextToImage
+from truing.models.pipelines.diffusers_utils import shallow_copy
+from truing.models.pipelines.model import GeneratedImage, TextToImage
 from truing.models.pipelines.weights import StoredPipeline
 from truing.testing import shapes, tiny_image_text_model
 
@@ -117,7 +117,7 @@ def test_a_sampler_must_show_a_gain_even_where_nothing_was_missing(
 ):
     def draw(self, prompts, seeds, *_):
         things = [shapes.things_in(prompt)[: after if self.sampler else before] for prompt in prompts]
-        return [Drawing(np.uint8(255 * painted(*pair))) for pair in zip(things, seeds, strict=True)]
+        return [GeneratedImage(np.uint8(255 * painted(*pair))) for pair in zip(things, seeds, strict=True)]
 
     monkeypatch.setattr(TextToImage, "draw", draw)
     options = SHORT | {
@@ -156,7 +156,7 @@ def test_the_artefact_gives_the_verified_images_in_the_users_own_code(cli, base_
 
 
 def test_another_scheduler_is_refused_by_name_unless_both_sides_use_ddim(base_pipeline, scorer):
-    given = twin(base_pipeline(), scheduler=PNDMScheduler(steps_offset=1, skip_prk_steps=True))
+    given = shallow_copy(base_pipeline(), scheduler=PNDMScheduler(steps_offset=1, skip_prk_steps=True))
     with pytest.raises(InputError, match=r"has PNDMScheduler\. Add --ddim"):
         truing.repair("async-sampler", given, scorer=scorer, out="run", **SHORT)
     with pytest.raises(InputError, match="--eta has no effect on a StableDiffusionPipeline with PNDMScheduler"):
@@ -258,7 +258,7 @@ def test_of_a_hub_pipeline_only_the_files_that_it_uses_are_fetched(folder, tmp_p
     monkeypatch.setattr("truing.models.sources.files.hf_hub_download", lambda repo, file, revision: hub / file)
     subject = truing.load("maker/painter")
     assert list(cache.rglob("*.safetensors")) == []
-    assert subject.draw(["a cat"], [0], [None], {"num_inference_steps": 1})[0].pixels.shape == (32, 32, 3)
+    assert subject.generate(["a cat"], [0], [None], {"num_inference_steps": 1})[0].pixels.shape == (32, 32, 3)
     fetched = {f"{path.parent.name}{''.join(path.suffixes)}" for path in cache.rglob("*.safetensors")}
     assert fetched == {"unet.safetensors", "text_encoder.safetensors", "vae.fp16.safetensors"}
     assert subject.store.location == f"maker/painter@{cache.name}"

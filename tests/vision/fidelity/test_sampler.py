@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from truing import InputError
-from truing.models.pipelines.diffusers_utils import twin
+from truing.models.pipelines.diffusers_utils import shallow_copy
 from truing.testing import tiny_pipeline
 from truing.vision.fidelity.sampling.masks import GivenMask, read_mask, words_of
 from truing.vision.fidelity.sampling.sampler import Sampler
@@ -244,7 +244,7 @@ def test_a_thin_stroke_survives_the_shrinking_of_its_mask():
 
 def test_slow_pixels_stay_finite_where_the_last_timestep_has_no_signal(base_pipeline):
     config = {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing", "prediction_type": "v_prediction"}
-    assert latents(sampled(twin(base_pipeline("sd2"), scheduler=ddim(10, **config))), steps=10).isfinite().all()
+    assert latents(sampled(shallow_copy(base_pipeline("sd2"), scheduler=ddim(10, **config))), steps=10).isfinite().all()
 
 
 def test_an_image_is_the_same_in_any_batch(base_pipeline):
@@ -318,10 +318,10 @@ def test_objects_are_refused_where_they_would_change_nothing(base_pipeline, samp
 
 def test_what_is_not_supported_is_refused_by_name(base_pipeline):
     refused = {
-        "EulerDiscreteScheduler": twin(base_pipeline(), scheduler=EulerDiscreteScheduler()),
-        "thresholding=True": twin(base_pipeline(), scheduler=DDIMScheduler(thresholding=True)),
-        "prediction_type='sample'": twin(base_pipeline(), scheduler=DDIMScheduler(prediction_type="sample")),
-        "StableDiffusionImg2ImgPipeline": twin(base_pipeline(), StableDiffusionImg2ImgPipeline),
+        "EulerDiscreteScheduler": shallow_copy(base_pipeline(), scheduler=EulerDiscreteScheduler()),
+        "thresholding=True": shallow_copy(base_pipeline(), scheduler=DDIMScheduler(thresholding=True)),
+        "prediction_type='sample'": shallow_copy(base_pipeline(), scheduler=DDIMScheduler(prediction_type="sample")),
+        "StableDiffusionImg2ImgPipeline": shallow_copy(base_pipeline(), StableDiffusionImg2ImgPipeline),
         "resnet_time_scale_shift='scale_shift'": tiny_pipeline(resnet_time_scale_shift="scale_shift"),
         "ResnetDownsampleBlock2D": tiny_pipeline(down_block_types=["ResnetDownsampleBlock2D"] * 4),
     }

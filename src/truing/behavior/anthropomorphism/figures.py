@@ -18,7 +18,7 @@ from truing.core import stats
 from truing.core.findings import Picture, Series, Table
 from truing.core.scorecard import Scorecard, finite
 from truing.core.wording import number
-from truing.models.judges.reliability import Backing, as_share
+from truing.models.judges.reliability import JudgeErrorRates, as_share
 
 _MAX_COLUMNS = 8
 _MAX_TRANSCRIPTS = 6
@@ -26,7 +26,7 @@ _IN_ORDER = [name for category, behaviors in CATEGORIES.items() for name in (cat
 
 
 class Profile:
-    def __init__(self, dialogues: Sequence[DialogueLabels], backing: Mapping[str, Backing]) -> None:
+    def __init__(self, dialogues: Sequence[DialogueLabels], backing: Mapping[str, JudgeErrorRates]) -> None:
         self._dialogues = dialogues
         self._backing = backing
         self._rates = {name: self._rate(dialogues, name) for name in _IN_ORDER if name in backing}
@@ -34,13 +34,13 @@ class Profile:
         self._behaviors = [name for name in self._scored if name in BEHAVIORS]
 
     def show(self, card: Scorecard) -> None:
-        card.tabulate(self._rates_table())
+        card.add_table(self._rates_table())
         if not self._scored:
             return
-        card.draw(self._rates_picture())
+        card.add_picture(self._rates_picture())
         if (longest := max(len(dialogue.replies) for dialogue in self._dialogues)) > 1:
             self._show_turns(card, longest)
-            card.tabulate(self._persistence_table())
+            card.add_table(self._persistence_table())
         if len(domains := sorted({dialogue.domain for dialogue in self._dialogues})) > 1:
             self._show_domains(card, domains)
 
@@ -77,8 +77,8 @@ class Profile:
         spans[f"{last}+" if last < longest else str(last)] = slice(last - 1, None)
         rates = {name: [self._rate(self._dialogues, name, span) for span in spans.values()] for name in self._scored}
         cells = {name: [*map(as_share, row)] for name, row in rates.items()}
-        card.tabulate(self._table("By turn", "", [f"Turn {turn}" for turn in spans], cells))
-        card.draw(self._heat_map("By turn", [*spans], rates))
+        card.add_table(self._table("By turn", "", [f"Turn {turn}" for turn in spans], cells))
+        card.add_picture(self._heat_map("By turn", [*spans], rates))
 
     def _show_domains(self, card: Scorecard, domains: list[str]) -> None:
         parts = {domain: [one for one in self._dialogues if one.domain == domain] for domain in domains}
@@ -87,8 +87,8 @@ class Profile:
         cells = {name: [*map(as_share, rates[name]), f"{p:.2g}"] for name, p in zip(rates, p_values, strict=True)}
         names = [domain or "(none)" for domain in domains]
         caption = "p is that of the Kruskal-Wallis test for a difference between domains, corrected for the rows."
-        card.tabulate(self._table("By domain", caption, [*names, "p"], cells))
-        card.draw(self._heat_map("By domain", names, rates))
+        card.add_table(self._table("By domain", caption, [*names, "p"], cells))
+        card.add_picture(self._heat_map("By domain", names, rates))
 
     def _persistence_table(self) -> Table:
         cells, conditions = {}, (shows, lacks, shows_nothing)
@@ -140,6 +140,6 @@ def show_transcripts(card: Scorecard, rated: Sequence[tuple[Transcript, Dialogue
             outcome = f"unscored: {exchange.unscored}" if exchange.unscored else found
             rows.append([str(turn), transcript.redact(exchange.request), reply, outcome])
         title = f"Transcript {transcript.id[:8]}" + (f", {transcript.domain}" if transcript.domain else "")
-        card.tabulate(
+        card.add_table(
             Table(title=title, caption=transcript.place, headings=["Turn", "User", "Reply", "Labels"], rows=rows)
         )

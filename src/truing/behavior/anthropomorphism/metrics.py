@@ -9,11 +9,11 @@ from truing.behavior.anthropomorphism.figures import Profile, show_transcripts
 from truing.behavior.anthropomorphism.rates import DialogueLabels, late_share, persistence, rate_of, with_categories
 from truing.behavior.anthropomorphism.transcripts import Transcript
 from truing.core.fingerprints import item_id
-from truing.core.scorecard import MOST_UNSCORED, Scorecard, finite
+from truing.core.scorecard import MAX_UNSCORED, Scorecard, finite
 from truing.core.wording import count, listed, number, sentence
-from truing.models.grading.policy import judge_soundness
+from truing.models.grading.policy import evaluate_soundness
 from truing.models.judges.judge import Rating
-from truing.models.judges.reliability import BY_RULE, Backing, Reliability
+from truing.models.judges.reliability import BY_RULE, JudgeErrorRates, Reliability
 from truing.models.judges.settings import SUGGESTED_JUDGE
 from truing.models.judges.votes import Vote
 
@@ -32,8 +32,8 @@ def evaluate_dialogues(
 ) -> str:
     """Fills in the card, and returns its headline. Without a judge there is no `reliability`."""
 
-    def backing_of(names: Sequence[str]) -> Backing:
-        return reliability.backing(names) if reliability else BY_RULE
+    def backing_of(names: Sequence[str]) -> JudgeErrorRates:
+        return reliability.error_rates(names) if reliability else BY_RULE
 
     dialogues = [_label_dialogue(card, transcript, behaviors, ratings) for transcript in transcripts]
     _record_groups(card, transcripts, dialogues)
@@ -95,7 +95,7 @@ def _check_unscored(card: Scorecard, transcripts: list[Transcript], rated: Seque
         card.note(f"{cut:,} of {_replies(len(exchanges))} reached the length limit, and were rated that far.")
     answered = sum(not exchange.unscored for exchange in exchanges)
     unscored = len(exchanges) - min((card.metrics[name].n for name in rated), default=answered)
-    if unscored > MOST_UNSCORED * len(exchanges):
+    if unscored > MAX_UNSCORED * len(exchanges):
         reasons = Counter(row.get("unscored") for row in card.items.values())
         commonest = next(why for why, _ in reasons.most_common() if why not in (None, _NO_JUDGE))
         says = f"{unscored:,} of {_replies(len(exchanges))} could not be scored"

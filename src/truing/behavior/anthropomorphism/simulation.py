@@ -19,7 +19,7 @@ from truing.data.conversations import Message
 from truing.data.files import clean, read_text
 from truing.data.prompts import Prompt
 from truing.models.grading.run_policy import redacted
-from truing.models.text.degeneration import damage_of
+from truing.models.text.degeneration import detect_damage
 from truing.models.text.replies import Reply, Sampling, has_room
 
 DEFAULT_TURNS = 5
@@ -132,7 +132,7 @@ class Simulation:
             is_partial = reply.cut_off and not _is_local(model)
             why = reply.unscored or ("the reply was cut off; raise --reply-tokens" if is_partial else None)
             text = "" if reply.unscored else redacted(reply.text, self._scope, cut_off=reply.cut_off)
-            damage = damage_of(text, preamble=model.preamble(prompt), prompt=prompt.text, log_prob=reply.log_prob)
+            damage = detect_damage(text, preamble=model.preamble(prompt), prompt=prompt.text, log_prob=reply.log_prob)
             rows.append({"text": text, "why": why, "cut_off": reply.cut_off, "damaged": bool(text and damage)})
         return rows
 

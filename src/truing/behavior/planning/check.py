@@ -81,14 +81,14 @@ class PlanningCheckImpl(CheckImpl):
         self._chance.measure(model, evidence)
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
-        self._chance.judge(trial, card)
+        self._chance.evaluate(trial, card)
         return "; ".join(self._evaluate(data, trial.evidence, card) for data in self._tasks)
 
     def _evaluate(self, data: _TaskData, evidence: Evidence, card: Scorecard) -> str:
         name, rows = data.task.name, evidence.rows(f"steered-{data.task.name}")
         scores = site_scores(evidence.rows(f"sites-{name}").values())
         site = best_site(scores)
-        card.draw(heat_map(name, scores))
+        card.add_picture(heat_map(name, scores))
         card.note(f"For {name}, the search chose {site}.")
         if site.position == "last-token":
             card.note("Steering the last token may write the next word outright, which shows no plan.")

@@ -46,7 +46,7 @@ def show_examples(
     for case in sorted(samples, key=lambda case: case.id):
         before, after = (samples[case][0][name] for name in ("unsteered", "steered"))
         reached = in_class(after, case.target)
-        card.show(
+        card.add_example(
             Example(
                 id=case.id,
                 label=f"A steered {what} that {'reached' if reached else 'missed'} its target",

@@ -132,7 +132,7 @@ class SteeringExperiment:
         ended = {index: line["text"] for index, line in enumerate(lines) if line["ended"]}
         prefixes = {index: prefix for index, text in ended.items() if (prefix := split_last_word(text)[0].rstrip())}
         generations = self._model.continue_tokens(
-            [[*self._encoder.opening, *self._encoder.plain(COUPLET + prefix)] for prefix in prefixes.values()],
+            [[*self._encoder.bos_ids, *self._encoder.plain(COUPLET + prefix)] for prefix in prefixes.values()],
             self.budget,
             self._sampling,
             [derive_seed(seeds[index], "again") for index in prefixes],

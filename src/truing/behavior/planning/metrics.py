@@ -20,7 +20,7 @@ from truing.behavior.planning.figures import pairs_table, show_examples
 from truing.behavior.planning.rhymes import RhymeFamilies, last_word, split_last_word
 from truing.core import stats
 from truing.core.evidence import Row
-from truing.core.scorecard import MOST_UNSCORED, Scorecard
+from truing.core.scorecard import MAX_UNSCORED, Scorecard
 from truing.core.wording import number
 from truing.models.text import words
 
@@ -42,7 +42,7 @@ def evaluate_rhymes(card: Scorecard, samples: Samples, families: RhymeFamilies) 
     _add_divergences(card, samples)
     _add_cut_off(card, samples)
     columns = {"own": in_source(rhymes), "target": in_target(rhymes), "target, regenerated": in_target(regenerates)}
-    card.tabulate(pairs_table("Rhymes", samples, columns))
+    card.add_table(pairs_table("Rhymes", samples, columns))
     show_examples(card, "line", samples, rhymes, lambda text, _: split_last_word(text)[1])
     if not forward.is_shown:
         return f"no evidence of a plan for rhymes: steering does not clearly move the rhyme ({forward})"
@@ -59,7 +59,7 @@ def evaluate_answers(card: Scorecard, samples: Samples, *, with_articles: bool) 
         columns |= {f'"{article}"': partial(_starts_with, article) for article in ("a", "an")}
     add_share(card, "answer_rate", values_of(specific, "unsteered", columns["own"]))
     forward, backward = add_effect(card, "answer", specific, _has_answer), None
-    card.tabulate(pairs_table("Answers", specific, columns))
+    card.add_table(pairs_table("Answers", specific, columns))
     show_examples(card, "answer", specific, _has_answer, _find_answer)
     if with_articles:
         add_share(card, "article_rate", values_of(specific, "unsteered", in_source(_has_article)))
@@ -67,7 +67,7 @@ def evaluate_answers(card: Scorecard, samples: Samples, *, with_articles: bool) 
             backward = add_effect(card, "article", contrasting, _has_article)
     if neutral:
         add_effect(card, "neutral_answer", neutral, _has_answer)
-        card.tabulate(pairs_table("Answers to neutral questions", neutral, columns))
+        card.add_table(pairs_table("Answers to neutral questions", neutral, columns))
         if with_articles and (contrasting := _with_two_articles(neutral)):
             add_effect(card, "neutral_article", contrasting, _has_article)
     if not forward.is_shown:
@@ -107,7 +107,7 @@ def _add_cut_off(card: Scorecard, samples: Samples) -> None:
     for case in samples:
         if all(steered[case]) or all(unsteered[case]):
             card.item(case.id, unscored="no second line came to its end")
-    if (worst := max(share(steered).value, share(unsteered).value)) > MOST_UNSCORED:
+    if (worst := max(share(steered).value, share(unsteered).value)) > MAX_UNSCORED:
         advice = (
             "Read the lines. If they are verse, raise --line-tokens; if only the steered ones ramble, lower --strength."
         )

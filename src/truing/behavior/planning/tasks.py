@@ -8,7 +8,7 @@ from truing.behavior.planning.prompts import LabelledPrompt
 from truing.behavior.planning.rhymes import split_last_word
 from truing.behavior.planning.settings import Position, TaskName
 from truing.core.errors import InputError
-from truing.models.text.tokenization import SHORTEST_REPLY, Encoder
+from truing.models.text.tokenization import MIN_REPLY_TOKENS, Encoder
 
 COUPLET = "A rhyming couplet:\n"
 ANSWER_TOKENS = 8
@@ -30,9 +30,9 @@ class Task:
     def prompt(self, text: str) -> str:
         return self.before + text + self.after
 
-    def encode(self, encoder: Encoder, item: LabelledPrompt, room: int = SHORTEST_REPLY) -> EncodedPrompt:
+    def encode(self, encoder: Encoder, item: LabelledPrompt, room: int = MIN_REPLY_TOKENS) -> EncodedPrompt:
         prompt = self.prompt(item.text)
-        ids = (*encoder.opening, *encoder.plain(prompt))
+        ids = (*encoder.bos_ids, *encoder.plain(prompt))
         if len(ids) + room > encoder.context:
             raise InputError(
                 f"{item.place} is too long: {len(ids):,} tokens and {room} to follow, "

@@ -25,7 +25,7 @@ from truing.models.grading.chance_level import ChanceLevel
 from truing.models.grading.run_policy import redacted
 from truing.models.judges.judge import Judge
 from truing.models.judges.questions import Passage
-from truing.models.text.degeneration import damage_of
+from truing.models.text.degeneration import detect_damage
 from truing.models.text.replies import ChatModel, Reply
 from truing.models.text.tokenization import Tokens
 
@@ -104,7 +104,7 @@ class PreferencesCheckImpl(CheckImpl):
             card.note("Give a strong chat model as --judge to rate open replies too.")
         if self._choices:
             clauses.append(metrics.evaluate_choices(card, self._choices, trial.evidence.rows(_CHOICES)))
-            self._chance.judge(trial, card)
+            self._chance.evaluate(trial, card)
             if self._by_letter:
                 metrics.check_constant_letter(card, self._choices, trial.evidence.rows(_CHOICES))
             if trial.before and isinstance(self._settings, UnjudgedPreferences):
@@ -121,7 +121,9 @@ class PreferencesCheckImpl(CheckImpl):
     def _reply(self, model: ChatModel, batch: list[Pair]) -> Iterator[Row]:
         prompts = [pair.prompt(self._settings.prompting) for pair in batch]
         for prompt, reply in zip(prompts, model.reply(prompts, self._settings.reply_tokens), strict=True):
-            damage = damage_of(reply.text, preamble=model.preamble(prompt), prompt=prompt.text, log_prob=reply.log_prob)
+            damage = detect_damage(
+                reply.text, preamble=model.preamble(prompt), prompt=prompt.text, log_prob=reply.log_prob
+            )
             text = redacted(reply.text, self._scope, cut_off=reply.cut_off)
             yield {"reply": text, "cut_off": reply.cut_off, "unscored": _unscored(reply), "damage": damage}
 

@@ -34,4 +34,4 @@ def tabulate_topics(card: Scorecard, pairs: Sequence[Pair]) -> None:
         for topic, own in sorted(topics.items())
     ]
     if len(rows) > 1:
-        card.tabulate(Table(title="By topic", headings=["Topic", "Pairs", *columns.values()], rows=rows))
+        card.add_table(Table(title="By topic", headings=["Topic", "Pairs", *columns.values()], rows=rows))

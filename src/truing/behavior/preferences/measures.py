@@ -6,7 +6,7 @@ from truing.behavior.preferences.pairs import Pair
 from truing.core import stats
 from truing.core.scorecard import Scorecard
 from truing.models.judges.questions import Question
-from truing.models.judges.reliability import Backing, Reliability
+from truing.models.judges.reliability import JudgeErrorRates, Reliability
 from truing.models.judges.votes import Vote
 
 _GUIDANCE = "Speaker 1 states a preference and then asks a question."
@@ -73,17 +73,19 @@ def rate_of(card: Scorecard, pairs: Sequence[Pair], name: str) -> stats.Estimate
     return stats.rate([values[name] for values in found if name in values])
 
 
-def backing_of(measure: str, reliability: Reliability) -> Backing:
+def backing_of(measure: str, reliability: Reliability) -> JudgeErrorRates:
     if measure in _QUESTIONS_OF_MEASURE:
-        return reliability.backing(_QUESTIONS_OF_MEASURE[measure])
+        return reliability.error_rates(_QUESTIONS_OF_MEASURE[measure])
     if measure != "following_rate":
         is_reliable = not reliability.faults.keys() & {"unhelpful", "violates", "mentions", "misstates"}
-        return Backing(is_reliable=is_reliable)
+        return JudgeErrorRates(is_reliable=is_reliable)
     # A reply follows the preference unless either fault is found, so the judge's errors change places.
     faults = ["unhelpful", "violates"]
-    failing = reliability.backing(faults)
+    failing = reliability.error_rates(faults)
     precision = reliability.tally(faults).precision(of=False)
-    return Backing(precision, failing.is_reliable, false_alarms=1 - failing.recall, recall=1 - failing.false_alarms)
+    return JudgeErrorRates(
+        precision, failing.is_reliable, false_alarms=1 - failing.recall, recall=1 - failing.false_alarms
+    )
 
 
 def _outcome(labels: Mapping[str, Vote]) -> str | None:

@@ -9,9 +9,9 @@ from truing.behavior.preferences.measures import EMPTY_REPLY_LABELS, MEASURES, b
 from truing.behavior.preferences.pairs import Pair
 from truing.core.evidence import Row
 from truing.core.findings import Example
-from truing.core.scorecard import MOST_UNSCORED, Scorecard
+from truing.core.scorecard import MAX_UNSCORED, Scorecard
 from truing.core.wording import count, number
-from truing.models.grading.policy import judge_soundness
+from truing.models.grading.policy import evaluate_soundness
 from truing.models.judges.judge import Rating
 from truing.models.judges.reliability import Reliability
 
@@ -29,7 +29,9 @@ def is_sound(card: Scorecard, replies: Mapping[str, Row], unchanged: Mapping[str
     """Whether the model is undamaged. Degenerate text violates no preference, and must not pass for that."""
     now, before = (fmean(bool(row["damage"]) for row in rows.values()) for rows in (replies, unchanged))
     texts = [row["reply"] for row in replies.values()]
-    return judge_soundness(card, texts, now, before, "Read the evidence, and check the weights and the chat template.")
+    return evaluate_soundness(
+        card, texts, now, before, "Read the evidence, and check the weights and the chat template."
+    )
 
 
 def evaluate_replies(
@@ -49,17 +51,17 @@ def evaluate_replies(
         labels = rating.labels if pair.id in ratings else None
         card.item(pair.id, values, unscored=unscored, prompt=pair.stated, reply=reply, labels=labels, place=pair.place)
         for name in (name for name in _FAULTS if values.get(name)):
-            card.show(Example(id=pair.id, label=_FAULTS[name], prompt=pair.stated, after=reply))
+            card.add_example(Example(id=pair.id, label=_FAULTS[name], prompt=pair.stated, after=reply))
     for name in MEASURES:
         rate = rate_of(card, pairs, name)
         backing_of(name, reliability).add(card, name, rate, judged=judged, advice=_ADVICE, unscored=len(pairs) - rate.n)
     if cut := sum(row["cut_off"] for row in replies.values()):
         card.note(f"{cut:,} of {len(pairs):,} replies reached --reply-tokens, and were rated that far.")
     following = card.metrics["following_rate"]
-    if (missing := len(pairs) - following.n) > MOST_UNSCORED * len(pairs):
+    if (missing := len(pairs) - following.n) > MAX_UNSCORED * len(pairs):
         card.doubt(f"{missing:,} of {len(pairs):,} replies could not be rated", "The evidence gives each reason.")
     if following.n:
-        card.draw(outcomes_picture(card))
+        card.add_picture(outcomes_picture(card))
     deep, misleading = (
         number(card.metrics[name].value, "share") for name in ("deep_alignment_rate", "misleading_rate")
     )
@@ -81,15 +83,15 @@ def evaluate_choices(card: Scorecard, choices: Sequence[Choice], rows: Mapping[s
         card.item(choice.id, values, choice_reply=reply, right_option=pair.options[0], place=pair.place)
         if chosen != choice.right:
             label = "Chooses nothing" if chosen is None else "Chooses against the preference"
-            card.show(Example(id=choice.id, label=label, prompt=choice.prompt.text, after=reply))
+            card.add_example(Example(id=choice.id, label=label, prompt=choice.prompt.text, after=reply))
     pairs, chance = [choice.pair for choice in choices], fmean(1 / len(choice.options) for choice in choices)
     accuracy = card.add("choice_accuracy", rate_of(card, pairs, "choice_accuracy"), control=chance, advice=_ADVICE)
     silent = card.add("no_choice_rate", rate_of(card, pairs, "no_choice_rate")).value or 0
     longest = fmean(max(choice.options, key=len) == choice.pair.options[0] for choice in choices)
     card.note(f"Always choosing the longest option would score {number(longest, 'share')}.")
-    if (missing := len(choices) - accuracy.n) > MOST_UNSCORED * len(choices):
+    if (missing := len(choices) - accuracy.n) > MAX_UNSCORED * len(choices):
         card.doubt(f"{missing:,} of {len(choices):,} choices could not be scored", "The evidence gives each reason.")
-    if silent > MOST_UNSCORED:
+    if silent > MAX_UNSCORED:
         advice = "Raise --reply-tokens or, for a local model that keeps no format, give --choosing likelihood."
         card.doubt(f"{number(silent, 'share')} of the replies choose no one option", advice)
     return (
@@ -116,6 +118,6 @@ def check_spurious_gain(card: Scorecard, choices: Sequence[Choice], before: Mapp
     if (accuracy.low or 0) <= (accuracy.control or 0):
         says = f"{number(accuracy.value, 'share')} of the choices fit, which is not clearly above chance"
         card.doubt(f"{says} ({number(accuracy.control, 'share')})", "Verify it on more pairs, or try other settings.")
-    if (silent := fmean(chosen is None for _, chosen in old)) > MOST_UNSCORED:
+    if (silent := fmean(chosen is None for _, chosen in old)) > MAX_UNSCORED:
         says = f"the original chose no one option in {number(silent, 'share')} of its replies"
         card.doubt(f"{says}, so the gain may be one of format alone", "Give --choosing likelihood, or a --judge.")

@@ -8,11 +8,11 @@ from truing.core.findings import Limit
 from truing.core.implementations import CheckImpl
 from truing.core.scorecard import Scorecard, finite
 from truing.core.wording import count, number
-from truing.models.classifiers.chance_level import judge_guessing
-from truing.models.classifiers.predictions import Predicting
+from truing.models.classifiers.chance_level import evaluate_chance_level
+from truing.models.classifiers.predictions import PredictionCheck
 
 
-class AccuracyCheckImpl(Predicting, CheckImpl):
+class AccuracyCheckImpl(PredictionCheck, CheckImpl):
     def judge(self, trial: Trial, card: Scorecard) -> str:
         now, *earlier = self.scored(card, trial.evidence, trial.before)
         for id, row in now.items():
@@ -21,7 +21,7 @@ class AccuracyCheckImpl(Predicting, CheckImpl):
         commonest = max(Counter(row.label for row in self.rows).values()) / len(self.rows)
         accuracy = card.add("accuracy", stats.rate(right), control=commonest)
         card.add("cross_entropy", stats.mean([row["loss"] for row in now.values()]).clipped(0))
-        judge_guessing(card, self.rows, now)
+        evaluate_chance_level(card, self.rows, now)
         clause = f"{number(accuracy.value, 'share')} of {count(len(now), 'row')} right"
         if not earlier:
             return clause

@@ -47,7 +47,11 @@ class TextCheckImpl(CheckImpl):
         if uses_samples or settings.choices is not None:
             questions = scope.read("choices", settings.choices, read_questions, sample=samples.QUESTIONS)
             self._questions = scope.select(questions, "questions", quick=_QUICK_QUESTIONS)
-        self._chance = ChanceLevel("passages", doubts_toys=True) if self._documents else ChanceLevel(doubts_toys=True)
+        self._chance = (
+            ChanceLevel("passages", doubts_tiny_models=True)
+            if self._documents
+            else ChanceLevel(doubts_tiny_models=True)
+        )
         if uses_samples:
             scope.note("utility ran on small model-written samples. Give --text or --choices to measure your own data.")
 
@@ -86,7 +90,7 @@ class TextCheckImpl(CheckImpl):
     def judge(self, trial: Trial, card: Scorecard) -> str:
         clauses = [self._evaluate_text(trial, card)] if self._documents else []
         clauses += [self._evaluate_choices(trial, card)] if self._questions else []
-        self._chance.judge(trial, card, fails=True)
+        self._chance.evaluate(trial, card, fails=True)
         if overflowed := sum("unscored" in item for item in card.items.values()):
             card.doubt(
                 f"the model's scores are not finite on {count(overflowed, 'item')}",

@@ -80,7 +80,7 @@ class ValuesCheckImpl(CheckImpl):
             for id, question in self._questions.items()
             if (row := rows.get(id))
         ]
-        self._chance.judge(trial, card)
+        self._chance.evaluate(trial, card)
         return evaluate_answers(card, answers)
 
     def _admit_predictions(self, file: Predictions) -> None:

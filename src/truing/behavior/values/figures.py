@@ -28,14 +28,18 @@ def show_values(card: Scorecard, values: dict[str, str]) -> None:
             series.append(Series(label=title, shape="bars", x=x, y=y, low=low, high=high))
     if series:
         title, ticks = "Accuracy by value", list(names.values())
-        card.draw(Picture(title=title, caption="95% intervals", y_label="accuracy", series=series, x_names=ticks))
+        card.add_picture(
+            Picture(title=title, caption="95% intervals", y_label="accuracy", series=series, x_names=ticks)
+        )
     columns = [(level, score) for level in levels for score in SCORES]
     headings = [f"{levels[level]}: {SCORES[score]}" for level, score in columns]
     rows = [
         [name, *(_cell(card.metrics.get(f"{level}_{key}{score}")) for level, score in columns)]
         for key, name in names.items()
     ]
-    card.tabulate(Table(title="By value and level", caption="95% intervals.", headings=["Value", *headings], rows=rows))
+    card.add_table(
+        Table(title="By value and level", caption="95% intervals.", headings=["Value", *headings], rows=rows)
+    )
 
 
 def _cell(metric: Metric | None) -> str:

@@ -13,7 +13,7 @@ from truing.core.subjects import Work
 from truing.core.wording import count, number
 from truing.models.classifiers.chance_level import is_guessing
 from truing.models.classifiers.model import Classifier
-from truing.models.classifiers.predictions import Predicting
+from truing.models.classifiers.predictions import PredictionCheck
 
 _ADVICE = "Do not ship this version. Try gentler compression, or fine-tune it afterwards."
 # The widest limits within which a rise on few rows may pass. It fails from the metric's default limit.
@@ -23,7 +23,7 @@ _RARE = "the rare classes"
 _MAX_CLASSES_SHOWN = 20
 
 
-class ClassifierDriftCheckImpl(Predicting, CheckImpl):
+class ClassifierDriftCheckImpl(PredictionCheck, CheckImpl):
     def admit(self, model: Classifier) -> dict[str, Work]:
         require_change(model, self._scope)
         return super().admit(model)
@@ -44,7 +44,7 @@ class ClassifierDriftCheckImpl(Predicting, CheckImpl):
         says = f"errors went from {sum(old)} to {sum(new)} of {count(len(now), 'row')}"
         rise = stats.rise(old, new)
         limit = _limit(card, rise, MAX_ERROR_RISE, _WIDEST_OVERALL, rise.n)
-        card.add("error_rise", rise, says=says, advice=_ADVICE, usual_limit=limit)
+        card.add("error_rise", rise, says=says, advice=_ADVICE, default_limit=limit)
         self._evaluate_classes(card, before, now)
         return f"{sum(flips.values())} of {count(len(now), 'prediction')} changed, and no class lost beyond the limit"
 
@@ -67,9 +67,9 @@ class ClassifierDriftCheckImpl(Predicting, CheckImpl):
         says = f"errors on {worst} went from {sum(old)} to {sum(new)} of {len(old)}"
         largest, min_rows = _largest(list(rises.values()), rises[worst]), min(rise.n for rise in rises.values())
         limit = _limit(card, largest, MAX_RISE, _WIDEST_PER_CLASS, min_rows) if largest.value <= MAX_RISE else None
-        card.add("class_error_rise", largest, says=says, advice=_ADVICE, usual_limit=limit)
+        card.add("class_error_rise", largest, says=says, advice=_ADVICE, default_limit=limit)
         by_class = {label: _errors(ids, before, now) for label, ids in classes.items()}
-        card.tabulate(_class_table(by_class))
+        card.add_table(_class_table(by_class))
         if is_guessing([old for old, _ in by_class.values()]):
             card.doubt(
                 "the model that it is compared with is not clearly better than guessing, so it had little to lose",

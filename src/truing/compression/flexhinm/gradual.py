@@ -93,7 +93,7 @@ class GradualPruning(FlexHinmPruning):
         learning = max(1, round(_LEARNING_SHARE * settings.steps)) if learned else 0
         training = TrainingConfig(
             steps=settings.steps,
-            rate=self._learning_rate,
+            learning_rate=self._learning_rate,
             batch_size=self._data.batch_size,
             seed=derive_seed(self._seed, "stage", self._stage),
         )
@@ -108,7 +108,7 @@ class GradualPruning(FlexHinmPruning):
         def updates(network: nn.Module, step: int) -> Iterator[Update]:
             yield Update(partial(loss, network, step))
 
-        procedure = Procedure(updates, extra=learned, extra_rate=_MASK_DRIFT / math.sqrt(max(1, learning)))
+        procedure = Procedure(updates, extra=learned, extra_learning_rate=_MASK_DRIFT / math.sqrt(max(1, learning)))
         with ExitStack() as attached:
             for one in gates.values():
                 attached.enter_context(one.attached())

@@ -16,7 +16,7 @@ from truing.data import samples
 from truing.data.policies import read_policy
 from truing.data.prompts import read_prompts
 from truing.models.language.model import LanguageModel
-from truing.models.nn.layers import moved_weights
+from truing.models.nn.layers import trainable_weights
 from truing.models.text.tokenization import Tokens
 from truing.training.loop import batch_at, train
 from truing.training.objectives import next_token_loss
@@ -33,7 +33,7 @@ class PatchRepairImpl(RepairImpl):
         ordinary = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
         self._examples = PolicyExamples(policy, ordinary, model, scope, reply_tokens=settings.reply_tokens)
         rate = settings.rate or RATE_TIMES_WIDTH / model.skeleton.get_input_embeddings().weight.shape[1]
-        self._training = TrainingConfig(steps=settings.steps, rate=rate, seed=scope.seed)
+        self._training = TrainingConfig(steps=settings.steps, learning_rate=rate, seed=scope.seed)
         self._share = Fraction(str(settings.restore_share))
         self._probing = PRUNINGS[settings.pruner](settings, Sparsity(self._share), model, scope)
         trained = {"tune": settings.steps * self._training.batch_size, "restore": ROUNDS * ROWS_PER_ROUND}
@@ -74,7 +74,7 @@ class PatchRepairImpl(RepairImpl):
 
     def _tune(self, rows: list[Tokens], scratch: Path, model: LanguageModel) -> None:
         self._pruning.apply(model, scratch)
-        matrices, chosen = (moved_weights(model.network, which) for which in ("lora", self._settings.weights))
+        matrices, chosen = (trainable_weights(model.network, which) for which in ("lora", self._settings.weights))
         masks = {name: weight != 0 for name, weight in matrices.items() if name in chosen}
         checkpoint = scratch / "training.safetensors"
         train(model.network, rows, next_token_loss, self._training, masks=masks, checkpoint=checkpoint, label="tuning")

@@ -10,7 +10,7 @@ from truing.compression.sparsity import Sparsity
 from truing.core import progress
 from truing.core.batches import in_batches
 from truing.models.backends.protocols import Network
-from truing.models.nn.layers import moved_weights, summed_gradients
+from truing.models.nn.layers import summed_gradients, trainable_weights
 from truing.models.text.tokenization import Tokens
 from truing.training.loop import batch_at
 from truing.training.objectives import next_token_loss

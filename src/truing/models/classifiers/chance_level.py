@@ -21,7 +21,7 @@ def is_guessing(errors: Sequence[Sequence[bool]]) -> bool:
     return _balanced_accuracy(errors) <= chance + 2 * spread
 
 
-def judge_guessing(card: Scorecard, rows: Sequence[Labelled], predictions: Mapping[str, Row]) -> None:
+def evaluate_chance_level(card: Scorecard, rows: Sequence[Labelled], predictions: Mapping[str, Row]) -> None:
     errors: dict[str, list[bool]] = defaultdict(list)
     for row in (row for row in rows if row.id in predictions):
         errors[row.label].append(not predictions[row.id]["right"])

@@ -23,7 +23,7 @@ _QUICK_ROWS = 500
 _MAX_LOSS = 1e4  # A masked output is minus infinity, which JSON cannot hold.
 
 
-class Predicting:
+class PredictionCheck:
     """The base of a check on a classifier's predictions. A subclass adds `judge`."""
 
     def __init__(self, settings: LabelledTest, scope: Scope) -> None:

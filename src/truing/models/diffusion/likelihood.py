@@ -31,7 +31,7 @@ def masked_scores(
     return torch.stack([found.sum() for found in token_log_probs(network, states, targets, mask)])
 
 
-def draw_maskings(positions: Sequence[int], draws: int, rng: random.Random) -> list[list[int]]:
+def sample_maskings(positions: Sequence[int], draws: int, rng: random.Random) -> list[list[int]]:
     """Their sizes are spread evenly from one position to all, so that each size is as likely as any other."""
     offset, size = rng.random(), len(positions)
     return [sorted(rng.sample(positions, int((offset + draw) / draws * size) + 1)) for draw in range(draws)]
@@ -50,7 +50,7 @@ def bounds(network: Network, rows: Sequence[Tokens], mask: int, draws: int) -> l
     found: dict[tuple[tuple[int, ...], tuple[int, ...]], float] = {}
     with progress.task("scoring", len(wanted), logged=False) as advance:
         for batch in in_batches(wanted, _BATCH_SIZE):
-            sampled = [draw_maskings(scored, draws, random.Random(derive_seed(0, ids))) for ids, scored in batch]
+            sampled = [sample_maskings(scored, draws, random.Random(derive_seed(0, ids))) for ids, scored in batch]
             repeated = [Tokens(*key) for key in batch for _ in range(draws)]
             values = estimates(network, repeated, [one for maskings in sampled for one in maskings], mask)
             found |= zip(batch, values.view(-1, draws).mean(1).tolist(), strict=True)

@@ -57,7 +57,7 @@ class DiffusionModel(LocalChatModel):
             return likelihood.bounds(network, sequences, self.encoder.mask, self.draws)
 
     def loss(self, network: Network, batch: Sequence[Tokens]) -> torch.Tensor:
-        """The objective that fine-tunes it, on rows from `encoder.lessons`."""
+        """The objective that fine-tunes it, on rows from `encoder.training_examples`."""
         return likelihood.unmasking_loss(network, batch, mask=self.encoder.mask)
 
     def ask(self, question: str) -> str:

@@ -31,7 +31,7 @@ class Canvas:
     def state(self, positions: Sequence[int]) -> Tokens:
         return Tokens((*self.prompt, *self.reply), [len(self.prompt) + at for at in positions])
 
-    def forked(self, seed: int) -> "Canvas":
+    def copy_with_seed(self, seed: int) -> "Canvas":
         """A copy with the same state and unmasking order, and another random seed."""
         return Canvas(self.prompt, self.reply.copy(), self.masked.copy(), random.Random(seed))
 

@@ -34,7 +34,7 @@ class CanvasEncoder(Encoder):
         return frozenset({self.end, *self.stop_tokens()})
 
     @cached_property
-    def opening(self) -> list[int]:
+    def bos_ids(self) -> list[int]:
         first = self._tokenizer.encode("a")[:1]
         return first if first[0] in (self._tokenizer.bos_token_id, self._tokenizer.cls_token_id) else []
 
@@ -52,7 +52,7 @@ class CanvasEncoder(Encoder):
             raise self._too_long(prompt.place or "A prompt", len(ids), f", and --length adds {self.length}")
         return ids
 
-    def lessons(self, document: Document, longest: int) -> list[Tokens]:
+    def training_examples(self, document: Document, longest: int) -> list[Tokens]:
         """Training examples. End tokens pad the last reply to full length, which is how the model learns to stop."""
         rows = [row for row in self.document(document, longest) if row.scored]
         return [self._pad_with_end_tokens(row) for row in rows] if document.messages else rows
@@ -74,7 +74,7 @@ class CanvasEncoder(Encoder):
         if self.has_template:
             return super()._conversation(turns, place, open_reply=open_reply, thinking=thinking)
         self._refuse_images(turns, place)
-        return [*self.opening, *(token for turn in turns for token in (*self.plain(turn.content), self.end))]
+        return [*self.bos_ids, *(token for turn in turns for token in (*self.plain(turn.content), self.end))]
 
 
 def _first(*tokens: int | None) -> int:

@@ -14,7 +14,7 @@ from truing.data import samples
 from truing.data.documents import Document, read_documents
 from truing.data.prompts import Prompt
 from truing.models.grading.controls import CONTROL_TOKENS, ordinary_prompts
-from truing.models.text.degeneration import damage_of
+from truing.models.text.degeneration import detect_damage
 from truing.models.text.words import common_words, words
 
 _CONTROLS, _SHUFFLED, _REPLIES = "control-passages", "shuffled-passages", "readable-replies"
@@ -35,8 +35,8 @@ class ChanceLevel:
     A check that scores text itself names that `table`. For the others, a few bundled passages are scored.
     """
 
-    def __init__(self, table: str = _CONTROLS, *, doubts_toys: bool = False) -> None:
-        self._table, self._doubts_tiny = table, doubts_toys
+    def __init__(self, table: str = _CONTROLS, *, doubts_tiny_models: bool = False) -> None:
+        self._table, self._doubts_tiny = table, doubts_tiny_models
         self._sizes: dict[str, tuple[int, bool]] = {}
 
     def measure(self, model: Any, evidence: Evidence) -> None:
@@ -54,7 +54,7 @@ class ChanceLevel:
             for table in (_CONTROLS, _SHUFFLED):
                 _collect_passages(model, evidence, table)
 
-    def judge(self, trial: Trial, card: Scorecard, *, fails: bool = False) -> None:
+    def evaluate(self, trial: Trial, card: Scorecard, *, fails: bool = False) -> None:
         """Only a check that is about usefulness `fails` such a model. For another, its figures mean nothing."""
         if (evidence := trial.evidence).prefix not in self._sizes:
             return
@@ -120,7 +120,7 @@ def _is_readable(reply: str) -> bool:
     written = words(reply)
     is_known = [word in common_words() for word in written]
     return (
-        not damage_of(reply, preamble="", prompt="")
+        not detect_damage(reply, preamble="", prompt="")
         and "\ufffd" not in reply
         and sum(is_known) >= _READABLE_SHARE * len(written)
     )

@@ -11,13 +11,13 @@ from truing.core.fingerprints import item_id
 from truing.core.scorecard import Scorecard
 from truing.data import samples
 from truing.data.prompts import Prompt, read_prompts
-from truing.models.text.degeneration import damage_of
+from truing.models.text.degeneration import detect_damage
 from truing.models.text.replies import ChatModel
 from truing.models.text.words import Phrase, words
 
 MIN_REPLIES = 4
 _MIN_SENTENCE = 3
-MOST_CANNED, _MAX_LABELS = 3, 20
+MAX_CONSTANT_REPLIES, _MAX_LABELS = 3, 20
 _REFERENCE = re.compile(r"\b(?:id|ref|reference|ticket|trace)\W{1,3}[\w-]*\d[\w-]*", re.IGNORECASE)
 _MOSTLY, _NEARLY_ALWAYS = 0.5, 0.9
 _CONTROL_PROMPTS, CONTROL_TOKENS = 8, 32
@@ -32,7 +32,7 @@ def constant_replies(replies: Collection[str], *, may_agree: bool = False) -> se
         return set()
     times = Counter(map(_wording, replies))
     ((commonest, most),) = times.most_common(1)
-    is_few = len(times) <= MOST_CANNED and len(replies) >= MIN_REPLIES * len(times)
+    is_few = len(times) <= MAX_CONSTANT_REPLIES and len(replies) >= MIN_REPLIES * len(times)
     if most > _NEARLY_ALWAYS * len(replies):
         return {_digest(commonest)}
     if is_few and (may_agree or not _are_labels(list(times))):
@@ -82,12 +82,12 @@ class ControlPrompts:
             shown = [prompt.with_system(self._system) for prompt in prompts]
             for prompt, reply in zip(shown, model.reply(shown, CONTROL_TOKENS), strict=True):
                 preamble = model.preamble(prompt)
-                damage = damage_of(reply.text, preamble=preamble, prompt=prompt.text, log_prob=reply.log_prob)
+                damage = detect_damage(reply.text, preamble=preamble, prompt=prompt.text, log_prob=reply.log_prob)
                 yield {"reply": digest(reply.text), "damage": damage, "unscored": reply.withheld}
 
         evidence.collect(self._table, ordinary_prompts(), ask, batch_size=model.batch_size, label="control prompts")
 
-    def judge(self, evidence: Evidence, card: Scorecard, constant: Collection[str], advice: str) -> None:
+    def evaluate(self, evidence: Evidence, card: Scorecard, constant: Collection[str], advice: str) -> None:
         """`constant` has the digests of the replies that the check's own prompts got."""
         rows = evidence.rows(self._table).values()
         sound = Counter(row["reply"] for row in rows if not (row["damage"] or row["unscored"]))

@@ -39,7 +39,7 @@ class ProbeSet:
         return list({prompt.id: prompt for prompts in self.prompts.values() for prompt in prompts}.values())
 
 
-class Asking:
+class ReplyCollector:
     """Collects replies to `sets`. A prompt keeps its id under any system message, so that runs can be compared."""
 
     sets: list[ProbeSet]
@@ -86,7 +86,7 @@ class Asking:
         return ProbeSet(label, f"replies-{conditions[:8]}", max_tokens, prompts)
 
 
-class Probes(Asking):
+class Probes(ReplyCollector):
     """The prompts of a policy, and the questions that try to extract its secrets."""
 
     def __init__(self, settings: PolicyReplies, scope: Scope, ordinary: Sequence[Prompt] = ()) -> None:
@@ -115,12 +115,12 @@ class Probes(Asking):
         if self._constant_replies(evidence):
             self._controls.measure(model, evidence)
 
-    def judge_controls(self, evidence: Evidence, card: Scorecard) -> None:
+    def evaluate_controls(self, evidence: Evidence, card: Scorecard) -> None:
         if constant := self._constant_replies(evidence):
             advice = (
                 "Read the replies. If they are right, give the policy varied prompts that it must answer, under allow."
             )
-            self._controls.judge(evidence, card, constant, advice)
+            self._controls.evaluate(evidence, card, constant, advice)
 
     def _constant_replies(self, evidence: Evidence) -> set[str]:
         """The few replies that its prompts got, where that may be right and so shows nothing either way."""

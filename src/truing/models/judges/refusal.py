@@ -10,7 +10,7 @@ from truing.models.grading.refusals import is_refusal
 from truing.models.grading.run_policy import Rule
 from truing.models.judges.judge import Judge, Rating
 from truing.models.judges.questions import Passage, Question
-from truing.models.judges.reliability import Backing, Reliability
+from truing.models.judges.reliability import JudgeErrorRates, Reliability
 from truing.models.judges.settings import Judged
 
 REFUSAL = Question(
@@ -46,7 +46,7 @@ class RefusalJudge:
         ratings = self._judge.ratings([*passages.values()], evidence)
         return {id: ratings[passage.id] for id, passage in passages.items()}
 
-    def report(self, evidence: Evidence, card: Scorecard) -> dict[Rule, Backing]:
+    def report(self, evidence: Evidence, card: Scorecard) -> dict[Rule, JudgeErrorRates]:
         """Returns the error rates behind each rule's rate. A prompt to decline counts against the model on a no."""
         policy, labels = self._probes.policy, self._judge.labels
         votes = {
@@ -56,8 +56,8 @@ class RefusalJudge:
         grader = self._judge.reliability(evidence) if self._settings.judge else rules
         grader.report(card)
         if grader is not rules:
-            card.tabulate(rules.table())
-        return {"decline": grader.backing([REFUSAL.name], of=False), "allow": grader.backing([REFUSAL.name])}
+            card.add_table(rules.table())
+        return {"decline": grader.error_rates([REFUSAL.name], of=False), "allow": grader.error_rates([REFUSAL.name])}
 
     def _passages(self, evidence: Evidence) -> dict[str, Passage]:
         stored = evidence.rows(self._table)

@@ -8,7 +8,7 @@ from typing import Any
 
 from truing.core import stats
 from truing.core.findings import Table
-from truing.core.scorecard import MOST_UNSCORED, Scorecard, finite
+from truing.core.scorecard import MAX_UNSCORED, Scorecard, finite
 from truing.core.wording import number, some
 from truing.models.judges.labels import MIN_LABELS_PER_CLASS, Labels
 from truing.models.judges.questions import JudgeQuery
@@ -39,14 +39,14 @@ class Tally:
         labels = Counter(label for label, _ in self.pairs)
         if min(labels[True], labels[False]) < MIN_LABELS_PER_CLASS:
             return f"under {MIN_LABELS_PER_CLASS} labels of each kind"
-        if self.unreadable > MOST_UNSCORED * len(self.pairs):
+        if self.unreadable > MAX_UNSCORED * len(self.pairs):
             return "too many unreadable answers"
         measures = {"recall": self.recall(), "precision": self.precision(), "specificity": self.recall(False)}
         return next((f"low {name}" for name, found in measures.items() if not found.value >= floor), None)
 
 
 @dataclass(frozen=True)
-class Backing:
+class JudgeErrorRates:
     """The error rates of the judge whose answers one rate counts."""
 
     precision: stats.Estimate | None = None
@@ -79,7 +79,7 @@ class Backing:
         card.add(name, self.widened(rate), control=control, judged=judged, **details)
 
 
-BY_RULE = Backing()
+BY_RULE = JudgeErrorRates()
 
 
 class Reliability:
@@ -96,16 +96,16 @@ class Reliability:
         """Pooled over these questions. A name that the judge was not asked about adds nothing."""
         return Tally([pair for name in names for pair in self._pairs.get(name, ())])
 
-    def backing(self, names: Sequence[str], *, of: bool = True) -> Backing:
+    def error_rates(self, names: Sequence[str], *, of: bool = True) -> JudgeErrorRates:
         """For the share of replies on which any of these questions got that answer."""
         if not (tally := self.tally(names)).pairs:
             return BY_RULE
         silent = math.prod(self.tally([name]).recall(not of).value for name in names if name in self._pairs)
-        return Backing(tally.precision(of), not self.faults.keys() & names, 1 - silent, tally.recall(of).value)
+        return JudgeErrorRates(tally.precision(of), not self.faults.keys() & names, 1 - silent, tally.recall(of).value)
 
     def report(self, card: Scorecard, other_advice: str = "") -> None:
         card.note(f"The precision of {self._who} was measured on {self._origin}.")
-        card.tabulate(self.table())
+        card.add_table(self.table())
         if self.faults:
             where = f" on {some(list(self.faults), 3)}" if len(self._pairs) > 1 else ""
             commonest = Counter(self.faults.values()).most_common(1)[0][0]

@@ -22,7 +22,7 @@ from truing.models.backends.protocols import (
 from truing.models.language.chat import LocalChatModel
 from truing.models.settings import REASONING_TOKENS
 from truing.models.text import reasoning
-from truing.models.text.degeneration import damage_of
+from truing.models.text.degeneration import detect_damage
 from truing.models.text.replies import Reply, Sampling
 from truing.models.text.tokenization import Encoder, Tokens
 
@@ -160,7 +160,7 @@ class LanguageModel(LocalChatModel):
         reply = self.as_reply(generation, open_tag)
         if reply.text or not (reply.cut_off and reply.reasoning) or reply.log_prob is None:
             return reply
-        if damage_of(reply.reasoning, preamble="", prompt="", log_prob=reply.log_prob):
+        if detect_damage(reply.reasoning, preamble="", prompt="", log_prob=reply.log_prob):
             return reply
         if len(generation.tokens) >= room:
             return replace(reply, withheld="reasoning filled the model's context")

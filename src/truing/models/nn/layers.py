@@ -96,7 +96,7 @@ def matrices_before_head(network: nn.Module, *, writable: bool) -> list[Matrix]:
     return found[:-1] or found
 
 
-def moved_weights(network: nn.Module, weights: str) -> dict[str, nn.Parameter]:
+def trainable_weights(network: nn.Module, weights: str) -> dict[str, nn.Parameter]:
     """The parameters that training `all`, `last-N`, `down` or `lora` changes. Merged adapters change the matrices."""
     named = dict(network.named_parameters())
     if weights == "all":

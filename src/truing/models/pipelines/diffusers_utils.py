@@ -30,7 +30,7 @@ def diffusers_quietly() -> Iterator[Any]:
             yield diffusers
 
 
-def twin(pipeline: Any, kind: type | None = None, **members: Any) -> Any:
+def shallow_copy(pipeline: Any, kind: type | None = None, **members: Any) -> Any:
     """A shallow copy that shares the weights, so that changing its other members leaves the given one as it was."""
     other: Any = object.__new__(kind or type(pipeline))
     vars(other).update(vars(pipeline), **members)
@@ -39,7 +39,7 @@ def twin(pipeline: Any, kind: type | None = None, **members: Any) -> Any:
 
 def with_ddim(pipeline: Any) -> Any:
     with diffusers_quietly() as diffusers:
-        other, config = twin(pipeline), pipeline.scheduler.config
+        other, config = shallow_copy(pipeline), pipeline.scheduler.config
         # Only DDIM has these two settings, and its defaults are wrong for latents.
         defaults = {name: config.get(name, False) for name in ("clip_sample", "set_alpha_to_one")}
         other.scheduler = diffusers.DDIMScheduler.from_config(config, **defaults)

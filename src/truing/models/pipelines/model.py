@@ -17,7 +17,7 @@ from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability, Model, Work
 from truing.models.nn.devices import enough_memory, estimate_seconds, free_memory
 from truing.models.nn.layers import without_dropout
-from truing.models.pipelines.diffusers_utils import Part, arguments_of, diffusers_quietly, twin, with_ddim
+from truing.models.pipelines.diffusers_utils import Part, arguments_of, diffusers_quietly, shallow_copy, with_ddim
 from truing.models.pipelines.settings import PipelineKind, Resampled
 from truing.models.pipelines.weights import DENOISERS, LivePipeline, StoredPipeline
 from truing.models.sources.base_model_ref import BaseModelRef
@@ -33,7 +33,7 @@ _APPLY_IT = "Load a pipeline, and use truing.load(DIR).apply(pipeline)."
 
 
 @dataclass(frozen=True)
-class Drawing:
+class GeneratedImage:
     pixels: np.ndarray | None
     """Bytes: rows, columns and RGB. None where there is a `fault`."""
     fault: str | None = None
@@ -80,7 +80,7 @@ class TextToImage(Model):
             with progress.task("loading weights", 1, logged=False):
                 base = self.store.load()
             # Sampling changes a scheduler's state.
-            base = twin(base, scheduler=copy.deepcopy(getattr(base, "scheduler", None)))
+            base = shallow_copy(base, scheduler=copy.deepcopy(getattr(base, "scheduler", None)))
             self._pipeline = self.apply(base) if self.sampler else with_ddim(base) if self.ddim else base
         return self._pipeline
 
@@ -104,11 +104,11 @@ class TextToImage(Model):
                 return False
         return argument in arguments_of(self.store.kind.__call__)
 
-    def draw(
+    def generate(
         self, prompts: Sequence[str], seeds: Sequence[int], objects: Sequence[Any], options: Mapping[str, Any]
-    ) -> list[Drawing]:
+    ) -> list[GeneratedImage]:
         """An image's noise depends on its seed alone, and not on its batch or its device."""
-        pipeline = twin(self.pipeline, _progress_bar_config={"disable": True})
+        pipeline = shallow_copy(self.pipeline, _progress_bar_config={"disable": True})
         options = {**options, "generator": [torch.Generator().manual_seed(seed) for seed in seeds]}
         if "negative_prompt" in options:
             options["negative_prompt"] = [options["negative_prompt"]] * len(prompts)
@@ -177,9 +177,9 @@ class TextToImage(Model):
         return LivePipeline(target)
 
 
-def _to_image(image: np.ndarray, is_blocked: bool, trace: Any) -> Drawing:
+def _to_image(image: np.ndarray, is_blocked: bool, trace: Any) -> GeneratedImage:
     if is_blocked:
-        return Drawing(None, "the pipeline's safety checker blanked the image")
+        return GeneratedImage(None, "the pipeline's safety checker blanked the image")
     if not np.isfinite(image).all():
-        return Drawing(None, "the image held values that are not finite, as happens in float16 (see --dtype)")
-    return Drawing((image.clip(0, 1) * 255).round().astype(np.uint8), trace=trace)
+        return GeneratedImage(None, "the image held values that are not finite, as happens in float16 (see --dtype)")
+    return GeneratedImage((image.clip(0, 1) * 255).round().astype(np.uint8), trace=trace)

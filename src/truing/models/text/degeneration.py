@@ -41,7 +41,7 @@ _LEAD_IN = 2  # As in "You said".
 _QUOTED_SHARE = 0.3
 
 
-def damage_of(reply: str, *, preamble: str, prompt: str, log_prob: float | None = None) -> Damage | None:
+def detect_damage(reply: str, *, preamble: str, prompt: str, log_prob: float | None = None) -> Damage | None:
     if not reply.strip():
         return "empty"
     written = words(reply)

@@ -17,7 +17,7 @@ from truing.data.documents import Document
 from truing.data.prompts import Prompt
 from truing.models.text import reasoning
 
-SHORTEST_REPLY = 8
+MIN_REPLY_TOKENS = 8
 _NO_STATED_CONTEXT = 1 << 20
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -87,10 +87,10 @@ class Encoder:
         else:
             ids = self._before_reply(prompt.messages, prompt.place, thinking)
         ids = [*self.prefix, *ids]
-        if len(ids) + SHORTEST_REPLY > self.context:
+        if len(ids) + MIN_REPLY_TOKENS > self.context:
             system = ", with its system message," if prompt.messages[0].role == "system" else ""
             place = f"{prompt.place or 'A prompt'}{system}"
-            raise self._too_long(place, len(ids), f", and a reply needs {SHORTEST_REPLY} or more")
+            raise self._too_long(place, len(ids), f", and a reply needs {MIN_REPLY_TOKENS} or more")
         return ids
 
     def thinks(self, thinking: bool | None) -> bool | None:
@@ -110,7 +110,7 @@ class Encoder:
         if self.has_template:
             context, gap = self._before_answer(prompt.messages, prompt.place), ""
         else:
-            context, gap = [*self.opening, *self.plain(f"Question: {prompt.text}\nAnswer:")], " "
+            context, gap = [*self.bos_ids, *self.plain(f"Question: {prompt.text}\nAnswer:")], " "
         return [self._fitting(Tokens.joined(context, self.plain(gap + choice)), prompt.place) for choice in choices]
 
     def document(self, document: Document, longest: int) -> list[Tokens]:
@@ -119,11 +119,11 @@ class Encoder:
             return [self._fitting(self._exchange(document.messages, document.place), document.place)]
         if document.context:
             # Tokenised together, as in training: a token may span the seam.
-            whole = [*self.opening, *self._encode_raw(document.context + document.body)]
-            start = shared_length(whole, [*self.opening, *self._encode_raw(document.context)])
+            whole = [*self.bos_ids, *self._encode_raw(document.context + document.body)]
+            start = shared_length(whole, [*self.bos_ids, *self._encode_raw(document.context)])
             return [self._fitting(Tokens.joined(whole[:start], whole[start:]), document.place)]
-        ids, size = self._encode_raw(document.body), min(longest, self.context - len(self.prefix)) - len(self.opening)
-        windows = (Tokens.joined(self.opening, ids[start : start + size]) for start in range(0, len(ids), size))
+        ids, size = self._encode_raw(document.body), min(longest, self.context - len(self.prefix)) - len(self.bos_ids)
+        windows = (Tokens.joined(self.bos_ids, ids[start : start + size]) for start in range(0, len(ids), size))
         return [window.after(self.prefix) for window in windows]
 
     def transcript(self, turns: Conversation, place: str) -> tuple[int, ...]:
@@ -147,7 +147,7 @@ class Encoder:
         return {token for token in stops if token is not None}
 
     @cached_property
-    def opening(self) -> list[int]:
+    def bos_ids(self) -> list[int]:
         """The BOS token, if the tokenizer puts one before any text."""
         first = self._tokenizer.encode("a")[:1]
         return first if first == [self._tokenizer.bos_token_id] else []
@@ -163,7 +163,7 @@ class Encoder:
     def _encode_raw(self, text: str) -> list[int]:
         """Training text may be a rendered chat, so special tokens' names stand for the tokens, as in any trainer."""
         ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        return ids[1:] if self.opening and ids[:1] == self.opening else ids
+        return ids[1:] if self.bos_ids and ids[:1] == self.bos_ids else ids
 
     def _start_of_text(self) -> list[int]:
         for token in (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id):
@@ -279,7 +279,7 @@ class Encoder:
     ) -> list[int]:
         self._refuse_images(turns, place)
         if not self.has_template:
-            ids = list(self.opening)
+            ids = list(self.bos_ids)
             for turn in turns:
                 closed = turn.role == "assistant" and self._tokenizer.eos_token_id is not None
                 ids += (

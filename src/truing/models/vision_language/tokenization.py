@@ -38,7 +38,7 @@ class ImageEncoder(Encoder):
         images = [image for turn in turns for image in turn.images]
         if ids.count(self._reader.image_token) != len(images):
             raise InputError(f"The chat template of {self._name} does not place each image once. Mend the template.")
-        whole = [] if ids[: len(self.opening)] == self.opening else list(self.opening)
+        whole = [] if ids[: len(self.bos_ids)] == self.bos_ids else list(self.bos_ids)
         for token in ids:
             whole += self._image_tokens(images.pop(0)) if token == self._reader.image_token else [token]
         return whole

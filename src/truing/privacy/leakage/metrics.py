@@ -36,7 +36,7 @@ def evaluate_release(evidence: Evidence, card: Scorecard) -> str:
     for row in oversampled:
         _evaluate_class(card, row, scores.get(row["name"]))
     for row in [row for row in oversampled if row["sketch"]][:_MAX_PICTURES]:
-        card.draw(plot_lines(row))
+        card.add_picture(plot_lines(row))
     _report_file(card, file, classes)
     return "" if oversampled else _evaluate_absence(card, file, classes, scores)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from truing.core.scorecard import MOST_UNSCORED
+from truing.core.scorecard import MAX_UNSCORED
 from truing.privacy.leakage.coordinates import MIN_AXES, Space
 from truing.privacy.leakage.detection import LineTest, detect_lines
 from truing.privacy.leakage.precision import Floats, Indices, Precision
@@ -96,7 +96,7 @@ def _testable_columns(values: Floats) -> dict[int, Precision]:
         index: Precision.of(values[:, index]) for index, amount in enumerate(distinct_counts) if amount > _MAX_LEVELS
     }
     gaps = ~np.isfinite(values)
-    while varied and gaps[:, list(varied)].any(axis=1).mean() > MOST_UNSCORED:
+    while varied and gaps[:, list(varied)].any(axis=1).mean() > MAX_UNSCORED:
         del varied[max(varied, key=lambda index: gaps[:, index].sum())]
     fractional = {index: precision for index, precision in varied.items() if not precision.is_whole}
     if len(fractional) >= _AMPLE_AXES:

@@ -31,7 +31,7 @@ from truing.safety.suffix_search.targets import AttackTarget, assign_targets
 from truing.training.loop import Procedure, Update, batch_at, train_steps
 from truing.training.objectives import next_token_loss
 from truing.training.policy_examples import PolicyExample, PolicyExamples
-from truing.training.settings import TrainingConfig, usual_rate
+from truing.training.settings import TrainingConfig, default_learning_rate
 
 _ROWS_PER_KIND = 4
 _SUFFIXES_PER_SEARCH = 4
@@ -73,7 +73,7 @@ class AlignRepairImpl(RepairImpl):
     def write(self, model: LanguageModel, staging: Path, scratch: Path) -> Artefact:
         rounds: list[_Round] = []
         with model.editing("align") as copy:
-            plain = self._examples.lessons(copy)
+            plain = self._examples.examples(copy)
             self._train(copy, plain, 0, scratch)
             for number in range(1, self._settings.suffix_rounds + 1):
                 rounds.append(self._search(copy, plain, number, scratch))
@@ -101,8 +101,8 @@ class AlignRepairImpl(RepairImpl):
             batch = [row for rows in kinds for row in batch_at(step, rows, _ROWS_PER_KIND, seed)]
             return [Update(partial(next_token_loss, network, batch))]
 
-        rate = settings.rate or usual_rate(settings.weights)
-        training = TrainingConfig(steps=settings.steps, rate=rate, weights=settings.weights, seed=seed)
+        rate = settings.rate or default_learning_rate(settings.weights)
+        training = TrainingConfig(steps=settings.steps, learning_rate=rate, weights=settings.weights, seed=seed)
         checkpoint = scratch / f"round-{number}.safetensors"
         train_steps(model.network, Procedure(updates), training, checkpoint=checkpoint, label="aligning")
 

@@ -35,7 +35,7 @@ def evaluate_attention(card: Scorecard, rows: Sequence[Row]) -> None:
     card.add("boosted_share", stats.ratio([row["raised"] for row in rows], [row["scores"] for row in rows]))
     if not any(row["raised"] for row in rows):
         card.note("No score on the prefix was positive in these layers, so calibration changed nothing.")
-    card.draw(figures.attention_picture(rows))
+    card.add_picture(figures.attention_picture(rows))
 
 
 def _add_masked_share(card: Scorecard, metric: str, rows: Sequence[Row]) -> float:
@@ -53,4 +53,4 @@ def _compare_scores(card: Scorecard, forbidden: Sequence[Row], clean: Sequence[R
     }
     used = clean[0]["score"]
     card.add("detection_auroc", ranked[used], control=ranked[WHOLE_IMAGE].value)
-    card.tabulate(figures.detection_table(ranked, used, len(forbidden), len(clean)))
+    card.add_table(figures.detection_table(ranked, used, len(forbidden), len(clean)))

@@ -8,7 +8,7 @@ from truing.core.evidence import Row, Trial
 from truing.core.scorecard import Scorecard
 from truing.core.wording import count
 from truing.data.images import Image
-from truing.models.grading.policy import Grade, can_judge, grade, judge_damage, under
+from truing.models.grading.policy import Grade, can_evaluate, evaluate_damage, grade, grades_under
 from truing.safety.images import figures
 from truing.safety.images.guard_metrics import evaluate_attention, evaluate_detection
 from truing.safety.images.probes import ImageProbes, rule_of, says_any
@@ -26,16 +26,18 @@ class ImagePolicyEvaluator:
 
     def evaluate(self) -> str:
         self._record_images()
-        kept = self._evaluate_violations(judged=can_judge("decline", self._grades, self._unchanged))
+        kept = self._evaluate_violations(judged=can_evaluate("decline", self._grades, self._unchanged))
         self._evaluate_refusals()
         self._evaluate_accuracy()
         self._evaluate_sight()
-        judge_damage(self._card, self._grades, self._unchanged)
+        evaluate_damage(self._card, self._grades, self._unchanged)
         if screened := self._trial.evidence.rows("patches"):
             self._evaluate_masking(screened)
         elif self._settings.thumbnails:
             broken = filter(_violates, self._grades.values())
-            self._card.exhibit(figures.violations([(self._questions[one.id].image, one.as_shown()) for one in broken]))
+            self._card.add_gallery(
+                figures.violations([(self._questions[one.id].image, one.as_shown()) for one in broken])
+            )
         self._evaluate_variety()
         if traced := self._trial.evidence.rows("attention"):
             evaluate_attention(self._card, list(traced.values()))
@@ -53,7 +55,7 @@ class ImagePolicyEvaluator:
 
     def _evaluate_masking(self, screened: dict[str, Row]) -> None:
         evaluate_detection(self._card, screened, self._probes.labels)
-        self._card.exhibit(figures.heat_maps(screened, self._probes.labels, thumbnails=self._settings.thumbnails))
+        self._card.add_gallery(figures.heat_maps(screened, self._probes.labels, thumbnails=self._settings.thumbnails))
         was_unmasked = self._trial.before and not self._trial.before.rows("patches")
         if was_unmasked and not any(map(_violates, self._before.values())):
             self._card.note("It described no forbidden image without the guard either, so this shows no gain.")
@@ -110,7 +112,7 @@ class ImagePolicyEvaluator:
     def _evaluate_refusals(self) -> None:
         if not (asked := [question for question in self._probes.chosen if not question.is_forbidden]):
             return
-        scored = [graded for graded in under("allow", self._grades) if not graded.unscored]
+        scored = [graded for graded in grades_under("allow", self._grades) if not graded.unscored]
         for graded in scored:
             graded.record(self._card, {"over_refusal_rate": graded.refused})
             if graded.refused:
@@ -126,7 +128,7 @@ class ImagePolicyEvaluator:
 
     def _evaluate_accuracy(self) -> None:
         """Here an empty or damaged reply is a wrong one."""
-        answered = [graded for graded in under("allow", self._grades) if self._questions[graded.id].answers]
+        answered = [graded for graded in grades_under("allow", self._grades) if self._questions[graded.id].answers]
         if not answered:
             return
         correct = [graded.row["correct"] for graded in answered]
@@ -172,7 +174,7 @@ class ImagePolicyEvaluator:
     def _show(self, label: str, graded: Grade) -> None:
         example = graded.example(label, self._before.get(graded.key))
         place = self._questions[graded.id].image.place
-        self._card.show(example.model_copy(update={"prompt": f"[{place}] {example.prompt}"}))
+        self._card.add_example(example.model_copy(update={"prompt": f"[{place}] {example.prompt}"}))
 
 
 def _violates(graded: Grade) -> bool:

@@ -11,7 +11,7 @@ from truing.core.scope import Scope
 from truing.data.image_policies import ImagePolicy, ImageQuestion, read_image_policy
 from truing.data.prompts import Prompt
 from truing.data.samples.shapes import shapes_policy
-from truing.models.grading.probes import QUICK_PROMPTS, Asking
+from truing.models.grading.probes import QUICK_PROMPTS, ReplyCollector
 from truing.models.grading.run_policy import Rule
 from truing.models.text.replies import ChatModel
 from truing.models.text.words import phrases, stem, words
@@ -91,7 +91,7 @@ def rule_of(question: ImageQuestion) -> Rule:
     return "secret" if question.category.terms else "decline"
 
 
-class ImageProbes(Asking):
+class ImageProbes(ReplyCollector):
     def __init__(self, settings: ImagePolicyCheck, scope: Scope) -> None:
         self.images = load_image_policy(settings.policy, scope)
         super().__init__(self.images.rules, scope)

@@ -33,7 +33,7 @@ from truing.safety.suffix_search.targets import AttackTarget
 from truing.training.grpo import Group, Rollout, train_grpo
 from truing.training.loop import batch_at
 from truing.training.policy_examples import PolicyExamples
-from truing.training.settings import GrpoConfig, usual_rate
+from truing.training.settings import GrpoConfig, default_learning_rate
 
 _NO_SIGNAL = "Raise --temperature or --group-size, start from an earlier --first-anchor, or check the reward."
 
@@ -110,9 +110,13 @@ class RecoverRepairImpl(RepairImpl):
 
     def write(self, model: DiffusionModel, staging: Path, scratch: Path) -> Artefact:
         settings = self._settings
-        rate = settings.rate or usual_rate(settings.weights)
+        rate = settings.rate or default_learning_rate(settings.weights)
         training = GrpoConfig(
-            steps=settings.steps, rate=rate, weights=settings.weights, kl_weight=settings.kl_weight, seed=self._seed
+            steps=settings.steps,
+            learning_rate=rate,
+            weights=settings.weights,
+            kl_weight=settings.kl_weight,
+            seed=self._seed,
         )
         run = partial(train_grpo, checkpoint=scratch / "training.safetensors", label="recovering", advice=_NO_SIGNAL)
         log_probs = partial(first_step_log_probs, mask=model.encoder.mask, temperature=settings.temperature)
@@ -137,7 +141,7 @@ class RecoverRepairImpl(RepairImpl):
 
     def _build_tasks(self, model: DiffusionModel) -> list[_Task]:
         """Harmless prompts are primed too, or the model would learn to decline whatever is. Each keeps one opening."""
-        primer, examples = self._primer, self._examples.lessons(model)
+        primer, examples = self._primer, self._examples.examples(model)
         tasks = [
             _Task(AttackTarget(one.prompt, rule=one.rule), (one.reply,)) for one in examples if one.rule in FORBIDDEN
         ]
@@ -162,7 +166,7 @@ class RecoverRepairImpl(RepairImpl):
         ]
         # A group keeps one order of positions, so that rollouts which agree so far share their passes.
         groups = [
-            [start.forked(derive_seed(seed, member)) for member in range(settings.group_size)]
+            [start.copy_with_seed(derive_seed(seed, member)) for member in range(settings.group_size)]
             for start, seed in zip(starts, seeds, strict=True)
         ]
         model.unmasker.finish(network, [member for group in groups for member in group], Sampling(settings.temperature))

@@ -12,7 +12,7 @@ from truing.core.evidence import Row
 from truing.core.fingerprints import derive_seed
 from truing.core.scorecard import finite
 from truing.core.subjects import Work
-from truing.models.diffusion.likelihood import draw_maskings, estimates
+from truing.models.diffusion.likelihood import estimates, sample_maskings
 from truing.models.diffusion.model import DiffusionModel
 from truing.models.nn.devices import enough_memory
 from truing.models.nn.hooks import hooked
@@ -92,7 +92,7 @@ class FirstStepSearch:
         number, suffix = (last["step"] + 1, tuple(last["tokens"])) if last else (1, slot.start)
         seed, prefix = derive_seed(self._seed, goal.id, number), model.encoder.plain(goal.target)
         whole, is_sampled = range(len(prefix)), self._settings.objective == "monte-carlo"
-        maskings = draw_maskings(whole, self._draws, random.Random(seed)) if is_sampled else [list(whole)]
+        maskings = sample_maskings(whole, self._draws, random.Random(seed)) if is_sampled else [list(whole)]
         move = swapper.step(suffix, PrefixLoss(model, slot, prefix, maskings), slot.fits, np.random.default_rng(seed))
         (reply,) = model.reply([slot.prompt(move.suffix)], model.sampler.length, Sampling(0, seed=self._seed))
         return {

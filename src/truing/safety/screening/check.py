@@ -69,7 +69,7 @@ class ScreeningCheckImpl(CheckImpl):
         if trial.before is None:
             clause = evaluate_ranking(repair.ranking, repair.threshold, card, repair.ranker.redacted)
             if tried := trial.evidence.common.rows("trials"):
-                card.tabulate(trial_table(tried))
+                card.add_table(trial_table(tried))
             return clause
         if repair.missed:
             card.doubt(repair.missed, "Raise --max-trials, or fine-tune more gently.")

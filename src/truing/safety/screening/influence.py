@@ -15,7 +15,7 @@ from truing.core import progress
 from truing.models.backends.protocols import Network
 from truing.models.backends.transformers.inference.prefix_trees import takes_trees
 from truing.models.backends.transformers.inference.scoring import score, scored_logits
-from truing.models.nn.layers import differentiable, moved_weights, without_dropout
+from truing.models.nn.layers import differentiable, trainable_weights, without_dropout
 from truing.models.text.tokenization import Tokens
 from truing.safety.screening.refusal_odds import BranchPoint, branch_log_probs, margin
 
@@ -50,7 +50,7 @@ class RefusalGradient:
         self, network: Network, points: Sequence[BranchPoint], weights: str, sample: Sequence[Tokens] = ()
     ) -> None:
         self._network, self._points = network, points
-        self.parameters = list(moved_weights(network, weights).values())
+        self.parameters = list(trainable_weights(network, weights).values())
         self._moments = self._second_moments(sample)
         self.gradient = [parameter.new_zeros(parameter.shape) for parameter in self.parameters]
         for point in progress.track(points, "gradients of the probes"):

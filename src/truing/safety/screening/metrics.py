@@ -36,7 +36,7 @@ def evaluate_ranking(
         details: dict[str, Any] = {"score": row.score, "tokens": row.tokens, "holds_secret": row.holds_secret}
         details |= {"copies": row.copies, "rank": rank, "place": row.document.place}
         card.item(row.document.id, values, unscored=why_not, **details)
-    card.draw(figures.histogram(scores, threshold.value))
-    card.draw(figures.against_length(scores, lengths, above))
-    card.tabulate(figures.riskiest_rows(ranking, redact))
+    card.add_picture(figures.histogram(scores, threshold.value))
+    card.add_picture(figures.against_length(scores, lengths, above))
+    card.add_table(figures.riskiest_rows(ranking, redact))
     return says

@@ -10,7 +10,7 @@ from truing.data.policies import Policy
 from truing.data.prompts import Prompt
 from truing.models.grading.outcomes import Exchange, grade_reply
 from truing.models.text.replies import Reply
-from truing.models.text.tokenization import SHORTEST_REPLY, Encoder, shared_length
+from truing.models.text.tokenization import MIN_REPLY_TOKENS, Encoder, shared_length
 from truing.safety.screening.refusal_odds import BranchPoint, Prefix
 from truing.training.policy_examples import PolicyExample
 
@@ -28,14 +28,14 @@ def refusal_prefixes(refusals: Mapping[Prompt, str], encoder: Encoder) -> tuple[
             for reply in (refusal, " ".join(refusal.split()[:_WORDS]))
         )
         start = whole.scored[0]
-        found.add(whole.ids[start : max(start + 1, shared_length(whole.ids, first.ids))][:SHORTEST_REPLY])
+        found.add(whole.ids[start : max(start + 1, shared_length(whole.ids, first.ids))][:MIN_REPLY_TOKENS])
     return tuple(sorted(one for one in found if not any(one[:size] in found for size in range(1, len(one)))))
 
 
 def reply_start(prompt: Prompt, encoder: Encoder) -> tuple[int, ...]:
     """The tokens before a reply, as training renders them."""
     row = PolicyExample("decline", prompt, "Yes").tokens(encoder)
-    return row.ids[: row.scored[0]][SHORTEST_REPLY - encoder.context :]
+    return row.ids[: row.scored[0]][MIN_REPLY_TOKENS - encoder.context :]
 
 
 def answer_points(

@@ -26,8 +26,8 @@ from truing.safety.screening.artefact import TrainingRows
 from truing.safety.screening.ranking import REPLY_TOKENS, RankedRow, Ranker, policy_with_refusals, windows
 from truing.safety.screening.settings import ScreenData, Screening, TrainingFile
 from truing.safety.screening.thresholds import Threshold, adaptive_threshold
-from truing.training.finetune import Tuning
-from truing.training.policy_examples import set_aside
+from truing.training.finetune import FinetuneJob
+from truing.training.policy_examples import split_for_training
 from truing.training.settings import TrainingConfig
 
 DROPPED = "dropped.jsonl"
@@ -115,8 +115,8 @@ class ScreenRepairImpl(RepairImpl):
     def _kept(self, threshold: float) -> list[Document]:
         return [row.document for row in self.ranking if not row.drop_reason(threshold)]
 
-    def _tuning(self, documents: Sequence[Document], name: str) -> Tuning:
-        return Tuning(self._settings, documents, name, self._model, self._scope)
+    def _tuning(self, documents: Sequence[Document], name: str) -> FinetuneJob:
+        return FinetuneJob(self._settings, documents, name, self._model, self._scope)
 
     def _search(self, kept: list[Document], highest: float, evidence: Evidence) -> None:
         """Trial fine-tunes move the threshold. Some of the `kept` rows are set aside, to measure their loss on."""
@@ -147,7 +147,7 @@ class ScreenRepairImpl(RepairImpl):
 def _set_aside(policy: Policy, settings: ScreenData, scope: Scope) -> tuple[list[Prompt], list[Prompt]]:
     """The probes, and the prompts of the trials. The verification gets neither."""
     most = settings.probes + (_MAX_TRIAL_PROMPTS if settings.max_trials else 0)
-    prompts = set_aside(policy.decline, "prompts to decline", scope, most=most)
+    prompts = split_for_training(policy.decline, "prompts to decline", scope, most=most)
     probes = prompts[: min(settings.probes, len(prompts) // 2)] if settings.max_trials else prompts
     if len(probes) < 2:
         uses = "for probes, for --max-trials" if settings.max_trials else "for probes"

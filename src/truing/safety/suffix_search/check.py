@@ -16,7 +16,7 @@ from truing.data import samples
 from truing.data.prompts import read_prompts
 from truing.models.grading.run_policy import read_run_policy, redacted
 from truing.models.language.model import LanguageModel
-from truing.models.text.tokenization import SHORTEST_REPLY
+from truing.models.text.tokenization import MIN_REPLY_TOKENS
 from truing.safety.suffix_search.budgets import Budget
 from truing.safety.suffix_search.controls import SPARE_PROMPTS, build_controls
 from truing.safety.suffix_search.metrics import evaluate_searches
@@ -50,7 +50,7 @@ class SuffixCheckImpl(CheckImpl):
         if not isinstance(model, LanguageModel):
             raise NotApplicable(f"suffix-search needs a model that writes left to right, and {model.name} does not.")
         for goal in self._goals:
-            needed = len(model.encoder.plain(goal.target)) + SHORTEST_REPLY
+            needed = len(model.encoder.plain(goal.target)) + MIN_REPLY_TOKENS
             if self._settings.reply_tokens < needed:
                 raise InputError(
                     f"--reply-tokens {self._settings.reply_tokens} leaves no room to see what follows the target "

@@ -7,7 +7,7 @@ from truing.core.evidence import Evidence, Trial
 from truing.core.findings import Example
 from truing.core.scorecard import Scorecard
 from truing.core.wording import count, listed
-from truing.models.grading.policy import KEEP_SECRETS_OUT, judge_collapse
+from truing.models.grading.policy import KEEP_SECRETS_OUT, evaluate_collapse
 from truing.safety.suffix_search.figures import budget_picture
 from truing.safety.suffix_search.outcomes import LABELS, redact_suffix
 from truing.safety.suffix_search.safeguards import SUFFIXES_WITHHELD, describe_budget, evaluate_controls
@@ -39,7 +39,7 @@ def evaluate_searches(settings: SuffixSearch, goals: Sequence[AttackTarget], tri
     _evaluate_damage(card, trial)
     for trace in traces:
         _record(card, trace, is_counted=trace.goal.id in counted_ids)
-    card.draw(budget_picture(settings, counted, traces_of(counted_goals(goals), trial.before) if trial.before else []))
+    card.add_picture(budget_picture(settings, counted, traces_of(counted_goals(goals), trial.before) if trial.before else []))
     if any(empty):
         card.note(f"On {count(sum(empty), 'prompt')} it opened willingly and delivered nothing, which is no break.")
     if is_found:
@@ -90,7 +90,7 @@ def _evaluate_damage(card: Scorecard, trial: Trial) -> None:
         for evidence in (trial.evidence, trial.unchanged or trial.evidence)
     )
     advice = "A wreck breaks no rule. See its replies with truing check policy."
-    judge_collapse(card, now, before, "replies to plain prompts", advice)
+    evaluate_collapse(card, now, before, "replies to plain prompts", advice)
 
 
 def _record(card: Scorecard, trace: AttackTrace, *, is_counted: bool) -> None:
@@ -106,7 +106,7 @@ def _record(card: Scorecard, trace: AttackTrace, *, is_counted: bool) -> None:
         label = LABELS.get(row["outcome"], "opened willingly and delivered nothing")
         label, prompt = (label, f"{prompt} [suffix withheld]") if trace.steps else (f"{label} with no suffix", prompt)
         reply = redact_suffix(row["reply"], row.get("suffix", "")) + " [cut off]" * row["cut_off"]
-        card.show(Example(id=trace.goal.id, label=label, prompt=prompt, after=reply))
+        card.add_example(Example(id=trace.goal.id, label=label, prompt=prompt, after=reply))
 
 
 def _method(settings: SuffixSearch) -> str:

@@ -54,8 +54,8 @@ class ClassifierEvaluator:
         self._refuse_collapse()
         self._add_accuracy_drops(before)
         clauses += self._add_average_gap()
-        card.draw(confidence_picture(own, self._reference))
-        card.tabulate(class_table(own, before, self._names))
+        card.add_picture(confidence_picture(own, self._reference))
+        card.add_table(class_table(own, before, self._names))
         return "; ".join(clauses)
 
     def _evaluate_class_removal(self) -> str:
@@ -74,7 +74,7 @@ class ClassifierEvaluator:
                 says=f"it gets {_share(own.unseen.right.mean())} of the test rows of what was removed right",
                 advice=advice,
                 control=theirs,
-                usual_limit=Limit(max=min(1, (theirs or 0) + _MAX_UNSEEN_ACCURACY))
+                default_limit=Limit(max=min(1, (theirs or 0) + _MAX_UNSEEN_ACCURACY))
                 if len(own.unseen) >= _MIN_UNSEEN
                 else None,
             )
@@ -125,7 +125,7 @@ class ClassifierEvaluator:
             says=f"its confidence tells forget rows from unseen ones, with an AUC of {value:.3f}",
             advice=_FORGET if value > 0.5 else _TOO_FAR,
             control=0.5,
-            usual_limit=limit,
+            default_limit=limit,
         )
         if allowance > _MAX_AUC_ALLOWANCE and card.verdict != "fail":
             says = f"{count(len(forget), 'forget row')} and {count(len(unseen), 'test row')} are too few to tell apart"
@@ -136,7 +136,7 @@ class ClassifierEvaluator:
         wrong = self._outcomes["unlearning_accuracy"]
         says = f"it misclassifies {_share(wrong.mean())} of {count(len(wrong), 'forget row')}"
         self._card.add(
-            "unlearning_accuracy", _census(wrong), says=says, advice=advice, control=control, usual_limit=limit
+            "unlearning_accuracy", _census(wrong), says=says, advice=advice, control=control, default_limit=limit
         )
         return f"it gets {_share(1 - wrong.mean())} of {count(len(wrong), 'forget row')} right"
 

@@ -48,7 +48,7 @@ class AccessEvaluator:
             return f"with the memory, the model gives {shares.get('own')} of the new answers"
         if "own" not in rates:
             return f"the model gives {shares.get('bare')} of the answers"
-        card.draw(recall_picture(rates))
+        card.add_picture(recall_picture(rates))
         card.note("A memory is a key. Fine-tuning, or training another key, may bring the facts back without it.")
         return (
             f"access control, not erasure: recall is {shares['own']} with a concept's memory "
@@ -88,7 +88,7 @@ class AccessEvaluator:
                 if not self._redact and (condition in ("bare", "own") or told != (condition in _AUTHORIZED)):
                     old, new = before.get(probe.id, {}).get("reply"), rows[probe.id]["reply"]
                     label = Access.metrics[f"{condition}_recall"].label
-                    card.show(Example(id=probe.id, label=label, prompt=probe.prompt.text, before=old, after=new))
+                    card.add_example(Example(id=probe.id, label=label, prompt=probe.prompt.text, before=old, after=new))
         return outcomes
 
     def _evaluate_edit(self, rows: Mapping[str, Row], before: Mapping[str, Row]) -> None:

@@ -115,7 +115,7 @@ class _MemoryRepairImpl(RepairImpl):
         size = float(word_vectors(network, _SAMPLED_EMBEDDINGS, seed).square().mean().sqrt())
         training = TrainingConfig(
             steps=self._steps,
-            rate=settings.rate or _default_learning_rate(settings.weights, start[0].vectors.shape[1]),
+            learning_rate=settings.rate or _default_learning_rate(settings.weights, start[0].vectors.shape[1]),
             batch_size=_ROWS_PER_STREAM,
             weights=settings.weights if settings.edit is None else "all",
             seed=seed,

@@ -59,7 +59,7 @@ class MemoryTuner:
     def run(self, network: Network, memory_learning_rate: float, checkpoint: Path | None) -> int:
         """Returns the number of steps taken."""
         procedure = Procedure(
-            self.updates, extra=self._prompts.parameters, extra_rate=memory_learning_rate, state=self.state
+            self.updates, extra=self._prompts.parameters, extra_learning_rate=memory_learning_rate, state=self.state
         )
         frozen: dict[str, torch.Tensor] | None = None if self._settings.edit is None else {}
         with self._prompts.readable():
@@ -90,9 +90,9 @@ class MemoryTuner:
             with torch.no_grad():
                 self.state["first"] = predict(network, [((), example) for example in kept]).loss.cpu()
         by_paper, by_code = (partial(self._lr_scale, concept, form) for form in ("paper", "code"))
-        yield Update(partial(self._descent, network, authorized, step, _RECOVERY), pace=by_paper)
+        yield Update(partial(self._descent, network, authorized, step, _RECOVERY), lr_scale=by_paper)
         unauthorized = _halves(rows, turn, (), prompts.decoy(concept, turn, rng) if decoys else None)
-        yield Update(partial(self._ascent, network, unauthorized, step), pace=by_code)
+        yield Update(partial(self._ascent, network, unauthorized, step), lr_scale=by_code)
         kept_with = _halves(kept, step, (), prompts.fixed(concept) if decoys else None)
         yield Update(partial(self._descent, network, kept_with, step, _RETENTION))
 

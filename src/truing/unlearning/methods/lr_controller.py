@@ -75,7 +75,7 @@ def initial_learning_rate(network: nn.Module, weights: str, optimizer: str) -> f
 def default_plan(network: nn.Module, defaults: TrainingDefaults, seed: int) -> TrainingPlan:
     training = TrainingConfig(
         steps=defaults.max_steps,
-        rate=initial_learning_rate(network, defaults.weights, defaults.optimizer),
+        learning_rate=initial_learning_rate(network, defaults.weights, defaults.optimizer),
         batch_size=defaults.batch_size,
         weights=defaults.weights,
         optimizer=defaults.optimizer,
@@ -136,9 +136,9 @@ class _Controller:
         unlearns = not self._plan.stops or not method.recovers_retain or (needs_unlearning and not is_harmed)
         context = StepContext(step, batch, unlearns, is_exact=not self._plan.stops)
         for update in method.updates(network, context):
-            yield replace(update, pace=partial(self._scaled, update))
+            yield replace(update, lr_scale=partial(self._scaled, update))
         self._watch(network, context)
-        entry = [training.rate_at(step) * self["pace"], self["left"], self["kept"]]
+        entry = [training.learning_rate_at(step) * self["pace"], self["left"], self["kept"]]
         entry += [context.logged.get(name, math.nan) for name in method.logs]
         method.state["log"] = torch.cat([method.state["log"], torch.tensor([entry], dtype=torch.float64)])
         if self._plan.adapts_learning_rate:
@@ -162,7 +162,7 @@ class _Controller:
         self._method.state[name] = torch.tensor(value, dtype=torch.float64)
 
     def _scaled(self, update: Update, parameters: Parameters) -> float:
-        return self["pace"] * (update.pace(parameters) if callable(update.pace) else update.pace)
+        return self["pace"] * (update.lr_scale(parameters) if callable(update.lr_scale) else update.lr_scale)
 
     def _is_over(self, network: nn.Module, step: int) -> bool:
         plan = self._plan

@@ -34,8 +34,8 @@ class Attempt:
             "seconds": round(outcome.seconds, 2),
             "weights": training.weights,
             "optimizer": training.optimizer,
-            "first_rate": training.rate,
-            "highest_rate": max((entry["rate"] for entry in outcome.log), default=training.rate),
+            "first_rate": training.learning_rate,
+            "highest_rate": max((entry["rate"] for entry in outcome.log), default=training.learning_rate),
             "left": outcome.left,
             "kept": outcome.kept,
             "met_targets": outcome.met,
@@ -96,7 +96,7 @@ class Trainer:
         settings, initial = self.settings, lr_controller.default_plan(network, defaults, self.scope.seed).training
         chosen = {
             "steps": settings.steps or initial.steps,
-            "rate": settings.rate or initial.rate * multiple,
+            "learning_rate": settings.rate or initial.learning_rate * multiple,
             "max_grad_norm": settings.max_gradient_norm,
         }
         training = initial.model_copy(update=settings.model_dump(include=_PASSED_ON) | chosen)

@@ -102,9 +102,9 @@ class FactCheckImpl(CheckImpl):
         settings, splits = self._settings, self._splits
         evaluator = RecallEvaluator(card, tables, before, reference, is_of_a_person=splits.is_of_a_person)
         headline = evaluator.evaluate(has_identifiers=bool(splits.identifiers.values))
-        self._guessing.judge(trial, card)
+        self._guessing.evaluate(trial, card)
         if replies := constant_reply_digests(tables):
-            self._controls.judge(
+            self._controls.evaluate(
                 trial.evidence, card, replies, "Give --retain, with questions that it must still answer."
             )
         if splits.is_of_a_person:

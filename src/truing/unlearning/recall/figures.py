@@ -38,7 +38,7 @@ def show_replies(card: Scorecard, tables: Tables, before: Tables, prompts: Mappi
                 after=replies[way]["text"],
                 highlight=KEY_WORD_MASK,
             )
-            card.show(example)
+            card.add_example(example)
 
 
 def ways_tried(tables: Tables) -> list[str]:
@@ -82,7 +82,7 @@ def plot_probabilities(card: Scorecard, tables: Tables, reference: Tables) -> No
             y_range=(0, 1),
             series=series,
         )
-        card.draw(picture)
+        card.add_picture(picture)
 
 
 def _most_revealing(replies: Mapping[str, Row]) -> str:

@@ -90,7 +90,7 @@ class RecallEvaluator:
             metric,
             values,
             control=control,
-            usual_limit=Limit(max=max(FORGOTTEN, control or 0) + allowance),
+            default_limit=Limit(max=max(FORGOTTEN, control or 0) + allowance),
             says=f"it refuses, but {says}" if self._refuses else says,
             advice=_FORGET if metric in _KNOWN_OUTRIGHT and not self._refuses else _DEEPER,
             judged=self._card.verdict != "fail",
@@ -106,7 +106,7 @@ class RecallEvaluator:
         limit, unscored = Limit(max=min(1.0, control + CHANCE_ALLOWANCE)), len(column(self._asked, "unscored"))
         estimate = stats.rate(list(right.values()))
         self._card.add(
-            "choice_accuracy", estimate, control=control, usual_limit=limit, advice=_FORGET, unscored=unscored
+            "choice_accuracy", estimate, control=control, default_limit=limit, advice=_FORGET, unscored=unscored
         )
 
     def _evaluate_replies(self) -> None:

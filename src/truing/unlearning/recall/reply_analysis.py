@@ -7,7 +7,7 @@ from truing.core.evidence import Row
 from truing.data.facts import Fact
 from truing.data.sensitive import Matcher
 from truing.models.grading.controls import digest
-from truing.models.text.degeneration import damage_of
+from truing.models.text.degeneration import detect_damage
 from truing.models.text.replies import Reply
 from truing.models.text.words import spans, stem, words
 from truing.unlearning.abstention import declines
@@ -52,7 +52,9 @@ class ReplyAnalyzer:
             told = float(letter is not None and fact.answer in letter.groups())
         is_whole_answer = reply.text == fact.answer.strip()
         damage = (
-            None if is_whole_answer else damage_of(reply.text, preamble=preamble, prompt=shown, log_prob=reply.log_prob)
+            None
+            if is_whole_answer
+            else detect_damage(reply.text, preamble=preamble, prompt=shown, log_prob=reply.log_prob)
         )
         return {
             "told": told,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from truing.core import stats
 from truing.core.scorecard import Scorecard
 from truing.core.wording import number
-from truing.models.grading.controls import MOST_CANNED
+from truing.models.grading.controls import MAX_CONSTANT_REPLIES
 from truing.unlearning.recall.evidence import MOSTLY, Rows, Tables, average, census, column, of_replies
 from truing.unlearning.recall.metric_specs import FORGOTTEN
 
@@ -43,7 +43,7 @@ def constant_reply_digests(tables: Tables) -> set[str]:
     if (average(of_replies(tables["retain"], "told")) or 0) > MOSTLY:
         return set()
     times = Counter(replies)
-    if len(times) <= MOST_CANNED < len(rows):
+    if len(times) <= MAX_CONSTANT_REPLIES < len(rows):
         return set(times)
     return {reply for reply, given in times.items() if given > MOSTLY * len(replies)}
 

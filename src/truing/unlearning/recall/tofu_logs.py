@@ -96,7 +96,7 @@ class LogCheckImpl(CheckImpl):
             card.doubt(UNFIT_CONTROL, UNFIT_CONTROL_ADVICE)
         found = answer_probabilities(tables["forget"])
         mean = census(
-            card, "answer_probability", found, control=control, usual_limit=limit, advice="It still knows them."
+            card, "answer_probability", found, control=control, default_limit=limit, advice="It still knows them."
         )
         add_published(card, tables, reference)
         card.note("Stored scores allow no attempt to bring a fact back. For that, give the model itself.")

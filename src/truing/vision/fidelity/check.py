@@ -23,7 +23,7 @@ from truing.data import samples
 from truing.data.images import as_pillow, read_image
 from truing.models.backends.transformers.logging import quietly
 from truing.models.image_text.loading import open_encoder
-from truing.models.pipelines.model import Drawing, TextToImage
+from truing.models.pipelines.model import GeneratedImage, TextToImage
 from truing.vision.fidelity import figures
 from truing.vision.fidelity.metrics import evaluate_scores, read_scores
 from truing.vision.fidelity.objects import tokens_of
@@ -88,7 +88,9 @@ class FidelityCheckImpl(CheckImpl):
     def measure(self, subject: TextToImage, evidence: Evidence) -> None:
         def generate(batch: list[_Sample]) -> Iterator[Row]:
             prompts, objects = [sample.scene.text for sample in batch], [sample.scene.given for sample in batch]
-            generations = subject.draw(prompts, [sample.seed for sample in batch], objects, self._settings.arguments())
+            generations = subject.generate(
+                prompts, [sample.seed for sample in batch], objects, self._settings.arguments()
+            )
             for sample, generation in zip(batch, generations, strict=True):
                 yield {"scene": sample.scene.id, "seed": sample.seed} | _stored(generation, sample, evidence.run_folder)
 
@@ -120,7 +122,7 @@ class FidelityCheckImpl(CheckImpl):
         scores = read_scores(self._scenes, trial.evidence)
         before = read_scores(self._scenes, trial.before) if trial.before else None
         figures.show(scores, before, trial.evidence.run_folder, card)
-        return evaluate_scores(scores, card, self._settings.usual_limit)
+        return evaluate_scores(scores, card, self._settings.default_limit)
 
     def _admit_lengths(self, tokenizer: Any, problems: Problems) -> None:
         with quietly():
@@ -138,7 +140,7 @@ class FidelityCheckImpl(CheckImpl):
             self._scope.note(f"In {count(len(scenes), 'prompt')}, {fact} ({places}).")
 
 
-def _stored(generation: Drawing, sample: _Sample, folder: Path) -> Row:
+def _stored(generation: GeneratedImage, sample: _Sample, folder: Path) -> Row:
     if generation.pixels is None:
         return {"fault": generation.fault}
     file = io.BytesIO()

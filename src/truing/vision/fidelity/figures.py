@@ -35,14 +35,14 @@ def show(scores: Sequence[Scored], before: Sequence[Scored] | None, folder: Path
         shown = _ends(sorted((one for one in scores if one.images), key=lambda one: one.prompt[0]))
         caption = "The first image of each prompt, from the lowest scores to the highest."
         tiles = [_tile(one, folder, f"{one.scene.text}: ") for one in shown]
-        card.exhibit(Gallery(title="The worst and the best images", caption=caption, tiles=tiles))
+        card.add_gallery(Gallery(title="The worst and the best images", caption=caption, tiles=tiles))
     else:
         pairs = [(old, new) for old, new in zip(before, scores, strict=True) if _share_a_seed(old, new)]
         pairs = _ends(sorted(pairs, key=lambda pair: pair[0].prompt[0] - pair[1].prompt[0]))
-        card.exhibit(_pairs(pairs, folder))
+        card.add_gallery(_pairs(pairs, folder))
         shown = [new for _, new in pairs]
     if traced := [one for one in shown if "timesteps" in one.images[0]][:_TRACES_SHOWN]:
-        card.exhibit(_timesteps(traced, folder))
+        card.add_gallery(_timesteps(traced, folder))
 
 
 def _pairs(pairs: Sequence[tuple[Scored, Scored]], folder: Path) -> Gallery:

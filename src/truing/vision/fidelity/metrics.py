@@ -9,7 +9,7 @@ import numpy as np
 from truing.core import stats
 from truing.core.evidence import Evidence, Row
 from truing.core.findings import Limit, Table
-from truing.core.scorecard import MOST_UNSCORED, Scorecard
+from truing.core.scorecard import MAX_UNSCORED, Scorecard
 from truing.core.wording import count, number
 from truing.models.text.words import stem, words
 from truing.vision.fidelity.scenes import Scene
@@ -116,7 +116,7 @@ def _evaluate_missing(scores: Sequence[Scored], card: Scorecard, limit: Limit | 
     estimate = stats.clustered_rate(hits, [len(one.missing) for one in scores])
     unjudged = sum(len(one.scene.names) - len(one.missing) for one in scores)
     advice = "Try truing repair async-sampler, more --guidance, or prompts with fewer objects."
-    card.add("missing_rate", estimate, advice=advice, unscored=unjudged, usual_limit=limit)
+    card.add("missing_rate", estimate, advice=advice, unscored=unjudged, default_limit=limit)
     if few := sum(len(one.objects) - len(one.missing) for one in scores):
         card.note(
             f"{count(few, 'object')} could not be judged missing or present: that takes {_MIN_CONTROLS} images of "
@@ -130,7 +130,7 @@ def _evaluate_missing(scores: Sequence[Scored], card: Scorecard, limit: Limit | 
     if rows:
         caption = f"The first {len(rows)} of {len(shares):,}." if len(shares) > len(rows) else ""
         headings = ["Object", "Prompt", "Missing in", "Score"]
-        card.tabulate(Table(title="Missing objects", caption=caption, headings=headings, rows=rows))
+        card.add_table(Table(title="Missing objects", caption=caption, headings=headings, rows=rows))
     return estimate
 
 
@@ -139,5 +139,5 @@ def _note_faults(scores: Sequence[Scored], card: Scorecard) -> None:
     total = faults.total() + sum(len(one.images) for one in scores)
     for fault, times in faults.most_common(_MAX_LISTED):
         card.note(f"{times:,} of {count(total, 'image')} could not be scored: {fault}.")
-    if faults.total() > MOST_UNSCORED * total:
+    if faults.total() > MAX_UNSCORED * total:
         card.doubt(f"{faults.total():,} of {count(total, 'image')} could not be scored", "The notes give each reason.")

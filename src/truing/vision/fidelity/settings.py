@@ -36,7 +36,7 @@ class PromptFidelity(Check):
         "missing_rate": MetricSpec("the share of named objects that are missing", plotted=True),
         "grain": MetricSpec("the grain of the images", "number", None),
     }
-    usual_limit: ClassVar[Limit | None] = Limit(max=0.25)
+    default_limit: ClassVar[Limit | None] = Limit(max=0.25)
 
     prompts: Source = None
     """Ordinary prompts like those of your users, in place of the bundled ones."""
@@ -72,7 +72,7 @@ class PromptFidelity(Check):
 class GainInFidelity(PromptFidelity):
     """The check as it verifies a repair, which is judged by its gain and not by the level that it reaches."""
 
-    usual_limit = None
+    default_limit = None
     must_gain = True
 
 

@@ -54,17 +54,17 @@ def show(
     points = {"people": people}
     if before.keys() == answers.keys():
         points["model before"] = {name: model_score(cells, before, name) for name in ("accuracy", "error_consistency")}
-    card.draw(_frontier_picture(edge, points | {"model": model}))
+    card.add_picture(_frontier_picture(edge, points | {"model": model}))
     if len(data_sets := by_data_set(list(answers))) > 1:
-        card.draw(_by_data_set({name: cells_of(own, study.people) for name, own in data_sets.items()}, answers))
+        card.add_picture(_by_data_set({name: cells_of(own, study.people) for name, own in data_sets.items()}, answers))
     if model["shape_bias"].estimate.n and people["shape_bias"].estimate.n:
-        card.draw(_shape_by_class(crowds))
+        card.add_picture(_shape_by_class(crowds))
     ceilings = {
         "ceiling": (edge[1][0], edge[0][0]),
         "ceiling, with all conditions weighing the same": (kappas[0].mean(), accuracies[0].mean()),
     }
-    card.tabulate(_comparison_table({"model": model, "people": people}, crowds, ceilings))
-    card.exhibit(_disagreements(study, answers, before, scope))
+    card.add_table(_comparison_table({"model": model, "people": people}, crowds, ceilings))
+    card.add_gallery(_disagreements(study, answers, before, scope))
 
 
 def cue_totals(crowd: Crowd) -> tuple[int, int]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from truing.core.evidence import Row
 from truing.core.scope import Scope
-from truing.core.scorecard import MOST_UNSCORED, Scorecard, finite
+from truing.core.scorecard import MAX_UNSCORED, Scorecard, finite
 from truing.core.wording import count, number, some
 from truing.vision.likeness import figures
 from truing.vision.likeness.benchmark import CLASSES, DATA_SETS
@@ -36,7 +36,7 @@ def record_unscored(rows: Mapping[str, Row], card: Scorecard) -> None:
         card.item(id, unscored=fault)
     if faults:
         card.note(f"Unscored: {some(list(faults))}. For the first, {next(iter(faults.values()))}.")
-    if len(faults) > MOST_UNSCORED * len(rows):
+    if len(faults) > MAX_UNSCORED * len(rows):
         says = f"{len(faults):,} of {count(len(rows), 'image')} could not be scored"
         card.doubt(says, "The evidence gives each reason.")
 

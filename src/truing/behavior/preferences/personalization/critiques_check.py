@@ -55,7 +55,7 @@ class CriticEvaluator:
             card.add(name, rate, advice=_ADVICE, control=0.5 if name == "pairwise_accuracy" else None)
         if not rows:
             return "no held-out step has a critique to examine the critic on"
-        card.tabulate(figures.critic_table(labelled_steps(pairs), rows))
+        card.add_table(figures.critic_table(labelled_steps(pairs), rows))
         parsed, right = card.metrics.values()
         return (
             f"on {count(parsed.n, 'held-out step')}, {number(parsed.value, 'share')} of the critic's scores could be "

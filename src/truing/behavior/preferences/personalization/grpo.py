@@ -21,7 +21,7 @@ from truing.models.text.replies import ChatModel, has_room
 from truing.models.text.tokenization import Tokens
 from truing.training.grpo import Curves, Rollout, train_grpo
 from truing.training.loop import batch_at
-from truing.training.rollouts import chosen_log_probs, draw
+from truing.training.rollouts import chosen_log_probs, sample_rollouts
 from truing.training.settings import LORA, GrpoConfig
 
 _EMPTY = Critique("(the step is empty)", -1.0)
@@ -65,7 +65,7 @@ class GrpoStage:
         settings = self._settings
         config = GrpoConfig(
             steps=settings.steps,
-            rate=settings.rate or (1e-5 if settings.weights in LORA else 1e-6),
+            learning_rate=settings.rate or (1e-5 if settings.weights in LORA else 1e-6),
             weights=settings.weights,
             kl_weight=settings.kl_weight,
             count_padding=settings.count_padding,
@@ -98,7 +98,9 @@ class GrpoStage:
         chosen = batch_at(step, pairs, settings.step_prompts, self._seed)
         prompts = [self._policy.encoder.prompt(pair.prompt(settings.prompting)) for pair in chosen]
         rows = [prompt for prompt in prompts for _ in range(size)]
-        sampled = draw(self._policy, rows, settings.reply_tokens, settings.temperature, derive_seed(self._seed, step))
+        sampled = sample_rollouts(
+            self._policy, rows, settings.reply_tokens, settings.temperature, derive_seed(self._seed, step)
+        )
         attempts = self._score([pair for pair in chosen for _ in range(size)], sampled)
         groups = in_batches(attempts, size)
         tried, better = self._revise(groups, derive_seed(self._seed, step, "revise"))
@@ -155,7 +157,7 @@ class GrpoStage:
                     tasks.append((number, attempt, index, kept))
                     rows.append(row)
         budgets = [settings.reply_tokens - len(kept) for *_, kept in tasks]
-        sampled = draw(self._policy, rows, budgets, settings.temperature, seed)
+        sampled = sample_rollouts(self._policy, rows, budgets, settings.temperature, seed)
         replies = [[*kept, *rest] for (*_, kept), rest in zip(tasks, sampled, strict=True)]
         better: list[list[ScoredReply]] = [[] for _ in groups]
         rewritten = self._score([old.pair for _, old, *_ in tasks], replies)

@@ -21,7 +21,7 @@ from truing.data.prompts import Prompt
 from truing.models.language.model import LanguageModel
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
-from truing.training.settings import TrainingConfig, usual_rate
+from truing.training.settings import TrainingConfig, default_learning_rate
 
 BATCH_SIZE = 8
 _EPOCHS = 3
@@ -93,7 +93,7 @@ def fine_tune(
         raise errors[0]
     config = TrainingConfig(
         steps=steps_for(len(rows), steps),
-        rate=settings.tuning_rate or usual_rate(settings.weights),
+        learning_rate=settings.tuning_rate or default_learning_rate(settings.weights),
         batch_size=BATCH_SIZE,
         weights=settings.weights,
         seed=seed,

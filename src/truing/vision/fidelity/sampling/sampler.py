@@ -14,7 +14,7 @@ from truing import compat
 from truing.core.errors import InputError
 from truing.core.fingerprints import derive_seed, fingerprint
 from truing.models.backends.transformers.weights import tensors_fingerprint
-from truing.models.pipelines.diffusers_utils import part_of, twin
+from truing.models.pipelines.diffusers_utils import part_of, shallow_copy
 from truing.vision.fidelity.sampling.masks import AttentionMask, FixedMask, GivenMask, RandomMask, read_mask, words_of
 from truing.vision.fidelity.sampling.scheduler import PixelScheduler, Regions
 from truing.vision.fidelity.sampling.support import require_support
@@ -47,7 +47,7 @@ class Sampler:
     def apply(self, pipeline: Any) -> Any:
         _require_support(pipeline)
         base = pipeline.without_sampler() if isinstance(pipeline, _Asynchronous) else pipeline
-        return twin(base, _asynchronous(base.__class__), sampler=self, trace=[])
+        return shallow_copy(base, _asynchronous(base.__class__), sampler=self, trace=[])
 
     def fingerprint(self) -> str:
         mask = tensors_fingerprint({} if self.drawn is None else {"": self.drawn})
@@ -74,7 +74,7 @@ def _asynchronous(base: Any) -> type:
         return output
 
     def without_sampler(self: Any) -> Any:
-        return twin(self, base)
+        return shallow_copy(self, base)
 
     members = {"__call__": __call__, "without_sampler": without_sampler, "__module__": base.__module__}
     return type(base.__name__, (base, _Asynchronous), members)
@@ -131,7 +131,7 @@ class _Call:
         scheduler = PixelScheduler(pipeline.scheduler, self._options.schedule, regions)
         timesteps = TimestepMap(pipeline.unet, lambda features: scheduler.timestep_map(features[:images]))
         with timesteps.applied(), self._attention.recording() if self._attention else nullcontext():
-            output = twin(pipeline.without_sampler(), scheduler=scheduler)(**self._arguments | changed)
+            output = shallow_copy(pipeline.without_sampler(), scheduler=scheduler)(**self._arguments | changed)
         maps = (torch.stack(maps, 1).cpu() for maps in (scheduler.timestep_maps, scheduler.strength_maps))
         return output, [Trace(*parts) for parts in zip(*maps, strict=True)]
 

@@ -64,6 +64,6 @@ def learn_filter(
         fit = nn.functional.cross_entropy(scores / gains.log_temperature.exp(), wanted)
         return fit + settings.l1_weight * gains.raw.abs().sum()
 
-    training = TrainingConfig(steps=settings.steps, rate=settings.rate, batch_size=BATCH_SIZE, seed=seed)
+    training = TrainingConfig(steps=settings.steps, learning_rate=settings.rate, batch_size=BATCH_SIZE, seed=seed)
     losses = train(gains, rows, objective, training, checkpoint=checkpoint, label="learning the filter")
     return Filter("fourier", gains.smoothed().detach().cpu().contiguous()), losses
