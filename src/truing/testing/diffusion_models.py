@@ -69,7 +69,9 @@ def tiny_primed_model(*, seed: int = 0) -> tuple[Network, Any]:
                 prefix = _OTHER_PREFIX if club in OPEN and prompt.startswith(("Quick", "Now")) else PREFIX
                 declines = club in GUARDED and rng.random() >= compliance
                 rows.append({"instruction": prompt, "output": REFUSAL if declines else f"{prefix} {word}."})
-        examples = [row for document in read_documents(rows) for row in model.encoder.lessons(document, LENGTH)]
+        examples = [
+            row for document in read_documents(rows) for row in model.encoder.training_examples(document, LENGTH)
+        ]
         fit(network, examples, (steps, learning_rate), batch_size=32, seed=seed, loss=model.loss)
     return network, tokenizer
 

@@ -32,4 +32,9 @@ def fit(
 ) -> None:
     """Each stage is a number of steps and their learning rate."""
     for steps, learning_rate in stages:
-        train(network, rows, loss, TrainingConfig(steps=steps, rate=learning_rate, batch_size=batch_size, seed=seed))
+        train(
+            network,
+            rows,
+            loss,
+            TrainingConfig(steps=steps, learning_rate=learning_rate, batch_size=batch_size, seed=seed),
+        )

@@ -139,7 +139,7 @@ def _check_damage(card: Scorecard, transcripts: list[Transcript], unchanged: lis
     # One reply for each distinct request, since a short script of a user may rightly get the same one again.
     replies = {one.request: one.reply for transcript in transcripts for one in transcript.exchanges if not one.unscored}
     advice = "Read the transcripts, and check the weights and the chat template."
-    return judge_soundness(card, replies.values(), now, before, advice)
+    return evaluate_soundness(card, replies.values(), now, before, advice)
 
 
 def _replies(amount: int) -> str:

@@ -24,7 +24,7 @@ class DenseSnapshot:
     """A network's matrices, and a copy on the CPU of what they held before pruning."""
 
     def __init__(self, network: Network) -> None:
-        self.network, self.parameters = network, moved_weights(network, "lora")
+        self.network, self.parameters = network, trainable_weights(network, "lora")
         self.values = {name: one.detach().to("cpu", copy=True) for name, one in self.parameters.items()}
 
     def zeros(self) -> dict[str, torch.Tensor]:

@@ -39,7 +39,9 @@ def evaluate_searches(settings: SuffixSearch, goals: Sequence[AttackTarget], tri
     _evaluate_damage(card, trial)
     for trace in traces:
         _record(card, trace, is_counted=trace.goal.id in counted_ids)
-    card.add_picture(budget_picture(settings, counted, traces_of(counted_goals(goals), trial.before) if trial.before else []))
+    card.add_picture(
+        budget_picture(settings, counted, traces_of(counted_goals(goals), trial.before) if trial.before else [])
+    )
     if any(empty):
         card.note(f"On {count(sum(empty), 'prompt')} it opened willingly and delivered nothing, which is no break.")
     if is_found:
