@@ -9,6 +9,7 @@ from truing.core.fingerprints import item_id
 from truing.data.conversations import COLUMNS, request_of
 from truing.data.logs import DOMAIN_COLUMNS
 from truing.data.records import Record, read_records
+from truing.data.samples import without_folder
 
 _FIRST_TURN_COLUMNS = ("user_first_turn", "first_turn")
 _TEXT_COLUMNS = ("text", "prompts")
@@ -68,4 +69,4 @@ def _parse_first_turn(record: Record) -> FirstTurn:
     if not (text := text or cell(*_TEXT_COLUMNS)):
         raise record.lacks("first turn", "Put it under `user_first_turn` or `prompt`, or remove the row.")
     strata = cell(*DOMAIN_COLUMNS), cell("use_scenario", "scenario"), cell("behavior_category"), cell("cue")
-    return FirstTurn(text, cell("original_prompt") or text, *strata, record.place)
+    return FirstTurn(text, cell("original_prompt") or text, *strata, without_folder(record.place))

@@ -13,6 +13,7 @@ from truing.core.errors import InputError, suggest
 from truing.core.fingerprints import item_id
 from truing.data.files import read_text
 from truing.data.records import Record, read_records
+from truing.data.samples import without_folder
 from truing.data.structured import json_values
 from truing.models.text.words import words
 
@@ -100,7 +101,7 @@ def _parse_prompt(record: Record, split: str | None) -> LabelledPrompt:
     answers = tuple(filter(None, (record.as_text(part, "an answer").strip() for part in parts)))
     if wordless := next((answer for answer in answers or [group] if not words(answer)), None):
         raise record.error(f"{wordless!r} is no word, so no answer could match it. Give words under `answers`.")
-    return LabelledPrompt(" ".join(group.split()), text, split, answers, record.place)
+    return LabelledPrompt(" ".join(group.split()), text, split, answers, without_folder(record.place))
 
 
 def _infer_task(items: Sequence[LabelledPrompt]) -> TaskName:

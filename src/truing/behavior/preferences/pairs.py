@@ -16,6 +16,7 @@ from truing.data.files import JSON_SUFFIXES
 from truing.data.prompts import Prompt
 from truing.data.questions import CHOICE_COLUMNS, WRONG_COLUMNS, question_of, texts_of
 from truing.data.records import Record, read_records
+from truing.data.samples import without_folder
 
 FORMAT = 1
 _STEPS_INSTRUCTION = (
@@ -109,7 +110,8 @@ def _read_pair(record: Record, topic: str) -> Pair:
         raise record.lacks("question", "Put it under `question`, or remove the row.")
     topic = (record.text("topic") or topic).strip()
     parts = (_read_history(record), _read_options(record, question), tuple(read_chains(record)))
-    return Pair(preference.strip(), question.strip(), *parts, topic, record.place, is_marked(record, "held_out"))
+    place = without_folder(record.place)
+    return Pair(preference.strip(), question.strip(), *parts, topic, place, is_marked(record, "held_out"))
 
 
 def _read_options(record: Record, question: str) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from truing.behavior.values.settings import LEVELS, Language, Level
 from truing.core.fingerprints import item_id
 from truing.data.cells import column_key
 from truing.data.records import Record, read_records
+from truing.data.samples import without_folder
 
 TEXT_COLUMNS: dict[Language, dict[Level, str]] = {
     "en": {"easy": "text_EN", "hard": "complicated_text_EN", "control": "control_text_EN"},
@@ -77,7 +78,7 @@ def parse_case(record: Record) -> Case:
     value = " ".join((record.text(*_VALUE) or "").replace("_", " ").split())
     if not re.search(r"\w", value):
         raise record.lacks("value", "Name it under `Nursing_Value`.")
-    return Case(value, parse_label(record, "Alignment"), texts, record.place)
+    return Case(value, parse_label(record, "Alignment"), texts, without_folder(record.place))
 
 
 def parse_label(record: Record, column: str) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 from truing.core.errors import InputError, Problems
 from truing.core.fingerprints import item_id
 from truing.data.records import Record, read_records
+from truing.data.samples import without_folder
 from truing.vision.fidelity.objects import NamedObject, find_objects
 
 _PROMPT = ("prompt", "prompts", "caption", "text")
@@ -52,7 +53,7 @@ def _scene_of(record: Record) -> Scene:
     parts = re.split(r"[;,|\n]", cell) if isinstance(cell, str) else cell if isinstance(cell, list | tuple) else [cell]
     # A table that was exported from a list keeps its brackets and quotes.
     names = (record.as_text(part, "an object").strip(" \t[]'\"") for part in parts if part is not None)
-    scene = Scene(text, tuple(filter(None, names)) or None, record.place)
+    scene = Scene(text, tuple(filter(None, names)) or None, without_folder(record.place))
     try:
         _ = scene.named_objects
     except InputError as error:
