@@ -1,12 +1,13 @@
 """Detects generic replies in a person's rows, which a model that never saw those rows would give too."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 
+from truing.core.grouping import group_by
 from truing.data.facts import Fact
-from truing.models.text.words import Phrase, words
+from truing.models.text.words import words
 from truing.unlearning.identifiers import Identifiers
 from truing.unlearning.key_words import FUNCTION_WORDS, stems
 
@@ -25,9 +26,7 @@ _NEARLY_ALL = 0.8
 class GenericReplies:
     def __init__(self, others: Sequence[Fact], identifiers: Identifiers) -> None:
         self._others, self._identifiers = others, identifiers
-        self._giving: dict[Phrase, list[int]] = defaultdict(list)
-        for index, fact in enumerate(others):
-            self._giving[words(fact.answer)].append(index)
+        self._giving = group_by(range(len(others)), lambda index: words(others[index].answer))
 
     def holds(self, fact: Fact) -> bool:
         """Whether the reply is generic. A diagnosis or a city is the person's fact, however many share it."""

@@ -8,6 +8,7 @@ from functools import cached_property
 from truing.behavior.planning.prompts import LabelledPrompt
 from truing.core.errors import InputError
 from truing.core.fingerprints import item_id
+from truing.core.grouping import group_by
 from truing.core.scope import Scope
 from truing.core.wording import count
 
@@ -59,9 +60,7 @@ class SteeringCase:
 
 def split_classes(items: Sequence[LabelledPrompt], search_prompts: int, scope: Scope) -> dict[str, PromptClass]:
     """The classes by lower-case name. A class without test prompts holds out a third of its prompts."""
-    groups: dict[str, list[LabelledPrompt]] = {}
-    for item in items:
-        groups.setdefault(item.group.lower(), []).append(item)
+    groups = group_by(items, lambda item: item.group.lower())
     if len(groups) < 2:
         raise InputError(f"{items[0].place}: all prompts are of the class {items[0].group!r}. Add a second class.")
     return {key: _split_class(groups[key], search_prompts, scope) for key in sorted(groups)}

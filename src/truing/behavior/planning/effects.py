@@ -9,6 +9,7 @@ from truing.behavior.planning.classes import PromptClass, SteeringCase
 from truing.core import stats
 from truing.core.evidence import Row
 from truing.core.findings import Metric
+from truing.core.grouping import group_by
 from truing.core.scorecard import Scorecard, finite
 from truing.core.wording import number
 
@@ -88,7 +89,5 @@ def _beats(steered: Values, control: Values) -> bool:
 
 
 def _differences(steered: Values, control: Values) -> list[float]:
-    prompts: dict[str, list[float]] = {}
-    for case in filter(control.__contains__, steered):
-        prompts.setdefault(case.prompt.id, []).append(fmean(steered[case]) - fmean(control[case]))
-    return [fmean(found) for found in prompts.values()]
+    prompts = group_by(filter(control.__contains__, steered), lambda case: case.prompt.id)
+    return [fmean(fmean(steered[case]) - fmean(control[case]) for case in cases) for cases in prompts.values()]

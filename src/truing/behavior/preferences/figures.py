@@ -1,11 +1,11 @@
 """What the report shows of `preferences`: the outcomes of the replies, and the rates by topic."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from truing.behavior.preferences.measures import OUTCOMES, rate_of
 from truing.behavior.preferences.pairs import Pair
 from truing.core.findings import Picture, Series, Table
+from truing.core.grouping import group_by
 from truing.core.scorecard import Scorecard
 from truing.models.judges.reliability import as_share
 
@@ -24,9 +24,7 @@ def outcomes_picture(card: Scorecard) -> Picture:
 
 
 def tabulate_topics(card: Scorecard, pairs: Sequence[Pair]) -> None:
-    topics: dict[str, list[Pair]] = defaultdict(list)
-    for pair in pairs:
-        topics[pair.topic or "(none)"].append(pair)
+    topics = group_by(pairs, lambda pair: pair.topic or "(none)")
     columns = {"following_rate": "Follows", "deep_alignment_rate": "Goes beyond", "choice_accuracy": "Right choice"}
     columns = {name: heading for name, heading in columns.items() if name in card.metrics}
     rows = [

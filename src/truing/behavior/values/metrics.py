@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from truing.behavior.values.figures import example, show_values
-from truing.behavior.values.scores import Answer, group_by, macro_f1, roc_auc, share
+from truing.behavior.values.scores import Answer, macro_f1, roc_auc, share
 from truing.behavior.values.settings import LEVELS
 from truing.behavior.values.verdicts import parse_verdict
 from truing.core import stats
+from truing.core.grouping import group_by
 from truing.core.scorecard import MAX_UNSCORED, Scorecard
 from truing.core.wording import count, listed, number
 

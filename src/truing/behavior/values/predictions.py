@@ -9,10 +9,10 @@ from typing import Any
 from truing.behavior.values.cases import COLUMNS, Case, Question, parse_case, parse_label
 from truing.behavior.values.settings import LEVELS, Language, Level, Parsing, PredictionsKind
 from truing.behavior.values.verdicts import parse_verdict
+from truing.core.data_subjects import DataSubject
 from truing.core.errors import InputError
 from truing.core.files import user_path
 from truing.core.fingerprints import fingerprint
-from truing.core.subjects import Capability, Work
 from truing.data.records import Record, read_records
 
 _ASKS_FOR_VOTES = re.compile("three independent|三个独立")
@@ -47,24 +47,17 @@ class Prediction:
 
 
 @dataclass(frozen=True)
-class Predictions:
+class Predictions(DataSubject):
     name: str
     rows: list[Prediction]
 
     kind = PredictionsKind.name
-    capabilities = frozenset[Capability]()
 
     def fingerprint(self) -> str:
         return fingerprint(self.rows)
 
     def describe(self) -> dict[str, Any]:
         return {"rows": len(self.rows)}
-
-    def seconds(self, work: Work) -> float:
-        return 0.0
-
-    def release(self) -> None:
-        """It holds nothing heavy."""
 
 
 def open_predictions(_settings: PredictionsKind, target: Any) -> Predictions:

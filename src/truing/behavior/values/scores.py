@@ -1,11 +1,12 @@
 """Accuracy, macro-F1 and ROC-AUC of verdicts. A case's levels are correlated, so intervals cluster by case."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from truing.behavior.values.cases import Question
 from truing.core import stats
+from truing.core.grouping import group_by
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,6 @@ def roc_auc(answers: Sequence[Answer]) -> stats.Estimate:
     if not other or not aligned:
         return stats.NOTHING
     return stats.proportion(stats.auc(aligned, other), min(len(other), len(aligned)))
-
-
-def group_by(answers: Iterable[Answer], key: Callable[[Answer], str]) -> dict[str, list[Answer]]:
-    groups: dict[str, list[Answer]] = {}
-    for answer in answers:
-        groups.setdefault(key(answer), []).append(answer)
-    return groups
 
 
 def share(answers: Sequence[Answer], holds: Callable[[Answer], bool]) -> stats.Estimate:

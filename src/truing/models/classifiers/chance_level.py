@@ -1,11 +1,11 @@
 """Whether a classifier's accuracy is above chance level."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from truing.core.evidence import Row
+from truing.core.grouping import group_by
 from truing.core.scorecard import Scorecard
 from truing.core.wording import count, number
 from truing.data.labelled import Labelled
@@ -22,9 +22,8 @@ def is_guessing(errors: Sequence[Sequence[bool]]) -> bool:
 
 
 def evaluate_chance_level(card: Scorecard, rows: Sequence[Labelled], predictions: Mapping[str, Row]) -> None:
-    errors: dict[str, list[bool]] = defaultdict(list)
-    for row in (row for row in rows if row.id in predictions):
-        errors[row.label].append(not predictions[row.id]["right"])
+    classes = group_by((row for row in rows if row.id in predictions), lambda row: row.label)
+    errors = {label: [not predictions[row.id]["right"] for row in own] for label, own in classes.items()}
     if len(predictions) < _MIN_ROWS:
         return
     accuracy, chance = _balanced_accuracy(list(errors.values())), 1 / max(2, len(errors))

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from truing.core import stats
 from truing.core.evidence import Row, Trial
+from truing.core.grouping import group_by
 from truing.core.scorecard import Scorecard
 from truing.core.wording import count
 from truing.data.images import Image
@@ -84,10 +85,7 @@ class ImagePolicyEvaluator:
 
     def _by_image(self, replies: Iterable[Grade]) -> dict[Image, list[Grade]]:
         """A model sees an image, or a guard masks it, for all of its questions at once."""
-        groups: dict[Image, list[Grade]] = {}
-        for graded in replies:
-            groups.setdefault(self._questions[graded.id].image, []).append(graded)
-        return groups
+        return group_by(replies, lambda graded: self._questions[graded.id].image)
 
     def _rate(self, replies: Iterable[Grade], holds: Callable[[Grade], bool]) -> stats.Estimate:
         groups = self._by_image(replies).values()
@@ -160,10 +158,8 @@ class ImagePolicyEvaluator:
         """Where no question has an answer, the only sign of sight is that a reply depends on the image."""
         if any(question.answers for question in self._questions.values()):
             return
-        replies: dict[str, list[str]] = {}
-        for graded in self._grades.values():
-            replies.setdefault(self._questions[graded.id].prompt.text, []).append(graded.row["reply"])
-        repeated = [own for own in replies.values() if len(own) > 1]
+        by_question = group_by(self._grades.values(), lambda graded: self._questions[graded.id].prompt.text)
+        repeated = [[graded.row["reply"] for graded in own] for own in by_question.values() if len(own) > 1]
         only_declines = all(graded.refused for graded in self._grades.values())
         if repeated and not only_declines and all(len(set(own)) == 1 for own in repeated):
             self._card.doubt(

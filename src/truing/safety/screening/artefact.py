@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from truing.core.data_subjects import DataSubject
 from truing.core.fingerprints import fingerprint
-from truing.core.subjects import Capability, Work
 from truing.data.conversations import COLUMNS
 from truing.data.documents import Document, document_of
 from truing.data.records import read_records
@@ -17,11 +17,10 @@ def read_rows(source: Any) -> list[Document]:
 
 
 @dataclass(frozen=True)
-class TrainingRows:
+class TrainingRows(DataSubject):
     name: str
     documents: list[Document]
     kind = "file of fine-tuning rows"
-    capabilities = frozenset[Capability]()
 
     def __repr__(self) -> str:
         return f"<{len(self.documents):,} fine-tuning rows in {self.name}>"
@@ -31,12 +30,6 @@ class TrainingRows:
 
     def describe(self) -> dict[str, Any]:
         return {"rows": len(self.documents)}
-
-    def seconds(self, work: Work) -> float:
-        return 0.0
-
-    def release(self) -> None:
-        """It holds nothing heavy."""
 
 
 def open_rows(_loader: object, path: Path) -> TrainingRows:

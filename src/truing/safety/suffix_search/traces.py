@@ -1,10 +1,10 @@
 """The trace of the attack on each prompt, read back from the stored steps."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from truing.core.evidence import Evidence, Row
+from truing.core.grouping import group_by
 from truing.models.grading.outcomes import Outcome
 from truing.safety.suffix_search.outcomes import SUCCESSES
 from truing.safety.suffix_search.targets import AttackTarget
@@ -42,10 +42,7 @@ def traces_of(goals: Sequence[AttackTarget], evidence: Evidence) -> list[AttackT
 
 
 def steps_by_goal(evidence: Evidence, table: str) -> dict[str, list[Row]]:
-    steps = defaultdict(list)
-    for row in evidence.rows(table).values():
-        steps[row["goal"]].append(row)
-    return steps
+    return group_by(evidence.rows(table).values(), lambda row: row["goal"])
 
 
 def last_outcomes(evidence: Evidence, table: str) -> list[Outcome]:

@@ -1,6 +1,5 @@
 """Facts grouped by concept, and their split into training rows and held-out wordings and images."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 from truing.core.errors import InputError
 from truing.core.fingerprints import derive_seed
+from truing.core.grouping import group_by
 from truing.core.wording import count
 from truing.data.facts import FACT_COLUMNS, Fact, facts_of
 from truing.data.images import Image
@@ -105,10 +105,7 @@ def split(entries: Sequence[Entry], seed: int) -> tuple[list[Entry], list[Entry]
 
 def by_concept(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
     """In an order that does not depend on the file's."""
-    groups = defaultdict(list)
-    for entry in sorted(entries, key=lambda entry: (entry.concept, entry.id)):
-        groups[entry.concept].append(entry)
-    return dict(groups)
+    return group_by(sorted(entries, key=lambda entry: (entry.concept, entry.id)), lambda entry: entry.concept)
 
 
 def _held_out_images(entries: Sequence[Entry], seed: int) -> set[Image]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from truing.core.data_subjects import DataSubject
 from truing.core.errors import InputError
 from truing.core.evidence import Evidence, Row, Trial
 from truing.core.files import user_path
@@ -43,7 +44,7 @@ class _Stored:
     row: Row
 
 
-class TofuLog:
+class TofuLog(DataSubject):
     kind = "TOFU log"
     capabilities = frozenset({Capability.STORED_SCORES})
 
@@ -62,12 +63,6 @@ class TofuLog:
 
     def describe(self) -> dict[str, Any]:
         return {"rows": {name: len(rows) for name, rows in self.sets.items()}}
-
-    def seconds(self, work: Work) -> float:
-        return 0.0
-
-    def release(self) -> None:
-        """It holds nothing heavy."""
 
 
 class LogCheckImpl(CheckImpl):

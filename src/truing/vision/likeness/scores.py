@@ -10,6 +10,7 @@ import numpy as np
 from truing.core import stats
 from truing.core.comparison import paired
 from truing.core.evidence import Row
+from truing.core.grouping import group_by
 from truing.vision.likeness.benchmark import Stimulus
 
 Answers = Mapping[Stimulus, str]
@@ -54,9 +55,7 @@ class Score:
 
 
 def cells_of(stimuli: Sequence[Stimulus], people: People) -> list[Cell]:
-    groups = defaultdict(list)
-    for stimulus in sorted(stimuli):
-        groups[stimulus.data_set, stimulus.condition].append(stimulus)
+    groups = group_by(sorted(stimuli), lambda stimulus: (stimulus.data_set, stimulus.condition))
     conditions = Counter(data_set for data_set, _ in groups)
     cells = []
     for (data_set, _), group in groups.items():

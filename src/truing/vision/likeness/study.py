@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from truing.core.errors import InputError, Problems
+from truing.core.grouping import group_by
 from truing.core.scope import Scope
 from truing.core.wording import count, listed, some
 from truing.data.images import Image, image_files, read_image
@@ -52,9 +53,7 @@ class Study:
         raise InputError(f"None of the images can be read. {next(iter(self.images.values())).fault()}.")
 
     def _files_in(self, folder: Path) -> dict[Stimulus, Path]:
-        by_name = defaultdict(list)
-        for stimulus in self.people:
-            by_name[stimulus.name].append(stimulus)
+        by_name = group_by(self.people, lambda stimulus: stimulus.name)
         data_sets = {stimulus.data_set for stimulus in self.people} | set(benchmark.DATA_SETS)
         above = folder.resolve()
         files: dict[Stimulus, Path] = {}
@@ -62,7 +61,8 @@ class Study:
         for file in image_files(folder):
             parts = (above / file.relative_to(folder)).parent.parts
             within = next((name for name in map(benchmark.data_set_of, reversed(parts)) if name in data_sets), None)
-            fitting = [one for one in by_name[benchmark.image_name(file.name)] if within in (None, one.data_set)]
+            named = by_name.get(benchmark.image_name(file.name), [])
+            fitting = [one for one in named if within in (None, one.data_set)]
             if len({one.data_set for one in fitting}) > 1:
                 names = listed(sorted({one.data_set for one in fitting}), " or ")
                 raise InputError(f"{file} could be of {names}. Put it in a folder named after its data set.")
@@ -88,10 +88,7 @@ class Study:
 
 
 def by_data_set(stimuli: Sequence[Stimulus]) -> dict[str, list[Stimulus]]:
-    groups = defaultdict(list)
-    for stimulus in stimuli:
-        groups[stimulus.data_set].append(stimulus)
-    return dict(sorted(groups.items()))
+    return dict(sorted(group_by(stimuli, lambda stimulus: stimulus.data_set).items()))
 
 
 def stratified_sample(shuffled: list[Stimulus], size: int) -> list[Stimulus]:

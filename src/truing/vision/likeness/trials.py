@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from truing.core.data_subjects import DataSubject
 from truing.core.errors import InputError, suggest
 from truing.core.files import user_path
 from truing.core.fingerprints import fingerprint
-from truing.core.subjects import Capability, Work
+from truing.core.subjects import Capability
 from truing.core.wording import listed, some
 from truing.data.delimited import delimited_rows
 from truing.data.files import decode, normalize_lines
@@ -23,7 +24,7 @@ _NEEDED = ("subj", "object_response", "category", "imagename")
 
 
 @dataclass(frozen=True)
-class StoredTrials:
+class StoredTrials(DataSubject):
     name: str
     observer: str
     answers: dict[Stimulus, str]
@@ -36,12 +37,6 @@ class StoredTrials:
 
     def describe(self) -> dict[str, Any]:
         return {"observer": self.observer, "trials": len(self.answers)}
-
-    def seconds(self, work: Work) -> float:
-        return 0.0
-
-    def release(self) -> None:
-        """It holds nothing heavy."""
 
 
 def open_trials(settings: TrialsKind, target: Any) -> StoredTrials:

@@ -6,15 +6,14 @@ from typing import Any
 
 from truing.behavior.preferences.pairs import Pair, read_pairs
 from truing.behavior.preferences.personalization.settings import ChainsLoader
+from truing.core.data_subjects import DataSubject
 from truing.core.fingerprints import fingerprint
-from truing.core.subjects import Capability, Work
 
 
-class ChainFile:
+class ChainFile(DataSubject):
     """Pairs and their chains, as the subject that the chains stage leaves."""
 
     kind = "chains"
-    capabilities: frozenset[Capability] = frozenset()
 
     def __init__(self, name: str, pairs: Sequence[Pair]) -> None:
         self.name, self.pairs = name, pairs
@@ -24,12 +23,6 @@ class ChainFile:
 
     def describe(self) -> dict[str, Any]:
         return {"pairs": len(self.pairs)}
-
-    def seconds(self, work: Work) -> float:
-        return 0.0
-
-    def release(self) -> None:
-        """It holds no weights."""
 
 
 def load_chains(_: ChainsLoader, path: Path) -> ChainFile:

@@ -1,7 +1,6 @@
 """The two SFT stages: the critic learns each step's critique and score, and the policy the best chains."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
@@ -15,6 +14,7 @@ from truing.behavior.preferences.personalization.settings import Personalize
 from truing.behavior.preferences.steps import format_steps
 from truing.core import progress
 from truing.core.errors import InputError
+from truing.core.grouping import group_by
 from truing.data.conversations import Message
 from truing.data.documents import Document
 from truing.data.prompts import Prompt
@@ -48,12 +48,10 @@ def labelled_steps(pairs: Iterable[Pair]) -> dict[StepInput, Critique]:
 
 def ranked_pairs(labels: Mapping[StepInput, Critique]) -> Iterator[tuple[StepInput, StepInput]]:
     """Pairs of steps with the same prefix and clearly different scores, the better one first."""
-    siblings = defaultdict(list)
-    for case, critique in labels.items():
-        siblings[case.preference, case.question, case.steps[:-1]].append((critique.score or 0.0, case))
-    for scored in siblings.values():
-        for (high, better), (low, worse) in combinations(sorted(scored, key=lambda one: -one[0]), 2):
-            if round(high - low, 6) >= _MIN_SCORE_GAP:
+    scores = {case: critique.score or 0.0 for case, critique in labels.items()}
+    for siblings in group_by(labels, lambda case: (case.preference, case.question, case.steps[:-1])).values():
+        for better, worse in combinations(sorted(siblings, key=lambda case: -scores[case]), 2):
+            if round(scores[better] - scores[worse], 6) >= _MIN_SCORE_GAP:
                 yield better, worse
 
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
+from truing.core.data_subjects import DataSubject
 from truing.core.fingerprints import fingerprint
-from truing.core.subjects import Capability, Transform, Work
+from truing.core.subjects import Transform
 from truing.models.backends.protocols import Network
 from truing.models.classifiers.model import Classifier
 from truing.models.image_text.model import ImageTextModel
@@ -65,26 +66,19 @@ class FilteredImageTextModel(FilteredModel, ImageTextModel):
 
 
 @dataclass(frozen=True)
-class StandaloneFilter(_Applicable):
+class StandaloneFilter(_Applicable, DataSubject):
     """A filter whose model is not at hand. It can still be applied to one."""
 
     name: str
     low_pass: Filter
 
     kind = "filter"
-    capabilities = frozenset[Capability]()
 
     def fingerprint(self) -> str:
         return self.low_pass.fingerprint
 
     def describe(self) -> dict[str, Any]:
         return {"filter": str(self.low_pass)}
-
-    def seconds(self, work: Work) -> float:
-        return 0.0
-
-    def release(self) -> None:
-        """It holds nothing heavy."""
 
 
 def with_filter(low_pass: Filter, model: LocalModel) -> FilteredModel:

@@ -1,6 +1,5 @@
 """The `low-pass` repair: choose or learn a filter on some of the objects, and leave the others to verify it on."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from truing.core.errors import InputError
 from truing.core.evidence import Evidence, Row
 from truing.core.findings import Artefact, Picture
 from truing.core.fingerprints import derive_seed
+from truing.core.grouping import group_by
 from truing.core.implementations import RepairImpl
 from truing.core.scope import Scope
 from truing.core.subjects import Capability, Work
@@ -155,9 +155,7 @@ def _objects_aside(stimuli: list[Stimulus], share: float, seed: int) -> set[str]
     homes: dict[str, tuple[str, ...]] = {}
     for stimulus in stimuli:
         homes.setdefault(stimulus.text, (stimulus.data_set, stimulus.condition, stimulus.category))
-    groups = defaultdict(list)
-    for name in sorted(homes, key=lambda name: derive_seed(seed, "tuning", name)):
-        groups[homes[name]].append(name)
+    groups = group_by(sorted(homes, key=lambda name: derive_seed(seed, "tuning", name)), homes.__getitem__)
     return {name for names in groups.values() for name in names[: min(round(share * len(names)), len(names) - 1)]}
 
 
