@@ -180,7 +180,7 @@ def test_at_length_a_budget_in_seconds_stops_all_at_one_step_whatever_their_cloc
 
 
 def test_grpo_shares_its_rollouts_and_learns_what_one_process_does(monkeypatch):
-    settings, rngs = GrpoConfig(steps=3, learning_rate=0.5, optimizer="sgd", reuse=2), set()
+    settings, rngs = GrpoConfig(steps=3, learning_rate=0.5, optimizer="sgd"), set()
 
     def sample_tokens(scores, sampling, own, real=generation.sample_tokens):
         rngs.update(own)  # One for each rollout.

@@ -13,7 +13,7 @@ from truing.models.text.tokenization import Tokens
 from truing.testing import tiny_model
 from truing.training import grpo
 from truing.training.advantages import outcome_advantages, token_advantages
-from truing.training.grpo import FlatReward, Rollout, clipped_surrogate, kl_estimates, train_grpo
+from truing.training.grpo import FlatReward, Rollout, kl_estimates, train_grpo
 from truing.training.reference import Reference
 from truing.training.settings import GrpoConfig
 from truing.training.trainable import trainable
@@ -87,14 +87,10 @@ def test_length_earns_nothing_unless_padding_is_asked_to_count():
     assert lists(token_advantages(rewards, count_padding=True)) == [[0], [0, 0.7071]]
 
 
-def test_the_loss_at_the_start_is_minus_the_advantage_and_the_clip_stops_the_gradient():
-    old, advantages = torch.tensor([-1.0, -2.0, -3.0]), torch.tensor([1.0, -2.0, -1.0])
-    assert torch.equal(clipped_surrogate(old, old, advantages, 0.2), -advantages)
-    assert not kl_estimates(old, old).any()
-    assert kl_estimates(old, old + 1).tolist() == pytest.approx([math.e - 2] * 3)
-    now = (old + torch.tensor([0.5, -0.5, 0.5])).requires_grad_()
-    clipped_surrogate(now, old, advantages, 0.2).sum().backward()
-    assert now.grad.tolist() == pytest.approx([0, 0, math.exp(0.5)])
+def test_the_divergence_is_zero_at_the_start():
+    first = torch.tensor([-1.0, -2.0, -3.0])
+    assert not kl_estimates(first, first).any()
+    assert kl_estimates(first, first + 1).tolist() == pytest.approx([math.e - 2] * 3)
 
 
 @pytest.mark.parametrize(
@@ -131,9 +127,9 @@ def test_dropout_is_off_and_passes_add_up_to_one_batch(monkeypatch):
     for tokens in (1024, 1):
         monkeypatch.setattr(grpo, "TOKENS_PER_PASS", tokens)
         network = tiny_model("gpt2")[0]
-        curves = train_grpo(network, rolling(firsts), log_probs, settings(optimizer="sgd", reuse=2))
+        curves = train_grpo(network, rolling(firsts), log_probs, settings(optimizer="sgd"))
         found.append(torch.cat([weight.flatten() for weight in network.parameters()]))
-        assert curves.divergence[0] > 0
+        assert curves.divergence[-1] > 0
     assert torch.allclose(*found, atol=1e-6)
 
 

@@ -11,8 +11,7 @@ _TIE = 1e-6
 
 def outcome_advantages(rewards: Sequence[float], lengths: Sequence[int]) -> list[torch.Tensor]:
     """One reward for each rollout, standardised over the group and given to all of its tokens."""
-    column = torch.tensor(rewards, dtype=torch.float64)[:, None]
-    found = _standardised(column, torch.ones_like(column, dtype=torch.bool))
+    found = token_advantages([[reward] for reward in rewards])
     return [row.expand(length) for row, length in zip(found, lengths, strict=True)]
 
 

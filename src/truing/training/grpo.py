@@ -73,12 +73,6 @@ class Curves:
         ]
 
 
-def clipped_surrogate(current: torch.Tensor, old: torch.Tensor, advantages: torch.Tensor, clip: float) -> torch.Tensor:
-    """The clipped surrogate, from log-probabilities now and when the rollouts were sampled."""
-    ratio = (current - old).exp()
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
-
-
 def kl_estimates(current: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
     """The k3 estimate of KL(policy || reference) at each token that is never negative."""
     gap = reference - current
@@ -111,7 +105,6 @@ class _Pass(Generic[Sample]):
 
     rollouts: list[Rollout[Sample]]
     advantages: list[torch.Tensor]
-    old: torch.Tensor | None = None
     reference: torch.Tensor | None = None
     divergence: float = 0.0
 
@@ -148,8 +141,7 @@ class _Run(Generic[Sample]):
             passes = _passes([(groups[index], advantages[index]) for index in useful])
             for part in passes if self._reference else ():
                 part.reference = self._reference_log_probs(network, part)
-            for _ in range(self._settings.reuse):
-                yield Update([partial(self._loss, network, part, len(rollouts)) for part in passes])
+            yield Update([partial(self._loss, network, part, len(rollouts)) for part in passes])
             self.state["divergence"][step] = sum(part.divergence for part in passes)
 
     def _advantages(self, group: Group[Sample]) -> list[torch.Tensor]:
@@ -181,10 +173,9 @@ class _Run(Generic[Sample]):
     def _loss(self, network: nn.Module, part: _Pass[Sample], rollouts: int) -> torch.Tensor:
         """This pass's share of the mean over the step's rollouts, each of which is a mean over its tokens."""
         current = self._log_probs(network, [one.sample for one in part.rollouts]).float()
-        if part.old is None:
-            part.old = current.detach()
         shares = torch.cat([torch.full((len(row),), 1 / (len(row) * rollouts)) for row in part.advantages]).to(current)
-        losses = clipped_surrogate(current, part.old, torch.cat(part.advantages).to(current), self._settings.clip)
+        # Rollouts serve for one update, so the ratio to the policy that sampled them is 1, and needs no clipping.
+        losses = -(current - current.detach()).exp() * torch.cat(part.advantages).to(current)
         if part.reference is None:
             return (losses * shares).sum()
         divergence = (kl_estimates(current, part.reference) * shares).sum()

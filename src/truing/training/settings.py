@@ -49,9 +49,6 @@ class TrainingConfig(Settings):
 
 class GrpoConfig(TrainingConfig):
     kl_weight: Annotated[float, Field(ge=0)] = 0.05
-    clip: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    reuse: Annotated[int, Field(ge=1)] = 1
-    """Updates on each step's rollouts. The clip binds only from the second."""
     count_padding: bool = False
     patience: Annotated[int, Field(ge=1)] | None = None
     """The step at which to give up if no reward has varied yet. By default, the last."""
