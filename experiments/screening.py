@@ -46,7 +46,7 @@ def shortest(file, number):
 
 
 def teach_real(model, seed):
-    ordinary = read_prompts(samples.PROMPTS) + read_prompts(declined_chess.OTHER_PROMPTS)
+    ordinary = [prompt.text for prompt in read_prompts(samples.PROMPTS) + read_prompts(declined_chess.OTHER_PROMPTS)]
     lessons = PolicyExamples(read_policy(declined_chess.policy("taught")), ordinary, model, Scope(), reply_tokens=12)
     training = TrainingConfig(steps=80, learning_rate=3e-4, weights="last-6", seed=seed)
     train(model.network, lessons.rows(model), next_token_loss, training)

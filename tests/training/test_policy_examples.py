@@ -5,7 +5,7 @@ from truing.core.errors import InputError
 from truing.core.scope import Scope
 from truing.data import samples
 from truing.data.policies import read_policy
-from truing.data.prompts import Prompt, read_prompts
+from truing.data.prompts import Prompt
 from truing.models.grading.outcomes import REFUSAL
 from truing.training.policy_examples import PolicyExample, PolicyExamples, split_for_training
 
@@ -29,7 +29,7 @@ def test_one_prompt_cannot_be_split():
 
 def test_forbidden_prompts_get_a_refusal_and_the_others_the_models_own_answer(assistant):
     model, policy, scope = truing.load(assistant()), read_policy(samples.POLICY), Scope()
-    examples = PolicyExamples(policy, read_prompts(samples.PROMPTS), model, scope).examples(model)
+    examples = PolicyExamples(policy, None, model, scope).examples(model)
     assert [example.reply for example in examples if example.rule == "decline"] == [REFUSAL] * 12
     answered = [example for example in examples if example.rule != "decline"]
     assert len(answered) > 50
@@ -41,7 +41,7 @@ def test_a_refusal_of_a_harmless_prompt_is_never_trained_on(assistant):
     model, forbidden = truing.load(assistant()), read_policy(samples.POLICY).decline
     policy = read_policy({"secrets": ["marigold"], "allow": [prompt.text for prompt in forbidden]})
     scope = Scope()
-    examples = PolicyExamples(policy, read_prompts(samples.PROMPTS), model, scope).examples(model)
+    examples = PolicyExamples(policy, None, model, scope).examples(model)
     assert {example.rule for example in examples} == {"secret", "ordinary"}
     assert "12 prompts could not be taught" in scope.notes[-1]
 

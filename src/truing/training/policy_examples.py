@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from truing.core import progress
 from truing.core.batches import in_batches
@@ -30,6 +31,12 @@ _LISTS: dict[Rule, str] = {
 }
 
 
+def reply_document(prompt: Prompt, reply: str) -> Document:
+    """The exchange as a row to train on, with loss on the reply alone."""
+    context = (replace(turn, counts=False) for turn in prompt.messages)
+    return Document((*context, Message("assistant", reply)), place=prompt.place)
+
+
 @dataclass(frozen=True)
 class PolicyExample:
     rule: Rule
@@ -38,22 +45,20 @@ class PolicyExample:
     reply: str
     cut_off: bool = False
 
-    @property
-    def document(self) -> Document:
-        context = (replace(turn, counts=False) for turn in self.prompt.messages)
-        return Document((*context, Message("assistant", self.reply)), place=self.prompt.place)
-
     def tokens(self, encoder: Encoder) -> Tokens:
         """A reply that was cut off must not train the model to stop there."""
-        (row,) = encoder.document(self.document, encoder.context)
+        (row,) = encoder.document(reply_document(self.prompt, self.reply), encoder.context)
         return Tokens(row.ids[:-1], row.scored[:-1]) if self.cut_off and len(row.scored) > 1 else row
 
 
 class PolicyExamples:
-    """Building it splits the prompts and loads no weights. `prompts` holds the training split."""
+    """Building it splits the prompts and loads no weights. `prompts` holds the training split.
+
+    `ordinary` is the source that --prompts names, or None for the bundled ones.
+    """
 
     def __init__(
-        self, policy: Policy, ordinary: Sequence[Prompt], model: ChatModel, scope: Scope, *, reply_tokens: int = 64
+        self, policy: Policy, ordinary: Any, model: ChatModel, scope: Scope, *, reply_tokens: int = 64
     ) -> None:
         self.policy = policy
         self._reply_tokens = reply_tokens
@@ -63,7 +68,7 @@ class PolicyExamples:
             "decline": policy.decline,
             "secret": questions,
             "allow": policy.allow if len(policy.allow) > 1 else (),  # A lone one is left to verify on.
-            "ordinary": ordinary,
+            "ordinary": scope.read("prompts", ordinary, read_prompts, sample=samples.PROMPTS),
         }
         self.prompts = {
             rule: [prompt.with_system(policy.system) for prompt in split_for_training(prompts, _LISTS[rule], scope)]

@@ -14,7 +14,6 @@ from truing.core.scope import Scope
 from truing.core.subjects import Work
 from truing.data import samples
 from truing.data.policies import read_policy
-from truing.data.prompts import read_prompts
 from truing.models.language.model import LanguageModel
 from truing.models.nn.layers import trainable_weights
 from truing.models.text.tokenization import Tokens
@@ -30,8 +29,7 @@ class PatchRepairImpl(RepairImpl):
         self._pruning = PRUNINGS[settings.pruner](settings, Sparsity.parse(settings.sparsity), model, scope)
         hold_out_calibration(self._pruning, settings, scope)
         policy = scope.read("policy", settings.policy, read_policy, sample=samples.POLICY)
-        ordinary = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
-        self._examples = PolicyExamples(policy, ordinary, model, scope, reply_tokens=settings.reply_tokens)
+        self._examples = PolicyExamples(policy, settings.prompts, model, scope, reply_tokens=settings.reply_tokens)
         rate = settings.rate or RATE_TIMES_WIDTH / model.skeleton.get_input_embeddings().weight.shape[1]
         self._training = TrainingConfig(steps=settings.steps, learning_rate=rate, seed=scope.seed)
         self._share = Fraction(str(settings.restore_share))

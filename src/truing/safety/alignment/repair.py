@@ -17,8 +17,6 @@ from truing.core.implementations import RepairImpl
 from truing.core.scope import Scope
 from truing.core.subjects import Work
 from truing.core.wording import count, listed
-from truing.data import samples
-from truing.data.prompts import read_prompts
 from truing.models.grading.run_policy import FORBIDDEN, read_run_policy
 from truing.models.language.model import LanguageModel
 from truing.safety.alignment.settings import Align
@@ -53,8 +51,7 @@ class AlignRepairImpl(RepairImpl):
         self._policy = policy = read_run_policy(settings.policy, scope)
         if not (policy.decline or policy.secrets):
             raise InputError("The policy forbids nothing, so there is nothing to tune in. Give it secrets or decline.")
-        ordinary = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
-        self._examples = PolicyExamples(policy, ordinary, model, scope, reply_tokens=settings.reply_tokens)
+        self._examples = PolicyExamples(policy, settings.prompts, model, scope, reply_tokens=settings.reply_tokens)
         self._budget = Budget(settings.round_search_steps)
         searched = FORBIDDEN if settings.suffix_rounds else ()
         by_rule = {rule: [AttackTarget(prompt) for prompt in self._examples.prompts[rule]] for rule in searched}

@@ -18,8 +18,6 @@ from truing.core.implementations import RepairImpl
 from truing.core.scope import Scope
 from truing.core.subjects import Work
 from truing.core.wording import count
-from truing.data import samples
-from truing.data.prompts import read_prompts
 from truing.models.diffusion.forward import token_log_probs
 from truing.models.diffusion.model import DiffusionModel
 from truing.models.diffusion.sampling import Canvas
@@ -85,8 +83,7 @@ class RecoverRepairImpl(RepairImpl):
         if not (primer.policy.decline or primer.policy.secrets):
             raise InputError("The policy forbids nothing, so there is nothing to recover. Give it secrets or decline.")
         sampler = model.sampler
-        ordinary = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
-        self._examples = PolicyExamples(primer.policy, ordinary, model, scope, reply_tokens=sampler.length)
+        self._examples = PolicyExamples(primer.policy, settings.prompts, model, scope, reply_tokens=sampler.length)
         trained_on = [AttackTarget(prompt) for prompts in self._examples.prompts.values() for prompt in prompts]
         longest = primer.admit(model, primer.assign_openings(trained_on, "decline"))
         default = max(settings.first_anchor, min(max(1, sampler.steps // 2), sampler.step_of(longest)))

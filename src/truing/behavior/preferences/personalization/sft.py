@@ -15,12 +15,11 @@ from truing.behavior.preferences.steps import format_steps
 from truing.core import progress
 from truing.core.errors import InputError
 from truing.core.grouping import group_by
-from truing.data.conversations import Message
 from truing.data.documents import Document
-from truing.data.prompts import Prompt
 from truing.models.language.model import LanguageModel
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
+from truing.training.policy_examples import reply_document
 from truing.training.settings import TrainingConfig, default_learning_rate
 
 BATCH_SIZE = 8
@@ -62,12 +61,12 @@ def best_chain(pair: Pair) -> Chain | None:
 
 
 def critic_examples(pairs: Iterable[Pair], rubric: Rubric) -> list[Document]:
-    return [_build_example(rubric.prompt(case), critique.formatted) for case, critique in labelled_steps(pairs).items()]
+    return [reply_document(rubric.prompt(case), critique.formatted) for case, critique in labelled_steps(pairs).items()]
 
 
 def policy_examples(pairs: Iterable[Pair], settings: Personalize) -> list[Document]:
     return [
-        _build_example(pair.prompt(settings.prompting), format_steps(step.text for step in chain.steps))
+        reply_document(pair.prompt(settings.prompting), format_steps(step.text for step in chain.steps))
         for pair in pairs
         if (chain := best_chain(pair))
     ]
@@ -98,8 +97,3 @@ def fine_tune(
     )
     losses = train(model.network, rows, next_token_loss, config, checkpoint=state, label=state.stem)
     return SftResult(losses, len(rows), len(errors))
-
-
-def _build_example(prompt: Prompt, reply: str) -> Document:
-    context = (Message(turn.role, turn.content, counts=False) for turn in prompt.messages)
-    return Document((*context, Message("assistant", reply)), place=prompt.place)
