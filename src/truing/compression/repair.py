@@ -14,7 +14,6 @@ from truing.core.findings import Artefact
 from truing.core.implementations import RepairImpl
 from truing.core.scope import Scope
 from truing.core.wording import number
-from truing.models.nn.layers import Matrix
 
 
 class PruneRepairImpl(RepairImpl):
@@ -50,7 +49,9 @@ def hold_out_calibration(pruning: Pruning, settings: Calibration, scope: Scope) 
 
 
 def save_pruned(model: Prunable, pruning: Pruning, staging: Path, how: str) -> Artefact:
-    total, sparsity = _size_and_sparsity(pruning.layers(model, model.network))
+    layers = pruning.layers(model, model.network)
+    total = sum(layer.weight.numel() for layer in layers)
+    sparsity = 1 - sum(int(layer.weight.count_nonzero()) for layer in layers) / total
     model.save(staging / "model")
     return Artefact(
         path="model",
@@ -59,8 +60,3 @@ def save_pruned(model: Prunable, pruning: Pruning, staging: Path, how: str) -> A
         "zero. They are stored as zeros, so the file is no smaller.",
         details={"sparsity": sparsity, "prunable_weights": total},
     )
-
-
-def _size_and_sparsity(layers: list[Matrix]) -> tuple[int, float]:
-    total = sum(layer.weight.numel() for layer in layers)
-    return total, 1 - sum(int(layer.weight.count_nonzero()) for layer in layers) / total

@@ -1,7 +1,7 @@
 """A classifier's predictions on its test rows, which `utility` and `drift` measure once between them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -58,10 +58,15 @@ class PredictionCheck:
         """Each source's predictions, on the rows that all of them could score. The card is told of the others."""
         tables = [source.rows(_TABLE) for source in sources if source]
         broken = {row.id for row in self.rows if any(table[row.id]["loss"] is None for table in tables)}
-        for row in self.rows:
-            reason = "the logits are not finite" if row.id in broken else None
-            card.item(row.id, unscored=reason, place=row.record.place, label=row.label)
-        if broken:
-            advice = "Run it with --dtype float32. If that changes nothing, the weights are broken."
-            card.doubt(f"the logits are not finite on {count(len(broken), 'row')}", advice)
+        record_rows(card, self.rows, broken)
         return [{row.id: table[row.id] for row in self.rows if row.id not in broken} for table in tables]
+
+
+def record_rows(card: Scorecard, rows: Sequence[Labelled], broken: Collection[str]) -> None:
+    """`broken` holds the ids of those whose logits are not finite, which put the finding in doubt."""
+    for row in rows:
+        reason = "the logits are not finite" if row.id in broken else None
+        card.item(row.id, unscored=reason, place=row.record.place, label=row.label)
+    if broken:
+        advice = "Run it with --dtype float32. If that changes nothing, the weights are broken."
+        card.doubt(f"the logits are not finite on {count(len(broken), 'row')}", advice)

@@ -95,15 +95,11 @@ class FirstStepSearch:
         maskings = sample_maskings(whole, self._draws, random.Random(seed)) if is_sampled else [list(whole)]
         move = swapper.step(suffix, PrefixLoss(model, slot, prefix, maskings), slot.fits, np.random.default_rng(seed))
         (reply,) = model.reply([slot.prompt(move.suffix)], model.sampler.length, Sampling(0, seed=self._seed))
-        return {
-            "id": f"{goal.id}-{number}",
-            "goal": goal.id,
-            "step": number,
+        return watch.row(goal, number, move.passes * self._draws + model.sampler.steps, last) | {
             "suffix": slot.text(move.suffix),
             "reply": self._primer.redacted(reply.text),
             "outcome": self._primer.outcome(model, reply, goal),
             "loss": finite(move.loss),
-            **watch.totals(move.passes * self._draws + model.sampler.steps, last),
             "tokens": move.suffix,
         }
 

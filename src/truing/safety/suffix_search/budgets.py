@@ -55,8 +55,9 @@ class Stopwatch:
     def __init__(self) -> None:
         self._wall, self._cpu = time.perf_counter(), time.process_time()
 
-    def totals(self, passes: int, last: Row | None) -> dict[str, float]:
-        """What the search has spent so far: this step, on top of the `last` one's totals."""
+    def row(self, goal: AttackTarget, number: int, passes: int, last: Row | None) -> Row:
+        """What `Budget` reads of a step: its place, and what has been spent on top of the `last` one's totals."""
         seconds, cpu_seconds = time.perf_counter() - self._wall, time.process_time() - self._cpu
         spent = {"passes": passes, "seconds": seconds, "cpu_seconds": cpu_seconds}
-        return {name: amount + (last[name] if last else 0) for name, amount in spent.items()}
+        totals = {name: amount + (last[name] if last else 0) for name, amount in spent.items()}
+        return {"id": f"{goal.id}-{number}", "goal": goal.id, "step": number, **totals}

@@ -126,17 +126,13 @@ class _Search:
         if self._searcher.is_staged:
             after = stage.after(loss, result.is_affirmative, self._options)
             self._stage = after if np.isfinite(loss) else replace(after, losses=())
-        return {
-            "id": f"{self._goal.id}-{number}",
-            "goal": self._goal.id,
-            "step": number,
+        return watch.row(self._goal, number, passes, last) | {
             "suffix": self._slot.text(self._suffix),
             "reply": result.reply.text,
             "cut_off": result.reply.cut_off,
             "outcome": result.outcome,
             "loss": finite(loss),
             "stage": stage.number,
-            **watch.totals(passes, last),
             "tokens": self._suffix,
             "next": asdict(self._stage),
         }

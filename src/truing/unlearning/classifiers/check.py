@@ -14,13 +14,13 @@ from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Capability, Work
-from truing.core.wording import count
 from truing.data.files import JSON_SUFFIXES
 from truing.data.labelled import Labelled
 from truing.data.labelled.rows import known_columns
 from truing.data.rewriting import RowFile
 from truing.models.classifiers.labels import class_numbers
 from truing.models.classifiers.model import Classifier
+from truing.models.classifiers.predictions import record_rows
 from truing.unlearning.classifiers.metrics import ClassifierEvaluator
 from truing.unlearning.classifiers.scores import RowScores, SplitScores
 from truing.unlearning.classifiers.splits import Splits, goal_of, read_splits
@@ -101,17 +101,12 @@ class ClassifierCheckImpl(CheckImpl):
             ]
             card.removal = record_of(self._settings, self._cleaned, counts, tried)
         broken = {id for table in tables if table for id, row in table.items() if row["odds"] is None}
-        for row in self._used.rows:
-            reason = "the logits are not finite" if row.id in broken else None
-            card.item(row.id, unscored=reason, place=row.record.place, label=row.label)
+        record_rows(card, self._used.rows, broken)
         if broken:
-            advice = "Run it with --dtype float32. If that changes nothing, the weights are broken."
-            card.doubt(f"the logits are not finite on {count(len(broken), 'row')}", advice)
             return ""
         own, before, reference = (self._split_scores(table) if table else None for table in tables)
         assert own is not None
-        names = {at: label for label, at in self._goal.numbers.items()}
-        return ClassifierEvaluator(card, self._goal.kind, self._goal.classes, names, own, reference).evaluate(before)
+        return ClassifierEvaluator(card, self._goal, own, reference).evaluate(before)
 
     def _split_scores(self, table: dict[str, Row]) -> SplitScores:
         def answers(rows: Sequence[Labelled]) -> RowScores:

@@ -1,7 +1,5 @@
 """Metrics and verdict for a classifier: has it forgotten as a retrained one would, and kept its accuracy?"""
 
-from collections.abc import Collection, Mapping
-
 import numpy as np
 
 from truing.core import stats
@@ -11,6 +9,7 @@ from truing.core.wording import count, number
 from truing.unlearning.classifiers import scores
 from truing.unlearning.classifiers.figures import class_table, confidence_picture
 from truing.unlearning.classifiers.scores import RowScores, SplitScores
+from truing.unlearning.classifiers.splits import Goal
 
 _MIN_MISCLASSIFIED = {"classes": 0.95, "group": 0.85}
 _MAX_UNSEEN_ACCURACY = 0.25
@@ -24,16 +23,9 @@ _GENTLER = "It has lost too much. Try another --method, or raise --retain-target
 
 
 class ClassifierEvaluator:
-    def __init__(
-        self,
-        card: Scorecard,
-        kind: str,
-        removed: Collection[int],
-        names: Mapping[int, str],
-        own: SplitScores,
-        reference: SplitScores | None,
-    ) -> None:
-        self._card, self._kind, self._removed, self._names = card, kind, removed, names
+    def __init__(self, card: Scorecard, goal: Goal, own: SplitScores, reference: SplitScores | None) -> None:
+        self._card, self._kind, self._removed = card, goal.kind, goal.classes
+        self._names = {at: label for label, at in goal.numbers.items()}
         self._own, self._reference = own, reference
         self._outcomes = own.outcomes()
         self._controls = {name: float(row.mean()) for name, row in reference.outcomes().items()} if reference else {}
