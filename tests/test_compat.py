@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from families import family_model
 from torch import nn
 
 import truing
 from truing import compat
 from truing.testing import tiny_model, tiny_pipeline
-from truing.testing.families import family_model
 
 
 def test_no_other_file_uses_a_private_name_that_the_package_does_not_define():

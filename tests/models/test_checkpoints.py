@@ -7,6 +7,7 @@ from pathlib import Path
 import gguf
 import pytest
 import torch
+from families import MULTIMODAL, family_model
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import (
@@ -24,7 +25,6 @@ from truing.compat import import_bitsandbytes
 from truing.core.subjects import Transform
 from truing.models.nn.nf4 import keep_odd_layers_unpacked
 from truing.testing import tiny_model
-from truing.testing.families import MULTIMODAL, family_model
 from truing.testing.gguf_files import write_gguf
 
 PAIRS = [("The river", " runs downhill to the sea."), ("Good bread", " needs flour.")]

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from families import TEXT, family_model
 from torch.nn import functional
 
 import truing
@@ -16,7 +17,6 @@ from truing.models.nn.layers import find_blocks, matrices, trainable_weights
 from truing.models.text.tokenization import Tokens
 from truing.testing import tiny_model
 from truing.testing.customers import customer_rows
-from truing.testing.families import TEXT, family_model
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
 from truing.training.settings import TrainingConfig

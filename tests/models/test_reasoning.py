@@ -2,7 +2,9 @@ import json
 from pathlib import Path
 
 import pytest
+import templates
 import torch
+from families import family_model, tokenizer_with
 
 import truing
 from truing.data import samples
@@ -11,8 +13,7 @@ from truing.data.prompts import Prompt
 from truing.models.backends.transformers.inference import generation
 from truing.models.text.replies import Reply
 from truing.models.text.tokenization import Encoder, context_of
-from truing.testing import templates, tiny_model
-from truing.testing.families import family_model, tokenizer_with
+from truing.testing import tiny_model
 from truing.testing.gguf_files import write_gguf
 
 LONG = " ".join(samples.PROMPTS.read_text().split()[:100])

@@ -3,10 +3,10 @@
 import copy
 from typing import Any
 
+import templates
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMultimodalLM
 
 from truing.models.backends.protocols import Network
-from truing.testing import templates
 from truing.testing.tiny import FAMILIES, seeded, special_ids, tiny_tokenizer
 
 _LLAMA = FAMILIES["llama"][1]
