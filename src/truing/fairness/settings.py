@@ -165,7 +165,7 @@ class BlackBoxKind(_ProblemKind):
 
     name = "black-box"
     priority = Priority.FORMAT
-    implementation = "truing.fairness.problems.black_boxes:open_black_box"
+    implementation = "truing.fairness.problems.black_boxes:BlackBox"
 
     @classmethod
     def recognises(cls, target: Any) -> bool:

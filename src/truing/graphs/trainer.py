@@ -47,13 +47,11 @@ class Trainer:
         self, settings: Batching, network: Network, graph: Graph, device: torch.device, eval_nodes: list[np.ndarray]
     ) -> None:
         """`eval_nodes` holds the nodes of each split to evaluate on."""
-        self.settings, self.network, self.graph, self.device, self.eval_nodes = (
-            settings,
-            network,
-            graph,
-            device,
-            eval_nodes,
-        )
+        self.settings = settings
+        self.network = network
+        self.graph = graph
+        self.device = device
+        self.eval_nodes = eval_nodes
         self.hops = network.hops(graph)
         self.sampler = Sampler(graph)
         self._peaks: dict[tuple[int, ...], int | None] = {}

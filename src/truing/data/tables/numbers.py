@@ -55,8 +55,9 @@ class NumberColumn:
         parts += [_plain(self.text[self.is_number & ~self.fits[mark]], OTHER_MARK[mark])]
         plain = pd.concat(parts)
         is_whole = plain.str.fullmatch(f"-?[0-9]{{1,{_MAX_INTEGER_DIGITS}}}").all()
+        kind = "int64" if is_whole else "float64"
         # Arrow rounds to the nearest float, which pandas' own parser does not always do.
-        return plain.astype("int64[pyarrow]").astype("int64") if is_whole else _floats(plain)
+        return plain.astype(f"{kind}[pyarrow]").astype(kind)
 
 
 def downcast(values: pd.Series) -> pd.Series:
@@ -68,10 +69,6 @@ def downcast(values: pd.Series) -> pd.Series:
 
 def fits_a_float(values: pd.Series) -> bool:
     return values.dtype.kind == "f" or bool(values.between(-_EXACT_IN_A_FLOAT, _EXACT_IN_A_FLOAT).all())
-
-
-def _floats(plain: pd.Series) -> pd.Series:
-    return plain.astype("float64[pyarrow]").astype("float64")
 
 
 def _plain(text: pd.Series, mark: str) -> pd.Series:

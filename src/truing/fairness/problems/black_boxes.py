@@ -19,18 +19,16 @@ from truing.fairness.settings import DEFAULT_EPISODES, BlackBoxKind, LearnerOpti
 _PROBE_REPEATS = 8  # Returns that are the same this many times count as exact.
 
 
-def open_black_box(settings: BlackBoxKind, target: Any) -> "BlackBox":
-    if not settings.stakeholders:
-        settings = BlackBoxKind.parse({"stakeholders": getattr(target, "stakeholders", ())})
-    if not settings.stakeholders:
-        raise InputError("optimise and evaluate do not say how many weights they take. Add stakeholders=3, or names.")
-    return BlackBox(target, settings.stakeholders)
-
-
 class BlackBox(Problem):
     kind = recognition.BLACK_BOX
 
-    def __init__(self, target: Any, names: tuple[str, ...]) -> None:
+    def __init__(self, settings: BlackBoxKind, target: Any) -> None:
+        if not settings.stakeholders:
+            settings = BlackBoxKind.parse({"stakeholders": getattr(target, "stakeholders", ())})
+        if not (names := settings.stakeholders):
+            raise InputError(
+                "optimise and evaluate do not say how many weights they take. Add stakeholders=3, or names."
+            )
         self._optimise, self._evaluate = cast(tuple[Any, Any], recognition.functions_of(target))
         self._version = getattr(target, "version", None)
         name = "optimise and evaluate" if isinstance(target, tuple | dict) else type(target).__name__
