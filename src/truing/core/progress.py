@@ -84,8 +84,8 @@ def task(label: str, total: int, *, done: int = 0, logged: bool = True) -> Itera
         display.remove_task(bar)
 
 
-def track(items: Sequence[T], label: str) -> Iterator[T]:
-    with task(label, len(items)) as advance:
+def track(items: Sequence[T], label: str, *, logged: bool = True) -> Iterator[T]:
+    with task(label, len(items), logged=logged) as advance:
         for item in items:
             yield item
             advance(1)

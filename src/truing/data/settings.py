@@ -3,13 +3,12 @@
 import os
 import re
 import sys
-from pathlib import PurePath
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator
 
 from truing.core.components import Priority, SubjectKind
-from truing.core.files import user_path
+from truing.core.files import suffix_of, user_path
 from truing.core.subjects import Capability
 from truing.data.files import JSON_SUFFIXES, csv_head, is_pandas
 
@@ -17,6 +16,7 @@ TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".dat", ".data")
 # The last two are recognised only so that the error can say how to save them.
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
 PARQUET_SUFFIXES = (".parquet", ".pq")
+TABLE_SUFFIXES = TEXT_SUFFIXES + WORKBOOK_SUFFIXES + PARQUET_SUFFIXES
 
 
 def _as_name(value: Any) -> Any:
@@ -39,8 +39,7 @@ class ChatLogKind(SubjectKind):
     @classmethod
     def recognises(cls, target: Any) -> bool:
         if isinstance(target, str | os.PathLike):
-            is_json = PurePath(target).suffix.lower() in JSON_SUFFIXES
-            return is_json or _has_log_header(csv_head(user_path(target)))
+            return suffix_of(target) in JSON_SUFFIXES or _has_log_header(csv_head(user_path(target)))
         if is_pandas(target):
             return _has_log_header(target.head(1).to_csv(index=False))
         is_list = isinstance(target, list) and bool(target) and isinstance(target[0], dict | list)
@@ -82,8 +81,7 @@ class TableKind(SubjectKind):
     @classmethod
     def recognises(cls, target: Any) -> bool:
         if isinstance(target, str | os.PathLike):
-            suffixes = TEXT_SUFFIXES + WORKBOOK_SUFFIXES + PARQUET_SUFFIXES
-            return PurePath(target).suffix.lower() in suffixes
+            return suffix_of(target) in TABLE_SUFFIXES
         pandas = sys.modules.get("pandas")  # Whoever holds a DataFrame has imported it.
         is_frame = pandas is not None and isinstance(target, pandas.DataFrame)
         return is_frame or Capability.ROWS in getattr(target, "capabilities", ())

@@ -15,7 +15,7 @@ from typing import Any
 
 from truing.core.files import suffix_of, user_path
 from truing.data.files import JSON_SUFFIXES, is_pandas, read_start
-from truing.data.settings import PARQUET_SUFFIXES, TEXT_SUFFIXES, WORKBOOK_SUFFIXES
+from truing.data.settings import PARQUET_SUFFIXES, TABLE_SUFFIXES
 from truing.fairness.problems.reply_columns import NESTED_COLUMNS, PROMPT_COLUMNS, REPLY_COLUMNS
 
 PROCESS, ENVIRONMENT, BLACK_BOX, REPLIES = "decision process", "environment", "black box", "table of replies"
@@ -84,8 +84,7 @@ def is_open(target: Any, kind: str) -> bool:
 
 def is_table(target: Any) -> bool:
     is_rows = isinstance(target, list) and bool(target) and isinstance(target[0], dict)
-    suffixes = JSON_SUFFIXES + TEXT_SUFFIXES + WORKBOOK_SUFFIXES + PARQUET_SUFFIXES
-    return is_rows or is_pandas(target) or suffix_of(target) in suffixes
+    return is_rows or is_pandas(target) or suffix_of(target) in JSON_SUFFIXES + TABLE_SUFFIXES
 
 
 def holds_replies(target: Any) -> bool:

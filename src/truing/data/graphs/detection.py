@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from truing.data.settings import PARQUET_SUFFIXES, TEXT_SUFFIXES, WORKBOOK_SUFFIXES
+from truing.data.settings import TABLE_SUFFIXES
 
 _OGB_FILES = {"edge.csv.gz", "node-feat.csv", "triplet-type-list.csv.gz", "node-label.npz"}
 _NODES_OR_EDGES = re.compile(r"(?<![a-z])(?:(?P<nodes>nodes?|vertices)|edges?|links)(?![a-z])")
@@ -24,7 +24,7 @@ def table_pairs(path: Path) -> list[tuple[Path, Path]]:
     halves: dict[str, dict[bool, Path]] = {}
     for file in (folder / name for name in sorted(_names_in(folder)) if not name.startswith((".", "~$"))):
         word = _NODES_OR_EDGES.search(file.stem.lower())
-        if word and file.suffix.lower() in TEXT_SUFFIXES + WORKBOOK_SUFFIXES + PARQUET_SUFFIXES:
+        if word and file.suffix.lower() in TABLE_SUFFIXES:
             found = halves.setdefault(_NODES_OR_EDGES.sub("", file.stem.lower(), count=1), {})
             if file == path or bool(word["nodes"]) not in found:
                 found[bool(word["nodes"])] = file

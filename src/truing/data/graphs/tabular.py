@@ -9,7 +9,6 @@ import pandas as pd
 
 from truing.core.errors import InputError
 from truing.core.wording import count, listed, some
-from truing.data.cells import column_key
 from truing.data.graphs.named_arrays import SPLIT_WORDS
 from truing.data.graphs.validation import LocatedArray, RawGraph
 from truing.data.tables import Table, read_table
@@ -50,13 +49,8 @@ def _read(source: Any, live_name: str) -> Table:
     return replace(table, name=live_name) if isinstance(source, pd.DataFrame) else table
 
 
-def _find(table: Table, keys: Sequence[str]) -> str | None:
-    columns = {column_key(name): name for name in table.frame}
-    return next((columns[key] for key in keys if key in columns), None)
-
-
 def _required(table: Table, keys: Sequence[str], what: str, otherwise: str = "") -> str:
-    if column := _find(table, keys):
+    if column := table.first_column(keys):
         return column
     raise InputError(
         f"{table.name} has no column for {what}; it has {some(list(table.frame))}. "
@@ -94,13 +88,13 @@ def _classes(nodes: Table, column: str) -> np.ndarray:
 
 def _splits(nodes: Table) -> tuple[dict[str, LocatedArray], list[str]]:
     """From one column that names each node's split, or from a column of truth values for each split."""
-    if column := _find(nodes, _SPLITS):
+    if column := nodes.first_column(_SPLITS):
         names = {word: split for split, words in SPLIT_WORDS.items() for word in words} | {"": "", "none": ""}
         given = _translated(nodes, column, as_text(nodes.frame[column]).str.lower(), names, "train, val or test")
         return {split: LocatedArray(given == split, nodes.name) for split in SPLIT_WORDS}, [column]
     splits, columns = {}, []
     for split, words in SPLIT_WORDS.items():
-        if column := _find(nodes, [form.format(word) for word in words for form in ("{}_mask", "is_{}", "{}")]):
+        if column := nodes.first_column([form.format(word) for word in words for form in ("{}_mask", "is_{}", "{}")]):
             mask = _translated(nodes, column, as_text(nodes.frame[column]), _BOOLEANS, "1 or 0")
             splits[split] = LocatedArray(mask.astype(bool), nodes.name)
             columns.append(column)
@@ -144,7 +138,7 @@ def _features(nodes: Table, columns: list[str], ids: pd.Index, notes: list[str])
 
 def _ends(edges: Table, nodes_name: str, ids: pd.Index, notes: list[str]) -> np.ndarray:
     columns = list(edges.frame)
-    if len(columns) != 2 or (_find(edges, _SOURCES) and _find(edges, _TARGETS)):
+    if len(columns) != 2 or (edges.first_column(_SOURCES) and edges.first_column(_TARGETS)):
         columns = [_required(edges, _SOURCES, "each edge's source"), _required(edges, _TARGETS, "each edge's target")]
     if unused := [name for name in edges.frame if name not in columns]:
         notes.append(f"Left {some(unused)} out of the edges, of which only the two ends are used.")
@@ -158,4 +152,4 @@ def _ends(edges: Table, nodes_name: str, ids: pd.Index, notes: list[str]) -> np.
         )
     # Among words, a first row cannot be told from a header. It is an edge if it names two nodes.
     first = ids.get_indexer(columns)
-    return np.column_stack([first, ends]) if (first >= 0).all() and not _find(edges, _SOURCES) else ends
+    return np.column_stack([first, ends]) if (first >= 0).all() and not edges.first_column(_SOURCES) else ends

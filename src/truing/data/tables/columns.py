@@ -21,11 +21,8 @@ _SAMPLE = 500
 
 def infer_types(cells: pd.DataFrame, grid: Grid) -> pd.DataFrame:
     """Converts each column to its type. Records any interpretation in the grid's notes, and the decimal mark."""
-    columns = []
-    with progress.task("Reading columns", cells.shape[1], logged=False) as advance:
-        for name in cells:
-            columns.append(_Column(name, cells[name], grid))
-            advance(1)
+    names = progress.track(list(cells), "Reading columns", logged=False)
+    columns = [_Column(name, cells[name], grid) for name in names]
     # A column that cannot tell by itself goes by the others, if they agree.
     marks = {column.numerals.mark for column in columns if column.numerals} - {None}
     orders = {column.order for column in columns} - {None, EITHER}

@@ -3,6 +3,7 @@
 import difflib
 import hashlib
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -44,6 +45,11 @@ class Table:
             spelling = max((name, name.lower(), name.title(), name.upper()), key=lambda given: _likeness(given, names))
             raise InputError(f"{self.name} has no column called {name!r}. {suggest(spelling, names)}")
         return matches[0]
+
+    def first_column(self, keys: Iterable[str]) -> str | None:
+        """The column with the first of these `column_key`s that any has."""
+        columns = {column_key(name): name for name in self.frame}
+        return next((columns[key] for key in keys if key in columns), None)
 
     @cached_property
     def identifiers(self) -> tuple[str, ...]:

@@ -55,10 +55,8 @@ class Environment(Problem):
         self._env, self.discount, self._steps = env, settings.discount, 0
         own_limit = getattr(getattr(env, "spec", None), "max_episode_steps", None)
         self.horizon = settings.horizon or own_limit or _DEFAULT_HORIZON
-        self.observations, self.actions = (
-            _observation_spec(env.observation_space, name),
-            _action_spec(env.action_space, name),
-        )
+        self.observations = _observation_spec(env.observation_space, name)
+        self.actions = _action_spec(env.action_space, name)
         env.reset(seed=0)
         reward = env.step(self.random_policy(0).act(None))[1]
         if np.ndim(reward) != 1:
@@ -85,14 +83,12 @@ class Environment(Problem):
     def returns(self, rule: Rule, episodes: int | None, seed: int) -> np.ndarray:
         """Rollouts with common random numbers: every policy gets the same seeds, so most noise cancels between them."""
         totals = np.zeros((episodes or DEFAULT_EPISODES, len(self.stakeholders)))
-        with progress.task("Rolling out", len(totals), logged=False) as advance:
-            for episode, total in enumerate(totals):
-                observation, weight, is_over = self.reset(derive_seed(seed, episode) % 2**32), 1.0, False
-                while not is_over:
-                    observation, reward, terminated, truncated = self.step(rule.act(observation))
-                    total += weight * reward
-                    weight, is_over = weight * self.discount, terminated or truncated
-                advance(1)
+        for episode in progress.track(range(len(totals)), "Rolling out", logged=False):
+            observation, weight, is_over = self.reset(derive_seed(seed, episode) % 2**32), 1.0, False
+            while not is_over:
+                observation, reward, terminated, truncated = self.step(rule.act(observation))
+                totals[episode] += weight * reward
+                weight, is_over = weight * self.discount, terminated or truncated
         return totals
 
     def as_rule(self, policy: Any, place: str) -> Rule:

@@ -57,7 +57,7 @@ def looks_like_replies(source: Any) -> bool:
 
 
 def prompt_column(table: Table) -> str | None:
-    return _first(table, PROMPT_COLUMNS)
+    return table.first_column(PROMPT_COLUMNS)
 
 
 def numbers_in(table: Table, names: Sequence[str]) -> np.ndarray:
@@ -94,12 +94,7 @@ def _is_numeric(table: Table, name: str, share: float) -> bool:
 
 
 def _reply_column(table: Table) -> str | None:
-    return _first(table, [*REPLY_COLUMNS, *(f"{name}_id" for name in REPLY_COLUMNS)])
-
-
-def _first(table: Table, keys: Sequence[str]) -> str | None:
-    columns = {column_key(name): name for name in table.frame}
-    return next((columns[key] for key in keys if key in columns), None)
+    return table.first_column([*REPLY_COLUMNS, *(f"{name}_id" for name in REPLY_COLUMNS)])
 
 
 def _rows(record: Record, groups: dict[str, None]) -> Iterator[dict[str, Any]]:
@@ -121,7 +116,7 @@ def _rows(record: Record, groups: dict[str, None]) -> Iterator[dict[str, Any]]:
 
 def _pivot_wide(table: Table, groups: dict[str, None]) -> Table:
     """Pivots a long table, with a row for each reply and group, to a column for each group."""
-    group, score, reply = _first(table, _GROUP_COLUMNS), _first(table, _SCORE_COLUMNS), _reply_column(table)
+    group, score, reply = table.first_column(_GROUP_COLUMNS), table.first_column(_SCORE_COLUMNS), _reply_column(table)
     if not (group and score and reply):
         return table
     keys = [*filter(None, [prompt_column(table)]), reply]
