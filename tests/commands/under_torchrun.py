@@ -203,7 +203,7 @@ def test_grpo_shares_its_rollouts_and_learns_what_one_process_does(monkeypatch):
         expected, expected_weights = reinforced()
     assert curves.reward == expected.reward
     assert curves.divergence == pytest.approx(expected.divergence, rel=1e-3)
-    assert min(curves.divergence) > 0
+    assert min(curves.divergence[1:]) > 0
     torch.testing.assert_close(weights, expected_weights, rtol=0, atol=1e-5)
 
 

@@ -40,7 +40,7 @@ def test_no_file_of_the_run_holds_a_value(patients, release, audit, monkeypatch)
 
 def test_a_finished_run_is_not_measured_again(release, audit, monkeypatch):
     first = audit(release)
-    monkeypatch.setattr(ClassAudit, "of", None)
+    monkeypatch.setattr(ClassAudit, "of", lambda *_, **__: pytest.fail("it was measured again"))
     assert audit(release).findings == first.findings
 
 

@@ -129,7 +129,8 @@ def decode_with_codec(content: bytes, path: Path) -> tuple[str, str]:
     found = chardet.detect(content, encoding_era=_ENCODINGS, max_bytes=len(content) + 1, prefer_superset=True)
     # A few accents or a currency sign tell no code page from another, and the Western one is the likeliest.
     encoding = (found["encoding"] or "utf-8") if found["confidence"] >= chardet.MINIMUM_THRESHOLD else "cp1252"
-    codec = codecs.lookup(encoding).name.removesuffix("-sig").replace("ascii", "utf-8")
+    codec = codecs.lookup(encoding).name.removesuffix("-sig")
+    codec = "utf-8" if codec == "cp1252" and content.isascii() else codec
     if codec in ("utf-16", "utf-32"):
         codec += "-le" if content.startswith(codecs.BOM_UTF16_LE) else "-be"
     try:

@@ -115,11 +115,11 @@ def test_a_stored_image_that_is_damaged_is_named_and_unscored(run_check, tmp_pat
 def test_a_sampler_must_show_a_gain_even_where_nothing_was_missing(
     base_pipeline, reader, monkeypatch, before, after, verdict
 ):
-    def draw(self, prompts, seeds, *_):
+    def generate(self, prompts, seeds, *_):
         things = [shapes.things_in(prompt)[: after if self.sampler else before] for prompt in prompts]
         return [GeneratedImage(np.uint8(255 * painted(*pair))) for pair in zip(things, seeds, strict=True)]
 
-    monkeypatch.setattr(TextToImage, "draw", draw)
+    monkeypatch.setattr(TextToImage, "generate", generate)
     options = SHORT | {
         "limit": 16,
         "config": {"checks": {"prompt-fidelity": {"limits": {"prompt_score": {"min": -1}}}}},
