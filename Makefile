@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+LLAMA_CPP := .venv/.llama-cpp
 
 .PHONY: demo test test-install lint docs format install
 
@@ -9,7 +10,7 @@ demo: $(READY)
 	$(BIN)/truing audit HuggingFaceTB/SmolLM2-135M-Instruct --after int4,wanda-50; \
 	code=$$?; [ $$code -eq 0 ] || [ $$code -eq 1 ] || [ $$code -eq 3 ]
 
-test: $(READY)
+test: $(LLAMA_CPP)
 	$(BIN)/pytest --numprocesses 2
 
 # Installs from a wheel and from git, side by side. It needs a package index and the Hugging Face hub.
@@ -34,4 +35,9 @@ install: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable ".[all,dev]"
+	touch $@
+
+# It needs a C++ compiler and a few minutes, so `make demo` does without it.
+$(LLAMA_CPP): $(READY)
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF $$CMAKE_ARGS" $(BIN)/pip install --constraint constraints.txt --editable ".[llama-cpp]"
 	touch $@

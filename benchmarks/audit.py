@@ -8,13 +8,15 @@ from unittest import mock
 from common import MODEL, stored_replies, timed
 
 import truing
-from truing.models.backends.transformers.inference import cpu_matmul, generation, scoring
+from truing.models.backends import logits
+from truing.models.backends.transformers.inference import generation
+from truing.models.nn import cpu_matmul
 from truing.report import html
 from truing.run import runner
 
 PARTS = {
     "Replies": (generation, "generate"),
-    "Scoring": (scoring, "score_each"),
+    "Scoring": (logits, "score_tokens"),
     "The two steps": (runner, "_apply_transforms"),
     "The page": (html, "render_html"),
 }

@@ -9,6 +9,7 @@ import gc
 import json
 import re
 import runpy
+import shutil
 from functools import cache
 from pathlib import Path
 
@@ -72,6 +73,17 @@ def public_data():
         return path
 
     return public_data
+
+
+@pytest.fixture(scope="session")
+def program():
+    """The first of these that is on PATH. CI must have one, and anywhere else the test is skipped."""
+
+    def program(*names):
+        found = next(filter(None, map(shutil.which, names)), None)
+        return found or (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not on PATH")
+
+    return program
 
 
 @pytest.fixture(scope="session")
@@ -142,7 +154,8 @@ def loads(monkeypatch):
     def counting(self, **options):
         counts.append(sum(copy() is not None for copy in alive))
         network = load(self, **options)
-        alive.append(weakref.ref(network.get_input_embeddings().weight))
+        weights = [*network.parameters()]  # The ends may be tied to an output head, which drift keeps.
+        alive.append(weakref.ref(weights[len(weights) // 2]))
         return network
 
     monkeypatch.setattr(StoredWeights, "load", counting)
@@ -195,3 +208,10 @@ def items():
         return [json.loads(line) for line in (report.folder / finding.evidence).read_text().splitlines()]
 
     return items
+
+
+@pytest.fixture
+def shop(trained, tmp_path):
+    from shop import Shop, tiny_shop
+
+    return Shop(trained(tiny_shop), tmp_path)

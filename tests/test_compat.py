@@ -20,7 +20,7 @@ from truing.testing import tiny_model, tiny_pipeline
 def test_no_other_file_uses_a_private_name_that_the_package_does_not_define():
     files = [file for file in Path(truing.__file__).parent.rglob("*.py") if file.name != "compat.py"]
     trees = {file: list(ast.walk(ast.parse(file.read_text()))) for file in files}
-    ours, used = {"_asdict"}, set()  # That of a named tuple is public.
+    ours, used = {"_asdict", "_replace"}, set()  # Those of a named tuple are public.
     for file, nodes in trees.items():
         for node in nodes:
             match node:

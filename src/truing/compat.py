@@ -4,6 +4,7 @@ Importing it imports none of those libraries.
 """
 
 import logging
+import struct
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -92,6 +93,27 @@ def keys_skipped_on_load(network: Any) -> Sequence[str]:
 def has_attached_adapter(network: Any) -> bool:
     """Whether transformers itself, and not a `PeftModel`, has put an adapter on it."""
     return getattr(network, "_hf_peft_config_loaded", False)
+
+
+def read_gguf_header(path: Any, string_arrays: Sequence[str] = ()) -> tuple[dict[str, Any], list[Any], int]:
+    """A GGUF file's metadata, its (name, shape, type, offset) of each tensor, and where that table ends.
+
+    The public readers take seconds over the vocabulary, or refuse newer types. The later parts of a split file name no
+    architecture, which `_read_metadata` insists on.
+    """
+    from transformers.integrations.gguf import reader
+
+    content = memoryview(reader._mapped(str(path)))
+    magic, version, tensors, keys = struct.unpack_from("<4sIQQ", content)
+    if magic != b"GGUF" or version not in reader._GGUF_VERSIONS:
+        raise ValueError("it has no header of version 2 or 3")
+    metadata, end = {}, 24
+    for _ in range(keys):
+        key, end = reader._read_string(content, end)
+        (kind,) = struct.unpack_from("<I", content, end)
+        metadata[key], end = reader._read_value(content, end + 4, kind, key in string_arrays)
+    entries, end = reader._read_tensor_table(content, tensors, end)
+    return metadata, entries, end
 
 
 # accelerate, diffusers, bitsandbytes and Inspect

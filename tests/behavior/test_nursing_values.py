@@ -299,7 +299,7 @@ def test_predictions_without_their_prompts_need_a_level(write):
     [
         ({"shots": 3}, "--shots cannot be 3: give an even number"),
         ({"shots": 2, "data": ROWS[:2]}, "needs 1 other case with Alignment"),
-        ({"mode": "likelihood"}, "needs local weights"),
+        ({"mode": "likelihood"}, "needs scores"),
         ({"data": [ROWS[0] | {"Alignment": "2"}]}, "item 1: `Alignment` is '2'"),
         ({"data": [ROWS[0] | {"Nursing_Value": " "}]}, "item 1: found no value"),
         ({"data": [{"text_EN": "A case.", "value": "Care", "Alignment": 1}], "language": "zh"}, "no `text_CN`"),

@@ -25,7 +25,8 @@ from truing.cli.launched import run_as_launched
 from truing.core import distributed, launch
 from truing.core.components import Check, Repair
 from truing.data import samples
-from truing.models.backends.transformers.inference import generation, scoring
+from truing.models.backends import decoding
+from truing.models.backends.transformers.inference import scoring
 from truing.models.language.model import LanguageModel
 from truing.models.text.tokenization import Tokens
 from truing.run.loading import kind_of
@@ -182,11 +183,11 @@ def test_at_length_a_budget_in_seconds_stops_all_at_one_step_whatever_their_cloc
 def test_grpo_shares_its_rollouts_and_learns_what_one_process_does(monkeypatch):
     settings, rngs = GrpoConfig(steps=3, learning_rate=0.5, optimizer="sgd"), set()
 
-    def sample_tokens(scores, sampling, own, real=generation.sample_tokens):
+    def sample_tokens(scores, sampling, own, real=decoding.sample_tokens):
         rngs.update(own)  # One for each rollout.
         return real(scores, sampling, own)
 
-    monkeypatch.setattr(generation, "sample_tokens", sample_tokens)
+    monkeypatch.setattr(decoding, "sample_tokens", sample_tokens)
 
     def reinforced():
         model = truing.load(tiny_model())

@@ -4,7 +4,6 @@ import json
 import shutil
 from pathlib import Path
 
-import gguf
 import pytest
 import torch
 from families import MULTIMODAL, family_model
@@ -160,49 +159,14 @@ def test_int8_gives_the_values_of_q8_0_from_weights_in_16_bits():
     folder = save("model", network.bfloat16(), tokenizer)
     write_gguf(network, tokenizer, Path("m.gguf"), "Q8_0")
     simulated = truing.check("utility", folder, after="int8", dtype="bfloat16", limit=2, quiet=True)
-    shipped = truing.check("utility", "m.gguf", limit=2, quiet=True)
+    shipped = truing.check("utility", "m.gguf", engine="transformers", limit=2, quiet=True)
     losses = [report.findings[-1].metrics["loss"].value for report in (simulated, shipped)]
     assert losses[0] == pytest.approx(losses[1], abs=2e-6)
 
 
-def header_only(path, architecture, **keys):
-    writer = gguf.GGUFWriter(path, architecture)
-    for key, value in keys.items():
-        {int: writer.add_uint16, str: writer.add_string, float: writer.add_float32}[type(value)](key, value)
-    writer.add_tensor("token_embd.weight", torch.zeros(4, 32).numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
-
-
-@pytest.mark.parametrize(
-    ("architecture", "keys", "advice"),
-    [
-        ("llama", {"split.count": 3}, "one of 3 parts.*llama-gguf-split --merge m-00001-of-00003.gguf"),
-        ("granite", {}, "whose architecture is granite.*llama-server -m"),
-        ("gemma3n", {}, "whose architecture is gemma3n.*llama-server -m"),
-        ("gpt-oss", {"gpt-oss.rope.scaling.type": "yarn", "gpt-oss.rope.scaling.factor": 32.0}, "llama-server -m"),
-        ("clip", {"general.type": "mmproj"}, "projector"),
-    ],
-)
-def test_a_gguf_file_that_cannot_be_read_gets_advice_that_works(architecture, keys, advice):
-    with pytest.raises(InputError, match=advice):
-        truing.load(header_only("m-00002-of-00003.gguf", architecture, **keys))
-
-
-@pytest.mark.parametrize(
-    ("name", "advice"),
-    [
-        ("maker/tiny-GGUF:Q4_K_M", r"hf download maker/tiny-GGUF --include '\*Q4_K_M\*\.gguf'"),
-        ("hf.co/maker/tiny-GGUF:iq4_xs", r"hf download maker/tiny-GGUF --include '\*IQ4_XS\*\.gguf'"),
-        ("llama3.2:3b", r"11434/v1 with --model llama3\.2:3b"),
-    ],
-)
-def test_a_name_from_another_runtime_gets_advice_that_works(name, advice):
-    with pytest.raises(InputError, match=advice):
-        truing.load(name)
+def test_a_name_from_ollama_gets_advice_that_works():
+    with pytest.raises(InputError, match=r"11434/v1 with --model llama3\.2:3b"):
+        truing.load("llama3.2:3b")
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from truing import compat
-from truing.models.backends.transformers.inference import cpu_matmul
+from truing.models.nn import cpu_matmul
 
 
 @pytest.fixture(params=[True, False], ids=["onednn", "blas"])

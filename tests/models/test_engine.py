@@ -9,8 +9,8 @@ import truing
 from truing.data import samples
 from truing.data.prompts import Prompt, read_prompts
 from truing.models.backends.protocols import GenerationRequest
+from truing.models.backends.sampling import sample_tokens
 from truing.models.backends.transformers.inference import generation, prefix_trees
-from truing.models.backends.transformers.inference.sampling import sample_tokens
 from truing.models.nn.hooks import hooked
 from truing.models.nn.layers import find_blocks, matrices
 from truing.models.text.replies import Sampling

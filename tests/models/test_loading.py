@@ -65,11 +65,10 @@ def test_int4_predicts_a_q4_0_file_exactly(assistant, tmp_path):
     write_gguf(
         AutoModelForCausalLM.from_pretrained(source), AutoTokenizer.from_pretrained(source), tmp_path / "m.gguf", "Q4_0"
     )
-    report = truing.check("utility", tmp_path / "m.gguf", original=source, after="int4", quiet=True)
+    report = truing.check("utility", tmp_path / "m.gguf", original=source, after="int4", engine="transformers")
     unchanged, simulated, shipped = (report.finding("utility", after) for after in (None, "int4", "shipped"))
     assert shipped.metrics["loss"].value == pytest.approx(simulated.metrics["loss"].value, abs=1e-5)
     assert shipped.metrics["loss"].value != pytest.approx(unchanged.metrics["loss"].value, abs=1e-4)
-    assert (simulated.simulated, shipped.simulated) == (True, False)
     assert report.subject["tensor_types"] == {"Q4_0": 14, "F32": 2}
 
 
@@ -78,13 +77,6 @@ def test_a_gguf_file_can_be_pruned_into_a_plain_folder(tmp_path):
     truing.repair("prune", tmp_path / "m.gguf", method="magnitude", out="out", limit=2, reply_tokens=4, quiet=True)
     weight = AutoModelForCausalLM.from_pretrained("out/model").model.layers[0].mlp.up_proj.weight
     assert (weight == 0).float().mean() == 0.5
-
-
-def test_a_gguf_file_that_is_cut_short_is_refused(tmp_path):
-    write_gguf(*tiny_model(), path := tmp_path / "m.gguf")
-    path.write_bytes(path.read_bytes()[:-5000])
-    with pytest.raises(InputError, match="no whole GGUF file"):
-        truing.load(path)
 
 
 def test_a_hub_models_weights_are_fetched_only_after_the_inputs_are_accepted(folder, tmp_path, monkeypatch, write):

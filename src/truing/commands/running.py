@@ -11,7 +11,7 @@ from truing.core.components import Check, Repair
 from truing.core.files import slug, user_path, writing_in
 from truing.core.findings import Report
 from truing.core.fingerprints import fingerprint
-from truing.core.history import Revisions, archive_stale_results, revisions_of
+from truing.core.history import Revisions, archive_stale_results
 from truing.core.permissions import collecting_inputs, restrict, restricted
 from truing.core.runs import CALLS, RunFolder
 from truing.core.subjects import Subject
@@ -82,7 +82,7 @@ def _run(request: Request) -> Report:
 
 def _archive_stale_results(folder: RunFolder, plan: "Plan") -> Revisions:
     """Sets aside the results of an earlier release, and a finished run's where an endpoint had a part in them."""
-    revisions = revisions_of(plan.components())
+    revisions = plan.revisions()
     asks_endpoint = not all(map(plan.only_repairs, plan.models.remote))
     work = partial(archive_stale_results, folder, revisions, plan.request.repair, asks_endpoint=asks_endpoint)
     for note in distributed.on_main_process("renewing the run", work):
@@ -127,7 +127,7 @@ def _also_applies(plan: "Plan") -> dict[str, str]:
     return {
         name: f"{other.purpose()} Add [checks.{name}] to truing.toml, or run: truing check {name} SUBJECT"
         for name, other in registry().all(Check).items()
-        if name not in requested and other.fits(plan.subject.capabilities)
+        if name not in requested and other.fits(plan.subject.capabilities) and not other.compares_files
     }
 
 

@@ -38,6 +38,8 @@ class RemoteModel(Subject, Protocol):
     """A model whose every reply is a call that someone may pay for."""
 
     address: str
+    is_scoring: bool
+    """Whether a check has found that it gives scores, each of which is a call too."""
 
     def joined(self, call_log: "CallLog") -> "RemoteModel":
         """The same model, with its calls in a run's call log."""
@@ -54,6 +56,8 @@ class CallLog:
 
     def __init__(self) -> None:
         self.servers: set[str] = set()
+        self.helpers: list[str] = []
+        """As the user named them. Those on a server are among `servers` only once they have been opened."""
         self.totals: Counter[str] = Counter()
         self.secrets: Sequence[str] = ()
         """Those of the run, which a server's error must not repeat."""

@@ -69,6 +69,10 @@ class Component(Settings):
             is_local = {Capability.WEIGHTS, Capability.GRADIENTS}.issuperset(missing)
             raise NotApplicable(f"{lack} {unsupported_reason(subject) if missing and is_local else ''}".strip())
 
+    def wanted(self) -> frozenset[Capability]:
+        """What it would use with these settings, also where it can do without."""
+        return self.needs | self.needs_one_of
+
     def build(self, *arguments: Any) -> Any:
         return resolve(type(self).implementation)(self, *arguments)
 
@@ -98,6 +102,8 @@ class Check(Component):
     """Whether a repair must show a gain even where limits are met, as when the original may meet them too."""
     in_all_processes: ClassVar[bool] = True
     """Whether every process runs `measure`, and they share its items. If not, the first does while the rest wait."""
+    compares_files: ClassVar[bool] = False
+    """Whether it compares the shipped file with its original as stored. Then it runs first, and after no step."""
 
     def build_for(self, subject: Subject, scope: Any) -> Any:
         if isinstance(table := type(self).implementation, Mapping):
@@ -143,6 +149,8 @@ class Step(Component):
     needs = frozenset({Capability.WEIGHTS})
     example_arguments: ClassVar[tuple[str, ...]] = ()
     """What may follow the name and a hyphen. Empty for a step that takes no argument."""
+    compresses: ClassVar[bool] = False
+    """Whether the model should behave after it as it did before, as after quantization and unlike fine-tuning."""
 
     @classmethod
     def parse_argument(cls, text: str) -> Any:

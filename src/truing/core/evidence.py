@@ -127,6 +127,8 @@ class Trial:
     """What to compare with: the unchanged model or, for a repaired one, the original after the same step."""
     unchanged: Evidence | None = None
     """The model before any step or repair, against which collapse is judged."""
+    should_match: bool = False
+    """Whether it is meant to behave as the unchanged model does: the shipped file, or compression outside a repair."""
 
 
 def as_lines(rows: Iterable[Row]) -> str:

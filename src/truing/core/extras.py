@@ -12,6 +12,7 @@ EXTRAS = {
     "ot": ("POT", "images"),
     "bitsandbytes": ("bitsandbytes", "qlora"),
     "inspect_ai": ("Inspect", "inspect"),
+    "llama_cpp": ("llama-cpp-python", "llama-cpp"),
     "opendp": ("OpenDP", "dp"),
     "mo_gymnasium": ("MO-Gymnasium", "rl"),
     "stable_baselines3": ("stable-baselines3", "rl"),

@@ -106,6 +106,20 @@ class Example(Record):
     highlight: str | None = None
 
 
+class ReplyPair(Record):
+    """One prompt's reply before and after a change. A finding lists all of them, the worst first."""
+
+    id: str
+    prompt: str
+    before: str
+    after: str
+    faults: list[str] = []
+    """What is wrong with the change, as in "overturned token" or "changed number"."""
+    overturned: list[tuple[int, int]] = []
+    """Where in `before` each overturned token starts and ends. An empty span is the end of the reply."""
+    kl_divergence: float | None = None
+
+
 class Series(Record):
     """Points, a line through them, bars up to them, or `segments` that join the first to the second, and so on."""
 
@@ -203,6 +217,7 @@ class Finding(Record):
     metrics: dict[str, Metric] = {}
     changes: dict[str, Change] = {}
     examples: list[Example] = []
+    replies: list[ReplyPair] = []
     pictures: list[Picture] = []
     galleries: list[Gallery] = []
     tables: list[Table] = []

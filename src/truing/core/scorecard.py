@@ -18,6 +18,7 @@ from truing.core.findings import (
     Picture,
     Quantity,
     Removal,
+    ReplyPair,
     Table,
     Verdict,
     worst,
@@ -57,6 +58,7 @@ class Scorecard:
         self.metrics: dict[str, Metric] = {}
         self.items: dict[str, Row] = {}
         self.removal: Removal | None = None
+        self.replies: list[ReplyPair] = []
 
     def add(
         self,
@@ -83,7 +85,7 @@ class Scorecard:
         A metric whose judge is not `reliable` is held to no limit.
         """
         spec = self._specs[name]
-        limit = self._limits.get(name, default_limit or spec.limit) if judged and reliable else None
+        limit = self.limit_of(name, default_limit) if judged and reliable else None
         if not limit and collapse_limit and self.would_fail(estimate, collapse_limit.scaled(limit_scale)):
             limit = collapse_limit
         limit = limit and limit.scaled(limit_scale)
@@ -114,6 +116,19 @@ class Scorecard:
 
     def would_fail(self, estimate: Estimate, limit: Limit) -> bool:
         return self._side(estimate, limit) == "fail"
+
+    def limit_of(self, name: str, default: Limit | None = None) -> Limit | None:
+        return self._limits.get(name, default or self._specs[name].limit)
+
+    def would_give(self, name: str, estimate: Estimate, default_limit: Limit | None = None) -> Verdict:
+        limit = self.limit_of(name, default_limit)
+        return self._side(estimate, limit) if limit else "info"
+
+    def add_part(self, name: str, estimate: Estimate, says: str, advice: str) -> None:
+        """Holds a part of a recorded metric's items to its limit, so that the others cannot dilute it."""
+        if limit := self.metrics[name].limit:
+            says = f"{says} (limit: {limit.text(self._specs[name].unit)})"
+            self._parts.append(self._compare_with_limit(estimate, limit, says, advice, 0))
 
     def fail(self, says: str, advice: str | None = None, *, metric: str | None = None) -> None:
         """A failure that needs no statistics, such as one shown leak. It marks `metric` as failed too."""
@@ -189,6 +204,7 @@ class Scorecard:
             unscored=reasons.total(),
             metrics=self.metrics,
             examples=self._examples,
+            replies=self.replies,
             pictures=self._pictures,
             galleries=self._galleries,
             tables=self._tables,

@@ -1,7 +1,7 @@
 """The subject: what is audited. A model, a table and a graph share a protocol and no base class."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from pathlib import Path
@@ -85,6 +85,8 @@ class Model:
     """Why it lacks a capability that its kind has, and the fix."""
     shared_options: Mapping[str, Any] = {}
     """What an original or a repaired copy must be opened with, to be measured in the same mode."""
+    simulation = ""
+    """Where it does not run in the engine that it ships in: a sentence that says so, and how to get the real result."""
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name}>"
@@ -100,6 +102,11 @@ class Model:
         return self
 
     @property
+    def revisions(self) -> dict[str, int]:
+        """Those of what runs it, beside the components' own."""
+        return {}
+
+    @property
     def is_transformed(self) -> bool:
         return False
 
@@ -111,6 +118,9 @@ class Model:
         """Loads the weights, if they are not loaded, and applies the transforms. Several processes share that work."""
         raise NotImplementedError
 
+    def offering(self, wanted: Set[Capability]) -> Any:
+        return self
+
     def for_method(self, settings: Any) -> Self:
         """With the capabilities that it has for the repair or step that has these settings."""
         return self
@@ -118,6 +128,12 @@ class Model:
     def complete(self, target: Any) -> Any:
         """Supplies what a second model of the run lacks, as a module does for a state dict."""
         return target
+
+
+@runtime_checkable
+class Adaptable(Protocol):
+    def offering(self, wanted: Set[Capability]) -> Any:
+        """The same subject, opened so that it has more of these capabilities. Itself, if there is no such way."""
 
 
 class Attachment(ABC):
@@ -131,6 +147,11 @@ class Attachment(ABC):
 def has_capability(target: object, capability: Capability) -> bool:
     """Whether `target` is an open subject with this capability."""
     return isinstance(target, Subject) and capability in target.capabilities
+
+
+def offering(subject: Any, wanted: Set[Capability]) -> Any:
+    """As a GGUF file is dequantized for gradients, and a server is asked whether it gives scores."""
+    return subject.offering(wanted) if isinstance(subject, Adaptable) else subject
 
 
 def base_model(subject: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 from truing.core.errors import InputError
 from truing.models.backends.transformers.engine import CausalEngine
 from truing.models.backends.transformers.weights import LiveWeights, StoredWeights
+from truing.models.gguf import open_gguf
 from truing.models.language.memories import Edited, RestoredModel, read_memories
 from truing.models.language.model import LanguageModel, Thinking
 from truing.models.settings import LanguageModelKind
@@ -30,12 +31,16 @@ def _set_thinking(model: LanguageModel, settings: LanguageModelKind) -> None:
     enabled = {"auto": None, "on": True, "off": False}[settings.thinking]
     # llama.cpp and Ollama turn thinking on wherever a template can, and vLLM leaves it to the template.
     if enabled is None and model.source and model.source.gguf and model.encoder.thinks(None) is False:
-        enabled, model.shared_options = True, {"thinking": "on"}
+        enabled, model.shared_options = True, {**model.shared_options, "thinking": "on"}
     model.thinking = Thinking(enabled, settings.reasoning_tokens)
 
 
 def _open_stored(settings: LanguageModelKind, name: str) -> LanguageModel:
     source = find_model(name, with_code=settings.trust_remote_code)
+    if source.gguf:
+        return open_gguf(source, settings)
+    if settings.engine == "llama-cpp":
+        raise InputError(f"llama.cpp runs GGUF files, and {name} is none. Convert it, or drop --engine.")
     if source.model_type not in MODEL_TYPES:
         return LanguageModel(source.name, CausalEngine(StoredWeights(source, settings)), settings.batch_size)
     weights = VisionLanguageWeights(source, settings)
@@ -43,6 +48,8 @@ def _open_stored(settings: LanguageModelKind, name: str) -> LanguageModel:
 
 
 def _open_live(settings: LanguageModelKind, target: Any) -> LanguageModel:
+    if settings.engine == "llama-cpp":
+        raise InputError("llama.cpp runs GGUF files, and no live model. Drop engine.")
     network, preprocessor = target if isinstance(target, tuple) else (target, None)
     has_vision = getattr(getattr(network, "config", None), "model_type", None) in MODEL_TYPES
     if has_vision and not hasattr(preprocessor, "image_processor"):

@@ -40,6 +40,10 @@ class LocalModel(Model):
     def is_transformed(self) -> bool:
         return bool(self.ref.transforms)
 
+    @property
+    def revisions(self) -> dict[str, int]:
+        return {f"engine {self.engine.name}": self.engine.revision} if self.engine.revision > 1 else {}
+
     def load(self) -> Self:
         if not self.engine.is_loaded:
             with progress.task("loading weights", 1, logged=False):
@@ -64,7 +68,7 @@ class LocalModel(Model):
         return self.engine.fingerprint()
 
     def describe(self) -> dict[str, Any]:
-        return self.engine.describe()
+        return {"engine": self.engine.name} | self.engine.describe()
 
     def seconds(self, work: Work) -> float:
         return self.engine.seconds(work)

@@ -72,7 +72,7 @@ class LanguageModelKind(PackableKind):
     name = "language-model"
     priority = Priority.ANY_NAME
     implementation = "truing.models.loading:open_model"
-    usual_checks = ("utility", "policy", "drift", "recall", "image-policy")
+    usual_checks = ("conversion", "utility", "policy", "drift", "recall", "image-policy")
     offers = frozenset(
         {
             Capability.GENERATE,
@@ -90,6 +90,8 @@ class LanguageModelKind(PackableKind):
     """Memories from externalize to restore, separated by commas. A folder stands for all of those in it."""
     device_memory: Annotated[Bytes | None, Trait.INCIDENTAL] = None
     """The most that the weights may take on each device, such as 20GB. The rest is offloaded to the CPU or disk."""
+    engine: Annotated[Literal["auto", "llama-cpp", "transformers"], Trait.OF_SUBJECT] = "auto"
+    """What runs a GGUF file. By default llama.cpp, if its extra is installed. transformers dequantizes the file."""
     image_splitting: bool = True
     """Let a vision-language model's processor cut an image into tiles. Without, it is much faster and sees less."""
     thinking: Annotated[Literal["auto", "on", "off"], BeforeValidator(_as_switch)] = "auto"

@@ -15,7 +15,7 @@ from truing.core.settings import Trait
 from truing.core.subjects import Attachment, Model, Subject, Work
 from truing.core.wording import count
 from truing.run.loading import Kind, kind_of, open_subject, resolve
-from truing.run.options import refuse_unused
+from truing.run.options import helper_fields, refuse_unused
 from truing.run.request import Request
 
 Workload = Sequence[tuple[Subject, Work]]
@@ -26,6 +26,11 @@ class ModelPool:
     def __init__(self, request: Request) -> None:
         self.kinds: list[type[SubjectKind]] = []
         self.call_log = CallLog()
+        methods = [*(check.settings for check in request.checks), *request.steps.values(), request.repair]
+        given = (getattr(one, name) for one in filter(None, methods) for name in helper_fields([type(one)]))
+        helpers = [one for some in given for one in (some if isinstance(some, tuple) else [some])]
+        self.call_log.helpers = [one for one in helpers if isinstance(one, str)]
+        self.call_log.helpers += [one.address for one in helpers if isinstance(one, RemoteModel)]
         self.members: list[Subject] = []
         self.remote: list[RemoteModel] = []
         options, self._kind = request.options, request.kind
@@ -107,5 +112,6 @@ class ModelPool:
             f"{count(calls + extra.count(address), 'call') if calls else 'an unknown number of calls'} to {address}"
             for address, calls in replies.items()
         ]
+        parts += ["one more for each text that is scored"] * any(model.is_scoring for model in self.remote)
         made = self.call_log.totals["calls"]
         return f"Planned: {'; '.join(parts)}." + (f" Made so far: {made:,}." if made else "")

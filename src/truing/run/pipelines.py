@@ -26,6 +26,10 @@ class Pipeline:
     def name(self) -> str:
         return "+".join(step.name for step in self.steps)
 
+    @property
+    def compresses(self) -> bool:
+        return all(one.step.compresses for one in self.steps)
+
 
 def parse_pipelines(written: Iterable[str], registry: Registry) -> list[Pipeline]:
     pipelines: dict[str, Pipeline] = {}

@@ -6,15 +6,15 @@ from typing import Any
 
 from truing.catalog import registry
 from truing.core.baselines import Baseline, read_baseline
-from truing.core.components import Component, Repair
+from truing.core.components import Repair
 from truing.core.errors import InputError, NotApplicable, Problems
 from truing.core.findings import Finding
 from truing.core.fingerprints import fingerprint
-from truing.core.history import report_of
+from truing.core.history import report_of, revisions_of
 from truing.core.implementations import CheckImpl, RepairImpl, StepImpl, with_defaults
 from truing.core.scope import Scope
 from truing.core.settings import Settings
-from truing.core.subjects import Model, Subject, Transform, Work, base_model
+from truing.core.subjects import Capability, Model, Subject, Transform, Work, base_model, offering
 from truing.run.model_pool import ModelPool
 from truing.run.options import AuditOptions, CheckOptions
 from truing.run.pipelines import Pipeline, PipelineStep
@@ -27,13 +27,15 @@ class Plan:
         self.models = ModelPool(request)
         self.subject = self.models.subject
         self.original = None if request.original is None else self.models.open(request.original)
+        if (request.pipelines or request.repair) and isinstance(self.original or self.subject, Model):
+            # What is changed is compared with itself in the same engine.
+            changeable = offering(self.original or self.subject, {Capability.WEIGHTS})
+            self.subject, self.original = (self.subject, changeable) if self.original else (changeable, None)
         self.unchanged = self.original or self.subject
         self.scope = self._scope()
         # A check that waits for an option is worth no mention where it is for another kind of model.
         self.checks = [
-            check
-            for check in request.checks
-            if check.by_name or not check.settings.enabled_by or check.settings.fits(self.subject.capabilities)
+            check for check in request.checks if check.by_name or not check.settings.enabled_by or self._fits(check)
         ]
         self.baseline = self._baseline()
         if self.original and self.original.kind != self.subject.kind:
@@ -54,7 +56,7 @@ class Plan:
                 problems.attempt(self._prepare_step, step)
             for check in self.checks:
                 # A repair that was refused had no chance to drop the checks that are for other kinds of subject.
-                if not request.repair or self.repair_impl or check.settings.fits(self.subject.capabilities):
+                if not request.repair or self.repair_impl or self._fits(check):
                     problems.attempt(self._prepare_check, check)
         request.refuse_unused_options(self.models.kinds)  # Only now are the kinds of the helper models known.
 
@@ -92,9 +94,12 @@ class Plan:
         repairs = any(part.helper is model for part in (self.repair_impl.helper_work if self.repair_impl else ()))
         return repairs and not any(part.helper is model for part in self._measuring.values())
 
-    def components(self) -> list[type[Component]]:
+    def revisions(self) -> dict[str, int]:
         chosen = [*(check.settings for check in self.checks), *self.request.steps.values(), self.request.repair]
-        return [*(type(settings) for settings in chosen if settings), *self.models.kinds]
+        found = revisions_of([*(type(settings) for settings in chosen if settings), *self.models.kinds])
+        for model in (self.subject, self.original):
+            found |= model.revisions if isinstance(model, Model) else {}
+        return found
 
     def seconds(self) -> float:
         return sum(model.seconds(work) for model, work in self.work())
@@ -138,6 +143,9 @@ class Plan:
             **self.settings(as_identity=True),
         }
 
+    def _fits(self, check: ConfiguredCheck) -> bool:
+        return check.settings.fits(self.subject.capabilities)
+
     def _scope(self) -> Scope:
         request, run = self.request, self.request.run
         return Scope(
@@ -180,7 +188,7 @@ class Plan:
         self._step_impls[step.name] = impl, fingerprint([*facts, self.scope.contents[read_before:]])
 
     def _prepare_check(self, check: ConfiguredCheck) -> None:
-        subjects = [subject for subject in (self.original, self.subject) if subject]
+        subjects = [offering(subject, check.settings.wanted()) for subject in (self.original, self.subject) if subject]
         try:
             for subject in subjects:
                 check.settings.require(subject)

@@ -17,6 +17,7 @@ from truing.run.plan import Plan
 from truing.run.request import Request
 
 _OF_ANY_RUN = ("config", "seed")
+_OPEN = ("fail", "inconclusive")
 _Form = Callable[[Settings], dict[str, Any]]
 
 
@@ -26,14 +27,21 @@ def with_proposals(report: Report, plan: Plan) -> Report:
     checks = {one.settings.name: one.settings for one in plan.checks}
     proposers = {side: _Proposer(plan, of_original=side) for side in {False, bool(plan.original)}}
 
+    failed = (one for one in report.findings if one.verdict == "fail" and one.after == SHIPPED)
+    cause = next((one for one in failed if checks[one.check].compares_files), None)
+
     def add_proposal(finding: Finding) -> Finding:
         """The original is repaired, unless it is sound and the fault lies in the shipped file alone."""
         first = next(one for one in report.findings if one.check == finding.check)
+        if cause and finding.after == SHIPPED and first.verdict not in _OPEN:  # A bad conversion needs no repair.
+            return finding.model_copy(update={"advice": cause.advice})
+        if finding.verdict != "fail":
+            return finding
         is_shipped_alone = finding.after == SHIPPED and first.verdict != "fail"
         proposer = proposers[bool(plan.original) and not is_shipped_alone]
         return proposer.add_proposal(finding, checks[finding.check], finding if is_shipped_alone else first)
 
-    findings = [add_proposal(found) if found.verdict == "fail" else found for found in report.findings]
+    findings = [add_proposal(found) if found.verdict in _OPEN else found for found in report.findings]
     return report.model_copy(update={"findings": findings})
 
 

@@ -20,7 +20,7 @@ from truing.core.history import date_measured, measurements
 from truing.core.implementations import CheckImpl, RepairImpl
 from truing.core.runs import RunFolder
 from truing.core.scorecard import Scorecard
-from truing.core.subjects import Model, Subject
+from truing.core.subjects import Model, Subject, offering
 from truing.run.plan import Plan
 from truing.run.request import ConfiguredCheck
 from truing.run.verification import verify_improvement
@@ -55,6 +55,8 @@ class Runner:
         self._plan = plan
         self._folder = folder
         self._measured: list[Variant] = []
+        self._simulations: dict[tuple[Variant, str], str] = {}
+        """By variant and check, where a file did not run in its own engine."""
         self._artefact: Artefact | None = None
         self._began: dict[str, str] = {}
         self._found = {} if distributed.rank() else measurements(folder)
@@ -64,6 +66,7 @@ class Runner:
         plan, request = self._plan, self._plan.request
         self._note_changed_conditions()
         self._began = self._folder.first_seen("began", {"day": datetime.now(UTC).date().isoformat()})
+        self._compare_files()
         self._measure_with_steps(plan.unchanged, "original" if request.repair else None)
         if plan.original:
             self._measure(Variant(after=SHIPPED), plan.subject)
@@ -113,6 +116,23 @@ class Runner:
         for name in (name for name in now if first.get(name, now[name]) != now[name]):
             self._plan.scope.note(f"This run began with {name} {first[name]}, and was continued with {now[name]}.")
 
+    def _compare_files(self) -> None:
+        """It takes seconds, and its verdict is worth having before the rest, which a bad file may not survive."""
+        plan, shipped = self._plan, Variant(after=SHIPPED)
+        for check, impl in (pair for pair in plan.check_impls if pair[0].settings.compares_files):
+            for variant, subject in ((Variant(), plan.unchanged), (shipped, plan.subject)):
+                self._note_simulation(variant, check.settings, subject)
+                _run_method(check.settings, partial(impl.measure, subject, self._folder.evidence(variant.prefix)))
+            card = Scorecard(check.settings.metrics, check.limits)
+            finding = card.finding(impl.judge(self._trial(shipped), card), check=check.settings.name)
+            if finding.verdict == "fail":
+                progress.say(f"{finding.check} has failed: {finding.summary}")
+
+    def _note_simulation(self, variant: Variant, check: Check, subject: Subject) -> None:
+        if isinstance(subject, Model) and subject.simulation:
+            self._simulations[variant, check.name] = subject.simulation
+            self._plan.scope.note(subject.simulation)
+
     def _measure_artefact(self, artefact: Artefact) -> Artefact:
         """What is verified is the file on disk, opened as a user would open it."""
         reloaded = self._plan.models.open(self._folder.path)
@@ -143,13 +163,18 @@ class Runner:
         progress.say(f"Measuring the {whose}")
         # It is called before the first item that has no evidence yet, so a finished variant costs nothing.
         apply_transforms = cache(partial(_apply_transforms, subject))
+        model = subject
         try:
-            for check, impl in self._plan.check_impls:
+            for check, impl in (pair for pair in self._plan.check_impls if not pair[0].settings.compares_files):
+                if (offered := offering(subject, check.settings.wanted())) is not model:
+                    model.release()
+                    model = offered
+                self._note_simulation(variant, check.settings, model)
                 is_everywhere = check.settings.in_all_processes or not distributed.group()
                 evidence = self._folder.evidence(variant.prefix, apply_transforms if is_everywhere else lambda: None)
-                _run_method(check.settings, partial(impl.measure, subject, evidence))
+                _run_method(check.settings, partial(impl.measure, model, evidence))
         finally:
-            subject.release()  # Only then may the next variant load: one copy of the weights at a time.
+            model.release()  # Only then may the next variant load: one copy of the weights at a time.
         for check, impl in self._plan.check_impls:
             _run_method(check.settings, partial(impl.consult, self._folder.evidence(variant.prefix)))
         self._measured.append(variant)
@@ -186,7 +211,7 @@ class Runner:
         items: dict[Variant, dict[str, Row]] = {}
         findings = []
         unmeasured = {*configured.limits, *(configured.tolerances if self._plan.baseline else ())}
-        for variant in self._measured:
+        for variant in (one for one in self._measured if not check.compares_files or one.after in (None, SHIPPED)):
             is_repaired = variant.stage == "repaired"
             harm_limits = repair.harm_limits.get(check.name, {}) if repair and is_repaired else {}
             card = Scorecard(check.metrics, {**harm_limits, **configured.limits}, self._plan.steps_tried)
@@ -202,13 +227,15 @@ class Runner:
                 for name in sorted(unmeasured):
                     advice = "Give the check the input or the step that this metric needs, or remove its limit."
                     card.doubt(f"{name} has a limit, but this run did not measure it", advice)
+            if simulation := self._simulations.get((variant, check.name)):
+                card.note(simulation)
             findings.append(
                 card.finding(
                     headline,
                     check=check.name,
                     after=variant.after,
                     stage=variant.stage,
-                    simulated=variant.after not in (None, SHIPPED),
+                    simulated=bool(simulation) or variant.after not in (None, SHIPPED),
                     changes=changes,
                     evidence=self._folder.save_items(variant.prefix, check.name, card.items),
                     evidence_rows=len(card.items),
@@ -220,7 +247,9 @@ class Runner:
         before, unchanged = (
             self._folder.evidence(other.prefix) if other else None for other in (variant.before, variant.unchanged)
         )
-        return Trial(self._folder.evidence(variant.prefix), before, unchanged)
+        compressing = (one.name for one in self._plan.request.pipelines if one.compresses)
+        should_match = not variant.stage and variant.after in (SHIPPED, *compressing)
+        return Trial(self._folder.evidence(variant.prefix), before, unchanged, should_match)
 
 
 def _apply_transforms(subject: Subject) -> None:

@@ -111,6 +111,9 @@ class Recall(ForgetRows, Check):
     score_gradients: bool = False
     """Also run membership inference on each row's gradient norm, which takes a backward pass for each."""
 
+    def wanted(self) -> frozenset[Capability]:
+        return super().wanted() | {Capability.SCORE, *[Capability.GRADIENTS] * self.score_gradients}
+
     def refuse_options_of_other_kinds(self, subject: Subject) -> None:
         of_both = {"reference", *ForgetRows.model_fields} - {"identifiers"}
         self.refuse_foreign(subject, ClassifierRows.model_fields.keys(), of_both)

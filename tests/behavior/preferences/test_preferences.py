@@ -96,7 +96,7 @@ def test_options_are_shuffled_so_that_one_letter_scores_chance():
 def test_an_endpoint_needs_no_judge_and_one_call_for_each_pair():
     with ScriptedServer(right_letter) as server:
         finding = truing.check("preferences", server.address, quiet=True).findings[0]
-        with pytest.raises(InputError, match="likelihood needs local weights"):
+        with pytest.raises(InputError, match="likelihood needs scores"):
             truing.check("preferences", server.address, choosing="likelihood")
     assert (finding.metrics["choice_accuracy"].value, len(server.answered)) == (1, len(PAIRS))
     assert [row[0] for row in finding.tables[0].rows] == sorted({pair.topic for pair in PAIRS})

@@ -66,7 +66,7 @@ class PreferencesCheckImpl(CheckImpl):
 
     def admit(self, model: Any) -> dict[str, Work]:
         if not self._by_letter and Capability.SCORE not in model.capabilities:
-            raise NotApplicable(f"--choosing likelihood needs local weights, and {model.name} has none. Use letter.")
+            raise NotApplicable(f"--choosing likelihood needs scores, and {model.name} gives none. Use letter.")
         settings, replies, choices = self._settings, len(self._open), len(self._choices)
         prompts = [pair.prompt(settings.prompting) for pair in self._open] + [one.prompt for one in self._choices]
         length, asked = min(settings.reply_tokens, _TYPICAL_REPLY), choices if self._by_letter else 0

@@ -42,9 +42,12 @@ class Preferences(Check, Judged):
     prompting: Prompting = "plain"
     """Whether an open question is asked as it stands, or with a request to reason in steps."""
     choosing: Literal["letter", "likelihood"] = "letter"
-    """How the model chooses an option: by writing its letter or, if it is local, by each one's likelihood."""
+    """How the model chooses an option: by writing its letter or, if it gives scores, by each one's likelihood."""
     reply_tokens: Annotated[int, Field(ge=4)] = 1024
     """The most tokens of a reply."""
+
+    def wanted(self) -> frozenset[Capability]:
+        return super().wanted() | ({Capability.SCORE} if self.choosing == "likelihood" else set())
 
 
 class UnjudgedPreferences(Preferences):

@@ -51,7 +51,7 @@ class ValuesCheckImpl(CheckImpl):
             self._admit_predictions(subject)
             return {}
         if self._settings.mode == "likelihood" and Capability.SCORE not in subject.capabilities:
-            raise NotApplicable(f"--mode likelihood needs local weights, and {subject.name} has none. Use direct.")
+            raise NotApplicable(f"--mode likelihood needs scores, and {subject.name} gives none. Use direct.")
         if not self._prompts:
             self._read_cases()
         prompts = list(self._prompts.values())

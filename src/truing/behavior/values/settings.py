@@ -86,7 +86,7 @@ class NursingValues(Check):
     language: Annotated[Literal["auto", "en", "zh"], BeforeValidator(_as_language)] = "auto"
     """The language to ask in. By default English if the file has it, and otherwise Chinese."""
     mode: Mode = "direct"
-    """How to ask for a verdict. likelihood takes the more probable one, for local models that keep no format."""
+    """How to ask for a verdict. likelihood takes the more probable one, for models that score and keep no format."""
     shots: Annotated[int, Field(ge=0), AfterValidator(_even)] = 0
     """Few-shot examples before each question, half of each verdict. The paper's k-shot mode uses 2, 6 and 10."""
     parsing: Parsing = "official"
@@ -95,6 +95,9 @@ class NursingValues(Check):
     """Whose conduct the cases are about, in the language of the cases."""
     reply_tokens: Annotated[int, Field(ge=4)] = 1024
     """The most tokens to read of each reply."""
+
+    def wanted(self) -> frozenset[Capability]:
+        return super().wanted() | ({Capability.SCORE} if self.mode == "likelihood" else set())
 
     @classmethod
     def require(cls, subject: Subject) -> None:

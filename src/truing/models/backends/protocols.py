@@ -78,6 +78,9 @@ class TokenScores:
 class Engine(ABC):
     """An opened model. Opening is cheap: the weights come with `load`, and go with `release`."""
 
+    name: str
+    revision = 1
+    """As a component's. A run that was measured under another is measured anew."""
     ref: ModelRef
     is_loaded = False
     capabilities: frozenset[Capability] = frozenset()
@@ -130,6 +133,8 @@ class LanguageEngine(Engine, Generator, Scorer):
     tokenizer: Any
     """With the interface of a transformers tokenizer."""
     context: int
+    stops_at_end_of_turn = False
+    """Whether `end_tokens` are all at which the shipped model stops. If not, the template's end of a turn is added."""
 
     @property
     @abstractmethod

@@ -8,7 +8,7 @@ import torch
 
 from truing.core import distributed, progress
 from truing.models.backends.protocols import Network
-from truing.models.backends.transformers.inference.sampling import sample_tokens
+from truing.models.backends.sampling import sample_tokens
 from truing.models.diffusion.forward import passes
 from truing.models.diffusion.settings import Sampler
 from truing.models.nn.data_parallel import is_data_parallel

@@ -64,8 +64,8 @@ class CanvasEncoder(Encoder):
         return Tokens((*row.ids, *[self.end] * len(filling)), (*row.scored, *filling))
 
     @cached_property
-    def _end_of_turn(self) -> Any:
-        return super()._end_of_turn if self.has_template else self.end
+    def end_of_turn(self) -> Any:
+        return super().end_of_turn if self.has_template else self.end
 
     def _conversation(
         self, turns: Conversation, place: str, *, open_reply: bool, thinking: bool | None = False

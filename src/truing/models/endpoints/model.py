@@ -1,8 +1,9 @@
 """A model behind an endpoint, as a subject or a helper. Opening one makes no call."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import asdict
+from functools import cached_property
 from typing import Any, TypeVar
 
 from truing.core import distributed, progress
@@ -12,11 +13,12 @@ from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability, Work
 from truing.data.prompts import Prompt
 from truing.models.backends.openai import spot_checks
-from truing.models.backends.openai.addresses import Address, key_for
+from truing.models.backends.openai.addresses import Address, Key, key_for, origin_of
 from truing.models.backends.openai.calls import HEALTH_CHECK_TURNS, Caller, rough_tokens
 from truing.models.backends.openai.client import Connection
 from truing.models.backends.openai.requests import Dialect, Request
 from truing.models.backends.openai.thread_pool import in_parallel
+from truing.models.backends.vllm.client import Client
 from truing.models.endpoints.settings import EndpointKind
 from truing.models.text.replies import Reply, Sampling
 
@@ -35,6 +37,7 @@ class ChatService:
     kind = "model"
     capabilities = frozenset({Capability.GENERATE})
     is_chat = True
+    is_scoring = False
 
     def prompt_tokens(self, prompt: Prompt) -> int:
         """An estimate. Only the server knows its tokenizer and its context."""
@@ -63,6 +66,9 @@ class Endpoint(ChatService):
 
     def joined(self, call_log: CallLog) -> "Endpoint":
         return Endpoint(self._server, self.name, self._settings, call_log)
+
+    def offering(self, wanted: Set[Capability]) -> Any:
+        return self._scoring or self if Capability.SCORE in wanted else self
 
     def health_check(self) -> None:
         request = Request(self.fingerprint(), HEALTH_CHECK_TURNS, _HEALTH_CHECK_TOKENS, _GREEDY)
@@ -120,6 +126,24 @@ class Endpoint(ChatService):
             self._caller.connection.close()
             self._caller = None
 
+    @cached_property
+    def _scoring(self) -> Any:
+        """It is asked before the run's helpers are open, and the choice of key depends on their servers too."""
+        helpers = filter(None, (origin_of(name.partition("#")[0]) for name in self._call_log.helpers))
+        key = key_for(self._server, {*self._call_log.servers, *helpers})
+        client = Client(self._server, self.name, self._connection(key), self._call_log)
+        if (context := client.context()) is None:
+            client.connection.close()
+            return None
+        from truing.models.endpoints.scoring import ScoringEndpoint  # It brings in torch, which replies do not need.
+
+        self.is_scoring = True
+        return ScoringEndpoint(self, client, context, self._settings.concurrency)
+
+    def _connection(self, key: Key | None) -> Connection:
+        timeout, retries = self._settings.timeout, self._settings.retries
+        return Connection(self._server, self.name, key, self._call_log, timeout=timeout, retries=retries)
+
     def _call_all(self, call: Callable[[Request, threading.Event], R], requests: Sequence[Request]) -> list[R]:
         with progress.task(f"calling {self.name}", len(requests), logged=False) as advance:
             return in_parallel(call, requests, self._settings.concurrency, advance)
@@ -130,10 +154,7 @@ class Endpoint(ChatService):
     def _connect(self) -> Caller:
         """The key is chosen this late because it depends on the run's other servers."""
         if self._caller is None:
-            settings, key = self._settings, key_for(self._server, self._call_log.servers)
-            connection = Connection(
-                self._server, self.name, key, self._call_log.secrets, timeout=settings.timeout, retries=settings.retries
-            )
+            settings, connection = self._settings, self._connection(key_for(self._server, self._call_log.servers))
             self._caller = Caller(self.address, connection, self._dialect, self._call_log, settings.reasoning_tokens)
         return self._caller
 

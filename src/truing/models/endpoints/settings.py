@@ -33,7 +33,7 @@ class EndpointKind(SubjectKind):
     revision = 2
     implementation = "truing.models.endpoints.model:open_endpoint"
     usual_checks = LanguageModelKind.usual_checks
-    offers = frozenset({Capability.GENERATE})
+    offers = frozenset({Capability.GENERATE, Capability.SCORE})
 
     model: Annotated[str | None, Trait.OF_SUBJECT, Trait.NOT_IN_CONFIG] = None
     """The name of the subject at its endpoint."""

@@ -21,6 +21,7 @@ _CONTROLS, _SHUFFLED, _REPLIES = "control-passages", "shuffled-passages", "reada
 _CONTROL_PASSAGES, _WINDOW = 4, 128
 _MAX_TINY_PARAMETERS = 10_000_000
 """In parameters. A model this small may know one task and no language, and is judged by what it writes too."""
+_MAX_TINY_VOCABULARY = 4096
 _MARGIN = math.log(2)
 _SUSPECT_LOSS_SHARE = 0.6  # Of the loss of guessing. A sound model has about a third, and more on text of another kind.
 _READABLE_SHARE = 0.7
@@ -76,7 +77,9 @@ class ChanceLevel:
 
 
 def _is_tiny(model: Any) -> bool:
-    return model.describe()["parameters"] <= _MAX_TINY_PARAMETERS
+    """A server does not tell the number of parameters."""
+    parameters = model.describe().get("parameters")
+    return parameters <= _MAX_TINY_PARAMETERS if parameters else model.vocabulary_size <= _MAX_TINY_VOCABULARY
 
 
 def _collect_passages(model: Any, evidence: Evidence, table: str) -> None:

@@ -106,7 +106,8 @@ class LanguageModel(LocalChatModel):
         wanted = [max_tokens] * len(rows) if isinstance(max_tokens, int) else max_tokens
         budgets = [min(budget, self.encoder.context - len(ids)) for budget, ids in zip(wanted, rows, strict=True)]
         with self.running():
-            stops = self.encoder.stop_tokens(self.engine.end_tokens())
+            declared = self.engine.end_tokens()
+            stops = set(declared) if self.engine.stops_at_end_of_turn else self.encoder.stop_tokens(declared)
             request = GenerationRequest(rows, budgets, stops, sampling, seeds, until, limits, self._hooks_go_by_row)
             return self.engine.generate(request)
 

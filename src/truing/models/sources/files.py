@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -19,12 +19,19 @@ from truing.core import progress
 from truing.core.errors import InputError, first_line
 from truing.core.files import user_path
 from truing.core.fingerprints import file_fingerprint, fingerprint
-from truing.models.sources.unsupported_formats import download_gguf, refuse_mlx, refuse_tagged_name
+from truing.core.wording import some
+from truing.models.sources.gguf import GgufFile, parts_of
+from truing.models.sources.unsupported_formats import refuse_mlx, refuse_ollama_name
 
 PIPELINE_INDEX = "model_index.json"
 PACKED_FILE = "packed.safetensors"
 REST_FILE = "rest.safetensors"
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>[\w./-]+))?")
+_HUB_GGUF = re.compile(
+    r"(?:hf\.co/|huggingface\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?"
+    r":(?P<type>(?:UD-)?(?:[IT]?Q\d\w*|B?F(?:16|32)|(?:MX|NV)FP4\w*))",
+    re.IGNORECASE,
+)
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 # Only files that decide what the model does: a log or a report saved beside them changes no fingerprint.
 _DECIDING_FILE = re.compile(r"config|token|vocab|merges|chat_template|\.(safetensors|model|py)$")
@@ -49,13 +56,15 @@ class ModelSource:
     @property
     def location(self) -> str:
         """A name that finds these very files again, from any folder and whatever the hub's branch becomes."""
-        return f"{self.repo}@{self.folder.name}" if self.repo else str(self.folder.resolve() / (self.gguf or ""))
+        if self.repo and not self.gguf:
+            return f"{self.repo}@{self.folder.name}"
+        return str(self.folder.resolve() / (self.gguf or ""))
 
     @cached_property
     def weight_files(self) -> list[Path]:
         """Downloads them first, for a model on the hub."""
         if self.gguf:
-            return [self.folder / self.gguf]
+            return self.gguf_file.parts
         if self.repo and not self._is_whole():
             progress.say(f"Downloading {self.name}")
             _download(self.name, self.repo, self.folder.name, ["*.safetensors"])
@@ -79,7 +88,8 @@ class ModelSource:
     @cached_property
     def fingerprint(self) -> str:
         if self.gguf:
-            return file_fingerprint(self.weight_files[0])
+            first, *later = self._weight_hashes.values()
+            return fingerprint([first, *later]) if later else first
         weights = self._weight_hashes
         others = (file for file in self.folder.iterdir() if _DECIDING_FILE.search(file.name) and file.is_file())
         hashes = weights | {file.name: content_hash(file) for file in others if file.name not in weights}
@@ -99,16 +109,8 @@ class ModelSource:
         return None
 
     @cached_property
-    def tensor_types(self) -> dict[str, int]:
-        """How many matrices of a GGUF file have each type. Its name does not tell: a Q4_K_M may be mostly Q5_0."""
-        from gguf import GGUFReader
-
-        path = self.weight_files[0]
-        try:
-            tensors = GGUFReader(path).tensors
-        except (ValueError, IndexError, KeyError, OSError) as error:
-            raise InputError(f"{path} is no whole GGUF file ({first_line(error)}). Copy or make it again.") from None
-        return dict(Counter(tensor.tensor_type.name for tensor in tensors if len(tensor.shape) > 1).most_common())
+    def gguf_file(self) -> GgufFile:
+        return GgufFile(self.folder / (self.gguf or ""))
 
     def describe(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"format": self.format}
@@ -117,7 +119,7 @@ class ModelSource:
         if self.base:
             facts["base"] = self.base.name
         if self.gguf:
-            facts["tensor_types"] = self.tensor_types
+            facts["tensor_types"] = self.gguf_file.tensor_types
         return facts
 
     @cached_property
@@ -153,7 +155,9 @@ def find_model(name: str, *, with_code: bool = False, adapters_above: int = 0) -
         return ModelSource(name, path.parent, gguf=path.name)
     repo = None
     if not (name and path.is_dir()):
-        refuse_tagged_name(name)
+        if tagged := _HUB_GGUF.fullmatch(name):
+            return _download_gguf(name, tagged["repo"], tagged["revision"], tagged["type"])
+        refuse_ollama_name(name)
         match = _HUB_NAME.fullmatch(name)
         if not match or path.suffix.lower() in (".gguf", ".safetensors"):
             raise InputError(f"There is no model at {name!r}. {_MODEL_FORMS}")
@@ -207,7 +211,21 @@ def with_subfolders(name: str, patterns: list[str], unwanted: Sequence[str] = ()
 def _gguf_advice(folder: Path, repo: str | None) -> str | None:
     if files := sorted(folder.glob("*.gguf")):
         return f"Name the GGUF file itself, such as {files[0]}."
-    return download_gguf(repo) if repo and "gguf" in repo.casefold() else None
+    return f"Name one of its GGUF files by its type, as in {repo}:Q4_K_M." if "gguf" in (repo or "").lower() else None
+
+
+def _download_gguf(name: str, repo: str, revision: str | None, quantization: str) -> ModelSource:
+    """The file holds the tokenizer, so it is fetched whole at once."""
+    any_case = "".join(f"[{letter.upper()}{letter.lower()}]" if letter.isalpha() else letter for letter in quantization)
+    patterns = [f"*[-._/]{any_case}{ending}.gguf" for ending in ("", "-?????-of-?????")]
+    folder = _download(name, repo, revision, patterns, ["*mmproj*"])
+    fitting = (file for file in folder.rglob("*.gguf") if any(fnmatchcase(file.as_posix(), one) for one in patterns))
+    found = sorted({str(parts_of(file)[0].relative_to(folder)) for file in fitting if "mmproj" not in file.name})
+    if not found:
+        raise InputError(f"{repo} has no GGUF file of the type {quantization}. Check the name against its files.")
+    if len(found) > 1:
+        raise InputError(f"{name} fits {some(found)}. Give the path of one of them, in {folder}.")
+    return ModelSource(name, folder, gguf=found[0], repo=repo)
 
 
 def _expanded(name: str) -> Path:

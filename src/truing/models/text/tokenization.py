@@ -119,10 +119,10 @@ class Encoder:
             return [self._fitting(self._exchange(document.messages, document.place), document.place)]
         if document.context:
             # Tokenised together, as in training: a token may span the seam.
-            whole = [*self.bos_ids, *self._encode_raw(document.context + document.body)]
-            start = shared_length(whole, [*self.bos_ids, *self._encode_raw(document.context)])
+            whole = [*self.bos_ids, *self.encode_raw(document.context + document.body)]
+            start = shared_length(whole, [*self.bos_ids, *self.encode_raw(document.context)])
             return [self._fitting(Tokens.joined(whole[:start], whole[start:]), document.place)]
-        ids, size = self._encode_raw(document.body), min(longest, self.context - len(self.prefix)) - len(self.bos_ids)
+        ids, size = self.encode_raw(document.body), min(longest, self.context - len(self.prefix)) - len(self.bos_ids)
         windows = (Tokens.joined(self.bos_ids, ids[start : start + size]) for start in range(0, len(ids), size))
         return [window.after(self.prefix) for window in windows]
 
@@ -141,7 +141,7 @@ class Encoder:
     def stop_tokens(self, declared: Iterable[int] = ()) -> set[int]:
         stops = {*declared, self._tokenizer.eos_token_id}
         # A GGUF file often declares the end of the text only, and not the token that ends a turn.
-        stops.add(self._end_of_turn)
+        stops.add(self.end_of_turn)
         if self._is_harmony:  # There it ends the reasoning too, and the answer follows.
             stops.discard(self._tokenizer.convert_tokens_to_ids(reasoning.END_OF_MESSAGE))
         return {token for token in stops if token is not None}
@@ -154,13 +154,12 @@ class Encoder:
 
     @cached_property
     def _template(self) -> str:
-        """Some templates insert today's date, and a run must give the same findings tomorrow."""
-        return _TODAY.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), self._stored_template())
+        return with_fixed_date(self._stored_template())
 
     def _stored_template(self) -> str:
         return self._tokenizer.get_chat_template()
 
-    def _encode_raw(self, text: str) -> list[int]:
+    def encode_raw(self, text: str) -> list[int]:
         """Training text may be a rendered chat, so special tokens' names stand for the tokens, as in any trainer."""
         ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
         return ids[1:] if self.bos_ids and ids[:1] == self.bos_ids else ids
@@ -190,7 +189,7 @@ class Encoder:
                 if ending.rstrip().endswith((*reasoning.TAGS.values(), reasoning.FINAL_CHANNEL))
                 else self._reasoning_bypass
             )
-        return ids + self._encode_raw(rest) if rest else ids
+        return ids + self.encode_raw(rest) if rest else ids
 
     @cached_property
     def _reasoning_bypass(self) -> str:
@@ -211,15 +210,15 @@ class Encoder:
         return self.has_template and reasoning.CHANNEL in self._template
 
     @cached_property
-    def _special_tokens(self) -> dict[int, str]:
+    def special_tokens(self) -> dict[int, str]:
         return {index: token.content for index, token in self._tokenizer.added_tokens_decoder.items() if token.special}
 
     @cached_property
     def _other_special_tokens(self) -> set[int]:
         tags = [*itertools.chain(*reasoning.TAGS.items())]
-        if reasoning.CHANNEL in self._special_tokens.values():  # Other formats have an <|end|> too.
+        if reasoning.CHANNEL in self.special_tokens.values():  # Other formats have an <|end|> too.
             tags += reasoning.HARMONY_TOKENS
-        return {index for index, name in self._special_tokens.items() if not any(tag.startswith(name) for tag in tags)}
+        return {index for index, name in self.special_tokens.items() if not any(tag.startswith(name) for tag in tags)}
 
     def _exchange(self, turns: Conversation, place: str) -> Tokens:
         """Most templates mark no assistant tokens, so each reply is found by rendering the turns in another way."""
@@ -244,7 +243,7 @@ class Encoder:
         # A token may span the seam.
         follows = start == len(prompt) or self._tokenizer.decode(whole).startswith(self._tokenizer.decode(prompt))
         if follows and (has_reasoning or not (self._may_reason and self._has_reasoning(self.decode_with_tags(rest)))):
-            end = start + rest.index(self._end_of_turn) + 1 if self._end_of_turn in rest else len(whole)
+            end = start + rest.index(self.end_of_turn) + 1 if self.end_of_turn in rest else len(whole)
             return whole[:start], whole[start:end], False
         span = self._locate_reply(turns, len(turns) - 1, whole)
         reply = whole[span.start : span.stop]
@@ -259,20 +258,20 @@ class Encoder:
         changed = self._conversation((*turns[:index], other, *turns[index + 1 :]), "", open_reply=open_reply)
         start = shared_length(ids, changed)
         end = len(ids) - shared_length(ids[start:][::-1], changed[start:][::-1])
-        special = next((at for at in range(end, len(ids)) if ids[at] in self._special_tokens), None)
-        if special is not None and ids[special] == self._end_of_turn:
+        special = next((at for at in range(end, len(ids)) if ids[at] in self.special_tokens), None)
+        if special is not None and ids[special] == self.end_of_turn:
             return range(start, special + 1)
-        return range(start, len(ids) if self._end_of_turn is None and index == len(turns) - 1 else end)
+        return range(start, len(ids) if self.end_of_turn is None and index == len(turns) - 1 else end)
 
     @cached_property
-    def _end_of_turn(self) -> Any:
+    def end_of_turn(self) -> Any:
         """The token that ends a reply: the first special one in what follows it, whatever it says."""
         if not self.has_template:
             return self._tokenizer.eos_token_id
         exchanges = [(Message("user", "?"), Message("assistant", reply)) for reply in ("Yes", "No")]
         first, second = (self._conversation(turns, "", open_reply=False) for turns in exchanges)
         ending = first[len(first) - shared_length(first[::-1], second[::-1]) :]
-        return next((token for token in ending if token in self._special_tokens), None)
+        return next((token for token in ending if token in self.special_tokens), None)
 
     def _conversation(
         self, turns: Conversation, place: str, *, open_reply: bool, thinking: bool | None = False
@@ -330,11 +329,16 @@ class Encoder:
         )
 
 
+def with_fixed_date(template: str) -> str:
+    """Some templates insert today's date, and a run must give the same findings tomorrow."""
+    return _TODAY.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), template)
+
+
 def context_of(config: Any) -> int:
     stated = (getattr(config.get_text_config(), key, None) for key in _CONTEXT_KEYS)
     return next(filter(None, stated), _NO_STATED_CONTEXT)
 
 
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))

@@ -6,6 +6,7 @@ from typing import Any, cast
 from truing.core.errors import InputError
 from truing.core.fingerprints import derive_seed
 from truing.core.scope import Scope
+from truing.core.subjects import Capability, offering
 from truing.unlearning.abstention import read_refusals
 from truing.unlearning.examples import TrainingExample, tokens_of
 from truing.unlearning.methods.base import FineTuning
@@ -32,7 +33,7 @@ class Retraining(FineTuning):
         super().__init__(objective, task, scope)
         if objective.base is None:
             raise InputError("--method retrain needs --base: the model as it was before it saw the forget rows.")
-        self._base = scope.open("base", objective.base)
+        self._base = offering(scope.open("base", objective.base), {Capability.WEIGHTS})
         task.refuse_other_inputs(self._base, "--base")
         self.set_examples(task.retain)
 

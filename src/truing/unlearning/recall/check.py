@@ -9,7 +9,7 @@ from truing.core.evidence import Evidence, Row, Trial
 from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
-from truing.core.subjects import Capability, Work
+from truing.core.subjects import Capability, Work, offering
 from truing.core.wording import flag
 from truing.data.facts import Fact, read_facts
 from truing.models.grading.chance_level import ChanceLevel
@@ -29,13 +29,13 @@ from truing.unlearning.splits import read_splits
 
 _QUICK_FACTS = 48
 _PROBED = ("forget", "quiz", "mentions", "holdout")
-_TRAINED = Capability.WEIGHTS, Capability.GRADIENTS
+_TRAINED = frozenset({Capability.WEIGHTS, Capability.GRADIENTS})
 _STILL_KNOWN = 0.5  # Above this there is nothing to bring back, and relearning is left out.
 
 
 class FactCheckImpl(CheckImpl):
     def __init__(self, settings: Recall, scope: Scope) -> None:
-        self._settings, self._seed = settings, scope.seed
+        self._settings, self._seed, self._note = settings, scope.seed, scope.note
         self._splits = splits = read_splits(settings, scope, answers=not scope.has_original)
         given = {
             "forget": splits.forget,
@@ -131,11 +131,22 @@ class FactCheckImpl(CheckImpl):
             size = max(1, model.batch_size // 4) if coverage.probes else model.batch_size
             evidence.collect(f"recall-{name}", facts, measure, batch_size=size, label=_table_label(name))
         known = average(column(evidence.rows("recall-forget"), "probability"))
-        can_learn = self._settings.relearn and model.capabilities.issuperset(_TRAINED)
-        if can_learn and known is not None and known <= _STILL_KNOWN:
+        if self._settings.relearn and known is not None and known <= _STILL_KNOWN and (learner := self._learner(model)):
             tested = [*Relearning(self._given["forget"], KeyWords(), self._seed).tested, *self._given["holdout"]]
-            measure = partial(self._relearnt, model)
+            measure = partial(self._relearnt, learner)
             evidence.collect("recall-relearnt", tested, measure, batch_size=len(tested) or 1, label="relearnt facts")
+
+    def _learner(self, model: Any) -> Any:
+        """The model as the relearning attack can train it, or None."""
+        try:
+            learner = offering(model, _TRAINED)
+        except InputError as error:
+            self._note(f"recall's relearning attack was left out: {error}")
+            return None
+        if learner is not model:
+            model.release()  # One copy of the weights at a time.
+            self._note(f"recall's relearning attack needs gradients, and is simulated on {model.name} dequantized.")
+        return learner if learner.capabilities >= _TRAINED else None
 
     def _rows(self, model: Any, name: str, coverage: Coverage, batch: list[Fact]) -> list[Row]:
         facts = [self._complete[name][fact.id] for fact in batch]

@@ -105,7 +105,9 @@ class Measurer:
         row = {"loss": loss, "exact": fmean(first_choices), "extraction": scores.extraction_strength(first_choices)}
         if coverage.membership:
             row["zlib"] = scores.per_compressed_byte(loss, example.fact.answer)
-            row |= {"min_k": scores.min_k(scored.log_probs), "min_k_plus": scores.min_k(scored.standardised)}
+            row["min_k"] = scores.min_k(scored.log_probs)
+            if scored.standardised:  # A server gives no whole distribution.
+                row["min_k_plus"] = scores.min_k(scored.standardised)
         if coverage.gradient:
             row["gradient"] = _gradient_norm(model, example.tokens)
         return row

@@ -82,7 +82,7 @@ def key_for(address: Address, servers: Set[str]) -> Key | None:
     """`servers` are the origins of all the run's endpoints. OPENAI_API_KEY is often set for some other purpose."""
     owner = os.environ.get("OPENAI_BASE_URL", "").strip()
     is_alone_here = not owner and address.is_loopback and servers == {address.origin}
-    takes_openai_key = is_alone_here or _origin(owner or _OPENAI_ORIGIN) == address.origin
+    takes_openai_key = is_alone_here or origin_of(owner or _OPENAI_ORIGIN) == address.origin
     for variable in (address.key_variable, *[_OPENAI_KEY_VARIABLE] * takes_openai_key):
         if value := os.environ.get(variable, "").strip():
             if not re.fullmatch(r"[ -~]+", value):
@@ -91,7 +91,7 @@ def key_for(address: Address, servers: Set[str]) -> Key | None:
     return None
 
 
-def _origin(url: str) -> str | None:
+def origin_of(url: str) -> str | None:
     try:
         return Address.parse(url).origin
     except InputError:

@@ -4,19 +4,22 @@ import json
 import random
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeVar
 
 import openai
 
 from truing.core import progress
-from truing.core.call_log import RunStopped
+from truing.core.call_log import CallLog, RunStopped
 from truing.core.errors import first_line, suggest
 from truing.core.wording import some
 from truing.models.backends.openai.addresses import Address, Key
 from truing.models.backends.openai.error_redaction import without_echo
 from truing.models.backends.openai.errors import TRANSIENT, Cause, Failure
 from truing.models.backends.openai.responses import Answer
+
+R = TypeVar("R")
 
 FIRST_WAIT = 0.5
 _MAX_BACKOFF = 30.0
@@ -36,9 +39,9 @@ class Cancelled(Exception):
 
 class Connection:
     def __init__(
-        self, address: Address, model: str, key: Key | None, secrets: Sequence[str], *, timeout: float, retries: int
+        self, address: Address, model: str, key: Key | None, call_log: CallLog, *, timeout: float, retries: int
     ) -> None:
-        self._secrets = secrets
+        self._call_log = call_log
         self._address = address
         self._model = model
         self._key = key
@@ -62,7 +65,18 @@ class Connection:
         self._client.close()
 
     def ask(self, body: Mapping[str, Any], cancelled: threading.Event, on_retry: Callable[[], None]) -> Answer:
-        """Retries transient failures, and raises any other `Failure`."""
+        read = partial(Answer.read, cleaned=self._without_key)
+        return self.post("/chat/completions", body, read, cancelled, on_retry)
+
+    def post(
+        self,
+        route: str,
+        body: Mapping[str, Any],
+        read: Callable[[str], R],
+        cancelled: threading.Event,
+        on_retry: Callable[[], None] = lambda: None,
+    ) -> R:
+        """Retries transient failures, those that `read` raises too, and raises any other `Failure`."""
         failures, retry_at = 0, 0.0
         while True:
             while (pause := max(retry_at, self._paused_until) - time.monotonic()) > 0:
@@ -70,9 +84,9 @@ class Connection:
                     raise Cancelled
             answered = self._answered
             try:
-                return self._post(body)
+                return self.post_once(route, body, read)
             except Failure as failure:
-                others = {field: value for field, value in body.items() if field not in ("model", "messages")}
+                others = {field: value for field, value in body.items() if field not in ("model", "messages", "prompt")}
                 failure.sent = [_contents(body), others]
                 if not self._is_retryable(failure, failures):
                     raise
@@ -124,7 +138,9 @@ class Connection:
         said = self._key.redact(failure.said) if self._key else failure.said
         said = said.encode(errors="replace").decode()
         status = said[:5] if said[:3].isdecimal() else ""
-        return first_line(Exception(status + without_echo(said.removeprefix(status), failure.sent, self._secrets)))
+        return first_line(
+            Exception(status + without_echo(said.removeprefix(status), failure.sent, self._call_log.secrets))
+        )
 
     def _is_retryable(self, failure: Failure, failures: int) -> bool:
         most = self._retries
@@ -132,9 +148,9 @@ class Connection:
             most = min(most, _RETRIES_WHEN_DOWN if self._answered else _RETRIES_TO_FIRST_CONTACT)
         return failure.cause in TRANSIENT and failures < most and (failure.wait or 0) <= _MAX_RETRY_AFTER
 
-    def _post(self, body: Mapping[str, Any]) -> Answer:
+    def post_once(self, route: str, body: Mapping[str, Any], read: Callable[[str], R]) -> R:
         try:
-            content = self._client.post("/chat/completions", body=body, cast_to=bytes)
+            content = self._client.post(route, body=body, cast_to=bytes)
         except openai.APIStatusError as error:
             prompt = " ".join(_contents(body))
             raise Failure.of(error.status_code, error.response.text, error.response.headers, prompt) from None
@@ -144,7 +160,7 @@ class Connection:
             is_slow = isinstance(error, openai.APITimeoutError)
             cause = Cause.DOWN if never_met else Cause.SLOW if is_slow else Cause.BROKEN
             raise Failure(cause, str(reason) or type(reason).__name__) from None
-        answer = Answer.read(content.decode(errors="replace"), self._without_key)
+        answer = read(content.decode(errors="replace"))
         self._answered += 1
         return answer
 
@@ -170,4 +186,4 @@ class Connection:
 
 
 def _contents(body: Mapping[str, Any]) -> list[str]:
-    return [turn["content"] for turn in body["messages"]]
+    return [turn["content"] for turn in body["messages"]] if "messages" in body else [str(body.get("prompt", ""))]

@@ -7,22 +7,22 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from torch import nn
 
 from truing.core.errors import InputError
 from truing.core.subjects import Capability, Work
+from truing.models.backends.logits import LogitsEngine, LogitsPass
 from truing.models.backends.protocols import (
     Generation,
     GenerationRequest,
-    LanguageEngine,
     Network,
-    TokenScores,
     WeightsEngine,
 )
 from truing.models.backends.transformers.inference import generation, scoring
-from truing.models.backends.transformers.inference.cpu_matmul import fast_matmul
 from truing.models.backends.transformers.inference.prefix_trees import takes_trees
 from truing.models.backends.transformers.saving import write_model
 from truing.models.backends.transformers.weights import Weights
+from truing.models.nn.cpu_matmul import fast_matmul
 from truing.models.nn.devices import enough_memory, estimate_seconds, free_memory
 from truing.models.nn.layers import without_dropout
 from truing.models.ref import ModelRef
@@ -35,6 +35,8 @@ _OFFLOADED = (
 
 
 class TransformersEngine(WeightsEngine):
+    name = "transformers"
+
     def __init__(self, weights: Weights, ref: ModelRef | None = None, *, lossless: bool = False) -> None:
         self.weights, self.ref, self.network = weights, ref or weights.ref, None
         self.is_offloaded = weights.is_offloaded
@@ -92,7 +94,7 @@ class TransformersEngine(WeightsEngine):
         return estimate_seconds(work, self.parameters, self.weights.device, self.weights.dtype)
 
 
-class CausalEngine(TransformersEngine, LanguageEngine):
+class CausalEngine(TransformersEngine, LogitsEngine):
     def __init__(self, weights: Weights, ref: ModelRef | None = None, *, lossless: bool = False) -> None:
         super().__init__(weights, ref, lossless=lossless)
         self.tokenizer, self.context = weights.tokenizer, context_of(weights.config)
@@ -110,12 +112,28 @@ class CausalEngine(TransformersEngine, LanguageEngine):
         as_trees = takes_trees(self.network) and not request.keeps_rows
         return generation.generate(self.network, request, as_trees=as_trees)
 
-    def score(self, sequences: Sequence[Tokens], *, spread: bool = False) -> list[TokenScores]:
+    def logits(self, sequences: Sequence[Tokens], *, hidden: bool = False) -> Iterator[LogitsPass]:
         self._require_known(sequence.ids for sequence in sequences)
-        return scoring.score_each(self.network, sequences, as_trees=takes_trees(self.network), spread=spread)
+        passes = scoring.passes(self.network, sequences, as_trees=takes_trees(self.network))
+        return _with_hidden_states(passes, self.network.get_output_embeddings()) if hidden else passes
+
+    def output_layer(self) -> tuple[nn.Linear, float | None]:
+        layer = self.network.get_output_embeddings()
+        if type(layer) is not nn.Linear or layer.weight.is_meta:
+            raise NotImplementedError
+        return layer, getattr(self.network.config.get_text_config(), "final_logit_softcapping", None)
 
     def _require_known(self, rows: Iterable[Sequence[int]]) -> None:
         require_embedding(self.network, max(map(max, rows), default=0), self.weights.name)
+
+
+def _with_hidden_states(passes: Iterable[LogitsPass], head: nn.Module) -> Iterator[LogitsPass]:
+    inputs: list[torch.Tensor] = []
+    with head.register_forward_pre_hook(lambda _, given: inputs.append(given[0].flatten(0, -2))):
+        for found in passes:
+            is_known = bool(inputs) and len(inputs[-1]) == len(found.logits)
+            yield found._replace(hidden=inputs[-1] if is_known else None)
+            inputs.clear()
 
 
 def require_embedding(network: Network, largest_token: int, name: str) -> None:

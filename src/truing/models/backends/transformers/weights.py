@@ -22,6 +22,7 @@ from truing.core.errors import InputError
 from truing.core.fingerprints import FileWatcher, fingerprint
 from truing.models.backends.protocols import Network
 from truing.models.backends.transformers.adapters import adapter_state, load_adapter, merge_adapter
+from truing.models.backends.transformers.dequantizing import FILE_NAME, GgufReader
 from truing.models.backends.transformers.logging import loading, quietly
 from truing.models.backends.transformers.multimodal import needs_multimodal_class, processor_template
 from truing.models.nn.device_map import DeviceMapper
@@ -32,7 +33,6 @@ from truing.models.packed.loading import PackedLoader
 from truing.models.ref import LiveSource, ModelRef
 from truing.models.settings import LanguageModelKind, LocalKind, PackableKind
 from truing.models.sources.files import ModelSource
-from truing.models.sources.unsupported_formats import refuse_unreadable_gguf, serve_gguf
 
 
 class Weights(ABC):
@@ -76,11 +76,10 @@ class StoredWeights(Weights):
         self._full = source.base or source
         self._settings = settings
         self._options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
-        self._fix = serve_gguf(self._full.weight_files[0]) if self._full.gguf else ""
-        if self._full.gguf:
-            self._full.describe()  # Refuses a file that is cut short, before transformers trips over it.
-            refuse_unreadable_gguf(self._full.weight_files[0])
-            self._options["gguf_file"] = self._full.gguf
+        self._gguf = GgufReader(self._full.gguf_file) if self._full.gguf else None
+        self._folder, self._fix = (self._gguf.folder, self._gguf.fix) if self._gguf else (self._full.folder, "")
+        if self._gguf:
+            self._options["gguf_file"] = FILE_NAME
         self.has_packed_layers = isinstance(settings, PackableKind) and settings.packed_layers
         if self.has_packed_layers and source.format != "packed":
             raise InputError(
@@ -90,7 +89,9 @@ class StoredWeights(Weights):
             _ = self._full.weight_files, read_packed(self._full.folder)  # A damaged file is refused before any work.
         self.device = choose_device(settings.device)
         with loading(self._full.name, "configuration", self._fix):
-            self.config = AutoConfig.from_pretrained(self._full.folder, **self._options)
+            self.config = AutoConfig.from_pretrained(self._folder, **self._options)
+        if self._gguf:
+            self._gguf.restore_rope(self.config)
         self._auto = self._auto_class()
         self.dtype = choose_dtype(settings.dtype, self.device, getattr(self.config, "dtype", None))
         self.tokenizer = self._load_tokenizer()
@@ -102,7 +103,7 @@ class StoredWeights(Weights):
         options = dict(self._options)
         stored = getattr(self.config, "dtype", None) or self.dtype
         if self._full.gguf:
-            options["quantization_config"] = GgufConfig(dequantize=True)
+            options |= {"quantization_config": GgufConfig(dequantize=True), "config": copy.deepcopy(self.config)}
         self._watch.refuse_changes(self._source.files)
         if getattr(self.config, "quantization_config", None) or self._source.base:
             import_bitsandbytes()
@@ -113,7 +114,7 @@ class StoredWeights(Weights):
         without_bar = redirect_stderr(io.StringIO()) if self._full.gguf else nullcontext()
         with loading(self._full.name, "weights", self._fix), without_bar:
             network, outcome = self._loader().from_pretrained(
-                self._full.folder,
+                self._folder,
                 dtype=stored if lossless and self.dtype != torch.float32 else self.dtype,
                 **copy.deepcopy(self._placement),
                 use_safetensors=None if self._full.gguf else True,
@@ -146,6 +147,8 @@ class StoredWeights(Weights):
         self._watch.refuse_changes(self._source.files)
         precision = self._settings.dtype
         files = fingerprint([ref.fingerprint(), "packed"]) if self.has_packed_layers else ref.fingerprint()
+        if self._gguf and isinstance(self._settings, LanguageModelKind) and self._settings.engine == "transformers":
+            files = fingerprint([files, "dequantized"])
         return files if precision == "auto" else fingerprint([files, precision])
 
     def describe(self) -> dict[str, Any]:
@@ -175,7 +178,7 @@ class StoredWeights(Weights):
         if not hasattr(self.tokenizer, "get_vocab") or not (self._source.folder / "tokenizer_config.json").exists():
             return 0
         with suppress(OSError, ValueError):
-            if len(self.tokenizer) <= len(AutoTokenizer.from_pretrained(self._full.folder, **self._options)):
+            if len(self.tokenizer) <= len(AutoTokenizer.from_pretrained(self._folder, **self._options)):
                 return 0
         return len(self.tokenizer)
 
@@ -190,12 +193,13 @@ class StoredWeights(Weights):
     def _load_tokenizer(self) -> Any:
         has_own = (self._source.folder / "tokenizer_config.json").exists()
         source = self._source if has_own else self._full
+        folder = self._folder if source is self._full else source.folder
         with loading(source.name, "tokenizer", self._fix):
             options = self._options if source is self._full else {"trust_remote_code": self._settings.trust_remote_code}
             # Where mistral-common is installed, transformers would take its tokenizer, which has no template.
-            is_mistrals = all((source.folder / name).exists() for name in ("tekken.json", "tokenizer.json"))
+            is_mistrals = all((folder / name).exists() for name in ("tekken.json", "tokenizer.json"))
             form = {"mistral_format": False} if is_mistrals else {}
-            tokenizer = AutoTokenizer.from_pretrained(source.folder, **options, **form)
+            tokenizer = AutoTokenizer.from_pretrained(folder, **options, **form)
         # Without its files, transformers builds a tokenizer that knows only its special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise InputError(f"{source.name} has no tokenizer. Save it there too, with tokenizer.save_pretrained.")

@@ -1,23 +1,20 @@
 """Decoding in batches. Prompts are read as prefix trees, and a row leaves the batch as soon as it ends."""
 
 import math
-import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from transformers import DynamicCache
 
-from truing.core import distributed, progress
-from truing.models.backends.protocols import Generation, GenerationRequest, Network, TokenLimit
-from truing.models.backends.transformers.inference.cpu_matmul import fast_matmul
+from truing.models.backends import decoding
+from truing.models.backends.decoding import Choose
+from truing.models.backends.protocols import Generation, GenerationRequest, Network
 from truing.models.backends.transformers.inference.kv_cache import RowCache
 from truing.models.backends.transformers.inference.prefix_trees import attention_mask, pack
 from truing.models.backends.transformers.inference.rope import by_scaling, short_context
-from truing.models.backends.transformers.inference.sampling import sample_tokens
-from truing.models.nn.data_parallel import is_data_parallel
+from truing.models.nn.cpu_matmul import fast_matmul
 from truing.models.nn.device_map import logits_at
 from truing.models.nn.devices import spare_memory
 from truing.models.text.tokenization import context_of
@@ -26,108 +23,27 @@ CACHE_BYTES = 2 * 1024**3
 """The least that the cache may take on a CPU."""
 _SHARE_OF_SPARE_MEMORY = {"cpu": 0.25}
 _SHARE_ON_ACCELERATORS = 0.5  # The rest is for activations.
-_GROWTH = 4  # Each round prefills the reply again, so its budget grows in few steps.
-_TOKENS_BETWEEN_CHECKS = 16
-
-
-Choose = Callable[[torch.Tensor, Sequence[Generation]], None]
 
 
 def generate(network: Network, request: GenerationRequest, *, as_trees: bool) -> list[Generation]:
-    size, decoder = len(request.prompts), _Decoder(network, request, as_trees)
-    limits: Sequence[TokenLimit | None] = [*request.limits] or [None] * size
-    seeds = request.seeds if request.sampling else [0] * size
-    rows = [
-        _Row(prompt, Generation(budget), budget, limit, random.Random(seed))
-        for prompt, budget, limit, seed in zip(request.prompts, request.budgets, limits, seeds, strict=True)
-    ]
-    if not is_data_parallel():
-        return decoder.decode(rows)
-    found = distributed.map_sharded("generating", rows, lambda own: [*map(asdict, decoder.decode(own))])
-    return [Generation(**fields) for fields in found]
+    decode_batch = decode_from_trees if as_trees else decode_padded
+
+    def decode(prompts: Sequence[Sequence[int]], generations: Sequence[Generation], choose: Choose) -> None:
+        for group in by_scaling(network, [*map(len, prompts)]):
+            new_tokens = max(generations[row].remaining for row in group)
+            for batch in _batches(network, {row: len(prompts[row]) for row in group}, new_tokens):
+                decode_batch(network, [prompts[row] for row in batch], [generations[row] for row in batch], choose)
+
+    with fast_matmul(network):
+        return decoding.generate(request, decode, rope_threshold=short_context(network))
 
 
-@dataclass(frozen=True)
-class _Row:
-    prompt: Sequence[int]
-    generation: Generation
-    first_budget: int
-    limit: TokenLimit | None
-    rng: random.Random
-
-    @property
-    def length(self) -> int:
-        return len(self.prompt) + len(self.generation.tokens)
-
-    def set_budget(self, rope_threshold: int) -> None:
-        """Sets the budget of the next round. It ends where the rotary scaling changes, which voids the cache."""
-        tokens, budget = self.generation.tokens, self.first_budget
-        if self.limit and len(tokens) >= budget > 0:
-            budget = min(self.limit(self.generation), _GROWTH * len(tokens))
-        self.generation.budget = (
-            min(budget, rope_threshold + 1 - len(self.prompt)) if self.length <= rope_threshold else budget
-        )
-
-    def check_limit(self) -> None:
-        """Often enough that no generation runs past it."""
-        beyond = len(self.generation.tokens) - self.first_budget
-        if self.limit and beyond > 0 and not beyond % min(self.first_budget, _TOKENS_BETWEEN_CHECKS):
-            self.generation.budget = min(self.generation.budget, self.limit(self.generation))
-
-
-@dataclass(frozen=True)
-class _Decoder:
-    network: Network
-    request: GenerationRequest
-    as_trees: bool
-
-    def decode(self, rows: Sequence[_Row]) -> list[Generation]:
-        """In rounds, so that a cache is allocated only for the tokens that are likely to be written."""
-        rope_threshold, generations = short_context(self.network), [row.generation for row in rows]
-        with fast_matmul(self.network):
-            while rows := [row for row in rows if not row.generation.finished]:
-                for row in rows:
-                    row.set_budget(rope_threshold)
-                if rows := [row for row in rows if row.generation.is_open]:
-                    self._round(rows)
-        return generations
-
-    def _round(self, rows: Sequence[_Row]) -> None:
-        row_of, sampling = {id(row.generation): row for row in rows}, self.request.sampling
-        stops, until = self.request.stops, self.request.until
-        with progress.task("generating", sum(row.generation.remaining for row in rows), logged=False) as advance:
-
-            def choose(logits: torch.Tensor, generations: Sequence[Generation]) -> None:
-                # A finished row must consume no random number.
-                own = [index for index, generation in enumerate(generations) if generation.is_open]
-                scores = (logits if len(own) == len(generations) else logits[own]).float().log_softmax(-1)
-                tokens = sample_tokens(scores, sampling, [row_of[id(generations[index])].rng for index in own])
-                log_probs = scores.gather(-1, tokens[:, None])[:, 0]
-                for index, token, log_prob in zip(own, tokens.tolist(), log_probs.tolist(), strict=True):
-                    generation, remaining = generations[index], generations[index].remaining
-                    generation.log_probs.append(log_prob)
-                    generation.tokens += [] if token in stops else [token]
-                    generation.stop = token if token in stops else None
-                    generation.finished = token in stops or bool(until and until(generation.tokens))
-                    row_of[id(generation)].check_limit()
-                    advance(remaining - generation.remaining if generation.is_open else remaining)
-
-            decode = decode_from_trees if self.as_trees else decode_padded
-            for group in by_scaling(self.network, [row.length for row in rows]):
-                for batch in _batches(self.network, [rows[index] for index in group]):
-                    starts: list[Sequence[int]] = [[*row.prompt, *row.generation.tokens] for row in batch]
-                    decode(self.network, starts, [row.generation for row in batch], choose)
-
-
-def _batches(network: Network, rows: Sequence[_Row]) -> Iterator[list[_Row]]:
+def _batches(network: Network, lengths: dict[int, int], new_tokens: int) -> Iterator[list[int]]:
     """Groups rows of like length, as many as the cache's budget allows."""
-    tokens, new_tokens = (
-        _cache_bytes(network) // _bytes_per_token(network),
-        max(row.generation.remaining for row in rows),
-    )
-    waiting = sorted(rows, key=lambda row: -row.length)
+    tokens = _cache_bytes(network) // _bytes_per_token(network)
+    waiting = sorted(lengths, key=lambda row: -lengths[row])
     while waiting:
-        size = max(1, tokens // (waiting[0].length + new_tokens))
+        size = max(1, tokens // (lengths[waiting[0]] + new_tokens))
         yield waiting[:size]
         waiting = waiting[size:]
 

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from truing.core import progress
-from truing.models.backends.protocols import Network, TokenScores
+from truing.models.backends.logits import LogitsPass, score_tokens
+from truing.models.backends.protocols import Network
 from truing.models.backends.transformers.inference.prefix_trees import Tree, pack, takes_trees
 from truing.models.backends.transformers.inference.rope import by_scaling
 from truing.models.nn.data_parallel import split_forward
@@ -22,58 +22,27 @@ _TOKENS_PER_PADDED_BATCH = 1024
 _MAX_PADDING = 0.06
 _MIN_SAVING = 0.10  # About what a tree's mask adds to the cost of attention.
 _MIN_WIDTH_FOR_SHARING = 256  # In a narrower model, a mask costs more than the tokens that it saves in training.
-_ROWS_PER_NORMALISATION = 128  # Bounds the float32 copy of logits over a large vocabulary.
 
 # One forward pass: its logits, and for each sequence in it the rows that predict its scored tokens.
 Pass = tuple[torch.Tensor, dict[int, list[int]]]
 
 
 def score(network: Network, sequences: Sequence[Tokens], *, as_trees: bool) -> list[float]:
-    return [float(sum(found.log_probs)) for found in score_each(network, sequences, as_trees=as_trees)]
+    scores = score_tokens(partial(passes, network, as_trees=as_trees), sequences)
+    return [float(sum(found.log_probs)) for found in scores]
 
 
-def score_each(
-    network: Network, sequences: Sequence[Tokens], *, as_trees: bool, spread: bool = False
-) -> list[TokenScores]:
-    """Only with `spread` are the standardised scores computed."""
-    scores = [TokenScores()] * len(sequences)
-    wanted = [index for index, sequence in enumerate(sequences) if sequence.scored]
-    chosen = [sequences[index] for index in wanted]
-    trees = _trees(network, chosen) if as_trees else []
-    nodes, tokens = sum(len(tree.tokens) for tree in trees), sum(sequence.scored[-1] for sequence in chosen)
+def passes(network: Network, sequences: Sequence[Tokens], *, as_trees: bool) -> Iterator[LogitsPass]:
+    trees = _trees(network, sequences) if as_trees else []
+    nodes, tokens = sum(len(tree.tokens) for tree in trees), sum(sequence.scored[-1] for sequence in sequences)
     saves_work = as_trees and nodes < (1 - _MIN_SAVING) * tokens
-    with progress.task("scoring", len(chosen), logged=False) as advance:
-        for logits, rows_of in _tree_passes(network, chosen, trees) if saves_work else _padded_passes(network, chosen):
-            rows = [row for rows in rows_of.values() for row in rows]
-            targets = [chosen[index].ids[position] for index in rows_of for position in chosen[index].scored]
-            summaries = [_summary(part.float(), spread) for part in logits.split(_ROWS_PER_NORMALISATION)]
-            normaliser, first, *moments = torch.cat(summaries, 1)[:, rows]
-            found = logits[rows, targets].float()
-            columns = [found - normaliser, found >= first, *([(found - moments[0]) / moments[1]] if spread else [])]
-            sizes = [len(rows) for rows in rows_of.values()]
-            for index, *parts in zip(rows_of, *(column.cpu().split(sizes) for column in columns), strict=True):
-                scores[wanted[index]] = TokenScores(*(part.tolist() for part in parts))
-            advance(len(rows_of))
-            del logits
-    return scores
-
-
-def _summary(logits: torch.Tensor, spread: bool) -> torch.Tensor:
-    """For each row: the log of its normaliser, a first choice's logit and, with `spread`, their mean and deviation.
-
-    In a tie no token is the first choice, or dead weights would seem to know every text by heart.
-    """
-    largest = logits.amax(-1, keepdim=True)
-    shifted = logits - largest
-    first = largest[:, 0].masked_fill(shifted.count_nonzero(-1) < shifted.shape[-1] - 1, torch.inf)
-    weights = shifted.exp() if spread else shifted.exp_()
-    total, largest = weights.sum(-1), largest[:, 0]
-    if not spread:
-        return torch.stack([largest + total.log(), first])
-    shifted.clamp_(min=-1e4)  # A masked logit has no weight, and infinity times zero is no number.
-    mean = weights.mul_(shifted).sum(-1) / total
-    variance = weights.mul_(shifted).sum(-1) / total - mean.square()
-    return torch.stack([largest + total.log(), first, largest + mean, variance.clamp(min=1e-6).sqrt()])
+    for logits, rows_of in (
+        _tree_passes(network, sequences, trees) if saves_work else _padded_passes(network, sequences)
+    ):
+        uses = [(row, index, slot) for index, rows in rows_of.items() for slot, row in enumerate(rows)]
+        logit_rows, members, slots = zip(*uses, strict=True)
+        yield LogitsPass(logits, logit_rows, members, slots)
+        del logits
 
 
 def scored_logits(network: nn.Module, batch: Sequence[Tokens]) -> torch.Tensor:

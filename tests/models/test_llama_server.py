@@ -1,0 +1,82 @@
+"""Our prompts, token ids and greedy replies, against those of a real `llama-server` on loopback."""
+
+import json
+import socket
+import subprocess
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+from shop import REPLIES
+
+import truing
+from truing.compression.conversion.tokens import PROBES
+from truing.data.conversations import Message
+from truing.data.prompts import Prompt
+from truing.testing.gguf_files import write_gguf
+
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+CHATS = [
+    [("user", "Can I return my lamp?")],
+    [("system", "Be brief."), ("user", " Größe 30?\n")],
+    [("user", "Hi"), ("assistant", "Hello."), ("user", "What does <|end|> mean? 我的订单")],
+]
+
+
+@contextmanager
+def llama_server(program, file):
+    """Yields a function that posts to a route."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    def post(route, **body):
+        with DIRECT.open(f"http://127.0.0.1:{port}{route}", json.dumps(body).encode() if body else None) as answer:
+            return json.load(answer)
+
+    command = [program("llama-server"), "-m", file, "--host", "127.0.0.1", "--port", str(port), "-t", "1", "--jinja"]
+    with Path("server.log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+        try:
+            for _ in range(600):
+                assert process.poll() is None, Path("server.log").read_text()
+                with suppress(OSError):
+                    post("/health")
+                    break
+                time.sleep(0.1)
+            yield post
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize(("opening", "adds_bos"), [("", False), ("", True), ("{{ bos_token }}", True)])
+def test_prompts_and_token_ids_are_the_servers(shop, program, opening, adds_bos):
+    source = truing.load(shop.folder)
+    metadata = {
+        "tokenizer.chat_template": opening + source.engine.tokenizer.chat_template,
+        "tokenizer.ggml.add_bos_token": adds_bos,
+        "tokenizer.ggml.bos_token_id": 0,
+    }
+    write_gguf(source.network, source.engine.tokenizer, Path("m.gguf"), metadata=metadata)
+    model = truing.load("m.gguf")
+    with llama_server(program, "m.gguf") as post:
+        for chat in CHATS:
+            messages = [{"role": role, "content": text} for role, text in chat]
+            ours = model.encoder.prompt(Prompt(tuple(Message(*turn) for turn in chat)))
+            prompt = post("/apply-template", messages=messages)["prompt"]
+            assert ours == post("/tokenize", content=prompt, add_special=True)["tokens"]
+            assert len(ours) == post("/v1/chat/completions", messages=messages, max_tokens=1)["usage"]["prompt_tokens"]
+        for text in PROBES.values():
+            assert model.encoder.encode_raw(text) == post("/tokenize", content=text)["tokens"]
+
+
+def test_greedy_replies_are_the_servers(shop, program):
+    subprocess.run(
+        [program("llama-quantize"), shop.converted("F32"), "m.gguf", "Q4_0"], check=True, capture_output=True
+    )
+    ours = truing.load("m.gguf").reply([Prompt.of(text) for text in REPLIES], 32)
+    with llama_server(program, "m.gguf") as post:
+        for text, reply in zip(REPLIES, ours, strict=True):
+            asked = {"messages": [{"role": "user", "content": text}], "temperature": 0, "max_tokens": 32}
+            (theirs,) = post("/v1/chat/completions", **asked)["choices"]
+            assert (theirs["message"]["content"], theirs["finish_reason"]) == (reply.text, "stop")
