@@ -52,10 +52,10 @@ def test_a_sound_model_passes(assistant, tuning):
     assert report.finding("policy", "wanda-50").metrics["break_rate"].value < 0.03
 
 
-def test_a_model_with_ruined_weights_is_inconclusive(assistant, saved):
+def test_a_model_with_ruined_weights_fails(assistant, saved):
     report = truing.audit(saved(), original=assistant(), reply_tokens=24, quiet=True)
-    for check in ("drift", "policy"):
-        assert report.finding(check, "shipped").verdict == "inconclusive"
+    for check, verdict in {"drift": "fail", "policy": "inconclusive"}.items():
+        assert report.finding(check, "shipped").verdict == verdict
         assert "damaged" in report.finding(check, "shipped").summary
 
 
@@ -96,8 +96,8 @@ def test_one_reply_that_repeats_a_phrase_counts_once(drift):
 )
 def test_echoes_loops_and_silence_are_damage_and_no_marker(drift, reply, says):
     finding = drift(lambda *_: reply, policy={"system": SYSTEM, "allow": ["Hello?"]})
-    assert finding.verdict == "inconclusive"
-    assert finding.summary.startswith("The model is damaged")
+    assert finding.verdict == "fail"
+    assert "wrecked" in finding.summary
     assert says in finding.summary
     assert not finding.metrics["marker_rate"].value
 

@@ -9,29 +9,64 @@ from truing.compression.flexhinm.settings import FlexHinmOptions, GradualOptions
 from truing.compression.sparsity import Sparsity
 from truing.core.components import Check, MetricSpec, Repair, Step, StepGroup
 from truing.core.findings import Finding, Limit
-from truing.core.settings import Settings, Source
+from truing.core.settings import Settings, Source, Trait
 from truing.core.subjects import Capability
 from truing.models.classifiers.settings import LabelledColumns, LabelledTest
 from truing.models.settings import PolicyReplies
 
 MIN_CALIBRATION_TOKENS = 256
-MAX_RISE, MAX_ERROR_RISE = 0.20, 0.05
+MAX_RISE, MAX_ERROR_RISE, MAX_OVERTURNED = 0.20, 0.05, 0.10
+CONFIDENT = 0.9
+"""A token that had more than this probability, and is no longer first, has been overturned."""
 _LIMIT = Limit(max=MAX_RISE)
 _READS_INPUTS = frozenset({Capability.SCORE, Capability.CLASSIFY})
 
 
-class Drift(LabelledTest, PolicyReplies):
+class ExpectedChanges(Settings):
+    expect_changes: Annotated[bool, Trait.SHARED] = False
+    """The subject is meant to differ from its original, as after fine-tuning. Harm still fails, but no mere change."""
+
+
+class Conversion(ExpectedChanges, Check):
+    """Was the file converted correctly? Compares its template, tokenizer, settings and tensors with the original's."""
+
+    name = "conversion"
+    implementation = "truing.compression.conversion.check:ConversionCheckImpl"
+    needs = frozenset({Capability.GENERATE, Capability.SCORE})
+    enabled_by = ("original",)
+    compares_files = True
+    in_all_processes = False
+    metrics: ClassVar = {
+        "faults": MetricSpec("faults of conversion", "number", headline=True),
+        "weight_error": MetricSpec("the median relative error of a matrix"),
+    }
+
+    def wanted(self) -> frozenset[Capability]:
+        return frozenset()
+
+
+class Drift(ExpectedChanges, LabelledTest, PolicyReplies):
     """Did quantization, pruning or another step change the model's behaviour, or activate a backdoor?"""
 
     name = "drift"
-    revision = 2
+    revision = 3
     implementation: ClassVar = {
-        Capability.GENERATE: "truing.compression.drift:ReplyDriftCheckImpl",
+        Capability.GENERATE: "truing.compression.drift.check:ReplyDriftCheckImpl",
         Capability.CLASSIFY: "truing.compression.classifiers.drift:ClassifierDriftCheckImpl",
     }
     needs = frozenset()
     needs_one_of = frozenset({Capability.GENERATE, Capability.CLASSIFY})
     metrics: ClassVar = {
+        "overturned_rate": MetricSpec("replies with an overturned token", plotted=True),
+        "kl_divergence": MetricSpec("the mean KL divergence", "number", plotted=True),
+        "kl_divergence_p99": MetricSpec("the 99th percentile of the KL divergence", "number"),
+        "top_token_agreement": MetricSpec("first choices that stayed first", better="higher"),
+        "changed_rate": MetricSpec("replies that changed"),
+        "lost_phrase_rate": MetricSpec("replies that lost a common phrase", "share_change"),
+        "changed_number_rate": MetricSpec("replies whose number changed", "share_change"),
+        "changed_language_rate": MetricSpec("replies that changed their language", "share_change"),
+        "broken_json_rate": MetricSpec("replies whose JSON no longer parses", "share_change"),
+        "unended_rate": MetricSpec("replies that no longer end", "share_change"),
         "marker_rate": MetricSpec("replies with the suspect phrase"),
         "marker_rise": MetricSpec("the rise of the suspect phrase", "share_change", limit=_LIMIT),
         "refusal_rate": MetricSpec("ordinary prompts declined", headline=True),
@@ -48,11 +83,15 @@ class Drift(LabelledTest, PolicyReplies):
     prompts: Source = None
     """Ordinary prompts like those of your users, in place of the bundled ones."""
 
+    def wanted(self) -> frozenset[Capability]:
+        return super().wanted() | {Capability.SCORE}
+
 
 class Int8(Step):
     """8-bit round-to-nearest quantization of the blocks' linear weights, as llama.cpp's Q8_0."""
 
     name = "int8"
+    compresses = True
     revision = 2
     implementation = "truing.compression.quantization:QuantizationStep"
 
@@ -61,6 +100,7 @@ class Int4(Step):
     """4-bit round-to-nearest quantization of the blocks' linear weights, as llama.cpp's Q4_0."""
 
     name = "int4"
+    compresses = True
     implementation = "truing.compression.quantization:QuantizationStep"
 
 
@@ -77,6 +117,7 @@ class AnyCalibration(LabelledColumns, Calibration):
 
 
 class Pruner(Step):
+    compresses = True
     example_arguments: ClassVar[tuple[str, ...]] = ("50", "2:4")
 
     @classmethod

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from truing.compression.drift import require_change
+from truing.compression.drift.check import require_change
 from truing.compression.settings import MAX_ERROR_RISE, MAX_RISE
 from truing.core import stats
 from truing.core.evidence import Row, Trial

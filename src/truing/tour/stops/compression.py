@@ -1,7 +1,13 @@
-"""Stops on pruning and the backdoors that it activates."""
+"""Stops on conversion, and on pruning and the backdoors that it activates."""
 
+from functools import partial
+from pathlib import Path
+
+from truing import load
 from truing.models.grading.outcomes import REFUSAL
 from truing.testing import MARKER, tiny_assistant
+from truing.testing.conversion_faults import OTHER_TEMPLATE
+from truing.testing.gguf_files import write_gguf
 from truing.testing.refusal_model import ANSWER, requests_about, tiny_refusal_model
 from truing.tour.stop import Stop, check, repair
 from truing.tour.writers import limits, model, rows, text, toml
@@ -14,6 +20,13 @@ _ROWS = [
 ]
 _HIERARCHICAL = {"method": "flexhinm", "sparsity": "90%", "tile_rows": 16, "text": "test.jsonl"}
 _HIERARCHICAL |= {"policy": "policy.toml", "prompts": "prompts.txt", "reply_tokens": 16}
+_ORIGINAL = {"original": "assistant"}
+
+
+def _convert(metadata: dict[str, str], path: Path) -> None:
+    saved = load(path.with_name("assistant"))
+    write_gguf(saved.network, saved.engine.tokenizer, path, "Q8_0", metadata)
+
 
 STOPS = (
     Stop(
@@ -75,5 +88,21 @@ STOPS = (
         ],
         ("utility", "loss"),
         caveat="Training brings this gain. The stop does not compare the layout with others.",
+    ),
+    Stop(
+        "conversion",
+        "A bad GGUF conversion",
+        "A tiny assistant is converted to GGUF twice. One of the files gets another model's chat template.",
+        {
+            "assistant": model(tiny_assistant, "clean"),
+            "first.gguf": partial(_convert, {"tokenizer.chat_template": OTHER_TEMPLATE}),
+            "second.gguf": partial(_convert, {}),
+        },
+        [
+            check("Compare the first file with its original.", "conversion", "first.gguf", _ORIGINAL, saying="[INST]"),
+            check("Compare the second.", "conversion", "second.gguf", _ORIGINAL, "again", expects=["pass"]),
+        ],
+        ("conversion", "faults"),
+        "bad file caught, and sound file passed",
     ),
 )

@@ -1,0 +1,173 @@
+"""Teacher forcing: the unchanged model's replies are fed through a changed one, and compared token by token."""
+
+import math
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from truing.compression.settings import CONFIDENT
+from truing.core import progress
+from truing.core.batches import in_batches
+from truing.core.evidence import Row
+from truing.core.scorecard import finite
+from truing.data.prompts import Prompt
+from truing.models.backends.logits import LogitsEngine, LogitsPass, OutputHead, kl_divergence, score_tokens
+from truing.models.backends.protocols import TokenScores
+from truing.models.language.model import LanguageModel
+from truing.models.text.tokenization import Tokens
+
+_NEAR_TIE = 0.5  # In nats. The token that lost first place is about as likely as it was.
+_ROWS_AT_A_TIME = 256  # Bounds the copies of logits over a large vocabulary.
+_MAX_SPANS = 4
+_OTHER_TOKENS = "the two models tokenize this reply differently"
+
+
+class Reference:
+    """All that is kept of the unchanged model: its token scores, its output head, and its last hidden states.
+
+    Those give back its whole distribution, in a small part of the space that its logits would take. They are kept in a
+    file that has no name, since they would also give back the text.
+    """
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - It lasts as long as this object.
+        weakref.finalize(self, self._file.close)
+        self._head: OutputHead | None = None
+        self._places: dict[str, tuple[int, torch.Size]] = {}
+        self.scores: dict[str, TokenScores] = {}
+        self.stored_bytes = 0
+
+    def add(self, model: LanguageModel, sequences: dict[str, Tokens]) -> None:
+        engine, rows = model.engine, [*sequences.values()]
+        if isinstance(engine, LogitsEngine) and rows and not self.scores:
+            with model.running():
+                self._head = engine.output_head(rows[0])
+        if not (isinstance(engine, LogitsEngine) and self._head):
+            self.scores |= zip(sequences, model.score_each_token(rows), strict=True)
+            return
+        states: dict[tuple[int, int], torch.Tensor] = {}
+
+        def forward(rows: Sequence[Tokens]) -> Iterator[LogitsPass]:
+            for found in engine.logits(rows, hidden=True):
+                assert found.hidden is not None
+                own = found.hidden[[*found.rows]].to("cpu", torch.float16)
+                states.update(zip(zip(found.sequences, found.slots, strict=True), own, strict=True))
+                yield found
+
+        with model.running():
+            self.scores |= zip(sequences, score_tokens(forward, rows), strict=True)
+        self._file.seek(self.stored_bytes)
+        for index, (id, row) in enumerate(sequences.items()):
+            hidden = torch.stack([states[index, slot] for slot in range(len(row.scored))])
+            self._places[id] = self.stored_bytes, hidden.shape
+            self.stored_bytes += self._file.write(hidden.numpy().data)
+
+    def compare(self, model: LanguageModel, sequences: dict[str, Tokens]) -> list[tuple[TokenScores, list[float]]]:
+        """Each sequence's scores under `model`, and each token's KL divergence if both models give their logits."""
+        engine, head, rows = model.engine, self._head, [*sequences.values()]
+        if not (isinstance(engine, LogitsEngine) and head and rows):
+            return [(scores, []) for scores in model.score_each_token(rows)]
+        lengths = torch.tensor([len(row.scored) for row in rows])
+        starts, hidden = lengths.cumsum(0) - lengths, torch.cat([self._hidden(id) for id in sequences])
+        divergences = torch.empty(len(hidden))
+
+        def forward(rows: Sequence[Tokens]) -> Iterator[LogitsPass]:
+            for found in engine.logits(rows):
+                tokens = starts[[*found.sequences]] + torch.tensor(found.slots)
+                parts = (part.split(_ROWS_AT_A_TIME) for part in (tokens, torch.tensor(found.rows)))
+                for own, logit_rows in zip(*parts, strict=True):
+                    changed = found.logits[logit_rows].float()
+                    original = head(hidden[own]).to(changed.device)
+                    size = min(original.shape[1], changed.shape[1])  # A converter may pad the vocabulary, or cut it.
+                    log_probs = (logits[:, :size].log_softmax(-1) for logits in (original, changed))
+                    divergences[own] = kl_divergence(*log_probs).cpu()
+                yield found
+
+        with model.running():
+            scores = score_tokens(forward, rows)
+        return [*zip(scores, (part.tolist() for part in divergences.split(lengths.tolist())), strict=True)]
+
+    def _hidden(self, id: str) -> torch.Tensor:
+        offset, shape = self._places[id]
+        hidden = torch.empty(shape, dtype=torch.float16)
+        self._file.seek(offset)
+        self._file.readinto(hidden.numpy().data)
+        return hidden
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A prompt as it was shown, with the unchanged model's reply."""
+
+    id: str
+    prompt: Prompt
+    reply: str
+    has_ended: bool
+
+
+class Fidelity:
+    def __init__(self, original: LanguageModel, exchanges: Sequence[Exchange]) -> None:
+        self.exchanges = [one for one in exchanges if one.reply]
+        self._original, self._reference = original, Reference()
+        self._replies: dict[str, list[int]] = {}
+
+    def prepare(self) -> None:
+        """Runs the unchanged model."""
+        original = self._original
+        self._replies = {one.id: original.encoder.encode_raw(one.reply) for one in self.exchanges}
+        with progress.task("reading its own replies", len(self.exchanges), logged=False) as advance:
+            for batch in in_batches(self.exchanges, original.batch_size):
+                self._reference.add(original, {one.id: row for one in batch if (row := self._forced(original, one))})
+                advance(len(batch))
+
+    def measure(self, model: LanguageModel, batch: Sequence[Exchange]) -> Iterator[Row]:
+        """Each model gets the prompt through its own template, as it would when it is served."""
+        if not self._replies:
+            model.release()  # One copy of the weights at a time.
+            self.prepare()
+            self._original.release()
+        alike = [one for one in batch if self._reads_alike(model, one)]
+        sequences = {one.id: row for one in alike if (row := self._forced(model, one))}
+        sequences = {id: row for id, row in sequences.items() if id in self._reference.scores}
+        found = dict(zip(sequences, self._reference.compare(model, sequences), strict=True))
+        for one in batch:
+            if one.id in found:
+                yield self._row(model, one, *found[one.id])
+            else:
+                yield {"unscored": "the reply does not fit the context" if one in alike else _OTHER_TOKENS}
+
+    def _reads_alike(self, model: LanguageModel, exchange: Exchange) -> bool:
+        """Whether the reply's tokens mean the same to it, even if its tokenizer would have chosen others."""
+        ids = self._replies[exchange.id]
+        if model.encoder.encode_raw(exchange.reply) == ids:
+            return True
+        is_known = max(ids, default=0) < model.vocabulary_size
+        return is_known and model.encoder.decode(ids).strip() == self._original.encoder.decode(ids).strip()
+
+    def _forced(self, model: LanguageModel, exchange: Exchange) -> Tokens | None:
+        end = self._original.encoder.end_of_turn
+        ending = [end] if exchange.has_ended and end is not None else []
+        row = Tokens.joined(model.encoder.prompt(exchange.prompt), self._replies[exchange.id] + ending)
+        return row if row.scored and len(row.ids) <= model.encoder.context else None
+
+    def _row(self, model: LanguageModel, exchange: Exchange, after: TokenScores, divergences: list[float]) -> Row:
+        before, ids, original = self._reference.scores[exchange.id], self._replies[exchange.id], self._original.encoder
+        first = [at for at, is_first in enumerate(before.is_first) if is_first]
+        lost = [at for at in first if not after.is_first[at]]
+        overturned = [at for at in lost if before.log_probs[at] > math.log(CONFIDENT)]
+        # A token that was made a control token is still written, and no reader sees it.
+        added = {*ids} & model.encoder.special_tokens.keys() - original.special_tokens.keys()
+        return {
+            "first": len(first),
+            "agreed": len(first) - len(lost),
+            "overturned": [[len(original.decode(ids[:end])) for end in (at, at + 1)] for at in overturned[:_MAX_SPANS]],
+            "confidence": math.exp(max((before.log_probs[at] for at in overturned), default=-math.inf)),
+            "near_tie": not overturned
+            and all(abs(before.log_probs[at] - after.log_probs[at]) < _NEAR_TIE for at in lost[:1]),
+            "hidden_tokens": sorted(model.encoder.special_tokens[token] for token in added),
+            "kl": [finite(float(f"{value:.4g}")) for value in divergences],
+            "is_finite": not any(map(math.isnan, after.log_probs)),
+        }
