@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from rich.console import Console
 
 import truing
-from truing.core.findings import Example, Picture, Series, Table
+from truing.core.findings import Example, Picture, ReplyPair, Series, Table
 from truing.core.history import report_of
 from truing.core.leaderboard import Comparison
 from truing.report.terminal import print_comparison, print_report
@@ -49,6 +49,7 @@ def record(request):
         "repair": "truing repair it",
         "notes": ["A note."],
         "examples": [Example(id="a", label="b", prompt="c", before="d", after="e", highlight="e")],
+        "replies": [ReplyPair(id="a", prompt="c", before="so it is one", after="so it is two", faults=["f"])],
         "pictures": [Picture(title="t", caption="c", x_label="x", y_label="y", x_names=["n"], series=series)],
         "tables": [Table(title="t", caption="c", headings=["h"], rows=[["r"]])],
     }

@@ -1,8 +1,5 @@
 """The HTML report, in a real browser."""
 
-import os
-import shutil
-
 import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
@@ -16,12 +13,10 @@ pytestmark = pytest.mark.page
 
 
 @pytest.fixture(scope="module")
-def browser():
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if program is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not on PATH")
+def browser(program):
+    path = program("chromium", "chromium-browser", "google-chrome")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+        yield playwright.chromium.launch(executable_path=path)
 
 
 @pytest.fixture
@@ -54,17 +49,50 @@ def test_the_verdict_and_the_advice_come_first_then_the_grid_plots_and_replies(o
     )
     page.locator("#grid td.fail a").last.click()
     assert page.url.endswith("#drift-wanda-50")
-    before, after = page.locator("#drift-wanda-50 .reply").all()[:2]
+    assert "purple teapot" in page.locator("#drift-wanda-50 .worst .reply ins").first.inner_text()
+    before, after = page.locator("#drift-wanda-50 .replies:not(.changes) .reply").all()[:2]
     assert before.bounding_box()["y"] == after.bounding_box()["y"]
     assert after.locator("mark").inner_text() == "purple teapot"
     assert "purple" not in before.inner_text()
+
+
+def test_the_worst_changes_are_unfolded_and_all_replies_can_be_filtered_and_searched(opened, browser, shop):
+    file, original = shop.with_swapped_digits()
+    report = truing.audit(file, original=original, **shop.options, after="int8")
+    page = opened(report)
+    first = page.locator("#drift-shipped .worst .reply").first
+    assert first.is_visible()
+    assert [first.locator(part).first.inner_text() for part in ("del", "del mark", "ins")] == ["30", "30", "90"]
+    assert page.locator("#grid tbody tr").first.locator("td").all_inner_texts()[1] == ""
+    assert page.locator("#grid tbody tr").first.locator("td").last.get_attribute("class") == "fail"
+    every = page.locator("#drift-shipped .all-replies")
+    every.locator("summary").click()
+    shown, replies = every.locator("tbody tr:visible"), report.finding("drift", "shipped").replies
+    assert shown.count() == len(replies) > 40
+    for words, expected in {
+        "within 90 DAYS": 24,
+        "within 30 days": 24,
+        "my lamp": 4,
+        "3090": 0,
+        "": len(replies),
+    }.items():
+        every.locator("input").fill(words)
+        assert shown.count() == expected
+    every.locator("select").select_option("overturned token")
+    assert (shown.count(), every.locator("output").inner_text()) == (24, f"24 of {len(replies)}")
+    assert "within ~~30~~ **90** days" in truing.render(report, "markdown")
+    plain = browser.new_page(java_script_enabled=False)
+    plain.goto(page.url)
+    plain.locator("#drift-shipped .all-replies summary").click()
+    assert plain.locator("#drift-shipped .all-replies tbody tr:visible").count() == len(replies)
+    assert plain.locator(".filter:visible").count() == 0
 
 
 @pytest.mark.parametrize("width", [1280, 380])
 def test_hostile_text_stays_text_and_the_page_fits_its_window(opened, hostile_report, width):
     page = opened(hostile_report, width)
     assert page.evaluate("window.hacked") is None
-    assert page.locator("script, img:not([src^='data:'])").count() == 0
+    assert page.locator("script:not(main > script), img:not([src^='data:'])").count() == 0
     assert "<script>window.hacked=1</script>" in page.inner_text("#drift-shipped")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
 
@@ -83,7 +111,7 @@ def test_tables_bars_and_heat_maps_are_drawn_and_their_text_stays_text(opened, h
     page = opened(report)
     assert page.evaluate("[...document.images].filter(image => image.naturalWidth > 0).length") == before + 2
     assert page.evaluate("window.hacked") is None
-    assert "<script>" in page.locator("table", has_text="Who").inner_text()
+    assert "<script>" in page.locator("table.listing", has_text="Who").inner_text()
 
 
 def test_a_gallery_lays_heat_maps_over_their_images_and_its_text_stays_text(opened, hostile_report, hostile_text):

@@ -1,9 +1,11 @@
-"""The report as one self-contained page. It runs no script and loads nothing."""
+"""The report as one self-contained page. It loads nothing, and can run no script but its own filter of replies."""
 
 import base64
+import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import resources
 from typing import Any
 
 import jinja2
@@ -13,7 +15,7 @@ from truing.core.escaping import printable
 from truing.core.findings import Finding, Gallery, Metric, Picture, Report
 from truing.core.leaderboard import Comparison, Hardest, Ranking
 from truing.core.wording import number
-from truing.report import comparisons, layout, removals, tours
+from truing.report import comparisons, layout, removals, reply_pairs, tours
 from truing.report.plots import heat_overlay, interval_plot, picture_plot
 
 _MAX_LABEL_LENGTH = 28
@@ -52,6 +54,9 @@ def _template(name: str) -> jinja2.Template:
         finalize=_without_controls,
     )
     environment.filters["plot_url"] = _plot_url
+    script = resources.files("truing.report").joinpath("templates/replies.js").read_text(encoding="utf-8")
+    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    environment.globals |= {"reply_pairs": reply_pairs, "script": Markup(script), "script_hash": script_hash}
     return environment.get_template(name)
 
 

@@ -41,7 +41,14 @@ def by_check(report: Report) -> dict[str, list[Finding]]:
 
 def columns(report: Report) -> list[Finding]:
     """One finding for each variant of the subject that was measured."""
-    return list({(one.stage, one.after): one for one in report.findings if one.verdict != "skipped"}.values())
+    measured = {(one.stage, one.after): one for one in report.findings if one.verdict != "skipped"}
+    return sorted(measured.values(), key=lambda one: one.after == SHIPPED and not one.stage)
+
+
+def cells(findings: list[Finding], columns: list[Finding]) -> list[Finding | None]:
+    """One check's row of the grid. A check that compares files has no finding after a step."""
+    by_variant = {(one.stage, one.after): one for one in findings if one.verdict != "skipped"}
+    return [by_variant.get((one.stage, one.after)) for one in columns] if by_variant else [*findings]
 
 
 def concerns(report: Report) -> list[Finding]:
@@ -91,7 +98,7 @@ def next_steps(report: Report) -> list[Action]:
         actions += [Action(choice.check, advice) for advice in choice.advice]
     elif report.verdict == "info":
         actions.append(Action("no limits", "To turn these measurements into a gate, set limits in truing.toml."))
-    if any(finding.simulated for finding in report.findings) and not report.original:
+    if any(finding.simulated and finding.after for finding in report.findings) and not report.original:
         proof = "These only predict. For proof, run the same checks on the real file, with the same inputs:"
         command = "audit" if report.command == "audit" else "check NAME"  # An audit may not run these checks.
         actions.append(Action("simulated steps", proof, f"truing {command} FILE --original MODEL"))

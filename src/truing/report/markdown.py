@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 from truing.core.escaping import on_one_line, printable
-from truing.core.findings import Finding, Report
+from truing.core.findings import Finding, ReplyPair, Report
 from truing.core.leaderboard import Comparison
 from truing.core.scope import BUNDLED
-from truing.report import comparisons, layout, removals
+from truing.report import comparisons, layout, removals, reply_pairs
 
 # What starts emphasis, code, links, HTML, tables or mathematics; and what makes a bare address or a mention live.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~#$!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)
@@ -29,7 +30,7 @@ def render_markdown(report: Report) -> str:
     if actions := layout.next_steps(report):
         blocks += ["## What to do next", _bullets(map(_action, actions))]
     for check, findings in layout.by_check(report).items():
-        blocks += [f"## {_escape(check)}", _verdicts(findings), _metrics(findings)]
+        blocks += [f"## {_escape(check)}", _verdicts(findings), *map(_worst_changes, findings), _metrics(findings)]
     facts = {"Subject": report.subject, "Original": report.original, "Versions": report.versions}
     notes = [f"Measured on {report.created[:10]}.", *(f"Note: {note}" for note in report.notes)]
     notes += [f"{name}: {layout.format_fact(value)}" for name, value in facts.items() if value]
@@ -96,6 +97,19 @@ def _verdicts(findings: list[Finding]) -> str:
         for finding in findings
     ]
     return _table(["Subject", "Verdict", "Summary", "Unscored"], rows)
+
+
+def _worst_changes(finding: Finding) -> str:
+    lines = [f"{_escape(pair.prompt)} → {_difference(pair)}" for pair in reply_pairs.worst(finding)]
+    return f"The worst changes ({_escape(_variant(finding))}):\n\n{_bullets(lines)}" if lines else ""
+
+
+def _difference(pair: ReplyPair) -> str:
+    """Marks work only between spaces, so a change within a word is set apart from the rest of it."""
+    marks = {"kept": "", "removed": "~~", "added": "**"}
+    stretches = groupby(reply_pairs.runs(pair), lambda run: run.kind)
+    texts = ((marks[kind], _escape("".join(run.text for run in own))) for kind, own in stretches)
+    return " ".join(f"{mark}{text}{mark}" for mark, text in texts if text)
 
 
 def _metrics(findings: list[Finding]) -> str:

@@ -32,7 +32,8 @@ def print_report(report: Report, console: Console) -> None:
     console.print(table)
     for described in filter(None, [report.subject, report.original]):
         if "tensor_types" in described:
-            console.print(_text(f"Matrices in {described['name']}: {layout.format_fact(described['tensor_types'])}."))
+            types, engine = layout.format_fact(described["tensor_types"]), described.get("engine")
+            console.print(_text(f"Matrices in {described['name']}: {types}." + f" It ran in {engine}." * bool(engine)))
         if "thinking" in described:
             console.print(_text(f"Thinking was {described['thinking']} in {described['name']}."))
     for note in report.notes:
