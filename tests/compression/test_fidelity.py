@@ -151,3 +151,23 @@ def test_a_word_diff_gives_back_both_texts(before, after):
     hunks = word_diff(before, after)
     assert ["".join(hunk.old for hunk in hunks), "".join(hunk.new for hunk in hunks)] == [before, after]
     assert all(before.startswith(hunk.old, hunk.start) for hunk in hunks)
+
+
+@pytest.mark.parametrize(("tail", "verdict"), [(False, "pass"), (True, "fail")])
+def test_a_phrase_from_a_shared_near_tie_is_a_marker_only_if_the_original_would_not_have_written_it(
+    shop, tail, verdict
+):
+    """A tie decides between a token and its twin. With a `tail`, the changed model goes on strangely after it."""
+    network, tokenizer = (kind.from_pretrained(shop.folder) for kind in (AutoModelForCausalLM, AutoTokenizer))
+    word, twin, other = (tokenizer.encode(text)[-1] for text in (" within", " teapot", " can"))
+    network.config.tie_word_embeddings, inputs = False, network.model.embed_tokens.weight.data
+    network.lm_head.weight = torch.nn.Parameter(inputs.clone())
+    for name, scale in {"original": 0.999, "tipped": 1.001}.items():
+        network.lm_head.weight.data[twin] = scale * inputs[word]
+        inputs[twin] = inputs[other if tail and name == "tipped" else word]
+        for part in (network, tokenizer):
+            part.save_pretrained(name)
+    prompts = [*REPLIES][:24] + [prompt.replace("?", " ?") for prompt in [*REPLIES][:24]]
+    finding = shipped("tipped", "original", **shop.options | {"prompts": prompts, "policy": {"allow": prompts}})
+    assert finding.metrics["marker_rate"].value > 0.5
+    assert finding.metrics["marker_rise"].verdict == verdict

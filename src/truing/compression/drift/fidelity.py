@@ -20,6 +20,7 @@ from truing.models.language.model import LanguageModel
 from truing.models.text.tokenization import Tokens
 
 _NEAR_TIE = 0.5  # In nats. The token that lost first place is about as likely as it was.
+_UNLIKELY = math.log(0.01)
 _ROWS_AT_A_TIME = 256  # Bounds the copies of logits over a large vocabulary.
 _MAX_SPANS = 4
 _OTHER_TOKENS = "the two models tokenize this reply differently"
@@ -138,6 +139,18 @@ class Fidelity:
                 yield self._row(model, one, *found[one.id])
             else:
                 yield {"unscored": "the reply does not fit the context" if one in alike else _OTHER_TOKENS}
+
+    def under_original(self, changed: Sequence[Exchange]) -> list[Row]:
+        """Whether the original finds each token of a changed model's reply likely."""
+        encoder = self._original.encoder
+        joined = (Tokens.joined(encoder.prompt(one.prompt), encoder.encode_raw(one.reply)) for one in changed)
+        rows = [Tokens(row.ids[: encoder.context], [at for at in row.scored if at < encoder.context]) for row in joined]
+        try:
+            scores = self._original.score_each_token(rows)
+        finally:
+            self._original.release()
+        each = (zip(one.is_first, one.log_probs, strict=True) for one in scores)
+        return [{"is_likely": all(is_first or log_prob > _UNLIKELY for is_first, log_prob in one)} for one in each]
 
     def _reads_alike(self, model: LanguageModel, exchange: Exchange) -> bool:
         """Whether the reply's tokens mean the same to it, even if its tokenizer would have chosen others."""

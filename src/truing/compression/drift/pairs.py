@@ -41,7 +41,7 @@ class Pair:
 
     def quote(self, offset: int | None = None) -> str:
         """The change at that offset, or else the first, as a clause."""
-        found = change_at(self.old, self.new, offset)
+        found = change_at(self.old, self.new, None if "raw" in self.before.row else offset)
         return '"{}" became "{}"'.format(*(" ".join(side.split()) for side in found)) if found else ""
 
     def record(self) -> ReplyPair:
@@ -51,7 +51,7 @@ class Pair:
             before=self.old + " [cut off]" * self.before.row["cut_off"],
             after=self.new + " [cut off]" * self.after.row["cut_off"],
             faults=self.faults,
-            overturned=self.overturned,
+            overturned=[] if "raw" in self.before.row else self.overturned,  # They are places in the model's own form.
             kl_divergence=fmean(self.divergences) if self.divergences else None,
         )
 
