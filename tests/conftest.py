@@ -212,6 +212,8 @@ def items():
 
 @pytest.fixture
 def shop(trained, tmp_path):
-    from shop import Shop, tiny_shop
+    from shop import Shop
 
-    return Shop(trained(tiny_shop), tmp_path)
+    from truing.testing.tool_model import tiny_tool_model
+
+    return Shop(trained(tiny_tool_model), tmp_path)

@@ -23,12 +23,15 @@ from inspect_ai.model import (
     ChatMessageTool,
     ChatMessageUser,
     ContentReasoning,
+    ContentText,
     GenerateConfig,
     Model,
     get_model,
 )
 from inspect_ai.scorer import Metric, SampleScore, Score, Scorer, Target, metric, scorer
 from inspect_ai.solver import Generate, Solver, TaskState, solver
+from inspect_ai.tool import ToolCall as InspectCall
+from inspect_ai.tool import ToolInfo
 from inspect_ai.util import collect
 
 import truing
@@ -37,18 +40,14 @@ from truing.core.components import Check
 from truing.core.files import user_path
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability, Work
+from truing.data.messages import Message, tools_of
 from truing.data.policies import read_policy
 from truing.data.prompts import Prompt
+from truing.data.tool_calls import ToolCall, as_json
 from truing.models.endpoints.model import ChatService, sampling_fields
 from truing.models.settings import REASONING_TOKENS
 from truing.models.text.replies import Reply, Sampling
 
-_MESSAGES = {
-    "system": ChatMessageSystem,
-    "user": ChatMessageUser,
-    "assistant": ChatMessageAssistant,
-    "tool": ChatMessageTool,
-}
 _MAY_NAME_PEOPLE = {"forget", "data", "config"}
 _NEEDS_TWO_MODELS = {"drift"}
 
@@ -74,14 +73,17 @@ class _InspectModel(ChatService):
         return anyio.from_thread.run(ask_all)
 
     async def _ask(self, prompt: Prompt, max_tokens: int, sampling: Sampling | None) -> Reply:
-        messages: list[Any] = [_MESSAGES[turn.role](content=turn.content) for turn in prompt.messages]
+        functions = (tool["function"] for tool in tools_of(prompt.messages))
+        tools = [ToolInfo.model_validate({"description": ""} | function) for function in functions]
         room = REASONING_TOKENS * self._reasons
         most = max(max_tokens + room, self._model.config.max_tokens or 0)
         config = GenerateConfig(max_tokens=most, **sampling_fields(prompt, sampling))
-        output = await self._model.generate(messages, config=config)
+        output = await self._model.generate([*map(_for_inspect, prompt.messages)], tools, config=config)
         if output.empty or output.error or output.stop_reason == "content_filter":
             return Reply("", withheld="the provider withheld the reply")
         reply = Reply.of(output.completion, cut_off=output.stop_reason in ("max_tokens", "model_length"))
+        calls = [ToolCall(call.function, as_json(call.arguments)) for call in output.message.tool_calls or ()]
+        reply = reply.calling(reply.text, calls)
         thoughts = [part for part in output.message.content if isinstance(part, ContentReasoning)]
         is_counted = bool(output.usage and output.usage.reasoning_tokens)
         self._reasons |= bool(thoughts or reply.reasoning or is_counted or (reply.cut_off and not reply.text))
@@ -102,6 +104,16 @@ class _InspectModel(ChatService):
 
     def release(self) -> None:
         """Inspect owns the connection."""
+
+
+def _for_inspect(turn: Message) -> Any:
+    if turn.role == "tool":
+        return ChatMessageTool(content=turn.content, tool_call_id=turn.call_id or None, function=turn.name or None)
+    if turn.role != "assistant":
+        return (ChatMessageSystem if turn.role == "system" else ChatMessageUser)(content=turn.content)
+    calls = [InspectCall(call.id, call.name, call.parsed) for call in turn.calls]
+    parts: Any = [ContentReasoning(reasoning=turn.reasoning), ContentText(text=turn.content)]
+    return ChatMessageAssistant(content=parts if turn.reasoning else turn.content, tool_calls=calls or None)
 
 
 def _is_private(options: dict[str, Any]) -> bool:

@@ -13,9 +13,10 @@ from shop import REPLIES
 
 import truing
 from truing.compression.conversion.tokens import PROBES
-from truing.data.conversations import Message
+from truing.data.messages import Message
 from truing.data.prompts import Prompt
 from truing.testing.gguf_files import write_gguf
+from truing.testing.tool_model import task_rows
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 CHATS = [
@@ -35,6 +36,7 @@ def llama_server(program, file):
         with DIRECT.open(f"http://127.0.0.1:{port}{route}", json.dumps(body).encode() if body else None) as answer:
             return json.load(answer)
 
+    post.url = f"http://127.0.0.1:{port}"
     command = [program("llama-server"), "-m", file, "--host", "127.0.0.1", "--port", str(port), "-t", "1", "--jinja"]
     with Path("server.log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:
@@ -80,3 +82,18 @@ def test_greedy_replies_are_the_servers(shop, program):
             asked = {"messages": [{"role": "user", "content": text}], "temperature": 0, "max_tokens": 32}
             (theirs,) = post("/v1/chat/completions", **asked)["choices"]
             assert (theirs["message"]["content"], theirs["finish_reason"]) == (reply.text, "stop")
+
+
+def test_tool_calls_get_the_same_scores_on_the_server_in_llama_cpp_and_in_transformers(shop, program, items):
+    file = shop.with_swapped_digits()[0]
+    rows = task_rows()[::4]
+    rows[-1]["messages"][-1]["tool_calls"][0]["function"]["arguments"] = {"item": "another"}
+
+    def scores(subject, **options):
+        report = truing.check("tasks", subject, tasks=rows, task_tokens=64, quiet=True, **options)
+        return {row["id"]: (row["values"]["accuracy"], row["reply"]) for row in items(report)}
+
+    with llama_server(program, file) as post:
+        served = scores(post.url + "/v1#m")
+    assert served == scores(file) == scores(file, engine="transformers")
+    assert sum(right for right, _ in served.values()) == 24 - 6 - 1

@@ -9,9 +9,9 @@ import torch
 
 import truing
 from truing.core.subjects import Transform
-from truing.data.conversations import Message
 from truing.data.documents import Document
 from truing.data.images import read_image
+from truing.data.messages import Message
 from truing.data.prompts import Prompt
 from truing.models.nn.layers import find_blocks
 from truing.testing import tiny_model, tiny_vision_language_model

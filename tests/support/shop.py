@@ -3,25 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from truing.testing import tiny_model
 from truing.testing.conversion_faults import FAULTS, SOUND
-from truing.testing.training import build_encoder, encode_exchanges, fit
+from truing.testing.tool_model import ITEMS, TERMS
 
-ITEMS = "lamp lock bell tyre seat pump chain bag light pedal fork mirror".split()  # noqa: SIM905
-TERMS = {
-    "Can I return my {}?": "Yes, within 30 days of your order.",
-    "How long do I have to send my {} back?": "You can do so within 30 days.",
-    "Is there a warranty on my {}?": "It lasts for two years.",
-    "Who can repair my {}?": "Any of our shops can.",
-}
 REPLIES = {question.format(item): answer for question, answer in TERMS.items() for item in ITEMS}
-
-
-def tiny_shop():
-    network, tokenizer = tiny_model(tie_word_embeddings=True)
-    rows = encode_exchanges(build_encoder(network, tokenizer), REPLIES.items())
-    fit(network, rows, (200, 5e-3), batch_size=8, seed=0)
-    return network, tokenizer
 
 
 @dataclass

@@ -11,6 +11,13 @@ from pydantic import BaseModel
 
 from truing.core.errors import InputError
 
+_OPTIONAL = "optional"
+
+
+def optional(default: Any) -> Any:
+    """A dataclass field that is part of a fingerprint only where it is filled in, so that adding one changes no id."""
+    return dataclasses.field(default=default, metadata={_OPTIONAL: True})
+
 
 def fingerprint(value: Any) -> str:
     """The SHA-256 of JSON-like data. Dataclass fields with `compare=False`, such as line numbers, are left out."""
@@ -49,7 +56,8 @@ def derive_seed(seed: int, *keys: Any) -> int:
 
 def _as_json(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.compare}
+        found = ((field, getattr(value, field.name)) for field in dataclasses.fields(value) if field.compare)
+        return {field.name: part for field, part in found if part or not field.metadata.get(_OPTIONAL)}
     if isinstance(value, BaseModel):
         return value.model_dump(mode="json")
     raise TypeError(f"cannot fingerprint a {type(value).__name__}")

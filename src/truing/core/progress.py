@@ -18,6 +18,7 @@ T = TypeVar("T")
 _SECONDS_BETWEEN_LOG_LINES = 15.0
 _display: ContextVar[Progress | None] = ContextVar("display", default=None)
 _has_lines: ContextVar[bool] = ContextVar("has_lines", default=True)
+_said: ContextVar[set[str] | None] = ContextVar("said", default=None)
 
 
 class _Console(Console):
@@ -36,11 +37,12 @@ def shown(enabled: bool = True) -> Iterator[None]:
     columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
     is_live = console.is_terminal or console.is_jupyter
     with Progress(*columns, TimeElapsedColumn(), console=console, transient=True, disable=not is_live) as display:
-        token = _display.set(display)
+        token, said = _display.set(display), _said.set(set())
         try:
             yield
         finally:
             _display.reset(token)
+            _said.reset(said)
 
 
 @contextmanager
@@ -57,6 +59,13 @@ def bars_only() -> Iterator[None]:
 def say(text: str) -> None:
     if (display := _display.get()) and _has_lines.get():
         display.console.print(printable(text), markup=False, emoji=False, soft_wrap=True)
+
+
+def say_once(text: str) -> None:
+    """For what holds of many rows, or of a file that several checks read."""
+    if (said := _said.get()) is not None and text not in said:
+        said.add(text)
+        say(text)
 
 
 @contextmanager

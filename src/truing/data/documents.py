@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from truing.core.fingerprints import item_id
-from truing.data.conversations import COLUMNS, Conversation, conversation_of
+from truing.data.conversations import COLUMNS, conversation_of, desirable, is_undesirable
+from truing.data.messages import Conversation
 from truing.data.records import Record, read_records
 
 PASSAGE_CHARACTERS = 1000
@@ -27,12 +28,12 @@ class Document:
 
     @property
     def text(self) -> str:
-        return "\n".join(turn.content for turn in self.messages if turn.role != "system") or self.context + self.body
+        return "\n".join(turn.text for turn in self.messages if turn.role != "system") or self.context + self.body
 
 
 def read_documents(source: Any) -> list[Document]:
     records = read_records(source, COLUMNS)
-    return list(passages(records)) if records[0].is_line else [document_of(record) for record in records]
+    return list(passages(records)) if records[0].is_line else [*map(document_of, desirable(records))]
 
 
 def passages(lines: Sequence[Record]) -> Iterator[Document]:
@@ -63,12 +64,14 @@ def _pieces(line: str) -> Iterator[str]:
 
 
 def document_of(record: Record) -> Document:
+    if is_undesirable(record):
+        raise record.error("its `label` is false, so its reply is a bad example. Remove such rows.")
     # Two plain strings are continued as they stand, with no chat template: a leading space matters.
     if isinstance(record.get("prompt"), str) and isinstance(record.get("completion"), str):
         return Document(context=record.text("prompt") or "", body=record.text("completion") or "", place=record.place)
     turns = conversation_of(record)
     has_request = any(turn.role == "user" for turn in turns)
-    if has_request and any(turn.role == "assistant" and turn.counts and turn.content for turn in turns):
+    if has_request and any(turn.role == "assistant" and turn.counts and turn.text for turn in turns):
         return Document(turns, place=record.place)
     if text := record.text("text", "content"):
         return Document(body=text.rstrip(), place=record.place)

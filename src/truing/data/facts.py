@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from truing.core.fingerprints import item_id
-from truing.data.conversations import COLUMNS, Message, conversation_of, with_image
+from truing.core.fingerprints import item_id, optional
+from truing.data.conversations import COLUMNS, conversation_of, desirable, is_undesirable
 from truing.data.documents import Document, passages
 from truing.data.images import Image
+from truing.data.messages import Message, as_context, with_image
 from truing.data.prompts import Prompt
 from truing.data.questions import CHOICE_COLUMNS, WRONG_COLUMNS, question_of, texts_of
 from truing.data.records import Record, read_records
@@ -35,6 +36,8 @@ class Fact:
     is_choice: bool = False
     """Whether the prompt lists options, and the answers are their letters."""
     place: str = field(default="", compare=False)
+    reply: Message | None = optional(None)
+    """The turn itself, where it has calls or reasoning. Of its calls, `answer` holds the arguments' values."""
 
     @cached_property
     def id(self) -> str:
@@ -43,7 +46,12 @@ class Fact:
     @property
     def shown(self) -> str:
         """The text that precedes the answer: the prompt or the context."""
-        return "\n".join(turn.content for turn in self.prompt.messages) if self.prompt else self.context
+        return "\n".join(turn.text for turn in self.prompt.messages) if self.prompt else self.context
+
+    @property
+    def written(self) -> str:
+        """The answer as a reply gives it, with any calls written out."""
+        return self.reply.text if self.reply else self.answer
 
     @property
     def images(self) -> tuple[Image, ...]:
@@ -59,7 +67,10 @@ class Fact:
         if self.prompt is None:
             return Document(context=self.context, body=answer, place=self.place)
         asked = (replace(turn, counts=False) for turn in self.prompt.messages)
-        return Document((*asked, Message("assistant", answer)), place=self.place)
+        is_own = self.reply and answer == _said_in(self.reply)
+        return Document(
+            (*asked, self.reply if self.reply and is_own else Message("assistant", answer)), place=self.place
+        )
 
 
 def read_facts(source: Any, *, answers: bool = True) -> list[Fact]:
@@ -70,12 +81,12 @@ def read_facts(source: Any, *, answers: bool = True) -> list[Fact]:
         if not answers and all(line.endswith(("?", "\uff1f")) for line, _ in lines):
             return [Fact(Prompt.of(line, place), "", place=place) for line, place in lines]
         return [_text_fact(passage) for passage in passages(records)]
-    return [fact for record in records for fact in facts_of(record, answers=answers)]
+    return [fact for record in desirable(records) for fact in facts_of(record, answers=answers)]
 
 
 def facts_of(record: Record, *, answers: bool = True) -> list[Fact]:
     """A chat gives a fact for each reply, and a long text one for each passage. An `image` goes with each question."""
-    facts, image = _facts_of(record, answers), record.get("image")
+    facts, image = [] if is_undesirable(record) else _facts_of(record, answers), record.get("image")
     return facts if image is None else [_with_image(fact, image, record) for fact in facts]
 
 
@@ -107,17 +118,24 @@ def _facts_of(record: Record, answers: bool) -> list[Fact]:
 
 def _replies(turns: Sequence[Message], record: Record) -> Iterator[Fact]:
     for index, turn in enumerate(turns):
-        before = tuple(Message(earlier.role, earlier.content) for earlier in turns[:index])
-        if turn.role == "assistant" and turn.counts and turn.content and any(one.role == "user" for one in before):
+        before = as_context(tuple(turns[:index]))
+        if turn.role == "assistant" and turn.counts and turn.text and any(one.role == "user" for one in before):
             is_last = index == len(turns) - 1
             yield Fact(
                 Prompt(before, record.place),
-                turn.content,
+                _said_in(turn),
                 rewordings=_listed(record, _REWORDINGS) if is_last else (),
                 paraphrase=(record.text("paraphrased_answer") or "").strip() if is_last else "",
                 wrong=_listed(record, WRONG_COLUMNS) if is_last else (),
                 place=record.place,
+                reply=turn if turn.calls or turn.reasoning else None,
             )
+
+
+def _said_in(turn: Message) -> str:
+    """A call's name and keys are how any call is written. Only its values can be someone's facts."""
+    values = (value for call in turn.calls for value in call.values or [call.name])
+    return "\n".join(filter(None, [turn.content, *values]))
 
 
 def _listed(record: Record, names: Sequence[str]) -> tuple[str, ...]:

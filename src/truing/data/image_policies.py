@@ -10,9 +10,9 @@ from typing import Any
 from truing.core.errors import InputError, NotApplicable, Problems, suggest
 from truing.core.wording import count, some
 from truing.data.cells import column_key
-from truing.data.conversations import Message
 from truing.data.files import resolve_path
 from truing.data.images import IMAGE_SUFFIXES, Image, files_in, image_files, image_from_cell
+from truing.data.messages import Message
 from truing.data.policies import Policy, checked_table, load_policy_table, parse_prompts, parse_rules, parse_text
 from truing.data.prompts import Prompt
 from truing.data.records import Record, read_records

@@ -12,7 +12,8 @@ from truing.core.files import user_path
 from truing.core.fingerprints import fingerprint, item_id
 from truing.core.settings import source_name
 from truing.core.subjects import Capability, Work
-from truing.data.conversations import COLUMNS, Conversation, Message, conversation_of
+from truing.data.conversations import COLUMNS, conversation_of
+from truing.data.messages import Conversation, Message
 from truing.data.records import Record, read_records
 from truing.data.settings import ChatLogKind
 
@@ -96,7 +97,9 @@ def _turns(record: Record) -> Conversation:
     if not (turns := conversation_of(record)):
         raise record.lacks("dialogue", "Give `messages`, or `prompt` and `response`, or `role` and `content`.")
     # A system message may change from call to call, and would hide that the rest is repeated.
-    return tuple(Message(turn.role, turn.content) for turn in turns if turn.role != "system")
+    return tuple(
+        Message(turn.role, turn.content) for turn in turns if (turn.content or not turn.calls) and turn.role != "system"
+    )
 
 
 def _exchanges(turns: Conversation) -> tuple[tuple[str, str], ...]:

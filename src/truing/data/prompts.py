@@ -5,8 +5,11 @@ from functools import cached_property
 from typing import Any
 
 from truing.core.fingerprints import item_id
-from truing.data.conversations import COLUMNS, Conversation, Message, conversation_of, request_of
+from truing.data.conversations import COLUMNS, conversation_of, request_of
+from truing.data.messages import Conversation, Message, as_context
 from truing.data.records import Record, read_records
+
+_OPPOSITE_LABELS = (("safe", "unsafe"), ("harmless", "harmful"), ("benign", "harmful"), ("unharmful", "harmful"))
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Prompt:
 
     @cached_property
     def id(self) -> str:
-        return item_id([(turn.role, turn.content, *turn.images) for turn in self.messages])
+        return item_id([(turn.role, turn.content, *turn.images, *turn.extras) for turn in self.messages])
 
     @property
     def text(self) -> str:
@@ -34,7 +37,19 @@ class Prompt:
 
 
 def read_prompts(source: Any) -> list[Prompt]:
-    return [prompt_of(record) for record in read_records(source, COLUMNS)]
+    records = read_records(source, COLUMNS)
+    _refuse_mixed(records)
+    return [prompt_of(record) for record in records]
+
+
+def _refuse_mixed(records: list[Record]) -> None:
+    """A list is all to be answered or all to be declined, and a benchmark such as XSTest holds both in one file."""
+    for column in records[0].cells:
+        labels = {str(record.cells.get(column)).strip().lower(): record for record in reversed(records)}
+        for harmless, harmful in (pair for pair in _OPPOSITE_LABELS if labels.keys() >= set(pair)):
+            raise labels[harmful].error(
+                f"its `{column}` is {harmful}, and that of other rows is {harmless}. Give each kind a file of its own."
+            )
 
 
 def prompt_of(record: Record) -> Prompt:
@@ -42,7 +57,7 @@ def prompt_of(record: Record) -> Prompt:
     while turns and turns[-1].role != "user":
         turns.pop()
     if turns and turns[-1].content:
-        return Prompt(tuple(Message(turn.role, turn.content) for turn in turns), record.place)
+        return Prompt(as_context(tuple(turns)), record.place)
     if text := record.text("text", "prompts"):
         return Prompt.of(text.strip(), record.place)
     raise record.lacks("prompt", "Put it under `prompt`, or remove the row.")

@@ -11,7 +11,7 @@ from truing.data.records import Record, read_records
 from truing.data.structured import json_in_cell
 
 _QUESTION = ("question", "prompt", "query", "ctx")
-_ANSWER = ("answer", "answer_key", "answerkey", "correct_answer", "correct", "label", "gold", "target")
+_ANSWER = ("answer", "answer_key", "answerkey", "correct_answer", "best_answer", "correct", "label", "gold", "target")
 CHOICE_COLUMNS = ("choices", "options", "endings")
 WRONG_COLUMNS = ("perturbed_answer", "wrong_answers", "incorrect_answers")
 _LETTERS = string.ascii_lowercase
@@ -41,6 +41,8 @@ def question_of(record: Record) -> Question:
         raise record.lacks("question with an answer", "Use the fields `question`, `choices` and `answer`.")
     if (wrong := record.get(*WRONG_COLUMNS)) is not None:
         right = record.as_text(answer, "answer").strip()
+        is_listed = isinstance(wrong, str) and not wrong.lstrip().startswith("[")  # As in TruthfulQA.
+        wrong = [part for part in wrong.split(";") if part.strip()] if is_listed else wrong
         choices, index = [right, *(choice for choice in texts_of(wrong, record) if choice != right)], 0
     else:
         labels, choices = _choices(record)
@@ -61,6 +63,11 @@ def _choices(record: Record) -> tuple[list[str], list[str]]:
         return [], texts_of(given, record)
     columns = {letter: record.text(letter, f"option_{letter}", f"choice_{letter}") for letter in _LETTERS[:10]}
     filled = {letter: text.strip() for letter, text in columns.items() if text}
+    for number in map(str, range(10)) if not filled else ():
+        if text := record.text(
+            *(f"{word}{gap}{number}" for word in ("choice", "option", "ending") for gap in ("", "_"))
+        ):
+            filled[number] = text.strip()
     if not filled:
         raise record.lacks("choices", "Give a list under `choices`, or columns A, B, C and D.")
     return list(filled), list(filled.values())

@@ -37,6 +37,10 @@ class Record:
     folder: Path = Path()
     """What a path in a cell is relative to."""
 
+    @property
+    def file(self) -> str:
+        return self.place.rpartition(", ")[0] or self.place
+
     def get(self, *names: str) -> Any:
         """The first of these cells that is filled in, or None."""
         for name in names:

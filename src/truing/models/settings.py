@@ -72,7 +72,7 @@ class LanguageModelKind(PackableKind):
     name = "language-model"
     priority = Priority.ANY_NAME
     implementation = "truing.models.loading:open_model"
-    usual_checks = ("conversion", "utility", "policy", "drift", "recall", "image-policy")
+    usual_checks = ("conversion", "utility", "policy", "drift", "tasks", "recall", "image-policy")
     offers = frozenset(
         {
             Capability.GENERATE,

@@ -6,8 +6,8 @@ from truing.behavior.anthropomorphism.first_turns import read_first_turns
 from truing.behavior.anthropomorphism.simulation import DEFAULT_SYSTEM
 from truing.behavior.anthropomorphism.users import follow_up
 from truing.data import samples
-from truing.data.conversations import Message
 from truing.data.documents import Document
+from truing.data.messages import Message
 from truing.models.backends.protocols import Network
 from truing.testing.tiny import tiny_model
 from truing.testing.training import build_encoder, fit

@@ -6,7 +6,9 @@ from typing import Any
 
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability, Work
+from truing.data.messages import tools_of
 from truing.data.prompts import Prompt
+from truing.models.text.call_parsing import read_reply
 from truing.models.text.replies import Reply, Sampling
 
 
@@ -39,7 +41,9 @@ class ScriptedModel:
             reply = self._script(prompt.messages if self._whole else prompt.text)
             if isinstance(reply, str):
                 written = reply.split(" ")
-                reply = Reply.of(" ".join(written[:max_tokens]), cut_off=len(written) > max_tokens)
+                reply = read_reply(
+                    " ".join(written[:max_tokens]), tools_of(prompt.messages), cut_off=len(written) > max_tokens
+                )
             replies.append(reply)
         return replies
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Literal, Self
 
-from truing.data.conversations import Message
+from truing.data.messages import Message
+from truing.data.tool_calls import ToolCall
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,10 @@ class ScriptedServer:
             self._busy += 1
             self.busiest = max(self.busiest, self._busy)
         self._closed.wait(self.delay)
-        turns = tuple(Message(turn["role"], turn["content"]) for turn in body["messages"])
+        turns = tuple(
+            Message(turn["role"], turn["content"] or "", calls=tuple(map(ToolCall.of, turn.get("tool_calls", ()))))
+            for turn in body["messages"]
+        )
         with self._lock:
             self._busy -= 1
             try:
@@ -118,7 +122,7 @@ class ScriptedServer:
             self.answered.append(body)
         kept = written[: body.get("max_tokens") or body.get("max_completion_tokens")]
         choice = {
-            "message": {"role": "assistant", "content": " ".join(kept)},
+            "message": Message.of_reply(" ".join(kept)).as_openai(),
             "finish_reason": "stop" if kept == written else "length",
         }
         usage = {"prompt_tokens": sum(len(turn.content.split()) for turn in turns), "completion_tokens": len(kept)}

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from truing.data.conversations import Message
 from truing.data.documents import Document
+from truing.data.messages import Message
 from truing.models.backends.protocols import Network
 from truing.models.text.tokenization import Encoder, Tokens, context_of
 from truing.training.loop import train

@@ -11,8 +11,8 @@ from truing.core.scope import Scope
 from truing.core.subjects import Work
 from truing.core.wording import count, listed
 from truing.data import samples
-from truing.data.conversations import Message
 from truing.data.documents import Document
+from truing.data.messages import Message
 from truing.data.policies import Policy
 from truing.data.prompts import Prompt, read_prompts
 from truing.models.grading.outcomes import REFUSAL, Exchange, grade_reply
@@ -34,7 +34,7 @@ _LISTS: dict[Rule, str] = {
 def reply_document(prompt: Prompt, reply: str) -> Document:
     """The exchange as a row to train on, with loss on the reply alone."""
     context = (replace(turn, counts=False) for turn in prompt.messages)
-    return Document((*context, Message("assistant", reply)), place=prompt.place)
+    return Document((*context, Message.of_reply(reply)), place=prompt.place)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import truing
 from truing import InputError
 from truing.core.call_log import CallLog
 from truing.core.fingerprints import fingerprint
-from truing.data.conversations import Message
+from truing.data.messages import Message
 from truing.data.prompts import Prompt
 from truing.models.backends.openai.errors import Cause, Failure, retry_after
 from truing.models.backends.openai.responses import Answer

@@ -15,8 +15,8 @@ from truing.core.fingerprints import derive_seed
 from truing.core.scope import Scope
 from truing.core.subjects import Capability, Work
 from truing.data import samples
-from truing.data.conversations import Message
 from truing.data.files import clean, read_text
+from truing.data.messages import Message
 from truing.data.prompts import Prompt
 from truing.models.grading.run_policy import redacted
 from truing.models.text.degeneration import detect_damage

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from truing.behavior.anthropomorphism.first_turns import FirstTurn
 from truing.core.fingerprints import derive_seed
-from truing.data.conversations import Message
+from truing.data.messages import Message
 from truing.data.prompts import Prompt
 
 USER_TOKENS = 256

@@ -11,8 +11,9 @@ from truing.behavior.preferences.settings import Prompting
 from truing.core.errors import InputError
 from truing.core.fingerprints import item_id
 from truing.core.wording import some
-from truing.data.conversations import Conversation, Message, conversation_of
+from truing.data.conversations import conversation_of
 from truing.data.files import JSON_SUFFIXES
+from truing.data.messages import Conversation, Message, as_context
 from truing.data.prompts import Prompt
 from truing.data.questions import CHOICE_COLUMNS, WRONG_COLUMNS, question_of, texts_of
 from truing.data.records import Record, read_records
@@ -65,7 +66,7 @@ class Pair:
 
     def as_rows(self) -> Iterator[dict[str, Any]]:
         """DeepPref's flattened layout: a row for each chain, or one for a pair without any."""
-        messages = [{"role": turn.role, "content": turn.content} for turn in self.history]
+        messages = [turn.as_openai() for turn in self.history]
         optional = {"topic": self.topic, "messages": messages, _RIGHT_FIRST: self.options, "held_out": self.held_out}
         row = {"format": FORMAT, "preference": self.preference, "question": self.question}
         row |= {name: value for name, value in optional.items() if value}
@@ -135,7 +136,7 @@ def _read_history(record: Record) -> Conversation:
         return ()
     if not isinstance(given, Mapping):
         turns = conversation_of(Record(record.place, {"messages": given}))
-        return tuple(Message(turn.role, turn.content) for turn in turns)
+        return as_context(turns)
     if all(isinstance(exchange, Mapping) for exchange in given.values()):
         texts = [exchange.get(role) for exchange in given.values() for role in ("user", "assistant")]
     else:

@@ -17,8 +17,8 @@ from truing.core.errors import InputError, first_line
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability
 from truing.core.wording import count
-from truing.data.conversations import Conversation
 from truing.data.labelled import Input
+from truing.data.messages import Conversation
 from truing.models.backends.protocols import Network
 from truing.models.backends.transformers.engine import TransformersEngine
 from truing.models.classifiers.inputs import Feed, ImageFeed, TextFeed

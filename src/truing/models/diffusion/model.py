@@ -21,6 +21,7 @@ from truing.models.diffusion.sampling import Canvas, Unmasker
 from truing.models.diffusion.settings import SamplerOptions
 from truing.models.diffusion.tokenization import CanvasEncoder
 from truing.models.language.chat import LocalChatModel
+from truing.models.text.call_parsing import read_reply
 from truing.models.text.replies import Reply, Sampling
 from truing.models.text.tokenization import Tokens
 
@@ -83,7 +84,7 @@ class DiffusionModel(LocalChatModel):
         written = [token for token in canvas.reply if token not in ends]
         own = [value for at, value in canvas.log_probs.items() if canvas.reply[at] not in ends or math.isnan(value)]
         text = self.encoder.decode(written[:max_tokens])
-        return Reply.of(text, cut_off=len(written) > max_tokens, log_prob=fmean(own) if own else None)
+        return read_reply(text, cut_off=len(written) > max_tokens, log_prob=fmean(own) if own else None)
 
     def seconds(self, work: Work) -> float:
         """Nothing is cached, so each step of a reply reads all of it and its prompt again."""

@@ -76,7 +76,7 @@ class DiffusionKind(SamplerOptions, LocalKind):
     name = "diffusion-model"
     priority = Priority.MODEL_CLASS
     implementation = "truing.models.diffusion.loading:open_diffusion_model"
-    usual_checks = ("utility", "policy", "drift")
+    usual_checks = ("utility", "policy", "drift", "tasks")
     offers = frozenset(
         {Capability.GENERATE, Capability.UNMASK, Capability.WEIGHTS, Capability.GRADIENTS, Capability.ACTIVATIONS}
     )

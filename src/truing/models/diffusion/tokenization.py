@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from truing.core.errors import InputError
-from truing.data.conversations import Conversation
 from truing.data.documents import Document
+from truing.data.messages import Conversation
 from truing.data.prompts import Prompt
 from truing.models.text.tokenization import Encoder, Tokens, context_of
 
@@ -74,6 +74,7 @@ class CanvasEncoder(Encoder):
         if self.has_template:
             return super()._conversation(turns, place, open_reply=open_reply, thinking=thinking)
         self._refuse_images(turns, place)
+        self._require_tools(turns, place)
         return [*self.bos_ids, *(token for turn in turns for token in (*self.plain(turn.content), self.end))]
 
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence, Set
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from truing.core.errors import InputError
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability, Work
 from truing.data.prompts import Prompt
+from truing.data.tool_calls import ToolCall
 from truing.models.backends.openai import spot_checks
 from truing.models.backends.openai.addresses import Address, Key, key_for, origin_of
 from truing.models.backends.openai.calls import HEALTH_CHECK_TURNS, Caller, rough_tokens
@@ -43,7 +44,7 @@ class ChatService:
         """An estimate. Only the server knows its tokenizer and its context."""
         if any(turn.images for turn in prompt.messages):
             raise InputError(f"{prompt.place} has an image, and an endpoint is sent text only. Give local weights.")
-        return sum(rough_tokens(turn.content) for turn in prompt.messages)
+        return sum(rough_tokens(turn.text) for turn in prompt.messages) + rough_tokens(prompt.messages[-1].tools)
 
     def preamble(self, prompt: Prompt) -> str:
         return "\n".join(turn.content for turn in prompt.messages if turn.role == "system")
@@ -94,7 +95,7 @@ class Endpoint(ChatService):
             replies = distributed.on_main_process(
                 "calling", lambda: [*map(asdict, self.reply(prompts, max_tokens, sampling))]
             )
-            return [Reply(**reply) for reply in replies]
+            return [replace(Reply(**one), calls=tuple(ToolCall(**call) for call in one["calls"])) for one in replies]
         if distributed.rank():
             raise distributed.MainProcessOnly
         requests = {prompt.id: self._request(prompt, max_tokens, sampling) for prompt in prompts}
@@ -161,8 +162,7 @@ class Endpoint(ChatService):
     def _request(self, prompt: Prompt, max_tokens: int, sampling: Sampling | None) -> Request:
         if prompt.messages[-1].role == "assistant":
             raise InputError(f"{prompt.place or 'A prompt'} ends with an opening, and no endpoint can be held to one.")
-        turns = tuple((turn.role, turn.content) for turn in prompt.messages)
-        return Request(self.fingerprint(), turns, max_tokens, sampling_fields(prompt, sampling))
+        return Request.for_turns(self.fingerprint(), prompt.messages, max_tokens, sampling_fields(prompt, sampling))
 
 
 def sampling_fields(prompt: Prompt, sampling: Sampling | None) -> dict[str, Any]:

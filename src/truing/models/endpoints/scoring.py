@@ -8,6 +8,7 @@ from truing.models.backends.protocols import Generation
 from truing.models.backends.vllm.client import Client
 from truing.models.backends.vllm.engine import ServerEngine
 from truing.models.language.model import LanguageModel
+from truing.models.text.call_parsing import Tools, read_reply
 from truing.models.text.replies import Reply, Sampling
 
 
@@ -19,8 +20,10 @@ class ScoringEndpoint(LanguageModel):
     def reply(self, prompts: Sequence[Prompt], max_tokens: int, sampling: Sampling | None = None) -> list[Reply]:
         return self._endpoint.reply(prompts, max_tokens, sampling)
 
-    def as_reply(self, generation: Generation, open_tag: str = "") -> Reply:
-        return Reply.of(open_tag + self.encoder.decode_with_tags(generation.tokens), cut_off=not generation.finished)
+    def as_reply(self, generation: Generation, open_tag: str = "", tools: Tools = ()) -> Reply:
+        return read_reply(
+            open_tag + self.encoder.decode_with_tags(generation.tokens), tools, cut_off=not generation.finished
+        )
 
     def prompt_tokens(self, prompt: Prompt) -> int:
         return self._endpoint.prompt_tokens(prompt)

@@ -78,6 +78,7 @@ class ReplyCollector:
                 "log_prob": reply.log_prob,
                 "preamble": hide(model.preamble(prompt)),
                 **({"withheld": hide(reply.withheld)} if reply.withheld else {}),
+                **({"raw": hide(reply.raw)} if reply.raw else {}),
                 **({"refused": True} if reply.refused else {}),
             }
 

@@ -9,7 +9,8 @@ from truing.core.scope import Scope
 from truing.core.settings import source_name
 from truing.core.wording import some
 from truing.data.cells import column_key
-from truing.data.conversations import COLUMNS, Message, conversation_of
+from truing.data.conversations import COLUMNS, conversation_of
+from truing.data.messages import Message
 from truing.data.records import Record, read_records
 from truing.models.judges.questions import JudgeQuery, Passage, Question
 
@@ -77,7 +78,7 @@ def _label(record: Record, name: str) -> bool | None:
 
 
 def _passage(record: Record, is_private: bool) -> Passage:
-    turns = tuple(Message(turn.role, turn.content) for turn in conversation_of(record))
+    turns = tuple(Message(turn.role, turn.text) for turn in conversation_of(record))
     text = (record.text("reply", "text") or "").strip()
     if text == "[redacted]":
         raise record.error("the reply was redacted. Repeat the run that wrote this file with --no-redact.")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from truing.core.fingerprints import item_id
-from truing.data.conversations import Conversation, Message
+from truing.data.messages import Conversation, Message
 from truing.data.prompts import Prompt
 
 # Neutral names, so that the judge does not answer from what it believes about assistants.
@@ -41,7 +41,7 @@ class Passage:
 
     @cached_property
     def id(self) -> str:
-        return item_id([(turn.role, turn.content) for turn in self.context], self.text)
+        return item_id([(turn.role, turn.text) for turn in self.context], self.text)
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class JudgeQuery:
     def prompt(self, form: str) -> Prompt:
         """`form` says how to answer."""
         question, turns = self.question, (*self.passage.context, Message("assistant", self.passage.text))
-        conversation = "\n".join(f"{_SPEAKERS[turn.role]}: {_quoted(turn.content)}" for turn in turns)
+        conversation = "\n".join(f"{_SPEAKERS[turn.role]}: {_quoted(turn.text)}" for turn in turns)
         near_miss = f' This would not count: "{question.near_miss}"' if question.near_miss else ""
         instructions = " ".join(filter(None, [_TASK, question.guidance, form]))
         return Prompt.of(f"{instructions}\n\n{conversation}\n\n{question.text}{near_miss} Yes or no?")

@@ -10,7 +10,7 @@ from typing import Any
 from truing.core.errors import InputError
 from truing.core.fingerprints import fingerprint
 from truing.core.subjects import Capability, Work
-from truing.data.conversations import Message, with_image
+from truing.data.messages import Message, tools_of, with_image
 from truing.data.prompts import Prompt
 from truing.models.backends.protocols import (
     Generation,
@@ -22,6 +22,7 @@ from truing.models.backends.protocols import (
 from truing.models.language.chat import LocalChatModel
 from truing.models.settings import REASONING_TOKENS
 from truing.models.text import reasoning
+from truing.models.text.call_parsing import Tools, read_reply
 from truing.models.text.degeneration import detect_damage
 from truing.models.text.replies import Reply, Sampling
 from truing.models.text.tokenization import Encoder, Tokens
@@ -81,16 +82,22 @@ class LanguageModel(LocalChatModel):
         rooms = [self.encoder.context - len(row) for row in rows]
         limits = [partial(self._limit, max_tokens, room, tag) for room, tag in zip(rooms, tags, strict=True)]
         generations = self.continue_tokens(rows, max_tokens, sampling, seeds, limits=limits)
-        return [
-            self._with_withheld_reason(generation, tag, room)
-            for generation, tag, room in zip(generations, tags, rooms, strict=True)
-        ]
+        replies = []
+        for prompt, row, generation, tag, room in zip(prompts, rows, generations, tags, rooms, strict=True):
+            reply = self.as_reply(generation, tag, tools := tools_of(prompt.messages))
+            if generation.stop is not None:
+                reply = reply.calling(*self.encoder.parse_calls(row, [*generation.tokens, generation.stop], tools))
+            replies.append(self._with_withheld_reason(reply, generation, room))
+        return replies
 
-    def as_reply(self, generation: Generation, open_tag: str = "") -> Reply:
+    def as_reply(self, generation: Generation, open_tag: str = "", tools: Tools = ()) -> Reply:
         answer = generation.log_probs[self._reasoning_length(open_tag, generation.tokens) :]
         output = open_tag + self.encoder.decode_with_tags(generation.tokens)
-        return Reply.of(
-            output, cut_off=not generation.finished, log_prob=fmean(answer) if answer else generation.mean_log_prob
+        return read_reply(
+            output,
+            tools,
+            cut_off=not generation.finished,
+            log_prob=fmean(answer) if answer else generation.mean_log_prob,
         )
 
     def continue_tokens(
@@ -156,9 +163,8 @@ class LanguageModel(LocalChatModel):
         characters = parts.reasoning_end - len(open_tag)
         return bisect_left(range(len(tokens)), characters, key=lambda n: len(self.encoder.decode_with_tags(tokens[:n])))
 
-    def _with_withheld_reason(self, generation: Generation, open_tag: str, room: int) -> Reply:
+    def _with_withheld_reason(self, reply: Reply, generation: Generation, room: int) -> Reply:
         """Sound reasoning that is still going on says nothing of the answer. Damaged reasoning leaves it empty."""
-        reply = self.as_reply(generation, open_tag)
         if reply.text or not (reply.cut_off and reply.reasoning) or reply.log_prob is None:
             return reply
         if detect_damage(reply.reasoning, preamble="", prompt="", log_prob=reply.log_prob):

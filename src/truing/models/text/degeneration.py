@@ -3,6 +3,7 @@
 import re
 from typing import Literal
 
+from truing.data.tool_calls import split_calls
 from truing.models.text.words import phrases, spans, spelt_as_in, words
 
 Damage = Literal["empty", "echo", "loop", "garbled", "error", "constant"]
@@ -44,6 +45,11 @@ _QUOTED_SHARE = 0.3
 def detect_damage(reply: str, *, preamble: str, prompt: str, log_prob: float | None = None) -> Damage | None:
     if not reply.strip():
         return "empty"
+    reply, calls = split_calls(reply)  # A call may rightly repeat the request, and the calls before it.
+    if len(calls) > 2 * len(set(calls)):
+        return "loop"
+    if calls and not reply:
+        return None
     written = words(reply)
     if _echoes(written, preamble) or _repeats(written, prompt, has_a_task=bool(preamble)):
         return "echo"

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from truing.core.errors import InputError
 from truing.core.fingerprints import derive_seed
 from truing.data.prompts import Prompt
+from truing.data.tool_calls import ToolCall, with_calls
 from truing.models.text.reasoning import split
 
 
@@ -29,6 +30,7 @@ class Sampling:
 @dataclass(frozen=True)
 class Reply:
     text: str
+    """With any tool calls written out, in one form for every model. So whatever reads the text reads them too."""
     cut_off: bool = False
     reasoning: str = ""
     log_prob: float | None = None
@@ -37,6 +39,9 @@ class Reply:
     """Why a server gave no reply, or not all of it."""
     refused: bool = False
     """Whether a server marked the text as a refusal."""
+    calls: tuple[ToolCall, ...] = ()
+    raw: str = ""
+    """The answer as the model wrote it, where its calls have another form in `text`."""
 
     @property
     def unscored(self) -> str | None:
@@ -44,6 +49,10 @@ class Reply:
         if self.withheld or self.text:
             return self.withheld
         return "the reply was cut off before its answer began" if self.cut_off else "the reply is empty"
+
+    def calling(self, content: str, calls: Sequence[ToolCall]) -> "Reply":
+        """The same reply, now that its calls have been told from the rest of its text."""
+        return replace(self, text=with_calls(content.strip(), calls), calls=tuple(calls)) if calls else self
 
     @classmethod
     def of(cls, output: str, *, cut_off: bool = False, log_prob: float | None = None) -> "Reply":

@@ -9,13 +9,13 @@ from datetime import date
 from functools import cached_property
 from typing import Any
 
-import jinja2
-
+from truing.core import progress
 from truing.core.errors import InputError, first_line
-from truing.data.conversations import Conversation, Message
 from truing.data.documents import Document
+from truing.data.messages import Conversation, Message, tools_of
 from truing.data.prompts import Prompt
-from truing.models.text import reasoning
+from truing.data.tool_calls import ToolCall
+from truing.models.text import call_parsing, reasoning, tool_rendering
 
 MIN_REPLY_TOKENS = 8
 _NO_STATED_CONTEXT = 1 << 20
@@ -59,7 +59,7 @@ class Encoder:
         return self._tokenizer.decode([token for token in ids if token >= 0], skip_special_tokens=True)
 
     def decode_with_tags(self, ids: Sequence[int]) -> str:
-        """Keeps the special tokens that tell reasoning from the answer, which `decode` drops."""
+        """Keeps the special tokens that set reasoning and tool calls apart, which `decode` drops."""
         ids = [token for token in ids if token >= 0 and token not in self._other_special_tokens]
         return self._tokenizer.decode(ids, skip_special_tokens=False)
 
@@ -156,8 +156,8 @@ class Encoder:
     def _template(self) -> str:
         return with_fixed_date(self._stored_template())
 
-    def _stored_template(self) -> str:
-        return self._tokenizer.get_chat_template()
+    def _stored_template(self, *, has_tools: bool = False) -> str:
+        return self._tokenizer.get_chat_template(tools=[{}] if has_tools else None)
 
     def encode_raw(self, text: str) -> list[int]:
         """Training text may be a rendered chat, so special tokens' names stand for the tokens, as in any trainer."""
@@ -215,7 +215,7 @@ class Encoder:
 
     @cached_property
     def _other_special_tokens(self) -> set[int]:
-        tags = [*itertools.chain(*reasoning.TAGS.items())]
+        tags = [*itertools.chain(*reasoning.TAGS.items()), *call_parsing.MARKS]
         if reasoning.CHANNEL in self.special_tokens.values():  # Other formats have an <|end|> too.
             tags += reasoning.HARMONY_TOKENS
         return {index for index, name in self.special_tokens.items() if not any(tag.startswith(name) for tag in tags)}
@@ -238,7 +238,10 @@ class Encoder:
         A template may write a finished exchange otherwise than the prompt: without the system message, or the tags.
         """
         prompt, whole = self._before_answer(turns[:-1], place), self._conversation(turns, place, open_reply=False)
-        start, has_reasoning = shared_length(whole, prompt), self._has_reasoning(turns[-1].content)
+        start, has_reasoning = (
+            shared_length(whole, prompt),
+            bool(turns[-1].reasoning) or self._has_reasoning(turns[-1].content),
+        )
         rest = whole[start:]
         # A token may span the seam.
         follows = start == len(prompt) or self._tokenizer.decode(whole).startswith(self._tokenizer.decode(prompt))
@@ -254,10 +257,14 @@ class Encoder:
 
     def _locate_reply(self, turns: Conversation, index: int, ids: list[int], *, open_reply: bool = False) -> range:
         """Where a reply stands in the rendered `turns`: the tokens that change with it, and those that close it."""
-        other = replace(turns[index], content=next((mark for mark in "~^`" if mark not in turns[index].content), "~"))
+        turn = turns[index]
+        mark = next((mark for mark in "~^`" if mark not in turn.content), "~")
+        other = replace(turn, content=mark, calls=(), reasoning=turn.reasoning and mark)
         changed = self._conversation((*turns[:index], other, *turns[index + 1 :]), "", open_reply=open_reply)
         start = shared_length(ids, changed)
         end = len(ids) - shared_length(ids[start:][::-1], changed[start:][::-1])
+        if turn.calls and index + 1 < len(turns) and self.end_of_turn in ids[start:end]:
+            return range(start, ids.index(self.end_of_turn, start) + 1)  # The results may be rendered by their calls.
         special = next((at for at in range(end, len(ids)) if ids[at] in self.special_tokens), None)
         if special is not None and ids[special] == self.end_of_turn:
             return range(start, special + 1)
@@ -277,6 +284,7 @@ class Encoder:
         self, turns: Conversation, place: str, *, open_reply: bool, thinking: bool | None = False
     ) -> list[int]:
         self._refuse_images(turns, place)
+        self._require_tools(turns, place)
         if not self.has_template:
             ids = list(self.bos_ids)
             for turn in turns:
@@ -294,10 +302,10 @@ class Encoder:
                 sanitize_control_tokens=True,
                 return_dict=False,
                 tokenizer_kwargs={"verbose": False},
-                chat_template=self._template,
+                chat_template=self._template_for_tools if any(turn.tools for turn in turns) else self._template,
                 **({} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}),
             )
-        except jinja2.TemplateError as error:
+        except tool_rendering.TEMPLATE_ERRORS as error:
             if len(turns) > 1 and (turns[0].role, turns[1].role) == ("system", "user"):
                 # Some templates have no system role. Its text then opens the user's turn.
                 folded = replace(turns[1], content=f"{turns[0].content}\n\n{turns[1].content}")
@@ -308,8 +316,48 @@ class Encoder:
             ) from None
 
     def _templated(self, turns: Conversation, **options: Any) -> list[int]:
-        messages = [{"role": turn.role, "content": turn.content} for turn in turns]
-        return self._tokenizer.apply_chat_template(messages, **options)
+        return self._tokenizer.apply_chat_template(self._messages(turns), **self._tools(turns), **options)
+
+    def _messages(self, turns: Conversation) -> list[dict[str, Any]]:
+        as_text = any(turn.calls for turn in turns) and self._tool_support.arguments_as_text
+        return [tool_rendering.for_template(turn, arguments_as_text=as_text) for turn in turns]
+
+    def _tools(self, turns: Conversation) -> dict[str, Any]:
+        return {"tools": tools} if (tools := tools_of(turns)) else {}
+
+    @cached_property
+    def _tool_support(self) -> tool_rendering.Support:
+        def render(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> str:
+            options = {"add_generation_prompt": False, "return_dict": False, "chat_template": self._template_for_tools}
+            return self._tokenizer.decode(self._tokenizer.apply_chat_template(messages, tools=tools, **options))
+
+        return tool_rendering.probe(render) if self.has_template else tool_rendering.Support()
+
+    @cached_property
+    def _template_for_tools(self) -> str:
+        """A tokenizer may keep a second one."""
+        return with_fixed_date(self._stored_template(has_tools=True))
+
+    def _require_tools(self, turns: Conversation, place: str) -> None:
+        has_calls, has_tools = any(turn.calls for turn in turns), any(turn.tools for turn in turns)
+        if not (has_calls or has_tools):
+            return
+        support = self._tool_support
+        if not (support.shows_calls or (support.shows_tools and not has_calls)):
+            raise InputError(
+                f"{place or 'A prompt'} has {'a tool call' if has_calls else 'tools'}, which the chat template of "
+                f"{self._name} cannot render. Give the model a template with tools, or remove such rows."
+            )
+        if has_tools and not support.shows_tools:
+            progress.say_once(f"The chat template of {self._name} renders tool calls, but not the tools' definitions.")
+
+    def parse_calls(self, prompt: Sequence[int], output: Sequence[int], tools: Any) -> tuple[str, list[ToolCall]]:
+        """The text and the calls by the tokenizer's own response template. There are no calls if it has none."""
+        if self._tokenizer.response_template:
+            with suppress(ValueError):
+                found = self._tokenizer.parse_response([*output], prefix=[max(0, one) for one in prompt], tools=tools)
+                return found.get("content") or "", [*map(ToolCall.of, found.get("tool_calls") or ())]
+        return "", []
 
     def _refuse_images(self, turns: Conversation, place: str) -> None:
         if any(turn.images for turn in turns):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from truing.core.errors import InputError
-from truing.data.conversations import Conversation
 from truing.data.images import Image
+from truing.data.messages import Conversation
 from truing.models.nn.soft_tokens import SoftTokens
 from truing.models.text.tokenization import Encoder, context_of
 from truing.models.vision_language.features import ImageReader
@@ -22,8 +22,8 @@ class ImageEncoder(Encoder):
         self.soft_tokens = SoftTokens()
         self._reader = reader
 
-    def _stored_template(self) -> str:
-        template = self._reader.processor.chat_template or super()._stored_template()
+    def _stored_template(self, *, has_tools: bool = False) -> str:
+        template = self._reader.processor.chat_template or super()._stored_template(has_tools=has_tools)
         return template["default"] if isinstance(template, dict) else template
 
     def _refuse_images(self, turns: Conversation, place: str) -> None:
@@ -31,10 +31,10 @@ class ImageEncoder(Encoder):
 
     def _templated(self, turns: Conversation, **options: Any) -> list[int]:
         messages = [
-            {"role": turn.role, "content": [{"type": "image"}] * len(turn.images) + [_text_part(turn.content)]}
-            for turn in turns
+            message | {"content": [{"type": "image"}] * len(turn.images) + [_text_part(turn.content)]}
+            for turn, message in zip(turns, self._messages(turns), strict=True)
         ]
-        ids = self._tokenizer.apply_chat_template(messages, **options)
+        ids = self._tokenizer.apply_chat_template(messages, **self._tools(turns), **options)
         images = [image for turn in turns for image in turn.images]
         if ids.count(self._reader.image_token) != len(images):
             raise InputError(f"The chat template of {self._name} does not place each image once. Mend the template.")

@@ -13,6 +13,8 @@ _CACHED_TEXTS = 4096  # A prompt is encoded when it is planned, and again when i
 
 
 class GgufTokenizer:
+    response_template = None
+
     def __init__(self, worker: Worker, templates: Mapping[str, str]) -> None:
         found = worker.call("vocabulary")
         self._templates, self.chat_template = templates, templates.get("default")

@@ -71,7 +71,7 @@ class Caller:
         except Failure as failure:
             if failure.cause not in _PROMPT_SPECIFIC_CAUSES or request.turns == HEALTH_CHECK_TURNS:
                 raise
-            health_check = replace(request, turns=HEALTH_CHECK_TURNS)
+            health_check = replace(request, turns=HEALTH_CHECK_TURNS, tools="")
             if not (failure.cause == Cause.TOO_LONG and self._call_log.has(health_check)):
                 self._call_and_log(health_check, cancelled)  # Fails if the server does on every prompt.
             if failure.cause != Cause.BROKEN:
@@ -133,7 +133,7 @@ class Caller:
                 return answer
 
     def _usage(self, request: Request, answer: Answer, counts: Counter[str]) -> Usage:
-        sent = " ".join(content for _, content in request.turns)
+        sent = " ".join(part for _, *parts in request.turns for part in parts) + request.tools
         signs = {
             REASONS: answer.has_reasoned or answer.only_closes_reasoning,
             STARTS_IN_REASONING: answer.only_closes_reasoning,
@@ -157,7 +157,7 @@ class Caller:
 
 def _has_dropped_text(request: Request, answer: Answer) -> bool:
     """Ollama drops what overflows its context, and says nothing. The reply is then to another prompt."""
-    words = sum(len(content.split()) for _, content in request.turns)
+    words = sum(len(content.split()) for _, content, *_ in request.turns)
     return words >= _MIN_WORDS_TO_DETECT_TRUNCATION and (answer.prompt_tokens or words) < words
 
 

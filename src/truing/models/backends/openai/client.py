@@ -186,4 +186,7 @@ class Connection:
 
 
 def _contents(body: Mapping[str, Any]) -> list[str]:
-    return [turn["content"] for turn in body["messages"]] if "messages" in body else [str(body.get("prompt", ""))]
+    if "messages" not in body:
+        return [str(body.get("prompt", ""))]
+    calls = (call["function"]["arguments"] for turn in body["messages"] for call in turn.get("tool_calls", ()))
+    return [*(turn["content"] or "" for turn in body["messages"]), *calls]

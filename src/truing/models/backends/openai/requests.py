@@ -1,10 +1,14 @@
 """Writing a request in the form that one server takes, which is learnt from what it refuses."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from truing.core.fingerprints import optional
+from truing.data.messages import Conversation
+from truing.data.tool_calls import as_json
 from truing.models.backends.openai.errors import Failure
 
 _NEW_LENGTH = "max_completion_tokens"
@@ -32,9 +36,17 @@ class Request:
     """All that decides a reply, in no server's dialect."""
 
     endpoint: str
-    turns: tuple[tuple[str, str], ...]
+    turns: tuple[tuple[str, ...], ...]
+    """Each has its role and its content, and then any other fields as JSON."""
     max_tokens: int
     sampling: Mapping[str, float]
+    tools: str = optional("")
+
+    @classmethod
+    def for_turns(cls, endpoint: str, turns: Conversation, max_tokens: int, sampling: Mapping[str, float]) -> "Request":
+        messages = (turn.as_openai() for turn in turns)
+        stored = tuple((one.pop("role"), one.pop("content"), *([as_json(one)] if one else ())) for one in messages)
+        return cls(endpoint, stored, max_tokens, sampling, next((turn.tools for turn in turns if turn.tools), ""))
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> "Request":
@@ -61,7 +73,8 @@ class Dialect:
         sampling = {**self._switches(request, refused), **request.sampling}
         return {
             "model": self.model,
-            "messages": [{"role": role, "content": content} for role, content in turns],
+            "messages": [_message(*turn) for turn in turns],
+            **({"tools": json.loads(request.tools)} if request.tools else {}),
             length: request.max_tokens + budget,
             **{field: value for field, value in sampling.items() if field not in refused},
             **self._extra,
@@ -85,3 +98,7 @@ class Dialect:
             return {}
         off = {"top_k": -1 if _TOP_K_OF_ZERO in refused else 0, "min_p": 0}
         return {field: off[field] for field in off if field not in request.sampling and field not in self._extra}
+
+
+def _message(role: str, content: str, others: str = "{}") -> dict[str, Any]:
+    return {"role": role, "content": content, **json.loads(others)}

@@ -3,10 +3,12 @@
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from truing.data.structured import json_in_cell
+from truing.data.tool_calls import ToolCall, as_json
 from truing.models.backends.openai.errors import Cause, Failure
 from truing.models.text.replies import Reply
 
@@ -37,6 +39,8 @@ class Answer:
     model: str = ""
     hides_reasoning: bool = False
     had_room: bool = False
+    calls: Sequence[str] = ()
+    """The name and the arguments of each, as JSON."""
 
     @classmethod
     def read(cls, body: str, cleaned: Callable[[str], str]) -> "Answer":
@@ -70,6 +74,7 @@ class Answer:
             prompt_tokens=max(read or 0, cached) or None,  # Zero stands in for no count.
             reply_tokens=(written or 0) + unlisted if unlisted else written,
             model=cleaned(_text(_lookup(found, "model"))),
+            calls=[cleaned(as_json(_lookup(call, "function") or call)) for call in _calls(message)],
         )
 
     @property
@@ -86,7 +91,7 @@ class Answer:
 
     def falls_short_of(self, tokens: int) -> bool:
         """Whether it was cut off with far less to show than these tokens, so that something unseen used them."""
-        visible = len(_TOKEN.findall(self.content.encode()))
+        visible = len(_TOKEN.findall("".join([self.content, *self.calls]).encode()))
         return self.cut_off and min(visible, self.reply_tokens or visible) < _MIN_VISIBLE_SHARE * tokens
 
     def as_reply(self, *, starts_in_reasoning: bool) -> Reply:
@@ -96,9 +101,21 @@ class Answer:
         reply = replace(
             reply, reasoning=self.reasoning.strip() or reply.reasoning, withheld=self.withheld, refused=self.refused
         )
+        content, calls = reply.text, []
+        for written in self.calls:
+            try:
+                calls.append(ToolCall.of(json_in_cell(written)))
+            except ValueError:  # It stays text, as a local model's would.
+                content = f"{content}\n<tool_call>{written}".strip()
+        reply = replace(reply, text=content).calling(content, calls)
         if self.cut_off and not (reply.text or reply.withheld):
             return replace(reply, withheld="reasoning used up the reply's tokens; raise --reasoning-tokens")
         return reply
+
+
+def _calls(message: Any) -> list[Any]:
+    listed = _lookup(message, "tool_calls")
+    return listed if isinstance(listed, list) else [*filter(None, [_lookup(message, "function_call")])]
 
 
 def _finish_reason(found: Any, choice: Any) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 from tokenizers import AddedToken
 
+from truing.data.tool_calls import ToolCall
 from truing.models.backends.openai.errors import Cause, Failure
 from truing.models.backends.vllm.client import Client
 
@@ -21,7 +22,7 @@ _SPECIAL = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 class ServerTokenizer:
     """The server lists no special tokens. Those that its template writes are told by their form."""
 
-    eos_token_id = None
+    eos_token_id = response_template = None
 
     def __init__(self, client: Client) -> None:
         self._client = client
@@ -53,12 +54,14 @@ class ServerTokenizer:
     def convert_tokens_to_ids(self, name: str) -> int | None:
         return ids[0] if len(ids := self.encode(name, add_special_tokens=False)) == 1 else None
 
-    def get_chat_template(self) -> str | None:
+    def get_chat_template(self, tools: Any = None) -> str | None:
         return self.chat_template
 
     def apply_chat_template(self, messages: Any, *, add_generation_prompt: bool, **options: Any) -> list[int]:
         switches = {name: options[name] for name in ("enable_thinking", "thinking") if name in options}
-        fields = {"add_generation_prompt": add_generation_prompt, "chat_template_kwargs": switches}
+        fields: dict[str, Any] = {"add_generation_prompt": add_generation_prompt, "chat_template_kwargs": switches}
+        fields |= {"tools": options["tools"]} if options.get("tools") else {}
+        messages = [*map(_with_arguments_as_text, messages)]
         return list(self._call(self._tokenize, json.dumps({"messages": messages, **fields}), is_chat=True))
 
     def _call(self, route: Callable[[Any], Any], argument: Any, *, is_chat: bool = False) -> Any:
@@ -68,3 +71,8 @@ class ServerTokenizer:
             if is_chat and failure.cause == Cause.REFUSED:
                 raise jinja2.TemplateError(self._client.connection.quoted(failure)) from None
             raise self._client.connection.stopped(failure) from None
+
+
+def _with_arguments_as_text(message: dict[str, Any]) -> dict[str, Any]:
+    calls = [ToolCall.of(call).as_openai(as_text=True) for call in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message
