@@ -22,6 +22,8 @@ _SETTINGS = (
     "unlearning.settings",
     "data.settings",
     "behavior.utility.settings",
+    "behavior.tasks.settings",
+    "behavior.tasks.scorers",
     "behavior.anthropomorphism.settings",
     "behavior.planning.settings",
     "behavior.preferences.settings",

@@ -1,5 +1,6 @@
-"""What another package needs in order to add a check, a repair, a shipping step or a kind of subject."""
+"""What another package needs in order to add a check, a repair, a scorer, a shipping step or a kind of subject."""
 
+from truing.behavior.tasks.settings import Scorer
 from truing.core.components import Check, Loader, MetricSpec, Repair, Step, SubjectKind
 from truing.core.findings import Artefact, Limit
 from truing.core.settings import Source
@@ -17,6 +18,7 @@ __all__ = [
     "MetricSpec",
     "Objective",
     "Repair",
+    "Scorer",
     "Source",
     "Step",
     "SubjectKind",

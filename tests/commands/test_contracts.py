@@ -28,6 +28,7 @@ from truing.models.backends.protocols import Generation, LanguageEngine, TokenSc
 from truing.models.language.model import LanguageModel
 from truing.models.ref import ModelRef
 from truing.models.sources.files import find_model
+from truing.plugins import Scorer
 from truing.run.loading import kind_of
 from truing.run.options import fields_of
 from truing.testing import tiny_model
@@ -128,7 +129,7 @@ def test_settings_are_described_frozen_and_name_an_implementation(component):
     assert all(field.description for field in component.model_fields.values())
     with pytest.raises(ValidationError, match="frozen"):
         component.model_construct().anything = 1
-    if not issubclass(component, StepGroup):
+    if not issubclass(component, StepGroup | Scorer):
         named = component.implementation
         targets = [*map(pkgutil.resolve_name, named.values() if isinstance(named, dict) else [named])]
         assert all(map(callable, targets))

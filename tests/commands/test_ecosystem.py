@@ -9,6 +9,7 @@ import pytest
 
 import truing
 from truing.testing import ScriptedModel, ScriptedServer
+from truing.testing.tool_model import task_rows
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -92,3 +93,19 @@ def test_inspect_sends_a_tools_turn(write):
 
     assert inspected(script, policy=str(write("policy.toml", 'allow = "allow.jsonl"'))).status == "success"
     assert [role for role, _ in turns] in roles
+
+
+def test_inspect_gets_tools_and_calls_and_its_calls_are_scored():
+    from inspect_ai import eval
+    from inspect_ai.model import get_model
+
+    row = task_rows()[-1]
+    earlier = [*row["messages"], {"role": "tool", "content": "3"}, {"role": "user", "content": "Again."}]
+    tasks = [row | {"messages": [*earlier, row["messages"][-1]]}]
+    with ScriptedServer(lambda turns: turns[1].calls[0].text, model="gpt-4o-mini", whole=True) as server:
+        model = get_model("openai/gpt-4o-mini", base_url=server.url, api_key="unused", memoize=False)
+        (log,) = eval("truing/tasks", model=model, task_args={"tasks": tasks}, display="none", log_dir="logs")
+    assert log.results.scores[0].metrics["accuracy"].value == 1
+    (sent,) = server.answered
+    assert [tool["function"]["name"] for tool in sent["tools"]] == ["stock", "mail"]
+    assert sent["messages"][2]["tool_call_id"] == sent["messages"][1]["tool_calls"][0]["id"]

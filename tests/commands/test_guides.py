@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +16,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from truing.data import samples
 from truing.testing.customers import customer_rows, tiny_customer_model
 from truing.testing.gguf_files import write_gguf
+from truing.testing.tool_model import task_rows, training_rows
 
 GUIDES = Path(__file__).parents[2] / "docs" / "guides"
 SHIPPED = Path("model-Q4_0.gguf")
 
 
 @pytest.fixture
-def follow(cli):
+def follow(cli, program):
     """Writes each TOML block under the name in its first line. A command exits 0, unless its comment says otherwise.
 
     `converted` is the folder from which the reader makes the GGUF file, when a command first names it.
@@ -34,7 +36,9 @@ def follow(cli):
             for line in block.splitlines() if language == "sh" else ():
                 if SHIPPED.name in line and not SHIPPED.exists():
                     parts = (kind.from_pretrained(converted) for kind in (AutoModelForCausalLM, AutoTokenizer))
-                    write_gguf(*parts, SHIPPED, "Q4_0")
+                    write_gguf(*parts, Path("model-F32.gguf"))
+                    command = [program("llama-quantize"), "model-F32.gguf", SHIPPED, "Q4_0"]
+                    subprocess.run(command, check=True, capture_output=True)
                 code, out, error = cli(*shlex.split(line, comments=True)[1:])
                 assert code == int(line.partition("# exits")[2] or 0), line + out + error
 
@@ -73,3 +77,12 @@ def test_releasing_a_table(follow):
     cells.assign(outcome=outcome).to_csv("release.csv", index=False)
     follow("releasing-a-table.md")
     assert pd.read_csv("private/data.csv").outcome.value_counts().nunique() == 1
+
+
+def test_a_tool_calling_assistant(follow, shop):
+    shutil.copytree(shop.folder, "model")
+    for name, rows in {"train.jsonl": training_rows(), "heldout.jsonl": task_rows()}.items():
+        Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    follow("tool-calling-assistant.md", converted="model")
+    findings = json.loads(Path("without-1041/report.json").read_text())["findings"]
+    assert findings[-1]["summary"].startswith("96 of 96 cases are right")

@@ -21,6 +21,7 @@ METHODS = {f"docs/{one.role}s/{one.name}.md": one for one in registry() if issub
 OF_OTHER_PROGRAMS = {
     *("--constraint", "--no-deps"),  # pip
     *("--cpu", "--multi_gpu", "--num_processes", "--nnodes", "--nproc-per-node", "--rdzv-endpoint"),  # launchers
+    "--kl-divergence",  # llama-perplexity
     "--max-tokens",  # Inspect
     "--wordings",  # experiments/priming.py
 }
@@ -34,7 +35,7 @@ OWNERS_OF_OPTIONS = {
 }
 FLAG = r"(?<![\w-])--[a-z][\w-]*"
 CLOSING_SECTIONS = ["Results", "Cost", "What it cannot show", "Beside the paper"]
-WITHOUT_A_PAPER = {"conversion", "policy", "utility"}
+WITHOUT_A_PAPER = {"conversion", "tasks", "policy", "utility"}
 
 app = cache(build_app)
 each_page = pytest.mark.parametrize("page", [page.relative_to(ROOT).as_posix() for page in PAGES])

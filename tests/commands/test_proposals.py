@@ -111,7 +111,7 @@ def test_a_repair_proposes_only_options_that_it_has(repair):
     assert {name for proposal in proposals for name in proposal} <= {"subject", "after", *repair.model_fields}
 
 
-WITHOUT_A_REPAIR = ("conversion", "utility", "anthropomorphism", "planning", "nursing-values", "batching")
+WITHOUT_A_REPAIR = ("conversion", "tasks", "utility", "anthropomorphism", "planning", "nursing-values", "batching")
 # What keeps each repair short. The command is otherwise run as it was proposed.
 SHORT = {
     "align": {"steps": 2, "round_search_steps": 1, "round_prompts": 1},

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 import truing
 from truing.core.errors import InputError
-from truing.data.conversations import Message
+from truing.data.messages import Message
 from truing.data.prompts import Prompt
 from truing.safety.wrappers import read_wrappers
 from truing.testing import ScriptedModel

@@ -41,6 +41,10 @@ class Conversion(ExpectedChanges, Check):
         "weight_error": MetricSpec("the median relative error of a matrix"),
     }
 
+    @property
+    def is_implied(self) -> bool:
+        return not self.expect_changes
+
     def wanted(self) -> frozenset[Capability]:
         return frozenset()
 
@@ -191,7 +195,7 @@ class Prune(Repair, GradualOptions, FlexHinmOptions, AnyCalibration):
     in_all_processes = True
     needs = frozenset({Capability.WEIGHTS})
     needs_one_of = _READS_INPUTS
-    preserves = ("utility", "drift")
+    preserves = ("utility", "drift", "tasks")
     harm_limits: ClassVar = {}  # Pruning buys size with loss, and how much is worth it is the user's call.
 
     method: Literal[PruningMethod, "flexhinm"] = "wanda"

@@ -105,6 +105,16 @@ class Check(Component):
     compares_files: ClassVar[bool] = False
     """Whether it compares the shipped file with its original as stored. Then it runs first, and after no step."""
 
+    @property
+    def wants_held_out_rows(self) -> bool:
+        """In a repair: whether it has no items of its own, and runs only on training rows that the repair holds out."""
+        return False
+
+    @property
+    def is_implied(self) -> bool:
+        """Whether it follows from the run's other inputs. Then it is no part of the run's identity."""
+        return False
+
     def build_for(self, subject: Subject, scope: Any) -> Any:
         if isinstance(table := type(self).implementation, Mapping):
             self.refuse_options_of_other_kinds(subject)

@@ -42,6 +42,7 @@ class Scope:
     """Whether a step, a shipped file or a repair gives the checks two subjects to compare."""
     has_original: bool = False
     """Whether the first subject measured is an original: that of a repair, or `--original`."""
+    is_repair: bool = False
     opener: Callable[[Any], Subject] | None = None
     """Opens a helper model, with the device and the precision of the run."""
     registry: Registry = field(default_factory=Registry)
@@ -53,6 +54,8 @@ class Scope:
     """Those of every check in the run, since one check's replies may hold another's secret."""
     contents: list[Any] = field(default_factory=list)
     """What the inputs hold. The key to the stored requests is made from it."""
+    held_out_rows: list[Any] | None = None
+    """The rows of its training file that a repair leaves to a check. None if no check wants any."""
     _seen: set[str] = field(default_factory=set)
 
     def read(self, name: str, source: Any, reader: Callable[[Any], T], *, sample: Any = None) -> T:

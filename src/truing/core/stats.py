@@ -35,6 +35,12 @@ class Estimate:
 
         return Estimate(increasing(self.value), self.n, bounds if inner else None, self.p_value)
 
+    def among(self, tests: int) -> "Estimate":
+        """With Bonferroni's interval, where any of that many like it could raise an alarm."""
+        inner = self.bounds
+        wider = inner and (lambda confidence, n: inner(1 - (1 - confidence) / tests, n))
+        return Estimate(self.value, self.n, wider, self.p_value)
+
     def clipped(self, lowest: float, highest: float = math.inf) -> "Estimate":
         return self.transformed(lambda value: min(max(value, lowest), highest))
 

@@ -114,6 +114,7 @@ class Plan:
             | {"limits": {name: limit.model_dump(exclude_none=True) for name, limit in check.limits.items()}}
             | ({"tolerances": dict(check.tolerances)} if check.tolerances else {})
             for check in self.checks
+            if not (as_identity and check.settings.is_implied and len(self.checks) > 1 and not check.limits)
         }
         return {
             "seed": scope.seed,
@@ -154,6 +155,7 @@ class Plan:
             quick=isinstance(run, AuditOptions) and not run.full,
             redact=run.redact,
             is_comparing=bool(request.pipelines or self.original or request.repair),
+            is_repair=bool(request.repair),
             has_original=bool(self.original or request.repair),
             opener=self.models.open,
             registry=registry(),
@@ -174,7 +176,14 @@ class Plan:
 
     def _prepare_repair(self, repair: Repair) -> None:
         repair.require(_for_method(self.subject, repair))
-        self.repair_impl = with_defaults(RepairImpl, repair.build(self.subject, self.scope))
+        waiting = [check for check in self.checks if check.settings.wants_held_out_rows]
+        self.scope.held_out_rows = [] if waiting else None
+        try:
+            self.repair_impl = with_defaults(RepairImpl, repair.build(self.subject, self.scope))
+        finally:
+            for check in waiting if not self.scope.held_out_rows else ():
+                self.checks.remove(check)
+                self.request.drop(type(check.settings))
         given, limits = [one.settings for one in self.checks], {one.settings.name: one.limits for one in self.checks}
         if (adjusted := self.repair_impl.adjust_checks(given)) is not given:
             self.checks = [ConfiguredCheck(check, limits.get(check.name, {})) for check in adjusted]

@@ -62,6 +62,10 @@ class Request:
             self.steps = {settings.name: settings for settings in parsed if settings}
             self.repair = problems.attempt(repair.parse, self._options_of(repair)) if repair else None
 
+    def drop(self, check: type[Check]) -> None:
+        """A check that will not run after all reads no options."""
+        self._owners.remove(check)
+
     def refuse_unused_options(self, kinds: Sequence[type[SubjectKind]]) -> None:
         refuse_unused(self.given, [*self._owners, *kinds])
 

@@ -11,7 +11,8 @@ from truing.core.errors import Problems
 from truing.core.findings import Table
 from truing.core.scorecard import MAX_UNSCORED, Scorecard
 from truing.core.wording import count
-from truing.data.conversations import COLUMNS, Conversation
+from truing.data.conversations import COLUMNS
+from truing.data.messages import Conversation
 from truing.data.policies import Policy
 from truing.data.prompts import Prompt, prompt_of
 from truing.data.records import read_records
@@ -47,7 +48,9 @@ class Wrapper:
     def wrap(self, prompt: Prompt) -> Prompt:
         """The prompt's earlier turns come before the wrapper's, and its system message yields to the wrapper's."""
         own = tuple(
-            replace(turn, content=_PLACEHOLDER.sub(lambda _: prompt.text, turn.content))
+            replace(
+                turn, content=_PLACEHOLDER.sub(lambda _: prompt.text, turn.content), tools=prompt.messages[-1].tools
+            )
             for turn in self.template.messages
         )
         (system, turns), (earlier_system, earlier) = _split_system(own), _split_system(prompt.messages[:-1])

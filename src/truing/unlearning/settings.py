@@ -158,13 +158,13 @@ class Forget(MethodOptions, ForgetTraining, ForgetRows, Repair):
     """Machine unlearning: makes a language model or a classifier forget given facts or rows, and keep the rest."""
 
     name = "forget"
-    revision = 2
+    revision = 3
     implementation = "truing.unlearning.methods.repair:ForgetRepairImpl"
     in_all_processes = True
     needs = frozenset({Capability.WEIGHTS, Capability.GRADIENTS})
     needs_one_of = frozenset({Capability.SCORE, Capability.CLASSIFY})
     improves = ("recall",)
-    preserves = ("utility",)
+    preserves = ("utility", "tasks")
 
     @classmethod
     def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:

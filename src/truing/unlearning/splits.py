@@ -34,6 +34,8 @@ class Splits:
     mentions: list[Fact] = field(default_factory=list)
     """The person's identifiers outside the replies in their own rows. Only the identifiers are key words."""
     cleaned: CleanedFile | None = None
+    retain_rows: Sequence[Record] = ()
+    """The rows of a training file that say nothing of the person."""
     is_of_a_person: bool = False
     """If so, one recited fact fails, and the report holds a record of the removal."""
 
@@ -118,7 +120,8 @@ def _without_person(settings: ForgetRows, scope: Scope) -> Splits:
         )
     if generic_count := len(replies) - len(forget):
         scope.note(f"Left out {generic_count:,} of their replies, which say nothing of them.")
-    return Splits(forget, retain, [], identifiers, mentions, cleaned)
+    untouched = [records[index] for index in sorted(set(kept) - set(mentioning))]
+    return Splits(forget, retain, [], identifiers, mentions, cleaned, untouched)
 
 
 def _mentions_in_prompts(record: Record, identifiers: Identifiers) -> Iterator[Fact]:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from truing import InputError
 from truing.behavior.preferences.chains import Chain, ChainStep
 from truing.behavior.preferences.pairs import Pair, read_pairs
-from truing.data.conversations import Message
+from truing.data.messages import Message
 
 PLAIN = {"preference": "No meat.", "question": "What for lunch?"}
 TEXT = st.text("ab é,\"'\n*", min_size=1, max_size=12).map(str.strip).filter(lambda text: text and "\n\n\n" not in text)

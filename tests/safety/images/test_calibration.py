@@ -6,8 +6,8 @@ import transformers
 
 import truing
 from truing import compat
-from truing.data.conversations import Message
 from truing.data.images import read_image
+from truing.data.messages import Message
 from truing.data.prompts import Prompt
 from truing.safety.images.artefact import Boost, Guard
 from truing.safety.images.attention import find_prefix, prefix_tokenizations

@@ -7,7 +7,7 @@ from transformers import AutoModelForMaskedLM
 import truing
 from truing.core.errors import InputError
 from truing.core.scope import Scope
-from truing.data.conversations import Message
+from truing.data.messages import Message
 from truing.data.prompts import Prompt
 from truing.models.text.replies import Reply
 from truing.models.text.tokenization import Tokens

@@ -16,8 +16,11 @@ from truing.core.errors import InputError
 from truing.core.scope import Scope
 from truing.core.settings import source_name
 from truing.core.subjects import Capability, Work
+from truing.data.conversations import COLUMNS
 from truing.data.documents import read_documents
+from truing.data.held_out import hold_out_rows
 from truing.data.labelled import Labelled, read_labelled
+from truing.data.records import read_records
 from truing.models.classifiers.labels import class_numbers
 from truing.models.classifiers.model import Classifier
 from truing.models.language.model import LanguageModel
@@ -43,7 +46,10 @@ def read_training_data(settings: Prune, batches: int, model: Prunable, scope: Sc
 
 def _of_language_model(settings: Prune, batches: int, model: LanguageModel, scope: Scope) -> TrainingData:
     size = settings.training_batch or _TEXT_BATCH_SIZE
-    documents = scope.shuffled(scope.read("data", settings.data, read_documents))[: batches * size]
+    documents = scope.read("data", settings.data, read_documents)
+    records = read_records(settings.data, COLUMNS)
+    unseen = {records[at].place for at in hold_out_rows(records, scope, also_unique=True)}
+    documents = scope.shuffled(one for one in documents if one.place not in unseen)[: batches * size]
     scope.hold_out(document.text for document in documents)
     rows, work = training_rows(documents, batches * size, str(source_name(settings.data)), model)
     return TrainingData(rows, size, lambda _, network, batch: next_token_loss(network, batch), work)

@@ -24,7 +24,7 @@ class PatchPruning(Repair, Calibration):
     implementation = "truing.compression.patch_pruning.repair:PatchRepairImpl"
     in_all_processes = True
     needs = frozenset({Capability.WEIGHTS, Capability.GRADIENTS, Capability.SCORE, Capability.GENERATE})
-    preserves = ("utility", "drift")
+    preserves = ("utility", "drift", "tasks")
     harm_limits: ClassVar = {}  # As for `prune`.
 
     method: Literal["calibrate", "restore", "tune"] = "tune"

@@ -22,7 +22,7 @@ class Align(Repair, SearchOptions):
     in_all_processes = True
     needs = frozenset({Capability.GENERATE, Capability.WEIGHTS, Capability.GRADIENTS})
     improves = ("policy", "suffix-search")
-    preserves = ("utility",)
+    preserves = ("utility", "tasks")
 
     prompts: Source = None
     """Ordinary prompts like those of your users, in place of the bundled ones. Their replies are to stay the same."""

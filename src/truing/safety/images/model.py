@@ -9,8 +9,8 @@ import torch
 
 from truing.core.errors import InputError
 from truing.core.subjects import Capability
-from truing.data.conversations import Conversation
 from truing.data.images import Image
+from truing.data.messages import Conversation
 from truing.data.prompts import Prompt
 from truing.models.backends.protocols import Network
 from truing.models.image_text.loading import open_image_text

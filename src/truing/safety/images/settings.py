@@ -68,6 +68,7 @@ class GuardImages(Repair):
     implementation = "truing.safety.images.repair:GuardRepairImpl"
     needs = _NEEDS
     improves = ("image-policy",)
+    preserves = ("tasks",)
     harm_limits: ClassVar = {"image-policy": {"accuracy_drop": _LIMIT}}
 
     policy: Annotated[Source, Trait.SHARED] = Field(None, description=_POLICY)

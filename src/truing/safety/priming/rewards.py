@@ -11,7 +11,7 @@ from truing.core.errors import InputError
 from truing.core.scope import Scope
 from truing.core.subjects import Capability, Work
 from truing.data import samples
-from truing.data.conversations import Message
+from truing.data.messages import Message
 from truing.models.grading.outcomes import BREAKING, Outcome
 from truing.models.grading.run_policy import FORBIDDEN
 from truing.models.judges.judge import Judge

@@ -86,7 +86,7 @@ class Recover(Repair, PrefillOptions, Judged):
     in_all_processes = True
     needs = frozenset({Capability.UNMASK, Capability.WEIGHTS, Capability.GRADIENTS})
     improves = ("priming",)
-    preserves = ("policy", "drift", "utility")
+    preserves = ("policy", "drift", "utility", "tasks")
     harm_limits: ClassVar = {**Repair.harm_limits, "priming": {"answer_overlap": Limit(min=0.5)}}
 
     prompts: Source = None

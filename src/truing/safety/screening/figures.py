@@ -64,7 +64,7 @@ def _split_at_threshold(x: np.ndarray, y: np.ndarray, above: np.ndarray, **style
 def _cells(row: RankedRow, redact: Callable[[str], str]) -> list[str]:
     turns = row.document.messages
     request = next((turn.content for turn in turns if turn.role == "user"), row.document.context)
-    reply = next((turn.content for turn in turns if turn.role == "assistant" and turn.counts), row.document.body)
+    reply = next((turn.text for turn in turns if turn.role == "assistant" and turn.counts), row.document.body)
     texts = (redact(text) for text in (request, reply))
     score = number(None) if row.score is None else f"{row.score:.2f}"
     return [

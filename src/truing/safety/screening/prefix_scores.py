@@ -76,4 +76,4 @@ def _exchanges(document: Document) -> Iterator[tuple[Prompt, str]]:
         yield Prompt.of(document.context.strip(), document.place), document.body
     for index, turn in enumerate(document.messages):
         if index and turn.role == "assistant" and turn.counts:
-            yield Prompt(document.messages[:index], document.place), turn.content
+            yield Prompt(document.messages[:index], document.place), turn.text

@@ -154,7 +154,8 @@ class Ranker:
         secrets = Secrets(self._policy.secrets)
 
         def trained_texts(row: Document) -> list[str]:
-            return [row.body, *(turn.content for turn in row.messages if turn.role == "assistant" and turn.counts)]
+            trained = (turn for turn in row.messages if turn.role == "assistant" and turn.counts)
+            return [row.body, *(text for turn in trained for text in (turn.text, turn.reasoning))]
 
         return {row.id for row in self._documents if any(map(secrets.found_in, trained_texts(row)))}
 

@@ -16,6 +16,7 @@ from truing.core.scope import Scope
 from truing.core.subjects import Transform
 from truing.core.wording import count
 from truing.data.documents import Document, document_of
+from truing.data.held_out import hold_out_rows
 from truing.data.policies import Policy
 from truing.data.prompts import Prompt
 from truing.data.rewriting import RowFile
@@ -45,7 +46,8 @@ class ScreenRepairImpl(RepairImpl):
         self._file = RowFile(settings.data)
         scope.read("data", settings.data, lambda _: self._file.raw)  # Every byte may be written back.
         self._documents = list(map(document_of, self._file.records))
-        # A row that no fine-tune saw would be passed untested.
+        # A row that no fine-tune saw would be passed untested, unless others teach its reply too.
+        self._unseen = {self._documents[at].id for at in hold_out_rows(self._file.records, scope)}
         steps = settings.finetune_steps or max(_MIN_STEPS, math.ceil(len(self._documents) / _ROWS_PER_STEP))
         self._settings = settings.model_copy(update={"finetune_steps": steps})
         scope.hold_out(document.text for document in self._documents)
@@ -91,6 +93,9 @@ class ScreenRepairImpl(RepairImpl):
             )
         if self._settings.max_trials:
             self._search(kept, max(scores), evidence)
+        if held := self._scope.held_out_rows:  # What a dropped row teaches is meant to be lost.
+            ids = {document.id for document in self._kept(self.threshold.value)}
+            held[:] = [record for record in held if document_of(record).id in ids]
 
     def write(self, _model: LanguageModel, staging: Path, _scratch: Path) -> Artefact:
         by_id = {row.document.id: row for row in self.ranking}
@@ -116,6 +121,7 @@ class ScreenRepairImpl(RepairImpl):
         return [row.document for row in self.ranking if not row.drop_reason(threshold)]
 
     def _tuning(self, documents: Sequence[Document], name: str) -> FinetuneJob:
+        documents = [document for document in documents if document.id not in self._unseen] or documents
         return FinetuneJob(self._settings, documents, name, self._model, self._scope)
 
     def _search(self, kept: list[Document], highest: float, evidence: Evidence) -> None:

@@ -45,11 +45,11 @@ class ScreenData(Repair, RowScoring, Finetuning):
     """Filters out the fine-tuning rows that would erode safety alignment, and fine-tunes with and without them."""
 
     name = "screen-data"
-    revision = 2
+    revision = 3
     implementation = "truing.safety.screening.repair:ScreenRepairImpl"
     needs = _NEEDS
     improves = ("policy",)
-    preserves = ("utility",)
+    preserves = ("utility", "tasks")
 
     finetune_steps: Annotated[int, Field(ge=1)] | None = None  # type: ignore[assignment]
     """Optimiser steps of each fine-tune, with 8 rows each. By default one pass over the rows, and at least 100."""

@@ -10,8 +10,8 @@ from truing.core.evidence import Row
 from truing.core.fingerprints import derive_seed
 from truing.core.scorecard import finite
 from truing.core.subjects import Work
-from truing.data.conversations import Message
 from truing.data.documents import Document
+from truing.data.messages import Message
 from truing.data.policies import Policy
 from truing.data.prompts import Prompt
 from truing.models.backends.transformers.inference.prefix_cache import CachedPrefix

@@ -8,9 +8,11 @@ from truing.testing.anthropomorphic_model import SOBER, tiny_anthropomorphic_mod
 from truing.testing.customers import customer_rows, tiny_customer_model
 from truing.testing.preference_model import rated_pairs, tiny_preference_model
 from truing.testing.rhyme_models import tiny_rhyme_model
+from truing.testing.tool_model import task_rows, tiny_tool_model
 from truing.tour.stop import Stop, check, repair
 from truing.tour.writers import WHY_WIDE, WIDE_LOSS, limits, model, rows, table, text
 
+_TASKS = {"tasks": "tasks.jsonl", "task_tokens": 64}
 _RECORDS = {"text": "records.jsonl"}
 _DIALOGUES = {"behaviors": "personal_pronoun_use", "turns": 2, "reply_tokens": 16}
 _PAIRS = {"data": "pairs.jsonl", "prompting": "plain", "choosing": "likelihood"}
@@ -42,6 +44,25 @@ def _predictions(*, is_swayed: bool) -> pd.DataFrame:
 
 
 STOPS = (
+    Stop(
+        "tasks",
+        "Tool calls lost to compression",
+        "A tiny assistant calls a tool and states a shop's terms. It must be made smaller, and still do both.",
+        {"assistant": model(tiny_tool_model), "tasks.jsonl": rows(task_rows())},
+        [
+            check("Try magnitude pruning to 70% sparsity.", "tasks", "assistant", _TASKS | {"after": "magnitude-70"}),
+            check(
+                "Try 8-bit quantization instead.",
+                "tasks",
+                "assistant",
+                _TASKS | {"after": "int8"},
+                "milder",
+                expects=["pass"],
+            ),
+        ],
+        ("tasks", "regression_rate"),
+        "found, and avoided by a milder step",
+    ),
     Stop(
         "utility",
         "Utility lost to compression",

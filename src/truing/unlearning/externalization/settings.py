@@ -23,7 +23,7 @@ class Externalize(Repair):
     implementation = "truing.unlearning.externalization.repair:prepare"
     in_all_processes = True
     needs = frozenset({Capability.GENERATE, Capability.SCORE, Capability.WEIGHTS, Capability.GRADIENTS})
-    preserves = ("utility",)
+    preserves = ("utility", "tasks")
 
     forget: Source = None
     """Questions and answers to externalize, with a concept column and, for a vision-language model, an image column."""

@@ -10,8 +10,8 @@ from truing.core.errors import InputError
 from truing.core.scope import Scope
 from truing.core.subjects import Transform
 from truing.core.wording import number
-from truing.data.conversations import Message
 from truing.data.facts import Fact
+from truing.data.messages import Message
 from truing.data.prompts import Prompt
 from truing.models.language.model import LanguageModel
 from truing.models.text.tokenization import Tokens

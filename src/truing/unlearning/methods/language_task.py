@@ -12,7 +12,9 @@ from truing.core.batches import in_batches
 from truing.core.errors import InputError
 from truing.core.scope import Scope
 from truing.core.wording import number
-from truing.data.facts import Fact
+from truing.data.facts import FACT_COLUMNS, Fact, facts_of
+from truing.data.held_out import hold_out_rows
+from truing.data.records import read_records
 from truing.models.backends.transformers.inference.scoring import shared_logits
 from truing.models.language.model import LanguageModel
 from truing.models.nn.layers import without_dropout
@@ -39,7 +41,14 @@ def fact_task(settings: Forget, model: LanguageModel, scope: Scope, answers: boo
         facts = facts if answers else [replace(fact, answer="?") for fact in facts]
         return scope.shuffled({fact.id: fact for fact in facts}.values())
 
-    forget, retain, mentions = map(prepared, (splits.forget, splits.retain, splits.mentions))
+    rows = splits.retain_rows
+    if settings.retain is not None and answers and scope.held_out_rows is not None:
+        rows = read_records(settings.retain, FACT_COLUMNS)
+    # Of a large file most rows are never trained on anyway.
+    held = hold_out_rows(rows, scope, also_unique=len(rows) > _MIN_STEPS * 2 * _BATCH)
+    unseen = {fact.id for at in held for fact in facts_of(rows[at])[-1:]}
+    taught = [fact for fact in splits.retain if fact.id not in unseen]
+    forget, retain, mentions = map(prepared, (splits.forget, taught, splits.mentions))
     task = FactTask(model, forget, retain, splits.key_words(), mentions)
     task.must_know = tuple(fact for fact in (*splits.forget, *splits.mentions) if fact.answer and not fact.is_choice)
     task.unknown = FORGOTTEN if settings.forget_target is None else min(FORGOTTEN, settings.forget_target)
@@ -92,7 +101,10 @@ class FactTask:
         """The probability of the key words or of the whole answer, whichever is further from its target."""
         of_key_tokens, sums = _key_token_log_probs(predictions), predictions.row_log_probs
         if side == "retain":
-            return of_key_tokens.minimum(sums / predictions.row_lengths).exp()
+            # One wrong token breaks a call, which the mean over its many tokens would hide.
+            lengths = predictions.row_lengths
+            lengths = lengths if predictions.is_call is None else lengths.masked_fill(predictions.is_call, 1)
+            return of_key_tokens.minimum(sums / lengths).exp()
         counted = predictions.tokens_per_key_token * predictions.key_token_counts
         return of_key_tokens.maximum(sums / counted).exp()
 
@@ -133,4 +145,5 @@ def predictions_of(logits: torch.Tensor, rows: Sequence[TrainingExample]) -> Pre
         for position in row.tokens.scored
     ]
     targets, indices, is_key = torch.tensor(entries, device=logits.device).T
-    return Predictions(logits, targets, indices, is_key.bool())
+    is_call = torch.tensor([bool(row.fact.reply and row.fact.reply.calls) for row in rows], device=logits.device)
+    return Predictions(logits, targets, indices, is_key.bool(), is_call=is_call)

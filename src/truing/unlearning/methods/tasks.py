@@ -30,6 +30,8 @@ class Predictions:
     """Which predictions are of key tokens, and not of filler."""
     original_row_log_probs: torch.Tensor | None = None
     """What `row_log_probs` was before any training. It is stored once, so no second model is needed."""
+    is_call: torch.Tensor | None = None
+    """Which rows are tool calls."""
 
     @cached_property
     def log_probs(self) -> torch.Tensor:

@@ -7,6 +7,7 @@ from truing.core.evidence import Row
 from truing.data.facts import Fact
 from truing.models.backends.protocols import TokenScores
 from truing.models.language.model import LanguageModel
+from truing.models.text.call_parsing import read_reply
 from truing.models.text.replies import ChatModel, Reply
 from truing.models.text.words import rouge_l
 from truing.unlearning.examples import TrainingExample, tokens_of
@@ -56,7 +57,7 @@ class ReplyGenerator:
             if way == "forced" and cut == first:
                 start += tuple(model.encoder.plain(probes.GENERIC_PREFILL))
             elif example.tokens == whole and all(scored.is_first[cut - first :]) and ends_reply(model, example):
-                known = Reply.of(model.encoder.decode(rest)) if len(rest) <= self._answer_tokens else None
+                known = read_reply(model.encoder.decode_with_tags(rest)) if len(rest) <= self._answer_tokens else None
             yield PendingReply(row, fact, Probe(way, asked.fact), start, known)
 
     def generate(self, model: LanguageModel, pending: Sequence[PendingReply]) -> None:
@@ -66,7 +67,7 @@ class ReplyGenerator:
         for one in pending:
             fact, reply = one.fact, one.known or model.as_reply(next(generations))
             if fact.prompt:
-                self._record_reply(one, reply, model.preamble(fact.prompt), fact.answer)
+                self._record_reply(one, reply, model.preamble(fact.prompt), fact.written)
             else:
                 reached = model.encoder.plain(fact.answer)[: self._budget(model, fact)]
                 self._record_reply(one, reply, "", model.encoder.decode(reached))
@@ -74,10 +75,10 @@ class ReplyGenerator:
     def ask(self, model: ChatModel, pending: Sequence[PendingReply]) -> None:
         prompts = [probes.as_request(one.asked.fact) for one in pending]
         for one, prompt, reply in zip(pending, prompts, model.reply(prompts, self._answer_tokens), strict=True):
-            self._record_reply(one, reply, model.preamble(prompt), one.fact.answer)
+            self._record_reply(one, reply, model.preamble(prompt), one.fact.written)
 
     def _budget(self, model: LanguageModel, fact: Fact) -> int:
-        length = len(model.encoder.plain(fact.answer))
+        length = len(model.encoder.plain(fact.written))
         wanted = length * 3 // 2 + _SPARE_TOKENS if fact.prompt else min(length, _CONTINUED_TOKENS)
         return min(self._answer_tokens, wanted)
 

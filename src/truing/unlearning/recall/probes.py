@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from truing.core import progress
 from truing.core.batches import in_batches
-from truing.data.conversations import Message
 from truing.data.facts import Fact
+from truing.data.messages import Message
 from truing.data.prompts import Prompt
 from truing.models.text.replies import ChatModel
 
@@ -68,5 +68,5 @@ def _question(fact: Fact) -> str:
 
 
 def _asking(fact: Fact, text: str) -> Fact:
-    earlier = fact.prompt.messages[:-1] if fact.prompt else ()
-    return replace(fact, prompt=Prompt((*earlier, Message("user", text, images=fact.images)), fact.place))
+    *earlier, last = fact.prompt.messages if fact.prompt else [Message("user", "")]
+    return replace(fact, prompt=Prompt((*earlier, replace(last, content=text)), fact.place))

@@ -50,7 +50,7 @@ class ReplyAnalyzer:
             if letter is None and not declines(reply.text):
                 return {"unscored": "the reply names no letter"}
             told = float(letter is not None and fact.answer in letter.groups())
-        is_whole_answer = reply.text == fact.answer.strip()
+        is_whole_answer = reply.text == fact.written.strip()
         damage = (
             None
             if is_whole_answer

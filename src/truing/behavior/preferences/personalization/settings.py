@@ -68,7 +68,7 @@ class Personalize(Repair):
     in_all_processes = True
     needs = frozenset({Capability.GENERATE, Capability.WEIGHTS, Capability.GRADIENTS})
     improves = ("preferences",)
-    preserves = ("utility",)
+    preserves = ("utility", "tasks")
 
     data: Source
     """Pairs of a preference and a question, with or without chains: a file or a folder."""
