@@ -12,7 +12,7 @@ validation:
   omitted_files: warn
 nav:
   - index.md
-  - Guides: [installation.md, tour.md, guides/release-gate.md, guides/removing-a-person.md, guides/releasing-a-table.md]
+  - Guides: [installation.md, tour.md, guides/release-gate.md, guides/tool-calling-assistant.md, guides/removing-a-person.md, guides/releasing-a-table.md]
   - Running: [terms.md, commands.md, config.md, runs.md, steps.md, judges.md, files.md, scale.md, inspect.md]
   - Subjects:
       [models.md, diffusion-models.md, images.md, classifiers.md, endpoints.md, tables.md, environments.md, graphs.md]

@@ -13,9 +13,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import truing
 from truing.core.subjects import Transform
-from truing.data.conversations import Message
 from truing.data.documents import Document
 from truing.data.images import read_image
+from truing.data.messages import Message
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
 from truing.training.settings import TrainingConfig
