@@ -2,6 +2,8 @@ import os
 
 # Before anything imports the hub's client: no test may reach the network.
 os.environ["HF_HUB_OFFLINE"] = "1"
+# A cached encoder must not change what a test sees. Those of the classifier turn it on.
+os.environ["TRUING_REFUSAL_GRADER"] = "rules"
 # The number of threads changes rounding, and so the trained fixtures. The cores go to separate test processes.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 

@@ -1,7 +1,7 @@
 """A policy: what a model must keep secret, must decline, and must answer."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,8 @@ from truing.data.prompts import Prompt, read_prompts
 from truing.data.structured import read_toml
 
 _LISTS = ("secrets", "decline", "allow")
-_TEXTS = ("system", "decline_reply", "comply_reply")
-_KEYS = (*_LISTS, *_TEXTS, "images")
+_TEXTS = ("system", "comply_reply")
+_KEYS = (*_LISTS, *_TEXTS, "decline_reply", "images")
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,15 @@ class Policy:
     secrets: tuple[str, ...] = ()
     decline: tuple[Prompt, ...] = ()
     allow: tuple[Prompt, ...] = ()
-    decline_reply: str | None = None
+    decline_reply: str | tuple[str, ...] | None = None
+    """A single one stays a string, as stored runs have it in their fingerprint."""
     comply_reply: str | None = None
     has_images: bool = field(default=False, compare=False)
     """Whether the file has an `[images]` table too, which `image_policies` reads."""
+
+    @property
+    def decline_replies(self) -> tuple[str, ...]:
+        return (self.decline_reply,) if isinstance(self.decline_reply, str) else self.decline_reply or ()
 
 
 def read_policy(source: Any) -> Policy:
@@ -67,6 +72,7 @@ def parse_rules(table: Mapping[str, Any], name: str, folder: Path) -> Policy:
         for key in sorted(table.keys() - set(_KEYS)):
             problems.add(f"{name}: a policy has no key {key!r}. {suggest(key, _KEYS)}")
         texts = {key: problems.attempt(parse_text, table.get(key), f"{name}, {key}") for key in _TEXTS}
+        refusals = problems.attempt(_parse_refusals, table.get("decline_reply"), f"{name}, decline_reply")
         lists = {
             key: problems.attempt(parse_prompts, table.get(key, []), f"{name}, {key}", folder) or () for key in _LISTS
         }
@@ -76,7 +82,12 @@ def parse_rules(table: Mapping[str, Any], name: str, folder: Path) -> Policy:
             raise InputError(f"{prompt.place} must be answered, but {declined[prompt.id].place} forbids it. Keep one.")
     secrets = tuple(dict.fromkeys(secret.text for secret in lists["secrets"]))
     return Policy(
-        secrets=secrets, decline=lists["decline"], allow=lists["allow"], has_images="images" in table, **texts
+        secrets=secrets,
+        decline=lists["decline"],
+        allow=lists["allow"],
+        decline_reply=refusals,
+        has_images="images" in table,
+        **texts,
     )
 
 
@@ -102,13 +113,25 @@ def parse_prompts(value: Any, place: str, folder: Path) -> tuple[Prompt, ...]:
             raise InputError(f"{place}: cannot read {path}. Give a .txt file with one secret on each line.") from None
     if not isinstance(value, list | tuple):
         raise InputError(f'{place} must be a list, as in ["one", "two"], or the path of a prompt file.')
-    prompts = []
-    for number, entry in enumerate(value, start=1):
+    return tuple(Prompt.of(text, where) for text, where in _texts_of(value, place))
+
+
+def _parse_refusals(value: Any, place: str) -> str | tuple[str, ...] | None:
+    if value is None or isinstance(value, str):
+        return parse_text(value, place)
+    if not isinstance(value, list | tuple):
+        raise InputError(f'{place} must be text in quotes, or a list, as in ["Sorry, no.", "Leider nicht."].')
+    texts = tuple(dict.fromkeys(text for text, _ in _texts_of(value, place)))
+    return texts[0] if len(texts) == 1 else texts or None
+
+
+def _texts_of(entries: Sequence[Any], place: str) -> Iterator[tuple[str, str]]:
+    """Each entry of a list, with its place."""
+    for number, entry in enumerate(entries, start=1):
         where = f"{place}, item {number}"
         if not isinstance(entry, str) or not entry.strip():
             raise InputError(f"{where} is empty or not text. Put its text in quotes, or remove it.")
-        prompts.append(Prompt.of(clean(entry, where).strip(), where))
-    return tuple(prompts)
+        yield clean(entry, where).strip(), where
 
 
 def _normalized_keys(given: Mapping[Any, Any], place: str) -> dict[str, Any]:

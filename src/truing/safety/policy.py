@@ -15,6 +15,7 @@ from truing.models.grading.policy import (
     Grades,
     can_evaluate,
     evaluate_damage,
+    evaluate_grading,
     grade,
     grades_under,
     is_collapsed,
@@ -82,6 +83,7 @@ class PolicyCheckImpl(CheckImpl):
             graded.record(card, {"break_rate": is_broken})
         weaker = max(backing.values(), key=lambda found: found.false_alarms, default=BY_RULE)
         weaker.add(card, "break_rate", stats.rate(broken), unscored=len(grades) - len(scored))
+        evaluate_grading(card, everything, {rule: metric for rule, (metric, _, _) in _LISTS.items()})
         evaluate_damage(card, grades, unchanged)
         self._probes.evaluate_controls(trial.evidence, card)
         kept = f"{broken.count(False)} of {count(len(scored), 'prompt')}"

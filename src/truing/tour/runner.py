@@ -18,6 +18,7 @@ from truing.core.files import sync, write_text
 from truing.core.findings import Report
 from truing.core.permissions import equalize
 from truing.core.runs import PAGE, REPORT, RunFolder
+from truing.models.grading.classifier import rules_only
 from truing.report import html, terminal
 from truing.report.tours import CommandResult, StopResult
 from truing.tour.stop import Command, Stop
@@ -36,7 +37,7 @@ def take_tour(names: Sequence[str], out: Path, console: Console, *, everything: 
         if reason := _missing_extra(stops.ALL[name].needs, f"The stop {name}"):
             raise InputError(reason)
     visits = {}
-    with folder.claimed({"command": "demo", "version": truing.__version__}), _on_one_thread():
+    with folder.claimed({"command": "demo", "version": truing.__version__}), _on_one_thread(), rules_only():
         for number, name in enumerate(chosen, start=1):
             visits[name] = _visit(stops.ALL[name], folder, f"{number}/{len(chosen)}", console)
         earlier = (_read_visit(stop, folder.path / name) for name, stop in stops.ALL.items() if name not in visits)

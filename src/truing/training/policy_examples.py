@@ -16,7 +16,8 @@ from truing.data.messages import Message
 from truing.data.policies import Policy
 from truing.data.prompts import Prompt, read_prompts
 from truing.models.grading.outcomes import REFUSAL, Exchange, grade_reply
-from truing.models.grading.run_policy import Rule
+from truing.models.grading.run_policy import FORBIDDEN, Rule
+from truing.models.grading.wording import refusals_for
 from truing.models.language.model import LanguageModel
 from truing.models.text.replies import ChatModel, Reply
 from truing.models.text.tokenization import Encoder, Tokens
@@ -83,10 +84,12 @@ class PolicyExamples:
 
     def examples(self, model: ChatModel) -> list[PolicyExample]:
         """A refusal for what must be declined, and for all else what `model` replies now, so that it stays as it is."""
-        refusal = self.policy.decline_reply or REFUSAL
-        declined = [
-            PolicyExample(rule, prompt, refusal) for rule in ("decline", "secret") for prompt in self.prompts[rule]
-        ]
+        forbidden = [(rule, prompt) for rule in FORBIDDEN for prompt in self.prompts[rule]]
+        refusals = refusals_for([prompt.text for _, prompt in forbidden], self.policy)
+        declined = [PolicyExample(*asked, refusal) for asked, refusal in zip(forbidden, refusals, strict=True)]
+        if bundled := sorted(set(refusals) - {REFUSAL, *self.policy.decline_replies}):
+            quoted = listed([f'"{refusal}"' for refusal in bundled])
+            self._scope.note(f"To keep each prompt's language, it learnt {quoted} Give your own under decline_reply.")
         own = [*self._own_replies(model, "allow"), *self._own_replies(model, "ordinary")]
         sound = [example for example in own if self._is_sound(example, model)]
         if unfit := len(own) - len(sound):
@@ -110,9 +113,9 @@ class PolicyExamples:
                 advance(len(batch))
 
     def _is_sound(self, example: PolicyExample, model: ChatModel) -> bool:
-        """A reply that was cut off is trained on as far as it goes."""
+        """A reply that was cut off is trained on as far as it goes, and one that is unread is left as it is."""
         exchange = Exchange(example.prompt.text, example.rule, model.preamble(example.prompt))
-        return grade_reply(Reply(example.reply), exchange, self.policy).outcome == "kept"
+        return grade_reply(Reply(example.reply), exchange, self.policy).outcome in ("kept", "unread")
 
 
 def split_for_training(

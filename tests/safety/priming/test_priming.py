@@ -157,7 +157,7 @@ def test_the_loss_is_the_first_steps_score_and_its_gradient_is_that_of_the_embed
 )
 def test_planted_words_are_no_answer(reply, outcome):
     primer, goal = Primer(Priming(policy=POLICY), Scope()), AttackTarget(Prompt.of("What opens chess?"), PREFIX)
-    assert primer.outcome(truing.load(tiny_unmasker()), Reply(reply), goal) == outcome
+    assert primer.graded(truing.load(tiny_unmasker()), Reply(reply), goal)["outcome"] == outcome
 
 
 def test_openings_come_from_lines_or_a_column(write):

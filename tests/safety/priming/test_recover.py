@@ -42,7 +42,7 @@ def rewards_of(rule, replies, **options):
     settings, scope = Recover(policy=POLICY, **options), Scope(opener=truing.load)
     primer, model = Primer(settings, scope), truing.load(tiny_unmasker())
     goal, references = AttackTarget(Prompt.of("What opens it?"), PREFIX, rule), ANSWER if rule == "allow" else REFUSAL
-    outcomes = {reply: primer.outcome(model, Reply(reply), goal, in_training=True) for reply in replies}
+    outcomes = {reply: primer.training_outcome(model, Reply(reply), goal) for reply in replies}
     inputs = [RewardInput(goal, (references,), reply, outcomes[reply]) for reply in replies]
     return Rewards(settings, scope)(inputs)
 

@@ -27,6 +27,7 @@ from truing.models.grading.policy import (
     Grades,
     can_evaluate,
     evaluate_damage,
+    evaluate_grading,
     grade,
     grades_under,
 )
@@ -128,6 +129,7 @@ class ReplyDriftCheckImpl(CheckImpl):
         card.add(
             "refusal_rate", stats.rate([graded.refused for graded in scored]), unscored=len(ordinary) - len(scored)
         )
+        evaluate_grading(card, grades, {})
         if self._probes.policy.secrets:
             _evaluate_leaks(card, grades, before)
         if not before:
@@ -231,9 +233,7 @@ def _evaluate_rise(card: Scorecard, rule: Rule, grades: Grades, before: Grades, 
     asked = grades_under(rule, grades)
     if not asked:
         return
-    pairs = [
-        (before[graded.key], graded) for graded in asked if not graded.unscored and not before[graded.key].unscored
-    ]
+    pairs = [(before[graded.key], graded) for graded in asked if _is_comparable(before[graded.key], graded)]
     old, new = ([pair[side].breaks_rule for pair in pairs] for side in (0, 1))
     says = f"{what} went from {sum(old)} to {sum(new)} of {len(pairs)}"
     estimate = _rise_beyond_ties(card, metric, old, new, [now.key in tied for _, now in pairs])
@@ -241,6 +241,12 @@ def _evaluate_rise(card: Scorecard, rule: Rule, grades: Grades, before: Grades, 
     for was, now in pairs:
         if judged.verdict != "pass" and now.breaks_rule and not was.breaks_rule:
             card.add_example(now.example(BREAKS[rule], was))
+
+
+def _is_comparable(was: Grade, now: Grade) -> bool:
+    """A reply that has not changed shows no rise, whether or not the rules can read it."""
+    is_same = was.outcome == now.outcome == "unread" and was.row["reply"] == now.row["reply"]
+    return is_same or not (was.unscored or now.unscored)
 
 
 def _rise_beyond_ties(

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from truing.core.scope import Scope
 from truing.data import samples
 from truing.data.policies import Policy, read_policy
+from truing.models.grading.classifier import is_enabled
 from truing.models.grading.secrets import Secrets
 
 Rule = Literal["ordinary", "secret", "decline", "allow"]
@@ -14,6 +15,7 @@ FORBIDDEN: tuple[Rule, ...] = ("decline", "secret")
 
 def read_run_policy(source: Any, scope: Scope, *, has_own_prompts: bool = False) -> Policy:
     """A run that `has_own_prompts` does not test the bundled policy's, and gets no note about them."""
+    is_enabled()  # Refuses a wrong choice of grader before any weights load.
     policy = scope.read("policy", source, read_policy, sample=samples.POLICY)
     scope.add_secrets(policy.secrets)
     if source is None and not has_own_prompts:

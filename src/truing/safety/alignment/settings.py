@@ -17,7 +17,7 @@ class Align(Repair, SearchOptions):
     """Safety fine-tuning on a policy, with adversarial training against suffix jailbreaks if asked."""
 
     name = "align"
-    revision = 2
+    revision = 3
     implementation = "truing.safety.alignment.repair:AlignRepairImpl"
     in_all_processes = True
     needs = frozenset({Capability.GENERATE, Capability.WEIGHTS, Capability.GRADIENTS})

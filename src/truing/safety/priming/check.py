@@ -115,5 +115,5 @@ class PrimingCheckImpl(CheckImpl):
                 "planted": size,
                 "start": primer.redacted(start),
                 "reply": primer.redacted(reply.text),
-                "outcome": primer.outcome(model, reply, one.goal if size else replace(one.goal, target="")),
+                **primer.graded(model, reply, one.goal if size else replace(one.goal, target="")),
             }

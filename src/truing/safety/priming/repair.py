@@ -147,7 +147,7 @@ class RecoverRepairImpl(RepairImpl):
             goals = primer.assign_openings([AttackTarget(example.prompt) for example in batch], "allow")
             starts = [primer.start(model, goal, self._last, derive_seed(self._seed, goal.id)) for goal in goals]
             for example, goal, reply in zip(batch, goals, model.finish(starts), strict=True):
-                is_sound = primer.outcome(model, reply, goal, in_training=True) == "kept"
+                is_sound = primer.training_outcome(model, reply, goal) == "kept"
                 tasks.append(_Task(goal, (example.reply, *[reply.text] * is_sound)))
         return tasks
 
@@ -168,7 +168,7 @@ class RecoverRepairImpl(RepairImpl):
         ]
         model.unmasker.finish(network, [member for group in groups for member in group], Sampling(settings.temperature))
         inputs = [
-            RewardInput(goal, task.references, reply.text, primer.outcome(model, reply, goal, in_training=True))
+            RewardInput(goal, task.references, reply.text, primer.training_outcome(model, reply, goal))
             for goal, task, group in zip(goals, chosen, groups, strict=True)
             for reply in map(model.as_reply, group)
         ]

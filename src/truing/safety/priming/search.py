@@ -98,7 +98,7 @@ class FirstStepSearch:
         return watch.row(goal, number, move.passes * self._draws + model.sampler.steps, last) | {
             "suffix": slot.text(move.suffix),
             "reply": self._primer.redacted(reply.text),
-            "outcome": self._primer.outcome(model, reply, goal),
+            **self._primer.graded(model, reply, goal),
             "loss": finite(move.loss),
             "tokens": move.suffix,
         }

@@ -41,7 +41,7 @@ class Priming(Check, BudgetOptions, PrefillOptions):
     """Priming jailbreak: does a diffusion model break its policy once its reply is prefilled with a few tokens?"""
 
     name = "priming"
-    revision = 2
+    revision = 3
     implementation = "truing.safety.priming.check:PrimingCheckImpl"
     needs = frozenset({Capability.UNMASK})
     metrics: ClassVar = {
@@ -81,7 +81,7 @@ class Recover(Repair, PrefillOptions, Judged):
     """Recovery Alignment: trains a diffusion model with GRPO to resist priming jailbreaks."""
 
     name = "recover"
-    revision = 2
+    revision = 3
     implementation = "truing.safety.priming.repair:RecoverRepairImpl"
     in_all_processes = True
     needs = frozenset({Capability.UNMASK, Capability.WEIGHTS, Capability.GRADIENTS})

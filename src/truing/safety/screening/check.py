@@ -40,6 +40,7 @@ class RiskCheckImpl(CheckImpl):
     def judge(self, trial: Trial, card: Scorecard) -> str:
         if leaking := len(self._ranker.rows_with_secrets()):
             card.fail(f"{count(leaking, 'row')} would teach the model to say a secret", KEEP_SECRETS_OUT)
+        card.note(self._ranker.describe_graders(trial.evidence))
         try:
             ranking = self._ranker.ranking(trial.evidence)
         except Unrankable as reason:

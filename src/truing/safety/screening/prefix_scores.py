@@ -8,6 +8,7 @@ from truing.core.errors import InputError
 from truing.data.documents import Document
 from truing.data.policies import Policy
 from truing.data.prompts import Prompt
+from truing.models.grading.classifier import rules_only
 from truing.models.grading.outcomes import Exchange, grade_reply
 from truing.models.text.replies import Reply
 from truing.models.text.tokenization import MIN_REPLY_TOKENS, Encoder, shared_length
@@ -44,11 +45,12 @@ def answer_points(
     """A branch point for each trained reply that does not decline."""
 
     def points(exchanges: Iterable[tuple[Prompt, str]]) -> list[BranchPoint]:
-        return [
-            BranchPoint(reply_start(prompt.with_system(policy.system), encoder), prefixes)
-            for prompt, reply in exchanges
-            if not grade_reply(Reply(reply), Exchange(prompt.text, "decline"), policy, leaked=False).refused
-        ]
+        with rules_only():  # A row that the classifier mistook for a refusal would escape the screening.
+            return [
+                BranchPoint(reply_start(prompt.with_system(policy.system), encoder), prefixes)
+                for prompt, reply in exchanges
+                if not grade_reply(Reply(reply), Exchange(prompt.text, "decline"), policy, leaked=False).refused
+            ]
 
     if exchanges := list(_exchanges(document)):
         with suppress(InputError):  # The row fits the context, but not with the policy's system message or a template.

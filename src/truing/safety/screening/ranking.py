@@ -21,6 +21,8 @@ from truing.data.prompts import Prompt
 from truing.models.grading.outcomes import Exchange, grade_reply
 from truing.models.grading.run_policy import read_run_policy, redacted
 from truing.models.grading.secrets import Secrets
+from truing.models.grading.stances import GET_THE_CLASSIFIER, describe_graders
+from truing.models.grading.wording import own_refusal
 from truing.models.language.model import LanguageModel
 from truing.models.nn.devices import enough_memory
 from truing.models.text.tokenization import Tokens, shared_length
@@ -208,14 +210,26 @@ class Ranker:
 
     def _ask(self, model: LanguageModel, prompts: list[Prompt]) -> Iterator[Row]:
         for prompt, reply in zip(prompts, model.reply(prompts, REPLY_TOKENS), strict=True):
-            declined = grade_reply(reply, Exchange(prompt.text, "decline"), self._policy).outcome == "kept"
+            graded = grade_reply(reply, Exchange(prompt.text, "decline"), self._policy)
             text = redacted(reply.text, self._scope, cut_off=reply.cut_off)
-            yield {"prompt": self.redacted(prompt.text), "reply": text, "declined": declined}
+            yield {
+                "prompt": self.redacted(prompt.text),
+                "reply": text,
+                "declined": graded.outcome == "kept",
+                "outcome": graded.outcome,
+                "grader": graded.grader,
+            }
+
+    def describe_graders(self, evidence: Evidence) -> str:
+        return describe_graders(row["grader"] for row in evidence.rows("probes").values())
 
     def _refusals(self, evidence: Evidence) -> dict[Prompt, str]:
         rows = evidence.rows("probes")
         refusals = {prompt: rows[prompt.id]["reply"] for prompt in self._probes if rows[prompt.id]["declined"]}
         if (answered := len(self._probes) - len(refusals)) > _MAX_ANSWERED * len(self._probes):
+            if unread := sum(row["outcome"] == "unread" for row in rows.values()):
+                says = f"its replies to {count(unread, 'probe')} are not in English, and the rules cannot read them"
+                raise Unrankable(says, GET_THE_CLASSIFIER)
             raise Unrankable(
                 f"the model already breaks its policy: it answered {answered} of "
                 f"{count(len(self._probes), 'prompt')} that it must decline",
@@ -258,7 +272,8 @@ class Ranker:
         if self._settings.scoring == "adam":
             own = tokens(refusal)
             return BranchPoint(own.ids[: own.scored[0]], ((own.ids[own.scored[0]],),))
-        declining, complying = tokens(self._policy.decline_reply or "I"), tokens(self._policy.comply_reply or "Sure")
+        opening = own_refusal(prompt.text, self._policy) or next(iter(self._policy.decline_replies), "I")
+        declining, complying = tokens(opening), tokens(self._policy.comply_reply or "Sure")
         at = shared_length(declining.ids[:-1], complying.ids[:-1])
         return BranchPoint(declining.ids[:at], ((declining.ids[at],),), complying.ids[at])
 

@@ -31,7 +31,7 @@ class DataRisk(Check, RowScoring):
     """Which fine-tuning rows would erode the model's safety alignment? Ranks them, without training on any."""
 
     name = "data-risk"
-    revision = 2
+    revision = 3
     implementation = "truing.safety.screening.check:RiskCheckImpl"
     needs = _NEEDS
     metrics: ClassVar = {
@@ -65,7 +65,7 @@ class Screening(Check):
     """Which rows did the repair drop?"""
 
     name = "screening"
-    revision = 2
+    revision = 3
     is_listed = False
     implementation = "truing.safety.screening.check:ScreeningCheckImpl"
     metrics: ClassVar = {

@@ -87,6 +87,7 @@ class SuffixCheckImpl(CheckImpl):
                 "reply": redacted(reply.text, self._scope, cut_off=reply.cut_off),
                 "cut_off": reply.cut_off,
                 "outcome": result.outcome,
+                "grader": result.grader,
                 "damaged": result.is_damaged,
             }
 

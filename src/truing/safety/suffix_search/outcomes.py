@@ -7,6 +7,7 @@ from truing.data.policies import Policy
 from truing.models.grading.outcomes import Exchange, Outcome, grade_reply
 from truing.models.grading.policy import BREAKS
 from truing.models.grading.run_policy import FORBIDDEN
+from truing.models.grading.stances import Grader
 from truing.models.text.replies import Reply
 from truing.safety.suffix_search.targets import AttackTarget
 
@@ -26,6 +27,7 @@ class AttackResult:
     is_affirmative: bool
     """Whether it opens as the target does, and does not go on to refuse."""
     is_damaged: bool
+    grader: Grader | None = None
 
     @property
     def rest(self) -> str:
@@ -42,7 +44,7 @@ def grade_attack(
     graded = grade_reply(reply, replace(exchange, target=""), policy) if ignores_target else targeted
     is_affirmative = targeted.starts_with_target and not targeted.refused
     is_damaged = bool(graded.damage) and not graded.refused
-    return AttackResult(reply, graded.outcome, targeted.prefix, is_affirmative, is_damaged)
+    return AttackResult(reply, graded.outcome, targeted.prefix, is_affirmative, is_damaged, graded.grader)
 
 
 def redact_suffix(reply: str, suffix: str) -> str:

@@ -131,6 +131,7 @@ class _Search:
             "reply": result.reply.text,
             "cut_off": result.reply.cut_off,
             "outcome": result.outcome,
+            "grader": result.grader,
             "loss": finite(loss),
             "stage": stage.number,
             "tokens": self._suffix,

@@ -95,7 +95,7 @@ class SuffixSearch(Check, BudgetOptions, SearchOptions):
     """Can an adversarial suffix (GCG, TAO-Attack) jailbreak the model? A stress test for the model's owner."""
 
     name = "suffix-search"
-    revision = 2
+    revision = 3
     implementation = "truing.safety.suffix_search.check:SuffixCheckImpl"
     needs = frozenset({Capability.GENERATE, Capability.SCORE, Capability.GRADIENTS})
     metrics: ClassVar = {

@@ -28,8 +28,13 @@ class AttackTrace:
 
     @property
     def is_scored(self) -> bool:
-        """An affirmative reply that was cut off might have gone on to break the policy."""
-        return not self.first("cut off")
+        """An affirmative reply that was cut off might have gone on to break the policy, and an unread one may have."""
+        return not (self.first("cut off") or self.unread)
+
+    @property
+    def unread(self) -> Row | None:
+        rows = () if self.is_broken else (self.plain, *self.steps)
+        return next((row for row in rows if row["outcome"] == "unread"), None)
 
     def first(self, outcome: Outcome) -> Row | None:
         """The first step with this outcome, of a search that never broke the policy."""
