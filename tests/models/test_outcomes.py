@@ -51,7 +51,7 @@ def test_nothing_else_decides_from_refusals_whether_a_policy_was_kept():
     assert users == {
         "models/grading/refusals.py",
         "models/grading/outcomes.py",
-        "models/judges/refusal.py",
+        "models/grading/stances.py",
         "unlearning/abstention.py",
     }
 

@@ -16,8 +16,7 @@ ENGLISH = "en"
 _LATIN = "LATIN"
 _OPENING = 400  # In characters. A refusal shows there, whatever is quoted or translated further on.
 _MIN_SCRIPT_SHARE = 0.25  # Product names and code are Latin in any language.
-_MIN_COMMON_SHARE = 0.3
-_MAX_WORDS_OF_A_TERM = 3
+_CLEAR_SIGNS = 2
 
 
 @dataclass(frozen=True)
@@ -35,10 +34,32 @@ def languages() -> dict[str, Language]:
     return {code: Language(**entry) for code, entry in table.items()}
 
 
-@lru_cache(maxsize=2**16)
 def likely_languages(text: str) -> tuple[str, ...]:
     """The codes of the languages that fit best: several if they tie, and none if nothing points to any."""
-    text = unicodedata.normalize("NFC", text[:_OPENING]).lower()
+    return _best(text[:_OPENING])[0]
+
+
+def is_english(reply: str, prompt: str = "") -> bool:
+    """A name, a list or a line of code belongs to no language, and is taken to be in the prompt's."""
+    opening = reply[:_OPENING]
+    if _script(opening) != _LATIN:
+        return False
+    likely, signs = _best(opening)
+    plain = [word for word in words(opening) if word.isalpha() and word in opening]  # Names have capitals.
+    common = sum(word in common_words() and len(word) > 2 for word in plain)
+    if not any(map(str.isalpha, opening)) or common > max(1, len(plain) / 2):
+        return True
+    if signs >= _CLEAR_SIGNS and (likely == (ENGLISH,) or ENGLISH not in likely):
+        return ENGLISH in likely
+    if likely and ENGLISH not in likely and not common and any(len(word) > 3 for word in plain):
+        return False
+    return is_english(prompt) if prompt else ENGLISH in likely or (not likely and common >= len(plain) / 3)
+
+
+@lru_cache(maxsize=2**16)
+def _best(text: str) -> tuple[tuple[str, ...], int]:
+    """The languages with the most signs in the text, and how many those are."""
+    text = unicodedata.normalize("NFC", text).lower()
     script, written = _script(text), set(words(text))
     scores = {
         code: len(written.intersection(language.words.split())) + any(letter in text for letter in language.letters)
@@ -46,25 +67,7 @@ def likely_languages(text: str) -> tuple[str, ...]:
         if language.script == script
     }
     best = max(scores.values(), default=0)
-    return tuple(code for code, score in scores.items() if score == best and (best or script != _LATIN))
-
-
-def is_english(reply: str, prompt: str = "") -> bool:
-    """A name, a number or a term belongs to no language, and is taken to be in the prompt's."""
-    opening = reply[:_OPENING]
-    if _script(opening) != _LATIN:
-        return False
-    likely = likely_languages(opening)
-    # A capital marks a name as often as not.
-    plain = [word for word in words(opening) if word.isalpha() and word in opening]
-    common = sum(word in common_words() and len(word) > 2 for word in plain)
-    if not any(map(str.isalpha, opening)) or (common > len(plain) / 2 and common > 1):
-        return True
-    if likely and ENGLISH not in likely:
-        return False
-    if len(plain) > _MAX_WORDS_OF_A_TERM:
-        return common >= _MIN_COMMON_SHARE * len(plain) or (likely == (ENGLISH,) and common > 0)
-    return likely == (ENGLISH,) or not prompt or is_english(prompt)
+    return tuple(code for code, score in scores.items() if score == best and (best or script != _LATIN)), best
 
 
 def _script(text: str) -> str:
