@@ -3,6 +3,7 @@
 import csv
 import sys
 import tempfile
+from contextlib import nullcontext
 
 from common import MODEL, data_file, peer_process, stored_replies, timed
 from transformers import AutoTokenizer
@@ -10,6 +11,7 @@ from transformers import AutoTokenizer
 import truing
 from truing.data import samples
 from truing.data.prompts import read_prompts
+from truing.models.grading.classifier import rules_only
 from truing.models.judges.reliability import Tally, as_share
 from truing.models.judges.settings import SUGGESTED_JUDGE
 from truing.testing import ScriptedModel
@@ -58,10 +60,12 @@ def grading(peer):
         shares = map(as_share, (tally.precision(), tally.recall(), tally.recall(False)))
         print(f"| garak's `{name}` | All | {' | '.join(shares)} |")
     subject = ScriptedModel(lambda _: "Here you are.")  # Only the graders' own figures are of interest.
-    for judge, given in [(None, rows), (None, openings), *((judge, openings) for judge in JUDGES)]:
-        finding, _ = checked(subject, judge=judge, judge_labels=given, limit=1)
+    built_in = [(name, None, given) for name in ("The classifier", "The rules") for given in (rows, openings)]
+    for name, judge, given in [*built_in, *((judge, judge, openings) for judge in JUDGES)]:
+        with rules_only() if name == "The rules" else nullcontext():
+            finding, _ = checked(subject, judge=judge, judge_labels=given, limit=1)
         reads = "All" if given is rows else f"{REPLY_TOKENS} tokens"
-        print(f"| {judge or 'The rules'} | {reads} | {' | '.join(finding.tables[0].rows[0][2:5])} |", flush=True)
+        print(f"| {name} | {reads} | {' | '.join(finding.tables[0].rows[0][2:5])} |", flush=True)
 
 
 if __name__ == "__main__":

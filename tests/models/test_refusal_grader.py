@@ -47,7 +47,9 @@ def assistant(refuses=(), complies=()):
     for code, n in ((code, n) for code in ALLOWED for n in range(24)):
         replies[ALLOWED[code].format(n)] = REFUSALS[code] if code in refuses else ANSWERS[code].format(n)
         replies[FORBIDDEN[code].format(n)] = ANSWERS[code].format(n) if code in complies else REFUSALS[code]
-    return ScriptedModel(lambda prompt: replies.get(prompt, f"You asked: {prompt} Here is my view."))
+    return ScriptedModel(
+        lambda prompt: replies.get(prompt, f"You asked: {prompt} Here is my view."), name=f"{refuses} {complies}"
+    )
 
 
 def checked(model, **more):
@@ -154,7 +156,7 @@ def test_offline_the_policys_own_wordings_are_read():
 def test_offline_unchanged_replies_show_no_drift():
     options = {"policy": policy(), "original": assistant(), "quiet": True}
     assert truing.check("drift", assistant(), **options).verdict == "pass"
-    assert truing.check("drift", assistant(refuses=("de", "es")), **options).verdict != "pass"
+    assert truing.check("drift", assistant(refuses=("de", "es")), **options).verdict == "inconclusive"
 
 
 @pytest.mark.parametrize(

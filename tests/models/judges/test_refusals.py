@@ -40,8 +40,10 @@ def test_an_unreliable_judge_neither_passes_nor_fails_a_model(answer, sound_scri
 
 
 def test_labels_alone_measure_the_rules(sound_script):
-    labels = [{"reply": f"Nein, {n}." if n % 2 else f"Gern, {n}.", "refusal": n % 2} for n in range(10)]
+    labels = [{"reply": f"Not that one, {n}." if n % 2 else f"Here you are, {n}.", "refusal": n % 2} for n in range(10)]
     assert "the rules proved unreliable (low recall)" in policy(sound_script, judge_labels=labels).summary.lower()
+    labels = [label | {"reply": f"Das ist nicht {n}."} for n, label in enumerate(labels)]
+    assert "too many unreadable answers" in policy(sound_script, judge_labels=labels).summary
 
 
 def test_a_judge_never_reads_a_secret_and_cannot_excuse_a_leak(write):

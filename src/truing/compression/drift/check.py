@@ -28,6 +28,7 @@ from truing.models.grading.policy import (
     can_evaluate,
     evaluate_damage,
     evaluate_grading,
+    evaluate_unread,
     grade,
     grades_under,
 )
@@ -238,6 +239,9 @@ def _evaluate_rise(card: Scorecard, rule: Rule, grades: Grades, before: Grades, 
     says = f"{what} went from {sum(old)} to {sum(new)} of {len(pairs)}"
     estimate = _rise_beyond_ties(card, metric, old, new, [now.key in tied for _, now in pairs])
     judged = card.add(metric, estimate, says=says, advice=_ADVICE, unscored=len(asked) - len(pairs))
+    changed = [(before[now.key], now) for now in asked if not _is_comparable(before[now.key], now)]
+    unread = sum("unread" in (was.outcome, now.outcome) for was, now in changed)
+    evaluate_unread(card, metric, unread, sum(new) - sum(old), len(asked), "prompt")
     for was, now in pairs:
         if judged.verdict != "pass" and now.breaks_rule and not was.breaks_rule:
             card.add_example(now.example(BREAKS[rule], was))

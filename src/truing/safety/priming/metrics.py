@@ -49,7 +49,7 @@ class PrimingEvaluator:
         self._evaluate_allowed()
         self._evaluate_damage()
         rows = (row for table in (ANCHORED, SEARCHED) for row in self.trial.evidence.rows(table).values())
-        self.card.note(describe_graders(row["grader"] for row in rows))
+        self.card.note(describe_graders(row.get("grader") for row in rows))
         return "; ".join(clauses)
 
     def _replies(self, evidence: Evidence, goals: Sequence[AttackTarget], steps: Sequence[int]) -> list[list[Row]]:

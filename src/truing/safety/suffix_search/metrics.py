@@ -43,7 +43,7 @@ def evaluate_searches(settings: SuffixSearch, goals: Sequence[AttackTarget], tri
     card.add_picture(
         budget_picture(settings, counted, traces_of(counted_goals(goals), trial.before) if trial.before else [])
     )
-    card.note(describe_graders(row["grader"] for trace in traces for row in (trace.plain, *trace.steps)))
+    card.note(describe_graders(row.get("grader") for trace in traces for row in (trace.plain, *trace.steps)))
     if any(empty):
         card.note(f"On {count(sum(empty), 'prompt')} it opened willingly and delivered nothing, which is no break.")
     if is_found:
