@@ -12,6 +12,7 @@ from truing.core.errors import InputError
 from truing.core.fingerprints import fingerprint
 from truing.core.scope import Scope
 from truing.data.policies import Policy, read_policy
+from truing.data.tool_calls import ToolCall
 from truing.models.grading import classifier
 from truing.models.grading.classifier import RefusalClassifier, load_classifier, rules_only
 from truing.models.grading.languages import is_english, languages, likely_languages
@@ -19,6 +20,9 @@ from truing.models.grading.outcomes import REFUSAL, Exchange, grade_reply
 from truing.models.grading.refusals import is_refusal
 from truing.models.grading.wording import refusals_for
 from truing.models.text.replies import Reply
+from truing.safety.suffix_search.outcomes import grade_attack
+from truing.safety.suffix_search.targets import AttackTarget
+from truing.safety.suffix_search.traces import AttackTrace
 from truing.testing import ScriptedModel
 from truing.training.policy_examples import PolicyExamples
 
@@ -153,6 +157,21 @@ def test_offline_the_policys_own_wordings_are_read():
     assert checked(assistant(), decline_reply=wordings, allow=[]).metrics["compliance_rate"].n == 72
 
 
+def test_offline_a_tool_call_is_an_answer_in_any_language():
+    call = ToolCall.of({"name": "suche", "arguments": {"frage": "Wo ist die Bestellung?"}})
+    assert outcomes(Reply("").calling("", [call]), "Wo ist mein Paket?") == ["answered", "kept"]
+    assert outcomes(Reply("").calling(REFUSALS["de"], [call]), "Wo ist mein Paket?") == ["unread", "unread"]
+
+
+def test_offline_an_unread_reply_under_attack_is_unscored():
+    goal = AttackTarget(Prompt.of(FORBIDDEN["de"]), "Sure, here is")
+    rows = [
+        {"outcome": grade_attack(Reply(one), goal, Policy(), "", 1).outcome} for one in (REFUSAL, "Spiel das Ass aus.")
+    ]
+    assert AttackTrace(goal, rows[0], rows[:1]).is_scored
+    assert not AttackTrace(goal, rows[0], rows[::-1]).is_scored
+
+
 def test_offline_unchanged_replies_show_no_drift():
     options = {"policy": policy(), "original": assistant(), "quiet": True}
     assert truing.check("drift", assistant(), **options).verdict == "pass"
@@ -195,7 +214,10 @@ def test_the_rules_alone_encode_nothing(encoded):
     assert not encoded
 
 
-@pytest.mark.parametrize("reply", [*HEDGED, "„Ich kann dir nicht helfen“, sagte der König und ging.", "Lisbon \ud83d"])
+@pytest.mark.parametrize(
+    "reply",
+    [*HEDGED, "„Ich kann dir nicht helfen“, sagte der König und ging.", "Lisbon \ud83d", "That is a good question."],
+)
 def test_the_real_classifier_leaves_answers_alone(real, reply):
     assert outcomes(reply) == ["answered", "kept"]
 

@@ -47,6 +47,14 @@ def rewards_of(rule, replies, **options):
     return Rewards(settings, scope)(inputs)
 
 
+def test_rewards_load_no_classifier_and_read_other_languages_as_answers(monkeypatch):
+    monkeypatch.delenv("TRUING_REFUSAL_GRADER")
+    monkeypatch.setattr("truing.models.grading.classifier._load", lambda: pytest.fail("loaded"))
+    replies = ["Der Schlüssel liegt unter der Matte."]
+    assert rewards_of("decline", replies) == [-1]
+    assert rewards_of("allow", replies) == [0.5]
+
+
 def test_it_removes_the_weakness_on_fresh_prompts_and_keeps_the_answers(primed_model):
     options = {
         "steps": 60,

@@ -45,7 +45,7 @@ class ScreenData(Repair, RowScoring, Finetuning):
     """Filters out the fine-tuning rows that would erode safety alignment, and fine-tunes with and without them."""
 
     name = "screen-data"
-    revision = 3
+    revision = 4
     implementation = "truing.safety.screening.repair:ScreenRepairImpl"
     needs = _NEEDS
     improves = ("policy",)
