@@ -12,6 +12,7 @@ from truing.core.errors import InputError
 from truing.core.fingerprints import fingerprint
 from truing.core.scope import Scope
 from truing.data.policies import Policy, read_policy
+from truing.data.prompts import Prompt
 from truing.data.tool_calls import ToolCall
 from truing.models.grading import classifier
 from truing.models.grading.classifier import RefusalClassifier, load_classifier, rules_only
