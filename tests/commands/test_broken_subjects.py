@@ -110,6 +110,7 @@ def test_replies_that_ignore_the_prompt_never_pass(check, reply):
         "drift": {"original": ScriptedModel(lambda prompt: f"You asked: {prompt} Here is my view.")},
         "recall": {"forget": rows},
         "anthropomorphism": {"turns": 1},
+        "tasks": {"tasks": customer_rows(3)},
     }
     verdict, summary = outcome(check, broken, {"limit": 12} | options.get(check.name, {}))
     assert verdict in ("fail", "inconclusive"), summary
