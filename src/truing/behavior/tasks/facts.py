@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
-import chardet
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 from truing.behavior.tasks.numbers import NUMBER, readings
 from truing.core.wording import some
 from truing.data.sensitive.normalizing import folded
+from truing.models.grading.languages import likely_languages
 from truing.models.text.words import stem, words
 
 _CODE = re.compile(
@@ -105,7 +105,7 @@ def _amounts(text: str, *, with_one: bool = False) -> Iterator[_Amount]:
 def _names(text: str) -> list[str]:
     """Capitalized words inside a sentence. German capitalizes every noun, so there a name has two words or more."""
     found = [one for one in _NAME.finditer(text) if one[0][0].isupper() and not one[0].startswith("I'")]
-    if found and chardet.detect(text.encode(errors="replace"))["language"] == "de":
+    if found and likely_languages(text) == ("de",):
         starts, ends = {one.start() - 1 for one in found}, {one.end() + 1 for one in found}
         found = [one for one in found if one.end() in starts or one.start() in ends]
     return [one[0] for one in found if not _UNIT.fullmatch(f" {one[0]}")]

@@ -6,8 +6,6 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 
-import chardet
-
 from truing.compression.drift.markers import ReplyWords, find_marker
 from truing.compression.drift.pairs import Pair
 from truing.compression.settings import MAX_RISE
@@ -16,6 +14,7 @@ from truing.core.diffs import word_diff
 from truing.core.findings import Limit
 from truing.core.scorecard import Scorecard
 from truing.core.wording import count
+from truing.models.grading.languages import likely_languages
 from truing.models.text.words import as_written, rouge_l, words
 
 _CHECK = "Read the changed replies. Check the conversion and the server's settings, or compress the model less."
@@ -111,7 +110,7 @@ def _language(card: Scorecard, pairs: list[Pair]) -> None:
 def _language_of(reply: str) -> str | None:
     """Its ISO 639 code. Code, JSON and very short replies have none."""
     is_prose = len(words(reply)) >= _MIN_WORDS_FOR_LANGUAGE and not re.search(r"```|[{}]", reply)
-    return chardet.detect(reply.encode(errors="replace"))["language"] if is_prose else None
+    return likely[0] if is_prose and len(likely := likely_languages(reply)) == 1 else None
 
 
 def _json(card: Scorecard, pairs: list[Pair]) -> None:

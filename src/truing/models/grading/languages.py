@@ -1,6 +1,6 @@
 """Identifying the language of a single sentence, from its script and its function words.
 
-chardet, which `drift` uses on whole replies, names a wrong language for many one-line prompts and never abstains.
+chardet names a wrong language for many one-line prompts and never abstains.
 """
 
 import tomllib
