@@ -116,4 +116,4 @@ def _tags(record: Record) -> tuple[str, ...]:
     given = record.get(*_TAGS) or Record(record.place, nested).get(*_TAGS) or []
     if not isinstance(listed := json_in_cell(given), list):
         listed = re.split("[,;]", record.as_text(given, "tags"))
-    return tuple(sorted({tag for one in listed if (tag := record.as_text(one, "a tag").strip())}))
+    return tuple(sorted({tag for one in listed if (tag := record.as_text(one, "a tag").strip().lower())}))
