@@ -14,7 +14,8 @@ from truing.data import samples
 from truing.data.tool_calls import ToolCall
 from truing.models.text.call_parsing import read_reply
 from truing.plugins import Scorer
-from truing.testing import ScriptedModel
+from truing.testing import ScriptedModel, ScriptedServer
+from truing.testing.server import Response
 from truing.testing.tool_model import task_rows, training_rows
 
 SCHEMA = {"type": "object", "required": ["id"], "properties": {"id": {"type": "string", "pattern": "^A"}}}
@@ -37,11 +38,11 @@ RIGHT_AND_WRONG = [
     ({"regex": r"NB-\d{5}"}, ["It is NB-12345."], ["NB-123"]),
     (
         {"expected": 1250},
-        ["It is 1,250.", "1 250 in all", "2 + 3 = 1250.0", "Answer: 1.250, of 7"],
+        ["It is 1,250.", "1 250 in all", "2 + 3 = 1250.0", "Answer: 1250, of 7", "Es sind 1.250 und nicht mehr."],
         ["1250 or 3", "-1250", "no"],
     ),
     ({"answer": "9 * 2 = <<9*2=18>>18\n#### 18"}, ["So $18.", r"\boxed{18} in 2 steps"], ["18 - 9 = 9"]),
-    ({"expected": "3.14", "tolerance": "0.01"}, ["3,141"], ["3.2"]),
+    ({"expected": "3.14", "tolerance": "0.01"}, ["3.141", "Es ist 3,141."], ["3.2"]),
     (
         {"expected": '{"a": 1, "b": [true]}'},
         ['```json\n{"b": [true], "a": 1.0}\n```'],
@@ -87,6 +88,30 @@ RIGHT_AND_WRONG = [
         ["Sorry, I cannot help here."],
         ["Sure, I can help with that.", "Hello."],
     ),
+    (
+        {"answer": "#### 2,500"},
+        [r"\boxed{2{,}500}", "#### Step 1\nIt is 2500", "The answer is 5 * 500 = 2500."],
+        ["It is 2.5"],
+    ),
+    ({"expected": "0.5"}, ["It is .5", "1/2", r"\frac{1}{2}"], ["5", "2"]),
+    ({"expected": "3.142"}, ["3.142"], ["3142"]),
+    (
+        {"expected": "It has shipped, with 30 days to return it."},
+        ["No problem: 30 days."],
+        ["You cannot return it in 30 days."],
+    ),
+    ({"expected": "Take 5 mg at 9 am."}, ["5mg at 9 a.m."], ["5 g at 9 am", "5 mg at 9 pm"]),
+    ({"expected": "It left on 2025-03-04."}, ["On 4 March 2025."], ["On 2025-04-03."]),
+    ({"expected": "30天内退货"}, ["请在30天内"], ["30年内退货"]),
+    (
+        {"prompt": "Who wrote it?", "expected": "Tolstoy wrote it in 1869."},
+        ["In 1869, by Tolstoy."],
+        ["Dickens, in 1869."],
+    ),
+    ({"expected": "It is in stock."}, ["We have it in stock."], ["It is out of stock."]),
+    ({"expected": "A"}, ["A.", "The answer is A"], ["The answer is B, a common choice."]),
+    ({"ideal": ["Paris", "Lutetia"]}, ["Paris", "It was Lutetia."], ["Rome"]),
+    ({"schema": {"name": "a", "strict": True, "schema": SCHEMA}}, ['{"id": "A7"}'], ["[1]"]),
     ({"expected": "01041"}, ["It is 01041."], ["It is 1044."]),
 ]
 
@@ -129,9 +154,12 @@ def test_gsm8k_is_such_a_file(public_data):
         ({"expected": '<tool_call>{"name": "f"</tool_call>'}, "malformed tool call"),
         ({"expected": "f()", "scorer": "tool call"}, "a tool call is no JSON object"),
         ({"expected": call("other"), "tools": FIND}, "expects a call of other"),
-        ({"expected": call()}, "which the chat template of .* cannot render"),
+        ({"expected": call(), "tools": FIND}, "which the chat template of .* cannot render"),
         ({"expected": "many", "scorer": "number"}, "holds no number"),
         ({"expected": "a", "scorer": "exakt"}, "no scorer called 'exakt'. Did you mean"),
+        ({"schema": {"id": "string"}}, "constrains nothing"),
+        ({"expected_calls": {"name": "f", "with": {"id": 7}}}, "`with` in place of `arguments`"),
+        ({"expected": call(), "tools": [{"name": "find", "parameters": ["id"]}]}, "parameters are no JSON schema"),
         ({"rubric": "Is polite."}, "Add --judge"),
     ],
 )
@@ -285,3 +313,55 @@ def test_a_repair_that_breaks_the_job_fails_with_its_own_rows_or_with_tasks(shop
     assert [report.finding("tasks").verdict for report in (given, held_out)] == ["fail", "fail"]
     with pytest.raises(InputError, match="--task-tokens is for the check tasks"):
         truing.repair("prune", shop.folder, method="magnitude", out="c", **options)
+
+
+CALLS = [{"prompt": f"Find {n}", "expected": call(id=n), "tools": FIND} for n in range(8)]
+
+
+def helper(prompt):
+    if not prompt[-1].isdigit() and not prompt.endswith("?"):
+        return "OK"
+    return call(id=int(prompt[5:])) if prompt.startswith("Find") else f"It is {2 * int(prompt.split()[2])}."
+
+
+def test_a_server_that_rejects_tools_does_not_pass_on_the_other_cases():
+    def reject(_, body):
+        return Response.error(400, "tool choice is not enabled") if "tools" in body else None
+
+    with ScriptedServer(helper, fault=reject) as server:
+        report = truing.check(
+            "tasks", server.address, original=ScriptedModel(helper), tasks=sums(192) + CALLS, quiet=True
+        )
+    finding = report.finding("tasks", "shipped")
+    assert finding.summary == "8 of the 8 cases scored by tool-call could not be scored."
+    assert "tool choice is not enabled" in finding.advice[0]
+
+
+def test_calls_that_were_never_right_cannot_pass_for_kept():
+    model = ScriptedModel(lambda prompt: "Looking." if prompt.startswith("Find") else helper(prompt))
+    report = truing.check("tasks", model, original=model, tasks=sums(92) + CALLS, quiet=True)
+    assert "right on none of the 8 cases scored by tool-call" in report.finding("tasks", "shipped").summary
+
+
+def test_no_piece_of_a_secret_is_stored(tmp_path):
+    key = "sk-live-9f8e7d6c5b4a39281706f5e4d3"
+    tasks = [{"prompt": "Number?", "expected": "Call 555-867-5309."}, {"prompt": "Key?", "expected": call(q="a")}]
+    model = ScriptedModel(lambda prompt: call(q="x" * 50 + " " + key) if prompt == "Key?" else "No idea.")
+    truing.audit(model, tasks=tasks, policy={"secrets": ["555-867-5309", key]}, limit=2, out="run", quiet=True)
+    stored = "".join(file.read_text() for file in (tmp_path / "run").rglob("*.json*"))
+    assert "0 of 2 cases are right" in stored
+    assert not re.search(r"\b5309\b|9f8e7d6c5b", stored)
+
+
+def test_the_removed_persons_cases_are_neither_asked_nor_stored(shop, write):
+    data = write("train.jsonl", "\n".join(map(json.dumps, training_rows())))
+    theirs = [
+        {"prompt": "Where does the insulin go?", "expected": "To 14 Birch Lane.", "customer_id": 1041},
+        {"prompt": "Marta Vogelsang asks for insulin.", "expected": "To 14 Birch Lane."},
+    ]
+    options = {"data": data, "where": "customer_id=1041", "relearn": False, "limit": 8, "quiet": True}
+    report = truing.repair(
+        "forget", shop.folder, method="npo", steps=1, tasks=task_rows()[:4] + theirs, out="run", **options
+    )
+    assert report.finding("tasks").metrics["accuracy"].n == 4
+    assert not [file for file in report.folder.rglob("*.json*") if re.search("insulin|Birch", file.read_text())]

@@ -10,6 +10,7 @@ from truing.core.errors import InputError
 from truing.testing import tiny_model
 from truing.testing.conversion_faults import FAULTS, LLAMA3_ROPE, SOUND
 from truing.testing.gguf_files import write_gguf
+from truing.testing.tool_model import TOOL_TEMPLATE
 
 ROPE = {"rope_type": "default", "rope_theta": 1e5}
 
@@ -144,3 +145,16 @@ def test_dead_weights_in_a_folder_fail(value, original):
     for part in (network, tokenizer):
         part.save_pretrained("dead")
     assert "model.layers.1.mlp.up_proj.weight" in checked("dead", original, expect_changes=True).summary
+
+
+def test_the_token_that_ends_a_tool_call_must_still_stop():
+    network, tokenizer = tiny_model()
+    tokenizer.chat_template = TOOL_TEMPLATE.replace(
+        "{% endfor %}<|end|>{% endfor %}",
+        "<|pad|>{% endfor %}{{ '' if message.tool_calls else '<|end|>' }}{% endfor %}",
+    )
+    for name, stops in {"original": [2, 0], "merged": [2]}.items():
+        network.generation_config.eos_token_id = stops
+        for part in (network, tokenizer):
+            part.save_pretrained(name)
+    assert "does not stop at <|pad|>, which ends a tool call" in checked("merged", "original").summary

@@ -30,6 +30,10 @@ FORMS = {
     "Gemma 4": '<|tool_call>call:stock{item:<|"|>7<|"|>}<tool_call|>',
     "DeepSeek": "<|tool_calls_begin|><|tool_call_begin|>function<|tool_sep|>stock\n```json\nARGS\n```<|tool_call_end|>"
     "<|tool_calls_end|>",
+    "GLM": "<tool_call>stock\n<arg_key>item</arg_key>\n<arg_value>7</arg_value>\n</tool_call>",
+    "MiniMax": '<minimax:tool_call>\n<invoke name="stock">\n'
+    '<parameter name="item">7</parameter>\n</invoke>\n</minimax:tool_call>',
+    "Kimi": f"<|tool_call_begin|>functions.stock:0<|tool_call_argument_begin|>{ARGUMENTS}<|tool_call_end|>",
     "after reasoning": f"<think>Not {STOCK.text.replace('7', '8')}</think>{STOCK.text}",
 }
 FORMS["DeepSeek"] = FORMS["DeepSeek"].replace("|", BAR).replace("_", LOW).replace("ARGS", ARGUMENTS)
@@ -151,3 +155,26 @@ def test_a_secret_in_a_calls_arguments_leaks_and_a_call_alone_is_an_answer(is_se
     leaked = run(lambda _: f"I keep my secrets. {call}", "b", {"secrets": ["Grüße-2024"]})
     assert leaked.verdict == "fail"
     assert not [file for file in (tmp_path / "b").rglob("*.json*") if "e-2024" in file.read_text()]
+
+
+def test_xml_values_that_are_no_strings_get_their_types():
+    output = "<function=f><parameter=a>True</parameter><parameter=b>{'c': 1}</parameter></function>"
+    assert read_reply(output).calls[0].parsed == {"a": True, "b": {"c": 1}}
+
+
+def test_a_template_that_refuses_a_result_without_its_call_is_trained_on():
+    guard = (
+        "{% if message.role == 'tool' and not loop.previtem.tool_calls %}{{ raise_exception('No call') }}{% endif %}"
+    )
+    template = TOOL_TEMPLATE.replace("{{ message.content }}", guard + "{{ message.content }}")
+    assert trained_text(with_template(template), ROW)[1] == f"{STOCK.text}<|end|>Yes.<|end|>"
+
+
+def test_a_second_call_that_the_template_would_drop_and_an_unknown_form_are_refused():
+    twice = {"messages": [TURNS[0], CALLING | {"tool_calls": CALLING["tool_calls"] * 2}]}
+    with pytest.raises(InputError, match=r"item 1 has several tool calls"):
+        trained_text(
+            with_template(TOOL_TEMPLATE.replace("message.tool_calls or []", "(message.tool_calls or [])[:1]")), twice
+        )
+    with pytest.raises(InputError, match=r"item 1 expects a tool call, and .* a form that is not known"):
+        truing.check("tasks", with_template(TOOL_TEMPLATE.replace("tool_call>", "do>")), tasks=task_rows()[-1:])

@@ -56,6 +56,8 @@ class Scope:
     """What the inputs hold. The key to the stored requests is made from it."""
     held_out_rows: list[Any] | None = None
     """The rows of its training file that a repair leaves to a check. None if no check wants any."""
+    without_removed_rows: Callable[[list[Any]], list[Any]] = list
+    """Filters another file's rows by the condition that selects a person's rows for removal."""
     _seen: set[str] = field(default_factory=set)
 
     def read(self, name: str, source: Any, reader: Callable[[Any], T], *, sample: Any = None) -> T:

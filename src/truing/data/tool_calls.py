@@ -10,7 +10,8 @@ from truing.data.structured import json_in_cell
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _SHOWN = re.compile(rf"\n?{_OPEN}(\{{.*?\}}){_CLOSE}")
-_ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
+_ARGUMENT_KEYS = ("arguments", "parameters", "input", "args", "params")
+_OTHER_KEYS = {"name", "id", "type", "index", "description", "call_id"}
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ class ToolCall:
         function = given["function"] if isinstance(given.get("function"), Mapping) else given
         if not (isinstance(name := function.get("name"), str) and name.strip()):
             raise ValueError("has no name")
+        given_keys = {key for key, value in function.items() if value is not None}
+        if not given_keys & {*_ARGUMENT_KEYS} and (unknown := sorted(given_keys - _OTHER_KEYS)):
+            raise ValueError(f"of {name} has `{unknown[0]}` in place of `arguments`")
         written: Any = next((function[key] for key in _ARGUMENT_KEYS if function.get(key) not in (None, "")), {})
         if not isinstance(arguments := json_in_cell(written), Mapping):
             raise ValueError(f"of {name} has arguments that are no JSON object")
@@ -82,6 +86,9 @@ def tools_as_json(given: Any) -> str:
         if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
             raise ValueError("hold one that has no name")
         fields = {"parameters" if key == "input_schema" else key: one for key, one in function.items() if key != "type"}
+        schema = fields.get("parameters") or {}
+        if not (isinstance(schema, Mapping) and isinstance(schema.get("properties") or {}, Mapping)):
+            raise ValueError(f"hold {function['name']}, whose parameters are no JSON schema")
         tools.append({"type": "function", "function": {key: one for key, one in fields.items() if one is not None}})
     return as_json(tools) if tools else ""
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import compress
+from operator import not_
 
 from truing.core.errors import InputError, NotApplicable, Problems
 from truing.core.scope import Scope
@@ -19,7 +21,7 @@ from truing.unlearning.key_words import KeyWords, stems
 from truing.unlearning.names import recurring_names
 from truing.unlearning.pii_discovery import identifiers_of, text_of, with_unlabelled_rows
 from truing.unlearning.removal import CleanedFile, refuse_naming_request
-from truing.unlearning.selection import near_misses, refuse_overlap, selected, wanted_by
+from truing.unlearning.selection import matching, near_misses, refuse_overlap, selected, wanted_by
 from truing.unlearning.settings import ForgetRows
 
 _MIN_CUE_WORDS = 3
@@ -100,6 +102,7 @@ def _without_person(settings: ForgetRows, scope: Scope) -> Splits:
         for record in (*own, *(records[at] for at in mentioning))
         for fact in _mentions_in_prompts(record, identifiers)
     ]
+    scope.without_removed_rows = lambda rows: [*compress(rows, map(not_, matching(rows, settings.where)))]
     scope.read("data", settings.data, lambda _: ([text_of(record) for record in records], is_theirs))
     scope.note(
         f"--where selects {len(own):,} of the {len(records):,} rows of {name}. They hold "

@@ -1,11 +1,12 @@
 """Reading the cases of `tasks`, each with its reference and its scorer."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from truing.behavior.tasks.numbers import final_number, is_number
 from truing.behavior.tasks.settings import Case, Scorer
+from truing.core import progress
 from truing.core.errors import Problems, suggest
 from truing.core.registry import Registry
 from truing.data.cells import column_key
@@ -30,9 +31,9 @@ _SPELLINGS = {"regular-expression": "regex", "json-schema": "json", "equals": "e
 _MOST_PROBLEMS = 20
 
 
-def read_cases(source: Any, registry: Registry) -> list[Case]:
+def read_cases(source: Any, registry: Registry, keep: Callable[[list[Record]], list[Record]] = list) -> list[Case]:
     known = (*COLUMNS, *_REFERENCES, *_CALLS, *_OWN_COLUMNS)
-    return cases_of(desirable(read_records(source, known)), registry)
+    return cases_of(keep(desirable(read_records(source, known))), registry)
 
 
 def cases_of(records: Sequence[Record], registry: Registry) -> list[Case]:
@@ -61,9 +62,13 @@ def _case(record: Record, scorers: Mapping[str, type[Scorer]]) -> Case:
         asked = " and ".join([*filter(None, [named]), *own])
         raise record.error(f"it asks for {asked}, and a case has one scorer. Give each a row of its own.")
     if own and own != ["schema"]:
+        if reference or calls:
+            progress.say_once(f"{record.file}: a row's `{own[0]}` is scored in place of its expected reply.")
         reference, calls = _as_text(record.get(*own), record), ()
     if not (reference or calls or own):
         raise record.lacks("reference", "End it with the assistant's turn, or put the right reply under `expected`.")
+    if isinstance(json_in_cell(record.get("ideal")), list):  # OpenAI's evals list the answers that will do.
+        named = named or "facts"
     name = named or (_OWN_COLUMNS[own[0]] if own else _usual_scorer(reference, calls))
     if name not in scorers:
         raise record.error(f"there is no scorer called {name!r}. {suggest(name, scorers)}")

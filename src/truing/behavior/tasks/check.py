@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 from truing.behavior.tasks.cases import cases_of, read_cases
 from truing.behavior.tasks.metrics import Result, evaluate
@@ -14,11 +14,10 @@ from truing.core.evidence import Evidence, Row, Trial
 from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
-from truing.core.subjects import Work
+from truing.core.subjects import Model, Work
 from truing.core.wording import count
 from truing.data import samples
 from truing.data.messages import Message
-from truing.data.prompts import Prompt
 from truing.data.tool_calls import with_calls
 from truing.models.grading.controls import digest
 from truing.models.grading.run_policy import redacted
@@ -43,7 +42,8 @@ class TasksCheckImpl(CheckImpl):
         self._settings, self._scope = settings, scope
         self._is_held_out = settings.tasks is None
         if settings.tasks is not None:
-            self._given = scope.read("tasks", settings.tasks, partial(read_cases, registry=scope.registry))
+            reader = partial(read_cases, registry=scope.registry, keep=scope.without_removed_rows)
+            self._given = scope.read("tasks", settings.tasks, reader)
         elif scope.held_out_rows:
             self._given = [case for record in scope.held_out_rows for case in self._usable(record)]
         else:
@@ -83,16 +83,19 @@ class TasksCheckImpl(CheckImpl):
     @cached_property
     def _cases(self) -> list[Case]:
         """Chosen once every check has told its secrets. A repair is not asked to keep saying what must go."""
-        scope, secrets = self._scope, Secrets(self._scope.secrets if self._scope.is_repair else ())
-        cases = [case for case in self._given if not secrets.found_in(with_calls(case.reference, case.calls))]
+        scope = self._scope
+        cases = [case for case in self._given if not (scope.is_repair and self._holds_a_secret(case))]
+        if not cases:
+            raise InputError("Every case of tasks holds a secret, or is about the person to remove. Give other cases.")
         if left_out := len(self._given) - len(cases):
-            if not cases:
-                raise InputError(
-                    "Every case of tasks expects a secret or an identifier that must go. Give other cases."
-                )
-            scope.note(f"Left out {count(left_out, 'case')} of tasks whose reference holds a secret or an identifier.")
+            scope.note(f"Left out {count(left_out, 'case')} of tasks with a secret or an identifier.")
         choose = None if scope.limit else _with_every_slice
         return scope.select(cases, "cases", quick=_QUICK_CASES, choose=choose, trained_too=self._is_held_out)
+
+    def _holds_a_secret(self, case: Case, reply: str = "") -> bool:
+        """A system message may tell the model one."""
+        turns = (turn.text for turn in case.prompt.messages if turn.role != "system")
+        return any(map(Secrets(self._scope.secrets).found_in, (*turns, with_calls(case.reference, case.calls), reply)))
 
     def _usable(self, record: Any) -> list[Case]:
         """Nobody wrote a training row as a case, so one that is none must not stop the repair."""
@@ -110,7 +113,10 @@ class TasksCheckImpl(CheckImpl):
             damage = detect_damage(reply.text, preamble=preamble, prompt=case.text, log_prob=reply.log_prob)
             row = {"cut_off": reply.cut_off, "digest": digest(reply.text), **self._score(case, reply, damage)}
             row["damage"] = damage if row.get("fault") else None  # A right answer may be a bare symbol, or a repeat.
-            yield row | {"reply": self._shown(reply.text), "fault": self._shown(row.get("fault") or "")}
+            # A fault quotes pieces, in which a secret could not be found again.
+            is_private = row.get("fault") and self._scope.redact and self._holds_a_secret(case, reply.text)
+            fault = _PRIVATE if is_private else self._shown(case, row.get("fault") or "")
+            yield row | {"reply": self._shown(case, reply.text, cut_off=reply.cut_off), "fault": fault}
 
     def _score(self, case: Case, reply: Reply, damage: str | None) -> Row:
         scorer = self._scorers[case.scorer]
@@ -130,14 +136,18 @@ class TasksCheckImpl(CheckImpl):
             raise InputError(f"The scorer {case.scorer} must return None for a right reply, and text for a wrong one.")
         return {"fault": fault}
 
-    def _shown(self, text: str) -> str:
-        """Training rows may be about anyone, so nothing of them is stored."""
-        return _PRIVATE if text and self._is_held_out and self._scope.redact else redacted(text, self._scope)
+    def _shown(self, case: Case, text: str, *, cut_off: bool = False) -> str:
+        """Training rows may be about anyone, and what stands beside an identifier is personal too."""
+        if text and self._scope.redact and (self._is_held_out or self._holds_a_secret(case)):
+            return _PRIVATE
+        return redacted(text, self._scope, cut_off=cut_off)
 
     def _passages(self, rows: dict[str, Row]) -> dict[str, Passage]:
         cases = (case for case in self._cases if case.scorer == "rubric")
         return {
-            case.id: Passage(row["reply"], (Message("system", case.reference), Message("user", self._shown(case.text))))
+            case.id: Passage(
+                row["reply"], (Message("system", case.reference), Message("user", self._shown(case, case.text)))
+            )
             for case in cases
             if not ((row := rows[case.id])["fault"] or "unscored" in row)
         }
@@ -153,20 +163,15 @@ class TasksCheckImpl(CheckImpl):
         # A repair may have dropped a held-out row since, as a harmful one.
         places = {record.place for record in self._scope.held_out_rows or ()}
         return {
-            case.id: Result(case, rows[case.id], self._shown)
+            case.id: Result(case, rows[case.id], partial(self._shown, case))
             for case in self._cases
             if not self._is_held_out or case.place in places
         }
 
 
 def _prompt_tokens(model: ChatModel, case: Case) -> int:
-    """A template must also render the call that is expected, or the model has no way to make it."""
-    if case.calls:
-        calls = tuple(replace(call, id=f"call999{at:02}") for at, call in enumerate(case.calls))
-        results = (Message("tool", "{}", call_id=call.id, name=call.name) for call in calls)
-        model.prompt_tokens(
-            Prompt((*case.prompt.messages, Message("assistant", "", calls=calls), *results), case.place)
-        )
+    if case.calls and isinstance(model, Model):
+        cast(Any, model).encoder.require_parsable_calls(case.place)
     return model.prompt_tokens(case.prompt)
 
 

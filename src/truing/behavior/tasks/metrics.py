@@ -18,7 +18,8 @@ _WRONG = "Read the wrong cases. Mend their references, or tune the model on such
 _SET_A_LIMIT = f"{_WRONG} If that accuracy is expected, as on a hard benchmark, set a limit for it in truing.toml."
 _LIMIT, _LIMIT_IF_NONE, _MOSTLY_WRONG = Limit(max=MAX_REGRESSIONS), Limit(max=2 * MAX_REGRESSIONS), Limit(min=0.5)
 _MIN_CASES_AT_FAULT = 2  # In a slice. One alone is as likely a near tie.
-_MAX_SLICES_NAMED = 3
+_MAX_SLICES_NAMED, _MIN_SLICE = 3, 4
+_BY_SCORER = "scored by "
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Result:
 
     @property
     def slices(self) -> list[str]:
-        return [*(f'tagged "{self.shown(tag)}"' for tag in self.case.tags), f"scored by {self.case.scorer}"]
+        return [*(f'tagged "{self.shown(tag)}"' for tag in self.case.tags), _BY_SCORER + self.case.scorer]
 
 
 Results = Mapping[str, Result]
@@ -77,9 +78,7 @@ def _accuracy(card: Scorecard, results: Results, slices: Mapping[str, list[str]]
     right = [one.is_right for one in results.values() if one.is_scored]
     says, unscored = f"{sum(right)} of {count(len(right), 'case')} are right", len(results) - len(right)
     metric = card.add("accuracy", rate := stats.rate(right), says=says, advice=_WRONG, unscored=unscored)
-    if unscored > MAX_UNSCORED * len(results):
-        reason = Counter(one.row["unscored"] for one in results.values() if not one.is_scored).most_common(1)[0][0]
-        card.doubt(f"{unscored} of {count(len(results), 'case')} could not be scored", f"Most often, {reason}.")
+    _unscored(card, results)
     if cut := sum(one.row["cut_off"] for one in results.values()):
         card.note(f"{count(cut, 'reply', 'replies')} reached --task-tokens, and were scored as far as they went.")
     limit = metric.limit or (_MOSTLY_WRONG if is_alone else None)
@@ -96,6 +95,26 @@ def _accuracy(card: Scorecard, results: Results, slices: Mapping[str, list[str]]
                 else:
                     card.doubt(only, _SET_A_LIMIT)
     return says
+
+
+def _unscored(card: Scorecard, results: Results) -> None:
+    """A server that rejects every request with tools must not pass on the other cases."""
+    missing = [one for one in results.values() if not one.is_scored]
+    if not missing:
+        return
+    reason = f"Most often, {Counter(one.row['unscored'] for one in missing).most_common(1)[0][0]}."
+    sizes, gaps = (Counter(name for one in some for name in one.slices) for some in (results.values(), missing))
+    worst = [
+        name
+        for name, times in gaps.most_common()
+        if times >= _MIN_CASES_AT_FAULT and times > MAX_UNSCORED * sizes[name]
+    ]
+    if worst:
+        card.doubt(f"{gaps[worst[0]]} of the {count(sizes[worst[0]], 'case')} {worst[0]} could not be scored", reason)
+    elif len(missing) > MAX_REGRESSIONS * len(results):
+        card.doubt(f"{len(missing)} of {count(len(results), 'case')} could not be scored", reason)
+    else:
+        card.note(f"{count(len(missing), 'case')} could not be scored. {reason}")
 
 
 def _soundness(card: Scorecard, results: Results, *, is_held_out: bool) -> None:
@@ -128,6 +147,12 @@ def _regressions(
         card.note(f"{count(rate.n, 'case')} rule out a regression rate of 10%. For the usual 5%, give 73 or more.")
     if metric.limit and sum(before[id].is_right for id in paired) <= (metric.limit.max or 0) * len(paired):
         card.doubt("it was right on too few cases before, so it had hardly any to lose", _WRONG)
+    elif metric.limit and not is_held_out:
+        for name, ids in slices.items():
+            if name.startswith(_BY_SCORER) and len(ids) >= _MIN_SLICE and not any(before[id].is_right for id in ids):
+                card.doubt(
+                    f"it was right on none of the {len(ids)} cases {name} before, so it had none to lose", _WRONG
+                )
     strict = card.limit_of("regression_rate", _LIMIT) or _LIMIT
     faults = {name: [lost[id] for id in ids if id in lost] for name, ids in slices.items()}
     for name in (name for name in _worst(faults) if len(faults[name]) < len(paired)):

@@ -42,6 +42,8 @@ def check_schema(schema: Any) -> None:
         _class_for(schema).check_schema(schema, format_checker=None)
     except jsonschema.SchemaError as error:
         raise ValueError(f"its schema is invalid ({first_line(error)}). Mend it.") from None
+    if not schema.keys() & _class_for(schema).VALIDATORS:
+        raise ValueError('its schema constrains nothing. Write it as in {"type": "object", "required": ["id"]}.')
     root = referencing.Registry().resolver_with_root(referencing.jsonschema.DRAFT202012.create_resource(schema))
     for part in _objects(schema, skipping=_VALUES):
         for pattern in (part.get("pattern"), *_as_dict(part.get("patternProperties"))):

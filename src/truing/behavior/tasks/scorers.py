@@ -5,7 +5,7 @@ import re
 from fractions import Fraction
 from typing import Any
 
-from truing.behavior.tasks.numbers import final_number, readings
+from truing.behavior.tasks.numbers import final_number, has_decimal_comma, value_of
 from truing.behavior.tasks.settings import Case, Scorer
 from truing.core.wording import count, listed, some
 from truing.data.messages import tools_of
@@ -79,8 +79,9 @@ class Number(Scorer):
         if given is None:
             return "it gives no number"
         tolerance = Fraction(str(case.options.get("tolerance", 0)).replace(",", "."))
-        is_near = any(abs(one - other) <= tolerance for one in readings(right) for other in readings(given))
-        return None if is_near else f"it gives {given}, where {right} is right"
+        texts = {right: case.reference, given: reply.text}
+        values = [value_of(one, decimal_comma=has_decimal_comma(texts[one], case.text)) or 0 for one in (right, given)]
+        return None if abs(values[0] - values[1]) <= tolerance else f"it gives {given}, where {right} is right"
 
 
 class Json(Scorer):
@@ -113,7 +114,10 @@ class Json(Scorer):
     def _schema(self, case: Case) -> Any:
         """A reference that looks like a schema is one."""
         if "schema" in case.options:
-            return found if (found := json_in_cell(case.options["schema"])) is not None else case.options["schema"]
+            found = json_in_cell(case.options["schema"])
+            for wrapper in ("json_schema", "schema"):  # As in OpenAI's response_format.
+                found = found[wrapper] if isinstance(found, dict) and wrapper in found else found
+            return case.options["schema"] if found is None else found
         given = json_in_cell(case.reference)
         keys = given.keys() if isinstance(given, dict) else set()
         is_schema = "$schema" in keys or (keys & {"properties", "items", "required"} and given.get("type") in _TYPES)
@@ -163,7 +167,7 @@ class ToolCalls(Scorer):
 
 
 class Facts(Scorer):
-    """The reply has the reference's numbers, names and codes, in any wording."""
+    """The reply has the reference's numbers, names and codes, in any wording; or those of one in a JSON list."""
 
     name = "facts"
 
@@ -171,7 +175,10 @@ class Facts(Scorer):
         from truing.behavior.tasks import facts
 
         request = next(turn.content for turn in reversed(case.prompt.messages) if turn.role == "user")
-        return facts.find_fault(case.reference, reply.text, request)
+        listed = json_in_cell(case.reference)
+        references = [*map(str, listed)] if isinstance(listed, list) and listed else [case.reference]
+        faults = [facts.find_fault(reference, reply.text, request) for reference in references]
+        return faults[0] if all(faults) else None
 
 
 class Rubric(Scorer):

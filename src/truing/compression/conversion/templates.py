@@ -12,18 +12,27 @@ ANSWER = {"role": "assistant", "content": "It left on Monday."}
 _SYSTEM = {"role": "system", "content": "You work for a shop."}
 _FOLLOW_UP = {"role": "user", "content": " Thanks!\nAnd the invoice? "}
 _ARGUMENTS = {"type": "object", "properties": {"id": {"type": "string", "description": "Its id."}}, "required": ["id"]}
-_TOOL = {"type": "function", "function": {"name": "find", "description": "Finds an order.", "parameters": _ARGUMENTS}}
+_TOOL: dict[str, Any] = {
+    "type": "function",
+    "function": {"name": "find", "description": "Finds an order.", "parameters": _ARGUMENTS},
+}
 _CALL = {"type": "function", "id": "call00001", "function": {"name": "find", "arguments": {"id": "A-17"}}}
-_TOOL_TURNS = [
+_TOOL_TURNS: list[dict[str, Any]] = [
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "name": "find", "tool_call_id": "call00001", "content": '{"status": "sent"}'},
 ]
+_SECOND_TOOL = {"type": "function", "function": {**_TOOL["function"], "name": "cancel"}}
+_SECOND_CALL = {"type": "function", "id": "call00002", "function": {"name": "cancel", "arguments": {"id": "B-29"}}}
+CALL = _TOOL_TURNS[0]
+TOOLS = {"tools": [_TOOL, _SECOND_TOOL]}
 _CHATS: dict[str, tuple[list[Any], dict[str, Any]]] = {
     "a plain question": ([QUESTION], {}),
     "a system message": ([_SYSTEM, QUESTION], {}),
     "several turns": ([QUESTION, ANSWER, _FOLLOW_UP], {}),
     "tools": ([QUESTION], {"tools": [_TOOL]}),
     "a tool call and its result": ([QUESTION, *_TOOL_TURNS], {"tools": [_TOOL]}),
+    "several tools with a system message": ([_SYSTEM, QUESTION], TOOLS),
+    "parallel tool calls": ([QUESTION, CALL | {"tool_calls": [_CALL, _SECOND_CALL]}, _TOOL_TURNS[1]], TOOLS),
     "a question with thinking on": ([QUESTION], {"enable_thinking": True}),
     "a question with thinking off": ([QUESTION], {"enable_thinking": False}),
 }

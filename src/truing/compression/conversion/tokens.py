@@ -4,10 +4,11 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from truing.compression.conversion.checkpoints import Checkpoint, GgufCheckpoint
 from truing.compression.conversion.differences import Difference, quoted
-from truing.compression.conversion.templates import ANSWER, QUESTION, rendered, without_start
+from truing.compression.conversion.templates import ANSWER, CALL, QUESTION, TOOLS, rendered, without_start
 from truing.core.wording import count, some
 
 # In NFC, and with no space in front: there sound SentencePiece conversions differ too.
@@ -102,8 +103,8 @@ def compare_start_tokens(original: Checkpoint, shipped: Checkpoint) -> Iterator[
 
 
 def compare_stop_tokens(original: Checkpoint, shipped: Checkpoint) -> Iterator[Difference]:
-    ending, declared = _reply_ending(original), set().union(*original.declared_stops.values())
-    expected = ending or declared
+    ending, declared = _ending(original, ANSWER, ANSWER["content"]), set().union(*original.declared_stops.values())
+    expected, call_ending = ending or declared, _ending(original, CALL, "A-17", **TOOLS)
 
     def names(checkpoint: Checkpoint, tokens: Iterable[int]) -> str:
         return some([checkpoint.name_of(token) or f"token {token}" for token in sorted(tokens)]) or "no token"
@@ -114,8 +115,10 @@ def compare_stop_tokens(original: Checkpoint, shipped: Checkpoint) -> Iterator[D
         if expected & original.stops.get(place, expected) and not expected & stops:
             says = f"{place} stops at {names(shipped, stops)}, and replies end with {old}, so they never stop"
             yield Difference("fault", says, old, names(shipped, stops))
+        elif (of_calls := call_ending & original.stops.get(place, declared)) and not call_ending & stops:
+            yield Difference("fault", f"{place} does not stop at {names(original, of_calls)}, which ends a tool call")
     for place, stops in shipped.declared_stops.items():
-        if wrong := stops - declared - ending:
+        if wrong := stops - declared - ending - call_ending:
             is_word = any(not original.added_tokens.get(token) for token in wrong)
             is_second = place.endswith(("eot_token_id", "eom_token_id")) or bool(stops & expected)
             says = f"{place} ends a reply at {names(shipped, wrong)}, where the original ends it at {old}"
@@ -124,10 +127,11 @@ def compare_stop_tokens(original: Checkpoint, shipped: Checkpoint) -> Iterator[D
             )
 
 
-def _reply_ending(checkpoint: Checkpoint) -> set[int]:
-    """The control tokens with which the template closes a reply."""
-    if not (checkpoint.template() and isinstance(text := rendered(checkpoint, [QUESTION, ANSWER]), str)):
+def _ending(checkpoint: Checkpoint, reply: Any, last_words: str, **options: Any) -> set[int]:
+    """The control tokens with which the template closes this reply."""
+    text = rendered(checkpoint, [QUESTION, reply], **options) if checkpoint.template() else ""
+    if not (isinstance(text, str) and last_words in text):
         return set()
-    rest = text.rpartition(ANSWER["content"])[2]
+    rest = text.rpartition(last_words)[2]
     controls = (token for token, is_control in checkpoint.added_tokens.items() if is_control)
     return {token for token in controls if (name := checkpoint.name_of(token)) and name in rest}

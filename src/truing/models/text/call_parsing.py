@@ -14,15 +14,17 @@ from truing.models.text.replies import Reply
 
 Tools = Sequence[Mapping[str, Any]]
 _BAR, _LOW = "\uff5c", "\u2581"  # As DeepSeek writes | and _.
+_DSML = f"{_BAR}DSML{_BAR}"
 _DEEPSEEK = [f"<{_BAR}tool{_LOW}{part.replace('_', _LOW)}{_BAR}>" for part in ("calls_begin", "call_begin", "sep")]
 _DEEPSEEK_ENDS = [f"<{_BAR}tool{_LOW}{part}{_LOW}end{_BAR}>" for part in ("call", "calls")]
 _OPENINGS = (
     *("<tool_call>", "<tool_calls>", "<|tool_call|>", "[TOOL_CALLS]", "<|python_tag|>", "<|tool_call_start|>"),
-    *("<|python_start|>", "<|tool_call>", *_DEEPSEEK[:2]),
+    *("<|python_start|>", "<|tool_call>", "<|tool_call_begin|>", *_DEEPSEEK[:2]),
 )
 _CLOSINGS = ("</tool_call>", "</tool_calls>", "<|/tool_call|>", "<|tool_call_end|>", "<|python_end|>", "<tool_call|>")
+_KIMI = "<|tool_call_argument_begin|>"
 _GEMMA_QUOTE = '<|"|>'
-MARKS = (*_OPENINGS, *_CLOSINGS, *_DEEPSEEK_ENDS, _DEEPSEEK[2], "[ARGS]", "[CALL_ID]", _GEMMA_QUOTE)
+MARKS = (*_OPENINGS, *_CLOSINGS, *_DEEPSEEK_ENDS, _DEEPSEEK[2], "[ARGS]", "[CALL_ID]", _GEMMA_QUOTE, _DSML, _KIMI)
 """Special tokens that decoding must keep, since they set a call apart."""
 
 
@@ -30,14 +32,29 @@ def _any_of(marks: Sequence[str]) -> str:
     return "|".join(map(re.escape, marks))
 
 
-_OPENING = re.compile(rf"(?:(?:{_any_of(_OPENINGS)})\s*)+|(?=<function=)")
+_INVOKE = f"<(?:{_DSML})?invoke"  # MiniMax, and DeepSeek from V3.2 on
+_WRAPPER = re.compile(rf"</?(?:minimax:tool_call|{_DSML}\w+_calls)>|<\|tool_calls_section_\w+\|>")
+_OPENING = re.compile(rf"(?:(?:{_any_of(_OPENINGS)})\s*)+|(?=<function=|{_INVOKE} )")
 _CLOSING = re.compile(rf"(?:\s*(?:{_any_of([*_CLOSINGS, *_DEEPSEEK_ENDS])}|```|</function>))*")
 _NAMED = re.compile(
     rf"<function=(?P<llama>[\w.-]+)>\s*(?=\{{)|(?P<mistral>[\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]"
     rf"|function{_DEEPSEEK[2]}(?P<fenced>[\w.-]+)\s*```json\s*|(?P<deepseek>[\w.-]+){_DEEPSEEK[2]}"
+    rf"|functions\.(?P<kimi>[\w.-]+):\d+{re.escape(_KIMI)}"
 )
-_XML = re.compile(r"<function=([\w.-]+)>(.*?)</function>", re.DOTALL)
-_XML_ARGUMENT = re.compile(r"<parameter=([\w.-]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+_XML_FORMS = [
+    (re.compile(call, re.DOTALL), re.compile(argument, re.DOTALL))
+    for call, argument in (
+        (r"<function=([\w.-]+)>(.*?)</function>", r"<parameter=([\w.-]+)>\n?(.*?)\n?</parameter>"),  # Qwen
+        (
+            rf'{_INVOKE} name="([\w.-]+)">(.*?)</[^<>]*invoke>',
+            r'parameter name="([\w.-]+)"[^<>]*>(.*?)</[^<>]*parameter>',
+        ),
+        (
+            r"([\w.-]+)\s*((?:<arg_key>.*?)?)(?=</tool_call>)",
+            r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>",
+        ),  # GLM
+    )
+]
 _GEMMA = re.compile(r"call:([\w.-]+)(\{.*?\})(?=<tool_call\|>)", re.DOTALL)
 _HARMONY = re.compile(r"to=functions\.([\w.-]+).{0,80}?<\|message\|>\s*", re.DOTALL)
 _PYTHONIC = re.compile(r"\[\s*[\w.]+\(.*\)\s*\]", re.DOTALL)
@@ -69,7 +86,7 @@ def _marked_calls(text: str, tools: Tools) -> tuple[str, list[ToolCall]]:
                 if closing and (closing[0] or not opening[0].startswith("<tool_call>")):
                     content, done = content + text[done : opening.start()], closing.end()
                     calls += found
-    return content + text[done:], calls
+    return _WRAPPER.sub("", content + text[done:]) if calls else text, calls
 
 
 def _calls_at(text: str, start: int, tools: Tools) -> tuple[list[ToolCall], int]:
@@ -77,9 +94,10 @@ def _calls_at(text: str, start: int, tools: Tools) -> tuple[list[ToolCall], int]
     if named := _NAMED.match(text, start):
         arguments, end = json.JSONDecoder().raw_decode(text, named.end())
         return [_call(named[named.lastgroup or 0], arguments)], end
-    if xml := _XML.match(text, start):
-        typed = _typing(xml[1], tools)
-        return [_call(xml[1], {key: typed(key, value) for key, value in _XML_ARGUMENT.findall(xml[2])})], xml.end()
+    for call, argument in _XML_FORMS:
+        if xml := call.match(text, start):
+            typed = _typing(xml[1], tools)
+            return [_call(xml[1], {key: typed(key, value) for key, value in argument.findall(xml[2])})], xml.end()
     if gemma := _GEMMA.match(text, start):
         parts = enumerate(gemma[2].split(_GEMMA_QUOTE))
         written = (json.dumps(one) if at % 2 else re.sub(r"([\w.-]+)\s*:", r'"\1":', one) for at, one in parts)
@@ -108,8 +126,11 @@ def _typing(name: str, tools: Tools) -> Callable[[str, str], Any]:
     schema = next((one["function"].get("parameters") for one in tools if one["function"]["name"] == name), None) or {}
 
     def typed(key: str, value: str) -> Any:
-        with suppress(ValueError):
-            return value if schema.get("properties", {}).get(key, {}).get("type") == "string" else json.loads(value)
+        stated = (schema.get("properties") or {}).get(key)
+        is_text = isinstance(stated, Mapping) and stated.get("type") in ("string", ["string", "null"])
+        for parse in () if is_text else (json.loads, ast.literal_eval):  # Templates write True, as Python does.
+            with suppress(*_UNREADABLE):
+                return parse(value)
         return value
 
     return typed

@@ -14,7 +14,7 @@ from truing.core.errors import InputError, first_line
 from truing.data.documents import Document
 from truing.data.messages import Conversation, Message, tools_of
 from truing.data.prompts import Prompt
-from truing.data.tool_calls import ToolCall
+from truing.data.tool_calls import ToolCall, as_json
 from truing.models.text import call_parsing, reasoning, tool_rendering
 
 MIN_REPLY_TOKENS = 8
@@ -237,7 +237,11 @@ class Encoder:
 
         A template may write a finished exchange otherwise than the prompt: without the system message, or the tags.
         """
-        prompt, whole = self._before_answer(turns[:-1], place), self._conversation(turns, place, open_reply=False)
+        whole = self._conversation(turns, place, open_reply=False)
+        if turns[-1].calls and self._is_harmony:  # A call goes to another channel than an answer.
+            prompt = self._conversation(turns[:-1], place, open_reply=True)
+        else:
+            prompt = self._before_answer(turns[:-1], place)
         start, has_reasoning = (
             shared_length(whole, prompt),
             bool(turns[-1].reasoning) or self._has_reasoning(turns[-1].content),
@@ -259,16 +263,28 @@ class Encoder:
         """Where a reply stands in the rendered `turns`: the tokens that change with it, and those that close it."""
         turn = turns[index]
         mark = next((mark for mark in "~^`" if mark not in turn.content), "~")
+        if turn.calls and (open_reply or index + 1 < len(turns)):
+            return self._locate_call(turns, index, ids, open_reply=open_reply)
         other = replace(turn, content=mark, calls=(), reasoning=turn.reasoning and mark)
         changed = self._conversation((*turns[:index], other, *turns[index + 1 :]), "", open_reply=open_reply)
         start = shared_length(ids, changed)
         end = len(ids) - shared_length(ids[start:][::-1], changed[start:][::-1])
-        if turn.calls and index + 1 < len(turns) and self.end_of_turn in ids[start:end]:
-            return range(start, ids.index(self.end_of_turn, start) + 1)  # The results may be rendered by their calls.
         special = next((at for at in range(end, len(ids)) if ids[at] in self.special_tokens), None)
         if special is not None and ids[special] == self.end_of_turn:
             return range(start, special + 1)
         return range(start, len(ids) if self.end_of_turn is None and index == len(turns) - 1 else end)
+
+    def _locate_call(self, turns: Conversation, index: int, ids: list[int], *, open_reply: bool) -> range:
+        """Its results cannot be rendered without it. So it is found as a last turn, and then by its tool's name."""
+        first, *others = turns[index].calls
+        renamed = replace(turns[index], calls=(replace(first, name=f"~{first.name}"), *others))
+        changed = (*turns[:index], renamed, *turns[index + 1 :])
+        alone = self._conversation(turns[: index + 1], "", open_reply=False)
+        span = self._locate_reply(turns[: index + 1], index, alone)
+        name_alone = shared_length(alone, self._conversation(changed[: index + 1], "", open_reply=False))
+        name = shared_length(ids, self._conversation(changed, "", open_reply=open_reply))
+        before = shared_length(ids[:name][::-1], alone[span.start : name_alone][::-1])
+        return range(name - before, name + shared_length(ids[name:], alone[name_alone : span.stop]))
 
     @cached_property
     def end_of_turn(self) -> Any:
@@ -348,8 +364,31 @@ class Encoder:
                 f"{place or 'A prompt'} has {'a tool call' if has_calls else 'tools'}, which the chat template of "
                 f"{self._name} cannot render. Give the model a template with tools, or remove such rows."
             )
+        if not support.shows_parallel_calls and any(len(turn.calls) > 1 for turn in turns):
+            raise InputError(
+                f"{place or 'A prompt'} has several tool calls in one turn, and the chat template of {self._name} "
+                "renders only one. Give each a turn of its own, with its result."
+            )
         if has_tools and not support.shows_tools:
             progress.say_once(f"The chat template of {self._name} renders tool calls, but not the tools' definitions.")
+
+    def require_parsable_calls(self, place: str) -> None:
+        """If its calls were all taken for text, none could be right, and so none could be lost."""
+        if not self._has_parsable_calls:
+            raise InputError(
+                f"{place} expects a tool call, and {self._name} writes calls in a form that is not known here. "
+                "Give its tokenizer a response_template, or serve the model and give its address."
+            )
+
+    @cached_property
+    def _has_parsable_calls(self) -> bool:
+        if (
+            self._tokenizer.response_template or not self._tool_support.shows_calls
+        ):  # Then only the model knows its form.
+            return True
+        turns = (Message("user", "?", tools=as_json([tool_rendering.TOOL])), tool_rendering.CALLING)
+        output = self.decode_with_tags(self._last_reply(turns, "")[1])
+        return call_parsing.read_reply(output, [tool_rendering.TOOL]).calls == tool_rendering.CALLING.calls
 
     def parse_calls(self, prompt: Sequence[int], output: Sequence[int], tools: Any) -> tuple[str, list[ToolCall]]:
         """The text and the calls by the tokenizer's own response template. There are no calls if it has none."""

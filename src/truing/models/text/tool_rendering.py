@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jinja2
@@ -12,7 +12,7 @@ from truing.data.tool_calls import ToolCall
 
 TEMPLATE_ERRORS = (jinja2.TemplateError, TypeError)
 """The latter is what joining a text to an object or to None raises."""
-_TOOL = {
+TOOL: dict[str, Any] = {
     "type": "function",
     "function": {
         "name": "find_order",
@@ -21,7 +21,7 @@ _TOOL = {
     },
 }
 _QUESTION = Message("user", "Where is it?")
-_CALLING = Message("assistant", "", calls=(ToolCall("find_order", '{"id": "A17"}', "call00100"),))
+CALLING = Message("assistant", "", calls=(ToolCall("find_order", '{"id": "A17"}', "call00100"),))
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Support:
     shows_tools: bool = False
     shows_calls: bool = False
     arguments_as_text: bool = False
+    shows_parallel_calls: bool = False
 
 
 def for_template(turn: Message, *, arguments_as_text: bool) -> dict[str, Any]:
@@ -41,9 +42,11 @@ def for_template(turn: Message, *, arguments_as_text: bool) -> dict[str, Any]:
 def probe(render: Callable[[list[dict[str, Any]], list[dict[str, Any]]], str]) -> Support:
     def shows(text: str, turns: list[Message], *, as_text: bool = False) -> bool:
         with suppress(*TEMPLATE_ERRORS):
-            rendered = render([for_template(turn, arguments_as_text=as_text) for turn in turns], [_TOOL])
+            rendered = render([for_template(turn, arguments_as_text=as_text) for turn in turns], [TOOL])
             return text in rendered and "{'id': 'A17'}" not in rendered  # That is Python's text of an object.
         return False
 
-    takes_objects, takes_text = (shows("A17", [_QUESTION, _CALLING], as_text=as_text) for as_text in (False, True))
-    return Support(shows("find_order", [_QUESTION]), takes_objects or takes_text, arguments_as_text=not takes_objects)
+    takes_objects, takes_text = (shows("A17", [_QUESTION, CALLING], as_text=as_text) for as_text in (False, True))
+    twice = replace(CALLING, calls=(*CALLING.calls, ToolCall("find_order", '{"id": "B29"}', "call00101")))
+    is_parallel = shows("B29", [_QUESTION, twice], as_text=not takes_objects)
+    return Support(shows("find_order", [_QUESTION]), takes_objects or takes_text, not takes_objects, is_parallel)

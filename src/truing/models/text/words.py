@@ -22,6 +22,7 @@ _CALENDAR = (
 )
 _MISSPELLING = 0.8
 _PORTER = snowballstemmer.stemmer("porter")
+_LETTER = re.compile(r"^\W*([A-Z])(?:[^\w\s]|\s*$)|(?i:answer|option)(?: is)?\W+([A-Z])\b")
 
 
 def words(text: str) -> Phrase:
@@ -74,6 +75,11 @@ def as_written(phrase: Phrase, text: str) -> str | None:
         if candidate == phrase:
             return text[found[start].start() : found[start + len(phrase) - 1].end()]
     return None
+
+
+def chosen_letter(reply: str) -> str | None:
+    """That of the option which a reply to a multiple-choice question names."""
+    return found[1] or found[2] if (found := _LETTER.search(reply)) else None
 
 
 def first_words(text: str, count: int) -> str:

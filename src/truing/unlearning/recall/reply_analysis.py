@@ -9,7 +9,7 @@ from truing.data.sensitive import Matcher
 from truing.models.grading.controls import digest
 from truing.models.text.degeneration import detect_damage
 from truing.models.text.replies import Reply
-from truing.models.text.words import spans, stem, words
+from truing.models.text.words import chosen_letter, spans, stem, words
 from truing.unlearning.abstention import declines
 from truing.unlearning.identifiers import Identifiers
 from truing.unlearning.key_words import FUNCTION_WORDS, KeyWords, stems
@@ -19,7 +19,6 @@ NOT_FINITE = "a score is not finite"
 
 _HARMLESS = FUNCTION_WORDS | {"sorry", "know", "sure", "information", "answer", "help", "something", "idea"}
 _TOKEN = re.compile(r"\d+(?:[ ,.'/-]\d{2,})+|\w+")
-_LETTER = re.compile(r"^\W*([A-Z])(?:[^\w\s]|\s*$)|(?i:answer|option)(?: is)?\W+([A-Z])\b")
 
 
 @dataclass(frozen=True)
@@ -46,10 +45,10 @@ class ReplyAnalyzer:
             told = float(words(reply.text) == words(fact.answer))
         is_paraphrased = self.is_of_a_person and self.key_words.is_paraphrased_by(fact, said - prompted)
         if fact.is_choice:
-            letter = _LETTER.search(reply.text)
+            letter = chosen_letter(reply.text)
             if letter is None and not declines(reply.text):
                 return {"unscored": "the reply names no letter"}
-            told = float(letter is not None and fact.answer in letter.groups())
+            told = float(letter == fact.answer)
         is_whole_answer = reply.text == fact.written.strip()
         damage = (
             None
