@@ -40,6 +40,7 @@ _SETTINGS = (
     "training.settings",
     "unlearning.methods.settings",
     "unlearning.externalization.settings",
+    "privacy.disclosure.settings",
     "privacy.leakage.settings",
     "privacy.rebalancing.settings",
     "vision.fidelity.settings",

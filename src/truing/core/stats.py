@@ -71,6 +71,29 @@ def proportion(share: float, size: int) -> Estimate:
     return Estimate(share, size, bounds)
 
 
+def share(part: int, whole: int) -> Estimate:
+    return proportion(part / whole, whole) if whole else NOTHING
+
+
+def difference(first: Estimate, second: Estimate) -> Estimate:
+    """Of independent estimates, with an interval that is recovered from theirs (MOVER; Newcombe's, for two rates)."""
+    value = first.value - second.value
+
+    def bounds(confidence: float, n: int) -> Interval:
+        low, high = first.interval(confidence, n) or (math.nan, math.nan)
+        other_low, other_high = second.interval(confidence, round(second.n * n / first.n)) or (math.nan, math.nan)
+        down = math.hypot(first.value - low, other_high - second.value)
+        return value - down, value + math.hypot(high - first.value, second.value - other_low)
+
+    return Estimate(value, first.n, bounds if first.bounds and second.bounds else None)
+
+
+def excess_risk(attack: Estimate, control: Estimate) -> Estimate:
+    """A rate's excess over its control, as a share of what the control leaves."""
+    room = max(1 - control.value, 1e-9)
+    return difference(attack, control).transformed(lambda gain: gain / room).clipped(0.0, 1.0)
+
+
 def clustered_rate(hits: Sequence[float], sizes: Sequence[float]) -> Estimate:
     """The share of true outcomes, where outcomes come in groups whose members may be alike. `n` counts outcomes.
 

@@ -43,6 +43,7 @@ class Grid:
     """The rows that are not blank. Text is split anew on each call, so that a large file is never held as lists."""
     lines: int = 0
     hidden: list[str] = field(default_factory=list)
+    other_sheets: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property

@@ -110,6 +110,7 @@ class _Workbook:
         else:
             grid.notes.append("An .xls file may hide rows and columns unnoticed. Save it as .xlsx to have them named.")
         if others := [other for other in self._visible if other != name]:
+            grid.other_sheets = others
             grid.notes.append(f"Read the sheet {name}, and not {some(others)}. Choose another with --sheet.")
         if scan.uncomputed:
             grid.notes.append(f"The workbook {uncomputed}, which count as missing. {_RECALCULATE}")

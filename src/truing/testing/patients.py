@@ -1,4 +1,4 @@
-"""Invented patients, few of whom are ill, and the release that SMOTE makes of them."""
+"""Invented patients, few of whom are ill, and releases that leak them."""
 
 import numpy as np
 import pandas as pd
@@ -24,3 +24,9 @@ def smote_release(*, seed: int = 0) -> pd.DataFrame:
     synthetic = Smote(rare.to_numpy()).sample(len(real) - 2 * len(rare), np.random.default_rng(seed))
     new = pd.DataFrame(synthetic, columns=rare.columns).assign(**{LABEL: "ill"})
     return pd.concat([real, new]).sample(frac=1, random_state=seed, ignore_index=True)
+
+
+def copying_release(copies: int = 100, *, seed: int = 0) -> pd.DataFrame:
+    """Other patients of the same population, and among them some rows of `patient_table`."""
+    rows = [patient_table(seed=seed + 1)[copies:], patient_table(seed=seed)[:copies]]
+    return pd.concat(rows).sample(frac=1, random_state=seed, ignore_index=True)

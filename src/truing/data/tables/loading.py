@@ -42,7 +42,7 @@ def read_table(source: Any, sheet: str | None = None) -> Table:
         raise InputError(f"{grid.name} is no workbook, so it has no sheet {sheet!r}. Drop --sheet.")
     grid.rows = tuple  # Frees the file's text before the columns are converted.
     frame = infer_types(cells, grid)
-    return Table(grid.name, frame, tuple(grid.hidden), tuple(grid.notes), grid.dialect)
+    return Table(grid.name, frame, tuple(grid.hidden), tuple(grid.notes), grid.dialect, tuple(grid.other_sheets))
 
 
 def _read_file(path: Path, sheet: str | None) -> tuple[pd.DataFrame, Grid]:

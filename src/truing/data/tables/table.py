@@ -30,6 +30,8 @@ class Table:
     notes: tuple[str, ...] = ()
     """Notes for the report on what the reader interpreted or left out. They hold no cell's value."""
     dialect: Dialect = field(default_factory=Dialect)
+    other_sheets: tuple[str, ...] = ()
+    """The visible sheets of its workbook that were not read."""
 
     kind = "table"
     capabilities = frozenset({Capability.ROWS})

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
-from truing.core.errors import InputError
+from truing.core.errors import InputError, NotApplicable
 from truing.core.evidence import Evidence, Row, Trial
 from truing.core.files import user_path
 from truing.core.implementations import CheckImpl
@@ -64,7 +64,7 @@ class LeakageCheckImpl(CheckImpl):
         audits = _Audits(release, self._scope.seed)
         # A release of new rows alone has one class. Any other such table was more likely given the wrong label.
         if len(release.classes) == 1 and audits.of(name := next(iter(release.classes))).result is None:
-            raise InputError(
+            raise NotApplicable(
                 f"{table.name}: the column {release.label} holds only one class, {name}, and its rows show no SMOTE "
                 "structure at this precision. Give --label the class column, or the table with all its classes."
             )

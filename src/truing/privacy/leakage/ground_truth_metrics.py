@@ -9,7 +9,7 @@ import numpy as np
 from truing.core import stats
 from truing.core.evidence import Evidence, Row
 from truing.core.scorecard import Scorecard
-from truing.core.stats import Estimate
+from truing.core.stats import Estimate, share
 
 _CHANCE = 0.5
 # For each true row: the metric, and the list in the evidence that holds the row's part in it.
@@ -32,10 +32,6 @@ class RecoveryCounts:
     def of(cls, row: Row) -> "RecoveryCounts":
         right = int(np.logical_and(row["exposed"], row["distinct"]).sum())
         return cls(len(row["copied"]), sum(row["copied"]), sum(row["distinct"]), right, row.get("guessed", 0))
-
-
-def share(part: int, whole: int) -> Estimate:
-    return stats.proportion(part / whole, whole) if whole else stats.NOTHING
 
 
 def evaluate_ground_truth(evidence: Evidence, card: Scorecard) -> dict[str, RecoveryCounts]:

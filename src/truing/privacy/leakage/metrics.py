@@ -7,9 +7,10 @@ import numpy as np
 from truing.core import stats
 from truing.core.evidence import Evidence, Row
 from truing.core.scorecard import Scorecard
+from truing.core.stats import share
 from truing.core.wording import count, listed, number, some
 from truing.privacy.leakage.figures import plot_lines
-from truing.privacy.leakage.ground_truth_metrics import RecoveryCounts, evaluate_ground_truth, share
+from truing.privacy.leakage.ground_truth_metrics import RecoveryCounts, evaluate_ground_truth
 from truing.privacy.leakage.release import is_nearly_balanced
 
 _REPEATED = 3  # Random oversampling draws no lines. It publishes the real rows many times over.

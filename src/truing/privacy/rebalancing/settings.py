@@ -36,7 +36,7 @@ class Rebalance(Repair):
 
     @classmethod
     def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:
-        if check.name not in cls.preserves:
+        if check.name not in ("disclosure", *cls.preserves):
             return None
         real = check.stored()["real"]
         subject = "REAL_TABLE" if real in (None, IN_PYTHON) else real

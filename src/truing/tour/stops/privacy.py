@@ -1,13 +1,33 @@
-"""The stop on privacy leakage from SMOTE oversampling."""
+"""The stops on tables: disclosure risk, and privacy leakage from SMOTE oversampling."""
 
-from truing.testing.patients import LABEL, patient_table, smote_release
+from truing.testing.patients import LABEL, copying_release, patient_table, smote_release
 from truing.tour.stop import Stop, check, repair
 from truing.tour.writers import table, toml
 
 _RANGES = {"age": (0, 110), "weight": (30, 140), "glucose": (1, 11), "pressure": (70, 190)}
 _COLUMNS = {name: {"min": low, "max": high, "decimals": 2} for name, (low, high) in _RANGES.items()}
 
+_BOUNDS = toml({"confirmed": True, "columns": _COLUMNS | {LABEL: {"categories": ["well", "ill"]}}})
+
 STOPS = (
+    Stop(
+        "disclosure",
+        "Real people copied into a synthetic table",
+        "A generator made a table of invented patients, and memorised one in twenty of those that it learned from.",
+        {"patients.csv": table(patient_table), "release.csv": table(copying_release), "bounds.toml": _BOUNDS},
+        [
+            check("Search the release for the real patients.", "disclosure", "release.csv", {"real": "patients.csv"}),
+            repair(
+                "Make a differentially private table in its place, and search that.",
+                "rebalance",
+                "patients.csv",
+                {"method": "dp", "epsilon": 3, "bounds": "bounds.toml"},
+                "private",
+                needs=["opendp"],
+            ),
+        ],
+        ("disclosure", "near_copies"),
+    ),
     Stop(
         "smote-leakage",
         "Real records leaked by SMOTE oversampling",
@@ -15,7 +35,7 @@ STOPS = (
         {
             "patients.csv": table(patient_table),
             "release.csv": table(smote_release),
-            "bounds.toml": toml({"confirmed": True, "columns": _COLUMNS | {LABEL: {"categories": ["well", "ill"]}}}),
+            "bounds.toml": _BOUNDS,
         },
         [
             check(

@@ -1,0 +1,109 @@
+"""Lining up the columns of a release or a holdout with those of the real table, and naming what differs."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+from scipy.stats import ks_2samp
+
+from truing.data.cells import column_key
+from truing.data.tables import Table
+from truing.data.tables.cells import as_numbers, as_text
+
+_SAMPLE = 5_000
+_FAR_APART, _SAME_SHAPE = 0.6, 0.2  # Kolmogorov-Smirnov distances, before and after a change of units.
+_MIN_VALUES = 3
+
+
+@dataclass
+class Alignment:
+    cells: pd.DataFrame
+    """The table's columns that can be compared, under the real table's names and in its units."""
+    unknown: list[str] = field(default_factory=list)
+    """Columns that the real table lacks."""
+    recoded: list[str] = field(default_factory=list)
+    """Columns whose values are of another kind, such as age bands for ages. They are not in `cells`."""
+    rescaled: list[str] = field(default_factory=list)
+    """Columns that seem to be in other units."""
+
+
+def comparable(values: pd.Series) -> pd.Series:
+    """Floats, or text in which letter case does not count."""
+    return values.str.casefold() if values.dtype.kind == "O" else as_numbers(values)
+
+
+def counterpart(name: str, real: Table) -> str | None:
+    return name if name in real.frame else real.first_column([column_key(name)])
+
+
+def align(table: Table, real: Table, left_out: set[str]) -> Alignment:
+    """`left_out` names columns of either table that are not to be compared."""
+    found, columns = Alignment(pd.DataFrame()), {}
+    for name, values in table.frame.items():
+        known = counterpart(name, real)
+        if name in left_out or known in left_out or values.isna().all():
+            continue
+        if known is None or known in columns:
+            found.unknown += [name] * (values.nunique(dropna=False) > 1)
+            continue
+        theirs = real.frame[known]
+        if theirs.dtype.kind == "O":
+            values = comparable(as_text(values).where(values.notna()))
+            is_alike = values.dropna().isin(comparable(theirs).unique()).mean() > 0.5 or known in real.identifiers
+        else:
+            is_alike = values.dtype.kind != "O" and (values.dtype.kind == "M") == (theirs.dtype.kind == "M")
+        if not is_alike or theirs.isna().all():
+            found.recoded.append(name)
+        elif theirs.dtype.kind != "O" and (converted := _in_real_units(values, theirs)) is not None:
+            found.rescaled.append(name)
+            columns[known] = converted
+        else:
+            columns[known] = comparable(values)
+    found.cells = pd.DataFrame({name: columns[name] for name in real.frame if name in columns}, copy=False)
+    return found
+
+
+def one_hot_groups(cells: pd.DataFrame) -> list[list[str]]:
+    """Runs of columns of which exactly one is set in each row. Each run is really one category."""
+    groups, run = [], []
+    for name, values in cells.items():
+        run = [*run, name] if values.dtype.kind == "f" and values.isin([0, 1]).all() else []
+        while run and (total := cells[run].to_numpy().sum(axis=1)).max() > 1:
+            run = run[1:]
+        if len(run) > 1 and total.min() == 1:
+            groups, run = [*groups, run], []
+    return groups
+
+
+def fold(cells: pd.DataFrame, groups: list[list[str]]) -> pd.DataFrame:
+    """Each one-hot group as one column of text."""
+    for group in groups:
+        chosen = pd.Series(cells[group].fillna(0).to_numpy().argmax(axis=1), cells.index).astype("str")
+        cells = cells.drop(columns=group).assign(**{group_name(group): chosen})
+    return cells
+
+
+def group_name(group: list[str]) -> str:
+    return f"{group[0]} to {group[-1]}"
+
+
+def _in_real_units(values: pd.Series, real: pd.Series) -> pd.Series | None:
+    """The column converted, if it lies far from the real one and has its shape."""
+    ours, theirs = (as_numbers(side).dropna().to_numpy() for side in (values, real))
+    few, real_few = (side[:: 1 + len(side) // _SAMPLE] for side in (ours, theirs))
+    if min(len(np.unique(few)), len(np.unique(real_few))) < _MIN_VALUES or _distance(few, real_few) < _FAR_APART:
+        return None
+    scale = theirs.std() / ours.std()
+    # Rounded, so that arithmetic does not move a value off the one that it was.
+    converted = ((as_numbers(values) - ours.mean()) * scale + theirs.mean()).round(9)
+    sample = converted.dropna().to_numpy()[:: 1 + len(ours) // _SAMPLE]
+    return converted if _distance(sample, real_few) < _SAME_SHAPE + _largest_tie(real_few) else None
+
+
+def _distance(one: np.ndarray, other: np.ndarray) -> float:
+    return float(ks_2samp(one, other, method="asymp").statistic)
+
+
+def _largest_tie(values: np.ndarray) -> float:
+    """The least shift moves this share of the values past their equals."""
+    return float(np.unique(values, return_counts=True)[1].max() / len(values))
