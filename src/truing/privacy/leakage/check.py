@@ -44,6 +44,7 @@ class _Audits:
 class LeakageCheckImpl(CheckImpl):
     def __init__(self, settings: SmoteLeakage, scope: Scope) -> None:
         self._label = settings.label
+        self._may_be_smote = settings.may_be_smote
         self._scope = scope
         self._targets = min(scope.limit or _TARGETS, _QUICK_TARGETS if scope.quick else _TARGETS)
         self._records_path = user_path(settings.save_records) if settings.save_records else None
@@ -88,7 +89,7 @@ class LeakageCheckImpl(CheckImpl):
             self._compare(self._truth, audits, evidence)
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
-        return evaluate_release(trial.evidence, card)
+        return evaluate_release(trial.evidence, card, may_be_smote=self._may_be_smote)
 
     def _compare(self, truth: GroundTruth, audits: _Audits, evidence: Evidence) -> None:
         stored = evidence.rows("classes")

@@ -13,7 +13,7 @@ from truing.data.tables import read_table
 from truing.privacy.leakage import baselines
 from truing.privacy.leakage.class_audit import ClassAudit
 from truing.privacy.leakage.collinearity import fit_segments, min_separation
-from truing.privacy.leakage.coordinates import closest, nearest
+from truing.privacy.leakage.coordinates import MIN_AXES, closest, nearest
 from truing.privacy.leakage.matching import match_records, match_tolerance
 from truing.privacy.leakage.point_cloud import impute_means
 from truing.privacy.leakage.precision import Floats, Mask
@@ -22,6 +22,7 @@ from truing.privacy.leakage.smote import NEIGHBOURS
 
 _ROWS_SAMPLED = 600
 _REAL_ROWS_TRIED = 64
+_STEPS_MOVED = 2.0
 _STEP_TOLERANCE = 0.6  # A copy is off by half a step at most, and the next value on the grid by a whole one.
 _SPREAD_TOLERANCE = 1e-9
 
@@ -69,16 +70,16 @@ class ClassComparison:
         complete = impute_means(everyone)
         self._centre, spreads = complete.mean(axis=0), complete.std(axis=0)
         self._spreads = np.where(spreads > 0, spreads, 1)
-        self._real = everyone[self._positions]
         self._released = audit.release.values[audit.rows][:, self._columns]
+        steps = np.array([audit.release.precisions[index].step for index in self._columns]) / self._spreads
+        self._same = np.maximum(_STEP_TOLERANCE * steps, _SPREAD_TOLERANCE)
+        self._real = self._with_imputed_cells(everyone[self._positions])
         self.real = self._scaled(self._real)
         self.rest = self._scaled(np.delete(complete, self._positions, axis=0))
         """The true rows of all other classes."""
 
     def evidence(self) -> Row:
-        audit, real, released = self._audit, self.real, self._scaled(self._released)
-        steps = np.array([audit.release.precisions[index].step for index in self._columns]) / self._spreads
-        same = np.maximum(_STEP_TOLERANCE * steps, _SPREAD_TOLERANCE)
+        audit, real, released, same = self._audit, self.real, self._scaled(self._released), self._same
         is_new = ~_has_copy(released, real, same)
         # Sorted, so that the seeded samples below do not depend on the order of the file.
         new = audit.rng("new rows").permutation(np.unique(released[is_new], axis=0))
@@ -93,7 +94,7 @@ class ClassComparison:
         rng = audit.rng("baselines")
         return row | {
             "nearer": self._nearer_than_peers(real, released).tolist(),
-            "interpolated": self._interpolated(real),
+            **self._interpolated(real),
             **baselines.naive_distinguishing(real, new, rng),
             **baselines.closest_records(real, new),
             **baselines.linkability(real, new, rng),
@@ -101,6 +102,23 @@ class ClassComparison:
 
     def _scaled(self, values: Floats) -> Floats:
         return np.nan_to_num((values - self._centre) / self._spreads)
+
+    def _with_imputed_cells(self, real: Floats) -> Floats:
+        """SMOTE takes no gaps, so they were filled first. A row that matches in its other cells shows with what."""
+        audit, cloud, real = self._audit, self._audit.cloud, real.copy()
+        candidates, margins = self._released, self._same * self._spreads
+        if cloud and len(audit.records):
+            tolerances = dict(zip(cloud.tested, match_tolerance(cloud.space), strict=True))
+            candidates = audit.records[:, self._columns]
+            margins = np.array([tolerances.get(index, np.inf) for index in self._columns])
+        is_known = np.isfinite(real)
+        for pattern in np.unique(is_known[~is_known.all(axis=1)], axis=0):
+            rows, used = np.flatnonzero((is_known == pattern).all(axis=1)), pattern & np.isfinite(margins)
+            if used.sum() >= MIN_AXES:
+                match = candidates[closest(*(self._scaled(side)[:, used] for side in (real[rows], candidates)))[0]]
+                is_same = (np.abs(match - real[rows]) <= margins)[:, used].all(axis=1)
+                real[rows] = np.where(is_same[:, None] & ~pattern, match, real[rows])
+        return real
 
     def _recovered(self) -> Row:
         """Scored in the tested columns, against distinct rows. The control claims as many rows at random."""
@@ -139,11 +157,15 @@ class ClassComparison:
         lead = np.linalg.norm(real - real[peer], axis=1) - closest(real, known)[1]
         return np.where(np.abs(lead) <= _SPREAD_TOLERANCE, 0.5, lead > 0)
 
-    def _interpolated(self, real: Floats) -> list[bool]:
-        """Whether new rows lie between two real ones. With the ends known, this shows at any ratio."""
+    def _interpolated(self, real: Floats) -> Row:
+        """Whether new rows lie between two real ones. With the ends known, this shows at any ratio.
+
+        In few or coarse columns most rows lie between some two others. So the control is the greater of two shares:
+        that of the real rows themselves, and that of the new rows once they are moved off any line.
+        """
         cloud = self._audit.cloud
         if cloud is None or not set(cloud.tested) <= set(self._columns):
-            return []
+            return {}
         values = np.tile(cloud.space.origin, (len(real), 1))
         for place, index in enumerate(cloud.columns):
             if index in self._columns:
@@ -151,8 +173,18 @@ class ClassComparison:
         ends, axes = cloud.space.points(values), cloud.space.axes
         rows = self._audit.rng("interpolated").permutation(cloud.points)[:_ROWS_SAMPLED]
         rows = rows[closest(rows[:, :axes], ends[:, :axes])[1] > min_separation(axes)]
-        fits = (fit_segments(rows, ends, view, _REAL_ROWS_TRIED).holds for view in cloud.space.views())
-        return max(fits, key=np.sum).tolist()
+        rng = self._audit.rng("interpolated by chance")
+        moved = rows + _STEPS_MOVED * rng.normal(size=rows.shape) * (np.arange(rows.shape[1]) < axes)
+
+        def between(points: Floats) -> list[bool]:
+            # A real row is no end of its own segment, as it has no direction from itself.
+            fits = (fit_segments(points, ends, view, _REAL_ROWS_TRIED).holds for view in cloud.space.views())
+            return max(fits, key=np.sum).tolist()
+
+        if not len(rows):
+            return {}
+        controls = between(rng.permutation(ends)[:_ROWS_SAMPLED]), between(moved)
+        return {"interpolated": between(rows), "interpolated_by_chance": max(controls, key=np.mean)}
 
 
 def _has_copy(rows: Floats, others: Floats, same: Floats) -> Mask:

@@ -9,7 +9,7 @@ import numpy as np
 from truing.core import stats
 from truing.core.evidence import Evidence, Row
 from truing.core.scorecard import Scorecard
-from truing.core.stats import Estimate, share
+from truing.core.stats import Estimate, Interval, share
 
 _CHANCE = 0.5
 # For each true row: the metric, and the list in the evidence that holds the row's part in it.
@@ -49,12 +49,24 @@ def evaluate_ground_truth(evidence: Evidence, card: Scorecard) -> dict[str, Reco
     card.add("recall", share(right, real), control=guessed / real)
     card.add("copied_rows", stats.rate(_concatenate(rows, "copied")))
     if interpolated := _concatenate(rows, "interpolated"):
-        card.add("interpolated_rows", stats.rate(interpolated))
+        card.add("interpolated_rows", stats.rate(interpolated), control=_by_chance(rows).value)
     if nearer := _concatenate(rows, "nearer"):
         card.add("release_membership", stats.rate(nearer), control=_CHANCE)
     _add_shadow_attacks(evidence, card)
     _add_baselines(rows, card)
     return scores
+
+
+def excess_interpolation(evidence: Evidence) -> Interval | None:
+    """The share of the new rows that lie between two true ones, beyond those that chance puts there."""
+    rows = list(evidence.rows("truth").values())
+    if not (interpolated := _concatenate(rows, "interpolated")):
+        return None
+    return stats.excess_risk(stats.rate(interpolated), _by_chance(rows)).interval()
+
+
+def _by_chance(rows: Sequence[Row]) -> Estimate:
+    return stats.rate(_concatenate(rows, "interpolated_by_chance"))
 
 
 def _add_shadow_attacks(evidence: Evidence, card: Scorecard) -> None:

@@ -7,15 +7,15 @@ import numpy as np
 from truing.core import stats
 from truing.core.evidence import Evidence, Row
 from truing.core.scorecard import Scorecard
-from truing.core.stats import share
+from truing.core.stats import Interval, share
 from truing.core.wording import count, listed, number, some
 from truing.privacy.leakage.figures import plot_lines
-from truing.privacy.leakage.ground_truth_metrics import RecoveryCounts, evaluate_ground_truth
+from truing.privacy.leakage.ground_truth_metrics import RecoveryCounts, evaluate_ground_truth, excess_interpolation
 from truing.privacy.leakage.release import is_nearly_balanced
 
 _REPEATED = 3  # Random oversampling draws no lines. It publishes the real rows many times over.
 _MAX_PICTURES = 4
-_RULED_OUT = 0.25  # With a smaller share of its new rows between true ones, a release was not interpolated.
+_MOST = 0.5  # SMOTE puts nearly all of its new rows between true ones, so this excess over chance decides both ways.
 _ESTIMATES = {
     "oversampling_ratio": "ratio",
     "recall_bound": "recall_bound",
@@ -28,7 +28,7 @@ _DO_NOT_RELEASE = (
 _GIVE_MORE = "Audit the table as it was before rounding, or give --real the rows that it was made from."
 
 
-def evaluate_release(evidence: Evidence, card: Scorecard) -> str:
+def evaluate_release(evidence: Evidence, card: Scorecard, *, may_be_smote: bool = True) -> str:
     classes = list(evidence.rows("classes").values())
     file = classes[0]["file"]
     oversampled = [row for row in classes if row["is_oversampled"]]
@@ -39,7 +39,12 @@ def evaluate_release(evidence: Evidence, card: Scorecard) -> str:
     for row in [row for row in oversampled if row["sketch"]][:_MAX_PICTURES]:
         card.add_picture(plot_lines(row))
     _report_file(card, file, classes)
-    return "" if oversampled else _evaluate_absence(card, file, classes, scores)
+    if oversampled:
+        return ""
+    if not may_be_smote:
+        card.confirm()
+        return "no SMOTE structure was found, and its rows were sampled from noisy counts"
+    return _evaluate_absence(card, file, classes, scores, excess_interpolation(evidence))
 
 
 def _add_metrics(card: Scorecard, classes: Sequence[Row], oversampled: Sequence[Row]) -> None:
@@ -95,12 +100,12 @@ def _is_credible(row: Row, scores: RecoveryCounts | None) -> bool:
     return row["rehearsal"] is None or _precision(row["rehearsal"]) >= 0.5
 
 
-def _evaluate_absence(card: Scorecard, file: Row, classes: Sequence[Row], scores: dict[str, RecoveryCounts]) -> str:
+def _evaluate_absence(card: Scorecard, file: Row, classes: Sequence[Row], scores: dict[str, RecoveryCounts], excess: Interval | None) -> str:
     largest, *others = sorted(classes, key=lambda row: -row["rows"])
     nothing = f"no SMOTE structure was found at this precision ({largest['precision']})"
     caveat = _caveat(file["identifiers"], classes)
     interpolated = card.metrics.get("interpolated_rows")
-    is_ruled_out = bool(interpolated and (interpolated.high or 1) < _RULED_OUT)
+    is_ruled_out = bool(excess and excess[1] < _MOST)
     level = [row for row in others if is_nearly_balanced(row["rows"], largest["rows"])]
     unclear = [row["name"] for row in [largest, *level] if not row["would_show"]]
     if topped_up := [row for row in classes if row["topped_up_from"]]:
@@ -110,9 +115,10 @@ def _evaluate_absence(card: Scorecard, file: Row, classes: Sequence[Row], scores
             f"marks its first {row['topped_up_from']:,} as the real ones; {caveat}",
             "Find out how the last rows were made. If by any oversampler, do not release the table.",
         )
-    elif interpolated and (interpolated.low or 0) > 0.5 and any(row["would_show"] for row in classes):
+    elif interpolated and excess and excess[0] > _MOST and any(row["would_show"] for row in classes):
         card.doubt(
-            f"{nothing}, but {number(interpolated.value, 'share')} of the new rows lie between two true ones; {caveat}",
+            f"{nothing}, but {number(interpolated.value, 'share')} of the new rows lie between two true ones "
+            f"(by chance: {number(interpolated.control, 'share')}); {caveat}",
             "They were interpolated, too sparsely or too coarsely for these attacks. Do not call the table private.",
         )
     elif unclear and (level or not others) and not is_ruled_out:

@@ -1,6 +1,6 @@
 """The rows of one class as points, and the choice of the columns in which to look for lines."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,7 +16,10 @@ MAX_CODES = 10
 _MAX_LEVELS = 4  # Interpolation makes new values, so a column with so few has seen next to none.
 _AMPLE_AXES = 3
 _NEARLY_ALL = 0.95
-_UNSEEN_NOISE = 2e-4  # As a share of the spread.
+# Steps that would cover noise which the digits do not show, as shares of the spread.
+_NOISE_STEPS = (2e-4, 6e-4, 2e-3, 6e-3, 2e-2, 6e-2)
+_NOISE_PROBES = (2e-4, 6e-3, 6e-2)
+_MOST_LINES = 0.9
 _TOO_COARSE_FOR_A_PLANE = 0.02  # Nearly every row then lies between some two others.
 _FINE_ENOUGH_FOR_FEWER_AXES = 2e-3
 
@@ -54,6 +57,8 @@ def search_lines(values: Floats, rng: np.random.Generator) -> tuple[PointCloud, 
     for cloud in _candidate_clouds(values):
         line_test = detect_lines(cloud.points, cloud.space, rng)
         if line_test.is_found:
+            if first and any(precision.is_noisy for precision in cloud.precisions):
+                cloud, line_test = _fit_noise(values, first[0], rng) or (cloud, line_test)
             return replace(cloud, space=line_test.space), line_test
         first = first or (cloud, line_test)
     return first
@@ -76,10 +81,7 @@ def _candidate_clouds(values: Floats) -> Iterator[PointCloud]:
         return
     yield whole
     columns = list(precisions)
-    if not whole.space.is_rounded:
-        steps = np.maximum(whole.space.units, _UNSEEN_NOISE * whole.space.spreads)
-        noisy = {column: Precision(float(steps[axis]), is_noisy=True) for axis, column in enumerate(columns)}
-        yield from filter(None, [_build_cloud(values, noisy)])
+    yield from _noisy_clouds(values, whole, _NOISE_PROBES)
     if len(columns) <= _AMPLE_AXES or whole.space.coarseness > _FINE_ENOUGH_FOR_FEWER_AXES:
         return
     half = len(columns) // 2
@@ -88,6 +90,22 @@ def _candidate_clouds(values: Floats) -> Iterator[PointCloud]:
         # If rows merge, the columns left out were what set new rows apart from real ones.
         if cloud and len(cloud.points) >= _NEARLY_ALL * len(whole.points):
             yield cloud
+
+
+def _noisy_clouds(values: Floats, whole: PointCloud, shares: Sequence[float]) -> Iterator[PointCloud]:
+    for share in (share for share in shares if share > 2 * whole.space.coarseness):
+        steps = np.maximum(whole.space.units, share * whole.space.spreads)
+        noisy = {column: Precision(float(steps[axis]), is_noisy=True) for axis, column in enumerate(whole.tested)}
+        yield from filter(None, [_build_cloud(values, noisy)])
+
+
+def _fit_noise(values: Floats, whole: PointCloud, rng: np.random.Generator) -> tuple[PointCloud, LineTest] | None:
+    """One step above the finest that shows most lines: noise has tails, and a row off its line is taken for real."""
+    tests = [(one, detect_lines(one.points, one.space, rng)) for one in _noisy_clouds(values, whole, _NOISE_STEPS)]
+    found = [pair for pair in tests if pair[1].is_found]
+    most = max((test.excess for _, test in found), default=0)
+    ample = [pair for pair in found if pair[1].excess >= _MOST_LINES * most]
+    return ample[:2][-1] if ample else None
 
 
 def _testable_columns(values: Floats) -> dict[int, Precision]:

@@ -15,7 +15,10 @@ class SmoteLeakage(Check):
     name = "smote-leakage"
     implementation = "truing.privacy.leakage.check:LeakageCheckImpl"
     in_all_processes = False  # Its attack reads the whole table at once.
+    revision = 2
     needs = frozenset({Capability.ROWS})
+    may_be_smote: ClassVar[bool] = True
+    """False where it is known how the table was made, so that coarse columns are no reason for doubt."""
     metrics: ClassVar = {
         "exposed_records": MetricSpec("records picked out or rebuilt", "number", headline=True),
         "rows_on_lines": MetricSpec("rows that lie between two others", plotted=True),
