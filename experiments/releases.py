@@ -8,19 +8,19 @@ from scipy.stats import norm
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 LABEL = "outcome"
-NUMBERS = ["age", "edu", "num_co", "meanbp", "wblc", "hrt", "resp", "temp", "crea", "sod", "alb"]
+NUMBERS = ["age", "edu", "scoma", "meanbp", "wblc", "hrt", "resp", "temp", "crea", "sod", "alb"]
 CATEGORIES = ["sex", "race", "dzgroup", "income", "ca"]
 
 
 def support2() -> pd.DataFrame:
-    """9,105 patients, from `pip install survset`. The outcome is death within five days; admission dates are made up."""
+    """9,105 patients, from `pip install survset`. The outcome is death within a week; admission dates are made up."""
     from SurvSet.data import SurvLoader
 
     raw = SurvLoader().load_dataset("support2")["df"]
     table = pd.DataFrame({name: raw[f"num_{name}"].round(2) for name in NUMBERS})
     table = table.assign(**{name: raw[f"fac_{name}"].astype(str).replace("missing", None) for name in CATEGORIES})
     days = pd.to_timedelta(np.random.default_rng(0).integers(1700, size=len(raw)), "D")
-    died = (raw["event"] == 1) & (raw["time"] <= 5)
+    died = (raw["event"] == 1) & (raw["time"] <= 7)
     return table.assign(admitted=pd.Timestamp("1989-06-01") + days, **{LABEL: np.where(died, "died", "survived")})
 
 

@@ -133,7 +133,7 @@ def test_whatever_a_failed_check_proposes_runs_on_its_subject(check, case, monke
         failing.setattr("truing.core.components.COLLAPSED_SHARE", 1)  # Some of the cases are random models.
         finding = truing.check(check.name, subject, quiet=True, **options).findings[-1]
     assert bool(finding.repair) == (check.name not in WITHOUT_A_REPAIR), finding.advice
-    if not finding.repair or check.name == "smote-leakage":  # Its command first writes the bounds: see above.
+    if not finding.repair or check.name in ("disclosure", "smote-leakage"):  # It first writes the bounds: see above.
         return
     _, name, named, *_ = words = words_of(finding)
     proposed = build_app().parse_args(words)[1].kwargs

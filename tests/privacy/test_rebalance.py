@@ -274,3 +274,53 @@ for name, options in [("weights", {{}}), ("dp", {DP!r})]:
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("options", [{"label": None}, {"keep_shares": True, "delta": 1e-6}], ids=str)
+def test_the_true_shares_can_be_kept(tmp_path, options):
+    report = rebalance(patients(), tmp_path, **DP | options)
+    assert report.exit_code == 0
+    assert (truing.load(tmp_path).frame["Outcome"] == "ill").mean() == pytest.approx(0.12, abs=0.04)
+    assert (report.finding("disclosure", stage="original").verdict, report.finding("disclosure").verdict) == (
+        "fail",
+        "pass",
+    )
+    assert report.artefact.details["delta"] == options.get("delta", 0)
+
+
+def test_the_report_says_where_the_table_misleads(tmp_path, monkeypatch):
+    def distorted(real, *_):
+        return real.assign(a=real["a"].mask(real.index % 10 == 0, 5.9), c=real["c"].to_numpy()[::-1])
+
+    monkeypatch.setattr(synthesis, "synthesize", distorted)
+    frame = patients(800)
+    found = rebalance(frame.assign(c=frame["b"] + frame["c"] / 9), tmp_path, **DP | {"label": None}).artefact
+    assert "implausible values of a (10" in found.summary
+    assert "the relation of b to c" in found.summary
+    assert all("Not for release" in part.caption for part in (*found.pictures, *found.tables))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda rows: rows.iloc[[*range(400), *[7] * 14]], "up to 15 rows.*--person-id Patient ID"),
+        (lambda rows: rows.iloc[[*range(400), *[7] * 14]].assign(**{"Patient ID": range(414)}), "up to 15 times"),
+        (
+            lambda rows: pd.concat(
+                [words_only(rows), words_only(rows).query("Outcome == 'ill'").sample(305, replace=True, random_state=0)]
+            ),
+            "ends in a block",
+        ),
+    ],
+)
+def test_a_repeated_person_cannot_multiply_their_epsilon(tmp_path, change, message):
+    with pytest.raises(InputError, match=message):
+        rebalance(change(patients(400)), tmp_path, **DP)
+
+
+def test_the_check_that_verifies_a_private_table_is_no_part_of_the_runs_identity(private):
+    """So a run of an earlier release continues, and its budget is not spent again."""
+    assert set(json.loads((private.folder / "run.json").read_text())["identity"]["checks"]) == {
+        "classifier",
+        "smote-leakage",
+    }

@@ -15,6 +15,7 @@ from truing.privacy.rebalancing.artefact import ClassWeights, load_weights
 from truing.privacy.rebalancing.bounds import read_bounds
 from truing.privacy.rebalancing.budget import sample_once
 from truing.privacy.rebalancing.domains import Categories, Range
+from truing.privacy.rebalancing.estimation import without_stray_tails
 from truing.privacy.rebalancing.mechanisms import UNCOUNTED, Curator
 from truing.privacy.rebalancing.settings import WeightsFile
 from truing.privacy.rebalancing.split import split_table
@@ -144,6 +145,19 @@ def test_the_whole_budget_is_spent_and_no_more(table, epsilon):
     assert rows["y"].mean() == 0.5
     assert set(rows['ci"ty']) <= {"Köln", "Paris"}
     assert rows.drop(columns="score").notna().all(axis=None)
+
+
+def test_with_a_delta_the_budget_is_what_the_gaussian_mechanism_allows(table):
+    curator = Curator(20, 1, 1e-6)
+    synthesize(table.frame, None, read_bounds(drafted(table), table, "y", None), curator)
+    # Between the rho of Bun and Steinke's conversion, and that of an exact account of one Gaussian.
+    assert 3.89 < curator.spent < 5.3
+    assert Curator(1, 2, 1e-6).noise(1) == pytest.approx(2 * 4.53, abs=0.02)
+
+
+def test_noise_in_the_empty_ends_of_a_range_makes_no_values():
+    noisy = np.array([9.0, -4, -8, 2, 300, 500, 60, -7, -2, 14, -19, -19, 70])
+    assert np.flatnonzero(without_stray_tails(noisy, noise=15)).tolist() == [4, 5, 6, 12]
 
 
 def test_an_ample_budget_keeps_classes_gaps_and_correlations(table):

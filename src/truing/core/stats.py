@@ -88,9 +88,9 @@ def difference(first: Estimate, second: Estimate) -> Estimate:
     return Estimate(value, first.n, bounds if first.bounds and second.bounds else None)
 
 
-def excess_risk(attack: Estimate, control: Estimate) -> Estimate:
+def excess_risk(attack: Estimate, control: Estimate, least_room: float = 1e-9) -> Estimate:
     """A rate's excess over its control, as a share of what the control leaves."""
-    room = max(1 - control.value, 1e-9)
+    room = max(1 - control.value, least_room)
     return difference(attack, control).transformed(lambda gain: gain / room).clipped(0.0, 1.0)
 
 

@@ -72,7 +72,7 @@ class TableKind(SubjectKind):
     name = "table"
     priority = Priority.FORMAT
     implementation = "truing.data.tables.loading:open_table"
-    usual_checks = ("disclosure", "smote-leakage")
+    usual_checks = ("smote-leakage", "disclosure")
     offers = frozenset({Capability.ROWS})
 
     sheet: Name | None = None

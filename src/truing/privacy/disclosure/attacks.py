@@ -10,13 +10,18 @@ from truing.privacy.leakage.collinearity import block_slices
 from truing.privacy.leakage.precision import Indices, Mask
 
 _BLOCK = 30_000
+_JITTER = 1e-5
 _TOLERANCE = 0.05
 _PREDICATE_COLUMNS = 3
 _ATTEMPTS_FOR_EACH = 40
 
 
 def nearest_rows(game: Game, column_sets: Sequence[Sequence[int]]) -> Indices:
-    """For each set of columns and each person, the nearest row by Gower distance."""
+    """For each set of columns and each person, the nearest row by Gower distance.
+
+    Ties are broken at random, and in opposite ways for consecutive sets. Otherwise one row would win for everyone.
+    """
+    rng, signs = np.random.default_rng(0), np.resize(np.float32([_JITTER, -_JITTER]), len(column_sets))
     people, table = game.people.scaled, game.table.scaled
     used = sorted({column for columns in column_sets for column in columns})
     selection = np.array([np.isin(used, columns) for columns in column_sets], dtype=np.float32)
@@ -25,6 +30,9 @@ def nearest_rows(game: Game, column_sets: Sequence[Sequence[int]]) -> Indices:
     for block in block_slices(len(game.people), len(game.table), _BLOCK):
         gaps = np.abs(people[:, block, None] - table[:, None])
         distances = (selection @ np.minimum(gaps, 1, out=gaps).reshape(len(used), -1)).reshape(-1, *gaps.shape[1:])
+        jitter = rng.random(gaps.shape[1:], dtype=np.float32)
+        for of_one_set, sign in zip(distances, signs, strict=True):
+            of_one_set += sign * jitter
         if game.owners:
             distances[:, game.owners[0][block, None] == game.owners[1]] = np.inf
         nearest[:, block] = distances.argmin(axis=2)

@@ -36,7 +36,7 @@ def counterpart(name: str, real: Table) -> str | None:
     return name if name in real.frame else real.first_column([column_key(name)])
 
 
-def align(table: Table, real: Table, left_out: set[str]) -> Alignment:
+def align(table: Table, real: Table, left_out: set[str], *, is_trusted: bool = False) -> Alignment:
     """`left_out` names columns of either table that are not to be compared."""
     found, columns = Alignment(pd.DataFrame()), {}
     for name, values in table.frame.items():
@@ -52,7 +52,9 @@ def align(table: Table, real: Table, left_out: set[str]) -> Alignment:
             is_alike = values.dropna().isin(comparable(theirs).unique()).mean() > 0.5 or known in real.identifiers
         else:
             is_alike = values.dtype.kind != "O" and (values.dtype.kind == "M") == (theirs.dtype.kind == "M")
-        if not is_alike or theirs.isna().all():
+        if is_trusted and (values.dtype.kind == "O") == (theirs.dtype.kind == "O"):
+            columns[known] = comparable(values)
+        elif not is_alike or theirs.isna().all():
             found.recoded.append(name)
         elif theirs.dtype.kind != "O" and (converted := _in_real_units(values, theirs)) is not None:
             found.rescaled.append(name)

@@ -36,13 +36,22 @@ class Comparison:
     """Rows are shuffled once, so the first few of any table are a random sample."""
 
     def __init__(
-        self, release: Table, real: Table, holdout: Table | None, settings: Disclosure, seed: int, limit: int | None
+        self,
+        release: Table,
+        real: Table,
+        holdout: Table | None,
+        settings: Disclosure,
+        seed: int,
+        limit: int | None,
+        *,
+        is_aligned: bool = False,
     ) -> None:
+        """`is_aligned` says that the columns are known to be in the real units and categories."""
         self._seed, self._real, self._holdout = seed, real, holdout
         self._limit = min(limit or ATTACKS, ATTACKS)
         self._person_id = real.column(settings.person_id) if settings.person_id else person_key(real.frame)
         left_out = identifier_columns(release) | identifier_columns(real) | {self._person_id or ""}
-        self.alignment = align(release, real, left_out)
+        self.alignment = align(release, real, left_out, is_trusted=is_aligned)
         names = list(self.alignment.cells)
         self.absent = [name for name in real.frame if name not in (*names, *left_out, *self.alignment.recoded)]
         if not names and not self.alignment.recoded:

@@ -21,6 +21,7 @@ _MAX_LISTED = 1_000
 _PEOPLE_SCANNED, _COLUMNS_SCANNED, _CELLS_PAIRED = 2_000, 40, 100_000_000
 _BEAM, _MAX_SUBSET = 3, 8
 _MOST = 0.5
+_MIN_KINDS_OF_ROW = 8
 _TELLING, _MIN_TO_TELL = 0.25, 100
 
 
@@ -57,7 +58,10 @@ def exact_copies(attack: Game, control: Game) -> Row:
     size_ratio = len(attack.table) / len(control.table)
     hits, control_hits = int(attack.copied().sum()), int(control.copied().sum())
     excess = Excess(hits, len(attack.people), control_hits, len(control.people), size_ratio)
-    return excess.evidence(excess.is_clear(_EXACT_RATIO))
+    # Where every row is common, the real table itself still gives itself away by how often it has each.
+    ours, theirs = np.sort(attack.people.keys()), np.sort(attack.table.keys())
+    is_same_table = np.array_equal(ours, theirs) and np.count_nonzero(np.diff(ours)) >= _MIN_KINDS_OF_ROW
+    return excess.evidence(bool(is_same_table) or excess.is_clear(_EXACT_RATIO))
 
 
 def near_copies(attack: Game, peers: Game) -> Row:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -77,7 +78,7 @@ def encode(real: Sequence[pd.DataFrame], others: Sequence[pd.DataFrame] = ()) ->
         ranks[index] = np.append(places, GAP)[codes]
         scaled[index] = np.append(np.clip((distinct - seen[0]) / span, -2, 3), GAP)[codes]
         zeros[index] = -seen[0] / span
-    tables = [Rows(ranks[:, a:b], scaled[:, a:b], shares[:, a:b]) for a, b in zip(ends, ends[1:], strict=False)]
+    tables = [Rows(ranks[:, a:b], scaled[:, a:b], shares[:, a:b]) for a, b in pairwise(ends)]
     return Encoding(names, is_category, zeros, tables)
 
 

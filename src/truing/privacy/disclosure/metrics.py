@@ -14,6 +14,7 @@ from truing.privacy.disclosure.comparison import MIN_PEOPLE
 
 _MIN_REPEATED, _MIN_REPEATED_SHARE = 5, 0.005
 _MIN_PREDICATES = 200  # They share rows, so fewer say less than their interval would claim.
+_LEAST_ROOM = 0.5  # Where the control nearly always succeeds, a gain of nothing would be blown up to any risk.
 _HARDLY_MORE = 1.05
 _ONE_SECRET = Limit(max=0.2)
 _MAX_COLUMNS_SHOWN, _DRIVERS = 15, 3
@@ -146,7 +147,7 @@ def _evaluate_attacks(card: Scorecard, parts: Mapping[str, Row], names: Sequence
 
     def add(metric: str, attack: str, tried: Sequence[tuple[str, Estimate, Estimate]]) -> None:
         """Judges the worst of the attacks that were tried."""
-        risks = [stats.excess_risk(hit, control) for _, hit, control in tried]
+        risks = [stats.excess_risk(hit, control, _LEAST_ROOM) for _, hit, control in tried]
         for (known, hit, control), risk in zip(tried, risks, strict=True):
             rows.append([attack, known, *(number(one.value, "share") for one in (hit, control, risk))])
         if risks:

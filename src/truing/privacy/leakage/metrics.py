@@ -100,7 +100,9 @@ def _is_credible(row: Row, scores: RecoveryCounts | None) -> bool:
     return row["rehearsal"] is None or _precision(row["rehearsal"]) >= 0.5
 
 
-def _evaluate_absence(card: Scorecard, file: Row, classes: Sequence[Row], scores: dict[str, RecoveryCounts], excess: Interval | None) -> str:
+def _evaluate_absence(
+    card: Scorecard, file: Row, classes: Sequence[Row], scores: dict[str, RecoveryCounts], excess: Interval | None
+) -> str:
     largest, *others = sorted(classes, key=lambda row: -row["rows"])
     nothing = f"no SMOTE structure was found at this precision ({largest['precision']})"
     caveat = _caveat(file["identifiers"], classes)

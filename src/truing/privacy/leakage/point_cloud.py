@@ -19,7 +19,7 @@ _NEARLY_ALL = 0.95
 # Steps that would cover noise which the digits do not show, as shares of the spread.
 _NOISE_STEPS = (2e-4, 6e-4, 2e-3, 6e-3, 2e-2, 6e-2)
 _NOISE_PROBES = (2e-4, 6e-3, 6e-2)
-_MOST_LINES = 0.9
+_MOST_LINES, _WELL_ABOVE = 0.9, 2.0
 _TOO_COARSE_FOR_A_PLANE = 0.02  # Nearly every row then lies between some two others.
 _FINE_ENOUGH_FOR_FEWER_AXES = 2e-3
 
@@ -56,9 +56,9 @@ def search_lines(values: Floats, rng: np.random.Generator) -> tuple[PointCloud, 
     first = None
     for cloud in _candidate_clouds(values):
         line_test = detect_lines(cloud.points, cloud.space, rng)
+        if first and line_test.is_found and cloud.precisions[0].is_noisy:
+            cloud, line_test = _fit_noise(values, first[0], rng) or first
         if line_test.is_found:
-            if first and any(precision.is_noisy for precision in cloud.precisions):
-                cloud, line_test = _fit_noise(values, first[0], rng) or (cloud, line_test)
             return replace(cloud, space=line_test.space), line_test
         first = first or (cloud, line_test)
     return first
@@ -102,7 +102,8 @@ def _noisy_clouds(values: Floats, whole: PointCloud, shares: Sequence[float]) ->
 def _fit_noise(values: Floats, whole: PointCloud, rng: np.random.Generator) -> tuple[PointCloud, LineTest] | None:
     """One step above the finest that shows most lines: noise has tails, and a row off its line is taken for real."""
     tests = [(one, detect_lines(one.points, one.space, rng)) for one in _noisy_clouds(values, whole, _NOISE_STEPS)]
-    found = [pair for pair in tests if pair[1].is_found]
+    # Thick lines also hold the rows of tied columns, a little more often than the control's.
+    found = [(cloud, test) for cloud, test in tests if test.is_found and test.excess > _WELL_ABOVE * test.by_chance]
     most = max((test.excess for _, test in found), default=0)
     ample = [pair for pair in found if pair[1].excess >= _MOST_LINES * most]
     return ample[:2][-1] if ample else None

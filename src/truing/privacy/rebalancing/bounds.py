@@ -42,7 +42,7 @@ class _Entry(BaseModel):
     missing: StrictBool = False
 
 
-def read_bounds(source: Any, table: Table, label: str, person_id: str | None) -> Bounds:
+def read_bounds(source: Any, table: Table, label: str | None, person_id: str | None) -> Bounds:
     """Reads a TOML file, or a dict of the same shape, and reports all its faults together."""
     if not isinstance(source, Path | dict):
         raise InputError(f"--bounds takes the path of a TOML file, and got a {type(source).__name__}.")
@@ -69,11 +69,13 @@ def read_bounds(source: Any, table: Table, label: str, person_id: str | None) ->
                 problems.add(f"{name}: the column {column} is listed twice. Remove its line.")
             else:
                 columns[column] = problems.attempt(_domain, entry, table.frame[column], f"{name}, column {column}")
-        classes = columns.get(label)
-        if label not in columns or (classes and not (isinstance(classes, Categories) and classes.size > 1)):
+        classes = columns.get(label or "")
+        if label and (label not in columns or (classes and not (isinstance(classes, Categories) and classes.size > 1))):
             problems.add(f"{name} must list the classes of {label}, two or more, as its categories.")
         if not set(columns) - {label}:
-            problems.add(f"{name} lists no column besides {label}. Add those to release. {_FORMS}")
+            problems.add(
+                f"{name} lists no column{f' besides {label}' if label else ''}. Add those to release. {_FORMS}"
+            )
     return Bounds({column: domain for column in table.frame if (domain := columns.get(column))}, rows_per_person or 1)
 
 

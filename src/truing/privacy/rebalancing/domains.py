@@ -68,6 +68,11 @@ class Range:
         return (steps < self.first) | (steps > self.last)
 
     @property
+    def starts(self) -> np.ndarray:
+        """Where each cell begins, for a plot. Dates are in years."""
+        return 1970 + self._edges[:-1] / 365.25 if self.are_dates else self._edges[:-1] / 10**self.decimals
+
+    @property
     def _edges(self) -> np.ndarray:
         length = self.last - self.first + 1
         return np.array([self.first + cell * length // self.size for cell in range(self.size + 1)])

@@ -11,39 +11,48 @@ from truing.core.implementations import RepairImpl
 from truing.core.scope import Scope
 from truing.core.wording import count, flag, some
 from truing.data.tables import Table
-from truing.privacy.leakage.class_audit import ClassAudit
-from truing.privacy.leakage.release import Release, is_nearly_balanced
+from truing.privacy.leakage.release import Release
 from truing.privacy.leakage.settings import SmoteLeakage
 from truing.privacy.rebalancing.release import PrivateRelease, read_confirmed_bounds
-from truing.privacy.rebalancing.settings import Classifier, Rebalance
-from truing.privacy.rebalancing.split import Split, class_sizes, split_table
+from truing.privacy.rebalancing.repeats import refuse_oversampled, refuse_repeated_people
+from truing.privacy.rebalancing.settings import Classifier, Rebalance, ReleaseDisclosure, ReleaseLeakage
+from truing.privacy.rebalancing.split import Split, class_sizes, identify_rows, split_table
 from truing.privacy.rebalancing.weights import write_weights
 
 
 class RebalanceRepairImpl(RepairImpl):
     def __init__(self, settings: Rebalance, table: Table, scope: Scope) -> None:
-        label = table.column(settings.label)
-        person_id = None if settings.person_id is None else table.column(settings.person_id)
-        if person_id == label:
+        label, person_id = (
+            None if name is None else table.column(name) for name in (settings.label, settings.person_id)
+        )
+        if label and person_id == label:
             raise InputError(f"--label and --person-id both name {label}. Give the column that tells people apart.")
-        largest, second, *_ = class_sizes(table, label)
-        if is_nearly_balanced(second, largest):
-            _refuse_oversampled(table, label, scope.seed)
-        self._scope = scope
+        if label:
+            class_sizes(table, label)
+        refuse_oversampled(table, label, scope.seed)
+        self._scope, self._person_id = scope, person_id
+        self._split: Split | None = None
         self._release: PrivateRelease | None = None
         for note in table.notes:
             scope.note(note)
         if settings.epsilon is None:
+            assert label
             self._split = split_table(table, label, _features(table, label, person_id, scope), person_id, scope.seed)
         else:
+            if not person_id:
+                refuse_repeated_people(table, label)
             bounds = read_confirmed_bounds(settings.bounds, table, label, person_id, scope)
             features = [name for name in bounds.columns if name != label]
-            self._split = split_table(table, label, features, person_id, scope.seed)
-            self._release = PrivateRelease(self._split, bounds, settings.epsilon, person_id, scope)
-        split = self._split
-        if unlabelled := len(table.frame) - len(split.rows):
-            scope.note(f"Left out {count(unlabelled, 'row')} in which {label} is empty.")
-        scope.note(f"The repair saw {len(split.training):,} rows. The other {len(split.held_out):,} only verify it.")
+            self._split = split_table(table, label, features, person_id, scope.seed) if label else None
+            rows = self._split.training if self._split else identify_rows(table, features, person_id, scope.seed)
+            named = settings.model_copy(update={"label": label, "person_id": person_id})
+            self._release = PrivateRelease(table, rows, bounds, named, scope)
+        if split := self._split:
+            if unlabelled := len(table.frame) - len(split.rows):
+                scope.note(f"Left out {count(unlabelled, 'row')} in which {label} is empty.")
+            scope.note(
+                f"The repair saw {len(split.training):,} rows. The other {len(split.held_out):,} only verify it."
+            )
 
     def adjust_checks(self, checks: Sequence[Check]) -> list[Check]:
         """The attacks get the real rows to compare with, and the classifier joins them."""
@@ -51,14 +60,22 @@ class RebalanceRepairImpl(RepairImpl):
         for option in Rebalance.sets_itself:
             if any(getattr(check, option) is not None for check in attacks):
                 raise InputError(f"{flag(option)} is for auditing a release, and rebalance takes the real table alone.")
+        found: list[Check] = []
+        if self._release:
+            found.append(ReleaseDisclosure(fitted_on=self._release.fitted_on, person_id=self._person_id))
+        if split is None:
+            return found
         if reason := "Weights add no rows." if self._release is None else _why_untestable(split):
             self._scope.note(f"smote-leakage had nothing to attack. {reason}")
-            attacks = []
-        informed = [check.model_copy(update={"label": split.label, "real": split.table}) for check in attacks]
-        return [*informed, Classifier(split=split)]
+        elif attacks:
+            found.append(ReleaseLeakage(label=split.label, real=split.table))
+        return [*found, Classifier(split=split)]
 
     def write(self, table: Table, staging: Path, scratch: Path) -> Artefact:
-        return self._release.write(staging, scratch) if self._release else write_weights(self._split, staging)
+        if self._release:
+            return self._release.write(staging, scratch)
+        assert self._split
+        return write_weights(self._split, staging)
 
 
 def _features(table: Table, label: str, person_id: str | None, scope: Scope) -> list[str]:
@@ -69,16 +86,6 @@ def _features(table: Table, label: str, person_id: str | None, scope: Scope) -> 
     if ignored := [name for name in others if name not in features]:
         scope.note(f"The classifier ignores what looks like an identifier: {some(ignored)}.")
     return features
-
-
-def _refuse_oversampled(table: Table, label: str, seed: int) -> None:
-    release = Release(table, label)
-    for name in release.classes if release.columns else ():
-        if len(ClassAudit.of(release, name, seed).records):
-            raise InputError(
-                f"{table.name} has already been oversampled with SMOTE, in the class {name}. One person then shapes "
-                "many rows, which voids the privacy guarantee and flatters the scores. Give the real table."
-            )
 
 
 def _why_untestable(split: Split) -> str | None:

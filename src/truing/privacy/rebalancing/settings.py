@@ -10,6 +10,8 @@ from truing.core.findings import Finding, Limit
 from truing.core.settings import IN_PYTHON, Source
 from truing.core.subjects import Capability
 from truing.data.settings import Name
+from truing.privacy.disclosure.settings import Disclosure
+from truing.privacy.leakage.settings import SmoteLeakage
 
 
 class Rebalance(Repair):
@@ -20,15 +22,20 @@ class Rebalance(Repair):
     needs = frozenset({Capability.ROWS})
     preserves = ("smote-leakage",)
     sets_itself = ("real", "save_records")
+    revision = 2
     may_start_over = False
     harm_limits: ClassVar = {}
 
-    label: Name
+    label: Name | None = None
     """The column that holds each row's class."""
     method: Literal["weights", "dp"] = "weights"
     """What to make: class weights and thresholds to train with, or (dp) a differentially private table to release."""
     epsilon: Annotated[float, Field(ge=0.001, le=100)] | None = None
     """The privacy budget of --method dp. Smaller is safer and noisier, and 1 is a common choice."""
+    delta: Annotated[float, Field(ge=0, le=1e-5)] = 0
+    """The delta of --method dp. With one, such as 1e-6, the noise is Gaussian, and smaller for a wide table."""
+    keep_shares: bool = False
+    """For --method dp, keep the true shares of the classes. Without --label they are always kept."""
     bounds: Source = None
     """For --method dp, a TOML file of each column's public range or categories. If it is absent, a draft is written."""
     person_id: Name | None = None
@@ -46,9 +53,30 @@ class Rebalance(Repair):
     def _fits_the_method(self) -> Self:
         if self.method == "weights" and (self.epsilon is not None or self.bounds is not None):
             raise ValueError("--epsilon and --bounds are for --method dp. Add that, or drop them")
+        if self.method == "weights" and (self.delta or self.keep_shares):
+            raise ValueError("--delta and --keep-shares are for --method dp. Add that, or drop them")
+        if self.method == "weights" and self.label is None:
+            raise ValueError("--label is required for class weights. Name the class column, or add --method dp")
         if self.method == "dp" and self.epsilon is None:
             raise ValueError("--method dp needs a privacy budget. Add --epsilon 1, or less for a stronger guarantee")
         return self
+
+
+class ReleaseDisclosure(Disclosure):
+    """`disclosure`, on a private table and the rows that it was fitted on."""
+
+    is_listed = False
+    is_implied = True
+    implementation = "truing.privacy.rebalancing.release_check:ReleaseDisclosureImpl"
+
+    fitted_on: Annotated[Any, Field(exclude=True)]
+
+
+class ReleaseLeakage(SmoteLeakage):
+    """`smote-leakage`, on a private table."""
+
+    is_listed = False
+    may_be_smote = False
 
 
 class Classifier(Check):

@@ -65,10 +65,22 @@ def split_table(table: Table, label: str, features: list[str], person_id: str | 
     A stratified split would be more even, but there one person's presence moves others across, which differential
     privacy does not allow for. The rows come back in an order that owes nothing to the file's.
     """
-    text = table.frame[[label, *features]].apply(as_text)
+    rows = identify_rows(table, [label, *features], person_id, seed, label)
+    rows["class"] = as_text(table.frame[label])
+    rows["is_held_out"] = rows["person"] / np.iinfo(np.uint64).max < HELD_OUT_SHARE
+    split = Split(table, label, tuple(features), rows)
+    _refuse_few_rows(split)
+    return split
+
+
+def identify_rows(
+    table: Table, columns: list[str], person_id: str | None, seed: int, label: str | None = None
+) -> pd.DataFrame:
+    """The `id` and `person` of each row, in the order of the ids. Rows with an empty `label` are left out."""
+    text = table.frame[columns].apply(as_text)
     if person_id:
         text[person_id] = as_text(table.frame[person_id])
-    text = text[text[label] != ""]
+    text = text[text[label] != ""] if label else text
     content = _hash_rows(text[sorted(text.columns)], seed)
     # Equal rows are different people, and must be free to fall on different sides.
     keys = _hash_rows(pd.DataFrame({"content": content, "copy": content.groupby(content).cumcount()}), seed)
@@ -78,11 +90,7 @@ def split_table(table: Table, label: str, features: list[str], person_id: str | 
             "Fill it in, or remove those rows."
         )
     people = _hash_rows(text[[person_id]], seed) if person_id else keys
-    rows = pd.DataFrame({"id": keys.map("{:016x}".format), "person": people, "class": text[label]})
-    rows["is_held_out"] = people / np.iinfo(np.uint64).max < HELD_OUT_SHARE
-    split = Split(table, label, tuple(features), rows.sort_values("id"))
-    _refuse_few_rows(split)
-    return split
+    return pd.DataFrame({"id": keys.map("{:016x}".format), "person": people}).sort_values("id")
 
 
 def _hash_rows(cells: pd.DataFrame, seed: int) -> pd.Series:

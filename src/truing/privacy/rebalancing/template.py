@@ -30,7 +30,7 @@ confirmed = false
 """
 
 
-def draft_bounds(table: Table, label: str, person_id: str | None) -> str:
+def draft_bounds(table: Table, label: str | None, person_id: str | None) -> str:
     lines = [_HEADING]
     if person_id:
         default = int(table.frame[person_id].value_counts().quantile(0.9, interpolation="lower"))

@@ -1,0 +1,214 @@
+"""The `disclosure` check: releases that expose people fail, and sound ones pass."""
+
+import subprocess
+import sys
+from itertools import count, product
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import truing
+from truing import InputError
+from truing.core import stats
+from truing.privacy.disclosure import controls, matching
+
+SIZE = 500
+NUMBERS = ["age", "weight", "pulse", "sodium", "glucose"]
+
+
+def people(seed, size=SIZE):
+    rng = np.random.default_rng(seed)
+    age = rng.normal(60, 14, size)
+    return pd.DataFrame(
+        {
+            "age": age.round(1),
+            "weight": rng.normal(60 + age / 4, 11).round(1),
+            "pulse": rng.normal(80, 14, size).round(),
+            "sodium": rng.normal(138, 5, size).round(),
+            "glucose": np.where(rng.random(size) < 0.2, np.nan, rng.lognormal(1.7, 0.3, size).round(2)),
+            "seen": pd.Timestamp("2020-01-01") + pd.to_timedelta(rng.integers(900, size=size), "D"),
+            "sex": rng.choice(["female", "male"], size),
+            "ward": rng.choice(list("abcdef"), size),
+            "outcome": np.where(rng.random(size) < 0.12, "ill", "well"),
+        }
+    )
+
+
+REAL, OTHERS, HOLDOUT = people(0), people(1), people(2)
+EMAILS = [f"person{number}@example.org" for number in range(SIZE)]
+
+
+def noisy(frame, share):
+    noise = np.random.default_rng(0).normal(size=(len(frame), len(NUMBERS))) * share * REAL[NUMBERS].std().to_numpy()
+    return frame.assign(**frame[NUMBERS] + noise)
+
+
+@pytest.fixture
+def disclosure(tmp_path):
+    runs = count()
+
+    def disclosure(release, real=REAL, **options):
+        out = tmp_path / str(next(runs))
+        return truing.check("disclosure", release, real=real, out=out, quiet=True, **options).findings[0]
+
+    return disclosure
+
+
+@pytest.mark.parametrize(
+    ("release", "says"),
+    [
+        (REAL, "exact copies of 500 of 500"),
+        (pd.concat([OTHERS[25:], REAL[:25]]), "exact copies of 25 of 500"),
+        (pd.concat([OTHERS, REAL[7:8]]), "near copies of 1 of 500"),
+        (REAL[REAL.outcome == "well"].drop(columns="seen"), "exact copies"),
+        (pd.concat([OTHERS, noisy(REAL[:40], 0.02)]), "near copies"),
+        (OTHERS.assign(**REAL[["weight", "pulse", "sodium"]]), "the very weight and pulse"),
+        (REAL.assign(weight=REAL.weight * 2.2, sex=REAL.sex.str.upper()).rename(columns=str.title), "copies of 500"),
+        (OTHERS.assign(contact=EMAILS), "direct identifiers: contact"),
+    ],
+)
+def test_a_release_that_exposes_people_fails(disclosure, release, says):
+    finding = disclosure(release)
+    assert finding.verdict == "fail"
+    assert says in finding.summary
+    assert "repair rebalance REAL_TABLE --method dp" in finding.repair
+
+
+@pytest.mark.parametrize("holdout", [None, HOLDOUT], ids=["peers", "holdout"])
+@pytest.mark.parametrize("release", [people(3, 1500), people(3, 150), OTHERS.assign(id=range(SIZE))], ids=len)
+def test_other_people_pass(disclosure, release, holdout):
+    finding = disclosure(release, holdout=holdout)
+    assert finding.verdict == "pass"
+    assert finding.metrics["membership_auc"].value == pytest.approx(0.5, abs=0.06)
+
+
+def test_every_attack_succeeds_on_a_copy(disclosure):
+    metrics = disclosure(REAL, holdout=HOLDOUT).metrics
+    for name in ("membership_auc", "singling_out", "linkability_risk", "inference_risk"):
+        assert (metrics[name].value, metrics[name].verdict) == (pytest.approx(1, abs=0.02), "fail")
+
+
+def test_known_columns_show_which_secret_they_give_away(disclosure):
+    finding = disclosure(OTHERS.assign(**REAL[["age", "seen", "ward"]]), known="Age,seen")
+    assert "it gives away ward" in finding.summary
+    assert {row[1] for row in finding.tables[0].rows[1:]} == {"age and seen"}
+
+
+@pytest.mark.parametrize("is_one_hot", [False, True])
+def test_equal_rows_are_natural_among_few_categories(disclosure, is_one_hot):
+    grid = pd.DataFrame(product("abcd", "abcd", "abcd", "abc", "abc", "abc")).add_prefix("c")
+    grid = pd.get_dummies(grid, dtype=int) if is_one_hot else grid
+    real = grid.sample(SIZE, random_state=0)
+    finding = disclosure(grid.sample(SIZE, replace=True, random_state=1), real)
+    assert finding.verdict == "pass"
+    assert finding.metrics["exact_copies"].value > 0.2
+    assert disclosure(real, real).verdict == "fail"
+
+
+def test_a_table_of_common_rows_fails_only_as_itself(disclosure):
+    columns = ["sex", "ward", "outcome"]
+    assert disclosure(OTHERS[columns], REAL[columns]).verdict == "pass"
+    assert disclosure(REAL[columns], REAL[columns]).verdict == "fail"
+
+
+def test_people_who_repeat_in_the_real_rows_are_no_excuse(disclosure):
+    assert "exact copies" in disclosure(pd.concat([OTHERS, REAL[:25]]), pd.concat([REAL, REAL])).summary
+    visits = pd.concat([REAL, noisy(REAL, 0.01)]).assign(patient_id=[*range(SIZE)] * 2)
+    assert "near copies" in disclosure(pd.concat([OTHERS, noisy(REAL[:40], 0.03)]), visits).summary
+
+
+def test_identifiers_fail_if_they_are_the_real_ones(disclosure):
+    real = REAL.assign(email=EMAILS)
+    assert "real people's values of email" in disclosure(OTHERS.assign(email=EMAILS), real).summary
+    assert disclosure(OTHERS.assign(email=[f"x{email}" for email in EMAILS]), real).verdict == "pass"
+
+
+def test_the_release_alone_never_passes(disclosure):
+    finding = disclosure(OTHERS, None)
+    assert finding.verdict == "inconclusive"
+    assert "--real" in finding.advice[0]
+    assert disclosure(OTHERS.assign(surname=[f"n{number % 90}" for number in range(SIZE)]), None).verdict == "fail"
+    assert "20 distinctive rows" in disclosure(pd.concat([OTHERS, *[OTHERS[:20]] * 5]), None).summary
+    assert disclosure(OTHERS[["sex", "ward", "outcome"]], None).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("release", "says"),
+    [
+        (OTHERS.rename(columns={"weight": "mass"}), "no column like mass"),
+        (OTHERS.assign(weight=OTHERS.weight * 2.2), "weight seem to be in other units"),
+        (OTHERS.assign(sex=OTHERS.sex.str[0], age=OTHERS.age.map("{:.0f} years".format)), "age and sex are of another"),
+    ],
+)
+def test_columns_that_differ_are_named_and_keep_it_from_passing(disclosure, release, says):
+    finding = disclosure(release)
+    assert finding.verdict == "inconclusive"
+    assert says in finding.summary
+
+
+def test_a_workbook_that_ships_another_sheet_does_not_pass(disclosure, tmp_path):
+    with pd.ExcelWriter(tmp_path / "release.xlsx") as book:
+        OTHERS.to_excel(book, sheet_name="Release", index=False)
+        REAL.to_excel(book, sheet_name="Raw", index=False)
+    assert "also ships the sheet Raw" in disclosure(tmp_path / "release.xlsx", sheet="Release").summary
+
+
+def test_a_holdout_that_is_no_control_is_named(disclosure):
+    assert any(
+        "100 rows of --holdout" in note for note in disclosure(OTHERS, holdout=pd.concat([HOLDOUT, REAL[:100]])).notes
+    )
+    assert "500 rows of --holdout" in disclosure(HOLDOUT, holdout=HOLDOUT).summary
+    older = disclosure(OTHERS, holdout=HOLDOUT.assign(age=HOLDOUT.age + 18, pulse=HOLDOUT.pulse + 18, ward="a"))
+    assert older.verdict == "pass"
+    assert any("no fair control" in note for note in older.notes)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"holdout": REAL}, "500 of them are in DataFrame too"),
+        ({"holdout": HOLDOUT.drop(columns="age")}, "lacks age"),
+        ({"known": "agee"}, "Did you mean age"),
+        ({"real": REAL.add_prefix("x")}, "has none of the columns"),
+        ({"real": None, "known": "age"}, "--known is for --real"),
+    ],
+)
+def test_bad_input_is_refused(disclosure, options, message):
+    with pytest.raises(InputError, match=message):
+        disclosure(OTHERS, **options)
+
+
+@pytest.mark.parametrize("columns", [["age"], ["sex"], list(REAL)])
+@pytest.mark.parametrize("rows", [1, 25])
+def test_a_tiny_copy_never_passes(disclosure, columns, rows):
+    assert disclosure(REAL[columns][:rows], REAL[columns][:rows]).verdict != "pass"
+
+
+def test_the_search_of_large_tables_finds_copies_too(disclosure, monkeypatch):
+    monkeypatch.setattr(matching, "_MAX_PAIRS", 0)
+    monkeypatch.setattr(controls, "_MAX_TABLE_ROWS", 400)
+    finding = disclosure(pd.concat([OTHERS, noisy(REAL[:50], 0.001)]), limit=300)
+    assert finding.metrics["near_copies"].value == pytest.approx(0.1, abs=0.03)
+    assert finding.verdict == "fail"
+    assert disclosure(OTHERS, limit=300).verdict == "pass"
+
+
+def test_an_audit_needs_no_label_or_torch_and_stores_no_value(tmp_path):
+    REAL.assign(email=EMAILS).to_csv(tmp_path / "real.csv", index=False)
+    script = """
+import sys, truing
+report = truing.audit("real.csv", real="real.csv", out="run")
+assert [one.verdict for one in report.findings] == ["fail", "skipped"] and "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    text = "".join(path.read_text() for path in (tmp_path / "run").rglob("*.*"))
+    assert "Columns that drive the risk" in text
+    assert not any(value in text for value in ("@example.org", "female", f"{REAL.seen[0]:%Y-%m-%d}"))
+
+
+def test_the_interval_of_a_difference_is_newcombes():
+    """The first example of Newcombe (1998), method 10."""
+    assert stats.difference(stats.share(56, 70), stats.share(48, 80)).interval() == pytest.approx(
+        (0.0524, 0.3339), abs=1e-4
+    )
