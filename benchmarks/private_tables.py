@@ -1,4 +1,4 @@
-"""Private tables beside AIM and MST: `python benchmarks/private_tables.py PEER_PYTHON [METHOD ...]`.
+"""Private tables beside AIM and MST: `python benchmarks/private_tables.py PEER_PYTHON [METHOD | TABLE | EPSILON ...]`.
 
 PEER_PYTHON has dpmm. Every method gets the same rows and bounds, and keeps the class shares. SUPPORT2 needs survset.
 """
@@ -18,6 +18,7 @@ from truing.data.tables import read_table
 from truing.privacy.rebalancing.bounds import read_bounds
 from truing.privacy.rebalancing.classifier import class_probabilities
 from truing.privacy.rebalancing.domains import Range
+from truing.privacy.rebalancing.fidelity import Fidelity, implausible_share
 from truing.privacy.rebalancing.mechanisms import Curator
 from truing.privacy.rebalancing.split import split_table
 from truing.privacy.rebalancing.synthesis import synthesize
@@ -62,7 +63,7 @@ def release(peer, method, real, bounds, epsilon):
     return synthesize(real, LABEL, bounds, Curator(epsilon, 1, DELTA * ("delta" in method)), balanced=False)
 
 
-def scores(table, rows, real, test):
+def scores(table, bounds, rows, real, test):
     """AUC on the test set; total variation of columns and pairs, in fifths; and numbers outside the central 99.8%."""
     split, rows = split_table(table, LABEL, list(real.columns.drop(LABEL)), None, 0), read_table(rows).frame
     rare = split.classes[1]
@@ -72,33 +73,29 @@ def scores(table, rows, real, test):
         if has_both
         else 0.5
     )
-    both, outside = pd.concat([real, rows], ignore_index=True), []
-    for name in (name for name in real if real[name].dtype.kind != "O" and name != LABEL):
-        low, high = table.frame[name].quantile([0.001, 0.999])
-        outside.append(((rows[name] < low) | (rows[name] > high)).mean())
-        edges = real[name].quantile([0.2, 0.4, 0.6, 0.8]).unique()
-        both[name] = sum(both[name] > edge for edge in edges) - both[name].isna()
-    weights = pd.Series(np.where(both.index < len(real), 1 / len(real), -1 / len(rows)))
-
-    def distance(size):
-        groups = ([both[name] for name in names] for names in combinations(real, size))
-        return np.mean([weights.groupby(group, dropna=False).sum().abs().sum() / 2 for group in groups])
-
-    return auc, distance(1), distance(2), np.mean(outside or [0])
+    fidelity = Fidelity(real, rows, bounds.columns)
+    distances = (np.mean([fidelity.distance(*names) for names in combinations(real, size)]) for size in (1, 2))
+    numbers = [name for name in real if real[name].dtype.kind != "O" and name != LABEL]
+    return auc, *distances, np.mean([implausible_share(rows[name], table.frame[name]) for name in numbers] or [0])
 
 
-def main(peer, methods):
+def main(peer, words):
+    def chosen(options):
+        return [one for one in options if str(one) in words] or options
+
     print("| Table | Epsilon | Method | AUC | Columns | Pairs | Implausible | Seconds |\n" + "|---" * 8 + "|")
-    for name, frame, size in tables():
+    known = {name: rest for name, *rest in tables()}
+    for name in chosen(known):
+        frame, size = known[name]
         table = read_table(frame)
         # These sets are public already, so the drafted bounds may stand.
         bounds = read_bounds(tomllib.loads(draft_bounds(table, LABEL, None)) | {"confirmed": True}, table, LABEL, None)
-        for epsilon, method in product(EPSILONS, methods):
+        for epsilon, method in product(chosen(EPSILONS), chosen(METHODS)):
             results = []
             for seed in SEEDS:
                 rows = table.frame.sample(frac=1, random_state=seed)
                 seconds, made = timed(lambda: release(peer, method, rows[:size], bounds, epsilon))  # noqa: B023
-                results.append([*scores(table, made, rows[:size], rows[size:]), seconds])
+                results.append([*scores(table, bounds, made, rows[:size], rows[size:]), seconds])
                 print(name, epsilon, method, np.round(results[-1], 3), file=sys.stderr)
             aucs, (auc, columns, pairs, outside, seconds) = np.array(results)[:, 0], np.mean(results, axis=0)
             cells = f"{auc:.3f} ({aucs.min():.2f} to {aucs.max():.2f}) | {columns:.3f} | {pairs:.3f} | {outside:.1%}"
@@ -107,4 +104,4 @@ def main(peer, methods):
 
 if __name__ == "__main__":
     with peer_process(sys.argv[1], "private_tables_peer.py") as dpmm:
-        main(dpmm, sys.argv[2:] or METHODS)
+        main(dpmm, sys.argv[2:])

@@ -81,8 +81,11 @@ def main() -> None:
     rows, verdicts = {}, {}
     for name in SETS:
         with tempfile.TemporaryDirectory() as folder:
-            bounds = confirmed_draft(data / f"{name}.csv", Path(folder))
-            rows |= {(name, seed): measure(data / f"{name}.csv", seed, bounds, verdicts) for seed in SEEDS}
+            path = data / f"{name}.csv"
+            if name == "yeast_me2":  # It lists some proteins twice, which the repair refuses.
+                pd.read_csv(path).drop_duplicates().to_csv(path := Path(folder, path.name), index=False)
+            bounds = confirmed_draft(path, Path(folder))
+            rows |= {(name, seed): measure(path, seed, bounds, verdicts) for seed in SEEDS}
         print(f"{name} done, after {time.process_time():.0f} CPU seconds", file=sys.stderr)
     results = pd.DataFrame(rows).T
     exposed = results.pop("exposed").sum()

@@ -112,6 +112,11 @@ def test_a_table_of_common_rows_fails_only_as_itself(disclosure):
     assert disclosure(REAL[columns], REAL[columns]).verdict == "fail"
 
 
+def test_shuffled_columns_still_list_who_was_there(disclosure):
+    numbers = np.random.default_rng(0).choice(10**8, SIZE, replace=False)
+    assert "own value of chart" in disclosure(OTHERS.assign(chart=numbers[::-1]), REAL.assign(chart=numbers)).summary
+
+
 def test_people_who_repeat_in_the_real_rows_are_no_excuse(disclosure):
     assert "exact copies" in disclosure(pd.concat([OTHERS, REAL[:25]]), pd.concat([REAL, REAL])).summary
     visits = pd.concat([REAL, noisy(REAL, 0.01)]).assign(patient_id=[*range(SIZE)] * 2)

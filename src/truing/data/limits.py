@@ -3,7 +3,7 @@
 from truing.core.errors import InputError
 from truing.data.files import MEGABYTE
 
-MAX_CELLS = 20_000_000
+MAX_CELLS = 32_000_000
 MAX_COLUMNS = 5_000
 MAX_UNPACKED_BYTES = 1_000 * MEGABYTE
 

@@ -185,7 +185,7 @@ def test_dates_of_unknown_order_stay_text_unless_another_column_tells(read):
         ('[{"a": 1}]', "holds JSON"),
         ("<html><table>", "holds a web page"),
         (b"\x1f\x8b\x08\x00", "is a gzip archive"),
-        ("a,b\n1,2\n" + "," * limits.MAX_COLUMNS + "x\n", "the limit is 20,000,000 cells"),
+        ("a,b\n1,2\n" + "," * limits.MAX_COLUMNS + "x\n", "the limit is 32,000,000 cells"),
     ],
     ids=lambda value: str(value)[:20],
 )

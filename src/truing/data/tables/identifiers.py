@@ -6,7 +6,7 @@ import pandas as pd
 
 from truing.data.cells import column_key
 
-_KEY_NAME = re.compile(r"(^|[\W_])(id|uuid|guid|identifier|mrn|ssn)(\W*$|_)|^(patient|person|user|customer|subject)id$")
+_KEY_NAME = re.compile(r"(^|[\W_])(id|pid|uuid|guid|identifier|mrn|ssn)(\W*$|_)|^(patient|person|user|customer|subject)id$")
 _PERSONAL_NAME = re.compile(
     r"(^|[\W_])((first|last|full|sur|user)?name|e_?mail|(tele)?phone|mobile|address|zip|post(al)?_?code|zip_?code|dob"
     r"|birth_?(date|day)|date_of_birth|passport|iban|(patient|account|record|case|nhs|card|security)_(number|no|nr))"
@@ -22,7 +22,7 @@ _THING_NAME = re.compile(r"(drug|product|item|file|city|country|state|hospital|c
 _DEMOGRAPHIC_NAME = re.compile(
     r"(^|[\W_])(age|sex|gender|race|ethnicity|marital|edu|education|occupation|city|county|region|country)($|[\W_])"
 )
-_CONTACT_IN_TEXT = r"[^@\s]+@[^@\s]+\.[A-Za-z]{2,}|\b[0-9]{3}-[0-9]{2}-[0-9]{4}\b"
+_CONTACT_IN_TEXT = r"[^@\s]+@[^@\s]+\.[A-Za-z]{2,}|\b[0-9]{3}-[0-9]{2,3}-[0-9]{4}\b"
 _MAX_CLASSES = 10
 _MIN_ROWS = 20
 

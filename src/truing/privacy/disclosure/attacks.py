@@ -21,7 +21,7 @@ def nearest_rows(game: Game, column_sets: Sequence[Sequence[int]]) -> Indices:
 
     Ties are broken at random, and in opposite ways for consecutive sets. Otherwise one row would win for everyone.
     """
-    rng, signs = np.random.default_rng(0), np.resize(np.float32([_JITTER, -_JITTER]), len(column_sets))
+    rng, signs = np.random.default_rng(0), np.resize(np.array([_JITTER, -_JITTER], np.float32), len(column_sets))
     people, table = game.people.scaled, game.table.scaled
     used = sorted({column for columns in column_sets for column in columns})
     selection = np.array([np.isin(used, columns) for columns in column_sets], dtype=np.float32)

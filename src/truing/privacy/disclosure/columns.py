@@ -67,7 +67,8 @@ def align(table: Table, real: Table, left_out: set[str], *, is_trusted: bool = F
 
 def one_hot_groups(cells: pd.DataFrame) -> list[list[str]]:
     """Runs of columns of which exactly one is set in each row. Each run is really one category."""
-    groups, run = [], []
+    groups: list[list[str]] = []
+    run: list[str] = []
     for name, values in cells.items():
         run = [*run, name] if values.dtype.kind == "f" and values.isin([0, 1]).all() else []
         while run and (total := cells[run].to_numpy().sum(axis=1)).max() > 1:

@@ -97,7 +97,7 @@ class Comparison:
         return copies.partial_copies(self._attack, self._chance, self._known_columns, self._rng("subsets"))
 
     def reused_values(self) -> Row:
-        return {"columns": copies.reused_values(self._attack, self._chance)}
+        return copies.reused_values(self._attack, self._chance)
 
     def control(self) -> Row:
         kind = "holdout" if self._is_holdout_fair else "peers" if self._decoys is None else "decoys"

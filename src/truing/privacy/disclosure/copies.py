@@ -23,6 +23,7 @@ _BEAM, _MAX_SUBSET = 3, 8
 _MOST = 0.5
 _MIN_KINDS_OF_ROW = 8
 _TELLING, _MIN_TO_TELL = 0.25, 100
+_ROSTER = 0.8  # Sampling a column with replacement brings back 63% of its values, and shuffling it all.
 
 
 @dataclass(frozen=True)
@@ -132,8 +133,12 @@ def partial_copies(attack: Game, control: Game, known: list[int], rng: np.random
     return best[1]
 
 
-def reused_values(attack: Game, control: Game) -> list[int]:
+def reused_values(attack: Game, control: Game) -> Row:
     """The columns in which finding a person's exact value in the release suggests that they are among its sources."""
     attack, control = (game.part(slice(_PEOPLE_SCANNED)) for game in (attack, control))
     gains = [attack.copied([one]).mean() - control.copied([one]).mean() for one in range(len(attack.table.ranks))]
-    return [column for column, gain in enumerate(gains) if gain > _TELLING and len(attack.people) >= _MIN_TO_TELL]
+    gains = gains if len(attack.people) >= _MIN_TO_TELL else []
+    return {
+        "columns": [column for column, gain in enumerate(gains) if gain > _TELLING],
+        "rosters": [column for column, gain in enumerate(gains) if gain > _ROSTER],
+    }

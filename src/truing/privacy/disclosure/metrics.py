@@ -132,7 +132,10 @@ def _evaluate_copies(card: Scorecard, parts: Mapping[str, Row], names: Sequence[
         drivers = some([names[column] for column in np.argsort(near["bits"])[::-1][:_DRIVERS]])
         says = f"it holds exact or near copies of {counted(near)}, known mostly by {drivers}"
         card.fail(says, _DO_NOT_RELEASE, metric="near_copies")
-    if (reused := parts["reused_values"]["columns"]) and not exact["is_found"]:
+    if (rosters := parts["reused_values"]["rosters"]) and not exact["is_found"]:
+        says = f"it lists nearly every real row's own value of {some([names[column] for column in rosters])}"
+        card.fail(f"{says}, which tells who was among them", "Remove, round or smooth those columns.")
+    elif (reused := parts["reused_values"]["columns"]) and not exact["is_found"]:
         card.note(
             f"It reuses the real values of {some([names[column] for column in reused])}, which few people share. "
             "Whoever knows one exactly can guess that its owner was among the real rows. Round or smooth them."
@@ -197,18 +200,16 @@ def _add_columns_table(card: Scorecard, parts: Mapping[str, Row], names: Sequenc
 
 def _by_secret(sets: Sequence[Row]) -> dict[int, tuple[Estimate, Estimate]]:
     """For each secret, the attack that gains most on its control."""
-    pairs = [
-        (
-            secret,
-            *(
-                stats.share(one[side]["by_secret"][place], len(one[side]["by_person"]))
-                for side in ("attack", "control")
-            ),
+    best: dict[int, tuple[Estimate, Estimate]] = {}
+    for one in sets:
+        sides = (
+            [stats.share(right, len(one[side]["by_person"])) for right in one[side]["by_secret"]]
+            for side in ("attack", "control")
         )
-        for one in sets
-        for place, secret in enumerate(one["secrets"])
-    ]
-    return {secret: (hit, control) for secret, hit, control in sorted(pairs, key=lambda p: p[1].value - p[2].value)}
+        for secret, hit, control in zip(one["secrets"], *sides, strict=True):
+            if secret not in best or hit.value - control.value > best[secret][0].value - best[secret][1].value:
+                best[secret] = hit, control
+    return best
 
 
 def _mean_success(inference: Row, side: str) -> Estimate:

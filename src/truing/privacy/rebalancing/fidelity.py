@@ -116,7 +116,7 @@ class Fidelity:
             x = domain.starts[starts] if isinstance(domain, Range) else starts
             shape: Literal["line", "points"] = "line" if isinstance(domain, Range) else "points"
             shares = (counts / len(rows)).round(4).tolist()
-            series.append(Series(label=label, shape=shape, x=x.tolist(), y=shares, stressed=label == "release"))
+            series.append(Series(label=label, shape=shape, x=[*map(float, x)], y=shares, stressed=label == "release"))
         names = [] if isinstance(domain, Range) else list(domain.names)
         return Picture(
             title=name, caption=NOT_FOR_RELEASE, x_label=name, y_label="share of rows", series=series, x_names=names
@@ -124,7 +124,9 @@ class Fidelity:
 
     def _pairs_picture(self, names: list[str], pairs: dict[tuple[str, str], tuple[float, float]], side: int) -> Picture:
         both_ways = pairs | {pair[::-1]: strengths for pair, strengths in pairs.items()}
-        cells = [[round(both_ways[one, other][side], 2) if one != other else 1.0 for other in names] for one in names]
+        cells: list[list[float | None]] = [
+            [round(both_ways[one, other][side], 2) if one != other else 1.0 for other in names] for one in names
+        ]
         title = f"Pairs of columns in the {('real rows', 'release')[side]}"
         caption = f"Cramér's V, from 0 for unrelated columns to 1. {NOT_FOR_RELEASE}"
         return Picture(title=title, caption=caption, cells=cells, x_names=names, y_names=names)
