@@ -142,7 +142,7 @@ def test_the_release_alone_never_passes(disclosure):
     ("release", "says"),
     [
         (OTHERS.rename(columns={"weight": "mass"}), "no column like mass"),
-        (OTHERS.assign(weight=OTHERS.weight * 2.2), "weight seem to be in other units"),
+        (OTHERS.assign(age=OTHERS.age * 12, weight=OTHERS.weight * 2.2), "age and weight seem to be in other units"),
         (OTHERS.assign(sex=OTHERS.sex.str[0], age=OTHERS.age.map("{:.0f} years".format)), "age and sex are of another"),
     ],
 )
@@ -150,6 +150,12 @@ def test_columns_that_differ_are_named_and_keep_it_from_passing(disclosure, rele
     finding = disclosure(release)
     assert finding.verdict == "inconclusive"
     assert says in finding.summary
+
+
+def test_one_column_in_other_units_is_converted_and_named(disclosure):
+    finding = disclosure(OTHERS.assign(weight=OTHERS.weight * 2.2))
+    assert finding.verdict == "pass"
+    assert any("weight seem to be in other units" in note for note in finding.notes)
 
 
 def test_a_workbook_that_ships_another_sheet_does_not_pass(disclosure, tmp_path):

@@ -11,7 +11,9 @@ from truing.data.tables import Table
 from truing.data.tables.cells import as_numbers, as_text
 
 _SAMPLE = 5_000
-_FAR_APART, _SAME_SHAPE = 0.6, 0.2  # Kolmogorov-Smirnov distances, before and after a change of units.
+_INNER = (0.05, 0.95)
+_FAR_APART, _SAME_SHAPE = 0.6, 0.03  # Kolmogorov-Smirnov distances, before and after a change of units.
+_KS_CRITICAL = 1.63  # At the level of 1%.
 _MIN_VALUES = 3
 
 
@@ -94,13 +96,21 @@ def _in_real_units(values: pd.Series, real: pd.Series) -> pd.Series | None:
     """The column converted, if it lies far from the real one and has its shape."""
     ours, theirs = (as_numbers(side).dropna().to_numpy() for side in (values, real))
     few, real_few = (side[:: 1 + len(side) // _SAMPLE] for side in (ours, theirs))
-    if min(len(np.unique(few)), len(np.unique(real_few))) < _MIN_VALUES or _distance(few, real_few) < _FAR_APART:
+    if min(len(np.unique(few)), len(np.unique(real_few))) < _MIN_VALUES:
         return None
-    scale = theirs.std() / ours.std()
+    tie = _largest_tie(real_few)
+    if _distance(few, real_few) < _FAR_APART + tie:
+        return None
+    # Without the tails, whose few values would decide a standard deviation.
+    ours_inner, theirs_inner = (np.clip(side, *np.quantile(side, _INNER)) for side in (ours, theirs))
+    if not ours_inner.std():
+        return None
+    scale = theirs_inner.std() / ours_inner.std()
     # Rounded, so that arithmetic does not move a value off the one that it was.
-    converted = ((as_numbers(values) - ours.mean()) * scale + theirs.mean()).round(9)
+    converted = ((as_numbers(values) - ours_inner.mean()) * scale + theirs_inner.mean()).round(9)
     sample = converted.dropna().to_numpy()[:: 1 + len(ours) // _SAMPLE]
-    return converted if _distance(sample, real_few) < _SAME_SHAPE + _largest_tie(real_few) else None
+    by_chance = _KS_CRITICAL * np.sqrt(1 / len(sample) + 1 / len(real_few))
+    return converted if _distance(sample, real_few) < _SAME_SHAPE + by_chance + tie / 2 else None
 
 
 def _distance(one: np.ndarray, other: np.ndarray) -> float:

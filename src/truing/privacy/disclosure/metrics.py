@@ -9,12 +9,13 @@ from truing.core.evidence import Row
 from truing.core.findings import Limit, Table
 from truing.core.scorecard import Scorecard
 from truing.core.stats import Estimate
-from truing.core.wording import count, number, some
+from truing.core.wording import count, number, sentence, some
 from truing.privacy.disclosure.comparison import MIN_PEOPLE
 
 _MIN_REPEATED, _MIN_REPEATED_SHARE = 5, 0.005
 _MIN_PREDICATES = 200  # They share rows, so fewer say less than their interval would claim.
 _LEAST_ROOM = 0.5  # Where the control nearly always succeeds, a gain of nothing would be blown up to any risk.
+_FEW_RESCALED = 0.2
 _HARDLY_MORE = 1.05
 _ONE_SECRET = Limit(max=0.2)
 _MAX_COLUMNS_SHOWN, _DRIVERS = 15, 3
@@ -94,8 +95,13 @@ def _evaluate_columns(card: Scorecard, file: Row) -> None:
         advice = "Recode those columns of --real as the release has them."
         card.doubt(f"the values of {some(file['recoded'])} are of another kind than in --real", advice)
     if file["rescaled"]:
+        says = f"the values of {some(file['rescaled'])} seem to be in other units than in --real"
         advice = "They were compared after an estimated conversion. Give --real in the release's units."
-        card.doubt(f"the values of {some(file['rescaled'])} seem to be in other units than in --real", advice)
+        # Heavy noise can look like other units, and a copy shows in the other columns too.
+        if len(file["rescaled"]) > _FEW_RESCALED * file["compared"]:
+            card.doubt(says, advice)
+        else:
+            card.note(f"{sentence([says])} {advice}")
     if file["absent"]:
         card.note(f"The release has no values of {some(file['absent'])}.")
 
