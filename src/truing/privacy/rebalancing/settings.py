@@ -66,10 +66,13 @@ class ReleaseDisclosure(Disclosure):
     """`disclosure`, on a private table and the rows that it was fitted on."""
 
     is_listed = False
-    is_implied = True
     implementation = "truing.privacy.rebalancing.release_check:ReleaseDisclosureImpl"
 
     fitted_on: Annotated[Any, Field(exclude=True)]
+
+    @property
+    def is_implied(self) -> bool:
+        return True
 
 
 class ReleaseLeakage(SmoteLeakage):

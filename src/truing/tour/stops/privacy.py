@@ -11,24 +11,6 @@ _BOUNDS = toml({"confirmed": True, "columns": _COLUMNS | {LABEL: {"categories": 
 
 STOPS = (
     Stop(
-        "disclosure",
-        "Real people copied into a synthetic table",
-        "A generator made a table of invented patients, and memorised one in twenty of those that it learned from.",
-        {"patients.csv": table(patient_table), "release.csv": table(copying_release), "bounds.toml": _BOUNDS},
-        [
-            check("Search the release for the real patients.", "disclosure", "release.csv", {"real": "patients.csv"}),
-            repair(
-                "Make a differentially private table in its place, and search that.",
-                "rebalance",
-                "patients.csv",
-                {"method": "dp", "epsilon": 3, "bounds": "bounds.toml"},
-                "private",
-                needs=["opendp"],
-            ),
-        ],
-        ("disclosure", "near_copies"),
-    ),
-    Stop(
         "smote-leakage",
         "Real records leaked by SMOTE oversampling",
         "A table of invented patients was balanced with SMOTE, in the hope that the new rows would hide the ill ones.",
@@ -61,5 +43,23 @@ STOPS = (
             ),
         ],
         ("smote-leakage", "recall"),
+    ),
+    Stop(
+        "disclosure",
+        "Real people copied into a synthetic table",
+        "A generator made a table of invented patients, and memorised one in twenty of those that it learned from.",
+        {"patients.csv": table(patient_table), "release.csv": table(copying_release), "bounds.toml": _BOUNDS},
+        [
+            check("Search the release for the real patients.", "disclosure", "release.csv", {"real": "patients.csv"}),
+            repair(
+                "Make a differentially private table in its place, and search that.",
+                "rebalance",
+                "patients.csv",
+                {"method": "dp", "epsilon": 3, "bounds": "bounds.toml"},
+                "private",
+                needs=["opendp"],
+            ),
+        ],
+        ("disclosure", "near_copies"),
     ),
 )
