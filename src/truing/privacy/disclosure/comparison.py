@@ -129,8 +129,12 @@ class Comparison:
     def linkability(self) -> Row:
         every, rng = list(range(len(self.encoding.names))), self._rng("splits")
         firsts = self._column_sets
-        firsts += [] if self._known else [rng.permutation(every)[::2].tolist() for _ in range(_SPLITS)]
-        splits = [(first, rest) for first in firsts if (rest := [one for one in every if one not in first])]
+        firsts += [] if self._known else [sorted(rng.permutation(every)[::2].tolist()) for _ in range(_SPLITS)]
+        splits = [
+            (first, rest)
+            for first in dict.fromkeys(map(tuple, firsts))
+            if (rest := [one for one in every if one not in first])
+        ]
         if not splits:
             return {"splits": []}
         hits = [attacks.linked(game.thinned(), splits) for game in self._games]

@@ -114,7 +114,7 @@ class Fidelity:
         for label, rows in (("real", self.real), ("release", self.release)):
             counts = np.add.reduceat(np.bincount(domain.encode(rows[name]), minlength=domain.size + 1)[:-1], starts)
             x = domain.starts[starts] if isinstance(domain, Range) else starts
-            shape: Literal["line", "points"] = "line" if isinstance(domain, Range) else "points"
+            shape: Literal["line", "bars"] = "line" if isinstance(domain, Range) else "bars"
             shares = (counts / len(rows)).round(4).tolist()
             series.append(Series(label=label, shape=shape, x=[*map(float, x)], y=shares, stressed=label == "release"))
         names = [] if isinstance(domain, Range) else list(domain.names)

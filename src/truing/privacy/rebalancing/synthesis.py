@@ -123,7 +123,9 @@ def _select_parents(columns: dict[str, _Column], total: float, curator: Curator)
         expected = np.rint(total * np.outer(columns[one].shares, columns[other].shares)).astype(int)
         cells = flatten_cells([columns[one].rows, columns[other].rows], expected.shape)
         counts = np.bincount(cells, minlength=expected.size)
-        errors[one, other] = errors[other, one] = int(np.abs(counts - expected.ravel()).sum())
+        # Unrelated columns have this error too, and it would favour the pairs with most cells. It reads no real row.
+        by_chance = round(np.sqrt(2 / np.pi * expected).sum())
+        errors[one, other] = errors[other, one] = int(np.abs(counts - expected.ravel()).sum()) - by_chance
     parents: dict[str, str | None] = {next(iter(columns)): None}
     while len(parents) < len(columns):
         pairs = [(parent, name) for parent in parents for name in columns if name not in parents]
