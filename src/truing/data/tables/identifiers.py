@@ -6,7 +6,9 @@ import pandas as pd
 
 from truing.data.cells import column_key
 
-_KEY_NAME = re.compile(r"(^|[\W_])(id|pid|uuid|guid|identifier|mrn|ssn)(\W*$|_)|^(patient|person|user|customer|subject)id$")
+_KEY_NAME = re.compile(
+    r"(^|[\W_])(id|pid|uuid|guid|identifier|mrn|ssn)(\W*$|_)|^(patient|person|user|customer|subject)id$"
+)
 _PERSONAL_NAME = re.compile(
     r"(^|[\W_])((first|last|full|sur|user)?name|e_?mail|(tele)?phone|mobile|address|zip|post(al)?_?code|zip_?code|dob"
     r"|birth_?(date|day)|date_of_birth|passport|iban|(patient|account|record|case|nhs|card|security)_(number|no|nr))"
