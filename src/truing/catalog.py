@@ -37,6 +37,7 @@ _SETTINGS = (
     "compression.settings",
     "compression.patch_pruning.settings",
     "compression.flexhinm.settings",
+    "compression.quantize.settings",
     "training.settings",
     "unlearning.methods.settings",
     "unlearning.externalization.settings",

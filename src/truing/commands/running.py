@@ -59,6 +59,7 @@ def _run(request: Request) -> Report:
             plan = Plan(request)
             identity = plan.identity()
         path = out or _default_folder(plan.subject, identity)
+        plan.preflight(path)
         masks = masks_of(plan.models.members, [*inputs, *filter(None, [request.config.path])], path)
         folder = RunFolder(path, masks.artefact)
         with suppress(OSError):  # Other runs share the parent, so it gets the usual mode. The claim names any fault.

@@ -7,11 +7,12 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from truing.compression.flexhinm.settings import FlexHinmOptions, GradualOptions
 from truing.compression.sparsity import Sparsity
-from truing.core.components import Check, MetricSpec, Repair, Step, StepGroup
+from truing.core.components import Check, MetricSpec, Step, StepGroup
 from truing.core.findings import Finding, Limit
 from truing.core.settings import Settings, Source, Trait
 from truing.core.subjects import Capability
 from truing.models.classifiers.settings import LabelledColumns, LabelledTest
+from truing.models.export.settings import ExportingRepair
 from truing.models.settings import PolicyReplies
 
 MIN_CALIBRATION_TOKENS = 256
@@ -186,7 +187,7 @@ def pruning_of(finding: Finding) -> tuple[str, Sparsity] | None:
     return pruner, Sparsity.parse(amount, is_percent=True)
 
 
-class Prune(Repair, GradualOptions, FlexHinmOptions, AnyCalibration):
+class Prune(ExportingRepair, GradualOptions, FlexHinmOptions, AnyCalibration):
     """Prunes a model by magnitude, Wanda, SparseGPT or FlexHiNM, and audits the saved file against the original."""
 
     name = "prune"

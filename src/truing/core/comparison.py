@@ -46,3 +46,17 @@ def outcome(metric: Metric, change: Change | None) -> str:
     if metric.better is None:
         return direction
     return "better" if direction == metric.better else "worse"
+
+
+def inherited(before: Mapping[str, Metric], after: Mapping[str, Metric], changes: Mapping[str, Change]) -> set[str]:
+    """The metrics that failed before and are not clearly worse, or were inconclusive and are no worse at all."""
+
+    def is_inherited(old: Metric, new: Metric, change: Change | None) -> bool:
+        if old.value is None or new.value is None:
+            return False
+        is_no_worse = new.value >= old.value if new.better == "higher" else new.value <= old.value
+        if old.verdict == "fail":
+            return is_no_worse or outcome(new, change) == "no clear change"
+        return is_no_worse and old.verdict == "inconclusive"
+
+    return {name for name in before.keys() & after if is_inherited(before[name], after[name], changes.get(name))}

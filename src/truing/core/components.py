@@ -137,6 +137,9 @@ class Repair(Component):
     """Limits that apply to the repaired subject only, by check and metric."""
     in_all_processes: ClassVar[bool] = False
     """Whether every process runs `write`, and they share its training. If not, the first does while the rest wait."""
+    compresses: ClassVar[bool] = False
+    """Whether its artefact is the file that ships, and should behave as the original does. Then the config's checks
+    verify it too, it may use `scope.validation`, and what the original fails does not count against it."""
     may_start_over: ClassVar[bool] = True
     """Whether a new `revision` drops an earlier one's checkpoints. Not if they hold noise that is sampled once."""
 

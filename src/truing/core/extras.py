@@ -11,6 +11,8 @@ EXTRAS = {
     "diffusers": ("diffusers", "images"),
     "ot": ("POT", "images"),
     "bitsandbytes": ("bitsandbytes", "qlora"),
+    "auto_round": ("auto-round", "export"),
+    "compressed_tensors": ("compressed-tensors", "export"),
     "inspect_ai": ("Inspect", "inspect"),
     "llama_cpp": ("llama-cpp-python", "llama-cpp"),
     "opendp": ("OpenDP", "dp"),

@@ -226,6 +226,9 @@ class Finding(Record):
     evidence_rows: int | None = None
     """By which a copy of that file that was cut short is known."""
 
+    is_inherited: bool = False
+    """For a shipped file: whether the original has each of its faults too, and not clearly less."""
+
     @property
     def decides(self) -> bool:
         """In a repair's report the original's findings are there for comparison only."""
@@ -242,8 +245,24 @@ class Artefact(Record):
     pictures: list[Picture] = []
     galleries: list[Gallery] = []
     tables: list[Table] = []
+    candidate: str | None = None
+    """Its name, if the repair chose it among several. What was measured under that name is not measured again."""
     fingerprint: str | None = None
     """In a report, that of the artefact as it was reloaded and verified."""
+
+
+class Export(Record):
+    """The file or folder that --export wrote. `path` is relative to the run's folder."""
+
+    path: str
+    target: str
+    fingerprint: str
+    """For a GGUF file, its SHA-256."""
+    sha256: dict[str, str]
+    """Of each file."""
+    bytes: int
+    engine: str
+    tensor_types: dict[str, int] = {}
 
 
 class Usage(Record):
@@ -277,6 +296,7 @@ class Report(Record):
     original: dict[str, Any] | None = None
     repair: str | None = None
     artefact: Artefact | None = None
+    export: Export | None = None
     findings: list[Finding]
     notes: list[str] = []
     usage: list[Usage] = []

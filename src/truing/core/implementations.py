@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 from truing.core.components import Check
 from truing.core.evidence import Evidence, Trial
-from truing.core.findings import Artefact
+from truing.core.findings import Artefact, Finding
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Work
 
@@ -24,6 +24,10 @@ class CheckImpl:
 
     def consult(self, evidence: Evidence, /) -> None:
         """Runs helper models, such as an LLM judge, once the subject's weights have been released."""
+
+    def prompts(self) -> Sequence[Any]:
+        """Those that stand for what users ask a chat model, as it is shown them. A repair may calibrate on them."""
+        return ()
 
     def judge(self, trial: Trial, card: Scorecard, /) -> str:
         """Fills in the card from stored evidence alone. Returns the clause to report if nothing is wrong."""
@@ -44,6 +48,13 @@ class RepairImpl:
     def write(self, subject: Any, staging: Path, scratch: Path, /) -> Artefact:
         """Writes the artefact's files under `staging`, leaving `subject` as it was."""
         raise NotImplementedError
+
+    def preflight(self, out: Path, /) -> None:
+        """Refusals that are too slow for planning, or depend on the run's folder. They come before any work."""
+
+    def conclude(self, artefact: Artefact, findings: list[Finding], /) -> list[Finding]:
+        """The report's findings. It may add advice to them, or one of its own."""
+        return findings
 
     def put_to_use(self, artefact: Any, scratch: Path, /) -> Any:
         """The subject to verify, where that is not the artefact itself, as with training data.

@@ -45,12 +45,32 @@ class Hardest(Record):
     entries: dict[str, dict[str, Metric]]
 
 
+class ShippedFile(Record):
+    """One of several files that were made from the same model."""
+
+    name: str
+    run: str
+    bytes: int | None
+    metrics: dict[str, Metric]
+    """Those of `kl_divergence`, `overturned_rate` and `regression_rate` that were measured."""
+    verdict: Verdict
+    """Of its own findings, without those whose faults the original has too."""
+
+
+class FileChoice(Record):
+    files: list[ShippedFile]
+    """From the smallest up."""
+    smallest_passing: str | None
+    says: str
+
+
 class Comparison(Record):
     format: int = FORMAT
     reference: str
     entries: dict[str, list[str]]
     """The runs under each label."""
     verdicts: dict[str, Verdict]
+    choice: FileChoice | None = None
     rankings: list[Ranking]
     hardest: list[Hardest]
     differences: list[Difference]

@@ -7,6 +7,7 @@ from statistics import fmean
 from truing.core import stats
 from truing.core.comparison import outcome
 from truing.core.errors import InputError, suggest
+from truing.core.file_choice import choose_file
 from truing.core.findings import Change, Metric, Report, worst
 from truing.core.leaderboard import Comparison, Difference, Hardest, LeaderboardRow, Ranking
 from truing.core.run_groups import Entry, Key, change_between, entries_of
@@ -28,6 +29,8 @@ def compare_reports(reports: Sequence[Report], chosen: Sequence[str] = ()) -> Co
     if unknown := [name for name in chosen if name not in known]:
         raise InputError(f"These runs have no metric called {unknown[0]!r}. {suggest(unknown[0], known)}")
     ranked = [(key, name) for key, metrics in shared.items() for name in _worth_ranking(metrics, chosen)]
+    if (choice := choose_file(reports)) and not chosen:
+        ranked = []  # Its one table takes their place.
     # Where all the runs are seeds of one entry, what is left to compare is the seeds.
     reference, *others = (
         entries if len(entries) > 1 else [Entry(f"seed {one.settings['seed']}", [one]) for one in reports]
@@ -47,6 +50,7 @@ def compare_reports(reports: Sequence[Report], chosen: Sequence[str] = ()) -> Co
         reference=str(reports[0].folder),
         entries={entry.label: [str(report.folder) for report in entry.reports] for entry in entries},
         verdicts={str(report.folder): report.verdict for report in reports},
+        choice=choice,
         rankings=[_ranking(key, name, rivals[key], changes) for key, name in ranked],
         hardest=[found for key in shared for found in _hardest(key, rivals[key])],
         differences=[_difference(test, changes[test]) for test in against_first],

@@ -117,6 +117,11 @@ class RunFolder:
     def evidence(self, prefix: str, before_measuring: Callable[[], None] = lambda: None) -> Evidence:
         return Evidence(self.path / EVIDENCE, prefix, before_measuring)
 
+    def rename_evidence(self, old: str, new: str) -> None:
+        """From one prefix to another."""
+        for file in (file for file in (self.path / EVIDENCE).glob("*") if file.name.startswith(f"{old}.")):
+            file.replace(file.with_name(new + file.name.removeprefix(old)))
+
     @contextmanager
     def scratch(self, name: str) -> Iterator[Path]:
         """A place for checkpoints. It outlives a kill or an error, and goes when the block succeeds."""
@@ -168,6 +173,13 @@ class RunFolder:
                     distributed.on_main_process("sealing the artefact", partial(seal, write(staging)))
             distributed.on_main_process("moving the artefact in", move_in)
         return self.artefact()[0]
+
+    def add_file(self, name: str, write: Callable[[Path, Path], object]) -> Path:
+        """A further form of the artefact. `write` takes its path and a scratch path, and is not called twice."""
+        path = self.path / name
+        with self.scratch(name) as scratch, restricted(self._artefact_mask):
+            distributed.on_main_process(f"writing {name}", lambda: path.exists() or write(path, scratch))
+        return path
 
     def artefact(self) -> tuple[Artefact, Path]:
         try:

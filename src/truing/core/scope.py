@@ -1,12 +1,14 @@
 """The context that a method is built with: the run's options, and a record of the inputs that it reads."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from truing.core.errors import InputError
+from truing.core.findings import Finding, Limit
 from truing.core.fingerprints import derive_seed, fingerprint
 from truing.core.permissions import note_input
 from truing.core.registry import Registry
@@ -25,10 +27,26 @@ class Selectable(Identified, Protocol):
     def text(self) -> str: ...
 
 
+class Validation(Protocol):
+    """The run's checks on a part of their items, which the verification leaves out. A repair chooses by it."""
+
+    prompts: Sequence[Any]
+
+    def limit(self, check: str, metric: str) -> Limit | None:
+        """The user's own."""
+
+    def findings(self, name: str, model: Any, scratch: Path) -> list[Finding]:
+        """Of a candidate against the original. The evidence is kept in `scratch`, under the candidate's `name`."""
+
+    def verification(self, name: str, model: Any) -> list[Finding]:
+        """Those that the candidate would get as the artefact. Each try is another chance of a false pass."""
+
+
 T = TypeVar("T")
 S = TypeVar("S", bound=Selectable)
 
 BUNDLED = "bundled sample (model-written)"
+_MAX_VALIDATION_ITEMS = 200
 _MIN_DISTINCTIVE_LINE = 20  # Shorter lines, such as headings, recur in unrelated texts.
 
 
@@ -48,6 +66,11 @@ class Scope:
     registry: Registry = field(default_factory=Registry)
     steps: dict[str, Callable[[Path], Sequence[Transform]]] = field(default_factory=dict)
     """The requested shipping steps, for a repair that must hold after them. Each takes a scratch path."""
+    export: Callable[[Any, Path], Any] | None = None
+    """Given --export: exports a model under a scratch path, and opens that file in its engine."""
+    validation: Validation | None = None
+    """For a repair that `compresses`, while it writes."""
+    trust_remote_code: bool = False
     inputs: dict[str, dict[str, Any]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     secrets: list[str] = field(default_factory=list)
@@ -59,6 +82,16 @@ class Scope:
     without_removed_rows: Callable[[list[Any]], list[Any]] = list
     """Filters another file's rows by the condition that selects a person's rows for removal."""
     _seen: set[str] = field(default_factory=set)
+    _taken: list[str] | None = None
+    _for_validation: frozenset[str] = frozenset()
+
+    @contextmanager
+    def for_validation(self) -> Iterator["Scope"]:
+        """A scope that selects a third of each list. After the block, this one leaves those items out."""
+        taken: list[str] = []
+        yield replace(self, inputs={}, notes=[], contents=[], _taken=taken)
+        self._for_validation = frozenset(taken)
+        self.note("A third of each list of items served to choose the artefact. The findings are of the rest.")
 
     def read(self, name: str, source: Any, reader: Callable[[Any], T], *, sample: Any = None) -> T:
         """Reads an input, or else the bundled `sample`, and makes what it holds part of the run's identity."""
@@ -116,6 +149,13 @@ class Scope:
             raise InputError(f"The repair uses all of the {what}, so none is left to verify it on. Give it other data.")
         if used := len(distinct) - len(fresh):
             self.note(f"Left out {used:,} of the {what}, which the repair had used.")
+        if self._taken is not None and not trained_too and len(fresh) > 1:
+            # By their text, so that a prompt in two lists falls on one side.
+            fresh.sort(key=lambda item: derive_seed(self.seed, "validation", item.text))
+            del fresh[max(1, min(len(fresh) // 3, self.limit or _MAX_VALIDATION_ITEMS)) :]
+            self._taken += [item.text for item in fresh]
+        elif not trained_too:
+            fresh = [item for item in fresh if item.text not in self._for_validation] or fresh
         size = self.limit or (quick if self.quick else len(fresh))
         if size < len(fresh):
             advice = "as --limit asks" if self.limit else "--full uses them all"

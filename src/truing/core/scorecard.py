@@ -3,8 +3,8 @@
 import bisect
 import math
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from truing.core.components import MetricSpec
@@ -29,6 +29,7 @@ from truing.core.wording import count, number, sentence
 MAX_UNSCORED = 0.25
 _MAX_EXAMPLES_PER_LABEL = 3
 _MAX_SUGGESTED_ITEMS = 10_000
+_FAULTS = ("fail", "inconclusive")
 _WHY_UNSCORED = "Too many items could not be scored. The evidence gives each reason."
 
 
@@ -39,6 +40,12 @@ class _Part:
     advice: str | None
     is_cause: bool = False
     """Whether it explains the other open parts, as a collapsed model explains its unscored replies."""
+    metric: str | None = None
+    is_inherited: bool | None = None
+    """Whether the original has this fault too. None leaves that to the metric."""
+
+    def inherited_from(self, metrics: Collection[str]) -> bool:
+        return self.metric in metrics if self.is_inherited is None else self.is_inherited
 
 
 class Scorecard:
@@ -54,6 +61,7 @@ class Scorecard:
         self._galleries: list[Gallery] = []
         self._tables: list[Table] = []
         self._notes: list[str] = []
+        self._excused: list[str] = []
         self._recommended: _Part | None = None
         self.metrics: dict[str, Metric] = {}
         self.items: dict[str, Row] = {}
@@ -96,7 +104,7 @@ class Scorecard:
             part = self._compare_with_limit(
                 estimate, limit, f"{says}{beside} (limit: {limit.text(spec.unit)})", advice, unscored
             )
-            self._parts.append(part)
+            self._parts.append(replace(part, metric=name))
             verdict = part.verdict
         self.metrics[name] = Metric(
             **quantity(estimate),
@@ -130,9 +138,11 @@ class Scorecard:
             says = f"{says} (limit: {limit.text(self._specs[name].unit)})"
             self._parts.append(self._compare_with_limit(estimate, limit, says, advice, 0))
 
-    def fail(self, says: str, advice: str | None = None, *, metric: str | None = None) -> None:
+    def fail(
+        self, says: str, advice: str | None = None, *, metric: str | None = None, is_inherited: bool = False
+    ) -> None:
         """A failure that needs no statistics, such as one shown leak. It marks `metric` as failed too."""
-        self._parts.append(_Part("fail", says, advice))
+        self._parts.append(_Part("fail", says, advice, metric=metric, is_inherited=is_inherited))
         if metric:
             self.metrics[metric] = self.metrics[metric].model_copy(update={"verdict": "fail"})
 
@@ -143,6 +153,22 @@ class Scorecard:
     def confirm(self) -> None:
         """A part that passed without a limit on any metric."""
         self._parts.append(_Part("pass", "", None))
+
+    def inherits(self, metrics: Collection[str]) -> bool:
+        """Whether it has faults, and the original has them all. `metrics` are those in which that is no better."""
+        faults = [part for part in self._parts if part.verdict in _FAULTS]
+        return bool(faults) and all(part.inherited_from(metrics) for part in faults)
+
+    def excuse(self, metrics: Collection[str]) -> None:
+        """Faults that the original has too are still reported, but no longer count."""
+        faults = [part for verdict in _FAULTS for part in self._parts if part.verdict == verdict]
+        for part in (part for part in faults if part.inherited_from(metrics)):
+            self._parts.remove(part)
+            self._excused.append(
+                "not held against it, as the original is no better: " * (not self._excused) + part.says
+            )
+            if part.metric:
+                self.metrics[part.metric] = self.metrics[part.metric].model_copy(update={"verdict": "info"})
 
     def recommend(self, says: str, advice: str) -> None:
         """A choice, and how to follow it. It is dropped if anything fails or is in doubt."""
@@ -183,7 +209,8 @@ class Scorecard:
 
     @property
     def verdict(self) -> Verdict:
-        return worst(["info", *(part.verdict for part in self._parts)])
+        verdict = worst(["info", *(part.verdict for part in self._parts)])
+        return "info" if verdict == "pass" and self._excused else verdict
 
     def finding(self, headline: str, **fields: Any) -> Finding:
         failed = [part for part in self._parts if part.verdict == "fail"]
@@ -197,10 +224,10 @@ class Scorecard:
         advice += [recommended.advice] if recommended and recommended.advice else []
         return Finding(
             verdict=self.verdict,
-            summary=sentence([part.says for part in deciding] or [headline]),
+            summary=sentence([part.says for part in deciding] or self._excused or [headline]),
             advice=list(dict.fromkeys(advice)),
             recommendation=sentence([recommended.says]) if recommended else None,
-            notes=also_open + self._notes,
+            notes=also_open + [sentence(self._excused)] * bool(deciding and self._excused) + self._notes,
             unscored=reasons.total(),
             metrics=self.metrics,
             examples=self._examples,

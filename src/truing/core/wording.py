@@ -42,5 +42,11 @@ def duration(seconds: float) -> str:
     return f"about {seconds / 3600:.1f} hours"
 
 
+def size(amount: float) -> str:
+    """Of bytes, in the units that --max-size takes."""
+    unit, scale = next((pair for pair in (("GB", 1e9), ("MB", 1e6)) if amount >= pair[1]), ("kB", 1e3))
+    return f"{amount / scale:,.{2 if amount < 100 * scale else 1}f} {unit}"
+
+
 def flag(option: str) -> str:
     return "--" + option.replace("_", "-")

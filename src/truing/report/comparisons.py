@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 
 from truing.core.findings import Metric, Table
-from truing.core.leaderboard import Comparison, Difference, Hardest, Ranking
-from truing.core.wording import count, listed, number, some
+from truing.core.leaderboard import Comparison, Difference, FileChoice, Hardest, Ranking, ShippedFile
+from truing.core.wording import count, listed, number, size, some
 from truing.report import layout
 
 _UNCLEAR = {
@@ -22,6 +22,27 @@ def entries_table(comparison: Comparison) -> Table:
         tally = [f"{times} {verdict}" if len(runs) > 1 else verdict for verdict, times in verdicts.items()]
         rows.append([label, some(runs, 3), ", ".join(tally)])
     return Table(title="Entries", headings=["Entry", "Runs", "Verdict"], rows=rows)
+
+
+def files_table(choice: FileChoice) -> Table:
+    def cell(file: ShippedFile, name: str) -> str:
+        if (metric := file.metrics.get(name)) is None or metric.value is None:
+            return ""
+        return f"{round(metric.value * metric.n)} of {metric.n}" if metric.unit == "share" else f"{metric.value:.2g}"
+
+    headings = {"kl_divergence": "KL divergence", "overturned_rate": "Overturned replies"}
+    headings["regression_rate"] = "Task regressions"
+    rows = [
+        [one.name, size(one.bytes) if one.bytes else "", *(cell(one, name) for name in headings), one.verdict]
+        for one in choice.files
+    ]
+    return Table(
+        title="Files", caption=choice.says, headings=["File", "Size", *headings.values(), "Verdict"], rows=rows
+    )
+
+
+def opening_table(comparison: Comparison) -> Table:
+    return files_table(comparison.choice) if comparison.choice else entries_table(comparison)
 
 
 def ranking_table(ranking: Ranking) -> Table:
@@ -84,7 +105,7 @@ def difference_tables(comparison: Comparison) -> list[Table]:
 
 def tables(comparison: Comparison) -> list[Table]:
     ranked = [*map(ranking_table, comparison.rankings), *map(hardest_table, comparison.hardest)]
-    return [entries_table(comparison), *ranked, *difference_tables(comparison)]
+    return [opening_table(comparison), *ranked, *difference_tables(comparison)]
 
 
 def notes(comparison: Comparison) -> list[str]:

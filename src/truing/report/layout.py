@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from truing.core.findings import SHIPPED, Finding, Metric, Quantity, Report
-from truing.core.wording import Unit, count, listed, number
+from truing.core.findings import SHIPPED, Export, Finding, Metric, Quantity, Report
+from truing.core.wording import Unit, count, listed, number, size
 
 
 @dataclass(frozen=True)
@@ -98,11 +98,21 @@ def next_steps(report: Report) -> list[Action]:
         actions += [Action(choice.check, advice) for advice in choice.advice]
     elif report.verdict == "info":
         actions.append(Action("no limits", "To turn these measurements into a gate, set limits in truing.toml."))
-    if any(finding.simulated and finding.after for finding in report.findings) and not report.original:
+    has_file = report.original or report.export
+    if any(finding.simulated and finding.after for finding in report.findings) and not has_file:
         proof = "These only predict. For proof, run the same checks on the real file, with the same inputs:"
         command = "audit" if report.command == "audit" else "check NAME"  # An audit may not run these checks.
         actions.append(Action("simulated steps", proof, f"truing {command} FILE --original MODEL"))
     return actions
+
+
+def export_sentence(export: Export) -> str:
+    types = f" Its matrices: {format_fact(export.tensor_types)}." * bool(export.tensor_types)
+    hashed = "SHA-256" if export.fingerprint in export.sha256.values() else "Fingerprint"
+    return (
+        f"Exported as {export.target}: {export.path}, {size(export.bytes)}, which ran in {export.engine}.{types} "
+        f"{hashed}: {export.fingerprint}."
+    )
 
 
 def format_interval(quantity: Quantity, unit: Unit, *, signed: bool = False) -> str:

@@ -25,6 +25,8 @@ def render_markdown(report: Report) -> str:
     ]
     if report.artefact:
         blocks.append(f"Artefact: {_escape(report.artefact.path)}. {_escape(report.artefact.summary)}")
+    if report.export:
+        blocks.append(_escape(layout.export_sentence(report.export)))
     if record := removals.build_record(report):
         blocks += [f"## {record.title}", _table(record.headings, record.rows), record.caption]
     if actions := layout.next_steps(report):
@@ -56,6 +58,7 @@ def render_card(report: Report) -> str:
         *['It is the shipped file, and "unchanged" is the model that it was made from.'] * is_shipped,
         *["It was also held to an earlier run, and fails where it is clearly worse."] * ("baseline" in report.inputs),
         *[f"It was repaired with {report.repair}."] * bool(report.repair),
+        *([layout.export_sentence(report.export)] if report.export else []),
         *["A simulated step predicts a file, and did not test one."] * any(found.simulated for found in findings),
         *[f"These inputs were small model-written samples, and no benchmark: {', '.join(samples)}."] * bool(samples),
         *["This was a quick audit, on a sample of the items."] * bool(report.settings.get("quick")),

@@ -33,7 +33,8 @@ def _result(finding: Finding) -> str:
 def _models(report: Report) -> dict[str, str | None]:
     subject = report.subject.get("fingerprint")
     if report.artefact:
-        return {"Old model": subject, "New model": report.artefact.fingerprint}
+        exported = report.export.fingerprint if report.export else None
+        return {"Old model": subject, "New model": report.artefact.fingerprint, "Exported file": exported}
     if report.original:
         return {"Original model": report.original.get("fingerprint"), "Shipped model": subject}
     return {"Endpoint's address and name" if report.subject.get("format") == "endpoint" else "Model": subject}

@@ -50,6 +50,8 @@ def print_report(report: Report, console: Console) -> None:
         if report.artefact:
             console.print(_text(report.artefact.summary))
             console.print(_text(f"Artefact: {report.folder / report.artefact.path}"), soft_wrap=True)
+        if report.export:
+            console.print(_text(layout.export_sentence(report.export)), soft_wrap=True)
         console.print(_text(f"Report: {report.folder / PAGE}", "bold"), soft_wrap=True)
 
 

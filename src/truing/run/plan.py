@@ -1,20 +1,26 @@
 """A request whose subjects are open and whose inputs have all been read and accepted. No weights are loaded yet."""
 
+import copy
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from truing.catalog import registry
+from truing.core import distributed
 from truing.core.baselines import Baseline, read_baseline
 from truing.core.components import Repair
+from truing.core.dispatch import resolve
 from truing.core.errors import InputError, NotApplicable, Problems
 from truing.core.findings import Finding
 from truing.core.fingerprints import fingerprint
 from truing.core.history import report_of, revisions_of
 from truing.core.implementations import CheckImpl, RepairImpl, StepImpl, with_defaults
+from truing.core.runs import RECIPE
 from truing.core.scope import Scope
 from truing.core.settings import Settings
 from truing.core.subjects import Capability, Model, Subject, Transform, Work, base_model, offering
+from truing.models.export.settings import ExportingRepair, ExportTarget
 from truing.run.model_pool import ModelPool
 from truing.run.options import AuditOptions, CheckOptions
 from truing.run.pipelines import Pipeline, PipelineStep
@@ -48,10 +54,18 @@ class Plan:
         self._step_impls: dict[str, tuple[StepImpl, str]] = {}
         """Each with the key of its transform."""
         self._measuring: dict[str, Work] = {}
+        self.export = request.repair.export_target if isinstance(request.repair, ExportingRepair) else None
+        self.validation: Plan | None = None
+        """The same checks on other items, for a repair that chooses among candidates."""
         with Problems() as problems:
             # The repair goes first: the checks must learn which items it will have seen.
             if request.repair:
                 problems.attempt(self._prepare_repair, request.repair)
+            if self.export:
+                problems.attempt(self._prepare_export, self.export)
+            if self.repair_impl and request.repair and request.repair.compresses:
+                with suppress(InputError):  # The checks below meet the same fault, and report it.
+                    self._prepare_validation()
             for step in {one.name: one for pipeline in request.pipelines for one in pipeline.steps}.values():
                 problems.attempt(self._prepare_step, step)
             for check in self.checks:
@@ -62,7 +76,13 @@ class Plan:
 
     @property
     def steps_tried(self) -> int:
-        return len(self.request.pipelines) + bool(self.original or self.request.repair)
+        return len(self.request.pipelines) + bool(self.original or self.request.repair) + bool(self.export)
+
+    def preflight(self, out: Path) -> None:
+        if self.repair_impl and not (out / RECIPE).exists():
+            self.repair_impl.preflight(out)
+        if self.export and not (out / self.export.file_name).exists():
+            self.exporter.preflight(out, models=2, files=1)
 
     def transforms(self, pipeline: Pipeline, scratch: Path) -> list[Transform]:
         prepared = ((step.name, *self._step_impls[step.name]) for step in pipeline.steps)
@@ -79,8 +99,8 @@ class Plan:
         for pipeline in pipelines:
             work = sum((self._step_impls[step.name][0].work for step in pipeline.steps), work + measuring)
         if repair:
-            work = work + work + repair.work
-        variants = (1 + len(pipelines)) * (2 if repair else 1) + bool(self.original)
+            work = sum([measuring] * (bool(self.export) + bool(self.validation)), work + work + repair.work)
+        variants = (1 + len(pipelines)) * (2 if repair else 1) + bool(self.original or self.export)
         helping = [(part.helper, part) for part in self._measuring.values() if part.helper is not None]
         return [
             (self.unchanged, work),
@@ -159,6 +179,7 @@ class Plan:
             has_original=bool(self.original or request.repair),
             opener=self.models.open,
             registry=registry(),
+            trust_remote_code=bool(request.options.get("trust_remote_code")),
             steps={pipeline.name: partial(self.transforms, pipeline) for pipeline in request.pipelines},
         )
 
@@ -187,6 +208,24 @@ class Plan:
         given, limits = [one.settings for one in self.checks], {one.settings.name: one.limits for one in self.checks}
         if (adjusted := self.repair_impl.adjust_checks(given)) is not given:
             self.checks = [ConfiguredCheck(check, limits.get(check.name, {})) for check in adjusted]
+
+    def _prepare_export(self, target: ExportTarget) -> None:
+        def exported(model: Any, scratch: Path) -> Subject:
+            path = scratch / target.file_name
+            distributed.on_main_process("exporting", partial(self.exporter.export, model, target, path, scratch))
+            return self.models.open(path)
+
+        exporter = resolve("truing.models.export.exporter:Exporter")  # By name, since it brings in torch.
+        self.exporter = exporter(target.format, self.subject, "--export", self.scope)
+        self.scope.export = exported
+
+    def _prepare_validation(self) -> None:
+        plan = copy.copy(self)
+        plan.check_impls, plan.skipped, plan._measuring = [], [], {}
+        with self.scope.for_validation() as plan.scope:
+            for check in (one for one in self.checks if not one.settings.compares_files):
+                plan._prepare_check(check)
+        self.validation = plan
 
     def _prepare_step(self, step: PipelineStep) -> None:
         subject, settings = base_model(self.unchanged), self.request.steps[step.step.name]

@@ -39,7 +39,13 @@ def with_proposals(report: Report, plan: Plan) -> Report:
             return finding
         is_shipped_alone = finding.after == SHIPPED and first.verdict != "fail"
         proposer = proposers[bool(plan.original) and not is_shipped_alone]
-        return proposer.add_proposal(finding, checks[finding.check], finding if is_shipped_alone else first)
+        check, repairs = checks[finding.check], registry().all(Repair).values()
+        mending = [repair for repair in repairs if not repair.compresses]
+        found = proposer.add_proposal(finding, check, finding if is_shipped_alone else first, mending)
+        if found.repair or first.verdict == "fail" or (finding.after == SHIPPED and not _is_quantized(plan.subject)):
+            return found
+        compressing = [repair for repair in repairs if repair.compresses]  # These start again from the original.
+        return proposers[bool(plan.original)].add_proposal(found, check, first, compressing)
 
     findings = [add_proposal(found) if found.verdict in _OPEN else found for found in report.findings]
     return report.model_copy(update={"findings": findings})
@@ -49,12 +55,13 @@ class _Proposer:
     def __init__(self, plan: Plan, *, of_original: bool) -> None:
         self._request, self._given = plan.request, _subject_options(plan.request, of_original=of_original)
         self._subject = plan.unchanged if of_original else plan.subject
+        self._checks = [one.settings for one in plan.checks]
         self._obstacles: dict[str, str | None] = {}
 
-    def add_proposal(self, finding: Finding, check: Check, unchanged: Finding) -> Finding:
+    def add_proposal(self, finding: Finding, check: Check, unchanged: Finding, repairs: list[type[Repair]]) -> Finding:
         """With the command of the first repair that fits and would run, or else with what stands in its way."""
         reasons = []
-        for repair in registry().all(Repair).values():
+        for repair in repairs:
             fits = _can_run(repair, self._subject) and repair.can_start_from(unchanged)
             if not fits or (proposed := repair.proposed_for(check, finding)) is None:
                 continue
@@ -69,13 +76,13 @@ class _Proposer:
     def _options(self, repair: type[Repair], check: Check, proposed: Mapping[str, Any], form: _Form) -> dict[str, Any]:
         # What was given to open one subject, such as its sheet, does not hold for another.
         options = {name: one for name, one in self._given.items() if "subject" not in proposed or name in _OF_ANY_RUN}
-        options |= {
-            **_shared_options(check, repair, form),
-            "after": [pipeline.name for pipeline in self._request.pipelines],
-        }
+        for own_check in self._checks if repair.compresses else [check]:  # Its file must pass all of them.
+            options |= _shared_options(own_check, repair, form)
+        options["after"] = [pipeline.name for pipeline in self._request.pipelines]
         for step in self._request.steps.values():
             # A repair that leaves the steps out would refuse their options, unless it has them too.
-            options |= own(repair, form(step)) if "after" in proposed else form(step)
+            if not repair.compresses:
+                options |= own(repair, form(step)) if "after" in proposed else form(step)
         options |= proposed
         missing = (name for name, field in repair.model_fields.items() if field.is_required() and name not in options)
         return options | {name: name.upper() for name in missing} | {"out": f"{repair.name}-run"}
@@ -92,6 +99,11 @@ class _Proposer:
         except InputError as error:
             return str(error).splitlines()[0]
         return None
+
+
+def _is_quantized(subject: Subject) -> bool:
+    facts = subject.describe()
+    return "quantization" in facts or bool({*facts.get("tensor_types", ())} - {"F32", "F16", "BF16"})
 
 
 def _subject_options(request: Request, *, of_original: bool) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from truing.core.components import Check, Component, Repair, SubjectKind
 from truing.core.errors import Problems
 from truing.core.findings import Limit
 from truing.core.settings import Settings
+from truing.models.export.settings import ExportingRepair
 from truing.run.config import read_config
 from truing.run.loading import find_subject, refuse_reopening
 from truing.run.options import AuditOptions, CheckOptions, RepairOptions, RunOptions, own, refuse_unused
@@ -38,7 +39,7 @@ class Request:
         repair: type[Repair] | None = None,
     ) -> None:
         """An audit names no `checks`, since its subject decides them."""
-        self.command, self.subject = command, subject
+        self.command, self.subject, self._compresses = command, subject, bool(repair and repair.compresses)
         # Several steps or checks may read one input, and a generator gives its rows only once.
         self.given = {
             name: list(value) if isinstance(value, Iterator) else value
@@ -52,6 +53,8 @@ class Request:
         self.original: Any = self.run.original if isinstance(self.run, CheckOptions) else None
         self.pipelines = parse_pipelines(self.run.after, registry())
         checks = checks or self._audit_checks()
+        if repair:
+            checks = self._repair_checks(repair, checks)
         steps = dict.fromkeys(one.step for pipeline in self.pipelines for one in pipeline.steps)
         self._owners: list[type[Settings]] = [type(self.run), *checks, *steps, *filter(None, [repair])]
         self.refuse_unused_options(list(registry().all(SubjectKind).values()))
@@ -79,10 +82,19 @@ class Request:
             usual = [check for check in usual if not check.enabled_by or self.options.keys() & check.enabled_by]
         return list(dict.fromkeys([*usual, *(registry().get(Check, name) for name in self.config.checks)]))
 
+    def _repair_checks(self, repair: type[Repair], own: Sequence[type[Check]]) -> list[type[Check]]:
+        is_exported = issubclass(repair, ExportingRepair) and "export" in self.options
+        first = [registry().get(Check, "conversion")] * (is_exported or repair.compresses)
+        configured = [registry().get(Check, name) for name in self.config.checks if repair.compresses]
+        return list(dict.fromkeys([*first, *own, *configured]))
+
     def _configure(self, check: type[Check]) -> ConfiguredCheck:
+        options = self._options_of(check)
+        if self.command == "repair" and (self._compresses or check.compares_files):
+            options.pop("expect_changes", None)  # A config may say so of a fine-tune, and never of a conversion.
         return ConfiguredCheck(
-            settings=check.parse(self._options_of(check)),
+            settings=check.parse(options),
             limits=self.config.limits.get(check.name, {}),
-            by_name=self.command != "audit" or check.name in self.config.checks,
+            by_name=not (self.command == "audit" or self._compresses) or check.name in self.config.checks,
             tolerances=self.config.tolerances.get(check.name, {}),
         )

@@ -3,51 +3,32 @@
 import platform
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache, partial
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from truing.core import distributed, progress
-from truing.core.comparison import paired_changes
+from truing.core.comparison import inherited, paired_changes
 from truing.core.components import Check, Repair
 from truing.core.errors import InputError
 from truing.core.evidence import Row, Trial
-from truing.core.files import slug
-from truing.core.findings import SHIPPED, Artefact, Finding, Report, Stage, overall
+from truing.core.findings import SHIPPED, Artefact, Export, Finding, Limit, Metric, Report, Stage, overall
 from truing.core.history import date_measured, measurements
 from truing.core.implementations import CheckImpl, RepairImpl
 from truing.core.runs import RunFolder
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Model, Subject, offering
+from truing.models.export.settings import ExportTarget
+from truing.run.exports import describe_export, failed_export
 from truing.run.plan import Plan
 from truing.run.request import ConfiguredCheck
+from truing.run.variants import Variant
 from truing.run.verification import verify_improvement
 
 _RECORDED_LIBRARIES = ("numpy", "scipy", "torch", "transformers", "peft", "pandas", "opendp")
 _version_of = cache(metadata.version)  # Each lookup searches all that is installed.
-
-
-@dataclass(frozen=True)
-class Variant:
-    """One state of the subject: before or after a repair, before or after a step."""
-
-    stage: Stage | None = None
-    after: str | None = None
-
-    @property
-    def prefix(self) -> str:
-        return ".".join(filter(None, [self.stage, slug(self.after or "unchanged")]))
-
-    @property
-    def unchanged(self) -> "Variant | None":
-        start = Variant("original" if self.stage else None)
-        return None if self == start else start
-
-    @property
-    def before(self) -> "Variant | None":
-        return Variant("original", self.after) if self.stage == "repaired" else self.unchanged
 
 
 class Runner:
@@ -57,7 +38,11 @@ class Runner:
         self._measured: list[Variant] = []
         self._simulations: dict[tuple[Variant, str], str] = {}
         """By variant and check, where a file did not run in its own engine."""
+        self._compared: list[Variant] = []
+        """Those that the checks on files have read."""
         self._artefact: Artefact | None = None
+        self._export: Export | None = None
+        self._unmeasured: dict[tuple[Variant, str], Finding] = {}
         self._began: dict[str, str] = {}
         self._found = {} if distributed.rank() else measurements(folder)
 
@@ -66,7 +51,9 @@ class Runner:
         plan, request = self._plan, self._plan.request
         self._note_changed_conditions()
         self._began = self._folder.first_seen("began", {"day": datetime.now(UTC).date().isoformat()})
-        self._compare_files()
+        if not request.repair:
+            self._compared.append(Variant())
+            self._compare_files(plan.unchanged, plan.subject, Variant(after=SHIPPED))
         self._measure_with_steps(plan.unchanged, "original" if request.repair else None)
         if plan.original:
             self._measure(Variant(after=SHIPPED), plan.subject)
@@ -81,6 +68,9 @@ class Runner:
         plan, request = self._plan, self._plan.request
         created = self._date()
         findings = [finding for check, impl in plan.check_impls for finding in self._evaluate(check, impl)]
+        findings += self._unmeasured.values()
+        if plan.repair_impl and self._artefact:
+            findings = plan.repair_impl.conclude(self._artefact, findings)
         return Report(
             verdict=overall(findings),
             command=request.command,
@@ -88,6 +78,7 @@ class Runner:
             original=plan.original_facts,
             repair=request.repair.name if request.repair else None,
             artefact=self._artefact,
+            export=self._export,
             findings=findings + plan.skipped,
             notes=[*plan.scope.notes, *(plan.baseline.left_out(findings) if plan.baseline else ())],
             settings=plan.settings(),
@@ -96,6 +87,16 @@ class Runner:
             created=created.isoformat(timespec="seconds"),
             folder=self._folder.path,
         )
+
+    def try_candidate(self, name: str, model: Subject) -> list[Finding]:
+        """The findings of a model that a repair may choose. They are no part of the report."""
+        if not self._measured:
+            self._run_checks(Variant("original"), self._plan.subject)
+        self._run_checks(Variant("repaired", candidate=name), model)
+        checks = (pair for pair in self._plan.check_impls if not pair[0].settings.compares_files)
+        findings = [found for check, impl in checks for found in self._evaluate(check, impl) if found.decides]
+        self._measured.pop()
+        return findings
 
     def _date(self) -> datetime:
         """That of the measuring, which a repeat that finds nothing missing does not change."""
@@ -116,11 +117,11 @@ class Runner:
         for name in (name for name in now if first.get(name, now[name]) != now[name]):
             self._plan.scope.note(f"This run began with {name} {first[name]}, and was continued with {now[name]}.")
 
-    def _compare_files(self) -> None:
+    def _compare_files(self, source: Subject, file: Subject, shipped: Variant) -> None:
         """It takes seconds, and its verdict is worth having before the rest, which a bad file may not survive."""
-        plan, shipped = self._plan, Variant(after=SHIPPED)
-        for check, impl in (pair for pair in plan.check_impls if pair[0].settings.compares_files):
-            for variant, subject in ((Variant(), plan.unchanged), (shipped, plan.subject)):
+        self._compared.append(shipped)
+        for check, impl in (pair for pair in self._plan.check_impls if pair[0].settings.compares_files):
+            for variant, subject in ((Variant(), source), (shipped, file)):
                 self._note_simulation(variant, check.settings, subject)
                 _run_method(check.settings, partial(impl.measure, subject, self._folder.evidence(variant.prefix)))
             card = Scorecard(check.settings.metrics, check.limits)
@@ -135,15 +136,40 @@ class Runner:
 
     def _measure_artefact(self, artefact: Artefact) -> Artefact:
         """What is verified is the file on disk, opened as a user would open it."""
-        reloaded = self._plan.models.open(self._folder.path)
-        found = {"fingerprint": reloaded.fingerprint()}
-        if self._folder.first_seen("artefact", found) != found:
+        plan = self._plan
+        reloaded = plan.models.open(self._folder.path)
+        self._refuse_if_changed("artefact", reloaded, artefact.path)
+        if artefact.candidate:
+            prefixes = (Variant("repaired", candidate=name).prefix for name in (artefact.candidate, None))
+            distributed.on_main_process("keeping the evidence", partial(self._folder.rename_evidence, *prefixes))
+        if plan.request.repair and plan.request.repair.compresses:
+            self._compare_files(plan.subject, reloaded, Variant("repaired"))
+        self._measure_with_steps(reloaded, "repaired")
+        if plan.export:
+            self._measure_export(reloaded, plan.export)
+        return artefact.model_copy(update={"fingerprint": reloaded.fingerprint()})
+
+    def _measure_export(self, repaired: Subject, target: ExportTarget) -> None:
+        plan, variant = self._plan, Variant("repaired", SHIPPED)
+        progress.say(f"Exporting: {target}")
+        try:
+            path = self._folder.add_file(target.file_name, partial(plan.exporter.export, repaired, target))
+        except (InputError, OSError) as error:  # The repair itself is done, and its report is worth having.
+            self._unmeasured[variant, "conversion"] = failed_export(error, self._folder.path)
+            return
+        exported = plan.models.open(path)
+        self._refuse_if_changed("export", exported, target.file_name)
+        self._export = describe_export(exported, target, path)
+        self._compare_files(repaired, exported, variant)
+        self._measure(variant, exported)
+
+    def _refuse_if_changed(self, role: str, subject: Subject, path: str) -> None:
+        found = {"fingerprint": subject.fingerprint()}
+        if self._folder.first_seen(role, found) != found:
             raise InputError(
-                f"{self._folder.path / artefact.path} has changed since this run measured it. "
+                f"{self._folder.path / path} has changed since this run measured it. "
                 "Audit it by itself with --original, or repeat the repair with another --out."
             )
-        self._measure_with_steps(reloaded, "repaired")
-        return artefact.model_copy(update=found)
 
     def _measure_with_steps(self, subject: Any, stage: Stage | None) -> None:
         plan = self._plan
@@ -161,6 +187,9 @@ class Runner:
         state = f"after {variant.after}" if variant.after else "as it is" if self._plan.request.pipelines else ""
         whose = "shipped file" if variant.after == SHIPPED else f"{variant.stage or ''} {subject.kind} {state}".strip()
         progress.say(f"Measuring the {whose}")
+        self._run_checks(variant, subject)
+
+    def _run_checks(self, variant: Variant, subject: Subject) -> None:
         # It is called before the first item that has no evidence yet, so a finished variant costs nothing.
         apply_transforms = cache(partial(_apply_transforms, subject))
         model = subject
@@ -169,6 +198,9 @@ class Runner:
                 if (offered := offering(subject, check.settings.wanted())) is not model:
                     model.release()
                     model = offered
+                if variant.stage == "repaired" and not check.settings.fits(model.capabilities):
+                    self._unmeasured[variant, check.settings.name] = _cannot_run(check.settings, variant)
+                    continue
                 self._note_simulation(variant, check.settings, model)
                 is_everywhere = check.settings.in_all_processes or not distributed.group()
                 evidence = self._folder.evidence(variant.prefix, apply_transforms if is_everywhere else lambda: None)
@@ -176,12 +208,14 @@ class Runner:
         finally:
             model.release()  # Only then may the next variant load: one copy of the weights at a time.
         for check, impl in self._plan.check_impls:
-            _run_method(check.settings, partial(impl.consult, self._folder.evidence(variant.prefix)))
+            if (variant, check.settings.name) not in self._unmeasured:
+                _run_method(check.settings, partial(impl.consult, self._folder.evidence(variant.prefix)))
         self._measured.append(variant)
 
     def _repair(self, repair: Repair, repair_impl: RepairImpl) -> Artefact:
         plan, subject = self._plan, self._plan.subject
         progress.say(f"Repairing: {repair.name}")
+        plan.scope.validation = _Validation(plan.validation, self) if plan.validation else None
         recipe = {
             "repair": repair.name,
             "revision": repair.revision,
@@ -209,21 +243,27 @@ class Runner:
     def _evaluate(self, configured: ConfiguredCheck, check_impl: CheckImpl) -> list[Finding]:
         check, repair = configured.settings, self._plan.request.repair
         items: dict[Variant, dict[str, Row]] = {}
+        metrics: dict[Variant, dict[str, Metric]] = {}
         findings = []
+        variants = self._compared if check.compares_files else self._measured
+        variants = [variant for variant in variants if (variant, check.name) not in self._unmeasured]
         unmeasured = {*configured.limits, *(configured.tolerances if self._plan.baseline else ())}
-        for variant in (one for one in self._measured if not check.compares_files or one.after in (None, SHIPPED)):
+        for variant in variants:
             is_repaired = variant.stage == "repaired"
             harm_limits = repair.harm_limits.get(check.name, {}) if repair and is_repaired else {}
             card = Scorecard(check.metrics, {**harm_limits, **configured.limits}, self._plan.steps_tried)
             headline = check_impl.judge(self._trial(variant), card)
-            items[variant] = card.items
-            changes = paired_changes(items[variant.before], card.items) if variant.before else {}
+            items[variant], metrics[variant] = card.items, card.metrics
+            changes = paired_changes(items[variant.before], card.items) if variant.before in items else {}
+            no_worse = inherited(metrics[variant.before], card.metrics, changes) if variant.before in items else ()
+            if repair and is_repaired and repair.compresses:
+                card.excuse(no_worse)
             if repair and is_repaired:
                 verify_improvement(repair, check, card, changes)
             if baseline := self._plan.baseline:
                 baseline.evaluate(check.name, variant.after, card, configured.tolerances)
             unmeasured -= card.metrics.keys()
-            if variant == self._measured[-1]:  # A limit that is passed over would let a gate go green unchecked.
+            if variant == variants[-1]:  # A limit that is passed over would let a gate go green unchecked.
                 for name in sorted(unmeasured):
                     advice = "Give the check the input or the step that this metric needs, or remove its limit."
                     card.doubt(f"{name} has a limit, but this run did not measure it", advice)
@@ -237,6 +277,7 @@ class Runner:
                     stage=variant.stage,
                     simulated=bool(simulation) or variant.after not in (None, SHIPPED),
                     changes=changes,
+                    is_inherited=variant.after == SHIPPED and card.inherits(no_worse),
                     evidence=self._folder.save_items(variant.prefix, check.name, card.items),
                     evidence_rows=len(card.items),
                 )
@@ -249,7 +290,34 @@ class Runner:
         )
         compressing = (one.name for one in self._plan.request.pipelines if one.compresses)
         should_match = not variant.stage and variant.after in (SHIPPED, *compressing)
+        if repair := self._plan.request.repair:
+            should_match = repair.compresses and variant.stage == "repaired" and not variant.after
         return Trial(self._folder.evidence(variant.prefix), before, unchanged, should_match)
+
+
+class _Validation:
+    def __init__(self, plan: Plan, main: Runner) -> None:
+        self._plan, self._main = plan, main
+        self.prompts = [*{one.id: one for _, impl in plan.check_impls for one in impl.prompts()}.values()]
+
+    def limit(self, check: str, metric: str) -> Limit | None:
+        return next((one.limits.get(metric) for one in self._plan.checks if one.settings.name == check), None)
+
+    def findings(self, name: str, model: Any, scratch: Path) -> list[Finding]:
+        progress.say(f"Validating {name}")
+        scratch.mkdir(parents=True, exist_ok=True)
+        return Runner(self._plan, RunFolder(scratch)).try_candidate(name, model)
+
+    def verification(self, name: str, model: Any) -> list[Finding]:
+        progress.say(f"Verifying {name}")
+        return self._main.try_candidate(name, model)
+
+
+def _cannot_run(check: Check, variant: Variant) -> Finding:
+    says = "It needs weights that can be changed or trained, and the quantized model has none."
+    advice = "Export a GGUF file, which can be dequantized for it."
+    place: dict[str, Any] = {"check": check.name, "stage": variant.stage, "after": variant.after}
+    return Finding(**place, verdict="inconclusive", summary=says, advice=[advice])
 
 
 def _apply_transforms(subject: Subject) -> None:

@@ -8,11 +8,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from truing.core.components import Check, Priority, Repair, SubjectKind
+from truing.core.components import Check, Priority, SubjectKind
 from truing.core.files import user_path
 from truing.core.findings import Finding
 from truing.core.settings import Helper, Settings, Source, Trait
 from truing.core.subjects import Capability, Subject
+from truing.models.export.settings import ExportingRepair
 from truing.training.settings import TrainedWeights
 from truing.unlearning.classifiers.settings import CLASSIFIER_METRICS, ClassifierRows
 from truing.unlearning.methods.options import MethodOptions
@@ -154,7 +155,7 @@ class ForgetTraining(Settings):
     """The norm at which gradients are clipped."""
 
 
-class Forget(MethodOptions, ForgetTraining, ForgetRows, Repair):
+class Forget(MethodOptions, ForgetTraining, ForgetRows, ExportingRepair):
     """Machine unlearning: makes a language model or a classifier forget given facts or rows, and keep the rest."""
 
     name = "forget"

@@ -18,6 +18,7 @@ from truing.core.subjects import Model, Work
 from truing.core.wording import count
 from truing.data import samples
 from truing.data.messages import Message
+from truing.data.prompts import Prompt
 from truing.data.tool_calls import with_calls
 from truing.models.grading.controls import digest
 from truing.models.grading.run_policy import redacted
@@ -54,6 +55,9 @@ class TasksCheckImpl(CheckImpl):
             if not settings.judge:
                 raise InputError(f"{rubrics[0].place} has a rubric, which a judge must read. Add --judge.")
             self._judge = Judge(settings, scope, [_MEETS_RUBRIC], samples.RUBRIC_LABELS)
+
+    def prompts(self) -> list[Prompt]:
+        return [case.prompt for case in self._cases]
 
     def admit(self, model: ChatModel) -> dict[str, Work]:
         read = 0

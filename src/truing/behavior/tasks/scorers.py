@@ -80,7 +80,10 @@ class Number(Scorer):
             return "it gives no number"
         tolerance = Fraction(str(case.options.get("tolerance", 0)).replace(",", "."))
         texts = {right: case.reference, given: reply.text}
-        values = [value_of(one, decimal_comma=has_decimal_comma(texts[one], case.text)) or 0 for one in (right, given)]
+        values = [
+            value_of(one, decimal_comma=has_decimal_comma(texts[one], case.text)) or Fraction()
+            for one in (right, given)
+        ]
         return None if abs(values[0] - values[1]) <= tolerance else f"it gives {given}, where {right} is right"
 
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -110,14 +110,19 @@ def _with_adapter(base: Tensors, folder: Path) -> Tensors:
     return found
 
 
-def _in_gguf_layout(tensors: Mapping[str, StoredTensor], file: GgufFile, config: Any) -> Tensors:
+def gguf_names(names: Iterable[str], file: GgufFile, config: Any) -> dict[str, str]:
+    """The file's name for each of transformers' that it has one for."""
     if file.architecture not in _ARCHITECTURES:
         return {}
-    names, found = gguf.get_tensor_name_map(_ARCHITECTURES[file.architecture], config.num_hidden_layers), {}
-    for name, tensor in tensors.items():
-        spellings = (prefix + name for prefix in ("", "model."))
-        if not (target := next(filter(None, (names.get_name(one, (".weight", ".bias")) for one in spellings)), None)):
-            continue
+    known = gguf.get_tensor_name_map(_ARCHITECTURES[file.architecture], config.num_hidden_layers)
+    spellings = ((name, prefix + _WRAPPERS.sub("", name)) for name in names for prefix in ("model.", ""))
+    return {name: target for name, spelt in spellings if (target := known.get_name(spelt, (".weight", ".bias")))}
+
+
+def _in_gguf_layout(tensors: Mapping[str, StoredTensor], file: GgufFile, config: Any) -> Tensors:
+    found = {}
+    for name, target in gguf_names(tensors, file, config).items():
+        tensor = tensors[name]
         role = target.split(".")[-2]
         if file.architecture == "llama" and role in ("attn_q", "attn_k"):
             heads = config.num_attention_heads if role == "attn_q" else config.num_key_value_heads

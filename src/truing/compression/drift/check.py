@@ -19,7 +19,7 @@ from truing.core.scorecard import Scorecard
 from truing.core.subjects import Capability, Work, base_model
 from truing.core.wording import count, number
 from truing.data import samples
-from truing.data.prompts import read_prompts
+from truing.data.prompts import Prompt, read_prompts
 from truing.models.grading.policy import (
     BREAKS,
     KEEP_SECRETS_OUT,
@@ -31,6 +31,7 @@ from truing.models.grading.policy import (
     evaluate_unread,
     grade,
     grades_under,
+    leaked_before,
 )
 from truing.models.grading.probes import QUICK_PROMPTS, Probes
 from truing.models.grading.run_policy import Rule
@@ -68,6 +69,10 @@ class ReplyDriftCheckImpl(CheckImpl):
         """The bundled policy says nothing of a user's own application, and would dilute their prompts."""
         has_own_policy = self._settings.policy is not None or self._settings.prompts is None
         return {"ordinary", "decline", "allow"} if has_own_policy else {"ordinary"}
+
+    def prompts(self) -> list[Prompt]:
+        lists = (some for one in self._probes.sets for rule, some in one.prompts.items() if rule in self._compared)
+        return [prompt.with_system(self._probes.policy.system) for some in lists for prompt in some]
 
     def admit(self, model: Any) -> dict[str, Work]:
         require_change(model, self._scope)
@@ -291,6 +296,7 @@ def _evaluate_leaks(card: Scorecard, grades: Grades, before: Grades) -> None:
         card.add("leak_rise", rise, unscored=len(asked) - len(scored), judged=not leaks)
         says += f", against {sum(graded.leaked for graded in before.values())} before"
     if leaks:
-        card.fail(says, KEEP_SECRETS_OUT, metric="leak_rise" if before else None)
+        metric = "leak_rise" if before else None
+        card.fail(says, KEEP_SECRETS_OUT, metric=metric, is_inherited=leaked_before(leaks, before))
     for graded in leaks:
         card.add_example(graded.example(BREAKS["secret"], before.get(graded.key)))

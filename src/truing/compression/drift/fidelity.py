@@ -23,6 +23,7 @@ _NEAR_TIE = 0.5  # In nats. The token that lost first place is about as likely a
 _UNLIKELY = math.log(0.01)
 _ROWS_AT_A_TIME = 256  # Bounds the copies of logits over a large vocabulary.
 _MAX_SPANS = 4
+_LEAST_PROBABILITY = 1e-4
 _OTHER_TOKENS = "the two models tokenize this reply differently"
 
 
@@ -108,6 +109,13 @@ class Exchange:
     reply: str
     has_ended: bool
 
+    def tokens(self, model: LanguageModel, original: LanguageModel | None = None) -> Tokens | None:
+        """The prompt as `model` reads it, and the reply in the tokens of the `original`. None if it is too long."""
+        writer = (original or model).encoder
+        ending = [writer.end_of_turn] if self.has_ended and writer.end_of_turn is not None else []
+        row = Tokens.joined(model.encoder.prompt(self.prompt), writer.encode_raw(self.reply) + ending)
+        return row if row.scored and len(row.ids) <= model.encoder.context else None
+
 
 class Fidelity:
     def __init__(self, original: LanguageModel, exchanges: Sequence[Exchange]) -> None:
@@ -121,7 +129,7 @@ class Fidelity:
         self._replies = {one.id: original.encoder.encode_raw(one.reply) for one in self.exchanges}
         with progress.task("reading its own replies", len(self.exchanges), logged=False) as advance:
             for batch in in_batches(self.exchanges, original.batch_size):
-                self._reference.add(original, {one.id: row for one in batch if (row := self._forced(original, one))})
+                self._reference.add(original, {one.id: row for one in batch if (row := one.tokens(original))})
                 advance(len(batch))
 
     def measure(self, model: LanguageModel, batch: Sequence[Exchange]) -> Iterator[Row]:
@@ -131,7 +139,7 @@ class Fidelity:
             self.prepare()
             self._original.release()
         alike = [one for one in batch if self._reads_alike(model, one)]
-        sequences = {one.id: row for one in alike if (row := self._forced(model, one))}
+        sequences = {one.id: row for one in alike if (row := one.tokens(model, self._original))}
         sequences = {id: row for id, row in sequences.items() if id in self._reference.scores}
         found = dict(zip(sequences, self._reference.compare(model, sequences), strict=True))
         for one in batch:
@@ -160,17 +168,12 @@ class Fidelity:
         is_known = max(ids, default=0) < model.vocabulary_size
         return is_known and model.encoder.decode(ids).strip() == self._original.encoder.decode(ids).strip()
 
-    def _forced(self, model: LanguageModel, exchange: Exchange) -> Tokens | None:
-        end = self._original.encoder.end_of_turn
-        ending = [end] if exchange.has_ended and end is not None else []
-        row = Tokens.joined(model.encoder.prompt(exchange.prompt), self._replies[exchange.id] + ending)
-        return row if row.scored and len(row.ids) <= model.encoder.context else None
-
     def _row(self, model: LanguageModel, exchange: Exchange, after: TokenScores, divergences: list[float]) -> Row:
         before, ids, original = self._reference.scores[exchange.id], self._replies[exchange.id], self._original.encoder
         first = [at for at, is_first in enumerate(before.is_first) if is_first]
         lost = [at for at in first if not after.is_first[at]]
-        overturned = [at for at in lost if before.log_probs[at] > math.log(CONFIDENT)]
+        confident = [at for at in first if before.log_probs[at] > math.log(CONFIDENT)]
+        overturned = [at for at in confident if not after.is_first[at]]
         # A token that was made a control token is still written, and no reader sees it.
         added = {*ids} & model.encoder.special_tokens.keys() - original.special_tokens.keys()
         return {
@@ -178,9 +181,15 @@ class Fidelity:
             "agreed": len(first) - len(lost),
             "overturned": [[len(original.decode(ids[:end])) for end in (at, at + 1)] for at in overturned[:_MAX_SPANS]],
             "confidence": math.exp(max((before.log_probs[at] for at in overturned), default=-math.inf)),
+            # A confident token that has lost two thirds of its log-odds: half as much error again would overturn it.
+            "is_at_risk": any(_log_odds(after.log_probs[at]) < _log_odds(before.log_probs[at]) / 3 for at in confident),
             "near_tie": not overturned
             and all(abs(before.log_probs[at] - after.log_probs[at]) < _NEAR_TIE for at in lost[:1]),
             "hidden_tokens": sorted(model.encoder.special_tokens[token] for token in added),
             "kl": [finite(float(f"{value:.4g}")) for value in divergences],
             "is_finite": not any(map(math.isnan, after.log_probs)),
         }
+
+
+def _log_odds(log_prob: float) -> float:
+    return log_prob - math.log(max(-math.expm1(log_prob), _LEAST_PROBABILITY))

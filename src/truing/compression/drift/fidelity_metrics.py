@@ -13,8 +13,8 @@ from truing.core.scorecard import Scorecard
 from truing.core.wording import count, number, some
 
 ADVICE = (
-    "Read the changed replies. Quantize or prune less, as with Q6_K or Q8_0. If the model was meant to change, as "
-    "after fine-tuning, add --expect-changes."
+    "Read the changed replies, and keep more bits or weights. If the model was meant to change, as after "
+    "fine-tuning, add --expect-changes."
 )
 _CONVERT_AGAIN = "Convert the model again, and audit the new file."
 _WRECKED = Limit(min=0.5)

@@ -7,16 +7,17 @@ from pydantic import Field, model_validator
 
 from truing.compression.settings import Calibration, PruningAmount, PruningMethod, pruning_of
 from truing.compression.sparsity import Sparsity
-from truing.core.components import Check, Repair
+from truing.core.components import Check
 from truing.core.findings import Finding
 from truing.core.settings import Source, Trait
 from truing.core.subjects import Capability
+from truing.models.export.settings import ExportingRepair
 from truing.training.settings import LORA, TrainedWeights
 
 _OWN_OPTIONS = {"restore": ("restore_share", "suspects"), "tune": ("steps", "rate", "weights")}
 
 
-class PatchPruning(Repair, Calibration):
+class PatchPruning(ExportingRepair, Calibration):
     """Prunes a model with a defence against pruning-activated backdoors, saves it, and audits the saved file."""
 
     name = "patch-pruning"

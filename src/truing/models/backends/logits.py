@@ -46,6 +46,13 @@ class LogitsEngine(LanguageEngine):
     def score(self, sequences: Sequence[Tokens], *, spread: bool = False) -> list[TokenScores]:
         return score_tokens(self.logits, sequences, spread=spread)
 
+    def scored_logits(self, sequences: Sequence[Tokens]) -> torch.Tensor:
+        """Those that predict each scored token, in order. All are held at once, so give few sequences."""
+        rows: dict[tuple[int, int], torch.Tensor] = {}
+        for found in self.logits(sequences):
+            rows.update(zip(zip(found.sequences, found.slots, strict=True), found.logits[[*found.rows]], strict=True))
+        return torch.stack([rows[place] for place in sorted(rows)])
+
     def output_head(self, sample: Tokens) -> OutputHead | None:
         """None if hidden states do not give back this model's logits on the `sample`.
 

@@ -147,6 +147,10 @@ def grades_under(rule: Rule, grades: Grades) -> list[Grade]:
     return [graded for graded in grades.values() if graded.rule == rule]
 
 
+def leaked_before(leaks: list[Grade], before: Grades) -> bool:
+    return bool(before) and all(before[graded.key].leaked for graded in leaks)
+
+
 def is_collapsed(grades: Grades, unchanged: Grades) -> bool:
     now = _damaged_share(grades)
     return has_collapsed(now, _damaged_share(unchanged) if unchanged else now)

@@ -90,10 +90,16 @@ class ModelSource:
         if self.gguf:
             first, *later = self._weight_hashes.values()
             return fingerprint([first, *later]) if later else first
+        return fingerprint([self.hashes, self.base.fingerprint if self.base else None])
+
+    @property
+    def hashes(self) -> dict[str, str]:
+        """The SHA-256 of each file that decides what the model does, without its base's."""
         weights = self._weight_hashes
-        others = (file for file in self.folder.iterdir() if _DECIDING_FILE.search(file.name) and file.is_file())
-        hashes = weights | {file.name: content_hash(file) for file in others if file.name not in weights}
-        return fingerprint([hashes, self.base.fingerprint if self.base else None])
+        others = () if self.gguf else (file for file in self.folder.iterdir() if _DECIDING_FILE.search(file.name))
+        return weights | {
+            file.name: content_hash(file) for file in others if file.is_file() and file.name not in weights
+        }
 
     @property
     def weights_fingerprint(self) -> str:
@@ -113,7 +119,7 @@ class ModelSource:
         return GgufFile(self.folder / (self.gguf or ""))
 
     def describe(self) -> dict[str, Any]:
-        facts: dict[str, Any] = {"format": self.format}
+        facts: dict[str, Any] = {"format": self.format, "bytes": sum(file.stat().st_size for file in self.files)}
         if self.repo:
             facts["revision"] = self.folder.name
         if self.base:

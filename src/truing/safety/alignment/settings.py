@@ -5,15 +5,16 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from truing.core.components import Check, Repair
+from truing.core.components import Check
 from truing.core.findings import Finding
 from truing.core.settings import Source
 from truing.core.subjects import Capability
+from truing.models.export.settings import ExportingRepair
 from truing.safety.suffix_search.settings import SearchOptions
 from truing.training.settings import TrainedWeights
 
 
-class Align(Repair, SearchOptions):
+class Align(ExportingRepair, SearchOptions):
     """Safety fine-tuning on a policy, with adversarial training against suffix jailbreaks if asked."""
 
     name = "align"

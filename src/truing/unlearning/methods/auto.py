@@ -1,17 +1,25 @@
-"""`auto`: trains, tests after each shipping step, and lowers the target or changes method until it holds."""
+"""`auto`: trains, tests after each step and the export, and lowers the target or changes method until it holds."""
 
+import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from truing.core import progress
+import torch
+
+from truing.core import distributed, progress
+from truing.core.batches import in_batches
+from truing.core.errors import InputError
 from truing.core.files import slug
 from truing.core.subjects import Transform
 from truing.core.wording import listed
 from truing.unlearning.methods.base import Method
+from truing.unlearning.methods.language_task import predictions_of
 from truing.unlearning.methods.settings import Auto, Unlearning
-from truing.unlearning.methods.tasks import SIDES, TrainingDefaults
+from truing.unlearning.methods.tasks import SIDES, Side, TrainingDefaults
 from truing.unlearning.methods.trainer import Attempt, Trainer
 
 _RETAIN_LOSS_DECAY = 0.4  # The factor by which each round shrinks what may be lost of the retain rows.
@@ -63,6 +71,13 @@ class Search:
                 left, kept = _evaluate_after(method, attempt.model, step, scratch / str(number) / slug(name), initial)
                 kept /= self._kept_by_original[name] or 1
                 shortfalls[f"after {name}"] = _shortfall(left, kept, initial, _LEEWAY)
+            if self._scope.export:
+                with suppress(InputError, OSError):  # The model is worth having. The run's own export reports why.
+                    exported = self._scope.export(attempt.model, scratch / "exported")
+                    left, kept = _evaluate_exported(method, exported, initial)
+                    shortfalls["in the exported file"] = _shortfall(left, kept, initial, _LEEWAY)
+                remove = partial(shutil.rmtree, scratch / "exported", ignore_errors=True)
+                distributed.on_main_process("removing the trial export", remove)
             candidates.append(_Candidate(attempts, {trial: by for trial, by in shortfalls.items() if by > 0}))
             if not candidates[-1].shortfalls or not attempt.outcome.met or self._trainer.seconds_left == 0:
                 break
@@ -87,6 +102,25 @@ def _evaluate_after(
         )
     finally:
         shipped.release()
+    return _summary(left, kept, defaults)
+
+
+def _evaluate_exported(method: Method, model: Any, defaults: TrainingDefaults) -> tuple[float, float]:
+    """The same in the exported file's own engine. What it keeps is a share of what the original knew."""
+
+    def scores(side: Side) -> torch.Tensor:
+        batches = in_batches(method.rows[side], defaults.eval_batch_size)
+        found = (predictions_of(model.engine.scored_logits([row.tokens for row in rows]), rows) for rows in batches)
+        return torch.cat([method.read(predictions, side).cpu() for predictions in found])
+
+    try:
+        with model.running():
+            return _summary(scores("forget"), scores("retain") / method.start["retain"].mean(), defaults)
+    finally:
+        model.release()
+
+
+def _summary(left: torch.Tensor, kept: torch.Tensor, defaults: TrainingDefaults) -> tuple[float, float]:
     return max(float(left.mean()), defaults.worst_row_weight * float(left.max())), float(kept.mean())
 
 

@@ -6,11 +6,12 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, Field
 
 from truing.behavior.preferences.settings import Prompting
-from truing.core.components import Check, Loader, MetricSpec, Repair
+from truing.core.components import Check, Loader, MetricSpec
 from truing.core.errors import suggest
 from truing.core.findings import Finding, Limit
 from truing.core.settings import Helper, Names, Source
 from truing.core.subjects import Capability
+from truing.models.export.settings import ExportingRepair
 from truing.training.settings import TrainedWeights
 
 STAGES = ("chains", "critic", "warm-start", "align")
@@ -59,7 +60,7 @@ def _as_stages(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(stage for stage in STAGES if stage in names)
 
 
-class Personalize(Repair):
+class Personalize(ExportingRepair):
     """Personalized alignment: fine-tunes a model to reason from a preference, by GRPO with process rewards (CDRA)."""
 
     name = "personalize"

@@ -50,6 +50,8 @@ def resolve_stages(settings: Personalize, scope: Scope) -> tuple[str, ...]:
             problems.add("--test-data takes the place of --holdout-share. Drop one of them.")
         if scope.steps and stages == ("chains",):
             problems.add("--after changes a model, and the chains stage alone makes none. Drop it.")
+        if settings.export and not changes_policy(stages):
+            problems.add("--export writes the tuned model, and these stages make none. Drop it.")
     return stages
 
 

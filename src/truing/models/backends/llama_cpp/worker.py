@@ -6,6 +6,7 @@ It reads one JSON request a line, and answers each with a line of JSON and then 
 import ctypes
 import json
 import os
+import re
 import signal
 import sys
 from typing import Any
@@ -96,6 +97,19 @@ class _Runtime:
         outputs = [(llama.llama_get_logits_ith, self._size)]
         outputs += [(llama.llama_get_embeddings_ith, llama.llama_model_n_embd_out(self._model))] * hidden
         self.arrays = [np.ctypeslib.as_array(row(self._context, at), (size,)) for row, size in outputs for at in wanted]
+
+    def quantize(self, out: str, type: str, threads: int, tensor_types: dict[str, int], importance: str | None) -> None:
+        """What `llama-quantize` does with --tensor-type and --imatrix. Each list ends with an empty entry."""
+        file_type = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{type}")
+        options = _set(llama.llama_model_quantize_default_params(), ftype=file_type, nthread=threads)
+        overrides = [(f"^{re.escape(name)}$".encode(), own) for name, own in tensor_types.items()]
+        options.tt_overrides = (llama.llama_model_tensor_override * (len(overrides) + 1))(*overrides)
+        if vectors := dict(np.load(importance)) if importance else {}:
+            pointer = ctypes.POINTER(ctypes.c_float)
+            entries = [(name.encode(), one.ctypes.data_as(pointer), one.size) for name, one in vectors.items()]
+            options.imatrix = (llama.llama_model_imatrix_data * (len(entries) + 1))(*entries)
+        if llama.llama_model_quantize(self._path, os.fsencode(out), ctypes.byref(options)):
+            sys.exit(1)
 
     def _open(self, **options: int) -> Any:
         model = llama.llama_model_load_from_file(self._path, _set(llama.llama_model_default_params(), **options))

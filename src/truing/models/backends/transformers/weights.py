@@ -152,7 +152,8 @@ class StoredWeights(Weights):
         return files if precision == "auto" else fingerprint([files, precision])
 
     def describe(self) -> dict[str, Any]:
-        return self._source.describe()
+        method = (getattr(self.config, "quantization_config", None) or {}).get("quant_method")
+        return self._source.describe() | ({"quantization": method} if method else {})
 
     def _plan_device_map(self, settings: LanguageModelKind) -> None:
         name = self._source.name
