@@ -1,14 +1,10 @@
 """Our prompts, token ids and greedy replies, against those of a real `llama-server` on loopback."""
 
-import json
-import socket
 import subprocess
-import time
-import urllib.request
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
+from llama_server import llama_server
 from shop import REPLIES
 
 import truing
@@ -18,37 +14,11 @@ from truing.data.prompts import Prompt
 from truing.testing.gguf_files import write_gguf
 from truing.testing.tool_model import task_rows
 
-DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 CHATS = [
     [("user", "Can I return my lamp?")],
     [("system", "Be brief."), ("user", " Größe 30?\n")],
     [("user", "Hi"), ("assistant", "Hello."), ("user", "What does <|end|> mean? 我的订单")],
 ]
-
-
-@contextmanager
-def llama_server(program, file):
-    """Yields a function that posts to a route."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-
-    def post(route, **body):
-        with DIRECT.open(f"http://127.0.0.1:{port}{route}", json.dumps(body).encode() if body else None) as answer:
-            return json.load(answer)
-
-    post.url = f"http://127.0.0.1:{port}"
-    command = [program("llama-server"), "-m", file, "--host", "127.0.0.1", "--port", str(port), "-t", "1", "--jinja"]
-    with Path("server.log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
-        try:
-            for _ in range(600):
-                assert process.poll() is None, Path("server.log").read_text()
-                with suppress(OSError):
-                    post("/health")
-                    break
-                time.sleep(0.1)
-            yield post
-        finally:
-            process.kill()
 
 
 @pytest.mark.parametrize(("opening", "adds_bos"), [("", False), ("", True), ("{{ bos_token }}", True)])

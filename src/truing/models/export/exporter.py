@@ -18,8 +18,9 @@ from truing.core import progress
 from truing.core.errors import InputError, Problems
 from truing.core.escaping import on_one_line
 from truing.core.extras import require
-from truing.core.files import PARTIAL, sync
+from truing.core.files import PARTIAL, sync, writing_in
 from truing.core.permissions import equalize
+from truing.core.runs import MANIFEST
 from truing.core.scope import Scope
 from truing.core.subjects import Capability, base_model
 from truing.core.wording import size
@@ -58,11 +59,11 @@ class Exporter:
     def preflight(self, out: Path, *, models: int, files: int) -> None:
         """Refuses what would fail only after the training. The run holds so many saved models and quantized files."""
         self._require_space(out, models, files)
-        if self._format != GGUF:
+        if self._format != GGUF or (out / MANIFEST).exists():
             return
         config = copy.deepcopy(self._weights.config)
         config.architectures = config.architectures or [type(self._original.skeleton).__name__]
-        with tempfile.TemporaryDirectory() as name, quietly():
+        with tempfile.TemporaryDirectory() as name, writing_in(Path(name)), quietly():
             work = Path(name)
             for part in (config, self._weights.tokenizer):
                 part.save_pretrained(work / "saved")
@@ -180,7 +181,12 @@ def _writing(path: Path, scratch: Path) -> Iterator[Path]:
     for stale in scratch.glob(f"*{PARTIAL}"):
         shutil.rmtree(stale, ignore_errors=True)
     with tempfile.TemporaryDirectory(PARTIAL, dir=scratch) as name:
-        yield (work := Path(name).absolute())
+        work = Path(name).absolute()
+        try:
+            yield work
+        except InputError:
+            (work / "probe").write_bytes(bytes(1 << 20))  # A full disk has the clearer error, which llama.cpp hides.
+            raise
         if (out := work / "out").is_dir():
             equalize(out)
         for file in filter(Path.is_file, (out, *out.rglob("*"))):

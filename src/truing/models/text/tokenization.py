@@ -45,7 +45,7 @@ class Tokens:
 class Encoder:
     def __init__(self, tokenizer: Any, context: int, name: str) -> None:
         self._tokenizer = tokenizer
-        self._name = name
+        self.name = name
         self.has_template = bool(tokenizer.chat_template)
         self.context = context
         self.prefix: tuple[int, ...] = ()
@@ -168,7 +168,7 @@ class Encoder:
         for token in (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id):
             if token is not None:
                 return [token]
-        raise InputError(f"{self._name} has no start token, so it cannot score after an empty prompt. Give a prompt.")
+        raise InputError(f"{self.name} has no start token, so it cannot score after an empty prompt. Give a prompt.")
 
     def _before_reply(self, turns: Conversation, place: str, thinking: bool | None) -> list[int]:
         if thinking is False:
@@ -327,7 +327,7 @@ class Encoder:
                 folded = replace(turns[1], content=f"{turns[0].content}\n\n{turns[1].content}")
                 return self._conversation((folded, *turns[2:]), place, open_reply=open_reply, thinking=thinking)
             raise InputError(
-                f"{place or 'A prompt'}: the chat template of {self._name} refuses these turns "
+                f"{place or 'A prompt'}: the chat template of {self.name} refuses these turns "
                 f"({first_line(error)}). Change the turns, or mend the template."
             ) from None
 
@@ -362,21 +362,21 @@ class Encoder:
         if not (support.shows_calls or (support.shows_tools and not has_calls)):
             raise InputError(
                 f"{place or 'A prompt'} has {'a tool call' if has_calls else 'tools'}, which the chat template of "
-                f"{self._name} cannot render. Give the model a template with tools, or remove such rows."
+                f"{self.name} cannot render. Give the model a template with tools, or remove such rows."
             )
         if not support.shows_parallel_calls and any(len(turn.calls) > 1 for turn in turns):
             raise InputError(
-                f"{place or 'A prompt'} has several tool calls in one turn, and the chat template of {self._name} "
+                f"{place or 'A prompt'} has several tool calls in one turn, and the chat template of {self.name} "
                 "renders only one. Give each a turn of its own, with its result."
             )
         if has_tools and not support.shows_tools:
-            progress.say_once(f"The chat template of {self._name} renders tool calls, but not the tools' definitions.")
+            progress.say_once(f"The chat template of {self.name} renders tool calls, but not the tools' definitions.")
 
     def require_parsable_calls(self, place: str) -> None:
         """If its calls were all taken for text, none could be right, and so none could be lost."""
         if not self._has_parsable_calls:
             raise InputError(
-                f"{place} expects a tool call, and {self._name} writes calls in a form that is not known here. "
+                f"{place} expects a tool call, and {self.name} writes calls in a form that is not known here. "
                 "Give its tokenizer a response_template, or serve the model and give its address."
             )
 
@@ -401,7 +401,7 @@ class Encoder:
     def _refuse_images(self, turns: Conversation, place: str) -> None:
         if any(turn.images for turn in turns):
             fix = "Give a vision-language model of the Idefics3 or LLaVA class, or remove the image."
-            raise InputError(f"{place or 'A prompt'} has an image, and {self._name} reads text only here. {fix}")
+            raise InputError(f"{place or 'A prompt'} has an image, and {self.name} reads text only here. {fix}")
 
     def _fitting(self, tokens: Tokens, place: str) -> Tokens:
         tokens = tokens.after(self.prefix)
@@ -411,7 +411,7 @@ class Encoder:
 
     def _too_long(self, place: str, length: int, detail: str = "") -> InputError:
         return InputError(
-            f"{place} is too long: {length:,} tokens, where {self._name} takes {self.context:,}{detail}. "
+            f"{place} is too long: {length:,} tokens, where {self.name} takes {self.context:,}{detail}. "
             "Shorten it, remove it, or give a file of shorter items."
         )
 

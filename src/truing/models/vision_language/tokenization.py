@@ -37,7 +37,7 @@ class ImageEncoder(Encoder):
         ids = self._tokenizer.apply_chat_template(messages, **self._tools(turns), **options)
         images = [image for turn in turns for image in turn.images]
         if ids.count(self._reader.image_token) != len(images):
-            raise InputError(f"The chat template of {self._name} does not place each image once. Mend the template.")
+            raise InputError(f"The chat template of {self.name} does not place each image once. Mend the template.")
         whole = [] if ids[: len(self.bos_ids)] == self.bos_ids else list(self.bos_ids)
         for token in ids:
             whole += self._image_tokens(images.pop(0)) if token == self._reader.image_token else [token]
