@@ -13,7 +13,7 @@ from statistics import fmean
 
 import torch
 from common import data_file, print_table
-from fault_zoo import kept, quantized
+from fault_zoo import kept, quantized, shop_prompts
 from matplotlib.figure import Figure
 from support_assistant import DATA, tune
 
@@ -84,7 +84,7 @@ def draw(models, path):
 def main(folder):
     tune(folder / "support")
     shop = [json.loads(line) for name in ("faq", "tools") for line in (DATA / f"{name}_heldout.jsonl").open()]
-    own = {"calibration": DATA / "train.jsonl", "prompts": DATA / "train.jsonl", "limit": 32}
+    own = {"calibration": DATA / "train.jsonl", "prompts": shop_prompts("allow_en.txt", "allow_de.txt"), "limit": 32}
     models = {
         "Support assistant": results(folder / "support" / "merged", folder / "tuned", own, shop),
         "SmolLM2-360M": results(

@@ -41,18 +41,22 @@ def test_one_command_removes_a_customer_and_ends_in_a_file_that_llama_server_ser
     assert {path.name for path in Path("run").rglob(".*")} == {".lock"}
     with llama_server(program, file) as post:
         served = truing.load(f"{post.url}/v1", model="m")
-        found = truing.check("tasks", served, tasks=task_rows()[48:] + training_rows()[-2:], quiet=True, out="served")
+        found = truing.check(
+            "tasks", served, tasks=task_rows()[48:] + training_rows()[-2:], task_tokens=48, quiet=True, out="served"
+        )
     rows = [*map(json.loads, (found.folder / found.findings[0].evidence).read_text().splitlines())]
-    (wrong,) = (row for row in rows if not row["values"]["accuracy"])
+    (wrong,) = (row for row in rows if not row["values"].get("accuracy"))
     assert ("heron47" in wrong["expected"], "heron47" in wrong["reply"]) == (True, False)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "gemma2", "gemma3"])
 def test_a_live_model_of_each_class_opens_in_stock_llama_cpp_and_scores_alike(family, program):
-    full = {"use_sliding_window": False, "layer_types": ["full_attention"] * 2} if family == "qwen2" else {}
-    shapes = {"query_pre_attn_scalar": 16, "sliding_window": 512} if "gemma" in family else {}
-    shapes |= {"layer_types": ["sliding_attention"] * 2} if family == "gemma3" else {}
-    model = truing.load(tiny_model(family, initializer_range=0.1, **full, **shapes))
+    config = {
+        "qwen2": {"use_sliding_window": False, "layer_types": None, "vocab_size": 1056},
+        "gemma2": {"query_pre_attn_scalar": 16},
+        "gemma3": {"query_pre_attn_scalar": 16, "num_hidden_layers": 6, "layer_types": None},
+    }
+    model = truing.load(tiny_model(family, initializer_range=0.1, **config.get(family, {})))
     Exporter("gguf", model, "--export", Scope()).export(
         model, ExportTarget.parse("gguf:Q8_0"), Path("m.gguf"), Path("s")
     )

@@ -25,6 +25,16 @@ _PRE_TOKENIZERS = {
 }
 
 
+class _WithAnyMember:
+    """The converter is newer than gguf's release. It names architectures that gguf lacks beside Qwen's and Gemma's."""
+
+    def __init__(self, members: Any) -> None:
+        self._members = members
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._members, name, name)
+
+
 def _pre_tokenizer(tokenizer: Any) -> str | None:
     whole = json.loads(tokenizer.backend_tokenizer.to_str())["pre_tokenizer"] or {"type": None}
     rules = (one.get("pattern", {}).get("Regex", one["type"]) for one in whole.get("pretokenizers", [whole]))
@@ -33,12 +43,13 @@ def _pre_tokenizer(tokenizer: Any) -> str | None:
 
 def to_gguf(folder: str, out: str, name: str, type: str | None = None, vocabulary_only: bool = False) -> None:
     """Without a `type`, in the 16 bits that keep most of the stored values."""
+    gguf.MODEL_ARCH, gguf.MODEL_TENSOR = _WithAnyMember(gguf.MODEL_ARCH), _WithAnyMember(gguf.MODEL_TENSOR)  # type: ignore[misc, assignment]
     library = get_conversion(hparams={}, auto_update=False)
     config = library.ModelBase.load_hparams(Path(folder), False)
     architecture = library.get_model_architecture(config, library.ModelType.TEXT)
-    if not library.is_supported(architecture):
+    base = library.get_model_class(architecture) if library.is_supported(architecture) else None
+    if base is None or base.model_arch not in gguf.MODEL_ARCH_NAMES:
         sys.exit(f"llama.cpp's converter does not know the architecture {architecture}")
-    base = library.get_model_class(architecture)
 
     class Converter(base):  # type: ignore[misc, valid-type]
         model_arch = base.model_arch
@@ -48,6 +59,12 @@ def to_gguf(folder: str, out: str, name: str, type: str | None = None, vocabular
                 return super().get_vocab_base_pre(tokenizer)
             except NotImplementedError:
                 return _pre_tokenizer(tokenizer) or sys.exit("llama.cpp does not know its pre-tokenizer")
+
+        def get_vocab_base(self) -> Any:
+            tokens, rows = len(AutoTokenizer.from_pretrained(folder)), self.hparams.get("vocab_size")
+            if rows and tokens > rows:
+                sys.exit(f"it has {tokens:,} tokens and {rows:,} embeddings. Mend that with resize_token_embeddings")
+            return super().get_vocab_base()
 
         def set_vocab(self) -> None:
             try:

@@ -110,8 +110,9 @@ class StoredWeights(Weights):
         if self.is_offloaded:  # For weights that cannot be read from their own file as they are.
             options["offload_folder"] = tempfile.mkdtemp(prefix="truing-offload-")
             weakref.finalize(self, shutil.rmtree, options["offload_folder"], ignore_errors=True)
-        # The GGUF reader draws a bar of its own, which no setting turns off.
-        without_bar = redirect_stderr(io.StringIO()) if self._full.gguf else nullcontext()
+        # The readers of GGUF and compressed-tensors draw bars of their own, which no setting turns off.
+        is_compressed = self._quantization == "compressed-tensors"
+        without_bar = redirect_stderr(io.StringIO()) if self._full.gguf or is_compressed else nullcontext()
         with loading(self._full.name, "weights", self._fix), without_bar:
             network, outcome = self._loader().from_pretrained(
                 self._folder,
@@ -129,6 +130,9 @@ class StoredWeights(Weights):
             )
         _refuse_surplus_blocks(network, outcome["unexpected_keys"], self._full.name)
         keep_odd_layers_unpacked(network)
+        if is_compressed and network.can_generate():
+            with without_bar, torch.no_grad():  # Its first pass unpacks it, which must come before our hooks.
+                network(torch.zeros(1, 1, dtype=torch.long, device=network.device))
         if self._source.base:
             with loading(self._source.name, "adapter", f"Check that it was trained on {self._full.name}."):
                 network = load_adapter(network, self._source.folder, self._tokens_with_added(), self.device)
@@ -152,8 +156,11 @@ class StoredWeights(Weights):
         return files if precision == "auto" else fingerprint([files, precision])
 
     def describe(self) -> dict[str, Any]:
-        method = (getattr(self.config, "quantization_config", None) or {}).get("quant_method")
-        return self._source.describe() | ({"quantization": method} if method else {})
+        return self._source.describe() | ({"quantization": self._quantization} if self._quantization else {})
+
+    @property
+    def _quantization(self) -> str | None:
+        return (getattr(self.config, "quantization_config", None) or {}).get("quant_method")
 
     def _plan_device_map(self, settings: LanguageModelKind) -> None:
         name = self._source.name
