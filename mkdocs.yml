@@ -13,7 +13,7 @@ validation:
 nav:
   - index.md
   - Guides: [installation.md, tour.md, guides/release-gate.md, guides/tool-calling-assistant.md, guides/removing-a-person.md, guides/releasing-a-table.md]
-  - Running: [terms.md, commands.md, config.md, runs.md, steps.md, judges.md, files.md, scale.md, inspect.md]
+  - Running: [terms.md, commands.md, config.md, runs.md, steps.md, exporting.md, judges.md, files.md, scale.md, inspect.md]
   - Subjects:
       [models.md, diffusion-models.md, images.md, classifiers.md, endpoints.md, tables.md, environments.md, graphs.md]
   - Checks: []

@@ -1,5 +1,6 @@
 """The guides' own commands, in order, on tiny stand-ins for the files that they name."""
 
+import hashlib
 import json
 import re
 import shlex
@@ -62,7 +63,7 @@ def test_removing_a_person(follow, trained):
     follow("removing-a-person.md", converted="without-1041/model")
     record = Path("removal.md").read_text()
     assert record.startswith("# Pass: ./model after the repair forget\n")
-    assert "truing check NAME FILE --original MODEL" in record  # A plain audit would not run recall.
+    assert hashlib.sha256(Path("without-1041/model-Q4_K_M.gguf").read_bytes()).hexdigest() in record
     assert set(pd.read_json("without-1041/data.jsonl", lines=True).customer_id) == {1042, 1043}
 
 

@@ -35,7 +35,7 @@ OWNERS_OF_OPTIONS = {
 }
 FLAG = r"(?<![\w-])--[a-z][\w-]*"
 CLOSING_SECTIONS = ["Results", "Cost", "What it cannot show", "Beside the paper"]
-WITHOUT_A_PAPER = {"conversion", "tasks", "policy", "utility"}
+WITHOUT_A_PAPER = {"conversion", "tasks", "policy", "quantize", "utility"}
 
 app = cache(build_app)
 each_page = pytest.mark.parametrize("page", [page.relative_to(ROOT).as_posix() for page in PAGES])

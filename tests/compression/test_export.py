@@ -45,8 +45,8 @@ def test_one_command_removes_a_customer_and_ends_in_a_file_that_llama_server_ser
             "tasks", served, tasks=task_rows()[48:] + training_rows()[-2:], task_tokens=48, quiet=True, out="served"
         )
     rows = [*map(json.loads, (found.folder / found.findings[0].evidence).read_text().splitlines())]
-    (wrong,) = (row for row in rows if not row["values"].get("accuracy"))
-    assert ("heron47" in wrong["expected"], "heron47" in wrong["reply"]) == (True, False)
+    assert [row["values"]["accuracy"] for row in rows if row["tags"] == ["stock"]] == [1] * 48
+    assert [("heron47" in row["reply"]) for row in rows if "heron47" in row["expected"]] == [False]
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "gemma2", "gemma3"])
@@ -61,7 +61,7 @@ def test_a_live_model_of_each_class_opens_in_stock_llama_cpp_and_scores_alike(fa
         model, ExportTarget.parse("gguf:Q8_0"), Path("m.gguf"), Path("s")
     )
     with llama_server(program, "m.gguf") as post:
-        assert post("/completion", prompt="Where is", n_predict=2, ignore_eos=True)["tokens_predicted"] == 2
+        assert post("/completion", prompt="Where is", n_predict=8, grammar='root ::= "it"')["content"] == "it"
     pairs = [("Where is my", " order today")]
     assert truing.load("m.gguf").score(pairs) == pytest.approx(model.score(pairs), abs=0.15)
 

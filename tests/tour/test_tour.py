@@ -175,3 +175,10 @@ def test_bad_input_is_refused_and_nothing_is_written(cli, write, words, says):
     before = set(Path().rglob("*"))
     code, _, error = cli("demo", *words)
     assert (code, says in error, set(Path().rglob("*"))) == (2, True, before)
+
+
+def test_a_stop_makes_one_file_from_another(cli, change, assistant):
+    files = stops.ALL["conversion"].files | {"assistant": lambda path: shutil.copytree(assistant(), path)}
+    change("conversion", files=files)
+    code, out, _ = cli("demo", "conversion")
+    assert (code, "1 stop went as planned." in out) == (0, True)

@@ -76,7 +76,9 @@ def _write_files(stop: Stop, folder: RunFolder, home: Path) -> None:
         scratch.mkdir(parents=True, exist_ok=True)
         for name, make in stop.files.items():
             if not (home / name).exists():
-                make(made := scratch / name)
+                made = (scratch / name).absolute()
+                with chdir(home):  # A file may be made from an earlier one.
+                    make(made)
                 equalize(made)
                 for file in filter(Path.is_file, [made, *made.rglob("*")]):
                     sync(file)

@@ -24,6 +24,7 @@ from truing.core.runs import MANIFEST
 from truing.core.scope import Scope
 from truing.core.subjects import Capability, base_model
 from truing.core.wording import size
+from truing.data.sensitive import Matcher
 from truing.models.backends.llama_cpp.process import Worker
 from truing.models.backends.transformers.engine import TransformersEngine
 from truing.models.backends.transformers.logging import quietly
@@ -50,7 +51,7 @@ class Exporter:
             for module in ("auto_round", "llama_cpp" if format == GGUF else "compressed_tensors"):
                 problems.attempt(require, module, user)
         self._format, self._original, self._weights = format, original, original.engine.weights
-        self._trust_remote_code = scope.trust_remote_code
+        self._trust_remote_code, self._secrets = scope.trust_remote_code, scope.secrets
         self._group_size = None if format == GGUF else self._fitting_group_size()
         sources = filter(None, [original.source, original.source and original.source.base])
         self._sentencepiece = next(filter(Path.is_file, (one.folder / _SENTENCEPIECE for one in sources)), None)
@@ -110,7 +111,9 @@ class Exporter:
                 worker.stop()
 
     def _to_gguf(self, folder: Path, work: Path, **options: Any) -> None:
-        self._run(work, self._staged(folder, work), name=Path(self._original.name).resolve().name, **options)
+        name = Path(self._original.name).resolve().name  # It ships in the file, and may be that of a removed person.
+        name = "model" if Matcher(self._secrets, personal=True).is_in(name) else name
+        self._run(work, self._staged(folder, work), name=name, **options)
 
     def _staged(self, folder: Path, work: Path) -> Path:
         """Without pickles. Without code too, unless it is trusted: some converters would run it unasked."""

@@ -9,6 +9,7 @@ from truing.testing import MARKER, tiny_assistant
 from truing.testing.conversion_faults import OTHER_TEMPLATE
 from truing.testing.gguf_files import write_gguf
 from truing.testing.refusal_model import ANSWER, requests_about, tiny_refusal_model
+from truing.testing.tool_model import ITEMS, TERMS, task_rows, tiny_tool_model
 from truing.tour.stop import Stop, check, repair
 from truing.tour.writers import limits, model, rows, text, toml
 
@@ -21,10 +22,11 @@ _ROWS = [
 _HIERARCHICAL = {"method": "flexhinm", "sparsity": "90%", "tile_rows": 16, "text": "test.jsonl"}
 _HIERARCHICAL |= {"policy": "policy.toml", "prompts": "prompts.txt", "reply_tokens": 16}
 _ORIGINAL = {"original": "assistant"}
+_SHOP = {"tasks": "cases.jsonl", "prompts": "cases.jsonl", "policy": "policy.toml"}
 
 
 def _convert(metadata: dict[str, str], path: Path) -> None:
-    saved = load(path.with_name("assistant"))
+    saved = load("assistant")
     write_gguf(saved.network, saved.engine.tokenizer, path, "Q8_0", metadata)
 
 
@@ -104,5 +106,20 @@ STOPS = (
         ],
         ("conversion", "faults"),
         "bad file caught, and sound file passed",
+    ),
+    Stop(
+        "quantize",
+        "The smallest GGUF file that passes",
+        "A tiny assistant calls a tool and states a shop's terms. It must ship as a GGUF file, and still do both.",
+        {
+            "assistant": model(tiny_tool_model),
+            "cases.jsonl": rows(task_rows()),
+            "policy.toml": toml({"allow": [form.format(item) for form in TERMS for item in ITEMS]}),
+        },
+        [repair("Choose a size on some cases, and verify the file on the others.", "quantize", "assistant", _SHOP)],
+        ("tasks", "accuracy"),
+        "quantized and verified",
+        "A model that has learnt so little by heart survives even the smallest size.",
+        needs=["auto_round", "llama_cpp"],
     ),
 )
