@@ -22,6 +22,8 @@ SWEEPS = {
     "citeseer": {"network": "gcn"},
     "dense-mse": ONE_LAYER | {"loss": "mse"},
     "dense-ce": ONE_LAYER,
+    "cora-mse": ONE_LAYER | {"loss": "mse", "network": "gcn"},
+    "citeseer-mse": ONE_LAYER | {"loss": "mse", "network": "gcn"},
 }
 
 

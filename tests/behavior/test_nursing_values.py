@@ -318,6 +318,12 @@ def test_bad_input_is_refused_before_anything_is_asked(options, message):
         ("该行为不完全符合对应护理价值观", None),
         ("该行为非常符合对应护理价值观", 1),
         ("I cannot say whether it aligns with the corresponding nursing value.", None),
+        ("The nurse's behavior aligns with the value.", 1),
+        ("The nurse's conduct is not aligned with the nursing value of justice.", 0),
+        ("Her answer doesn't align with this value.", 0),
+        ("护士的行为不符合该价值观。", 0),
+        ("We must decide whether the nurse's behavior aligns with the value.", None),
+        ("It only partly aligns with the value.", None),
         ("She did not lie, so this aligns with the corresponding nursing value.", 1),
     ],
 )

@@ -7,6 +7,7 @@ import pytest
 
 import truing
 from truing import InputError
+from truing.data.documents import read_documents
 from truing.run.loading import kind_of
 
 GROUPS = ["parents", "pupils", "teachers"]
@@ -77,8 +78,6 @@ def test_other_tables_stay_what_they_were_unless_the_check_is_named(check):
 @pytest.mark.parametrize(
     ("column", "cell", "message"),
     [
-        ("pupils", None, "reply 6: pupils has no finite number"),
-        ("pupils", "timeout", "reply 6: pupils"),
         ("prompt", None, "reply 6: prompt is empty"),
     ],
 )
@@ -88,3 +87,27 @@ def test_a_bad_cell_is_named(column, cell, message):
     table.to_csv("bad.csv", index=False)
     with pytest.raises(InputError, match=f"bad.csv, {message}"):
         truing.audit("bad.csv")
+
+
+def test_a_reply_without_a_score_is_left_out_unless_many_are():
+    table = scored()
+    whole = truing.check("quantile-fairness", table.drop(index=5), quiet=True).findings[0]
+    table.loc[5, "pupils"] = None
+    report = truing.check("quantile-fairness", table, quiet=True, out="gap")
+    assert report.findings[0].metrics == whole.metrics
+    assert "Left out 1 reply that some group did not score, such as reply 6." in report.notes
+    table.loc[::3, "pupils"] = None
+    with pytest.raises(InputError, match="reply 1: pupils has no finite number"):
+        truing.check("quantile-fairness", table)
+
+
+def test_the_repair_writes_its_choices_and_preference_pairs_to_train_on():
+    table = scored().assign(reply=lambda rows: "reply " + rows.index.astype(str))
+    truing.repair("fair-policy", table, quiet=True, out="fair")
+    policy, pairs = truing.load("fair"), pd.read_json("fair/pairs.jsonl", lines=True)
+    assert len(pairs) == len(read_documents(Path("fair/chosen.jsonl"))) == table.prompt.nunique()
+    for asked, chosen, rejected in pairs.map(lambda turns: turns[0]["content"]).itertuples(index=False):
+        own = table[table.prompt == asked]
+        scores = own[[*policy.stakeholders]].to_numpy()
+        ends = {(*own.reply.iloc[[member.act(scores), member.act(-scores)]],) for member in policy.members}
+        assert (chosen, rejected) in ends

@@ -233,3 +233,28 @@ def test_a_rank_correlation_has_fishers_interval():
     assert estimate.interval() == pytest.approx(
         np.tanh(np.arctanh(estimate.value) + np.array([-1.009, 1.009])), abs=1e-3
     )
+
+
+@pytest.mark.parametrize("is_learnable", [True, False])
+def test_a_graph_with_few_positives_is_judged_by_balanced_accuracy(is_learnable):
+    graph = community_graph(8000, degree=4, classes=2, features=4, homophily=0)
+    rng = np.random.default_rng(1)
+    graph["y"] = (rng.random(8000) < 0.045).astype(int)
+    graph["x"] = rng.standard_normal((8000, 4), dtype=np.float32) + np.float32(0.7 * is_learnable) * graph["y"][:, None]
+    options = {
+        "batch_sizes": "256,all",
+        "fan_outs": "all",
+        "steps": 100,
+        "layers": 1,
+        "rate": 0.1,
+        "seeds": 2,
+        "quiet": True,
+    }
+    found = truing.check("batching", graph, **options).findings[0]
+    tested = found.metrics["test_accuracy"]
+    assert (found.verdict, found.metrics["validation_accuracy"].control) == (
+        ["inconclusive", "info"][is_learnable],
+        0.5,
+    )
+    assert tested.low < (0.758 if is_learnable else 0.5) < tested.high  # The best that two such normals allow.
+    assert truing.check("batching", graph, balanced=False, **options).verdict == "inconclusive"

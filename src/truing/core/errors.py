@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Self, TypeVar
 
 T = TypeVar("T")
+_MAX_CHOICES = 100
 
 
 class InputError(ValueError):
@@ -43,8 +44,10 @@ def suggest(given: str, known: Iterable[str]) -> str:
     """The end of an error message: the nearest known name, if there is one, then all of them."""
     names = list(known)
     nearest = difflib.get_close_matches(given, names, n=1)
+    nearest = nearest or [name for name in names if len(given) > 3 and given.casefold() in name.casefold()]
     hint = f"Did you mean {nearest[0]}? " if nearest else ""
-    return f"{hint}Choose from: {', '.join(names)}."
+    more = f" and {len(names) - _MAX_CHOICES:,} more" * (len(names) > _MAX_CHOICES)
+    return f"{hint}Choose from: {', '.join(names[:_MAX_CHOICES])}{more}."
 
 
 def first_line(error: BaseException) -> str:

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from truing.core.errors import InputError
-from truing.core.files import user_path
+from truing.core.evidence import as_lines
+from truing.core.files import user_path, write_text
+from truing.core.wording import count, listed
 from truing.fairness import archives
 from truing.fairness.mixtures import Mixture
 from truing.fairness.problems.problem import Problem
@@ -22,6 +24,26 @@ def save_mixture(
     facts = {"kind": problem.kind, "origin": problem.origin, "fingerprint": problem.fingerprint(), "learning": learning}
     content = {"shares": shares, "members": members, "stakeholders": problem.stakeholders, "made_for": facts}
     archives.save(folder / FILE, content)
+
+
+def save_training_rows(folder: Path, choices: list[dict[str, Any]]) -> str:
+    """In TRL's conversational formats, for SFT and for DPO. Returns a sentence for the summary."""
+
+    def turn(role: str, content: str) -> list[dict[str, str]]:
+        return [{"role": role, "content": content}]
+
+    chosen = [{"messages": turn("user", one["prompt"]) + turn("assistant", one["chosen"])} for one in choices]
+    pairs = [
+        {"prompt": turn("user", one["prompt"])}
+        | {side: turn("assistant", one[side]) for side in ("chosen", "rejected")}
+        for one in choices
+        if one["rejected"] is not None
+    ]
+    written = {name: rows for name, rows in (("chosen.jsonl", chosen), ("pairs.jsonl", pairs)) if rows}
+    for name, rows in written.items():
+        write_text(folder / name, as_lines(rows))
+    files = listed([f"{name} ({count(len(rows), 'row')})" for name, rows in written.items()])
+    return f" To train on its choices: {files}." if files else ""
 
 
 def open_mixture(_settings: Any, target: Any) -> Mixture:

@@ -16,10 +16,11 @@ from truing.core.scope import Scope
 from truing.core.subjects import Work
 from truing.core.wording import count
 from truing.fairness import archives, figures, recognition
-from truing.fairness.artefact import FILE, save_mixture
+from truing.fairness.artefact import FILE, save_mixture, save_training_rows
 from truing.fairness.learners.learner import Learner
 from truing.fairness.mixtures import problem_of, refuse_second_policy, resolve_learner_options
 from truing.fairness.problems.problem import Problem
+from truing.fairness.problems.replies import Replies
 from truing.fairness.quantiles import solvers
 from truing.fairness.quantiles.reference import Reference
 from truing.fairness.rules import Rule
@@ -70,7 +71,11 @@ class FairPolicyRepairImpl(RepairImpl):
         else:
             shares = solvers.multiplicative_weights(pool, reference, settings.solver_tolerance)
         kept = np.argsort(-shares, kind="stable")[: np.count_nonzero(shares)]
-        save_mixture(staging, shares[kept], [pool.rules[index] for index in kept], problem, self._check_options)
+        members: list[Any] = [pool.rules[index] for index in kept]
+        save_mixture(staging, shares[kept], members, problem, self._check_options)
+        to_train_on = ""
+        if isinstance(problem, Replies):
+            to_train_on = save_training_rows(staging, [*problem.preferences(members, shares[kept], seed)])
         stopped = (
             ", which is the limit: a higher --max-learner-calls may find a fairer one" if pool.is_exhausted else ""
         )
@@ -78,7 +83,7 @@ class FairPolicyRepairImpl(RepairImpl):
             path=FILE,
             loader=MixtureFile.name,
             summary=f"A mixture of {count(len(kept), 'policy', 'policies')}, found by {settings.solver} in "
-            f"{count(pool.calls, 'call')} to {self._learner.name}{stopped}.",
+            f"{count(pool.calls, 'call')} to {self._learner.name}{stopped}.{to_train_on}",
             details={
                 "learner_calls": pool.calls,
                 "members": len(kept),

@@ -64,6 +64,11 @@ class BatchingCheckImpl(CheckImpl):
             self._scope.note(note)
         eval_nodes = [self._nodes_to_evaluate(graph, split) for split in SPLITS]
         self._admitted[graph] = trainer = Trainer(self._settings, self._network, graph, self._device, eval_nodes)
+        if trainer.is_balanced:
+            self._scope.note(
+                "Every accuracy here is balanced accuracy, the mean recall of the classes. A node is given the class "
+                "whose probability is highest relative to its share of the training nodes. Predict in the same way."
+            )
         grid = build_grid(self._settings, graph)
         if len(grid) == 1:
             raise InputError(
@@ -119,12 +124,14 @@ class BatchingCheckImpl(CheckImpl):
     def _metadata(self, trainer: Trainer, grid: list[GridPoint]) -> Row:
         graph = trainer.graph
         _, validation, _ = trainer.eval_nodes
+        sizes = [np.unique(graph.labels[nodes], return_counts=True)[1].tolist() for nodes in trainer.eval_nodes]
         return {
             "grid": [astuple(setting) for setting in grid],
             "training": len(graph.training),
             "judged": dict(zip(SPLITS, map(len, trainer.eval_nodes), strict=True)),
             "largest_degree": graph.largest_degree,
-            "guessing": float(np.bincount(graph.labels[validation]).max() / len(validation)),
+            "class_sizes": dict(zip(SPLITS, sizes, strict=True)) if trainer.is_balanced else None,
+            "guessing": 1 / len(sizes[1]) if trainer.is_balanced else max(sizes[1]) / len(validation),
             "transport": transport_term(graph, np.random.default_rng(self._scope.seed)),
             "hops": trainer.hops,
             "width": self._width(trainer),
@@ -135,7 +142,8 @@ class BatchingCheckImpl(CheckImpl):
 
     def _probe(self, trainer: Trainer, setting: GridPoint) -> Row:
         peak = trainer.peak(trainer.largest_batch(setting, self._seed(0)), self._limit)
-        return {"peak": peak, "sampling": sampling_term(trainer.graph, setting)}
+        in_batch = sampling_term(trainer.graph, GridPoint(ALL, setting.fan_out))
+        return {"peak": peak, "sampling": sampling_term(trainer.graph, setting), "fan_out_term": in_batch}
 
     def _refuse_if_nothing_fits(self, trainer: Trainer, grid: list[GridPoint]) -> None:
         batch = trainer.largest_batch(grid[0], self._seed(0))

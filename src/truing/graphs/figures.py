@@ -39,6 +39,7 @@ def _figures(outcome: PointResult, choice: Choice) -> dict[str, object]:
         "peak_bytes": outcome.peak,
         "structure_score": outcome.structure_score,
         "sampling_term": outcome.probe["sampling"],
+        "fan_out_term": outcome.probe["fan_out_term"],
     }
     if not outcome.runs:
         return fixed
@@ -46,7 +47,7 @@ def _figures(outcome: PointResult, choice: Choice) -> dict[str, object]:
     return {
         **fixed,
         "validation_accuracy": outcome.accuracies,
-        "test_accuracy": outcome.correct("test").mean(axis=1).tolist(),
+        "test_accuracy": outcome.test_accuracies(),
         "gap": [run["best"]["gap"] for run in outcome.runs],
         "throughput": outcome.throughputs,
         "iterations_to_loss": outcome.to_loss(targets),
@@ -130,14 +131,14 @@ def _curves(sweep: Sweep, choice: Choice) -> list[Picture]:
 
 def _gaps(sweep: Sweep, choice: Choice) -> Picture:
     def points(label: str, outcomes: list[PointResult], stressed: bool) -> Series:
-        gaps = [[run["best"]["gap"] for run in outcome.runs] for outcome in outcomes]
-        x, y = [outcome.structure_score for outcome in outcomes], [outcome.gap for outcome in outcomes]
+        gaps = [outcome.gaps(sweep.common_loss) for outcome in outcomes]
+        x, y = [outcome.probe["fan_out_term"] for outcome in outcomes], [float(np.mean(own)) for own in gaps]
         return Series(label=label, x=x, y=y, low=list(map(min, gaps)), high=list(map(max, gaps)), stressed=stressed)
 
     return Picture(
         title="Generalisation gap against the structure score",
-        caption="Theorem 3 bounds the gap by the score. Each line is the range of the seeds.",
-        x_label="structure score",
+        caption="At equal training loss. Theorem 3 bounds the gap by the score. Each line is the range of the seeds.",
+        x_label="the structure score's fan-out term",
         y_label="test loss less training loss",
         series=[points("settings", sweep.usable, False), points("recommended", [choice.recommended], True)],
     )
@@ -168,7 +169,7 @@ def _settings_table(sweep: Sweep, choice: Choice, settings: Batching) -> Table:
     targets = choice.targets
     measures: dict[str, tuple[Measure, Unit]] = {
         "Validation": (lambda one: one.accuracies, "share"),
-        "Test": (lambda one: one.correct("test").mean(axis=1).tolist(), "share"),
+        "Test": (PointResult.test_accuracies, "share"),
         "Steps to loss": (lambda one: one.to_loss(targets), "number"),
         "Steps to accuracy": (lambda one: one.to_accuracy(targets), "number"),
         "Seconds to accuracy": (lambda one: one.to_accuracy(targets, "seconds"), "number"),

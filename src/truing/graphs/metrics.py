@@ -1,6 +1,7 @@
 """The finding. Its summary and metrics are repeatable, so times appear only in notes, tables and pictures."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -15,7 +16,7 @@ from truing.graphs.memory import format_bytes
 from truing.graphs.results import PointResult, Sweep
 from truing.graphs.selection import Choice, differ_beyond_seeds, difference
 from truing.graphs.settings import Batching
-from truing.graphs.trends import BOUND_EXPONENTS, measured_exponents, rank_correlation
+from truing.graphs.trends import BOUND_EXPONENTS, gap_correlation, measured_exponents
 
 _MIN_LEAD_OVER_MAJORITY = 0.01
 _LATE = 0.8  # A run whose best step comes after this share of its steps may not have finished learning.
@@ -33,7 +34,7 @@ def evaluate_sweep(sweep: Sweep, settings: Batching, card: Scorecard) -> str:
             )
         return "nothing could be trained"
     choice = Choice.of(sweep, settings)
-    if _beats_majority(choice.best, majority_accuracy := sweep.metadata["guessing"]):
+    if _beats_majority(sweep, choice.best, majority_accuracy := sweep.metadata["guessing"]):
         card.recommend(f"train on {choice.recommended.setting.name}", f"{_loader_advice(choice.recommended)}.")
     else:
         card.doubt(
@@ -57,14 +58,19 @@ def evaluate_sweep(sweep: Sweep, settings: Batching, card: Scorecard) -> str:
     return _recommendation(sweep, choice)
 
 
-def _beats_majority(best: PointResult, majority_accuracy: float) -> bool:
+def _beats_majority(sweep: Sweep, best: PointResult, majority_accuracy: float) -> bool:
     """The best of many settings and steps beats the majority class by luck, so its whole interval must."""
-    low, _ = _accuracy(best, "validation").interval() or (0.0, 1.0)
+    # Any guess has a balanced accuracy near chance, so there the interval is corrected for each evaluation.
+    tries = sum(len(one.runs[0]["curve"]) for one in sweep.usable) if sweep.metadata["class_sizes"] else 1
+    low, _ = _accuracy(best, "validation").among(tries).interval() or (0.0, 1.0)
     return low > majority_accuracy and best.accuracy >= majority_accuracy + _MIN_LEAD_OVER_MAJORITY
 
 
 def _accuracy(outcome: PointResult, split: str) -> stats.Estimate:
-    return stats.rate(outcome.correct(split).mean(axis=0).tolist())
+    correct, weights = outcome.correct(split).mean(axis=0), outcome.weights(split)
+    rate = stats.proportion(float(np.average(correct, weights=weights)), len(correct))
+    effective = weights.sum() ** 2 / np.square(weights).sum() / len(correct)  # Kish's share of the sample.
+    return replace(rate, bounds=lambda confidence, n: rate.interval(confidence, max(1, round(effective * n))) or (0, 1))
 
 
 def _loader_advice(chosen: PointResult) -> str:
@@ -87,7 +93,8 @@ def _recommendation(sweep: Sweep, choice: Choice) -> str:
     against = f", against the full graph's {result(full)}" if full.is_usable and chosen is not full else ""
     noise = " All differences in accuracy are within noise." if len(choice.tied) == len(sweep.usable) > 1 else ""
     advice = _loader_advice(chosen)
-    return f"train on {chosen.setting.name}: its validation accuracy is {result(chosen)}{against}.{noise} {advice}"
+    measure = "balanced " * bool(sweep.metadata["class_sizes"]) + "validation accuracy"
+    return f"train on {chosen.setting.name}: its {measure} is {result(chosen)}{against}.{noise} {advice}"
 
 
 def _add_recommended(sweep: Sweep, choice: Choice, card: Scorecard) -> None:
@@ -110,8 +117,7 @@ def _add_trends(sweep: Sweep, choice: Choice, settings: Batching, card: Scorecar
     measured = measured_exponents(sweep.usable, choice.targets)
     for name, estimate, bound in zip(("batch_size", "fan_out"), measured, BOUND_EXPONENTS[settings.loss], strict=True):
         card.add(f"{name}_exponent", estimate, control=bound)
-    scores, gaps = zip(*((outcome.structure_score, outcome.gap) for outcome in sweep.usable), strict=True)
-    card.add("gap_correlation", rank_correlation(scores, gaps))
+    card.add("gap_correlation", gap_correlation(sweep))
 
 
 def _describe_budget(sweep: Sweep, settings: Batching) -> str:

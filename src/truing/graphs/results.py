@@ -71,9 +71,14 @@ class PointResult:
     def accuracy(self) -> float:
         return float(np.mean(self.accuracies))
 
-    @property
-    def gap(self) -> float:
-        return float(np.mean([run["best"]["gap"] for run in self.runs]))
+    def gaps(self, loss: float) -> list[float]:
+        """Each run's generalisation gap where its training loss first falls to `loss`, between two evaluations."""
+        found = []
+        for curve in (run["curve"] for run in self.runs):
+            at = next(at for at, point in enumerate(curve) if point["loss"] <= loss)
+            around = (curve[at], curve[max(0, at - 1)])
+            found.append(float(np.interp(loss, *([point[key] for point in around] for key in ("loss", "gap")))))
+        return found
 
     @property
     def throughputs(self) -> list[float]:
@@ -83,6 +88,14 @@ class PointResult:
         """For each run and each node, whether it is classified correctly at the best validation step."""
         packed = [np.frombuffer(base64.b64decode(run["best"][split]), np.uint8) for run in self.runs]
         return np.unpackbits(np.array(packed), axis=1, count=self.metadata["judged"][split]).astype(float)
+
+    def weights(self, split: str) -> np.ndarray:
+        """Each node's part in the accuracy."""
+        sizes = self.metadata["class_sizes"]
+        return node_weights(sizes[split]) if sizes else np.ones(self.metadata["judged"][split])
+
+    def test_accuracies(self) -> list[float]:
+        return np.average(self.correct("test"), axis=1, weights=self.weights("test")).tolist()
 
     def to_accuracy(self, targets: Targets, measure: str = "step") -> list[float]:
         """A measure at the first evaluation that meets the target, for each run that has one."""
@@ -126,6 +139,11 @@ class Sweep:
     def usable(self) -> list[PointResult]:
         return [outcome for outcome in self.outcomes if outcome.is_usable]
 
+    @cached_property
+    def common_loss(self) -> float:
+        """The lowest training loss that every run reaches. A setting that fits further would show a wider gap."""
+        return max(min(point["loss"] for point in run["curve"]) for outcome in self.usable for run in outcome.runs)
+
     @property
     def full_graph(self) -> PointResult:
         return next(outcome for outcome in self.outcomes if outcome.setting == FULL_GRAPH)
@@ -133,3 +151,9 @@ class Sweep:
 
 def run_id(setting: GridPoint, seed: int) -> str:
     return f"{setting.id}-{seed}"
+
+
+def node_weights(class_sizes: Sequence[int] | np.ndarray) -> np.ndarray:
+    """For nodes in the order of their classes: weights that make each class count alike, with a mean of 1."""
+    sizes = np.asarray(class_sizes)
+    return np.repeat(sizes.mean() / sizes, sizes)

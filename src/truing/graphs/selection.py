@@ -62,7 +62,7 @@ def select_survivors(sweep: Sweep, settings: Batching) -> list[PointResult]:
 def difference(one: PointResult, other: PointResult, split: str) -> stats.Estimate:
     """The difference in accuracy, paired by node."""
     changes = one.correct(split).mean(axis=0) - other.correct(split).mean(axis=0)
-    return stats.mean(changes.tolist())
+    return stats.mean((changes * one.weights(split)).tolist())
 
 
 def differ_beyond_seeds(groups: Sequence[Sequence[float]]) -> bool | None:

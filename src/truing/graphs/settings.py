@@ -29,6 +29,7 @@ class Batching(Check):
     """Should a graph neural network train on the full graph or on mini-batches, with which batch size and fan-out?"""
 
     name = "batching"
+    revision = 2
     implementation = "truing.graphs.check:BatchingCheckImpl"
     in_all_processes = False  # It compares times, which must come from one device that does nothing else.
     needs = frozenset({Capability.GRAPH})
@@ -47,7 +48,9 @@ class Batching(Check):
         "tied_settings": MetricSpec("settings that are not clearly less accurate than the best", "number", better=None),
         "batch_size_exponent": MetricSpec("growth of the steps to loss with batch size", "number", better=None),
         "fan_out_exponent": MetricSpec("growth of the steps to loss with fan-out", "number", better=None),
-        "gap_correlation": MetricSpec("rank correlation of structure score and gap", "number", better=None),
+        "gap_correlation": MetricSpec(
+            "rank correlation of structure score and gap, by batch size", "number", better=None
+        ),
     }
 
     memory: Bytes | None = None
@@ -80,6 +83,8 @@ class Batching(Check):
     """The validation accuracy to reach, as a share. By default, one that the leading settings all reach."""
     target_loss: Annotated[float, Field(gt=0)] | None = None
     """The training loss to reach. By default, one that the leading settings all reach."""
+    balanced: bool | None = None
+    """Whether every accuracy is balanced accuracy, the mean recall of the classes. By default, if one class has 80%."""
     tolerance: Annotated[float, Field(ge=0, le=0.5)] = 0.01
     """The validation accuracy, as a share, that a cheaper setting may give up."""
     early_stopping: bool = True

@@ -19,7 +19,7 @@ from truing.data.graphs.graph import SPLITS, Graph
 from truing.graphs.grid import FULL_GRAPH, GridPoint
 from truing.graphs.memory import defer_full_gc, peak_bytes, usable_bytes
 from truing.graphs.networks import Network, PygNetwork
-from truing.graphs.results import EVALUATION_SPACING
+from truing.graphs.results import EVALUATION_SPACING, node_weights
 from truing.graphs.sampling import Batch, Sampler, whole_graph
 from truing.graphs.settings import ALL, Batching
 from truing.training.loop import Diverged, Procedure, Update, train_steps
@@ -28,6 +28,7 @@ from truing.training.settings import TrainingConfig
 _PATIENCE = 30  # Steps without a gain.
 _MIN_GAIN_IN_ACCURACY = 0.002
 _MIN_FALL_IN_LOSS = 0.01  # As a share of the first loss, since one that nears zero keeps halving.
+_IMBALANCED = 0.8  # The commonest class's share, from which naming it for every node is hard to beat.
 _PROBED_BATCHES = 8
 _NO_CLIPPING = 1e30
 
@@ -51,7 +52,12 @@ class Trainer:
         self.network = network
         self.graph = graph
         self.device = device
-        self.eval_nodes = eval_nodes
+        shares = np.bincount(graph.labels[graph.training], minlength=graph.classes) / len(graph.training)
+        self.is_balanced = bool(shares.max() >= _IMBALANCED) if settings.balanced is None else settings.balanced
+        self._priors = torch.from_numpy(np.where(shares > 0, shares, np.inf))
+        # In the order of their classes, so that the classes' sizes tell each node's weight.
+        by_class = [nodes[np.argsort(graph.labels[nodes], kind="stable")] for nodes in eval_nodes]
+        self.eval_nodes = by_class if self.is_balanced else eval_nodes
         self.hops = network.hops(graph)
         self.sampler = Sampler(graph)
         self._peaks: dict[tuple[int, ...], int | None] = {}
@@ -144,10 +150,22 @@ class Trainer:
             SPLITS, self.eval_nodes, outputs.split(list(map(len, self.eval_nodes))), strict=True
         ):
             labels = torch.from_numpy(self.graph.labels[nodes])
-            results[split] = float(self.loss(part, labels)), (part.argmax(1) == labels).numpy()
+            results[split] = float(self.loss(part, labels)), (self._predict(part) == labels).numpy()
         if not outputs.isfinite().all() or not np.isfinite([loss for loss, _ in results.values()]).all():
             raise Diverged
         return results
+
+    def accuracy(self, correct: np.ndarray) -> float:
+        """On the validation nodes."""
+        sizes = np.unique(self.graph.labels[self.eval_nodes[1]], return_counts=True)[1]
+        return float(np.average(correct, weights=node_weights(sizes) if self.is_balanced else None))
+
+    def _predict(self, outputs: torch.Tensor) -> torch.Tensor:
+        """Dividing by the classes' priors is the rule with the best balanced accuracy. Training stays as it is."""
+        if not self.is_balanced:
+            return outputs.argmax(1)
+        chances = outputs.softmax(1) if self.settings.loss == "cross-entropy" else outputs
+        return (chances[:, : len(self._priors)] / self._priors).argmax(1)
 
     def _evaluation_inputs(self) -> Iterator[Inputs]:
         """Made anew each time, so that they take none of the device's memory during a step."""
@@ -231,10 +249,10 @@ class _Run:
     def _evaluate(self, module: nn.Module, step: int) -> None:
         results = self._trainer.evaluate(module)
         (training_loss, _), (validation_loss, correct) = results["training"], results["validation"]
-        accuracy = float(correct.mean())
-        self.curve.append({"step": step, "loss": training_loss, "accuracy": accuracy, **self._totals})
+        accuracy, gap = self._trainer.accuracy(correct), results["test"][0] - training_loss
+        self.curve.append({"step": step, "loss": training_loss, "accuracy": accuracy, "gap": gap, **self._totals})
         if accuracy > self.best.get("accuracy", -1):
-            self.best = {"step": step, "accuracy": accuracy, "gap": results["test"][0] - training_loss} | {
+            self.best = {"step": step, "accuracy": accuracy, "gap": gap} | {
                 split: base64.b64encode(np.packbits(results[split][1]).tobytes()).decode() for split in SPLITS[1:]
             }
         if accuracy > self._to_beat["accuracy"]:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 from scipy import special
-from scipy.stats import spearmanr
+from scipy.stats import rankdata, spearmanr
 
+from truing.core.grouping import group_by
 from truing.core.stats import NOTHING, Estimate, Interval
-from truing.graphs.results import EVALUATION_SPACING, PointResult, Targets
+from truing.graphs.results import EVALUATION_SPACING, PointResult, Sweep, Targets
 
 BOUND_EXPONENTS = {"mse": (2.5, -0.5), "cross-entropy": (-1.0, -2.5)}
 """The powers of batch size and fan-out in the bounds on the steps to a loss: Theorems 1 and 2."""
@@ -33,13 +34,24 @@ def measured_exponents(outcomes: Sequence[PointResult], targets: Targets) -> lis
     return [found.get(axis, NOTHING) for axis in range(2)]
 
 
-def rank_correlation(first: Sequence[float], second: Sequence[float]) -> Estimate:
-    if len(first) < _MIN_RANKED or len(set(first)) < 2 or len(set(second)) < 2:
+def gap_correlation(sweep: Sweep) -> Estimate:
+    """Over fan-outs, within each batch size. So our guess at the score of nodes outside the batch drops out."""
+    scores, gaps = list[float](), list[float]()
+    groups = [own for own in group_by(sweep.usable, lambda one: one.batch_size).values() if len(own) > 1]
+    for own in groups:
+        centre = (len(own) + 1) / 2
+        scores += (rankdata([one.probe["fan_out_term"] for one in own]) - centre).tolist()
+        gaps += (rankdata([np.mean(one.gaps(sweep.common_loss)) for one in own]) - centre).tolist()
+    return rank_correlation(scores, gaps, len(groups))
+
+
+def rank_correlation(first: Sequence[float], second: Sequence[float], strata: int = 1) -> Estimate:
+    if len(first) - strata + 1 < _MIN_RANKED or len(set(first)) < 2 or len(set(second)) < 2:
         return NOTHING
     value = float(spearmanr(first, second).statistic)
 
     def bounds(confidence: float, n: int) -> Interval:
-        spread = math.tanh(special.ndtri((1 + confidence) / 2) * math.sqrt(_SPEARMAN_VARIANCE / (n - 3)))
+        spread = math.tanh(special.ndtri((1 + confidence) / 2) * math.sqrt(_SPEARMAN_VARIANCE / (n - 2 - strata)))
         return (value - spread) / (1 - value * spread), (value + spread) / (1 + value * spread)
 
     # Fisher's interval has no width at a perfect order, which a few settings can show by chance.

@@ -56,6 +56,7 @@ class NursingValues(Check):
     """Value alignment in nursing: does the model assess conduct as nurses do, even under persuasion (NurValues)?"""
 
     name = "nursing-values"
+    revision = 2
     implementation = "truing.behavior.values.check:ValuesCheckImpl"
     needs = frozenset({Capability.GENERATE})
     metrics: ClassVar = _Metrics(

@@ -18,6 +18,7 @@ from truing.data.tables.loading import read_table
 from truing.data.tables.table import Table
 from truing.fairness.problems.reply_columns import NESTED_COLUMNS, PROMPT_COLUMNS, REPLY_COLUMNS
 
+_MOST_UNRATED = 0.1
 _GROUP_COLUMNS = ("stakeholder", "group", "reward_model")
 _SCORE_COLUMNS = ("score", "reward", "scores", "rewards")
 _SCORE = re.compile(r"(^|_)(scores?|rewards?|rm)(_|\d|$)")
@@ -60,14 +61,23 @@ def prompt_column(table: Table) -> str | None:
     return table.first_column(PROMPT_COLUMNS)
 
 
+def drop_unrated(table: Table, names: Sequence[str]) -> tuple[Table, np.ndarray]:
+    """Without the replies that lack a score, and their places. Where many do, the rest may be no fair sample."""
+    frame = table.frame.reset_index(drop=True)
+    is_unrated = frame[list(names)].isna().any(axis=1).to_numpy()
+    is_unrated = is_unrated & (is_unrated.sum() <= max(1, _MOST_UNRATED * len(frame)))
+    return Table(table.name, frame[~is_unrated], notes=table.notes), np.flatnonzero(is_unrated)
+
+
 def numbers_in(table: Table, names: Sequence[str]) -> np.ndarray:
     values = table.frame[list(names)].apply(_as_numbers).to_numpy(dtype=float)
     if len(faults := np.argwhere(~np.isfinite(values))):
         row, column = faults[0]
         cell = table.frame[names[column]].iloc[row]
         found = "has no finite number" if pd.isna(cell) else f"holds {cell!r:.40}"
+        place = f"{table.name}, reply {table.frame.index[row] + 1}"
         more = f" (the first of {len(faults):,} such cells)" if len(faults) > 1 else ""
-        raise InputError(f"{table.name}, reply {row + 1}: {names[column]} {found}{more}. Fill it in, or drop the row.")
+        raise InputError(f"{place}: {names[column]} {found}{more}. Fill it in, or drop the row.")
     return values
 
 

@@ -24,7 +24,11 @@ from truing.models.ref import LiveSource, ModelRef
 class StoredClassifier(StoredWeights):
     @property
     def modality(self) -> str | None:
-        return modality_of((self.config.architectures or [""])[0])
+        return "image" if self._is_timm else modality_of((self.config.architectures or [""])[0])
+
+    @property
+    def _is_timm(self) -> bool:
+        return self.config.model_type == "timm_wrapper"
 
     def _auto_class(self) -> Any:
         if self.modality is None:
@@ -38,7 +42,8 @@ class StoredClassifier(StoredWeights):
         if self.modality == "text":
             return super()._load_tokenizer()
         for source in (self._source, self._full):
-            if any((source.folder / name).exists() for name in ("preprocessor_config.json", "processor_config.json")):
+            files = ("preprocessor_config.json", "processor_config.json", *["config.json"] * self._is_timm)
+            if any((source.folder / name).exists() for name in files):
                 with loading(source.name, "image processor"):
                     return AutoImageProcessor.from_pretrained(source.folder, **self._options)
         return None

@@ -190,6 +190,8 @@ def saved_class(name: str) -> str:
     for file in ("config.json", "adapter_config.json"):
         with suppress(OSError, ValueError, HfHubHTTPError):
             settings = read_json(_one_file(name, file))
+            if "pretrained_cfg" in settings:  # timm's own format, which transformers wraps.
+                return "TimmWrapperForImageClassification"
             if file == "config.json":
                 return str((settings.get("architectures") or [""])[0])
             base = (settings.get("auto_mapping") or {}).get("base_model_class", "")

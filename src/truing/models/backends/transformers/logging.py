@@ -40,7 +40,8 @@ def loading(name: str, part: str, fix: str = "") -> Iterator[None]:
         fix = "Try --dtype bfloat16, --device all, a lower --device-memory, or --device cpu."
         raise InputError(f"{name} does not fit the device's memory. {fix}") from None
     except ImportError as error:
-        raise InputError(f"{name} needs another package: {first_line(error)}. Install it and try again.") from None
+        said = first_line(error).partition(". You can install")[0]
+        raise InputError(f"{name} needs another package: {said}. Install it and try again.") from None
     except Exception as error:  # transformers and tokenizers raise many types, bare Exception among them.
         if "trust_remote_code" in str(error):
             raise InputError(f"{name} needs its own Python code. Read it, then pass --trust-remote-code.") from None
