@@ -103,8 +103,9 @@ def test_a_leaking_table_is_made_again_from_the_real_one(imbalanced_table, cli):
 @pytest.mark.parametrize("repair", registry().all(Repair).values(), ids=lambda repair: repair.name)
 def test_a_repair_proposes_only_options_that_it_has(repair):
     failures = [
-        (check.model_construct(), Finding(check=name, after="wanda-2:4", verdict="fail", summary=""))
+        (check.model_construct(), Finding(check=name, after=after, verdict="fail", summary=""))
         for name, check in registry().all(Check).items()
+        for after in ("wanda-2:4", "int4")
     ]
     proposals = [found for found in (repair.proposed_for(*failure) for failure in failures) if found is not None]
     assert bool(proposals) == (repair.name not in ("prune", "externalize"))

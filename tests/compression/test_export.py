@@ -7,13 +7,15 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import sentencepiece
 import torch
 from llama_server import llama_server
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaTokenizer
 
 import truing
 from truing import InputError
 from truing.core.scope import Scope
+from truing.data import samples
 from truing.models.export.exporter import Exporter
 from truing.models.export.settings import ExportTarget
 from truing.models.sources.gguf import GgufFile
@@ -49,7 +51,7 @@ def test_one_command_removes_a_customer_and_ends_in_a_file_that_llama_server_ser
     assert [("heron47" in row["reply"]) for row in rows if "heron47" in row["expected"]] == [False]
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3", "gemma2", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "gemma2", "gemma3", "gpt2"])
 def test_a_live_model_of_each_class_opens_in_stock_llama_cpp_and_scores_alike(family, program):
     config = {
         "qwen2": {"use_sliding_window": False, "layer_types": None, "vocab_size": 1056},
@@ -164,3 +166,30 @@ def test_the_converter_never_runs_a_models_own_code(saved):
     with pytest.raises(InputError, match="cannot be exported"):
         Exporter("gguf", model, "--export", Scope()).convert(model, Path("m.gguf"), Path("s"))
     assert not Path("ran").exists()
+
+
+def test_a_sentencepiece_model_keeps_its_file_through_a_repair_and_is_refused_without_it():
+    text, options = samples.PROMPTS.read_text().splitlines(), {"model_type": "bpe", "byte_fallback": True}
+    Path("spm").mkdir()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(text), model_prefix="spm/tokenizer", vocab_size=500, minloglevel=2, **options
+    )
+    pieces = sentencepiece.SentencePieceProcessor(model_file="spm/tokenizer.model")
+    ids = {pieces.id_to_piece(number): number for number in range(500)}
+    halves = ((piece[:at], piece[at:]) for piece in ids for at in range(1, len(piece)) if ids[piece] > 258)
+    LlamaTokenizer(vocab=ids, merges=[pair for pair in halves if {*pair} <= ids.keys()]).save_pretrained("spm")
+    tiny_model(vocab_size=500, bos_token_id=1, eos_token_id=2, pad_token_id=None)[0].save_pretrained("spm")
+    truing.repair(
+        "prune", "spm", text=["Some text to score."], prompts=["Hello?"], policy={"allow": ["Hi?"]}, **PRUNING
+    )
+    assert Path("run/model/tokenizer.model").read_bytes() == Path("spm/tokenizer.model").read_bytes()
+    Path("spm/tokenizer.model").unlink()
+    with pytest.raises(InputError, match=r"it has no tokenizer\.model"):
+        truing.repair("quantize", "spm", out="other")
+
+
+def test_a_file_that_llama_cpp_cannot_load_is_a_failed_export():
+    model = truing.load(tiny_model("qwen2", head_dim=32, use_sliding_window=False, layer_types=None, vocab_size=1056))
+    with pytest.raises(InputError, match="wrong shape"):
+        Exporter("gguf", model, "--export", Scope()).convert(model, Path("m.gguf"), Path("s"))
+    assert not [*Path().rglob("*.gguf")]

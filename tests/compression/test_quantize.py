@@ -216,3 +216,18 @@ def test_compare_opens_with_one_table_and_names_the_smallest_file_that_passes(sh
     audit(shop, shop.converted("Q4_0"), "easier", tasks=None)
     unlike = truing.compare("q8", "easier").choice
     assert (unlike.smallest_passing, "different checks" in unlike.says) == (None, True)
+
+
+def test_a_narrow_assistant_is_not_held_to_what_its_original_cannot_do_nor_to_a_configs_steps(
+    shop, converted_once, write
+):
+    write("truing.toml", 'after = ["int4"]\n[checks.utility.limits]\nloss = { max = 5 }\n')
+    report = truing.repair("quantize", shop.folder, export="gguf:Q8_0", out="run", **GATE | {"policy": None})
+    before = [report.finding(name, stage="original").verdict for name in ("utility", "policy")]
+    assert (before[0], before[1] != "pass", report.exit_code) == ("fail", True, 0)
+
+
+def test_too_few_items_bring_no_larger_file(shop, converted_once):
+    report = truing.repair("quantize", shop.folder, out="run", limit=3, **GATE)
+    assert (report.exit_code, "first choice" in report.artefact.summary) == (3, False)
+    assert not any("--max-size" in advice for finding in report.findings for advice in finding.advice)

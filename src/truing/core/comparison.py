@@ -8,6 +8,8 @@ from truing.core.evidence import Row
 from truing.core.findings import Change, Metric
 from truing.core.scorecard import quantity
 
+_SLIGHT = 0.02
+
 
 def paired_changes(before: Mapping[str, Row], after: Mapping[str, Row]) -> dict[str, Change]:
     """For each metric, the change on the items that both sides scored."""
@@ -56,7 +58,9 @@ def inherited(before: Mapping[str, Metric], after: Mapping[str, Metric], changes
             return False
         is_no_worse = new.value >= old.value if new.better == "higher" else new.value <= old.value
         if old.verdict == "fail":
-            return is_no_worse or outcome(new, change) == "no clear change"
+            # Any rounding raises a loss measurably, given enough text.
+            is_slight = new.unit == "number" and abs(new.value - old.value) <= _SLIGHT * abs(old.value)
+            return is_no_worse or is_slight or outcome(new, change) == "no clear change"
         return is_no_worse and old.verdict == "inconclusive"
 
     return {name for name in before.keys() & after if is_inherited(before[name], after[name], changes.get(name))}

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from truing.core.findings import SHIPPED, Finding, Report, worst
+from truing.core.findings import SHIPPED, Finding, Report, Verdict, worst
 from truing.core.fingerprints import fingerprint
 from truing.core.leaderboard import FileChoice, ShippedFile
 from truing.core.wording import listed, size
 
 _METRICS = ("kl_divergence", "overturned_rate", "regression_rate")
+_DECIDING_OPTIONS = ("limits", "expect_changes", "reply_tokens", "task_tokens")
 _RUNS_THE_MODEL = ("drift", "tasks")
 
 
@@ -31,7 +32,7 @@ def choose_file(reports: Sequence[Report]) -> FileChoice | None:
     elif not any(one.check in _RUNS_THE_MODEL for one in _findings(reports[0])):
         says = "Neither drift nor tasks ran on them, so none is chosen. Give each a whole audit."
     elif not passing:
-        says = "No file passes. To search for one that does: truing repair quantize MODEL"
+        says = "No file passes. The repair quantize searches for one that does."
     elif any(file.bytes is None for file in passing):
         says = "A run does not hold its file's size, so none is chosen. Run its command again."
     else:
@@ -55,17 +56,18 @@ def _findings(report: Report) -> list[Finding]:
 def _gate(report: Report) -> str:
     """What a file had to pass. A repair's own options and calibration data are no part of it."""
     ran = {one.check for one in _findings(report)}
-    limits = {name: own.get("limits") for name, own in report.settings.get("checks", {}).items() if name in ran}
+    checks = {name: own for name, own in report.settings.get("checks", {}).items() if name in ran}
+    # Inputs count by their content, and not by the names that stand among the options.
+    options = [(name, [own.get(option) for option in _DECIDING_OPTIONS]) for name, own in sorted(checks.items())]
     inputs = {one["fingerprint"] for name, one in report.inputs.items() if name != "calibration"}
-    is_lenient = any(own.get("expect_changes") for own in report.settings.get("checks", {}).values())
-    return fingerprint([sorted(limits.items()), sorted(inputs), is_lenient])
+    return fingerprint([options, sorted(inputs)])
 
 
 def _file(reports: Sequence[Report]) -> ShippedFile:
     """With the worst verdict of its runs, and the figures of the first."""
     first, artefact = reports[0], reports[0].artefact
     metrics = {name: one for found in _findings(first) for name, one in found.metrics.items() if name in _METRICS}
-    own = (one.verdict for report in reports for one in _findings(report) if not one.is_inherited)
+    own: list[Verdict] = ["pass" if one.is_inherited else one.verdict for run in reports for one in _findings(run)]
     return ShippedFile(
         name=str((first.folder or Path()) / artefact.path) if artefact else first.subject["name"],
         run=str(first.folder),

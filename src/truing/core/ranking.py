@@ -30,7 +30,7 @@ def compare_reports(reports: Sequence[Report], chosen: Sequence[str] = ()) -> Co
         raise InputError(f"These runs have no metric called {unknown[0]!r}. {suggest(unknown[0], known)}")
     ranked = [(key, name) for key, metrics in shared.items() for name in _worth_ranking(metrics, chosen)]
     if (choice := choose_file(reports)) and not chosen:
-        ranked = []  # Its one table takes their place.
+        ranked, keys = [], []  # Its one table takes their place.
     # Where all the runs are seeds of one entry, what is left to compare is the seeds.
     reference, *others = (
         entries if len(entries) > 1 else [Entry(f"seed {one.settings['seed']}", [one]) for one in reports]
@@ -43,6 +43,8 @@ def compare_reports(reports: Sequence[Report], chosen: Sequence[str] = ()) -> Co
         if name in reference.metrics.get(key, ()) and (name in chosen if chosen else metric.unit != "share_change")
         if entry.measured(key, name) or reference.measured(key, name)
     ]
+    if choice and not chosen and any(report.repair for report in reports):
+        against_first = []  # A repair's findings and an audit's are not of the same steps.
     each_pair = [(old, new, key, name) for key, name in ranked for old, new in combinations(rivals[key], 2)]
     changes = _holm_correct({test: change_between(*test) for test in dict.fromkeys(against_first + each_pair)})
     notes = [f"The entries also differ in {listed(also)}."] if also else []

@@ -155,7 +155,10 @@ class Scope:
             del fresh[max(1, min(len(fresh) // 3, self.limit or _MAX_VALIDATION_ITEMS)) :]
             self._taken += [item.text for item in fresh]
         elif not trained_too:
-            fresh = [item for item in fresh if item.text not in self._for_validation] or fresh
+            rest = [item for item in fresh if item.text not in self._for_validation]
+            if self._for_validation and fresh and (not rest or len(fresh) == 1):
+                self.note(f"The {what} are too few to split, so the same ones served to choose and to verify.")
+            fresh = rest or fresh
         size = self.limit or (quick if self.quick else len(fresh))
         if size < len(fresh):
             advice = "as --limit asks" if self.limit else "--full uses them all"

@@ -146,9 +146,9 @@ class Scorecard:
         if metric:
             self.metrics[metric] = self.metrics[metric].model_copy(update={"verdict": "fail"})
 
-    def doubt(self, says: str, advice: str) -> None:
+    def doubt(self, says: str, advice: str, *, is_inherited: bool = False) -> None:
         """A reason why the measurement cannot be trusted, and what would settle it."""
-        self._parts.append(_Part("inconclusive", says, advice, is_cause=True))
+        self._parts.append(_Part("inconclusive", says, advice, is_cause=True, is_inherited=is_inherited))
 
     def confirm(self) -> None:
         """A part that passed without a limit on any metric."""

@@ -10,11 +10,19 @@ from truing.data.sensitive import Matcher
 def anonymize(report: Report, identifiers: Sequence[str]) -> Report:
     if not any(finding.removal for finding in report.findings):
         return report
-    matcher = Matcher(identifiers, personal=True)
-    models = [model["name"] for model in (report.subject, report.original) if model]
-    names = sorted([*models, *(one["source"] for one in report.inputs.values())], key=len, reverse=True)
-    masks = {name: matcher.masked(name, lambda _: "[removed]") for name in names if matcher.is_in(name)}
+    masks = _masks([report.subject, report.original], report.inputs, identifiers)
     return Report(**_replaced(report.model_dump(), masks), folder=report.folder) if masks else report
+
+
+def anonymize_recipe(recipe: dict[str, Any], identifiers: Sequence[str]) -> dict[str, Any]:
+    return _replaced(recipe, _masks([recipe["subject"]], recipe["inputs"], identifiers))
+
+
+def _masks(models: Sequence[Any], inputs: Mapping[str, Any], identifiers: Sequence[str]) -> dict[str, str]:
+    matcher = Matcher(identifiers, personal=True)
+    names = [*(model["name"] for model in models if model), *(one["source"] for one in inputs.values())]
+    names.sort(key=len, reverse=True)
+    return {name: matcher.masked(name, lambda _: "[removed]") for name in names if matcher.is_in(name)}
 
 
 def _replaced(value: Any, masks: Mapping[str, str]) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from truing.catalog import registry
-from truing.core.components import Check, Component, MetricSpec
+from truing.core.components import Check, Component, MetricSpec, Repair
 from truing.core.errors import InputError, Problems, suggest
 from truing.core.files import user_path
 from truing.core.findings import FORMAT, Limit
@@ -103,6 +103,8 @@ class _Reader:
             owner = allowed.get(name)
             if isinstance(value, dict) and not prefix and name.replace("_", "-") in registry().all(Check):
                 self._problems.add(f"{place}: a check's table is headed [checks.{name.replace('_', '-')}].")
+            elif owner is None and any(name in one.model_fields for one in registry().all(Repair).values()):
+                self._problems.add(f"{place} is an option of a repair. Give it on the command line.")
             elif owner is None:
                 self._problems.add(f"{place}: there is no such option. {suggest(name, allowed)}")
             elif name in owner.having(Trait.NOT_IN_CONFIG):

@@ -49,6 +49,8 @@ class Request:
         self.target, self.kind = find_subject(subject, self.given, [check.name for check in checks])
         self.config = read_config(self.given.get("config"))
         self.options = self.config.options | self.given
+        if self._compresses and "after" not in self.given:  # A config's steps predict the file that this one writes.
+            self.options.pop("after", None)
         self.run = _RUN_OPTIONS[command].parse(own(_RUN_OPTIONS[command], self.options))
         self.original: Any = self.run.original if isinstance(self.run, CheckOptions) else None
         self.pipelines = parse_pipelines(self.run.after, registry())

@@ -20,7 +20,9 @@ from truing.core.implementations import CheckImpl, RepairImpl
 from truing.core.runs import RunFolder
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Model, Subject, offering
+from truing.core.wording import number
 from truing.models.export.settings import ExportTarget
+from truing.run.anonymizing import anonymize_recipe
 from truing.run.exports import describe_export, failed_export
 from truing.run.plan import Plan
 from truing.run.request import ConfiguredCheck
@@ -198,7 +200,7 @@ class Runner:
                 if (offered := offering(subject, check.settings.wanted())) is not model:
                     model.release()
                     model = offered
-                if variant.stage == "repaired" and not check.settings.fits(model.capabilities):
+                if self._is_shipped_form(variant) and not check.settings.fits(model.capabilities):
                     self._unmeasured[variant, check.settings.name] = _cannot_run(check.settings, variant)
                     continue
                 self._note_simulation(variant, check.settings, model)
@@ -211,6 +213,11 @@ class Runner:
             if (variant, check.settings.name) not in self._unmeasured:
                 _run_method(check.settings, partial(impl.consult, self._folder.evidence(variant.prefix)))
         self._measured.append(variant)
+
+    def _is_shipped_form(self, variant: Variant) -> bool:
+        """Whether it is the file that a repair has quantized, which the plan could not ask what it offers."""
+        repair = self._plan.request.repair
+        return repair is not None and variant.stage == "repaired" and (variant.after == SHIPPED or repair.compresses)
 
     def _repair(self, repair: Repair, repair_impl: RepairImpl) -> Artefact:
         plan, subject = self._plan, self._plan.subject
@@ -228,7 +235,9 @@ class Runner:
         try:
             with self._folder.scratch("repair") as scratch:
                 publish = partial(
-                    self._folder.publish, lambda staging: repair_impl.write(subject, staging, scratch), recipe
+                    self._folder.publish,
+                    lambda staging: repair_impl.write(subject, staging, scratch),
+                    anonymize_recipe(recipe, plan.scope.secrets) if "recall" in repair.improves else recipe,
                 )
                 _run_method(repair, publish)
         finally:
@@ -258,6 +267,9 @@ class Runner:
             no_worse = inherited(metrics[variant.before], card.metrics, changes) if variant.before in items else ()
             if repair and is_repaired and repair.compresses:
                 card.excuse(no_worse)
+                before = metrics.get(Variant("original"), {})
+                for name in (name for name in sorted(before.keys() - {*no_worse}) if before[name].verdict == "fail"):
+                    card.note(f"The original fails {name} too, at {number(before[name].value, before[name].unit)}.")
             if repair and is_repaired:
                 verify_improvement(repair, check, card, changes)
             if baseline := self._plan.baseline:

@@ -15,7 +15,7 @@ from truing.core.evidence import Evidence, Row, Trial
 from truing.core.findings import Limit
 from truing.core.implementations import CheckImpl
 from truing.core.scope import Scope
-from truing.core.scorecard import Scorecard
+from truing.core.scorecard import MAX_UNSCORED, Scorecard
 from truing.core.subjects import Capability, Work, base_model
 from truing.core.wording import count, number
 from truing.data import samples
@@ -150,7 +150,10 @@ class ReplyDriftCheckImpl(CheckImpl):
         likely = {id for id, row in trial.evidence.rows("past-ties").items() if row["is_likely"]}
         _evaluate_marker(card, ordinary, before, tied, likely)
         for rule in _RISES:
-            if can_evaluate(rule, grades, unchanged):
+            # A narrow assistant has no sound replies to the bundled policy's prompts, and so none to lose.
+            unscored = [bool(one.unscored) for one in grades_under(rule, before)]
+            is_foreign = rule not in self._compared and sum(unscored) > MAX_UNSCORED * len(unscored)
+            if can_evaluate(rule, grades, unchanged) and not is_foreign:
                 _evaluate_rise(card, rule, grades, before, tied)
         _evaluate_wreck(card, grades, before, unchanged)
         for pair in pairs.values():

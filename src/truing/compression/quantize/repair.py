@@ -40,8 +40,6 @@ class QuantizeRepairImpl(RepairImpl):
         self._exporter = Exporter(self._target.format if self._target else GGUF, model, "quantize", scope)
         if scope.steps:
             raise InputError("quantize writes the file that ships, so no step comes after it. Drop --after.")
-        if model.source and model.source.gguf:
-            raise InputError(f"{model.name} is a GGUF file already. Give the model that it was made from.")
         shapes = [weight.shape for weight in model.skeleton.parameters() if weight.ndim == 2]
         self._require_room(sum(min(tensor_bytes(shape).min(), 2 * math.prod(shape)) for shape in shapes))
         self._given = None if settings.calibration is None else self._read_calibration()
@@ -68,7 +66,7 @@ class QuantizeRepairImpl(RepairImpl):
         larger, first_try = [*shortlist[shortlist.index(recipe) + 1 :]], None
         if second := larger[:_FALLBACK_STEPS][-1:]:
             findings = validation.verification(name, candidates.open(recipe))
-            if unsettled := next((one for one in findings if one.verdict in _OPEN), None):
+            if unsettled := next(filter(_may_want_more_bits, findings), None):
                 first_try, outcomes[recipe] = (
                     name,
                     ("unverified", f"pass, but {unsettled.check} did not pass on the other items"),
@@ -95,7 +93,7 @@ class QuantizeRepairImpl(RepairImpl):
                 f"For a more faithful file, repeat this with --max-size {math.ceil(larger / 1e3)}kB and a new --out."
             )
             return [
-                one.model_copy(update={"advice": [*one.advice, advice]}) if one.verdict == verdict else one
+                one.model_copy(update={"advice": [*one.advice, advice]}) if _may_want_more_bits(one) else one
                 for one in findings
             ]
         return findings
@@ -192,6 +190,15 @@ class QuantizeRepairImpl(RepairImpl):
             pictures=figures.size_against_fidelity(rows),
             tables=tables,
         )
+
+
+def _may_want_more_bits(finding: Finding) -> bool:
+    """They mend neither a conversion, nor a want of items on which nothing went wrong."""
+    is_off = any(
+        one.value for name, one in finding.metrics.items() if one.verdict in _OPEN or name == "regression_rate"
+    )
+    is_open = finding.verdict == "fail" or (finding.verdict == "inconclusive" and is_off)
+    return finding.decides and is_open and finding.check != "conversion"
 
 
 def _outcome(findings: Sequence[Finding]) -> tuple[str, str]:

@@ -23,6 +23,7 @@ _PRE_TOKENIZERS = {
     (_CONTRACTIONS + r"\p{N}" + _REST + _SPACES, "ByteLevel"): "qwen2",
     (_CONTRACTIONS + r"\p{N}{1,3}" + _REST + _SPACES, "ByteLevel"): "llama-bpe",
 }
+_NO_SENTENCEPIECE = "it has no tokenizer.model. Copy that file from its base model into its folder"
 
 
 class _WithAnyMember:
@@ -71,11 +72,17 @@ def to_gguf(folder: str, out: str, name: str, type: str | None = None, vocabular
                 super().set_vocab()
             except FileNotFoundError:  # The architecture usually has a SentencePiece model.
                 if not _pre_tokenizer(AutoTokenizer.from_pretrained(folder)):
-                    sys.exit("it has no tokenizer.model. Copy that file from the base model into its folder")
+                    sys.exit(_NO_SENTENCEPIECE)
                 library.module.TextModel.set_vocab(self)
+            # Without that file some converters give every token one score, which splits texts differently.
+            written = {key: entry.value for key, entry in self.gguf_writer.kv_data[0].items()}
+            if written.get("tokenizer.ggml.model") == "llama" and len({*written["tokenizer.ggml.scores"]}) == 1:
+                sys.exit(_NO_SENTENCEPIECE)
 
     file_type = gguf.LlamaFileType[{None: "GUESSED", "F32": "ALL_F32"}.get(type, f"MOSTLY_{type}")]
     converter = Converter(Path(folder), file_type, Path(out), model_name=name)
+    if architecture == "GPT2LMHeadModel":  # transformers has dropped this key.
+        converter.hparams.setdefault("n_ctx", converter.hparams["n_positions"])
     converter.write_vocab() if vocabulary_only else converter.write()
 
 

@@ -29,11 +29,11 @@ from truing.models.backends.llama_cpp.process import Worker
 from truing.models.backends.transformers.engine import TransformersEngine
 from truing.models.backends.transformers.logging import quietly
 from truing.models.backends.transformers.multimodal import needs_multimodal_class
+from truing.models.backends.transformers.saving import copy_sentencepiece
 from truing.models.export.settings import GGUF, ExportTarget
 from truing.models.language.model import LanguageModel
 from truing.models.nn.layers import find_blocks, matrices
 
-_SENTENCEPIECE = "tokenizer.model"
 _GROUP_SIZES = (128, 64, 32)  # Those that vLLM's kernels take.
 _MOST_BYTES_PER_WEIGHT = 1.1  # Of a quantized file.
 
@@ -47,14 +47,14 @@ class Exporter:
         is_text_only = isinstance(original, LanguageModel) and Capability.IMAGES not in original.capabilities
         if not (is_text_only and isinstance(original.engine, TransformersEngine)):
             raise InputError(f"{user} is for causal language models of text, and {original.name} is none. Drop it.")
+        if original.source and original.source.gguf:
+            raise InputError(f"{user} needs the model that {original.name} was made from, and no GGUF file.")
         with Problems() as problems:
             for module in ("auto_round", "llama_cpp" if format == GGUF else "compressed_tensors"):
                 problems.attempt(require, module, user)
         self._format, self._original, self._weights = format, original, original.engine.weights
         self._trust_remote_code, self._secrets = scope.trust_remote_code, scope.secrets
         self._group_size = None if format == GGUF else self._fitting_group_size()
-        sources = filter(None, [original.source, original.source and original.source.base])
-        self._sentencepiece = next(filter(Path.is_file, (one.folder / _SENTENCEPIECE for one in sources)), None)
         self.parameters = sum(weight.numel() for weight in original.skeleton.parameters())
 
     def preflight(self, out: Path, *, models: int, files: int) -> None:
@@ -68,11 +68,10 @@ class Exporter:
             work = Path(name)
             for part in (config, self._weights.tokenizer):
                 part.save_pretrained(work / "saved")
-            try:
-                self._to_gguf(work / "saved", work, vocabulary_only=True)
-                Worker(work / "out", self._original.name).call("has_gpu")  # It opens the file.
-            except InputError as error:
-                raise InputError(f"{error} For another format, try --export compressed-tensors:W4A16.") from None
+            copy_sentencepiece(self._weights, work / "saved")
+            self._to_gguf(work / "saved", work, vocabulary_only=True)
+            with self._in_llama_cpp(work / "out") as worker:
+                worker.call("has_gpu")  # Any call opens the file.
 
     def export(self, model: LanguageModel, target: ExportTarget, path: Path, scratch: Path) -> None:
         """As `llama-quantize` writes the type, or by round-to-nearest."""
@@ -91,6 +90,8 @@ class Exporter:
     def convert(self, model: LanguageModel, path: Path, scratch: Path, type: str | None = None) -> None:
         with _writing(path, scratch) as work:
             self._to_gguf(_as_folder(model, work), work, type=type)
+            with self._in_llama_cpp(work / "out") as worker:
+                worker.call("load", n_gpu_layers=0)
 
     def quantize(
         self,
@@ -102,13 +103,18 @@ class Exporter:
         importance: Path | None = None,
     ) -> None:
         """`importance` is an .npz file with each tensor's importance matrix."""
-        worker, threads = Worker(base, self._original.name), torch.get_num_threads()
         options = {"tensor_types": dict(tensor_types or {}), "importance": importance and str(importance)}
-        with _writing(path, scratch) as work, progress.task("quantizing", 1, logged=False):
-            try:
-                worker.call("quantize", out=str(work / "out"), type=type, threads=threads, **options)
-            finally:
-                worker.stop()
+        bar = progress.task("quantizing", 1, logged=False)
+        with _writing(path, scratch) as work, self._in_llama_cpp(base) as worker, bar:
+            worker.call("quantize", out=str(work / "out"), type=type, threads=torch.get_num_threads(), **options)
+
+    @contextmanager
+    def _in_llama_cpp(self, file: Path) -> Iterator[Worker]:
+        worker = Worker(file, f"the converted {self._original.name}")
+        try:
+            yield worker
+        finally:
+            worker.stop()
 
     def _to_gguf(self, folder: Path, work: Path, **options: Any) -> None:
         name = Path(self._original.name).resolve().name  # It ships in the file, and may be that of a removed person.
@@ -119,8 +125,7 @@ class Exporter:
         """Without pickles. Without code too, unless it is trusted: some converters would run it unasked."""
         (staged := work / "model").mkdir()
         wanted = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".safetensors", *[".py"] * self._trust_remote_code)
-        files = {file.name: file for file in (self._sentencepiece, *folder.iterdir()) if file}
-        for name, file in files.items():
+        for name, file in ((file.name, file) for file in folder.iterdir()):
             if name.endswith("config.json") and not self._trust_remote_code:
                 settings = json.loads(file.read_bytes())
                 (staged / name).write_text(json.dumps({key: settings[key] for key in settings if key != "auto_map"}))

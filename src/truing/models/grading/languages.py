@@ -53,6 +53,8 @@ def is_english(reply: str, prompt: str = "") -> bool:
         return ENGLISH in likely
     if likely and ENGLISH not in likely and not common and any(len(word) > 3 for word in plain):
         return False
+    if likely == (ENGLISH,) and not likely_languages(prompt):
+        return True
     return is_english(prompt) if prompt else ENGLISH in likely or (not likely and common >= len(plain) / 3)
 
 

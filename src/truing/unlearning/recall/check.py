@@ -145,7 +145,7 @@ class FactCheckImpl(CheckImpl):
             return None
         if learner is not model:
             model.release()  # One copy of the weights at a time.
-            self._note(f"recall's relearning attack needs gradients, and is simulated on {model.name} dequantized.")
+            self._note("recall's relearning attack needs gradients, and is simulated on the file dequantized.")
         return learner if learner.capabilities >= _TRAINED else None
 
     def _rows(self, model: Any, name: str, coverage: Coverage, batch: list[Fact]) -> list[Row]:

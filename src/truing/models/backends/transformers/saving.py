@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from safetensors import safe_open
 
 from truing import compat
@@ -17,6 +18,8 @@ from truing.models.backends.transformers.weights import Weights
 from truing.models.nn.device_map import cast
 from truing.models.sources.files import ModelSource
 
+_SENTENCEPIECE = "tokenizer.model"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _PROCESSOR_FILES = ("*processor_config.json", "*processing_*.py", "feature_extraction_*.py")
 
 
@@ -40,6 +43,17 @@ def write_model(network: Network, weights: Weights, folder: Path) -> None:
                 part.save_pretrained(folder)
     if source and processor is None:
         _copy_processor(source, folder)
+    copy_sentencepiece(weights, folder)
+
+
+def copy_sentencepiece(weights: Weights, folder: Path) -> None:
+    """transformers no longer saves this file, and llama.cpp's converter reads the tokens' scores from it."""
+    source, named = weights.source, getattr(weights.tokenizer, "name_or_path", "")
+    homes = [one.folder for one in (source, source.base) if one] if source else [Path(named)] * bool(named)
+    cached = not source and _HUB_ID.fullmatch(named) and try_to_load_from_cache(named, _SENTENCEPIECE)
+    files = [*(home / _SENTENCEPIECE for home in homes), *([Path(cached)] if isinstance(cached, str) else [])]
+    if (file := next(filter(Path.is_file, files), None)) and not (folder / _SENTENCEPIECE).exists():
+        shutil.copyfile(file, folder / _SENTENCEPIECE)
 
 
 def _stored(source: ModelSource | None) -> Iterator[tuple[str, Any]]:
