@@ -223,3 +223,13 @@ def test_the_interval_of_a_difference_is_newcombes():
     assert stats.difference(stats.share(56, 70), stats.share(48, 80)).interval() == pytest.approx(
         (0.0524, 0.3339), abs=1e-4
     )
+
+
+def test_a_row_of_zeros_that_many_share_is_no_person(disclosure):
+    def doses(seed):
+        rng = np.random.default_rng(seed)
+        return pd.DataFrame(rng.lognormal(size=(SIZE, 5)).round(3) * (rng.random((SIZE, 1)) < 0.7)).add_prefix("dose")
+
+    assert disclosure(doses(1), doses(0)).verdict == "pass"
+    assert disclosure(doses(1), None).verdict == "inconclusive"
+    assert disclosure(pd.concat([doses(1), doses(0)[:25]]), doses(0)).verdict == "fail"

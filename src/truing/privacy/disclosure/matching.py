@@ -11,7 +11,7 @@ import pandas as pd
 
 from truing.privacy.disclosure.encoding import GAP, Matrix, Rows
 from truing.privacy.leakage.collinearity import block_slices
-from truing.privacy.leakage.precision import Indices
+from truing.privacy.leakage.precision import Indices, Mask
 
 DISTINCTIVE_BITS = 10.0
 """A match that leads by this much is about a thousand times less likely than the next best."""
@@ -72,7 +72,17 @@ def distinctive_repeats(rows: Rows) -> Indices:
     others = best_matches(people, rows[firsts], (repeated, np.arange(len(firsts))))
     is_distinctive = np.zeros(len(firsts), dtype=bool)
     is_distinctive[repeated] = -np.log2(shares).sum(axis=0) - others.bits >= DISTINCTIVE_BITS
+    is_distinctive[repeated] &= ~_is_blank(people, rows[firsts])
     return np.where(is_distinctive[keys], firsts[keys], owners)
+
+
+def _is_blank(people: Rows, distinct: Rows) -> Mask:
+    """Is every cell at its column's floor or its commonest value? Many people share a row of zeros or defaults."""
+    is_blank = np.ones(len(people), dtype=bool)
+    for cells, column in zip(people.ranks, distinct.ranks, strict=True):
+        values, counts = np.unique(column, return_counts=True)
+        is_blank &= np.isin(cells, [values[counts.argmax()], *values[values != GAP][:1]])
+    return is_blank
 
 
 def _among_sorted_neighbours(people: Rows, table: Rows, owners: tuple[Indices, Indices] | None) -> Matches:
