@@ -233,3 +233,10 @@ def test_a_row_of_zeros_that_many_share_is_no_person(disclosure):
     assert disclosure(doses(1), doses(0)).verdict == "pass"
     assert disclosure(doses(1), None).verdict == "inconclusive"
     assert disclosure(pd.concat([doses(1), doses(0)[:25]]), doses(0)).verdict == "fail"
+
+
+def test_other_people_pass_in_a_wide_table(disclosure):
+    genes = pd.DataFrame(np.random.default_rng(0).normal(size=(600, 200)).round(3)).add_prefix("gene")
+    finding = disclosure(genes[300:], genes[:300])
+    assert finding.verdict == "pass"
+    assert finding.metrics["membership_auc"].value == pytest.approx(0.5, abs=0.06)

@@ -175,7 +175,8 @@ class Comparison:
 
     @cached_property
     def _peers(self) -> Game:
-        return leave_one_out(self._attack.people, self.owners[self._real_order])
+        game = leave_one_out(self._attack.people, self.owners[self._real_order])
+        return replace(game, own=1 / sum(map(len, self._cells)))
 
     @cached_property
     def _decoys(self) -> Rows | None:
@@ -208,7 +209,7 @@ class Comparison:
             return False
         members, others = self._peers.part(slice(ATTACKS)), Game(self._outsiders[:ATTACKS], self._attack.people)
         pairs = ATTACKS * len(members.table)
-        bits = [replace(game, pairs=pairs).matches.bits.tolist() for game in (members, others)]
+        bits = [replace(game, pairs=pairs, own=members.own).matches.bits.tolist() for game in (members, others)]
         return (stats.auc_estimate(*bits).interval() or (0, 1))[0] < _OTHER_POPULATION
 
     @cached_property

@@ -26,10 +26,12 @@ class Game:
     owners: tuple[Indices, Indices] | None = None
     """Where both are rows of one table: whose each is. An attack may not use a person's own rows."""
     pairs: int | None = None
+    own: float = 0
+    """Where the table's rows are real ones: each one's share of the people. See `agreement`."""
 
     @cached_property
     def matches(self) -> Matches:
-        return best_matches(self.people, self.table, self.owners, pairs=self.pairs)
+        return best_matches(self.people, self.table, self.owners, pairs=self.pairs, own=self.own)
 
     def copied(self, columns: list[int] | None = None) -> Mask:
         """Whether the table holds each person's very cells, in these columns or in all."""

@@ -28,16 +28,35 @@ class Matches:
     """The bits of the second-best match."""
 
 
-def agreement(ranks: Matrix, others: Matrix, shares: Matrix) -> Matrix:
-    """The bits of each pair of cells."""
+def agreement(ranks: Matrix, others: Matrix, shares: Matrix, own: float = 0) -> Matrix:
+    """The bits of each pair of cells.
+
+    A real row helped to make the quantiles, which sets it further from the others than a stranger with its cells.
+    `own` is its share of the people, and takes that back. Over many columns it would look like membership.
+    """
     gaps = np.abs(ranks - others)
     gaps *= 2
+    if own:
+        gaps -= own
+        np.maximum(gaps, 0, out=gaps)
     gaps += shares
     return np.negative(np.log2(np.minimum(gaps, 1, out=gaps), out=gaps), out=gaps)
 
 
+def match_scores(people: Rows, table: Rows, own: float = 0) -> Matrix:
+    scores = np.zeros((len(people), len(table)), np.float32)
+    for ranks, others, shares in zip(people.ranks, table.ranks, people.shares, strict=True):
+        scores += agreement(ranks[:, None], others, shares[:, None], own)
+    return scores
+
+
 def best_matches(
-    people: Rows, table: Rows, owners: tuple[Indices, Indices] | None = None, *, pairs: int | None = None
+    people: Rows,
+    table: Rows,
+    owners: tuple[Indices, Indices] | None = None,
+    *,
+    pairs: int | None = None,
+    own: float = 0,
 ) -> Matches:
     """`owners` says whose each row is, on both sides. Nobody is then matched with a row of their own.
 
@@ -47,9 +66,7 @@ def best_matches(
         return _among_sorted_neighbours(people, table, owners)
     rows, bits, runner_up = np.empty(len(people), np.intp), *np.empty((2, len(people)), np.float32)
     for block in block_slices(len(people), len(table), _BLOCK):
-        scores = np.zeros((len(rows[block]), len(table)), np.float32)
-        for ranks, others, shares in zip(people.ranks, table.ranks, people.shares, strict=True):
-            scores += agreement(ranks[block, None], others, shares[block, None])
+        scores = match_scores(people[block], table, own)
         if owners:
             scores[owners[0][block, None] == owners[1]] = 0
         rows[block], bits[block] = scores.argmax(axis=1), scores.max(axis=1)
