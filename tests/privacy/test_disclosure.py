@@ -11,7 +11,7 @@ import pytest
 import truing
 from truing import InputError
 from truing.core import stats
-from truing.privacy.disclosure import controls, matching
+from truing.privacy.disclosure import comparison, controls, matching
 
 SIZE = 500
 NUMBERS = ["age", "weight", "pulse", "sodium", "glucose"]
@@ -240,3 +240,24 @@ def test_other_people_pass_in_a_wide_table(disclosure):
     finding = disclosure(genes[300:], genes[:300])
     assert finding.verdict == "pass"
     assert finding.metrics["membership_auc"].value == pytest.approx(0.5, abs=0.06)
+
+
+def visits(frame, seed):
+    """Three rows for each person, in which only the pulse and the sodium differ."""
+    rows, rng = pd.concat([frame] * 3), np.random.default_rng(seed)
+    return rows.assign(**{name: rows[name] + rng.integers(-9, 10, len(rows)) for name in ("pulse", "sodium")})
+
+
+@pytest.mark.parametrize("has_key", [True, False])
+def test_a_persons_other_visits_do_not_hide_their_copy(disclosure, has_key):
+    real = visits(REAL[:250], 0)
+    real = real.assign(id=real.index * 7) if has_key else real
+    assert "near copies" in disclosure(visits(pd.concat([REAL[:25], OTHERS[25:250]]), 1), real).summary
+    assert disclosure(visits(OTHERS[:250], 1), real).verdict == "pass"
+
+
+def test_visits_that_are_too_many_to_link_need_a_key(disclosure, monkeypatch):
+    monkeypatch.setattr(comparison, "MAX_LINKED_ROWS", 100)
+    finding = disclosure(OTHERS, visits(REAL[:250], 0))
+    assert finding.verdict == "inconclusive"
+    assert "--person-id" in finding.advice[0]

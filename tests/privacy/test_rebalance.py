@@ -324,3 +324,15 @@ def test_the_check_that_verifies_a_private_table_is_no_part_of_the_runs_identity
         "classifier",
         "smote-leakage",
     }
+
+
+def test_visits_cannot_multiply_a_persons_epsilon(tmp_path):
+    visits = pd.concat([patients(300)] * 3, ignore_index=True).assign(visit=range(900))
+    visits["d"] += np.random.default_rng(1).normal(size=900) * 0.05
+    visits = visits.assign(e=visits["a"] * 1000 % 1, f=visits["b"] * 1000 % 1)
+    with pytest.raises(InputError, match="Add --person-id id"):
+        rebalance(visits.rename(columns={"Patient ID": "id"}), tmp_path / "out", **DP)
+    with pytest.raises(InputError, match="nearly alike"):
+        rebalance(visits.drop(columns="Patient ID"), tmp_path / "out", **DP)
+    with pytest.raises(InputError, match="Give --person-id Patient ID"):
+        rebalance(visits, tmp_path / "out", **DP, person_id="visit")

@@ -19,7 +19,10 @@ _PERSONAL_VALUE = (
 )
 _QUASI_NAME = re.compile(r"(^|[\W_])(zip|post(al)?_?code|zip_?code|dob|birth_?(date|day)|date_of_birth)\W*$")
 _DIRECT_KEY_NAME = re.compile(r"(^|[\W_])(mrn|ssn)(\W*$|_)")
-_PERSON_KEY_NAME = re.compile(r"(patient|person|user|customer|subject|participant|member)_?(id|number|no)|mrn|ssn|pid")
+_PERSON_KEY_NAME = re.compile(
+    r"(pat|pt|patient|person|user|customer|client|subj|subject|participant|respondent|member|student|employee)"
+    r"_?(id|number|no|nr)|id|mrn|ssn|pid|usubjid|nhs_(number|no)|e_?mail"
+)
 _THING_NAME = re.compile(r"(drug|product|item|file|city|country|state|hospital|company|brand|test|class|model)_?name")
 _DEMOGRAPHIC_NAME = re.compile(
     r"(^|[\W_])(age|sex|gender|race|ethnicity|marital|edu|education|occupation|city|county|region|country)($|[\W_])"

@@ -20,6 +20,7 @@ from truing.privacy.disclosure.encoding import Encoding, Rows, encode
 from truing.privacy.disclosure.identifiers import identifier_columns
 from truing.privacy.disclosure.matching import distinctive_repeats
 from truing.privacy.disclosure.settings import Disclosure
+from truing.privacy.disclosure.visits import MAX_LINKED_ROWS, has_visits, link_visits
 from truing.privacy.leakage.precision import Indices, Mask
 
 MIN_PEOPLE = 20
@@ -83,7 +84,8 @@ class Comparison:
         if self._person_id:
             codes = pd.factorize(self._real.frame[self._person_id])[0]
             return np.where(codes < 0, len(codes) + np.arange(len(codes)), codes)
-        return distinctive_repeats(self.encoding.tables[0])[np.argsort(self._real_order)]
+        owners = link_visits(self.encoding.tables[0], self._repeats) if self._visits == "linked" else self._repeats
+        return owners[np.argsort(self._real_order)]
 
     def exact_copies(self) -> Row:
         return copies.exact_copies(self._attack, self._chance)
@@ -102,6 +104,7 @@ class Comparison:
     def control(self) -> Row:
         kind = "holdout" if self._is_holdout_fair else "peers" if self._decoys is None else "decoys"
         row: Row = {"kind": kind, "columns": self.encoding.names, "person_id": self._person_id}
+        row["visits"] = self._visits
         if self._holdout is None:
             return row
         released = copies.exact_copies(Game(self._outsiders, self._attack.table), self._chance)
@@ -164,6 +167,17 @@ class Comparison:
                 for group, attack, control in parts
             ]
         }
+
+    @cached_property
+    def _repeats(self) -> Indices:
+        return distinctive_repeats(self.encoding.tables[0])
+
+    @cached_property
+    def _visits(self) -> str | None:
+        """A person's other rows would pass for strangers who match as well as any copy, and so hide it."""
+        if self._person_id or not has_visits(self.encoding.tables[0], self._repeats):
+            return None
+        return "linked" if len(self._repeats) <= MAX_LINKED_ROWS else "unlinked"
 
     @cached_property
     def _real_order(self) -> Indices:

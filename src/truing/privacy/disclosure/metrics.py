@@ -108,6 +108,12 @@ def _evaluate_columns(card: Scorecard, file: Row) -> None:
 
 def _evaluate_control(card: Scorecard, control: Row) -> None:
     card.note(_CONTROLS[control["kind"]])
+    says = "--real seems to have several rows for one person"
+    advice = "Name the column that tells people apart with --person-id."
+    if control["visits"] == "linked":
+        card.note(f"{says}, so rows that are nearly alike were taken for one person's. {advice}")
+    elif control["visits"]:
+        card.doubt(f"{says}, which can hide their copies", advice)
     if "holdout" not in control:
         return
     if control["overlap"]:

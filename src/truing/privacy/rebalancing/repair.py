@@ -14,7 +14,7 @@ from truing.data.tables import Table
 from truing.privacy.leakage.release import Release
 from truing.privacy.leakage.settings import SmoteLeakage
 from truing.privacy.rebalancing.release import PrivateRelease, read_confirmed_bounds
-from truing.privacy.rebalancing.repeats import refuse_oversampled, refuse_repeated_people
+from truing.privacy.rebalancing.repeats import refuse_oversampled, refuse_repeated_people, refuse_split_people
 from truing.privacy.rebalancing.settings import Classifier, Rebalance, ReleaseDisclosure, ReleaseLeakage
 from truing.privacy.rebalancing.split import Split, class_sizes, identify_rows, split_table
 from truing.privacy.rebalancing.weights import write_weights
@@ -39,7 +39,9 @@ class RebalanceRepairImpl(RepairImpl):
             assert label
             self._split = split_table(table, label, _features(table, label, person_id, scope), person_id, scope.seed)
         else:
-            if not person_id:
+            if person_id:
+                refuse_split_people(table, person_id)
+            else:
                 refuse_repeated_people(table, label)
             bounds = read_confirmed_bounds(settings.bounds, table, label, person_id, scope)
             features = [name for name in bounds.columns if name != label]

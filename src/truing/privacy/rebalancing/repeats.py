@@ -6,7 +6,7 @@ from truing.core.errors import InputError
 from truing.core.wording import count
 from truing.data.tables import Table
 from truing.data.tables.identifiers import person_key
-from truing.privacy.disclosure.repeats import repeat_counts
+from truing.privacy.disclosure.repeats import has_near_repeats, repeat_counts
 from truing.privacy.leakage.class_audit import ClassAudit
 from truing.privacy.leakage.release import Release, is_nearly_balanced
 from truing.privacy.leakage.row_order import leading_rows, looks_topped_up
@@ -49,6 +49,20 @@ def refuse_repeated_people(table: Table, label: str | None) -> None:
                     f"{table.name} ends in a block that brings the class {name} level, as an oversampler leaves it. "
                     f"One person then shapes many rows, and gets many times the epsilon. {fix}"
                 )
+    if has_near_repeats(table):
+        raise InputError(
+            f"{table.name} has many rows that are nearly alike, as one person's visits are. "
+            f"That person would get the epsilon once for each. {fix}"
+        )
+
+
+def refuse_split_people(table: Table, person_id: str) -> None:
+    """For a guarantee that covers one value of `person_id`, which may be a visit's number and not a person's."""
+    if (key := person_key(table.frame)) and (most := table.frame.groupby(key)[person_id].nunique().max()) > 1:
+        raise InputError(
+            f"{table.name}: one {key} has up to {most:,} values of {person_id}, and would get {most:,} times the "
+            f"epsilon. Give --person-id {key}, or remove that column if it does not tell people apart."
+        )
 
 
 def _balanced_columns(table: Table, label: str | None) -> Iterator[str]:
