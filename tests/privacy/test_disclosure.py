@@ -261,3 +261,19 @@ def test_visits_that_are_too_many_to_link_need_a_key(disclosure, monkeypatch):
     finding = disclosure(OTHERS, visits(REAL[:250], 0))
     assert finding.verdict == "inconclusive"
     assert "--person-id" in finding.advice[0]
+
+
+@pytest.mark.parametrize("rounding", [np.round, np.floor])
+def test_rounding_does_not_hide_a_copy(disclosure, rounding):
+    def coarse(frame):
+        return frame[["sex", "ward"]].assign(**rounding(frame[["age", "weight", "pulse"]] / 10) * 10)
+
+    finding = disclosure(coarse(pd.concat([REAL[:150], OTHERS[150:]])))
+    assert "exact copies" in finding.summary
+    assert any("rounded alike" in note for note in finding.notes)
+    assert disclosure(coarse(OTHERS), holdout=HOLDOUT).verdict == "pass"
+
+
+def test_other_people_may_have_other_codes(disclosure):
+    codes = [f"C{number}" for number in np.random.default_rng(0).integers(1200, size=2 * SIZE)]
+    assert disclosure(OTHERS.assign(code=codes[SIZE:]), REAL.assign(code=codes[:SIZE])).verdict == "pass"

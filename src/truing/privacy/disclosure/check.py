@@ -85,4 +85,5 @@ class DisclosureCheckImpl(CheckImpl):
             counts = repeat_counts(table)
             return row | {"repeated": int(np.count_nonzero(counts > 1)), "distinct": len(counts)}
         differing = {name: getattr(comparison.alignment, name) for name in ("unknown", "recoded", "rescaled")}
+        row["rounded"] = comparison.rounded
         return row | differing | {"absent": comparison.absent, "compared": comparison.alignment.cells.shape[1]}

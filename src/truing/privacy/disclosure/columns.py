@@ -15,6 +15,7 @@ _INNER = (0.05, 0.95)
 _FAR_APART, _SAME_SHAPE = 0.6, 0.03  # Kolmogorov-Smirnov distances, before and after a change of units.
 _KS_CRITICAL = 1.63  # At the level of 1%.
 _MIN_VALUES = 3
+_MIN_ROUNDED, _ON_THE_GRID, _HAIR = 20, 0.7, 1e-4
 
 
 @dataclass
@@ -51,7 +52,8 @@ def align(table: Table, real: Table, left_out: set[str], *, is_trusted: bool = F
         theirs = real.frame[known]
         if theirs.dtype.kind == "O":
             values = comparable(as_text(values).where(values.notna()))
-            is_alike = values.dropna().isin(comparable(theirs).unique()).mean() > 0.5 or known in real.identifiers
+            is_alike = values.dropna().isin(comparable(theirs).unique()).mean() > _shared(theirs) / 2
+            is_alike = is_alike or known in real.identifiers
         else:
             is_alike = values.dtype.kind != "O" and (values.dtype.kind == "M") == (theirs.dtype.kind == "M")
         if is_trusted and (values.dtype.kind == "O") == (theirs.dtype.kind == "O"):
@@ -90,6 +92,33 @@ def fold(cells: pd.DataFrame, groups: list[list[str]]) -> pd.DataFrame:
 
 def group_name(group: list[str]) -> str:
     return f"{group[0]} to {group[-1]}"
+
+
+def rounded_like(real: pd.Series, released: pd.Series) -> pd.Series | None:
+    """The real numbers on the release's grid, if that is coarser. A rounded copy then equals its source again."""
+    if released.dtype.kind == "O" or released.count() < _MIN_ROUNDED:
+        return None
+    grid = np.unique(released.dropna())
+    if len(grid) < _MIN_VALUES or not (step := round(float(np.diff(grid).min()), 9)):
+        return None
+    origin = round(grid[0] % step, 9) % step
+    places, real_places = (grid - origin) / step, (real - origin) / step
+    if not _is_whole(places).all() or _is_whole(real_places.dropna()).mean() > _ON_THE_GRID:
+        return None
+    # A band may be named by its middle or by its lower end.
+    nearest, lower = real_places.round(), np.floor(real_places + _HAIR)
+    mean = (released.mean() - origin) / step
+    steps = lower if abs(lower.mean() - mean) < abs(nearest.mean() - mean) else nearest
+    return steps.map(pd.Series(grid, places.round())).fillna(steps * step + origin)
+
+
+def _is_whole(values: np.ndarray) -> np.ndarray:
+    return np.abs(values - values.round()) < _HAIR
+
+
+def _shared(values: pd.Series) -> float:
+    """The share of other people whose value these would hold, by Good and Turing. It is low for codes."""
+    return float(values.dropna().duplicated(keep=False).mean())
 
 
 def _in_real_units(values: pd.Series, real: pd.Series) -> pd.Series | None:

@@ -14,7 +14,7 @@ from truing.core.wording import count, some
 from truing.data.tables import Table
 from truing.data.tables.identifiers import is_demographic, person_key
 from truing.privacy.disclosure import attacks, copies
-from truing.privacy.disclosure.columns import align, comparable, fold, group_name, one_hot_groups
+from truing.privacy.disclosure.columns import align, comparable, fold, group_name, one_hot_groups, rounded_like
 from truing.privacy.disclosure.controls import Game, decoys_if_needed, leave_one_out
 from truing.privacy.disclosure.encoding import Encoding, Rows, encode
 from truing.privacy.disclosure.identifiers import identifier_columns
@@ -62,6 +62,7 @@ class Comparison:
             )
         self._cells = [pd.DataFrame({name: comparable(real.frame[name]) for name in names}, copy=False)]
         self._cells += [_holdout_cells(holdout, real, names)] if holdout else []
+        self.rounded = [] if is_aligned else [name for name in names if self._round(name)]
         self._groups = one_hot_groups(self._cells[0])
         self._known = [real.column(name) for name in settings.known]
         if lacking := [name for name in self._known if name not in names]:
@@ -255,6 +256,15 @@ class Comparison:
         demographic = [index for index, name in enumerate(self.encoding.names) if is_demographic(name)]
         telling = np.argsort(np.log2(self._attack.people.shares[:, :ATTACKS]).mean(axis=1))[:_FEW_COLUMNS]
         return [columns for columns in (demographic, sorted(telling.tolist())) if len(columns) > 1]
+
+    def _round(self, name: str) -> bool:
+        """Rounds the real people and the holdout alike, where the release is coarser than they are."""
+        values = pd.concat([cells[name] for cells in self._cells], keys=range(len(self._cells)))
+        if (rounded := rounded_like(values, self.alignment.cells[name])) is None:
+            return False
+        for place, cells in enumerate(self._cells):
+            cells[name] = rounded.loc[place]
+        return True
 
     def _order(self, cells: pd.DataFrame) -> Indices:
         """Each table has an order of its own, or a sample of a copy would hold the very people who are attacked."""

@@ -102,6 +102,8 @@ def _evaluate_columns(card: Scorecard, file: Row) -> None:
             card.doubt(says, advice)
         else:
             card.note(f"{sentence([says])} {advice}")
+    if file["rounded"]:
+        card.note(f"The release has coarser values of {some(file['rounded'])}, so the real ones were rounded alike.")
     if file["absent"]:
         card.note(f"The release has no values of {some(file['absent'])}.")
 
