@@ -277,3 +277,9 @@ def test_rounding_does_not_hide_a_copy(disclosure, rounding):
 def test_other_people_may_have_other_codes(disclosure):
     codes = [f"C{number}" for number in np.random.default_rng(0).integers(1200, size=2 * SIZE)]
     assert disclosure(OTHERS.assign(code=codes[SIZE:]), REAL.assign(code=codes[:SIZE])).verdict == "pass"
+
+
+def test_some_columns_of_some_people_are_a_copy_too(disclosure):
+    columns = ["age", "seen", "ward"]
+    release = OTHERS.assign(**pd.concat([REAL[:100], OTHERS[100:]])[columns])
+    assert disclosure(release).metrics["partial_copies"].verdict == "fail"

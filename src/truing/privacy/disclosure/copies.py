@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from heapq import nlargest
 from itertools import combinations
 
 import numpy as np
@@ -20,7 +21,8 @@ _BITS_FOR_A_DOUBLING = 1.5
 _MAX_LISTED = 1_000
 _PEOPLE_SCANNED, _COLUMNS_SCANNED, _CELLS_PAIRED = 2_000, 40, 100_000_000
 _BEAM, _MAX_SUBSET = 3, 8
-_MOST = 0.5
+_MOST, _MANY = 0.5, 0.1
+_MAX_PROMISING = 30
 _MIN_KINDS_OF_ROW = 8
 _TELLING, _MIN_TO_TELL = 0.25, 100
 _ROSTER = 0.8  # Sampling a column with replacement brings back 63% of its values, and shuffling it all.
@@ -98,7 +100,7 @@ def near_copies(attack: Game, peers: Game) -> Row:
 
 
 def partial_copies(attack: Game, control: Game, known: list[int], rng: np.random.Generator) -> Row:
-    """A beam search for the columns in which the release holds most people's very cells, where chance would not."""
+    """A beam search for the columns in which the release holds many people's very cells, where chance would not."""
     attack, control = (game.part(slice(_PEOPLE_SCANNED)) for game in (attack, control))
     size_ratio = len(attack.table) / len(control.table)
     most = min(1.0, len(attack.table) / len(control.table))
@@ -118,17 +120,22 @@ def partial_copies(attack: Game, control: Game, known: list[int], rng: np.random
     width = min(_COLUMNS_SCANNED, max(_MAX_SUBSET, math.isqrt(2 * _CELLS_PAIRED // len(attack.table))))
     scanned = np.argsort(np.log2(attack.people.shares).mean(axis=1))[:width].tolist()
     candidates = {tuple(sorted(pair)) for pair in combinations(scanned, 2)}
-    best: tuple[float, Row] = (-1.0, {})
+    best: tuple[tuple[bool, float], Row] = ((False, -1.0), {})
     for size in range(2, _MAX_SUBSET + 1):
         ranked = sorted(((*measured(columns), columns) for columns in sorted(candidates)), key=lambda one: -one[0])
         beam = ranked[:_BEAM] + ([(*measured(tuple(known)), tuple(known))] if size == 2 and known[1:] else [])
+        # Where a generator reuses values, pairs that mean nothing rank first.
+        beam += [one for one in ranked[_BEAM:_MAX_PROMISING] if size == 2 and one[0] > _MANY * most]
+        growing = [columns for _, excess, columns in ranked[:_BEAM] if excess.hits > _MOST * most * excess.people]
+        gains = {}
         for _, excess, columns in beam:
             chance = max(excess.chance, *(shuffled(columns, column) for column in columns))
-            gain = excess.hits / excess.people - chance
-            if gain > best[0]:
-                is_found = gain > _MOST * most and excess.is_clear(_EXACT_RATIO)
-                best = gain, excess.evidence(is_found) | {"chance": chance, "columns": list(columns)}
-        growing = [columns for _, excess, columns in ranked[:_BEAM] if excess.hits > _MOST * most * excess.people]
+            gains[columns] = gain = excess.hits / excess.people - chance
+            is_large = gain > _MOST * most or gain > max(_MANY * most, (_NEAR_RATIO - 1) * chance)
+            is_found = is_large and excess.is_clear(_EXACT_RATIO)
+            if (is_found, gain) > best[0]:
+                best = (is_found, gain), excess.evidence(is_found) | {"chance": chance, "columns": list(columns)}
+        growing += [columns for columns in nlargest(_BEAM, gains, gains.__getitem__) if gains[columns] > _MANY * most]
         candidates = {tuple(sorted({*columns, new})) for columns in growing for new in scanned if new not in columns}
     return best[1]
 
