@@ -1,5 +1,6 @@
 """The `disclosure` check: releases that expose people fail, and sound ones pass."""
 
+import hashlib
 import subprocess
 import sys
 from itertools import count, product
@@ -283,3 +284,41 @@ def test_some_columns_of_some_people_are_a_copy_too(disclosure):
     columns = ["age", "seen", "ward"]
     release = OTHERS.assign(**pd.concat([REAL[:100], OTHERS[100:]])[columns])
     assert disclosure(release).metrics["partial_copies"].verdict == "fail"
+
+
+NAMES = pd.Series(["{} {}".format(*map("".join, pair)) for pair in product(product("abcde", "fghij"), repeat=2)][:SIZE])
+NOTES = "Came with her daughter " + NAMES + " about a fall"
+CHARTS = pd.Series(np.random.default_rng(0).choice(10**7, SIZE, replace=False) + 10**7)
+
+
+@pytest.mark.parametrize(
+    ("released", "real"),
+    [({"notes": NOTES}, {}), ({"patient": NAMES}, {}), ({"notes": NOTES + "."}, {"notes": NOTES})],
+    ids=["notes", "names", "edited notes"],
+)
+def test_free_text_is_never_cleared(disclosure, released, real):
+    finding = disclosure(OTHERS.assign(**released), REAL.assign(**real))
+    assert finding.verdict == "inconclusive"
+    assert "free text" in finding.summary
+
+
+@pytest.mark.parametrize(
+    ("name", "released", "real"),
+    [
+        ("name", NAMES.str.replace(r"(\w+) (\w+)", r"\2x, \1", regex=True), NAMES + "x"),
+        ("mrn", CHARTS.map(lambda number: hashlib.sha256(str(number).encode()).hexdigest()), CHARTS),
+        ("mrn", CHARTS + 10**8 * (CHARTS.index >= 5), CHARTS),
+        ("notes", NOTES.where(NOTES.index < 30, "none")[::-1].array, NOTES.where(NOTES.index < 30, "none")),
+    ],
+    ids=["surname first", "hashed", "a few", "rare notes"],
+)
+def test_real_identifiers_are_found_in_disguise(disclosure, name, released, real):
+    finding = disclosure(OTHERS.assign(**{name: released}), REAL.assign(**{name: real}))
+    assert f"real people's values of {name}" in finding.summary
+
+
+def test_invented_keys_pass(disclosure):
+    keys = [f"P{number:04}" for number in range(SIZE)]
+    assert disclosure(OTHERS.assign(patient_id=keys), REAL.assign(patient_id=keys)).verdict == "pass"
+    assert disclosure(OTHERS.assign(mrn=CHARTS + 1), REAL.assign(mrn=CHARTS)).verdict == "pass"
+    assert disclosure(OTHERS.assign(id=CHARTS.map("k{:x}-1".format))).verdict == "pass"

@@ -13,7 +13,7 @@ from truing.privacy.disclosure.controls import Game
 from truing.privacy.disclosure.encoding import Rows
 from truing.privacy.disclosure.matching import DISTINCTIVE_BITS, agreement
 
-_SIGNIFICANCE = 1e-5
+SIGNIFICANCE = 1e-5
 _EXACT_RATIO, _NEAR_RATIO = 1.5, 3.0  # A good generator lands a little nearer to its data than strangers do.
 _RARE_LEAD = 0.995
 _BEYOND_DOUBT, _MUCH_OF_A_COPY = 2.0, 0.4
@@ -51,7 +51,7 @@ class Excess:
         exposure = chance * self.controls / self.control_hits if self.control_hits else self.size_ratio
         controls = max(self.control_hits, round(self.controls / exposure))
         table = [[self.hits, self.people - self.hits], [self.control_hits, controls - self.control_hits]]
-        return bool(stats.fisher_exact(table, alternative="greater").pvalue < _SIGNIFICANCE)
+        return bool(stats.fisher_exact(table, alternative="greater").pvalue < SIGNIFICANCE)
 
     def evidence(self, is_found: bool) -> Row:
         return {"hits": self.hits, "people": self.people, "chance": self.chance, "is_found": is_found}

@@ -65,6 +65,9 @@ def _evaluate_identifiers(card: Scorecard, file: Row) -> None:
     if found["unverified"]:
         advice = "Remove them. If their values are invented, give --real with the same columns, to show that."
         card.fail(f"it has direct identifiers: {some(found['unverified'])}", advice, metric="identifier_columns")
+    if found["unread"]:
+        says = f"it has free text in {some(found['unread'])}, which could name or describe people and cannot be cleared"
+        card.doubt(says, "Remove those columns, or replace them with categories.")
     if found["harmless"]:
         card.note(f"Left out of the attacks, since they look like identifiers: {some(found['harmless'])}.")
     for part in file["hidden"]:
