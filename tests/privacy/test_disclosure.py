@@ -243,6 +243,17 @@ def test_other_people_pass_in_a_wide_table(disclosure):
     assert finding.metrics["membership_auc"].value == pytest.approx(0.5, abs=0.1)
 
 
+def test_copied_columns_are_found_among_many(disclosure):
+    genes = pd.DataFrame(np.random.default_rng(0).normal(size=(400, 80)).round(3)).add_prefix("gene")
+    genes[["gene70", "gene71", "gene72"]] = genes[["gene70", "gene71", "gene72"]].round(2)
+    release = genes[200:].assign(**{name: genes[name][:200].array for name in ("gene70", "gene71", "gene72")})
+    assert disclosure(release, genes[:200]).metrics["partial_copies"].verdict == "fail"
+
+
+def test_one_common_row_is_no_partial_copy(disclosure):
+    assert disclosure(OTHERS[:2]).metrics["partial_copies"].verdict != "fail"
+
+
 def visits(frame, seed):
     """Three rows for each person, in which only the pulse and the sodium differ."""
     rows, rng = pd.concat([frame] * 3), np.random.default_rng(seed)

@@ -118,7 +118,10 @@ def partial_copies(attack: Game, control: Game, known: list[int], rng: np.random
         return float(Game(Rows(people, people, people), Rows(ranks, ranks, ranks)).copied().mean())
 
     width = min(_COLUMNS_SCANNED, max(_MAX_SUBSET, math.isqrt(2 * _CELLS_PAIRED // len(attack.table))))
-    scanned = np.argsort(np.log2(attack.people.shares).mean(axis=1))[:width].tolist()
+    scanned = np.argsort(np.log2(attack.people.shares).mean(axis=1)).tolist()
+    if len(scanned) > width:  # A copied column brings back more of the real values than the others do.
+        reused = np.argsort(_gains_by_column(attack, control))[::-1][: width // 2].tolist()
+        scanned = list(dict.fromkeys([*reused, *scanned]))[:width]
     candidates = {tuple(sorted(pair)) for pair in combinations(scanned, 2)}
     best: tuple[tuple[bool, float], Row] = ((False, -1.0), {})
     for size in range(2, _MAX_SUBSET + 1):
@@ -132,7 +135,8 @@ def partial_copies(attack: Game, control: Game, known: list[int], rng: np.random
             chance = max(excess.chance, *(shuffled(columns, column) for column in columns))
             gains[columns] = gain = excess.hits / excess.people - chance
             is_large = gain > _MOST * most or gain > max(_MANY * most, (_NEAR_RATIO - 1) * chance)
-            is_found = is_large and excess.is_clear(_EXACT_RATIO)
+            # In a small release one common row fits many people, and is a copy of none.
+            is_found = is_large and excess.hits <= 2 * most * excess.people and excess.is_clear(_EXACT_RATIO)
             if (is_found, gain) > best[0]:
                 best = (is_found, gain), excess.evidence(is_found) | {"chance": chance, "columns": list(columns)}
         growing += [columns for columns in nlargest(_BEAM, gains, gains.__getitem__) if gains[columns] > _MANY * most]
@@ -143,9 +147,12 @@ def partial_copies(attack: Game, control: Game, known: list[int], rng: np.random
 def reused_values(attack: Game, control: Game) -> Row:
     """The columns in which finding a person's exact value in the release suggests that they are among its sources."""
     attack, control = (game.part(slice(_PEOPLE_SCANNED)) for game in (attack, control))
-    gains = [attack.copied([one]).mean() - control.copied([one]).mean() for one in range(len(attack.table.ranks))]
-    gains = gains if len(attack.people) >= _MIN_TO_TELL else []
+    gains = _gains_by_column(attack, control) if len(attack.people) >= _MIN_TO_TELL else []
     return {
         "columns": [column for column, gain in enumerate(gains) if gain > _TELLING],
         "rosters": [column for column, gain in enumerate(gains) if gain > _ROSTER],
     }
+
+
+def _gains_by_column(attack: Game, control: Game) -> list[float]:
+    return [attack.copied([one]).mean() - control.copied([one]).mean() for one in range(len(attack.table.ranks))]
