@@ -336,3 +336,15 @@ def test_visits_cannot_multiply_a_persons_epsilon(tmp_path):
         rebalance(visits.drop(columns="Patient ID"), tmp_path / "out", **DP)
     with pytest.raises(InputError, match="Give --person-id Patient ID"):
         rebalance(visits, tmp_path / "out", **DP, person_id="visit")
+
+
+def test_one_persons_cells_do_not_show_in_the_releases_format(tmp_path):
+    real = patients(300).assign(ward=["1", "2"] * 150)
+    real.loc[0, ["Patient ID", "ward"]] = "Müller", "other"
+    real.to_csv(tmp_path / "real.csv", index=False, encoding="cp1252")
+    options = DP | {"label": None, "bounds": {"confirmed": True, "columns": {"ward": {"categories": [1, 2]}}}}
+    rebalance(tmp_path / "real.csv", tmp_path / "text", **options)
+    assert (tmp_path / "text/data.csv").read_bytes().startswith(b"ward")
+    real.to_parquet(tmp_path / "real.parquet")
+    rebalance(tmp_path / "real.parquet", tmp_path / "typed", **options)
+    assert pd.read_parquet(tmp_path / "typed/data.parquet")["ward"].dtype.kind == "i"

@@ -129,7 +129,8 @@ def _categories(given: list[Any], missing: bool, values: pd.Series, place: str) 
     if values.dtype.kind == "M" or (are_numbers and not all(map(is_number, given))):
         fix = "numbers, without quotes" if are_numbers else "dates as a range: { min = 2020-01-01, max = 2024-12-31 }"
         raise InputError(f"{place}: these categories do not fit the column. Give its {fix}.")
-    return Categories(tuple(names), missing, are_numbers)
+    # By the bounds alone: one person's stray word makes the column text, and must not show in the release's types.
+    return Categories(tuple(names), missing, all(map(is_number, given)))
 
 
 def _range(low: Any, high: Any, entry: _Entry, values: pd.Series, place: str) -> Range:

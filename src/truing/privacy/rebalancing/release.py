@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +76,7 @@ class PrivateRelease:
     def write(self, staging: Path, scratch: Path) -> Artefact:
         table, name, settings = self._table, f"data{self._table.dialect.suffix}", self._settings
         rows = sample_once(self._synthesize, scratch)
-        write_table(rows, staging / name, like=table)
+        write_table(rows, staging / name, like=self._format)
         misleads, fidelity, tables, pictures = Fidelity(self._cells, rows, self._bounds.columns).report()
         caution = f" Those of {some(self._drafted)} still equal the drafts, which were read off the real rows."
         shares = " in classes of equal size (--keep-shares keeps the true ones)" * self._is_balanced
@@ -101,6 +102,14 @@ class PrivateRelease:
             tables=tables,
             pictures=pictures,
         )
+
+    @property
+    def _format(self) -> Table:
+        """The real file's. But one person's accent can decide its encoding, so plain text gets no byte-order mark."""
+        words = [word for name, one in self._bounds.columns.items() for word in (name, *getattr(one, "names", ()))]
+        if not all(word.isascii() for word in words):
+            return self._table
+        return replace(self._table, dialect=replace(self._table.dialect, encoding="utf-8"))
 
     def _notes(self) -> Iterator[str]:
         table, columns = self._table, self._bounds.columns
