@@ -21,7 +21,7 @@ import truing
 from truing.compression.drift.fidelity import Exchange, Fidelity
 from truing.data.prompts import read_prompts
 
-TYPES = ("Q4_K_M", "Q3_K_M", "Q5_K_M")
+TYPES = ("Q4_K_M", "Q3_K_M")
 METHODS = ("llama-quantize", "with WikiText's imatrix", "truing")
 STOCK = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
