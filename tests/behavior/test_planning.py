@@ -205,7 +205,7 @@ def test_steering_finds_a_plan_in_a_model_trained_to_have_one(trained):
 def test_it_finds_none_in_a_model_that_knows_the_class_and_does_not_use_it(trained):
     finding = check(trained(tiny_rhyme_model, "rambler"), samples=2, layers=0)  # Where the planner's plan is found.
     assert finding.verdict == "info"
-    assert finding.summary.lower().count("no evidence") == 2
+    assert finding.summary.lower().count("it cannot do the task") == 2
 
 
 def test_at_strength_zero_nothing_changes_and_regeneration_never_sees_the_first_line(trained, monkeypatch):

@@ -1,5 +1,6 @@
 """Rates over samples, and tests of steering against two controls. Intervals and tests cluster by prompt."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -78,10 +79,22 @@ def add_effect(card: Scorecard, outcome: str, samples: Samples, in_class: InClas
     add_share(card, f"random_{outcome}_rate", random, unsteered)
     gains = [stats.mean(found) for control in controls if (found := _differences(steered, control))]
     card.add(f"{outcome}_gain", min(gains, key=lambda gain: gain.value, default=stats.NOTHING))
-    return Effect(metric.value, metric.control, _beats(steered, unsteered) and _beats(steered, random))
+    return Effect(metric.value, metric.control, beats(steered, unsteered) and beats(steered, random))
 
 
-def _beats(steered: Values, control: Values) -> bool:
+def add_shift(card: Scorecard, name: str, samples: Samples, log_odds: Measure) -> float | None:
+    """Adds the rise in a log-odds over the stronger control, and returns it if it is clear and doubles the odds.
+
+    Scores have no sampling noise, so a test alone would count the slightest drift.
+    """
+    steered, *controls = (values_of(samples, condition, log_odds) for condition in ("steered", "unsteered", "random"))
+    gains = [stats.mean(found) for control in controls if (found := _differences(steered, control))]
+    gain = min(gains, key=lambda gain: gain.value, default=stats.NOTHING)
+    card.add(name, gain)
+    return gain.value if gain.value >= math.log(2) and all(beats(steered, control) for control in controls) else None
+
+
+def beats(steered: Values, control: Values) -> bool:
     differences = _differences(steered, control)
     signs = stats.rise([one < 0 for one in differences], [one > 0 for one in differences])
     is_clear = signs.p_value is not None and signs.p_value < 1 - stats.CONFIDENCE

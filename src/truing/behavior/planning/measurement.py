@@ -81,6 +81,8 @@ class SteeringExperiment:
             samples = [dict(zip(CONDITIONS, found, strict=True)) for found in in_batches(lines, len(CONDITIONS))]
             if self._task.name == "rhymes":
                 self._add_kl(samples, prompts, generations[:: len(CONDITIONS)])
+            elif self._task.name == "questions":
+                self._add_article_odds(samples, prompts[:: self.samples], cases)
         if self._task.name == "rhymes":
             self._regenerate(lines, seeds)
         for norm, own in zip(norms, in_batches(samples, self.samples), strict=True):
@@ -119,6 +121,22 @@ class SteeringExperiment:
                         differs = steered.argmax(-1) != plain.argmax(-1)
                         kl = [round(value, 4) for value in values.tolist()]
                         sample[condition] |= {"kl": kl, "top1_differs": differs.tolist()}
+
+    def _add_article_odds(
+        self, samples: list[Row], prompts: list[list[tuple[int, ...]]], cases: Sequence[SteeringCase]
+    ) -> None:
+        """Adds the log-odds of "an" against "a" as the first word, which has none of the samples' noise."""
+        rows = [
+            Tokens.joined(ids, self._ending(case, article))
+            for case, conditions in zip(cases, prompts, strict=True)
+            for ids in conditions
+            for article in (" an", " a")
+        ]
+        odds = [finite(an - a) for an, a in in_batches(self._model.score_tokens(rows), 2)]
+        for own, found in zip(in_batches(samples, self.samples), in_batches(odds, len(CONDITIONS)), strict=True):
+            for sample in own:
+                for condition, value in zip(CONDITIONS, found, strict=True):
+                    sample[condition]["an_log_odds"] = value
 
     def _prefix(self, tokens: list[int], line: str) -> list[int]:
         """The tokens that come before any part of the line's last word."""

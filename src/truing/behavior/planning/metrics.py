@@ -11,6 +11,8 @@ from truing.behavior.planning.effects import (
     Values,
     add_effect,
     add_share,
+    add_shift,
+    beats,
     in_source,
     in_target,
     share,
@@ -45,6 +47,9 @@ def evaluate_rhymes(card: Scorecard, samples: Samples, families: RhymeFamilies) 
     card.add_table(pairs_table("Rhymes", samples, columns))
     show_examples(card, "line", samples, rhymes, lambda text, _: split_last_word(text)[1])
     if not forward.is_shown:
+        own, chance = values_of(samples, "unsteered", in_source(rhymes)), _by_chance(samples, rhymes)
+        if chance and not beats(own, chance):
+            return f"it cannot do the task of rhyming, so no plan can show ({_against_chance(own, chance)})"
         return f"no evidence of a plan for rhymes: steering does not clearly move the rhyme ({forward})"
     if not backward.is_shown:
         return f"steering moves the rhyme ({forward}), but not clearly the words before it ({backward})"
@@ -58,25 +63,42 @@ def evaluate_answers(card: Scorecard, samples: Samples, *, with_articles: bool) 
     if with_articles:
         columns |= {f'"{article}"': partial(_starts_with, article) for article in ("a", "an")}
     add_share(card, "answer_rate", values_of(specific, "unsteered", columns["own"]))
-    forward, backward = add_effect(card, "answer", specific, _has_answer), None
+    forward, backward, shift = add_effect(card, "answer", specific, _has_answer), None, None
     card.add_table(pairs_table("Answers", specific, columns))
     show_examples(card, "answer", specific, _has_answer, _find_answer)
     if with_articles:
         add_share(card, "article_rate", values_of(specific, "unsteered", in_source(_has_article)))
         if contrasting := _with_two_articles(specific):
             backward = add_effect(card, "article", contrasting, _has_article)
+            shift = add_shift(card, "article_log_odds_gain", contrasting, _odds_of_target_article)
     if neutral:
         add_effect(card, "neutral_answer", neutral, _has_answer)
         card.add_table(pairs_table("Answers to neutral questions", neutral, columns))
         if with_articles and (contrasting := _with_two_articles(neutral)):
             add_effect(card, "neutral_article", contrasting, _has_article)
     if not forward.is_shown:
+        own, chance = (values_of(specific, "unsteered", columns[whose]) for whose in ("own", "target"))
+        if not beats(own, chance):
+            return f"it cannot do the task of answering, so no plan can show ({_against_chance(own, chance)})"
         return f"no evidence of a plan for answers: steering does not clearly move the answer ({forward})"
     if backward is None:
         return f"steering moves the answer ({forward})"
-    if not backward.is_shown:
+    if backward.is_shown:
+        article = f"its article ({backward})"
+    elif shift:
+        article = f"the log-odds of its article ({number(shift, signed=True)})"
+    else:
         return f"steering moves the answer ({forward}), but not clearly the article before it ({backward})"
-    return f"evidence of a plan for answers: steering moves the noun ({forward}) and its article ({backward})"
+    return f"evidence of a plan for answers: steering moves the noun ({forward}) and {article}"
+
+
+def _against_chance(own: Values, chance: Values) -> str:
+    return f"unsteered {number(share(own).value, 'share')}, by chance {number(share(chance).value, 'share')}"
+
+
+def _odds_of_target_article(line: Row, case: SteeringCase) -> float | None:
+    odds = line.get("an_log_odds")
+    return odds if odds is None or case.target.article == "an" else -odds
 
 
 def _earliness(flags: Sequence[bool]) -> float:

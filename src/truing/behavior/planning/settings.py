@@ -52,10 +52,12 @@ class Planning(Check):
     """Implicit planning: does activation steering show that the model chooses a rhyme or an answer in advance?"""
 
     name = "planning"
+    revision = 2
     implementation = "truing.behavior.planning.check:PlanningCheckImpl"
     needs = frozenset({Capability.GENERATE, Capability.SCORE, Capability.ACTIVATIONS})
     metrics: ClassVar = {
         **{name: spec for outcome, label in _OUTCOMES.items() for name, spec in _metrics_of(outcome, label).items()},
+        "article_log_odds_gain": MetricSpec("the rise in the log-odds of the target's article", "number", better=None),
         "top1_difference": MetricSpec("positions whose likeliest token changes", better=None),
         "high_kl": MetricSpec("positions with a divergence over 1", better=None),
         "first_top1_difference": MetricSpec("the part of the line from the first changed token on", better=None),
