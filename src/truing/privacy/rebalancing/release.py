@@ -74,7 +74,7 @@ class PrivateRelease:
             scope.note(note)
 
     def write(self, staging: Path, scratch: Path) -> Artefact:
-        table, name, settings = self._table, f"data{self._table.dialect.suffix}", self._settings
+        name, settings = f"data{self._table.dialect.suffix}", self._settings
         rows = sample_once(self._synthesize, scratch)
         write_table(rows, staging / name, like=self._format)
         misleads, fidelity, tables, pictures = Fidelity(self._cells, rows, self._bounds.columns).report()
