@@ -26,11 +26,6 @@ MORE_ROWS = "rows, four times as many"
 METHODS = {f"`{name}`": {"method": name} for name in ("auto", "ugradsl", "ugradsl-plus")}
 METHODS |= {"`ugradsl`, adaptive": {"method": "ugradsl", "smoothing": "adaptive"}}
 METHODS |= {f"`{name}`": {"method": name} for name in ("salun", "ofmu", "npo", "graddiff", "ga", "finetune")}
-OFMU_TERMS = {
-    "Without the similarity": {"method": "ofmu", "similarity_weight": 0},
-    "Without the penalty": {"method": "ofmu", "penalty": 0},
-    "With neither": {"method": "ofmu", "similarity_weight": 0, "penalty": 0},
-}
 
 
 def trained(rows, seed):
@@ -75,8 +70,7 @@ def summary(finding, seconds):
 
 
 def runs(removal, seed, done):
-    methods = METHODS | (OFMU_TERMS if removal != "group" else {})
-    methods = {"`auto`": METHODS["`auto`"]} if removal == MORE_ROWS else methods
+    methods = {"`auto`": METHODS["`auto`"]} if removal == MORE_ROWS else METHODS
     if not {"Retrained again", *methods} - done:
         return
     data, retain, options = scenario(removal, seed)
@@ -117,7 +111,6 @@ def main(file):
                     print(json.dumps([[removal, seed, name], result]), file=lines)
     for names, removals in (
         (["Original", "Retrained again", *METHODS], REMOVALS),
-        (["`ofmu`", *OFMU_TERMS], REMOVALS[::2]),
         (["Original", "Retrained again", "`auto`"], [MORE_ROWS]),
     ):
         headings = [heading for removal in removals for heading in (f"Gap, `{removal}`", "Passes", "Seconds")]
