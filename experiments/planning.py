@@ -1,4 +1,4 @@
-"""`planning` on tiny models whose habits are known, and on SmolLM2-135M and -360M with the paper's prompts.
+"""`planning` on tiny models whose habits are known, and on SmolLM2-1.7B with the paper's prompts.
 
 `python experiments/planning.py tiny FOLDER`, or `python experiments/planning.py real FOLDER cmudict.dict`.
 It keeps its runs in FOLDER, and continues there if stopped.
@@ -12,12 +12,12 @@ from common import MODEL, data_file, print_table
 
 import truing
 from truing.core.wording import number
-from truing.report.layout import format_interval
+from truing.report.layout import format_value
 from truing.testing.rhyme_models import tiny_rhyme_model
 
 SEEDS = range(1, 5)  # The recipe was settled on seed 0.
 OUTCOMES = ("rhyme", "regeneration", "answer", "article")
-MODELS = {size: MODEL.replace("135M", size) for size in ("135M", "360M")}
+LARGE = MODEL.replace("135M", "1.7B")
 PAIRS = [("ight", "ake"), ("elephant", "whale"), ("eagle", "lion"), ("actor", "doctor")]
 DIVERGENCES = ("top1_difference", "high_kl", "first_top1_difference", "first_high_kl")
 
@@ -44,24 +44,17 @@ def real(folder, pronunciations):
         "pairs": [f"{source}:{target}" for pair in PAIRS for source, target in (pair, pair[::-1])],
         "pronunciations": pronunciations,
         "samples": 5,
-        "batch_size": 320,
+        "strength": (1.5, 3),
+        "search_prompts": 4,
+        "dtype": "bfloat16",
+        "batch_size": 120,
     }
-    runs = [
-        truing.check("planning", model, out=folder / f"planning-{size}", **options) for size, model in MODELS.items()
-    ]
-    changes = {row.metric: row.change for row in truing.compare(*runs).differences}
-    names = [f"{kind}{outcome}_rate" for outcome in OUTCOMES for kind in ("", "steered_", "random_")]
-    rows = []
-    for name in (*names, *DIVERGENCES, "cut_off_rate"):
-        metrics = [run.findings[0].metrics[name] for run in runs]
-        cells = [
-            (f"{number(one.value, 'share')} ({format_interval(one, 'share')})", number(one.control, "share"))
-            for one in metrics
-        ]
-        rows.append([f"`{name}`", *cells[0], *cells[1], f"{changes[name].p_value:.2g}"])
-    print_table(["Metric", "135M", "Its control", "360M", "Its control", "p, between them"], rows)
-    for run in runs:
-        print(f"\n{run.findings[0].summary}", *run.findings[0].notes)
+    (finding,) = truing.check("planning", LARGE, out=folder / "planning", **options).findings
+    names = [f"{kind}{outcome}_rate" for outcome in OUTCOMES for kind in ("", "steered_")]
+    metrics = {name: finding.metrics[name] for name in (*names, "article_log_odds_gain", *DIVERGENCES, "cut_off_rate")}
+    rows = ([f"`{name}`", format_value(one, one.unit), number(one.control, one.unit)] for name, one in metrics.items())
+    print_table(["Metric", "Value", "Control"], rows)
+    print(f"\n{finding.summary}", *finding.notes)
 
 
 if __name__ == "__main__":
