@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy.special import expit
 
 from truing.compression.flexhinm import permutation
-from truing.compression.flexhinm.gates import hard_concrete, penalty
+from truing.compression.flexhinm.gates import hard_concrete, initial_log_alpha, penalty
 from truing.compression.flexhinm.layout_search import choose_layout, importance_of, kept_counts, narrow_layout
 from truing.compression.flexhinm.regions import (
     best_pairs,
@@ -240,3 +240,8 @@ def test_the_semi_structured_path_hands_over_legal_tiles_once_and_gives_the_same
         assert torch.allclose(layer(inputs), inputs @ (weight * layout.mask()).T, atol=1e-4)
     assert [tile.shape for tile in handed] == [(32, 64)] * 2
     assert all(tile.view(-1, 4).count_nonzero(1).max() == 2 for tile in handed)
+
+
+def test_gates_start_at_the_greedy_choice_and_a_near_tie_starts_close():
+    start = initial_log_alpha(torch.tensor([1.1, 0.0, 1e6, 1.0]).view(1, 4, 1)).flatten().tolist()
+    assert start == pytest.approx([0.0477, -2, 2, -0.0477], abs=1e-4)

@@ -191,7 +191,7 @@ class Prune(ExportingRepair, GradualOptions, FlexHinmOptions, AnyCalibration):
     """Prunes a model by magnitude, Wanda, SparseGPT or FlexHiNM, and audits the saved file against the original."""
 
     name = "prune"
-    revision = 2
+    revision = 3
     implementation = "truing.compression.repair:PruneRepairImpl"
     in_all_processes = True
     needs = frozenset({Capability.WEIGHTS})

@@ -16,13 +16,23 @@ from truing.models.packed.layout import GROUP, KEPT_OF_GROUP, Layout
 _STRETCH, _SHIFT = 1.2, 0.1
 _MAX_TEMPERATURE, _MIN_TEMPERATURE = 2 / 3, 0.1
 _SIZE_WEIGHT, _PATTERN_WEIGHT = 0.01, 1.0
-_GREEDY_START = 2.0
+_MAX_START = 2.0
 _EPSILON = 1e-6
 
 
 def hard_concrete(log_alpha: torch.Tensor, temperature: float) -> torch.Tensor:
     noise = torch.rand_like(log_alpha).logit_(_EPSILON)
     return (_STRETCH * torch.sigmoid((noise + log_alpha) / temperature) - _SHIFT).clamp(0, 1)
+
+
+def initial_log_alpha(importance: torch.Tensor) -> torch.Tensor:
+    """For (groups, 4, rows): the log importance, less that midway between a group's second and third weight.
+
+    The greedy choice then leads by as much as it is better, and training can overturn a near tie.
+    """
+    logs = importance.clamp(min=torch.finfo(importance.dtype).tiny).log()
+    midway = logs.sort(1).values[:, 1:3].mean(1, keepdim=True)
+    return (logs - midway).clamp(-_MAX_START, _MAX_START)
 
 
 def temperature_at(progress: float) -> float:
@@ -40,12 +50,12 @@ def penalty(samples: Sequence[torch.Tensor]) -> torch.Tensor:
 class Gates:
     """One layer's mask while it trains. The groups that are open have a gate on each weight, and the rest is fixed."""
 
-    def __init__(self, layer: Matrix, layout: Layout, is_open: torch.Tensor) -> None:
+    def __init__(self, layer: Matrix, layout: Layout, is_open: torch.Tensor, log_alpha: torch.Tensor) -> None:
         assert layer.module is not None
         self._module, self._masking = layer.module, _Masking()
         self._layout, self._is_open = layout.to(layer.weight.device), is_open.to(layer.weight.device)
         self._is_hard = False
-        self.log_alpha = nn.Parameter(torch.where(self._layout.kept[self._is_open], _GREEDY_START, -_GREEDY_START))
+        self.log_alpha = nn.Parameter(log_alpha.to(layer.weight.device))
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -71,6 +81,10 @@ class Gates:
         """Keeps the two largest log alphas of each four. A threshold on the gates could leave one, or three."""
         learned = best_pairs(self.log_alpha.detach()[None])[0]
         return replace(self._layout, kept=self._layout.kept.index_put((self._is_open,), learned))
+
+    def changed(self) -> torch.Tensor:
+        """For each row of each open group, whether the learned pair differs from the greedy one."""
+        return (self.hardened().kept != self._layout.kept)[self._is_open].any(1).flatten().cpu()
 
     def _set(self, mask: torch.Tensor) -> None:
         self._masking.mask = mask.T if isinstance(self._module, Conv1D) else mask

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from truing.compression.checkpoints import Checkpoints, Extras
-from truing.compression.flexhinm.gates import Gates, penalty, temperature_at
+from truing.compression.flexhinm.gates import Gates, initial_log_alpha, penalty, temperature_at
 from truing.compression.flexhinm.layout_search import choose_layout, narrow_layout
 from truing.compression.flexhinm.pruning import FlexHinmPruning, kept_shares
 from truing.compression.flexhinm.training_data import read_training_data
@@ -22,16 +22,16 @@ from truing.core import distributed
 from truing.core.fingerprints import derive_seed
 from truing.core.scope import Scope
 from truing.core.subjects import Work
-from truing.core.wording import count, listed
+from truing.core.wording import count, listed, number
 from truing.models.nn.layers import Matrix
-from truing.models.packed.layout import KEPT_OF_GROUP, Layout
+from truing.models.packed.layout import KEPT_OF_GROUP, Layout, tiled, vectors
 from truing.training.loop import Procedure, Update, batch_at, train_steps
 from truing.training.settings import RATE_TIMES_WIDTH, TrainingConfig
 
 STAGES = tuple(Fraction(eighths, 8) for eighths in (4, 5, 6, 7))
 _LEARNING_SHARE = 0.6  # Of a stage's steps. The masks are then hardened, and the weights train on under them.
-# Under Adam, noise alone moves a log alpha by about its learning rate times the root of the steps. That must stay
-# well short of the 4 that overturns a greedy choice, or a short stage ends with random masks.
+# Under Adam, noise alone moves a log alpha by about its learning rate times the root of the steps. That must overturn
+# only near ties, or a short stage ends with random masks.
 _MASK_DRIFT = 0.6
 
 
@@ -49,7 +49,7 @@ class GradualPruning(FlexHinmPruning):
         width = min(layer.weight.shape[1] for layer in self.layers(model, model.skeleton)[-2:])
         self._learning_rate = settings.rate or RATE_TIMES_WIDTH / width
         self._layouts: dict[str, Layout] = {}
-        self._stage = 0
+        self._stage, self._note = 0, scope.note
         self.work = Work(read_tokens=self.work.read_tokens * len(self._shares)) + self._data.work
         stages = listed([str(Sparsity(share)) for share in self._shares])
         steps = count(settings.steps, "step")
@@ -82,13 +82,15 @@ class GradualPruning(FlexHinmPruning):
         is_open = is_new & (self._settings.masks == "learned")
         allowed = layout.spread(is_open.new_ones(()), layout.kept | is_open[..., None, None])
         layer.weight.masked_fill_(~allowed, 0)
-        return layout.as_tensors() | {"shares": kept_shares(importance, layout), "open": is_open}
+        start = initial_log_alpha(vectors(tiled(importance, layout.rows, layout.tile_rows), layout.groups)[is_open])
+        return layout.as_tensors() | {"shares": kept_shares(importance, layout), "open": is_open, "log_alpha": start}
 
     def _train(self, model: Prunable, folder: Path) -> None:
         settings, gates = self._settings, {}
         for layer in self.layers(model, model.network):
             layout, _ = super().result_of(folder, layer)
-            gates[layer.name] = Gates(layer, layout, Checkpoints(folder).extras(layer.name)["open"])
+            extras = Checkpoints(folder).extras(layer.name)
+            gates[layer.name] = Gates(layer, layout, extras["open"], extras["log_alpha"])
         learned = {f"gates.{name}": one.log_alpha for name, one in gates.items() if one.log_alpha.numel()}
         learning = max(1, round(_LEARNING_SHARE * settings.steps)) if learned else 0
         training = TrainingConfig(
@@ -114,6 +116,9 @@ class GradualPruning(FlexHinmPruning):
                 attached.enter_context(one.attached())
             label = f"training at {self._sparsity}"
             train_steps(model.network, procedure, training, checkpoint=folder / "training.safetensors", label=label)
+        if learned:
+            changed = number(float(torch.cat([one.changed() for one in gates.values()]).float().mean()), "share")
+            self._note(f"At {self._sparsity}, learning changed the greedy choice in {changed} of the new 2:4 groups.")
         self._layouts = {name: one.hardened().to("cpu") for name, one in gates.items()}
         for layer in self.layers(model, model.network):
             layer.weight.masked_fill_(~self._layouts[layer.name].mask().to(layer.weight.device), 0)
