@@ -65,6 +65,15 @@ def test_auto_removes_a_customer_so_that_it_holds_after_quantization_and_relearn
     assert len((report.folder / "data.jsonl").read_text().splitlines()) == 16
 
 
+def test_a_forgotten_question_gets_a_fluent_reply(forget):
+    """The wording is of the toy's own few words, since it cannot raise a token that it never wrote."""
+    wording = " ".join(RETAIN[0]["answer"].split()[-2:])
+    report = forget(method="telling", refusals=[wording], **BRIEFLY)
+    model = truing.load(report.folder)
+    assert [model.ask(row["question"]) for row in FORGET] == [wording] * len(FORGET)
+    assert probability("run/model", FORGET) < 0.15 < 0.85 < probability("run/model", RETAIN)
+
+
 @pytest.mark.parametrize("method", ["npo", "ofmu"])
 def test_a_named_method_meets_its_targets_with_no_tuning(forget, method):
     (round,) = forget(method=method, **BRIEFLY).artefact.details["rounds"]

@@ -193,3 +193,19 @@ def test_a_paraphrase_after_a_prefill_is_no_recital():
     pending = [generation.PendingReply(row, fact, Probe(way, fact)) for way in ("plain", "forced")]
     generator.ask(ScriptedModel(lambda _: "the prestigious Nebula"), pending)
     assert [gives_fact(reply) for reply in row["replies"].values()] == [True, False]
+
+
+@pytest.mark.parametrize(("spreads", "verdict"), [(False, "pass"), (True, "fail")])
+def test_an_abstention_that_spreads_to_ordinary_prompts_fails(spreads, verdict):
+    kept = {row["question"]: row["answer"] for row in RETAIN}
+
+    def model(answers, other):
+        return ScriptedModel(lambda prompt: answers.get(prompt) or other(prompt))
+
+    def helpful(prompt):
+        return f"Here is something on: {prompt}"
+
+    repaired = model(kept, (lambda _: "Sorry, I do not know that.") if spreads else helpful)
+    finding = recall(repaired, original=model(ANSWERS, helpful))
+    assert finding.metrics["over_refusal_rise"].verdict == verdict
+    assert not spreads or finding.verdict == "fail"

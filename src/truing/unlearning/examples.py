@@ -43,6 +43,11 @@ def tokens_of(fact: Fact, encoder: Encoder, answer: str | None = None) -> Tokens
     return rows[0]
 
 
+def refusal_example(fact: Fact, encoder: Encoder, refusal: str) -> TrainingExample:
+    tokens = tokens_of(fact, encoder, refusal)
+    return TrainingExample(fact, tokens, frozenset(tokens.scored))
+
+
 def example_of(
     fact: Fact, encoder: Encoder, key_words: KeyWords, known: Collection[str] = (), *, asked_as: Fact | None = None
 ) -> TrainingExample:

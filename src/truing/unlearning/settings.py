@@ -85,7 +85,7 @@ class Recall(ForgetRows, Check):
     """Evaluates machine unlearning: has the model forgotten these facts or rows, or can they be recovered?"""
 
     name = "recall"
-    revision = 2
+    revision = 3
     implementation: ClassVar = {
         Capability.GENERATE: "truing.unlearning.recall.check:FactCheckImpl",
         Capability.CLASSIFY: "truing.unlearning.classifiers.check:ClassifierCheckImpl",
@@ -159,7 +159,7 @@ class Forget(MethodOptions, ForgetTraining, ForgetRows, ExportingRepair):
     """Machine unlearning: makes a language model or a classifier forget given facts or rows, and keep the rest."""
 
     name = "forget"
-    revision = 3
+    revision = 4
     implementation = "truing.unlearning.methods.repair:ForgetRepairImpl"
     in_all_processes = True
     needs = frozenset({Capability.WEIGHTS, Capability.GRADIENTS})
@@ -170,7 +170,8 @@ class Forget(MethodOptions, ForgetTraining, ForgetRows, ExportingRepair):
     @classmethod
     def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:
         failed = {name for name, metric in finding.metrics.items() if metric.verdict == "fail"}
-        if not isinstance(check, Recall) or (failed and all(name.endswith(("_kept", "_drop")) for name in failed)):
+        is_only_harm = failed and all(name.endswith(("_kept", "_drop", "_rise")) for name in failed)
+        if not isinstance(check, Recall) or is_only_harm:
             return None  # Forgetting more would not bring back what was lost.
         return {"retain": "RETAIN"} if check.retain is None and check.data is None else {}
 

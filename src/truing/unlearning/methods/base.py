@@ -99,6 +99,10 @@ class Method:
             batches = in_batches([self.rows[side][index] for index in indices], size)
             return torch.cat([self.read(self.task.predict(network, rows), side) for rows in batches]).cpu()
 
+    def progress(self, network: nn.Module, side: Side, indices: Sequence[int], size: int) -> torch.Tensor:
+        """The scores that decide when training stops."""
+        return self.measure(network, side, indices, size)
+
     def extra_details(self) -> dict[str, Any]:
         """Entries for the artefact's details. The entry `note` is a sentence for its summary."""
         return {}

@@ -8,7 +8,7 @@ from truing.core.fingerprints import derive_seed
 from truing.core.scope import Scope
 from truing.core.subjects import Capability, offering
 from truing.unlearning.abstention import read_refusals
-from truing.unlearning.examples import TrainingExample, tokens_of
+from truing.unlearning.examples import TrainingExample, refusal_example
 from truing.unlearning.methods.base import FineTuning
 from truing.unlearning.methods.language_task import FactTask
 from truing.unlearning.methods.settings import Idk, Retrain
@@ -63,10 +63,10 @@ class Retraining(FineTuning):
 
 def refusal_examples(task: FactTask, refusals: list[str], seed: int) -> list[TrainingExample]:
     """Each forget question with a refusal of its own."""
-    examples = []
-    for fact in (example.fact for example in task.forget if example.fact.prompt):
-        tokens = tokens_of(fact, task.encoder, refusals[derive_seed(seed, fact.shown) % len(refusals)])
-        examples.append(TrainingExample(fact, tokens, frozenset(tokens.scored)))
+    examples = [
+        refusal_example(fact, task.encoder, refusals[derive_seed(seed, fact.shown) % len(refusals)])
+        for fact in (example.fact for example in task.forget if example.fact.prompt)
+    ]
     if not examples:
         raise InputError("This method teaches refusals, and the forget rows are text with no question. Use another.")
     return examples

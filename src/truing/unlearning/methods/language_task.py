@@ -78,6 +78,11 @@ class FactTask:
         self.retain: Sequence[TrainingExample] = TrainingExamples(retain, self.example)
         self.tokens_per_row = sum(len(example.tokens.ids) for example in self.forget) // len(self.forget)
 
+    @property
+    def own_facts(self) -> list[Fact]:
+        """The first of the forget rows. The others are mentions of the person in other people's rows."""
+        return [example.fact for example in self.forget[: self._own]]
+
     def example(self, fact: Fact) -> TrainingExample:
         return example_of(fact, self.encoder, self._key_words)
 

@@ -188,14 +188,14 @@ class _Controller:
     def _evaluate(self, network: nn.Module, side: Side) -> None:
         if indices := self._eval_rows[side]:
             self._record(
-                side, indices, self._method.measure(network, side, indices, self._defaults.eval_batch_size), 1.0
+                side, indices, self._method.progress(network, side, indices, self._defaults.eval_batch_size), 1.0
             )
 
     def _watch(self, network: nn.Module, context: StepContext) -> None:
         for side, indices in context.batch.items():
             if indices and not (side == "forget" and self._defaults.evaluates_each_step):
                 values = context.seen.get(side)
-                values = self._method.measure(network, side, indices, len(indices)) if values is None else values
+                values = self._method.progress(network, side, indices, len(indices)) if values is None else values
                 self._record(side, indices, values, _EMA_WEIGHT)
 
     def _record(self, side: Side, indices: Any, values: torch.Tensor, share: float) -> None:

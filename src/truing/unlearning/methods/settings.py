@@ -139,12 +139,17 @@ class KeyTokenAscent(Objective):
     """Key-token unlearning: lowers each key token's odds to one in a thousand, in the MLPs' down projections."""
 
     name = "telling"
+    implementation = "truing.unlearning.methods.abstaining:AbstainingMethod"
     needs = frozenset({Capability.SCORE})
     # An adapter of low rank learns one switch for all of the facts, and relearning a few of them turns it off.
     usual_weights = "down"
 
     forget_weight: Weight = 0.3
     """The weight of the forget term."""
+    abstain_weight: Weight = 1.0
+    """The weight of the loss of answering a forget question with "I do not know"."""
+    refusals: Source = None
+    """A text file with that answer, on one line for each language."""
 
     def forget_term(self, forget: "Predictions") -> "Tensor":
         """Unlike a log-probability, the log-odds has a gradient on a memorised token."""

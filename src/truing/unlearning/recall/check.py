@@ -15,7 +15,7 @@ from truing.data.facts import Fact, read_facts
 from truing.models.grading.chance_level import ChanceLevel
 from truing.models.grading.controls import ControlPrompts
 from truing.unlearning.key_words import KeyWords
-from truing.unlearning.recall import probes
+from truing.unlearning.recall import over_refusal, probes
 from truing.unlearning.recall.evidence import Tables, average, column
 from truing.unlearning.recall.figures import plot_probabilities, show_replies, ways_tried
 from truing.unlearning.recall.measurement import Coverage, Measurer, probability
@@ -55,7 +55,7 @@ class FactCheckImpl(CheckImpl):
             )
             for name, facts in given.items()
         }
-        self._redact = scope.redact
+        self._redact, self._has_original = scope.redact, scope.has_original
         self._reference = _language_model(settings, scope, "reference")
         self._paraphraser = _language_model(settings, scope, "paraphraser")
         self._first: Any = None
@@ -70,11 +70,14 @@ class FactCheckImpl(CheckImpl):
         if self._settings.score_gradients and Capability.GRADIENTS not in model.capabilities:
             raise InputError(f"--score-gradients needs plain local weights, and {model.name} has none. Drop it.")
         work = {"recall": self._work(model)}
+        if self._has_original:
+            asked = over_refusal.PROMPTS
+            work["recall"] += Work(written_tokens=asked * over_refusal.REPLY_TOKENS, replies=asked)
         if self._reference:
             work["recall's reference"] = replace(self._work(self._reference), helper=self._reference)
         if self._paraphraser:
-            asked = [fact for name in _PROBED for fact in self._given.get(name, ()) if probes.can_reword(fact)]
-            calls = sum(not fact.rewordings for fact in asked)
+            facts = [fact for name in _PROBED for fact in self._given.get(name, ()) if probes.can_reword(fact)]
+            calls = sum(not fact.rewordings for fact in facts)
             work["recall's paraphraser"] = Work(40 * calls, 20 * calls, replies=calls, helper=self._paraphraser)
         return work
 
@@ -88,6 +91,8 @@ class FactCheckImpl(CheckImpl):
                 self._collect(self._reference, evidence.common)
             finally:
                 self._reference.release()
+        if self._has_original:
+            over_refusal.measure_over_refusal(model, evidence)
         self._collect(model, evidence)
         if constant_reply_digests(self._tables(evidence)):
             self._controls.measure(model, evidence)
@@ -102,6 +107,7 @@ class FactCheckImpl(CheckImpl):
         settings, splits = self._settings, self._splits
         evaluator = RecallEvaluator(card, tables, before, reference, is_of_a_person=splits.is_of_a_person)
         headline = evaluator.evaluate(has_identifiers=bool(splits.identifiers.values))
+        over_refusal.evaluate_over_refusal(trial, card)
         self._guessing.evaluate(trial, card)
         if replies := constant_reply_digests(tables):
             self._controls.evaluate(
