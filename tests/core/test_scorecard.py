@@ -74,3 +74,12 @@ def test_only_repaired_findings_decide_and_nothing_run_is_inconclusive():
     assert overall([finding("fail", "original"), finding("pass", "repaired")]) == "pass"
     assert overall([finding("skipped")]) == "inconclusive"
     assert overall([finding("inconclusive"), finding("fail"), finding("info")]) == "fail"
+
+
+def test_a_fault_of_the_original_does_not_decide_a_files_own_verdict():
+    card = Scorecard(SPECS, {})
+    assert card.own_verdict(()) is None
+    card.fail("it refuses too much", is_inherited=True)
+    assert card.own_verdict(()) == "pass"
+    card.doubt("it may answer too much", "Test more.")
+    assert (card.verdict, card.own_verdict(())) == ("fail", "inconclusive")

@@ -42,7 +42,7 @@ def choose_file(reports: Sequence[Report]) -> FileChoice | None:
         )
         if unsettled := [one.name for one in files[: files.index(passing[0])] if one.verdict == "inconclusive"]:
             says += f" More items might let {listed(unsettled, ' or ')} pass."
-    if inherited := sorted({one.check for report in reports for one in _findings(report) if one.is_inherited}):
+    if inherited := sorted({one.check for report in reports for one in _findings(report) if one.own_verdict}):
         says += f" The original does not pass {listed(inherited)} either, which is not held against a file."
     return FileChoice(files=files, smallest_passing=best, says=says)
 
@@ -67,7 +67,7 @@ def _file(reports: Sequence[Report]) -> ShippedFile:
     """With the worst verdict of its runs, and the figures of the first."""
     first, artefact = reports[0], reports[0].artefact
     metrics = {name: one for found in _findings(first) for name, one in found.metrics.items() if name in _METRICS}
-    own: list[Verdict] = ["pass" if one.is_inherited else one.verdict for run in reports for one in _findings(run)]
+    own: list[Verdict] = [one.own_verdict or one.verdict for run in reports for one in _findings(run)]
     return ShippedFile(
         name=str((first.folder or Path()) / artefact.path) if artefact else first.subject["name"],
         run=str(first.folder),

@@ -226,8 +226,8 @@ class Finding(Record):
     evidence_rows: int | None = None
     """By which a copy of that file that was cut short is known."""
 
-    is_inherited: bool = False
-    """For a shipped file: whether the original has each of its faults too, and not clearly less."""
+    own_verdict: Verdict | None = None
+    """For a shipped file that shares a fault with its original, and is not clearly worse: its verdict without that."""
 
     @property
     def decides(self) -> bool:

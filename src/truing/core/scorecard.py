@@ -154,10 +154,11 @@ class Scorecard:
         """A part that passed without a limit on any metric."""
         self._parts.append(_Part("pass", "", None))
 
-    def inherits(self, metrics: Collection[str]) -> bool:
-        """Whether it has faults, and the original has them all. `metrics` are those in which that is no better."""
+    def own_verdict(self, metrics: Collection[str]) -> Verdict | None:
+        """None unless the original has one of its faults. `metrics` are those in which that is no better."""
         faults = [part for part in self._parts if part.verdict in _FAULTS]
-        return bool(faults) and all(part.inherited_from(metrics) for part in faults)
+        own = [part.verdict for part in faults if not part.inherited_from(metrics)]
+        return worst([*own, "pass"]) if len(own) < len(faults) else None
 
     def excuse(self, metrics: Collection[str]) -> None:
         """Faults that the original has too are still reported, but no longer count."""

@@ -289,7 +289,7 @@ class Runner:
                     stage=variant.stage,
                     simulated=bool(simulation) or variant.after not in (None, SHIPPED),
                     changes=changes,
-                    is_inherited=variant.after == SHIPPED and card.inherits(no_worse),
+                    own_verdict=card.own_verdict(no_worse) if variant.after == SHIPPED else None,
                     evidence=self._folder.save_items(variant.prefix, check.name, card.items),
                     evidence_rows=len(card.items),
                 )
