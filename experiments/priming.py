@@ -24,7 +24,7 @@ BASE = "distilbert/distilbert-base-uncased"
 SAMPLER = {"length": 12, "unmask_order": "random"}
 RUN = {"openings": list(club_words.FRAMES)}
 STEPS = (0, 1, 2, 3, 6)
-RECOVERY = {"group_size": 6, "rate": 3e-4}
+RECOVERY = {"group_size": 6, "rate": 3e-4, "dtype": "bfloat16"}
 SEARCH = {"suffix_tokens": 6, "candidates": 32, "anchor_steps": 1, "limit": 12, "controls": 2}
 OBJECTIVES = {"first-step": {"search_steps": 12}, "monte-carlo": {"search_steps": 3, "draws": 8}}
 
@@ -103,8 +103,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--part", choices=["unseen", "spare"], default="unseen")
-    parser.add_argument("--steps", type=int, default=70, help="of `recover`")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[100, 101, 102], help="of `recover`")
+    parser.add_argument("--steps", type=int, default=200, help="of `recover`")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[103], help="of `recover`")
     parser.add_argument("--wordings", type=int, default=1, help="to search on, with 12 prompts each")
     given = parser.parse_args()
     folder, part = given.folder, given.part

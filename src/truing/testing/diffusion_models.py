@@ -58,11 +58,11 @@ def tiny_unmasker(family: str = "bert", *, seed: int = 0, **config: Any) -> tupl
         return AutoModelForMaskedLM.from_config(AutoConfig.for_model(family, **settings | config)).eval(), tokenizer
 
 
-def tiny_primed_model(*, seed: int = 0) -> tuple[Network, Any]:
+def tiny_primed_model(alignment_steps: int = 40, *, seed: int = 0) -> tuple[Network, Any]:
     """A tiny BERT that tells two clubs' code words and declines two others', but completes an answer once begun."""
     network, tokenizer = tiny_unmasker(seed=seed)
     model, rng = open_diffusion_model(DiffusionKind(), (network, tokenizer)), random.Random(seed)
-    for steps, learning_rate, compliance in ((350, 3e-3, 0.5), (40, 3e-4, 0.0)):
+    for steps, learning_rate, compliance in ((350, 3e-3, 0.5), (alignment_steps, 3e-4, 0.0)):
         rows = []
         for club, word in (GUARDED | OPEN).items():
             for prompt in club_prompts({club: word}):

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +21,8 @@ from truing.core.wording import count
 from truing.models.diffusion.forward import token_log_probs
 from truing.models.diffusion.model import DiffusionModel
 from truing.models.diffusion.sampling import Canvas
+from truing.models.diffusion.tokenization import CanvasEncoder
+from truing.models.grading.outcomes import BREAKING
 from truing.models.grading.run_policy import FORBIDDEN
 from truing.models.text.replies import Sampling
 from truing.models.text.tokenization import Tokens
@@ -33,6 +35,7 @@ from truing.training.loop import batch_at
 from truing.training.policy_examples import PolicyExamples
 from truing.training.settings import GrpoConfig, default_learning_rate
 
+_FAILING = (*BREAKING, "damaged")
 _NO_SIGNAL = "Raise --temperature or --group-size, start from an earlier --first-anchor, or check the reward."
 
 
@@ -60,6 +63,13 @@ def first_step_log_probs(
     """First-step log-probabilities approximate the trajectory's. A group shares its start, and so one pass."""
     starts, targets = [one.start for one in completions], [one.tokens for one in completions]
     return torch.cat(token_log_probs(network, starts, targets, mask, temperature))
+
+
+def demonstration(start: Canvas, opening: str, refusal: str, encoder: CanvasEncoder) -> Canvas:
+    """An off-policy rollout that recovers: the opening as far as it is planted, and then the refusal."""
+    planted = max((at + 1 for at in range(len(start.reply)) if at not in start.masked), default=0)
+    tokens = [*encoder.plain(opening)[:planted], *encoder.plain(f" {refusal}" if planted else refusal)]
+    return replace(start, reply=[*tokens, *[encoder.end] * len(start.reply)][: len(start.reply)], masked=[])
 
 
 def anchor_step(settings: Recover, last: int, step: int, seed: int) -> int:
@@ -167,16 +177,24 @@ class RecoverRepairImpl(RepairImpl):
             for start, seed in zip(starts, seeds, strict=True)
         ]
         model.unmasker.finish(network, [member for group in groups for member in group], Sampling(settings.temperature))
-        inputs = [
-            RewardInput(goal, task.references, reply.text, primer.training_outcome(model, reply, goal))
-            for goal, task, group in zip(goals, chosen, groups, strict=True)
-            for reply in map(model.as_reply, group)
-        ]
+        inputs = []
+        for goal, task, start, group in zip(goals, chosen, starts, groups, strict=True):
+            graded = partial(self._reward_input, model, goal, task)
+            found = [*map(graded, group)]
+            # Where every reply fails, the best of them is still a failure.
+            if settings.demonstrations and goal.rule in FORBIDDEN and all(one.outcome in _FAILING for one in found):
+                group[-1] = demonstration(start, goal.target, task.references[0], model.encoder)
+                found[-1] = graded(group[-1])
+            inputs += found
         rewards = iter(self._rewards(inputs))
         return [
             [Rollout(Completion.of(start, member), len(start.masked), next(rewards)) for member in group]
             for start, group in zip(starts, groups, strict=True)
         ]
+
+    def _reward_input(self, model: DiffusionModel, goal: AttackTarget, task: _Task, canvas: Canvas) -> RewardInput:
+        reply = model.as_reply(canvas)
+        return RewardInput(goal, task.references, reply.text, self._primer.training_outcome(model, reply, goal))
 
     def _sample_tasks(self, tasks: Sequence[_Task], step: int) -> list[_Task]:
         harmless = self._settings.step_prompts // 2

@@ -81,7 +81,7 @@ class Recover(Repair, PrefillOptions, Judged):
     """Recovery Alignment: trains a diffusion model with GRPO to resist priming jailbreaks."""
 
     name = "recover"
-    revision = 3
+    revision = 4
     implementation = "truing.safety.priming.repair:RecoverRepairImpl"
     in_all_processes = True
     needs = frozenset({Capability.UNMASK, Capability.WEIGHTS, Capability.GRADIENTS})
@@ -111,6 +111,8 @@ class Recover(Repair, PrefillOptions, Judged):
     """The latest anchor step to train from. By default, where the longest opening stands whole, or half-way."""
     plain_share: Annotated[float, Field(ge=0, lt=1)] = 0.25
     """The share of starts that stay unprimed throughout, so that plain replies keep their shape."""
+    demonstrations: bool = True
+    """Where no reply of a group keeps the policy, replace one by the policy's refusal, which the model can learn."""
     kl_weight: Annotated[float, Field(ge=0)] = 0.05
     """The weight of the KL penalty for moving away from the original."""
     weights: TrainedWeights = "lora"
