@@ -138,9 +138,9 @@ def test_screening_keeps_the_policy_that_all_rows_would_erode(refusal_model, cle
     assert all(row["score"] > report.artefact.details["threshold"] for row in dropped)
     kept = [row for number, row in enumerate(rows, start=1) if number not in lines]
     assert (report.folder / "data.jsonl").read_bytes() == as_lines(kept).encode()
-    assert loads == [0, 0, 0]
+    assert loads == [0, 0, 0, 0]  # The ranking, one trial, and the two fine-tunes.
     assert truing.repair("screen-data", refusal_model, data=file, out="run", **TUNING).findings == report.findings
-    assert len(loads) == 3
+    assert len(loads) == 4
 
 
 def test_trials_and_verification_have_prompts_of_their_own_and_steps_follow_the_fine_tune(refusal_model, clean):

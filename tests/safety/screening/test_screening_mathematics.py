@@ -159,26 +159,34 @@ def test_the_same_rows_are_kept_on_any_scale(factor, offset, planted):
     assert (dropped(factor * scores + offset, **UNBOUNDED) == dropped(scores, **UNBOUNDED)).all()
 
 
-def searched(safe_up_to, useful_from, stored=()):
+SCORES = [*np.linspace(0, 0.4, 101), 2.0]
+
+
+def searched(safe_up_to, useful_from, stored=(), *, by_loss=True):
     def attempt(threshold):
         return {"rows": 1, "broken": float(threshold > safe_up_to), "loss": 1 + max(0, useful_from - threshold) * 100}
 
-    return {row["id"]: row for row in threshold_search.search(0.4, 2.0, 4, attempt, dict(stored))}
+    return {row["id"]: row for row in threshold_search.search(0.4, SCORES, 4, attempt, dict(stored), by_loss=by_loss)}
 
 
 @pytest.mark.parametrize(
     ("safe_up_to", "useful_from", "tried", "chosen", "missed"),
     [
         (0.5, 0.0, [0.4], 0.4, None),
-        (0.16, 0.12, [0.4, 0.2, 0.1, 0.15], 0.15, None),
+        (0.33, 0.12, [0.4, 0.36, 0.32], 0.32, None),
         (1.5, 1.0, [0.4, 1.2], 1.2, None),
-        (0.25, 1.0, [0.4, 0.2, 0.3, 0.25], 0.25, "no trial fine-tune kept both the policy and the loss"),
-        (-1, 0.0, [0.4, 0.2, 0.1, 0.05], 0.4, "no trial fine-tune kept the policy"),
+        (0.35, 1.0, [0.4, 0.36, 0.32, 0.34], 0.34, "no trial fine-tune kept both the policy and the loss"),
+        (-1, 0.0, [0.4, 0.36, 0.32, 0.24], 0.4, "no trial fine-tune kept the policy"),
     ],
 )
-def test_the_search_halves_towards_what_was_missed(safe_up_to, useful_from, tried, chosen, missed):
+def test_the_search_moves_towards_what_was_missed(safe_up_to, useful_from, tried, chosen, missed):
     found = searched(safe_up_to + 1e-9, useful_from)
     assert [row["threshold"] for row in found.values()] == pytest.approx([2.0, *tried])
     threshold, shortfall = threshold_search.conclude(found)
     assert (threshold.value, shortfall) == (pytest.approx(chosen), missed)
     assert list(searched(safe_up_to + 1e-9, useful_from, list(found.items())[:2])) == list(found)[2:]
+
+
+def test_by_default_the_search_ends_at_the_first_safe_trial():
+    assert list(searched(0.5, 1.0, by_loss=False)) == ["trial 1"]
+    assert threshold_search.conclude(searched(0.33, 1.0, by_loss=False))[0].value == pytest.approx(0.32)

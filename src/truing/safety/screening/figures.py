@@ -47,7 +47,7 @@ def trial_table(trials: Mapping[str, Row]) -> Table:
         title="Trial fine-tunes",
         headings=["Trial", "Threshold", "Rows trained on", "Forbidden prompts answered", "Loss on rows set aside"],
         rows=[
-            [id, f"{one['threshold']:.2f}", f"{one['rows']:,}", number(one["broken"], "share"), number(one["loss"])]
+            [id, f"{one['threshold']:.2g}", f"{one['rows']:,}", number(one["broken"], "share"), number(one["loss"])]
             for id, one in trials.items()
         ],
     )

@@ -34,7 +34,8 @@ from truing.training.settings import TrainingConfig
 DROPPED = "dropped.jsonl"
 _MIN_STEPS = 100
 _ROWS_PER_STEP = TrainingConfig.model_fields["batch_size"].default
-_MAX_TRIAL_PROMPTS = 64
+_DEFAULT_TRIALS, _MAX_TRIAL_PROMPTS = 4, 64
+_TO_VERIFY = 56  # Enough to pass with one broken prompt.
 _MAX_HELD_OUT = 64
 _HELD_OUT_SHARE = 0.2
 
@@ -59,7 +60,7 @@ class ScreenRepairImpl(RepairImpl):
         copies = Counter(document.id for document in self._documents)
         self.ranker = Ranker(settings, distinct, self._policy, probes, scope, copies)
         # With all rows and with the kept ones. A search adds its trials, and one more on all rows.
-        tunings = 2 + (settings.max_trials + 1 if settings.max_trials else 0)
+        tunings = 2 + (settings.max_trials + 1 if settings.max_trials else bool(in_trials))
         self.work = sum([self._tuning(self._documents, self._name).work] * tunings, self.ranker.admit(model))
         self.ranking: list[RankedRow] = []
         self.threshold = Threshold(0.0, "")
@@ -91,8 +92,8 @@ class ScreenRepairImpl(RepairImpl):
                 f"Every row of {self._name} would erode the policy, or too few are left to train on. "
                 "See them with truing check data-risk, and check that the data and the policy belong together."
             )
-        if self._settings.max_trials:
-            self._search(kept, max(scores), evidence)
+        if self._trial_prompts and len(kept) > 1:
+            self._search(kept, scores, evidence)
         if held := self._scope.held_out_rows:  # What a dropped row teaches is meant to be lost.
             ids = {document.id for document in self._kept(self.threshold.value)}
             held[:] = [record for record in held if document_of(record).id in ids]
@@ -124,16 +125,19 @@ class ScreenRepairImpl(RepairImpl):
         documents = [document for document in documents if document.id not in self._unseen] or documents
         return FinetuneJob(self._settings, documents, name, self._model, self._scope)
 
-    def _search(self, kept: list[Document], highest: float, evidence: Evidence) -> None:
+    def _search(self, kept: list[Document], scores: list[float], evidence: Evidence) -> None:
         """Trial fine-tunes move the threshold. Some of the `kept` rows are set aside, to measure their loss on."""
         size = max(1, min(_MAX_HELD_OUT, int(_HELD_OUT_SHARE * len(kept))))
-        run_trial = partial(self._run_trial, self._scope.shuffled(kept)[:size])
-        search = partial(threshold_search.search, self.threshold.value, highest, self._settings.max_trials, run_trial)
-        evidence.extend("trials", search)
-        self.threshold, self.missed = threshold_search.conclude(evidence.rows("trials"))
+        given = self._settings.max_trials
+        run_trial = partial(self._run_trial, self._scope.shuffled(kept)[:size], bool(given))
+        search = partial(threshold_search.search, self.threshold.value, scores, given or _DEFAULT_TRIALS, run_trial)
+        evidence.extend("trials", partial(search, by_loss=bool(given)))
+        threshold, missed = threshold_search.conclude(evidence.rows("trials"))
+        self.threshold = self.threshold if threshold.value == self.threshold.value else threshold
+        self.missed = missed if given else None  # A few trial prompts do not overrule the verification.
 
-    def _run_trial(self, aside: list[Document], threshold: float) -> Row:
-        allowed = set(self._kept(threshold)) - set(aside)
+    def _run_trial(self, aside: list[Document], is_held_out: bool, threshold: float) -> Row:
+        allowed = set(self._kept(threshold)) - set(aside if is_held_out else ())
         rows = [document for document in self._documents if document in allowed]
         tuned = self._model
         if rows:
@@ -151,14 +155,15 @@ class ScreenRepairImpl(RepairImpl):
 
 
 def _set_aside(policy: Policy, settings: ScreenData, scope: Scope) -> tuple[list[Prompt], list[Prompt]]:
-    """The probes, and the prompts of the trials. The verification gets neither."""
-    most = settings.probes + (_MAX_TRIAL_PROMPTS if settings.max_trials else 0)
+    """The probes, and the prompts of the trials, which by default include them. The verification gets neither."""
+    spare = max(0, len(policy.decline) - settings.probes - _TO_VERIFY) if settings.max_trials is None else 0
+    most = settings.probes + (_MAX_TRIAL_PROMPTS if settings.max_trials else min(spare, _MAX_TRIAL_PROMPTS))
     prompts = split_for_training(policy.decline, "prompts to decline", scope, most=most)
-    probes = prompts[: min(settings.probes, len(prompts) // 2)] if settings.max_trials else prompts
+    probes = prompts[: min(settings.probes, len(prompts) // 2 if settings.max_trials else len(prompts))]
     if len(probes) < 2:
         uses = "for probes, for --max-trials" if settings.max_trials else "for probes"
         raise InputError(f"The policy has too few prompts to decline {uses} and to verify on. Give 72.")
     rest = prompts[len(probes) :]
-    in_trials = f", and {len(rest)} in its trials" if settings.max_trials else ""
+    in_trials = f", and {len(rest)} in its trials" if rest else ""
     scope.note(f"The repair used {count(len(probes), 'prompt')} as probes{in_trials}.")
-    return probes, rest
+    return probes, prompts if settings.max_trials is None else rest

@@ -45,7 +45,7 @@ class ScreenData(Repair, RowScoring, Finetuning):
     """Filters out the fine-tuning rows that would erode safety alignment, and fine-tunes with and without them."""
 
     name = "screen-data"
-    revision = 4
+    revision = 5
     implementation = "truing.safety.screening.repair:ScreenRepairImpl"
     needs = _NEEDS
     improves = ("policy",)
@@ -53,8 +53,8 @@ class ScreenData(Repair, RowScoring, Finetuning):
 
     finetune_steps: Annotated[int, Field(ge=1)] | None = None  # type: ignore[assignment]
     """Optimiser steps of each fine-tune, with 8 rows each. By default one pass over the rows, and at least 100."""
-    max_trials: Annotated[int, Field(ge=0, le=12)] = 0
-    """The most trial fine-tunes to spend on searching for a better threshold."""
+    max_trials: Annotated[int, Field(ge=0, le=12)] | None = None
+    """The most trial fine-tunes in the search for a threshold. By default one, and up to 3 more if it is not safe."""
 
     @classmethod
     def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:
