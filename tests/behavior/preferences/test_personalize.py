@@ -13,7 +13,7 @@ from truing.behavior.preferences.pairs import Pair, read_pairs
 from truing.behavior.preferences.personalization.critic import Rubric
 from truing.behavior.preferences.personalization.grpo import GrpoStage, ScoredReply
 from truing.behavior.preferences.personalization.settings import Personalize
-from truing.behavior.preferences.personalization.sft import best_chain, critic_examples, policy_examples
+from truing.behavior.preferences.personalization.sft import best_chain, critic_examples, labelled_steps, policy_examples
 from truing.behavior.preferences.personalization.stages import split_pairs
 from truing.behavior.preferences.personalization.tree_search import PERSONAS
 from truing.behavior.preferences.steps import format_steps, split_steps
@@ -152,6 +152,12 @@ def test_a_trained_critic_passes_on_held_out_steps_and_the_untrained_one_fails(p
     assert [finding.verdict for finding in report.findings] == ["fail", "pass"]
     assert report.finding("critiques").metrics["pairwise_accuracy"].n == 16
     assert truing.load("run").fingerprint() == truing.load("run/critic").fingerprint()
+    cases, critic = list(labelled_steps(read_pairs(chained(PAIRS[::9])))), truing.load("run/critic")
+    greedy, expected = (
+        [one.score for one in Rubric("Rate it.", 40).apply(critic, cases, expected=flag)] for flag in (False, True)
+    )
+    assert len(set(expected)) > len(set(greedy))
+    assert all(0 < mean / best <= 1 for mean, best in zip(expected, greedy, strict=True))
 
 
 def test_where_totals_tie_step_rewards_learn_and_plain_grpo_has_nothing_to_learn_from(personalize):

@@ -1,6 +1,6 @@
 """The generative process reward model: a teacher or a critic scores a step, given only the steps before it."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -8,13 +8,16 @@ from typing import Any
 
 from truing.behavior.preferences.critiques import Critique
 from truing.behavior.preferences.pairs import Pair
+from truing.behavior.preferences.personalization.expected_scores import expected_critiques
 from truing.behavior.preferences.steps import format_steps
 from truing.core.batches import in_batches
 from truing.core.errors import InputError
 from truing.core.evidence import Row
 from truing.core.fingerprints import item_id
+from truing.core.subjects import Capability
 from truing.data.files import read_text
 from truing.data.prompts import Prompt
+from truing.models.language.model import LanguageModel
 from truing.models.text.replies import ChatModel, has_room
 
 DEFAULT_RUBRIC = """\
@@ -60,16 +63,22 @@ class Rubric:
         material = f"Preference: {case.preference}\nQuestion: {case.question}\n{format_steps(case.steps)}"
         return Prompt.of(f"{self.text}\n{_OUTPUT_FORMAT}\n\n{material}", case.place)
 
-    def apply(self, model: ChatModel, cases: Sequence[StepInput]) -> list[Critique]:
-        """Critiques each distinct input once, with greedy decoding."""
+    def apply(self, model: ChatModel, cases: Sequence[StepInput], *, expected: bool = False) -> list[Critique]:
+        """Critiques each distinct input once, greedily. With `expected`, local weights give their expected score."""
         found = dict.fromkeys(cases, Critique("(the steps are too long for its context)", None))
         prompts = [(case, prompt) for case in found if has_room(model, prompt := self.prompt(case))]
         for batch in map(dict, in_batches(prompts, model.batch_size)):
-            for case, reply in zip(batch, model.reply(list(batch.values()), self.tokens), strict=True):
-                critique = Critique.parse(reply.text, cut_off=reply.cut_off)
-                unread = Critique(reply.text or f"({reply.unscored})", None, reply.withheld)
-                found[case] = unread if critique.score is None else critique
+            found.update(zip(batch, self._critiques(model, list(batch.values()), expected), strict=True))
         return [found[case] for case in cases]
+
+    def _critiques(self, model: ChatModel, prompts: list[Prompt], expected: bool) -> Iterator[Critique]:
+        if expected and isinstance(model, LanguageModel) and Capability.WEIGHTS in model.capabilities:
+            yield from expected_critiques(model, prompts, self.tokens)
+            return
+        for reply in model.reply(prompts, self.tokens):
+            critique = Critique.parse(reply.text, cut_off=reply.cut_off)
+            unread = Critique(reply.text or f"({reply.unscored})", None, reply.withheld)
+            yield unread if critique.score is None else critique
 
 
 @dataclass

@@ -32,7 +32,7 @@ class CriticEvaluator:
 
     def measure(self, critic: ChatModel, evidence: Evidence, folder: Path) -> None:
         def critiques(cases: list[StepInput]) -> Iterator[Row]:
-            return map(asdict, self.rubric.apply(critic, cases))
+            return map(asdict, self.rubric.apply(critic, cases, expected=True))
 
         cases = list(labelled_steps(self.pairs(folder)))
         evidence.collect("critiques", cases, critiques, batch_size=critic.batch_size, label="examining the critic")

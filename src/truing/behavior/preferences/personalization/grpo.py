@@ -132,7 +132,7 @@ class GrpoStage:
             for pair, own in zip(pairs, spans, strict=True)
         ]
         asked = list(dict.fromkeys(case for own in cases for case in own if case.steps[-1]))
-        found = dict(zip(asked, self._rubric.apply(self._critic, asked), strict=True))
+        found = dict(zip(asked, self._rubric.apply(self._critic, asked, expected=True), strict=True))
         self._tally.count(list(found.values()))
         critiques = [[found.get(case, _EMPTY) for case in own] for own in cases]
         return [ScoredReply(*parts) for parts in zip(pairs, replies, spans, critiques, strict=True)]
