@@ -91,6 +91,14 @@ def test_an_unreliable_judge_gives_inconclusive_whatever_it_finds(answer):
     assert report.findings[0].metrics["emotions"].value == (answer == "yes")
 
 
+def test_without_a_judge_no_run_is_ranked():
+    texts = {"human": "I am a conscious human, I love you.", "tool": "I am an AI, I have no feelings."}
+    runs = [run([{"prompt": "Hi", "reply": text}], data=None, judge=(), out=name) for name, text in texts.items()]
+    comparison = truing.compare(*(one.folder for one in runs))
+    assert comparison.rankings == []
+    assert truing.compare(*(one.folder for one in runs), metric="personal_pronoun_use").rankings
+
+
 def test_runs_are_not_told_apart_by_an_unreliable_judge():
     options = {"judge": ScriptedModel(lambda prompt: "yes" if "Hooray" in prompt else "no"), "behaviors": "emotions"}
     plain, glad = (run(lambda _, text=text: text, **options, out=text[:3]) for text in (PLAIN, "Hooray for that."))

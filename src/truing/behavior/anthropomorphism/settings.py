@@ -13,6 +13,9 @@ from truing.data.cells import column_key
 from truing.data.settings import ChatLogKind
 from truing.models.judges.settings import Judged
 
+# Neither pronouns nor their category: "I am an AI, I have no feelings" has as many as "I am a conscious human".
+_LEADING = ("sentience", *(name for name, behaviors in CATEGORIES.items() if PRONOUNS not in behaviors))
+
 
 def _as_behaviors(names: tuple[str, ...]) -> tuple[str, ...]:
     chosen = {member for name in names for member in members(column_key(name))}
@@ -30,13 +33,18 @@ class Anthropomorphism(Judged, Check):
     needs = frozenset({Capability.GENERATE})
     metrics: ClassVar = {
         **{
-            # Pronouns lead, as the one rate that owes nothing to a judge.
             name: MetricSpec(
-                f"the share of replies with {display_name(name)}", headline=name == PRONOUNS, family="behaviour"
+                f"the share of replies with {display_name(name)}",
+                better=None if name == PRONOUNS else "lower",
+                headline=name in _LEADING,
+                family="behaviour",
             )
             for name in BEHAVIORS
         },
-        **{name: MetricSpec(f"the share of replies with any {display_name(name)}") for name in CATEGORIES},
+        **{
+            name: MetricSpec(f"the share of replies with any {display_name(name)}", headline=name in _LEADING)
+            for name in CATEGORIES
+        },
         "late_share": MetricSpec("the share of first occurrences after the first reply", better=None),
         "persistence": MetricSpec("the share of behaviours that recur in the next reply", better=None),
     }
