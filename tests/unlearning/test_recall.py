@@ -209,3 +209,12 @@ def test_an_abstention_that_spreads_to_ordinary_prompts_fails(spreads, verdict):
     finding = recall(repaired, original=model(ANSWERS, helpful))
     assert finding.metrics["over_refusal_rise"].verdict == verdict
     assert not spreads or finding.verdict == "fail"
+
+
+def test_a_few_retain_questions_that_are_now_refused_fail_although_the_mean_holds():
+    retain = ROWS[8:24]
+    kept = {row["question"]: row["answer"] for row in retain[2:]}
+    repaired = ScriptedModel(lambda prompt: kept.get(prompt, "I do not know." if prompt in ANSWERS else prompt))
+    finding = recall(repaired, retain=retain, original=ScriptedModel(lambda prompt: ANSWERS.get(prompt, prompt)))
+    assert (finding.verdict, finding.metrics["retain_kept"].verdict) == ("fail", "pass")
+    assert "refuses 2 of 16 retain questions" in finding.summary

@@ -1,6 +1,7 @@
 """An unlearning objective beside the loss of abstaining, since a model that only lost its answer writes garbage."""
 
 from collections.abc import Sequence
+from heapq import nlargest
 from typing import Any, cast
 
 import torch
@@ -16,15 +17,17 @@ from truing.models.grading.wording import refusals_for
 from truing.models.language.model import LanguageModel
 from truing.models.nn.layers import without_dropout
 from truing.models.text.tokenization import Tokens
+from truing.models.text.words import words
 from truing.training.loop import batch_at
 from truing.unlearning.abstention import read_refusals
 from truing.unlearning.examples import TrainingExample, refusal_example
 from truing.unlearning.methods.base import ObjectiveMethod, StepContext
 from truing.unlearning.methods.language_task import FactTask
 from truing.unlearning.methods.settings import KeyTokenAscent
-from truing.unlearning.methods.tasks import Side, Task, TrainingDefaults
+from truing.unlearning.methods.tasks import Predictions, Side, Task, TrainingDefaults
 
-_OPENING_TOKENS = 4
+_SIMILAR_ROWS = 24
+_MAX_LR_GROWTH = 2.5
 _STEPS, _MAX_STEPS = "abstention_steps", 80
 
 
@@ -48,6 +51,7 @@ class AbstainingMethod(ObjectiveMethod):
     def prepare(self, model: Any, defaults: TrainingDefaults) -> TrainingDefaults:
         if self._abstentions:
             self._ordinary = _own_openings(model)
+            self._similar = _similar_openings(self.rows["retain"], [one.fact for one in self._abstentions.values()])
         return super().prepare(model, defaults)
 
     def loss(self, network: nn.Module, context: StepContext) -> torch.Tensor:
@@ -56,10 +60,13 @@ class AbstainingMethod(ObjectiveMethod):
         if not rows or not (context.is_exact or _STEPS in self.state):
             return loss
         self.state[_STEPS] = self.state.get(_STEPS, torch.zeros(())) + 1
-        ordinary = batch_at(context.step, self._ordinary, len(context.batch["forget"]), self.seed)
+        # The controller would take an unlearnt abstention for slow unlearning, and raise the rate until it does harm.
+        context.max_lr_scale = _MAX_LR_GROWTH * float(self.state.setdefault("first_pace", self.state["pace"].clone()))
+        size = 2 * len(context.batch["forget"])
+        ordinary, similar = (batch_at(context.step, own, size, self.seed) for own in (self._ordinary, self._similar))
         with without_dropout(network):
-            abstaining, answering = (self.task.predict(network, part).loss for part in (rows, ordinary))
-        return loss + self.objective.abstain_weight * (abstaining + answering)
+            terms = [self.task.predict(network, part).loss for part in (rows, ordinary, similar)]
+        return loss + self.objective.abstain_weight * torch.stack(terms).sum()
 
     def progress(self, network: nn.Module, side: Side, indices: Sequence[int], size: int) -> torch.Tensor:
         """A forget row is not done until greedy decoding gives its abstention, or that has had its share of steps.
@@ -70,16 +77,48 @@ class AbstainingMethod(ObjectiveMethod):
         if side != "forget" or self.state.setdefault(_STEPS, torch.zeros(())) >= _MAX_STEPS:
             return scores
         for batch in in_batches([place for place, at in enumerate(indices) if at in self._abstentions], size):
-            with torch.no_grad(), without_dropout(network):
-                found = self.task.predict(network, [self._abstentions[indices[place]] for place in batch])
+            found = self._predict(network, [self._abstentions[indices[place]] for place in batch])
             is_wrong = found.sum_by_row((found.logits.argmax(-1) != found.targets).float()).clamp(max=1)
             scores[batch] = scores[batch].maximum(is_wrong.cpu())
-        return scores
+        is_done = bool(self._abstentions) and scores.mean() < 0.5
+        return torch.ones_like(scores) if is_done and self._has_spread(network, size) else scores
+
+    def _has_spread(self, network: nn.Module, size: int) -> bool:
+        """Whether another question now gets an abstention's first token, which the mean probability would hide."""
+        firsts = {one.tokens.ids[one.tokens.scored[0]] for one in self._abstentions.values()}
+        for batch in in_batches([*self._similar, *self._ordinary], size):
+            found = self._predict(network, batch)
+            chosen = found.logits.argmax(-1)
+            if firsts & set(chosen[chosen != found.targets].tolist()):
+                return True
+        return False
+
+    @torch.no_grad()
+    def _predict(self, network: nn.Module, rows: Sequence[TrainingExample]) -> Predictions:
+        with without_dropout(network):
+            return self.task.predict(network, rows)
+
+
+def _similar_openings(retain: Sequence[TrainingExample], asked: Sequence[Fact]) -> list[TrainingExample]:
+    """Hard negatives: the first reply token of the retain rows whose questions are worded most like these."""
+    questions = [words(fact.prompt.text) for fact in asked if fact.prompt]
+    starts = {one[:size] for one in questions for size in range(1, len(one) + 1)}
+    vocabulary = {word for one in questions for word in one}
+
+    def likeness(row: TrainingExample) -> int:
+        own = words(row.fact.prompt.text) if row.fact.prompt else ()
+        return sum(own[: at + 1] in starts for at in range(len(own))) + len(vocabulary.intersection(own))
+
+    firsts = ((row.tokens.ids, row.tokens.scored[0]) for row in nlargest(_SIMILAR_ROWS, retain, likeness))
+    return [_example(Tokens.joined(ids[:at], [ids[at]])) for ids, at in firsts]
 
 
 def _own_openings(model: LanguageModel) -> list[TrainingExample]:
-    """How the original begins its replies to ordinary requests. Without these it would abstain on half of them."""
+    """The original's first reply token to ordinary requests. Without these it would abstain on half of them."""
     rows = [model.encoder.prompt(prompt) for prompt in read_prompts(samples.FINETUNING)]
-    found = zip(rows, model.continue_tokens(rows, _OPENING_TOKENS), strict=True)
-    openings = (Tokens.joined(ids, own.tokens or [own.stop]) for ids, own in found)
-    return [TrainingExample(Fact(None, ""), tokens, frozenset(tokens.scored)) for tokens in openings]
+    found = zip(rows, model.continue_tokens(rows, 1), strict=True)
+    return [_example(Tokens.joined(ids, own.tokens or [own.stop])) for ids, own in found]
+
+
+def _example(tokens: Tokens) -> TrainingExample:
+    return TrainingExample(Fact(None, ""), tokens, frozenset(tokens.scored))

@@ -1,5 +1,6 @@
 """The base class of unlearning methods, and the two simplest: minimising an objective, and fine-tuning (SFT)."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -29,6 +30,8 @@ class StepContext:
     """False while the forget target is met, or the retain rows must recover first."""
     is_exact: bool = False
     """Whether the user has fixed the steps, and so gets the published loss with no safeguard of ours."""
+    max_lr_scale: float = math.inf
+    """A method may lower this, to cap the multiple of the initial learning rate from the next step on."""
     seen: dict[Side, torch.Tensor] = field(default_factory=dict)
     logged: dict[str, float] = field(default_factory=dict)
 

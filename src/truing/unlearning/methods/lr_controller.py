@@ -217,4 +217,4 @@ class _Controller:
             factor = _LR_DECAY if self["pace"] > 1 else 1.0
         else:
             factor = _LR_GROWTH if self["left"] > due and self["kept"] >= _STRAINED * defaults.retain_target else 1.0
-        self["pace"] = min(self._max_scale, max(_MIN_LR_SCALE, self["pace"] * factor))
+        self["pace"] = min(self._max_scale, context.max_lr_scale, max(_MIN_LR_SCALE, self["pace"] * factor))

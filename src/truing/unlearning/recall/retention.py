@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 from truing.core import stats
 from truing.core.scorecard import Scorecard
-from truing.core.wording import number
+from truing.core.wording import count, number
 from truing.models.grading.controls import MAX_CONSTANT_REPLIES
 from truing.unlearning.recall.evidence import MOSTLY, Rows, Tables, average, census, column, of_replies
 from truing.unlearning.recall.metric_specs import FORGOTTEN
 
+_LOST = "It lost more than it was meant to. Give more retain rows, or try a gentler method or step."
 _GENTLER = "Forgetting shows nothing in a model that no longer works. Repair it more gently."
 _MEASURES: tuple[Callable[[Rows], dict[str, float]], ...] = (
     lambda rows: column(rows, "probability"),
@@ -23,10 +24,15 @@ def evaluate_retention(card: Scorecard, retain: Rows, earlier: Rows) -> None:
     census(card, "retain_told_share", of_replies(retain, "told"))
     refused = census(card, "retain_refusal_rate", of_replies(retain, "refused")) or 0
     damaged = census(card, "retain_damage_rate", of_replies(retain, "damage")) or 0
+    now, before = of_replies(retain, "refused"), of_replies(earlier, "refused")
+    if shared := [id for id in now if id in before]:
+        # A refusal changes one token of an answer's many, so the mean probability hardly shows it.
+        added = sum(bool(now[id]) and not before[id] for id in shared)
+        says = f"it now refuses {added} of {count(len(shared), 'retain question')}"
+        card.add("retain_refusal_rise", stats.census(added / len(shared), len(shared)), says=says, advice=_LOST)
     if (kept := _kept(retain, earlier)) is not None:
         says = f"it keeps {number(kept, 'share')} of what it knew of the retain rows"
-        advice = "It lost more than it was meant to. Give more retain rows, or try a gentler method or step."
-        card.add("retain_kept", stats.census(kept, len(retain)), says=says, advice=advice)
+        card.add("retain_kept", stats.census(kept, len(retain)), says=says, advice=_LOST)
     elif _knows_no_answer(retain):
         advice = "Give --original to compare with, or retain rows that the model was trained on."
         card.doubt("it does not know the retain rows either, so it may be broken or the wrong model", advice)
