@@ -16,12 +16,12 @@ from truing.vision.likeness.filtering.filters import QUADRANT, SIDE, Filter
 from truing.vision.likeness.filtering.spectra import sensitivity_filter
 
 MODELS = {"resnet": "microsoft/resnet-50", "siglip": "google/siglip-base-patch16-224"}
-IMAGES_A_SET = {"resnet": 320, "siglip": 96}
-SIGMAS = {"resnet": (1, 1.5, 2.5, 4), "siglip": (1.5, 2.5)}
+IMAGES_A_SET = {"resnet": 320, "siglip": 1280}
+SIGMAS = {"resnet": (1, 1.5, 2.5, 4), "siglip": (2.5,)}  # That is the paper's width.
 # Short runs, so the rate is raised until the gains can reach zero.
 REPAIRS = {
     "resnet": [{"method": "blur", "sigma": SIGMAS["resnet"]}, {"method": "learned", "steps": 200, "rate": 0.02}],
-    "siglip": [{"method": "learned", "steps": 30, "rate": 0.05}],
+    "siglip": [],
 }
 HEADINGS = ["Filter", "Error consistency", "Its change", "Shape bias", "Shape : texture", "Accuracy"]
 
