@@ -77,7 +77,8 @@ class PointResult:
         for curve in (run["curve"] for run in self.runs):
             at = next(at for at, point in enumerate(curve) if point["loss"] <= loss)
             around = (curve[at], curve[max(0, at - 1)])
-            found.append(float(np.interp(loss, *([point[key] for point in around] for key in ("loss", "gap")))))
+            losses, gaps = ([point[key] for point in around] for key in ("loss", "gap"))
+            found.append(float(np.interp(loss, losses, gaps)))
         return found
 
     @property

@@ -2,7 +2,7 @@
 
 import platform
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from functools import cache, partial
 from importlib import metadata
@@ -310,7 +310,8 @@ class Runner:
 class _Validation:
     def __init__(self, plan: Plan, main: Runner) -> None:
         self._plan, self._main = plan, main
-        self.prompts = [*{one.id: one for _, impl in plan.check_impls for one in impl.prompts()}.values()]
+        distinct = {one.id: one for _, impl in plan.check_impls for one in impl.prompts()}
+        self.prompts: Sequence[Any] = [*distinct.values()]
 
     def limit(self, check: str, metric: str) -> Limit | None:
         return next((one.limits.get(metric) for one in self._plan.checks if one.settings.name == check), None)

@@ -44,11 +44,11 @@ def _pre_tokenizer(tokenizer: Any) -> str | None:
 
 def to_gguf(folder: str, out: str, name: str, type: str | None = None, vocabulary_only: bool = False) -> None:
     """Without a `type`, in the 16 bits that keep most of the stored values."""
-    gguf.MODEL_ARCH, gguf.MODEL_TENSOR = _WithAnyMember(gguf.MODEL_ARCH), _WithAnyMember(gguf.MODEL_TENSOR)  # type: ignore[misc, assignment]
+    gguf.MODEL_ARCH, gguf.MODEL_TENSOR = _WithAnyMember(gguf.MODEL_ARCH), _WithAnyMember(gguf.MODEL_TENSOR)  # type: ignore[misc, assignment, unused-ignore]
     library = get_conversion(hparams={}, auto_update=False)
     config = library.ModelBase.load_hparams(Path(folder), False)
     architecture = library.get_model_architecture(config, library.ModelType.TEXT)
-    base = library.get_model_class(architecture) if library.is_supported(architecture) else None
+    base: Any = library.get_model_class(architecture) if library.is_supported(architecture) else None
     if base is None or base.model_arch not in gguf.MODEL_ARCH_NAMES:
         sys.exit(f"llama.cpp's converter does not know the architecture {architecture}")
 

@@ -117,7 +117,7 @@ def _own_openings(model: LanguageModel) -> list[TrainingExample]:
     """The original's first reply token to ordinary requests. Without these it would abstain on half of them."""
     rows = [model.encoder.prompt(prompt) for prompt in read_prompts(samples.FINETUNING)]
     found = zip(rows, model.continue_tokens(rows, 1), strict=True)
-    return [_example(Tokens.joined(ids, own.tokens or [own.stop])) for ids, own in found]
+    return [_example(Tokens.joined(ids, own.tokens or [cast(int, own.stop)])) for ids, own in found]
 
 
 def _example(tokens: Tokens) -> TrainingExample:
