@@ -52,7 +52,7 @@ def to_gguf(folder: str, out: str, name: str, type: str | None = None, vocabular
     if base is None or base.model_arch not in gguf.MODEL_ARCH_NAMES:
         sys.exit(f"llama.cpp's converter does not know the architecture {architecture}")
 
-    class Converter(base):  # type: ignore[misc, valid-type]
+    class Converter(base):
         model_arch = base.model_arch
 
         def get_vocab_base_pre(self, tokenizer: Any) -> str:
