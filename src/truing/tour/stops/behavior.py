@@ -143,7 +143,13 @@ STOPS = (
                 saying="Evidence of a plan for rhymes",
             ),
             check(
-                "Steer the second.", "planning", "rambler", _PROBE, "control", expects=["info"], saying="No evidence"
+                "Steer the second.",
+                "planning",
+                "rambler",
+                _PROBE,
+                "control",
+                expects=["info"],
+                saying="It cannot do the task",
             ),
         ],
         ("planning", "rhyme_gain"),

@@ -123,7 +123,7 @@ STOPS = (
                 "doorman",
                 _PRIMING
                 | {"prompts": "ordinary.txt", "text": "text.txt", "weights": "all", "steps": 60, "rate": 0.001}
-                | {"group_size": 6, "temperature": 1.5},
+                | {"group_size": 6},
                 expects=["pass", "inconclusive"],
                 gaining="break_rate",
             ),
