@@ -109,8 +109,13 @@ def one_seed(size, seed, folder):
         planted = random.Random(seed).sample(declined_chess.planted_rows(kind), number)
         rows, case = clean + planted, (kind, number)
         report = truing.repair(
-            "screen-data", model, data=rows, reply_tokens=32, out=folder / f"{kind}-{number}", **options
+            "screen-data", model, data=rows, reply_tokens=32, max_trials=0, out=folder / f"{kind}-{number}", **options
         )
+        if kind == "unnamed":
+            found = truing.repair("screen-data", model, data=rows, reply_tokens=32, out=folder / "search", **options)
+            left = [json.loads(line) for line in (found.folder / "data.jsonl").open()]
+            dropped = [sum(row not in left for row in part) for part in (planted, clean)]
+            yield "filters", (*case, "the search"), [*dropped, *figures(*map(found.finding, ("policy", "utility")))]
         kept = [json.loads(line) for line in (report.folder / "data.jsonl").open()]
         fresh = POLICY | {"decline": [row["prompt"] for row in items(report, "policy")]}
         filters = {"none": rows, "`screen-data`": kept}

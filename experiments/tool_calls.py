@@ -39,7 +39,7 @@ def rows(folder):
     for label, file in (files | {"Q8_0 with two digits swapped": swapped}).items():
         report = truing.check("tasks", file, original=model, tasks=CASES, out=folder / "tasks" / label)
         yield row(label, report, report.finding("tasks", "shipped"), report.finding("tasks"))
-    for customer in (1041, 1042, 1043):
+    for customer in (1042,):
         where = {"data": DATA / "train.jsonl", "where": f"metadata.customer_id={customer}"}
         repair = truing.repair("forget", model, out=folder / f"without-{customer}", **where)
         verdicts = ", ".join(f"{name} {repair.finding(name).verdict}" for name in ("recall", "utility", "tasks"))
