@@ -88,7 +88,7 @@ def real(root):
     build(folder := root / "real", MODEL)
 
     def rows():
-        yield row("`auto`", [repair(folder, 0, "auto", after="int4")])
+        yield row("`telling --abstain-weight 0`", [repair(folder, 0, "telling", abstain_weight=0, after="int4")])
         for method in ("ofmu", "npo", "idk"):
             yield row(f"`{method}`", [repair(folder, 0, method)])
         yield row("retain-only twin", [twin(folder)])
