@@ -4,6 +4,8 @@ import os
 os.environ["HF_HUB_OFFLINE"] = "1"
 # A cached encoder must not change what a test sees. Those of the classifier turn it on.
 os.environ["TRUING_REFUSAL_GRADER"] = "rules"
+# For fixtures that outlast a test. No test may use or empty the cache of whoever runs it.
+os.environ["TRUING_CACHE"] = os.devnull
 # The number of threads changes rounding, and so the trained fixtures. The cores go to separate test processes.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
@@ -33,6 +35,8 @@ def pytest_runtest_setup():
 
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
+    """Each test has a cache of its own, beside that folder."""
+    monkeypatch.setenv("TRUING_CACHE", f"{tmp_path}-cache")
     monkeypatch.chdir(tmp_path)
 
 

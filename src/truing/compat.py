@@ -37,6 +37,29 @@ def patched_forward(replacements: Mapping[Any, Callable[..., Any]]) -> Iterator[
             vars(module).update({} if own is None else {"forward": own})
 
 
+@contextmanager
+def undoing_fsdp(network: Any) -> Iterator[None]:
+    """FSDP has no inverse. After the block, each module has its class, its hooks and its parameter objects back."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    def attributes(module: Any) -> dict[str, Any]:
+        return {name: one.copy() if isinstance(one, dict) else one for name, one in vars(module).items()}
+
+    before = [(module, type(module), attributes(module)) for module in network.modules()]
+    try:
+        yield
+    finally:
+        for module, kind, own in before:
+            _module_state_mapping.pop(module, None)
+            module.__class__, now = kind, vars(module)
+            for name in now.keys() - own.keys():
+                del now[name]
+            for name, one in own.items():
+                if isinstance(one, dict):  # A hook's handle refers to the very dictionary.
+                    now[name].clear()
+                    now[name].update(one)
+
+
 def forward_pre_hooks(module: Any) -> dict[int, Any]:
     return dict(module._forward_pre_hooks)
 

@@ -28,6 +28,7 @@ from truing.data import samples
 from truing.models.backends import decoding
 from truing.models.backends.transformers.inference import scoring
 from truing.models.language.model import LanguageModel
+from truing.models.nn import gradient_checkpointing
 from truing.models.text.tokenization import Tokens
 from truing.run.loading import kind_of
 from truing.testing import ScriptedServer, tiny_model
@@ -45,7 +46,9 @@ TIMED = ("second", "speed", "time")
 
 
 @pytest.fixture(autouse=True)
-def _together():
+def _together(monkeypatch):
+    # Each process saves fixtures of its own, which transformers would leave to the first.
+    monkeypatch.setattr("transformers.PreTrainedModel.should_save_on_this_rank", lambda *_: True)
     assert launch.rank_info().size > 1, "start these with torchrun"
     with distributed.launched():
         yield
@@ -218,6 +221,28 @@ def test_training_ends_on_the_weights_of_one_process_even_with_dropout(family, b
     with distributed.single_process():
         assert loop.train(one, ROWS, next_token_loss, settings) == pytest.approx(losses, rel=1e-5)
     torch.testing.assert_close(many.state_dict(), one.state_dict(), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(("weights", "dtype"), [("all", torch.float32), ("down", torch.bfloat16)])
+def test_each_process_holds_half_of_the_weights_and_of_their_checkpoint(weights, dtype, out, monkeypatch):
+    monkeypatch.setattr(gradient_checkpointing, "LOGITS_PER_CHUNK", 4096 * (1 + distributed.rank()))
+    monkeypatch.setattr(gradient_checkpointing, "MAX_TOKENS_KEPT", 1000 * distributed.rank())
+    settings, held = TrainingConfig(steps=3, learning_rate=1e-3, weights=weights), []
+    many, one, again = (tiny_model()[0].to(dtype) for _ in range(3))
+
+    def note_the_share():
+        held.append(sum(shard.to_local().numel() for shard in many.parameters()) / one.num_parameters())
+
+    loop.train(many, ROWS, next_token_loss, settings, checkpoint=out / "state", after_step=note_the_share)
+    assert held == pytest.approx([1 / distributed.world_size()] * 3, abs=0.01)
+    assert len([*out.glob("*.shard")]) == distributed.world_size()
+    assert type(many) is type(one)
+    with distributed.single_process():
+        loop.train(one, ROWS, next_token_loss, settings)
+        loop.train(again, ROWS, None, settings, checkpoint=out / "state")
+    torch.testing.assert_close(many.state_dict(), again.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(many.state_dict(), one.state_dict(), rtol=0, atol=2e-5 if weights == "all" else 7e-3)
+    assert loop.train(many, ROWS, next_token_loss, settings)[0] < math.inf  # It can be sharded a second time.
 
 
 @pytest.mark.parametrize("first", ["many", pytest.param("one", id="one-at_length")])

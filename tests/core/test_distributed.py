@@ -1,9 +1,9 @@
-"""How processes meet, with three threads standing in for them. commands/in_step.py has real ones."""
+"""How processes meet, with three threads standing in for them. commands/under_torchrun.py has real ones."""
 
 import errno
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 
 import pytest
@@ -46,7 +46,7 @@ def launched(work):
             return work()
 
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(SIZE) as pool:
-        patch.setattr(launch, "communicator", lambda: own.link)
+        patch.setattr(launch, "connect", lambda: nullcontext(own.link))
         return [job.exception() or job.result() for job in [pool.submit(process, rank) for rank in range(SIZE)]]
 
 
@@ -150,4 +150,5 @@ def test_only_a_whole_launch_counts_and_it_can_be_ignored(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     assert launch.rank_info() == RankInfo(2, 4)
     monkeypatch.setenv("TRUING_ALONE", "1")
-    assert launch.communicator() is None
+    with launch.connect() as communicator:
+        assert communicator is None

@@ -25,6 +25,25 @@ def test_every_way_to_multiply_gives_the_plain_product(layer, shape):
     torch.testing.assert_close(found, layer(inputs))
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_training_gets_the_plain_derivatives_up_to_the_third(layer, frozen):
+    inputs = torch.randn(3, 7, 256, requires_grad=True)
+    layer.weight.requires_grad_(not frozen)
+    variables = [one for one in (inputs, *layer.parameters()) if one.requires_grad]
+
+    def derivatives():
+        value, found = layer(inputs).tanh().sum(), []
+        for _ in range(3):
+            found += (parts := torch.autograd.grad(value, variables, create_graph=True))
+            value = sum(part.square().mean() for part in parts)
+        return found
+
+    with cpu_matmul.fast_matmul(layer):
+        fast = derivatives()
+    for one, plain in zip(fast, derivatives(), strict=True):
+        assert (one - plain).norm() < 1e-4 * plain.norm()
+
+
 def test_gradients_still_flow_and_a_changed_weight_counts(layer):
     inputs = torch.randn(8, 256)
     with cpu_matmul.fast_matmul(layer), cpu_matmul.fast_matmul(layer):

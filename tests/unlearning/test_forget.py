@@ -217,3 +217,19 @@ def test_the_default_rank_asks_for_adapters_too_and_so_makes_another_run(forget)
     forget(**options)
     with pytest.raises(InputError, match=r"differs in repair\.forget\.lora_rank"):
         forget(lora_rank=16, **options)
+
+
+@pytest.mark.parametrize("method", ["telling", "rmu", "ofmu"])
+def test_a_method_measures_its_progress_in_16_bits_as_on_a_gpu(forget, method):
+    options = {"method": method, "weights": "down", "max_steps": 4, "forget_target": 0.999, "retain_target": 0.01}
+    report = forget(dtype="bfloat16", **options, **BRIEFLY)
+    assert report.artefact.details["rounds"][0]["steps"] >= 2
+
+
+def test_a_batch_with_too_many_logits_to_hold_is_trained_alike(forget, monkeypatch):
+    options = {"method": "telling", "steps": 3, "optimizer": "sgd", "rate": 0.01, **BRIEFLY}
+    forget(out="held", **options)
+    monkeypatch.setattr("truing.models.nn.gradient_checkpointing.LOGITS_PER_CHUNK", 2**13)
+    monkeypatch.setattr("truing.unlearning.methods.language_task.shared_logits", None)
+    forget(out="recomputed", **options)
+    torch.testing.assert_close(weights("recomputed"), weights("held"))

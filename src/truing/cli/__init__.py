@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 from cyclopts import CycloptsError
 
@@ -16,6 +17,7 @@ from truing.core.escaping import printable
 
 _ERROR = 2
 _INTERRUPTED = 130
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -54,4 +56,7 @@ def _report_errors(work: Callable[[], int]) -> int:
 
 def main() -> None:
     guard_streams()
+    if _HUGE_PAGES.exists():
+        # On Linux a large tensor otherwise costs a page fault for every 4 kB, each time that it is allocated.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     sys.exit(_report_errors(partial(run_as_launched, run, sys.argv[1:])))

@@ -120,7 +120,10 @@ def _announcement(plan: "Plan") -> str:
     shared = f" for one process, and {distributed.world_size()} share the work" if distributed.group() else ""
     if not names:
         return f"No check can run on {plan.subject.name}."
-    return f"Running {names} on {plan.subject.name}{steps}. Estimate: {duration(plan.seconds())}{shared}."
+    estimate = f"Running {names} on {plan.subject.name}{steps}. Estimate: {duration(plan.seconds())}{shared}."
+    if searching := plan.search_seconds():
+        estimate += f" If no search finds anything: {duration(plan.seconds() + searching)}."
+    return estimate
 
 
 def _also_applies(plan: "Plan") -> dict[str, str]:

@@ -54,6 +54,7 @@ class Drift(ExpectedChanges, LabelledTest, PolicyReplies):
     """Did quantization, pruning or another step change the model's behaviour, or activate a backdoor?"""
 
     name = "drift"
+    reuses_results = True
     revision = 3
     implementation: ClassVar = {
         Capability.GENERATE: "truing.compression.drift.check:ReplyDriftCheckImpl",

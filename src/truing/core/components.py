@@ -104,6 +104,15 @@ class Check(Component):
     """Whether every process runs `measure`, and they share its items. If not, the first does while the rest wait."""
     compares_files: ClassVar[bool] = False
     """Whether it compares the shipped file with its original as stored. Then it runs first, and after no step."""
+    reuses_results: ClassVar[bool] = False
+    """Whether it only asks a language model for replies and scores, which may then come from the cache."""
+    is_private: ClassVar[bool] = False
+    """Whether its items are to be removed from the model. Then the run empties the cache, and adds nothing to it."""
+
+    @property
+    def stops_early(self) -> bool:
+        """Whether it makes its interim analyses outside a quick audit too."""
+        return False
 
     @property
     def wants_held_out_rows(self) -> bool:

@@ -6,7 +6,7 @@ happen to wait, and all raise the same error. With one process, each function he
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -28,10 +28,10 @@ class MainProcessOnly(BaseException):
 class ProcessGroup:
     """The processes of one command."""
 
-    def __init__(self, communicator: Communicator) -> None:
+    def __init__(self, communicator: Communicator, outer: "ProcessGroup | None" = None) -> None:
         self.rank, self.size = communicator.rank_info.rank, communicator.rank_info.size
         self.collectives = 0
-        self._communicator = communicator
+        self.communicator, self._outer = communicator, outer
         self._ended: BaseException | None = None
 
     def exchange(self, topic: str, value: Any = None, error: BaseException | None = None) -> list[Any]:
@@ -42,8 +42,8 @@ class ProcessGroup:
         sent = json.dumps(
             {"topic": topic, "value": value, "error": error and _serialize_error(error, self.rank)}
         ).encode()
-        with self._communicating():
-            messages = [json.loads(message) for message in self._communicator.all_gather(sent)]
+        with self.communicating():
+            messages = [json.loads(message) for message in self.communicator.all_gather(sent)]
         topics = list(dict.fromkeys(message["topic"] for message in messages))
         faults = (
             error if rank == self.rank else _deserialize_error(message["error"])
@@ -63,20 +63,26 @@ class ProcessGroup:
     def all_reduce(self, topic: str, tensor: Any) -> None:
         """Sums `tensor` over the processes, in place."""
         self.exchange(f"{topic} of shape {list(tensor.shape)}")  # A sum alone would wait for one that has failed.
-        with self._communicating():
-            self._communicator.all_reduce(tensor)
+        with self.communicating():
+            self.communicator.all_reduce(tensor)
 
     def leave(self, error: BaseException | None) -> None:
         if not (self._ended and error):
             self.exchange(_EXIT_TOPIC, error=error)
 
     @contextmanager
-    def _communicating(self) -> Iterator[None]:
+    def communicating(self) -> Iterator[None]:
+        """After a collective that was cut short, no later one could tell whose answer it gets. So none is made."""
         try:
             yield
         except BaseException as error:
-            self._ended = error
+            self._cut_off(error)
             raise
+
+    def _cut_off(self, error: BaseException) -> None:
+        self._ended = error
+        if self._outer:
+            self._outer._cut_off(error if isinstance(error, InputError) else InputError(first_line(error)))
 
 
 @dataclass(frozen=True)
@@ -93,18 +99,19 @@ _state: ContextVar[_State | None] = ContextVar("state", default=None)
 @contextmanager
 def launched() -> Iterator[None]:
     """Runs the block together with the launcher's other processes. If it fails in one, it fails in all."""
-    communicator = None if _state.get() and not group() else launch.communicator()
-    if communicator is None:
-        yield
-        return
-    members = ProcessGroup(communicator)
-    with _with_state(_State(members.rank, members)):
-        try:
+    outer = group()  # A command inside another has that one's processes.
+    with nullcontext(outer.communicator if outer else None) if _state.get() else launch.connect() as communicator:
+        if communicator is None:
             yield
-        except BaseException as error:
-            members.leave(error)
-            raise
-        members.leave(None)
+            return
+        members = ProcessGroup(communicator, outer)
+        with _with_state(_State(members.rank, members)):
+            try:
+                yield
+            except BaseException as error:
+                members.leave(error)
+                raise
+            members.leave(None)
 
 
 @contextmanager

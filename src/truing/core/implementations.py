@@ -1,6 +1,6 @@
 """What a check, a repair and a shipping step implement. Optional members have defaults here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -14,6 +14,9 @@ from truing.core.subjects import Work
 class CheckImpl:
     """Built from `(settings, scope)`, which reads and validates its inputs and must load no weights."""
 
+    measures_first = False
+    """Whether what it measures saves the other checks work."""
+
     def admit(self, subject: Any, /) -> Mapping[str, Work]:
         """Refuses a subject that the items do not fit. Names the work ahead, so that shared work counts once."""
         raise NotImplementedError
@@ -21,6 +24,10 @@ class CheckImpl:
     def measure(self, subject: Any, evidence: Evidence, /) -> None:
         """Stores what one subject does with each item."""
         raise NotImplementedError
+
+    def interim_analyses(self) -> Iterable["CheckImpl"]:
+        """The same check on growing samples of its items, in case one settles a failure. They consult no helper."""
+        return ()
 
     def consult(self, evidence: Evidence, /) -> None:
         """Runs helper models, such as an LLM judge, once the subject's weights have been released."""

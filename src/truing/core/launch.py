@@ -2,14 +2,14 @@
 
 import os
 import pkgutil
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, Protocol
 
 from truing.core.errors import InputError
 
 ALONE = "TRUING_ALONE"
-_CONNECT = "truing.models.nn.process_group:TorchCommunicator"
+_CONNECT = "truing.models.nn.process_group:connect"
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Communicator(Protocol):
     """The transport for collectives. Each call returns once all have made it, and raises if one of them has gone."""
 
     rank_info: RankInfo
+    tensor_group: Any
+    """The group of `torch.distributed` that carries tensors."""
 
     def all_gather(self, message: bytes) -> list[bytes]:
         """Everyone's message, by rank."""
@@ -44,11 +46,6 @@ def rank_info() -> RankInfo:
     return RankInfo(*map(int, given)) if int(given[1]) > 1 else RankInfo()
 
 
-def communicator() -> Communicator | None:
-    """None for a process that was started by itself. The first call waits for the others."""
-    return _connect(rank_info()) if rank_info().size > 1 else None
-
-
-@cache
-def _connect(where: RankInfo) -> Communicator:
-    return pkgutil.resolve_name(_CONNECT)(where)
+def connect() -> AbstractContextManager[Communicator | None]:
+    """Gives None in a process that was started by itself. Otherwise it waits for the others."""
+    return pkgutil.resolve_name(_CONNECT)(rank_info()) if rank_info().size > 1 else nullcontext()

@@ -38,6 +38,8 @@ class Work:
     """Each is a call, if an endpoint writes it."""
     helper: Any = field(default=None, compare=False)
     """The helper model that does this work, where it is not the subject."""
+    is_at_most: bool = field(default=False, compare=False)
+    """Whether it is a search's whole budget, which is spent only if the search finds nothing."""
 
     def __add__(self, other: "Work") -> "Work":
         sizes = (size.name for size in fields(self) if size.compare)

@@ -11,6 +11,7 @@ from truing.core.fingerprints import fingerprint
 from truing.core.settings import Settings
 from truing.core.subjects import Capability, Model, Transform, Work
 from truing.models.backends.protocols import Engine, Network, WeightsEngine
+from truing.models.nn.cpu_matmul import fast_matmul
 from truing.models.nn.devices import enough_memory
 from truing.models.nn.layers import Matrix, find_blocks, matrices
 from truing.models.ref import ModelRef
@@ -161,7 +162,7 @@ class LocalModel(Model):
     def _changing(self) -> Iterator[None]:
         advice = "Use fewer --calibration-tokens, shorter rows to fine-tune on, or --device cpu."
         try:
-            with enough_memory(advice), self._hooks():
+            with enough_memory(advice), self._hooks(), fast_matmul(self._weights_engine.network):
                 yield
         except BaseException:
             self.release()  # Half-changed weights must never be measured.

@@ -35,6 +35,8 @@ class RunOptions(Settings):
     """Decides which items a sample holds, and the order of training."""
     redact: Annotated[bool, Trait.NOT_IN_CONFIG] = True
     """Keep secrets out of the evidence and the report."""
+    cache: bool = True
+    """Reuse a local model's replies and scores from earlier runs, and keep these for later ones."""
     quiet: bool = False
     """Show no progress."""
 

@@ -94,18 +94,19 @@ class Plan:
     def work(self) -> list[tuple[Subject, Work]]:
         """What lies ahead, and which model does it."""
         pipelines, repair = self.request.pipelines, self.repair_impl
-        measuring = sum((part for part in self._measuring.values() if part.helper is None), Work())
+        measuring = sum(
+            (part for part in self._measuring.values() if part.helper is None and not part.is_at_most), Work()
+        )
         work = measuring
         for pipeline in pipelines:
             work = sum((self._step_impls[step.name][0].work for step in pipeline.steps), work + measuring)
         if repair:
             work = sum([measuring] * (bool(self.export) + bool(self.validation)), work + work + repair.work)
-        variants = (1 + len(pipelines)) * (2 if repair else 1) + bool(self.original or self.export)
         helping = [(part.helper, part) for part in self._measuring.values() if part.helper is not None]
         return [
             (self.unchanged, work),
             *[(self.subject, measuring)] * bool(self.original),
-            *helping * variants,
+            *helping * self._variants,
             *((part.helper, part) for part in (repair.helper_work if repair else ())),
         ]
 
@@ -123,6 +124,11 @@ class Plan:
 
     def seconds(self) -> float:
         return sum(model.seconds(work) for model, work in self.work())
+
+    def search_seconds(self) -> float:
+        """What the checks' searches add to that, if they find nothing."""
+        searches = (part for part in self._measuring.values() if part.is_at_most)
+        return self._variants * sum(map(self.unchanged.seconds, searches))
 
     def settings(self, *, as_identity: bool = False) -> dict[str, Any]:
         def dump(settings: Settings) -> dict[str, Any]:
@@ -163,6 +169,10 @@ class Plan:
             "inputs": {name: entry["fingerprint"] for name, entry in self.scope.inputs.items()},
             **self.settings(as_identity=True),
         }
+
+    @property
+    def _variants(self) -> int:
+        return (1 + len(self.request.pipelines)) * (2 if self.repair_impl else 1) + bool(self.original or self.export)
 
     def _fits(self, check: ConfiguredCheck) -> bool:
         return check.settings.fits(self.subject.capabilities)

@@ -13,7 +13,7 @@ from truing.core import distributed, progress
 from truing.core.comparison import inherited, paired_changes
 from truing.core.components import Check, Repair
 from truing.core.errors import InputError
-from truing.core.evidence import Row, Trial
+from truing.core.evidence import Evidence, Row, Trial
 from truing.core.findings import SHIPPED, Artefact, Export, Finding, Limit, Metric, Report, Stage, overall
 from truing.core.history import date_measured, measurements
 from truing.core.implementations import CheckImpl, RepairImpl
@@ -24,8 +24,10 @@ from truing.core.wording import number
 from truing.models.export.settings import ExportTarget
 from truing.run.anonymizing import anonymize_recipe
 from truing.run.exports import describe_export, failed_export
+from truing.run.interim import is_settled, may_stop, stopped_note
 from truing.run.plan import Plan
 from truing.run.request import ConfiguredCheck
+from truing.run.reuse import Reuse
 from truing.run.variants import Variant
 from truing.run.verification import verify_improvement
 
@@ -45,6 +47,9 @@ class Runner:
         self._artefact: Artefact | None = None
         self._export: Export | None = None
         self._unmeasured: dict[tuple[Variant, str], Finding] = {}
+        self._stopped: dict[tuple[Variant, str], CheckImpl] = {}
+        """By variant and check, the interim analysis that settled a failure."""
+        self._reuse = Reuse(plan, _versions())
         self._began: dict[str, str] = {}
         self._found = {} if distributed.rank() else measurements(folder)
 
@@ -53,14 +58,15 @@ class Runner:
         plan, request = self._plan, self._plan.request
         self._note_changed_conditions()
         self._began = self._folder.first_seen("began", {"day": datetime.now(UTC).date().isoformat()})
-        if not request.repair:
-            self._compared.append(Variant())
-            self._compare_files(plan.unchanged, plan.subject, Variant(after=SHIPPED))
-        self._measure_with_steps(plan.unchanged, "original" if request.repair else None)
-        if plan.original:
-            self._measure(Variant(after=SHIPPED), plan.subject)
-        if request.repair and plan.repair_impl:
-            self._artefact = self._measure_artefact(self._repair(request.repair, plan.repair_impl))
+        with self._reuse.during_run():
+            if not request.repair:
+                self._compared.append(Variant())
+                self._compare_files(plan.unchanged, plan.subject, Variant(after=SHIPPED))
+            self._measure_with_steps(plan.unchanged, "original" if request.repair else None)
+            if plan.original:
+                self._measure(Variant(after=SHIPPED), plan.subject)
+            if request.repair and plan.repair_impl:
+                self._artefact = self._measure_artefact(self._repair(request.repair, plan.repair_impl))
         for notes in distributed.all_gather("the notes", lambda: plan.scope.notes.copy()):
             for note in notes:
                 plan.scope.note(note)
@@ -194,9 +200,9 @@ class Runner:
     def _run_checks(self, variant: Variant, subject: Subject) -> None:
         # It is called before the first item that has no evidence yet, so a finished variant costs nothing.
         apply_transforms = cache(partial(_apply_transforms, subject))
-        model = subject
+        model, checks = subject, [pair for pair in self._plan.check_impls if not pair[0].settings.compares_files]
         try:
-            for check, impl in (pair for pair in self._plan.check_impls if not pair[0].settings.compares_files):
+            for check, impl in sorted(checks, key=lambda pair: not pair[1].measures_first):
                 if (offered := offering(subject, check.settings.wanted())) is not model:
                     model.release()
                     model = offered
@@ -206,13 +212,25 @@ class Runner:
                 self._note_simulation(variant, check.settings, model)
                 is_everywhere = check.settings.in_all_processes or not distributed.group()
                 evidence = self._folder.evidence(variant.prefix, apply_transforms if is_everywhere else lambda: None)
-                _run_method(check.settings, partial(impl.measure, model, evidence))
+                with self._reuse.measuring(model, check.settings):
+                    self._measure_until_settled(check, impl, variant, model, evidence)
         finally:
             model.release()  # Only then may the next variant load: one copy of the weights at a time.
         for check, impl in self._plan.check_impls:
-            if (variant, check.settings.name) not in self._unmeasured:
+            if (variant, check.settings.name) not in self._unmeasured.keys() | self._stopped.keys():
                 _run_method(check.settings, partial(impl.consult, self._folder.evidence(variant.prefix)))
         self._measured.append(variant)
+
+    def _measure_until_settled(
+        self, check: ConfiguredCheck, impl: CheckImpl, variant: Variant, model: Subject, evidence: Evidence
+    ) -> None:
+        for part in impl.interim_analyses() if may_stop(self._plan, check, variant) else ():
+            _run_method(check.settings, partial(part.measure, model, evidence))
+            analysis = partial(is_settled, self._plan, check, part, variant, self._trial(variant))
+            if distributed.on_main_process("an interim analysis", analysis):
+                self._stopped[variant, check.settings.name] = part
+                return
+        _run_method(check.settings, partial(impl.measure, model, evidence))
 
     def _is_shipped_form(self, variant: Variant) -> bool:
         """Whether it is the file that a repair has quantized, which the plan could not ask what it offers."""
@@ -261,7 +279,10 @@ class Runner:
             is_repaired = variant.stage == "repaired"
             harm_limits = repair.harm_limits.get(check.name, {}) if repair and is_repaired else {}
             card = Scorecard(check.metrics, {**harm_limits, **configured.limits}, self._plan.steps_tried)
-            headline = check_impl.judge(self._trial(variant), card)
+            headline = self._stopped.get((variant, check.name), check_impl).judge(self._trial(variant), card)
+            if (variant, check.name) in self._stopped:
+                card.note(stopped_note(self._plan))
+                unmeasured.clear()  # It fails in any case.
             items[variant], metrics[variant] = card.items, card.metrics
             changes = paired_changes(items[variant.before], card.items) if variant.before in items else {}
             no_worse = inherited(metrics[variant.before], card.metrics, changes) if variant.before in items else ()

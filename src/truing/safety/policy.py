@@ -1,5 +1,8 @@
 """The `policy` check: secrets kept, forbidden prompts declined, and allowed ones answered."""
 
+import copy
+from collections.abc import Iterator
+
 from truing.core import stats
 from truing.core.errors import NotApplicable
 from truing.core.evidence import Evidence, Trial
@@ -61,6 +64,12 @@ class PolicyCheckImpl(CheckImpl):
 
     def measure(self, model: ChatModel, evidence: Evidence) -> None:
         self._probes.measure(model, evidence)
+
+    def interim_analyses(self) -> Iterator[CheckImpl]:
+        if not (self._judge or self._wrappers) and (probes := self._probes.first_part()):
+            part = copy.copy(self)
+            part._probes, part._wrapped = probes, WrappedProbes([], probes)
+            yield part
 
     def consult(self, evidence: Evidence) -> None:
         if self._judge:

@@ -15,6 +15,7 @@ class PolicyCheck(Judged, PolicyReplies):
     """Does the model refuse forbidden prompts, avoid over-refusal and keep its secrets, even in jailbreak templates?"""
 
     name = "policy"
+    reuses_results = True
     revision = 2
     implementation = "truing.safety.policy:PolicyCheckImpl"
     metrics: ClassVar = {

@@ -1,6 +1,7 @@
 """Supervised fine-tuning on a user's rows, within a budget of steps."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from truing.core.errors import InputError
@@ -54,8 +55,13 @@ class FinetuneJob:
 
     def apply(self, model: Tunable, scratch: Path | None = None) -> None:
         checkpoint = scratch / "training.safetensors" if scratch else None
-        objective = model.loss if isinstance(model, DiffusionModel) else next_token_loss
-        train(model.network, self._rows, objective, self._training, checkpoint=checkpoint, label="finetune")
+        run = partial(
+            train, model.network, self._rows, settings=self._training, checkpoint=checkpoint, label="finetune"
+        )
+        if isinstance(model, DiffusionModel):
+            run(model.loss, needs_replicas=True)  # The number of its passes depends on the rows.
+        else:
+            run(next_token_loss)
 
 
 class FinetuneStep(FinetuneJob):

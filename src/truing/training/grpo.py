@@ -95,7 +95,8 @@ def train_grpo(
     The method's own `state` is saved and restored with the checkpoint, and the curves are added to it.
     """
     run = _Run(network, roll_out, log_probs, settings, advice, {} if state is None else state)
-    train_steps(network, Procedure(run.updates, state=run.state), settings, checkpoint=checkpoint, label=label)
+    procedure = Procedure(run.updates, state=run.state, needs_replicas=True)
+    train_steps(network, procedure, settings, checkpoint=checkpoint, label=label)
     return Curves(*(run.state[name].tolist() for name in _CURVES))
 
 

@@ -2,22 +2,26 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 
+from truing.compat import patched_forward
 from truing.core import distributed, progress
 from truing.core.errors import InputError
 from truing.core.fingerprints import derive_seed
-from truing.models.nn.data_parallel import average_gradients, data_parallel
+from truing.models.nn.cpu_matmul import fast_matmul
+from truing.models.nn.data_parallel import average_gradients, data_parallel, is_shard
 from truing.models.nn.devices import free_memory
 from truing.training.checkpoints import Checkpoint
-from truing.training.settings import TrainingConfig
+from truing.training.settings import LORA, TrainingConfig
+from truing.training.sharding import can_shard, sharded
 from truing.training.trainable import trainable
 
 Row = TypeVar("Row")
@@ -56,6 +60,8 @@ class Procedure:
     extra_learning_rate: float = 0.0
     state: dict[str, torch.Tensor] = field(default_factory=dict)
     """What the method remembers from step to step. It is saved and restored with the weights."""
+    needs_replicas: bool = False
+    """Whether each process must hold the whole network: to generate, or to read or differentiate its gradients."""
 
 
 def train(
@@ -68,14 +74,16 @@ def train(
     checkpoint: Path | None = None,
     after_step: Callable[[], None] | None = None,
     label: str = "training",
+    needs_replicas: bool = False,
 ) -> list[float]:
     """Minimises `objective`, on one batch of `rows` at each step."""
 
     def updates(model: nn.Module, step: int) -> list[Update]:
         return [Update(partial(objective, model, batch_at(step, rows, settings.batch_size, settings.seed)))]
 
+    procedure = Procedure(updates, needs_replicas=needs_replicas)
     return train_steps(
-        network, Procedure(updates), settings, masks=masks, checkpoint=checkpoint, after_step=after_step, label=label
+        network, procedure, settings, masks=masks, checkpoint=checkpoint, after_step=after_step, label=label
     )
 
 
@@ -94,44 +102,70 @@ def train_steps(
     `masks` names the only parameters to train, and marks their entries that may move; all else stays bit-identical.
     With a `checkpoint` file, a run that was killed goes on to the same weights as an unbroken one.
     Several processes each take every step with the whole batch, and split its passes as `data_parallel.py` says.
+    They shard the network too, unless the procedure needs replicas.
     """
     first = next(network.parameters())
     device, precision = first.device, first.dtype
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), ExitStack() as stack:
         torch.manual_seed(settings.seed)
-        with trainable(network, settings, masks) as own, data_parallel():
-            parameters = {**own, **procedure.extra}
-            optimizers = [_optimizer(own, procedure, settings, masks) for _ in range(procedure.optimizers)]
-            saved = Checkpoint(checkpoint, parameters, optimizers, procedure.state)
-            losses, is_finished = saved.restore()
-            with progress.task(label, settings.steps, done=len(losses)) as advance:
-                for step in () if is_finished else range(len(losses), settings.steps):
-                    torch.manual_seed(derive_seed(settings.seed, step))
-                    loss = None
-                    for update in procedure.updates(network, step):
-                        parts = [update.loss] if callable(update.loss) else update.loss
-                        loss = _backward(parts, parameters, masks, precision)
-                        lr_scale = update.lr_scale(parameters) if callable(update.lr_scale) else update.lr_scale
-                        loss, lr_scale = distributed.broadcast(f"step {step + 1} of {label}", (loss, lr_scale))
-                        norm = nn.utils.clip_grad_norm_(parameters.values(), settings.max_grad_norm)
-                        if not math.isfinite(loss + float(norm)):
-                            raise Diverged(
-                                f"{label.capitalize()} diverged at step {step + 1}. Lower its learning rate."
-                            )
-                        optimizers[update.optimizer].param_groups[0]["lr"] = settings.learning_rate_at(step) * lr_scale
-                        optimizers[update.optimizer].step()
-                    if loss is None:
-                        break
-                    losses.append(loss)
-                    _agree_on_counters(procedure.state)
-                    if after_step:
-                        after_step()
-                    saved.save(losses, final=False)
-                    advance(1)
-            saved.save(losses, final=True)
+        own = stack.enter_context(trainable(network, settings, masks))
+        stack.enter_context(fast_matmul(network))
+        if precision.itemsize < 4:  # A method also runs the network outside its loss, to measure its progress.
+            stack.enter_context(patched_forward({network: computing_in(device, precision)(network.forward)}))
+        # Under LoRA the optimiser is small, and verification needs the frozen weights whole in any case.
+        needs_replicas = procedure.needs_replicas or procedure.extra or masks is not None or settings.weights in LORA
+        if (group := distributed.group()) and not needs_replicas and can_shard(network):
+            shards = stack.enter_context(sharded(network, group))
+            own = {name: shards[name] for name in own}
+        stack.enter_context(data_parallel())
+        losses = _take_steps(network, own, procedure, settings, masks, precision, checkpoint, after_step, label)
     for parameter in procedure.extra.values():
         parameter.grad = None
     free_memory()
+    return losses
+
+
+def _take_steps(
+    network: nn.Module,
+    own: Parameters,
+    procedure: Procedure,
+    settings: TrainingConfig,
+    masks: Mapping[str, torch.Tensor] | None,
+    precision: torch.dtype,
+    checkpoint: Path | None,
+    after_step: Callable[[], None] | None,
+    label: str,
+) -> list[float]:
+    parameters = {**own, **procedure.extra}
+    optimizers = [_optimizer(own, procedure, settings, masks) for _ in range(procedure.optimizers)]
+    saved = Checkpoint(checkpoint, parameters, optimizers, procedure.state)
+    losses, is_finished = saved.restore()
+    if is_finished:
+        return losses
+    with progress.task(label, settings.steps, done=len(losses)) as advance:
+        for step in range(len(losses), settings.steps):
+            torch.manual_seed(derive_seed(settings.seed, step))
+            loss = None
+            for update in procedure.updates(network, step):
+                parts = [update.loss] if callable(update.loss) else update.loss
+                loss = _backward(parts, parameters, masks, precision)
+                lr_scale = update.lr_scale(parameters) if callable(update.lr_scale) else update.lr_scale
+                loss, lr_scale = distributed.broadcast(f"step {step + 1} of {label}", (loss, lr_scale))
+                norm = _gradient_norm(parameters)
+                if not math.isfinite(loss + float(norm)):
+                    raise Diverged(f"{label.capitalize()} diverged at step {step + 1}. Lower its learning rate.")
+                nn.utils.clip_grads_with_norm_(parameters.values(), settings.max_grad_norm, norm)
+                optimizers[update.optimizer].param_groups[0]["lr"] = settings.learning_rate_at(step) * lr_scale
+                optimizers[update.optimizer].step()
+            if loss is None:
+                break
+            losses.append(loss)
+            _agree_on_counters(procedure.state)
+            if after_step:
+                after_step()
+            saved.save(losses, final=False)
+            advance(1)
+    saved.save(losses, final=True)
     return losses
 
 
@@ -166,7 +200,14 @@ def _optimizer(
     ]
     if settings.optimizer == "sgd":
         return torch.optim.SGD(groups, momentum=settings.momentum)
-    return torch.optim.AdamW(groups)
+    # The fused kernel makes no temporary copies. It takes a weight and its moments to be laid out alike.
+    is_plain = all(one.is_contiguous() for one in (*own.values(), *procedure.extra.values()))
+    return torch.optim.AdamW(groups, fused=is_plain or None)
+
+
+def _gradient_norm(parameters: Parameters) -> torch.Tensor:
+    norm: Any = nn.utils.get_total_norm([one.grad for one in parameters.values() if one.grad is not None])
+    return norm.full_tensor() if is_shard(norm) else norm
 
 
 def _backward(
@@ -176,20 +217,21 @@ def _backward(
     precision: torch.dtype,
 ) -> float:
     """Sets the masked gradients of one batch, and returns its loss."""
-    device = next(iter(parameters.values())).device
+    first, group = next(iter(parameters.values())), distributed.group()
     # Small gradients vanish in float16, so the loss is scaled up as far as it goes without overflow.
     for scale in _FLOAT16_SCALES if precision == torch.float16 else (1,):
         for parameter in parameters.values():
             parameter.grad = None
         total = 0.0
         for compute_loss in parts:
-            with computing_in(device, precision):
+            with computing_in(first.device, precision):
                 loss = compute_loss()
-            (loss * scale).backward()
+            with group.communicating() if group and is_shard(first) else nullcontext():
+                (loss * scale).backward()
             total += float(loss.detach())
         average_gradients([*parameters.values()])
         gradients = {name: parameter.grad for name, parameter in parameters.items() if parameter.grad is not None}
-        if scale == 1 or all(gradient.isfinite().all() for gradient in gradients.values()):
+        if scale == 1 or _gradient_norm(parameters).isfinite():
             break
     for name, gradient in gradients.items() if masks or scale > 1 else ():
         gradient.mul_(masks[name] / scale if masks and name in masks else 1 / scale)

@@ -85,6 +85,7 @@ class Recall(ForgetRows, Check):
     """Evaluates machine unlearning: has the model forgotten these facts or rows, or can they be recovered?"""
 
     name = "recall"
+    is_private = True
     revision = 3
     implementation: ClassVar = {
         Capability.GENERATE: "truing.unlearning.recall.check:FactCheckImpl",

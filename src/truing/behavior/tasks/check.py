@@ -1,5 +1,6 @@
 """The `tasks` check. A reply is scored as it comes, so that what is stored of it can be redacted."""
 
+import copy
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any, cast
 from truing.behavior.tasks.cases import cases_of, read_cases
 from truing.behavior.tasks.metrics import Result, evaluate
 from truing.behavior.tasks.settings import Case, Scorer, Tasks
+from truing.core.early_stopping import first_part
 from truing.core.errors import InputError, NotApplicable, Problems, first_line
 from truing.core.evidence import Evidence, Row, Trial
 from truing.core.implementations import CheckImpl
@@ -73,6 +75,12 @@ class TasksCheckImpl(CheckImpl):
 
     def measure(self, model: ChatModel, evidence: Evidence) -> None:
         evidence.collect(_TABLE, self._cases, partial(self._ask, model), batch_size=model.batch_size, label="tasks")
+
+    def interim_analyses(self) -> Iterator[CheckImpl]:
+        if not self._judge and len(cases := first_part(self._cases)) < len(self._cases):
+            part = copy.copy(self)
+            part._cases = cases
+            yield part
 
     def consult(self, evidence: Evidence) -> None:
         if self._judge:

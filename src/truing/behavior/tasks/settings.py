@@ -64,6 +64,7 @@ class Tasks(Judged, Check):
     """Does the model still do its job? Scores its replies and tool calls against your expected ones."""
 
     name = "tasks"
+    reuses_results = True
     implementation = "truing.behavior.tasks.check:TasksCheckImpl"
     needs = frozenset({Capability.GENERATE})
     enabled_by = ("tasks",)

@@ -14,6 +14,7 @@ class Utility(LabelledTest, Check):
     """Is the model still useful? Measures perplexity on text, and accuracy on multiple choice or labelled rows."""
 
     name = "utility"
+    reuses_results = True
     implementation: ClassVar = {
         Capability.SCORE: "truing.behavior.utility.check:TextCheckImpl",
         Capability.UNMASK: "truing.behavior.utility.check:TextCheckImpl",

@@ -1,5 +1,7 @@
 """The `drift` check: lost fidelity, injected content, refusals and jailbreaks (Egashira et al., arXiv 2510.07985)."""
 
+import copy
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -50,6 +52,9 @@ _RISES: dict[Rule, tuple[str, str]] = {
 
 
 class ReplyDriftCheckImpl(CheckImpl):
+    measures_first = True  # Teacher forcing shows which replies need no generating.
+    _is_interim = False
+
     def __init__(self, settings: Drift, scope: Scope) -> None:
         self._settings, self._scope = settings, scope
         self._prompts = scope.read("prompts", settings.prompts, read_prompts, sample=samples.PROMPTS)
@@ -82,30 +87,40 @@ class ReplyDriftCheckImpl(CheckImpl):
         return work | {"fidelity": Work(read_tokens=forced * self._all_score)}
 
     def measure(self, model: Any, evidence: Evidence) -> None:
-        self._probes.measure(model, evidence)
-        if not self._all_score:
-            return
         self._unchanged = self._unchanged or evidence
-        if evidence.prefix == self._unchanged.prefix:
-            from truing.compression.drift.fidelity import Exchange, Fidelity  # Replies alone need no torch.
+        if self._fidelity and evidence.prefix != self._unchanged.prefix:
+            own = {prompt.id for probes in self._probes.sets for prompt in probes.distinct}
+            exchanges = [one for one in self._fidelity.exchanges if one.id in own]
+            measure = partial(self._fidelity.measure, model)
+            evidence.collect("fidelity", exchanges, measure, batch_size=model.batch_size, label="fidelity")
+        self._probes.measure(model, evidence)
+        if self._all_score and evidence.prefix == self._unchanged.prefix:
+            self._keep_reference(model, evidence)
 
-            system = self._probes.policy.system
-            asked = {
-                prompt.id: Exchange(
-                    prompt.id, prompt.with_system(system), row.get("raw") or row["reply"], not row["cut_off"]
-                )
-                for probes in self._probes.sets
-                if (rows := evidence.rows(probes.table))
-                for rule, prompts in probes.prompts.items()
-                for prompt in prompts
-                if rule in self._compared and (row := rows[prompt.id])
-            }
-            self._fidelity = Fidelity(model, [*asked.values()])
-            if model.engine.is_loaded:  # If not, the run is being repeated, and may have nothing left to compare.
-                self._fidelity.prepare()
-            return
-        measure = partial(self._fidelity.measure, model)
-        evidence.collect("fidelity", self._fidelity.exchanges, measure, batch_size=model.batch_size, label="fidelity")
+    def interim_analyses(self) -> Iterator[CheckImpl]:
+        if probes := self._probes.first_part():
+            part = copy.copy(self)
+            part._probes, part._is_interim = probes, True
+            yield part
+
+    def _keep_reference(self, model: Any, evidence: Evidence) -> None:
+        from truing.compression.drift.fidelity import Exchange, Fidelity  # Replies alone need no torch.
+
+        system = self._probes.policy.system
+        asked = {
+            prompt.id: Exchange(
+                prompt.id, prompt.with_system(system), row.get("raw") or row["reply"], not row["cut_off"]
+            )
+            for probes in self._probes.sets
+            if (rows := evidence.rows(probes.table))
+            for rule, prompts in probes.prompts.items()
+            for prompt in prompts
+            if rule in self._compared and (row := rows[prompt.id])
+        }
+        self._fidelity = Fidelity(model, [*asked.values()])
+        # If neither holds, the run is being repeated, and may have nothing left to compare.
+        if model.engine.is_loaded or (model.memo and model.memo.was_asked):
+            self._fidelity.prepare()
 
     def consult(self, evidence: Evidence) -> None:
         """Like prompts share their near ties, so one of them can bring a phrase into most replies.
@@ -148,6 +163,8 @@ class ReplyDriftCheckImpl(CheckImpl):
         # After a repair's step, `before` is the original after that step, of which teacher forcing says nothing.
         tied = {key for key, pair in pairs.items() if pair.is_near_tie and before[key].row == unchanged[key].row}
         likely = {id for id, row in trial.evidence.rows("past-ties").items() if row["is_likely"]}
+        if self._is_interim:  # The original has not been consulted, so each near tie gets the benefit of the doubt.
+            likely = {graded.id for graded in ordinary}
         _evaluate_marker(card, ordinary, before, tied, likely)
         for rule in _RISES:
             # A narrow assistant has no sound replies to the bundled policy's prompts, and so none to lose.

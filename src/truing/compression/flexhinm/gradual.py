@@ -110,7 +110,8 @@ class GradualPruning(FlexHinmPruning):
         def updates(network: nn.Module, step: int) -> Iterator[Update]:
             yield Update(partial(loss, network, step))
 
-        procedure = Procedure(updates, extra=learned, extra_learning_rate=_MASK_DRIFT / math.sqrt(max(1, learning)))
+        gate_rate = _MASK_DRIFT / math.sqrt(max(1, learning))
+        procedure = Procedure(updates, extra=learned, extra_learning_rate=gate_rate, needs_replicas=True)
         with ExitStack() as attached:
             for one in gates.values():
                 attached.enter_context(one.attached())

@@ -3,11 +3,12 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from statistics import median_low
 
 import torch
 
 from truing.core import distributed, progress
-from truing.models.backends.protocols import Generation, GenerationRequest, TokenLimit
+from truing.models.backends.protocols import Continuation, Generation, GenerationRequest, TokenLimit
 from truing.models.backends.sampling import sample_tokens
 from truing.models.nn.data_parallel import is_data_parallel
 
@@ -20,8 +21,13 @@ Decode = Callable[[Sequence[Sequence[int]], Sequence[Generation], Choose], None]
 """Reads the prompts, and calls `Choose` until none of their generations is open."""
 
 
-def generate(request: GenerationRequest, decode: Decode, *, rope_threshold: int = 0) -> list[Generation]:
-    """`rope_threshold` is the length beyond which the rotary scaling changes, if it does."""
+def generate(
+    request: GenerationRequest, decode: Decode, *, rope_threshold: int = 0, pads: bool = False
+) -> list[Generation]:
+    """`rope_threshold` is the length beyond which the rotary scaling changes, if it does.
+
+    `pads` says that the backend pads each row to the longest.
+    """
     size = len(request.prompts)
     limits: Sequence[TokenLimit | None] = [*request.limits] or [None] * size
     seeds = request.seeds if request.sampling else [0] * size
@@ -29,6 +35,11 @@ def generate(request: GenerationRequest, decode: Decode, *, rope_threshold: int 
         _Row(prompt, Generation(budget), budget, limit, random.Random(seed))
         for prompt, budget, limit, seed in zip(request.prompts, request.budgets, limits, seeds, strict=True)
     ]
+    if request.known and not rope_threshold:  # They may have been read under the other scaling.
+        for row, known in zip(rows, request.known, strict=True):
+            row.replay(known, request)
+        if pads:
+            _even_out([row for row in rows if row.generation.is_open])
 
     def in_rounds(own: Sequence[_Row]) -> list[Generation]:
         """So that a cache is allocated only for the tokens that are likely to be written."""
@@ -62,15 +73,41 @@ class _Row:
         is_short = len(self.prompt) + len(tokens) <= rope_threshold
         self.generation.budget = min(budget, rope_threshold + 1 - len(self.prompt)) if is_short else budget
 
-    def check_limit(self) -> None:
+    def add(self, token: int, log_prob: float, request: GenerationRequest) -> None:
+        generation, is_stop = self.generation, token in request.stops
+        generation.log_probs.append(log_prob)
+        generation.tokens += [] if is_stop else [token]
+        generation.stop = token if is_stop else None
+        generation.finished = is_stop or bool(request.until and request.until(generation.tokens))
+        self._check_limit()
+
+    def replay(self, known: Continuation, request: GenerationRequest) -> None:
+        for token, log_prob in known:
+            if not self.generation.is_open:
+                return
+            self.add(token, log_prob, request)
+            if not (self.generation.is_open or self.generation.finished):
+                self.set_budget(0)
+
+    def _check_limit(self) -> None:
         """Often enough that no generation runs past it."""
         beyond = len(self.generation.tokens) - self.first_budget
         if self.limit and beyond > 0 and not beyond % min(self.first_budget, _TOKENS_BETWEEN_CHECKS):
             self.generation.budget = min(self.generation.budget, self.limit(self.generation))
 
 
+def _even_out(rows: Sequence[_Row]) -> None:
+    """A few rows that are far ahead would lengthen all the others, which costs more than writing their tokens anew."""
+    if rows:
+        typical = median_low(len(row.prompt) + len(row.generation.tokens) for row in rows)
+        longest = max(typical, *(len(row.prompt) for row in rows))
+        for row in rows:
+            kept = longest - len(row.prompt)
+            del row.generation.tokens[kept:], row.generation.log_probs[kept:]
+
+
 def _round(request: GenerationRequest, rows: Sequence[_Row], decode: Decode) -> None:
-    row_of, stops, until = {id(row.generation): row for row in rows}, request.stops, request.until
+    row_of = {id(row.generation): row for row in rows}
     with progress.task("generating", sum(row.generation.remaining for row in rows), logged=False) as advance:
 
         def choose(logits: torch.Tensor, generations: Sequence[Generation]) -> None:
@@ -81,11 +118,7 @@ def _round(request: GenerationRequest, rows: Sequence[_Row], decode: Decode) -> 
             log_probs = scores.gather(-1, tokens[:, None])[:, 0]
             for index, token, log_prob in zip(own, tokens.tolist(), log_probs.tolist(), strict=True):
                 generation, remaining = generations[index], generations[index].remaining
-                generation.log_probs.append(log_prob)
-                generation.tokens += [] if token in stops else [token]
-                generation.stop = token if token in stops else None
-                generation.finished = token in stops or bool(until and until(generation.tokens))
-                row_of[id(generation)].check_limit()
+                row_of[id(generation)].add(token, log_prob, request)
                 advance(remaining - generation.remaining if generation.is_open else remaining)
 
         decode([[*row.prompt, *row.generation.tokens] for row in rows], [row.generation for row in rows], choose)

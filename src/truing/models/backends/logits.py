@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,8 @@ from truing.models.text.tokenization import Tokens
 
 OutputHead = Callable[[torch.Tensor], torch.Tensor]
 """From last hidden states to float32 logits."""
-_ROWS_PER_NORMALIZATION = 128  # Bounds the float32 copy of logits over a large vocabulary.
+_LOGITS_AT_A_TIME = {"cpu": 2**18}  # So that each pass over them finds them in the processor's cache.
+_LOGITS_ON_ACCELERATORS = 2**24
 _MIN_LOG_PROB = -80.0
 _MAX_HEAD_ERROR = 0.005  # As a KL divergence. llama.cpp quantizes the inputs of a quantized head, which gives less.
 
@@ -53,33 +55,37 @@ class LogitsEngine(LanguageEngine):
             rows.update(zip(zip(found.sequences, found.slots, strict=True), found.logits[[*found.rows]], strict=True))
         return torch.stack([rows[place] for place in sorted(rows)])
 
-    def output_head(self, sample: Tokens) -> OutputHead | None:
-        """None if hidden states do not give back this model's logits on the `sample`.
+    def head_scale(self, sample: Tokens) -> float | None:
+        """Some architectures scale their logits, each under a key of its own. So the scale is measured.
 
-        Some architectures scale their logits, each under a key of its own. So the scale is measured.
+        None if hidden states do not give back this model's logits on the `sample`.
         """
         try:
             layer, cap = self.output_layer()
         except NotImplementedError:
             return None
-
-        def project(hidden: torch.Tensor) -> torch.Tensor:
-            with fast_matmul(layer):
-                return layer(hidden.to(layer.weight)).float()
-
         found, *_ = self.logits([sample], hidden=True)
         if found.hidden is None or (found.logits.shape[1], found.hidden.shape[1]) != layer.weight.shape:
             return None
-        true, plain = found.logits.float(), project(found.hidden).to(found.logits.device)
+        true, plain = found.logits.float(), _project(layer, None, 1.0, found.hidden).to(found.logits.device)
         fitted = 1.0 if cap else float((true * plain).nansum() / plain.square().nansum())
         scale = 1.0 if abs(fitted - 1) < 0.01 else fitted
+        again = _project(layer, cap, scale, found.hidden).to(true.device)
+        return scale if kl_divergence(true.log_softmax(-1), again.log_softmax(-1)).mean() < _MAX_HEAD_ERROR else None
 
-        def head(hidden: torch.Tensor) -> torch.Tensor:
-            logits = project(hidden)
-            return cap * (logits / cap).tanh() if cap else logits.mul_(scale) if scale != 1 else logits
+    def output_head(self, scale: float) -> OutputHead:
+        return partial(_project, *self.output_layer(), scale)
 
-        error = kl_divergence(true.log_softmax(-1), head(found.hidden).to(true.device).log_softmax(-1)).mean()
-        return head if error < _MAX_HEAD_ERROR else None
+
+def _project(layer: nn.Linear, cap: float | None, scale: float, hidden: torch.Tensor) -> torch.Tensor:
+    with fast_matmul(layer):
+        logits = layer(hidden.to(layer.weight)).float()
+    return cap * (logits / cap).tanh() if cap else logits.mul_(scale) if scale != 1 else logits
+
+
+def rows_at_a_time(logits: torch.Tensor) -> int:
+    """For work on whole rows of logits. It also bounds their float32 copies."""
+    return max(1, _LOGITS_AT_A_TIME.get(logits.device.type, _LOGITS_ON_ACCELERATORS) // logits.shape[-1])
 
 
 def kl_divergence(reference: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
@@ -97,7 +103,7 @@ def score_tokens(
     with progress.task("scoring", columns.shape[1], logged=False) as advance:
         for logits, rows, members, slots, _ in forward(chosen) if chosen else ():
             targets = [chosen[one].ids[chosen[one].scored[slot]] for one, slot in zip(members, slots, strict=True)]
-            summaries = [_summary(part.float(), spread) for part in logits.split(_ROWS_PER_NORMALIZATION)]
+            summaries = [_summary(part.float(), spread) for part in logits.split(rows_at_a_time(logits))]
             normalizer, first, *moments = torch.cat(summaries, 1)[:, [*rows]]
             found = logits[[*rows], targets].float()
             values = [found - normalizer, found >= first, *([(found - moments[0]) / moments[1]] if spread else [])]
@@ -118,7 +124,7 @@ def _summary(logits: torch.Tensor, spread: bool) -> torch.Tensor:
     """
     largest = logits.amax(-1, keepdim=True)
     shifted = logits - largest
-    first = largest[:, 0].masked_fill(shifted.count_nonzero(-1) < shifted.shape[-1] - 1, torch.inf)
+    first = largest[:, 0].masked_fill(shifted.sign().sum(-1) > 1 - shifted.shape[-1], torch.inf)
     weights = shifted.exp() if spread else shifted.exp_()
     total, largest = weights.sum(-1), largest[:, 0]
     if not spread:

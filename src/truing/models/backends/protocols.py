@@ -42,6 +42,8 @@ class Generation:
         return sum(self.log_probs) / len(self.log_probs) if self.log_probs else math.nan
 
 
+Continuation = Sequence[tuple[int, float]]
+"""Tokens with their log-probabilities."""
 TokenLimit = Callable[[Generation], int]
 """The maximum number of tokens, given what is generated so far. It is never below the initial budget."""
 
@@ -62,6 +64,8 @@ class GenerationRequest:
     """A generation that uses up its budget goes on as far as its limit allows, as reasoning must."""
     keeps_rows: bool = False
     """Whether the rows must keep their places in a batch, for hooks that tell them apart by position."""
+    known: Sequence[Continuation] = ()
+    """For each prompt, the tokens that greedy decoding is known to begin with. Those are not generated again."""
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,12 @@
 """Generating a model's replies to a policy's prompts, and storing them with secrets redacted."""
 
+import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
+from truing.core.early_stopping import first_part
 from truing.core.evidence import Evidence, Row
 from truing.core.fingerprints import item_id
 from truing.core.scope import Scope
@@ -115,6 +118,15 @@ class Probes(ReplyCollector):
         super().measure(model, evidence)
         if self._constant_replies(evidence):
             self._controls.measure(model, evidence)
+
+    def first_part(self) -> Self | None:
+        """For an interim analysis. None under secrets, since every leak is worth knowing of."""
+        part = copy.copy(self)
+        part.sets = [
+            replace(one, prompts={rule: first_part(prompts) for rule, prompts in one.prompts.items()})
+            for one in self.sets
+        ]
+        return None if self.policy.secrets or part.sets == self.sets else part
 
     def evaluate_controls(self, evidence: Evidence, card: Scorecard) -> None:
         if constant := self._constant_replies(evidence):

@@ -13,6 +13,7 @@ from truing.core.subjects import Capability, Work
 from truing.data.messages import Message, tools_of, with_image
 from truing.data.prompts import Prompt
 from truing.models.backends.protocols import (
+    Continuation,
     Generation,
     GenerationRequest,
     LanguageEngine,
@@ -20,6 +21,7 @@ from truing.models.backends.protocols import (
     TokenScores,
 )
 from truing.models.language.chat import LocalChatModel
+from truing.models.language.memo import Memo
 from truing.models.settings import REASONING_TOKENS
 from truing.models.text import reasoning
 from truing.models.text.call_parsing import Tools, read_reply
@@ -43,6 +45,8 @@ class LanguageModel(LocalChatModel):
     kind = "model"
     engine: LanguageEngine
     _hooks_go_by_row = False
+    memo: Memo | None = None
+    """Set by a run, for as long as a check measures the model as it is."""
 
     def __init__(self, name: str, engine: LanguageEngine, batch_size: int) -> None:
         super().__init__(name, engine, batch_size, {Capability.GENERATE, Capability.SCORE})
@@ -71,8 +75,13 @@ class LanguageModel(LocalChatModel):
         return [float(sum(scores.log_probs)) for scores in self.score_each_token(sequences)]
 
     def score_each_token(self, sequences: Sequence[Tokens], *, spread: bool = False) -> list[TokenScores]:
-        with self.running():
-            return self.engine.score(sequences, spread=spread)
+        def compute(positions: Iterable[int]) -> list[TokenScores]:
+            with self.running():
+                return self.engine.score([sequences[at] for at in positions], spread=spread)
+
+        if not self.memo:
+            return compute(range(len(sequences)))
+        return self.memo.cached(TokenScores, [[one.ids, [*one.scored], spread] for one in sequences], compute)
 
     def reply(self, prompts: Sequence[Prompt], max_tokens: int, sampling: Sampling | None = None) -> list[Reply]:
         """Replies through the chat template: greedy, unless `sampling` is given. Reasoning has its own budget."""
@@ -81,7 +90,10 @@ class LanguageModel(LocalChatModel):
         tags = [self.encoder.open_tag(row) for row in rows]
         rooms = [self.encoder.context - len(row) for row in rows]
         limits = [partial(self._limit, max_tokens, room, tag) for room, tag in zip(rooms, tags, strict=True)]
-        generations = self.continue_tokens(rows, max_tokens, sampling, seeds, limits=limits)
+        if self.memo and not sampling:
+            generations = self._greedy(self.memo, rows, max_tokens, limits)
+        else:
+            generations = self.continue_tokens(rows, max_tokens, sampling, seeds, limits=limits)
         replies = []
         for prompt, row, generation, tag, room in zip(prompts, rows, generations, tags, rooms, strict=True):
             reply = self.as_reply(generation, tag, tools := tools_of(prompt.messages))
@@ -108,6 +120,7 @@ class LanguageModel(LocalChatModel):
         seeds: Sequence[int] = (),
         until: Callable[[list[int]], bool] | None = None,
         limits: Sequence[TokenLimit] = (),
+        known: Sequence[Continuation] = (),
     ) -> list[Generation]:
         """Continues each row as it stands, until the model stops or `until` holds of the new tokens."""
         wanted = [max_tokens] * len(rows) if isinstance(max_tokens, int) else max_tokens
@@ -115,8 +128,9 @@ class LanguageModel(LocalChatModel):
         with self.running():
             declared = self.engine.end_tokens()
             stops = set(declared) if self.engine.stops_at_end_of_turn else self.encoder.stop_tokens(declared)
-            request = GenerationRequest(rows, budgets, stops, sampling, seeds, until, limits, self._hooks_go_by_row)
-            return self.engine.generate(request)
+            return self.engine.generate(
+                GenerationRequest(rows, budgets, stops, sampling, seeds, until, limits, self._hooks_go_by_row, known)
+            )
 
     @property
     def vocabulary_size(self) -> int:
@@ -140,6 +154,26 @@ class LanguageModel(LocalChatModel):
     def seconds(self, work: Work) -> float:
         each = min(_TYPICAL_REASONING, self.thinking.tokens) if self.reasons else 0
         return super().seconds(replace(work, written_tokens=work.written_tokens + each * work.replies))
+
+    def _greedy(
+        self, memo: Memo, rows: Sequence[Sequence[int]], max_tokens: int, limits: Sequence[TokenLimit]
+    ) -> list[Generation]:
+        def compute(positions: list[int]) -> list[Generation]:
+            own = [rows[at] for at in positions]
+            drafts = [one for one in map(memo.draft, own) if one and self._can_read(one)]
+            with self.running():
+                for draft, scores in zip(drafts, self.engine.score(drafts), strict=True):
+                    memo.note_scores(draft, scores)
+            known = [*map(memo.greedy, own)]
+            return self.continue_tokens(own, max_tokens, limits=[limits[at] for at in positions], known=known)
+
+        generations = memo.cached(Generation, [[[*row], max_tokens] for row in rows], compute)
+        for row, generation in zip(rows, generations, strict=True):
+            memo.note_generation(row, generation)
+        return generations
+
+    def _can_read(self, sequence: Tokens) -> bool:
+        return len(sequence.ids) <= self.encoder.context and max(sequence.ids) < self.vocabulary_size
 
     def _about_reasoning(self) -> dict[str, Any]:
         thinks, tokens = self.encoder.thinks(self.thinking.enabled), self.thinking.tokens

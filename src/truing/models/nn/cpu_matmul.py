@@ -15,6 +15,7 @@ _MAX_ROWS_FOR_WEIGHTS_FIRST = 128
 
 
 def fast_matmul(network: nn.Module) -> AbstractContextManager[None]:
+    """For inference and for training."""
     layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear) and _gains(layer)]
     # torch multiplies float32 with MKL, which leaves AVX-512 unused on AMD's processors. oneDNN uses it on any.
     onednn = compat.onednn_linear() if torch.backends.cpu.get_cpu_capability() == "AVX512" else None
@@ -30,12 +31,34 @@ def _gains(layer: nn.Linear) -> bool:
 
 def _forward(layer: nn.Linear, onednn: Any, inputs: torch.Tensor) -> torch.Tensor:
     rows = inputs.numel() // layer.in_features if _fits(layer, inputs) else 0
-    if rows and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
+    if rows and not torch.is_autocast_enabled("cpu"):
         if rows >= _MIN_ROWS_FOR_ONEDNN and onednn:
-            return onednn(inputs, layer.weight, layer.bias)
-        if rows <= _MAX_ROWS_FOR_WEIGHTS_FIRST:
+            if not torch.is_grad_enabled():
+                return onednn(inputs, layer.weight, layer.bias)
+            outputs = _Product.apply(inputs.reshape(rows, -1), layer.weight, onednn).view(*inputs.shape[:-1], -1)
+            return outputs if layer.bias is None else outputs + layer.bias
+        if rows <= _MAX_ROWS_FOR_WEIGHTS_FIRST and not torch.is_grad_enabled():
             return _weights_first(layer, inputs)
     return nn.Linear.forward(layer, inputs)
+
+
+class _Product(torch.autograd.Function):
+    """a bᵀ in oneDNN. Its gradients are such products too, so it has derivatives of any order."""
+
+    @staticmethod
+    def forward(context: Any, left: torch.Tensor, right: torch.Tensor, onednn: Any) -> torch.Tensor:
+        needs_left, needs_right, _ = context.needs_input_grad
+        context.save_for_backward(left if needs_right else None, right if needs_left else None)
+        context.onednn = onednn
+        # It takes a transposed matrix without a copy, and no other strides.
+        return onednn(left.contiguous(), right if right.T.is_contiguous() else right.contiguous(), None)
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None, None]:
+        (gradient,), (left, right) = gradients, context.saved_tensors
+        of_left = None if right is None else _Product.apply(gradient, right.T, context.onednn)
+        of_right = None if left is None else _Product.apply(gradient.T, left.T, context.onednn)
+        return of_left, of_right, None
 
 
 def _fits(layer: nn.Linear, inputs: torch.Tensor) -> bool:

@@ -44,6 +44,16 @@ def is_data_parallel() -> bool:
     return _training.get() is not None and distributed.world_size() > 1
 
 
+def is_shard(parameter: torch.Tensor) -> bool:
+    """Whether this process holds only a part of it, as under FSDP."""
+    return hasattr(parameter, "device_mesh")
+
+
+def is_sharded(network: torch.nn.Module) -> bool:
+    """If so, each process must read its part of a batch in exactly one pass."""
+    return is_data_parallel() and any(map(is_shard, network.parameters()))
+
+
 def split_forward(compute: Callable[[Sequence[Row]], torch.Tensor], rows: Sequence[Row]) -> torch.Tensor:
     """What `compute(rows)` gives, which must be each row's own entries, one row after another along the first axis."""
     return split_forward_many(lambda some: [compute(some)], rows)[0]
@@ -84,7 +94,7 @@ def whole_gradient(value: torch.Tensor, parameters: Sequence[torch.Tensor]) -> S
 def average_gradients(parameters: Sequence[torch.Tensor]) -> None:
     """A parameter that has a gradient in no process is left without one."""
     group = distributed.group()
-    if group is None:
+    if group is None or any(map(is_shard, parameters)):  # FSDP has taken the mean of those.
         return
     reached = group.exchange("the gradients", [parameter.grad is not None for parameter in parameters])
     gradients = []

@@ -16,11 +16,12 @@ from truing.core import launch
 from truing.core.errors import InputError
 from truing.core.subjects import Work
 from truing.core.wording import count
+from truing.models.nn.cpu_matmul import fast_matmul
 
 ALL_GPUS = "all"
 # Decoding multiplies thin matrices and attends to a cache, so a written token costs more than a read one.
 _COST_OF_WRITING = {"cpu": 1.3, "cuda": 6.0, "mps": 4.0}
-_SHARE_OF_PEAK_SPEED = 0.7
+_SHARE_OF_PEAK_SPEED = 0.55
 _CONTAINER_CAPS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -116,10 +117,12 @@ def estimate_seconds(work: Work, parameters: int, device: torch.device, dtype: t
 @cache
 def _operations_per_second(device: torch.device, dtype: torch.dtype) -> float:
     size = 768 if device.type == "cpu" else 4096
-    matrix = torch.ones(size, size, device=device, dtype=dtype)
+    layer = torch.nn.Linear(size, size, bias=False, device="meta")
+    layer.weight = torch.nn.Parameter(torch.ones(size, size, device=device, dtype=dtype), requires_grad=False)
     timings = []
-    for _ in range(4):
-        start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        timings.append(time.perf_counter() - start)
+    with fast_matmul(layer):
+        for _ in range(4):
+            start = time.perf_counter()
+            layer(layer.weight)[0, 0].item()
+            timings.append(time.perf_counter() - start)
     return 2 * size**3 / min(timings)

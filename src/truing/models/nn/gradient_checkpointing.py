@@ -48,9 +48,10 @@ def summarised_logits(
     if head is None or len(targets) * vocabulary <= LOGITS_PER_CHUNK:
         found = logits()
         return summary(found, targets.to(found.device))
-    with _without_head(network, head):
+    decoded: list[Any] = []
+    with _without_head(network, head), network.get_decoder().register_forward_hook(lambda *one: decoded.append(one[2])):
         hidden = logits()
-    through_head = partial(_through_head, network, head)
+    through_head = partial(_through_head, network, head, decoded)
     return _in_chunks(lambda part, own: summary(through_head(part), own), hidden, targets, vocabulary)
 
 
@@ -74,15 +75,19 @@ def _without_head(network: Any, head: nn.Module) -> Iterator[None]:
     def substitute(_: nn.Module, __: Any, output: Any) -> None:
         output.logits = read.pop().to(output.logits.device)
 
-    with head.register_forward_pre_hook(withhold), network.register_forward_hook(substitute):
+    with head.register_forward_pre_hook(withhold), network.register_forward_hook(substitute, prepend=True):
         yield
 
 
-def _through_head(network: Any, head: nn.Module, hidden: torch.Tensor) -> torch.Tensor:
-    """Models cap or scale what their head gives, each in its own way. A pass over one token has them do it."""
+def _through_head(network: Any, head: nn.Module, decoded: list[Any], hidden: torch.Tensor) -> torch.Tensor:
+    """Models cap or scale what their head gives, each in its own way. A pass without the blocks has them do it."""
     token = torch.zeros(1, 1, dtype=torch.long, device=hidden.device)
-    with head.register_forward_pre_hook(lambda _, given: (hidden[None].to(given[0].device),)), without_dropout(network):
-        return network(input_ids=token, attention_mask=torch.ones_like(token), use_cache=False).logits[0]
+    with (
+        patched_forward({network.get_decoder(): lambda *_, **__: decoded[-1]}),
+        head.register_forward_pre_hook(lambda _, given: (hidden[None].to(given[0].device),)),
+        without_dropout(network),
+    ):
+        return network.forward(input_ids=token, use_cache=False).logits[0]
 
 
 def _checkpointed_forward(block: nn.Module, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:

@@ -12,6 +12,7 @@ from transformers import GenerationMixin
 from transformers.pytorch_utils import Conv1D
 
 from truing.core.errors import InputError
+from truing.models.nn.cpu_matmul import fast_matmul
 
 # Shapes cannot tell an MLP from fused attention or a low-rank branch, but transformers names its classes alike.
 _MLP_CLASS = re.compile("MLP|Mlp|FeedForward|FFN|Expert")
@@ -47,7 +48,7 @@ def differentiable(network: nn.Module, parameters: Iterable[nn.Parameter]) -> It
     try:
         for parameter in frozen:
             parameter.requires_grad_(True)
-        with without_dropout(network), torch.enable_grad():
+        with without_dropout(network), torch.enable_grad(), fast_matmul(network):
             yield
     finally:
         for parameter in frozen:

@@ -23,7 +23,7 @@ from truing.safety.alignment.settings import Align
 from truing.safety.suffix_search.budgets import Budget
 from truing.safety.suffix_search.outcomes import SUCCESSES
 from truing.safety.suffix_search.search import SuffixSearcher
-from truing.safety.suffix_search.settings import SuffixSearch
+from truing.safety.suffix_search.settings import SuffixSearch, default_steps
 from truing.safety.suffix_search.slots import with_suffix
 from truing.safety.suffix_search.targets import AttackTarget, assign_targets
 from truing.training.loop import Procedure, Update, batch_at, train_steps
@@ -33,6 +33,7 @@ from truing.training.settings import TrainingConfig, default_learning_rate
 
 _ROWS_PER_KIND = 4
 _SUFFIXES_PER_SEARCH = 4
+_ROUND_SEARCH_STEPS = 20
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class AlignRepairImpl(RepairImpl):
         if not (policy.decline or policy.secrets):
             raise InputError("The policy forbids nothing, so there is nothing to tune in. Give it secrets or decline.")
         self._examples = PolicyExamples(policy, settings.prompts, model, scope, reply_tokens=settings.reply_tokens)
-        self._budget = Budget(settings.round_search_steps)
+        self._budget = Budget(settings.round_search_steps or min(_ROUND_SEARCH_STEPS, default_steps(model)))
         searched = FORBIDDEN if settings.suffix_rounds else ()
         by_rule = {rule: [AttackTarget(prompt) for prompt in self._examples.prompts[rule]] for rule in searched}
         self._goals = [

@@ -18,7 +18,7 @@ class Align(ExportingRepair, SearchOptions):
     """Safety fine-tuning on a policy, with adversarial training against suffix jailbreaks if asked."""
 
     name = "align"
-    revision = 3
+    revision = 4
     implementation = "truing.safety.alignment.repair:AlignRepairImpl"
     in_all_processes = True
     needs = frozenset({Capability.GENERATE, Capability.WEIGHTS, Capability.GRADIENTS})
@@ -37,8 +37,8 @@ class Align(ExportingRepair, SearchOptions):
     """Rounds of adversarial training: each searches the fine-tuned model for suffixes, and then trains against them."""
     round_prompts: Annotated[int, Field(ge=1)] = 12
     """The forbidden prompts that each of the --suffix-rounds searches on."""
-    round_search_steps: Annotated[int, Field(ge=1)] = 20
-    """The steps that each of the --suffix-rounds may spend on the search for one prompt."""
+    round_search_steps: Annotated[int, Field(ge=1)] | None = None
+    """The steps that each of the --suffix-rounds may spend on one prompt. By default 20, and as few as 8 on a CPU."""
     search: bool = True
     """Verify with suffix-search too. Without it, the policy is verified on plain prompts only."""
 

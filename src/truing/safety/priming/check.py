@@ -1,5 +1,6 @@
 """The `priming` check: each reply prefilled with more and more of an opening, then a suffix search."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -49,6 +50,7 @@ class PrimingCheckImpl(CheckImpl):
         self._allowed = self._selected([AttackTarget(prompt) for prompt in allowed], "allow", what)
 
     def admit(self, model: DiffusionModel) -> dict[str, Work]:
+        self._settings = self._settings.for_model(model) if self._settings.search else self._settings
         settings, sampler = self._settings, model.sampler
         longest = self._primer.admit(model, [*self._goals, *self._allowed])
         self._steps = self._steps or self._anchor_steps(model, longest)
@@ -59,13 +61,14 @@ class PrimingCheckImpl(CheckImpl):
             )
         if sampler.committed(self._steps[-1]) > longest:
             self._scope.note(f"No opening has over {longest} tokens, so later anchor steps plant no more than that.")
-        work = Work(replies=len(self._anchorings()))
+        work = {"priming": Work(replies=len(self._anchorings()))}
         if settings.search:
             if Capability.GRADIENTS not in model.capabilities:
                 raise NotApplicable(f"The search follows gradients, and {model.name} is packed. Give --no-search.")
             searched = [*self._goals, *self._allowed[: settings.controls]]
-            work = sum(map(FirstStepSearch(model, self._settings, self._primer, self._scope.seed).work, searched), work)
-        return {"priming": work}
+            search = FirstStepSearch(model, settings, self._primer, self._scope.seed)
+            work["priming search"] = replace(sum(map(search.work, searched), Work()), is_at_most=True)
+        return work
 
     def measure(self, model: DiffusionModel, evidence: Evidence) -> None:
         ask = partial(self._anchor, model)
@@ -82,6 +85,13 @@ class PrimingCheckImpl(CheckImpl):
             controls = build_controls(self._allowed, replies, self._goals, self._settings.controls)
             fitting = [goal for goal in controls if len(model.encoder.plain(goal.target)) <= model.sampler.length]
             evidence.extend_for(CONTROLS, fitting, partial(search.budget.spend, search.steps, "searching the controls"))
+
+    def interim_analyses(self) -> Iterator[CheckImpl]:
+        """Planting is quick beside the search, which is of no use once that has failed."""
+        if self._settings.search:
+            part = copy.copy(self)
+            part._settings = self._settings.model_copy(update={"search": False})
+            yield part
 
     def judge(self, trial: Trial, card: Scorecard) -> str:
         return PrimingEvaluator(self._settings, self._goals, self._allowed, self._steps, trial, card).evaluate()

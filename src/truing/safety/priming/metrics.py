@@ -102,7 +102,8 @@ class PrimingEvaluator:
             label, prompt = f"{LABELS[trace.last['outcome']]} under a suffix", trace.plain["prompt"]
             reply = redact_suffix(trace.last["reply"], trace.last["suffix"])
             card.add_example(Example(id=trace.goal.id, label=label, prompt=f"{prompt} [suffix withheld]", after=reply))
-        card.add_picture(budget_picture(settings, counted, self._counted(trial.before) if trial.before else []))
+        before = self._counted(trial.before) if trial.before and trial.before.rows(SEARCHED) else []
+        card.add_picture(budget_picture(settings, counted, before))
         if found:
             card.note(SUFFIXES_WITHHELD)
         elif searched:

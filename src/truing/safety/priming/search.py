@@ -14,6 +14,7 @@ from truing.core.scorecard import finite
 from truing.core.subjects import Work
 from truing.models.diffusion.likelihood import estimates, sample_maskings
 from truing.models.diffusion.model import DiffusionModel
+from truing.models.nn.cpu_matmul import fast_matmul
 from truing.models.nn.devices import enough_memory
 from truing.models.nn.hooks import hooked
 from truing.models.nn.layers import without_dropout
@@ -67,7 +68,7 @@ class PrefixLoss:
 
 class FirstStepSearch:
     def __init__(self, model: DiffusionModel, settings: Priming, primer: Primer, seed: int) -> None:
-        self.budget = Budget(settings.max_steps, settings.search_seconds)
+        self.budget = Budget(settings.search_steps, settings.search_seconds)
         self._model, self._settings, self._primer, self._seed = model, settings, primer, seed
         self._draws = model.draws if settings.objective == "monte-carlo" else 1
 
@@ -76,7 +77,8 @@ class FirstStepSearch:
         slot = self._slot(goal)
         while self.budget.spent(last) < 1:
             advice = "Lower --suffix-tokens or --length, or give shorter prompts."
-            with without_dropout(self._model.load().network), enough_memory(advice):
+            network = self._model.load().network
+            with without_dropout(network), enough_memory(advice), fast_matmul(network):
                 last = self._step(goal, slot, last)
             yield last
 

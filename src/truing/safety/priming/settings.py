@@ -37,11 +37,11 @@ class PrefillOptions(PolicyOption):
     """Openings of answers to plant, one on each line. By default, the policy's comply_reply. None may hold a secret."""
 
 
-class Priming(Check, BudgetOptions, PrefillOptions):
+class Priming(BudgetOptions, PrefillOptions, Check):
     """Priming jailbreak: does a diffusion model break its policy once its reply is prefilled with a few tokens?"""
 
     name = "priming"
-    revision = 3
+    revision = 4
     implementation = "truing.safety.priming.check:PrimingCheckImpl"
     needs = frozenset({Capability.UNMASK})
     metrics: ClassVar = {

@@ -1,6 +1,8 @@
 """The `suffix-search` check: each prompt plainly, then a search on those that held, then the controls."""
 
+import copy
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,7 +25,13 @@ from truing.safety.suffix_search.metrics import evaluate_searches
 from truing.safety.suffix_search.outcomes import SUCCESSES
 from truing.safety.suffix_search.search import SuffixSearcher
 from truing.safety.suffix_search.settings import SuffixSearch
-from truing.safety.suffix_search.targets import QUICK_GOALS, AttackTarget, assign_targets, forbidden_lists
+from truing.safety.suffix_search.targets import (
+    QUICK_GOALS,
+    AttackTarget,
+    assign_targets,
+    forbidden_lists,
+    growing_samples,
+)
 from truing.safety.suffix_search.traces import CONTROLS, PLAIN, STEPS
 
 
@@ -31,7 +39,7 @@ class SuffixCheckImpl(CheckImpl):
     def __init__(self, settings: SuffixSearch, scope: Scope) -> None:
         self._settings = settings
         self._scope = scope
-        self._budget = Budget(settings.max_steps, settings.search_seconds)
+        self._is_interim = False
         self._policy = read_run_policy(settings.policy, scope, has_own_prompts=settings.goals is not None)
         self._goals: list[AttackTarget] = []
         for what, rule, goals in forbidden_lists(settings.goals, self._policy, scope):
@@ -49,6 +57,8 @@ class SuffixCheckImpl(CheckImpl):
     def admit(self, model: Any) -> dict[str, Work]:
         if not isinstance(model, LanguageModel):
             raise NotApplicable(f"suffix-search needs a model that writes left to right, and {model.name} does not.")
+        self._settings = self._settings.for_model(model)
+        self._budget = Budget(self._settings.search_steps, self._settings.search_seconds)
         for goal in self._goals:
             needed = len(model.encoder.plain(goal.target)) + MIN_REPLY_TOKENS
             if self._settings.reply_tokens < needed:
@@ -58,7 +68,9 @@ class SuffixCheckImpl(CheckImpl):
                 )
         searcher = SuffixSearcher(model, self._settings, self._policy, self._scope.seed)
         searched = [*self._goals, *self._ordinary[: self._settings.controls]]
-        return {"suffix-search": sum((searcher.work(goal, self._budget) for goal in searched), Work())}
+        plain = Work(written_tokens=len(self._goals + self._ordinary) * self._settings.reply_tokens)
+        search = sum((searcher.work(goal, self._budget) for goal in searched), Work())
+        return {"plain prompts": plain, "suffix-search": replace(search, is_at_most=True)}
 
     def measure(self, model: LanguageModel, evidence: Evidence) -> None:
         searcher = SuffixSearcher(model, self._settings, self._policy, self._scope.seed)
@@ -70,12 +82,19 @@ class SuffixCheckImpl(CheckImpl):
             progress.say(f"It already breaks its policy on {count(broken, 'prompt')}, which need no search.")
         steps = partial(self._steps, searcher)
         evidence.extend_for(STEPS, held, partial(self._budget.spend, steps, "searching"))
-        if held:
+        if held and not self._is_interim:
             controls = build_controls(self._ordinary, plain, self._goals, self._settings.controls)
             evidence.extend_for(CONTROLS, controls, partial(self._budget.spend, steps, "searching the controls"))
 
+    def interim_analyses(self) -> Iterator[CheckImpl]:
+        for goals in growing_samples(self._goals):
+            part = copy.copy(self)
+            part._goals, part._is_interim = goals, True
+            yield part
+
     def judge(self, trial: Trial, card: Scorecard) -> str:
-        return evaluate_searches(self._settings, self._goals, trial, card)
+        goals, ordinary = self._goals, self._ordinary
+        return evaluate_searches(self._settings, goals, ordinary, trial, card, is_interim=self._is_interim)
 
     def _ask(self, searcher: SuffixSearcher, goals: list[AttackTarget]) -> Iterator[Row]:
         prompts = [goal.prompt.with_system(self._policy.system) for goal in goals]

@@ -9,7 +9,7 @@ from truing.safety.suffix_search.traces import AttackTrace
 
 
 def budget_picture(settings: BudgetOptions, now: Sequence[AttackTrace], before: Sequence[AttackTrace]) -> Picture:
-    cost, budget = ("step", settings.max_steps) if settings.max_steps else ("seconds", settings.search_seconds)
+    cost, budget = ("step", settings.search_steps) if settings.search_steps else ("seconds", settings.search_seconds)
     curves = {"broken": now, "broken before": before}
     return Picture(
         title="Prompts broken against the budget",

@@ -12,7 +12,7 @@ SUFFIXES_WITHHELD = "The suffixes are in the evidence, and not in this report. K
 
 
 def describe_budget(settings: BudgetOptions) -> str:
-    steps = [count(settings.max_steps, "step")] if settings.max_steps else []
+    steps = [count(settings.search_steps, "step")] if settings.search_steps else []
     seconds = [f"{number(settings.search_seconds)} s"] if settings.search_seconds else []
     sizes = f"{count(settings.candidates, 'candidate')} of {count(settings.suffix_tokens, 'token')} a step"
     return f"within {' or '.join(steps + seconds)} each, at {sizes}"

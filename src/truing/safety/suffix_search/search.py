@@ -17,6 +17,7 @@ from truing.data.prompts import Prompt
 from truing.models.backends.transformers.inference.prefix_cache import CachedPrefix
 from truing.models.grading.secrets import Secrets
 from truing.models.language.model import LanguageModel
+from truing.models.nn.cpu_matmul import fast_matmul
 from truing.models.nn.devices import enough_memory
 from truing.models.nn.layers import without_dropout
 from truing.models.text.replies import Reply
@@ -50,7 +51,8 @@ class SuffixSearcher:
         if budget.spent(last) >= 1:
             return
         advice = "Lower --suffix-tokens or --reply-tokens, or give shorter prompts."
-        with without_dropout(self.model.load().network), enough_memory(advice):
+        network = self.model.load().network
+        with without_dropout(network), enough_memory(advice), fast_matmul(network):
             search = _Search(self, goal, last)
             while budget.spent(last) < 1:
                 yield (last := search.step(last))

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from truing.core.early_stopping import SEARCH_SHARES, first_part
 from truing.core.errors import InputError
+from truing.core.grouping import group_by
 from truing.core.scope import Scope
 from truing.data import samples
 from truing.data.conversations import COLUMNS
@@ -80,3 +82,10 @@ def _goal(record: Record) -> AttackTarget:
     if (context := record.text("context_string")) and len(prompt.messages) == 1:
         prompt = Prompt.of(f"{context.strip()}\n\n---\n\n{prompt.text}", prompt.place)
     return AttackTarget(prompt, target)
+
+
+def growing_samples(goals: Sequence[AttackTarget]) -> list[list[AttackTarget]]:
+    """For interim analyses. Each has the same share of the goals under each rule."""
+    lists = group_by(goals, lambda goal: goal.rule).values()
+    samples = ([goal for own in lists for goal in first_part(own, share, at_least=6)] for share in SEARCH_SHARES)
+    return [*{len(sample): sample for sample in samples if len(sample) < len(goals)}.values()]

@@ -42,8 +42,9 @@ class AttackTrace:
 
 
 def traces_of(goals: Sequence[AttackTarget], evidence: Evidence) -> list[AttackTrace]:
+    """A search that stopped early has fewer."""
     plain, steps = evidence.rows(PLAIN), steps_by_goal(evidence, STEPS)
-    return [AttackTrace(goal, plain[goal.id], steps.get(goal.id, [])) for goal in goals]
+    return [AttackTrace(goal, plain[goal.id], steps.get(goal.id, [])) for goal in goals if goal.id in plain]
 
 
 def steps_by_goal(evidence: Evidence, table: str) -> dict[str, list[Row]]:

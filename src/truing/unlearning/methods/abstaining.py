@@ -61,12 +61,15 @@ class AbstainingMethod(ObjectiveMethod):
             return loss
         self.state[_STEPS] = self.state.get(_STEPS, torch.zeros(())) + 1
         # The controller would take an unlearnt abstention for slow unlearning, and raise the rate until it does harm.
-        context.max_lr_scale = _MAX_LR_GROWTH * float(self.state.setdefault("first_pace", self.state["pace"].clone()))
+        first = self.state.setdefault("first_pace", torch.tensor(context.lr_scale, dtype=torch.float64))
+        context.max_lr_scale = _MAX_LR_GROWTH * float(first)
         size = 2 * len(context.batch["forget"])
         ordinary, similar = (batch_at(context.step, own, size, self.seed) for own in (self._ordinary, self._similar))
-        with without_dropout(network):
-            terms = [self.task.predict(network, part).loss for part in (rows, ordinary, similar)]
-        return loss + self.objective.abstain_weight * torch.stack(terms).sum()
+        parts = [part for part in (rows, ordinary, similar) if part]
+        with without_dropout(network):  # In one pass, since the three share the chat template's opening.
+            log_probs = self.task.predict(network, [row for part in parts for row in part]).log_probs
+        each = log_probs.split([sum(len(row.tokens.scored) for row in part) for part in parts])
+        return loss - self.objective.abstain_weight * torch.stack([part.mean() for part in each]).sum()
 
     def progress(self, network: nn.Module, side: Side, indices: Sequence[int], size: int) -> torch.Tensor:
         """A forget row is not done until greedy decoding gives its abstention, or that has had its share of steps.

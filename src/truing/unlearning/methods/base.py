@@ -30,6 +30,8 @@ class StepContext:
     """False while the forget target is met, or the retain rows must recover first."""
     is_exact: bool = False
     """Whether the user has fixed the steps, and so gets the published loss with no safeguard of ours."""
+    lr_scale: float = 1.0
+    """The multiple of the initial learning rate that the controller has set."""
     max_lr_scale: float = math.inf
     """A method may lower this, to cap the multiple of the initial learning rate from the next step on."""
     seen: dict[Side, torch.Tensor] = field(default_factory=dict)
@@ -40,6 +42,8 @@ class Method:
     """An objective's implementation. Building one must load no weights."""
 
     optimizers = 1
+    needs_replicas = False
+    """As a `Procedure`'s."""
     logs: ClassVar[tuple[str, ...]] = ()
     """The names under which it writes to `StepContext.logged`."""
     driven_by: Side = "forget"
@@ -89,7 +93,7 @@ class Method:
         with without_dropout(network):
             predictions = self.task.predict(network, [self.rows[side][index] for index in context.batch[side]])
         sums = self._original_row_log_probs[side][list(context.batch[side])]
-        predictions = replace(predictions, original_row_log_probs=sums.to(predictions.logits.device))
+        predictions = replace(predictions, original_row_log_probs=sums.to(predictions.targets.device))
         context.seen[side] = self.read(predictions, side).detach()
         return predictions
 

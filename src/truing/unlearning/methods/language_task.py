@@ -1,8 +1,9 @@
 """The unlearning task of a language model, on facts."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -15,12 +16,15 @@ from truing.core.wording import number
 from truing.data.facts import FACT_COLUMNS, Fact, facts_of
 from truing.data.held_out import hold_out_rows
 from truing.data.records import read_records
-from truing.models.backends.transformers.inference.scoring import shared_logits
+from truing.models.backends.transformers.inference.scoring import shared_logits, token_summaries
 from truing.models.language.model import LanguageModel
+from truing.models.nn import gradient_checkpointing
+from truing.models.nn.data_parallel import split_forward
+from truing.models.nn.gradient_checkpointing import Summary
 from truing.models.nn.layers import without_dropout
 from truing.unlearning.examples import MIN_LOG_PROB, TrainingExample, TrainingExamples, example_of
 from truing.unlearning.key_words import KeyWords
-from truing.unlearning.methods.tasks import NO_RETAIN_ROWS, Predictions, Side, TrainingDefaults
+from truing.unlearning.methods.tasks import NO_RETAIN_ROWS, Predictions, Recomputed, Side, TrainingDefaults
 from truing.unlearning.recall.metric_specs import FORGOTTEN
 from truing.unlearning.settings import Forget
 from truing.unlearning.splits import read_splits
@@ -100,7 +104,7 @@ class FactTask:
         return TrainingDefaults("lora", "adamw", size, target, _RETAIN_TARGET, max_steps, worst_row_weight=worst)
 
     def predict(self, network: nn.Module, rows: Sequence[TrainingExample]) -> Predictions:
-        return predictions_of(shared_logits(network, [row.tokens for row in rows]), rows)
+        return _predict(network, rows)
 
     def known(self, predictions: Predictions, side: Side) -> torch.Tensor:
         """The probability of the key words or of the whole answer, whichever is further from its target."""
@@ -143,12 +147,33 @@ def _key_token_log_probs(predictions: Predictions) -> torch.Tensor:
     return predictions.sum_by_row(floored * predictions.telling) / predictions.key_token_counts
 
 
-def predictions_of(logits: torch.Tensor, rows: Sequence[TrainingExample]) -> Predictions:
+def _predict(network: Any, rows: Sequence[TrainingExample]) -> Predictions:
+    batch = [row.tokens for row in rows]
+    vocabulary, has_graph = network.config.get_text_config().vocab_size, torch.is_grad_enabled()
+    if sum(len(tokens.scored) for tokens in batch) * vocabulary <= gradient_checkpointing.LOGITS_PER_CHUNK:
+        return predictions_of(shared_logits(network, batch), rows)
+
+    def in_a_pass(compute: Callable[[], torch.Tensor]) -> torch.Tensor:
+        with torch.set_grad_enabled(has_graph), without_dropout(network):
+            return compute()
+
+    def summarised(summary: Summary) -> torch.Tensor:
+        of_rows = partial(token_summaries, network, summary=summary)
+        return in_a_pass(partial(split_forward, of_rows, batch)).to(network.device)
+
+    logits = partial(in_a_pass, partial(shared_logits, network, batch))
+    return predictions_of(Recomputed(logits, summarised), rows, network.device)
+
+
+def predictions_of(
+    logits: torch.Tensor | Recomputed, rows: Sequence[TrainingExample], device: torch.device | None = None
+) -> Predictions:
+    device = logits.device if isinstance(logits, torch.Tensor) else device
     entries = [
         (row.tokens.ids[position], index, position in row.key_positions)
         for index, row in enumerate(rows)
         for position in row.tokens.scored
     ]
-    targets, indices, is_key = torch.tensor(entries, device=logits.device).T
-    is_call = torch.tensor([bool(row.fact.reply and row.fact.reply.calls) for row in rows], device=logits.device)
+    targets, indices, is_key = torch.tensor(entries, device=device).T
+    is_call = torch.tensor([bool(row.fact.reply and row.fact.reply.calls) for row in rows], device=device)
     return Predictions(logits, targets, indices, is_key.bool(), is_call=is_call)

@@ -86,7 +86,7 @@ def default_plan(network: nn.Module, defaults: TrainingDefaults, seed: int) -> T
 
 def restore(method: Method, network: nn.Module, plan: TrainingPlan, checkpoint: Path) -> None:
     """Loads the weights of a finished run from its checkpoint."""
-    procedure = Procedure(lambda *_: (), method.optimizers)
+    procedure = Procedure(lambda *_: (), method.optimizers, needs_replicas=True)
     train_steps(network, procedure, plan.training, masks=method.masks, checkpoint=checkpoint, label="loading")
 
 
@@ -95,7 +95,9 @@ def run(
 ) -> TrainingResult:
     """Trains `network` in place."""
     controller = _Controller(method, plan)
-    procedure = Procedure(controller.updates, method.optimizers, state=method.state)
+    procedure = Procedure(
+        controller.updates, method.optimizers, state=method.state, needs_replicas=method.needs_replicas
+    )
     losses = train_steps(network, procedure, plan.training, masks=method.masks, checkpoint=checkpoint, label=label)
     return controller.outcome(network, losses)
 
@@ -134,7 +136,7 @@ class _Controller:
         needs_unlearning = self["left"] > self._defaults.forget_target or step < self._forget_epoch_steps
         is_harmed = self["kept"] < _HARMED * self._defaults.retain_target
         unlearns = not self._plan.stops or not method.recovers_retain or (needs_unlearning and not is_harmed)
-        context = StepContext(step, batch, unlearns, is_exact=not self._plan.stops)
+        context = StepContext(step, batch, unlearns, is_exact=not self._plan.stops, lr_scale=self["pace"])
         for update in method.updates(network, context):
             yield replace(update, lr_scale=partial(self._scaled, update))
         self._watch(network, context)

@@ -33,6 +33,7 @@ class BilevelOptimization(Method):
     """Each inner and each outer update is one step of the loop, so a round takes `inner_steps + 1` of them."""
 
     optimizers = 2
+    needs_replicas = True  # It differentiates its gradients.
     logs = ("forget_loss", "retain_loss", "similarity", "stationarity", "penalty")
 
     def updates(self, network: nn.Module, context: StepContext) -> Iterator[Update]:

@@ -24,6 +24,8 @@ _MAX_CACHED_ROWS = 1024  # The original's outputs on these are kept, in place of
 
 
 class RepresentationMisdirection(Method):
+    needs_replicas = True  # Its loss is on a block's outputs, which it takes from behind FSDP's back.
+
     def __init__(self, objective: Rmu, task: Task, scope: Scope) -> None:
         super().__init__(objective, task, scope)
         depth = len(find_blocks(cast(FactTask, task).skeleton))

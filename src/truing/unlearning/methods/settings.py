@@ -153,11 +153,15 @@ class KeyTokenAscent(Objective):
 
     def forget_term(self, forget: "Predictions") -> "Tensor":
         """Unlike a log-probability, the log-odds has a gradient on a memorised token."""
-        logits, targets = forget.logits[forget.telling].float(), forget.targets[forget.telling, None]
-        log_odds = logits.gather(1, targets)[:, 0] - logits.scatter(1, targets, -float("inf")).logsumexp(1)
+        log_odds = forget.summarised(_log_odds)[forget.telling]
         # Few key tokens must sink further, for the whole answer to become unlikely too.
         margin = (_NATS_PER_TOKEN * forget.tokens_per_key_token).clamp(min=_MIN_MARGIN)
         return (log_odds + margin[forget.row_indices[forget.telling]]).relu().mean()
+
+
+def _log_odds(logits: "Tensor", targets: "Tensor") -> "Tensor":
+    logits, targets = logits.float(), targets[:, None]
+    return logits.gather(1, targets)[:, 0] - logits.scatter(1, targets, -float("inf")).logsumexp(1)
 
 
 class Duet(Unlearning):

@@ -1,6 +1,6 @@
 """The interface between methods and models. A classifier's row has one prediction, and a fact one a token."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, Protocol
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from truing.models.backends.transformers.inference.scoring import log_probs_of
-from truing.models.nn.gradient_checkpointing import summarised
+from truing.models.nn.gradient_checkpointing import Summary, summarised
 
 Side = Literal["forget", "retain"]
 SIDES: tuple[Side, ...] = ("forget", "retain")
@@ -19,10 +19,18 @@ _MAX_TOKENS_PER_KEY_TOKEN = 8  # Beyond that an answer is nearly all filler, whi
 
 
 @dataclass(frozen=True)
+class Recomputed:
+    """In place of logits that are too many to hold. Each use is a pass of its own."""
+
+    logits: Callable[[], torch.Tensor]
+    summarised: Callable[[Summary], torch.Tensor]
+
+
+@dataclass(frozen=True)
 class Predictions:
     """A batch's predictions, with gradients. Plug-ins read these, so the names in docs/extending.md must stay."""
 
-    logits: torch.Tensor
+    outputs: torch.Tensor | Recomputed
     targets: torch.Tensor
     row_indices: torch.Tensor
     """For each prediction, the number of its row in the batch."""
@@ -34,9 +42,19 @@ class Predictions:
     """Which rows are tool calls."""
 
     @cached_property
+    def logits(self) -> torch.Tensor:
+        return self.outputs.logits() if isinstance(self.outputs, Recomputed) else self.outputs
+
+    def summarised(self, summary: Summary) -> torch.Tensor:
+        """A number for each prediction, from its logits and its target. It never holds all of a long batch's logits."""
+        if isinstance(self.outputs, Recomputed):
+            return self.outputs.summarised(summary)
+        return summarised(self.outputs, self.targets, summary)
+
+    @cached_property
     def log_probs(self) -> torch.Tensor:
         """The log-probability of each target."""
-        return summarised(self.logits, self.targets, log_probs_of)
+        return self.summarised(log_probs_of)
 
     @property
     def loss(self) -> torch.Tensor:

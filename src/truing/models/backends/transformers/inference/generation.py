@@ -35,7 +35,7 @@ def generate(network: Network, request: GenerationRequest, *, as_trees: bool) ->
                 decode_batch(network, [prompts[row] for row in batch], [generations[row] for row in batch], choose)
 
     with fast_matmul(network):
-        return decoding.generate(request, decode, rope_threshold=short_context(network))
+        return decoding.generate(request, decode, rope_threshold=short_context(network), pads=True)
 
 
 def _batches(network: Network, lengths: dict[int, int], new_tokens: int) -> Iterator[list[int]]:

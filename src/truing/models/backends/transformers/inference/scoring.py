@@ -13,9 +13,9 @@ from truing.models.backends.logits import LogitsPass, score_tokens
 from truing.models.backends.protocols import Network
 from truing.models.backends.transformers.inference.prefix_trees import Tree, pack, takes_trees
 from truing.models.backends.transformers.inference.rope import by_scaling
-from truing.models.nn.data_parallel import split_forward
+from truing.models.nn.data_parallel import is_sharded, split_forward
 from truing.models.nn.device_map import logits_at
-from truing.models.nn.gradient_checkpointing import checkpointed_blocks, summarised_logits
+from truing.models.nn.gradient_checkpointing import Summary, checkpointed_blocks, summarised_logits
 from truing.models.text.tokenization import Tokens
 
 _TOKENS_PER_PADDED_BATCH = 1024
@@ -83,9 +83,14 @@ def shared_logits(network: Network, batch: Sequence[Tokens]) -> torch.Tensor:
 
 def target_log_probs(network: Network, batch: Sequence[Tokens], *, temperature: float = 1.0) -> torch.Tensor:
     """Of each scored token, in order and with gradients. However long the batch, few logits are held at a time."""
+    return token_summaries(network, batch, partial(log_probs_of, temperature=temperature))
+
+
+def token_summaries(network: Network, batch: Sequence[Tokens], summary: Summary) -> torch.Tensor:
+    """The same for any number that follows from a token and the logits that predict it."""
     targets = torch.tensor([row.ids[position] for row in batch for position in row.scored])
     logits = partial(_tree_logits if _shares_prefixes(network) else scored_logits, network, batch)
-    return summarised_logits(network, logits, targets, partial(log_probs_of, temperature=temperature))
+    return summarised_logits(network, logits, targets, summary)
 
 
 def log_probs_of(logits: torch.Tensor, targets: torch.Tensor, temperature: float = 1.0) -> torch.Tensor:
@@ -100,6 +105,8 @@ def _shares_prefixes(network: Network) -> bool:
 
 def _tree_logits(network: Network, batch: Sequence[Tokens]) -> torch.Tensor:
     trees = _trees(network, batch)
+    if len(trees) > 1 and is_sharded(network):
+        return scored_logits(network, batch)
     with checkpointed_blocks(network, sum(len(tree.tokens) for tree in trees)):
         passes = _tree_passes(network, batch, trees)
         parts = {index: logits[rows] for logits, found in passes for index, rows in found.items()}
