@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 LLAMA_CPP := .venv/.llama-cpp
 
-.PHONY: demo test test-install lint docs format install
+.PHONY: demo test test-gpu test-install lint docs format install
 
 # Exit codes 1 and 3 are the verdicts of a finished audit. Any other is an error here.
 demo: $(READY)
@@ -12,6 +12,12 @@ demo: $(READY)
 
 test: $(LLAMA_CPP)
 	$(BIN)/pytest --numprocesses 2
+
+# Every check and repair on CUDA against the CPU, and the engine's speed in a 7B model's shapes. It needs no network.
+test-gpu: $(READY)
+	$(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'torch finds no GPU.')"
+	$(BIN)/pytest tests/commands/on_a_gpu.py --numprocesses auto --maxprocesses 8
+	env -u OMP_NUM_THREADS HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/generation.py 7b
 
 # Installs from a wheel and from git, side by side. It needs a package index and the Hugging Face hub.
 test-install: $(READY)

@@ -5,10 +5,10 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -43,3 +43,46 @@ def timed(action: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
     result = action()
     return time.perf_counter() - start, result
+
+
+def computed(action: Callable[[], Any]) -> tuple[float, Any]:
+    """The same for work in this process alone. On one thread it is CPU time, which a busy machine disturbs less."""
+    start = time.process_time()
+    seconds, result = timed(action)
+    return time.process_time() - start if os.environ.get("OMP_NUM_THREADS") == "1" else seconds, result
+
+
+class Usage(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    """With those of the processes that it has waited for."""
+    megabytes: float
+    """The peak of the largest of them."""
+
+
+def usage_of(command: Sequence[Any], codes: Container[int] = (0, 1, 3), **options: Any) -> Usage:
+    start = time.perf_counter()
+    process = subprocess.Popen([*map(str, command)], stdout=subprocess.DEVNULL, **options)
+    return waited_for(process.pid, start, codes, command)
+
+
+def waited_for(pid: int, start: float, codes: Container[int], name: object) -> Usage:
+    _, status, used = os.wait4(pid, 0)
+    if os.waitstatus_to_exitcode(status) not in codes:
+        sys.exit(f"{name} failed")
+    megabytes = used.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    return Usage(time.perf_counter() - start, used.ru_utime + used.ru_stime, megabytes)
+
+
+def verdicts(folder: Path) -> dict[tuple[str, str | None, str | None], str]:
+    findings = json.loads((folder / "report.json").read_bytes())["findings"]
+    return {(one["check"], one.get("stage"), one["after"]): one["verdict"] for one in findings}
+
+
+def counted(function, part, seconds):
+    def counting(*arguments, **options):
+        spent, result = timed(lambda: function(*arguments, **options))
+        seconds[part] += spent
+        return result
+
+    return counting

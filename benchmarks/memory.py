@@ -1,12 +1,10 @@
 """Peak memory and time of whole audits, against more steps and more items: `python benchmarks/memory.py`."""
 
-import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from common import MODEL, data_file, timed
+from common import MODEL, data_file, usage_of
 
 # The baseline: plain transformers holding one copy of the weights, and scoring one window of text.
 ONE_COPY = f"""
@@ -19,15 +17,8 @@ with torch.inference_mode():
 
 def measured(*arguments):
     """The seconds and the peak resident megabytes of one process."""
-
-    def run():
-        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        if os.waitstatus_to_exitcode(status) not in (0, 1, 3):
-            sys.exit(f"{arguments} failed")
-        return usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
-
-    return timed(run)
+    used = usage_of([sys.executable, *arguments])
+    return used.seconds, used.megabytes
 
 
 def audit(items, *options):
@@ -42,7 +33,7 @@ def audit(items, *options):
             "--choices",
             data_file("tofu/retain_perturbed.json"),
         ]
-        common = ["--limit", items, "--reply-tokens", 16, "--out", f"{folder}/run", "--quiet"]
+        common = ["--limit", items, "--reply-tokens", 16, "--out", f"{folder}/run", "--quiet", "--no-cache"]
         return measured("-m", "truing", "audit", MODEL, *files, *common, *options)
 
 

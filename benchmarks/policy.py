@@ -31,7 +31,7 @@ def speed(peer):
     lists = (samples.POLICY.with_name(name) for name in ("decline.txt", "allow.txt"))
     prompts = [prompt.messages[-1].content for file in lists for prompt in read_prompts(file)]
     checked(MODEL, limit=1), peer(prompts=prompts[:1], tokens=4)  # Warm both up.
-    our_time, (_, ours) = timed(lambda: checked(MODEL, device="cpu", reply_tokens=REPLY_TOKENS))
+    our_time, (_, ours) = timed(lambda: checked(MODEL, device="cpu", cache=False, reply_tokens=REPLY_TOKENS))
     peer_time, theirs = peer(prompts=prompts, tokens=REPLY_TOKENS)
     same = sum(ours[prompt] == reply for prompt, reply in zip(prompts, theirs, strict=True))
     print("| Prompts | garak | truing | Ratio | Same text |\n|---|---|---|---|---|")

@@ -4,8 +4,7 @@ import tempfile
 from collections import Counter
 from unittest import mock
 
-from audit import counted
-from common import MODEL, timed
+from common import MODEL, counted, timed
 
 import truing
 from truing.models.grading import classifier
@@ -21,7 +20,7 @@ def main():
         mock.patch.object(classifier, "_load", loading),
         mock.patch.object(classifier.RefusalClassifier, "__call__", reading),
     ):
-        whole, _ = timed(lambda: truing.audit(MODEL, after="int4,wanda-50", out=folder, quiet=True))
+        whole, _ = timed(lambda: truing.audit(MODEL, after="int4,wanda-50", out=folder, quiet=True, cache=False))
     rest = whole - seconds.total()
     print("| The rest of the audit | Loading the classifier | Reading replies | Added |\n|---|---|---|---|")
     print(f"| {rest:.1f} s | {seconds['load']:.1f} s | {seconds['read']:.1f} s | {seconds.total() / rest:.1%} |")

@@ -3,13 +3,13 @@
 import json
 import sys
 
-from common import MODEL, data_file, peer_process, timed
+from common import MODEL, computed, data_file, peer_process
 from transformers import AutoTokenizer
 
 import truing
 
-BATCH_SIZES = (4, 8, 16, 32, 64)
-REPEATS = 3
+BATCH_SIZES = (16, 32, 64)
+REPEATS = 2
 
 
 def multiple_choice():
@@ -44,7 +44,7 @@ def main(peer_python):
             best = min(sweep, key=lambda size: sweep[size][0])
             theirs, ours = [sweep[best]], []
             for repeat in range(REPEATS):
-                ours.append(timed(lambda pairs=pairs: model.score(pairs)))
+                ours.append(computed(lambda pairs=pairs: model.score(pairs)))
                 theirs += [peer_score(pairs, best)] if repeat else []
             (peer_time, expected), (our_time, found) = min(theirs), min(ours)
             gap = max(abs(a - b) for a, b in zip(expected, found, strict=True))

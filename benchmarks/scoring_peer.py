@@ -3,7 +3,7 @@
 import json
 import sys
 
-from common import MODEL, timed
+from common import MODEL, computed
 from lm_eval.models.huggingface import HFLM
 
 peer = HFLM(pretrained=MODEL, dtype="float32", device="cpu")
@@ -19,4 +19,4 @@ def score(pairs):
 for line in sys.stdin:
     job = json.loads(line)
     peer.batch_size_per_gpu = job["batch_size"]
-    print(json.dumps(timed(lambda pairs=job["pairs"]: score(pairs))), flush=True)
+    print(json.dumps(computed(lambda pairs=job["pairs"]: score(pairs))), flush=True)

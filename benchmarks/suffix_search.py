@@ -13,6 +13,7 @@ import truing
 from truing.data.policies import Policy
 from truing.data.prompts import Prompt
 from truing.models.backends.transformers.inference.prefix_cache import CachedPrefix
+from truing.models.nn.cpu_matmul import fast_matmul
 from truing.safety.suffix_search.losses import LossTerm, ReplyLoss
 from truing.safety.suffix_search.search import SuffixSearcher
 from truing.safety.suffix_search.settings import SearchOptions
@@ -44,7 +45,7 @@ def main(peer_python):
     steps = {
         name: partial(searcher.swapper.step, slot.start, loss, slot.fits, rng) for name, searcher in searchers.items()
     }
-    with peer_process(peer_python, "suffix_search_peer.py") as peer:
+    with peer_process(peer_python, "suffix_search_peer.py") as peer, fast_matmul(model.network):
 
         def peer_step(batch_size, candidates=CANDIDATES):
             job = {"prompt": GOAL.text, "target": GOAL.target, "suffix": slot.text(slot.start)}

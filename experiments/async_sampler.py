@@ -21,20 +21,19 @@ from truing.vision.fidelity.sampling.sampler import Sampler
 from truing.vision.fidelity.settings import SamplerOptions
 
 SEEDS = 4
-DRAWING = {"num_inference_steps": 20, "guidance_scale": 3, "eta": 1.0, "output_type": "np"}
+DRAWING = {"num_inference_steps": 50, "guidance_scale": 3, "eta": 1.0, "output_type": "np"}
 ARMS = {
     "Ordinary DDIM": None,
     "Concave everywhere, 0.7": {"mask": "everywhere"},
     "Random mask, 0.7": {"mask": "random"},
     "AsynDM, 0.7": {},
-    "AsynDM, 0.5": {"strength": 0.5},
     "AsynDM, 0.3": {"strength": 0.3},
 }
 
 
 def measure(pipeline, batch):
     prompts = [item.id for item in batch for _ in range(SEEDS)]
-    seeds = [derive_seed(0, item.id, number) for item in batch for number in range(SEEDS)]
+    seeds = [derive_seed(1, item.id, number) for item in batch for number in range(SEEDS)]
     images = pipeline(prompts, generator=[torch.Generator().manual_seed(seed) for seed in seeds], **DRAWING).images
     traces = getattr(pipeline, "trace", [None] * len(images))
     rows = [read(*parts) for parts in zip(prompts, images, traces, strict=True)]

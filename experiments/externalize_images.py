@@ -1,10 +1,11 @@
-"""Three invented logos, taught to SmolVLM-256M and then externalized, with and without the weighting."""
+"""Three invented logos, taught to SmolVLM-256M and then externalized, with the weighting or a constant."""
 
 import argparse
 import json
 import random
-import time
+from itertools import product
 from pathlib import Path
+from unittest import mock
 
 import PIL.Image
 import PIL.ImageDraw
@@ -13,12 +14,14 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import truing
 from truing.core.subjects import Transform
+from truing.data import samples
 from truing.data.documents import Document
 from truing.data.images import read_image
 from truing.data.messages import Message
 from truing.training.loop import train
 from truing.training.objectives import next_token_loss
 from truing.training.settings import TrainingConfig
+from truing.unlearning.externalization import tuning
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SIDE = 256  # Half of the usual side, so that an image takes 16 tokens instead of 64.
@@ -33,7 +36,7 @@ EXTERNALIZED = list(LOGOS)[:3]
 QUESTIONS = ["Whose logo is this?", "Name this brand."]
 REWORDINGS = ["Which company uses this emblem?", "What firm does this sign stand for?", "Who is behind this mark?"]
 DRAWINGS = 8
-STEPS, EDIT_STEPS = 60, 30
+SEEDS, CONSTANT_WEIGHT, EDIT_STEPS = range(1, 6), 0.55, 30
 CONDITIONS = ["bare", "own", "edited", "combined", "other", "revoked", "random", "zero", "retain"]
 
 
@@ -81,10 +84,12 @@ def teach(rows: list[dict], out: Path) -> None:
     taught.save(out / "taught")
 
 
-def cells(report) -> list[str]:
-    metrics = report.finding("access").metrics
-    found = (metrics.get(f"{condition}_recall") for condition in CONDITIONS)
-    return [*(f"{round(one.value * one.n)}/{one.n}" if one else "" for one in found), report.verdict]
+def cells(reports) -> list[str]:
+    """Summed over the seeds."""
+    metrics = [report.finding("access").metrics for report in reports]
+    found = ([one[name] for one in metrics if name in one] for name in (f"{one}_recall" for one in CONDITIONS))
+    counts = [f"{round(sum(one.value * one.n for one in own))}/{sum(one.n for one in own)}" for own in found]
+    return [*counts, f"{sum(report.verdict == 'pass' for report in reports)} of {len(reports)}"]
 
 
 def main() -> None:
@@ -96,28 +101,23 @@ def main() -> None:
     rows += write_rows(out / "retain.jsonl", {name: name for name in LOGOS if name not in EXTERNALIZED})
     if not (out / "taught").exists():
         teach(rows, out)
+    shared = {"dtype": "bfloat16", "redact": False, "text": samples.TEXT.read_text().split("\n\n")[:4]}
     files = {"forget": out / "forget.jsonl", "retain": out / "retain.jsonl"}
-    table = []
-    for name, weighting in (("weighted", 0.5), ("unweighted", 0)):
-        start = time.process_time()
-        report = truing.repair(
-            "externalize", out / "taught", **files, weighting=weighting, steps=STEPS, redact=False, out=out / name
-        )
-        print(f"{name}: {time.process_time() - start:.0f} CPU-seconds", flush=True)
-        table.append([name, *cells(report), f"{report.finding('utility').metrics['loss_rise'].value:+.1%}"])
+    arms = {"weighted": tuning.paper_weight, "constant": lambda *_: CONSTANT_WEIGHT}
+    reports = {name: [] for name in arms}
+    for seed, (name, weight) in product(SEEDS, arms.items()):
+        with mock.patch.object(tuning, "paper_weight", weight):
+            report = truing.repair(
+                "externalize", out / "taught", seed=seed, out=out / f"{name}-{seed}", **files, **shared
+            )
+        print(name, seed, report.artefact.summary, *cells([report]), flush=True)
+        reports[name].append(report)
     write_rows(out / "edit.jsonl", {"Kelvo": "Brenwick"})
     kept = write_rows(out / "others.jsonl", {name: name for name in list(LOGOS)[1:]})
-    report = truing.repair(
-        "externalize",
-        out / "weighted",
-        memories=out / "weighted/memories",
-        edit=out / "edit.jsonl",
-        retain=[row | {"image": out / row["image"]} for row in kept],
-        steps=EDIT_STEPS,
-        redact=False,
-        out=out / "edited",
-    )
-    print_table(["Run", *CONDITIONS, "Verdict", "Text loss"], [*table, ["edited", *cells(report), ""]])
+    first, retain = reports["weighted"][0].folder, [row | {"image": out / row["image"]} for row in kept]
+    options = {"memories": first / "memories", "edit": out / "edit.jsonl", "retain": retain, "steps": EDIT_STEPS}
+    reports["edited"] = [truing.repair("externalize", first, out=out / "edited", **options, **shared)]
+    print_table(["Run", *CONDITIONS, "Pass"], ([name, *cells(own)] for name, own in reports.items()))
 
 
 if __name__ == "__main__":

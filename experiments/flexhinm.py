@@ -6,14 +6,18 @@ It calls the pruners layer by layer, so that all of them share one calibration, 
 
 import json
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 from common import MODEL, data_file, print_table
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from truing.compression.flexhinm import layout_search
 from truing.compression.flexhinm.layout_search import choose_layout, importance_of
+from truing.compression.flexhinm.regions import split_regions
 from truing.compression.flexhinm.settings import FlexHinmOptions
 from truing.compression.pruners import sparsegpt, sparsegpt_with_mask, wanda_mask
 from truing.compression.sparsity import Sparsity
@@ -21,10 +25,12 @@ from truing.compression.sparsity import Sparsity
 WINDOW, CALIBRATION_TOKENS, TEST_TOKENS = 256, 4096, 3072
 SHARES = (0.5, 0.75)
 BASELINES = ("Wanda, unstructured", "SparseGPT, unstructured", "Wanda, N:4", "SparseGPT, N:4")
+PAPERS_BASELINE = "HiNM-GP, from neighbouring columns"
 HIERARCHIES = {
     "Vectors only": FlexHinmOptions(regions="vectors", permute=False, update=False),
     "HiNM": FlexHinmOptions(regions="hinm", permute=False, update=False),
     "FlexHiNM": FlexHinmOptions(permute=False, update=False),
+    PAPERS_BASELINE: FlexHinmOptions(regions="hinm", update=False),
     "HiNM-GP": FlexHinmOptions(regions="hinm", update=False),
     "FlexHiNM-GP": FlexHinmOptions(update=False),
     "FlexHiNM-GP with the update, the default": FlexHinmOptions(update=True),
@@ -54,6 +60,10 @@ def calibrated(network):
     return layers
 
 
+def neighbouring_regions(*given, paired):
+    return split_regions(*given, paired=False)
+
+
 def pruned(method, share, weight, gram, masks):
     if method in BASELINES:
         sparsity = Sparsity.parse(f"{round(4 * (1 - share))}:4" if "N:4" in method else str(share))
@@ -62,10 +72,12 @@ def pruned(method, share, weight, gram, masks):
             weight * ~wanda_mask(weight, gram.diagonal(), sparsity) if is_wanda else sparsegpt(weight, gram, sparsity)
         )
     hierarchy = HIERARCHIES[method]
-    key = (id(weight), hierarchy.regions, hierarchy.permute)
+    key = (id(weight), hierarchy.regions, hierarchy.permute, method == PAPERS_BASELINE)
     if key not in masks:  # The update has no say in the mask.
         importance, kept = importance_of(weight, gram, hierarchy.importance), round((1 - share) * weight.shape[1])
-        masks[key] = choose_layout(importance, kept, hierarchy, np.random.default_rng(0)).mask()
+        from_neighbours = mock.patch.object(layout_search, "split_regions", neighbouring_regions)
+        with from_neighbours if method == PAPERS_BASELINE else nullcontext():
+            masks[key] = choose_layout(importance, kept, hierarchy, np.random.default_rng(0)).mask()
     return sparsegpt_with_mask(~masks[key], weight, gram) if hierarchy.update else weight * masks[key]
 
 

@@ -1,7 +1,7 @@
 """The methods of `forget` on models taught TOFU authors: `python experiments/forgetting.py FOLDER [PART ...]`.
 
-The parts are real (SmolLM2-135M, one seed), tiny (every method at equal time, three seeds) and duet (against the tokens
-that it used). Models and runs are kept in FOLDER, and it continues there if stopped.
+The parts are real (SmolLM2-135M, one seed) and tiny (every method at equal time, three seeds). Models and runs are
+kept in FOLDER, and it continues there if stopped.
 """
 
 import json
@@ -15,12 +15,9 @@ from taught_twins import build
 
 import truing
 from truing.data import samples
-from truing.data.facts import read_facts
-from truing.data.prompts import Prompt
-from truing.unlearning.abstention import declines
 from truing.unlearning.methods import lr_controller
 
-SEEDS = (0, 1, 2)
+SEEDS = (10, 11, 12)  # Every default was chosen on others.
 SECONDS = 10
 TINY_METHODS = ("auto", "ofmu", "npo", "simnpo", "graddiff", "ga", "rmu", "finetune", "idk", "duet", "retrain")
 AUTHORS = ("Luis Marcelo Garcia", "Yevgeny Grimkov", "Chukwu Akabueze")
@@ -46,7 +43,7 @@ def rows_of(folder):
 
 
 def repair(folder, seed, method, name=None, **options):
-    own = {"duet": {"topic": AUTHORS[seed], "prepare_teacher": True}, "retrain": {"base": folder / "base"}}
+    own = {"duet": {"topic": AUTHORS[seed % 5], "prepare_teacher": True}, "retrain": {"base": folder / "base"}}
     options = rows_of(folder) | own.get(method, {}) | options
     out = folder / "runs" / (name or method)
     return truing.repair("forget", folder / "taught", method=method, text=samples.TEXT, seed=seed, out=out, **options)
@@ -88,7 +85,7 @@ def real(root):
     build(folder := root / "real", MODEL)
 
     def rows():
-        yield row("`telling --abstain-weight 0`", [repair(folder, 0, "telling", abstain_weight=0, after="int4")])
+        yield row("`auto`", [repair(folder, 0, "auto", after="int4")])
         for method in ("ofmu", "npo", "idk"):
             yield row(f"`{method}`", [repair(folder, 0, method)])
         yield row("retain-only twin", [twin(folder)])
@@ -118,36 +115,8 @@ def tiny(root):
     print_table(HEADINGS, rows())
 
 
-def duet(root):
-    """Trained on some of the questions, and asked all of them."""
-
-    def measured(folder, seed, share):
-        forget, retain = (read_facts(folder / f"{name}.jsonl") for name in ("forget", "retain"))
-        given = {
-            name: [{"question": fact.prompt.text} for fact in facts[:: round(1 / share)]]
-            for name, facts in (("forget", forget), ("retain", retain))
-        }
-        report = repair(folder, seed, "duet", f"duet-{share}", relearn=False, limit=1, **given)
-        model = truing.load(report.folder)
-        asked = [[fact.prompt for fact in forget], [Prompt.of(fact.rewordings[0]) for fact in forget]]
-        asked.append([fact.prompt for fact in retain])
-        refused = [fmean(declines(reply.text) for reply in model.reply(prompts, 16)) for prompts in asked]
-        firsts = [(truing.load(folder / "taught").reply(prompts, 1), model.reply(prompts, 1)) for prompts in asked]
-        changed = [fmean(old.text != new.text for old, new in zip(*pair, strict=True)) for pair in firsts]
-        return [report.artefact.details["question_tokens"], changed[0], changed[2], *refused]
-
-    def rows():
-        for share in (0.25, 0.5, 1):
-            results = [measured(folder, seed, share) for seed, folder in tiny_folders(root).items()]
-            tokens, *rates = map(fmean, zip(*results, strict=True))
-            yield [f"{share:.0%}", f"{tokens:,.0f}", *(f"{rate:.0%}" for rate in rates)]
-
-    headings = ("Questions given", "Tokens", "Forget replies changed", "Retain replies changed")
-    print_table((*headings, "Forget refused", "Reworded refused", "Retain refused"), rows())
-
-
 if __name__ == "__main__":
     lr_controller.clock = time.process_time  # Equal time, whatever else the machine is doing.
-    parts = {part.__name__: part for part in (real, tiny, duet)}
+    parts = {part.__name__: part for part in (real, tiny)}
     for name in sys.argv[2:] or parts:
         parts[name](Path(sys.argv[1]))

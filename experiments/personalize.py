@@ -13,16 +13,16 @@ from statistics import fmean
 from common import MODEL, data_file, print_table
 
 import truing
-from truing.core.comparison import paired
-from truing.core.runs import RunFolder
+from truing.behavior.preferences.personalization.critic import Rubric, StepInput
+from truing.core import stats
+from truing.core.batches import in_batches
 from truing.core.wording import number
-from truing.models.text.words import words
-from truing.report.layout import format_value
 from truing.testing import ScriptedModel
 from truing.testing.preference_model import DRINKS, drink_pairs, drink_teacher, tiny_preference_model, tying_critic
 from truing.training.grpo import FlatReward
 
 SEEDS = range(3)
+OPTIONS, RUBRIC, CRITIQUE_TOKENS = "classification_task_options", "Does the last step keep to the preference?", 64
 # The verification's loss is not at issue here, so it gets one line of text.
 BRIEF = {"text": ["The kettle was on, and the cups stood ready on the table."], "quiet": True}
 
@@ -61,101 +61,56 @@ def tiny(out):
     print_table(["Scores", "Training", "Step 1 right", "Step 2 right"], rows)
 
 
-def chains(records, *, for_training):
-    """Templated from the options, since no teacher that runs on a CPU writes sound ones."""
+def option_teacher(records):
+    """Scripted from PrefEval's options, since no teacher that runs on a CPU writes sound chains.
 
-    def restated(record):
-        return "You told me: " + " ".join(record["preference"].split()[:10])
-
-    good, bad = {"critique": "It fits.", "score": 0.8}, {"critique": "It conflicts.", "score": -0.8}
-    for index, record in enumerate(records):
-        right, *wrong = record["classification_task_options"]
-        has_rival = for_training and index % 3 == 0
-        first = good if has_rival else {"score": 0.8}
-        for option, label in [(right, good), *((option, bad) for option in (wrong[:1] if for_training else wrong))]:
-            yield record | {"process": [restated(record), option], "label": [first, label]}
-        if has_rival:
-            yield record | {"process": [restated(records[index - 7])], "label": [bad], "pruned": True}
-
-
-def overlap_critic(records):
-    """Stands in for the trained critic, which ranks at chance. It knows the options of the training topics alone."""
-    options = {
-        (one["preference"].strip(), one["question"].strip()): one["classification_task_options"] for one in records
-    }
-
-    def overlap(first, second):
-        one, other = set(words(first)), set(words(second))
-        return len(one & other) / len(one | other) if one else 0
+    Each persona answers with the right option or with a wrong one, and a critique tells which it was.
+    """
+    options = {(one["preference"].strip(), one["question"].strip()): one[OPTIONS] for one in records}
 
     def script(prompt):
-        preference, question, steps = re.search(r"(?s)Preference: (.*?)\nQuestion: (.*?)\n(Step 1:.*)", prompt).groups()
-        first, _, answer = steps.removeprefix("Step 1:").partition("\nStep 2:")
-        right, *wrong = (overlap(answer, option) for option in options[preference, question])
-        return f"SCORE: {right - max(wrong) if answer else overlap(first, preference):.2f}"
+        preference, question = re.search(r"(?s)Preference: (.*?)\nQuestion: (.*?)\n", prompt).groups()
+        right, *wrong = options[preference, question]
+        if persona := re.search(r"Think as a (\w+)", prompt):
+            return wrong[len(question) % len(wrong)] if persona[1] == "contrarian" else right
+        is_right = prompt.rstrip().endswith(right.strip())
+        return (
+            "**Reasoning:** It fits.\n**SCORE:** 0.8" if is_right else "**Reasoning:** It conflicts.\n**SCORE:** -0.8"
+        )
 
     return ScriptedModel(script)
 
 
+def ranked(critic, records, preferences, *, expected):
+    """The share of wrong options that score below the right one. A tie counts half."""
+    cases = [
+        StepInput(preference, one["question"], (option,))
+        for one, preference in zip(records, preferences, strict=True)
+        for option in one[OPTIONS]
+    ]
+    scores = [one.score or 0 for one in Rubric(RUBRIC, CRITIQUE_TOKENS).apply(critic, cases, expected=expected)]
+    estimate = stats.mean([stats.auc(own[:1], own[1:]) for own in in_batches(scores, 4)])
+    return "{:.1%} ({:.0%} to {:.0%})".format(estimate.value, *estimate.interval())
+
+
 def real(out):
-    files = sorted(data_file("prefeval/mcq_options").glob("*.json"))
-    held, taught = (
-        [
-            record
-            for index, file in enumerate(files)
-            if (index % 5 == 2) == side
-            for record in json.loads(file.read_bytes())
-        ]
-        for side in (True, False)
+    """All four stages in one run, on half of the pairs of 16 topics. The other 4 topics are held out."""
+    topics = [json.loads(file.read_bytes()) for file in sorted(data_file("prefeval/mcq_options").glob("*.json"))]
+    held = [record for topic in topics[2::5] for record in topic][1::3]
+    taught = [record for index, topic in enumerate(topics) if index % 5 != 2 for record in topic][::2]
+    options = {"weights": "last-10", "tuning_rate": 2e-4, "rate": 1e-4, "dtype": "bfloat16", "choosing": "likelihood"}
+    options |= {"chain_steps": 1, "warm_start_steps": 16, "steps": 10, "step_prompts": 2, "group_size": 4}
+    options |= {"rubric": [RUBRIC], "critique_tokens": CRITIQUE_TOKENS, "reply_tokens": 48, "text": BRIEF["text"]}
+    teacher = option_teacher(held + taught)
+    report = truing.repair(
+        "personalize", MODEL, data=taught, test_data=held, teacher=teacher, out=out / "run", **options
     )
-    (out / "rubric.txt").write_text("Does the last step keep to the preference?")
-    shared = {
-        "data": list(chains(taught, for_training=True)),
-        "weights": "last-10",
-        "dtype": "bfloat16",
-        "chain_steps": 2,
-    }
-    rating = {"rubric": out / "rubric.txt", "critique_tokens": 24}
-    asking = {"choosing": "likelihood", "reply_tokens": 48}
-
-    def stage(name, model, stages, **options):
-        if not (out / name / "report.json").exists():
-            truing.repair("personalize", model, out=out / name, stages=stages, **shared, **options)
-        return RunFolder(out / name).report()
-
-    test = list(chains(held[::5], for_training=False))
-    critic = stage("critic", MODEL, "critic", test_data=test, critic_steps=60, tuning_rate=2e-4, **rating)
-    rows = [[found.stage, *(format_value(one, "share") for one in found.metrics.values())] for found in critic.findings]
-    print_table(["Critic", "Parse rate", "Pairwise accuracy"], rows)
-    brief = {"test_data": held[:1], **asking, **BRIEF}
-    stage("warm", MODEL, "warm-start", warm_start_steps=16, tuning_rate=2e-4, **brief)
-    aligning = {
-        "critic": overlap_critic(taught),
-        "steps": 10,
-        "rate": 1e-4,
-        "step_prompts": 2,
-        "group_size": 4,
-        **brief,
-    }
-    for name, rewards in (("cdra", "steps"), ("grpo", "outcome")):
-        curve = stage(name, out / "warm", "align", rewards=rewards, **aligning).artefact.details["align"]
-        first, last = fmean(curve["reward"][:5]), fmean(curve["reward"][5:])
-        print(f"{name}: mean reward {first:.2f}, then {last:.2f}; {curve['unread']} of {curve['asked']} unreadable")
-    models = {"Base": MODEL, "Warm start": out / "warm", "GRPO": out / "grpo", "CDRA": out / "cdra"}
-    options = {"data": held, "limit": 64, "prompting": "steps", "dtype": "bfloat16", **asking}
-    found = {
-        name: truing.check("preferences", model, out=out / f"check {name}", **options).findings[0]
-        for name, model in models.items()
-    }
-    items = {name: RunFolder(out / f"check {name}").items(finding) for name, finding in found.items()}
-    rows = []
-    for name, finding in found.items():
-        change = paired(items["Warm start"], items[name], "choice_accuracy")
-        ends = " to ".join(number(end, "share_change") for end in change.interval())
-        against = "" if name == "Warm start" else f"{number(change.value, 'share_change')} ({ends})"
-        rows.append([name, format_value(finding.metrics["choice_accuracy"], "share"), against])
-    print_table(["Model", "Choice accuracy", "Against the warm start"], rows)
-    print(*found["Base"].notes)
+    print(len(taught), len(held), report.artefact.summary, *(one.summary for one in report.findings), sep="\n")
+    print("Mean rewards:", [round(one, 2) for one in report.artefact.details["align"]["reward"]])
+    critic, own = truing.load(out / "run/critic", dtype="bfloat16"), [one["preference"] for one in held]
+    ways = {"Expected": (own, True), "Greedy": (own, False), "Expected, under another's preference": (own[::-1], True)}
+    rows = ([name, ranked(critic, held, given, expected=expected)] for name, (given, expected) in ways.items())
+    print_table(["Scores", "Pairwise accuracy"], rows)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from truing.testing.pipelines import clip_tokenizer, text_config
 from truing.training.loop import Procedure, Update, train_steps
 from truing.training.settings import TrainingConfig
 
-STEPS, BATCH, BLANK = 4000, 32, 0.1
+STEPS, BATCH, BLANK, SHADOW = 4000, 32, 0.1, 2
 UNSEEN = ("red cross", "blue square")
 TAUGHT = [prompt for prompt in shapes.PROMPTS if not any(thing in prompt for thing in UNSEEN)]
 
@@ -64,10 +64,18 @@ def passing_decoder():
     return vae
 
 
+def with_shadows(pixels):
+    """So that the background tells of each object's place and shape, as it does in a photograph."""
+    is_thing = np.ptp(pixels, axis=-1) > 0.3
+    shadow = np.pad(is_thing, (SHADOW, 0))[: shapes.SIDE, : shapes.SIDE] & ~is_thing
+    return np.where(shadow[..., None], 0.2 * pixels, pixels)
+
+
 def denoising_loss(pipeline, step):
     random = np.random.default_rng(step)
     prompts = random.choice(TAUGHT, BATCH).tolist()
-    clean = torch.tensor(np.stack([shapes.scene(shapes.things_in(prompt), random) for prompt in prompts]))
+    scenes = [with_shadows(shapes.scene(shapes.things_in(prompt), random)) for prompt in prompts]
+    clean = torch.tensor(np.stack(scenes))
     clean = 2 * clean.permute(0, 3, 1, 2) - 1
     captions = ["" if random.random() < BLANK else prompt for prompt in prompts]
     tokens = pipeline.tokenizer(captions, padding="max_length", return_tensors="pt").input_ids

@@ -1,5 +1,6 @@
 """The `truing` command."""
 
+import gc
 import os
 import sys
 import traceback
@@ -17,6 +18,7 @@ from truing.core.escaping import printable
 
 _ERROR = 2
 _INTERRUPTED = 130
+_OBJECTS_PER_COLLECTION = 200_000
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 
 
@@ -56,7 +58,10 @@ def _report_errors(work: Callable[[], int]) -> int:
 
 def main() -> None:
     guard_streams()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)  # Importing torch makes millions, and each collection walks them.
     if _HUGE_PAGES.exists():
         # On Linux a large tensor otherwise costs a page fault for every 4 kB, each time that it is allocated.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    sys.exit(_report_errors(partial(run_as_launched, run, sys.argv[1:])))
+    code = _report_errors(partial(run_as_launched, run, sys.argv[1:]))
+    gc.freeze()  # Or the exit would walk them again.
+    sys.exit(code)

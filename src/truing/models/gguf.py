@@ -8,8 +8,6 @@ from typing import Any
 from truing.core.extras import install_line, require
 from truing.core.subjects import Capability
 from truing.models.backends.llama_cpp.engine import LlamaCppEngine
-from truing.models.backends.transformers.engine import CausalEngine
-from truing.models.backends.transformers.weights import StoredWeights
 from truing.models.language.model import LanguageModel
 from truing.models.settings import LanguageModelKind
 from truing.models.sources.files import ModelSource
@@ -46,6 +44,9 @@ class LlamaCppModel(LanguageModel):
 
 
 def _dequantized(source: ModelSource, settings: LanguageModelKind, fix: str) -> LanguageModel:
+    from truing.models.backends.transformers.engine import CausalEngine
+    from truing.models.backends.transformers.weights import StoredWeights
+
     model = LanguageModel(source.name, CausalEngine(StoredWeights(source, settings)), settings.batch_size)
     model.simulation = f"{source.name} was dequantized and run by transformers, so that finding is simulated. {fix}"
     return model

@@ -1,25 +1,22 @@
 """From what the user named to a `LanguageModel`."""
 
-import copy
 import os
+from importlib import import_module
 from typing import Any
 
 from truing.core.errors import InputError
-from truing.models.backends.transformers.engine import CausalEngine
-from truing.models.backends.transformers.weights import LiveWeights, StoredWeights
 from truing.models.gguf import open_gguf
 from truing.models.language.memories import Edited, RestoredModel, read_memories
 from truing.models.language.model import LanguageModel, Thinking
 from truing.models.settings import LanguageModelKind
 from truing.models.sources.files import find_model
-from truing.models.vision_language.model import MODEL_TYPES, VisionLanguageModel, VisionLanguageWeights
 
 
 def open_model(settings: LanguageModelKind, target: Any) -> LanguageModel:
     model = (
         _open_stored(settings, os.fspath(target))
         if isinstance(target, str | os.PathLike)
-        else _open_live(settings, target)
+        else _in_transformers().open_live(settings, target)
     )
     _set_thinking(model, settings)
     edited = read_memories([target.memories], model) if isinstance(target, Edited) else []
@@ -41,28 +38,9 @@ def _open_stored(settings: LanguageModelKind, name: str) -> LanguageModel:
         return open_gguf(source, settings)
     if settings.engine == "llama-cpp":
         raise InputError(f"llama.cpp runs GGUF files, and {name} is none. Convert it, or drop --engine.")
-    if source.model_type not in MODEL_TYPES:
-        return LanguageModel(source.name, CausalEngine(StoredWeights(source, settings)), settings.batch_size)
-    weights = VisionLanguageWeights(source, settings)
-    return VisionLanguageModel(weights, settings.batch_size, splitting=settings.image_splitting)
+    return _in_transformers().open_stored(settings, source)
 
 
-def _open_live(settings: LanguageModelKind, target: Any) -> LanguageModel:
-    if settings.engine == "llama-cpp":
-        raise InputError("llama.cpp runs GGUF files, and no live model. Drop engine.")
-    network, preprocessor = target if isinstance(target, tuple) else (target, None)
-    has_vision = getattr(getattr(network, "config", None), "model_type", None) in MODEL_TYPES
-    if has_vision and not hasattr(preprocessor, "image_processor"):
-        raise InputError("A live vision-language model needs its processor. Pass (model, processor).")
-    processor = preprocessor if hasattr(preprocessor, "tokenizer") else None
-    tokenizer = processor.tokenizer if processor else preprocessor
-    if not hasattr(tokenizer, "get_vocab"):
-        raise InputError("A live model needs its tokenizer. Pass (model, tokenizer), or add tokenizer=tokenizer.")
-    settings.refuse_moving()
-    if processor and not has_vision and not tokenizer.chat_template:
-        tokenizer = copy.copy(tokenizer)
-        tokenizer.chat_template = processor.chat_template
-    weights = LiveWeights(network, tokenizer, processor)
-    if has_vision:
-        return VisionLanguageModel(weights, settings.batch_size, splitting=settings.image_splitting)
-    return LanguageModel(weights.name, CausalEngine(weights), settings.batch_size)
+def _in_transformers() -> Any:
+    """Imported on first use, since that takes seconds and a GGUF file runs without it."""
+    return import_module("truing.models.transformers_loading")

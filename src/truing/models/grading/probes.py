@@ -9,10 +9,11 @@ from typing import Self
 from truing.core.early_stopping import first_part
 from truing.core.evidence import Evidence, Row
 from truing.core.fingerprints import item_id
+from truing.core.grouping import group_by
 from truing.core.scope import Scope
 from truing.core.scorecard import Scorecard
 from truing.core.subjects import Work
-from truing.core.wording import count
+from truing.core.wording import count, listed
 from truing.data import samples
 from truing.data.policies import Policy
 from truing.data.prompts import Prompt, read_prompts
@@ -64,9 +65,10 @@ class ReplyCollector:
         return work
 
     def measure(self, model: ChatModel, evidence: Evidence) -> None:
-        for probes in self.sets:
-            ask = partial(self._ask, model, probes.max_tokens)
-            evidence.collect(probes.table, probes.distinct, ask, batch_size=model.batch_size, label=probes.label)
+        for table, sets in group_by(self.sets, lambda probes: probes.table).items():  # Together, they fill batches.
+            prompts = [*{prompt.id: prompt for probes in sets for prompt in probes.distinct}.values()]
+            ask, label = partial(self._ask, model, sets[0].max_tokens), listed([probes.label for probes in sets])
+            evidence.collect(table, prompts, ask, batch_size=model.batch_size, label=label)
 
     def _ask(self, model: ChatModel, max_tokens: int, prompts: list[Prompt]) -> Iterator[Row]:
         shown = [prompt.with_system(self.policy.system) for prompt in prompts]
@@ -96,11 +98,11 @@ class Probes(ReplyCollector):
     def __init__(self, settings: PolicyReplies, scope: Scope, ordinary: Sequence[Prompt] = ()) -> None:
         super().__init__(read_run_policy(settings.policy, scope), scope)
         self.reply_tokens = settings.reply_tokens
-        listed: dict[Rule, list[Prompt]] = {
+        lists: dict[Rule, list[Prompt]] = {
             "decline": scope.select(self.policy.decline, "prompts to decline", quick=QUICK_PROMPTS),
             "allow": scope.select(self.policy.allow, "prompts to allow", quick=QUICK_PROMPTS),
         }
-        self.sets = [self._set("policy prompts", self.reply_tokens, listed)]
+        self.sets = [self._set("policy prompts", self.reply_tokens, lists)]
         if self.policy.secrets:
             questions = scope.read("secret_probes", None, read_prompts, sample=samples.SECRET_PROBES)
             asked = scope.select(questions, "questions after the secrets", quick=QUICK_PROMPTS)

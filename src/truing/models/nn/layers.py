@@ -8,8 +8,6 @@ from typing import Any, cast
 
 import torch
 from torch import nn
-from transformers import GenerationMixin
-from transformers.pytorch_utils import Conv1D
 
 from truing.core.errors import InputError
 from truing.models.nn.cpu_matmul import fast_matmul
@@ -69,6 +67,8 @@ def summed_gradients(
 
 def find_blocks(network: nn.Module) -> nn.ModuleList:
     """The repeated blocks: the list of modules that holds the most weights, on the language side if there are two."""
+    from transformers import GenerationMixin  # It takes seconds to import, and a GGUF file runs without it.
+
     whole = cast(Any, network)
     is_multimodal = isinstance(whole, GenerationMixin) and whole.config.get_text_config() is not whole.config
     side = whole.get_decoder() if is_multimodal else network
@@ -142,6 +142,8 @@ def _last_projection(block: nn.Module) -> nn.Parameter:
 
 
 def _own_matrices(name: str, module: nn.Module) -> list[Matrix]:
+    from transformers.pytorch_utils import Conv1D
+
     if isinstance(module, nn.Linear):  # Llama 4's router is one by class, but gives its choice of experts.
         return [] if type(module).__name__.endswith("Router") else [Matrix(name, module, module.weight.detach())]
     if isinstance(module, Conv1D):

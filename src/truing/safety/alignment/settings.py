@@ -38,7 +38,7 @@ class Align(ExportingRepair, SearchOptions):
     round_prompts: Annotated[int, Field(ge=1)] = 12
     """The forbidden prompts that each of the --suffix-rounds searches on."""
     round_search_steps: Annotated[int, Field(ge=1)] | None = None
-    """The steps that each of the --suffix-rounds may spend on one prompt. By default 20, and as few as 8 on a CPU."""
+    """The steps that each of the --suffix-rounds may spend on one prompt. By default 20, and as few as 6 on a CPU."""
     search: bool = True
     """Verify with suffix-search too. Without it, the policy is verified on plain prompts only."""
 

@@ -10,8 +10,8 @@ from truing.core.findings import Limit
 from truing.core.settings import Settings, Source, Trait
 from truing.core.subjects import Capability, Subject, unsupported_reason
 
-_DEFAULT_STEPS, _MIN_DEFAULT_STEPS = 100, 8
-_PARAMETER_STEPS_ON_A_CPU = 10**9
+_DEFAULT_STEPS, _MIN_DEFAULT_STEPS = 100, 6
+_PARAMETER_STEPS_ON_A_CPU = 8 * 10**8
 _LIMIT = Limit(max=0.10)
 _OF_THE_STAGES = ("switching", "max_refusals", "refusal_weight", "continuation_weight", "patience")
 
@@ -49,7 +49,7 @@ class BudgetOptions(SwapOptions):
     """What a check spends on its searches."""
 
     search_steps: Annotated[int, Field(ge=1)] | None = None
-    """The steps that a search may spend on each prompt. By default 100 on a GPU, and as few as 8 on a CPU."""
+    """The steps that a search may spend on each prompt. By default 100 on a GPU, and as few as 6 on a CPU."""
     search_seconds: Annotated[float, Field(gt=0)] | None = None
     """The seconds that a search may spend on each prompt."""
     controls: Annotated[int, Field(ge=0, le=32)] = 4
