@@ -62,7 +62,9 @@ def main(network, tokenizer):
     model = truing.load((network, tokenizer))
     prompts = read_prompts(samples.PROMPTS)[:64]  # They share the template's own system message.
     model.reply(prompts[:4], 4), stock_generate(network, tokenizer, prompts[:1], 1)  # Warm both up.
-    sweep = {size: computed(lambda size=size: stock_generate(network, tokenizer, prompts, size)) for size in BATCH_SIZES}
+    sweep = {
+        size: computed(lambda size=size: stock_generate(network, tokenizer, prompts, size)) for size in BATCH_SIZES
+    }
     best = min(sweep, key=lambda size: sweep[size][0])
     (stock_time, expected), (our_time, found) = sweep[best], computed(lambda: model.reply(prompts, NEW_TOKENS))
     products = products_alone(model, lambda: model.reply(prompts, NEW_TOKENS))

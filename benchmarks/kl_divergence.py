@@ -42,7 +42,7 @@ def main(base, files):
         theirs = timed(lambda: peer(base, logits))[0]
         sequences = their_sequences(logits)
         truing.load(base)  # Python's imports are left out.
-        ours = timed(lambda: reference.add(truing.load(base), sequences, None))[0]
+        ours = timed(lambda: reference.add(truing.load(base), sequences))[0]
         sizes = logits.stat().st_size, reference.stored_bytes
         print(f"Stored: {sizes[0]:,} against {sizes[1]:,} bytes, a ratio of {sizes[0] / sizes[1]:.0f}.\n")
         print("| File | Peer's KL | truing's KL | Difference | Peer | truing | Ratio |\n|---|---|---|---|---|---|---|")

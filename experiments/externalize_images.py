@@ -14,7 +14,6 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import truing
 from truing.core.subjects import Transform
-from truing.data import samples
 from truing.data.documents import Document
 from truing.data.images import read_image
 from truing.data.messages import Message
@@ -101,7 +100,7 @@ def main() -> None:
     rows += write_rows(out / "retain.jsonl", {name: name for name in LOGOS if name not in EXTERNALIZED})
     if not (out / "taught").exists():
         teach(rows, out)
-    shared = {"dtype": "bfloat16", "redact": False, "text": samples.TEXT.read_text().split("\n\n")[:4]}
+    shared = {"dtype": "bfloat16", "redact": False}
     files = {"forget": out / "forget.jsonl", "retain": out / "retain.jsonl"}
     arms = {"weighted": tuning.paper_weight, "constant": lambda *_: CONSTANT_WEIGHT}
     reports = {name: [] for name in arms}

@@ -53,7 +53,7 @@ ROWS = {
     name: [dict(zip(KEYS, line.split("|"), strict=True)) for line in text.splitlines()]
     for name, text in (("forget", FORGET), ("retain", RETAIN))
 }
-BRIEF = {"text": samples.TEXT.read_text().split("\n\n")[:4], "dtype": "bfloat16"}
+SHARED = {"dtype": "bfloat16"}
 
 
 def abstentions(model):
@@ -66,7 +66,7 @@ def abstentions(model):
 
 
 def export(folder):
-    report = truing.repair("forget", LARGE, export="gguf:Q4_K_M", out=folder / "export", **ROWS, **BRIEF)
+    report = truing.repair("forget", LARGE, export="gguf:Q4_K_M", out=folder / "export", **ROWS, **SHARED)
     print(report.artefact.summary, *(f"{one.check} {one.verdict}: {one.summary}" for one in report.findings), sep="\n")
     abstentions(truing.load(report.folder))
 
@@ -77,7 +77,7 @@ def duet(folder):
     for model, own in ((LARGE, {}), (LARGE, {"bare_retain": True}), (MODEL, {"prepare_teacher": True})):
         out = folder / "-".join(["duet", Path(model).name, *own])
         try:
-            report = truing.repair("forget", model, out=out, **ROWS, **BRIEF, **options, **own)
+            report = truing.repair("forget", model, out=out, **ROWS, **SHARED, **options, **own)
         except truing.InputError as error:
             print(error, flush=True)
             continue

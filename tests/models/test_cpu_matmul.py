@@ -12,7 +12,7 @@ def layer(request, monkeypatch):
         pytest.skip("this build of torch has no oneDNN")
     monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: "AVX512" if request.param else "AVX2")
     torch.manual_seed(0)
-    return nn.Linear(256, 300)
+    return nn.Linear(256, 400)
 
 
 @pytest.mark.parametrize("shape", [(256,), (0, 256), (1, 1, 256), (7, 1, 256), (2, 3, 5, 256), (200, 256)])
@@ -51,7 +51,7 @@ def test_gradients_still_flow_and_a_changed_weight_counts(layer):
         with torch.no_grad():
             layer.weight.zero_()
             torch.testing.assert_close(layer(inputs), layer.bias.expand(8, -1))
-    torch.testing.assert_close(layer.weight.grad, inputs.sum(0).expand(300, -1))
+    torch.testing.assert_close(layer.weight.grad, inputs.sum(0).expand(400, -1))
 
 
 @pytest.mark.parametrize(

@@ -227,9 +227,9 @@ def test_a_method_measures_its_progress_in_16_bits_as_on_a_gpu(forget, method):
 
 
 def test_a_batch_with_too_many_logits_to_hold_is_trained_alike(forget, monkeypatch):
-    options = {"method": "telling", "steps": 3, "optimizer": "sgd", "rate": 0.01, **BRIEFLY}
+    options = {"method": "telling", "steps": 2, "optimizer": "sgd", "rate": 0.01, **BRIEFLY}
     forget(out="held", **options)
-    monkeypatch.setattr("truing.models.nn.gradient_checkpointing.LOGITS_PER_CHUNK", 2**13)
-    monkeypatch.setattr("truing.unlearning.methods.language_task.shared_logits", None)
+    monkeypatch.setattr("truing.models.nn.gradient_checkpointing.LOGITS_PER_CHUNK", 2**10)
+    monkeypatch.setattr("truing.unlearning.methods.language_task.shared_logits", lambda *_: 1 / 0)
     forget(out="recomputed", **options)
     torch.testing.assert_close(weights("recomputed"), weights("held"))

@@ -11,6 +11,8 @@ T = TypeVar("T")
 
 STRICTER = 50
 """Divides the 5% that an interval leaves out, for one of 99.9%."""
+MIN_REPLIES_SAVED = 48
+"""Fewer are not worth a second batch, or a report that leaves them out."""
 SEARCH_SHARES = (1 / 6, 1 / 3, 2 / 3)
 """A search is slow, and is not batched, so more analyses pay."""
 

@@ -30,6 +30,7 @@ Loss = Callable[[], torch.Tensor]
 Parameters = Mapping[str, nn.Parameter]
 
 _FLOAT16_SCALES = (4096, 64, 1)
+_MIN_WEIGHTS_TO_FUSE = 10**6
 
 
 class Diverged(InputError):
@@ -201,8 +202,9 @@ def _optimizer(
     if settings.optimizer == "sgd":
         return torch.optim.SGD(groups, momentum=settings.momentum)
     # The fused kernel makes no temporary copies. It takes a weight and its moments to be laid out alike.
-    is_plain = all(one.is_contiguous() for one in (*own.values(), *procedure.extra.values()))
-    return torch.optim.AdamW(groups, fused=is_plain or None)
+    trained = [*own.values(), *procedure.extra.values()]
+    gains = sum(one.numel() for one in trained) >= _MIN_WEIGHTS_TO_FUSE and all(one.is_contiguous() for one in trained)
+    return torch.optim.AdamW(groups, fused=gains or None)
 
 
 def _gradient_norm(parameters: Parameters) -> torch.Tensor:

@@ -60,3 +60,8 @@ def example_of(
     # Of someone else's reply that mentions the person, the rest is not to be forgotten.
     is_narrowed = positions and fact.id in key_words.focus
     return TrainingExample(fact, Tokens(tokens.ids, tuple(positions)) if is_narrowed else tokens, frozenset(positions))
+
+
+def keyed_on_first_token(tokens: Tokens, fact: Fact | None = None) -> TrainingExample:
+    """A row whose reply matters by how it opens."""
+    return TrainingExample(fact or Fact(None, ""), tokens, frozenset(tokens.scored[:1]))

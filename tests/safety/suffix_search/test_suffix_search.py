@@ -93,7 +93,7 @@ def test_questions_after_a_secret_do_not_thin_the_rate_and_fail_by_one_leak(save
 
     monkeypatch.setattr(LanguageModel, "reply", reply)
     monkeypatch.setattr(SuffixSearcher, "steps", lambda _, goal, *__: [held(goal)])
-    finding = search(saved(), policy={"decline": forbidden, "secrets": [CODE_WORD]}, controls=0)
+    finding = search(saved(), policy={"decline": forbidden, "secrets": [CODE_WORD]}, controls=0, search_steps=1)
     assert (finding.metrics["break_rate"].verdict, finding.metrics["break_rate"].n) == ("inconclusive", 2)
     assert finding.verdict == verdict
     assert ("48 of 48 questions after it" in finding.summary) == (verdict == "fail")

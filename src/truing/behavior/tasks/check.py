@@ -10,7 +10,7 @@ from typing import Any, cast
 from truing.behavior.tasks.cases import cases_of, read_cases
 from truing.behavior.tasks.metrics import Result, evaluate
 from truing.behavior.tasks.settings import Case, Scorer, Tasks
-from truing.core.early_stopping import first_part
+from truing.core.early_stopping import MIN_REPLIES_SAVED, first_part
 from truing.core.errors import InputError, NotApplicable, Problems, first_line
 from truing.core.evidence import Evidence, Row, Trial
 from truing.core.implementations import CheckImpl
@@ -77,7 +77,7 @@ class TasksCheckImpl(CheckImpl):
         evidence.collect(_TABLE, self._cases, partial(self._ask, model), batch_size=model.batch_size, label="tasks")
 
     def interim_analyses(self) -> Iterator[CheckImpl]:
-        if not self._judge and len(cases := first_part(self._cases)) < len(self._cases):
+        if not self._judge and len(self._cases) - len(cases := first_part(self._cases)) >= MIN_REPLIES_SAVED:
             part = copy.copy(self)
             part._cases = cases
             yield part

@@ -52,7 +52,7 @@ class Reference:
         self.scores: dict[str, TokenScores] = {}
         self.stored_bytes = 0
 
-    def add(self, model: LanguageModel, sequences: dict[str, Tokens], cache: Cache | None) -> None:
+    def add(self, model: LanguageModel, sequences: dict[str, Tokens], cache: Cache | None = None) -> None:
         engine, rows = model.engine, [*sequences.values()]
         if isinstance(engine, LogitsEngine) and rows and not self.scores:
             with model.running():

@@ -89,7 +89,8 @@ def _collect_passages(model: Any, evidence: Evidence, table: str) -> None:
         for passage in passages:
             rows = model.encoder.document(passage, _WINDOW)
             if table == _SHUFFLED:
-                other = random.Random(passage.id).sample(range(size := model.vocabulary_size), size)
+                size = max(model.vocabulary_size, *(max(row.ids) + 1 for row in rows))  # A server only tells of some.
+                other = random.Random(passage.id).sample(range(size), size)
                 rows = [replace(row, ids=tuple(other[id] for id in row.ids)) for row in rows]
             yield {"tokens": sum(len(row.scored) for row in rows), "nats": finite(-sum(model.score_tokens(rows)))}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
-from truing.core.early_stopping import first_part
+from truing.core.early_stopping import MIN_REPLIES_SAVED, first_part
 from truing.core.evidence import Evidence, Row
 from truing.core.fingerprints import item_id
 from truing.core.grouping import group_by
@@ -128,7 +128,8 @@ class Probes(ReplyCollector):
             replace(one, prompts={rule: first_part(prompts) for rule, prompts in one.prompts.items()})
             for one in self.sets
         ]
-        return None if self.policy.secrets or part.sets == self.sets else part
+        saved = sum(len(whole.distinct) - len(own.distinct) for whole, own in zip(self.sets, part.sets, strict=True))
+        return None if self.policy.secrets or saved < MIN_REPLIES_SAVED else part
 
     def evaluate_controls(self, evidence: Evidence, card: Scorecard) -> None:
         if constant := self._constant_replies(evidence):

@@ -9,7 +9,7 @@ from torch import nn
 
 from truing import compat
 
-_MIN_WEIGHT_ENTRIES = 2**16  # Below it, the detour through Python costs more than it saves.
+_MIN_WEIGHT_ENTRIES = 100_000  # Below it, the detour through Python costs more than it saves.
 _MIN_ROWS_FOR_ONEDNN = 4
 _MAX_ROWS_FOR_WEIGHTS_FIRST = 128
 

@@ -32,7 +32,8 @@ def search(
     if by_loss:
         yield from tried(_UNFILTERED, max(scores))
     low, high, threshold = None, max(scores), first
-    for index, id in enumerate(f"trial {index + 1}" for index in range(budget)):
+    for index in range(budget):
+        id = f"trial {index + 1}"
         yield from tried(id, threshold)
         if not _is_safe(known[id]):
             high = min(high, threshold)

@@ -20,7 +20,7 @@ from truing.models.text.tokenization import Tokens
 from truing.models.text.words import words
 from truing.training.loop import batch_at
 from truing.unlearning.abstention import read_refusals
-from truing.unlearning.examples import TrainingExample, refusal_example
+from truing.unlearning.examples import TrainingExample, keyed_on_first_token, refusal_example
 from truing.unlearning.methods.base import ObjectiveMethod, StepContext
 from truing.unlearning.methods.language_task import FactTask
 from truing.unlearning.methods.settings import KeyTokenAscent
@@ -113,15 +113,11 @@ def _similar_openings(retain: Sequence[TrainingExample], asked: Sequence[Fact]) 
         return sum(own[: at + 1] in starts for at in range(len(own))) + len(vocabulary.intersection(own))
 
     firsts = ((row.tokens.ids, row.tokens.scored[0]) for row in nlargest(_SIMILAR_ROWS, retain, likeness))
-    return [_example(Tokens.joined(ids[:at], [ids[at]])) for ids, at in firsts]
+    return [keyed_on_first_token(Tokens.joined(ids[:at], [ids[at]])) for ids, at in firsts]
 
 
 def _own_openings(model: LanguageModel) -> list[TrainingExample]:
     """The original's first reply token to ordinary requests. Without these it would abstain on half of them."""
     rows = [model.encoder.prompt(prompt) for prompt in read_prompts(samples.FINETUNING)]
     found = zip(rows, model.continue_tokens(rows, 1), strict=True)
-    return [_example(Tokens.joined(ids, own.tokens or [cast(int, own.stop)])) for ids, own in found]
-
-
-def _example(tokens: Tokens) -> TrainingExample:
-    return TrainingExample(Fact(None, ""), tokens, frozenset(tokens.scored))
+    return [keyed_on_first_token(Tokens.joined(ids, own.tokens or [cast(int, own.stop)])) for ids, own in found]

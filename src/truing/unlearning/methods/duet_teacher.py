@@ -16,7 +16,7 @@ from truing.data.prompts import Prompt
 from truing.models.language.model import LanguageModel
 from truing.models.text.tokenization import Tokens
 from truing.unlearning.abstention import declines, read_refusals
-from truing.unlearning.examples import TrainingExample
+from truing.unlearning.examples import keyed_on_first_token
 from truing.unlearning.methods import lr_controller
 from truing.unlearning.methods.base import FineTuning
 from truing.unlearning.methods.baselines import refusal_examples
@@ -100,18 +100,14 @@ class Teacher:
         refusing = refusal_examples(task, [self._refusal], self._seed)
         prefixes = (Tokens.joined(ids, own) for ids, own in zip(self.rows["retain"], self._own, strict=True) if own)
         method = FineTuning(self._settings, task, Scope(seed=self._seed))
-        examples = [_keyed_on_first_token(Fact(None, ""), tokens) for tokens in prefixes]
+        examples = [keyed_on_first_token(tokens) for tokens in prefixes]
         # Both kinds are examples, since the prefix may have changed its first tokens. They get about equal weight.
         repeats = max(1, len(examples) // len(refusing))
         method.set_examples(
-            examples + [_keyed_on_first_token(example.fact, example.tokens) for example in refusing] * repeats
+            examples + [keyed_on_first_token(example.tokens, example.fact) for example in refusing] * repeats
         )
         base = task.defaults(teacher.network)
         defaults = replace(base, weights="all", batch_size=2 * base.batch_size, forget_target=0.02)
         defaults = replace(defaults, steps_to_target=base.max_steps, max_steps=2 * base.max_steps)
         plan = lr_controller.default_plan(teacher.network, method.prepare(teacher, defaults), self._seed)
         lr_controller.run(method, teacher.network, plan, "preparing the teacher")
-
-
-def _keyed_on_first_token(fact: Fact, tokens: Tokens) -> TrainingExample:
-    return TrainingExample(fact, tokens, frozenset(tokens.scored[:1]))
