@@ -226,7 +226,6 @@ def test_training_ends_on_the_weights_of_one_process_even_with_dropout(family, b
 @pytest.mark.parametrize(("weights", "dtype"), [("all", torch.float32), ("down", torch.bfloat16)])
 def test_each_process_holds_half_of_the_weights_and_of_their_checkpoint(weights, dtype, out, monkeypatch):
     monkeypatch.setattr(gradient_checkpointing, "LOGITS_PER_CHUNK", 4096 * (1 + distributed.rank()))
-    monkeypatch.setattr(gradient_checkpointing, "MAX_TOKENS_KEPT", 1000 * distributed.rank())
     settings, held = TrainingConfig(steps=3, learning_rate=1e-3, weights=weights), []
     many, one, again = (tiny_model()[0].to(dtype) for _ in range(3))
 

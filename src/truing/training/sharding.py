@@ -14,6 +14,7 @@ from truing.core.errors import InputError
 from truing.models.backends.transformers.inference.prefix_trees import takes_trees
 from truing.models.backends.transformers.inference.rope import short_context
 from truing.models.nn.data_parallel import is_shard
+from truing.models.nn.devices import free_memory
 from truing.models.nn.layers import find_blocks
 
 
@@ -50,8 +51,10 @@ def sharded(network: Any, group: ProcessGroup) -> Iterator[dict[str, nn.Paramete
         # A process that has failed says so here, before the others wait for its weights.
         network.register_forward_pre_hook(meet, prepend=True)
         shards = dict(network.named_parameters())
+        free_memory()
         yield shards
         group.exchange("gathering the weights")
+        free_memory()
         with group.communicating(), torch.no_grad():
             for name, shard in shards.items():
                 shard.grad = None

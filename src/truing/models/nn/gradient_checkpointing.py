@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from truing.compat import patched_forward
+from truing.models.nn.data_parallel import is_sharded
 from truing.models.nn.layers import find_blocks, without_dropout
 
 MAX_TOKENS_KEPT = 1024
@@ -28,8 +29,9 @@ Summary = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 def checkpointed_blocks(network: nn.Module, tokens: int) -> AbstractContextManager[None]:
     """For passes over this many `tokens` in all. Blocks then keep only their inputs for the backward pass."""
+    is_large = tokens > MAX_TOKENS_KEPT or is_sharded(network)  # Whoever shards is short of memory.
     # An adapter on fused experts makes a copy of their weights for each pass, which a block would keep.
-    is_costly = torch.is_grad_enabled() and (tokens > MAX_TOKENS_KEPT or _has_adapted_experts(network))
+    is_costly = torch.is_grad_enabled() and (is_large or _has_adapted_experts(network))
     blocks = find_blocks(network) if is_costly else ()
     return patched_forward({block: partial(_checkpointed_forward, block, block.forward) for block in blocks})
 
