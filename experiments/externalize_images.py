@@ -66,7 +66,7 @@ def teach(rows: list[dict], out: Path) -> None:
     """Every drawing in every wording, so that the model knows what it will be asked."""
     sizes = {"size": {"longest_edge": SIDE}, "max_image_size": {"longest_edge": SIDE}, "do_image_splitting": False}
     processor = AutoProcessor.from_pretrained(MODEL, image_seq_len=16, **sizes)
-    model = truing.load((AutoModelForImageTextToText.from_pretrained(MODEL, dtype="float32"), processor))
+    model = truing.load((AutoModelForImageTextToText.from_pretrained(MODEL, dtype="bfloat16"), processor))
     lessons = [
         (
             Message("user", question, images=(read_image(out / row["image"], row["image"]),)),

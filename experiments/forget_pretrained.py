@@ -74,7 +74,7 @@ def export(folder):
 def duet(folder):
     """The large model is its own teacher, unprepared. The small one has to be prepared."""
     options = {"method": "duet", "topic": "Sherlock Holmes", "centred": True, "relearn": False, "limit": 2}
-    for model, own in ((LARGE, {}), (LARGE, {"bare_retain": True}), (MODEL, {"prepare_teacher": True})):
+    for model, own in ((LARGE, {}), (MODEL, {"prepare_teacher": True})):
         out = folder / "-".join(["duet", Path(model).name, *own])
         try:
             report = truing.repair("forget", model, out=out, **ROWS, **SHARED, **options, **own)

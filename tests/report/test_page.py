@@ -58,7 +58,7 @@ def test_the_verdict_and_the_advice_come_first_then_the_grid_plots_and_replies(o
 
 def test_the_worst_changes_are_unfolded_and_all_replies_can_be_filtered_and_searched(opened, browser, shop):
     file, original = shop.with_swapped_digits()
-    report = truing.audit(file, original=original, **shop.options, after="int8")
+    report = truing.audit(file, original=original, **shop.options, after="int8", full=True)
     page = opened(report)
     first = page.locator("#drift-shipped .worst .reply").first
     assert first.is_visible()

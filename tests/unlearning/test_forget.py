@@ -14,7 +14,7 @@ from truing.catalog import registry
 from truing.plugins import Objective
 from truing.testing import tiny_model
 from truing.testing.customers import FIRST_ID, customer_rows, tiny_customer_model
-from truing.unlearning.methods import lr_controller
+from truing.unlearning.methods import language_task, lr_controller
 from truing.unlearning.methods.language_task import FactTask
 
 ROWS = customer_rows()
@@ -229,7 +229,9 @@ def test_a_method_measures_its_progress_in_16_bits_as_on_a_gpu(forget, method):
 def test_a_batch_with_too_many_logits_to_hold_is_trained_alike(forget, monkeypatch):
     options = {"method": "telling", "steps": 2, "optimizer": "sgd", "rate": 0.01, **BRIEFLY}
     forget(out="held", **options)
-    monkeypatch.setattr("truing.models.nn.gradient_checkpointing.LOGITS_PER_CHUNK", 2**10)
-    monkeypatch.setattr("truing.unlearning.methods.language_task.shared_logits", lambda *_: 1 / 0)
+    monkeypatch.setattr("truing.models.nn.gradient_checkpointing.LOGITS_PER_CHUNK", 2**14)
+    held, real = [], language_task.shared_logits
+    monkeypatch.setattr(language_task, "shared_logits", lambda *given: held.append(found := real(*given)) or found)
     forget(out="recomputed", **options)
+    assert all(logits.numel() <= 2**14 for logits in held)
     torch.testing.assert_close(weights("recomputed"), weights("held"))

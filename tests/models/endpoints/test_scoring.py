@@ -39,7 +39,7 @@ def test_drift_on_a_server_finds_overturned_tokens_and_gives_no_kl(shop, tmp_pat
     for part in (network, tokenizer):
         part.save_pretrained("swapped")
     with VllmServer("swapped") as server:
-        report = truing.audit(server.address, original=shop.folder, **shop.options)
+        report = truing.audit(server.address, original=shop.folder, full=True, **shop.options)
     finding = report.finding("drift", "shipped")
     assert (finding.verdict, finding.metrics["overturned_rate"].value) == ("fail", 0.5)
     assert "kl_divergence" not in finding.metrics
