@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from precision import stored_in
 
 import truing
 from truing.catalog import registry
 from truing.core.components import Check, Repair
 from truing.run.loading import kind_of
-from truing.unlearning.methods.settings import Unlearning
 
 DEVICE = os.environ.get("TRUING_TEST_DEVICE", "cuda")
 METHODS = [method for role in (Check, Repair) for method in registry().all(role).values() if method.is_listed]
@@ -30,11 +30,16 @@ def _needs_the_device():
 
 @pytest.fixture
 def run(case):
-    def run(method, out, **changes):
+    def run(method, out, /, **changes):
         subject, options = case(method)
         takes = kind_of(subject).model_fields
         if "device" not in takes:
             pytest.skip("it runs on no device")
+        if changes["dtype"] != "float32" and isinstance(subject, Path) and (subject / "model.safetensors").exists():
+            subject = stored_in(changes["dtype"], subject, "in-16-bits")
+        for part in options.get("scorer", ()):  # A live model would stay where it is.
+            part.save_pretrained("scorer")
+            options = options | {"scorer": "scorer"}
         given = {name: value for name, value in changes.items() if name != "dtype" or name in takes}
         getattr(truing, method.role)(method.name, subject, out=out, quiet=True, cache=False, **options | given)
         findings = json.loads(Path(out, "report.json").read_bytes())["findings"]
@@ -61,7 +66,7 @@ def test_in_16_bits_it_runs_to_its_findings(method, run):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("name", sorted(registry().all(Unlearning).keys() - {"retrain", "duet"}))
-def test_in_16_bits_each_unlearning_method_trains(name, dtype, run):
-    budget = {"steps": None, "max_steps": 3, "forget_target": 0.99, "relearn": False}
+@pytest.mark.parametrize("name", ["auto", "ofmu", "npo", "rmu", "idk"])
+def test_in_16_bits_each_kind_of_unlearning_trains(name, dtype, run):
+    budget = {"steps": None, "max_steps": 4, "weights": "down", "relearn": False}
     assert run(registry().get(Repair, "forget"), "run", method=name, device=DEVICE, dtype=dtype, **budget)

@@ -5,6 +5,7 @@ from itertools import count
 
 import pytest
 import torch
+from precision import stored_in
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -220,9 +221,11 @@ def test_the_default_rank_asks_for_adapters_too_and_so_makes_another_run(forget)
 
 
 @pytest.mark.parametrize("method", ["telling", "rmu", "ofmu"])
-def test_a_method_measures_its_progress_in_16_bits_as_on_a_gpu(forget, method):
+def test_a_method_measures_its_progress_in_16_bits_as_on_a_gpu(forget, method, trained):
     options = {"method": method, "weights": "down", "max_steps": 4, "forget_target": 0.999, "retain_target": 0.01}
-    report = forget(dtype="bfloat16", **options, **BRIEFLY)
+    report = forget(
+        stored_in("bfloat16", trained(tiny_customer_model), "model"), dtype="bfloat16", **options, **BRIEFLY
+    )
     assert report.artefact.details["rounds"][0]["steps"] >= 2
 
 
