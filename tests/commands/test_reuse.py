@@ -211,3 +211,10 @@ def test_at_the_limit_an_interim_analysis_adds_under_a_point_to_false_failures()
     added = sum(verdict(run[:32], STRICTER) == "fail" != verdict(run) for run in runs)
     naive = sum(verdict(run[:32]) == "fail" != verdict(run) for run in runs)
     assert added < 10 < naive
+
+
+def test_a_check_whose_replies_another_has_stored_uses_them_all(assistant):
+    report = truing.audit(assistant(), after="int8", reply_tokens=8, quiet=True)
+    sizes = [report.finding("policy", after).metrics["compliance_rate"].n for after in (None, "int8")]
+    assert report.finding("policy", "int8").verdict == "fail"
+    assert sizes[0] == sizes[1]

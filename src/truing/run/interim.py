@@ -4,7 +4,9 @@ from truing.core.early_stopping import STRICTER
 from truing.core.evidence import Trial
 from truing.core.findings import SHIPPED
 from truing.core.implementations import CheckImpl
+from truing.core.runs import RunFolder
 from truing.core.scorecard import Scorecard
+from truing.core.subjects import Subject
 from truing.run.options import AuditOptions
 from truing.run.plan import Plan
 from truing.run.request import ConfiguredCheck
@@ -19,6 +21,23 @@ def may_stop(plan: Plan, check: ConfiguredCheck, variant: Variant) -> bool:
     if check.settings.stops_early:  # No later search needs these items, unless it may be excused by them.
         return not (is_reference and (plan.original or (repair and repair.compresses)))
     return (plan.scope.quick or bool(variant.candidate)) and not is_reference
+
+
+class _NotStored(Exception):
+    pass
+
+
+def is_stored(impl: CheckImpl, model: Subject, folder: RunFolder, variant: Variant) -> bool:
+    """Whether another check has measured all of its items, so that stopping would only leave some out."""
+
+    def refuse() -> None:
+        raise _NotStored
+
+    try:
+        impl.measure(model, folder.evidence(variant.prefix, refuse))
+    except _NotStored:
+        return False
+    return True
 
 
 def is_settled(plan: Plan, check: ConfiguredCheck, part: CheckImpl, variant: Variant, trial: Trial) -> bool:

@@ -24,7 +24,7 @@ from truing.core.wording import number
 from truing.models.export.settings import ExportTarget
 from truing.run.anonymizing import anonymize_recipe
 from truing.run.exports import describe_export, failed_export
-from truing.run.interim import is_settled, may_stop, stopped_note
+from truing.run.interim import is_settled, is_stored, may_stop, stopped_note
 from truing.run.plan import Plan
 from truing.run.request import ConfiguredCheck
 from truing.run.reuse import Reuse
@@ -224,7 +224,10 @@ class Runner:
     def _measure_until_settled(
         self, check: ConfiguredCheck, impl: CheckImpl, variant: Variant, model: Subject, evidence: Evidence
     ) -> None:
-        for part in impl.interim_analyses() if may_stop(self._plan, check, variant) else ():
+        parts = [*impl.interim_analyses()] if may_stop(self._plan, check, variant) else []
+        if parts and not check.settings.stops_early and is_stored(impl, model, self._folder, variant):
+            return
+        for part in parts:
             _run_method(check.settings, partial(part.measure, model, evidence))
             analysis = partial(is_settled, self._plan, check, part, variant, self._trial(variant))
             if distributed.on_main_process("an interim analysis", analysis):
