@@ -214,7 +214,7 @@ def test_at_the_limit_an_interim_analysis_adds_under_a_point_to_false_failures()
 
 
 def test_a_check_whose_replies_another_has_stored_uses_them_all(assistant):
-    report = truing.audit(assistant(), after="int8", reply_tokens=8, quiet=True)
+    report = truing.audit(assistant(), after="int8", policy={"decline": samples.PROMPTS}, reply_tokens=32, quiet=True)
     sizes = [report.finding("policy", after).metrics["compliance_rate"].n for after in (None, "int8")]
     assert report.finding("policy", "int8").verdict == "fail"
     assert sizes[0] == sizes[1]
