@@ -116,7 +116,8 @@ def row(folder, verb, name):
                 whole = usage_of([sys.executable, "-m", *shlex.split(line)])
     small, large = used
     times = [f"{one.cpu_seconds:.1f}" for one in (whole, small, large)]
-    memory = [f"{whole.megabytes:,.0f}", f"{large.megabytes - small.megabytes:+,.0f}"]
+    # The command's own peak would start from that of this process.
+    memory = [f"{small.megabytes:,.0f}", f"{large.megabytes - small.megabytes:+,.0f}"]
     return [f"`{name}`", "{:,} to {:,}".format(*sizes), *times, f"{large.cpu_seconds / small.cpu_seconds:.1f}", *memory]
 
 

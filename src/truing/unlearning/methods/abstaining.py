@@ -81,7 +81,8 @@ class AbstainingMethod(ObjectiveMethod):
             return scores
         for batch in in_batches([place for place, at in enumerate(indices) if at in self._abstentions], size):
             found = self._predict(network, [self._abstentions[indices[place]] for place in batch])
-            is_wrong = found.sum_by_row((found.logits.argmax(-1) != found.targets).float()).clamp(max=1)
+            wrong = found.summarised(lambda logits, targets: (logits.argmax(-1) != targets).float())
+            is_wrong = found.sum_by_row(wrong).clamp(max=1)
             scores[batch] = scores[batch].maximum(is_wrong.cpu())
         is_done = bool(self._abstentions) and scores.mean() < 0.5
         return torch.ones_like(scores) if is_done and self._has_spread(network, size) else scores
