@@ -126,6 +126,17 @@ def test_the_entries_used_longest_ago_go_first_and_nothing_beside_them(monkeypat
     assert beside.exists()
 
 
+def test_nothing_is_trimmed_from_a_folder_that_is_anothers(monkeypatch):
+    cache.Cache("weights", []).put("request", b"result")
+    monkeypatch.setattr(cache, "MAX_BYTES", 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "getuid", lambda: -1)
+        cache.trim_cache()
+    assert entries()
+    cache.trim_cache()
+    assert not entries()
+
+
 def test_writers_at_once_leave_a_whole_entry_or_none():
     contents = [bytes([number]) * 100_000 for number in range(4)]
 

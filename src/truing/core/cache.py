@@ -61,6 +61,8 @@ def clear_cache(weights: str = "") -> None:
 
 def trim_cache() -> None:
     """Removes the entries that were used longest ago, down to `MAX_BYTES`."""
+    if not _make_private(cache_folder()):  # Another user's link could lead to any folder.
+        return
     entries = []
     for path in cache_folder().glob("*/*"):
         with suppress(OSError):  # Another process may have removed it.
