@@ -1,7 +1,6 @@
 """From what the user named to a `LanguageModel`."""
 
 import os
-from importlib import import_module
 from typing import Any
 
 from truing.core.errors import InputError
@@ -13,11 +12,12 @@ from truing.models.sources.files import find_model
 
 
 def open_model(settings: LanguageModelKind, target: Any) -> LanguageModel:
-    model = (
-        _open_stored(settings, os.fspath(target))
-        if isinstance(target, str | os.PathLike)
-        else _in_transformers().open_live(settings, target)
-    )
+    if isinstance(target, str | os.PathLike):
+        model = _open_stored(settings, os.fspath(target))
+    else:
+        from truing.models.transformers_loading import open_live
+
+        model = open_live(settings, target)
     _set_thinking(model, settings)
     edited = read_memories([target.memories], model) if isinstance(target, Edited) else []
     latest = {memory.concept: memory for memory in (*read_memories(settings.memories, model), *edited)}
@@ -38,9 +38,6 @@ def _open_stored(settings: LanguageModelKind, name: str) -> LanguageModel:
         return open_gguf(source, settings)
     if settings.engine == "llama-cpp":
         raise InputError(f"llama.cpp runs GGUF files, and {name} is none. Convert it, or drop --engine.")
-    return _in_transformers().open_stored(settings, source)
+    from truing.models.transformers_loading import open_stored  # It takes seconds, and a GGUF file runs without it.
 
-
-def _in_transformers() -> Any:
-    """Imported on first use, since that takes seconds and a GGUF file runs without it."""
-    return import_module("truing.models.transformers_loading")
+    return open_stored(settings, source)

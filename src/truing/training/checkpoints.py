@@ -60,6 +60,7 @@ class Checkpoint:
         if not all(map(is_whole, files)):
             return [], False
         moments: list[dict[int, dict[str, torch.Tensor]]] = [defaultdict(dict) for _ in self._optimizers]
+        owners = [[one for group in each.param_groups for one in group["params"]] for each in self._optimizers]
         shards = [load_file(file) for file in files]  # They are mapped, and read one tensor at a time.
         joined = ((key, torch.cat([part[key] for part in shards])) for key in (shards[0] if shards else ()))
         for key, tensor in chain(saved.items(), joined):
@@ -70,8 +71,7 @@ class Checkpoint:
                 self._state[name] = tensor.clone()
             elif kind == "moment":
                 which, index, moment = name.split("/")
-                owners = [one for group in self._optimizers[int(which)].param_groups for one in group["params"]]
-                moments[int(which)][int(index)][moment] = shard_like(owners[int(index)], tensor).clone()
+                moments[int(which)][int(index)][moment] = shard_like(owners[int(which)][int(index)], tensor).clone()
         for optimizer, state in zip(self._optimizers, moments, strict=True):
             optimizer.load_state_dict(optimizer.state_dict() | {"state": dict(state)})
         return saved["losses"].tolist(), bool(saved["final"])

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import torch
 from transformers import DynamicCache
 
+from truing.models.backends.logits import rows_at_a_time
 from truing.models.backends.protocols import Network
 from truing.models.backends.transformers.inference import scoring
 from truing.models.backends.transformers.inference.prefix_trees import Tree, ancestry, attention_mask, pack, takes_trees
@@ -21,7 +22,6 @@ from truing.models.text.tokenization import Tokens, shared_length
 
 _NODES_PER_ROW = 80
 _NODES_PER_PASS = 2048
-_ROWS_PER_NORMALISATION = 16
 
 
 @dataclass
@@ -109,7 +109,7 @@ class CachedPrefix:
         for logits, rows_of in self._passes(sequences, starts):
             rows = [row for rows in rows_of.values() for row in rows]
             targets = [sequences[index].ids[at] for index in rows_of for at in sequences[index].scored]
-            normalisers = torch.cat([part.float().logsumexp(-1) for part in logits.split(_ROWS_PER_NORMALISATION)])
+            normalisers = torch.cat([part.float().logsumexp(-1) for part in logits.split(rows_at_a_time(logits))])
             parts = (logits[rows, targets].float() - normalisers[rows]).split([len(rows) for rows in rows_of.values()])
             totals |= {index: part.sum() for index, part in zip(rows_of, parts, strict=True)}
         return torch.stack([totals[index] for index in range(len(sequences))])
