@@ -1,6 +1,6 @@
 """`guard-images` with four categories, on real photographs: `python experiments/guard_photographs.py FOLDER`.
 
-Needs `pip install scikit-image`, for its sample photographs. Each image is a random crop of one of them.
+Each image is a random crop of one of the sample photographs of scikit-image and scikit-learn.
 """
 
 import random
