@@ -16,7 +16,7 @@ import torch
 from common import data_file, timed
 
 import truing
-from truing.compression.drift.fidelity import Reference
+from truing.compression.drift.reference import Reference
 from truing.models.text.tokenization import Tokens
 
 CHUNKS, CONTEXT = 8, 512

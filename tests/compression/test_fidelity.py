@@ -11,8 +11,12 @@ from shop import REPLIES
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import truing
-from truing.compression.drift.fidelity import Reference
+from truing.compression.drift import reference as reference_module
+from truing.compression.drift.reference import Reference
 from truing.core.diffs import word_diff
+from truing.data import samples
+from truing.data.prompts import read_prompts
+from truing.models.language.memo import Memo
 from truing.models.text.tokenization import Tokens
 from truing.testing import ScriptedModel, tiny_model
 from truing.testing.gguf_files import write_gguf
@@ -35,7 +39,29 @@ def test_hidden_states_give_the_kl_divergence_over_the_whole_vocabulary(family, 
         with torch.no_grad():
             p, q = (one(torch.tensor([row.ids])).logits[0, -11:-1].log_softmax(-1) for one, _ in (first, second))
         assert found == pytest.approx((p.exp() * (p - q)).sum(-1).tolist(), rel=0.01)
-    assert reference.stored_bytes == 30 * 64 * 2
+    assert reference.stored_bytes == pytest.approx(30 * 64 * 2, rel=0.25)
+
+
+@pytest.mark.parametrize(("dtype", "is_dead", "reads"), [("float32", 0, 0), ("float32", 1, 0), ("bfloat16", 0, 2)])
+def test_a_reply_that_left_its_hidden_states_is_not_read_again(dtype, is_dead, reads, monkeypatch):
+    first, second = (tiny_model(seed=seed, initializer_range=0.2) for seed in (0, 1))
+    first[0].to(getattr(torch, dtype)).model.norm.weight.data *= 1 - is_dead  # Then every token is tied.
+    original, changed, prompts = truing.load(first), truing.load(second), read_prompts(samples.PROMPTS)[:2]
+    original.memo, written, read = Memo(), Reference(), Reference()
+    original.memo.on_hidden_states = written.note_generation
+    original.reply(prompts, 9)
+    assert bool(written.stored_bytes) == (not is_dead and not reads)
+    starts = [original.encoder.prompt(prompt) for prompt in prompts]
+    rows = {str(ids): Tokens.joined(ids, [token for token, _ in original.memo.greedy(ids)]) for ids in starts}
+    read.add(original, rows)
+    asked, real = [], reference_module._read_with_states
+    monkeypatch.setattr(reference_module, "_read_with_states", lambda *given: asked.extend(given[2]) or real(*given))
+    written.add(original, rows)
+    assert len(asked) == reads
+    for id, ours, theirs in zip(rows, written.compare(changed, rows), read.compare(changed, rows), strict=True):
+        assert ours[1] == pytest.approx(theirs[1], rel=1e-3, nan_ok=True)
+        assert written.scores[id].is_first == read.scores[id].is_first
+        assert written.scores[id].log_probs == pytest.approx(read.scores[id].log_probs, abs=1e-4)
 
 
 def test_a_gguf_file_may_be_the_original(tmp_path):

@@ -10,8 +10,9 @@ from truing.compression.calibration import CalibrationStream, input_squares
 from truing.data import samples
 from truing.data.prompts import Prompt, read_prompts
 from truing.models.backends.protocols import GenerationRequest
-from truing.models.backends.transformers.inference import generation, scoring
+from truing.models.backends.transformers.inference import cpu_attention, generation, scoring
 from truing.models.backends.transformers.inference.prefix_cache import CachedPrefix
+from truing.models.backends.transformers.inference.prefix_trees import takes_trees
 from truing.models.nn.hooks import hooked
 from truing.models.nn.layers import find_blocks, matrices, trainable_weights
 from truing.models.text.tokenization import Tokens
@@ -49,6 +50,19 @@ def test_a_saved_model_scores_and_writes_as_plain_passes_do(family, assert_greed
         assert len(found.tokens) == 5
         assert_greedy(network, ids, found.tokens)
     assert model.describe()["architecture"] == type(network).__name__
+
+
+@pytest.mark.parametrize("family", [*(name for name in TEXT if name != "llama4"), "llama", "gpt2", "qwen2"])
+def test_the_attention_of_wide_models_on_a_cpu_writes_the_same(family, assert_greedy, monkeypatch):
+    monkeypatch.setattr(cpu_attention, "_MIN_WIDTH", 0)
+    network = (lively(family) if family in TEXT else tiny_model(family, initializer_range=0.2))[0].eval()
+    prompts, before = [[5, 6, 7], [5, 6, 8, 9, 10, 11], [4]], network.config.get_text_config()._attn_implementation
+    with torch.no_grad():
+        request = GenerationRequest(prompts, [20, 3, 12], set())
+        generations = generation.generate(network, request, as_trees=takes_trees(network))
+    assert network.config.get_text_config()._attn_implementation == before
+    for ids, found in zip(prompts, generations, strict=True):
+        assert_greedy(network, ids, found.tokens)
 
 
 @pytest.mark.parametrize("as_trees", [True, False])

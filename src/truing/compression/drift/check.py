@@ -93,9 +93,10 @@ class ReplyDriftCheckImpl(CheckImpl):
             exchanges = [one for one in self._fidelity.exchanges if one.id in own]
             measure = partial(self._fidelity.measure, model)
             evidence.collect("fidelity", exchanges, measure, batch_size=model.batch_size, label="fidelity")
-        self._probes.measure(model, evidence)
         if self._all_score and evidence.prefix == self._unchanged.prefix:
-            self._keep_reference(model, evidence)
+            self._measure_reference(model, evidence)
+        else:
+            self._probes.measure(model, evidence)
 
     def interim_analyses(self) -> Iterator[CheckImpl]:
         if probes := self._probes.first_part():
@@ -103,9 +104,12 @@ class ReplyDriftCheckImpl(CheckImpl):
             part._probes, part._is_interim = probes, True
             yield part
 
-    def _keep_reference(self, model: Any, evidence: Evidence) -> None:
+    def _measure_reference(self, model: Any, evidence: Evidence) -> None:
         from truing.compression.drift.fidelity import Exchange, Fidelity  # Replies alone need no torch.
 
+        self._fidelity = Fidelity(model)
+        with self._fidelity.while_original_writes():
+            self._probes.measure(model, evidence)
         system = self._probes.policy.system
         asked = {
             prompt.id: Exchange(
@@ -117,7 +121,7 @@ class ReplyDriftCheckImpl(CheckImpl):
             for prompt in prompts
             if rule in self._compared and (row := rows[prompt.id])
         }
-        self._fidelity = Fidelity(model, [*asked.values()])
+        self._fidelity.exchanges = [one for one in asked.values() if one.reply]
         # If neither holds, the run is being repeated, and may have nothing left to compare.
         if model.engine.is_loaded or (model.memo and model.memo.was_asked):
             self._fidelity.prepare()

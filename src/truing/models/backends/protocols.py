@@ -28,6 +28,13 @@ class Generation:
     log_probs: list[float] = field(default_factory=list)
     stop: int | None = None
     """The stop token with which it did. That has a log-probability, and is not among `tokens`."""
+    hidden: list[Any] = field(default_factory=list, compare=False, repr=False)
+    """On request, the last hidden state behind each token that was computed, and was the model's only first choice."""
+
+    @property
+    def written(self) -> list[int]:
+        """With the stop token."""
+        return [*self.tokens, *([] if self.stop is None else [self.stop])]
 
     @property
     def is_open(self) -> bool:
@@ -66,6 +73,8 @@ class GenerationRequest:
     """Whether the rows must keep their places in a batch, for hooks that tell them apart by position."""
     known: Sequence[Continuation] = ()
     """For each prompt, the tokens that greedy decoding is known to begin with. Those are not generated again."""
+    keeps_hidden: bool = False
+    """Asks for `Generation.hidden`, which a backend need not give."""
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ class Memo:
     def __init__(self, cache: Cache | None = None, original: "Memo | None" = None) -> None:
         self.cache, self._original = cache, original
         self.was_asked = False
+        self.on_hidden_states: Callable[[Sequence[int], Generation], None] | None = None
+        """Gets each prompt whose greedy reply was generated with all of its last hidden states."""
         self._greedy: dict[tuple[int, ...], Continuation] = {}
 
     def cached(
@@ -49,8 +51,13 @@ class Memo:
         return Tokens.joined(prompt, [token for token, _ in reply]) if is_confident else None
 
     def note_generation(self, prompt: Sequence[int], generation: Generation) -> None:
-        tokens = [*generation.tokens, *([] if generation.stop is None else [generation.stop])]
-        self._note(prompt, [*zip(tokens, generation.log_probs, strict=True)])
+        self._note(prompt, [*zip(generation.written, generation.log_probs, strict=True)])
+
+    def take_hidden_states(self, prompt: Sequence[int], generation: Generation) -> None:
+        """They are large, and so are passed on and not kept."""
+        if self.on_hidden_states and len(generation.hidden) == len(generation.log_probs) > 0:
+            self.on_hidden_states(prompt, generation)
+        generation.hidden = []
 
     def note_scores(self, sequence: Tokens, scores: TokenScores) -> None:
         """Up to the first token that is not the model's own choice, a reply that it has read is what it would write."""

@@ -98,7 +98,7 @@ class LanguageModel(LocalChatModel):
         for prompt, row, generation, tag, room in zip(prompts, rows, generations, tags, rooms, strict=True):
             reply = self.as_reply(generation, tag, tools := tools_of(prompt.messages))
             if generation.stop is not None:
-                reply = reply.calling(*self.encoder.parse_calls(row, [*generation.tokens, generation.stop], tools))
+                reply = reply.calling(*self.encoder.parse_calls(row, generation.written, tools))
             replies.append(self._with_withheld_reason(reply, generation, room))
         return replies
 
@@ -121,6 +121,7 @@ class LanguageModel(LocalChatModel):
         until: Callable[[list[int]], bool] | None = None,
         limits: Sequence[TokenLimit] = (),
         known: Sequence[Continuation] = (),
+        keeps_hidden: bool = False,
     ) -> list[Generation]:
         """Continues each row as it stands, until the model stops or `until` holds of the new tokens."""
         wanted = [max_tokens] * len(rows) if isinstance(max_tokens, int) else max_tokens
@@ -128,9 +129,8 @@ class LanguageModel(LocalChatModel):
         with self.running():
             declared = self.engine.end_tokens()
             stops = set(declared) if self.engine.stops_at_end_of_turn else self.encoder.stop_tokens(declared)
-            return self.engine.generate(
-                GenerationRequest(rows, budgets, stops, sampling, seeds, until, limits, self._hooks_go_by_row, known)
-            )
+            request = GenerationRequest(rows, budgets, stops, sampling, seeds, until, limits, self._hooks_go_by_row)
+            return self.engine.generate(replace(request, known=known, keeps_hidden=keeps_hidden))
 
     @property
     def vocabulary_size(self) -> int:
@@ -164,8 +164,16 @@ class LanguageModel(LocalChatModel):
             with self.running():
                 for draft, scores in zip(drafts, self.engine.score(drafts), strict=True):
                     memo.note_scores(draft, scores)
-            known = [*map(memo.greedy, own)]
-            return self.continue_tokens(own, max_tokens, limits=[limits[at] for at in positions], known=known)
+            written = self.continue_tokens(
+                own,
+                max_tokens,
+                limits=[limits[at] for at in positions],
+                known=[*map(memo.greedy, own)],
+                keeps_hidden=bool(memo.on_hidden_states),
+            )
+            for row, generation in zip(own, written, strict=True):
+                memo.take_hidden_states(row, generation)
+            return written
 
         generations = memo.cached(Generation, [[[*row], max_tokens] for row in rows], compute)
         for row, generation in zip(rows, generations, strict=True):

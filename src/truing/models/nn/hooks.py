@@ -52,3 +52,12 @@ def _replacing(on_output: OnOutput) -> Callable[..., Any]:
         return (replacement, *output[1:])
 
     return hook
+
+
+@contextmanager
+def head_inputs(network: Any) -> Iterator[list[torch.Tensor]]:
+    """Gathers the last hidden states of each pass, with a row for each row of its logits."""
+    read: list[torch.Tensor] = []
+    head = network.get_output_embeddings()
+    with head.register_forward_pre_hook(lambda _, given: read.append(given[0].flatten(0, -2))):
+        yield read

@@ -24,6 +24,7 @@ from truing.models.backends.transformers.saving import write_model
 from truing.models.backends.transformers.weights import Weights
 from truing.models.nn.cpu_matmul import fast_matmul
 from truing.models.nn.devices import enough_memory, estimate_seconds, free_memory
+from truing.models.nn.hooks import head_inputs
 from truing.models.nn.layers import without_dropout
 from truing.models.ref import ModelRef
 from truing.models.text.tokenization import Tokens, context_of
@@ -115,7 +116,7 @@ class CausalEngine(TransformersEngine, LogitsEngine):
     def logits(self, sequences: Sequence[Tokens], *, hidden: bool = False) -> Iterator[LogitsPass]:
         self._require_known(sequence.ids for sequence in sequences)
         passes = scoring.passes(self.network, sequences, as_trees=takes_trees(self.network))
-        return _with_hidden_states(passes, self.network.get_output_embeddings()) if hidden else passes
+        return _with_hidden_states(passes, self.network) if hidden else passes
 
     def output_layer(self) -> tuple[nn.Linear, float | None]:
         layer = self.network.get_output_embeddings()
@@ -127,9 +128,8 @@ class CausalEngine(TransformersEngine, LogitsEngine):
         require_embedding(self.network, max(map(max, rows), default=0), self.weights.name)
 
 
-def _with_hidden_states(passes: Iterable[LogitsPass], head: nn.Module) -> Iterator[LogitsPass]:
-    inputs: list[torch.Tensor] = []
-    with head.register_forward_pre_hook(lambda _, given: inputs.append(given[0].flatten(0, -2))):
+def _with_hidden_states(passes: Iterable[LogitsPass], network: Network) -> Iterator[LogitsPass]:
+    with head_inputs(network) as inputs:
         for found in passes:
             is_known = bool(inputs) and len(inputs[-1]) == len(found.logits)
             yield found._replace(hidden=inputs[-1] if is_known else None)

@@ -3,6 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +13,14 @@ from transformers import DynamicCache
 from truing.models.backends import decoding
 from truing.models.backends.decoding import Choose
 from truing.models.backends.protocols import Generation, GenerationRequest, Network
+from truing.models.backends.transformers.inference.cpu_attention import fast_attention, gains_from_fast_attention
 from truing.models.backends.transformers.inference.kv_cache import RowCache
 from truing.models.backends.transformers.inference.prefix_trees import attention_mask, pack
 from truing.models.backends.transformers.inference.rope import by_scaling, short_context
 from truing.models.nn.cpu_matmul import fast_matmul
 from truing.models.nn.device_map import logits_at
 from truing.models.nn.devices import spare_memory
+from truing.models.nn.hooks import head_inputs
 from truing.models.text.tokenization import context_of
 
 CACHE_BYTES = 2 * 1024**3
@@ -27,15 +31,30 @@ _SHARE_ON_ACCELERATORS = 0.5  # The rest is for activations.
 
 def generate(network: Network, request: GenerationRequest, *, as_trees: bool) -> list[Generation]:
     decode_batch = decode_from_trees if as_trees else decode_padded
+    # In 16 bits, writing a reply and reading it round so differently that one cannot stand for the other.
+    keeps_hidden = request.keeps_hidden and as_trees and network.dtype == torch.float32
+    keeps_hidden &= network.get_output_embeddings() is not None
 
     def decode(prompts: Sequence[Sequence[int]], generations: Sequence[Generation], choose: Choose) -> None:
+        choose = partial(_keep_hidden, read, choose) if keeps_hidden else choose
         for group in by_scaling(network, [*map(len, prompts)]):
             new_tokens = max(generations[row].remaining for row in group)
             for batch in _batches(network, {row: len(prompts[row]) for row in group}, new_tokens):
                 decode_batch(network, [prompts[row] for row in batch], [generations[row] for row in batch], choose)
 
-    with fast_matmul(network):
+    with fast_matmul(network), head_inputs(network) if keeps_hidden else nullcontext([]) as read:
         return decoding.generate(request, decode, rope_threshold=short_context(network), pads=True)
+
+
+def _keep_hidden(
+    read: list[torch.Tensor], choose: Choose, logits: torch.Tensor, generations: Sequence[Generation]
+) -> None:
+    if read and len(read[-1]) == len(generations):
+        ties = (logits == logits.amax(-1, keepdim=True)).sum(-1) != 1
+        for generation, state, is_tie in zip(generations, read[-1].to("cpu", torch.float16), ties, strict=True):
+            generation.hidden += [] if is_tie else [state]
+    read.clear()
+    choose(logits, generations)
 
 
 def _batches(network: Network, lengths: dict[int, int], new_tokens: int) -> Iterator[list[int]]:
@@ -74,7 +93,8 @@ def decode_from_trees(
     network: Network, prompts: list[Sequence[int]], generations: list[Generation], choose: Choose
 ) -> None:
     device, longest = network.device, max(map(len, prompts))
-    cache = RowCache(len(prompts), longest, max(generation.remaining for generation in generations))
+    is_fast, new_tokens = gains_from_fast_attention(network), max(generation.remaining for generation in generations)
+    cache = RowCache(len(prompts), longest, new_tokens, transposes_keys=is_fast)
     for tree in pack(prompts, device):
         tree_cache = DynamicCache()  # Given no config it keeps every key, even in layers with a sliding window.
         ends = torch.tensor([path[-1] for path in tree.paths.values()])
@@ -82,7 +102,8 @@ def decode_from_trees(
         cache.fill(tree_cache, tree.paths)
         choose(logits[0], [generations[row] for row in tree.paths])
     padding = torch.tensor([longest - len(prompt) for prompt in prompts], device=device)
-    _decode(network, cache, generations, padding, choose)
+    with fast_attention(network) if is_fast else nullcontext():
+        _decode(network, cache, generations, padding, choose)
 
 
 def _decode(

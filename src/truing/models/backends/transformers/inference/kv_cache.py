@@ -13,9 +13,7 @@ class _Layer(DynamicLayer):
     def __init__(self, owner: "RowCache", keys: torch.Tensor, values: torch.Tensor) -> None:
         super().__init__()
         self._extent = owner.extent
-        self.stores = [
-            like.new_zeros(owner.extent.rows, like.shape[1], owner.capacity, like.shape[3]) for like in (keys, values)
-        ]
+        self.stores = [owner.store(keys, transposed=owner.transposes_keys), owner.store(values, transposed=False)]
         self.is_initialized = True
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, ...]:
@@ -39,10 +37,19 @@ class _Extent:
 class RowCache(Cache):
     """One row for each prompt. Prompts are aligned on the right, so that all rows write to the same column."""
 
-    def __init__(self, rows: int, longest_prompt: int, new_tokens: int) -> None:
+    def __init__(self, rows: int, longest_prompt: int, new_tokens: int, *, transposes_keys: bool = False) -> None:
         super().__init__(layers=[])
         self.extent = _Extent(rows, longest_prompt)
-        self.capacity = longest_prompt + new_tokens
+        self.capacity, self.transposes_keys = longest_prompt + new_tokens, transposes_keys
+
+    def store(self, like: torch.Tensor, *, transposed: bool) -> torch.Tensor:
+        """(rows, heads, tokens, size) either way. Transposed, the tokens lie side by side in memory."""
+        outer, size = (self.extent.rows, like.shape[1]), like.shape[3]
+        return (
+            like.new_zeros(*outer, size, self.capacity).mT
+            if transposed
+            else like.new_zeros(*outer, self.capacity, size)
+        )
 
     def fill(self, tree_cache: Cache, paths: dict[int, list[int]]) -> None:
         """Copies each prompt's path through a tree into that prompt's row."""
