@@ -23,6 +23,7 @@ from truing.training.sharding import shard_like
 
 # Saving follows every step, unless that would take more than a tenth of the time, as with large full weights.
 TRAINING_PER_SAVING = 10
+_BYTES_PER_SECOND = 2**28  # Until a first save has been timed.
 
 
 def is_whole(checkpoint: Path) -> bool:
@@ -49,7 +50,8 @@ class Checkpoint:
         self._parameters = parameters
         self._optimizers = optimizers
         self._state = state
-        self._next_due = 0.0
+        size = sum(parameter.nbytes for parameter in parameters.values()) * (1 + 2 * len(optimizers))
+        self._next_due = time.monotonic() + TRAINING_PER_SAVING * (size // _BYTES_PER_SECOND)
 
     def restore(self) -> tuple[list[float], bool]:
         """Loads the last checkpoint, if any. Returns the losses of its steps, and whether it is final."""

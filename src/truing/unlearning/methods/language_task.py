@@ -19,6 +19,7 @@ from truing.data.records import read_records
 from truing.models.backends.transformers.inference.scoring import shared_logits, token_summaries
 from truing.models.language.model import LanguageModel
 from truing.models.nn import gradient_checkpointing
+from truing.models.nn.cpu_matmul import fast_matmul
 from truing.models.nn.data_parallel import split_forward
 from truing.models.nn.gradient_checkpointing import Summary
 from truing.models.nn.layers import without_dropout
@@ -151,10 +152,11 @@ def _predict(network: Any, rows: Sequence[TrainingExample]) -> Predictions:
     batch = [row.tokens for row in rows]
     vocabulary, has_graph = network.config.get_text_config().vocab_size, torch.is_grad_enabled()
     if sum(len(tokens.scored) for tokens in batch) * vocabulary <= gradient_checkpointing.LOGITS_PER_CHUNK:
-        return predictions_of(shared_logits(network, batch), rows)
+        with fast_matmul(network):
+            return predictions_of(shared_logits(network, batch), rows)
 
     def in_a_pass(compute: Callable[[], torch.Tensor]) -> torch.Tensor:
-        with torch.set_grad_enabled(has_graph), without_dropout(network):
+        with torch.set_grad_enabled(has_graph), without_dropout(network), fast_matmul(network):
             return compute()
 
     def summarised(summary: Summary) -> torch.Tensor:

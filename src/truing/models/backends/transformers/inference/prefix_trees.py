@@ -17,7 +17,7 @@ from truing.models.nn.layers import without_dropout
 from truing.models.text.tokenization import shared_length
 
 # Attention costs the square of a tree's size. On a CPU that soon outweighs the gain; an accelerator needs the bulk.
-NODES_PER_TREE = {"cpu": 384}
+NODES_PER_TREE = {"cpu": 224}
 _NODES_ON_ACCELERATORS = 2048
 _MASKED_LAYER_TYPES = {"full_attention", "sliding_attention"}
 _PROBED: WeakKeyDictionary[Network, bool] = WeakKeyDictionary()
