@@ -165,6 +165,7 @@ def loads(monkeypatch):
         return network
 
     monkeypatch.setattr(StoredWeights, "load", counting)
+    monkeypatch.setattr("truing.models.nn.devices._MIN_PARAMETERS_TO_FREE", 0)
     return counts
 
 

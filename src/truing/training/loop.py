@@ -122,7 +122,7 @@ def train_steps(
         losses = _take_steps(network, own, procedure, settings, masks, precision, checkpoint, after_step, label)
     for parameter in procedure.extra.values():
         parameter.grad = None
-    free_memory()
+    free_memory(sum(parameter.numel() for parameter in network.parameters()))
     return losses
 
 

@@ -121,7 +121,7 @@ class ReplyDriftCheckImpl(CheckImpl):
             for prompt in prompts
             if rule in self._compared and (row := rows[prompt.id])
         }
-        self._fidelity.exchanges = [one for one in asked.values() if one.reply]
+        self._fidelity.extend(asked.values())
         # If neither holds, the run is being repeated, and may have nothing left to compare.
         if model.engine.is_loaded or (model.memo and model.memo.was_asked):
             self._fidelity.prepare()

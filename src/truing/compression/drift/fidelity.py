@@ -1,7 +1,7 @@
 """Teacher forcing: the unchanged model's replies are fed through a changed one, and compared token by token."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -42,10 +42,14 @@ class Exchange:
 
 
 class Fidelity:
-    def __init__(self, original: LanguageModel) -> None:
+    def __init__(self, original: LanguageModel, exchanges: Iterable[Exchange] = ()) -> None:
         self.exchanges: list[Exchange] = []
+        self.extend(exchanges)
         self._original, self._reference = original, Reference(original.memo.cache if original.memo else None)
         self._replies: dict[str, list[int]] = {}
+
+    def extend(self, exchanges: Iterable[Exchange]) -> None:
+        self.exchanges += [one for one in exchanges if one.reply]
 
     @contextmanager
     def while_original_writes(self) -> Iterator[None]:

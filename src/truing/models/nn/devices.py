@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import math
 import os
 import sys
 import time
@@ -22,6 +23,7 @@ ALL_GPUS = "all"
 # Decoding multiplies thin matrices and attends to a cache, so a written token costs more than a read one.
 _COST_OF_WRITING = {"cpu": 1.3, "cuda": 6.0, "mps": 4.0}
 _SHARE_OF_PEAK_SPEED = 0.55
+_MIN_PARAMETERS_TO_FREE = 2**22
 _CONTAINER_CAPS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -98,7 +100,10 @@ def spare_memory(network: torch.nn.Module, device: torch.device) -> int:
     return max(0, memory_of(device) - sum(weight.nbytes for weight in network.parameters() if weight.device == device))
 
 
-def free_memory() -> None:
+def free_memory(parameters: float = math.inf) -> None:
+    """After letting go of so many `parameters`. It walks all of Python's objects, which few are not worth."""
+    if parameters < _MIN_PARAMETERS_TO_FREE:
+        return
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()

@@ -165,7 +165,7 @@ class TextToImage(Model):
     def release(self) -> None:
         if self._pipeline is not None:
             self._pipeline = None
-            free_memory()
+            free_memory(self.store.parameters)
 
     def _open(self) -> StoredPipeline | LivePipeline:
         target = self._target.find() if isinstance(self._target, BaseModelRef) else self._target

@@ -60,7 +60,7 @@ class TransformersEngine(WeightsEngine):
     def release(self, *, collect_garbage: bool = True) -> None:
         was_loaded, self.network, self.is_loaded = self.is_loaded, None, False
         if was_loaded and collect_garbage:
-            free_memory()
+            free_memory(self.parameters)
 
     @contextmanager
     def running(self) -> Iterator[None]:
