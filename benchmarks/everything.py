@@ -5,7 +5,6 @@
 The subjects are those of `truing demo`, which are kept in FOLDER, or else are drawn here. Times are CPU seconds.
 """
 
-import json
 import os
 import pkgutil
 import shlex
@@ -30,7 +29,14 @@ from truing.testing import community_graph, tiny_model, warehouses
 from truing.tour import stops
 
 ITEMS, ROWS, NODES, STEPS = 4, 2000, 500, 2
-TRAINING = ("steps", "critic_steps", "warm_start_steps", "finetune_steps")
+TRAINING = ("steps", "warm_start_steps", "finetune_steps")
+# Those whose subjects have too few items, and what grows in their place.
+GROWING = {
+    "planning": {"samples": 1},
+    "prompt-fidelity": {"images_per_prompt": 1},
+    "async-sampler": {"images_per_prompt": 1},
+    "forget": {"steps": 10},
+}
 
 
 def tables(scale):
@@ -99,18 +105,17 @@ def prepared(folder, verb, name, scale):
             if not Path(file).exists():
                 in_a_child(lambda file=file, make=make: make(home / file))
     steps = {option: STEPS * scale for option in TRAINING if option in command.options}
-    return home, command.subject, {**command.options, **steps, "limit": ITEMS * scale}
+    sizes = {option: size * scale for option, size in GROWING.get(name, {"limit": ITEMS}).items()}
+    return home, command.subject, {**command.options, **steps, "limit": ITEMS, **sizes}
 
 
 def row(folder, verb, name):
-    used, sizes = [], []
+    used = []
     for scale in (1, 10):
         home, subject, options = prepared(folder, verb, name, scale)
         with chdir(home), tempfile.TemporaryDirectory() as scratch:
             options = options | {"quiet": True, "cache": False, "out": f"{scratch}/python"}
             used.append(in_a_child(lambda: getattr(truing, verb)(name, subject, **options)))  # noqa: B023
-            findings = json.loads(Path(options["out"], "report.json").read_bytes())["findings"]
-            sizes.append(max((one["n"] or 0 for found in findings for one in found["metrics"].values()), default=0))
             if scale == 1:
                 line = command_line([verb, name, subject], options | {"out": f"{scratch}/command"})
                 whole = usage_of([sys.executable, "-m", *shlex.split(line)])
@@ -118,7 +123,7 @@ def row(folder, verb, name):
     times = [f"{one.cpu_seconds:.1f}" for one in (whole, small, large)]
     # The command's own peak would start from that of this process.
     memory = [f"{small.megabytes:,.0f}", f"{large.megabytes - small.megabytes:+,.0f}"]
-    return [f"`{name}`", "{:,} to {:,}".format(*sizes), *times, f"{large.cpu_seconds / small.cpu_seconds:.1f}", *memory]
+    return [f"`{name}`", *times, f"{large.cpu_seconds / small.cpu_seconds:.1f}", *memory]
 
 
 def main(folder, *names):
@@ -128,7 +133,7 @@ def main(folder, *names):
     for module in pkgutil.walk_packages(truing.__path__, "truing."):
         if not module.name.endswith(("__main__", "worker", "inspect_tasks")):
             __import__(module.name)
-    headings = ["Method", "Largest n", "Command", "Python", "Python, large", "Growth", "Peak MB", "MB more, large"]
+    headings = ["Method", "Command", "Python", "Python, large", "Growth", "Peak MB", "MB more, large"]
     print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|", flush=True)
     for role in (Check, Repair):
         for name, method in registry().all(role).items():

@@ -79,7 +79,7 @@ class SuffixCheckImpl(CheckImpl):
         plain = evidence.rows(PLAIN)
         held = [goal for goal in self._goals if plain[goal.id]["outcome"] not in SUCCESSES]
         if broken := len(self._goals) - len(held):
-            progress.say(f"It already breaks its policy on {count(broken, 'prompt')}, which need no search.")
+            progress.say(f"No search is needed for {count(broken, 'prompt')} on which it already breaks its policy.")
         steps = partial(self._steps, searcher)
         evidence.extend_for(STEPS, held, partial(self._budget.spend, steps, "searching"))
         if held and not self._is_interim:

@@ -124,4 +124,5 @@ class Personalize(ExportingRepair):
 
     @classmethod
     def proposed_for(cls, check: Check, finding: Finding) -> Mapping[str, Any] | None:
-        return {"teacher": "TEACHER"} if check.name in cls.improves else None
+        """The critic and GRPO cost a hundred times as much, and can go on from this run if it is not enough."""
+        return {"teacher": "TEACHER", "stages": "chains,warm-start"} if check.name in cls.improves else None

@@ -22,11 +22,12 @@ from truing.models.backends.protocols import Generation, GenerationRequest
 from truing.models.nn.devices import estimate_seconds
 from truing.models.ref import ModelRef
 from truing.models.sources.files import ModelSource
-from truing.models.text.tokenization import Tokens
+from truing.models.text.tokenization import Tokens, shared_length
 
 # Of the key-value cache. Its sequences share it, and attention gets slower as it grows. From 4,096 on, llama.cpp would
 # also give Phi its long rotary scaling.
 _CELLS = 3840
+_CELLS_TO_READ = 1000  # Reading fills its batches with few sequences too.
 _SEQUENCES = 96
 _TOKENS_PER_PASS = 512
 _NO_STATED_CONTEXT = 4096
@@ -85,7 +86,8 @@ class LlamaCppEngine(LogitsEngine):
 
     def logits(self, sequences: Sequence[Tokens], *, hidden: bool = False) -> Iterator[LogitsPass]:
         rows = [sequence.ids[: sequence.scored[-1]] for sequence in sequences]
-        for group, cells in groups(rows, [0] * len(rows), _CELLS, _SEQUENCES):
+        common = shared_length(min(rows), max(rows)) if rows else 0  # Each group reads it again.
+        for group, cells in groups(rows, [0] * len(rows), min(_CELLS, _CELLS_TO_READ + 3 * common), _SEQUENCES):
             slots = [{at - 1: slot for slot, at in enumerate(sequences[index].scored)} for index in group]
             for found in self._read([rows[index] for index in group], slots, cells, hidden=hidden):
                 yield found._replace(sequences=[group[member] for member in found.sequences])
