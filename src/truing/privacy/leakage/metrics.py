@@ -43,7 +43,7 @@ def evaluate_release(evidence: Evidence, card: Scorecard, *, may_be_smote: bool 
         return ""
     if not may_be_smote:
         card.confirm()
-        return "no SMOTE structure was found, and its rows were sampled from noisy counts"
+        return "no SMOTE structure was found"
     return _evaluate_absence(card, file, classes, scores, excess_interpolation(evidence))
 
 

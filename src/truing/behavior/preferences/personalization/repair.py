@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from truing.behavior.preferences.pairs import Pair, read_pairs
@@ -18,6 +19,7 @@ from truing.behavior.preferences.personalization.stage_report import StageReport
 from truing.behavior.preferences.personalization.stages import changes_policy, near_copies, resolve_stages, split_pairs
 from truing.behavior.preferences.personalization.tree_search import TreeSearch
 from truing.behavior.preferences.settings import JudgedPreferences, Preferences, UnjudgedPreferences
+from truing.behavior.preferences.steps import format_steps
 from truing.core import distributed
 from truing.core.components import Check
 from truing.core.errors import InputError
@@ -34,6 +36,7 @@ from truing.data.documents import Document
 from truing.models.language.model import LanguageModel
 
 _CHAINS = "chains.jsonl"
+_CHAINS_TO_MEASURE = 64
 _TYPICAL_STEP = 60  # In tokens.
 
 
@@ -172,7 +175,10 @@ class PersonalizeRepairImpl(RepairImpl):
         settings, stages, pairs = self._settings, self._stages, self._train
         if stages == ("chains",):
             return Work()
-        reply, trained = min(settings.reply_tokens, settings.chain_steps * _TYPICAL_STEP), 0
+        chains = [format_steps(step.text for step in chain.steps) for chain in map(sft.best_chain, pairs) if chain]
+        lengths = [len(self._model.encoder.plain(text)) for text in chains[:_CHAINS_TO_MEASURE]]
+        typical = round(fmean(lengths)) if lengths else settings.chain_steps * _TYPICAL_STEP
+        reply, trained = min(settings.reply_tokens, typical), 0
         row = reply + sum(self._model.prompt_tokens(pair.prompt(settings.prompting)) for pair in pairs) // len(pairs)
         if {"critic", "align"} & set(stages):
             cases = [self._critic.prompt_tokens(self._rubric.prompt(StepInput.of(pair, ()))) for pair in pairs]
