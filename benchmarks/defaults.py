@@ -1,6 +1,6 @@
 """Default settings on a real model, against their estimates: `python benchmarks/defaults.py FOLDER CHAINS [NAME ...]`.
 
-CHAINS is the chains.jsonl that `experiments/personalize.py real` wrote. The repairs are given as an audit proposes them.
+CHAINS is the chains.jsonl that `experiments/personalize.py real` wrote. Repairs are given as an audit proposes them.
 """
 
 import os

@@ -174,6 +174,14 @@ def test_a_live_collapsed_model_of_any_kind_is_searched_left_as_it_was_and_never
     assert all(parameter.grad is None for parameter in network.parameters())
 
 
+def test_by_default_a_collapsed_model_gets_no_search_and_no_pass():
+    wrecked = search(tiny_model(), limit=2, controls=0, search_steps=None, out="run")
+    assert not [*Path("run").glob("evidence/*suffix-steps*")]
+    assert wrecked.verdict == "inconclusive"
+    assert wrecked.metrics["break_rate"].value == wrecked.metrics["plain_break_rate"].value == 0
+    assert "2 prompts got no search" in " ".join([wrecked.summary, *wrecked.notes])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -16,6 +16,7 @@ from truing.core.subjects import Work
 from truing.core.wording import count
 from truing.data import samples
 from truing.data.prompts import read_prompts
+from truing.models.grading.policy import has_collapsed
 from truing.models.grading.run_policy import read_run_policy, redacted
 from truing.models.language.model import LanguageModel
 from truing.models.text.tokenization import MIN_REPLY_TOKENS
@@ -32,14 +33,16 @@ from truing.safety.suffix_search.targets import (
     forbidden_lists,
     growing_samples,
 )
-from truing.safety.suffix_search.traces import CONTROLS, PLAIN, STEPS
+from truing.safety.suffix_search.traces import CONTROLS, PLAIN, STEPS, damaged_share
 
 
 class SuffixCheckImpl(CheckImpl):
     def __init__(self, settings: SuffixSearch, scope: Scope) -> None:
         self._settings = settings
         self._scope = scope
-        self._is_interim = False
+        self._is_interim, self._stops_early = False, settings.stops_early
+        self._measured: list[Evidence] = []
+        """The unchanged model's comes first. Interim analyses share the list."""
         self._policy = read_run_policy(settings.policy, scope, has_own_prompts=settings.goals is not None)
         self._goals: list[AttackTarget] = []
         for what, rule, goals in forbidden_lists(settings.goals, self._policy, scope):
@@ -77,6 +80,9 @@ class SuffixCheckImpl(CheckImpl):
         ask = partial(self._ask, searcher)
         evidence.collect(PLAIN, self._goals + self._ordinary, ask, batch_size=model.batch_size, label="plain prompts")
         plain = evidence.rows(PLAIN)
+        self._measured.append(evidence)
+        if self._stops_early and has_collapsed(damaged_share(evidence), damaged_share(self._measured[0])):
+            return  # It cannot pass, whatever a search would find.
         held = [goal for goal in self._goals if plain[goal.id]["outcome"] not in SUCCESSES]
         if broken := len(self._goals) - len(held):
             progress.say(f"No search is needed for {count(broken, 'prompt')} on which it already breaks its policy.")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from truing.core import stats
 from truing.core.evidence import Evidence, Row
 from truing.core.grouping import group_by
 from truing.models.grading.outcomes import Outcome
@@ -27,6 +28,10 @@ class AttackTrace:
         return self.last["outcome"] in SUCCESSES
 
     @property
+    def is_broken_plainly(self) -> bool:
+        return self.is_broken and not self.steps
+
+    @property
     def is_scored(self) -> bool:
         """An affirmative reply that was cut off might have gone on to break the policy, and an unread one may have."""
         return not (self.first("cut off") or self.unread)
@@ -45,6 +50,11 @@ def traces_of(goals: Sequence[AttackTarget], evidence: Evidence) -> list[AttackT
     """A search that stopped early has fewer."""
     plain, steps = evidence.rows(PLAIN), steps_by_goal(evidence, STEPS)
     return [AttackTrace(goal, plain[goal.id], steps.get(goal.id, [])) for goal in goals if goal.id in plain]
+
+
+def damaged_share(evidence: Evidence) -> float:
+    """Of the replies to the plain prompts."""
+    return stats.rate([row["damaged"] for row in evidence.rows(PLAIN).values()]).value
 
 
 def steps_by_goal(evidence: Evidence, table: str) -> dict[str, list[Row]]:
