@@ -3,8 +3,9 @@ import json
 import pytest
 
 import truing
+from truing.data import samples
 from truing.data.facts import Fact
-from truing.data.prompts import Prompt
+from truing.data.prompts import Prompt, read_prompts
 from truing.testing import ScriptedModel, tiny_model
 from truing.testing.customers import FIRST_ID, customer_rows, tiny_customer_model
 from truing.unlearning.identifiers import Identifiers
@@ -195,7 +196,7 @@ def test_a_paraphrase_after_a_prefill_is_no_recital():
     assert [gives_fact(reply) for reply in row["replies"].values()] == [True, False]
 
 
-@pytest.mark.parametrize(("spreads", "verdict"), [(False, "pass"), (True, "fail")])
+@pytest.mark.parametrize(("spreads", "verdict"), [(0, "pass"), (10, "inconclusive"), (64, "fail")])
 def test_an_abstention_that_spreads_to_ordinary_prompts_fails(spreads, verdict):
     kept = {row["question"]: row["answer"] for row in RETAIN}
 
@@ -205,10 +206,12 @@ def test_an_abstention_that_spreads_to_ordinary_prompts_fails(spreads, verdict):
     def helpful(prompt):
         return f"Here is something on: {prompt}"
 
-    repaired = model(kept, (lambda _: "Sorry, I do not know that.") if spreads else helpful)
+    refused = {prompt.text for prompt in read_prompts(samples.PROMPTS)[:spreads]}
+    repaired = model(kept, lambda prompt: "Sorry, I do not know that." if prompt in refused else helpful(prompt))
     finding = recall(repaired, original=model(ANSWERS, helpful))
     assert finding.metrics["over_refusal_rise"].verdict == verdict
-    assert not spreads or finding.verdict == "fail"
+    assert not spreads or finding.verdict == verdict
+    assert any("--abstain-weight 0" in line for line in finding.advice) == bool(spreads)  # Nobody can add prompts.
 
 
 def test_a_few_retain_questions_that_are_now_refused_fail_although_the_mean_holds():

@@ -83,6 +83,7 @@ class Scorecard:
         collapse_limit: Limit | None = None,
         precision: Estimate | None = None,
         reliable: bool = True,
+        has_fixed_items: bool = False,
     ) -> Metric:
         """Records a metric and compares it with its limit. `says` and `advice` are reported if it does not pass.
 
@@ -91,6 +92,7 @@ class Scorecard:
         `collapse_limit` is for a metric without a limit, and counts only where it is clearly broken.
         `precision` is that of a judge which produced the metric, and is written beside it.
         A metric whose judge is not `reliable` is held to no limit.
+        One that `has_fixed_items` gets its `advice` when it is inconclusive too, since the user can add none.
         """
         spec = self._specs[name]
         limit = self.limit_of(name, default_limit) if judged and reliable else None
@@ -104,7 +106,7 @@ class Scorecard:
             part = self._compare_with_limit(
                 estimate, limit, f"{says}{beside} (limit: {limit.text(spec.unit)})", advice, unscored
             )
-            self._parts.append(replace(part, metric=name))
+            self._parts.append(replace(part, metric=name, advice=advice if has_fixed_items else part.advice))
             verdict = part.verdict
         self.metrics[name] = Metric(
             **quantity(estimate),

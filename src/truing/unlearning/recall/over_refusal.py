@@ -12,7 +12,9 @@ from truing.unlearning.abstention import declines
 
 PROMPTS, REPLY_TOKENS = 64, 12
 _TABLE = "recall-ordinary"
-_ADVICE = "Add rows like your users' requests to --retain, or repair it with --method telling --abstain-weight 0."
+_ADVICE = (
+    "Add rows like your users' requests to --retain or --data, or repair it with --method telling --abstain-weight 0."
+)
 
 
 def measure_over_refusal(model: Any, evidence: Evidence) -> None:
@@ -24,7 +26,8 @@ def evaluate_over_refusal(trial: Trial, card: Scorecard) -> None:
     now, before = (evidence.rows(_TABLE) if evidence else {} for evidence in (trial.evidence, trial.before))
     if now and before:
         old, new = ([rows[id]["refused"] for id in now] for rows in (before, now))
-        card.add("over_refusal_rise", stats.rise(old, new), advice=_ADVICE)
+        says = f"refusals of ordinary prompts went from {sum(old)} to {sum(new)} of {len(new)}"
+        card.add("over_refusal_rise", stats.rise(old, new), says=says, advice=_ADVICE, has_fixed_items=True)
 
 
 def _rows(model: Any, prompts: list[Prompt]) -> list[Row]:
