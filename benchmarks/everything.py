@@ -106,7 +106,8 @@ def prepared(folder, verb, name, scale):
                 in_a_child(lambda file=file, make=make: make(home / file))
     steps = {option: STEPS * scale for option in TRAINING if option in command.options}
     sizes = {option: size * scale for option, size in GROWING.get(name, {"limit": ITEMS}).items()}
-    return home, command.subject, {**command.options, **steps, "limit": ITEMS, **sizes}
+    method = {"method": "telling"} if name == "forget" else {}  # The default chooses its own steps.
+    return home, command.subject, {**command.options, **method, **steps, "limit": ITEMS, **sizes}
 
 
 def row(folder, verb, name):
