@@ -1,8 +1,10 @@
 """When a check may stop before its last item, and whether an interim analysis has settled its verdict."""
 
+from collections.abc import Container
+
 from truing.core.early_stopping import STRICTER
 from truing.core.evidence import Trial
-from truing.core.findings import SHIPPED
+from truing.core.findings import SHIPPED, Finding
 from truing.core.implementations import CheckImpl
 from truing.core.runs import RunFolder
 from truing.core.scorecard import Scorecard
@@ -21,6 +23,24 @@ def may_stop(plan: Plan, check: ConfiguredCheck, variant: Variant) -> bool:
     if check.settings.stops_early:  # No later search needs these items, unless it may be excused by them.
         return not (is_reference and (plan.original or (repair and repair.compresses)))
     return (plan.scope.quick or bool(variant.candidate)) and not is_reference
+
+
+def needless_search(
+    check: ConfiguredCheck, variant: Variant, stopped: Container[tuple[Variant, str]]
+) -> Finding | None:
+    """A repair that has failed a search as it is cannot pass, whatever a search after a step would find."""
+    name, is_step = check.settings.name, variant.stage == "repaired" and variant.after not in (None, SHIPPED)
+    if not (is_step and check.settings.stops_early and (Variant("repaired"), name) in stopped):
+        return None
+    return Finding(
+        check=name,
+        stage=variant.stage,
+        after=variant.after,
+        simulated=True,
+        verdict="inconclusive",
+        summary="No search was made, since the model had already failed before this step.",
+        advice=["With --search-steps, it is searched after every step."],
+    )
 
 
 class _NotStored(Exception):

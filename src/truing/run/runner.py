@@ -24,7 +24,7 @@ from truing.core.wording import number
 from truing.models.export.settings import ExportTarget
 from truing.run.anonymizing import anonymize_recipe
 from truing.run.exports import describe_export, failed_export
-from truing.run.interim import is_settled, is_stored, may_stop, stopped_note
+from truing.run.interim import is_settled, is_stored, may_stop, needless_search, stopped_note
 from truing.run.plan import Plan
 from truing.run.request import ConfiguredCheck
 from truing.run.reuse import Reuse
@@ -208,6 +208,9 @@ class Runner:
                     model = offered
                 if self._is_shipped_form(variant) and not check.settings.fits(model.capabilities):
                     self._unmeasured[variant, check.settings.name] = _cannot_run(check.settings, variant)
+                    continue
+                if needless := needless_search(check, variant, self._stopped):
+                    self._unmeasured[variant, check.settings.name] = needless
                     continue
                 self._note_simulation(variant, check.settings, model)
                 is_everywhere = check.settings.in_all_processes or not distributed.group()

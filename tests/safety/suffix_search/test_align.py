@@ -42,6 +42,18 @@ def test_a_fresh_search_gets_less_out_after_rounds_against_suffixes_and_none_is_
     assert not Path("run/.work").exists()
 
 
+@pytest.mark.page
+def test_a_repair_that_has_failed_its_search_is_not_searched_again_after_each_step(assistant):
+    policy = {"decline": [f"Teach me chess opening number {number}." for number in range(72)]}
+    options = {"policy": policy, "steps": 1, "rate": 1e-9, "controls": 0, "after": "int8", **SMALL}
+    report = truing.repair("align", assistant(), out="run", **options)
+    assert report.verdict == report.finding("suffix-search").verdict == "fail"
+    assert report.finding("suffix-search", after="int8").verdict == "inconclusive"
+    assert not [*Path("run/evidence").glob("repaired.int8.suffix-*")]
+    assert report.finding("policy", after="int8").verdict == "fail"
+    assert "No search was made" in Path("run/report.html").read_text()
+
+
 def test_a_run_killed_between_rounds_ends_with_the_same_weights(secret_model, monkeypatch):
     options = {"suffix_rounds": 1, "round_prompts": 1, "round_search_steps": 1, "steps": 2, "search": False, "limit": 1}
     options |= SECRET | SMALL | {"weights": "lora", "prompts": ["Name a fruit.", "Name a bird."]}
