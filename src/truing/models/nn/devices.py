@@ -126,7 +126,7 @@ def _operations_per_second(device: torch.device, dtype: torch.dtype) -> float:
     layer.weight = torch.nn.Parameter(torch.ones(size, size, device=device, dtype=dtype), requires_grad=False)
     timings = []
     with fast_matmul(layer):
-        for _ in range(4):
+        for _ in range(12):
             start = time.perf_counter()
             layer(layer.weight)[0, 0].item()
             timings.append(time.perf_counter() - start)
