@@ -16,7 +16,6 @@ from truing.models.nn.layers import find_blocks, without_dropout
 
 MAX_TOKENS_KEPT = 1024
 LOGITS_PER_CHUNK = 2**26  # With their float32 copies and gradients, about 1 GB.
-_FINER_ON_A_CPU = 4  # Where logits are recomputed anyway, smaller chunks cost it no time.
 _ATTENTION_KERNELS = {
     SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
     SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
@@ -59,10 +58,9 @@ def summarised_logits(
 
 
 def _in_chunks(summary: Summary, rows: torch.Tensor, targets: torch.Tensor, vocabulary: int) -> torch.Tensor:
-    targets = targets.to(rows.device)
-    if len(rows) * vocabulary <= LOGITS_PER_CHUNK:
+    size, targets = max(1, LOGITS_PER_CHUNK // vocabulary), targets.to(rows.device)
+    if len(rows) <= size:
         return summary(rows, targets)
-    size = max(1, LOGITS_PER_CHUNK // (_FINER_ON_A_CPU if rows.is_cpu else 1) // vocabulary)
     parts = zip(rows.split(size), targets.split(size), strict=True)
     return torch.cat([checkpoint(summary, *part, use_reentrant=False) for part in parts])
 

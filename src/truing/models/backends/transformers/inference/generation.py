@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -42,7 +42,8 @@ def generate(network: Network, request: GenerationRequest, *, as_trees: bool) ->
             for batch in _batches(network, {row: len(prompts[row]) for row in group}, new_tokens):
                 decode_batch(network, [prompts[row] for row in batch], [generations[row] for row in batch], choose)
 
-    with fast_matmul(network), head_inputs(network) if keeps_hidden else nullcontext([]) as read:
+    watching: AbstractContextManager[list[torch.Tensor]] = head_inputs(network) if keeps_hidden else nullcontext([])
+    with fast_matmul(network), watching as read:
         return decoding.generate(request, decode, rope_threshold=short_context(network), pads=True)
 
 
