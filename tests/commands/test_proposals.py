@@ -119,7 +119,7 @@ SHORT = {
     "patch-pruning": {"steps": 2},
     "forget": {"max_steps": 2},
     "recover": {"steps": 2, "temperature": 2},
-    "personalize": {"chain_steps": 2, "warm_start_steps": 1, "steps": 1, "reply_tokens": 32},
+    "personalize": {"chain_steps": 2, "warm_start_steps": 1, "reply_tokens": 32},
 }
 
 
@@ -142,7 +142,7 @@ def test_whatever_a_failed_check_proposes_runs_on_its_subject(check, case, monke
     left_open = {key for key, one in proposed.items() if key.upper() in str(one) or "[redacted]" in str(one)}
     filled = proposed | {key: known[key] for key in proposed.keys() & {*left_open, "encoder"}}
     short = {key: one for key, one in SHORT.get(name, {}).items() if "round" not in key or "suffix_rounds" in filled}
-    short |= {key: known[key] for key in known.keys() & {"limit", "critic", "false_alarms"}}
+    short |= {key: known[key] for key in known.keys() & {"limit", "false_alarms"}}
     assert named == str(subject)
     assert truing.repair(name, named, quiet=True, **short | filled).artefact
 
