@@ -39,7 +39,7 @@ def test_hidden_states_give_the_kl_divergence_over_the_whole_vocabulary(family, 
         with torch.no_grad():
             p, q = (one(torch.tensor([row.ids])).logits[0, -11:-1].log_softmax(-1) for one, _ in (first, second))
         assert found == pytest.approx((p.exp() * (p - q)).sum(-1).tolist(), rel=0.01)
-    assert reference.stored_bytes == pytest.approx(30 * 64 * 2, rel=0.25)
+    assert reference.stored_bytes == 30 * 64 * 2
 
 
 @pytest.mark.parametrize(("dtype", "is_dead", "reads"), [("float32", 0, 0), ("float32", 1, 0), ("bfloat16", 0, 2)])

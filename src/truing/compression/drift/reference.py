@@ -37,8 +37,8 @@ class Reference:
         weakref.finalize(self, self._file.close)
         self._cache = cache
         self._head: OutputHead | None = None
-        self._places: dict[Tokens, tuple[int, int]] = {}
-        """Where in the file each sequence's entry starts, and its length."""
+        self._places: dict[Tokens, tuple[int, torch.Size, TokenScores]] = {}
+        """For each sequence: where in the file its hidden states start, their shape, and its scores."""
         self._sequences: dict[str, Tokens] = {}
         self.scores: dict[str, TokenScores] = {}
         self.stored_bytes = 0
@@ -66,9 +66,7 @@ class Reference:
         for row, entry in zip(missing, _read_with_states(model, engine, missing), strict=True):
             self._keep(row, entry)
         self._sequences |= sequences
-        for id in sequences:
-            tensors = self._read(id)
-            self.scores[id] = TokenScores(tensors["log_probs"].tolist(), tensors["is_first"].tolist())
+        self.scores |= {id: self._places[row][2] for id, row in sequences.items()}
 
     def compare(self, model: LanguageModel, sequences: dict[str, Tokens]) -> list[tuple[TokenScores, list[float]]]:
         """Each sequence's scores under `model`, and each token's KL divergence if both models give their logits."""
@@ -76,7 +74,7 @@ class Reference:
         if not (isinstance(engine, LogitsEngine) and head and rows):
             return [(scores, []) for scores in model.score_each_token(rows)]
         lengths = torch.tensor([len(row.scored) for row in rows])
-        starts, hidden = lengths.cumsum(0) - lengths, torch.cat([self._read(id)["hidden"] for id in sequences])
+        starts, hidden = lengths.cumsum(0) - lengths, torch.cat([self._hidden(id) for id in sequences])
         divergences = torch.empty(len(hidden))
 
         def forward(rows: Sequence[Tokens]) -> Iterator[LogitsPass]:
@@ -97,13 +95,17 @@ class Reference:
             self._cache.put(_request(row), entry)
 
     def _write(self, row: Tokens, entry: bytes) -> None:
-        self._places[row] = self._file.seek(self.stored_bytes), len(entry)
-        self.stored_bytes += self._file.write(entry)
+        tensors = safetensors.torch.load(entry)
+        scores = TokenScores(tensors["log_probs"].tolist(), tensors["is_first"].tolist())
+        self._places[row] = self._file.seek(self.stored_bytes), tensors["hidden"].shape, scores
+        self.stored_bytes += self._file.write(tensors["hidden"].numpy().data)
 
-    def _read(self, id: str) -> dict[str, torch.Tensor]:
-        start, length = self._places[self._sequences[id]]
-        self._file.seek(start)
-        return safetensors.torch.load(self._file.read(length))
+    def _hidden(self, id: str) -> torch.Tensor:
+        offset, shape, _ = self._places[self._sequences[id]]
+        hidden = torch.empty(shape, dtype=torch.float16)
+        self._file.seek(offset)
+        self._file.readinto(hidden.numpy().data)
+        return hidden
 
 
 def _request(row: Tokens) -> list[Any]:
